@@ -1,0 +1,91 @@
+"""OTLP beside the store: OpenTelemetry's exporters, chosen by the standard variables, on a queue of their own."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Sequence
+from urllib.parse import urlsplit
+
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
+from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+
+from otel_agent.diagnostics import guard, warn_once
+from otel_agent_exporters._queue import THREAD_PREFIX, SpanQueue
+
+log = logging.getLogger("otel_agent.otlp")
+
+_NAME = "OTLP endpoint"
+_BATCH_BYTES = 3 << 20  # gRPC receivers refuse more than 4 MiB
+_HTTP_PATH = "/v1/traces"
+
+
+def protocol() -> str:
+    given = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+    return (given or "").strip().lower()
+
+
+def address(endpoint: str) -> str:
+    """Host and port, without credentials."""
+    return urlsplit(endpoint if "//" in endpoint else f"//{endpoint}").netloc.rpartition("@")[2]
+
+
+def _quietly(record: logging.LogRecord) -> bool:
+    """The exporters log every retry, with the URL. We say it once."""
+    return not threading.current_thread().name.startswith(THREAD_PREFIX)
+
+
+class _Exporter(SpanExporter):
+    def __init__(self, endpoint: str, from_environment: bool) -> None:
+        self._address = address(endpoint)
+        chosen = protocol() or ("grpc" if self._address.endswith(":4317") else "http/protobuf")
+        self._exporter: SpanExporter
+        if chosen == "grpc":
+            from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc
+
+            self._exporter = grpc.OTLPSpanExporter(None if from_environment else endpoint)
+            logging.getLogger("opentelemetry.exporter.otlp.proto.grpc.exporter").addFilter(_quietly)
+        else:
+            from opentelemetry.exporter.otlp.proto.http import trace_exporter as http
+
+            if chosen != "http/protobuf":
+                warn_once(f"the OTLP protocol {chosen!r} is not supported; using http/protobuf (the other is grpc)")
+            url = endpoint.rstrip("/").removesuffix(_HTTP_PATH) + _HTTP_PATH
+            self._exporter = http.OTLPSpanExporter(None if from_environment else url)
+            logging.getLogger(http.__name__).addFilter(_quietly)
+        log.info("exporting OTLP to %s over %s", self._address, chosen)
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        result = self._exporter.export(spans)
+        if result is not SpanExportResult.SUCCESS:
+            warn_once(f"the {_NAME} at {self._address} does not answer, or refuses our spans")
+        return result
+
+    def shutdown(self) -> None:
+        self._exporter.shutdown()
+
+
+class OtlpProcessor(SpanProcessor):
+    def __init__(self, endpoint: str, from_environment: bool, on_thread_start: Callable[[], None]) -> None:
+        self._address = address(endpoint)
+        self.queue = SpanQueue(
+            _NAME, lambda: _Exporter(endpoint, from_environment), _BATCH_BYTES, tries=1, on_thread_start=on_thread_start
+        )
+        self.provider: object = None  # the application's, once we have joined it
+
+    def on_end(self, span: ReadableSpan) -> None:
+        with guard:
+            if span.context.trace_flags.sampled and not self._application_sends_it():
+                self.queue.put(span, _size(span))
+
+    def _application_sends_it(self) -> bool:
+        """Its own exporter reads the same variables, and every span would arrive twice."""
+        processors = getattr(getattr(self.provider, "_active_span_processor", None), "_span_processors", ())
+        endpoints = (getattr(getattr(p, "span_exporter", None), "_endpoint", None) for p in processors)
+        return any(isinstance(endpoint, str) and address(endpoint) == self._address for endpoint in endpoints)
+
+
+def _size(span: ReadableSpan) -> int:
+    groups = [span.attributes, *(event.attributes for event in span.events)]
+    values = [value for group in groups if group for value in group.values()]
+    texts = [value if isinstance(value, str) else repr(value) for value in values]
+    return sum(50 + (len(text) if text.isascii() else 4 * len(text)) for text in texts)

@@ -1,0 +1,80 @@
+"""Span attribute names. The GenAI constants in OpenTelemetry's package are deprecated, so ours live here."""
+
+SCOPE = "otel_agent"
+ANTHROPIC_SCOPE = "com.anthropic.sdk.python"
+
+OPERATION = "gen_ai.operation.name"
+INVOKE_AGENT = "invoke_agent"
+EXECUTE_TOOL = "execute_tool"
+CALL_OPERATIONS = frozenset({"chat", "generate_content", "text_completion", "embeddings"})
+
+SESSION = "session.id"
+CONVERSATION = "gen_ai.conversation.id"
+ERROR_TYPE = "error.type"
+COST = "operation.cost"
+
+USAGE = "gen_ai.usage."
+AGGREGATED_USAGE = "gen_ai.aggregated_usage."
+INPUT_TOKENS = "input_tokens"
+OUTPUT_TOKENS = "output_tokens"
+CACHE_READ_TOKENS = "cache_read.input_tokens"
+CACHE_WRITE_TOKENS = "cache_write.input_tokens"
+CACHE_CREATION_TOKENS = "cache_creation.input_tokens"  # other senders' name for cache writes
+REASONING_TOKENS = "reasoning.output_tokens"
+
+# Chats
+AGENT_NAME = "gen_ai.agent.name"
+AGGREGATED_COST = "gen_ai.aggregated_usage.cost"
+PARENT_CHAT = "otel_agent.parent_chat.span_id"
+STATUS = "otel_agent.status"
+UNPRICED_CALLS = "otel_agent.unpriced_calls"
+PROMPT_VERSION = "otel_agent.prompt_version"
+MODE = "otel_agent.mode"
+WORKFLOW_KEY = "otel_agent.workflow_key"
+WORKFLOW_NODE_ID = "otel_agent.workflow_node_id"
+DATASET_ID = "otel_agent.dataset_id"
+SCENARIO_ID = "otel_agent.scenario_id"
+CHAT_FIRST_CHUNK_MS = "otel_agent.first_chunk_latency_ms"
+CHAT_FIRST_TOKEN_MS = "otel_agent.first_token_latency_ms"
+PHASE_MS = {
+    name: f"otel_agent.{name}_ms"
+    for name in ("prompt_build", "tools_build", "model_resolve", "message_assembly", "stream_setup", "tool_loop")
+}
+
+# Everything inside a chat
+CHAT = "otel_agent.chat.span_id"
+HELPER = "otel_agent.helper"
+
+# Calls
+PROVIDER = "gen_ai.provider.name"
+OLD_PROVIDER = "gen_ai.system"
+REQUEST_MODEL = "gen_ai.request.model"
+REQUEST_STREAM = "gen_ai.request.stream"
+RESPONSE_MODEL = "gen_ai.response.model"
+RESPONSE_ID = "gen_ai.response.id"
+FINISH_REASONS = "gen_ai.response.finish_reasons"
+FIRST_CHUNK = "gen_ai.response.time_to_first_chunk"
+FIRST_TOKEN = "otel_agent.time_to_first_token"
+SERVER_ADDRESS = "server.address"
+HTTP_STATUS = "http.response.status_code"
+OUTCOME = "otel_agent.outcome"
+ATTEMPT = "otel_agent.attempt"
+REJECTED = "otel_agent.rejected"  # the model never ran, so a missing cost is not an unknown one
+TOOL_REQUESTS = "otel_agent.tool_requests"
+REPEATS_CALL = "otel_agent.repeats_call"  # on another library's span for a call that we record too
+
+# Tool calls
+TOOL_NAME = "gen_ai.tool.name"
+TOOL_CALL_ID = "gen_ai.tool.call.id"
+INFERRED = "otel_agent.inferred"
+
+# Phases and events
+PHASE = "otel_agent.phase"
+EVENT = "otel_agent.event"
+
+# Content, on exported spans only by the user's choice
+INPUT_MESSAGES = "gen_ai.input.messages"
+OUTPUT_MESSAGES = "gen_ai.output.messages"
+SYSTEM_INSTRUCTIONS = "gen_ai.system_instructions"
+TOOL_ARGUMENTS = "gen_ai.tool.call.arguments"
+TOOL_RESULT = "gen_ai.tool.call.result"

@@ -1,0 +1,228 @@
+"""`init`, `flush` and `shutdown`: the one place that wires the parts together."""
+
+import atexit
+import logging
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opentelemetry import trace
+from opentelemetry.sdk.resources import SERVICE_NAME, Resource
+from opentelemetry.sdk.trace import TracerProvider
+
+from otel_agent import attributes, capture, diagnostics, patching, settings
+from otel_agent.content import RecordedSpan
+from otel_agent.diagnostics import guard, warn_once
+from otel_agent.tracing import recorder, threads
+from otel_agent.tracing.recorder import Recorder
+
+if TYPE_CHECKING:
+    from otel_agent_exporters._otlp import OtlpProcessor
+    from otel_agent_exporters._queue import SpanQueue
+
+log = logging.getLogger("otel_agent.bootstrap")
+
+# How long an output may stand still before we stop waiting for it
+_STORE_PATIENCE = 12.0
+_OTLP_PATIENCE = 1.5
+_STORE_BATCH_BYTES = 16 << 20
+
+
+class _Recording:
+    def __init__(self, chosen: settings.Settings, provider: trace.TracerProvider | None, automatic: bool) -> None:
+        self.settings, self.provider, self.automatic = chosen, provider, automatic
+        self.recorder = Recorder(chosen, provider, self._connect, self._join)
+        self.store: SpanQueue | None = None
+        self.otlp: OtlpProcessor | None = None
+        self.opened = False
+
+    def _connect(self, active: Recorder) -> None:
+        chosen = self.settings
+        if not chosen.db and not chosen.otlp_endpoint:
+            return
+        from otel_agent_exporters._queue import SpanQueue
+
+        if chosen.db:
+            from otel_agent_exporters.evals import EvalsExporter
+
+            store = self.store = SpanQueue(
+                "store",
+                lambda: EvalsExporter._for_recorder(active),
+                _STORE_BATCH_BYTES,
+                on_thread_start=_stop_with_worker,
+            )
+
+            def put(span: RecordedSpan) -> None:
+                store.put(span, span.content.size if span.content else 0)
+
+            active.store = put
+        if chosen.otlp_endpoint and _otlp_wanted(chosen):
+            from otel_agent_exporters._otlp import OtlpProcessor
+
+            from_environment = chosen.sources["otlp_endpoint"].startswith("OTEL_")
+            self.otlp = OtlpProcessor(chosen.otlp_endpoint, from_environment, _stop_with_worker)
+            own = TracerProvider(resource=_resource(chosen), shutdown_on_exit=False, id_generator=recorder.ids)
+            own.add_span_processor(self.otlp)
+            active.own_tracer = own.get_tracer(attributes.SCOPE)
+
+    def _join(self, provider: trace.TracerProvider) -> None:
+        log.info("joined the application's tracer provider")
+        if self.otlp and (add_span_processor := getattr(provider, "add_span_processor", None)):
+            self.otlp.provider = provider
+            add_span_processor(self.otlp)
+
+    def open_store(self) -> None:
+        """A program that flushes expects a store, even with nothing in it."""
+        self.recorder.warm_up()
+        if self.store and not self.opened:
+            self.opened = True
+            self.store.put(None)
+
+
+_recording: _Recording | None = None
+_lock = threading.RLock()
+
+
+def init(
+    *,
+    db: str | os.PathLike[str] | None = None,
+    otlp_endpoint: str | None = None,
+    service_name: str | None = None,
+    session: str | None = None,
+    content: bool | None = None,
+    tracer_provider: trace.TracerProvider | None = None,
+) -> None:
+    """Start recording. An argument wins over the environment, and that over otel-agent.toml.
+
+    Calling it again changes nothing. `db="none"` keeps no store. `tracer_provider` is for a provider of your own
+    that is not the global one, which is found by itself.
+    """
+    arguments = {"db": db, "otlp_endpoint": otlp_endpoint, "service_name": service_name}
+    chosen = settings.load(arguments | {"session": session, "content": content})
+    with guard, _lock:
+        current = _recording
+        if current and (current.settings, current.provider) == (chosen, tracer_provider):
+            current.automatic = False
+        elif current is None or current.automatic:
+            _stop()
+            _start(chosen, tracer_provider, automatic=False)
+        elif tracer_provider or "argument" in chosen.sources.values():
+            warn_once("init() was called again with other settings, which are ignored; call shutdown() first")
+
+
+def flush(timeout: float = 10.0) -> bool:
+    """Wait at most `timeout` seconds. True if every span that has ended is committed to the store.
+
+    It also sends what OTLP has queued. That decides the result only when there is no store.
+    """
+    with guard:
+        deadline = time.monotonic() + timeout
+        if (current := _recording) is None:
+            return True
+        current.open_store()
+        if not current.settings.db:
+            return current.otlp is None or current.otlp.queue.flush(deadline - time.monotonic())
+        committed = current.store is not None and current.store.flush(deadline - time.monotonic())
+        if current.otlp:
+            current.otlp.queue.flush(min(deadline - time.monotonic(), _OTLP_PATIENCE))
+        return committed
+    return False
+
+
+def shutdown() -> None:
+    """Stop recording, write what is left and remove the hooks. This also happens by itself at exit."""
+    with guard, _lock:
+        if _recording:
+            _recording.open_store()
+        _stop()
+
+
+def start_automatically() -> None:
+    """For the `.pth` file and `opentelemetry-instrument`. A later `init` with other settings takes over."""
+    with guard, _lock:
+        if _recording is None:
+            _start(settings.load(), None, automatic=True)
+
+
+class Instrumentor:
+    """What `opentelemetry-instrument` loads. Its base class would pin the version of the user's SDK."""
+
+    def instrument(self, **_: object) -> None:
+        if os.environ.get("OTEL_AGENT_ENABLED", "").strip().lower() not in ("0", "false", "no", "off"):
+            start_automatically()
+
+    def uninstrument(self, **_: object) -> None:
+        shutdown()
+
+
+def _start(chosen: settings.Settings, provider: trace.TracerProvider | None, *, automatic: bool) -> None:
+    global _recording
+    diagnostics.configure(chosen.log, chosen.log_file)
+    if settings.sdk_disabled():
+        log.info("not recording: OTEL_SDK_DISABLED is true")
+        return
+    for problem in chosen.problems:
+        warn_once(problem)
+    log.info("recording to %s", chosen.db or "no store")
+    if not chosen.otlp_endpoint:
+        log.info("skipped OTLP: no endpoint is set")
+    _recording = _Recording(chosen, provider, automatic)
+    recorder.active = _recording.recorder
+    threads.install()
+    capture.install()
+    atexit.register(_stop)
+
+
+def _stop() -> None:
+    global _recording
+    with guard, _lock:
+        current, _recording, recorder.active = _recording, None, None
+        if current is None:
+            return
+        atexit.unregister(_stop)
+        patching.unpatch_all()
+        current.recorder.interrupt_all()
+        if current.store:
+            current.store.close(_STORE_PATIENCE)
+        if current.otlp:
+            current.otlp.queue.close(_OTLP_PATIENCE)
+
+
+def _stop_with_worker() -> None:
+    """A `multiprocessing` child exits without running atexit handlers."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process():
+        sys.modules["multiprocessing.util"].Finalize(None, _stop, exitpriority=-100)
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    if current := _recording:
+        current.recorder.after_fork()
+        for queue in (current.store, current.otlp and current.otlp.queue):
+            if queue:
+                queue.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _otlp_wanted(chosen: settings.Settings) -> bool:
+    exporters = os.environ.get("OTEL_TRACES_EXPORTER", "").strip() or "otlp"
+    if "otlp" in exporters or chosen.sources["otlp_endpoint"] == "argument":
+        return True
+    log.info("skipped OTLP: OTEL_TRACES_EXPORTER does not name it")
+    return False
+
+
+def _resource(chosen: settings.Settings) -> Resource:
+    resource = Resource.create({SERVICE_NAME: chosen.service_name} if chosen.service_name else None)
+    script = Path(sys.argv[0] if sys.argv else "").stem
+    if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service") and script[:1].isalnum():
+        return resource.merge(Resource({SERVICE_NAME: script}))
+    return resource

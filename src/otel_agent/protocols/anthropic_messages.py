@@ -1,0 +1,144 @@
+"""Anthropic Messages."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from otel_agent.protocols import loose
+from otel_agent.protocols.loose import Object, count, name, obj, objects, text
+from otel_agent.protocols.types import (
+    Charge,
+    Fold,
+    Message,
+    Protocol,
+    Request,
+    Response,
+    ToolRequest,
+    ToolResult,
+    Usage,
+)
+
+# Delta type: (the field that holds the piece, the field of the block that it adds to)
+_DELTAS = {
+    "text_delta": ("text", "text"),
+    "thinking_delta": ("thinking", "thinking"),
+    "input_json_delta": ("partial_json", "input"),
+}
+
+
+class _Body(msgspec.Struct):
+    model: Any = None
+    stream: Any = None
+    messages: list[Raw] | None = None
+    system: Raw = Raw()
+    tools: Raw = Raw()
+
+
+_BODY = msgspec.json.Decoder(_Body)
+
+
+def _read_blocks(message: Message, blocks: list[Object], separator: str = "") -> Message:
+    message.text = loose.joined_text(blocks, separator)
+    for block in blocks:
+        kind = block.get("type")
+        if kind == "thinking":
+            message.reasoning += text(block.get("thinking"))
+        elif kind == "tool_use":
+            arguments = loose.arguments(block.get("input"))
+            message.tool_requests.append(ToolRequest(name(block.get("id")), text(block.get("name")), arguments))
+        elif kind == "tool_result":
+            content, failed = loose.text_if_plain(block.get("content")), block.get("is_error") is True
+            message.tool_results.append(ToolResult(name(block.get("tool_use_id")), None, content, failed))
+    return message
+
+
+def _charge(usage: Object) -> Charge | None:
+    uncached = count(usage.get("input_tokens"))
+    if uncached is None:
+        return None
+    read = count(usage.get("cache_read_input_tokens")) or 0
+    write = count(usage.get("cache_creation_input_tokens")) or 0
+    reasoning = count(obj(usage.get("output_tokens_details")).get("thinking_tokens")) or 0
+    tokens = Usage(uncached + read + write, count(usage.get("output_tokens")), read, write, reasoning)
+    write_1h = count(obj(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")) or 0
+    return Charge(tokens, name(usage.get("model")), write_1h)
+
+
+class _Fold(Fold):
+    def __init__(self) -> None:
+        super().__init__()
+        self._blocks: dict[int | None, Object] = {}
+        self._pieces: dict[tuple[int | None, str], list[str]] = {}
+        self._usage: Object = {}
+
+    def document(self, document: Object) -> None:
+        response = self.response
+        response.id, response.model = name(document.get("id")), name(document.get("model"))
+        response.finish_reason = name(document.get("stop_reason"))
+        response.error = loose.error(document.get("error"))
+        self._blocks = dict(enumerate(objects(document.get("content"))))
+        self._usage = dict(obj(document.get("usage")))
+
+    def event(self, event: Object) -> None:
+        kind = event.get("type")
+        if kind == "content_block_delta":
+            self.has_token = True
+            delta = obj(event.get("delta"))
+            if fields := _DELTAS.get(text(delta.get("type"))):
+                self._pieces.setdefault((count(event.get("index")), fields[1]), []).append(text(delta.get(fields[0])))
+        elif kind == "content_block_start":
+            self._blocks[count(event.get("index"))] = dict(obj(event.get("content_block")))
+        elif kind == "message_start":
+            self.document(obj(event.get("message")))
+            self._usage.pop("output_tokens", None)  # a placeholder until message_delta
+        elif kind == "message_delta":
+            self.response.finish_reason = name(obj(event.get("delta")).get("stop_reason"))
+            self._usage.update((key, value) for key, value in obj(event.get("usage")).items() if value is not None)
+        elif kind == "message_stop":
+            self.finished = True
+        elif kind == "error":
+            self.response.error = loose.error(event.get("error") or event)
+
+    def end_of_body(self) -> None:
+        self.finished |= self.response.finish_reason is not None
+
+    def result(self) -> Response:
+        for (index, field), pieces in self._pieces.items():
+            block = self._blocks.setdefault(index, {})
+            block[field] = text(block.get(field)) + "".join(pieces) or block.get(field)
+        response, message = self.response, _read_blocks(Message("assistant"), list(self._blocks.values()))
+        response.text, response.reasoning = message.text, message.reasoning
+        response.tool_requests = message.tool_requests
+        if total := _charge(self._usage):
+            response.usage = total.usage
+            # The totals leave out advisors and compactions. Each iteration has its own model and context size.
+            iterations = [_charge(iteration) for iteration in objects(self._usage.get("iterations"))]
+            response.charges = [charge for charge in iterations if charge] or [total]
+            if searches := count(obj(self._usage.get("server_tool_use")).get("web_search_requests")):
+                response.charges.append(Charge(Usage(0, 0), units={"web_searches": searches}))
+            context = {key: name(self._usage.get(key)) for key in ("service_tier", "speed", "inference_geo")}
+            response.price_context = tuple((key, value) for key, value in context.items() if value)
+        return response
+
+
+class AnthropicMessages(Protocol):
+    name = "anthropic-messages"
+    fold = _Fold
+
+    def read_request(self, path: str, body: bytes) -> Request | None:
+        fields = loose.decode_as(_BODY, body) or _Body()
+        model = name(fields.model)
+        if not model or fields.messages is None:  # mail and chat services have /messages too
+            return None
+        return Request(self, body, model, fields.stream is True, fields.messages, fields.system, fields.tools)
+
+    def read_message(self, message: Any) -> Message:
+        role, content = obj(message).get("role"), obj(message).get("content")
+        blocks = [{"text": content}] if type(content) is str else objects(content)
+        if role == "assistant":
+            return _read_blocks(Message("assistant"), blocks)
+        read = _read_blocks(Message("system" if role == "system" else "user"), blocks, "\n")
+        if read.tool_results:
+            read.role = "tool"
+        return read

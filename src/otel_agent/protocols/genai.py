@@ -1,0 +1,99 @@
+"""Messages in OpenTelemetry's GenAI form, `{role, parts}`.
+
+It is what goes on exported spans, and it serves as the wire format of calls that had none:
+those given to `record_call`, and those that other libraries traced.
+"""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from otel_agent.protocols import loose
+from otel_agent.protocols.loose import Object, name, obj, objects, text
+from otel_agent.protocols.types import Fold, Message, Protocol, Request, Response, ToolRequest, ToolResult, split
+
+
+class _Body(msgspec.Struct):
+    messages: Raw = Raw()
+    system: Raw = Raw()
+
+
+_BODY = msgspec.json.Decoder(_Body)
+
+
+def write_message(message: Message) -> Object:
+    parts: list[Object] = [{"type": "reasoning", "content": message.reasoning}] if message.reasoning else []
+    parts += [{"type": "tool_call_response", "id": r.id, "response": r.content} for r in message.tool_results]
+    parts += text_parts(message.text)
+    for request in message.tool_requests:
+        arguments = loose.decode(request.arguments)
+        arguments = request.arguments if arguments is None else arguments
+        parts.append({"type": "tool_call", "id": request.id, "name": request.name, "arguments": arguments})
+    return {"role": message.role, "parts": parts}
+
+
+def text_parts(content: str | None) -> list[Object]:
+    return [{"type": "text", "content": content}] if content else []
+
+
+def request_body(messages: Any, system: Any = None) -> bytes:
+    return msgspec.json.encode({"system": system, "messages": messages})
+
+
+def response_body(messages: Any) -> bytes:
+    return msgspec.json.encode({"messages": messages})
+
+
+def _content(parts: Any, kind: str, separator: str) -> str:
+    return separator.join(text(part.get("content")) for part in objects(parts) if part.get("type") == kind)
+
+
+class _Fold(Fold):
+    def document(self, document: Object) -> None:
+        for output in objects(document.get("messages"))[:1]:
+            message = GENAI.read_message(output)
+            self.response = Response(
+                text=message.text,
+                reasoning=message.reasoning,
+                tool_requests=message.tool_requests,
+                finish_reason=name(output.get("finish_reason")),
+            )
+
+    def event(self, event: Object) -> None:
+        """It is never streamed."""
+
+    def result(self) -> Response:
+        return self.response
+
+
+class GenAI(Protocol):
+    name = "genai"
+    fold = _Fold
+
+    def read_request(self, path: str, body: bytes) -> Request:
+        fields = loose.decode_as(_BODY, body) or _Body()
+        return Request(self, body, messages=split(fields.messages), system=fields.system)
+
+    def read_message(self, message: Any) -> Message:
+        role, parts = obj(message).get("role"), obj(message).get("parts")
+        read = Message(
+            role if role in ("system", "assistant", "tool") else "user",
+            _content(parts, "text", "" if role == "assistant" else "\n"),
+            _content(parts, "reasoning", ""),
+        )
+        for part in objects(parts):
+            call_id = name(part.get("id"))
+            if part.get("type") == "tool_call":
+                arguments = loose.arguments(part.get("arguments"))
+                read.tool_requests.append(ToolRequest(call_id, text(part.get("name")), arguments))
+            elif part.get("type") == "tool_call_response":
+                read.role = "tool"
+                read.tool_results.append(ToolResult(call_id, None, part.get("response", part.get("result"))))
+        return read
+
+    def read_system(self, system: Any) -> str:
+        return text(system) or _content(system, "text", "\n\n")
+
+
+GENAI = GenAI()

@@ -1,0 +1,144 @@
+"""OpenAI Chat Completions, which most other providers speak too."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from otel_agent.protocols import loose
+from otel_agent.protocols.framing import DONE
+from otel_agent.protocols.loose import Object, name, obj, objects, text
+from otel_agent.protocols.openai_usage import read_usage
+from otel_agent.protocols.types import Fold, Message, Protocol, Request, Response, ToolRequest, ToolResult
+
+
+class _Body(msgspec.Struct):
+    model: Any = None
+    stream: Any = None
+    messages: list[Raw] | None = None
+    tools: Raw = Raw()
+
+
+_BODY = msgspec.json.Decoder(_Body)
+
+
+class _Fold(Fold):
+    def __init__(self) -> None:
+        super().__init__()
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._requests: list[tuple[ToolRequest, list[str]]] = []
+        self._by_index: dict[int | None, tuple[ToolRequest, list[str]]] = {}
+        self._usage: Object = {}
+
+    def document(self, document: Object) -> None:
+        self._envelope(document)
+        for choice in objects(document.get("choices"))[:1]:
+            self._choice_end(choice)
+            self.add(obj(choice.get("message")), whole=True)
+
+    def event(self, event: Object) -> None:
+        if event is DONE:
+            self.finished = True
+            return
+        self._envelope(event)
+        choices = event.get("choices")
+        for choice in choices if type(choices) is list else ():
+            if type(choice) is dict and not choice.get("index"):
+                if choice.get("finish_reason") or "error" in choice:
+                    self._choice_end(choice)
+                if type(delta := choice.get("delta")) is dict:
+                    self.add(delta, whole=False)
+
+    def end_of_body(self) -> None:
+        self.finished |= self.response.finish_reason is not None
+
+    def result(self) -> Response:
+        response = self.response
+        response.text, response.reasoning = "".join(self._text), "".join(self._reasoning)
+        response.tool_requests = [ToolRequest(r.id, r.name, "".join(pieces)) for r, pieces in self._requests]
+        if self._usage:
+            read_usage(response, self._usage)
+            # Some servers send running counts with every chunk; those of a cut stream are too low.
+            if response.usage and not (self.finished or response.finish_reason or response.error):
+                response.usage = msgspec.structs.replace(response.usage, output=None)
+                response.charges, response.stated_cost = [], None
+        return response
+
+    def add(self, message: Object, *, whole: bool) -> None:
+        content = message.get("content")
+        if type(content) is str:
+            if content:
+                self._text.append(content)
+                self.has_token = True
+            if len(message) == 1:
+                return
+        for part in objects(content):  # Mistral
+            self._text.append(text(part.get("text")))
+            self._reasoning.append(loose.joined_text(part.get("thinking")))
+            self.has_token = True
+        if reasoning := text(message.get("reasoning_content") or message.get("reasoning")):
+            self._reasoning.append(reasoning)
+            self.has_token = True
+        for call in objects(message.get("tool_calls")):
+            self._tool_call(call, whole)
+        if function := obj(message.get("function_call")):
+            self._tool_call({"function": function}, whole)
+
+    def _envelope(self, event: Object) -> None:
+        response = self.response
+        if response.id is None:
+            response.id = name(event.get("id"))
+        if (model := event.get("model")) != response.model and name(model):
+            response.model = model
+        if usage := event.get("usage") or ("x_groq" in event and obj(event["x_groq"]).get("usage")):
+            self._usage = obj(usage) or self._usage
+        if "service_tier" in event and (tier := name(event["service_tier"])):
+            response.price_context = (("service_tier", tier),)
+        if "error" in event:
+            response.error = loose.error(event["error"]) or response.error
+
+    def _choice_end(self, choice: Object) -> None:
+        self.response.finish_reason = name(choice.get("finish_reason"))
+        self.response.error = self.response.error or loose.error(choice.get("error"))
+
+    def _tool_call(self, call: Object, whole: bool) -> None:
+        self.has_token = True
+        function = obj(call.get("function") or call.get("custom"))
+        index, call_id, tool = loose.count(call.get("index")), name(call.get("id")), text(function.get("name"))
+        entry = None if whole else self._by_index.get(index)
+        # Without a usable index, a new call shows by its id, or else by its name.
+        if entry and call_id and entry[0].id:
+            entry = None if tool and call_id != entry[0].id else entry
+        elif entry and index is None and tool and entry[0].name:
+            entry = None
+        if entry is None:
+            entry = self._by_index[index] = (ToolRequest(call_id, ""), [])
+            self._requests.append(entry)
+        request, pieces = entry
+        request.id = request.id or call_id
+        if tool != request.name:
+            request.name += tool
+        pieces.append(loose.arguments(function.get("arguments", function.get("input"))))
+
+
+class OpenAIChat(Protocol):
+    name = "openai-chat"
+    fold = _Fold
+
+    def read_request(self, path: str, body: bytes) -> Request | None:
+        fields = loose.decode_as(_BODY, body) or _Body()
+        model = name(fields.model) or name(path.partition("/deployments/")[2].partition("/")[0])  # Azure
+        return Request(self, body, model, fields.stream is True, fields.messages or [], tools=fields.tools)
+
+    def read_message(self, message: Any) -> Message:
+        message = obj(message)
+        role, content = message.get("role"), message.get("content")
+        if role == "assistant":
+            fold = _Fold()
+            fold.add(message, whole=True)
+            return fold.result().message
+        if role in ("tool", "function"):
+            call_id, tool = name(message.get("tool_call_id")), name(message.get("name"))
+            return Message("tool", tool_results=[ToolResult(call_id, tool, loose.text_if_plain(content))])
+        return Message("system" if role in ("system", "developer") else "user", loose.joined_text(content, "\n"))

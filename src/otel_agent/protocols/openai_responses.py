@@ -1,0 +1,139 @@
+"""OpenAI Responses."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from otel_agent.protocols import loose
+from otel_agent.protocols.loose import Object, name, obj, objects, text
+from otel_agent.protocols.openai_usage import read_usage
+from otel_agent.protocols.types import Fold, Message, Protocol, Request, Response, ToolRequest, ToolResult, split
+
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+# Event type: the part that it adds to
+_DELTAS = {
+    "response.output_text.delta": "text",
+    "response.reasoning_text.delta": "reasoning",
+    "response.reasoning_summary_text.delta": "reasoning",
+    "response.function_call_arguments.delta": "arguments",
+    "response.custom_tool_call_input.delta": "arguments",
+}
+
+
+class _Body(msgspec.Struct):
+    model: Any = None
+    stream: Any = None
+    input: Raw = Raw()
+    instructions: Raw = Raw()
+    tools: Raw = Raw()
+    prompt: Any = None
+    previous_response_id: Any = None
+
+
+_BODY = msgspec.json.Decoder(_Body)
+
+
+def _read_output(items: list[Object]) -> Message:
+    message = Message("assistant")
+    for item in items:
+        kind = item.get("type", "message")
+        if kind == "message":
+            message.text += loose.joined_text(item.get("content"))
+        elif kind == "reasoning":
+            message.reasoning += loose.joined_text(item.get("content")) or loose.joined_text(item.get("summary"))
+        elif kind in ("function_call", "custom_tool_call"):
+            arguments = loose.arguments(item.get("arguments", item.get("input")))
+            message.tool_requests.append(ToolRequest(name(item.get("call_id")), text(item.get("name")), arguments))
+    return message
+
+
+class _Fold(Fold):
+    def __init__(self) -> None:
+        super().__init__()
+        self._document: Object = {}
+        self._items: dict[int | None, Object] = {}
+        self._pieces: dict[str, list[str]] = {"text": [], "reasoning": []}
+        self._arguments: dict[int | None, list[str]] = {}
+
+    def document(self, document: Object) -> None:
+        self._document = document
+
+    def event(self, event: Object) -> None:
+        kind = text(event.get("type"))
+        if part := _DELTAS.get(kind):
+            self.has_token = True
+            if part == "arguments":
+                pieces = self._arguments.setdefault(loose.count(event.get("output_index")), [])
+            else:
+                pieces = self._pieces[part]
+            pieces.append(text(event.get("delta")))
+        elif kind in ("response.output_item.added", "response.output_item.done"):
+            self._items[loose.count(event.get("output_index"))] = obj(event.get("item"))
+        elif document := obj(event.get("response")):
+            self._document = document
+            self.finished |= kind in _LAST_EVENTS
+        elif kind == "error" or event.get("error"):
+            self.response.error = loose.error(event.get("error") or event)
+
+    def result(self) -> Response:
+        response, document = self.response, self._document
+        response.id, response.model = name(document.get("id")), name(document.get("model"))
+        response.error = loose.error(document.get("error")) or response.error
+        if document.get("status") == "failed":
+            response.error = response.error or "the response failed"
+        if self.finished:
+            reason = obj(document.get("incomplete_details")).get("reason")
+            response.finish_reason = name(reason) or name(document.get("status"))
+        if tier := name(document.get("service_tier")):
+            response.price_context = (("service_tier", tier),)
+        # The last event repeats the whole output, unless the stream was cut or the server spares it.
+        items = objects(document.get("output"))
+        message = _read_output(items or self._streamed_items())
+        response.text, response.reasoning = message.text, message.reasoning
+        response.tool_requests = message.tool_requests
+        if not items:
+            response.text = "".join(self._pieces["text"]) or message.text
+            response.reasoning = "".join(self._pieces["reasoning"]) or message.reasoning
+        read_usage(response, obj(document.get("usage")), _searches(document, items or list(self._items.values())))
+        return response
+
+    def _streamed_items(self) -> list[Object]:
+        return [
+            {**item, "arguments": "".join(self._arguments[index])} if index in self._arguments else item
+            for index, item in self._items.items()
+        ]
+
+
+def _searches(document: Object, items: list[Object]) -> dict[str, int]:
+    web = loose.count(obj(obj(document.get("tool_usage")).get("web_search")).get("num_requests"))
+    if web is None:  # opening a page and finding in it are free
+        actions = [obj(item.get("action")) for item in items if item.get("type") == "web_search_call"]
+        web = sum(action.get("type", "search") == "search" for action in actions)
+    return {"web_searches": web, "storage_searches": sum(item.get("type") == "file_search_call" for item in items)}
+
+
+class OpenAIResponses(Protocol):
+    name = "openai-responses"
+    fold = _Fold
+
+    def read_request(self, path: str, body: bytes) -> Request | None:
+        fields = loose.decode_as(_BODY, body) or _Body()
+        model = name(fields.model)
+        # Surveys and forms have /responses too. A stored prompt brings its own model.
+        if not model and "id" not in obj(fields.prompt) and not (fields.input and "/v1/" in path):
+            return None
+        messages, previous = split(fields.input), name(fields.previous_response_id)
+        return Request(self, body, model, fields.stream is True, messages, fields.instructions, fields.tools, previous)
+
+    def read_message(self, message: Any) -> Message:
+        if type(message) is str:
+            return Message("user", message)
+        item = obj(message)
+        role = item.get("role")
+        if role in ("user", "system", "developer"):
+            return Message("user" if role == "user" else "system", loose.joined_text(item.get("content"), "\n"))
+        if text(item.get("type")).endswith(("_output", "_response")):
+            result = ToolResult(name(item.get("call_id")), None, loose.text_if_plain(item.get("output")))
+            return Message("tool", tool_results=[result])
+        return _read_output([item])

@@ -1,0 +1,161 @@
+"""What every wire protocol is read into, and the interface that each one implements."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Literal
+
+import msgspec
+from msgspec import Raw, Struct
+
+from otel_agent.protocols import loose
+from otel_agent.protocols.loose import Object
+
+
+class Usage(Struct, frozen=True):
+    """Tokens of one call. `input` includes cached tokens; `output` includes reasoning."""
+
+    input: int
+    output: int | None  # None: the stream stopped before it said
+    cache_read: int = 0
+    cache_write: int = 0
+    reasoning: int = 0
+
+    @property
+    def uncached_input(self) -> int:
+        # Some gateways report more cached tokens than input tokens.
+        return max(0, self.input - self.cache_read - self.cache_write)
+
+
+class Charge(Struct):
+    """One billed run of a model. A call has several when the provider ran an advisor or a compaction."""
+
+    usage: Usage
+    model: str | None = None  # None: the call's own
+    cache_write_1h: int = 0
+    units: dict[str, int] = {}  # anything else that has a price, by its name in genai-prices
+
+
+class ToolRequest(Struct):
+    id: str | None
+    name: str
+    arguments: str = ""  # as the model wrote them, usually JSON
+
+
+class ToolResult(Struct):
+    id: str | None
+    name: str | None
+    content: Any
+    failed: bool = False
+
+
+class Message(Struct):
+    role: Literal["system", "user", "assistant", "tool"]
+    text: str = ""
+    reasoning: str = ""
+    tool_requests: list[ToolRequest] = []
+    tool_results: list[ToolResult] = []
+
+
+class Response(Struct):
+    id: str | None = None
+    model: str | None = None
+    text: str = ""
+    reasoning: str = ""
+    tool_requests: list[ToolRequest] = []
+    finish_reason: str | None = None
+    error: str | None = None
+    usage: Usage | None = None
+    charges: list[Charge] = []
+    price_context: tuple[tuple[str, str], ...] = ()  # such as the service tier
+    stated_cost: float | None = None  # the whole charge, in the provider's words
+    stated_fee: float = 0.0  # a gateway's charge on top of the model's
+
+    @property
+    def message(self) -> Message:
+        return Message("assistant", self.text, self.reasoning, self.tool_requests)
+
+
+class Request(Struct):
+    """A request, split but not decoded: an agent's history is long, and only its end is new."""
+
+    protocol: "Protocol"
+    body: bytes
+    model: str | None = None
+    stream: bool = False
+    messages: list[Raw] = []
+    system: Raw = Raw()
+    tools: Raw = Raw()
+    previous_response_id: str | None = None
+
+    def message(self, index: int) -> Message:
+        return self.protocol.read_message(loose.decode(self.messages[index]))
+
+    def tail(self) -> list[Message]:
+        """The messages since the model last spoke."""
+        tail = []
+        for index in reversed(range(len(self.messages))):
+            message = self.message(index)
+            if message.role == "assistant":
+                break
+            tail.append(message)
+        return tail[::-1]
+
+    def newest_user_text(self) -> str | None:
+        messages = (self.message(index) for index in reversed(range(len(self.messages))))
+        return next((message.text for message in messages if message.role == "user" and message.text), None)
+
+    def system_text(self) -> str | None:
+        texts = [self.protocol.read_system(loose.decode(self.system))] if self.system else []
+        for index in range(len(self.messages)):
+            message = self.message(index)
+            if message.role != "system":
+                break
+            texts.append(message.text)
+        return "\n\n".join(filter(None, texts)) or None
+
+
+class Fold(ABC):
+    """Gathers one response, from a whole document or from its events. Nothing in them is trusted to have a type."""
+
+    def __init__(self) -> None:
+        self.response = Response()
+        self.has_token = False  # the model has produced something
+        self.finished = False  # the stream's last event has come
+
+    @abstractmethod
+    def document(self, document: Object) -> None: ...
+
+    @abstractmethod
+    def event(self, event: Object) -> None: ...
+
+    @abstractmethod
+    def result(self) -> Response: ...
+
+    def end_of_body(self) -> None:  # noqa: B027
+        """For protocols whose streams may end without a last event."""
+
+
+class Protocol(ABC):
+    name: ClassVar[str]
+    operation: ClassVar[str] = "chat"
+    fold: ClassVar[type[Fold]]
+
+    @abstractmethod
+    def read_request(self, path: str, body: bytes) -> Request | None:
+        """None if this is another API's request, at a path that only looks like ours."""
+
+    @abstractmethod
+    def read_message(self, message: Any) -> Message: ...
+
+    def read_system(self, system: Any) -> str:
+        return loose.joined_text(system, "\n\n")
+
+
+def split(array: Raw) -> list[Raw]:
+    """The items of a JSON array, as views of its bytes. Any other value but null is one item."""
+    try:
+        return _ITEMS.decode(array) or []
+    except msgspec.DecodeError:
+        return [array] if array else []
+
+
+_ITEMS = msgspec.json.Decoder(list[Raw] | None)

@@ -1,0 +1,202 @@
+"""Settings: an argument, then the environment, then otel-agent.toml, then the default."""
+
+import difflib
+import logging
+import math
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+FILE = "otel-agent.toml"
+RATES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
+_MOST_FILE_BYTES = 1 << 20
+
+
+@dataclass
+class Settings:
+    db: str | None = None  # an absolute path or a URL; None is no store
+    session: str | None = None
+    content: bool = True
+    export_content: bool = False
+    otlp_endpoint: str | None = None
+    service_name: str | None = None
+    idle_seconds: float = 600
+    log: dict[str, int] = field(default_factory=dict)
+    log_file: Path | None = None
+    prices: dict[str, dict[str, float]] = field(default_factory=dict)
+    redact: dict[str, re.Pattern[str]] = field(default_factory=dict)
+    sources: dict[str, str] = field(default_factory=dict, compare=False)
+    problems: list[str] = field(default_factory=list, compare=False)
+
+
+def boolean(value: object) -> bool:
+    text = str(value).strip().lower()
+    if text not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError(f"expected true or false, not {value!r}")
+    return text in ("1", "true", "yes", "on")
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise ValueError(f"expected some text, not {value!r}")
+    return str(os.fspath(value)).strip()
+
+
+def _seconds(value: object) -> float:
+    if not re.fullmatch(r"\d+(\.\d+)?", text := str(value).strip()) or not float(text):
+        raise ValueError(f"expected a number of seconds above 0, not {value!r}")
+    return float(text)
+
+
+def _path(value: object) -> Path:
+    # Absolute, so that a program that changes directory keeps writing to one place.
+    return Path(os.path.expanduser(_text(value))).absolute()
+
+
+def _database(value: object) -> str | None:
+    text = _text(value)
+    if text.lower() == "none":
+        return None
+    if "://" in text and not text.startswith("sqlite:///"):
+        raise ValueError(f"expected a path or a sqlite:/// URL, not a {text.partition('://')[0]}:// URL")
+    return str(_path(text.removeprefix("sqlite:///")))
+
+
+def _export_content(value: object) -> bool:
+    modes = {"no_content": False, "event_only": False, "span_only": True, "span_and_event": True}
+    mode = str(value).strip().lower()
+    return modes[mode] if mode in modes else boolean(value)
+
+
+def _log_levels(value: object) -> dict[str, int]:
+    levels = {}
+    for entry in filter(str.strip, _text(value).split(",")):
+        module, _, name = (part.strip() for part in entry.rpartition("="))
+        level = logging.getLevelNamesMapping().get(name.upper())
+        if level is None:
+            raise ValueError(f'unknown level "{name}"; use debug, info, warning or error')
+        if module and module.partition(".")[0] != "otel_agent":
+            raise ValueError(f'"{module}" is not one of our modules, such as otel_agent.capture')
+        levels[module or "otel_agent"] = level
+    return levels
+
+
+def _price(rates: object) -> dict[str, float]:
+    if not isinstance(rates, dict):
+        raise ValueError("expected a table with input and output, in USD per million tokens")
+    for name, rate in rates.items():
+        if isinstance(rate, dict):
+            raise ValueError('a model name with a dot needs quotes, as in [prices."gpt-5.4"]')
+        if name not in RATES:
+            raise ValueError(_unknown("rate", name, RATES))
+        if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate < math.inf:
+            raise ValueError(f"{name} must be a number of USD per million tokens, 0 or more, not {rate!r}")
+    if not {"input", "output"} <= rates.keys():
+        raise ValueError("both input and output are needed")
+    return rates
+
+
+def _pattern(value: object) -> re.Pattern[str]:
+    if not isinstance(value, str):
+        raise ValueError(f"expected a regular expression in quotes, not {value!r}")
+    if "\b" in value:
+        raise ValueError(r"in double quotes \b is a backspace; put the pattern in single quotes")
+    try:
+        return re.compile(value)
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+
+
+def _unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name.lower(), list(known), n=1)
+    return f'unknown {kind} "{name}"; ' + (f'did you mean "{close[0]}"?' if close else f"use {', '.join(known)}")
+
+
+# Setting: (its variables, first one wins; how to read a value)
+_SCALARS: dict[str, tuple[tuple[str, ...], Callable[[object], Any]]] = {
+    "db": (("OTEL_AGENT_DB",), _database),
+    "session": (("OTEL_AGENT_SESSION",), _text),
+    "content": (("OTEL_AGENT_CONTENT",), boolean),
+    "export_content": (("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT",), _export_content),
+    "otlp_endpoint": (("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"), _text),
+    "service_name": (("OTEL_SERVICE_NAME",), _text),
+    "idle_seconds": (("OTEL_AGENT_IDLE_SECONDS",), _seconds),
+    "log": (("OTEL_AGENT_LOG",), _log_levels),
+    "log_file": (("OTEL_AGENT_LOG_FILE",), _path),
+}
+# Tables of the file: how to read one entry
+_TABLES: dict[str, Callable[[object], Any]] = {"prices": _price, "redact": _pattern}
+
+
+def load(arguments: Mapping[str, object] | None = None) -> Settings:
+    """Raises ValueError for a bad argument. Mistakes elsewhere must not stop a program: they go to `problems`."""
+    settings = Settings(db=_database("logs/evals.sqlite"))
+    rules_lost = _read_file(settings)
+    for name, (variables, _) in _SCALARS.items():
+        if variable := next((v for v in variables if os.environ.get(v, "").strip()), None):
+            _try_set(settings, name, os.environ[variable], variable, variable)
+    for name, value in (arguments or {}).items():
+        if value is not None:
+            try:
+                setattr(settings, name, _SCALARS[name][1](value))
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+            settings.sources[name] = "argument"
+    if rules_lost:
+        # A stored secret cannot be taken back.
+        settings.content = settings.export_content = False
+        settings.sources["content"] = settings.sources["export_content"] = f"a mistake in {FILE}"
+        settings.problems[rules_lost - 1] += " (no text is recorded until this is fixed, as it may hide secrets)"
+    return settings
+
+
+def _try_set(settings: Settings, name: str, value: object, source: str, place: str) -> None:
+    try:
+        setattr(settings, name, _SCALARS[name][1](value))
+        settings.sources[name] = source
+    except ValueError as error:
+        settings.problems.append(f"{place}: {error}")
+        if name == "content":
+            settings.content = False
+
+
+def _read_file(settings: Settings) -> int:
+    """If the user's redaction rules may have been lost, return the number of the problem that says why."""
+    path, problems, rules_lost = Path(FILE), settings.problems, 0
+    try:
+        if path.stat().st_size > _MOST_FILE_BYTES:
+            raise ValueError("it is larger than 1 MiB")
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return 0
+    except (OSError, ValueError) as error:
+        problems.append(f"{FILE}: {'save it as UTF-8' if isinstance(error, UnicodeDecodeError) else error}")
+        return len(problems)
+    for name, value in document.items():
+        before = len(problems)
+        if name in _SCALARS:
+            _try_set(settings, name, value, FILE, f"{FILE}, {name}")
+        elif name not in _TABLES:
+            problems.append(f"{FILE}: {_unknown('setting', name, [*_SCALARS, *_TABLES])}")
+        elif not isinstance(value, dict):
+            problems.append(f"{FILE}, {name}: expected a table, [{name}], with a name for each entry")
+        else:
+            settings.sources[name] = FILE
+            for key, entry in value.items():
+                try:
+                    if key in _SCALARS and not isinstance(entry, dict):
+                        raise ValueError(f"this is a setting; move it above [{name}]")
+                    getattr(settings, name)[key] = _TABLES[name](entry)
+                except ValueError as error:
+                    problems.append(f'{FILE}, {name} "{key}": {error}')
+        if len(problems) > before and difflib.get_close_matches(name.lower(), ["redact"]):
+            rules_lost = len(problems)
+    return rules_lost
+
+
+def sdk_disabled() -> bool:
+    return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"

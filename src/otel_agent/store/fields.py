@@ -1,0 +1,39 @@
+"""Values as the tables hold them."""
+
+import functools
+import time
+from datetime import datetime
+from typing import Any
+
+Row = dict[str, Any]
+Key = tuple[str, str]  # trace id, span id
+
+
+@functools.lru_cache(maxsize=16)
+def _second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
+def timestamp(ns: int) -> str:
+    seconds, rest = divmod(ns, 1_000_000_000)
+    return f"{_second(seconds)}.{rest // 1_000_000:03}Z"
+
+
+def epoch_ms(ts: str) -> int:
+    return round(datetime.fromisoformat(ts).timestamp() * 1000)
+
+
+def text(value: object) -> str | None:
+    """Without what some database refuses: NUL, and half a surrogate pair."""
+    if value is None:
+        return None
+    string = value if type(value) is str else str(value)
+    if not string.isascii():
+        string = string.encode(errors="replace").decode()
+    return string.replace("\0", "\N{SYMBOL FOR NULL}")
+
+
+def whole(value: object, scale: int = 1) -> int | None:
+    if type(value) is str and value.isdecimal() and len(value) < 19:
+        value = int(value)
+    return round(value * scale) if isinstance(value, int | float) and abs(value * scale) < 1 << 62 else None

@@ -1,0 +1,59 @@
+"""Numbered migrations. Once released, a step never changes: a change of format is a new step at the end."""
+
+import time
+from collections.abc import Callable
+
+import sqlalchemy as sa
+from sqlalchemy.schema import CreateColumn
+
+from otel_agent.store import schema, views
+from otel_agent.store.fields import timestamp
+
+
+class StoreError(Exception):
+    """The store cannot be used. The message says why, and what to do."""
+
+
+def _adopt(connection: sa.Connection) -> None:
+    """From an empty file, or from RA-H's of any age. It only adds."""
+    inspector = sa.inspect(connection)
+    taken = {*inspector.get_table_names(), *inspector.get_view_names()}
+    ours = {"chats", *schema.metadata.tables} - {table.name for table in schema.RA_H_TABLES}
+    if clashes := sorted(taken & ours):
+        raise StoreError(f'it is another program\'s database, with a "{clashes[0]}" of its own; choose another file')
+    for table in schema.metadata.sorted_tables:
+        if table.name not in taken:
+            table.create(connection)
+            continue
+        present = {column["name"] for column in inspector.get_columns(table.name)}
+        for column in table.columns:
+            if column.name not in present:
+                definition = CreateColumn(column).compile(dialect=connection.dialect)
+                connection.exec_driver_sql(f"ALTER TABLE {table.name} ADD COLUMN {definition}")
+        for index in table.indexes:
+            index.create(connection, checkfirst=True)
+    connection.exec_driver_sql(views.CHATS)
+
+
+STEPS: list[Callable[[sa.Connection], None]] = [_adopt]
+
+
+def version(connection: sa.Connection) -> int:
+    """Raises StoreError if a newer release wrote the store."""
+    if not sa.inspect(connection).has_table(schema.versions.name):
+        return 0
+    found = connection.scalar(sa.select(sa.func.max(schema.versions.c.version))) or 0
+    if found > len(STEPS):
+        raise StoreError(
+            f"a newer otel-agent wrote it (format {found}; this one knows up to {len(STEPS)}), "
+            "so it is left alone; upgrade otel-agent or choose another file"
+        )
+    return found
+
+
+def upgrade(connection: sa.Connection) -> None:
+    """Inside a write transaction, so that of two processes only one migrates."""
+    done = version(connection)
+    for number, step in enumerate(STEPS[done:], start=done + 1):
+        step(connection)
+        connection.execute(schema.versions.insert().values(version=number, applied_at=timestamp(time.time_ns())))

@@ -1,0 +1,212 @@
+"""Spans to rows. The spans are ours, with content beside them, or anybody's in the GenAI conventions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.trace import StatusCode
+
+from otel_agent import attributes as attr
+from otel_agent import providers
+from otel_agent.content import CallContent, ChatContent, Content, RecordedSpan, ToolContent
+from otel_agent.pricing import Prices
+from otel_agent.protocols import loose
+from otel_agent.protocols.types import Charge, Response, Usage
+from otel_agent.redaction import Redactor
+from otel_agent.store.attribute_content import content_of
+from otel_agent.store.fields import Key, Row, text, timestamp, whole
+
+Attributes = Mapping[str, Any]
+
+_CHAT_TEXTS = {
+    "helper_name": attr.AGENT_NAME,
+    "prompt_version": attr.PROMPT_VERSION,
+    "mode": attr.MODE,
+    "workflow_key": attr.WORKFLOW_KEY,
+    "dataset_id": attr.DATASET_ID,
+    "scenario_id": attr.SCENARIO_ID,
+    "parent_chat_span_id": attr.PARENT_CHAT,
+}
+_CHAT_NUMBERS = {
+    "workflow_node_id": attr.WORKFLOW_NODE_ID,
+    "first_chunk_latency_ms": attr.CHAT_FIRST_CHUNK_MS,
+    "first_token_latency_ms": attr.CHAT_FIRST_TOKEN_MS,
+    **{f"{phase}_ms": key for phase, key in attr.PHASE_MS.items()},
+}
+_TOOL_TEXTS = {
+    "helper_name": attr.HELPER,
+    "dataset_id": attr.DATASET_ID,
+    "scenario_id": attr.SCENARIO_ID,
+    "tool_call_id": attr.TOOL_CALL_ID,
+    "parent_span_id": attr.CHAT,
+}
+_CALL_TEXTS = {
+    "chat_span_id": attr.CHAT,
+    "operation": attr.OPERATION,
+    "request_model": attr.REQUEST_MODEL,
+    "response_model": attr.RESPONSE_MODEL,
+    "response_id": attr.RESPONSE_ID,
+}
+_IN_COLUMNS = ("gen_ai.", "otel_agent.", attr.SESSION, attr.ERROR_TYPE, attr.COST)
+
+
+class Rows(Struct):
+    """A batch, by table."""
+
+    chats: dict[Key, Row] = {}
+    tools: dict[Key, Row] = {}
+    calls: dict[Key, Row] = {}
+    others: dict[Key, Row] = {}
+    contents: dict[Key, CallContent] = {}
+    foreign_traces: set[str] = set()  # those with spans that do not name their chat
+
+
+class RowMaker:
+    def __init__(self, redactor: Redactor, prices: Prices, content: bool, session: str) -> None:
+        self._redactor, self._prices, self._content, self._session = redactor, prices, content, session
+
+    def add(self, rows: Rows, span: ReadableSpan) -> None:
+        attributes, context = span.attributes or {}, span.context
+        key = (f"{context.trace_id:032x}", f"{context.span_id:016x}")
+        start, end = span.start_time or 0, span.end_time
+        row: Row = {
+            "ts": timestamp(start),
+            "trace_id": key[0],
+            "span_id": key[1],
+            "parent_span_id": f"{span.parent.span_id:016x}" if span.parent else None,
+            "session_id": text(attributes.get(attr.SESSION) or attributes.get(attr.CONVERSATION) or self._session),
+            "latency_ms": None if end is None else round(max(0, end - start) / 1e6),
+            "error": self._error(span, attributes),
+        }
+        operation = None if attr.REPEATS_CALL in attributes else attributes.get(attr.OPERATION)
+        content: Content | None
+        if isinstance(span, RecordedSpan):
+            content, revision = span.content, span.revision
+        else:
+            content, revision = content_of(operation, attributes), 0
+            if attr.CHAT not in attributes and attr.STATUS not in attributes:
+                rows.foreign_traces.add(key[0])
+        kept = content if self._content else None
+        if operation == attr.INVOKE_AGENT:
+            rows.chats[key] = row | self._chat(row, attributes, kept) | {"revision": revision}
+        elif operation == attr.EXECUTE_TOOL:
+            rows.tools[key] = row | self._tool(row, span, kept) | {"revision": revision}
+        elif operation in attr.CALL_OPERATIONS:
+            rows.calls[key] = row | self._call(row, span, content)
+            if isinstance(kept, CallContent):
+                rows.contents[key] = kept
+        else:
+            rows.others[key] = row | self._other(span, attributes)
+
+    def _chat(self, row: Row, attributes: Attributes, content: Content | None) -> Row:
+        status = attributes.get(attr.STATUS) or ("error" if row["error"] else "ok")
+        running = row["latency_ms"] is None
+        texts = content if isinstance(content, ChatContent) else ChatContent()
+        return {
+            **{column: text(attributes.get(key)) for column, key in _CHAT_TEXTS.items()},
+            **{column: whole(attributes[key]) if key in attributes else None for column, key in _CHAT_NUMBERS.items()},
+            "status": "running" if running else text(status),
+            "success": None if running else int(status == "ok"),
+            "system_message": self._text(texts.system),
+            "user_message": self._text(texts.user),
+            "assistant_message": self._text(texts.answer),
+            "attributes_json": self._own_attributes(attributes),
+        }
+
+    def _tool(self, row: Row, span: ReadableSpan, content: Content | None) -> Row:
+        attributes = span.attributes or {}
+        content = content if isinstance(content, ToolContent) else ToolContent()
+        error = self._text(content.error) or row["error"]
+        return {
+            **{column: text(attributes.get(key)) for column, key in _TOOL_TEXTS.items()},
+            "direct_parent_span_id": row["parent_span_id"],
+            "tool_name": text(attributes.get(attr.TOOL_NAME) or span.name.removeprefix(f"{attr.EXECUTE_TOOL} ")),
+            "args_json": None if content.arguments is None else self._json(content.arguments),
+            "result_json": self._json(content.result) if content.has_result else None,
+            "error": error,
+            "success": None if span.end_time is None else int(error is None),
+            "inferred": int(bool(attributes.get(attr.INFERRED))),
+            "attributes_json": self._own_attributes(attributes),
+        }
+
+    def _call(self, row: Row, span: ReadableSpan, content: Content | None) -> Row:
+        attributes = span.attributes or {}
+        call: Row = {column: text(attributes.get(key)) for column, key in _CALL_TEXTS.items()}
+        provider = text(attributes.get(attr.PROVIDER) or attributes.get(attr.OLD_PROVIDER))
+        usage, cost = _usage(attributes), loose.money(attributes.get(attr.COST))
+        if usage:
+            # The one place where the spans' count, which includes cached tokens, becomes the tables'.
+            call["input_tokens"], call["output_tokens"] = usage.uncached_input, usage.output
+            call["cache_read_tokens"], call["cache_write_tokens"] = usage.cache_read, usage.cache_write
+            call["reasoning_tokens"] = None if usage.output is None else usage.reasoning
+        if usage and cost is None and attr.OUTCOME not in attributes:
+            cost = self._price(call, provider, usage, span)
+        tools = attributes.get(attr.TOOL_REQUESTS)
+        if tools is None:
+            requests = content.response.tool_requests if isinstance(content, CallContent) else []
+            tools = loose.encode([{"id": request.id, "name": request.name} for request in requests])
+        reasons, status = attributes.get(attr.FINISH_REASONS), whole(attributes.get(attr.HTTP_STATUS))
+        return call | {
+            "provider": provider,
+            "estimated_cost_usd": cost,
+            "unpriced": int(cost is None and not attributes.get(attr.REJECTED) and (status or 0) < 400),
+            "tool_requests_json": text(tools),
+            "outcome": text(attributes.get(attr.OUTCOME)) or ("error" if row["error"] else "completed"),
+            "finish_reason": text(reasons[0] if isinstance(reasons, tuple | list) and reasons else reasons or None),
+            "http_status": status,
+            "attempt": whole(attributes.get(attr.ATTEMPT)) or 1,
+            "first_chunk_latency_ms": whole(attributes.get(attr.FIRST_CHUNK), 1000),
+            "first_token_latency_ms": whole(attributes.get(attr.FIRST_TOKEN), 1000),
+        }
+
+    def _price(self, call: Row, provider: str | None, usage: Usage, span: ReadableSpan) -> float | None:
+        model = call["response_model"] or call["request_model"]
+        one_hour = loose.count((span.attributes or {}).get("anthropic.usage.cache_creation.ephemeral_1h_input_tokens"))
+        response = Response(model=call["response_model"], charges=[Charge(usage, cache_write_1h=one_hour or 0)])
+        seller = provider or providers.maker(model) or ""
+        return self._prices.cost(seller, call["request_model"], response, span.start_time or 0)
+
+    def _other(self, span: ReadableSpan, attributes: Attributes) -> Row:
+        kind = "event" if attr.EVENT in attributes else "phase" if attr.PHASE in attributes else "other"
+        return {
+            "kind": kind,
+            "name": self._text(text(attributes.get(attr.EVENT) or attributes.get(attr.PHASE) or span.name)),
+            "chat_span_id": text(attributes.get(attr.CHAT)),
+            "attributes_json": self._own_attributes(attributes),
+        }
+
+    def _error(self, span: ReadableSpan, attributes: Attributes) -> str | None:
+        if span.status.status_code is not StatusCode.ERROR:
+            return None
+        description = span.status.description if self._content else None
+        return self._text(description or text(attributes.get(attr.ERROR_TYPE)) or "error")
+
+    def _own_attributes(self, attributes: Attributes) -> str | None:
+        own = {key: value for key, value in attributes.items() if not key.startswith(_IN_COLUMNS)}
+        if not self._content:
+            own = {key: value for key, value in own.items() if isinstance(value, int | float)}
+        return self._json(own) if own else None
+
+    def _text(self, value: str | None) -> str | None:
+        return None if value is None else text(self._redactor.text(value))
+
+    def _json(self, value: object) -> str:
+        return self._redactor.body(msgspec.json.encode(value, enc_hook=str)).decode()
+
+
+def _usage(attributes: Attributes) -> Usage | None:
+    def count(name: str) -> int | None:
+        return loose.count(attributes.get(attr.USAGE + name))
+
+    if (all_input := count(attr.INPUT_TOKENS)) is None:
+        return None
+    output = count(attr.OUTPUT_TOKENS)
+    return Usage(
+        all_input,
+        output or 0 if attributes.get(attr.OPERATION) == "embeddings" else output,
+        count(attr.CACHE_READ_TOKENS) or 0,
+        count(attr.CACHE_WRITE_TOKENS) or count(attr.CACHE_CREATION_TOKENS) or 0,
+        count(attr.REASONING_TOKENS) or 0,
+    )

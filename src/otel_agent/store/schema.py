@@ -1,0 +1,143 @@
+"""The tables. The first three are RA-H's: their names, types and indexes are fixed, and what we add is nullable."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+metadata = sa.MetaData()
+
+_INTEGER = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+_REAL: sa.Double[float] = sa.Double().with_variant(sa.REAL(), "sqlite")
+
+
+def _id() -> sa.Column[int]:
+    return sa.Column("id", _INTEGER, primary_key=True)
+
+
+def _required(*names: str) -> list[sa.Column[str]]:
+    return [sa.Column(name, sa.Text, nullable=False) for name in names]
+
+
+def _columns(kind: Any, names: str) -> list[sa.Column[Any]]:
+    return [sa.Column(name, kind) for name in names.split()]
+
+
+llm_chats = sa.Table(
+    "llm_chats",
+    metadata,
+    _id(),
+    *_required("ts"),
+    *_columns(
+        sa.Text,
+        """trace_id span_id helper_name model prompt_version system_message user_message assistant_message provider
+        mode workflow_key tools_used_json error dataset_id scenario_id""",
+    ),
+    *_columns(
+        _INTEGER,
+        """input_tokens output_tokens total_tokens cache_write_tokens cache_read_tokens cache_hit cache_savings_pct
+        workflow_node_id latency_ms first_chunk_latency_ms first_token_latency_ms prompt_build_ms tools_build_ms
+        model_resolve_ms message_assembly_ms stream_setup_ms tool_loop_ms tool_calls_count success""",
+    ),
+    sa.Column("estimated_cost_usd", _REAL),
+    # Ours
+    *_columns(sa.Text, "session_id parent_span_id parent_chat_span_id status attributes_json"),
+    *_columns(_INTEGER, "parent_chat_id reasoning_tokens llm_calls_count unpriced_calls revision"),
+    sa.Index("idx_llm_chats_trace", "trace_id"),
+    sa.Index("idx_llm_chats_scenario", "scenario_id"),
+    # Not unique: RA-H repeats ids.
+    sa.Index("idx_llm_chats_span", "span_id"),
+    sa.Index("idx_llm_chats_session", "session_id"),
+    sa.Index(
+        "idx_llm_chats_parent",
+        "parent_chat_span_id",
+        sqlite_where=sa.text("parent_chat_span_id IS NOT NULL"),
+        postgresql_where=sa.text("parent_chat_span_id IS NOT NULL"),
+    ),
+    sqlite_autoincrement=True,
+)
+
+tool_calls = sa.Table(
+    "tool_calls",
+    metadata,
+    _id(),
+    *_required("ts", "tool_name"),
+    *_columns(
+        sa.Text, "trace_id span_id parent_span_id helper_name args_json result_json error dataset_id scenario_id"
+    ),
+    *_columns(_INTEGER, "success latency_ms"),
+    # Ours. `parent_span_id` is the chat's span, so the span right above has a column of its own.
+    *_columns(sa.Text, "session_id tool_call_id direct_parent_span_id attributes_json"),
+    *_columns(_INTEGER, "inferred revision"),
+    sa.Index("idx_tool_calls_trace", "trace_id"),
+    sa.Index("idx_tool_calls_scenario", "scenario_id"),
+    sa.Index("idx_tool_calls_span", "span_id"),
+    sa.Index("idx_tool_calls_chat", "parent_span_id"),
+    sqlite_autoincrement=True,
+)
+
+eval_comments = sa.Table(
+    "eval_comments",
+    metadata,
+    sa.Column("trace_id", sa.Text, primary_key=True, nullable=True),
+    *_columns(sa.Text, "scenario_id comment updated_at"),
+    sa.Index("idx_eval_comments_scenario", "scenario_id"),
+)
+
+RA_H_TABLES = (llm_chats, tool_calls, eval_comments)
+
+llm_calls = sa.Table(
+    "llm_calls",
+    metadata,
+    _id(),
+    *_required("ts", "trace_id", "span_id"),
+    *_columns(sa.Text, "chat_span_id parent_span_id session_id provider operation request_model response_model"),
+    *_columns(_INTEGER, "input_tokens output_tokens cache_read_tokens cache_write_tokens reasoning_tokens"),
+    sa.Column("estimated_cost_usd", _REAL),
+    *_columns(sa.Text, "tool_requests_json outcome error response_id finish_reason"),
+    *_columns(_INTEGER, "unpriced http_status attempt latency_ms first_chunk_latency_ms first_token_latency_ms"),
+    # The content: see contents.py
+    *_columns(sa.Text, "protocol history_id system_id tools_id request_frame_id response_body_id"),
+    sa.Column("cut", _INTEGER),
+    sa.Index("idx_llm_calls_span", "span_id", "trace_id", unique=True),
+    sa.Index("idx_llm_calls_trace", "trace_id"),
+    sa.Index("idx_llm_calls_chat", "chat_span_id"),
+    sa.Index("idx_llm_calls_session", "session_id"),
+    sqlite_autoincrement=True,
+)
+
+spans = sa.Table(
+    "spans",
+    metadata,
+    _id(),
+    *_required("ts", "trace_id", "span_id", "name", "kind"),  # kind: phase, event or other
+    *_columns(sa.Text, "parent_span_id chat_span_id session_id attributes_json error"),
+    sa.Column("latency_ms", _INTEGER),
+    sa.Index("idx_spans_span", "span_id", "trace_id", unique=True),
+    sa.Index("idx_spans_trace", "trace_id"),
+    sa.Index("idx_spans_session", "session_id"),
+    sqlite_autoincrement=True,
+)
+
+messages = sa.Table("messages", metadata, sa.Column("id", sa.Text, primary_key=True), *_required("json"))
+
+histories = sa.Table(
+    "histories",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("parent_id", sa.Text),
+    *_required("message_id"),
+    sa.Column("length", _INTEGER, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+bodies = sa.Table(
+    "bodies", metadata, sa.Column("id", sa.Text, primary_key=True), sa.Column("zstd", sa.LargeBinary, nullable=False)
+)
+
+# A table and not SQLite's user_version, which belongs to whoever made the file.
+versions = sa.Table(
+    "otel_agent_migrations",
+    metadata,
+    sa.Column("version", sa.Integer, primary_key=True, autoincrement=False),
+    *_required("applied_at"),
+)

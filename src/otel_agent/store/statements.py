@@ -1,0 +1,70 @@
+"""Bulk statements, built once: SQLAlchemy takes longer to build one than SQLite takes to run it."""
+
+import functools
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import sqlite
+
+from otel_agent.store.fields import Key, Row
+
+
+@functools.cache
+def _insert(table: sa.Table, dialect: sa.Dialect, keep_old: bool) -> tuple[str, Sequence[str]]:
+    names = [column.name for column in table.columns if column is not table.autoincrement_column]
+    statement = sqlite.insert(table).on_conflict_do_nothing() if keep_old else table.insert()
+    compiled = statement.compile(dialect=dialect, column_keys=names)
+    return str(compiled), compiled.positiontup or ()
+
+
+def insert(connection: sa.Connection, table: sa.Table, rows: Iterable[Row], *, keep_old: bool = False) -> None:
+    """Columns that a row lacks are NULL."""
+    sql, names = _insert(table, connection.dialect, keep_old)
+    if values := [tuple(map(row.get, names)) for row in rows]:
+        connection.exec_driver_sql(sql, values)
+
+
+insert_new = functools.partial(insert, keep_old=True)
+
+
+@functools.cache
+def _update(table: sa.Table) -> sa.Update:
+    return table.update().where(table.c.id == sa.bindparam("row_id"))
+
+
+def update(connection: sa.Connection, table: sa.Table, rows: dict[int, Row]) -> None:
+    """Set columns by row id."""
+    alike: dict[tuple[str, ...], list[Row]] = {}
+    for row_id, row in rows.items():
+        alike.setdefault(tuple(row), []).append({**row, "row_id": row_id})
+    for values in alike.values():
+        connection.execute(_update(table), values)
+
+
+def among(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
+    """`column IN (...)`, filled from the parameter `values`."""
+    return column.in_(sa.bindparam("values", expanding=True))
+
+
+@functools.cache
+def _select_ids(table: sa.Table) -> sa.Select[Any]:
+    return sa.select(table.c.id).where(among(table.c.id))
+
+
+def existing_ids(connection: sa.Connection, table: sa.Table, ids: Sequence[str]) -> set[str]:
+    return set(connection.scalars(_select_ids(table), {"values": ids}))
+
+
+@functools.cache
+def _select_spans(table: sa.Table) -> Any:
+    revision = table.c.get("revision", sa.null())
+    return sa.select(table.c.trace_id, table.c.span_id, table.c.id, revision).where(among(table.c.span_id))
+
+
+def existing_spans(connection: sa.Connection, table: sa.Table, keys: Collection[Key]) -> dict[Key, tuple[int, int]]:
+    """The row id and the revision of those that are stored."""
+    if not keys:
+        return {}
+    found = connection.execute(_select_spans(table), {"values": [span_id for _, span_id in keys]}).all()
+    return {(trace, span): (row_id, revision or 0) for trace, span, row_id, revision in found if (trace, span) in keys}

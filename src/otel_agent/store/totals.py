@@ -1,0 +1,77 @@
+"""A chat's totals, derived from its stored calls and tool calls, so that they are right for a killed run too."""
+
+from collections.abc import Collection
+
+import sqlalchemy as sa
+
+from otel_agent.protocols import loose
+from otel_agent.store.fields import Key, Row
+from otel_agent.store.schema import llm_calls, tool_calls
+from otel_agent.store.statements import among
+
+_calls, _tools = llm_calls.c, tool_calls.c
+_SUMMED = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
+_MODEL = sa.func.coalesce(_calls.response_model, _calls.request_model)
+_BY_MODEL = (
+    sa.select(
+        *(_calls.trace_id, _calls.chat_span_id, _MODEL, _calls.provider, _calls.operation),
+        *(sa.func.count(), sa.func.sum(_calls.unpriced)),
+        *(sa.func.sum(_calls[name]) for name in (*_SUMMED, "estimated_cost_usd")),
+    )
+    .where(among(_calls.chat_span_id))
+    .group_by(_calls.chat_span_id, _calls.trace_id, _MODEL, _calls.provider, _calls.operation)
+)
+_BY_TOOL = (
+    sa.select(_tools.trace_id, _tools.parent_span_id, _tools.tool_name, sa.func.count())
+    .where(among(_tools.parent_span_id))
+    .group_by(_tools.parent_span_id, _tools.trace_id, _tools.tool_name)
+    .order_by(sa.func.min(_tools.ts), sa.func.min(_tools.id))
+)
+_NONE_YET: Row = dict.fromkeys(
+    (*_SUMMED, "estimated_cost_usd", "total_tokens", "cache_hit", "cache_savings_pct", "model", "provider")
+) | {"llm_calls_count": 0, "unpriced_calls": 0, "tool_calls_count": 0, "tools_used_json": "[]"}
+
+
+def derive(connection: sa.Connection, chats: Collection[Key]) -> dict[Key, Row]:
+    totals = {key: _NONE_YET.copy() for key in chats}
+    if not totals:
+        return totals
+    parameters = {"values": [span_id for _, span_id in chats]}
+    weights: dict[Key, tuple[bool, int]] = {}
+    for trace, span, model, provider, operation, calls, unpriced, *sums in connection.execute(
+        _BY_MODEL, parameters
+    ).all():
+        if (row := totals.get(key := (trace, span))) is None:
+            continue
+        row["llm_calls_count"] += calls
+        row["unpriced_calls"] += unpriced
+        for name, value in zip((*_SUMMED, "estimated_cost_usd"), sums, strict=True):
+            if value is not None:
+                row[name] = (row[name] or 0) + value
+        # The chat's model is the one that did most of the talking.
+        weight = (operation != "embeddings", sum(value or 0 for value in sums[:4]))
+        if key not in weights or weight > weights[key]:
+            weights[key], row["model"], row["provider"] = weight, model, provider
+    for row in totals.values():
+        _complete(row)
+    used: dict[Key, list[str]] = {}
+    for trace, span, tool, count in connection.execute(_BY_TOOL, parameters).all():
+        if (trace, span) in totals:
+            totals[trace, span]["tool_calls_count"] += count
+            used.setdefault((trace, span), []).append(tool)
+    for key, names in used.items():
+        totals[key]["tools_used_json"] = loose.encode(names)
+    return totals
+
+
+def _complete(row: Row) -> None:
+    if row["estimated_cost_usd"] is not None:
+        row["estimated_cost_usd"] = round(row["estimated_cost_usd"], 12)
+    if row["input_tokens"] is None:
+        return
+    read = row["cache_read_tokens"]
+    all_input = row["input_tokens"] + read + row["cache_write_tokens"]
+    row["cache_hit"] = int(read > 0)
+    row["cache_savings_pct"] = (200 * read + all_input) // (2 * all_input) if all_input else 0  # halves round up
+    if row["output_tokens"] is not None:
+        row["total_tokens"] = all_input + row["output_tokens"]

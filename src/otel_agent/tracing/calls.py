@@ -1,0 +1,126 @@
+"""A call: one attempt at a model."""
+
+import time
+from typing import Literal
+
+from msgspec import Struct
+from opentelemetry.trace import SpanContext, SpanKind
+
+from otel_agent import attributes as attr
+from otel_agent.content import CallContent
+from otel_agent.diagnostics import warn_once
+from otel_agent.protocols import loose
+from otel_agent.protocols.types import Request
+from otel_agent.tracing import scope
+from otel_agent.tracing.chats import Chat, usage_counts
+from otel_agent.tracing.recorder import Recorder
+from otel_agent.tracing.span import Span
+from otel_agent.tracing.tools import record_inferred
+
+Outcome = Literal["completed", "error", "closed", "cancelled", "abandoned"]
+
+_WORTH_RETRYING = (408, 409, 429)
+
+
+class Ending(Struct):
+    """How a call went, apart from what the model said."""
+
+    outcome: Outcome = "completed"
+    http_status: int | None = None
+    exception: BaseException | None = None
+    rejected: bool = False  # the model never ran, so nothing was billed
+    first_chunk_ns: int | None = None
+    first_token_ns: int | None = None
+    end_ns: int | None = None
+
+
+class Call:
+    def __init__(
+        self,
+        recorder: Recorder,
+        request: Request,
+        provider: str,
+        *,
+        host: str | None = None,
+        attempt: int = 1,
+        parent: SpanContext | None = None,
+        start_ns: int | None = None,
+    ) -> None:
+        self.request, self._provider = request, provider
+        start_ns = start_ns or time.time_ns()
+        here, tail = scope.current(), request.tail()
+        self._implicit = here.chat is None
+        chat = here.chat or recorder.implicit.resume(here.session or recorder.session, request, tail)
+        if chat and (results := [result for message in tail for result in message.tool_results]):
+            for requested, result in chat.tools.answer(results):
+                record_inferred(chat, requested, result, start_ns)
+            # The user has cut in, and the results only close the books on the request before.
+            if self._implicit and tail[-1].role == "user" and tail[-1].text:
+                recorder.implicit.end(chat, start_ns)
+                chat = None
+        if chat is None:
+            chat = Chat(recorder, {}, parent, start_ns)
+            recorder.implicit.add(chat)
+        chat.note_request(request, tail)
+        if chat.failed_request and chat.failed_request[0] == hash(request.body):
+            attempt = max(attempt, chat.failed_request[1] + 1)
+        self._chat, self._attempt = chat, attempt
+
+        operation = request.protocol.operation
+        attributes = chat.shared | {attr.OPERATION: operation, attr.PROVIDER: provider, attr.ATTEMPT: attempt}
+        if request.model:
+            attributes[attr.REQUEST_MODEL] = request.model
+        if request.stream:
+            attributes[attr.REQUEST_STREAM] = True
+        if host:
+            attributes[attr.SERVER_ADDRESS] = host
+        name = f"{operation} {request.model}" if request.model else operation
+        parent = chat.span.context if self._implicit else scope.parent_in(chat, parent)
+        self.span = Span(recorder, name, attributes, parent, SpanKind.CLIENT, start_ns)
+
+    def finish(self, content: CallContent, ending: Ending) -> None:
+        span, chat, response = self.span, self._chat, content.response
+        recorder, attributes = span.recorder, span.attributes
+        end_ns = ending.end_ns or time.time_ns()
+        cost = recorder.prices.cost(self._provider, self.request.model, response, span.start_ns)
+        counts = usage_counts(response.usage) if response.usage else {}
+        for name, count in counts.items():
+            attributes[attr.USAGE + name] = count
+        rejected = ending.rejected and not counts
+        tools = [{"id": request.id, "name": request.name} for request in response.tool_requests]
+        for key, value in (
+            (attr.OUTCOME, ending.outcome),
+            (attr.COST, cost),
+            (attr.HTTP_STATUS, ending.http_status),
+            (attr.RESPONSE_ID, response.id),
+            (attr.RESPONSE_MODEL, response.model),
+            (attr.FINISH_REASONS, (response.finish_reason,) if response.finish_reason else None),
+            (attr.TOOL_REQUESTS, loose.encode(tools) if tools else None),
+            (attr.REJECTED, rejected or None),
+        ):
+            if value is not None:
+                attributes[key] = value
+        firsts = {}
+        for key, chat_key, at_ns in (
+            (attr.FIRST_CHUNK, attr.CHAT_FIRST_CHUNK_MS, ending.first_chunk_ns),
+            (attr.FIRST_TOKEN, attr.CHAT_FIRST_TOKEN_MS, ending.first_token_ns),
+        ):
+            if at_ns:
+                attributes[key], firsts[chat_key] = (at_ns - span.start_ns) / 1e9, at_ns
+        failed, status = ending.outcome == "error", ending.http_status or 0
+        if failed and ending.exception and status < 400:
+            span.fail_with(ending.exception)
+        elif failed:
+            span.fail(str(status) if status >= 400 else "provider_error", response.error)
+        elif cost is None and response.charges and ending.outcome == "completed":
+            model = response.model or self.request.model
+            warn_once(f"no price for {model!r} at {self._provider}, so its cost is unknown; see [prices] in the docs")
+        span.end(content, end_ns)
+
+        chat.note_response(response.text, counts, cost, cost is None and not rejected, firsts)
+        again = 300 <= status < 400 or (failed and (status in _WORTH_RETRYING or not 400 <= status < 500))
+        chat.failed_request = (hash(self.request.body), self._attempt) if failed or again else None
+        if response.tool_requests and not failed:
+            chat.tools.add(response.tool_requests, end_ns)
+        if self._implicit:
+            recorder.implicit.after_call(chat, self, response, ending.outcome, again)

@@ -1,0 +1,190 @@
+"""A chat: one user request, with the running totals of the calls made to answer it."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from opentelemetry.trace import SpanContext
+
+from otel_agent import attributes as attr
+from otel_agent.content import ChatContent
+from otel_agent.diagnostics import warn_once
+from otel_agent.protocols.types import Message, Request, Usage
+from otel_agent.tracing import scope
+from otel_agent.tracing.recorder import Recorder
+from otel_agent.tracing.requested_tools import RequestedTools
+from otel_agent.tracing.span import Span
+from otel_agent.tracing.values import MOST_CHARACTERS, clean, label
+
+_LABELS = {
+    "helper": attr.AGENT_NAME,
+    "prompt_version": attr.PROMPT_VERSION,
+    "mode": attr.MODE,
+    "workflow_key": attr.WORKFLOW_KEY,
+    "dataset_id": attr.DATASET_ID,
+    "scenario_id": attr.SCENARIO_ID,
+}
+_TEXTS = {"system_message": "system", "user_message": "user", "assistant_message": "answer"}
+FIELDS = frozenset({*_LABELS, *_TEXTS, "workflow_node_id"})
+# What the chat's calls and tool calls repeat, under these names
+_HANDED_DOWN = {attr.AGENT_NAME: attr.HELPER, attr.DATASET_ID: attr.DATASET_ID, attr.SCENARIO_ID: attr.SCENARIO_ID}
+
+STOPS = (asyncio.CancelledError, KeyboardInterrupt)
+
+
+def usage_counts(usage: Usage) -> dict[str, int]:
+    counts = {
+        attr.INPUT_TOKENS: usage.input,
+        attr.CACHE_READ_TOKENS: usage.cache_read,
+        attr.CACHE_WRITE_TOKENS: usage.cache_write,
+    }
+    if usage.output is not None:
+        counts[attr.OUTPUT_TOKENS], counts[attr.REASONING_TOKENS] = usage.output, usage.reasoning
+    return counts
+
+
+def is_failure(error: BaseException) -> bool:
+    """A consumer that stops reading, or an exit with status 0, is no failure."""
+    return not isinstance(error, GeneratorExit) and not (isinstance(error, SystemExit) and not error.code)
+
+
+class Chat:
+    def __init__(
+        self,
+        recorder: Recorder,
+        fields: Mapping[str, object],
+        parent: SpanContext | None = None,
+        start_ns: int | None = None,
+    ) -> None:
+        """A sub-agent, if there is a current chat. The store hears of it at the first `publish`."""
+        here = scope.current()
+        outer = here.chat
+        session = fields.get("session_id")
+        self.session = label(session) if session is not None else here.session or recorder.session
+        self.recorder = recorder
+        self.ended = False
+        self.tools = RequestedTools()
+        self.seen = ChatContent()  # in its calls
+        self.failed_request: tuple[int, int] | None = None  # the body's hash and the attempt
+        self._given = ChatContent()  # by the program, which wins
+        self._yielded: list[str] = []
+        self._yielded_size = 0
+        self._revision = 0
+        # Reentrant: the garbage collector can end an abandoned stream at any point.
+        self._lock = threading.RLock()
+
+        attributes = scope.shared_attributes(self.session, None)
+        self.shared = attributes.copy()
+        attributes[attr.OPERATION] = attr.INVOKE_AGENT
+        if outer:
+            attributes[attr.PARENT_CHAT] = outer.span.id
+            attributes |= {key: outer.shared[key] for key in (attr.DATASET_ID, attr.SCENARIO_ID) if key in outer.shared}
+        name = self._apply(fields, attributes)
+        self.span: Span = Span(recorder, name, attributes, scope.parent_in(outer, parent), start_ns=start_ns)
+        self.shared[attr.CHAT] = self.span.id
+        self.owns_trace: bool = outer.owns_trace if outer else self.span.parent is None
+
+    def open(self) -> scope.Frame:
+        """For a chat that the program begins and ends itself."""
+        self.recorder.unfinished[self] = None
+        self.publish()
+        return scope.Frame.under(self.span.for_context(), scope.Scope(self.session, self))
+
+    def annotate(self, fields: Mapping[str, object], attributes: Mapping[str, object]) -> None:
+        with self._lock:
+            self.span.attributes.update(attributes)
+            self.span.name = self._apply(fields, self.span.attributes)
+            self.publish()
+
+    def add_phase(self, name: str, ms: float) -> None:
+        if key := attr.PHASE_MS.get(name):
+            with self._lock:
+                self.span.attributes[key] = self.span.attributes.get(key, 0) + ms
+
+    def note_request(self, request: Request, tail: list[Message]) -> None:
+        seen = self.seen
+        user = next((message.text for message in reversed(tail) if message.role == "user" and message.text), None)
+        user = user or seen.user or request.newest_user_text()
+        system = seen.system or request.system_text()
+        if user != seen.user or system != seen.system or not self._revision:
+            seen.user, seen.system = user, system
+            self.publish()
+
+    def note_response(
+        self, text: str, counts: Mapping[str, int], cost: float | None, unpriced: bool, firsts: Mapping[str, int]
+    ) -> None:
+        with self._lock:
+            totals = self.span.attributes
+            for name, count in counts.items():
+                key = attr.AGGREGATED_USAGE + name
+                totals[key] = totals.get(key, 0) + count
+            if cost is not None:
+                totals[attr.AGGREGATED_COST] = round(totals.get(attr.AGGREGATED_COST, 0) + cost, 12)
+            if unpriced:
+                totals[attr.UNPRICED_CALLS] = totals.get(attr.UNPRICED_CALLS, 0) + 1
+            for key, at_ns in firsts.items():
+                totals.setdefault(key, (at_ns - self.span.start_ns) / 1e6)
+            self.seen.answer = text or self.seen.answer
+            if self.ended:  # it returned a stream, which its caller has now read
+                self.publish()
+
+    def yielded(self, item: object) -> None:
+        if isinstance(item, str) and self._yielded_size < 16 * MOST_CHARACTERS:
+            self._yielded.append(item)
+            self._yielded_size += len(item)
+
+    def finish(self, result: object = None, error: BaseException | None = None) -> None:
+        answer = "".join(self._yielded) or (result if isinstance(result, str) else None)
+        if answer and self._given.answer is None:
+            self._given.answer = clean(answer)
+        if error is None or not is_failure(error):
+            self.end("ok")
+        elif not self.ended:
+            self.span.fail_with(error)
+            self.end("interrupted" if isinstance(error, STOPS) else "error")
+
+    def interrupt(self) -> None:
+        self.span.fail("interrupted", "recording stopped while it ran")
+        self.end("interrupted")
+
+    def end(self, status: str, end_ns: int | None = None) -> None:
+        with self._lock:
+            if self.ended:
+                return
+            self.ended = True
+            self.recorder.unfinished.pop(self, None)
+            self.span.attributes[attr.STATUS] = status
+            self._revision += 1
+            self.span.end(self._content(), end_ns or time.time_ns(), self._revision)
+
+    def publish(self) -> None:
+        with self._lock:
+            self._revision += 1
+            self.span.publish(self._content(), self._revision)
+
+    def _content(self) -> ChatContent:
+        given, seen = self._given, self.seen
+        answer = given.answer or (seen.answer if self.ended else None)
+        return ChatContent(given.system or seen.system, given.user or seen.user, answer)
+
+    def _apply(self, fields: Mapping[str, Any], attributes: dict[str, Any]) -> str:
+        """Return the span's name."""
+        for field, value in fields.items():
+            if value is None:
+                continue
+            if field in _LABELS:
+                attributes[_LABELS[field]] = label(value)
+            elif field in _TEXTS:
+                setattr(self._given, _TEXTS[field], label(value))
+            elif field == "workflow_node_id":
+                if (number := label(value)).removeprefix("-").isdecimal() and len(number) < 19:
+                    attributes[attr.WORKFLOW_NODE_ID] = int(number)
+                else:
+                    warn_once("workflow_node_id must be a whole number, so it was left out; use workflow_key for text")
+        for key, shared_key in _HANDED_DOWN.items():
+            if key in attributes:
+                self.shared[shared_key] = attributes[key]
+        helper = attributes.get(attr.AGENT_NAME)
+        return f"{attr.INVOKE_AGENT} {helper}" if helper else attr.INVOKE_AGENT

@@ -1,0 +1,134 @@
+"""`@traced_chat` and `@traced_tool`."""
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+from otel_agent.tracing.chats import Chat
+from otel_agent.tracing.recorder import Recorder
+from otel_agent.tracing.tools import ToolCall
+from otel_agent.tracing.values import label
+from otel_agent.tracing.wrappers import Begin, Function, wrap
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# In order of how sure a sign each is
+_MESSAGE_NAMES = (
+    *("user_message", "user_input", "user_prompt", "user_query", "message", "question", "query", "prompt"),
+    *("request", "task", "input", "text", "msg"),
+)
+_NO_MESSAGE = re.compile(
+    r"(^|_)(id|uuid|user|name|username|email|model|provider|session|thread|tenant|system|instructions|key|token"
+    r"|secret|password|path|file|filename|dir|url|mode|role|lang|language|locale|version|format)(_|$)"
+)
+
+
+@overload
+def traced_chat(function: F, /) -> F: ...
+@overload
+def traced_chat(
+    *,
+    helper: str | None = None,
+    prompt_version: str | None = None,
+    mode: str | None = None,
+    workflow_key: str | None = None,
+    workflow_node_id: int | None = None,
+    session_id: str | None = None,
+) -> Callable[[F], F]: ...
+def traced_chat(
+    function: Function | None = None,
+    /,
+    *,
+    helper: str | None = None,
+    prompt_version: str | None = None,
+    mode: str | None = None,
+    workflow_key: str | None = None,
+    workflow_node_id: int | None = None,
+    session_id: str | None = None,
+) -> Any:
+    """Record each run of a function as a chat: one user request, with all its model calls and tool calls.
+
+    `helper` names the agent, and is the function's name by default.
+    """
+
+    def prepare(function: Function, arguments: "_Arguments") -> Begin:
+        fields = {
+            "helper": helper or _name(function),
+            "prompt_version": prompt_version,
+            "mode": mode,
+            "workflow_key": workflow_key,
+            "workflow_node_id": workflow_node_id,
+            "session_id": session_id,
+        }
+        return lambda recorder, args, kwargs: Chat(
+            recorder, fields | {"user_message": _user_message(arguments.by_name(args, kwargs))}
+        )
+
+    return _decorate(function, prepare, "traced_chat(helper=...)")
+
+
+@overload
+def traced_tool(function: F, /) -> F: ...
+@overload
+def traced_tool(*, name: str | None = None) -> Callable[[F], F]: ...
+def traced_tool(function: Function | None = None, /, *, name: str | None = None) -> Any:
+    """Record each run of a function as a tool call, with its arguments and result.
+
+    `name` is the tool's name as the model knows it, and is the function's name by default.
+    """
+
+    def prepare(function: Function, arguments: "_Arguments") -> Begin:
+        tool = label(name or _name(function))
+
+        def begin(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ToolCall:
+            return ToolCall(recorder, tool, arguments.by_name(args, kwargs))
+
+        return begin
+
+    return _decorate(function, prepare, "traced_tool(name=...)")
+
+
+def _decorate(function: Function | None, prepare: Callable[[Function, "_Arguments"], Begin], usage: str) -> Any:
+    def decorator(function: Any) -> Any:
+        if isinstance(function, staticmethod | classmethod):
+            return type(function)(decorator(function.__func__))
+        if not callable(function):
+            raise TypeError(f"expected a function, not a {type(function).__name__}; give options by name: @{usage}")
+        return wrap(function, prepare(function, _Arguments(function)))
+
+    return decorator if function is None else decorator(function)
+
+
+def _name(function: Function) -> str:
+    function = getattr(function, "func", function)  # a partial
+    return getattr(function, "__name__", type(function).__name__)
+
+
+class _Arguments:
+    def __init__(self, function: Function) -> None:
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except (ValueError, TypeError, NameError):  # some built-in functions have no signature
+            parameters = []
+        self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """What the caller passed, less the object that a method runs on."""
+        named = dict(zip(self._positional, args, strict=False))
+        if self._positional and self._positional[0] in ("self", "cls"):
+            named.pop(self._positional[0], None)
+        if rest := args[len(self._positional) :]:
+            named[self._rest] = rest
+        return named | kwargs
+
+
+def _user_message(arguments: dict[str, Any]) -> str | None:
+    texts = {name: value for name, value in arguments.items() if isinstance(value, str)}
+    if name := next((name for name in _MESSAGE_NAMES if name in texts), None):
+        return texts[name]
+    if isinstance(arguments.get("messages"), list):
+        return None
+    possible = [text for name, text in texts.items() if not _NO_MESSAGE.search(name)]
+    return possible[0] if len(possible) == 1 else None

@@ -1,0 +1,34 @@
+"""Content as span attributes, for users who ask for it."""
+
+from otel_agent import attributes as attr
+from otel_agent.content import CallContent, Content, ToolContent
+from otel_agent.protocols import loose
+from otel_agent.protocols.genai import text_parts, write_message
+from otel_agent.protocols.types import Message
+from otel_agent.redaction import Redactor
+
+
+def content_attributes(content: Content, redactor: Redactor) -> dict[str, str]:
+    values: dict[str, object]
+    if isinstance(content, ToolContent):
+        values = {attr.TOOL_ARGUMENTS: content.arguments}
+        if content.has_result:
+            values[attr.TOOL_RESULT] = content.result
+    else:
+        if isinstance(content, CallContent):
+            request, finish_reason = content.request, content.response.finish_reason
+            system = request.protocol.read_system(loose.decode(request.system)) if request.system else None
+            sent = [request.message(index) for index in range(len(request.messages))]
+            answer = content.response.message
+        else:
+            system, finish_reason = content.system, "stop"
+            sent = [Message("user", content.user)] if content.user else []
+            answer = Message("assistant", content.answer or "")
+        output = write_message(answer) | {"finish_reason": finish_reason or "error"}
+        values = {
+            attr.SYSTEM_INSTRUCTIONS: text_parts(system),
+            attr.INPUT_MESSAGES: [write_message(message) for message in sent],
+            attr.OUTPUT_MESSAGES: [output] if output["parts"] else [],
+        }
+        values = {key: value for key, value in values.items() if value}
+    return {key: loose.encode(redactor.value(value)) for key, value in values.items()}

@@ -1,0 +1,229 @@
+"""Chats that nobody declared, pieced together from the traffic.
+
+A chat waits after a response that asks for tools, or after a failure that may be retried. The request that
+carries the results, or repeats the failed one, continues it. Any other request starts a new chat.
+"""
+
+import asyncio
+import threading
+import time
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+from opentelemetry import trace
+
+from otel_agent import attributes as attr
+from otel_agent.diagnostics import guard
+from otel_agent.protocols import loose
+from otel_agent.protocols.types import Message, Request, Response, ToolRequest
+from otel_agent.tracing.chats import Chat
+
+if TYPE_CHECKING:
+    from otel_agent.tracing.calls import Call, Outcome
+
+MOST_WAITING = 4096
+_UNFINISHED_TURNS = ("pause_turn", "compaction")  # Anthropic expects the same conversation to be sent again
+
+
+class _Waiting(Struct):
+    """What tells this conversation from others when tool call ids are missing or reused. It holds no history."""
+
+    keys: list[Hashable]
+    status: str
+    end_ns: int
+    since: float
+    tools: list[ToolRequest]
+    length: int
+    last_message: int
+    worker: int
+    trace_id: int
+
+
+def _worker() -> int:
+    """The task or thread that is running."""
+    task = asyncio.current_task() if asyncio._get_running_loop() else None
+    return id(task) if task else threading.get_ident()
+
+
+def _fingerprint(request: Request, length: int) -> int:
+    return hash(bytes(request.messages[length - 1])) if 0 < length <= len(request.messages) else 0
+
+
+def _same_arguments(asked: list[ToolRequest], echoed: list[ToolRequest]) -> bool:
+    return [loose.decode(r.arguments) for r in asked] == [loose.decode(r.arguments) for r in echoed]
+
+
+class ImplicitChats:
+    def __init__(self, idle_seconds: float) -> None:
+        self._idle_seconds = idle_seconds
+        self._calling: dict[Chat, tuple[int, int]] = {}  # the worker, and the application's trace
+        self._waiting: dict[Chat, _Waiting] = {}  # the longest idle first
+        self._index: dict[Hashable, dict[Chat, None]] = {}
+        # Reentrant: the garbage collector can end an abandoned stream at any point.
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._sweeper: threading.Thread | None = None
+
+    def add(self, chat: Chat) -> None:
+        self._calling[chat] = (_worker(), trace.get_current_span().get_span_context().trace_id)
+
+    def resume(self, session: str, request: Request, tail: list[Message]) -> Chat | None:
+        """The waiting chat that this request continues."""
+        if not self._waiting:
+            return None
+        with self._lock:
+            chat = self._find(session, request, tail)
+            if chat is None or (waiting := self._remove(chat)) is None:
+                return None
+            self.add(chat)
+        if waiting.status != "ok":
+            chat.span.recover()
+            chat.span.end_ns = None
+            chat.span.attributes.pop(attr.STATUS, None)
+            chat.publish()
+        return chat
+
+    def after_call(self, chat: Chat, call: "Call", response: Response, outcome: "Outcome", again: bool) -> None:
+        request, end_ns = call.request, call.span.end_ns or time.time_ns()
+        worker, trace_id = self._calling.pop(chat, (0, 0))
+        status = {"error": "error", "cancelled": "interrupted"}.get(outcome, "ok")
+        keys: list[Hashable] = []
+        if status != "ok":
+            chat.span.status = call.span.status
+            chat.span.attributes[attr.ERROR_TYPE] = call.span.attributes.get(attr.ERROR_TYPE, outcome)
+        if again:
+            keys = [("retry", hash(request.body))]
+        elif status == "ok" and (response.tool_requests or response.finish_reason in _UNFINISHED_TURNS):
+            keys = [("response", response.id), *(("tool", r.id) for r in response.tool_requests if r.id)]
+        if not keys or self._closed.is_set():
+            chat.end(status, end_ns)
+            return
+        if status != "ok":
+            # No retry may ever come, and until one does the chat has failed.
+            chat.span.end_ns, chat.span.attributes[attr.STATUS] = end_ns, status
+            chat.publish()
+        length = len(request.messages)
+        tools = [] if again else response.tool_requests
+        waiting = _Waiting(
+            keys, status, end_ns, time.monotonic(), tools, length, _fingerprint(request, length), worker, trace_id
+        )
+        with self._lock:
+            self._waiting[chat] = waiting
+            for key in keys:
+                self._index.setdefault(key, {})[chat] = None
+            oldest = next(iter(self._waiting)) if len(self._waiting) > MOST_WAITING else None
+            start_sweeper = self._sweeper is None
+            if start_sweeper:
+                self._sweeper = threading.Thread(target=self._sweep, name="otel-agent-idle", daemon=True)
+        if oldest:
+            self._expire(oldest)
+        if start_sweeper and self._sweeper:
+            self._sweeper.start()
+
+    def awaiting(self, session: str, tool: str, arguments: Any) -> Chat | None:
+        """The chat for which this tool is about to run."""
+        worker = _worker()
+        best, best_score = None, (False, False)
+        with self._lock:
+            for chat, waiting in reversed(list(self._waiting.items())):
+                if chat.session != session or not waiting.tools:
+                    continue
+                requested = chat.tools.find(tool, arguments)
+                score = (bool(requested and requested.fits(arguments)), waiting.worker == worker)
+                if requested and (best is None or score > best_score):
+                    best, best_score = chat, score
+                    if all(score):
+                        break
+            if best:
+                return best
+            # Under another name than the model used, or before its stream has ended: only the worker tells.
+            calling = (chat for chat, (who, _) in reversed(list(self._calling.items())) if who == worker)
+            idle = (chat for chat, w in reversed(list(self._waiting.items())) if w.worker == worker and w.tools)
+            return next((chat for chats in (calling, idle) for chat in chats if chat.session == session), None)
+
+    def touch(self, chat: Chat) -> None:
+        """One of its tools has just ended."""
+        with self._lock:
+            if waiting := self._waiting.pop(chat, None):
+                waiting.since, waiting.end_ns = time.monotonic(), time.time_ns()
+                self._waiting[chat] = waiting
+
+    def end(self, chat: Chat, end_ns: int) -> None:
+        self._calling.pop(chat, None)
+        chat.end("ok", end_ns)
+
+    def close(self) -> None:
+        self._closed.set()
+        for chat in list(self._waiting):
+            self._expire(chat)
+
+    def _find(self, session: str, request: Request, tail: list[Message]) -> Chat | None:
+        results = [result for message in tail for result in message.tool_results]
+        new_question = not results and any(message.role == "user" for message in tail)
+        keys: list[Hashable] = [("tool", result.id) for result in results]
+        if request.previous_response_id and not new_question:
+            keys.insert(0, ("response", request.previous_response_id))
+        candidates = self._lookup(session, keys) or self._lookup(session, [("retry", hash(request.body))])
+        if len(candidates) == 1:
+            return candidates[0]
+        if new_question and not candidates:
+            return None
+        before = len(request.messages) - len(tail)
+        user = Request(request.protocol, b"", messages=request.messages[:before]).newest_user_text()
+        echoed = request.message(before - 1).tool_requests if before else []
+        if not candidates:
+            # No id tells, so the conversation must: the same question, and the same tools asked for.
+            candidates = [
+                chat
+                for chat, waiting in list(self._waiting.items())
+                if (chat.session, chat.seen.user, waiting.status) == (session, user, "ok")
+                and bool(results) == bool(waiting.tools)
+                and {r.name for r in echoed} <= {r.name for r in waiting.tools}
+                and (
+                    _fingerprint(request, waiting.length) == waiting.last_message
+                    or not all(r.id for r in waiting.tools)
+                )
+            ]
+        system, worker = request.system_text(), _worker()
+        trace_id = trace.get_current_span().get_span_context().trace_id
+
+        def likeness(chat: Chat) -> tuple[bool, ...]:
+            waiting = self._waiting[chat]
+            return (
+                chat.seen.user == user,
+                _fingerprint(request, waiting.length) == waiting.last_message,
+                chat.seen.system == system,
+                chat.seen.user == user and _same_arguments(waiting.tools, echoed),
+                waiting.worker == worker,
+                waiting.trace_id == trace_id,
+            )
+
+        return max(reversed(candidates), key=likeness, default=None)
+
+    def _lookup(self, session: str, keys: list[Hashable]) -> list[Chat]:
+        found = {chat: None for key in keys for chat in list(self._index.get(key, ())) if chat.session == session}
+        return list(found)
+
+    def _remove(self, chat: Chat) -> _Waiting | None:
+        with self._lock:
+            waiting = self._waiting.pop(chat, None)
+            for key in set(waiting.keys) if waiting else ():
+                del self._index[key][chat]
+                if not self._index[key]:
+                    del self._index[key]
+            return waiting
+
+    def _expire(self, chat: Chat) -> None:
+        """The chat ends when it last did something, however long we waited."""
+        if waiting := self._remove(chat):
+            chat.end(waiting.status, waiting.end_ns)
+
+    def _sweep(self) -> None:
+        while not self._closed.wait(min(self._idle_seconds / 4, 5)):
+            with guard:
+                with self._lock:
+                    chats = list(self._waiting.items())
+                for chat, waiting in chats:
+                    if time.monotonic() - waiting.since > self._idle_seconds and not chat.tools.running:
+                        self._expire(chat)

@@ -1,0 +1,138 @@
+"""The state of recording. `bootstrap` makes it, and everything else finds it in `active`."""
+
+import os
+import random
+import threading
+import typing
+from collections.abc import Callable
+
+from opentelemetry import trace
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace.id_generator import IdGenerator, RandomIdGenerator
+
+from otel_agent import attributes
+from otel_agent.content import RecordedSpan
+from otel_agent.diagnostics import guard
+from otel_agent.redaction import Redactor
+from otel_agent.settings import Settings
+
+if typing.TYPE_CHECKING:
+    from otel_agent.pricing import Prices
+    from otel_agent.tracing.implicit import ImplicitChats
+
+
+class Ids(IdGenerator):
+    """Apart from the `random` module's generator: a program may seed that, and counts on its sequence."""
+
+    def __init__(self) -> None:
+        self.random = random.Random()
+
+    def generate_span_id(self) -> int:
+        return self.random.getrandbits(64) or 1
+
+    def generate_trace_id(self) -> int:
+        return self.random.getrandbits(128) or 1
+
+
+ids = Ids()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=ids.random.seed)
+
+
+def new_session_id() -> str:
+    return os.urandom(6).hex()
+
+
+class Unfinished(typing.Protocol):
+    def interrupt(self) -> None:
+        """End now, because recording is about to stop."""
+
+
+class Recorder:
+    prices: "Prices"
+    implicit: "ImplicitChats"
+    identify_provider: Callable[[str, str, str | None], str]
+
+    def __init__(
+        self,
+        settings: Settings,
+        provider: trace.TracerProvider | None,
+        connect: Callable[["Recorder"], None],
+        join: Callable[[trace.TracerProvider], None],
+    ) -> None:
+        """`connect` sets up the outputs on first use; `join` is told of each provider of the application's."""
+        self.settings = settings
+        self.redactor = Redactor(settings.redact)
+        self.session = settings.session or new_session_id()
+        self.resource = Resource.get_empty()
+        self.store: Callable[[RecordedSpan], None] | None = None
+        self.own_tracer: trace.Tracer | None = None  # for OTLP while the application has no provider
+        self.unfinished: dict[Unfinished, None] = {}
+        self.ready = False
+        self._given_provider = provider
+        self._app_tracer: trace.Tracer | None = None
+        self._connect, self._join = connect, join
+        self._lock = threading.RLock()
+
+    def warm_up(self) -> None:
+        """Load the heavy parts, when the first span starts.
+
+        On the caller's thread: an import on another thread can collide with the program's own, with a fork
+        or with the interpreter's exit.
+        """
+        with self._lock:
+            if self.ready:
+                return
+            from otel_agent import pricing, providers
+            from otel_agent.tracing.implicit import ImplicitChats
+
+            self.prices = pricing.Prices(self.settings.prices)
+            self.identify_provider = providers.identify
+            providers.identify("", "", None)  # loads the price table, which would count as a chat's time
+            self.implicit = ImplicitChats(self.settings.idle_seconds)
+            self.redactor.learn_environment()
+            with guard:
+                self._connect(self)
+            self.ready = True
+
+    def tracer(self) -> trace.Tracer | None:
+        """Where else spans go. We never set the global provider, so the application still can, at any time."""
+        if self._app_tracer is None:
+            provider = self._given_provider or trace.get_tracer_provider()
+            if type(provider) in (trace.ProxyTracerProvider, trace.NoOpTracerProvider):
+                return self.own_tracer
+            with self._lock:
+                if self._app_tracer is None:
+                    self._join(provider)
+                    tracer = provider.get_tracer(attributes.SCOPE)
+                    # With a seeded program, the SDK's ids would repeat and a second run would pass for the first.
+                    if type(getattr(tracer, "id_generator", None)) is RandomIdGenerator:
+                        vars(tracer)["id_generator"] = ids
+                    self._app_tracer = tracer
+        return self._app_tracer
+
+    def interrupt_all(self) -> None:
+        for unfinished in reversed(list(self.unfinished)):  # the innermost started last
+            with guard:
+                unfinished.interrupt()
+        if self.ready:
+            self.implicit.close()
+
+    def after_fork(self) -> None:
+        """What was running belongs to the parent process, which will end it."""
+        self._lock = threading.RLock()
+        self.unfinished = {}
+        self.session = self.settings.session or new_session_id()
+        if self.ready:
+            self.implicit = type(self.implicit)(self.settings.idle_seconds)
+
+
+active: Recorder | None = None
+
+
+def ready() -> Recorder | None:
+    """The active recorder, warmed up."""
+    recorder = active
+    if recorder and not recorder.ready:
+        recorder.warm_up()
+    return recorder

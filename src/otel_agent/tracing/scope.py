@@ -1,0 +1,79 @@
+"""Which session and chat the running code belongs to."""
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, NamedTuple
+
+from opentelemetry import context, trace
+
+from otel_agent import attributes as attr
+
+if TYPE_CHECKING:
+    from otel_agent.tracing.chats import Chat
+
+
+class Scope(NamedTuple):
+    session: str | None = None
+    chat: "Chat | None" = None
+    lapses: bool = False  # the chat only counts while it runs
+
+
+NOWHERE = Scope()
+_scope = ContextVar("otel_agent.scope", default=NOWHERE)
+
+
+def current() -> Scope:
+    scope = _scope.get()
+    if scope.lapses and scope.chat and scope.chat.ended:
+        return Scope(scope.session)
+    return scope
+
+
+class Frame(NamedTuple):
+    """Our scope and OpenTelemetry's context, which move together.
+
+    They are set and never reset: a token fails in another thread, where a generator may well resume.
+    """
+
+    scope: Scope
+    context: context.Context
+
+    @staticmethod
+    def here() -> "Frame":
+        return Frame(_scope.get(), context.get_current())
+
+    @staticmethod
+    def under(span: trace.Span, scope: Scope) -> "Frame":
+        return Frame(scope, trace.set_span_in_context(span))
+
+    def enter(self) -> "Frame":
+        """Make this frame the current one, and return the one that was."""
+        previous = Frame(_scope.get(), context.get_current())
+        _scope.set(self.scope)
+        context.attach(self.context)
+        return previous
+
+    def leave(self, previous: "Frame") -> None:
+        """End a `with` block, which in a generator can happen somewhere else than it began."""
+        if _scope.get() is self.scope:
+            _scope.set(previous.scope)
+        if context.get_current() is self.context:
+            context.attach(previous.context)
+
+
+def parent_in(chat: "Chat | None", span: trace.SpanContext | None = None) -> trace.SpanContext:
+    """The parent for a new span: the current span, but never outside its chat's trace."""
+    if span is None:
+        span = trace.get_current_span().get_span_context()
+        scope = _scope.get()
+        if chat is None and scope.chat and scope.chat.span.context.trace_id == span.trace_id:
+            return trace.INVALID_SPAN_CONTEXT  # the chat has lapsed, and its trace with it
+    if chat and (chat is not current().chat or span.trace_id != chat.span.context.trace_id):
+        return chat.span.context
+    return span
+
+
+def shared_attributes(session: str, chat: "Chat | None") -> dict[str, object]:
+    """What every span carries, so that each one makes sense alone."""
+    if chat is None:
+        return {attr.SESSION: session, attr.CONVERSATION: session}
+    return chat.shared.copy()

@@ -1,0 +1,125 @@
+"""One span of ours.
+
+The store gets every span, whatever the sampler and the attribute limits say, since a bill with gaps is wrong.
+So the attributes live here, and a tracer provider, if there is one, gets a twin with the same ids.
+"""
+
+import time
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
+
+from otel_agent import attributes as attr
+from otel_agent.content import Content, RecordedSpan
+from otel_agent.tracing.exported_content import content_attributes
+from otel_agent.tracing.recorder import Recorder, ids
+from otel_agent.tracing.values import clean, describe
+
+_SCOPE = InstrumentationScope(attr.SCOPE)
+_UNSET = Status()
+_SAMPLED = TraceFlags(TraceFlags.SAMPLED)
+_MOST_ERROR_CHARACTERS = 4000
+
+
+class Span:
+    __slots__ = (
+        "attributes",
+        "context",
+        "end_ns",
+        "id",
+        "kind",
+        "name",
+        "parent",
+        "recorder",
+        "start_ns",
+        "status",
+        "twin",
+    )
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        name: str,
+        attributes: dict[str, Any],
+        parent: SpanContext,
+        kind: SpanKind = SpanKind.INTERNAL,
+        start_ns: int | None = None,
+    ) -> None:
+        self.recorder, self.name, self.attributes, self.kind = recorder, name, attributes, kind
+        self.parent = parent if parent.is_valid else None
+        self.start_ns = start_ns or time.time_ns()
+        self.end_ns: int | None = None
+        self.status = _UNSET
+        self.twin: trace.Span | None = None
+        if tracer := recorder.tracer():
+            under = trace.set_span_in_context(trace.NonRecordingSpan(parent))
+            twin = tracer.start_span(name, under, kind, dict(attributes), start_time=self.start_ns)
+            self.context = twin.get_span_context()
+            # A tracer that is switched off hands back the parent's ids.
+            if self.context.is_valid and self.context.span_id != parent.span_id:
+                self.twin = twin
+        if self.twin is None:
+            span_id = ids.generate_span_id()
+            if self.parent:
+                self.context = SpanContext(parent.trace_id, span_id, False, parent.trace_flags, parent.trace_state)
+            else:
+                self.context = SpanContext(ids.generate_trace_id(), span_id, False, _SAMPLED)
+        self.id = f"{self.context.span_id:016x}"
+
+    def for_context(self) -> trace.Span:
+        """What the application sees as the current span."""
+        return self.twin or trace.NonRecordingSpan(self.context)
+
+    def fail(self, kind: str, message: str | None = None) -> None:
+        self.attributes[attr.ERROR_TYPE] = kind
+        # An error can quote a prompt.
+        if message and self.recorder.settings.content:
+            message = clean(self.recorder.redactor.text(message)[:_MOST_ERROR_CHARACTERS])
+            self.status = Status(StatusCode.ERROR, f"{kind}: {message}")
+        else:
+            self.status = Status(StatusCode.ERROR, kind)
+
+    def fail_with(self, error: BaseException) -> None:
+        self.fail(type(error).__name__, describe(error, str))
+
+    def recover(self) -> None:
+        self.attributes.pop(attr.ERROR_TYPE, None)
+        self.status = _UNSET
+
+    def publish(self, content: Content | None = None, revision: int = 0) -> None:
+        """Give the store the span as it stands."""
+        recorder = self.recorder
+        if recorder.store:
+            span = RecordedSpan(
+                self.name,
+                self.context,
+                self.parent,
+                recorder.resource,
+                self.attributes.copy(),
+                kind=self.kind,
+                status=self.status,
+                start_time=self.start_ns,
+                end_time=self.end_ns,
+                instrumentation_scope=_SCOPE,
+            )
+            span.content = content if recorder.settings.content else None
+            span.revision = revision
+            recorder.store(span)
+
+    def end(self, content: Content | None = None, end_ns: int | None = None, revision: int = 0) -> None:
+        self.end_ns = max(end_ns or time.time_ns(), self.start_ns)
+        self.publish(content, revision)
+        twin = self.twin
+        if twin is None or not twin.is_recording():
+            return
+        try:
+            if content and self.recorder.settings.export_content:
+                twin.set_attributes(content_attributes(content, self.recorder.redactor))
+        finally:
+            # Last, since a full span drops its oldest attributes.
+            twin.set_attributes(self.attributes)
+            twin.set_status(self.status)
+            twin.update_name(self.name)
+            twin.end(self.end_ns)

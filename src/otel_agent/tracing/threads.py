@@ -1,0 +1,67 @@
+"""Carrying the session and the chat into threads and thread pools. asyncio's tasks copy them by themselves."""
+
+import functools
+import threading
+from typing import Any
+
+from opentelemetry.context import Context
+
+from otel_agent.patching import Function, Wrap, patch
+from otel_agent.tracing import scope
+from otel_agent.tracing.scope import NOWHERE, Frame
+
+
+def install() -> None:
+    patch("threading", "Thread.start", _start)
+    patch("concurrent.futures.thread", "ThreadPoolExecutor.submit", _submit(None))
+    for method in ("apply_async", "_map_async", "imap", "imap_unordered"):
+        patch("multiprocessing.pool", f"ThreadPool.{method}", _submit("func"))
+
+
+def _run_in(frame: Frame, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    previous = frame.enter()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        previous.enter()
+
+
+def _start(original: Function) -> Function:
+    def start(thread: threading.Thread) -> Any:
+        if scope.current() != NOWHERE and thread.ident is None:
+            frame, run, own = Frame.here(), thread.run, vars(thread).get("run")
+            # A daemon that one chat happened to start goes on to serve others.
+            frame = frame._replace(scope=frame.scope._replace(lapses=thread.daemon or frame.scope.lapses))
+
+            def run_in_scope() -> None:
+                if own:
+                    vars(thread)["run"] = own
+                else:
+                    vars(thread).pop("run", None)
+                _run_in(frame, run)
+
+            vars(thread)["run"] = run_in_scope
+        return original(thread)
+
+    return start
+
+
+def _submit(keyword: str | None) -> Wrap:
+    def wrap(original: Function) -> Function:
+        def submit(pool: object, /, *args: Any, **kwargs: Any) -> Any:
+            # Even a job from outside any chat gets its frame, as the pool may have been made inside one.
+            frame = Frame.here()
+            if scope.current() == NOWHERE and not keyword:
+                return original(pool, *args, **kwargs)
+            if frame.scope == NOWHERE:
+                frame = Frame(NOWHERE, Context())
+            if args:
+                args = (functools.partial(_run_in, frame, args[0]), *args[1:])
+            elif keyword in kwargs:
+                kwargs[keyword] = functools.partial(_run_in, frame, kwargs[keyword])
+            # A worker that starts now must not keep this chat for other people's jobs.
+            return _run_in(Frame.here()._replace(scope=NOWHERE), original, pool, *args, **kwargs)
+
+        return submit
+
+    return wrap
