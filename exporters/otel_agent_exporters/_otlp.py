@@ -56,7 +56,9 @@ class _Exporter(SpanExporter):
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         result = self._exporter.export(spans)
-        if result is not SpanExportResult.SUCCESS:
+        if result is SpanExportResult.SUCCESS:
+            log.debug("sent %d spans to %s", len(spans), self._address)
+        else:
             warn_once(f"the {_NAME} at {self._address} does not answer, or refuses our spans")
         return result
 

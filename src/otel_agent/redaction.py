@@ -26,14 +26,17 @@ _RULES: dict[str, tuple[tuple[str, ...], str]] = {
         rf"{_START}(?:gh[pousr]_[A-Za-z0-9]{{30,}}|github_pat_[A-Za-z0-9_]{{30,}})",
     ),
     "gitlab-token": (("glpat-",), rf"{_START}glpat-{_TOKEN}{{20,}}"),
-    "slack-token": (("xox",), rf"{_START}xox[abeprs]-[A-Za-z0-9-]{{16,}}"),
+    "slack-token": (
+        ("xoxa-", "xoxb-", "xoxe-", "xoxp-", "xoxr-", "xoxs-"),
+        rf"{_START}xox[abeprs]-[A-Za-z0-9-]{{16,}}",
+    ),
     "stripe-key": (("k_live_", "k_test_"), rf"{_START}[sr]k_(?:live|test)_[A-Za-z0-9]{{16,}}"),
     "jwt": ((".eyJ",), rf"(?:(?<!{_TOKEN})|(?<=\\[nrt]))eyJ{_TOKEN}{{8,}}\.eyJ{_TOKEN}{{8,}}\.{_TOKEN}{{8,}}"),
     "private-key": (
         ("PRIVATE KEY-----",),
         r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:[\w\s+/=:,]|\\[nr/]|-(?!-))*(?:-----END [A-Z ]+-----)?",
     ),
-    "bearer-token": (("earer ",), rf"[Bb]earer (?P<secret>{_HAS_DIGIT}[A-Za-z0-9._~+/=-]{{16,}})"),
+    "bearer-token": (("Bearer ",), rf"Bearer (?P<secret>{_HAS_DIGIT}[A-Za-z0-9._~+/=-]{{16,}})"),
     "url-password": (("://",), r"://[^\s/:@\"'\\]{0,256}:(?P<secret>[^\s/@\"'\\\[]{1,256})@"),
     "url-credential": (
         ("key=", "Key=", "token=", "Token=", "sig=", "ignature=", "secret=", "password="),
@@ -42,7 +45,19 @@ _RULES: dict[str, tuple[tuple[str, ...], str]] = {
     ),
 }
 _COMPILED = [(name, hints, re.compile(pattern)) for name, (hints, pattern) in _RULES.items()]
-_HINTS = tuple(dict.fromkeys(hint.encode() for hints, _ in _RULES.values() for hint in hints))
+
+
+def _scanners() -> list[tuple[bytes, re.Pattern[bytes]]]:
+    """All hints in a few passes: a search is quick only from one literal character, so hints share theirs."""
+    by_anchor: dict[str, set[str]] = {}
+    for hint in (hint for hints, _ in _RULES.values() for hint in hints):
+        anchor = next(character for character in "=_-.A/B" if character in hint)
+        before, _, after = map(re.escape, hint.partition(anchor))
+        by_anchor.setdefault(anchor, set()).add(f"(?<={before}{re.escape(anchor)}){after}")
+    return [(a.encode(), re.compile(f"{re.escape(a)}(?:{'|'.join(rest)})".encode())) for a, rest in by_anchor.items()]
+
+
+_SCANNERS = _scanners()
 
 _JSON_STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _STRINGS = re.compile(_JSON_STRING)
@@ -126,7 +141,9 @@ class Redactor:
         return self.body(b"".join([*pieces, data[position:]]))
 
     def _suspect(self, data: bytes) -> bool:
-        return any(hint in data for hint in _HINTS) or any(known.encode() in data for known in self._credentials)
+        if any(anchor in data and scanner.search(data) for anchor, scanner in _SCANNERS):
+            return True
+        return any(known.encode() in data for known in self._credentials)
 
     def _matches(self, text: str) -> list[Match]:
         rules = [(name, pattern) for name, hints, pattern in _COMPILED for hint in hints if hint in text]

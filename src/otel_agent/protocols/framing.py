@@ -1,10 +1,6 @@
 """Cutting a streamed body into events, wherever its chunks happen to end."""
 
-from typing import Any
-
-from otel_agent.protocols import loose
-
-DONE: loose.Object = {"type": "[DONE]"}
+DONE = b"[DONE]"
 
 
 class ServerSentEvents:
@@ -12,8 +8,8 @@ class ServerSentEvents:
         self._rest = bytearray()
         self._after_cr = False
 
-    def feed(self, data: bytes) -> list[Any]:
-        """The decoded data of each event that is now whole."""
+    def feed(self, data: bytes) -> list[bytes]:
+        """The data of each event that is now whole."""
         if self._after_cr:
             data = data.removeprefix(b"\n")
         self._after_cr = data.endswith(b"\r")
@@ -26,9 +22,12 @@ class ServerSentEvents:
             return []
         blocks = bytes(self._rest[:end]).split(b"\n\n")
         del self._rest[: end + 2]
-        return [_data(block) for block in blocks]
+        return [
+            block[6:] if block[:7] == b"data: {" and _NEWLINE not in block else _data(block)  # the usual form, quickly
+            for block in blocks
+        ]
 
-    def finish(self) -> list[Any]:
+    def finish(self) -> list[bytes]:
         return self.feed(b"\n\n\n")
 
     @property
@@ -36,11 +35,9 @@ class ServerSentEvents:
         return len(self._rest)
 
 
-def _data(block: bytes) -> Any:
-    if block.startswith(b"data: {") and b"\n" not in block:
-        return loose.decode(block[6:])
+_NEWLINE = ord("\n")
+
+
+def _data(block: bytes) -> bytes:
     lines = block.removeprefix(b"\xef\xbb\xbf").split(b"\n")
-    data = b"\n".join(line[5:] for line in lines if line.startswith(b"data:")).strip()
-    if data.startswith(b"[DONE]"):
-        return DONE
-    return loose.decode(data) if data else None
+    return b"\n".join([line[5:] for line in lines if line[:5] == b"data:"]).strip()

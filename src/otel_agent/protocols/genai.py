@@ -60,9 +60,6 @@ class _Fold(Fold):
                 finish_reason=name(output.get("finish_reason")),
             )
 
-    def event(self, event: Object) -> None:
-        """It is never streamed."""
-
     def result(self) -> Response:
         return self.response
 

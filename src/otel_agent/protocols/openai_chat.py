@@ -1,6 +1,6 @@
 """OpenAI Chat Completions, which most other providers speak too."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw
@@ -19,7 +19,32 @@ class _Body(msgspec.Struct):
     tools: Raw = Raw()
 
 
+class _Words(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    content: str
+    role: str | None = None
+    refusal: None = None
+
+
+class _WordsChoice(msgspec.Struct, gc=False):
+    delta: _Words
+    index: Literal[0] = 0
+    finish_reason: None = None
+    error: None = None
+
+
+class _WordsChunk(msgspec.Struct, gc=False):
+    """A chunk that only adds text, as nearly all do. It decodes several times faster than a dict."""
+
+    choices: tuple[_WordsChoice]
+    model: str | None = None
+    service_tier: str | None = None
+    usage: None = None
+    x_groq: None = None
+    error: None = None
+
+
 _BODY = msgspec.json.Decoder(_Body)
+_WORDS = msgspec.json.Decoder(_WordsChunk)
 
 
 class _Fold(Fold):
@@ -30,6 +55,7 @@ class _Fold(Fold):
         self._requests: list[tuple[ToolRequest, list[str]]] = []
         self._by_index: dict[int | None, tuple[ToolRequest, list[str]]] = {}
         self._usage: Object = {}
+        self._tier: str | None = None
 
     def document(self, document: Object) -> None:
         self._envelope(document)
@@ -37,18 +63,25 @@ class _Fold(Fold):
             self._choice_end(choice)
             self.add(obj(choice.get("message")), whole=True)
 
+    def events(self, payloads: list[bytes]) -> None:
+        for payload in payloads:
+            try:
+                chunk = _WORDS.decode(payload)
+            except (ValueError, RecursionError):
+                self.finished |= payload.startswith(DONE)
+            else:
+                if self.has_token and chunk.model == self.response.model and chunk.service_tier == self._tier:
+                    self._text.append(chunk.choices[0].delta.content)
+                    continue
+            if payload[:1] == b"{":
+                self.event(obj(loose.decode(payload)))
+
     def event(self, event: Object) -> None:
-        if event is DONE:
-            self.finished = True
-            return
         self._envelope(event)
-        choices = event.get("choices")
-        for choice in choices if type(choices) is list else ():
-            if type(choice) is dict and not choice.get("index"):
-                if choice.get("finish_reason") or "error" in choice:
-                    self._choice_end(choice)
-                if type(delta := choice.get("delta")) is dict:
-                    self.add(delta, whole=False)
+        for choice in objects(event.get("choices")):
+            if not choice.get("index"):
+                self._choice_end(choice)
+                self.add(obj(choice.get("delta")), whole=False)
 
     def end_of_body(self) -> None:
         self.finished |= self.response.finish_reason is not None
@@ -56,7 +89,8 @@ class _Fold(Fold):
     def result(self) -> Response:
         response = self.response
         response.text, response.reasoning = "".join(self._text), "".join(self._reasoning)
-        response.tool_requests = [ToolRequest(r.id, r.name, "".join(pieces)) for r, pieces in self._requests]
+        response.tool_requests = [ToolRequest(r.id, r.name, "".join(pieces)) for r, pieces in self._requests if r.name]
+        response.price_context = (("service_tier", self._tier),) if self._tier else ()
         if self._usage:
             read_usage(response, self._usage)
             # Some servers send running counts with every chunk; those of a cut stream are too low.
@@ -67,12 +101,9 @@ class _Fold(Fold):
 
     def add(self, message: Object, *, whole: bool) -> None:
         content = message.get("content")
-        if type(content) is str:
-            if content:
-                self._text.append(content)
-                self.has_token = True
-            if len(message) == 1:
-                return
+        if text(content):
+            self._text.append(text(content))
+            self.has_token = True
         for part in objects(content):  # Mistral
             self._text.append(text(part.get("text")))
             self._reasoning.append(loose.joined_text(part.get("thinking")))
@@ -87,19 +118,14 @@ class _Fold(Fold):
 
     def _envelope(self, event: Object) -> None:
         response = self.response
-        if response.id is None:
-            response.id = name(event.get("id"))
-        if (model := event.get("model")) != response.model and name(model):
-            response.model = model
-        if usage := event.get("usage") or ("x_groq" in event and obj(event["x_groq"]).get("usage")):
-            self._usage = obj(usage) or self._usage
-        if "service_tier" in event and (tier := name(event["service_tier"])):
-            response.price_context = (("service_tier", tier),)
-        if "error" in event:
-            response.error = loose.error(event["error"]) or response.error
+        response.id = response.id or name(event.get("id"))
+        response.model = name(event.get("model")) or response.model
+        response.error = loose.error(event.get("error")) or response.error
+        self._usage = obj(event.get("usage")) or obj(obj(event.get("x_groq")).get("usage")) or self._usage
+        self._tier = name(event.get("service_tier")) or self._tier
 
     def _choice_end(self, choice: Object) -> None:
-        self.response.finish_reason = name(choice.get("finish_reason"))
+        self.response.finish_reason = name(choice.get("finish_reason")) or self.response.finish_reason
         self.response.error = self.response.error or loose.error(choice.get("error"))
 
     def _tool_call(self, call: Object, whole: bool) -> None:

@@ -1,7 +1,5 @@
 """Reading a response body as it arrives, in any protocol."""
 
-from typing import Any
-
 from otel_agent.compression import decompressor
 from otel_agent.protocols import loose
 from otel_agent.protocols.framing import ServerSentEvents
@@ -53,7 +51,7 @@ class BodyReader:
         self._catch_up()
         understood = True
         if self._events:
-            self._fold_events(self._events.finish())
+            self.fold.events(self._events.finish())
             if at_end:
                 self.fold.end_of_body()
         elif type(document := loose.decode(self.body)) is dict:
@@ -83,14 +81,9 @@ class BodyReader:
             if first in b"deir:":
                 self._events, data = ServerSentEvents(), self.body
         if self._events and data:
-            self._fold_events(self._events.feed(data))
+            self.fold.events(self._events.feed(data))
             if self._events.held > MOST_BODY_BYTES:
                 self._events = ServerSentEvents()
-
-    def _fold_events(self, events: list[Any]) -> None:
-        for event in events:
-            if type(event) is dict:
-                self.fold.event(event)
 
 
 def read_response(protocol: Protocol, body: bytes, status: int = 200) -> Response:

@@ -100,7 +100,9 @@ class Request(Struct):
         return tail[::-1]
 
     def newest_user_text(self) -> str | None:
-        messages = (self.message(index) for index in reversed(range(len(self.messages))))
+        hint = self.protocol.user_hint
+        indexes = (i for i in reversed(range(len(self.messages))) if i == 0 or hint in bytes(self.messages[i]))
+        messages = map(self.message, indexes)
         return next((message.text for message in messages if message.role == "user" and message.text), None)
 
     def system_text(self) -> str | None:
@@ -124,8 +126,13 @@ class Fold(ABC):
     @abstractmethod
     def document(self, document: Object) -> None: ...
 
-    @abstractmethod
-    def event(self, event: Object) -> None: ...
+    def events(self, payloads: list[bytes]) -> None:
+        for payload in payloads:
+            if payload and type(event := loose.decode(payload)) is dict:
+                self.event(event)
+
+    def event(self, event: Object) -> None:
+        self.document(event)
 
     @abstractmethod
     def result(self) -> Response: ...
@@ -138,6 +145,7 @@ class Protocol(ABC):
     name: ClassVar[str]
     operation: ClassVar[str] = "chat"
     fold: ClassVar[type[Fold]]
+    user_hint: ClassVar[bytes] = b'"user"'  # in every user message but the first, which spares decoding the others
 
     @abstractmethod
     def read_request(self, path: str, body: bytes) -> Request | None:

@@ -65,6 +65,7 @@ class Chat:
         self.session = label(session) if session is not None else here.session or recorder.session
         self.recorder = recorder
         self.ended = False
+        self.forks = recorder.forks
         self.tools = RequestedTools()
         self.seen = ChatContent()  # in its calls
         self.failed_request: tuple[int, int] | None = None  # the body's hash and the attempt
@@ -155,9 +156,9 @@ class Chat:
                 return
             self.ended = True
             self.recorder.unfinished.pop(self, None)
-            self.span.attributes[attr.STATUS] = status
+            self.span.attributes[attr.STATUS], self.span.end_ns = status, end_ns or time.time_ns()
             self._revision += 1
-            self.span.end(self._content(), end_ns or time.time_ns(), self._revision)
+            self.span.end(self._content(), self.span.end_ns, self._revision)
 
     def publish(self) -> None:
         with self._lock:
@@ -166,7 +167,7 @@ class Chat:
 
     def _content(self) -> ChatContent:
         given, seen = self._given, self.seen
-        answer = given.answer or (seen.answer if self.ended else None)
+        answer = given.answer or (seen.answer if self.span.end_ns else None)
         return ChatContent(given.system or seen.system, given.user or seen.user, answer)
 
     def _apply(self, fields: Mapping[str, Any], attributes: dict[str, Any]) -> str:

@@ -69,6 +69,7 @@ class Recorder:
         self.own_tracer: trace.Tracer | None = None  # for OTLP while the application has no provider
         self.unfinished: dict[Unfinished, None] = {}
         self.ready = False
+        self.forks = 0  # between the process that started recording and this one
         self._given_provider = provider
         self._app_tracer: trace.Tracer | None = None
         self._connect, self._join = connect, join
@@ -122,6 +123,7 @@ class Recorder:
         """What was running belongs to the parent process, which will end it."""
         self._lock = threading.RLock()
         self.unfinished = {}
+        self.forks += 1
         self.session = self.settings.session or new_session_id()
         if self.ready:
             self.implicit = type(self.implicit)(self.settings.idle_seconds)

@@ -23,7 +23,9 @@ _scope = ContextVar("otel_agent.scope", default=NOWHERE)
 
 def current() -> Scope:
     scope = _scope.get()
-    if scope.lapses and scope.chat and scope.chat.ended:
+    chat = scope.chat
+    # A forked worker outlives the chat that it was forked in, and would never hear of its end.
+    if chat and ((scope.lapses and chat.ended) or chat.forks != chat.recorder.forks):
         return Scope(scope.session)
     return scope
 

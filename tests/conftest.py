@@ -1,0 +1,76 @@
+import logging
+import os
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+import otel_agent
+from support.provider import Provider
+from support.store import Store
+
+_FOREIGN_SETTINGS = (
+    "OTEL_",
+    "OPENAI_",
+    "ANTHROPIC_",
+    "AZURE_",
+    "AWS_",
+    "GOOGLE_",
+    "GEMINI_",
+    "LANGCHAIN_",
+    "LANGSMITH_",
+)
+
+
+class _Faults(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def emit(self, record):
+        if record.getMessage().startswith("otel-agent: internal"):
+            self.seen.append(record.getMessage())
+
+
+@pytest.fixture(autouse=True)
+def faults(tmp_path, monkeypatch):
+    """Each test gets a folder and an environment of its own, and fails if our guard had to hide an error."""
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        if name.startswith(_FOREIGN_SETTINGS):
+            monkeypatch.delenv(name)
+    handler = _Faults()
+    logging.getLogger("otel_agent").addHandler(handler)
+    yield handler.seen
+    otel_agent.shutdown()
+    logging.getLogger("otel_agent").removeHandler(handler)
+    assert not handler.seen
+
+
+@pytest.fixture
+def provider():
+    provider = Provider()
+    yield provider
+    provider.close()
+
+
+@pytest.fixture
+def default_store(tmp_path):
+    """The store at its default path. Nothing is recording."""
+    return Store(tmp_path / "logs" / "evals.sqlite")
+
+
+@pytest.fixture
+def store(default_store):
+    otel_agent.init()
+    return default_store
+
+
+@pytest.fixture
+def application():
+    """An application's tracer provider, with `spans()` for what it has exported."""
+    exporter, tracer_provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    tracer_provider.add_span_processor(SimpleSpanProcessor(exporter))
+    tracer_provider.spans = exporter.get_finished_spans
+    return tracer_provider

@@ -1,0 +1,1 @@
+"""What the tests share: a scripted provider, a view of the store, and real processes."""

@@ -1,0 +1,67 @@
+"""The store as a user sees it: through plain sqlite3."""
+
+import contextlib
+import sqlite3
+from pathlib import Path
+from types import SimpleNamespace
+
+import otel_agent
+from otel_agent.compression import zstd
+from otel_agent.store import contents
+from otel_agent.store.database import Database
+
+
+class Store:
+    def __init__(self, path):
+        self.path = Path(path)
+
+    def connect(self):
+        return contextlib.closing(sqlite3.connect(self.path, isolation_level=None))
+
+    def query(self, sql, *parameters):
+        assert otel_agent.flush()
+        assert self.path.exists()
+        with self.connect() as connection:
+            connection.row_factory = sqlite3.Row
+            return [SimpleNamespace(**row) for row in connection.execute(sql, parameters)]
+
+    def chats(self):
+        return self.query("SELECT * FROM llm_chats ORDER BY id")
+
+    def calls(self):
+        return self.query("SELECT * FROM llm_calls ORDER BY id")
+
+    def tools(self):
+        return self.query("SELECT * FROM tool_calls ORDER BY id")
+
+    def only_chat(self):
+        (chat,) = self.chats()
+        return chat
+
+    def only_call(self):
+        (call,) = self.calls()
+        return call
+
+    def only_tool(self):
+        (tool,) = self.tools()
+        return tool
+
+    def bodies(self, call):
+        database = Database(str(self.path))
+        with contextlib.closing(database):
+            return database.read(lambda c: (contents.read_request_body(c, call), contents.read_response_body(c, call)))
+
+    def dump(self):
+        with self.connect() as connection:
+            return list(connection.iterdump())
+
+    def every_byte(self):
+        """The file, its WAL, and whatever in them is compressed."""
+        unpacked = [zstd.decompress(row.zstd) for row in self.query("SELECT zstd FROM bodies")]
+        files = [path.read_bytes() for path in self.path.parent.glob(self.path.name + "*") if "-shm" not in path.name]
+        return b"\n".join([*files, *unpacked])
+
+
+def tokens(row):
+    """Input, output, cache read, cache write and reasoning."""
+    return row.input_tokens, row.output_tokens, row.cache_read_tokens, row.cache_write_tokens, row.reasoning_tokens

@@ -1,0 +1,391 @@
+import asyncio
+import dataclasses
+import functools
+import inspect
+import json
+import queue
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
+
+import pytest
+from opentelemetry import trace
+
+import otel_agent
+from otel_agent import traced_chat, traced_tool
+from support.processes import BIN, run, script
+from support.provider import HELLO
+from support.replies import Reply
+
+
+@traced_tool
+def grep(pattern, path="."):
+    return [f"{path}: {pattern}"]
+
+
+async def collect(generator):
+    return [item async for item in generator]
+
+
+def function(message: str, loud: bool = False) -> str:
+    """Its own words."""
+    grep(message)
+    return "the answer"
+
+
+async def coroutine(message: str, loud: bool = False) -> str:
+    await asyncio.sleep(0)
+    return function(message)
+
+
+def generator(message: str, loud: bool = False):
+    yield "the "
+    yield function(message)[4:]
+
+
+async def async_generator(message: str, loud: bool = False):
+    yield "the "
+    yield (await coroutine(message))[4:]
+
+
+KINDS = [
+    (function, str),
+    (coroutine, asyncio.run),
+    (generator, "".join),
+    (async_generator, lambda items: "".join(asyncio.run(collect(items)))),
+]
+
+
+@pytest.mark.parametrize(("original", "finish"), KINDS)
+def test_each_kind_of_function_is_a_chat(store, original, finish):
+    assert finish(traced_chat(original)("a question")) == "the answer"
+
+    chat, tool = store.only_chat(), store.only_tool()
+    assert (chat.helper_name, chat.user_message, chat.assistant_message) == (
+        original.__name__,
+        "a question",
+        "the answer",
+    )
+    assert (chat.status, chat.success, chat.tool_calls_count, chat.tools_used_json) == ("ok", 1, 1, '["grep"]')
+    assert (tool.trace_id, tool.parent_span_id, tool.session_id) == (chat.trace_id, chat.span_id, chat.session_id)
+    assert (tool.args_json, tool.result_json) == ('{"pattern":"a question"}', '[".: a question"]')
+    assert (tool.success, tool.inferred, tool.helper_name) == (1, 0, original.__name__)
+
+
+@pytest.mark.parametrize(("original", "finish"), KINDS)
+def test_each_kind_of_function_is_a_tool(store, original, finish):
+    assert finish(traced_tool(name="lookup")(original)("x", loud=True)) == "the answer"
+
+    tool = store.tools()[0]
+    assert (tool.tool_name, json.loads(tool.args_json)) == ("lookup", {"message": "x", "loud": True})
+    assert "".join(json.loads(tool.result_json)) == "the answer"
+
+
+@pytest.mark.parametrize("decorator", [traced_chat, traced_tool, traced_chat(helper="h"), traced_tool(name="n")])
+@pytest.mark.parametrize(("original", "finish"), KINDS)
+def test_with_recording_off_they_are_the_same_function(tmp_path, decorator, original, finish):
+    decorated = decorator(original)
+
+    assert finish(decorated("x")) == "the answer"
+    assert inspect.signature(decorated) == inspect.signature(original)
+    assert (decorated.__name__, decorated.__doc__) == (original.__name__, original.__doc__)
+    for is_kind in (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction):
+        assert is_kind(decorated) == is_kind(original)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_static_types_are_kept():
+    program = script("""
+        from otel_agent import traced_chat, traced_tool
+        @traced_chat(helper="h")
+        async def ask(message: str) -> int: return 1
+        @traced_tool
+        def grep(pattern: str, *, limit: int = 1) -> list[str]: return []
+        reveal_type(ask)
+        reveal_type(grep)
+    """)
+    output = run(BIN / "mypy", "--strict", program).stdout.replace("builtins.", "").replace("typing.", "")
+    assert "(message: str) -> Coroutine[Any, Any, int]" in output
+    assert "(pattern: str, *, limit: int =) -> list[str]" in output
+
+
+def test_methods(store):
+    class Agent:
+        @traced_chat
+        def ask(self, anything):
+            return self.on_class(1) + self.on_nothing(2)
+
+        @traced_tool
+        @classmethod
+        def on_class(cls, n):
+            return cls.__name__
+
+        @traced_tool
+        @staticmethod
+        def on_nothing(n):
+            return "!"
+
+    assert Agent().ask("hi") == "Agent!"
+    assert store.only_chat().user_message == "hi"
+    assert [(t.tool_name, t.args_json) for t in store.tools()] == [("on_class", '{"n":1}'), ("on_nothing", '{"n":2}')]
+
+
+def test_an_async_function_under_a_plain_decorator(store):
+    wrapped = functools.wraps(coroutine)(lambda *args: coroutine(*args))
+    assert asyncio.run(traced_chat(wrapped)("x")) == "the answer"
+    assert (store.only_chat().assistant_message, store.only_chat().tool_calls_count) == ("the answer", 1)
+
+
+def test_a_name_given_by_position_is_explained():
+    with pytest.raises(TypeError, match=r"@traced_chat\(helper=\.\.\.\)"):
+        traced_chat("developer")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "user_message"),
+    [
+        ({"user_id": "u1", "question": "asked"}, "asked"),
+        ({"topic": "asked", "model": "gpt-5"}, "asked"),
+        ({"user_id": "u1"}, "newest"),
+        ({"style": "terse", "topic": "cats"}, "newest"),
+        ({"style": "terse", "messages": []}, "newest"),
+    ],
+)
+def test_the_user_message_is_the_obvious_argument_else_the_newest_sent(provider, store, arguments, user_message):
+    system = {"role": "system", "content": "rules " * 50_000}
+    provider.reply("from the model")
+
+    traced_chat(lambda **_: provider.ask(system, "old", {"role": "assistant", "content": "a"}, "newest"))(**arguments)
+
+    chat = store.only_chat()
+    assert (chat.user_message, chat.assistant_message) == (user_message, "from the model")
+    assert chat.system_message == system["content"]
+
+
+def test_anthropic_tool_results_are_not_user_messages(provider, store):
+    use = {"role": "assistant", "content": [{"type": "tool_use", "id": "t", "name": "grep", "input": {}}]}
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t", "content": "found"}]}
+    system = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+
+    with otel_agent.chat():
+        provider.anthropic().messages.create(
+            model="claude-x", max_tokens=1, system=system, messages=[HELLO, use, result]
+        )
+
+    assert (store.only_chat().user_message, store.only_chat().system_message) == ("hello", "one\n\ntwo")
+
+
+def test_exceptions_pass_through_as_themselves(store):
+    error = KeyError("lost")
+
+    @traced_tool
+    def broken():
+        raise error
+
+    with pytest.raises(KeyError) as caught:
+        traced_chat(broken)()
+
+    assert caught.value is error
+    chat, tool = store.only_chat(), store.only_tool()
+    assert (chat.status, chat.success, chat.error) == ("error", 0, "KeyError: 'lost'")
+    assert (tool.success, tool.error, tool.result_json) == (0, "KeyError: 'lost'", None)
+
+
+def test_a_tool_that_reports_failure(store):
+    traced_tool(lambda: {"success": False, "error": "no such file"})()
+    assert (store.only_tool().success, store.only_tool().error) == (0, "no such file")
+
+
+def test_a_tool_call_gets_the_id_that_the_model_gave_it(provider, store):
+    provider.reply(tools=[("a", "grep", {"pattern": "1"}), ("b", "grep", {"pattern": "2"})])
+    with otel_agent.chat():
+        provider.ask()
+        grep("2"), grep("1"), grep("3")
+    assert [tool.tool_call_id for tool in store.tools()] == ["b", "a", None]
+
+
+def test_awkward_values_are_copied_and_never_consumed(store):
+    @dataclasses.dataclass
+    class Point:
+        x: float
+        password: str = dataclasses.field(repr=False, default="hidden")
+
+    class Hostile:
+        def __repr__(self):
+            raise RuntimeError
+
+    cycle, once = [], iter([1, 2])
+    cycle.append(cycle)
+
+    result = traced_tool(lambda *values: once)(cycle, b"\xff", Point(float("nan")), Hostile(), "é\0\ud83d", {1: {2}})
+    cycle.append("later")
+
+    assert list(result) == [1, 2]
+    values = json.loads(store.only_tool().args_json)["values"]
+    assert values == [["[cut: it contains itself]"], "<1 bytes>", {"x": "nan"}, "<Hostile>", "é\0?", {"1": [2]}]
+
+
+def test_sub_agents_have_a_parent_and_their_own_totals(provider, store):
+    @traced_tool
+    def delegate():
+        with otel_agent.chat("researcher"):
+            provider.ask(), provider.ask()
+
+    with otel_agent.chat("lead"):
+        provider.ask()
+        delegate()
+
+    lead, researcher = store.chats()
+    assert (lead.parent_chat_id, researcher.parent_chat_id) == (None, lead.id)
+    assert (researcher.trace_id, researcher.parent_span_id) == (lead.trace_id, store.only_tool().span_id)
+    assert (lead.total_tokens, researcher.total_tokens) == (120, 240)
+
+
+def in_threads(jobs):
+    threads = [threading.Thread(target=grep, args=[job]) for job in jobs]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+def in_tasks(jobs):
+    async def main():
+        await asyncio.gather(*(asyncio.to_thread(grep, job) if job[-1] == "1" else coroutine(job) for job in jobs))
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("way", ["threads", "executor", "pool", "tasks"])
+def test_tools_elsewhere_are_children_of_their_chat(store, way):
+    with ThreadPoolExecutor(2) as executor, ThreadPool(2) as pool:
+        spread = {
+            "threads": in_threads,
+            "executor": lambda jobs: list(executor.map(grep, jobs)),
+            "pool": lambda jobs: pool.map(grep, jobs),
+            "tasks": in_tasks,
+        }[way]
+        for name in ("a", "b"):
+            with otel_agent.chat(name):
+                spread([f"{name}{n}" for n in range(3)])
+        spread(["outside"])
+
+    helpers = {chat.span_id: chat.helper_name for chat in store.chats()}
+    found = {json.loads(tool.args_json)["pattern"]: helpers.get(tool.parent_span_id) for tool in store.tools()}
+    assert found == {"a0": "a", "a1": "a", "a2": "a", "b0": "b", "b1": "b", "b2": "b", "outside": None}
+
+
+def test_a_daemon_thread_does_not_keep_the_chat_that_started_it(provider, store):
+    jobs = queue.SimpleQueue()
+    with otel_agent.chat("starter"):
+        worker = threading.Thread(target=lambda: provider.ask(jobs.get()), daemon=True)
+        worker.start()
+    jobs.put("somebody else's")
+    worker.join()
+
+    starter, other = store.chats()
+    assert (starter.llm_calls_count, other.llm_calls_count) == (0, 1)
+    assert other.trace_id != starter.trace_id
+
+
+def test_concurrent_chats_never_mix(provider, store):
+    provider.model = lambda body: Reply(input=int(body["messages"][0]["content"]))
+
+    @traced_chat
+    async def ask(client, message):
+        for _ in range(3):
+            await client.chat.completions.create(model="gpt-5", messages=[{"role": "user", "content": message}])
+
+    async def main():
+        client = provider.async_openai()
+        await asyncio.gather(*(ask(client, str(n)) for n in range(1, 31)))
+
+    asyncio.run(main())
+
+    assert {int(c.user_message): c.input_tokens for c in store.chats()} == {n: 3 * n for n in range(1, 31)}
+    assert len({chat.trace_id for chat in store.chats()}) == 30
+
+
+def test_a_generator_stepped_from_different_threads_leaks_nothing(store, caplog):
+    @traced_chat
+    def ask():
+        with otel_agent.phase("tool_loop"):
+            for n in range(3):
+                yield grep(f"inside{n}")[0]
+
+    def step():
+        next(steps, None)
+        assert not trace.get_current_span().get_span_context().is_valid
+        grep("consumer")
+
+    steps = ask()
+    for _ in range(4):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(step).result()
+
+    chat = store.only_chat()
+    assert (chat.status, chat.tool_calls_count) == ("ok", 3)
+    assert {("inside" in t.args_json, t.trace_id == chat.trace_id) for t in store.tools()} == {
+        (True, True),
+        (False, False),
+    }
+    assert caplog.text == ""
+
+
+def test_send_throw_return_and_close_work_on_generators(store):
+    @traced_chat
+    def echo():
+        try:
+            yield (yield "a")
+        except ValueError:
+            yield "c"
+        finally:
+            grep("clean-up")
+        return 7
+
+    whole, closed = echo(), echo()
+    assert [next(whole), whole.send("b"), whole.throw(ValueError())] == ["a", "b", "c"]
+    with pytest.raises(StopIteration, match="7"):
+        next(whole)
+    next(closed)
+    closed.close()
+
+    assert [(c.status, c.assistant_message, c.tool_calls_count) for c in store.chats()] == [
+        ("ok", "abc", 1),
+        ("ok", "a", 1),
+    ]
+
+
+def test_an_async_generator_left_to_the_event_loop_is_closed_once(store, caplog):
+    @traced_chat
+    async def ask():
+        try:
+            yield (yield "a")
+        finally:
+            await asyncio.sleep(0)
+            grep("clean-up")
+
+    async def main():
+        assert [await anext(kept), await kept.asend("b")] == ["a", "b"]
+
+    kept = ask()
+    asyncio.run(main())
+
+    assert (store.only_chat().assistant_message, store.only_chat().tool_calls_count) == ("ab", 1)
+    assert caplog.text == ""
+
+
+def test_a_cancelled_chat_is_interrupted(store):
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(traced_chat(asyncio.sleep)(60), 0.01))
+    assert (store.only_chat().status, store.only_chat().success) == ("interrupted", 0)
+
+
+@pytest.mark.parametrize("own_provider", [False, True])
+def test_a_seeded_program_keeps_its_sequence_and_every_run(default_store, application, own_provider):
+    otel_agent.init(tracer_provider=application if own_provider else None)
+    for _ in range(2):
+        random.seed(1)
+        assert traced_chat(random.random)() == random.Random(1).random()
+    assert len(default_store.chats()) == 2

@@ -1,0 +1,161 @@
+"""OTLP, to the real Jaeger with our configuration."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import httpx2
+import pytest
+from opentelemetry import trace
+
+import otel_agent
+from support.processes import BIN, CALL, ROOT, eventually, free_ports, missing_service, run, run_python, shared
+
+
+@pytest.fixture(scope="module")
+def jaeger(tmp_path_factory):
+    binary = os.environ.get("JAEGER_BINARY") or shutil.which("jaeger")
+    if not binary:
+        missing_service("Jaeger v2 is not on PATH or in JAEGER_BINARY; .ci/install-jaeger builds it")
+    grpc, http, query, _ = ports = free_ports(4)
+    names = ("OTLP_GRPC", "OTLP_HTTP", "QUERY_HTTP", "QUERY_GRPC")
+    variables = {f"JAEGER_{name}_PORT": str(port) for name, port in zip(names, ports, strict=True)}
+    log = tmp_path_factory.mktemp("jaeger") / "log"
+    command = [binary, "--config", ROOT / "collector-config" / "jaeger.yaml"]
+
+    def spans(trace_id, count):
+        def fetch():
+            traces = httpx2.get(f"http://127.0.0.1:{query}/api/traces/{trace_id}").json().get("data")
+            return traces and len(traces[0]["spans"]) >= count and traces[0]
+
+        trace = eventually(fetch)
+        assert len(trace["spans"]) == count
+        return [
+            SimpleNamespace(
+                id=span["spanID"],
+                name=span["operationName"],
+                parent=next((reference["spanID"] for reference in span["references"]), None),
+                tags={tag["key"]: tag["value"] for tag in span["tags"]},
+                service=trace["processes"][span["processID"]]["serviceName"],
+            )
+            for span in trace["spans"]
+        ]
+
+    def over(protocol):
+        endpoint = f"http://127.0.0.1:{grpc if protocol == 'grpc' else http}"
+        return {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_EXPORTER_OTLP_PROTOCOL": protocol}
+
+    with log.open("w") as output, subprocess.Popen(command, env=variables, stdout=output, stderr=output) as process:
+        try:
+            eventually(lambda: "Everything is ready" in log.read_text() or process.poll() is not None)
+            assert process.poll() is None, log.read_text()
+            yield SimpleNamespace(spans=spans, over=over)
+        finally:
+            process.terminate()
+
+
+TRANSPORTS = pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+
+
+def total(spans, tag):
+    return sum(span.tags.get(tag, 0) for span in spans)
+
+
+@TRANSPORTS
+def test_jaeger_has_the_same_run_as_the_store(jaeger, default_store, protocol):
+    run(BIN / "otel-agent", "demo", OTEL_SERVICE_NAME="shop", **jaeger.over(protocol))
+
+    assert len(default_store.chats()) == 3
+    for chat in default_store.chats():
+        spans = jaeger.spans(chat.trace_id, 1 + chat.llm_calls_count + chat.tool_calls_count)
+        (root,) = [span for span in spans if span.parent is None]
+        assert (root.name, root.id) == ("invoke_agent demo", chat.span_id)
+        assert {span.parent for span in spans if span is not root} == {root.id}
+        assert {(span.service, span.tags["session.id"]) for span in spans} == {("shop", chat.session_id)}
+        assert (
+            total(spans, "gen_ai.usage.input_tokens") + total(spans, "gen_ai.usage.output_tokens") == chat.total_tokens
+        )
+        assert total(spans, "gen_ai.usage.cache_read.input_tokens") == chat.cache_read_tokens > 0
+        assert total(spans, "operation.cost") == pytest.approx(chat.estimated_cost_usd)
+        assert chat.user_message not in str(spans)
+
+
+def test_the_runaway_story(jaeger, default_store):
+    run(sys.executable, shared("tools/story.py"), "--decorated", **jaeger.over("grpc"))
+
+    chats = default_store.chats()
+    assert [(chat.llm_calls_count, chat.tool_calls_count) for chat in chats] == [(4, 3), (3, 2), (85, 84)]
+    assert sum(chat.estimated_cost_usd for chat in chats) == pytest.approx(0.2487145, abs=1e-10)
+    spans = [span for chat in chats for span in jaeger.spans(chat.trace_id, 2 * chat.llm_calls_count)]
+    assert sum(span.name == "chat gpt-5" for span in spans) == 92
+    assert total(spans, "operation.cost") == pytest.approx(0.2487145, abs=1e-10)
+
+
+def test_12_mb_of_spans_arrive_through_grpc(jaeger, default_store):
+    program = """
+        import otel_agent
+        otel_agent.init()
+        with otel_agent.chat():
+            for n in range(40):
+                otel_agent.traced_tool(lambda: "x" * 300_000)()
+    """
+    run_python(program, OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT="true", **jaeger.over("grpc"))
+
+    spans = jaeger.spans(default_store.only_chat().trace_id, 41)
+    assert sum(len(span.tags.get("gen_ai.tool.call.result", "")) for span in spans) == 40 * 300_002
+
+
+@pytest.mark.parametrize("its_exporter", ["otlp", "console"])
+def test_with_the_applications_provider_each_span_arrives_once(jaeger, default_store, its_exporter):
+    program = f"""
+        from opentelemetry import trace
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
+
+        trace.set_tracer_provider(provider := TracerProvider())
+        exporter = OTLPSpanExporter() if {its_exporter == "otlp"} else ConsoleSpanExporter()
+        provider.add_span_processor(BatchSpanProcessor(exporter))
+        with trace.get_tracer("app").start_as_current_span("request"):
+            call()
+    """
+    variables = {"OTEL_AGENT_ENABLED": "1", "OTEL_AGENT_LOG": "debug"}
+    done = run_python(CALL, program, **variables, **jaeger.over("http/protobuf"))
+
+    spans = jaeger.spans(default_store.only_chat().trace_id, 3)
+    assert {span.name for span in spans} == {"request", "invoke_agent", "chat gpt-5"}
+    # Jaeger's query drops doubles, so it cannot tell.
+    assert ("otel_agent.otlp: sent" in done.stderr) == (its_exporter == "console")
+
+
+def test_otlp_alone(jaeger, provider, tmp_path):
+    otel_agent.init(db="none", otlp_endpoint=jaeger.over("http/protobuf")["OTEL_EXPORTER_OTLP_ENDPOINT"])
+    with otel_agent.chat():
+        trace_id = f"{trace.get_current_span().get_span_context().trace_id:032x}"
+        provider.ask()
+
+    assert otel_agent.flush()
+    assert total(jaeger.spans(trace_id, 2), "operation.cost") == 0.000325
+    assert list(tmp_path.iterdir()) == []
+
+
+@TRANSPORTS
+@pytest.mark.parametrize("endpoint", ["refuses", "never answers"])
+def test_a_dead_endpoint_costs_no_row_and_is_not_waited_for(default_store, protocol, endpoint):
+    with contextlib.closing(socket.socket()) as listener:
+        listener.bind(("127.0.0.1", 0))
+        if endpoint == "never answers":
+            listener.listen()
+        variables = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{listener.getsockname()[1]}",
+            "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
+            "OTEL_EXPORTER_OTLP_TIMEOUT": "3600",  # so that waiting for it would never end
+        }
+        done = run_python(CALL, "for _ in range(5): call()", OTEL_AGENT_ENABLED="1", **variables)
+
+    assert len(default_store.calls()) == 5
+    assert done.stderr == "otel-agent: 10 spans did not reach the OTLP endpoint\n"
