@@ -21,6 +21,11 @@ _FOREIGN_SETTINGS = (
     "LANGCHAIN_",
     "LANGSMITH_",
 )
+_NO_TELEMETRY = {
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "LANGSMITH_TRACING": "false",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
 
 
 class _Faults(logging.Handler):
@@ -40,6 +45,8 @@ def faults(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(_FOREIGN_SETTINGS):
             monkeypatch.delenv(name)
+    for name, value in _NO_TELEMETRY.items():
+        monkeypatch.setenv(name, value)
     handler = _Faults()
     logging.getLogger("otel_agent").addHandler(handler)
     yield handler.seen

@@ -12,8 +12,6 @@ from otel_agent.protocols.types import Charge, Response, Usage
 from support.provider import HELLO
 from support.store import tokens
 
-pytestmark = pytest.mark.filterwarnings("ignore:The model .* is deprecated")
-
 
 def ask_claude(provider, model="claude-sonnet-4-5"):
     provider.anthropic().messages.create(model=model, max_tokens=10, messages=[HELLO])
@@ -156,6 +154,12 @@ def test_an_open_model_at_an_unknown_host_is_not_billed_as_its_makers_api(provid
     ask_at(provider, "http://localhost:8000/v1", "deepseek-chat")
     ask_at(provider, "http://localhost:8000/v1", "gpt-5")
     assert [(c.provider, c.estimated_cost_usd) for c in store.calls()] == [("localhost", None), ("openai", 0.000325)]
+
+
+def test_a_server_that_counts_nothing_is_not_free(provider, store):
+    provider.reply("an answer", input=0, output=0)
+    provider.ask()
+    assert (costs(store), store.only_chat().unpriced_calls) == ([None], 1)
 
 
 def test_more_cached_tokens_than_input_tokens(provider, store):

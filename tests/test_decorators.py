@@ -137,6 +137,66 @@ def test_an_async_function_under_a_plain_decorator(store):
     assert (store.only_chat().assistant_message, store.only_chat().tool_calls_count) == ("the answer", 1)
 
 
+@pytest.mark.parametrize(("original", "finish"), KINDS[2:])
+def test_a_chat_that_returns_a_generator_lasts_as_long_as_it(store, original, finish):
+    ask = traced_chat(lambda message: original(message))
+
+    assert finish(ask("read")) == "the answer"
+    ask("dropped")
+
+    chats = [(c.status, c.assistant_message, c.tool_calls_count) for c in store.chats()]
+    assert chats == [("ok", "the answer", 1), ("ok", None, 0)]
+
+
+def test_blocks_work_as_decorators_too(store):
+    assert asyncio.run(otel_agent.session("s")(otel_agent.chat("h")(coroutine))("x")) == "the answer"
+    assert (store.only_chat().session_id, store.only_chat().tool_calls_count) == ("s", 1)
+
+
+def test_an_exception_that_is_frozen_and_falsy(store):
+    @dataclasses.dataclass(frozen=True)
+    class Odd(Exception):
+        def __bool__(self):
+            return False
+
+    @traced_tool
+    async def broken():
+        raise Odd
+
+    async def main():
+        try:
+            with otel_agent.session("s"), otel_agent.chat(), otel_agent.phase("p"):
+                await broken()
+        except Odd:
+            return "caught"
+
+    assert asyncio.run(main()) == "caught"
+    assert (store.only_chat().status, store.only_tool().success) == ("error", 0)
+
+
+def test_a_task_that_outlives_its_chat_counts_until_it_may_be_serving_another(store):
+    async def main():
+        jobs = asyncio.Queue()
+
+        async def work():
+            while True:
+                grep(await jobs.get())
+                jobs.task_done()
+
+        with otel_agent.chat("first"):
+            worker = asyncio.create_task(work())
+        jobs.put_nowait("finishing up")
+        await jobs.join()
+        with otel_agent.chat("second"):
+            jobs.put_nowait("for the second")
+            await jobs.join()
+        worker.cancel()
+
+    asyncio.run(main())
+
+    assert [tool.helper_name for tool in store.tools()] == ["first", None]
+
+
 def test_a_name_given_by_position_is_explained():
     with pytest.raises(TypeError, match=r"@traced_chat\(helper=\.\.\.\)"):
         traced_chat("developer")

@@ -132,6 +132,11 @@ def test_with_the_applications_provider_each_span_arrives_once(jaeger, default_s
     assert ("otel_agent.otlp: sent" in done.stderr) == (its_exporter == "console")
 
 
+@TRANSPORTS
+def test_doctor_asks_the_endpoint(jaeger, protocol):
+    assert f"answers over {protocol}" in run(BIN / "otel-agent", "doctor", **jaeger.over(protocol)).stdout
+
+
 def test_otlp_alone(jaeger, provider, tmp_path):
     otel_agent.init(db="none", otlp_endpoint=jaeger.over("http/protobuf")["OTEL_EXPORTER_OTLP_ENDPOINT"])
     with otel_agent.chat():

@@ -6,13 +6,16 @@ import random
 import pytest
 
 from otel_agent import protocols
+from otel_agent.protocols.framing import AwsEventStream, JsonLines, ServerSentEvents
+from otel_agent.protocols.loose import obj
 from otel_agent.protocols.reader import BodyReader, read_response
 from otel_agent.protocols.types import ToolRequest, Usage
 from support import replies
-from support.provider import WITH_USAGE
+from support.provider import WITH_USAGE, Raw
 from support.replies import Reply, event
 
-PATHS = ["/v1/chat/completions", "/v1/responses", "/v1/messages"]
+GEMINI, BEDROCK, OLLAMA = "/models/m:generateContent", "/model/m/converse", "/api/chat"
+PATHS = ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/model/m/invoke", GEMINI, BEDROCK, OLLAMA]
 CHAT = protocols.for_path("/v1/chat/completions")
 ODD_VALUES = [None, True, -1, 1.5, 10**30, "", "text", [], [None], [[]], {}, {"type": 7}, [{"type": []}]]
 
@@ -29,6 +32,16 @@ def body_of(reply, path, stream):
     return b"".join(replies.write(reply, path, {"model": "m", **(WITH_USAGE if stream else {})})[1])
 
 
+def expected_details(reply, path):
+    """Cache read, cache write and reasoning, as far as the protocol has them."""
+    return 0 if path == OLLAMA else reply.cached, 0, 0 if path in (OLLAMA, BEDROCK) else reply.thoughts
+
+
+def events_of(body):
+    framing = {b"\0": AwsEventStream, b"{": JsonLines}.get(body[:1], ServerSentEvents)()
+    return [json.loads(data) for data in framing.feed(body) if data.startswith(b"{")]
+
+
 def mutate(value, rng):
     if rng.random() < 0.08:
         return rng.choice(ODD_VALUES)
@@ -43,7 +56,9 @@ def test_chunk_boundaries_and_line_endings_never_change_a_reading(path, stream):
     rng = random.Random(path)
     for _ in range(60):
         reply = random_reply(rng)
-        body = body_of(reply, path, stream).replace(b"\n", rng.choice([b"\n", b"\r\n", b"\r"]))
+        body = body_of(reply, path, stream)
+        if body.startswith((b"data", b"event")):
+            body = body.replace(b"\n", rng.choice([b"\n", b"\r\n", b"\r"]))
         reader, position = BodyReader(protocols.for_path(path)), 0
         while position < len(body):
             size = rng.choice([0, 1, 2, 17, 400])
@@ -53,8 +68,9 @@ def test_chunk_boundaries_and_line_endings_never_change_a_reading(path, stream):
         response = reader.finish()
 
         assert (response.text, response.reasoning, response.error) == (reply.text, reply.reasoning, None)
-        assert response.usage == Usage(reply.input, reply.output, reply.cached, 0, 7)
-        assert [(r.id, r.name, json.loads(r.arguments)) for r in response.tool_requests] == reply.tools
+        assert response.usage == Usage(reply.input, reply.output, *expected_details(reply, path))
+        tools = [(None if path == OLLAMA else id, name, arguments) for id, name, arguments in reply.tools]
+        assert [(r.id, r.name, json.loads(r.arguments)) for r in response.tool_requests] == tools
         assert reader.body == body
 
 
@@ -77,14 +93,35 @@ def test_odd_types_anywhere_give_a_well_typed_reading(path):
         if rng.random() < 0.5:
             body = json.dumps(mutate(json.loads(body_of(reply, path, False)), rng)).encode()
         else:
-            lines = [line[6:] for line in body_of(reply, path, True).split(b"\n") if line.startswith(b"data: {")]
-            body = b"".join(event(mutate(json.loads(line), rng)) for line in lines)
+            body = b"".join(event(mutate(data, rng)) for data in events_of(body_of(reply, path, True)))
 
         response = read_response(protocol, body)
 
         assert isinstance(response.text + response.reasoning + (response.model or "") + (response.error or ""), str)
         assert all(isinstance(r.name + r.arguments + (r.id or ""), str) for r in response.tool_requests)
         assert response.usage is None or 0 <= response.usage.uncached_input <= response.usage.input < 1 << 42
+
+
+@pytest.mark.parametrize("path", [*PATHS, "/v1/embeddings"])
+def test_no_body_raises_into_the_program(provider, store, path):
+    rng, client = random.Random(path), provider.http()
+    parts = [{"type": "text", "text": "a"}, {"type": "tool_result", "tool_use_id": "id0", "content": []}]
+    parts += [{"toolResult": {"toolUseId": "id0", "content": [{"json": 1}]}}, {"functionResponse": {"name": "tool0"}}]
+    turns = [
+        {"role": role, "content": parts, "parts": parts, "tool_call_id": "id0"} for role in ("user", "model", "tool")
+    ]
+    fields = {"messages": turns, "input": turns, "contents": turns, "system": parts, "systemInstruction": turns[0]}
+    for _ in range(150):
+        body = bytearray(body_of(random_reply(rng), path, rng.random() < 0.7))
+        for _ in range(rng.randrange(4)):
+            at = rng.randrange(len(body) + 1)
+            body[at : at + rng.choice([0, 1, 50, 10**6])] = rng.choice([b"", b"[" * 3000, rng.randbytes(3)])
+        request = obj(mutate(fields, rng)) | {"model": "m", "anthropic_version": "1"}
+        provider.script.append(Raw([bytes(body)], rng.choice([200, 200, 200, 400, 500])))
+
+        assert client.post(f"http://model.invalid{path}", json=request).content == body
+
+    assert len(store.calls()) > 100  # and the `faults` fixture fails the test if anything had to be hidden
 
 
 def test_comments_and_data_over_several_lines():
@@ -128,6 +165,8 @@ def test_tool_calls_in_irregular_deltas(deltas, expected):
 @pytest.mark.parametrize(
     "fields",
     [
+        {"usage": {"prompt_tokens": 9, "completion_tokens": 2, "cache_read_input_tokens": 4}},
+        {"usage": {"prompt_tokens": 5, "completion_tokens": 2, "total_tokens": 11, "cache_read_input_tokens": 4}},
         {"usage": {"prompt_tokens": 9, "completion_tokens": 2, "num_cached_tokens": 4}},
         {"usage": {"prompt_tokens": 9, "completion_tokens": 2, "prompt_cache_hit_tokens": 4}},
         {

@@ -16,7 +16,7 @@ from otel_agent.protocols.reader import BodyReader
 from support.processes import shared
 from support.provider import Raw
 
-PROTOCOLS = ["openai-chat", "openai-responses", "anthropic-messages"]
+PROTOCOLS = ["openai-chat", "openai-responses", "anthropic-messages", "openai-embeddings", "gemini", "bedrock-converse"]
 COUNTS = ["input", "output", "cache_read", "cache_write", "reasoning"]
 
 
@@ -61,12 +61,12 @@ def test_every_recording_reads_as_expected(name, encoding):
             "response_model": response.model,
             **{f"{count}_tokens": getattr(response.usage, count, None) for count in COUNTS},
             "text": response.text,
-            "tool_calls": [{"id": tool.id, "name": tool.name} for tool in response.tool_requests],
+            "tool_calls": response.function_requests,
             "error": response.error is not None,
         }, recording["id"]
 
 
-@pytest.mark.parametrize("name", PROTOCOLS)
+@pytest.mark.parametrize("name", PROTOCOLS[:3])
 def test_every_recording_through_its_sdk_into_the_store(provider, store, name):
     rng, recorded = random.Random(2), recordings(name)
     method, required = {

@@ -41,14 +41,14 @@ def test_a_key_in_any_content_is_nowhere(provider, everywhere):
 
     @otel_agent.traced_chat
     def ask(message):
-        otel_agent.annotate(note=KEY, nested={"deep": [KEY]})
+        otel_agent.annotate(workflow_key=KEY, note=KEY, nested={"deep": [KEY]})
         otel_agent.event("command", line=f"export KEY={KEY}")
         provider.reply(f"it is {KEY}", tools=[("t", "leak", {"key": f"line\n{KEY}"})])
         provider.ask({"role": "system", "content": f"keys:\n{KEY}"}, message, user=KEY)
         otel_agent.traced_tool(lambda: {"success": False, "error": KEY})()
         leak({KEY: KEY})
 
-    with pytest.raises(ValueError, match=KEY):
+    with pytest.raises(ValueError, match=KEY), otel_agent.session(KEY):
         ask(f"my key is {KEY}.")
 
     assert KEY.encode() in provider.requests[0].body
@@ -109,6 +109,9 @@ def test_a_credential_that_errors_echo_is_nowhere(provider, everywhere, options)
             "[REDACTED:private-key] ok",
         ),
         (f"Authorization: Bearer {TAIL}", "Authorization: Bearer [REDACTED:bearer-token]"),
+        (f"authorization: bearer%20{KEY}", "authorization: bearer%20[REDACTED:openai-key]"),
+        (f"Authorization: Basic {TAIL}==", "Authorization: Basic [REDACTED:basic-auth]"),
+        (f"https://{TAIL}@host/x.git", "https://[REDACTED:url-token]@host/x.git"),
         ("postgresql://app:hunter2@db/main", "postgresql://app:[REDACTED:url-password]@db/main"),
         (f"https://h/p?a=1&api_key={TAIL}&b=2", "https://h/p?a=1&api_key=[REDACTED:url-credential]&b=2"),
     ],
@@ -124,6 +127,7 @@ def test_well_known_formats(text, redacted):
     "text",
     [
         '{"auth_types": ["BASIC"], "max_tokens": 100}',
+        "https://host/?key=customer_name and redis://host:6379,ops@mail.example, in Basic programming",
         "Reset your password, then paste the token into the key field.",
         "a task-scheduler-for-long-running-jobs-2 and sk-learn-is-a-machine-learning-library",
         "Bearer authentication is described at https://example.com:8443/docs?page=tokens",
@@ -140,6 +144,18 @@ def test_redacted_json_stays_json_whatever_the_pattern():
         strings = ["".join(rng.choices(['"', "\\", "\n", " ", "é", "pw=", KEY, "x"], k=8)) for _ in range(3)]
         body = json.dumps(strings, ensure_ascii=rng.random() < 0.5).encode()
         assert json.loads(redactor.body(body)) == [redactor.text(string) for string in strings]
+
+
+def test_many_other_credentials_do_not_crowd_out_those_of_the_environment(provider, default_store, monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", "canary-of-no-known-form")
+    otel_agent.init()
+    client = provider.openai(default_headers={"x-portkey-provider": "azure-openai"})
+
+    for n in range(70):
+        messages = [{"role": "user", "content": "azure-openai, canary-of-no-known-form"}]
+        client.with_options(api_key=f"key-of-user-{n}").chat.completions.create(model="gpt-5", messages=messages)
+
+    assert {chat.user_message for chat in default_store.chats()} == {"azure-openai, [REDACTED:credential]"}
 
 
 def test_users_add_patterns(provider, default_store):

@@ -91,6 +91,30 @@ def test_content_goes_on_spans_by_choice(provider, application, monkeypatch, val
     assert json.loads(chat["gen_ai.system_instructions"]) == [{"type": "text", "content": "rules"}]
 
 
+@pytest.mark.parametrize(
+    ("content", "description"), [("false", "ValueError"), ("true", "ValueError: a patient's name")]
+)
+def test_an_errors_message_is_content(application, default_store, monkeypatch, content, description):
+    monkeypatch.setenv(CONTENT, content)
+    otel_agent.init(tracer_provider=application)
+
+    with pytest.raises(ValueError, match="name"), otel_agent.chat():
+        raise ValueError("a patient's name")
+
+    assert application.spans()[0].status.description == description
+    assert default_store.only_chat().error == "ValueError: a patient's name"
+
+
+def test_flushing_the_provider_flushes_the_store(provider, application, default_store):
+    otel_agent.init(tracer_provider=application)
+    provider.ask()
+
+    assert application.force_flush()
+
+    with default_store.connect() as connection:
+        assert connection.execute("SELECT count(*) FROM llm_calls").fetchone() == (1,)
+
+
 def test_model_usage_and_session_survive_200_messages(provider, application, monkeypatch):
     monkeypatch.setenv(CONTENT, "true")
     otel_agent.init(tracer_provider=application, session="s")

@@ -107,6 +107,21 @@ def test_worker_processes_store_their_spans_once(default_store, method):
     assert {chat.status for chat in default_store.chats()} == {"ok"}
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_pool_that_kills_its_workers_loses_nothing(default_store, method):
+    program = f"""
+        import multiprocessing
+        if __name__ == "__main__":
+            with multiprocessing.get_context("{method}").Pool(2, maxtasksperchild=3) as pool:
+                pool.map(call, map(str, range(8)), 1)
+    """
+    run_python(CALL, program, OTEL_AGENT_ENABLED="1")
+
+    assert sorted((chat.user_message, chat.status) for chat in default_store.chats()) == [
+        (str(n), "ok") for n in range(8)
+    ]
+
+
 def test_the_chats_view(provider, store):
     with otel_agent.session("s"), otel_agent.chat("developer", workflow_key="w"):
         provider.reply("done", input=1000, cached=250)

@@ -119,6 +119,13 @@ def test_run_passes_on_arguments_output_and_status():
     assert Store("x.db").only_chat().session_id == "s"
 
 
+def test_run_adds_up_every_session_of_the_program_and_no_other():
+    run_python(CALL, "call()", OTEL_AGENT_SESSION="named", **ON)
+    program = script(CALL, "import otel_agent\ncall()\nwith otel_agent.session('named'): call()")
+
+    assert "$0.000650" in run(BIN / "otel-agent", "run", sys.executable, program).stderr
+
+
 def test_run_forwards_a_signal():
     program = script("import time; print('up', flush=True); time.sleep(60)")
     with subprocess.Popen([BIN / "otel-agent", "run", sys.executable, program], stdout=subprocess.PIPE) as process:

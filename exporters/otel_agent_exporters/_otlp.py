@@ -4,12 +4,14 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from otel_agent.diagnostics import guard, warn_once
+from otel_agent.settings import Settings
 from otel_agent_exporters._queue import THREAD_PREFIX, SpanQueue
 
 log = logging.getLogger("otel_agent.otlp")
@@ -19,7 +21,7 @@ _BATCH_BYTES = 3 << 20  # gRPC receivers refuse more than 4 MiB
 _HTTP_PATH = "/v1/traces"
 
 
-def protocol() -> str:
+def _protocol() -> str:
     given = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
     return (given or "").strip().lower()
 
@@ -35,14 +37,16 @@ def _quietly(record: logging.LogRecord) -> bool:
 
 
 class _Exporter(SpanExporter):
-    def __init__(self, endpoint: str, from_environment: bool) -> None:
+    def __init__(self, settings: Settings, timeout: float | None = None) -> None:
+        endpoint = settings.otlp_endpoint or ""
+        from_environment = settings.sources["otlp_endpoint"].startswith("OTEL_")  # then their rules apply
         self._address = address(endpoint)
-        chosen = protocol() or ("grpc" if self._address.endswith(":4317") else "http/protobuf")
+        chosen = self.protocol = _protocol() or ("grpc" if self._address.endswith(":4317") else "http/protobuf")
         self._exporter: SpanExporter
         if chosen == "grpc":
             from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc
 
-            self._exporter = grpc.OTLPSpanExporter(None if from_environment else endpoint)
+            self._exporter = grpc.OTLPSpanExporter(None if from_environment else endpoint, timeout=timeout)
             logging.getLogger("opentelemetry.exporter.otlp.proto.grpc.exporter").addFilter(_quietly)
         else:
             from opentelemetry.exporter.otlp.proto.http import trace_exporter as http
@@ -50,7 +54,7 @@ class _Exporter(SpanExporter):
             if chosen != "http/protobuf":
                 warn_once(f"the OTLP protocol {chosen!r} is not supported; using http/protobuf (the other is grpc)")
             url = endpoint.rstrip("/").removesuffix(_HTTP_PATH) + _HTTP_PATH
-            self._exporter = http.OTLPSpanExporter(None if from_environment else url)
+            self._exporter = http.OTLPSpanExporter(None if from_environment else url, timeout=timeout)
             logging.getLogger(http.__name__).addFilter(_quietly)
         log.info("exporting OTLP to %s over %s", self._address, chosen)
 
@@ -66,11 +70,20 @@ class _Exporter(SpanExporter):
         self._exporter.shutdown()
 
 
+def probe(settings: Settings) -> tuple[str, bool]:
+    """Send an empty batch, as a real one would go. Return the protocol, and whether it was accepted."""
+    exporter = _Exporter(settings, timeout=2)
+    with ThreadPoolExecutor(thread_name_prefix=THREAD_PREFIX) as quiet:
+        result = quiet.submit(exporter._exporter.export, []).result()
+    exporter.shutdown()
+    return exporter.protocol, result is SpanExportResult.SUCCESS
+
+
 class OtlpProcessor(SpanProcessor):
-    def __init__(self, endpoint: str, from_environment: bool, on_thread_start: Callable[[], None]) -> None:
-        self._address = address(endpoint)
+    def __init__(self, settings: Settings, on_thread_start: Callable[[], None]) -> None:
+        self._address = address(settings.otlp_endpoint or "")
         self.queue = SpanQueue(
-            _NAME, lambda: _Exporter(endpoint, from_environment), _BATCH_BYTES, tries=1, on_thread_start=on_thread_start
+            _NAME, lambda: _Exporter(settings), _BATCH_BYTES, tries=1, on_thread_start=on_thread_start
         )
         self.provider: object = None  # the application's, once we have joined it
 

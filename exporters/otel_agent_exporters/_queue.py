@@ -54,6 +54,7 @@ class SpanQueue:
         self._progress = threading.Condition()
         self._thread: threading.Thread | None = None
         self._closed = False
+        self._exported, self._stuck_at = 0, -1  # in batches
 
     def put(self, span: ReadableSpan | None, size: int = 0) -> None:
         """Never waits."""
@@ -97,6 +98,11 @@ class SpanQueue:
                     deadline = time.monotonic() + timeout
             return self._failures == failures and not self._lost
 
+    def settle(self, timeout: float) -> None:
+        """Flush, unless that has been in vain since the last export: a stuck output must not hold up every call."""
+        if self._stuck_at != self._exported and not self.flush(timeout):
+            self._stuck_at = self._exported
+
     def close(self, patience: float) -> None:
         self.flush(patience, while_moving=True)
         with self._lock:
@@ -107,7 +113,7 @@ class SpanQueue:
         if self._thread and idle:
             self._thread.join(patience)
         if lost := left + self._lost:
-            warn_once(f"{lost} spans did not reach the {self._name}")
+            warn_once(f"{lost} span{'s' * (lost > 1)} did not reach the {self._name}")
 
     def _work(self) -> None:
         failed = 0
@@ -127,6 +133,7 @@ class SpanQueue:
                         self._done += len(batch)
                         self._lost += 0 if exported else len(batch)
                     failed = 0
+                self._exported += exported
                 self._failures += not exported
                 self._progress.notify_all()
             if failed:

@@ -97,9 +97,11 @@ class EvalsExporter(SpanExporter):
         """With our capture on as well, the application's provider brings us a second, poorer copy."""
         if isinstance(span, RecordedSpan) or (active := recorder.active) is None or self._database is None:
             return False
-        scope = span.instrumentation_scope.name if span.instrumentation_scope else ""
-        ours = scope == attr.SCOPE or scope.startswith(attr.ANTHROPIC_SCOPE)
-        return ours and active.settings.db == self._database.path
+        if active.settings.db != self._database.path:
+            return False
+        # Agents and tools we know from the traffic. A call is ours, or marked as repeating one of ours, or news.
+        ours = span.instrumentation_scope is not None and span.instrumentation_scope.name == attr.SCOPE
+        return ours or (span.attributes or {}).get(attr.OPERATION) in (attr.INVOKE_AGENT, attr.EXECUTE_TOOL)
 
 
 def _newest(spans: Sequence[ReadableSpan]) -> list[ReadableSpan]:

@@ -66,11 +66,20 @@ REPEATS_CALL = "otel_agent.repeats_call"  # on another library's span for a call
 # Tool calls
 TOOL_NAME = "gen_ai.tool.name"
 TOOL_CALL_ID = "gen_ai.tool.call.id"
+TOOL_TYPE = "gen_ai.tool.type"
+PROVIDER_TOOL = "extension"
+TOOL_SERVER = "otel_agent.tool.server"
 INFERRED = "otel_agent.inferred"
 
 # Phases and events
 PHASE = "otel_agent.phase"
 EVENT = "otel_agent.event"
+
+# Metrics
+TOKEN_USAGE_METRIC = "gen_ai.client.token.usage"
+DURATION_METRIC = "gen_ai.client.operation.duration"
+COST_METRIC = "otel_agent.cost"
+TOKEN_TYPE = "gen_ai.token.type"
 
 # Content, on exported spans only by the user's choice
 INPUT_MESSAGES = "gen_ai.input.messages"

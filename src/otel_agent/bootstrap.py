@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from opentelemetry import trace
 from opentelemetry.sdk.resources import SERVICE_NAME, Resource
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 
 from otel_agent import attributes, capture, diagnostics, patching, settings
 from otel_agent.content import RecordedSpan
@@ -28,6 +28,7 @@ log = logging.getLogger("otel_agent.bootstrap")
 # How long an output may stand still before we stop waiting for it
 _STORE_PATIENCE = 12.0
 _OTLP_PATIENCE = 1.5
+_WORKER_PATIENCE = 1.0
 _STORE_BATCH_BYTES = 16 << 20
 
 
@@ -52,27 +53,44 @@ class _Recording:
                 "store",
                 lambda: EvalsExporter._for_recorder(active),
                 _STORE_BATCH_BYTES,
-                on_thread_start=_stop_with_worker,
+                on_thread_start=self._in_worker,
             )
 
             def put(span: RecordedSpan) -> None:
                 store.put(span, span.content.size if span.content else 0)
 
             active.store = put
-        if chosen.otlp_endpoint and _otlp_wanted(chosen):
+        if chosen.exports_otlp:
             from otel_agent_exporters._otlp import OtlpProcessor
 
-            from_environment = chosen.sources["otlp_endpoint"].startswith("OTEL_")
-            self.otlp = OtlpProcessor(chosen.otlp_endpoint, from_environment, _stop_with_worker)
+            self.otlp = OtlpProcessor(chosen, self._in_worker)
             own = TracerProvider(resource=_resource(chosen), shutdown_on_exit=False, id_generator=recorder.ids)
             own.add_span_processor(self.otlp)
             active.own_tracer = own.get_tracer(attributes.SCOPE)
 
     def _join(self, provider: trace.TracerProvider) -> None:
         log.info("joined the application's tracer provider")
-        if self.otlp and (add_span_processor := getattr(provider, "add_span_processor", None)):
-            self.otlp.provider = provider
-            add_span_processor(self.otlp)
+        if add_span_processor := getattr(provider, "add_span_processor", None):
+            add_span_processor(_FlushWithProvider())
+            if self.otlp:
+                self.otlp.provider = provider
+                add_span_processor(self.otlp)
+
+    @property
+    def queues(self) -> "list[SpanQueue]":
+        return [queue for queue in (self.store, self.otlp and self.otlp.queue) if queue]
+
+    def _in_worker(self) -> None:
+        """A `multiprocessing` child runs no atexit handlers, and a Pool kills its own once it has their results."""
+        multiprocessing = sys.modules.get("multiprocessing")
+        if multiprocessing and multiprocessing.parent_process():
+            sys.modules["multiprocessing.util"].Finalize(None, _stop, exitpriority=-100)
+            if multiprocessing.current_process().daemon:
+                self.recorder.settle = self._settle
+
+    def _settle(self) -> None:
+        for queue in self.queues:
+            queue.settle(_WORKER_PATIENCE)
 
     def open_store(self) -> None:
         """A program that flushes expects a store, even with nothing in it."""
@@ -80,6 +98,13 @@ class _Recording:
         if self.store and not self.opened:
             self.opened = True
             self.store.put(None)
+
+
+class _FlushWithProvider(SpanProcessor):
+    """Serverless handlers end by flushing their provider."""
+
+    def force_flush(self, timeout_millis: int = 30000) -> bool:
+        return flush(timeout_millis / 1000)
 
 
 _recording: _Recording | None = None
@@ -151,7 +176,7 @@ class Instrumentor:
     """What `opentelemetry-instrument` loads. Its base class would pin the version of the user's SDK."""
 
     def instrument(self, **_: object) -> None:
-        if os.environ.get("OTEL_AGENT_ENABLED", "").strip().lower() not in ("0", "false", "no", "off"):
+        if os.environ.get("OTEL_AGENT_ENABLED", "").strip().lower() not in settings.NO:
             start_automatically()
 
     def uninstrument(self, **_: object) -> None:
@@ -167,8 +192,8 @@ def _start(chosen: settings.Settings, provider: trace.TracerProvider | None, *, 
     for problem in chosen.problems:
         warn_once(problem)
     log.info("recording to %s", chosen.db or "no store")
-    if not chosen.otlp_endpoint:
-        log.info("skipped OTLP: no endpoint is set")
+    if not chosen.exports_otlp:
+        log.info("skipped OTLP: %s", "OTEL_TRACES_EXPORTER omits it" if chosen.otlp_endpoint else "no endpoint is set")
     _recording = _Recording(chosen, provider, automatic)
     recorder.active = _recording.recorder
     threads.install()
@@ -191,33 +216,17 @@ def _stop() -> None:
             current.otlp.queue.close(_OTLP_PATIENCE)
 
 
-def _stop_with_worker() -> None:
-    """A `multiprocessing` child exits without running atexit handlers."""
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing and multiprocessing.parent_process():
-        sys.modules["multiprocessing.util"].Finalize(None, _stop, exitpriority=-100)
-
-
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
     if current := _recording:
         current.recorder.after_fork()
-        for queue in (current.store, current.otlp and current.otlp.queue):
-            if queue:
-                queue.after_fork()
+        for queue in current.queues:
+            queue.after_fork()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def _otlp_wanted(chosen: settings.Settings) -> bool:
-    exporters = os.environ.get("OTEL_TRACES_EXPORTER", "").strip() or "otlp"
-    if "otlp" in exporters or chosen.sources["otlp_endpoint"] == "argument":
-        return True
-    log.info("skipped OTLP: OTEL_TRACES_EXPORTER does not name it")
-    return False
 
 
 def _resource(chosen: settings.Settings) -> Resource:

@@ -35,6 +35,21 @@ def patch(module: str, target: str, wrap: Wrap, *, optional: bool = False) -> No
         wrapt.register_post_import_hook(functools.partial(_apply, module), module)
 
 
+def wanted(package: str) -> list[tuple[str, str, bool]]:
+    """The module and the target of each patch in this package, and whether it is optional."""
+    modules = [module for module in _wanted if module.partition(".")[0] == package]
+    return [(module, target, optional) for module in modules for target, (_, optional) in _wanted[module].items()]
+
+
+def is_applied(module: str, target: str) -> bool:
+    return _place(sys.modules[module], target) in _applied
+
+
+def _place(module: ModuleType, target: str) -> tuple[object, str]:
+    class_name, _, name = target.rpartition(".")
+    return getattr(module, class_name, None) if class_name else module, name
+
+
 def unpatch_all() -> None:
     _wanted.clear()
     for (owner, name), (original, wrapper) in list(_applied.items()):
@@ -48,8 +63,7 @@ def _apply(module_name: str, module: ModuleType) -> None:
     with guard:
         _watched.discard(module_name)
         for target, (wrap, optional) in list(_wanted.get(module_name, {}).items()):
-            class_name, _, name = target.rpartition(".")
-            owner = getattr(module, class_name, None) if class_name else module
+            owner, name = _place(module, target)
             if (owner, name) in _applied:
                 continue
             original = getattr(owner, name, None)

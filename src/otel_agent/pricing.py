@@ -48,6 +48,8 @@ class Prices:
     ) -> "_Tariff | None":
         # The requested model stands in only when nothing else was named: a router may have served another.
         names = [served, _SNAPSHOT_DATE.sub("", served)] if served else [requested] if requested else []
+        if provider == "aws.bedrock" and requested:  # only its own id tells a regional price from a global one
+            names.insert(0, requested)
         if price := self._own_match(provider, names):
             return _Tariff(price)
         for name in names:

@@ -1,7 +1,10 @@
 """Who serves a call. The names are those of the GenAI conventions, where they have one."""
 
 import functools
+import itertools
 import re
+from collections.abc import Mapping
+from fnmatch import fnmatch
 
 from genai_prices.data_snapshot import get_snapshot
 
@@ -36,16 +39,34 @@ _CLOSED_MODELS = {
 }
 
 
-@functools.lru_cache(maxsize=512)
-def identify(host: str, path: str, model: str | None) -> str:
-    """The provider's name, or else the host's."""
-    for pattern, name in _HOSTS.items():
-        if re.fullmatch(pattern, host):
-            return name
-    for provider in get_snapshot().providers:
-        if re.match(provider.api_pattern, f"https://{host}{path}"):
-            return _NAMES.get(provider.id, provider.id)
-    return maker(model) or host
+# Behind a gateway, the path still shows these.
+_PATHS = {
+    r"/openai/deployments/": "azure.ai.openai",
+    r"/publishers/": "gcp.vertex_ai",
+    r"/model/.+/(converse|invoke)[a-z-]*$": "aws.bedrock",
+    r"/api/chat$": "ollama",
+}
+_OLLAMA_PORT = 11434
+
+
+class Providers:
+    def __init__(self, own_hosts: Mapping[str, str]) -> None:
+        self._own = {host.lower().rpartition("://")[2].partition("/")[0]: name for host, name in own_hosts.items()}
+        self._table = get_snapshot().providers
+        self.identify = functools.lru_cache(maxsize=512)(self._identify)
+
+    def _identify(self, host: str, port: int | None, path: str, model: str | None) -> str:
+        """The provider's name, or else the host's."""
+        url = f"https://{host}{path}"
+        names = itertools.chain(
+            (name for at in (f"{host}:{port}", host) for own, name in self._own.items() if fnmatch(at, own)),
+            (name for pattern, name in _HOSTS.items() if re.fullmatch(pattern, host)),
+            (provider.id for provider in self._table if re.match(provider.api_pattern, url)),
+            (name for pattern, name in _PATHS.items() if re.search(pattern, path)),
+            ["ollama"] if port == _OLLAMA_PORT else [],
+        )
+        name = next(names, None) or maker(model) or host
+        return _NAMES.get(name, name)
 
 
 def maker(model: str | None) -> str | None:

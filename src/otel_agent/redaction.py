@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-# A key starts a word, also after an escape such as \n in JSON that is held in a string.
-_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
+# A key starts a word, also after an escape such as \n in JSON that is held in a string, or %20 in a URL.
+_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
 _TOKEN = r"[A-Za-z0-9_-]"
 _HAS_DIGIT = rf"(?={_TOKEN}{{0,200}}\d)"
 _NOT_PROSE = rf"(?={_TOKEN}{{0,200}}[\dA-Z])"  # spares "sk-learn-is-a-machine-learning-library"
@@ -36,12 +36,14 @@ _RULES: dict[str, tuple[tuple[str, ...], str]] = {
         ("PRIVATE KEY-----",),
         r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:[\w\s+/=:,]|\\[nr/]|-(?!-))*(?:-----END [A-Z ]+-----)?",
     ),
-    "bearer-token": (("Bearer ",), rf"Bearer (?P<secret>{_HAS_DIGIT}[A-Za-z0-9._~+/=-]{{16,}})"),
-    "url-password": (("://",), r"://[^\s/:@\"'\\]{0,256}:(?P<secret>[^\s/@\"'\\\[]{1,256})@"),
+    "bearer-token": (("Bearer ", "bearer "), rf"[Bb]earer (?P<secret>{_HAS_DIGIT}[A-Za-z0-9._~+/=-]{{16,}})"),
+    "basic-auth": (("Basic ",), r"(?i:authorization)\W{1,8}Basic (?P<secret>[A-Za-z0-9+/]{8,}=*)"),
+    "url-password": (("://",), r"://[^\s/:@\"'\\]{0,256}:(?!\d{1,5},)(?P<secret>[^\s/@\"'\\\[]{1,256})@"),
+    "url-token": (("://",), rf"://(?P<secret>{_HAS_DIGIT}{_TOKEN}{{20,256}})@"),
     "url-credential": (
         ("key=", "Key=", "token=", "Token=", "sig=", "ignature=", "secret=", "password="),
         r"(?i:[?&](?:(?:api|subscription)[_-]?key|key|(?:access_|x-amz-security-)?token|sig|(?:x-amz-)?signature"
-        r"|(?:client_)?secret|password)=)(?P<secret>[A-Za-z0-9%._~+/=-]{8,})",
+        r"|(?:client_)?secret|password)=)(?P<secret>(?![a-z_-]{1,24}(?![\w%.~+/=-]))[A-Za-z0-9%._~+/=-]{8,})",
     ),
 }
 _COMPILED = [(name, hints, re.compile(pattern)) for name, (hints, pattern) in _RULES.items()]
@@ -51,7 +53,7 @@ def _scanners() -> list[tuple[bytes, re.Pattern[bytes]]]:
     """All hints in a few passes: a search is quick only from one literal character, so hints share theirs."""
     by_anchor: dict[str, set[str]] = {}
     for hint in (hint for hints, _ in _RULES.values() for hint in hints):
-        anchor = next(character for character in "=_-.A/B" if character in hint)
+        anchor = next(character for character in "=_-.A/Bb" if character in hint)
         before, _, after = map(re.escape, hint.partition(anchor))
         by_anchor.setdefault(anchor, set()).add(f"(?<={before}{re.escape(anchor)}){after}")
     return [(a.encode(), re.compile(f"{re.escape(a)}(?:{'|'.join(rest)})".encode())) for a, rest in by_anchor.items()]
@@ -68,6 +70,7 @@ _DELTAS = re.compile(
 
 _CREDENTIAL = "credential"
 _MOST_CREDENTIALS = 64
+_SECRET_VARIABLES = ("_API_KEY", "_AUTH_TOKEN", "_SECRET_ACCESS_KEY")
 
 Match = tuple[int, int, str]
 
@@ -78,17 +81,22 @@ class Redactor:
     def __init__(self, patterns: Mapping[str, re.Pattern[str]] | None = None) -> None:
         self._patterns = dict(patterns or {})
         self._credentials: tuple[str, ...] = ()
+        self._from_environment: tuple[str, ...] = ()
+        self._sent: dict[str, None] = {}  # the most recently used last
 
     def learn(self, credential: str) -> None:
-        """Redact this exact value from now on. Short values and plain words are stand-ins, such as "ollama"."""
-        if credential in self._credentials or len(credential) < (16 if credential.isalpha() else 8):
-            return
-        self._credentials = (credential, *self._credentials[: _MOST_CREDENTIALS - 1])
+        """Redact this exact value from now on."""
+        if not _is_placeholder(credential):
+            known = self._sent.pop(credential, False) is None
+            self._sent[credential] = None
+            if not known:
+                self._sent = dict.fromkeys(list(self._sent)[-_MOST_CREDENTIALS:])
+                self._credentials = (*self._from_environment, *list(self._sent))
 
     def learn_environment(self) -> None:
-        for name, value in list(os.environ.items()):
-            if name.endswith(("_API_KEY", "_AUTH_TOKEN", "_SECRET_ACCESS_KEY")):
-                self.learn(value.strip())
+        values = (value.strip() for name, value in list(os.environ.items()) if name.endswith(_SECRET_VARIABLES))
+        self._from_environment = tuple(value for value in values if not _is_placeholder(value))
+        self._credentials = (*self._from_environment, *list(self._sent))
 
     def text(self, text: str) -> str:
         matches = self._matches(text)
@@ -124,7 +132,7 @@ class Redactor:
             return self.body(data)
         deltas = [(found.span(1), _decode(found[1])) for found in _DELTAS.finditer(data)]
         whole = "".join(text for _, text in deltas)
-        if any(secret not in whole for secret in secrets):
+        if any(secret not in whole and secret.encode() not in data for secret in secrets):
             return None
         found = [(*m.span(), self.text(secret)) for secret in secrets for m in re.finditer(re.escape(secret), whole)]
         pieces, position, offset = [], 0, 0
@@ -166,6 +174,11 @@ class Redactor:
         if not data.strip(b" \r\n\t{}[]:,.0123456789"):
             return data
         return self.text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
+def _is_placeholder(credential: str) -> bool:
+    """Such as "ollama" or "EMPTY", which must not vanish from prompts."""
+    return len(credential) < (16 if credential.isalpha() else 8)
 
 
 def _replace(text: str, matches: list[Match]) -> str:

@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 FILE = "otel-agent.toml"
+RUN_VARIABLE = "_OTEL_AGENT_RUN"  # set by `otel-agent run`, to find its chats whatever their sessions
 RATES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
+YES, NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _MOST_FILE_BYTES = 1 << 20
 
 
@@ -25,19 +27,26 @@ class Settings:
     otlp_endpoint: str | None = None
     service_name: str | None = None
     idle_seconds: float = 600
+    stream_usage: bool = False
     log: dict[str, int] = field(default_factory=dict)
     log_file: Path | None = None
     prices: dict[str, dict[str, float]] = field(default_factory=dict)
+    providers: dict[str, str] = field(default_factory=dict)
     redact: dict[str, re.Pattern[str]] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict, compare=False)
     problems: list[str] = field(default_factory=list, compare=False)
 
+    @property
+    def exports_otlp(self) -> bool:
+        named = "otlp" in (os.environ.get("OTEL_TRACES_EXPORTER", "").strip() or "otlp")
+        return self.otlp_endpoint is not None and (named or self.sources["otlp_endpoint"] == "argument")
+
 
 def boolean(value: object) -> bool:
     text = str(value).strip().lower()
-    if text not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+    if text not in YES + NO:
         raise ValueError(f"expected true or false, not {value!r}")
-    return text in ("1", "true", "yes", "on")
+    return text in YES
 
 
 def _text(value: object) -> str:
@@ -100,6 +109,12 @@ def _price(rates: object) -> dict[str, float]:
     return rates
 
 
+def _provider(value: object) -> str:
+    if isinstance(value, dict):
+        raise ValueError('a host with a dot needs quotes, as in "llm.example.com" = "openai"')
+    return _text(value).lower()
+
+
 def _pattern(value: object) -> re.Pattern[str]:
     if not isinstance(value, str):
         raise ValueError(f"expected a regular expression in quotes, not {value!r}")
@@ -125,11 +140,13 @@ _SCALARS: dict[str, tuple[tuple[str, ...], Callable[[object], Any]]] = {
     "otlp_endpoint": (("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"), _text),
     "service_name": (("OTEL_SERVICE_NAME",), _text),
     "idle_seconds": (("OTEL_AGENT_IDLE_SECONDS",), _seconds),
+    "stream_usage": (("OTEL_AGENT_STREAM_USAGE",), boolean),
     "log": (("OTEL_AGENT_LOG",), _log_levels),
     "log_file": (("OTEL_AGENT_LOG_FILE",), _path),
 }
 # Tables of the file: how to read one entry
-_TABLES: dict[str, Callable[[object], Any]] = {"prices": _price, "redact": _pattern}
+_TABLES: dict[str, Callable[[object], Any]] = {"prices": _price, "providers": _provider, "redact": _pattern}
+NAMES = (*_SCALARS, *_TABLES)
 
 
 def load(arguments: Mapping[str, object] | None = None) -> Settings:
@@ -181,7 +198,7 @@ def _read_file(settings: Settings) -> int:
         if name in _SCALARS:
             _try_set(settings, name, value, FILE, f"{FILE}, {name}")
         elif name not in _TABLES:
-            problems.append(f"{FILE}: {_unknown('setting', name, [*_SCALARS, *_TABLES])}")
+            problems.append(f"{FILE}: {_unknown('setting', name, NAMES)}")
         elif not isinstance(value, dict):
             problems.append(f"{FILE}, {name}: expected a table, [{name}], with a name for each entry")
         else:

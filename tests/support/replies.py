@@ -1,6 +1,9 @@
 """What a scripted model says, written out in each wire protocol."""
 
+import base64
 import json
+import struct
+import zlib
 from dataclasses import dataclass, field
 
 
@@ -147,12 +150,115 @@ def anthropic_messages(reply, request):
     return [event(data, named=True) for data in events]
 
 
-WRITERS = {"/chat/completions": openai_chat, "/responses": openai_responses, "/messages": anthropic_messages}
+def gemini(reply, request):
+    parts = [{"text": reply.reasoning, "thought": True}] if reply.reasoning else []
+    parts += [{"text": piece} for piece in reply.pieces()]
+    parts += [{"functionCall": {"name": n, "args": a, **({"id": id} if id else {})}} for id, n, a in reply.tools]
+    usage = {
+        "promptTokenCount": reply.input,
+        "cachedContentTokenCount": reply.cached,
+        "candidatesTokenCount": reply.output - reply.thoughts,
+        "thoughtsTokenCount": reply.thoughts,
+        **reply.usage,
+    }
+
+    def chunk(parts, usage, **fields):
+        candidate = {"content": {"role": "model", "parts": parts}, **fields}
+        return {"candidates": [candidate], "usageMetadata": usage, "modelVersion": reply.model or request["model"]}
+
+    if not request.get("stream"):
+        return chunk(parts, usage, finishReason="STOP", **reply.extra)
+    so_far = {"promptTokenCount": reply.input, "candidatesTokenCount": 1}
+    chunks = [chunk([part], so_far) for part in parts[:-1]] + [chunk(parts[-1:], usage, finishReason="STOP")]
+    return list(map(event, chunks))
+
+
+def aws_frame(kind, payload, header=":event-type"):
+    fields = {header: kind, ":message-type": header[1:].removesuffix("-type"), ":content-type": "application/json"}
+    headers = b"".join(
+        struct.pack(f">B{len(k)}sBH", len(k), k.encode(), 7, len(v)) + v.encode() for k, v in fields.items()
+    )
+    body = json.dumps(payload).encode()
+    frame = struct.pack(">II", 16 + len(headers) + len(body), len(headers))
+    frame += struct.pack(">I", zlib.crc32(frame)) + headers + body
+    return frame + struct.pack(">I", zlib.crc32(frame))
+
+
+def bedrock_converse(reply, request):
+    blocks = []  # (whole, as it starts, deltas)
+    if reply.reasoning:
+        thought = {"text": reply.reasoning}
+        blocks.append(({"reasoningContent": {"reasoningText": thought}}, None, [{"reasoningContent": thought}]))
+    if reply.text:
+        blocks.append(({"text": reply.text}, None, [{"text": piece} for piece in reply.pieces()]))
+    for id, name, arguments in reply.tools:
+        use, deltas = {"toolUseId": id, "name": name}, [{"toolUse": {"input": piece}} for piece in halves(arguments)]
+        blocks.append(({"toolUse": {**use, "input": arguments}}, {"toolUse": use}, deltas))
+    usage = {
+        "inputTokens": reply.input - reply.cached - reply.written,
+        "outputTokens": reply.output,
+        "cacheReadInputTokens": reply.cached,
+        "cacheWriteInputTokens": reply.written,
+        **reply.usage,
+    }
+    stop = {"stopReason": "tool_use" if reply.tools else "end_turn"}
+    if not request.get("stream"):
+        message = {"role": "assistant", "content": [block for block, _, _ in blocks]}
+        return {"output": {"message": message}, "usage": usage, **stop, **reply.extra}
+    events = [("messageStart", {"role": "assistant"})]
+    for index, (_, start, deltas) in enumerate(blocks):
+        events += [("contentBlockStart", {"contentBlockIndex": index, "start": start})] if start else []
+        events += [("contentBlockDelta", {"contentBlockIndex": index, "delta": delta}) for delta in deltas]
+    return [aws_frame(*pair) for pair in [*events, ("messageStop", stop), ("metadata", {"usage": usage})]]
+
+
+def anthropic_on_bedrock(reply, request):
+    body = anthropic_messages(reply, request)
+    if isinstance(body, dict):
+        return body
+    return [aws_frame("chunk", {"bytes": base64.b64encode(e.partition(b"data: ")[2].strip()).decode()}) for e in body]
+
+
+def ollama_chat(reply, request):
+    calls = [{"function": {"name": name, "arguments": arguments}} for _, name, arguments in reply.tools]
+    last = {"done": True, "done_reason": "stop", "prompt_eval_count": reply.input, "eval_count": reply.output}
+
+    def line(message, fields):
+        return {"model": reply.model or request["model"], "message": {"role": "assistant", **message}, **fields}
+
+    if not request.get("stream"):
+        return line({"content": reply.text, "thinking": reply.reasoning, "tool_calls": calls}, last)
+    pieces = [{"thinking": reply.reasoning}, *({"content": piece} for piece in reply.pieces()), {"tool_calls": calls}]
+    lines = [*(line(piece, {"done": False}) for piece in pieces), line({"content": ""}, last)]
+    return [json.dumps(fields).encode() + b"\n" for fields in lines]
+
+
+def openai_embeddings(reply, request):
+    usage = {"prompt_tokens": reply.input, "total_tokens": reply.input}
+    data = [{"object": "embedding", "index": 0, "embedding": [0.5, 0.25]}]
+    return {"object": "list", "model": request["model"], "data": data, "usage": usage}
+
+
+WRITERS = {
+    ("/chat/completions",): openai_chat,
+    ("/responses",): openai_responses,
+    ("/messages", ":rawPredict", ":streamRawPredict"): anthropic_messages,
+    ("/invoke", "/invoke-with-response-stream"): anthropic_on_bedrock,
+    (":generateContent", ":streamGenerateContent"): gemini,
+    ("/converse", "/converse-stream"): bedrock_converse,
+    ("/api/chat",): ollama_chat,
+    ("/embeddings",): openai_embeddings,
+}
 
 
 def write(reply, path, request):
     """Return (content type, chunks)."""
-    body = next(writer for ending, writer in WRITERS.items() if path.endswith(ending))(reply, request)
+    in_path = {
+        "model": path.rpartition("/")[2].partition(":")[0],
+        "stream": ":stream" in path or path.endswith("-stream"),
+    }
+    body = next(writer for endings, writer in WRITERS.items() if path.endswith(endings))(reply, in_path | request)
     if isinstance(body, dict):
         return "application/json", [json.dumps(body).encode()]
-    return "text/event-stream", body
+    forms = {b"\0": "application/vnd.amazon.eventstream", b"{": "application/x-ndjson"}
+    return forms.get(body[0][:1], "text/event-stream"), body

@@ -9,7 +9,10 @@ from urllib.parse import parse_qsl
 
 from otel_agent.redaction import Redactor
 
-_SECRET_NAME = re.compile(r"(?<!idempotency-)key|token(?!s)|secret|password|authorization|cookie|^sig|signature", re.I)
+_SECRET_NAME = re.compile(
+    r"(?<![a-z])(?<!idempotency-)((api|access)?(key|token)|secret|password|auth|authorization|cookie|sig|signature)$",
+    re.I,
+)
 
 
 @functools.lru_cache(maxsize=512)

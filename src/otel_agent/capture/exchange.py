@@ -5,14 +5,17 @@ import logging
 import sys
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from typing import Any
+from urllib.parse import unquote, urlencode, urlsplit
 
-from otel_agent.capture import credentials, other_tracers
+from otel_agent import protocols
+from otel_agent.capture import credentials, other_tracers, stream_usage
 from otel_agent.content import CallContent
-from otel_agent.diagnostics import guard
+from otel_agent.diagnostics import guard, warn_once
 from otel_agent.protocols.reader import BodyReader
-from otel_agent.protocols.types import Protocol, Request, Response
+from otel_agent.protocols.types import Protocol, Response
 from otel_agent.tracing import recorder, scope
 from otel_agent.tracing.calls import Call, Ending, Outcome
 from otel_agent.tracing.chats import STOPS
@@ -21,36 +24,82 @@ from otel_agent.tracing.recorder import Recorder
 log = logging.getLogger("otel_agent.capture")
 
 # By name, since every client has classes of its own
-_NEVER_SENT = frozenset({"ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol"})
+_NEVER_SENT = frozenset(
+    {"ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol"}
+    | {"EndpointConnectionError", "ConnectTimeoutError", "ProxyConnectionError"}
+    | {"ClientConnectorError", "ClientConnectorDNSError", "ConnectionTimeoutError"}
+)
+_NO_USAGE = (
+    'a stream came without usage, so its tokens and cost are unknown; pass stream_options={"include_usage": True}, '
+    "or set OTEL_AGENT_STREAM_USAGE=1 to have that done for you"
+)
 
 _sending: ContextVar["list[scope.Scope] | None"] = ContextVar("otel_agent.sending", default=None)
 
 
-def begin(
-    protocol: Protocol, host: str, path: str, query: bytes, headers: Iterable[tuple[bytes, bytes]], body: bytes
+def begin_at(
+    url: str, headers: Mapping[str, Any], body: Callable[[], object], params: object = None
 ) -> "Exchange | None":
-    """None if this request is not to be recorded."""
-    active = recorder.active
+    """For clients that keep their URL and headers as text. `params` is more of the query."""
+    if not (protocol := protocols.for_path(url.partition("?")[0].partition("#")[0])):
+        return None
+    parts, content = urlsplit(url), body()
+    query = "&".join((parts.query, urlencode(params) if isinstance(params, dict) else ""))
+    pairs = [(_bytes(name), _bytes(value)) for name, value in headers.items()]
+    return begin(protocol, parts.hostname or "", parts.port, unquote(parts.path), _bytes(query), pairs, _bytes(content))
+
+
+def _bytes(value: object) -> bytes:
+    """Nothing for a file or an iterator, which can be read just once, and not by us."""
+    return (
+        value.encode(errors="replace")
+        if isinstance(value, str)
+        else bytes(value)
+        if isinstance(value, bytes | bytearray)
+        else b""
+    )
+
+
+def begin(
+    protocol: Protocol,
+    host: str,
+    port: int | None,
+    path: str,
+    query: bytes,
+    headers: Sequence[tuple[bytes, bytes]],
+    body: bytes,
+    *,
+    can_edit: bool = False,
+) -> "Exchange | None":
+    """None if this request is not to be recorded. With `can_edit`, the caller sends `edited_body` if there is one."""
     outer = _sending.get()
-    if active is None or (outer and outer[0] is scope.current()):
+    if recorder.active is None or (outer and outer[0] is scope.current()):
         return None  # a transport that passes the same request on through another client
     request = protocol.read_request(path, body)
     if request is None:
         log.debug("skipped a POST to %s: its body is not a %s request", host, protocol.name)
         return None
-    if not active.ready:
-        active.warm_up()
-    headers = list(headers)
+    if (active := recorder.ready()) is None:
+        return None
     credentials.learn(active.redactor, headers, query)
+    provider = active.providers.identify(host, port, path, request.model)
+    edited = None
+    # A signature covers the body.
+    if can_edit and active.settings.stream_usage and stream_usage.lacks_usage(request, provider):
+        signed = any(value.startswith(b"AWS4-") for _, value in headers)
+        edited = None if signed else stream_usage.asking_for_usage(body)
+        request = (edited and protocol.read_request(path, edited)) or request
     retries = next((value for name, value in headers if name.lower() == b"x-stainless-retry-count"), b"")
-    return Exchange(active, request, host, path, int(retries) + 1 if retries.isdigit() else 1)
+    parent, has_metrics = other_tracers.take_over(active)
+    attempt = int(retries) + 1 if retries.isdigit() else 1
+    call = Call(active, request, provider, host=host, attempt=attempt, parent=parent, has_metrics=has_metrics)
+    return Exchange(active, call, edited)
 
 
 class Exchange:
-    def __init__(self, active: Recorder, request: Request, host: str, path: str, attempt: int) -> None:
-        provider = active.identify_provider(host, path, request.model)
-        self._call = Call(active, request, provider, host=host, attempt=attempt, parent=other_tracers.take_over())
-        self._recorder = active
+    def __init__(self, active: Recorder, call: Call, edited_body: bytes | None) -> None:
+        self.edited_body = edited_body
+        self._call, self._recorder = call, active
         self._ending = Ending()
         self._reader: BodyReader | None = None
         self._last_chunk_ns: int | None = None
@@ -68,12 +117,30 @@ class Exchange:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._mark.clear()  # for tasks that were started meanwhile, and keep a copy of the context
         _sending.set(self._outer_mark)
-        if error:
+        if error is not None:
             self.fail(error)
 
     def respond(self, status: int, content_encoding: str = "") -> None:
         self._ending.http_status = status
         self._reader = BodyReader(self._call.request.protocol, status, content_encoding)
+
+    def whole(self, status: int, body: bytes) -> None:
+        """For a response that has been read and decompressed already."""
+        self.respond(status)
+        self.chunk(body)
+        self.end()
+
+    def tee(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        try:
+            for chunk in chunks:
+                self.chunk(chunk)
+                yield chunk
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self.fail(error)
+            raise
+        self.end()
 
     def watch(self, holder: object) -> None:
         """A body that nobody reads is never closed, so it ends when `holder` is collected."""
@@ -92,7 +159,7 @@ class Exchange:
             self._reader = None
             with guard:
                 raise
-        if ending.first_token_ns is None and reader.streamed:
+        if ending.first_token_ns is None and reader.streamed and self._call.request.stream:
             ending.first_chunk_ns = ending.first_chunk_ns or now
             if reader.fold.has_token:
                 ending.first_token_ns = now
@@ -136,5 +203,14 @@ class Exchange:
                 ending.end_ns = self._last_chunk_ns
             ending.outcome, ending.exception = outcome, error
             ending.rejected = (ending.http_status or 0) >= 300 or type(error).__name__ in _NEVER_SENT
-            self._call.finish(content, ending)
+            call = self._call
+            call.finish(content, ending)
+            if (
+                outcome == "completed"
+                and content.streamed
+                and not content.response.usage
+                and stream_usage.lacks_usage(call.request, call.provider)
+                and b'"include_usage"' not in call.request.body
+            ):
+                warn_once(_NO_USAGE)
         ending.exception = None

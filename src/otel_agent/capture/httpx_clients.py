@@ -8,6 +8,7 @@ from typing import Any
 from otel_agent import protocols
 from otel_agent.capture import exchange
 from otel_agent.capture.exchange import Exchange
+from otel_agent.capture.stream_usage import UsageFilter
 from otel_agent.diagnostics import guard
 from otel_agent.patching import Function, patch
 
@@ -24,8 +25,8 @@ def _wrap_sync(original: Function) -> Function:
         if request.method != "POST" or (started := _begin(request)) is None:
             return original(client, request)
         with started:
-            response = original(client, request)
-        return _follow(started, response, _Tee, "SyncByteStream")
+            response = original(client, _outgoing(started, request))
+        return _follow(started, request, response, _Tee, "SyncByteStream")
 
     return send
 
@@ -35,8 +36,8 @@ def _wrap_async(original: Function) -> Function:
         if request.method != "POST" or (started := _begin(request)) is None:
             return await original(client, request)
         with started:
-            response = await original(client, request)
-        return _follow(started, response, _AsyncTee, "AsyncByteStream")
+            response = await original(client, _outgoing(started, request))
+        return _follow(started, request, response, _AsyncTee, "AsyncByteStream")
 
     return send
 
@@ -49,20 +50,40 @@ def _begin(request: Any) -> Exchange | None:
             # A redirect has its bytes only in its stream. Any other stream can be read just once, and not by us.
             whole = type(request.stream).__name__ == "ByteStream"
             body = b"".join(request.stream) if whole else b""
-            return exchange.begin(protocol, url.host, path, url.query, request.headers.raw, body)
+            return exchange.begin(
+                protocol, url.host, url.port, path, url.query, request.headers.raw, body, can_edit=True
+            )
     return None
 
 
-def _follow(started: Exchange, response: Any, tee: type, interface: str) -> Any:
+def _outgoing(started: Exchange, request: Any) -> Any:
+    if started.edited_body is None:
+        return request
+    headers = [pair for pair in request.headers.raw if pair[0].lower() != b"content-length"]
+    return type(request)(
+        "POST", request.url, headers=headers, content=started.edited_body, extensions=request.extensions
+    )
+
+
+def _follow(started: Exchange, request: Any, response: Any, tee: type, interface: str) -> Any:
     with guard:
-        if hasattr(response, "_content"):  # a mock or a cache gave it whole, and decompressed
-            started.respond(response.status_code)
-            started.chunk(response.content)
-            started.end()
+        headers, hide = response.headers, None
+        whole = hasattr(response, "_content")  # a mock or a cache gave it at once, and decompressed
+        encoding = "" if whole else headers.get("content-encoding", "")
+        if started.edited_body is not None:
+            response.request = request
+            if response.status_code == 200:
+                hide = UsageFilter(encoding)
+                for name in ("content-encoding", "content-length"):
+                    headers.pop(name, None)
+        if whole:
+            started.whole(response.status_code, response.content)
+            if hide:
+                response._content = hide.feed(response.content) + hide.finish()
         else:
-            started.respond(response.status_code, response.headers.get("content-encoding", ""))
+            started.respond(response.status_code, encoding)
             stream: type = type(response.stream)
-            response.stream = _tee_class(tee, stream, interface)(response.stream, started)
+            response.stream = _tee_class(tee, stream, interface)(response.stream, started, hide)
             started.watch(response.stream)
     return response
 
@@ -76,8 +97,8 @@ def _tee_class(tee: type, stream: type, interface: str) -> type:
 
 
 class _Stream:
-    def __init__(self, stream: Any, started: Exchange) -> None:
-        self._stream, self._exchange = stream, started
+    def __init__(self, stream: Any, started: Exchange, hide: UsageFilter | None) -> None:
+        self._stream, self._exchange, self._hide = stream, started, hide
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_stream"), name)
@@ -85,17 +106,10 @@ class _Stream:
 
 class _Tee(_Stream):
     def __iter__(self) -> Iterator[bytes]:
-        seen = self._exchange.chunk
-        try:
-            for chunk in self._stream:
-                seen(chunk)
-                yield chunk
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            self._exchange.fail(error)
-            raise
-        self._exchange.end()
+        for chunk in self._exchange.tee(self._stream):
+            yield self._hide.feed(chunk) if self._hide else chunk
+        if self._hide:
+            yield self._hide.finish()
 
     def close(self) -> None:
         self._exchange.close()
@@ -104,7 +118,7 @@ class _Tee(_Stream):
 
 class _AsyncTee(_Stream):
     def __aiter__(self) -> "_Chunks":
-        return _Chunks(self._stream.__aiter__(), self._exchange)
+        return _Chunks(self._stream.__aiter__(), self._exchange, self._hide)
 
     async def aclose(self) -> None:
         self._exchange.close()
@@ -114,20 +128,22 @@ class _AsyncTee(_Stream):
 class _Chunks(AsyncGenerator[bytes, None]):
     """Not a real async generator, which would be one more thing for the event loop to finalize."""
 
-    def __init__(self, chunks: Any, started: Exchange) -> None:
-        self._chunks, self._exchange = chunks, started
+    def __init__(self, chunks: Any, started: Exchange, hide: UsageFilter | None) -> None:
+        self._chunks, self._exchange, self._hide = chunks, started, hide
 
     async def __anext__(self) -> bytes:
         try:
             chunk: bytes = await self._chunks.__anext__()
         except StopAsyncIteration:
             self._exchange.end()
+            if self._hide and (rest := self._hide.finish()):
+                return rest
             raise
         except BaseException as error:
             self._exchange.fail(error)
             raise
         self._exchange.chunk(chunk)
-        return chunk
+        return self._hide.feed(chunk) if self._hide else chunk
 
     def asend(self, value: None) -> Any:
         return self.__anext__()

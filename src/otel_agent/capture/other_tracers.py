@@ -1,7 +1,7 @@
-"""Living beside libraries that make spans for the same calls, as Anthropic's SDK does."""
+"""Living beside libraries that make spans for the same calls: Anthropic's SDK, and other instrumentations."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry import trace
 from opentelemetry.sdk.trace import Span
@@ -9,20 +9,35 @@ from opentelemetry.sdk.trace import Span
 from otel_agent import attributes as attr
 from otel_agent.diagnostics import guard
 from otel_agent.patching import Function, patch
-from otel_agent.tracing import scope
+from otel_agent.tracing import recorder, scope
+from otel_agent.tracing.recorder import Recorder
+
+_OPENINFERENCE_KIND = "openinference.span.kind"
+_KEPT = "_otel_agent_around"
+
+
+class Around(NamedTuple):
+    """What other libraries have put around a call."""
+
+    parent: trace.SpanContext | None = None  # the span above theirs
+    has_metrics: bool = False
 
 
 def install() -> None:
-    patch("anthropic._base_client", "start_api_call_span", _only_for_the_application, optional=True)
+    patch("anthropic._base_client", "start_api_call_span", _anthropic_span, optional=True)
 
 
-def _only_for_the_application(original: Function) -> Function:
-    """Under any current span the SDK adds a `traceparent` header. Ours must not be the cause of that."""
-
+def _anthropic_span(original: Function) -> Function:
     def start(*args: Any, **kwargs: Any) -> Any:
         span = original(*args, **kwargs)
         with guard:
-            chat = scope.current().chat
+            active, chat = recorder.active, scope.current().chat
+            if active and isinstance(span, Span) and _is_for_a_call(span):
+                # It is about to hide any instrumentation's span that is around it.
+                outer = take_over(recorder.ready() or active)
+                if outer.parent:
+                    vars(span)[_KEPT] = outer
+            # Under any current span the SDK adds a `traceparent` header. Ours must not be the cause of that.
             no_provider = isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
             if span and not span.is_recording() and no_provider and chat and chat.owns_trace:
                 return None
@@ -31,27 +46,40 @@ def _only_for_the_application(original: Function) -> Function:
     return start
 
 
-def take_over() -> trace.SpanContext | None:
-    """If the current span is another library's for the call that is starting, return its parent.
+def take_over(active: Recorder) -> Around:
+    """If the current span is another library's for the call that is starting, make sure that it is not counted.
 
-    That span stays, but its tokens are renamed to `gen_ai.aggregated_usage.*`. So whatever adds up tokens, or
-    prices them, finds them once: on our span, beside the cost.
+    That span stays. Where it goes the same way as ours, its tokens are renamed to `gen_ai.aggregated_usage.*`,
+    so that whatever adds up tokens, or prices them, finds them once: on our span, beside the cost.
     """
-    span = trace.get_current_span()
-    if not isinstance(span, Span) or not span.is_recording():
-        return None
-    attributes = span.attributes or {}
-    if attributes.get(attr.OPERATION) not in attr.CALL_OPERATIONS:
-        return None
-    if attr.REPEATS_CALL not in attributes:
+    current = trace.get_current_span()
+    span = getattr(current, "__wrapped__", current)  # OpenInference hands out a proxy
+    if not isinstance(span, Span) or not span.is_recording() or not _is_for_a_call(current):
+        return Around()
+    if attr.REPEATS_CALL not in (span.attributes or {}):
         span.set_attribute(attr.REPEATS_CALL, True)
-        set_attributes = span.set_attributes
+        if getattr(active.tracer(), "span_processor", None) is getattr(span, "_span_processor", span):
+            _rename_usage(span)
+    library = span.instrumentation_scope.name if span.instrumentation_scope else ""
+    has_metrics = current is span and not library.startswith(attr.ANTHROPIC_SCOPE)
+    around: Around = vars(span).get(_KEPT) or Around(span.parent or trace.INVALID_SPAN_CONTEXT, has_metrics)
+    return around
 
-        def set_renamed(attributes: Mapping[str, Any]) -> None:
-            set_attributes({_renamed(key): value for key, value in attributes.items()})
 
-        vars(span).update(set_attributes=set_renamed, set_attribute=lambda key, value: set_renamed({key: value}))
-    return span.parent or trace.INVALID_SPAN_CONTEXT
+def _is_for_a_call(span: Any) -> bool:
+    attributes = span.attributes or {}
+    # OpenInference holds this one back until the span ends.
+    kind = getattr(span, "_self_important_attributes", attributes).get(_OPENINFERENCE_KIND)
+    return attributes.get(attr.OPERATION) in attr.CALL_OPERATIONS or kind in ("LLM", "EMBEDDING")
+
+
+def _rename_usage(span: Span) -> None:
+    set_attributes = span.set_attributes
+
+    def set_renamed(attributes: Mapping[str, Any]) -> None:
+        set_attributes({_renamed(key): value for key, value in attributes.items()})
+
+    vars(span).update(set_attributes=set_renamed, set_attribute=lambda key, value: set_renamed({key: value}))
 
 
 def _renamed(key: str) -> str:

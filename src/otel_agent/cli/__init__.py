@@ -2,7 +2,7 @@
 
 import click
 
-from otel_agent.cli import recording
+from otel_agent.cli import doctor, recording
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -13,3 +13,4 @@ def main() -> None:
 
 main.add_command(recording.demo)
 main.add_command(recording.run)
+main.add_command(doctor.doctor)

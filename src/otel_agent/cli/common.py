@@ -5,6 +5,7 @@ import click
 from otel_agent import settings
 
 db_option = click.option("--db", metavar="PATH", help="The store.  [default: OTEL_AGENT_DB, else logs/evals.sqlite]")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 class BadInput(click.ClickException):

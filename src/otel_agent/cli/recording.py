@@ -22,6 +22,7 @@ def demo(db: str | None) -> None:
     if settings.sdk_disabled():
         raise BadInput("OTEL_SDK_DISABLED is true, so nothing can be recorded; unset it")
     click.echo(f"The model is scripted: no key, no network, no charge. Its costs are what\n{agent.MODEL} would bill.\n")
+    os.environ[settings.RUN_VARIABLE] = session
     bootstrap.init(db=db, session=session, service_name=chosen.service_name or "otel-agent-demo")
     agent.run()
     stored = bootstrap.flush()
@@ -43,16 +44,17 @@ def run(db: str | None, session: str | None, command: tuple[str, ...]) -> None:
     For example: otel-agent run -- python app.py
     """
     chosen = load_settings(db=db, session=session)
-    session = chosen.session or new_session_id()
+    run_id = new_session_id()
+    session = chosen.session or run_id
     variables = {"OTEL_AGENT_ENABLED": "1", "OTEL_AGENT_DB": chosen.db or "none", "OTEL_AGENT_SESSION": session}
     try:
-        child = subprocess.Popen(command, env=os.environ | variables, close_fds=False)
+        child = subprocess.Popen(command, env=os.environ | variables | {settings.RUN_VARIABLE: run_id}, close_fds=False)
     except OSError as error:
         hint = "; for a script, use: otel-agent run -- python " + command[0] if command[0].endswith(".py") else ""
         raise BadInput(f"cannot run {command[0]}: {error.strerror}{hint}") from None
     status = _wait(child)
     if chosen.db:
-        _summarize(chosen.db, session, err=True)
+        _summarize(chosen.db, run_id, err=True)
     raise SystemExit(status if status >= 0 else 128 - status)
 
 
@@ -74,19 +76,19 @@ def _wait(child: "subprocess.Popen[bytes]") -> int:
 _MOST_LINES = 20
 
 
-def _summarize(db: str, session: str, *, err: bool) -> None:
+def _summarize(db: str, run_id: str, *, err: bool) -> None:
     from otel_agent.store.migrations import StoreError
-    from otel_agent.store.queries import session_chats
+    from otel_agent.store.queries import recorded_chats
 
     try:
-        chats = session_chats(db, session)
+        chats = recorded_chats(db, run_id)
     except StoreError as error:
         click.echo(f"otel-agent: cannot read {db}: {error}", err=True)
         return
     if not chats:
         click.echo(
-            f"otel-agent: nothing was recorded in session {printable(session, 60)}. Either the program names its own\n"
-            "session or store, or it called no model, or its Python has no otel-agent installed.",
+            "otel-agent: nothing was recorded. Either the program called no model that we capture, or it\n"
+            "names a store of its own, or its Python has no otel-agent installed.",
             err=True,
         )
         return
@@ -97,8 +99,9 @@ def _summarize(db: str, session: str, *, err: bool) -> None:
     lines.append(_line("total", chats))
     if unpriced := sum(chat.unpriced_calls for chat in chats):
         lines.append(f"Calls of unknown cost, left out of the total: {unpriced}")
+    sessions = printable(", ".join(dict.fromkeys(chat.session_id for chat in chats)), 60)
     shown = os.path.relpath(db) if db.startswith(os.getcwd() + os.sep) else db
-    click.echo("\n".join([*lines, "", f"Session {printable(session, 60)} is in {shown}."]), err=err)
+    click.echo("\n".join([*lines, "", f"Recorded in {shown} as {sessions}."]), err=err)
 
 
 def _line(title: str, chats: list[Any]) -> str:

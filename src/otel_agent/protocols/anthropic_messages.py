@@ -6,12 +6,14 @@ import msgspec
 from msgspec import Raw
 
 from otel_agent.protocols import loose
+from otel_agent.protocols.bedrock_converse import bedrock_model
 from otel_agent.protocols.loose import Object, count, name, obj, objects, text
 from otel_agent.protocols.types import (
     Charge,
     Fold,
     Message,
     Protocol,
+    ProviderTool,
     Request,
     Response,
     ToolRequest,
@@ -29,6 +31,7 @@ _DELTAS = {
 
 class _Body(msgspec.Struct):
     model: Any = None
+    anthropic_version: Any = None  # on Bedrock and Vertex, where the model is in the path
     stream: Any = None
     messages: list[Raw] | None = None
     system: Raw = Raw()
@@ -51,6 +54,22 @@ def _read_blocks(message: Message, blocks: list[Object], separator: str = "") ->
             content, failed = loose.text_if_plain(block.get("content")), block.get("is_error") is True
             message.tool_results.append(ToolResult(name(block.get("tool_use_id")), None, content, failed))
     return message
+
+
+def _provider_tools(blocks: list[Object]) -> list[ProviderTool]:
+    results = {name(block.get("tool_use_id")): block for block in blocks if "tool_use_id" in block}
+    tools = []
+    for block in blocks:
+        if block.get("type") in ("server_tool_use", "mcp_tool_use"):
+            call_id, server = name(block.get("id")), name(block.get("server_name"))
+            result = results.get(call_id, {})
+            content = loose.text_if_plain(result.get("content"))
+            if pages := objects(content):  # a page's text is encrypted, long, and of no use to a reader
+                content = [{key: value for key, value in page.items() if key != "encrypted_content"} for page in pages]
+            failed = result.get("is_error") is True or text(obj(content).get("type")).endswith("_error")
+            arguments = loose.structure(block.get("input"))
+            tools.append(ProviderTool(call_id, text(block.get("name")), arguments, content, failed, server))
+    return tools
 
 
 def _charge(usage: Object) -> Charge | None:
@@ -76,7 +95,7 @@ class _Fold(Fold):
         response = self.response
         response.id, response.model = name(document.get("id")), name(document.get("model"))
         response.finish_reason = name(document.get("stop_reason"))
-        response.error = loose.error(document.get("error"))
+        response.error = loose.error(document.get("error")) or name(document.get("message"))  # the latter on Bedrock
         self._blocks = dict(enumerate(objects(document.get("content"))))
         self._usage = dict(obj(document.get("usage")))
 
@@ -107,9 +126,10 @@ class _Fold(Fold):
         for (index, field), pieces in self._pieces.items():
             block = self._blocks.setdefault(index, {})
             block[field] = text(block.get(field)) + "".join(pieces) or block.get(field)
-        response, message = self.response, _read_blocks(Message("assistant"), list(self._blocks.values()))
-        response.text, response.reasoning = message.text, message.reasoning
-        response.tool_requests = message.tool_requests
+        blocks = list(self._blocks.values())
+        response = self.response.saying(_read_blocks(Message("assistant"), blocks))
+        response.provider_tools = _provider_tools(blocks)
+        response.continues = response.finish_reason in ("pause_turn", "compaction")
         if total := _charge(self._usage):
             response.usage = total.usage
             # The totals leave out advisors and compactions. Each iteration has its own model and context size.
@@ -128,17 +148,23 @@ class AnthropicMessages(Protocol):
 
     def read_request(self, path: str, body: bytes) -> Request | None:
         fields = loose.decode_as(_BODY, body) or _Body()
-        model = name(fields.model)
-        if not model or fields.messages is None:  # mail and chat services have /messages too
+        model, stream = name(fields.model), fields.stream is True
+        # Mail and chat services have /messages too, and other models are reached by the clouds' paths.
+        if fields.messages is None or not (
+            fields.anthropic_version or (model and (not path or path.endswith("/messages")))
+        ):
             return None
-        return Request(self, body, model, fields.stream is True, fields.messages, fields.system, fields.tools)
+        if path.endswith("Predict"):
+            model = path.rpartition("/models/")[2].rpartition(":")[0]
+            if model == "count-tokens":
+                return None
+        elif "/model/" in path:
+            model, stream = bedrock_model(path), path.endswith("-stream")
+        return Request(self, body, model, stream, fields.messages, fields.system, fields.tools)
 
     def read_message(self, message: Any) -> Message:
         role, content = obj(message).get("role"), obj(message).get("content")
         blocks = [{"text": content}] if type(content) is str else objects(content)
         if role == "assistant":
             return _read_blocks(Message("assistant"), blocks)
-        read = _read_blocks(Message("system" if role == "system" else "user"), blocks, "\n")
-        if read.tool_results:
-            read.role = "tool"
-        return read
+        return _read_blocks(Message("system" if role == "system" else "user"), blocks, "\n").with_tool_role()

@@ -27,8 +27,7 @@ def write_message(message: Message) -> Object:
     parts += [{"type": "tool_call_response", "id": r.id, "response": r.content} for r in message.tool_results]
     parts += text_parts(message.text)
     for request in message.tool_requests:
-        arguments = loose.decode(request.arguments)
-        arguments = request.arguments if arguments is None else arguments
+        arguments = loose.structure(request.arguments)
         parts.append({"type": "tool_call", "id": request.id, "name": request.name, "arguments": arguments})
     return {"role": message.role, "parts": parts}
 
@@ -52,13 +51,7 @@ def _content(parts: Any, kind: str, separator: str) -> str:
 class _Fold(Fold):
     def document(self, document: Object) -> None:
         for output in objects(document.get("messages"))[:1]:
-            message = GENAI.read_message(output)
-            self.response = Response(
-                text=message.text,
-                reasoning=message.reasoning,
-                tool_requests=message.tool_requests,
-                finish_reason=name(output.get("finish_reason")),
-            )
+            self.response.saying(GENAI.read_message(output)).finish_reason = name(output.get("finish_reason"))
 
     def result(self) -> Response:
         return self.response

@@ -69,6 +69,12 @@ def arguments(value: Any) -> str:
     return value if type(value) is str else "" if value is None else encode(value)
 
 
+def structure(value: Any) -> Any:
+    """The reverse of `arguments`. Text that is not JSON stays text."""
+    decoded = decode(value or "{}") if value is None or type(value) is str else None
+    return value if decoded is None else decoded
+
+
 def joined_text(content: Any, separator: str = "") -> str:
     """The text of a string, or of a list of parts."""
     if type(content) is str:

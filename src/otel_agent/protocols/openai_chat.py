@@ -9,7 +9,7 @@ from otel_agent.protocols import loose
 from otel_agent.protocols.framing import DONE
 from otel_agent.protocols.loose import Object, name, obj, objects, text
 from otel_agent.protocols.openai_usage import read_usage
-from otel_agent.protocols.types import Fold, Message, Protocol, Request, Response, ToolRequest, ToolResult
+from otel_agent.protocols.types import Fold, Message, Protocol, ProviderTool, Request, Response, ToolRequest, ToolResult
 
 
 class _Body(msgspec.Struct):
@@ -47,6 +47,10 @@ _BODY = msgspec.json.Decoder(_Body)
 _WORDS = msgspec.json.Decoder(_WordsChunk)
 
 
+def azure_deployment(path: str) -> str | None:
+    return name(path.partition("/deployments/")[2].partition("/")[0])
+
+
 class _Fold(Fold):
     def __init__(self) -> None:
         super().__init__()
@@ -56,6 +60,7 @@ class _Fold(Fold):
         self._by_index: dict[int | None, tuple[ToolRequest, list[str]]] = {}
         self._usage: Object = {}
         self._tier: str | None = None
+        self._executed: dict[str, ProviderTool] = {}
 
     def document(self, document: Object) -> None:
         self._envelope(document)
@@ -90,6 +95,7 @@ class _Fold(Fold):
         response = self.response
         response.text, response.reasoning = "".join(self._text), "".join(self._reasoning)
         response.tool_requests = [ToolRequest(r.id, r.name, "".join(pieces)) for r, pieces in self._requests if r.name]
+        response.provider_tools = list(self._executed.values())
         response.price_context = (("service_tier", self._tier),) if self._tier else ()
         if self._usage:
             read_usage(response, self._usage)
@@ -111,8 +117,12 @@ class _Fold(Fold):
         if reasoning := text(message.get("reasoning_content") or message.get("reasoning")):
             self._reasoning.append(reasoning)
             self.has_token = True
+        self.response.refusal += text(message.get("refusal"))
         for call in objects(message.get("tool_calls")):
             self._tool_call(call, whole)
+        for tool in objects(message.get("executed_tools")):  # Groq
+            arguments, call_id = loose.structure(tool.get("arguments")), str(tool.get("index"))
+            self._executed[call_id] = ProviderTool(None, text(tool.get("type")), arguments, tool.get("output"))
         if function := obj(message.get("function_call")):
             self._tool_call({"function": function}, whole)
 
@@ -154,7 +164,7 @@ class OpenAIChat(Protocol):
 
     def read_request(self, path: str, body: bytes) -> Request | None:
         fields = loose.decode_as(_BODY, body) or _Body()
-        model = name(fields.model) or name(path.partition("/deployments/")[2].partition("/")[0])  # Azure
+        model = name(fields.model) or azure_deployment(path)
         return Request(self, body, model, fields.stream is True, fields.messages or [], tools=fields.tools)
 
     def read_message(self, message: Any) -> Message:

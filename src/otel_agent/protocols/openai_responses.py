@@ -8,9 +8,22 @@ from msgspec import Raw
 from otel_agent.protocols import loose
 from otel_agent.protocols.loose import Object, name, obj, objects, text
 from otel_agent.protocols.openai_usage import read_usage
-from otel_agent.protocols.types import Fold, Message, Protocol, Request, Response, ToolRequest, ToolResult, split
+from otel_agent.protocols.types import (
+    Charge,
+    Fold,
+    Message,
+    Protocol,
+    ProviderTool,
+    Request,
+    Response,
+    ToolRequest,
+    ToolResult,
+    Usage,
+    split,
+)
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+_RUN_BY_THE_PROGRAM = ("computer_call", "local_shell_call", "shell_call", "apply_patch_call")
 # Event type: the part that it adds to
 _DELTAS = {
     "response.output_text.delta": "text",
@@ -35,7 +48,7 @@ _BODY = msgspec.json.Decoder(_Body)
 
 
 def _read_output(items: list[Object]) -> Message:
-    message = Message("assistant")
+    message, answered = Message("assistant"), _outputs(items)
     for item in items:
         kind = item.get("type", "message")
         if kind == "message":
@@ -45,7 +58,38 @@ def _read_output(items: list[Object]) -> Message:
         elif kind in ("function_call", "custom_tool_call"):
             arguments = loose.arguments(item.get("arguments", item.get("input")))
             message.tool_requests.append(ToolRequest(name(item.get("call_id")), text(item.get("name")), arguments))
+        elif _run_by_the_program(item) and name(item.get("call_id")) not in answered:
+            tool, arguments = text(kind).removesuffix("_call"), loose.arguments(_arguments(item))
+            message.tool_requests.append(ToolRequest(name(item.get("call_id")), tool, arguments, built_in=True))
     return message
+
+
+def _run_by_the_program(item: Object) -> bool:
+    return item.get("type") in _RUN_BY_THE_PROGRAM or (item.get("execution") == "client" and "arguments" in item)
+
+
+def _arguments(item: Object) -> Any:
+    given = next((item[key] for key in ("action", "actions", "operation", "arguments") if item.get(key)), None)
+    return loose.structure(given) or {key: item[key] for key in ("queries", "code", "revised_prompt") if key in item}
+
+
+def _outputs(items: list[Object]) -> dict[str | None, Object]:
+    """By call id. The provider runs a shell too, if it is hosted, and then the output is in the same response."""
+    found = {name(item.get("call_id")): item for item in items if text(item.get("type")).endswith("_output")}
+    return {call_id: item for call_id, item in found.items() if call_id}
+
+
+def _provider_tools(items: list[Object]) -> list[ProviderTool]:
+    tools, outputs = [], _outputs(items)
+    for item in items:
+        kind, output = text(item.get("type")), outputs.get(name(item.get("call_id")))
+        asked = kind in ("function_call", "custom_tool_call") or (_run_by_the_program(item) and not output)
+        if kind.endswith("_call") and not asked:
+            result = next(filter(None, map((output or item).get, ("error", "output", "outputs", "results"))), None)
+            failed = item.get("status") == "failed" or bool(item.get("error"))
+            tool, server = name(item.get("name")) or kind.removesuffix("_call"), name(item.get("server_label"))
+            tools.append(ProviderTool(name(item.get("id")), tool, _arguments(item), result, failed, server))
+    return tools
 
 
 class _Fold(Fold):
@@ -89,13 +133,17 @@ class _Fold(Fold):
             response.price_context = (("service_tier", tier),)
         # The last event repeats the whole output, unless the stream was cut or the server spares it.
         items = objects(document.get("output"))
-        message = _read_output(items or self._streamed_items())
-        response.text, response.reasoning = message.text, message.reasoning
-        response.tool_requests = message.tool_requests
-        if not items:
-            response.text = "".join(self._pieces["text"]) or message.text
-            response.reasoning = "".join(self._pieces["reasoning"]) or message.reasoning
-        read_usage(response, obj(document.get("usage")), _searches(document, items or list(self._items.values())))
+        streamed, items = not items, items or self._streamed_items()
+        response.saying(_read_output(items))
+        if streamed:
+            response.text = "".join(self._pieces["text"]) or response.text
+            response.reasoning = "".join(self._pieces["reasoning"]) or response.reasoning
+        response.refusal = "".join(text(part.get("refusal")) for item in items for part in objects(item.get("content")))
+        response.provider_tools = _provider_tools(items)
+        response.continues = any(item.get("type") == "mcp_approval_request" for item in items)
+        read_usage(response, obj(document.get("usage")), _searches(document, items))
+        if response.charges and any(item.get("type") == "image_generation_call" for item in items):
+            response.charges.append(_image_charge(document))
         return response
 
     def _streamed_items(self) -> list[Object]:
@@ -103,6 +151,18 @@ class _Fold(Fold):
             {**item, "arguments": "".join(self._arguments[index])} if index in self._arguments else item
             for index, item in self._items.items()
         ]
+
+
+def _image_charge(document: Object) -> Charge:
+    """The image model is billed on top. Without its counts, the call's cost is unknown."""
+    used = obj(obj(document.get("tool_usage")).get("image_gen"))
+    models = (tool.get("model") for tool in objects(document.get("tools")) if tool.get("type") == "image_generation")
+    usage = Usage(loose.count(used.get("input_tokens")) or 0, loose.count(used.get("output_tokens")) or None)
+    images = {
+        way: loose.count(obj(used.get(f"{way}_tokens_details")).get("image_tokens")) for way in ("input", "output")
+    }
+    units = {f"{way}_image_tokens": tokens or 0 for way, tokens in images.items()}
+    return Charge(usage, name(next(models, None)) or "gpt-image-1", units=units)
 
 
 def _searches(document: Object, items: list[Object]) -> dict[str, int]:
@@ -135,5 +195,6 @@ class OpenAIResponses(Protocol):
             return Message("user" if role == "user" else "system", loose.joined_text(item.get("content"), "\n"))
         if text(item.get("type")).endswith(("_output", "_response")):
             result = ToolResult(name(item.get("call_id")), None, loose.text_if_plain(item.get("output")))
+            result.failed = item.get("status") == "failed"
             return Message("tool", tool_results=[result])
         return _read_output([item])

@@ -20,11 +20,14 @@ def read_usage(response: Response, usage: Object, units: dict[str, int] | None =
         or usage.get("prompt_cache_hit_tokens")  # DeepSeek
         or usage.get("num_cached_tokens")  # Mistral
         or usage.get("cached_tokens")  # Moonshot, Together
+        or usage.get("cache_read_input_tokens")  # gateways to Anthropic
     )
     cache_write = count(into.get("cache_write_tokens") or usage.get("cache_creation_input_tokens"))
-    # Gemini and xAI leave thoughts out of the output count, though they bill them as output.
     gap = (count(usage.get("total_tokens")) or 0) - input_tokens - (output_tokens or 0)
-    if gap > 0 and output_tokens is not None and reasoning in (0, gap):
+    if gap > 0 and gap == (cache_read or 0) + (cache_write or 0) and output_tokens is not None and gap != reasoning:
+        input_tokens += gap  # some gateways leave the cache out of the input, as Anthropic does
+    elif gap > 0 and output_tokens is not None and reasoning in (0, gap):
+        # Gemini and xAI leave thoughts out of the output count, though they bill them as output.
         output_tokens, reasoning = output_tokens + gap, gap
     elif gap >= 0 and output_tokens is None:
         output_tokens = gap
@@ -34,6 +37,8 @@ def read_usage(response: Response, usage: Object, units: dict[str, int] | None =
         "output_audio_tokens": count(out.get("audio_tokens")),
         **(units or {}),
     }
+    if not input_tokens and not output_tokens and (response.text or response.tool_requests):
+        return  # a server that does not count
     response.charges = [Charge(response.usage, units={unit: n for unit, n in priced.items() if n})]
 
 

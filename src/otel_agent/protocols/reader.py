@@ -1,13 +1,13 @@
 """Reading a response body as it arrives, in any protocol."""
 
 from otel_agent.compression import decompressor
-from otel_agent.protocols import loose
-from otel_agent.protocols.framing import ServerSentEvents
+from otel_agent.protocols.framing import AwsEventStream, Framing, ServerSentEvents
 from otel_agent.protocols.types import Protocol, Response
 
 MOST_BODY_BYTES = 32 << 20
 # Events are parsed in bulk, which costs less than one at a time between the program's own work.
 _BULK_BYTES = 256 << 10
+_SSE_STARTS = dict.fromkeys((b"d", b"e", b"i", b"r", b":"), ServerSentEvents)  # data, event, id, retry, a comment
 
 
 class BodyReader:
@@ -22,7 +22,8 @@ class BodyReader:
         self._waiting: list[bytes] = []
         self._waiting_bytes = 0
         self._known_form = status >= 300  # errors are never streamed
-        self._events: ServerSentEvents | None = None
+        self._events: Framing | None = None
+        self._framings = {b"\0": AwsEventStream, b"{": protocol.json_framing} | _SSE_STARTS
 
     @property
     def streamed(self) -> bool:
@@ -54,11 +55,8 @@ class BodyReader:
             self.fold.events(self._events.finish())
             if at_end:
                 self.fold.end_of_body()
-        elif type(document := loose.decode(self.body)) is dict:
-            self.fold.document(document)
-            self.fold.finished = True
         else:
-            understood = False
+            understood = self.fold.whole(self.body)
         response = self.fold.result()
         if self._status >= 400 and not response.error:
             response.error = self.body[:65536].decode(errors="replace").strip() or f"HTTP {self._status}"
@@ -78,12 +76,12 @@ class BodyReader:
         # Content types are often wrong or missing; the first byte never is.
         if not self._known_form and (first := data.lstrip(b" \t\r\n\xef\xbb\xbf")[:1]):
             self._known_form = True
-            if first in b"deir:":
-                self._events, data = ServerSentEvents(), self.body
+            if framing := self._framings.get(first):
+                self._events, data = framing(), self.body
         if self._events and data:
             self.fold.events(self._events.feed(data))
             if self._events.held > MOST_BODY_BYTES:
-                self._events = ServerSentEvents()
+                self._events = type(self._events)()
 
 
 def read_response(protocol: Protocol, body: bytes, status: int = 200) -> Response:

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from otel_agent.protocols import loose
+from otel_agent.protocols.framing import Framing
 from otel_agent.protocols.loose import Object
 
 
@@ -38,6 +39,7 @@ class ToolRequest(Struct):
     id: str | None
     name: str
     arguments: str = ""  # as the model wrote them, usually JSON
+    built_in: bool = False  # no function, but a tool that the provider defines and the program runs, such as a shell
 
 
 class ToolResult(Struct):
@@ -47,12 +49,29 @@ class ToolResult(Struct):
     failed: bool = False
 
 
+class ProviderTool(Struct):
+    """A tool that the provider ran during the call, such as a web search."""
+
+    id: str | None
+    name: str
+    arguments: Any = None
+    result: Any = None
+    failed: bool = False
+    server: str | None = None  # the MCP server that it called
+
+
 class Message(Struct):
     role: Literal["system", "user", "assistant", "tool"]
     text: str = ""
     reasoning: str = ""
     tool_requests: list[ToolRequest] = []
     tool_results: list[ToolResult] = []
+
+    def with_tool_role(self) -> "Message":
+        """For protocols in which results come back as a user's message."""
+        if self.tool_results:
+            self.role = "tool"
+        return self
 
 
 class Response(Struct):
@@ -61,7 +80,10 @@ class Response(Struct):
     text: str = ""
     reasoning: str = ""
     tool_requests: list[ToolRequest] = []
+    refusal: str = ""
+    provider_tools: list[ProviderTool] = []
     finish_reason: str | None = None
+    continues: bool = False  # the turn is not over, though no tool was asked for
     error: str | None = None
     usage: Usage | None = None
     charges: list[Charge] = []
@@ -72,6 +94,14 @@ class Response(Struct):
     @property
     def message(self) -> Message:
         return Message("assistant", self.text, self.reasoning, self.tool_requests)
+
+    @property
+    def function_requests(self) -> list[dict[str, str | None]]:
+        return [{"id": request.id, "name": request.name} for request in self.tool_requests if not request.built_in]
+
+    def saying(self, message: Message) -> "Response":
+        self.text, self.reasoning, self.tool_requests = message.text, message.reasoning, message.tool_requests
+        return self
 
 
 class Request(Struct):
@@ -123,6 +153,18 @@ class Fold(ABC):
         self.has_token = False  # the model has produced something
         self.finished = False  # the stream's last event has come
 
+    def whole(self, body: bytes) -> bool:
+        """Read a body that was not framed as a stream. False if it is not JSON."""
+        document = loose.decode(body)
+        if type(document) is dict:
+            self.document(document)
+            self.finished = True
+        elif type(document) is list:  # Google's stream without `alt=sse`
+            for event in loose.objects(document):
+                self.event(event)
+            self.end_of_body()
+        return type(document) in (dict, list)
+
     @abstractmethod
     def document(self, document: Object) -> None: ...
 
@@ -145,11 +187,12 @@ class Protocol(ABC):
     name: ClassVar[str]
     operation: ClassVar[str] = "chat"
     fold: ClassVar[type[Fold]]
+    json_framing: ClassVar[type[Framing] | None] = None  # for a body that starts like a JSON object
     user_hint: ClassVar[bytes] = b'"user"'  # in every user message but the first, which spares decoding the others
 
     @abstractmethod
     def read_request(self, path: str, body: bytes) -> Request | None:
-        """None if this is another API's request, at a path that only looks like ours."""
+        """None if this is another API's request, at a path that only looks like ours. A stored body has no path."""
 
     @abstractmethod
     def read_message(self, message: Any) -> Message: ...

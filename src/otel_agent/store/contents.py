@@ -15,6 +15,7 @@ from msgspec import Raw, Struct
 
 from otel_agent.compression import zstd
 from otel_agent.content import CallContent
+from otel_agent.protocols import loose
 from otel_agent.protocols.reader import MOST_BODY_BYTES
 from otel_agent.protocols.types import Request
 from otel_agent.redaction import Redactor
@@ -75,7 +76,11 @@ class ContentWriter:
             row["request_frame_id"] = self._frame(_cut_out(request))
         if content.streamed:
             texts = [response.text, response.reasoning, *(tool.arguments for tool in response.tool_requests)]
-            row["response_body_id"] = self._body(self._redactor.stream(content.body, texts) or _WITHHELD)
+            texts += [loose.encode([tool.arguments, tool.result]) for tool in response.provider_tools]
+            body = self._redactor.stream(content.body, [*texts, response.error or ""])
+            if body != content.body and content.body[:1] == b"\0":  # binary frames do not survive an edit
+                body = None
+            row["response_body_id"] = self._body(body or _WITHHELD)
         elif content.body:
             row["response_body_id"] = self._body(self._redactor.body(content.body))
 

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 
 from otel_agent.store import migrations
 from otel_agent.store.migrations import StoreError
+from otel_agent.store.schema import llm_chats
 
 T = TypeVar("T")
 
@@ -92,6 +93,18 @@ class Database:
             self._connection = connection
             _open.add(self)
         return self._connection
+
+
+def describe(path: str) -> tuple[int, int]:
+    """The format's version and the number of chats, with no change to the file. Raises StoreError."""
+    try:
+        with sa.create_engine(sa.URL.create("sqlite", database=path), poolclass=sa.NullPool).connect() as connection:
+            if not (version := migrations.version(connection)):
+                migrations.refuse_clashes(connection)
+            has_chats = sa.inspect(connection).has_table(llm_chats.name)
+            return version, connection.scalar(sa.select(sa.func.count(llm_chats.c.id))) or 0 if has_chats else 0
+    except sa.exc.DatabaseError as error:
+        raise StoreError(str(error.orig)) from None
 
 
 def _transaction(connection: sa.Connection, begin: str, work: Callable[[sa.Connection], T]) -> T:

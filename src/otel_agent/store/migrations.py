@@ -14,13 +14,19 @@ class StoreError(Exception):
     """The store cannot be used. The message says why, and what to do."""
 
 
+def refuse_clashes(connection: sa.Connection) -> None:
+    """For a database that we have never written to."""
+    inspector = sa.inspect(connection)
+    ours = {"chats", *schema.metadata.tables} - {table.name for table in schema.RA_H_TABLES}
+    if clashes := sorted(ours & {*inspector.get_table_names(), *inspector.get_view_names()}):
+        raise StoreError(f'it is another program\'s database, with a "{clashes[0]}" of its own; choose another file')
+
+
 def _adopt(connection: sa.Connection) -> None:
     """From an empty file, or from RA-H's of any age. It only adds."""
+    refuse_clashes(connection)
     inspector = sa.inspect(connection)
-    taken = {*inspector.get_table_names(), *inspector.get_view_names()}
-    ours = {"chats", *schema.metadata.tables} - {table.name for table in schema.RA_H_TABLES}
-    if clashes := sorted(taken & ours):
-        raise StoreError(f'it is another program\'s database, with a "{clashes[0]}" of its own; choose another file')
+    taken = inspector.get_table_names()
     for table in schema.metadata.sorted_tables:
         if table.name not in taken:
             table.create(connection)

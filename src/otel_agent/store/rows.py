@@ -1,5 +1,6 @@
 """Spans to rows. The spans are ours, with content beside them, or anybody's in the GenAI conventions."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from otel_agent.pricing import Prices
 from otel_agent.protocols import loose
 from otel_agent.protocols.types import Charge, Response, Usage
 from otel_agent.redaction import Redactor
+from otel_agent.settings import RUN_VARIABLE
 from otel_agent.store.attribute_content import content_of
 from otel_agent.store.fields import Key, Row, text, timestamp, whole
 
@@ -40,6 +42,7 @@ _TOOL_TEXTS = {
     "dataset_id": attr.DATASET_ID,
     "scenario_id": attr.SCENARIO_ID,
     "tool_call_id": attr.TOOL_CALL_ID,
+    "server": attr.TOOL_SERVER,
     "parent_span_id": attr.CHAT,
 }
 _CALL_TEXTS = {
@@ -66,6 +69,7 @@ class Rows(Struct):
 class RowMaker:
     def __init__(self, redactor: Redactor, prices: Prices, content: bool, session: str) -> None:
         self._redactor, self._prices, self._content, self._session = redactor, prices, content, session
+        self._run = os.environ.get(RUN_VARIABLE)
 
     def add(self, rows: Rows, span: ReadableSpan) -> None:
         attributes, context = span.attributes or {}, span.context
@@ -108,6 +112,7 @@ class RowMaker:
             **{column: text(attributes.get(key)) for column, key in _CHAT_TEXTS.items()},
             **{column: whole(attributes[key]) if key in attributes else None for column, key in _CHAT_NUMBERS.items()},
             "status": "running" if running else text(status),
+            "run_id": self._run,
             "success": None if running else int(status == "ok"),
             "system_message": self._text(texts.system),
             "user_message": self._text(texts.user),
@@ -119,6 +124,7 @@ class RowMaker:
         attributes = span.attributes or {}
         content = content if isinstance(content, ToolContent) else ToolContent()
         error = self._text(content.error) or row["error"]
+        by_provider = attr.INFERRED in attributes and attributes.get(attr.TOOL_TYPE) == attr.PROVIDER_TOOL
         return {
             **{column: text(attributes.get(key)) for column, key in _TOOL_TEXTS.items()},
             "direct_parent_span_id": row["parent_span_id"],
@@ -126,6 +132,7 @@ class RowMaker:
             "args_json": None if content.arguments is None else self._json(content.arguments),
             "result_json": self._json(content.result) if content.has_result else None,
             "error": error,
+            "latency_ms": None if by_provider else row["latency_ms"],
             "success": None if span.end_time is None else int(error is None),
             "inferred": int(bool(attributes.get(attr.INFERRED))),
             "attributes_json": self._own_attributes(attributes),
@@ -145,8 +152,7 @@ class RowMaker:
             cost = self._price(call, provider, usage, span)
         tools = attributes.get(attr.TOOL_REQUESTS)
         if tools is None:
-            requests = content.response.tool_requests if isinstance(content, CallContent) else []
-            tools = loose.encode([{"id": request.id, "name": request.name} for request in requests])
+            tools = loose.encode(content.response.function_requests if isinstance(content, CallContent) else [])
         reasons, status = attributes.get(attr.FINISH_REASONS), whole(attributes.get(attr.HTTP_STATUS))
         return call | {
             "provider": provider,

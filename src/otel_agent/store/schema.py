@@ -22,6 +22,11 @@ def _columns(kind: Any, names: str) -> list[sa.Column[Any]]:
     return [sa.Column(name, kind) for name in names.split()]
 
 
+def _sparse_index(name: str, column: str) -> sa.Index:
+    present = sa.text(f"{column} IS NOT NULL")
+    return sa.Index(name, column, sqlite_where=present, postgresql_where=present)
+
+
 llm_chats = sa.Table(
     "llm_chats",
     metadata,
@@ -40,19 +45,15 @@ llm_chats = sa.Table(
     ),
     sa.Column("estimated_cost_usd", _REAL),
     # Ours
-    *_columns(sa.Text, "session_id parent_span_id parent_chat_span_id status attributes_json"),
+    *_columns(sa.Text, "session_id parent_span_id parent_chat_span_id status attributes_json run_id"),
     *_columns(_INTEGER, "parent_chat_id reasoning_tokens llm_calls_count unpriced_calls revision"),
     sa.Index("idx_llm_chats_trace", "trace_id"),
     sa.Index("idx_llm_chats_scenario", "scenario_id"),
     # Not unique: RA-H repeats ids.
     sa.Index("idx_llm_chats_span", "span_id"),
     sa.Index("idx_llm_chats_session", "session_id"),
-    sa.Index(
-        "idx_llm_chats_parent",
-        "parent_chat_span_id",
-        sqlite_where=sa.text("parent_chat_span_id IS NOT NULL"),
-        postgresql_where=sa.text("parent_chat_span_id IS NOT NULL"),
-    ),
+    _sparse_index("idx_llm_chats_parent", "parent_chat_span_id"),
+    _sparse_index("idx_llm_chats_run", "run_id"),
     sqlite_autoincrement=True,
 )
 
@@ -66,7 +67,7 @@ tool_calls = sa.Table(
     ),
     *_columns(_INTEGER, "success latency_ms"),
     # Ours. `parent_span_id` is the chat's span, so the span right above has a column of its own.
-    *_columns(sa.Text, "session_id tool_call_id direct_parent_span_id attributes_json"),
+    *_columns(sa.Text, "session_id tool_call_id server direct_parent_span_id attributes_json"),
     *_columns(_INTEGER, "inferred revision"),
     sa.Index("idx_tool_calls_trace", "trace_id"),
     sa.Index("idx_tool_calls_scenario", "scenario_id"),

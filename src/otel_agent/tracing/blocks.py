@@ -1,7 +1,6 @@
 """`chat`, `session`, `phase`, `annotate` and `event`: marking up a program from the inside."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from otel_agent import attributes as attr
@@ -13,20 +12,11 @@ from otel_agent.tracing.recorder import Recorder
 from otel_agent.tracing.scope import Frame
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.values import Snapshot, label
+from otel_agent.tracing.wrappers import Block, Run
 
 _RESERVED = ("gen_ai.", "otel_agent.", attr.SESSION, attr.COST, attr.ERROR_TYPE)
 
 
-@contextlib.contextmanager
-def _inside(frame: Frame) -> Iterator[None]:
-    previous = frame.enter()
-    try:
-        yield
-    finally:
-        frame.leave(previous)
-
-
-@contextlib.contextmanager
 def chat(
     helper: str | None = None,
     *,
@@ -35,7 +25,7 @@ def chat(
     workflow_key: str | None = None,
     workflow_node_id: int | None = None,
     session_id: str | None = None,
-) -> Iterator[None]:
+) -> Block:
     """Record a block as a chat, as `@traced_chat` does a function."""
     fields = {
         "helper": helper,
@@ -45,62 +35,63 @@ def chat(
         "workflow_node_id": workflow_node_id,
         "session_id": session_id,
     }
-    frame = None
-    with guard:
-        if active := recorder.ready():
-            started = Chat(active, fields)
-            frame = started.open()
-    if frame is None:
-        yield
-        return
-    try:
-        with _inside(frame):
-            yield
-    except BaseException as error:
-        with guard:
-            started.finish(error=error)
-        raise
-    with guard:
-        started.finish()
+    return Block(lambda active, *_: Chat(active, fields))
 
 
-@contextlib.contextmanager
-def session(id: str) -> Iterator[None]:
+def session(id: str) -> Block:
     """Put the chats that start in this block into the named session."""
-    here = Frame.here()
-    with _inside(here._replace(scope=here.scope._replace(session=None if id is None else label(id)))):
-        yield
+    return _Session(id)
 
 
-@contextlib.contextmanager
-def phase(name: str) -> Iterator[None]:
+class _Session(Block):
+    """It works while recording is off too, since `init` may be called inside it."""
+
+    def __init__(self, id: object) -> None:
+        super().__init__(lambda *_: self)
+        self._id = None if id is None else label(id)
+
+    def __enter__(self) -> None:
+        self._runs.append(run := Run(self))
+        run.last_stretch()
+
+    def open(self) -> Frame:
+        here = Frame.here()
+        return here._replace(scope=here.scope._replace(session=self._id))
+
+    def yielded(self, item: object) -> None:
+        pass
+
+    def finish(self, result: object = None, error: BaseException | None = None) -> None:
+        pass
+
+
+def phase(name: str) -> Block:
     """Time a step of the current chat.
 
     prompt_build, tools_build, model_resolve, message_assembly, stream_setup and tool_loop also add up in
     the chat's columns of those names.
     """
-    frame = None
-    with guard:
-        if active := recorder.ready():
-            here, name = scope.current(), label(name)
-            span = _span(active, f"phase {name}", {attr.PHASE: name})
-            frame = Frame.under(span.for_context(), here._replace())
-    if frame is None:
-        yield
-        return
-    try:
-        with _inside(frame):
-            yield
-    except BaseException as error:
-        if is_failure(error):
-            with guard:
-                span.fail_with(error)
-        raise
-    finally:
-        with guard:
-            span.end()
-            if here.chat and span.end_ns:
-                here.chat.add_phase(name, (span.end_ns - span.start_ns) / 1e6)
+    return Block(lambda active, *_: _Phase(active, label(name)))
+
+
+class _Phase:
+    def __init__(self, active: Recorder, name: str) -> None:
+        self._name, self._scope = name, scope.current()._replace()
+        self._span = _span(active, f"phase {name}", {attr.PHASE: name})
+
+    def open(self) -> Frame:
+        return Frame.under(self._span.for_context(), self._scope)
+
+    def yielded(self, item: object) -> None:
+        pass
+
+    def finish(self, result: object = None, error: BaseException | None = None) -> None:
+        span = self._span
+        if error is not None and is_failure(error):
+            span.fail_with(error)
+        span.end()
+        if self._scope.chat and span.end_ns:
+            self._scope.chat.add_phase(self._name, (span.end_ns - span.start_ns) / 1e6)
 
 
 def annotate(**fields: object) -> None:
@@ -132,7 +123,9 @@ def event(type: str, /, **fields: object) -> None:
 
 def _span(active: Recorder, name: str, attributes: Mapping[str, object]) -> Span:
     here = scope.current()
-    shared = scope.shared_attributes(here.session or active.session, here.chat)
+    if here.chat:
+        here.chat.show()
+    shared = scope.shared_attributes(active.session_in(here), here.chat)
     return Span(active, name, {**attributes, **shared}, scope.parent_in(here.chat))
 
 

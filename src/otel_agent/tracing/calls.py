@@ -15,7 +15,7 @@ from otel_agent.tracing import scope
 from otel_agent.tracing.chats import Chat, usage_counts
 from otel_agent.tracing.recorder import Recorder
 from otel_agent.tracing.span import Span
-from otel_agent.tracing.tools import record_inferred
+from otel_agent.tracing.tools import record_inferred, record_provider_tool
 
 Outcome = Literal["completed", "error", "closed", "cancelled", "abandoned"]
 
@@ -45,12 +45,17 @@ class Call:
         attempt: int = 1,
         parent: SpanContext | None = None,
         start_ns: int | None = None,
+        has_metrics: bool = False,
     ) -> None:
-        self.request, self._provider = request, provider
+        """`has_metrics` says that another library records this call's tokens and duration."""
+        self.request, self.provider, self._has_metrics = request, provider, has_metrics
         start_ns = start_ns or time.time_ns()
         here, tail = scope.current(), request.tail()
-        self._implicit = here.chat is None
-        chat = here.chat or recorder.implicit.resume(here.session or recorder.session, request, tail)
+        session, operation = recorder.session_in(here), request.protocol.operation
+        chat = here.chat or (recorder.implicit.in_a_tool(session) if operation == "embeddings" else None)
+        self._implicit = chat is None
+        self._aside = not self._implicit and (here.tool is not None or operation == "embeddings")
+        chat = chat or recorder.implicit.resume(session, request, tail)
         if chat and (results := [result for message in tail for result in message.tool_results]):
             for requested, result in chat.tools.answer(results):
                 record_inferred(chat, requested, result, start_ns)
@@ -59,14 +64,13 @@ class Call:
                 recorder.implicit.end(chat, start_ns)
                 chat = None
         if chat is None:
-            chat = Chat(recorder, {}, parent, start_ns)
+            chat = Chat(recorder, {}, parent, start_ns, declared=False)
             recorder.implicit.add(chat)
-        chat.note_request(request, tail)
+        chat.note_request(request, tail, self._aside)
         if chat.failed_request and chat.failed_request[0] == hash(request.body):
             attempt = max(attempt, chat.failed_request[1] + 1)
         self._chat, self._attempt = chat, attempt
 
-        operation = request.protocol.operation
         attributes = chat.shared | {attr.OPERATION: operation, attr.PROVIDER: provider, attr.ATTEMPT: attempt}
         if request.model:
             attributes[attr.REQUEST_MODEL] = request.model
@@ -82,12 +86,12 @@ class Call:
         span, chat, response = self.span, self._chat, content.response
         recorder, attributes = span.recorder, span.attributes
         end_ns = ending.end_ns or time.time_ns()
-        cost = recorder.prices.cost(self._provider, self.request.model, response, span.start_ns)
+        cost = recorder.prices.cost(self.provider, self.request.model, response, span.start_ns)
         counts = usage_counts(response.usage) if response.usage else {}
         for name, count in counts.items():
             attributes[attr.USAGE + name] = count
         rejected = ending.rejected and not counts
-        tools = [{"id": request.id, "name": request.name} for request in response.tool_requests]
+        tools = response.function_requests
         for key, value in (
             (attr.OUTCOME, ending.outcome),
             (attr.COST, cost),
@@ -108,19 +112,23 @@ class Call:
             if at_ns:
                 attributes[key], firsts[chat_key] = (at_ns - span.start_ns) / 1e9, at_ns
         failed, status = ending.outcome == "error", ending.http_status or 0
-        if failed and ending.exception and status < 400:
+        if failed and ending.exception is not None and status < 400:
             span.fail_with(ending.exception)
         elif failed:
             span.fail(str(status) if status >= 400 else "provider_error", response.error)
         elif cost is None and response.charges and ending.outcome == "completed":
             model = response.model or self.request.model
-            warn_once(f"no price for {model!r} at {self._provider}, so its cost is unknown; see [prices] in the docs")
+            warn_once(f"no price for {model!r} at {self.provider}, so its cost is unknown; see [prices] in the docs")
         span.end(content, end_ns)
 
-        chat.note_response(response.text, counts, cost, cost is None and not rejected, firsts)
+        for tool in response.provider_tools:
+            record_provider_tool(chat, tool, self.provider, span)
+        chat.note_answer(response.text or response.refusal, self._aside)
+        chat.note_response(counts, cost, cost is None and not rejected, firsts)
         again = 300 <= status < 400 or (failed and (status in _WORTH_RETRYING or not 400 <= status < 500))
         chat.failed_request = (hash(self.request.body), self._attempt) if failed or again else None
         if response.tool_requests and not failed:
             chat.tools.add(response.tool_requests, end_ns)
         if self._implicit:
             recorder.implicit.after_call(chat, self, response, ending.outcome, again)
+        recorder.metrics.record(attributes, max(0, end_ns - span.start_ns) / 1e9, cost_only=self._has_metrics)

@@ -46,8 +46,10 @@ def usage_counts(usage: Usage) -> dict[str, int]:
 
 
 def is_failure(error: BaseException) -> bool:
-    """A consumer that stops reading, or an exit with status 0, is no failure."""
-    return not isinstance(error, GeneratorExit) and not (isinstance(error, SystemExit) and not error.code)
+    """A consumer that stops reading, an exit with status 0 and LangGraph's pause for a human are no failures."""
+    if isinstance(error, SystemExit):
+        return bool(error.code)
+    return not any(kind.__name__ in ("GeneratorExit", "GraphBubbleUp") for kind in type(error).__mro__)
 
 
 class Chat:
@@ -57,15 +59,21 @@ class Chat:
         fields: Mapping[str, object],
         parent: SpanContext | None = None,
         start_ns: int | None = None,
+        *,
+        declared: bool = True,
     ) -> None:
-        """A sub-agent, if there is a current chat. The store hears of it at the first `publish`."""
+        """A sub-agent, if there is a current chat.
+
+        One that the user has not `declared` reaches the store only when something happens in it: a graph may well
+        call no model.
+        """
         here = scope.current()
         outer = here.chat
         session = fields.get("session_id")
-        self.session = label(session) if session is not None else here.session or recorder.session
+        self.session = recorder.session_in(here if session is None else scope.Scope(label(session)))
         self.recorder = recorder
         self.ended = False
-        self.forks = recorder.forks
+        self._forks, self._root_chats = recorder.forks, recorder.root_chats
         self.tools = RequestedTools()
         self.seen = ChatContent()  # in its calls
         self.failed_request: tuple[int, int] | None = None  # the body's hash and the attempt
@@ -73,6 +81,8 @@ class Chat:
         self._yielded: list[str] = []
         self._yielded_size = 0
         self._revision = 0
+        self._declared, self._outer = declared, outer
+        self._has_main_call = False
         # Reentrant: the garbage collector can end an abandoned stream at any point.
         self._lock = threading.RLock()
 
@@ -90,8 +100,21 @@ class Chat:
     def open(self) -> scope.Frame:
         """For a chat that the program begins and ends itself."""
         self.recorder.unfinished[self] = None
-        self.publish()
+        if attr.PARENT_CHAT not in self.span.attributes:
+            self.recorder.root_chats += 1
+        self._root_chats = self.recorder.root_chats
+        if self._declared:
+            self.publish()
         return scope.Frame.under(self.span.for_context(), scope.Scope(self.session, self))
+
+    def has_lapsed(self, in_daemon: bool) -> bool:
+        """Whether code that inherited this chat has stopped working for it.
+
+        A task or a thread that outlives its chat may be finishing up, or it may be a worker that now serves other
+        chats. A forked worker would never hear of the chat's end at all.
+        """
+        recorder = self.recorder
+        return self._forks != recorder.forks or (self.ended and (in_daemon or self._root_chats != recorder.root_chats))
 
     def annotate(self, fields: Mapping[str, object], attributes: Mapping[str, object]) -> None:
         with self._lock:
@@ -104,17 +127,30 @@ class Chat:
             with self._lock:
                 self.span.attributes[key] = self.span.attributes.get(key, 0) + ms
 
-    def note_request(self, request: Request, tail: list[Message]) -> None:
-        seen = self.seen
-        user = next((message.text for message in reversed(tail) if message.role == "user" and message.text), None)
-        user = user or seen.user or request.newest_user_text()
-        system = seen.system or request.system_text()
-        if user != seen.user or system != seen.system or not self._revision:
-            seen.user, seen.system = user, system
+    def show(self) -> None:
+        if not self._revision:
             self.publish()
 
+    def note_request(self, request: Request, tail: list[Message], aside: bool) -> None:
+        """An `aside` is a call that a tool makes, or an embedding. Its texts count only for want of others."""
+        if aside and self._has_main_call:
+            return
+        known = self.seen if self._has_main_call else ChatContent()
+        self._has_main_call = not aside
+        user = next((message.text for message in reversed(tail) if message.role == "user" and message.text), None)
+        # What a framework adds in the user's name, such as a request to try again, is not the user's message.
+        user = (user or known.user) if self._declared else (known.user or user)
+        user, system = user or request.newest_user_text(), known.system or request.system_text()
+        if user != self.seen.user or system != self.seen.system or not self._revision:
+            self.seen.user, self.seen.system = user, system
+            self.publish()
+
+    def note_answer(self, text: str, aside: bool) -> None:
+        if text and not (aside and self._has_main_call):
+            self.seen.answer = text
+
     def note_response(
-        self, text: str, counts: Mapping[str, int], cost: float | None, unpriced: bool, firsts: Mapping[str, int]
+        self, counts: Mapping[str, int], cost: float | None, unpriced: bool, firsts: Mapping[str, int]
     ) -> None:
         with self._lock:
             totals = self.span.attributes
@@ -127,7 +163,6 @@ class Chat:
                 totals[attr.UNPRICED_CALLS] = totals.get(attr.UNPRICED_CALLS, 0) + 1
             for key, at_ns in firsts.items():
                 totals.setdefault(key, (at_ns - self.span.start_ns) / 1e6)
-            self.seen.answer = text or self.seen.answer
             if self.ended:  # it returned a stream, which its caller has now read
                 self.publish()
 
@@ -157,10 +192,13 @@ class Chat:
             self.ended = True
             self.recorder.unfinished.pop(self, None)
             self.span.attributes[attr.STATUS], self.span.end_ns = status, end_ns or time.time_ns()
-            self._revision += 1
-            self.span.end(self._content(), self.span.end_ns, self._revision)
+            shown, self._revision = self._revision > 0, self._revision + 1
+            self.span.end(self._content(), self.span.end_ns, self._revision, store=shown)
 
     def publish(self) -> None:
+        outer, self._outer = self._outer, None
+        if outer:
+            outer.show()
         with self._lock:
             self._revision += 1
             self.span.publish(self._content(), self._revision)
@@ -176,7 +214,7 @@ class Chat:
             if value is None:
                 continue
             if field in _LABELS:
-                attributes[_LABELS[field]] = label(value)
+                attributes[_LABELS[field]] = self.recorder.redactor.text(label(value))
             elif field in _TEXTS:
                 setattr(self._given, _TEXTS[field], label(value))
             elif field == "workflow_node_id":

@@ -3,15 +3,11 @@
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
+from otel_agent.tracing import tools
 from otel_agent.tracing.chats import Chat
-from otel_agent.tracing.recorder import Recorder
-from otel_agent.tracing.tools import ToolCall
-from otel_agent.tracing.values import label
-from otel_agent.tracing.wrappers import Begin, Function, wrap
-
-F = TypeVar("F", bound=Callable[..., Any])
+from otel_agent.tracing.wrappers import Begin, F, Function, wrap
 
 # In order of how sure a sign each is
 _MESSAGE_NAMES = (
@@ -20,7 +16,7 @@ _MESSAGE_NAMES = (
 )
 _NO_MESSAGE = re.compile(
     r"(^|_)(id|uuid|user|name|username|email|model|provider|session|thread|tenant|system|instructions|key|token"
-    r"|secret|password|path|file|filename|dir|url|mode|role|lang|language|locale|version|format)(_|$)"
+    r"|secret|password|cookie|auth|authorization|path|file|filename|dir|url|mode|role|lang|language|locale|version|format)(_|$)"
 )
 
 
@@ -65,7 +61,7 @@ def traced_chat(
             recorder, fields | {"user_message": _user_message(arguments.by_name(args, kwargs))}
         )
 
-    return _decorate(function, prepare, "traced_chat(helper=...)")
+    return _decorate(function, prepare, "traced_chat(helper=...)", follow_generators=True)
 
 
 @overload
@@ -79,23 +75,25 @@ def traced_tool(function: Function | None = None, /, *, name: str | None = None)
     """
 
     def prepare(function: Function, arguments: "_Arguments") -> Begin:
-        tool = label(name or _name(function))
-
-        def begin(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ToolCall:
-            return ToolCall(recorder, tool, arguments.by_name(args, kwargs))
-
-        return begin
+        tool = name or _name(function)
+        return lambda recorder, args, kwargs: tools.begin(recorder, tool, arguments.by_name(args, kwargs))
 
     return _decorate(function, prepare, "traced_tool(name=...)")
 
 
-def _decorate(function: Function | None, prepare: Callable[[Function, "_Arguments"], Begin], usage: str) -> Any:
+def _decorate(
+    function: Function | None,
+    prepare: Callable[[Function, "_Arguments"], Begin],
+    usage: str,
+    *,
+    follow_generators: bool = False,
+) -> Any:
     def decorator(function: Any) -> Any:
         if isinstance(function, staticmethod | classmethod):
             return type(function)(decorator(function.__func__))
         if not callable(function):
             raise TypeError(f"expected a function, not a {type(function).__name__}; give options by name: @{usage}")
-        return wrap(function, prepare(function, _Arguments(function)))
+        return wrap(function, prepare(function, _Arguments(function)), follow_generators=follow_generators)
 
     return decorator if function is None else decorator(function)
 

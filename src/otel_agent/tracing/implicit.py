@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from otel_agent.tracing.calls import Call, Outcome
 
 MOST_WAITING = 4096
-_UNFINISHED_TURNS = ("pause_turn", "compaction")  # Anthropic expects the same conversation to be sent again
 
 
 class _Waiting(Struct):
@@ -94,7 +93,7 @@ class ImplicitChats:
             chat.span.attributes[attr.ERROR_TYPE] = call.span.attributes.get(attr.ERROR_TYPE, outcome)
         if again:
             keys = [("retry", hash(request.body))]
-        elif status == "ok" and (response.tool_requests or response.finish_reason in _UNFINISHED_TURNS):
+        elif status == "ok" and (response.tool_requests or response.continues):
             keys = [("response", response.id), *(("tool", r.id) for r in response.tool_requests if r.id)]
         if not keys or self._closed.is_set():
             chat.end(status, end_ns)
@@ -121,26 +120,29 @@ class ImplicitChats:
         if start_sweeper and self._sweeper:
             self._sweeper.start()
 
-    def awaiting(self, session: str, tool: str, arguments: Any) -> Chat | None:
+    def awaiting(self, session: str, tool: str, arguments: Any, call_id: str | None) -> Chat | None:
         """The chat for which this tool is about to run."""
         worker = _worker()
-        best, best_score = None, (False, False)
+        best, best_score = None, (False, False, False)
         with self._lock:
             for chat, waiting in reversed(list(self._waiting.items())):
-                if chat.session != session or not waiting.tools:
-                    continue
-                requested = chat.tools.find(tool, arguments)
-                score = (bool(requested and requested.fits(arguments)), waiting.worker == worker)
-                if requested and (best is None or score > best_score):
-                    best, best_score = chat, score
+                if chat.session == session and (requested := chat.tools.find(tool, arguments, call_id)):
+                    same_id = not call_id or requested.request.id == call_id
+                    score = (same_id, requested.fits(arguments), waiting.worker == worker)
+                    if best is None or score > best_score:
+                        best, best_score = chat, score
                     if all(score):
                         break
-            if best:
-                return best
-            # Under another name than the model used, or before its stream has ended: only the worker tells.
-            calling = (chat for chat, (who, _) in reversed(list(self._calling.items())) if who == worker)
-            idle = (chat for chat, w in reversed(list(self._waiting.items())) if w.worker == worker and w.tools)
-            return next((chat for chats in (calling, idle) for chat in chats if chat.session == session), None)
+        # Under another name than the model used, or before its stream has ended: only the worker tells.
+        calling = (chat for chat, (who, _) in reversed(list(self._calling.items())) if who == worker)
+        return best or next((chat for chat in calling if chat.session == session), None) or self.in_a_tool(session)
+
+    def in_a_tool(self, session: str) -> Chat | None:
+        """The chat whose tools this worker is presumably running."""
+        worker = _worker()
+        with self._lock:
+            chats = reversed(list(self._waiting.items()))
+        return next((chat for chat, w in chats if w.worker == worker and w.tools and chat.session == session), None)
 
     def touch(self, chat: Chat) -> None:
         """One of its tools has just ended."""

@@ -54,7 +54,7 @@ def record_call(
 
         request = genai.GENAI.read_request("", genai.request_body([genai.write_message(m) for m in _read(messages)]))
         request.model = model
-        seller = label(provider) if provider else active.identify_provider("", "", model) or "unknown"
+        seller = label(provider) if provider else active.providers.identify("", None, "", model) or "unknown"
         start_ns = end_ns - int((_amount("latency_ms", latency_ms) or 0) * 1e6)
         content = CallContent(request, response, genai.response_body([genai.write_message(response.message)]))
         exception = error if isinstance(error, BaseException) else None

@@ -15,10 +15,13 @@ from otel_agent.content import RecordedSpan
 from otel_agent.diagnostics import guard
 from otel_agent.redaction import Redactor
 from otel_agent.settings import Settings
+from otel_agent.tracing.metrics import Metrics
 
 if typing.TYPE_CHECKING:
     from otel_agent.pricing import Prices
+    from otel_agent.providers import Providers
     from otel_agent.tracing.implicit import ImplicitChats
+    from otel_agent.tracing.scope import Scope
 
 
 class Ids(IdGenerator):
@@ -51,7 +54,8 @@ class Unfinished(typing.Protocol):
 class Recorder:
     prices: "Prices"
     implicit: "ImplicitChats"
-    identify_provider: Callable[[str, str, str | None], str]
+    providers: "Providers"
+    metrics: Metrics
 
     def __init__(
         self,
@@ -69,6 +73,8 @@ class Recorder:
         self.own_tracer: trace.Tracer | None = None  # for OTLP while the application has no provider
         self.unfinished: dict[Unfinished, None] = {}
         self.ready = False
+        self.settle: Callable[[], None] | None = None  # called whenever nothing is running any more
+        self.root_chats = 0  # begun so far
         self.forks = 0  # between the process that started recording and this one
         self._given_provider = provider
         self._app_tracer: trace.Tracer | None = None
@@ -88,8 +94,8 @@ class Recorder:
             from otel_agent.tracing.implicit import ImplicitChats
 
             self.prices = pricing.Prices(self.settings.prices)
-            self.identify_provider = providers.identify
-            providers.identify("", "", None)  # loads the price table, which would count as a chat's time
+            self.providers = providers.Providers(self.settings.providers)
+            self.metrics = Metrics()
             self.implicit = ImplicitChats(self.settings.idle_seconds)
             self.redactor.learn_environment()
             with guard:
@@ -112,6 +118,9 @@ class Recorder:
                     self._app_tracer = tracer
         return self._app_tracer
 
+    def session_in(self, scope: "Scope") -> str:
+        return self.redactor.text(scope.session) if scope.session else self.session
+
     def interrupt_all(self) -> None:
         for unfinished in reversed(list(self.unfinished)):  # the innermost started last
             with guard:
@@ -124,6 +133,7 @@ class Recorder:
         self._lock = threading.RLock()
         self.unfinished = {}
         self.forks += 1
+        self.settle = None
         self.session = self.settings.session or new_session_id()
         if self.ready:
             self.implicit = type(self.implicit)(self.settings.idle_seconds)

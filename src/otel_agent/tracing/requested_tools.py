@@ -37,17 +37,19 @@ class RequestedTools:
             self._requested += [Requested(request, at_ns) for request in requests]
             del self._requested[:-_MOST_REMEMBERED]
 
-    def find(self, name: str, arguments: Any) -> Requested | None:
+    def find(self, name: str, arguments: Any, call_id: str | None) -> Requested | None:
         """The request that a run of this tool answers."""
+        if call_id and (named := [r for r in self._requested if not r.measured and r.request.id == call_id]):
+            return named[-1]
         named = [r for r in self._requested if not r.measured and r.request.name == name]
         # An older response's request that is still here was never answered.
         named.sort(key=lambda requested: -requested.at_ns)
         return next((r for r in named if len(named) > 1 and r.fits(arguments)), named[0] if named else None)
 
-    def started(self, name: str, arguments: Any) -> Requested | None:
+    def started(self, name: str, arguments: Any, call_id: str | None) -> Requested | None:
         with self._lock:
             self.running += 1
-            if requested := self.find(name, arguments):
+            if requested := self.find(name, arguments, call_id):
                 requested.measured = True
             return requested
 

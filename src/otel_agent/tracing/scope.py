@@ -9,12 +9,14 @@ from otel_agent import attributes as attr
 
 if TYPE_CHECKING:
     from otel_agent.tracing.chats import Chat
+    from otel_agent.tracing.tools import ToolCall
 
 
 class Scope(NamedTuple):
     session: str | None = None
     chat: "Chat | None" = None
-    lapses: bool = False  # the chat only counts while it runs
+    tool: "ToolCall | None" = None  # of that chat
+    in_daemon: bool = False  # a thread that is meant to run for ever
 
 
 NOWHERE = Scope()
@@ -23,9 +25,7 @@ _scope = ContextVar("otel_agent.scope", default=NOWHERE)
 
 def current() -> Scope:
     scope = _scope.get()
-    chat = scope.chat
-    # A forked worker outlives the chat that it was forked in, and would never hear of its end.
-    if chat and ((scope.lapses and chat.ended) or chat.forks != chat.recorder.forks):
+    if scope.chat and scope.chat.has_lapsed(scope.in_daemon):
         return Scope(scope.session)
     return scope
 

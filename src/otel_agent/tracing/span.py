@@ -13,6 +13,7 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 
 from otel_agent import attributes as attr
 from otel_agent.content import Content, RecordedSpan
+from otel_agent.diagnostics import guard
 from otel_agent.tracing.exported_content import content_attributes
 from otel_agent.tracing.recorder import Recorder, ids
 from otel_agent.tracing.values import clean, describe
@@ -108,18 +109,25 @@ class Span:
             span.revision = revision
             recorder.store(span)
 
-    def end(self, content: Content | None = None, end_ns: int | None = None, revision: int = 0) -> None:
+    def end(
+        self, content: Content | None = None, end_ns: int | None = None, revision: int = 0, *, store: bool = True
+    ) -> None:
         self.end_ns = max(end_ns or time.time_ns(), self.start_ns)
-        self.publish(content, revision)
-        twin = self.twin
-        if twin is None or not twin.is_recording():
-            return
-        try:
-            if content and self.recorder.settings.export_content:
+        if store:
+            self.publish(content, revision)
+        if self.twin and self.twin.is_recording():
+            self._end_twin(self.twin, content)
+        if self.recorder.settle and not self.recorder.unfinished:
+            self.recorder.settle()
+
+    def _end_twin(self, twin: trace.Span, content: Content | None) -> None:
+        status = self.status
+        if not self.recorder.settings.export_content and not status.is_ok:
+            status = Status(StatusCode.ERROR, self.attributes.get(attr.ERROR_TYPE))  # the message is content
+        elif content and self.recorder.settings.export_content:
+            with guard:
                 twin.set_attributes(content_attributes(content, self.recorder.redactor))
-        finally:
-            # Last, since a full span drops its oldest attributes.
-            twin.set_attributes(self.attributes)
-            twin.set_status(self.status)
-            twin.update_name(self.name)
-            twin.end(self.end_ns)
+        twin.set_attributes(self.attributes)  # last, since a full span drops its oldest attributes
+        twin.set_status(status)
+        twin.update_name(self.name)
+        twin.end(self.end_ns)

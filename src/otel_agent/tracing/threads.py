@@ -30,8 +30,7 @@ def _start(original: Function) -> Function:
     def start(thread: threading.Thread) -> Any:
         if scope.current() != NOWHERE and thread.ident is None:
             frame, run, own = Frame.here(), thread.run, vars(thread).get("run")
-            # A daemon that one chat happened to start goes on to serve others.
-            frame = frame._replace(scope=frame.scope._replace(lapses=thread.daemon or frame.scope.lapses))
+            frame = frame._replace(scope=frame.scope._replace(in_daemon=thread.daemon or frame.scope.in_daemon))
 
             def run_in_scope() -> None:
                 if own:

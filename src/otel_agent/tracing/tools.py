@@ -1,11 +1,14 @@
-"""A tool call: measured around the function, or inferred from the traffic."""
+"""A tool call: measured around the function, inferred from the traffic, or run by the provider."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from opentelemetry.trace import SpanContext
 
 from otel_agent import attributes as attr
 from otel_agent.content import ToolContent
 from otel_agent.protocols import loose
-from otel_agent.protocols.types import ToolResult
+from otel_agent.protocols.types import ProviderTool, ToolResult
 from otel_agent.tracing import scope
 from otel_agent.tracing.chats import Chat, is_failure
 from otel_agent.tracing.recorder import Recorder
@@ -16,37 +19,65 @@ from otel_agent.tracing.values import MOST_CHARACTERS, Snapshot, label
 _FAILED = "tool_error"
 
 
-def _start(recorder: Recorder, chat: Chat | None, name: str, call_id: str | None, start_ns: int | None = None) -> Span:
-    attributes = scope.shared_attributes(scope.current().session or recorder.session, chat)
-    attributes[attr.OPERATION], attributes[attr.TOOL_NAME] = attr.EXECUTE_TOOL, name
-    if call_id:
-        attributes[attr.TOOL_CALL_ID] = call_id
-    parent = chat.span.context if chat and start_ns else scope.parent_in(chat)
-    return Span(recorder, f"{attr.EXECUTE_TOOL} {name}", attributes, parent, start_ns=start_ns)
+class Outcome(NamedTuple):
+    """What a tool's result comes to, once a framework's wrapping is off."""
+
+    result: object
+    failed: bool = False
 
 
-def _reported_failure(result: object) -> str | None:
-    if isinstance(result, Mapping) and result.get("success") is False:
-        return label(result.get("error") or result.get("message") or "the tool reported success: false")
-    return None
+Read = Callable[[Any], Outcome]
+
+
+def begin(
+    recorder: Recorder,
+    name: str,
+    arguments: object,
+    source: str = "decorator",
+    *,
+    call_id: str | None = None,
+    server: str | None = None,
+    read: Read = Outcome,
+) -> "ToolCall | _SeenAgain":
+    """`source` names the decorator or the hook, of which several can see one execution."""
+    name, copy, outer = label(name), Snapshot(arguments), scope.current().tool
+    started = outer if outer and outer.is_seen_again(name, copy.value, source) else None
+    tool = started or ToolCall(recorder, name, copy, call_id, read)
+    tool.sources.add(source)
+    if server:
+        tool.span.attributes[attr.TOOL_SERVER] = label(server)
+    return _SeenAgain(tool, read) if started else tool
 
 
 class ToolCall:
-    def __init__(self, recorder: Recorder, name: str, arguments: Mapping[str, object]) -> None:
+    def __init__(self, recorder: Recorder, name: str, arguments: Snapshot, call_id: str | None, read: Read) -> None:
         here = scope.current()
-        self._name, self._arguments = name, Snapshot(arguments)
-        self._chat = here.chat or recorder.implicit.awaiting(
-            here.session or recorder.session, name, self._arguments.value
-        )
-        self._requested = self._chat.tools.started(name, self._arguments.value) if self._chat else None
-        self._scope = scope.Scope(here.session, self._chat)
+        session = recorder.session_in(here)
+        chat = here.chat or recorder.implicit.awaiting(session, name, arguments.value, call_id)
+        self.sources: set[str] = set()
+        self.reported_error: str | None = None
+        self._name, self._arguments, self._read, self._chat = name, arguments, read, chat
+        self._requested = chat.tools.started(name, arguments.value, call_id) if chat else None
+        self._scope = scope.Scope(here.session, chat, self)
         self._yielded: list[object] | None = None
         self._yielded_size = 0
         self._ended = False
-        self.span = _start(recorder, self._chat, name, self._requested.request.id if self._requested else None)
+        call_id = self._requested.request.id if self._requested else call_id
+        self.span = _start(recorder, chat, name, call_id, scope.parent_in(chat))
+
+    def is_seen_again(self, name: str, arguments: Any, source: str) -> bool:
+        """A framework may give a function or an MCP tool another name, but it passes on the arguments."""
+        if self._ended or source in self.sources:
+            return False
+        own = self._arguments.value
+        passed_on = type(own) is dict and type(arguments) is dict and bool(own) and own.items() <= arguments.items()
+        renamed = "decorator" not in self.sources and (passed_on or self._name.endswith(f"_{name}"))
+        return name == self._name or renamed
 
     def open(self) -> scope.Frame:
         self.span.recorder.unfinished[self] = None
+        if self._chat:
+            self._chat.show()
         self.span.publish(ToolContent(self._arguments.value, size=self._arguments.size))
         return scope.Frame.under(self.span.for_context(), self._scope)
 
@@ -67,12 +98,13 @@ class ToolCall:
         if self._yielded is not None:
             content.result, content.has_result = self._yielded, True
         elif error is None:
-            copy = Snapshot(result)
-            content.result, content.has_result, content.size = copy.value, True, content.size + copy.size
-        if error and is_failure(error):
+            content = _content(self._arguments, self._read(result))
+        if error is not None and is_failure(error):
             span.fail_with(error)
-        elif failure := _reported_failure(content.result):
-            content.error = failure
+        elif attr.ERROR_TYPE in span.attributes:
+            content.error = None  # an exception that the framework caught says more
+        elif error_text := content.error or self.reported_error:
+            content.error = error_text
             span.fail(_FAILED)
         if self._chat:
             self._chat.tools.ended(self._name, self._requested, content.result)
@@ -83,19 +115,64 @@ class ToolCall:
         self.finish(error=InterruptedError("recording stopped while it ran"))
 
 
+class _SeenAgain:
+    """An execution that already has its span, further out. Only a failure is news: the framework may hide it."""
+
+    def __init__(self, tool: ToolCall, read: Read) -> None:
+        self._tool, self._read = tool, read
+
+    def open(self) -> scope.Frame:
+        return scope.Frame.here()
+
+    def yielded(self, item: object) -> None:
+        pass
+
+    def finish(self, result: object = None, error: BaseException | None = None) -> None:
+        if error is None:
+            self._tool.span.recover()
+            self._tool.reported_error = _content(Snapshot(None), self._read(result)).error
+        elif is_failure(error):
+            self._tool.span.fail_with(error)
+
+
 def record_inferred(chat: Chat, requested: Requested, result: ToolResult, end_ns: int) -> None:
     """Its time is the whole gap between the response that asked for it and the request that answered."""
     request = requested.request
-    span = _start(chat.recorder, chat, request.name, request.id, requested.at_ns)
+    span = _start(chat.recorder, chat, request.name, request.id, chat.span.context, requested.at_ns)
+    _end_unmeasured(span, loose.structure(request.arguments), Outcome(result.content, result.failed), end_ns)
+
+
+def record_provider_tool(chat: Chat, tool: ProviderTool, provider: str, call: Span) -> None:
+    """It ran at some time during the call, and its fee is part of the call's cost."""
+    span = _start(chat.recorder, chat, tool.name, tool.id, call.context, call.end_ns)
+    span.attributes |= {attr.TOOL_TYPE: attr.PROVIDER_TOOL, attr.TOOL_SERVER: tool.server or provider}
+    _end_unmeasured(span, tool.arguments, Outcome(tool.result, tool.failed), span.start_ns)
+
+
+def _start(
+    recorder: Recorder, chat: Chat | None, name: str, call_id: object, parent: SpanContext, start_ns: int | None = None
+) -> Span:
+    attributes = scope.shared_attributes("" if chat else recorder.session_in(scope.current()), chat)
+    attributes[attr.OPERATION], attributes[attr.TOOL_NAME] = attr.EXECUTE_TOOL, name
+    if call_id:
+        attributes[attr.TOOL_CALL_ID] = label(call_id)
+    return Span(recorder, f"{attr.EXECUTE_TOOL} {name}", attributes, parent, start_ns=start_ns)
+
+
+def _end_unmeasured(span: Span, arguments: object, outcome: Outcome, end_ns: int) -> None:
     span.attributes[attr.INFERRED] = True
-    arguments = loose.decode(request.arguments or "{}")
-    copies = Snapshot(request.arguments if arguments is None else arguments), Snapshot(result.content)
-    content = ToolContent(copies[0].value, copies[1].value, True, size=copies[0].size + copies[1].size)
-    sent = content.result
-    if result.failed:
-        content.error = sent if type(sent) is str else loose.encode(sent)
-    else:
-        content.error = _reported_failure(loose.decode(sent) if type(sent) is str and '"success"' in sent else sent)
-    if content.error is not None:
+    content = _content(Snapshot(arguments), outcome)
+    if content.error:
         span.fail(_FAILED)
     span.end(content, end_ns, revision=1)
+
+
+def _content(arguments: Snapshot, outcome: Outcome) -> ToolContent:
+    copy = Snapshot(outcome.result)
+    result, error = copy.value, None
+    # On its way to the model, a mapping has become JSON.
+    fields = loose.decode(result) if type(result) is str and result[:1] == "{" and '"success"' in result else result
+    if outcome.failed or (isinstance(fields, Mapping) and fields.get("success") is False):
+        reason = (fields.get("error") or fields.get("message")) if isinstance(fields, Mapping) else None
+        error = loose.arguments(reason or result) or "the tool reported a failure"
+    return ToolContent(arguments.value, result, True, error, arguments.size + copy.size)

@@ -1,10 +1,12 @@
 """Running a function of any kind inside a chat or a tool call, with no change in how it behaves."""
 
+import asyncio
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast
 
 from otel_agent.diagnostics import guard
 from otel_agent.tracing import recorder
@@ -12,6 +14,7 @@ from otel_agent.tracing.recorder import Recorder
 from otel_agent.tracing.scope import Frame
 
 Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
 
 
 class Operation(Protocol):
@@ -20,10 +23,10 @@ class Operation(Protocol):
     def finish(self, result: object = None, error: BaseException | None = None) -> None: ...
 
 
-Begin = Callable[[Recorder, tuple[Any, ...], dict[str, Any]], Operation]
+Begin = Callable[[Recorder, tuple[Any, ...], dict[str, Any]], Operation | None]
 
 
-class _Run:
+class Run:
     """`with run:` is one stretch of the function's own code. Between stretches nothing of it is current."""
 
     __slots__ = ("_inside", "_operation", "_outside")
@@ -46,70 +49,129 @@ class _Run:
         with guard:
             self._operation.finish(result, error)
 
-    async def wait(self, start: Callable[[], Awaitable[Any]]) -> Any:
-        self.__enter__()
+    def unless_resumed(self, rest: object) -> None:
+        """End the run if `rest`, which is to carry it on, is dropped before it starts."""
+        outside = self._outside
+        weakref.finalize(rest, lambda: self.finish() if self._outside is outside else None).atexit = False
+
+    def finish_as(self, task: "asyncio.Future[Any]") -> None:
+        self.finish(error=asyncio.CancelledError() if task.cancelled() else task.exception())
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        """Its result may stand for work that is still to come, so only an exception ends the run."""
         try:
-            result = await start()
+            with self:
+                return function()
         except BaseException as error:
             self.finish(error=error)
             raise
-        finally:
-            # The garbage collector can close a coroutine from within another task.
-            self._inside.leave(self._outside)
-        self.finish(result)
+
+    def last_stretch(self) -> None:
+        self._outside = self._inside.enter()
+
+    def end(self, result: object = None, error: BaseException | None = None) -> None:
+        """After `last_stretch`. The garbage collector can do this from within another task or thread."""
+        self._inside.leave(self._outside)
+        self.finish(result, error)
+
+    async def wait(self, function: Callable[[], Awaitable[Any]]) -> Any:
+        self.last_stretch()
+        try:
+            result = await function()
+        except BaseException as error:
+            self.end(error=error)
+            raise
+        self.end(result)
         return result
 
 
-def _start(begin: Begin, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Run | None:
+_Start = Callable[[tuple[Any, ...], dict[str, Any]], Run | None]
+
+
+def start(begin: Begin, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run | None:
     with guard:
-        if active := recorder.ready():
-            return _Run(begin(active, args, kwargs))
+        if (active := recorder.ready()) and (operation := begin(active, args, kwargs)):
+            return Run(operation)
     return None
 
 
-def wrap(function: Function, begin: Begin) -> Function:
+class Block:
+    """An operation as a `with` block, or as a decorator.
+
+    A class, because `contextlib.contextmanager` writes to the program's exception, which may be frozen.
+    """
+
+    def __init__(self, begin: Begin) -> None:
+        self._begin = begin
+        self._runs: list[Run | None] = []
+
+    def __enter__(self) -> None:
+        self._runs.append(run := start(self._begin, (), {}))
+        if run:
+            run.last_stretch()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if run := self._runs.pop():
+            run.end(error=error)
+
+    async def __aenter__(self) -> None:
+        self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.__exit__(kind, error, traceback)
+
+    def __call__(self, function: F) -> F:
+        return cast(F, wrap(function, self._begin))
+
+
+def wrap(function: Function, begin: Begin, *, follow_generators: bool = False) -> Function:
+    """With `follow_generators`, a generator that the function returns is part of its work."""
     if inspect.isasyncgenfunction(function):
-        wrapper = _async_generator(function, begin)
+        wrapper = _async_generator(function, functools.partial(start, begin))
     elif inspect.isgeneratorfunction(function):
-        wrapper = _generator(function, begin)
+        wrapper = _generator(function, functools.partial(start, begin))
     elif inspect.iscoroutinefunction(function):
         wrapper = _coroutine(function, begin)
     else:
-        wrapper = _plain(function, begin)
+        inner = inspect.unwrap(function)
+        hidden = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)  # under another decorator
+        wrapper = _plain(function, begin, follow_generators or hidden)
     return functools.wraps(function)(wrapper)
 
 
-def _plain(function: Function, begin: Begin) -> Function:
+def _plain(function: Function, begin: Begin, follow_generators: bool) -> Function:
     def traced(*args: Any, **kwargs: Any) -> Any:
-        if recorder.active is None or (run := _start(begin, args, kwargs)) is None:
+        if recorder.active is None or (run := start(begin, args, kwargs)) is None:
             return function(*args, **kwargs)
-        try:
-            with run:
-                result = function(*args, **kwargs)
-        except BaseException as error:
-            run.finish(error=error)
-            raise
-        if inspect.iscoroutine(result):  # an async function under another decorator, whose work is still to come
-            return run.wait(lambda: result)
-        run.finish(result)
-        return result
+        result = run.call(lambda: function(*args, **kwargs))
+        if inspect.iscoroutine(result):  # an async function under another decorator
+            rest: Any = run.wait(lambda: result)
+        elif follow_generators and inspect.isgenerator(result) and not result.gi_suspended:
+            rest = _generator(lambda: result, lambda *_: run)()
+        elif follow_generators and inspect.isasyncgen(result):
+            rest = _async_generator(lambda: result, lambda *_: run)()
+        else:
+            run.finish(result)
+            return result
+        run.unless_resumed(rest)
+        return rest
 
     return traced
 
 
 def _coroutine(function: Function, begin: Begin) -> Function:
     async def traced(*args: Any, **kwargs: Any) -> Any:
-        if recorder.active is None or (run := _start(begin, args, kwargs)) is None:
+        if recorder.active is None or (run := start(begin, args, kwargs)) is None:
             return await function(*args, **kwargs)
         return await run.wait(lambda: function(*args, **kwargs))
 
     return traced
 
 
-def _generator(function: Function, begin: Begin) -> Function:
+def _generator(function: Function, start_run: _Start) -> Function:
     def traced(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         generator = function(*args, **kwargs)
-        if (run := _start(begin, args, kwargs)) is None:
+        if (run := start_run(args, kwargs)) is None:
             return (yield from generator)
         step, value = generator.send, None
         while True:
@@ -131,7 +193,7 @@ def _generator(function: Function, begin: Begin) -> Function:
     return traced
 
 
-class _Untraced(_Run):
+class _Untraced(Run):
     """Async generators have no `yield from`, so with recording off they go through the same loop."""
 
     def __init__(self) -> None: ...
@@ -141,10 +203,10 @@ class _Untraced(_Run):
     def finish(self, result: object = None, error: BaseException | None = None) -> None: ...
 
 
-def _async_generator(function: Function, begin: Begin) -> Function:
+def _async_generator(function: Function, start_run: _Start) -> Function:
     async def traced(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         generator = function(*args, **kwargs)
-        run = _start(begin, args, kwargs) or _Untraced()
+        run = start_run(args, kwargs) or _Untraced()
         # Hidden from the event loop, which would otherwise close it and this wrapper at the same time.
         hooks = sys.get_asyncgen_hooks()
         sys.set_asyncgen_hooks(None, lambda _: None)

@@ -1,0 +1,138 @@
+"""Hooks into agent frameworks, for what the wire cannot tell.
+
+That is where a run starts and ends, how long a tool took, whether it failed, and which model calls it made.
+Without a hook, as in a version that lacks its target, chats and tool calls are still inferred from the traffic.
+"""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator
+from typing import Any
+
+from otel_agent import patching
+from otel_agent.diagnostics import guard
+from otel_agent.patching import Function
+from otel_agent.protocols import loose
+from otel_agent.tracing import scope, tools, wrappers
+from otel_agent.tracing.chats import Chat
+from otel_agent.tracing.recorder import Recorder
+from otel_agent.tracing.tools import Outcome
+from otel_agent.tracing.wrappers import Operation
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+_patch = functools.partial(patching.patch, optional=True)
+
+
+def install() -> None:
+    for module, targets, begin in (
+        ("langgraph.pregel.main", ("Pregel.stream", "Pregel.astream"), _run_of_self),
+        ("langchain_core.tools.base", ("BaseTool.run", "BaseTool.arun"), _langchain_tool),
+        ("pydantic_ai.tool_manager", ("ToolManager.execute_tool_call",), _pydantic_tool),
+        ("agents.run", ("AgentRunner.run",), _agents_run),
+        ("agents.run_internal.tool_execution", ("_invoke_function_tool_with_metadata",), _agents_tool),
+        ("anthropic.lib.tools._beta_functions", ("BetaFunctionTool.call", "BetaAsyncFunctionTool.call"), _runner_tool),
+        ("mcp.client.session", ("ClientSession.call_tool",), _mcp_tool),
+    ):
+        for target in targets:
+            _patch(module, target, functools.partial(wrappers.wrap, begin=begin))
+    _patch("pydantic_ai.agent", "Agent.iter", _pydantic_run)
+    _patch("agents.run", "AgentRunner.run_streamed", _agents_streamed_run)
+    _patch("agents.tool", "maybe_invoke_function_tool_failure_error_function", _agents_tool_failure)
+
+
+def _argument(args: Arguments, kwargs: Keywords, position: int, name: str) -> Any:
+    return args[position] if len(args) > position else kwargs.get(name)
+
+
+def _run(recorder: Recorder, agent: object) -> Chat | None:
+    """A run is a chat, unless it is a step of one already. A run inside a tool is a sub-agent."""
+    here = scope.current()
+    if here.chat and not here.tool:
+        return None
+    return Chat(recorder, {"helper": getattr(agent, "name", None)}, declared=False)
+
+
+def _run_of_self(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Chat | None:
+    return _run(recorder, args[0])
+
+
+def _agents_run(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Chat | None:
+    return _run(recorder, _argument(args, kwargs, 1, "starting_agent"))
+
+
+def _pydantic_run(original: Function) -> Function:
+    @contextlib.asynccontextmanager
+    async def iterate(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        with wrappers.Block(lambda recorder, *_: _run(recorder, args[0])):
+            async with original(*args, **kwargs) as run:
+                yield run
+
+    return iterate
+
+
+def _agents_streamed_run(original: Function) -> Function:
+    def run_streamed(*args: Any, **kwargs: Any) -> Any:
+        if (run := wrappers.start(_agents_run, args, kwargs)) is None:
+            return original(*args, **kwargs)
+        result = run.call(lambda: original(*args, **kwargs))
+        with guard:
+            result.run_loop_task.add_done_callback(run.finish_as)
+        return result
+
+    return run_streamed
+
+
+def _langchain_tool(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Operation:
+    def read(result: Any) -> Outcome:
+        if type(result).__name__ != "ToolMessage":
+            return Outcome(result)
+        return Outcome(loose.text_if_plain(result.content), failed=result.status == "error")
+
+    tool, given = args[0], _argument(args, kwargs, 1, "tool_input")
+    if isinstance(given, dict):
+        # LangGraph adds its state and its runtime, which the model never saw.
+        hidden = getattr(tool, "_injected_args_keys", ())
+        given = {key: value for key, value in given.items() if key not in hidden}
+    return tools.begin(recorder, tool.name, given, "langchain", call_id=kwargs.get("tool_call_id"), read=read)
+
+
+def _pydantic_tool(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Operation:
+    call = _argument(args, kwargs, 1, "validated").call
+    return tools.begin(recorder, call.tool_name, loose.structure(call.args), "pydantic-ai", call_id=call.tool_call_id)
+
+
+def _agents_tool(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Operation:
+    def read(result: Any) -> Outcome:
+        return Outcome(result.output, failed=result.is_sdk_generated_error)
+
+    name, call_id = kwargs["function_tool"].name, getattr(kwargs["context"], "tool_call_id", None)
+    return tools.begin(recorder, name, loose.structure(kwargs["arguments"]), "agents", call_id=call_id, read=read)
+
+
+def _agents_tool_failure(original: Function) -> Function:
+    """The SDK catches a tool's exception, and hands the model a sentence about it."""
+
+    def describe(*args: Any, **kwargs: Any) -> Any:
+        with guard:
+            if tool := scope.current().tool:
+                tool.span.fail_with(kwargs["error"])
+        return original(*args, **kwargs)
+
+    return describe
+
+
+def _runner_tool(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Operation:
+    return tools.begin(recorder, args[0].name, _argument(args, kwargs, 1, "input"), "anthropic")
+
+
+def _mcp_tool(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Operation:
+    def read(result: Any) -> Outcome:
+        fields = result.model_dump(mode="json", by_alias=True, exclude_none=True)
+        content = loose.text_if_plain(fields.get("content")) or fields.get("structuredContent") or ""
+        return Outcome(content, failed=bool(fields.get("isError")))
+
+    name, arguments = _argument(args, kwargs, 1, "name"), _argument(args, kwargs, 2, "arguments") or {}
+    server = getattr(getattr(args[0], "server_info", None), "name", None)
+    return tools.begin(recorder, name, arguments, "mcp", server=server, read=read)

@@ -1,0 +1,122 @@
+"""What `otel-agent doctor` finds, as plain data."""
+
+import importlib
+import importlib.metadata
+import logging
+import os
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+from otel_agent import capture, patching, settings
+from otel_agent.redaction import Redactor
+from otel_agent.settings import Settings
+from otel_agent.store.database import describe
+from otel_agent.store.migrations import StoreError
+from otel_agent_exporters import _otlp
+
+# Distribution: the top-level module that we hook for it
+_LIBRARIES = {
+    "httpx2": "httpx2",
+    "httpx": "httpx",
+    "aiohttp": "aiohttp",
+    "requests": "requests",
+    "botocore": "botocore",
+    "anthropic": "anthropic",
+    "langchain-core": "langchain_core",
+    "langgraph": "langgraph",
+    "pydantic-ai-slim": "pydantic_ai",
+    "openai-agents": "agents",
+    "mcp": "mcp",
+}
+_THROUGH_THEIR_CLIENT = ("openai", "google-genai", "groq", "mistralai", "ollama")
+_SCHEMES = (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user"))
+
+
+class Line(NamedTuple):
+    name: str
+    value: str
+    note: str = ""
+    ok: bool = True
+
+
+def examine(chosen: Settings) -> dict[str, list[Line]]:
+    return {"Settings": _settings(chosen), "Store": _store(chosen), "Libraries": _libraries(), "OTLP": _export(chosen)}
+
+
+def _settings(chosen: Settings) -> list[Line]:
+    enabled = os.environ.get("OTEL_AGENT_ENABLED", "").strip().lower() in settings.YES
+    lines = [
+        Line("enabled", str(enabled).lower(), "OTEL_AGENT_ENABLED" if enabled else "default: init() must be called")
+    ]
+    if settings.sdk_disabled():
+        lines = [Line("enabled", "false", "OTEL_SDK_DISABLED is true, so nothing is recorded", ok=False)]
+    elif enabled and not any(Path(sysconfig.get_path("purelib", s), "otel_agent.pth").exists() for s in _SCHEMES):
+        lines.append(Line("enabled", "no effect", "otel_agent.pth is not in site-packages; reinstall", ok=False))
+    for name in settings.NAMES:
+        value = getattr(chosen, name)
+        if name == "log":
+            value = [f"{module}={logging.getLevelName(level).lower()}" for module, level in value.items()]
+        text = ", ".join(value) if isinstance(value, dict | list) else str(value)
+        text = text.lower() if isinstance(value, bool) else "-" if value is None or not text else text
+        lines.append(Line(name, Redactor().text(text), chosen.sources.get(name, "default")))
+    return lines + [Line("mistake", "", problem, ok=False) for problem in chosen.problems]
+
+
+def _store(chosen: Settings) -> list[Line]:
+    if chosen.db is None:
+        return [Line("state", "none", "db is none")]
+    path = Path(chosen.db)
+    folder = next(parent for parent in path.parents if parent.exists())
+    if not folder.is_dir() or not all(os.access(place, os.W_OK) for place in (folder, path) if place.exists()):
+        return [Line("state", "unusable", f"cannot write to {path if path.exists() else folder}", ok=False)]
+    if not path.exists():
+        return [Line("state", "not there yet", "it is created at the first span")]
+    try:
+        version, chats = describe(chosen.db)
+    except StoreError as error:
+        return [Line("state", "unusable", str(error), ok=False)]
+    state = Line("state", "ready", f"format {version}" if version else "it is migrated when it is first opened")
+    return [state, Line("chats", f"{chats:,}"), Line("size", f"{path.stat().st_size / 1e6:.1f} MB")]
+
+
+def _libraries() -> list[Line]:
+    lines = []
+    capture.install()
+    try:
+        for name in (*_LIBRARIES, *_THROUGH_THEIR_CLIENT):
+            try:
+                version = importlib.metadata.version(name)
+            except importlib.metadata.PackageNotFoundError:
+                continue
+            lines.append(
+                _hooked(name, version) if name in _LIBRARIES else Line(name, version, "through its HTTP client")
+            )
+    finally:
+        patching.unpatch_all()
+    return [*lines, Line("genai-prices", importlib.metadata.version("genai-prices"), "the price table")]
+
+
+def _hooked(name: str, version: str) -> Line:
+    missing = []
+    for module, target, optional in patching.wanted(_LIBRARIES[name]):
+        try:
+            importlib.import_module(module)
+        except Exception as error:  # importing runs the library's own code
+            return Line(name, version, f"not hooked: importing {module} fails with {error!r}", ok=optional)
+        if not patching.is_applied(module, target):
+            missing.append((target, optional))
+    if missing:
+        lacks = ", ".join(target for target, _ in missing)
+        return Line(name, version, f"not fully hooked: it has no {lacks}", ok=all(optional for _, optional in missing))
+    return Line(name, version, "hooked")
+
+
+def _export(chosen: Settings) -> list[Line]:
+    if chosen.otlp_endpoint is None:
+        return [Line("endpoint", "none", "set OTEL_EXPORTER_OTLP_ENDPOINT to export")]
+    address = _otlp.address(chosen.otlp_endpoint)
+    if not chosen.exports_otlp:
+        return [Line("endpoint", address, "not used: OTEL_TRACES_EXPORTER does not name otlp")]
+    protocol, answers = _otlp.probe(chosen)
+    return [Line("endpoint", address, f"{'answers' if answers else 'does not answer'} over {protocol}", ok=answers)]

@@ -1,0 +1,85 @@
+"""Ollama's own chat API."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from otel_agent.protocols import loose
+from otel_agent.protocols.framing import JsonLines
+from otel_agent.protocols.loose import Object, count, name, obj, objects, text
+from otel_agent.protocols.types import (
+    Charge,
+    Fold,
+    Message,
+    Protocol,
+    Request,
+    Response,
+    ToolRequest,
+    ToolResult,
+    Usage,
+)
+
+
+class _Body(msgspec.Struct):
+    model: Any = None
+    stream: Any = None
+    messages: list[Raw] | None = None
+    tools: Raw = Raw()
+
+
+_BODY = msgspec.json.Decoder(_Body)
+
+
+def _read_pieces(pieces: list[Object]) -> Message:
+    calls = [(call, obj(call.get("function"))) for piece in pieces for call in objects(piece.get("tool_calls"))]
+    return Message(
+        "assistant",
+        "".join(text(piece.get("content")) for piece in pieces),
+        "".join(text(piece.get("thinking")) for piece in pieces),
+        [ToolRequest(name(c.get("id")), text(f.get("name")), loose.arguments(f.get("arguments"))) for c, f in calls],
+    )
+
+
+class _Fold(Fold):
+    def __init__(self) -> None:
+        super().__init__()
+        self._pieces: list[Object] = []
+
+    def document(self, document: Object) -> None:
+        response, piece = self.response, obj(document.get("message"))
+        response.model = name(document.get("model")) or response.model
+        response.error = loose.error(document.get("error")) or response.error
+        self._pieces.append(piece)
+        self.has_token |= any(piece.get(field) for field in ("content", "thinking", "tool_calls"))
+        if document.get("done") is True:
+            self.finished, response.finish_reason = True, name(document.get("done_reason"))
+            counts = count(document.get("prompt_eval_count")), count(document.get("eval_count"))
+            if counts != (None, None):  # a count of zero is left out
+                response.usage = Usage(counts[0] or 0, counts[1] or 0)
+                response.charges = [Charge(response.usage)]
+
+    def result(self) -> Response:
+        return self.response.saying(_read_pieces(self._pieces))
+
+
+class OllamaChat(Protocol):
+    name = "ollama-chat"
+    fold = _Fold
+    json_framing = JsonLines
+
+    def read_request(self, path: str, body: bytes) -> Request | None:
+        fields = loose.decode_as(_BODY, body) or _Body()
+        if not name(fields.model) or not fields.messages:  # many applications have an /api/chat
+            return None
+        return Request(self, body, fields.model, fields.stream is not False, fields.messages, tools=fields.tools)
+
+    def read_message(self, message: Any) -> Message:
+        message = obj(message)
+        role, content = message.get("role"), message.get("content")
+        if role == "assistant":
+            return _read_pieces([message])
+        if role == "tool":
+            tool = name(message.get("tool_name") or message.get("name"))
+            return Message("tool", tool_results=[ToolResult(name(message.get("tool_call_id")), tool, content)])
+        return Message("system" if role == "system" else "user", text(content))

@@ -1,0 +1,62 @@
+"""OpenAI Embeddings."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from otel_agent.protocols import loose
+from otel_agent.protocols.loose import Object, name, obj
+from otel_agent.protocols.openai_chat import azure_deployment
+from otel_agent.protocols.openai_usage import read_usage
+from otel_agent.protocols.types import Fold, Message, Protocol, Request, Response
+
+
+class _Body(msgspec.Struct):
+    model: Any = None
+    input: Raw = Raw()
+
+
+class _WithoutVectors(msgspec.Struct):
+    id: Any = None
+    model: Any = None
+    usage: Any = None
+    error: Any = None
+
+
+_BODY = msgspec.json.Decoder(_Body)
+_WITHOUT_VECTORS = msgspec.json.Decoder(_WithoutVectors)
+
+
+class _Fold(Fold):
+    def whole(self, body: bytes) -> bool:
+        if fields := loose.decode_as(_WITHOUT_VECTORS, body):
+            self.document(msgspec.structs.asdict(fields))
+            self.finished = True
+        return self.finished
+
+    def document(self, document: Object) -> None:
+        response, usage = self.response, obj(document.get("usage"))
+        response.id, response.model = name(document.get("id")), name(document.get("model"))
+        response.error = loose.error(document.get("error"))
+        tokens = usage.get("prompt_tokens") or usage.get("total_tokens") or usage.get("prompt_tokens")
+        read_usage(response, usage | {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens})
+
+    def result(self) -> Response:
+        return self.response
+
+
+class OpenAIEmbeddings(Protocol):
+    name = "openai-embeddings"
+    operation = "embeddings"
+    fold = _Fold
+
+    def read_request(self, path: str, body: bytes) -> Request | None:
+        fields = loose.decode_as(_BODY, body) or _Body()
+        model = name(fields.model) or azure_deployment(path)
+        # One message, however many inputs: they can be thousands of token ids.
+        return Request(self, body, model, messages=[fields.input]) if model and fields.input else None
+
+    def read_message(self, message: Any) -> Message:
+        inputs = message if type(message) is list else [message]
+        return Message("user", "\n".join(item for item in inputs if type(item) is str))

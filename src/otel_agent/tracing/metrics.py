@@ -1,0 +1,43 @@
+"""The GenAI histograms and a cost counter. Without a meter provider of the application's they do nothing."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from opentelemetry import metrics
+
+from otel_agent import attributes as attr
+
+_DIMENSIONS = (attr.OPERATION, attr.PROVIDER, attr.REQUEST_MODEL, attr.RESPONSE_MODEL, attr.SERVER_ADDRESS)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        meter = metrics.get_meter(attr.SCOPE)
+        # The buckets are those that the conventions advise.
+        self._tokens = meter.create_histogram(
+            attr.TOKEN_USAGE_METRIC,
+            "{token}",
+            "Tokens of a model call",
+            explicit_bucket_boundaries_advisory=[4**n for n in range(14)],
+        )
+        self._duration = meter.create_histogram(
+            attr.DURATION_METRIC,
+            "s",
+            "Duration of a model call",
+            explicit_bucket_boundaries_advisory=[2**n / 100 for n in range(14)],
+        )
+        self._cost = meter.create_counter(attr.COST_METRIC, "{USD}", "Cost of the model calls whose cost is known")
+
+    def record(self, call: Mapping[str, Any], seconds: float, *, cost_only: bool) -> None:
+        """`call` is the attributes of a call's span. `cost_only` is for one that another library measures too."""
+        dimensions = {key: call[key] for key in _DIMENSIONS if key in call}
+        if attr.COST in call:
+            self._cost.add(call[attr.COST], dimensions)
+        if cost_only:
+            return
+        for kind, name in (("input", attr.INPUT_TOKENS), ("output", attr.OUTPUT_TOKENS)):
+            if (tokens := call.get(attr.USAGE + name)) is not None:
+                self._tokens.record(tokens, dimensions | {attr.TOKEN_TYPE: kind})
+        if attr.ERROR_TYPE in call:
+            dimensions = dimensions | {attr.ERROR_TYPE: call[attr.ERROR_TYPE]}
+        self._duration.record(seconds, dimensions)
