@@ -48,5 +48,5 @@ def test_it_names_what_is_wrong_and_shows_no_password(monkeypatch):
     assert "OTEL_AGENT_CONTENT: expected true or false" in report["settings"]["mistake"][1]
     assert report["store"]["state"] == ("unusable", "file is not a database")
     assert "it has no Client._send_single_request" in report["libraries"]["httpx"][1]
-    assert report["otlp"]["endpoint"][1] == "does not answer over http/protobuf"
+    assert report["otlp"]["endpoint"][1] == "does not answer over http/protobuf, or refuses spans"
     assert "hunter2" not in str(report)

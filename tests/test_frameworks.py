@@ -16,6 +16,7 @@ import pydantic_ai
 import pytest
 from agents.mcp import MCPServerStdio
 from langchain_openai import ChatOpenAI
+from langgraph.config import get_stream_writer
 from langgraph.graph import START, MessagesState, StateGraph
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -231,3 +232,101 @@ def test_mcp_under_a_framework(provider, store):
 
     asyncio.run(main())
     assert_mcp_tools(store)
+
+
+def test_an_mcp_tool_with_its_servers_name_in_front(provider, store):
+    provider.call_tool("arithmetic__divide", {"a": 1, "b": 2})
+
+    async def main():
+        async with mcp.Client(mcp.StdioServerParameters(**MCP_SERVER)) as client:
+            asked = provider.ask().choices[0].message
+            result = await client.call_tool("divide", {"a": 1, "b": 2})
+            provider.ask(HELLO, asked, {"role": "tool", "tool_call_id": "call_1", "content": str(result.content)})
+
+    asyncio.run(main())
+    assert (store.only_tool().tool_call_id, store.only_tool().inferred) == ("call_1", 0)
+
+
+def test_an_mcp_call_inside_another_tool_has_its_own_row(provider, store):
+    provider.call_tool("ratio", {"a": 1, "b": 2})
+
+    async def main():
+        async with mcp.Client(mcp.StdioServerParameters(**MCP_SERVER)) as client:
+
+            async def ratio(a: int, b: int) -> str:
+                return str(await client.call_tool("divide", {"a": a, "b": b}))
+
+            await pydantic_ai.Agent(pydantic_model(provider.serve()), tools=[ratio]).run("hello")
+
+    asyncio.run(main())
+    assert [(tool.tool_name, tool.server) for tool in store.tools()] == [("ratio", None), ("divide", "arithmetic")]
+
+
+async def trip(context, agent, given):
+    await asyncio.sleep(0.2)
+    return agents.GuardrailFunctionOutput(None, True)
+
+
+@pytest.mark.parametrize(
+    ("guardrails", "turns", "error"),
+    [([], 1, agents.MaxTurnsExceeded), ([agents.input_guardrail(trip)], 9, agents.InputGuardrailTripwireTriggered)],
+)
+def test_a_streamed_run_that_fails(url, store, guardrails, turns, error):
+    tools = [agents.function_tool(weather)]
+    agent = agents.Agent("a", model=agents_model(url), tools=tools, input_guardrails=guardrails)
+
+    async def main():
+        return [event async for event in agents.Runner.run_streamed(agent, "hello", max_turns=turns).stream_events()]
+
+    with pytest.raises(error):
+        asyncio.run(main())
+    assert (store.only_chat().status, store.only_chat().error.partition(":")[0]) == ("error", error.__name__)
+
+
+def test_a_guardrails_agent_is_a_sub_agent(provider, store):
+    provider.reply("the answer")
+    provider.reply("SAFE")
+    model = agents_model(provider.serve())
+
+    @agents.output_guardrail
+    async def check(context, agent, output):
+        await agents.Runner.run(agents.Agent("checker", model=model), "is it safe?")
+        return agents.GuardrailFunctionOutput(None, False)
+
+    asyncio.run(agents.Runner.run(agents.Agent("lead", model=model, output_guardrails=[check]), "hello"))
+
+    lead, checker = store.chats()
+    assert (lead.assistant_message, checker.assistant_message, checker.parent_chat_id) == ("the answer", "SAFE", 1)
+
+
+def test_progress_from_a_graph_is_not_its_answer(url, store):
+    def weather(city: str) -> str:
+        """The weather in a city."""
+        get_stream_writer()("looking")
+        return "sunny"
+
+    graph = langchain.agents.create_agent(chat_openai(url), [weather])
+
+    assert list(graph.stream({"messages": [HELLO]}, stream_mode="custom")) == ["looking", "looking"]
+    assert store.only_chat().assistant_message == "Sunny in both."
+
+
+def test_a_tool_that_waits_for_approval_has_neither_succeeded_nor_failed(provider, store):
+    def pay() -> str:
+        raise pydantic_ai.ApprovalRequired
+
+    provider.call_tool("pay", {})
+    outputs = [str, pydantic_ai.DeferredToolRequests]
+    asyncio.run(pydantic_ai.Agent(pydantic_model(provider.serve()), tools=[pay], output_type=outputs).run("hello"))
+
+    assert (store.only_chat().status, store.only_tool().success, store.only_tool().error) == ("ok", None, None)
+
+
+def test_an_agent_still_takes_its_name_from_its_variable(provider, store):
+    async def main():
+        my_agent = pydantic_ai.Agent(pydantic_model(provider.serve()))
+        async with my_agent.iter("hello") as run:
+            assert [node async for node in run]
+        return my_agent.name
+
+    assert (asyncio.run(main()), store.only_chat().status) == ("my_agent", "ok")

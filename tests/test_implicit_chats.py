@@ -6,6 +6,7 @@ import json
 import random
 import sys
 
+import httpx2
 import openai
 import pytest
 
@@ -290,3 +291,79 @@ def test_the_story_is_the_same_with_and_without_decorators():
 
     assert (len(chats), len(tools)) == (3, 89)
     assert (chats, tools) == story("decorated.db", "--decorated")
+
+
+TWO_TOOLS = [("a", "grep", {"q": 1}), ("b", "read", {"q": 2})]
+
+
+def with_results(message, prefix=""):
+    return [message, *({"role": "tool", "tool_call_id": prefix + c.id, "content": "x"} for c in message.tool_calls)]
+
+
+def test_each_result_right_after_its_call(provider, store):
+    provider.reply("", tools=[*TWO_TOOLS, ("c", "edit", {})])
+    client, items = provider.openai(), [HELLO]
+
+    for call in client.responses.create(model="gpt-5", input=items).output:
+        items += [call, {"type": "function_call_output", "call_id": call.call_id, "output": call.name}]
+    client.responses.create(model="gpt-5", input=items)
+
+    assert summary(store) == [("hello", "ok", 2, 3)]
+    assert [tool.result_json for tool in store.tools()] == ['"grep"', '"read"', '"edit"']
+
+
+def test_an_answer_that_the_program_begins_for_the_model(provider, store):
+    provider.reply("", tools=TWO_TOOLS)
+    create, options = provider.anthropic().messages.create, {"model": "claude-haiku-4-5", "max_tokens": 9}
+
+    asked = create(messages=[HELLO], **options).content
+    results = user([{"type": "tool_result", "tool_use_id": block.id, "content": "x"} for block in asked])
+    prefill = {"role": "assistant", "content": "{"}
+    create(messages=[HELLO, {"role": "assistant", "content": asked}, results, prefill], **options)
+
+    assert summary(store) == [("hello", "ok", 2, 2)]
+
+
+def test_ids_that_the_client_has_made_unique(provider, store):
+    provider.reply("", tools=TWO_TOOLS)
+    provider.ask(HELLO, *with_results(provider.ask().choices[0].message, "reply-1:"))
+    assert summary(store) == [("hello", "ok", 2, 2)]
+
+
+def test_falling_back_on_another_model(provider, store):
+    provider.reply("", tools=TWO_TOOLS)
+    provider.fail(503)
+    messages = [HELLO, *with_results(provider.ask().choices[0].message)]
+
+    with pytest.raises(openai.APIError):
+        provider.ask(*messages)
+    provider.ask(*messages, model="gpt-4o-mini")
+
+    assert summary(store) == [("hello", "ok", 3, 2)]
+
+
+def test_a_tools_image_in_the_users_name(provider, store):
+    provider.call_tool("screenshot", {})
+    image = user([{"type": "text", "text": "The image:"}, {"type": "image_url", "image_url": {"url": "data:,"}}])
+    provider.ask(HELLO, *with_results(provider.ask().choices[0].message), image)
+    assert summary(store) == [("hello", "ok", 2, 1)]
+
+
+def test_an_unanswered_tool_request_does_not_collect_later_embeddings(provider, store):
+    provider.call_tool("label", {})
+    provider.ask("classify")
+    provider.ask("something else")
+    provider.openai().embeddings.create(model="text-embedding-3-small", input="a page")
+    assert [chat.llm_calls_count for chat in store.chats()] == [1, 1, 1]
+
+
+def test_the_applications_own_chat_route_is_not_ollama(provider, store):
+    def app(environ, start_response):
+        provider.ask("inside")
+        start_response("200 OK", [])
+        return [b"{}"]
+
+    client = httpx2.Client(transport=httpx2.WSGITransport(app))
+    client.post("http://app.invalid/api/chat", json={"model": "gpt-5", "messages": [HELLO]})
+
+    assert summary(store) == [("inside", "ok", 1, 0)]

@@ -69,6 +69,7 @@ TOOL_CALL_ID = "gen_ai.tool.call.id"
 TOOL_TYPE = "gen_ai.tool.type"
 PROVIDER_TOOL = "extension"
 TOOL_SERVER = "otel_agent.tool.server"
+PAUSED = "otel_agent.paused"  # it stopped to wait for a person, and has neither succeeded nor failed
 INFERRED = "otel_agent.inferred"
 
 # Phases and events

@@ -119,4 +119,5 @@ def _export(chosen: Settings) -> list[Line]:
     if not chosen.exports_otlp:
         return [Line("endpoint", address, "not used: OTEL_TRACES_EXPORTER does not name otlp")]
     protocol, answers = _otlp.probe(chosen)
-    return [Line("endpoint", address, f"{'answers' if answers else 'does not answer'} over {protocol}", ok=answers)]
+    verdict = f"answers over {protocol}" if answers else f"does not answer over {protocol}, or refuses spans"
+    return [Line("endpoint", address, verdict, ok=answers)]

@@ -30,8 +30,8 @@ _NEVER_SENT = frozenset(
     | {"ClientConnectorError", "ClientConnectorDNSError", "ConnectionTimeoutError"}
 )
 _NO_USAGE = (
-    'a stream came without usage, so its tokens and cost are unknown; pass stream_options={"include_usage": True}, '
-    "or set OTEL_AGENT_STREAM_USAGE=1 to have that done for you"
+    'a stream came without usage, so its tokens and cost are unknown; pass stream_options={"include_usage": True} '
+    "(in LangChain, stream_usage=True), or set OTEL_AGENT_STREAM_USAGE=1 to have that done for you"
 )
 
 _sending: ContextVar["list[scope.Scope] | None"] = ContextVar("otel_agent.sending", default=None)

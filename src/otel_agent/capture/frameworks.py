@@ -4,9 +4,10 @@ That is where a run starts and ends, how long a tool took, whether it failed, an
 Without a hook, as in a version that lacks its target, chats and tool calls are still inferred from the traffic.
 """
 
+import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator
+import sys
 from typing import Any
 
 from otel_agent import patching
@@ -27,7 +28,7 @@ _patch = functools.partial(patching.patch, optional=True)
 
 def install() -> None:
     for module, targets, begin in (
-        ("langgraph.pregel.main", ("Pregel.stream", "Pregel.astream"), _run_of_self),
+        ("langgraph.pregel.main", ("Pregel.stream", "Pregel.astream"), _graph_run),
         ("langchain_core.tools.base", ("BaseTool.run", "BaseTool.arun"), _langchain_tool),
         ("pydantic_ai.tool_manager", ("ToolManager.execute_tool_call",), _pydantic_tool),
         ("agents.run", ("AgentRunner.run",), _agents_run),
@@ -46,16 +47,16 @@ def _argument(args: Arguments, kwargs: Keywords, position: int, name: str) -> An
     return args[position] if len(args) > position else kwargs.get(name)
 
 
-def _run(recorder: Recorder, agent: object) -> Chat | None:
-    """A run is a chat, unless it is a step of one already. A run inside a tool is a sub-agent."""
+def _run(recorder: Recorder, agent: object, *, is_graph: bool = False) -> Chat | None:
+    """A run is a chat, unless it is a step of the user's chat or a graph's sub-graph. In a tool it is a sub-agent."""
     here = scope.current()
-    if here.chat and not here.tool:
+    if here.chat and not here.tool and (is_graph or here.chat.declared):
         return None
     return Chat(recorder, {"helper": getattr(agent, "name", None)}, declared=False)
 
 
-def _run_of_self(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Chat | None:
-    return _run(recorder, args[0])
+def _graph_run(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Chat | None:
+    return _run(recorder, args[0], is_graph=True)
 
 
 def _agents_run(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Chat | None:
@@ -63,13 +64,41 @@ def _agents_run(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Chat |
 
 
 def _pydantic_run(original: Function) -> Function:
-    @contextlib.asynccontextmanager
-    async def iterate(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        with wrappers.Block(lambda recorder, *_: _run(recorder, args[0])):
-            async with original(*args, **kwargs) as run:
-                yield run
+    def iterate(self: object, /, *args: Any, **kwargs: Any) -> _PydanticRun:
+        return _PydanticRun(self, original(self, *args, **kwargs))
 
     return iterate
+
+
+class _PydanticRun(contextlib.AbstractAsyncContextManager[Any]):
+    def __init__(self, agent: object, run: Any) -> None:
+        self._agent, self._run = agent, run
+        self._block = wrappers.Block(lambda recorder, *_: _run(recorder, agent))
+
+    def __aenter__(self) -> Any:
+        return _enter(self._agent, self._block, self._run)
+
+    async def __aexit__(self, *exception: Any) -> Any:
+        error = exception[1]
+        try:
+            if handled := await self._run.__aexit__(*exception):
+                error = None
+            return handled
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            self._block.__exit__(None, error, None)
+
+
+async def _enter(self: object, block: wrappers.Block, run: Any) -> Any:
+    """An agent takes its name from its caller's variable, looking past frames in which it is `self`."""
+    block.__enter__()
+    try:
+        return await run.__aenter__()
+    except BaseException as error:
+        block.__exit__(None, error, None)
+        raise
 
 
 def _agents_streamed_run(original: Function) -> Function:
@@ -77,11 +106,28 @@ def _agents_streamed_run(original: Function) -> Function:
         if (run := wrappers.start(_agents_run, args, kwargs)) is None:
             return original(*args, **kwargs)
         result = run.call(lambda: original(*args, **kwargs))
+
+        def finish(task: "asyncio.Task[Any]") -> None:
+            error = asyncio.CancelledError() if task.cancelled() else task.exception()
+            with guard:
+                error = _raised_to_the_reader(result) or error
+            run.finish(error=error)
+
         with guard:
-            result.run_loop_task.add_done_callback(run.finish_as)
+            result.run_loop_task.add_done_callback(finish)
         return result
 
     return run_streamed
+
+
+def _raised_to_the_reader(result: Any) -> BaseException | None:
+    """A streamed run's task ends quietly at a limit or a guardrail. Only whoever reads its events gets the error."""
+    errors, error = sys.modules["agents.exceptions"], result._stored_exception
+    if tripped := [found for found in result.input_guardrail_results if found.output.tripwire_triggered]:
+        error = error or errors.InputGuardrailTripwireTriggered(tripped[0])
+    if result.max_turns is not None and result.current_turn > result.max_turns and not result._max_turns_handled:
+        error = error or errors.MaxTurnsExceeded(f"more than {result.max_turns} turns")
+    return error if isinstance(error, BaseException) else None
 
 
 def _langchain_tool(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Operation:

@@ -11,6 +11,9 @@ from otel_agent.capture.exchange import Exchange
 from otel_agent.capture.stream_usage import UsageFilter
 from otel_agent.diagnostics import guard
 from otel_agent.patching import Function, patch
+from otel_agent.protocols.ollama_chat import OllamaChat
+
+_IN_PROCESS = ("ASGITransport", "WSGITransport", "_TestClientTransport")
 
 
 def install() -> None:
@@ -22,7 +25,7 @@ def install() -> None:
 
 def _wrap_sync(original: Function) -> Function:
     def send(client: Any, request: Any) -> Any:
-        if request.method != "POST" or (started := _begin(request)) is None:
+        if request.method != "POST" or (started := _begin(client, request)) is None:
             return original(client, request)
         with started:
             response = original(client, _outgoing(started, request))
@@ -33,7 +36,7 @@ def _wrap_sync(original: Function) -> Function:
 
 def _wrap_async(original: Function) -> Function:
     async def send(client: Any, request: Any) -> Any:
-        if request.method != "POST" or (started := _begin(request)) is None:
+        if request.method != "POST" or (started := _begin(client, request)) is None:
             return await original(client, request)
         with started:
             response = await original(client, _outgoing(started, request))
@@ -42,11 +45,13 @@ def _wrap_async(original: Function) -> Function:
     return send
 
 
-def _begin(request: Any) -> Exchange | None:
+def _begin(client: Any, request: Any) -> Exchange | None:
     with guard:
         url = request.url
         path = url.path
         if protocol := protocols.for_path(path):
+            if isinstance(protocol, OllamaChat) and type(client._transport_for_url(url)).__name__ in _IN_PROCESS:
+                return None  # the application's own /api/chat, under test
             # A redirect has its bytes only in its stream. Any other stream can be read just once, and not by us.
             whole = type(request.stream).__name__ == "ByteStream"
             body = b"".join(request.stream) if whole else b""

@@ -83,4 +83,6 @@ def _rename_usage(span: Span) -> None:
 
 
 def _renamed(key: str) -> str:
+    if key == attr.COST:
+        return attr.AGGREGATED_COST
     return attr.AGGREGATED_USAGE + key.removeprefix(attr.USAGE) if str(key).startswith(attr.USAGE) else key

@@ -60,6 +60,9 @@ class _Tee(wrapt.ObjectProxy):  # type: ignore[type-arg]
             self._self_exchange.end()
         return data
 
+    def __iter__(self) -> Any:
+        return type(self.__wrapped__).__iter__(self)  # which reads through our `stream`
+
     def close(self) -> None:
         self._self_exchange.close()
         self.__wrapped__.close()

@@ -129,6 +129,11 @@ class Request(Struct):
             tail.append(message)
         return tail[::-1]
 
+    def results_before(self, tail: list[Message], most_messages: int) -> list[ToolResult]:
+        """Some programs put each result right after its call, and some begin the model's answer for it."""
+        end = len(self.messages) - len(tail)
+        return [result for i in range(max(0, end - most_messages), end) for result in self.message(i).tool_results]
+
     def newest_user_text(self) -> str | None:
         hint = self.protocol.user_hint
         indexes = (i for i in reversed(range(len(self.messages))) if i == 0 or hint in bytes(self.messages[i]))

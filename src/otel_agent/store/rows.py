@@ -133,7 +133,7 @@ class RowMaker:
             "result_json": self._json(content.result) if content.has_result else None,
             "error": error,
             "latency_ms": None if by_provider else row["latency_ms"],
-            "success": None if span.end_time is None else int(error is None),
+            "success": None if span.end_time is None or attr.PAUSED in attributes else int(error is None),
             "inferred": int(bool(attributes.get(attr.INFERRED))),
             "attributes_json": self._own_attributes(attributes),
         }

@@ -1,5 +1,6 @@
 """A call: one attempt at a model."""
 
+import re
 import time
 from typing import Literal
 
@@ -10,7 +11,7 @@ from otel_agent import attributes as attr
 from otel_agent.content import CallContent
 from otel_agent.diagnostics import warn_once
 from otel_agent.protocols import loose
-from otel_agent.protocols.types import Request
+from otel_agent.protocols.types import Message, Request
 from otel_agent.tracing import scope
 from otel_agent.tracing.chats import Chat, usage_counts
 from otel_agent.tracing.recorder import Recorder
@@ -20,6 +21,9 @@ from otel_agent.tracing.tools import record_inferred, record_provider_tool
 Outcome = Literal["completed", "error", "closed", "cancelled", "abandoned"]
 
 _WORTH_RETRYING = (408, 409, 429)
+_ATTACHMENT = re.compile(
+    rb'"(?:image_url|images?|file|file_id|file_data|fileData|inline_data|inlineData|source)": ?[\[{"]'
+)
 
 
 class Ending(Struct):
@@ -32,6 +36,11 @@ class Ending(Struct):
     first_chunk_ns: int | None = None
     first_token_ns: int | None = None
     end_ns: int | None = None
+
+
+def _is_from_the_user(request: Request, last: Message) -> bool:
+    """Few protocols let a tool's result hold an image or a file, so programs send it in the user's name."""
+    return last.role == "user" and bool(last.text) and not _ATTACHMENT.search(bytes(request.messages[-1]))
 
 
 class Call:
@@ -56,11 +65,16 @@ class Call:
         self._implicit = chat is None
         self._aside = not self._implicit and (here.tool is not None or operation == "embeddings")
         chat = chat or recorder.implicit.resume(session, request, tail)
-        if chat and (results := [result for message in tail for result in message.tool_results]):
-            for requested, result in chat.tools.answer(results):
+        if chat:
+            results = [result for message in tail for result in message.tool_results]
+            answered = chat.tools.answer(results)
+            if (results or not tail) and (missing := chat.tools.missing_ids()):
+                earlier = request.results_before(tail, 3 * len(missing))
+                answered[:0] = chat.tools.answer([result for result in earlier if result.id in missing])
+            for requested, result in answered:
                 record_inferred(chat, requested, result, start_ns)
             # The user has cut in, and the results only close the books on the request before.
-            if self._implicit and tail[-1].role == "user" and tail[-1].text:
+            if self._implicit and results and _is_from_the_user(request, tail[-1]):
                 recorder.implicit.end(chat, start_ns)
                 chat = None
         if chat is None:

@@ -45,11 +45,17 @@ def usage_counts(usage: Usage) -> dict[str, int]:
     return counts
 
 
+def is_pause(error: BaseException) -> bool:
+    """How LangGraph and pydantic-ai stop to wait for a person."""
+    return any(kind.__name__ in ("GraphInterrupt", "ApprovalRequired", "CallDeferred") for kind in type(error).__mro__)
+
+
 def is_failure(error: BaseException) -> bool:
-    """A consumer that stops reading, an exit with status 0 and LangGraph's pause for a human are no failures."""
+    """A consumer that stops reading, an exit with status 0, a pause and LangGraph's jumps are no failures."""
     if isinstance(error, SystemExit):
         return bool(error.code)
-    return not any(kind.__name__ in ("GeneratorExit", "GraphBubbleUp") for kind in type(error).__mro__)
+    names = {kind.__name__ for kind in type(error).__mro__}
+    return not is_pause(error) and names.isdisjoint(("GeneratorExit", "GraphBubbleUp"))
 
 
 class Chat:
@@ -81,7 +87,7 @@ class Chat:
         self._yielded: list[str] = []
         self._yielded_size = 0
         self._revision = 0
-        self._declared, self._outer = declared, outer
+        self.declared, self._outer = declared, outer
         self._has_main_call = False
         # Reentrant: the garbage collector can end an abandoned stream at any point.
         self._lock = threading.RLock()
@@ -103,7 +109,7 @@ class Chat:
         if attr.PARENT_CHAT not in self.span.attributes:
             self.recorder.root_chats += 1
         self._root_chats = self.recorder.root_chats
-        if self._declared:
+        if self.declared:
             self.publish()
         return scope.Frame.under(self.span.for_context(), scope.Scope(self.session, self))
 
@@ -139,7 +145,7 @@ class Chat:
         self._has_main_call = not aside
         user = next((message.text for message in reversed(tail) if message.role == "user" and message.text), None)
         # What a framework adds in the user's name, such as a request to try again, is not the user's message.
-        user = (user or known.user) if self._declared else (known.user or user)
+        user = (user or known.user) if self.declared else (known.user or user)
         user, system = user or request.newest_user_text(), known.system or request.system_text()
         if user != self.seen.user or system != self.seen.system or not self._revision:
             self.seen.user, self.seen.system = user, system
@@ -167,7 +173,8 @@ class Chat:
                 self.publish()
 
     def yielded(self, item: object) -> None:
-        if isinstance(item, str) and self._yielded_size < 16 * MOST_CHARACTERS:
+        # What a framework's run yields is progress, not the answer.
+        if isinstance(item, str) and self.declared and self._yielded_size < 16 * MOST_CHARACTERS:
             self._yielded.append(item)
             self._yielded_size += len(item)
 

@@ -8,6 +8,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Hashable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from otel_agent.tracing.calls import Call, Outcome
 
 MOST_WAITING = 4096
+
+_latest: ContextVar[Chat | None] = ContextVar("otel_agent.latest_implicit_chat", default=None)
 
 
 class _Waiting(Struct):
@@ -49,6 +52,12 @@ def _fingerprint(request: Request, length: int) -> int:
     return hash(bytes(request.messages[length - 1])) if 0 < length <= len(request.messages) else 0
 
 
+def _retry_key(request: Request) -> Hashable:
+    """Without the model, since a program may fall back on another."""
+    length = len(request.messages)
+    return "retry", length, _fingerprint(request, length) or hash(request.body), hash(bytes(request.system))
+
+
 def _same_arguments(asked: list[ToolRequest], echoed: list[ToolRequest]) -> bool:
     return [loose.decode(r.arguments) for r in asked] == [loose.decode(r.arguments) for r in echoed]
 
@@ -65,6 +74,7 @@ class ImplicitChats:
         self._sweeper: threading.Thread | None = None
 
     def add(self, chat: Chat) -> None:
+        _latest.set(chat)
         self._calling[chat] = (_worker(), trace.get_current_span().get_span_context().trace_id)
 
     def resume(self, session: str, request: Request, tail: list[Message]) -> Chat | None:
@@ -92,7 +102,7 @@ class ImplicitChats:
             chat.span.status = call.span.status
             chat.span.attributes[attr.ERROR_TYPE] = call.span.attributes.get(attr.ERROR_TYPE, outcome)
         if again:
-            keys = [("retry", hash(request.body))]
+            keys = [_retry_key(request)]
         elif status == "ok" and (response.tool_requests or response.continues):
             keys = [("response", response.id), *(("tool", r.id) for r in response.tool_requests if r.id)]
         if not keys or self._closed.is_set():
@@ -139,10 +149,9 @@ class ImplicitChats:
 
     def in_a_tool(self, session: str) -> Chat | None:
         """The chat whose tools this worker is presumably running."""
-        worker = _worker()
-        with self._lock:
-            chats = reversed(list(self._waiting.items()))
-        return next((chat for chat, w in chats if w.worker == worker and w.tools and chat.session == session), None)
+        if (chat := _latest.get()) is None or (waiting := self._waiting.get(chat)) is None:
+            return None
+        return chat if waiting.worker == _worker() and waiting.tools and chat.session == session else None
 
     def touch(self, chat: Chat) -> None:
         """One of its tools has just ended."""
@@ -163,10 +172,10 @@ class ImplicitChats:
     def _find(self, session: str, request: Request, tail: list[Message]) -> Chat | None:
         results = [result for message in tail for result in message.tool_results]
         new_question = not results and any(message.role == "user" for message in tail)
-        keys: list[Hashable] = [("tool", result.id) for result in results]
+        keys: list[Hashable] = [("tool", r.id) for r in (results if tail else request.results_before(tail, 2))]
         if request.previous_response_id and not new_question:
             keys.insert(0, ("response", request.previous_response_id))
-        candidates = self._lookup(session, keys) or self._lookup(session, [("retry", hash(request.body))])
+        candidates = self._lookup(session, keys) or self._lookup(session, [_retry_key(request)])
         if len(candidates) == 1:
             return candidates[0]
         if new_question and not candidates:

@@ -24,10 +24,10 @@ class Requested(Struct, eq=False):
 
 
 class RequestedTools:
-    __slots__ = ("_lock", "_requested", "_unasked", "running")
+    __slots__ = ("_latest_ns", "_lock", "_requested", "_unasked", "running")
 
     def __init__(self) -> None:
-        self.running = 0
+        self.running = self._latest_ns = 0
         self._requested: list[Requested] = []
         self._unasked: deque[tuple[str, Any]] | None = None  # measured, but under no request's name
         self._lock = threading.RLock()
@@ -35,6 +35,7 @@ class RequestedTools:
     def add(self, requests: list[ToolRequest], at_ns: int) -> None:
         with self._lock:
             self._requested += [Requested(request, at_ns) for request in requests]
+            self._latest_ns = at_ns
             del self._requested[:-_MOST_REMEMBERED]
 
     def find(self, name: str, arguments: Any, call_id: str | None) -> Requested | None:
@@ -42,6 +43,9 @@ class RequestedTools:
         if call_id and (named := [r for r in self._requested if not r.measured and r.request.id == call_id]):
             return named[-1]
         named = [r for r in self._requested if not r.measured and r.request.name == name]
+        # The tools of several MCP servers go to the model with the server's name in front.
+        prefixed = (r for r in self._requested if not r.measured and r.request.name.endswith(f"_{name}"))
+        named = named or [r for r in prefixed if r.fits(arguments)]
         # An older response's request that is still here was never answered.
         named.sort(key=lambda requested: -requested.at_ns)
         return next((r for r in named if len(named) > 1 and r.fits(arguments)), named[0] if named else None)
@@ -69,9 +73,15 @@ class RequestedTools:
                 self._unasked = None
             return unmeasured
 
+    def missing_ids(self) -> set[str]:
+        """Of the latest response's requests, those that have had no result."""
+        return {r.request.id for r in self._requested if r.request.id and r.at_ns == self._latest_ns}
+
     def _take(self, result: ToolResult) -> Requested | None:
         # Where the provider gave no ids, the client may have made some up.
         candidates = [r for r in self._requested if r.request.id == result.id] if result.id else []
+        # Where it reuses them, the client may have put the response's id in front.
+        candidates = candidates or [r for r in self._requested if (result.id or "").endswith(f":{r.request.id}")]
         candidates = candidates or [r for r in self._requested if not (r.request.id and result.id)]
         candidates = [r for r in candidates if r.request.name == result.name] or (
             candidates if not result.name or result.id else []

@@ -10,7 +10,7 @@ from otel_agent.content import ToolContent
 from otel_agent.protocols import loose
 from otel_agent.protocols.types import ProviderTool, ToolResult
 from otel_agent.tracing import scope
-from otel_agent.tracing.chats import Chat, is_failure
+from otel_agent.tracing.chats import Chat, is_failure, is_pause
 from otel_agent.tracing.recorder import Recorder
 from otel_agent.tracing.requested_tools import Requested
 from otel_agent.tracing.span import Span
@@ -66,12 +66,14 @@ class ToolCall:
         self.span = _start(recorder, chat, name, call_id, scope.parent_in(chat))
 
     def is_seen_again(self, name: str, arguments: Any, source: str) -> bool:
-        """A framework may give a function or an MCP tool another name, but it passes on the arguments."""
+        """A framework may put a prefix before an MCP tool's name, and give a function any name at all."""
         if self._ended or source in self.sources:
             return False
         own = self._arguments.value
         passed_on = type(own) is dict and type(arguments) is dict and bool(own) and own.items() <= arguments.items()
-        renamed = "decorator" not in self.sources and (passed_on or self._name.endswith(f"_{name}"))
+        renamed = "decorator" not in self.sources and (
+            (passed_on and source == "decorator") or self._name.endswith(f"_{name}")
+        )
         return name == self._name or renamed
 
     def open(self) -> scope.Frame:
@@ -99,7 +101,9 @@ class ToolCall:
             content.result, content.has_result = self._yielded, True
         elif error is None:
             content = _content(self._arguments, self._read(result))
-        if error is not None and is_failure(error):
+        if error is not None and is_pause(error):
+            span.attributes[attr.PAUSED] = True
+        elif error is not None and is_failure(error):
             span.fail_with(error)
         elif attr.ERROR_TYPE in span.attributes:
             content.error = None  # an exception that the framework caught says more

@@ -1,6 +1,5 @@
 """Running a function of any kind inside a chat or a tool call, with no change in how it behaves."""
 
-import asyncio
 import functools
 import inspect
 import sys
@@ -53,9 +52,6 @@ class Run:
         """End the run if `rest`, which is to carry it on, is dropped before it starts."""
         outside = self._outside
         weakref.finalize(rest, lambda: self.finish() if self._outside is outside else None).atexit = False
-
-    def finish_as(self, task: "asyncio.Future[Any]") -> None:
-        self.finish(error=asyncio.CancelledError() if task.cancelled() else task.exception())
 
     def call(self, function: Callable[[], Any]) -> Any:
         """Its result may stand for work that is still to come, so only an exception ends the run."""
