@@ -212,6 +212,6 @@ def test_our_multiplication_equals_genai_prices(seed):
         when = datetime.fromtimestamp(at, UTC)
         expected = genai_prices.calc_price(theirs, model, provider_id=seller, genai_request_timestamp=when)
 
-        ours = prices.cost(seller, model, Response(charges=[Charge(usage, cache_write_1h=one_hour)]), at * 10**9)
+        ours = prices.quote(seller, model, Response(charges=[Charge(usage, cache_write_1h=one_hour)]), at * 10**9).cost
 
         assert ours == pytest.approx(float(expected.total_price), abs=1e-11), model

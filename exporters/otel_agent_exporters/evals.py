@@ -7,18 +7,19 @@ from collections.abc import Sequence
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from otel_agent import attributes as attr
 from otel_agent import settings
 from otel_agent.content import RecordedSpan
 from otel_agent.diagnostics import fault, warn_once
 from otel_agent.pricing import Prices
 from otel_agent.redaction import Redactor
 from otel_agent.store import writer
-from otel_agent.store.contents import ContentWriter
+from otel_agent.store.content_writer import ContentWriter
 from otel_agent.store.database import Database
+from otel_agent.store.fields import Rows
 from otel_agent.store.migrations import StoreError
-from otel_agent.store.rows import RowMaker, Rows
+from otel_agent.store.rows import RowMaker
 from otel_agent.tracing import recorder
+from otel_agent_exporters._shared import is_second_copy, newest, own_setup
 
 __all__ = ["EvalsExporter"]
 
@@ -34,12 +35,7 @@ class EvalsExporter(SpanExporter):
     """
 
     def __init__(self, db: str | os.PathLike[str] | None = None) -> None:
-        chosen = settings.load({"db": db})
-        for problem in chosen.problems:
-            warn_once(problem)
-        redactor = Redactor(chosen.redact)
-        redactor.learn_environment()
-        self._set_up(chosen, redactor, chosen.session or recorder.new_session_id())
+        self._set_up(*own_setup({"db": db}))
 
     @classmethod
     def _for_recorder(cls, active: recorder.Recorder) -> "EvalsExporter":
@@ -56,14 +52,15 @@ class EvalsExporter(SpanExporter):
         """SUCCESS once the spans are committed. After FAILURE it is safe to export them again."""
         if self._database is None:
             return SpanExportResult.SUCCESS
-        newest = _newest([span for span in spans if not self._recorded_directly(span)])
+        direct = recorder.active is not None and recorder.active.settings.db == self._database.path
+        spans = newest([span for span in spans if not (direct and is_second_copy(span))])
         try:
-            for start in range(0, len(newest) or 1, _MOST_IN_A_TRANSACTION):
-                self._write(self._database, newest[start : start + _MOST_IN_A_TRANSACTION])
+            for start in range(0, len(spans) or 1, _MOST_IN_A_TRANSACTION):
+                self._write(self._database, spans[start : start + _MOST_IN_A_TRANSACTION])
         except StoreError as error:
             warn_once(f"cannot write to {self._database.path}: {error}")
             return SpanExportResult.FAILURE
-        log.debug("committed %d spans to %s", len(newest), self._database.path)
+        log.debug("committed %d spans to %s", len(spans), self._database.path)
         return SpanExportResult.SUCCESS
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
@@ -92,23 +89,3 @@ class EvalsExporter(SpanExporter):
             if isinstance(span := spans[0], RecordedSpan) and span.content:
                 span.content = None  # its counts and cost may still go in
                 self._write(database, spans)
-
-    def _recorded_directly(self, span: ReadableSpan) -> bool:
-        """With our capture on as well, the application's provider brings us a second, poorer copy."""
-        if isinstance(span, RecordedSpan) or (active := recorder.active) is None or self._database is None:
-            return False
-        if active.settings.db != self._database.path:
-            return False
-        # Agents and tools we know from the traffic. A call is ours, or marked as repeating one of ours, or news.
-        ours = span.instrumentation_scope is not None and span.instrumentation_scope.name == attr.SCOPE
-        return ours or (span.attributes or {}).get(attr.OPERATION) in (attr.INVOKE_AGENT, attr.EXECUTE_TOOL)
-
-
-def _newest(spans: Sequence[ReadableSpan]) -> list[ReadableSpan]:
-    """The last revision of each span, in the order in which they first came."""
-    newest: dict[tuple[int, int], ReadableSpan] = {}
-    for span in spans:
-        key = (span.context.trace_id, span.context.span_id)
-        if key not in newest or getattr(span, "revision", 0) > getattr(newest[key], "revision", 0):
-            newest[key] = span
-    return list(newest.values())

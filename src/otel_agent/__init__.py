@@ -1,9 +1,28 @@
 """OpenTelemetry tracing for LLM agents. The names here are the public API; every module below is private."""
 
-from otel_agent.bootstrap import flush, init, shutdown
-from otel_agent.tracing.blocks import annotate, chat, event, phase, session
-from otel_agent.tracing.decorators import traced_chat, traced_tool
-from otel_agent.tracing.manual_calls import record_call
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from otel_agent.bootstrap import flush, init, shutdown
+    from otel_agent.tracing.blocks import annotate, chat, event, phase, session
+    from otel_agent.tracing.decorators import traced_chat, traced_tool
+    from otel_agent.tracing.manual_calls import record_call
+else:
+
+    def __getattr__(name: str) -> object:
+        """The API loads at its first use, so that commands which only read do not wait for OpenTelemetry."""
+        if name in __all__:
+            from otel_agent import bootstrap
+            from otel_agent.tracing import blocks, decorators, manual_calls
+
+            for module in (bootstrap, blocks, decorators, manual_calls):
+                globals().update({key: value for key, value in vars(module).items() if key in __all__})
+            return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "annotate",

@@ -1,6 +1,7 @@
 """`init`, `flush` and `shutdown`: the one place that wires the parts together."""
 
 import atexit
+import functools
 import logging
 import os
 import sys
@@ -27,7 +28,7 @@ log = logging.getLogger("otel_agent.bootstrap")
 
 # How long an output may stand still before we stop waiting for it
 _STORE_PATIENCE = 12.0
-_OTLP_PATIENCE = 1.5
+_EXPORT_PATIENCE = 1.5
 _WORKER_PATIENCE = 1.0
 _STORE_BATCH_BYTES = 16 << 20
 
@@ -37,27 +38,30 @@ class _Recording:
         self.settings, self.provider, self.automatic = chosen, provider, automatic
         self.recorder = Recorder(chosen, provider, self._connect, self._join)
         self.store: SpanQueue | None = None
+        self.events: SpanQueue | None = None
         self.otlp: OtlpProcessor | None = None
         self.opened = False
 
     def _connect(self, active: Recorder) -> None:
         chosen = self.settings
-        if not chosen.db and not chosen.otlp_endpoint:
+        if not (chosen.db or chosen.events or chosen.otlp_endpoint):
             return
         from otel_agent_exporters._queue import SpanQueue
 
+        queue = functools.partial(SpanQueue, batch_bytes=_STORE_BATCH_BYTES, on_thread_start=self._in_worker)
         if chosen.db:
             from otel_agent_exporters.evals import EvalsExporter
 
-            store = self.store = SpanQueue(
-                "store",
-                lambda: EvalsExporter._for_recorder(active),
-                _STORE_BATCH_BYTES,
-                on_thread_start=self._in_worker,
-            )
+            self.store = queue("store", lambda: EvalsExporter._for_recorder(active))
+        if chosen.events:
+            from otel_agent_exporters.jsonl import JsonlExporter
+
+            self.events = queue("events file", lambda: JsonlExporter._for_recorder(active), tries=1)
+        if outputs := [output for output in (self.store, self.events) if output]:
 
             def put(span: RecordedSpan) -> None:
-                store.put(span, span.content.size if span.content else 0)
+                for output in outputs:
+                    output.put(span, span.content.size if span.content else 0)
 
             active.store = put
         if chosen.exports_otlp:
@@ -78,7 +82,7 @@ class _Recording:
 
     @property
     def queues(self) -> "list[SpanQueue]":
-        return [queue for queue in (self.store, self.otlp and self.otlp.queue) if queue]
+        return [queue for queue in (self.store, self.events, self.otlp and self.otlp.queue) if queue]
 
     def _in_worker(self) -> None:
         """A `multiprocessing` child runs no atexit handlers, and a Pool kills its own once it has their results."""
@@ -148,11 +152,13 @@ def flush(timeout: float = 10.0) -> bool:
         if (current := _recording) is None:
             return True
         current.open_store()
+        if current.events:
+            current.events.flush(min(deadline - time.monotonic(), _EXPORT_PATIENCE))
         if not current.settings.db:
             return current.otlp is None or current.otlp.queue.flush(deadline - time.monotonic())
         committed = current.store is not None and current.store.flush(deadline - time.monotonic())
         if current.otlp:
-            current.otlp.queue.flush(min(deadline - time.monotonic(), _OTLP_PATIENCE))
+            current.otlp.queue.flush(min(deadline - time.monotonic(), _EXPORT_PATIENCE))
         return committed
     return False
 
@@ -212,8 +218,10 @@ def _stop() -> None:
         current.recorder.interrupt_all()
         if current.store:
             current.store.close(_STORE_PATIENCE)
+        if current.events:
+            current.events.close(_EXPORT_PATIENCE)
         if current.otlp:
-            current.otlp.queue.close(_OTLP_PATIENCE)
+            current.otlp.queue.close(_EXPORT_PATIENCE)
 
 
 def _after_fork() -> None:

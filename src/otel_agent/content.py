@@ -8,6 +8,10 @@ from opentelemetry.sdk.trace import ReadableSpan
 from otel_agent.protocols.types import Request, Response
 
 
+class Json(str):
+    """A list or a mapping of the user's. To exporters it is text, as an attribute must be; the store keeps its form."""
+
+
 class ChatContent(Struct):
     system: str | None = None
     user: str | None = None

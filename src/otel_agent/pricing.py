@@ -6,12 +6,14 @@ import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
+from typing import NamedTuple
 
 import genai_prices
 from genai_prices.data_snapshot import get_snapshot
 from genai_prices.types import ModelPrice, TieredPrices
 
-from otel_agent.protocols.types import Charge, Response
+from otel_agent import attributes as attr
+from otel_agent.protocols.types import Charge, Response, Usage
 from otel_agent.providers import price_id
 
 _SNAPSHOT_DATE = re.compile(r"[-@](\d{4}-\d\d-\d\d|\d{8})$")
@@ -19,29 +21,45 @@ _SNAPSHOT_DATE = re.compile(r"[-@](\d{4}-\d\d-\d\d|\d{8})$")
 _SLOT_SECONDS = 900
 
 
+class Quote(NamedTuple):
+    """In USD. None is unknown."""
+
+    cost: float | None = None
+    cache_saved: float | None = None  # against the same call with no cache; negative while the cache is being filled
+    input_price: float | None = None  # of a million tokens
+    cache_read_price: float | None = None
+
+    @property
+    def attributes(self) -> dict[str, float]:
+        keys = (attr.COST, attr.CACHE_SAVED, attr.INPUT_PRICE, attr.CACHE_READ_PRICE)
+        return {key: value for key, value in zip(keys, self, strict=True) if value is not None}
+
+
 class Prices:
     def __init__(self, own: Mapping[str, Mapping[str, float]]) -> None:
         self._own = {name.lower(): _own_price(rates) for name, rates in own.items()}
         self._tariff = functools.lru_cache(maxsize=256)(self._find_tariff)
 
-    def cost(self, provider: str, request_model: str | None, response: Response, at_ns: int) -> float | None:
-        """USD, or None if any part of the charge is unknown."""
-        if response.stated_cost is not None:
-            return response.stated_cost
-        if not response.charges:
-            return None
-        total = response.stated_fee
+    def quote(self, provider: str, request_model: str | None, response: Response, at_ns: int) -> Quote:
+        """The cost is unknown if any part of the charge is."""
+        total, saved, prices = response.stated_fee, 0.0, None
         slot = at_ns // 1_000_000_000 // _SLOT_SECONDS
+        unlisted = Quote(response.stated_cost)
         for charge in response.charges:
             models = (charge.model, None) if charge.model else (response.model, request_model)
             tariff = self._tariff(provider, *models, response.price_context, slot)
             if tariff is None or charge.usage.output is None:
-                return None
+                return unlisted
             try:
-                total += tariff.cost(charge)
+                total += (cost := tariff.cost(charge))
+                if charge.usage.cache_read or charge.usage.cache_write:
+                    saved += tariff.cost(_without_cache(charge)) - cost
+                prices = prices or tariff.input_prices(charge.usage.input)
             except ValueError:  # the counts contradict each other
-                return None
-        return round(total, 12)
+                return unlisted
+        if prices is None:
+            return unlisted
+        return Quote(round(total, 12) if unlisted.cost is None else unlisted.cost, round(saved, 12), *prices)
 
     def _find_tariff(
         self, provider: str, served: str | None, requested: str | None, context: tuple[tuple[str, str], ...], slot: int
@@ -71,6 +89,12 @@ class Prices:
         exact = (self._own[name] for name in names if name in self._own)
         globbed = (price for glob, price in self._own.items() if fnmatch.filter(names, glob))
         return next(exact, None) or next(globbed, None)
+
+
+def _without_cache(charge: Charge) -> Charge:
+    usage, units = charge.usage, {name: n for name, n in charge.units.items() if not name.startswith("cache_")}
+    all_input = usage.uncached_input + usage.cache_read + usage.cache_write
+    return Charge(Usage(all_input, usage.output, reasoning=usage.reasoning), units=units)
 
 
 def _own_price(rates: Mapping[str, float]) -> ModelPrice:
@@ -105,10 +129,17 @@ class _Tariff:
         )
         if charge.units:
             return float(self._ask(*counts, **charge.units))
-        all_input = sum(counts[:3])
-        threshold = next((start for start in self._thresholds if all_input > start), 0)
-        fee, *rates = self._rates.get(threshold) or self._measure(threshold)
+        fee, *rates = self._tier(sum(counts[:3]))
         return fee + sum(map(float.__mul__, rates, counts))
+
+    def input_prices(self, all_input: int) -> tuple[float, float]:
+        """Of a million tokens: uncached, and read from the cache."""
+        rates = self._tier(all_input)
+        return round(rates[1] * 1e6, 9), round(rates[2] * 1e6, 9)
+
+    def _tier(self, all_input: int) -> list[float]:
+        threshold = next((start for start in self._thresholds if all_input > start), 0)
+        return self._rates.get(threshold) or self._measure(threshold)
 
     def _measure(self, threshold: int) -> list[float]:
         base = (threshold + 1, 0, 1, 0, 1, 0)

@@ -28,6 +28,7 @@ class Settings:
     service_name: str | None = None
     idle_seconds: float = 600
     stream_usage: bool = False
+    events: Path | None = None
     log: dict[str, int] = field(default_factory=dict)
     log_file: Path | None = None
     prices: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -141,6 +142,7 @@ _SCALARS: dict[str, tuple[tuple[str, ...], Callable[[object], Any]]] = {
     "service_name": (("OTEL_SERVICE_NAME",), _text),
     "idle_seconds": (("OTEL_AGENT_IDLE_SECONDS",), _seconds),
     "stream_usage": (("OTEL_AGENT_STREAM_USAGE",), boolean),
+    "events": (("OTEL_AGENT_EVENTS",), _path),
     "log": (("OTEL_AGENT_LOG",), _log_levels),
     "log_file": (("OTEL_AGENT_LOG_FILE",), _path),
 }
@@ -213,6 +215,10 @@ def _read_file(settings: Settings) -> int:
         if len(problems) > before and difflib.get_close_matches(name.lower(), ["redact"]):
             rules_lost = len(problems)
     return rules_lost
+
+
+def new_session_id() -> str:
+    return os.urandom(6).hex()
 
 
 def sdk_disabled() -> bool:

@@ -49,7 +49,9 @@ class Store:
     def bodies(self, call):
         database = Database(str(self.path))
         with contextlib.closing(database):
-            return database.read(lambda c: (contents.read_request_body(c, call), contents.read_response_body(c, call)))
+            return database.read(
+                lambda c: (contents.read_request_body(c, call), contents.read_body(c, call.response_body_id))
+            )
 
     def dump(self):
         with self.connect() as connection:

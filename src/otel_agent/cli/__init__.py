@@ -1,16 +1,41 @@
 """The `otel-agent` command."""
 
+import io
+import os
+import sys
+from typing import Any
+
 import click
 
-from otel_agent.cli import doctor, recording
+from otel_agent.cli import calls, doctor, events, explaining, keeping, recording, usage
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # the reader, such as `head`, has what it wanted
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="otel-agent")
 def main() -> None:
-    """Trace LLM agents: every model call and tool call, with tokens and cost."""
+    """Trace LLM agents: every model call and tool call, with tokens and cost.
+
+    SESSION is a session's id or the start of it, or of a trace id; by default the latest.
+    """
 
 
-main.add_command(recording.demo)
-main.add_command(recording.run)
-main.add_command(doctor.doctor)
+for command in (
+    *(recording.demo, recording.run, doctor.doctor),
+    *(explaining.sessions, explaining.report, explaining.diagnose, explaining.info, calls.context, calls.calls),
+    *(usage.usage, events.events, keeping.export, keeping.import_, keeping.prune),
+):
+    main.add_command(command)

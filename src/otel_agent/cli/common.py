@@ -1,15 +1,29 @@
 """What the commands share."""
 
+import contextlib
+import os
+import shlex
+from collections.abc import Iterator
+from typing import IO, Any
+
 import click
 
 from otel_agent import settings
+from otel_agent.analysis.session import NotFound
+from otel_agent.cli.terminal import safe
+from otel_agent.store.migrations import StoreError
+from otel_agent.store.reading import NoStore, Snapshot, snapshot
 
 db_option = click.option("--db", metavar="PATH", help="The store.  [default: OTEL_AGENT_DB, else logs/evals.sqlite]")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+session_argument = click.argument("session", required=False)
 
 
 class BadInput(click.ClickException):
     exit_code = 2
+
+    def show(self, file: IO[Any] | None = None) -> None:
+        click.echo(f"Error: {safe(self.message)}", err=True)
 
 
 def load_settings(**arguments: object) -> settings.Settings:
@@ -23,15 +37,37 @@ def load_settings(**arguments: object) -> settings.Settings:
     return chosen
 
 
-def printable(text: str | None, width: int) -> str:
-    """One line of recorded text, with nothing in it that a terminal would act on."""
-    line = "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in " ".join((text or "")[:1000].split()))
-    return line if len(line) <= width else f"{line[: width - 3]}..."
+def store_path(db: str | None) -> str:
+    if (path := load_settings(db=db).db) is None:
+        raise BadInput("The store is switched off (db is none); name one with --db.")
+    return path
 
 
-def dollars(cost: float | None, unpriced: int = 0) -> str:
-    """Small costs keep their digits. A total that leaves calls out says so."""
-    if cost is None:
-        return "unknown" if unpriced else "-"
-    decimals = 2 if cost >= 1 or cost == 0 else max(4, 2 - int(f"{cost:e}".partition("e")[2]))
-    return f"${cost:.{decimals}f}{'+' if unpriced else ''}"
+def shown_path(path: str) -> str:
+    return os.path.relpath(path) if path.startswith(os.getcwd() + os.sep) else path
+
+
+def db_flag(db: str | None) -> str:
+    """For a command that we suggest."""
+    return f" --db {shlex.quote(db)}" if db else ""
+
+
+@contextlib.contextmanager
+def explained(db: str | None) -> Iterator[str]:
+    """Gives the store's path, and turns what goes wrong with it into one sentence."""
+    path = store_path(db)
+    try:
+        yield path
+    except NoStore:
+        advice = "record a run with `otel-agent run -- python app.py`, or name a store with --db"
+        raise BadInput(f"There is no store at {shown_path(path)}; {advice}.") from None
+    except StoreError as error:
+        raise BadInput(f"Cannot use {shown_path(path)}: {error}.") from None
+    except NotFound as error:
+        raise BadInput(f"{error}{db_flag(db)}") from None
+
+
+@contextlib.contextmanager
+def reading(db: str | None) -> Iterator[Snapshot]:
+    with explained(db) as path, snapshot(path) as store:
+        yield store

@@ -1,11 +1,10 @@
 """`doctor`: why is nothing being recorded?"""
 
-import json
-
 import click
 
 from otel_agent import settings
-from otel_agent.cli.common import BadInput, db_option, json_option, printable
+from otel_agent.cli.common import BadInput, db_option, json_option
+from otel_agent.cli.terminal import Page, one_line
 
 
 @click.command()
@@ -22,13 +21,14 @@ def doctor(db: str | None, as_json: bool) -> None:
         report = checkup.examine(settings.load({"db": db}))
     except ValueError as error:
         raise BadInput(f"--{error}") from None
+    page = Page()
     if as_json:
-        click.echo(json.dumps({title.lower(): [line._asdict() for line in lines] for title, lines in report.items()}))
+        page.json({title.lower(): [line._asdict() for line in lines] for title, lines in report.items()})
     else:
         for title, lines in report.items():
-            click.secho(title, bold=True)
+            page.say(title, bold=True)
             for line in lines:
-                note = click.style(printable(line.note, 400), fg=None if line.ok else "red", dim=line.ok)
+                note = page.style(one_line(line.note), fg=None if line.ok else "red", dim=line.ok)
                 mark = " " if line.ok else "!"
-                click.echo(f"{mark} {printable(line.name, 40):<18} {printable(line.value, 400):<16} {note}".rstrip())
+                page.write(f"{mark} {one_line(line.name):<18} {one_line(line.value):<16} {note}".rstrip())
     raise SystemExit(0 if all(line.ok for lines in report.values() for line in lines) else 1)

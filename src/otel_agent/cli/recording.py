@@ -1,21 +1,37 @@
 """`demo` and `run`: the commands that record."""
 
+import contextlib
 import os
 import signal
 import subprocess
-from typing import Any
+import sys
 
 import click
 
-from otel_agent import bootstrap, settings
-from otel_agent.cli.common import BadInput, db_option, dollars, load_settings, printable
-from otel_agent.tracing.recorder import new_session_id
+from otel_agent import settings
+from otel_agent.analysis import words
+from otel_agent.analysis.findings import diagnose
+from otel_agent.analysis.report import report
+from otel_agent.analysis.session import load_run
+from otel_agent.analysis.words import count
+from otel_agent.cli.common import BadInput, db_flag, db_option, load_settings, shown_path
+from otel_agent.cli.events import relayed_to
+from otel_agent.cli.explaining import show_receipt
+from otel_agent.cli.terminal import Page, safe
+from otel_agent.settings import new_session_id
+from otel_agent.store.database import Database
+from otel_agent.store.migrations import StoreError
+from otel_agent.store.reading import NoStore, snapshot
+
+_MOST_REQUESTS = 20
+_MOST_FINDINGS = 3
 
 
 @click.command()
 @db_option
 def demo(db: str | None) -> None:
     """Trace a small agent against a scripted model. Needs no key and no network."""
+    from otel_agent import bootstrap
     from otel_agent import demo as agent
 
     chosen, session = load_settings(db=db), f"demo-{new_session_id()[:6]}"
@@ -30,15 +46,19 @@ def demo(db: str | None) -> None:
     if not stored:
         raise BadInput("the run could not be recorded")
     if chosen.db:
-        _summarize(chosen.db, session, err=False)
-        click.echo("The third request succeeded too, yet it searched in a loop and found nothing.")
+        _summarize(Page(), chosen.db, session, db)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @db_option
 @click.option("--session", metavar="ID", help="The session's name.  [default: OTEL_AGENT_SESSION, else a new id]")
+@click.option(
+    "--events",
+    metavar="FILE",
+    help="Also write the events there. With -, they take stdout, and the program's goes to stderr.",
+)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(db: str | None, session: str | None, command: tuple[str, ...]) -> None:
+def run(db: str | None, session: str | None, events: str | None, command: tuple[str, ...]) -> None:
     """Run a Python program and record it, with no change to its code.
 
     For example: otel-agent run -- python app.py
@@ -47,14 +67,19 @@ def run(db: str | None, session: str | None, command: tuple[str, ...]) -> None:
     run_id = new_session_id()
     session = chosen.session or run_id
     variables = {"OTEL_AGENT_ENABLED": "1", "OTEL_AGENT_DB": chosen.db or "none", "OTEL_AGENT_SESSION": session}
-    try:
-        child = subprocess.Popen(command, env=os.environ | variables | {settings.RUN_VARIABLE: run_id}, close_fds=False)
-    except OSError as error:
-        hint = "; for a script, use: otel-agent run -- python " + command[0] if command[0].endswith(".py") else ""
-        raise BadInput(f"cannot run {command[0]}: {error.strerror}{hint}") from None
-    status = _wait(child)
+    variables[settings.RUN_VARIABLE] = run_id
+    with relayed_to(events) if events else contextlib.nullcontext() as spool:
+        variables |= {"OTEL_AGENT_EVENTS": spool} if spool else {}
+        stdout = sys.stderr if events == "-" else None
+        try:
+            child = subprocess.Popen(command, env=os.environ | variables, stdout=stdout, close_fds=False)
+        except OSError as error:
+            hint = "; for a script, use: otel-agent run -- python " + command[0] if command[0].endswith(".py") else ""
+            raise BadInput(f"cannot run {command[0]}: {error.strerror}{hint}") from None
+        status = _wait(child)
     if chosen.db:
-        _summarize(chosen.db, run_id, err=True)
+        with contextlib.suppress(BrokenPipeError):  # the program's status is what counts
+            _summarize(Page(err=True), chosen.db, run_id, db, killed=status < 0)
     raise SystemExit(status if status >= 0 else 128 - status)
 
 
@@ -73,42 +98,35 @@ def _wait(child: "subprocess.Popen[bytes]") -> int:
             signal.signal(number, handler)
 
 
-_MOST_LINES = 20
-
-
-def _summarize(db: str, run_id: str, *, err: bool) -> None:
-    from otel_agent.store.migrations import StoreError
-    from otel_agent.store.queries import recorded_chats
-
+def _summarize(page: Page, path: str, run_id: str, db: str | None, *, killed: bool = False) -> None:
     try:
-        chats = recorded_chats(db, run_id)
+        with snapshot(path) as store:
+            session = load_run(store, run_id)
+            receipt, findings = (report(session), diagnose(session).findings) if session else (None, [])
+        if killed and session:  # a writer marks the rows, for those who read the tables themselves
+            with contextlib.closing(Database(path)) as database:
+                database.read(lambda _: None)
+    except NoStore:
+        session = receipt = None
     except StoreError as error:
-        click.echo(f"otel-agent: cannot read {db}: {error}", err=True)
-        return
-    if not chats:
-        click.echo(
-            "otel-agent: nothing was recorded. Either the program called no model that we capture, or it\n"
-            "names a store of its own, or its Python has no otel-agent installed.",
-            err=True,
+        return page.say(f"otel-agent: cannot read {path}: {error}")
+    if session is None or receipt is None:
+        return page.say(
+            "otel-agent: nothing was recorded. Either the program called no model that we capture, or it "
+            "names a store of its own, or its Python has no otel-agent installed."
         )
-        return
-    lines = [f"{'request':<38}{'calls':>7}{'tools':>7}{'tokens':>12}{'cost':>14}"]
-    lines += [_line(printable(chat.user_message, 37) or "-", [chat]) for chat in chats[:_MOST_LINES]]
-    if len(chats) > _MOST_LINES:
-        lines.append(_line(f"{len(chats) - _MOST_LINES} more", chats[_MOST_LINES:]))
-    lines.append(_line("total", chats))
-    if unpriced := sum(chat.unpriced_calls for chat in chats):
-        lines.append(f"Calls of unknown cost, left out of the total: {unpriced}")
-    sessions = printable(", ".join(dict.fromkeys(chat.session_id for chat in chats)), 60)
-    shown = os.path.relpath(db) if db.startswith(os.getcwd() + os.sep) else db
-    click.echo("\n".join([*lines, "", f"Recorded in {shown} as {sessions}."]), err=err)
-
-
-def _line(title: str, chats: list[Any]) -> str:
-    def total(column: str) -> Any:
-        known = [value for chat in chats if (value := getattr(chat, column)) is not None]
-        return sum(known) if known else None
-
-    tokens, cost = total("total_tokens"), dollars(total("estimated_cost_usd"), total("unpriced_calls"))
-    counts = f"{total('llm_calls_count'):>7}{total('tool_calls_count'):>7}"
-    return f"{title:<38}{counts}{'-' if tokens is None else f'{tokens:,}':>12}{cost:>14}"
+    dearest = sorted(receipt.chats, key=lambda request: -(request.cost_usd or 0))[:_MOST_REQUESTS]
+    show_receipt(page, sorted(dearest, key=lambda request: request.request), receipt)
+    page.write()
+    for finding in findings[:_MOST_FINDINGS]:
+        page.say(f"{finding.kind}, {finding.message}", "! ", fg="yellow")
+    if findings[_MOST_FINDINGS:]:
+        page.say(f"And {len(findings) - _MOST_FINDINGS} more.", "! ", fg="yellow")
+    if findings:
+        page.write()
+    names = list(dict.fromkeys(chat.record.session_id for chat in session.chats))
+    where = f"session {session.id}" if len(names) == 1 else count(len(names), "session")
+    calls, tokens = count(len(session.calls), "call"), words.number(receipt.total.total_tokens)
+    page.say(f"Recorded {calls} and {tokens} tokens in {shown_path(path)}, as {where}.")
+    command = f"{'diagnose' if findings else 'info'} {session.handle}" if len(names) == 1 else "sessions"
+    return page.write(f"next: {page.style(safe(f'otel-agent {command}{db_flag(db)}'), fg='cyan')}")

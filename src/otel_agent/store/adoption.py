@@ -106,7 +106,7 @@ def _fill_texts(connection: sa.Connection, key: Key, *, replace: bool) -> None:
     texts = {
         "system_message": request and request.system_text(),
         "user_message": request and request.newest_user_text(),
-        "assistant_message": read_response(protocol, contents.read_response_body(connection, call) or b"").text,
+        "assistant_message": read_response(protocol, contents.read_body(connection, call.response_body_id) or b"").text,
     }
     values = {
         name: text(value) if replace else sa.func.coalesce(llm_chats.c[name], text(value))

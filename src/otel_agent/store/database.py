@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from otel_agent.store import migrations
+from otel_agent.store import liveness, migrations
 from otel_agent.store.migrations import StoreError
 from otel_agent.store.schema import llm_chats
 
@@ -50,6 +50,20 @@ class Database:
     def read(self, work: Callable[[sa.Connection], T]) -> T:
         return self._run("BEGIN", work)
 
+    def shrink(self, pages: int) -> None:
+        """Give free pages back, some at a time. A file that we did not create keeps them, for new rows."""
+
+        def step(connection: sa.Connection) -> bool:
+            free = connection.exec_driver_sql("PRAGMA freelist_count").scalar_one()
+            for _ in range(min(free, pages)):  # the driver takes one step of it, which frees one page
+                connection.exec_driver_sql("PRAGMA incremental_vacuum").close()
+            return bool(0 < connection.exec_driver_sql("PRAGMA freelist_count").scalar_one() < free)
+
+        while self.write(step):
+            pass
+        with _lock:
+            self._connected().exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").close()
+
     def close(self) -> None:
         with _lock:
             connection, self._connection = self._connection, None
@@ -84,9 +98,13 @@ class Database:
             try:
                 # Nothing about the file changes until it is known to be ours to change.
                 if migrations.version(connection) < len(migrations.STEPS):
+                    if not path.stat().st_size:  # lets `prune` give space back a little at a time
+                        connection.exec_driver_sql("PRAGMA auto_vacuum = INCREMENTAL")
                     _transaction(connection, "BEGIN IMMEDIATE", migrations.upgrade)
                 connection.exec_driver_sql("PRAGMA journal_mode = WAL").close()
                 connection.exec_driver_sql("PRAGMA synchronous = NORMAL")
+                if dead := liveness.dead_processes(connection):
+                    liveness.mark_interrupted(connection, dead)
             except BaseException:
                 connection.close()
                 raise

@@ -2,11 +2,27 @@
 
 import functools
 import time
-from datetime import datetime
-from typing import Any
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+if TYPE_CHECKING:
+    from otel_agent.content import CallContent
 
 Row = dict[str, Any]
 Key = tuple[str, str]  # trace id, span id
+
+
+class Rows(Struct):
+    """A batch, by table."""
+
+    chats: dict[Key, Row] = {}
+    tools: dict[Key, Row] = {}
+    calls: dict[Key, Row] = {}
+    others: dict[Key, Row] = {}
+    contents: "dict[Key, CallContent]" = {}
+    foreign_traces: set[str] = set()  # those with spans that do not name their chat
 
 
 @functools.lru_cache(maxsize=16)
@@ -20,7 +36,12 @@ def timestamp(ns: int) -> str:
 
 
 def epoch_ms(ts: str) -> int:
-    return round(datetime.fromisoformat(ts).timestamp() * 1000)
+    """0 if another writer left something that is no time."""
+    try:
+        moment = datetime.fromisoformat(ts)
+    except (TypeError, ValueError):
+        return 0
+    return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
 
 
 def text(value: object) -> str | None:

@@ -5,20 +5,20 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import StatusCode
 
 from otel_agent import attributes as attr
 from otel_agent import providers
-from otel_agent.content import CallContent, ChatContent, Content, RecordedSpan, ToolContent
-from otel_agent.pricing import Prices
+from otel_agent.content import CallContent, ChatContent, Content, Json, RecordedSpan, ToolContent
+from otel_agent.pricing import Prices, Quote
 from otel_agent.protocols import loose
 from otel_agent.protocols.types import Charge, Response, Usage
 from otel_agent.redaction import Redactor
 from otel_agent.settings import RUN_VARIABLE
+from otel_agent.store import liveness
 from otel_agent.store.attribute_content import content_of
-from otel_agent.store.fields import Key, Row, text, timestamp, whole
+from otel_agent.store.fields import Row, Rows, text, timestamp, whole
 
 Attributes = Mapping[str, Any]
 
@@ -55,17 +55,6 @@ _CALL_TEXTS = {
 _IN_COLUMNS = ("gen_ai.", "otel_agent.", attr.SESSION, attr.ERROR_TYPE, attr.COST)
 
 
-class Rows(Struct):
-    """A batch, by table."""
-
-    chats: dict[Key, Row] = {}
-    tools: dict[Key, Row] = {}
-    calls: dict[Key, Row] = {}
-    others: dict[Key, Row] = {}
-    contents: dict[Key, CallContent] = {}
-    foreign_traces: set[str] = set()  # those with spans that do not name their chat
-
-
 class RowMaker:
     def __init__(self, redactor: Redactor, prices: Prices, content: bool, session: str) -> None:
         self._redactor, self._prices, self._content, self._session = redactor, prices, content, session
@@ -75,13 +64,16 @@ class RowMaker:
         attributes, context = span.attributes or {}, span.context
         key = (f"{context.trace_id:032x}", f"{context.span_id:016x}")
         start, end = span.start_time or 0, span.end_time
+        latency_us = None if end is None else max(0, end // 1000 - start // 1000)
         row: Row = {
             "ts": timestamp(start),
+            "ts_extra_us": start // 1000 % 1000,
             "trace_id": key[0],
             "span_id": key[1],
             "parent_span_id": f"{span.parent.span_id:016x}" if span.parent else None,
             "session_id": text(attributes.get(attr.SESSION) or attributes.get(attr.CONVERSATION) or self._session),
-            "latency_ms": None if end is None else round(max(0, end - start) / 1e6),
+            "latency_ms": None if latency_us is None else (latency_us + 500) // 1000,
+            "latency_extra_us": None if latency_us is None else (latency_us + 500) % 1000 - 500,
             "error": self._error(span, attributes),
         }
         operation = None if attr.REPEATS_CALL in attributes else attributes.get(attr.OPERATION)
@@ -113,6 +105,7 @@ class RowMaker:
             **{column: whole(attributes[key]) if key in attributes else None for column, key in _CHAT_NUMBERS.items()},
             "status": "running" if running else text(status),
             "run_id": self._run,
+            "process": liveness.this_process() if running else None,
             "success": None if running else int(status == "ok"),
             "system_message": self._text(texts.system),
             "user_message": self._text(texts.user),
@@ -142,14 +135,15 @@ class RowMaker:
         attributes = span.attributes or {}
         call: Row = {column: text(attributes.get(key)) for column, key in _CALL_TEXTS.items()}
         provider = text(attributes.get(attr.PROVIDER) or attributes.get(attr.OLD_PROVIDER))
-        usage, cost = _usage(attributes), loose.money(attributes.get(attr.COST))
+        usage, quote = _usage(attributes), _quote(attributes)
         if usage:
             # The one place where the spans' count, which includes cached tokens, becomes the tables'.
             call["input_tokens"], call["output_tokens"] = usage.uncached_input, usage.output
             call["cache_read_tokens"], call["cache_write_tokens"] = usage.cache_read, usage.cache_write
             call["reasoning_tokens"] = None if usage.output is None else usage.reasoning
-        if usage and cost is None and attr.OUTCOME not in attributes:
-            cost = self._price(call, provider, usage, span)
+        if usage and attr.OUTCOME not in attributes:
+            quote = self._price(call, provider, usage, quote.cost, span)
+        cost = quote.cost
         tools = attributes.get(attr.TOOL_REQUESTS)
         if tools is None:
             tools = loose.encode(content.response.function_requests if isinstance(content, CallContent) else [])
@@ -157,6 +151,9 @@ class RowMaker:
         return call | {
             "provider": provider,
             "estimated_cost_usd": cost,
+            "cache_saved_usd": quote.cache_saved,
+            "input_price": quote.input_price,
+            "cache_read_price": quote.cache_read_price,
             "unpriced": int(cost is None and not attributes.get(attr.REJECTED) and (status or 0) < 400),
             "tool_requests_json": text(tools),
             "outcome": text(attributes.get(attr.OUTCOME)) or ("error" if row["error"] else "completed"),
@@ -167,12 +164,13 @@ class RowMaker:
             "first_token_latency_ms": whole(attributes.get(attr.FIRST_TOKEN), 1000),
         }
 
-    def _price(self, call: Row, provider: str | None, usage: Usage, span: ReadableSpan) -> float | None:
+    def _price(self, call: Row, provider: str | None, usage: Usage, stated: float | None, span: ReadableSpan) -> Quote:
         model = call["response_model"] or call["request_model"]
         one_hour = loose.count((span.attributes or {}).get("anthropic.usage.cache_creation.ephemeral_1h_input_tokens"))
         response = Response(model=call["response_model"], charges=[Charge(usage, cache_write_1h=one_hour or 0)])
+        response.stated_cost = stated
         seller = provider or providers.maker(model) or ""
-        return self._prices.cost(seller, call["request_model"], response, span.start_time or 0)
+        return self._prices.quote(seller, call["request_model"], response, span.start_time or 0)
 
     def _other(self, span: ReadableSpan, attributes: Attributes) -> Row:
         kind = "event" if attr.EVENT in attributes else "phase" if attr.PHASE in attributes else "other"
@@ -193,6 +191,7 @@ class RowMaker:
         own = {key: value for key, value in attributes.items() if not key.startswith(_IN_COLUMNS)}
         if not self._content:
             own = {key: value for key, value in own.items() if isinstance(value, int | float)}
+        own |= {key: msgspec.Raw(value.encode()) for key, value in own.items() if type(value) is Json}
         return self._json(own) if own else None
 
     def _text(self, value: str | None) -> str | None:
@@ -200,6 +199,12 @@ class RowMaker:
 
     def _json(self, value: object) -> str:
         return self._redactor.body(msgspec.json.encode(value, enc_hook=str)).decode()
+
+
+def _quote(attributes: Attributes) -> Quote:
+    cost, *prices = (loose.money(attributes.get(key)) for key in (attr.COST, attr.INPUT_PRICE, attr.CACHE_READ_PRICE))
+    saved = attributes.get(attr.CACHE_SAVED)
+    return Quote(cost, saved if type(saved) is float and abs(saved) < 1e15 else None, *prices)
 
 
 def _usage(attributes: Attributes) -> Usage | None:

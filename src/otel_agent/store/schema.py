@@ -23,20 +23,21 @@ def _columns(kind: Any, names: str) -> list[sa.Column[Any]]:
 
 
 def _sparse_index(name: str, column: str) -> sa.Index:
-    present = sa.text(f"{column} IS NOT NULL")
-    return sa.Index(name, column, sqlite_where=present, postgresql_where=present)
+    return sa.Index(name, column, sqlite_where=sa.text(f"{column} IS NOT NULL"))
 
 
+def _microseconds() -> list[sa.Column[Any]]:
+    """What `ts` and `latency_ms` round away. Steps less than a millisecond apart still have an order."""
+    return _columns(_INTEGER, "ts_extra_us latency_extra_us")
+
+
+# Long texts come last in a row, so that SQLite reaches the figures without reading past them.
 llm_chats = sa.Table(
     "llm_chats",
     metadata,
     _id(),
     *_required("ts"),
-    *_columns(
-        sa.Text,
-        """trace_id span_id helper_name model prompt_version system_message user_message assistant_message provider
-        mode workflow_key tools_used_json error dataset_id scenario_id""",
-    ),
+    *_columns(sa.Text, "trace_id span_id helper_name model provider dataset_id scenario_id"),
     *_columns(
         _INTEGER,
         """input_tokens output_tokens total_tokens cache_write_tokens cache_read_tokens cache_hit cache_savings_pct
@@ -45,15 +46,22 @@ llm_chats = sa.Table(
     ),
     sa.Column("estimated_cost_usd", _REAL),
     # Ours
-    *_columns(sa.Text, "session_id parent_span_id parent_chat_span_id status attributes_json run_id"),
-    *_columns(_INTEGER, "parent_chat_id reasoning_tokens llm_calls_count unpriced_calls revision"),
+    *_columns(sa.Text, "session_id parent_span_id parent_chat_span_id status run_id process"),
+    *_columns(_INTEGER, "parent_chat_id reasoning_tokens llm_calls_count unpriced_calls models_count revision"),
+    sa.Column("cache_saved_usd", _REAL),
+    *_microseconds(),
+    # RA-H's again, but for the attributes
+    *_columns(sa.Text, "tools_used_json prompt_version mode workflow_key error attributes_json"),
+    *_columns(sa.Text, "user_message assistant_message system_message"),
     sa.Index("idx_llm_chats_trace", "trace_id"),
     sa.Index("idx_llm_chats_scenario", "scenario_id"),
     # Not unique: RA-H repeats ids.
     sa.Index("idx_llm_chats_span", "span_id"),
-    sa.Index("idx_llm_chats_session", "session_id"),
+    sa.Index("idx_llm_chats_session", "session_id", "ts"),
+    sa.Index("idx_llm_chats_ts", "ts"),
     _sparse_index("idx_llm_chats_parent", "parent_chat_span_id"),
     _sparse_index("idx_llm_chats_run", "run_id"),
+    _sparse_index("idx_llm_chats_process", "process"),
     sqlite_autoincrement=True,
 )
 
@@ -62,17 +70,20 @@ tool_calls = sa.Table(
     metadata,
     _id(),
     *_required("ts", "tool_name"),
-    *_columns(
-        sa.Text, "trace_id span_id parent_span_id helper_name args_json result_json error dataset_id scenario_id"
-    ),
+    *_columns(sa.Text, "trace_id span_id parent_span_id helper_name dataset_id scenario_id"),
     *_columns(_INTEGER, "success latency_ms"),
     # Ours. `parent_span_id` is the chat's span, so the span right above has a column of its own.
-    *_columns(sa.Text, "session_id tool_call_id server direct_parent_span_id attributes_json"),
+    *_columns(sa.Text, "session_id tool_call_id server direct_parent_span_id"),
     *_columns(_INTEGER, "inferred revision"),
+    *_microseconds(),
+    # RA-H's again, but for the attributes
+    *_columns(sa.Text, "error attributes_json args_json result_json"),
     sa.Index("idx_tool_calls_trace", "trace_id"),
     sa.Index("idx_tool_calls_scenario", "scenario_id"),
     sa.Index("idx_tool_calls_span", "span_id"),
     sa.Index("idx_tool_calls_chat", "parent_span_id"),
+    sa.Index("idx_tool_calls_session", "session_id"),
+    sa.Index("idx_tool_calls_usage", "tool_name", "ts", "success", "latency_ms", "inferred"),
     sqlite_autoincrement=True,
 )
 
@@ -93,7 +104,8 @@ llm_calls = sa.Table(
     *_required("ts", "trace_id", "span_id"),
     *_columns(sa.Text, "chat_span_id parent_span_id session_id provider operation request_model response_model"),
     *_columns(_INTEGER, "input_tokens output_tokens cache_read_tokens cache_write_tokens reasoning_tokens"),
-    sa.Column("estimated_cost_usd", _REAL),
+    *_columns(_REAL, "estimated_cost_usd cache_saved_usd input_price cache_read_price"),
+    *_microseconds(),
     *_columns(sa.Text, "tool_requests_json outcome error response_id finish_reason"),
     *_columns(_INTEGER, "unpriced http_status attempt latency_ms first_chunk_latency_ms first_token_latency_ms"),
     # The content: see contents.py
@@ -113,6 +125,7 @@ spans = sa.Table(
     *_required("ts", "trace_id", "span_id", "name", "kind"),  # kind: phase, event or other
     *_columns(sa.Text, "parent_span_id chat_span_id session_id attributes_json error"),
     sa.Column("latency_ms", _INTEGER),
+    *_microseconds(),
     sa.Index("idx_spans_span", "span_id", "trace_id", unique=True),
     sa.Index("idx_spans_trace", "trace_id"),
     sa.Index("idx_spans_session", "session_id"),

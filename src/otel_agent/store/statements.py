@@ -1,13 +1,15 @@
 """Bulk statements, built once: SQLAlchemy takes longer to build one than SQLite takes to run it."""
 
 import functools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
 
 from otel_agent.store.fields import Key, Row
+
+_MOST_VALUES = 10_000
 
 
 @functools.cache
@@ -45,6 +47,17 @@ def update(connection: sa.Connection, table: sa.Table, rows: dict[int, Row]) -> 
 def among(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
     """`column IN (...)`, filled from the parameter `values`."""
     return column.in_(sa.bindparam("values", expanding=True))
+
+
+def in_batches(connection: sa.Connection, query: Any, values: Iterable[Any]) -> Iterator[Any]:
+    """The rows of a query with `among`, for more values than a statement takes. None is no value."""
+    for batch in batches(values):
+        yield from connection.execute(query, {"values": batch}).all()
+
+
+def batches(values: Iterable[Any]) -> list[list[Any]]:
+    distinct = [value for value in dict.fromkeys(values) if value is not None]
+    return [distinct[start : start + _MOST_VALUES] for start in range(0, len(distinct), _MOST_VALUES)]
 
 
 @functools.cache

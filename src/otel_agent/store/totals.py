@@ -11,12 +11,14 @@ from otel_agent.store.statements import among
 
 _calls, _tools = llm_calls.c, tool_calls.c
 _SUMMED = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
+_MONEY = ("estimated_cost_usd", "cache_saved_usd")
+_SAVING_UNKNOWN = sa.and_(_calls.cache_saved_usd.is_(None), _calls.cache_read_tokens + _calls.cache_write_tokens > 0)
 _MODEL = sa.func.coalesce(_calls.response_model, _calls.request_model)
 _BY_MODEL = (
     sa.select(
         *(_calls.trace_id, _calls.chat_span_id, _MODEL, _calls.provider, _calls.operation),
-        *(sa.func.count(), sa.func.sum(_calls.unpriced)),
-        *(sa.func.sum(_calls[name]) for name in (*_SUMMED, "estimated_cost_usd")),
+        *(sa.func.count(), sa.func.sum(_calls.unpriced), sa.func.count(sa.case((_SAVING_UNKNOWN, 1)))),
+        *(sa.func.sum(_calls[name]) for name in (*_SUMMED, *_MONEY)),
     )
     .where(among(_calls.chat_span_id))
     .group_by(_calls.chat_span_id, _calls.trace_id, _MODEL, _calls.provider, _calls.operation)
@@ -28,8 +30,8 @@ _BY_TOOL = (
     .order_by(sa.func.min(_tools.ts), sa.func.min(_tools.id))
 )
 _NONE_YET: Row = dict.fromkeys(
-    (*_SUMMED, "estimated_cost_usd", "total_tokens", "cache_hit", "cache_savings_pct", "model", "provider")
-) | {"llm_calls_count": 0, "unpriced_calls": 0, "tool_calls_count": 0, "tools_used_json": "[]"}
+    (*_SUMMED, *_MONEY, "total_tokens", "cache_hit", "cache_savings_pct", "model", "provider")
+) | {"llm_calls_count": 0, "unpriced_calls": 0, "models_count": 0, "tool_calls_count": 0, "tools_used_json": "[]"}
 
 
 def derive(connection: sa.Connection, chats: Collection[Key]) -> dict[Key, Row]:
@@ -38,20 +40,25 @@ def derive(connection: sa.Connection, chats: Collection[Key]) -> dict[Key, Row]:
         return totals
     parameters = {"values": [span_id for _, span_id in chats]}
     weights: dict[Key, tuple[bool, int]] = {}
-    for trace, span, model, provider, operation, calls, unpriced, *sums in connection.execute(
-        _BY_MODEL, parameters
-    ).all():
+    saving_unknown = set()
+    groups = connection.execute(_BY_MODEL, parameters).all()
+    for trace, span, model, provider, operation, calls, unpriced, unknown_savings, *sums in groups:
         if (row := totals.get(key := (trace, span))) is None:
             continue
         row["llm_calls_count"] += calls
         row["unpriced_calls"] += unpriced
-        for name, value in zip((*_SUMMED, "estimated_cost_usd"), sums, strict=True):
+        row["models_count"] += 1
+        if unknown_savings:
+            saving_unknown.add(key)
+        for name, value in zip((*_SUMMED, *_MONEY), sums, strict=True):
             if value is not None:
                 row[name] = (row[name] or 0) + value
         # The chat's model is the one that did most of the talking.
         weight = (operation != "embeddings", sum(value or 0 for value in sums[:4]))
         if key not in weights or weight > weights[key]:
             weights[key], row["model"], row["provider"] = weight, model, provider
+    for key in saving_unknown:
+        totals[key]["cache_saved_usd"] = None
     for row in totals.values():
         _complete(row)
     used: dict[Key, list[str]] = {}
@@ -65,8 +72,7 @@ def derive(connection: sa.Connection, chats: Collection[Key]) -> dict[Key, Row]:
 
 
 def _complete(row: Row) -> None:
-    if row["estimated_cost_usd"] is not None:
-        row["estimated_cost_usd"] = round(row["estimated_cost_usd"], 12)
+    row |= {name: round(row[name], 12) for name in _MONEY if row[name] is not None}
     if row["input_tokens"] is None:
         return
     read = row["cache_read_tokens"]

@@ -5,9 +5,8 @@ from collections.abc import Collection
 import sqlalchemy as sa
 
 from otel_agent.store import adoption, totals
-from otel_agent.store.contents import ContentWriter
-from otel_agent.store.fields import Key, Row
-from otel_agent.store.rows import Rows
+from otel_agent.store.content_writer import ContentWriter
+from otel_agent.store.fields import Key, Row, Rows
 from otel_agent.store.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.statements import among, existing_spans, insert, update
 
@@ -24,10 +23,11 @@ _LINK_SUB_AGENTS = (
 )
 
 
-def write(connection: sa.Connection, rows: Rows, contents: ContentWriter) -> None:
+def write(connection: sa.Connection, rows: Rows, contents: ContentWriter | None = None) -> None:
     stored = existing_spans(connection, llm_calls, rows.calls)
     calls = {key: row for key, row in rows.calls.items() if key not in stored}
-    contents.write(connection, [(row, rows.contents[key]) for key, row in calls.items() if key in rows.contents])
+    if contents:
+        contents.write(connection, [(row, rows.contents[key]) for key, row in calls.items() if key in rows.contents])
     insert(connection, llm_calls, calls.values())
     _upsert(connection, spans, rows.others)
     tools = _upsert(connection, tool_calls, rows.tools)
@@ -45,7 +45,9 @@ def _upsert(connection: sa.Connection, table: sa.Table, rows: dict[Key, Row]) ->
     stored = existing_spans(connection, table, rows)
     new = [row for key, row in rows.items() if key not in stored]
     insert(connection, table, new)
-    later = {row_id: rows[key] for key, (row_id, revision) in stored.items() if rows[key].get("revision", 0) > revision}
+    later = {
+        row_id: rows[key] for key, (row_id, revision) in stored.items() if (rows[key].get("revision") or 0) > revision
+    }
     update(connection, table, later)
     return new
 
@@ -53,7 +55,7 @@ def _upsert(connection: sa.Connection, table: sa.Table, rows: dict[Key, Row]) ->
 def _write_chats(connection: sa.Connection, chats: dict[Key, Row], touched: Collection[Key]) -> None:
     """Each row is written once, with its totals, so that no reader or trigger sees one without the other."""
     stored = existing_spans(connection, llm_chats, {*chats, *touched})
-    chats = {key: row for key, row in chats.items() if key not in stored or row["revision"] > stored[key][1]}
+    chats = {key: row for key, row in chats.items() if key not in stored or (row["revision"] or 0) > stored[key][1]}
     derived = totals.derive(connection, [*chats, *(key for key in touched if key in stored and key not in chats)])
     rows = {key: chats.get(key, {}) | sums for key, sums in derived.items()}
     new = [row for key, row in rows.items() if key not in stored]

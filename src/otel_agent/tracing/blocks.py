@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from otel_agent import attributes as attr
+from otel_agent.content import Json
 from otel_agent.diagnostics import guard, warn_once
 from otel_agent.protocols import loose
 from otel_agent.tracing import recorder, scope
@@ -137,5 +138,5 @@ def _own_attributes(active: Recorder, fields: Mapping[str, object]) -> dict[str,
             continue
         value = active.redactor.value(Snapshot(given).value)
         if isinstance(value, bool | int | float) or (value is not None and active.settings.content):
-            attributes[label(name)] = loose.encode(value) if isinstance(value, dict | list) else value
+            attributes[label(name)] = Json(loose.encode(value)) if isinstance(value, dict | list) else value
     return attributes

@@ -100,7 +100,9 @@ class Call:
         span, chat, response = self.span, self._chat, content.response
         recorder, attributes = span.recorder, span.attributes
         end_ns = ending.end_ns or time.time_ns()
-        cost = recorder.prices.cost(self.provider, self.request.model, response, span.start_ns)
+        quote = recorder.prices.quote(self.provider, self.request.model, response, span.start_ns)
+        attributes |= quote.attributes
+        cost = quote.cost
         counts = usage_counts(response.usage) if response.usage else {}
         for name, count in counts.items():
             attributes[attr.USAGE + name] = count
@@ -108,7 +110,6 @@ class Call:
         tools = response.function_requests
         for key, value in (
             (attr.OUTCOME, ending.outcome),
-            (attr.COST, cost),
             (attr.HTTP_STATUS, ending.http_status),
             (attr.RESPONSE_ID, response.id),
             (attr.RESPONSE_MODEL, response.model),

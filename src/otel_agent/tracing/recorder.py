@@ -14,7 +14,7 @@ from otel_agent import attributes
 from otel_agent.content import RecordedSpan
 from otel_agent.diagnostics import guard
 from otel_agent.redaction import Redactor
-from otel_agent.settings import Settings
+from otel_agent.settings import Settings, new_session_id
 from otel_agent.tracing.metrics import Metrics
 
 if typing.TYPE_CHECKING:
@@ -40,10 +40,6 @@ class Ids(IdGenerator):
 ids = Ids()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=ids.random.seed)
-
-
-def new_session_id() -> str:
-    return os.urandom(6).hex()
 
 
 class Unfinished(typing.Protocol):

@@ -1,0 +1,76 @@
+"""The exporter that writes a run's events, one JSON object to a line."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+
+from otel_agent import settings
+from otel_agent.analysis.events import Stream
+from otel_agent.diagnostics import guard, warn_once
+from otel_agent.pricing import Prices
+from otel_agent.protocols.types import Response
+from otel_agent.redaction import Redactor
+from otel_agent.store.fields import Rows
+from otel_agent.store.records import CallRecord, ChatRecord, Records, SpanRecord, ToolRecord, from_rows
+from otel_agent.store.rows import RowMaker
+from otel_agent.tracing import recorder
+from otel_agent_exporters._shared import is_second_copy, newest, own_setup
+
+__all__ = ["JsonlExporter"]
+
+_MOST_REMEMBERED = 20_000
+
+
+class JsonlExporter(SpanExporter):
+    """Appends the events that `otel-agent events` shows to a file, from spans in the GenAI conventions.
+
+    `path` is by default that of OTEL_AGENT_EVENTS or otel-agent.toml, else logs/events.jsonl.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self._set_up(*own_setup({"events": path}))
+
+    @classmethod
+    def _for_recorder(cls, active: recorder.Recorder) -> "JsonlExporter":
+        exporter = cls.__new__(cls)
+        exporter._set_up(active.settings, active.redactor, active.session)
+        return exporter
+
+    def _set_up(self, chosen: settings.Settings, redactor: Redactor, session: str) -> None:
+        self._path = chosen.events or Path("logs/events.jsonl").absolute()
+        self._rows = RowMaker(redactor, Prices(chosen.prices), chosen.content, session)
+        self._redactor, self._stream = redactor, Stream(_MOST_REMEMBERED)
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        direct = recorder.active is not None and recorder.active.settings.events == self._path
+        rows = Rows()
+        for span in newest([span for span in spans if not (direct and is_second_copy(span))]):
+            with guard:
+                self._rows.add(rows, span)
+        chats = from_rows(ChatRecord, (row | {"llm_calls_count": 0} for row in rows.chats.values()))
+        calls, tools = from_rows(CallRecord, rows.calls.values()), from_rows(ToolRecord, rows.tools.values())
+
+        def response_of(call: CallRecord) -> Response:
+            content = rows.contents.get((call.trace_id or "", call.span_id or ""))
+            said, clean = content.response if content else Response(), self._redactor.text
+            return Response(text=clean(said.text or said.refusal), reasoning=clean(said.reasoning))
+
+        events = self._stream.new(
+            Records(chats, calls, tools, from_rows(SpanRecord, rows.others.values())), response_of
+        )
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            # One unbuffered write, so that the lines of several processes do not mix.
+            with open(self._path, "ab", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                file.write(msgspec.json.Encoder().encode_lines(events))
+        except OSError as error:
+            warn_once(f"cannot write to {self._path}: {error.strerror}")
+            return SpanExportResult.FAILURE
+        return SpanExportResult.SUCCESS
+
+    def force_flush(self, timeout_millis: int = 30000) -> bool:
+        return True

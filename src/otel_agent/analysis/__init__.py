@@ -1,0 +1,1 @@
+"""Reports and findings, as plain data for the terminal and the pages alike."""

@@ -1,0 +1,66 @@
+"""What went wrong in a session, ranked by the money or time at stake. A false alarm is a fault."""
+
+from msgspec import Struct
+
+from otel_agent.analysis import figures, words
+from otel_agent.analysis.findings import calls, messages, tools
+from otel_agent.analysis.findings.finding import Finding
+from otel_agent.analysis.session import Session
+
+_CHECKS = {
+    "loop": tools.loops,
+    "large_message": messages.large_messages,
+    "context_truncated": messages.truncations,
+    "cache_miss": messages.cache_misses,
+    "model_mismatch": calls.model_mismatches,
+    "unknown_tool": tools.unknown_tools,
+    "tool_errors": tools.tool_errors,
+    "slow_tools": tools.slow_tools,
+    "retries": calls.retries,
+    "output_cut": calls.cut_outputs,
+    "unknown_cost": calls.unknown_costs,
+}
+KINDS = tuple(_CHECKS)
+
+
+class Diagnosis(Struct):
+    session_id: str
+    findings: list[Finding]
+    notes: list[str]  # what could not be checked
+
+
+def diagnose(session: Session) -> Diagnosis:
+    whole = figures.bill(figures.billed(session.chats))
+    whole_ms = figures.times(session, session.chats).task_ms
+    findings = []
+    for kind, check in _CHECKS.items():
+        for finding in check(session):
+            finding.kind = kind
+            _weigh(finding, whole, whole_ms)
+            findings.append(finding)
+    return Diagnosis(session.id, sorted(findings, key=lambda finding: -finding.share), _notes(session))
+
+
+def _weigh(finding: Finding, whole: figures.Bill, whole_ms: int | None) -> None:
+    """Time decides only if there is enough of it to matter, or no money to go by."""
+    money = min(1.0, finding.cost_usd / whole.cost_usd) if finding.cost_usd and whole.cost_usd else 0.0
+    time = min(1.0, finding.ms / whole_ms) if finding.ms and whole_ms and (finding.ms >= 1000 or not money) else 0.0
+    finding.share = round(max(money, time), 4)
+    stakes = []
+    if money:
+        about = "about " if finding.estimated else ""
+        of = "the known cost" if whole.unpriced_calls else "the session"
+        stakes.append(f"{about}{words.dollars(finding.cost_usd)}, {words.percent(money)} of {of}")
+    if time > money and (finding.ms or 0) >= 1000:
+        stakes.append(f"{words.duration(finding.ms)}, {words.percent(time)} of the session's time")
+    if stakes:
+        finding.message += f" ({'; '.join(stakes)})"
+
+
+def _notes(session: Session) -> list[str]:
+    notes = []
+    if not all(chat.has_calls for chat in session.chats):
+        notes.append("Some chats were recorded without their calls, as RA-H does, so only their tools were checked.")
+    if any(call.request_frame_id is None for call in session.calls):
+        notes.append("Some calls have no stored text, so their messages, cache use and tool results were not checked.")
+    return notes

@@ -1,0 +1,57 @@
+"""One finding, and what the checks share."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from msgspec import Struct
+
+from otel_agent.analysis import figures
+from otel_agent.analysis.session import Session
+from otel_agent.store.records import CallRecord, Record
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+MOST_EXAMPLES = 3
+
+
+class Finding(Struct):
+    kind: str
+    trace_id: str | None  # of its first span
+    message: str
+    span_ids: list[str]
+    requests: list[int]
+    evidence: list[str]
+    command: str  # what to run next
+    cost_usd: float | None = None  # at stake
+    estimated: bool = False  # that cost is a part of some calls' cost, shared out by size
+    ms: int | None = None
+    share: float = 0.0  # of the session's money or time, whichever is more
+
+
+def about(session: Session, records: Sequence[Record], what: str, evidence: Iterable[str], command: str) -> Finding:
+    """`command` is a command's name and options."""
+    requests = sorted({chat.request for record in records if (chat := session.chat_of.get(record))})
+    where = {0: "outside any chat", 1: "request {}", 2: "requests {} and {}"}.get(
+        len(requests), "{1:,} requests from {0} on"
+    )
+    where = where.format(*requests) if len(requests) <= 2 else where.format(requests[0], len(requests))
+    name, _, options = command.partition(" ")
+    command = f"otel-agent {name} {session.handle} {options}".strip()
+    span_ids = [record.span_id for record in records if record.span_id]
+    return Finding("", records[0].trace_id, f"{where}: {what}", span_ids, requests, list(evidence), command)
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def cost_of(calls: Iterable[CallRecord]) -> float | None:
+    return figures.known_sum(call.estimated_cost_usd for call in calls)
+
+
+def time_of(session: Session, records: Iterable[Record]) -> int:
+    return figures.milliseconds(figures.covered(figures.interval(session, record) for record in records))

@@ -1,0 +1,46 @@
+"""Figures in words, the same in findings, in the terminal and on the pages."""
+
+UNKNOWN = "unknown"
+
+
+def dollars(cost: float | None, unpriced: int = 0) -> str:
+    """Small costs keep their digits. A sum that leaves calls out has a plus."""
+    if cost is None:
+        return UNKNOWN
+    size = abs(cost)
+    decimals = 2 if size >= 1 or size == 0 else max(4, 2 - int(f"{size:e}".partition("e")[2]))
+    return f"{'-' * (cost < 0)}${size:,.{decimals}f}{'+' * bool(unpriced)}"
+
+
+def number(value: int | None) -> str:
+    return UNKNOWN if value is None else f"{value:,}"
+
+
+def duration(ms: float | None) -> str:
+    if ms is None:
+        return UNKNOWN
+    if ms < 999.5:
+        return f"{ms:.0f}ms"
+    if ms < 59_950:
+        return f"{ms / 1000:.1f}s"
+    minutes, seconds = divmod(round(ms / 1000), 60)
+    return f"{minutes}m{seconds:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+def percent(share: float) -> str:
+    """Only all is 100%, and only nothing is 0%."""
+    rounded = round(100 * share)
+    return f"{100 * share:.2g}%" if 0 < share < 0.01 else "99%" if rounded == 100 and share < 1 else f"{rounded}%"
+
+
+def count(how_many: int, noun: str) -> str:
+    return f"{how_many:,} {noun}{'s' * (how_many != 1)}"
+
+
+def times(how_many: int) -> str:
+    return {1: "once", 2: "twice"}.get(how_many, f"{how_many:,} times")
+
+
+def excerpt(text: str | None, most: int = 60) -> str:
+    line = " ".join((text or "")[: 20 * most].split())
+    return line if len(line) <= most else f"{line[: most - 3]}..."

@@ -1,0 +1,91 @@
+"""`events`, and the relay behind `run --events`."""
+
+import contextlib
+import functools
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import click
+
+from otel_agent.analysis import contexts
+from otel_agent.analysis.events import Event, Stream, Totals
+from otel_agent.analysis.session import find
+from otel_agent.cli.common import BadInput, db_option, explained, session_argument
+from otel_agent.cli.terminal import as_json
+from otel_agent.protocols import loose
+from otel_agent.store import sessions
+from otel_agent.store.reading import snapshot
+
+_POLL_SECONDS = 0.2
+
+
+@click.command()
+@session_argument
+@click.option("--follow", "-f", is_flag=True, help="Keep going. Without SESSION, also follow the sessions that start.")
+@db_option
+@click.option("--json", is_flag=True, expose_value=False, help="No effect: the output is always JSON.")
+def events(session: str | None, follow: bool, db: str | None) -> None:
+    """Print a session's events, one JSON object to a line."""
+    stream, marks = Stream(), None
+    with explained(db) as path, contextlib.suppress(KeyboardInterrupt):
+        while True:
+            with snapshot(path) as store:
+                if marks is None:
+                    first = find(store, session) if session or not follow else sessions.latest(store)
+                changed, marks = sessions.changed_since(store, marks)
+                chosen = [first] if changed is None else [name for name in changed if name == first or not session]
+                for name in filter(None, chosen):
+                    for event in stream.new(
+                        sessions.read_session(store, name), functools.partial(contexts.response, store)
+                    ):
+                        click.echo(_line(event), nl=False)
+            if not follow:
+                return
+            time.sleep(_POLL_SECONDS)
+
+
+def _line(event: Event) -> bytes:
+    return f"{as_json(event)}\n".encode()
+
+
+@contextlib.contextmanager
+def relayed_to(target: str) -> Iterator[str]:
+    """Gives a file for a program's processes to append their events to, and passes them on with one running total."""
+    try:
+        output = click.open_file(target, "wb") if target == "-" else open(target, "wb", opener=_private)  # noqa: SIM115
+    except OSError as error:
+        raise BadInput(f"Cannot write {target}: {error.strerror}.") from None
+    ended = threading.Event()
+    with output, tempfile.TemporaryDirectory(prefix="otel-agent-") as folder:
+        (spool := Path(folder, "events.jsonl")).touch()
+        thread = threading.Thread(target=_relay, args=(spool, output, ended))
+        thread.start()
+        try:
+            yield str(spool)
+        finally:
+            ended.set()
+            thread.join()
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _relay(spool: Path, output: IO[bytes], ended: threading.Event) -> None:
+    totals, rest, last = Totals(), b"", False
+    with spool.open("rb") as source:
+        try:
+            while not last:
+                last = ended.wait(_POLL_SECONDS / 4)
+                *lines, rest = (rest + source.read()).split(b"\n")
+                output.writelines(_line(totals.stamp(event)) for event in loose.objects([*map(loose.decode, lines)]))
+                output.flush()
+        except OSError as error:  # the program runs on
+            os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())
+            if not isinstance(error, BrokenPipeError):
+                click.echo(f"otel-agent: cannot write the events: {error.strerror}", err=True)

@@ -1,0 +1,142 @@
+"""Text for a terminal. Recorded text passes through here, and nothing in it is left that a terminal would act on."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import sys
+import textwrap
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import click
+import msgspec
+
+from otel_agent.analysis.words import UNKNOWN
+
+# Controls, and the marks that reorder or hide text
+_ACTIVE = "\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
+_UNSAFE = re.compile(f"[\0-\x08\x0b-\x1f{_ACTIVE}]")
+_UNSAFE_IN_JSON = re.compile(f"[{_ACTIVE}]")
+_COLORS = {"error": "red", "interrupted": "yellow", "limited": "yellow", "running": "cyan", UNKNOWN: "yellow"}
+_LEAST_WIDTH, _PIPED_WIDTH = 60, 80
+
+
+def safe(text: str) -> str:
+    """Tabs and line feeds stay."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str | None) -> str:
+    return safe(" ".join((text or "")[:2000].split()))
+
+
+def width_of(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from wcwidth import wcswidth
+
+    return int(wcswidth(text))
+
+
+def clipped(text: str, width: int) -> str:
+    if width_of(text) <= width:
+        return text
+    text = text[: max(0, width - 3)]
+    while text and width_of(text) > width - 3:
+        text = text[:-1]
+    return f"{text}..."
+
+
+def as_json(value: object, indent: int | None = None) -> str:
+    text = msgspec.json.format(msgspec.json.encode(value), indent=indent or 0).decode()
+    return _UNSAFE_IN_JSON.sub(lambda match: json.dumps(match[0])[1:-1], text)
+
+
+class Column(NamedTuple):
+    title: str
+    left: bool = False
+    shrinks: bool = False  # gives way when the table is too wide
+
+
+class Page:
+    """Lines for stdout or stderr."""
+
+    def __init__(self, *, err: bool = False) -> None:
+        self._err, self._stream = err, sys.stderr if err else sys.stdout
+        self.is_terminal = self._stream.isatty()
+        self.width = max(_LEAST_WIDTH, shutil.get_terminal_size().columns) if self.is_terminal else _PIPED_WIDTH
+        self._colored = self.is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+    def style(self, text: str, **how: Any) -> str:
+        return click.style(text, **how) if self._colored and any(how.values()) else text
+
+    def write(self, line: str = "") -> None:
+        click.echo(line, err=self._err)
+
+    def say(self, text: str, first: str = "", rest: str | None = None, **how: Any) -> None:
+        """A paragraph. `first` and `rest` go before its lines."""
+        rest = " " * len(first) if rest is None else rest
+        room = self.width - len(first)
+        lines = textwrap.wrap(one_line(text), room, break_on_hyphens=False, break_long_words=False)
+        for number, line in enumerate(lines):
+            self.write((rest if number else first) + self.style(line, **how))
+
+    def json(self, value: object) -> None:
+        click.echo(as_json(value, 2).encode(), err=self._err)
+
+    def facts(self, pairs: Sequence[tuple[str, str]], indent: str = "", least: int = 0) -> None:
+        widest = max(least, *(len(name) for name, _ in pairs))
+        for name, value in pairs:
+            self.say(value, f"{indent}{name:<{widest}}  ")
+
+    def table(
+        self,
+        columns: Sequence[Column],
+        rows: Sequence[Sequence[str]],
+        *,
+        has_total: bool = False,
+        headings: Mapping[int, str] = {},
+    ) -> None:
+        """`headings` stand above the rows that have their index."""
+        cells = [[column.title for column in columns], *([one_line(cell) for cell in row] for row in rows)]
+        widths = [max(width_of(row[index]) for row in cells) for index in range(len(columns))]
+        shrinking = [index for index, column in enumerate(columns) if column.shrinks]
+        for _ in range(sum(widths) + 2 * (len(columns) - 1) - self.width if shrinking else 0):
+            widest = max(shrinking, key=widths.__getitem__)
+            widths[widest] -= widths[widest] > 12
+        lines = []
+        for number, row in enumerate(cells):
+            if number - 1 in headings:
+                lines.append(self.style(one_line(headings[number - 1]), bold=True))
+            parts = []
+            for column, width, cell in zip(columns, widths, row, strict=True):
+                cell = clipped(cell, width)
+                gap = " " * (width - width_of(cell))
+                is_total = has_total and number == len(rows)
+                color = None if column.shrinks else _COLORS.get(cell)
+                cell = self.style(cell, dim=not number or None, bold=is_total or None, fg=color if number else None)
+                parts.append(cell + gap if column.left else gap + cell)
+            lines.append("  ".join(parts).rstrip())
+        self.write("\n".join(lines))
+
+
+@contextlib.contextmanager
+def progress(label: str) -> Iterator[Callable[..., None]]:
+    """Call it with how much is done, and of how much. It shows only on a terminal, and once the work proves long."""
+    due, shown = time.monotonic() + 0.5, 0
+
+    def show(done: int, of: int | None = None) -> None:
+        nonlocal due, shown
+        if time.monotonic() > due and sys.stderr.isatty():
+            text = f"{label} {done:,}" + (f" of {of:,}" if of else "")
+            due, shown = time.monotonic() + 0.1, max(shown, len(text))
+            click.echo(f"\r{text}", err=True, nl=False)
+
+    try:
+        yield show
+    finally:
+        if shown:
+            click.echo(f"\r{' ' * shown}\r", err=True, nl=False)

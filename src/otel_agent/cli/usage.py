@@ -1,0 +1,87 @@
+"""`usage`: totals over the whole store."""
+
+import csv
+import io
+import re
+from typing import Any
+
+import click
+from msgspec import structs
+
+from otel_agent.analysis import usage as analysis
+from otel_agent.analysis.words import dollars, duration, number
+from otel_agent.cli.common import BadInput, db_option, json_option, reading
+from otel_agent.cli.explaining import note_unpriced
+from otel_agent.cli.terminal import Column, Page, safe
+from otel_agent.store.usage import GROUPINGS, By, Period
+
+_FORMULA = re.compile(r"(^|[;\t\n])(?=[\s\"]*[-=+@\uff0b\uff0d\uff1d\uff20])")
+
+
+def moment(option: str, text: str | None, *, end: bool = False) -> str | None:
+    try:
+        return None if text is None else analysis.moment(text, end=end)
+    except ValueError as error:
+        raise BadInput(f"{option}: {error}.") from None
+
+
+@click.command()
+@click.option("--by", type=click.Choice(GROUPINGS), default="helper", show_default=True, help="What makes a row.")
+@click.option(
+    "--since", metavar="WHEN", help="From this time, in UTC: 2026-01-31, 2026-01-31T09:00, or an age such as 7d."
+)
+@click.option("--until", metavar="WHEN", help="Up to this time. A date includes its day.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@db_option
+@json_option
+def usage(by: By, since: str | None, until: str | None, as_csv: bool, db: str | None, as_json: bool) -> None:
+    """Add up tokens and cost over all sessions."""
+    period = Period(moment("--since", since), moment("--until", until, end=True))
+    if as_csv and as_json:
+        raise BadInput("Choose one of --csv and --json.")
+    if period.since and period.until and period.since >= period.until:
+        raise BadInput("--since is not before --until.")
+    with reading(db) as store:
+        found = analysis.usage(store, by, period)
+    page = Page()
+    if as_json:
+        return page.json(found)
+    if as_csv:
+        return _write_csv(found)
+    if not found.groups:
+        return page.say(
+            f"There are no {'tool calls' if by == 'tool' else 'chats'}{' in that time' * bool(since or until)}."
+        )
+    titles = ("runs", "failed", "time", "chats") if by == "tool" else ("chats", "calls", "tokens")
+    rows = [[group.key or "(none)", *_cells(group)] for group in found.groups]
+    columns = [Column(by, True, True), *map(Column, (*titles, "their cost" if by == "tool" else "cost", "per chat"))]
+    page.table(columns, [*rows, ["total", *_cells(found.total)]], has_total=True)
+    note_unpriced(page, found.total.unpriced_calls if found.total.cost_usd is not None else 0)
+    if by == "tool":
+        page.say("A chat counts for each tool that it used. The total is that of all chats.", dim=True)
+    return None
+
+
+def _cells(group: analysis.Group) -> list[str]:
+    money = [dollars(group.cost_usd, group.unpriced_calls), dollars(group.mean_cost_usd)]
+    if isinstance(group, analysis.ToolGroup):
+        time = "~" * (group.inferred_tools and group.tool_ms is not None) + duration(group.tool_ms)
+        return [number(group.tool_calls), number(group.failures), time, number(group.chats), *money]
+    return [*map(number, (group.chats, group.llm_calls, group.total_tokens)), *money]
+
+
+def _write_csv(found: analysis.Usage) -> None:
+    """Unknown is an empty cell. There is no row for the total, which a spreadsheet would add in again."""
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow([found.by, *found.total.__struct_fields__[1:]])
+    writer.writerows(map(_csv_cell, structs.astuple(group)) for group in found.groups)
+    click.echo(text.getvalue().encode(), nl=False)
+
+
+def _csv_cell(value: Any) -> object:
+    if isinstance(value, float):
+        return f"{value:.12f}".rstrip("0").rstrip(".")
+    if not isinstance(value, str):
+        return int(value) if isinstance(value, bool) else value
+    # A spreadsheet runs a cell that starts so. Where lists are written with semicolons, a cell starts after one too.
+    return _FORMULA.sub(r"\g<0>'", safe(value))
