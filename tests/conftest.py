@@ -7,6 +7,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import otel_agent
+from support.agent import Agent, Clock
 from support.provider import Provider
 from support.store import Store
 
@@ -72,6 +73,16 @@ def default_store(tmp_path):
 def store(default_store):
     otel_agent.init()
     return default_store
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    return Clock(monkeypatch)
+
+
+@pytest.fixture
+def agent(provider, store, clock):
+    return Agent(provider, clock)
 
 
 @pytest.fixture

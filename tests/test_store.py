@@ -10,38 +10,11 @@ import pytest
 import otel_agent
 from support.processes import CALL, eventually, run_python
 from support.provider import HELLO, Raw
+from support.ra_h import NEW_RA_H, OLD_RA_H, RA_H_INSERTS
 from support.store import Store
 
 BILL = """SELECT helper_name, COUNT(*), SUM(JSON_EXTRACT(metadata, '$.total_tokens')),
 SUM(JSON_EXTRACT(metadata, '$.estimated_cost_usd')) FROM chats WHERE metadata IS NOT NULL GROUP BY helper_name"""
-
-OLD_RA_H = """
-CREATE TABLE llm_chats (id INTEGER PRIMARY KEY AUTOINCREMENT, ts TEXT NOT NULL, trace_id TEXT, span_id TEXT,
-  helper_name TEXT, model TEXT, prompt_version TEXT, user_message TEXT, assistant_message TEXT, input_tokens INTEGER,
-  output_tokens INTEGER, total_tokens INTEGER, latency_ms INTEGER, success INTEGER, error TEXT, dataset_id TEXT,
-  scenario_id TEXT);
-CREATE TABLE tool_calls (id INTEGER PRIMARY KEY AUTOINCREMENT, ts TEXT NOT NULL, trace_id TEXT, span_id TEXT,
-  parent_span_id TEXT, helper_name TEXT, tool_name TEXT NOT NULL, args_json TEXT, result_json TEXT, success INTEGER,
-  latency_ms INTEGER, error TEXT, dataset_id TEXT, scenario_id TEXT);
-CREATE INDEX idx_llm_chats_trace ON llm_chats(trace_id);
-CREATE INDEX idx_tool_calls_trace ON tool_calls(trace_id);
-PRAGMA user_version = 41;
-"""
-NEW_RA_H = f"""{OLD_RA_H}
-ALTER TABLE llm_chats ADD COLUMN system_message TEXT;
-ALTER TABLE llm_chats ADD COLUMN estimated_cost_usd REAL;
-ALTER TABLE llm_chats ADD COLUMN tools_used_json TEXT;
-ALTER TABLE llm_chats ADD COLUMN a_column_of_their_own TEXT;
-CREATE TABLE eval_comments (trace_id TEXT PRIMARY KEY, scenario_id TEXT, comment TEXT, updated_at TEXT);
-INSERT INTO eval_comments VALUES ('run one', NULL, 'looks right', '2026-01-31T09:05:00.123Z');
-"""
-RA_H_INSERTS = """
-INSERT INTO llm_chats (ts, trace_id, span_id, helper_name, total_tokens, success)
-  VALUES ('2026-01-31T09:05:00.123Z', 'run one', 'same', 'ra-h', 10, 1),
-         ('2026-01-31T09:06:00.123Z', 'run one', 'same', 'ra-h', 20, 1);
-INSERT INTO tool_calls (ts, trace_id, parent_span_id, tool_name, args_json, result_json)
-  VALUES ('2026-01-31T09:05:01.000Z', 'run one', 'same', 'search', '{"q": 1}', 'not JSON');
-"""
 
 
 def test_the_file_is_private_and_in_wal_mode(provider, store):

@@ -26,9 +26,10 @@ _LOOKS_UP = frozenset(
 # To these, silence is success.
 _ACTS = frozenset(
     _WORD.findall(
-        """write edit save set put update delete remove create add insert send post log append apply patch move copy rename
-    replace mkdir click type press scroll notify store record upload mark print emit publish commit close wait sleep
-    lint check validate verify test tests format run exec execute bash shell sh cmd command terminal python"""
+        """write edit save set put update delete remove create add insert send post log append apply patch move copy
+        rename replace mkdir click type press scroll notify store record upload mark print emit publish commit close
+        wait sleep lint check validate verify test tests format run exec execute bash shell sh cmd command terminal
+        python"""
     )
 )
 _SEARCH_COMMAND = re.compile(r"\s*(git )?(grep|rg|ag|find|fd|locate) ")

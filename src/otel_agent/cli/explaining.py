@@ -67,8 +67,6 @@ def diagnose(session: str | None, db: str | None, as_json: bool) -> None:
     with reading(db) as store:
         found = checks.diagnose(load(store, session))
     page = Page()
-    for finding in found.findings:
-        finding.command += db_flag(db)
     if as_json:
         return page.json(found)
     page.say(
@@ -81,7 +79,7 @@ def diagnose(session: str | None, db: str | None, as_json: bool) -> None:
         page.say(finding.message, "   ")
         for line in finding.evidence:
             page.say(line, "     ", "       ", dim=True)
-        page.write(f"   next: {page.style(safe(finding.command), fg='cyan')}")
+        page.write(f"   next: {page.style(safe(finding.command + db_flag(db)), fg='cyan')}")
     for note in found.notes:
         page.write()
         page.say(note, dim=True)

@@ -7,7 +7,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 import click
 
@@ -66,12 +66,9 @@ def _written(output: str) -> Iterator[IO[bytes]]:
     try:
         with tempfile.TemporaryDirectory(prefix=".export-", dir=Path(output).parent) as folder:
             (draft := Path(folder, "draft")).touch(0o600)
-            with (
-                zstd.open(draft, "wb", options=_PACKING)
-                if output.lower().endswith(".zst")
-                else draft.open("wb") as file
-            ):
-                yield file
+            packed = output.lower().endswith(".zst")
+            with zstd.open(draft, "wb", options=_PACKING) if packed else draft.open("wb") as file:
+                yield cast(IO[bytes], file)
             draft.replace(output)
     except OSError as error:
         raise BadInput(f"Cannot write {output}: {error.strerror}.") from None

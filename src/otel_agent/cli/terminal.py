@@ -41,6 +41,14 @@ def width_of(text: str) -> int:
     return int(wcswidth(text))
 
 
+def wrapped(text: str, width: int) -> list[str]:
+    if text.isascii():  # a long path or id stays whole, to be copied
+        return textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=False)
+    from wcwidth import wrap
+
+    return wrap(text, width, break_on_hyphens=False)
+
+
 def clipped(text: str, width: int) -> str:
     if width_of(text) <= width:
         return text
@@ -80,8 +88,7 @@ class Page:
         """A paragraph. `first` and `rest` go before its lines."""
         rest = " " * len(first) if rest is None else rest
         room = self.width - len(first)
-        lines = textwrap.wrap(one_line(text), room, break_on_hyphens=False, break_long_words=False)
-        for number, line in enumerate(lines):
+        for number, line in enumerate(wrapped(one_line(text), room)):
             self.write((rest if number else first) + self.style(line, **how))
 
     def json(self, value: object) -> None:
@@ -110,7 +117,7 @@ class Page:
         lines = []
         for number, row in enumerate(cells):
             if number - 1 in headings:
-                lines.append(self.style(one_line(headings[number - 1]), bold=True))
+                lines += [self.style(line, bold=True) for line in wrapped(one_line(headings[number - 1]), self.width)]
             parts = []
             for column, width, cell in zip(columns, widths, row, strict=True):
                 cell = clipped(cell, width)

@@ -1,14 +1,17 @@
 """Writing a batch of rows. Spans may come in any order, and twice."""
 
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
 from otel_agent.store import adoption, totals
-from otel_agent.store.content_writer import ContentWriter
 from otel_agent.store.fields import Key, Row, Rows
 from otel_agent.store.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.statements import among, existing_spans, insert, update
+
+if TYPE_CHECKING:  # it loads the OpenTelemetry SDK, which the commands do without
+    from otel_agent.store.content_writer import ContentWriter
 
 _parent = llm_chats.alias("parent")
 _PARENT_ID = (
@@ -23,7 +26,7 @@ _LINK_SUB_AGENTS = (
 )
 
 
-def write(connection: sa.Connection, rows: Rows, contents: ContentWriter | None = None) -> None:
+def write(connection: sa.Connection, rows: Rows, contents: "ContentWriter | None" = None) -> None:
     stored = existing_spans(connection, llm_calls, rows.calls)
     calls = {key: row for key, row in rows.calls.items() if key not in stored}
     if contents:

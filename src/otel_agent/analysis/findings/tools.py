@@ -95,7 +95,7 @@ def _see_tools(session: Session, calls: Sequence[CallRecord]) -> str:
 
 
 def _describe(tool: ToolRecord) -> str:
-    result = tool.error if tool.failed else tool.result_json
+    result = tool.error if tool.failed else as_text(tool.result)
     return f"{tool.tool_name}({excerpt(tool.args_json, 50)}) -> {excerpt(result, 60) or 'nothing'}"
 
 

@@ -1,0 +1,41 @@
+"""The `otel-agent` command, in this process."""
+
+import json
+
+from click.testing import CliRunner
+
+import otel_agent
+from otel_agent.cli import main
+
+
+def command(*arguments, status=0):
+    assert otel_agent.flush()
+    done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert done.exit_code == status, done.output
+    return done
+
+
+def text(*arguments):
+    return command(*arguments).stdout
+
+
+def data(*arguments):
+    return json.loads(text(*arguments, "--json"))
+
+
+def lines(*arguments):
+    return [json.loads(line) for line in text(*arguments).splitlines()]
+
+
+def refusal(*arguments):
+    done = command(*arguments, status=2)
+    assert done.stdout == ""
+    return done.stderr
+
+
+def findings(*arguments):
+    return data("diagnose", *arguments)["findings"]
+
+
+def kinds(*arguments):
+    return [finding["kind"] for finding in findings(*arguments)]
