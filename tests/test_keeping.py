@@ -139,6 +139,25 @@ def test_prune_leaves_a_running_chat_and_its_writer_whole(agent, store):
     assert store.bodies(store.only_call())[0] == agent.provider.requests[-1].body
 
 
+def test_prune_takes_a_request_whole_or_not_at_all(store, clock):
+    clock.wait(-10 * 86_400)
+    for days in (0, 9):
+        with otel_agent.chat("lead"):
+            clock.wait(days * 86_400)
+            with otel_agent.chat("sub"):
+                pass
+
+    assert cli.data("prune", "--older-than", "5d")["chats"] == 2
+    assert [chat.helper_name for chat in store.chats()] == ["lead", "sub"]
+
+
+def test_prune_tells_ra_h_chats_with_one_id_apart():
+    store = Store(ra_h.write("ra-h.sqlite"))
+    cli.command("prune", "--older-than", "2026-01-31T09:05:30", "--db", store.path)
+    assert ([chat.total_tokens for chat in store.chats()], len(store.tools())) == ([20, 1000], 6)
+    assert len(store.query("SELECT * FROM eval_comments")) == 1
+
+
 def test_prune_must_be_told_what_to_delete(three_days):
     assert "Say what to delete" in cli.refusal("prune")
     assert '"30" is not an age' in cli.refusal("prune", "--older-than", "30")

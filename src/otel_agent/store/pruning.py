@@ -25,57 +25,72 @@ Progress = Callable[[int, int], None]
 
 
 class Plan(Struct):
-    chats: list[tuple[int, str | None, str | None]]  # row id, trace id, span id; sub-agents before their parents
-    sessions: int  # that lose a chat
-    loose_rows: dict[str, list[int]]  # by table: those that belong to no chat by its span id
+    before: str | None
+    kept: set[str]  # sessions
+    chats: list[tuple[int, str | None, str | None]] = []  # row id, trace id, span id; sub-agents before their parents
+    sessions: int = 0  # that lose a chat
+
+    def is_old(self, ts: object, session_id: str | None) -> bool:
+        return (self.before is None or str(ts) < self.before) and (session_id or NO_SESSION) not in self.kept
 
 
 def plan(connection: sa.Connection, before: str | None, keep: int | None) -> Plan:
     """Whole requests go: those that began `before`, outside the `keep` latest sessions. One that runs stays."""
-    kept = set(sessions.names(connection, keep)) if keep else set()
-    columns = (_chats.id, _chats.trace_id, _chats.span_id, _chats.parent_chat_id, _chats.ts, _chats.session_id)
-    chats = {
-        row.id: row for row in connection.execute(sa.select(*columns, sessions.status_now(connection).label("now")))
-    }
+    chosen = Plan(before, set(sessions.names(connection, keep)) if keep else set())
+    nested = sa.select(_chats.id, _chats.parent_chat_id).where(_chats.parent_chat_id.is_not(None))
+    parents = {row_id: parent for row_id, parent in connection.execute(nested)}  # noqa: C416
+    query = sa.select(_chats.id, _chats.trace_id, _chats.span_id, _chats.session_id, _chats.ts)
+    query = query.where(sessions.status_now(connection) != "running", *([_chats.ts < before] if before else []))
+    old = {row[0]: row for row in connection.execute(query).all() if chosen.is_old(row[4], row[3])}
 
-    def is_old(row: Any) -> bool:
-        return (before is None or str(row.ts) < before) and (row.session_id or NO_SESSION) not in kept
+    def line(row_id: int) -> list[int]:
+        found = [row_id]
+        while (parent := parents.get(found[-1])) is not None and parent not in found:
+            found.append(parent)
+        return found
 
-    def ancestors(row: Any) -> list[int]:
-        line = [row.id]
-        while (parent := chats[line[-1]].parent_chat_id) in chats and parent not in line:
-            line.append(parent)
-        return line
-
-    lines = {row_id: ancestors(row) for row_id, row in chats.items()}
-    staying = {lines[row.id][-1] for row in chats.values() if row.now == "running" or not is_old(row)}
-    going = sorted((row for row in chats.values() if lines[row.id][-1] not in staying), key=lambda r: -len(lines[r.id]))
-    left = [row for row in chats.values() if lines[row.id][-1] in staying]
-    # RA-H may give several chats the same ids. Their tool calls go by their own time, as do rows without a chat.
-    shared = {row.span_id for row in left} & {row.span_id for row in going}
-    owned = sa.select(_chats.span_id).where(_chats.span_id.is_not(None))
-    loose_rows = {}
-    for table, chat in _CHAT_COLUMNS.items():
-        query = sa.select(table.c.id, table.c.ts, table.c.session_id, table.c.trace_id)
-        rows = [
-            *connection.execute(query.where(sa.or_(chat.is_(None), chat.not_in(owned)))),
-            *in_batches(connection, query.where(among(chat)), shared),
-        ]
-        loose_rows[table.name] = [row.id for row in rows if is_old(row)]
-    doomed = [(row.id, row.trace_id, None if row.span_id in shared else row.span_id) for row in going]
-    return Plan(doomed, len({row.session_id for row in going}), loose_rows)
+    lines = {row_id: line(row_id) for row_id in {*parents, *parents.values()}}
+    present = {row[0] for row in in_batches(connection, sa.select(_chats.id).where(among(_chats.id)), lines)}
+    staying = {lines[row_id][-1] for row_id in present if row_id not in old}
+    going = [row for row_id, row in old.items() if row_id not in lines or lines[row_id][-1] not in staying]
+    chosen.chats = sorted((row[:3] for row in going), key=lambda row: -len(lines.get(row[0], ())))
+    chosen.sessions = len({row[3] for row in going})
+    return chosen
 
 
 def carry_out(database: Database, chosen: Plan, progress: Progress) -> None:
     database.read(lambda connection: connection.exec_driver_sql("PRAGMA secure_delete = ON").close())
-    for start in range(0, len(chosen.chats), _AT_ONCE):
-        progress(start, len(chosen.chats))
-        database.write(functools.partial(_delete_chats, chats=chosen.chats[start : start + _AT_ONCE]))
-    for table in _CHAT_COLUMNS:
-        for ids in batches(chosen.loose_rows[table.name]):
+    shared = database.read(functools.partial(_shared_span_ids, chosen=chosen))
+    loose = {
+        t: database.read(functools.partial(_loose_rows, table=t, chosen=chosen, shared=shared)) for t in _CHAT_COLUMNS
+    }
+    chats = [(row_id, trace, None if span in shared else span) for row_id, trace, span in chosen.chats]
+    for start in range(0, len(chats), _AT_ONCE):
+        progress(start, len(chats))
+        database.write(functools.partial(_delete_chats, chats=chats[start : start + _AT_ONCE]))
+    for table, rows in loose.items():
+        for ids in batches(rows):
             database.write(functools.partial(_delete, column=table.c.id, values=ids))
     _free_content(database)
     database.shrink(_PAGES_AT_ONCE)
+
+
+def _shared_span_ids(connection: sa.Connection, chosen: Plan) -> set[str]:
+    """RA-H may give the same id to a chat that goes and to one that stays."""
+    going = {row_id: span_id for row_id, _, span_id in chosen.chats}
+    query = sa.select(_chats.id, _chats.span_id).where(among(_chats.span_id))
+    return {span_id for row_id, span_id in in_batches(connection, query, going.values()) if row_id not in going}
+
+
+def _loose_rows(connection: sa.Connection, table: sa.Table, chosen: Plan, shared: set[str]) -> list[int]:
+    """Rows that belong to no chat, or to several, go by their own time."""
+    chat, owned = _CHAT_COLUMNS[table], sa.select(_chats.span_id).where(_chats.span_id.is_not(None))
+    query = sa.select(table.c.id, table.c.ts, table.c.session_id)
+    rows = [
+        *connection.execute(query.where(sa.or_(chat.is_(None), chat.not_in(owned)))),
+        *in_batches(connection, query.where(among(chat)), shared),
+    ]
+    return [row.id for row in rows if chosen.is_old(row.ts, row.session_id)]
 
 
 def _delete(connection: sa.Connection, column: sa.Column[Any], values: Iterable[Any]) -> None:
