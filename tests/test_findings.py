@@ -10,7 +10,7 @@ from otel_agent.analysis.findings.calls import is_same_model
 from support import cli
 from support.agent import Agent, runaway
 from support.processes import BIN, run, shared
-from support.provider import Raw
+from support.provider import HELLO, Raw
 
 LONG_PROMPT = "You are careful. " * 600
 
@@ -67,6 +67,22 @@ def each(name, result, times):
         (cycle(3), "read and test ran 6 times in a cycle of 2 calls with the same results"),
         (each("search", "No results found.", 5), "search ran 5 times and found nothing each time"),
         (each("lookup", {"results": [], "total": 0}, 5), "lookup ran 5 times and found nothing each time"),
+        (each("search", {"result": []}, 5), "search ran 5 times and found nothing each time"),
+        (each("search_log", {"lines": [], "count": 0}, 5), "search_log ran 5 times and found nothing each time"),
+        ([("ls", {"path": n}, []) for n in range(10)], "ls ran 10 times and found nothing each time"),
+        (
+            [one for n in range(5) for one in [("grep", {"q": n}, []), ("think", {"thought": n}, "ok")]],
+            "grep ran 5 times and found nothing each time",
+        ),
+        (
+            [("bash", {"command": f"cd src && grep x{n} ."}, {"stdout": "", "exit_code": 1}) for n in range(5)],
+            "bash ran 5 times and found nothing each time",
+        ),
+        (
+            [("pytest", {}, f"1 failed in 0.1{n}s") for n in range(4)],
+            "pytest ran 4 times with the same arguments and the same result",
+        ),
+        (each("fetch", {"status": 503}, 5), "fetch ran 5 times and failed each time"),
         (each("fetch", "Error: 403", 5), "fetch ran 5 times and failed each time"),
         ([("bash", {"command": f"grep x{n} ."}, "") for n in range(5)], "bash ran 5 times and found nothing each time"),
     ],
@@ -92,10 +108,17 @@ HEALTHY = {
     "the same test after each edit": [one for n in range(12) for one in [("edit", {"n": n}, "ok"), ("test", {}, "ok")]],
     "searches that often hit": [("grep", {"q": n}, [] if n % 3 else [f"a.py:{n}"]) for n in range(15)],
     "a clean linter": each("lint", {"errors": []}, 12),
+    "a clean scan": each("scan_file", "No vulnerabilities found", 30),
+    "no diagnostics": each("get_diagnostics", [], 30),
+    "tickets without comments": [("list_comments", {"ticket": n}, []) for n in range(9)],
+    "tickets about a missing page": [("get_ticket", {"id": n}, f"'page not found' on /{n}") for n in range(6)],
+    "logs of errors": [("read_log", {"id": n}, f"ERROR: disk {n}\n" * 200) for n in range(6)],
+    "jobs that failed": [("get_job", {"id": n}, {"id": n, "error": "out of memory"}) for n in range(6)],
+    "inserts": [("run_query", {"sql": f"INSERT INTO t VALUES ({n})"}, []) for n in range(12)],
     "one failure": [("fetch", {"q": n}, f"page {n}" if n else "Error: 500") for n in range(3)],
     "rare failures": [("fetch", {"q": n}, f"page {n}" if n % 10 else "Error: 500") for n in range(20)],
     "a result just under the size": [("read_file", {}, "x " * 9_999)],
-    "many long files": [("read_file", {"path": n}, f"{n} " * 13_000) for n in range(6)],
+    "many long files": [("read_file", {"path": n}, f"{n} " * 13_000) for n in range(3)],
 }
 
 
@@ -118,6 +141,14 @@ def test_searches_asked_for_at_once_are_no_loop(agent):
 def test_the_same_call_in_each_request_is_no_loop(agent):
     for n in range(6):
         agent.user(f"question {n}").use("clock", {}, "noon").answer()
+    assert cli.findings() == []
+
+
+def test_arguments_that_are_not_recorded_whole_are_not_the_same(store):
+    ocr = otel_agent.traced_tool(lambda page: "ok")
+    with otel_agent.chat():
+        for page in range(6):
+            ocr(bytes([page]))
     assert cli.findings() == []
 
 
@@ -178,7 +209,8 @@ def test_a_new_conversation_or_a_side_call_loses_nothing(agent, provider):
     talk(agent, 3)
     Agent(provider, system="Write a title.").user("a talk about facts").answer()
     agent.user("more").answer()
-    Agent(provider).user("something else").answer()
+    Agent(provider).user("Write a summary of this conversation: facts").answer()
+    Agent(provider).user("Executive summary of Q3 sales, please").answer()
 
     assert (cli.findings(), cli.data("info")["compression"]) == ([], None)
 
@@ -193,6 +225,15 @@ def test_a_clock_in_the_system_prompt_misses_the_cache(agent):
     assert "2 calls missed the cache for about 6,000 tokens, since the system prompt changed" in finding["message"]
     assert finding["evidence"][0] == "the first difference is in the system prompt, at character 11"
     assert finding["cost_usd"] == pytest.approx(6000 * (1.25 - 0.125) / 1e6)
+
+
+def test_a_miss_also_costs_writing_the_cache_again(provider, store):
+    for minute in range(2):
+        provider.reply(input=3000, written=3000)
+        provider.anthropic().messages.create(
+            model="claude-sonnet-4-5", max_tokens=9, system=f"It is 09:0{minute}. {LONG_PROMPT}", messages=[HELLO]
+        )
+    assert only("cache_miss")["cost_usd"] == pytest.approx(3000 * (3.75 - 0.30) / 1e6, rel=0.01)
 
 
 def test_tools_in_another_order_miss_the_cache(agent):

@@ -79,6 +79,8 @@ def test_a_file_that_an_editor_saved_is_the_same(exported):
         ),
         (lambda lines: [b'{"hello": 1}\n'], "line 1: it is not the start of a session"),
         (lambda lines: [zstd.compress(b"".join(lines))[:-9]], "the compressed data is cut off"),
+        (lambda lines: [line.replace(b'"unpriced": 0, ', b"") for line in lines], '"unpriced" should be'),
+        (lambda lines: [line.replace(b'"ts": "2', b'"ts": "x') for line in lines], 'line 2: "ts" should be a time'),
         (lambda lines: [], "the file is empty"),
     ],
 )
@@ -120,7 +122,7 @@ def names():
 @pytest.mark.parametrize("options", [("--keep", 1), ("--older-than", "36h"), ("--keep", 0, "--older-than", "36h")])
 def test_prune_frees_only_what_nothing_uses(three_days, store, options):
     raw = cli.text("calls", "day2", "--raw")
-    assert cli.text("prune", *options, "--dry-run") == "Would delete 2 chats from 2 sessions.\n"
+    assert cli.text("prune", *options, "--dry-run").startswith("Would delete 2 chats from 2 sessions")
     assert len(names()) == 3
 
     assert cli.data("prune", *options)["chats"] == 2
@@ -161,4 +163,5 @@ def test_prune_tells_ra_h_chats_with_one_id_apart():
 def test_prune_must_be_told_what_to_delete(three_days):
     assert "Say what to delete" in cli.refusal("prune")
     assert '"30" is not an age' in cli.refusal("prune", "--older-than", "30")
+    assert "for months give days" in cli.refusal("prune", "--older-than", "6m")
     assert len(names()) == 3

@@ -177,11 +177,12 @@ def test_the_context(agent):
     assert 'has no call "9"' in cli.refusal("context", "--call", 9)
 
 
-def test_the_context_of_a_chained_response_has_what_the_provider_keeps(provider, store):
+@pytest.mark.parametrize("chain", [{"previous_response_id": "resp_1"}, {"conversation": "conv_1"}])
+def test_the_context_of_a_chained_response_has_what_the_provider_keeps(provider, store, chain):
     client = provider.openai()
     provider.reply("Paris.", id="resp_1")
-    client.responses.create(model="gpt-5", input="the capital of France")
-    client.responses.create(model="gpt-5", input="and of Peru", previous_response_id="resp_1")
+    client.responses.create(model="gpt-5", input="the capital of France", conversation=chain.get("conversation"))
+    client.responses.create(model="gpt-5", input="and of Peru", **chain)
 
     assert [m["content"] for m in cli.data("context")["messages"]] == ["the capital of France", "Paris.", "and of Peru"]
 

@@ -3,46 +3,22 @@
 import re
 from collections import Counter, deque
 from collections.abc import Hashable
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from otel_agent.protocols import loose
-
-Vain = Literal["empty", "failed"]
+from otel_agent import results
 
 _LONGEST_CYCLE = 8
 _SAME_RUNS = 4
 _CYCLE_ROUNDS = 3
 _VAIN_RUNS = 5
 _VAIN_RUNS_AT_ONCE = 10  # a model that asks for them together has not yet seen one fail
-_MOST_SHORT_CHARACTERS = 300
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_LOOKS_UP = frozenset(
-    _WORD.findall("grep rg search find query lookup look glob list ls get fetch read retrieve locate")
-)
-# To these, silence is success.
-_ACTS = frozenset(
-    _WORD.findall(
-        """write edit save set put update delete remove create add insert send post log append apply patch move copy
-        rename replace mkdir click type press scroll notify store record upload mark print emit publish commit close
-        wait sleep lint check validate verify test tests format run exec execute bash shell sh cmd command terminal
-        python"""
-    )
-)
-_SEARCH_COMMAND = re.compile(r"\s*(git )?(grep|rg|ag|find|fd|locate) ")
-_NOTHING_FOUND = re.compile(
-    r"\b(no|0|zero) (\w+ ){0,2}(results?|match(es)?|hits?)\b|\bno (\w+ ){0,3}found\b|\b(nothing|not) found\b"
-    r"|\bfound (nothing|no|0)\b|\b(could ?n[o']t|did ?n[o']t) find\b",
-    re.IGNORECASE,
-)
-_ERROR = re.compile(
-    r"\W*(error|\w+Error|\w*Exception|failed|an error occurred)\b(:| while| executing| calling)|Traceback \(",
-    re.IGNORECASE,
-)
-_NOT_FINDINGS = ("errors", "warnings", "metadata", "filters")
+_NOT_THE_VALUE = re.compile(rb"<\d+ bytes>| at 0x[0-9a-f]+>")  # how we record what has no JSON form
+_TIMING = re.compile(rb"\d+\.\d+ ?(s|ms|seconds)\b")
+_TIMING_REACH = 200  # from the end, where a program says how long it took
 
 
 class Run(Struct, frozen=True):
@@ -50,46 +26,21 @@ class Run(Struct, frozen=True):
 
     name: str
     signature: Hashable  # of its name, arguments and result; None if they are not known
-    vain: Vain | None
+    vain: results.Vain | None
     step: Hashable  # the same for those that one response asked for
 
     @staticmethod
     def of(name: str, arguments: Any, result: Any, failed: bool, step: Hashable) -> "Run":
-        signature = hash(msgspec.json.encode((name, arguments, result), order="deterministic"))
-        # On its way to the model, a result has become text.
-        if type(result) is str and len(result) <= _MOST_SHORT_CHARACTERS:
-            decoded = loose.decode(result)
-            result = None if result in ("null", "None") else result if decoded is None else decoded
-        if failed or reads_as_an_error(result):
-            return Run(name, signature, "failed", step)
-        return Run(name, signature, "empty" if _is_empty(name, arguments, result) else None, step)
-
-
-def reads_as_an_error(result: Any) -> bool:
-    """Most protocols cannot mark a result as a failure, so programs say it in words."""
-    if type(result) is dict:
-        return bool(result.get("error"))
-    return type(result) is str and _ERROR.match(result[:_MOST_SHORT_CHARACTERS]) is not None
-
-
-def _is_empty(name: str, arguments: Any, result: Any) -> bool:
-    words = {word.lower() for word in _WORD.findall(name)}
-    commands = (value for value in loose.obj(arguments).values() if type(value) is str)
-    acts = not words.isdisjoint(_ACTS)
-    looks_up = any(map(_SEARCH_COMMAND.match, commands)) if acts else not words.isdisjoint(_LOOKS_UP)
-    if (acts and not looks_up) or result is None:
-        return looks_up
-    if type(result) is str:
-        short = len(result) <= _MOST_SHORT_CHARACTERS and "\n" not in result.strip()
-        return not result.strip() or (short and _NOTHING_FOUND.search(result) is not None)
-    if type(result) is dict and result:
-        held = [value for key, value in result.items() if type(value) in (list, dict) and key not in _NOT_FINDINGS]
-        long = any(type(value) is str and len(value) > _MOST_SHORT_CHARACTERS for value in result.values())
-        names_results = not {"results", "matches", "hits", "items", "rows", "data", "files", "documents"}.isdisjoint(
-            result
+        given, got = (msgspec.json.encode(value, order="deterministic") for value in (arguments, result))
+        known = not (_NOT_THE_VALUE.search(given) or _NOT_THE_VALUE.search(got))
+        signature = hash((name, given, _TIMING.sub(b"", got[-_TIMING_REACH:]).strip(), got[:-_TIMING_REACH]))
+        return Run(
+            name, signature if known else None, "failed" if failed else results.judge(name, arguments, result), step
         )
-        return names_results and bool(held) and not any(held) and not long
-    return result in ([], {})
+
+    @property
+    def only_thinks(self) -> bool:
+        return results.purpose(self.name) == "thinks"
 
 
 class Streak:
@@ -98,7 +49,7 @@ class Streak:
     def __init__(self, first: int) -> None:
         self.first, self.length = first, 0
         self.signatures: Counter[Hashable] = Counter()
-        self._vain: Counter[str] = Counter()
+        self._vain: Counter[str] = Counter()  # in halves
         self._vain_steps: set[Hashable] = set()
 
     def add(self, run: Run) -> None:
@@ -106,14 +57,14 @@ class Streak:
         if run.signature is not None:
             self.signatures[run.signature] += 1
         if run.vain:
-            self._vain[run.name] += 1
+            self._vain[run.name] += 1 if run.vain == "bare" else 2
             self._vain_steps.add(run.step)
 
     @property
     def is_loop(self) -> bool:
         most, second, *_ = [count for _, count in self.signatures.most_common(2)] + [0, 0]
         enough = _VAIN_RUNS if len(self._vain_steps) > 1 else _VAIN_RUNS_AT_ONCE
-        return most >= _SAME_RUNS or second >= _CYCLE_ROUNDS or max(self._vain.values(), default=0) >= enough
+        return most >= _SAME_RUNS or second >= _CYCLE_ROUNDS or max(self._vain.values(), default=0) >= 2 * enough
 
 
 class Watch:
@@ -134,7 +85,7 @@ class Watch:
         )
         repeated = next(same, None)
         if repeated is None and not run.vain:
-            self._streak = None
+            self._streak = self._streak if run.only_thinks else None
         elif self._streak is None:
             earlier = [] if repeated is None else recent[repeated:]
             self._streak = Streak(self._seen - len(earlier))

@@ -117,7 +117,11 @@ class Contexts:
     def _context(self, call: CallRecord, protocol: Protocol) -> Context:
         start = Context((), self.root, 0)
         # The provider keeps the earlier turns of a chained call, and bills them too.
-        previous_id = loose.name(self.frame(call).get("previous_response_id")) if protocol.chains else None
+        frame = self.frame(call) if protocol.chains else {}
+        conversation = loose.name(frame.get("conversation")) or loose.name(
+            loose.obj(frame.get("conversation")).get("id")
+        )
+        previous_id = loose.name(frame.get("previous_response_id")) or conversation
         if previous_id and previous_id in self._by_response:
             previous, earlier = self._by_response[previous_id]
             answer = self.answer(previous)
@@ -134,7 +138,8 @@ class Contexts:
                 self._said[protocol.name, message_id] = _said(protocol.read_message(loose.decode(text)))
             context = self._extend(context, self._said[protocol.name, message_id], len(text), call)
             self._built[start.tip, link] = context
-        self._by_response[call.response_id] = (call, context)
+        if call.outcome != "error":
+            self._by_response[call.response_id] = self._by_response[conversation] = (call, context)
         system = self._json.get(call.system_id or "", "")
         if call.system_id not in self._systems:
             text = protocol.read_system(loose.decode(system))

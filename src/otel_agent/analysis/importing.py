@@ -12,6 +12,7 @@ from otel_agent.analysis.exporting import FORMAT, VERSION, Line
 from otel_agent.compression import zstd
 from otel_agent.protocols import loose
 from otel_agent.store.contents import content_id, link_id
+from otel_agent.store.fields import epoch_ms
 from otel_agent.store.records import NO_SESSION
 from otel_agent.store.transfer import COLUMNS, Parcel
 
@@ -118,6 +119,13 @@ class _SessionReader:
             for name, (expected, required) in columns.items()
             if required or given.get(name) is not None
         }
+        if kind == "call":
+            for name in ("unpriced", *("cache_read_tokens", "cache_write_tokens") * ("input_tokens" in row)):
+                _field(row, name, int)
+        if kind in ("call", "span") or "llm_calls_count" in row or "revision" in row:  # RA-H's rows may hold anything
+            _field(row, "trace_id", str), _field(row, "span_id", str)
+            if not epoch_ms(row["ts"]) and not row["ts"].startswith("1970-"):
+                raise ValueError('"ts" should be a time')
         if kind != "comment" and row.get("session_id", NO_SESSION) != self.parcel.session_id:
             raise ValueError(f"this {kind} belongs to another session")
         _need(row.get("history_id") in self._lengths and self._messages >= {row.get("system_id"), row.get("tools_id")})

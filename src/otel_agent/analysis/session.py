@@ -85,7 +85,7 @@ class Session:
     @functools.cached_property
     def handle(self) -> str:
         """What names it on a command line, with no need for quotes."""
-        names = (self.id, *(chat.record.trace_id or "" for chat in self.chats))
+        names = (self.id, *((chat.record.trace_id or "")[:16] for chat in self.chats if chat.has_calls))
         return next((name for name in names if re.fullmatch(r"\w[\w.:@/+-]{0,63}", name)), "SESSION")
 
     def call(self, given: str) -> CallRecord:

@@ -14,10 +14,13 @@ from otel_agent.analysis.contexts import Contexts, Node, Said
 from otel_agent.store.records import CallRecord
 
 _MOST_CANDIDATES = 16
+# A summary itself, and not a request for one
 _SUMMARY = re.compile(
-    r"^\W*(\w+ )?summary\b|\bsummary of (the |our |this )?(\w+ )?(conversation|chat|session|work|steps|messages)"
-    r"|\b(conversation|work|progress) so far\b|\b(previous|earlier) (conversation|messages)\b",
-    re.IGNORECASE,
+    r"^(?!\W*(please |can you |could you )?(write|give|make|create|generate|provide|suggest|summari[sz]e)\b)"
+    r"(\W*(\w+ )?summary *[]:>\n]"
+    r"|.*\bsummary of (the |our |this )?(\w+ )?(conversation|chat|session|work|steps|messages)"
+    r"|.*\b(conversation|work|progress) so far\b|.*\b(previous|earlier) (conversation|messages)\b)",
+    re.IGNORECASE | re.DOTALL,
 )
 
 
@@ -123,6 +126,8 @@ class Threads:
 
     def _is_summarized(self, earlier: CallRecord, call: CallRecord, history: list[Node]) -> bool:
         old = self._of[earlier].tip
+        if (call.request_model, call.tools_id) != (earlier.request_model, earlier.tools_id):
+            return False
         if len(history) >= old.length or self._of[call].tip.first_call is not call:
             return False
         if any(

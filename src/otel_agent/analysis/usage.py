@@ -10,7 +10,9 @@ from otel_agent.store.reading import Snapshot
 from otel_agent.store.usage import By, Period, Sums, ToolSums
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-_AGE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(s|m|h|d|w|(?:sec|second|min|minute|hour|day|week)s?)(?: ago)?", re.IGNORECASE)
+_AGE = re.compile(
+    r"(\d{1,9}(?:\.\d+)?) ?(s|(?-i:m)|h|d|w|(?:sec|second|min|minute|hour|day|week)s?)(?: ago)?", re.IGNORECASE
+)
 
 
 class Group(Struct):

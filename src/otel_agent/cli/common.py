@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from typing import IO, Any
@@ -64,7 +65,7 @@ def explained(db: str | None) -> Iterator[str]:
     except StoreError as error:
         raise BadInput(f"Cannot use {shown_path(path)}: {error}.") from None
     except NotFound as error:
-        raise BadInput(f"{error}{db_flag(db)}") from None
+        raise BadInput(re.sub(r"(?<=otel-agent )\w+", lambda name: name[0] + db_flag(db), str(error))) from None
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from otel_agent.analysis.session import find, load
 from otel_agent.analysis.words import count
 from otel_agent.cli import terminal
 from otel_agent.cli.common import BadInput, db_option, explained, json_option, reading, session_argument, shown_path
+from otel_agent.cli.explaining import minute
 from otel_agent.cli.terminal import Page, progress
 from otel_agent.cli.usage import moment
 from otel_agent.compression import zstd
@@ -79,7 +80,7 @@ def _written(output: str) -> Iterator[IO[bytes]]:
 @db_option
 @json_option
 def import_(file: io.BufferedReader, db: str | None, as_json: bool) -> None:
-    """Add an exported file to the store. What is there already stays as it is."""
+    """Add an exported file to the store. Nothing is stored twice, and nothing is deleted."""
     with explained(db) as path, contextlib.closing(Database(path)) as database:
         try:
             with progress("Lines checked:") as show:
@@ -108,6 +109,8 @@ def prune(older_than: str | None, keep: int | None, dry_run: bool, db: str | Non
     """
     if older_than is None and keep is None:
         raise BadInput("Say what to delete, with --older-than 30d or --keep 10.")
+    if re.fullmatch(r"[\d.]+ ?m(o|onths?)?", (older_than or "").strip(), re.IGNORECASE):
+        raise BadInput("--older-than: for minutes write 30min, and for months give days, such as 180d.")
     before = moment("--older-than", older_than)
     with explained(db) as path:
         with snapshot(path) as store:
@@ -119,9 +122,16 @@ def prune(older_than: str | None, keep: int | None, dry_run: bool, db: str | Non
     freed = max(0, size - _size(path))
     if as_json:
         return Page().json(
-            {"dry_run": dry_run, "chats": len(plan.chats), "sessions": plan.sessions, "freed_bytes": freed}
+            {
+                "dry_run": dry_run,
+                "before": before,
+                "chats": len(plan.chats),
+                "sessions": plan.sessions,
+                "freed_bytes": freed,
+            }
         )
     what = f"{count(len(plan.chats), 'chat')} from {count(plan.sessions, 'session')}"
+    what += f", begun before {minute(before)} UTC" if before else ""
     return Page().say(f"Would delete {what}." if dry_run else f"Deleted {what}, and freed {freed / 1e6:,.2f} MB.")
 
 

@@ -64,6 +64,8 @@ def run(db: str | None, session: str | None, events: str | None, command: tuple[
     For example: otel-agent run -- python app.py
     """
     chosen = load_settings(db=db, session=session)
+    if events and chosen.db and os.path.realpath(events) == os.path.realpath(chosen.db):
+        raise BadInput("--events would overwrite the store; name another file.")
     run_id = new_session_id()
     session = chosen.session or run_id
     variables = {"OTEL_AGENT_ENABLED": "1", "OTEL_AGENT_DB": chosen.db or "none", "OTEL_AGENT_SESSION": session}

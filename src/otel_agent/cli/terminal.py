@@ -87,7 +87,7 @@ class Page:
     def say(self, text: str, first: str = "", rest: str | None = None, **how: Any) -> None:
         """A paragraph. `first` and `rest` go before its lines."""
         rest = " " * len(first) if rest is None else rest
-        room = self.width - len(first)
+        room = self.width - max(len(first), len(rest))
         for number, line in enumerate(wrapped(one_line(text), room)):
             self.write((rest if number else first) + self.style(line, **how))
 

@@ -90,7 +90,12 @@ def recent(connection: sa.Connection, limit: int | None) -> list[SessionSummary]
         rows += connection.execute(query.where(in_session(llm_chats, NO_SESSION)))
     found = {
         name: SessionSummary(
-            name, str(ts), chats, cost and round(cost, 12), unpriced, (*_WORST_FIRST, "unknown")[worst]
+            name,
+            str(ts),
+            chats,
+            round(cost, 12) if cost else None if unpriced and cost is None else 0.0,
+            unpriced,
+            (*_WORST_FIRST, "unknown")[worst],
         )
         for name, ts, chats, cost, unpriced, worst in rows
     }

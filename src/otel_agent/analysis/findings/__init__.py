@@ -26,7 +26,7 @@ KINDS = tuple(_CHECKS)
 class Diagnosis(Struct):
     session_id: str
     findings: list[Finding]
-    notes: list[str]  # what could not be checked
+    notes: list[str]  # what could not be checked, and failures that were not silent
 
 
 def diagnose(session: Session) -> Diagnosis:
@@ -63,4 +63,7 @@ def _notes(session: Session) -> list[str]:
         notes.append("Some chats were recorded without their calls, as RA-H does, so only their tools were checked.")
     if any(call.request_frame_id is None for call in session.calls):
         notes.append("Some calls have no stored text, so their messages, cache use and tool results were not checked.")
+    if failed := [chat.record for chat in session.requests if chat.record.status == "error"]:
+        last = words.excerpt(failed[-1].error, 160) or "no message"
+        notes.append(f"{words.count(len(failed), 'request')} ended in an error; the last: {last}")
     return notes

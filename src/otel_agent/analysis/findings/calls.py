@@ -16,7 +16,7 @@ _ROUTER = re.compile(r"\b(auto|router|default|preset|free)$|^@|^arn:|^[a-z0-9]{1
 _NOT_THE_MODEL = re.compile(
     r"^ft:|^(?:.*/)|^(?:[a-z-]{2,6}\.)?(?:anthropic|amazon|meta|mistral|cohere|openai|deepseek|qwen)\."  # who sells it
     r"|[-@](?:\d{4}-\d\d-\d\d|\d{8}|\d{6}|\d\d-\d{4}|\d\d-\d\d|\d{4}|00\d)(?=$|[-:])"  # when it was made
-    r"|-(?:latest|preview|exp|beta)\b|-v\d(?::\d)?$|:(?!\d+(?:\.\d+)?b).*$"
+    r"|-turbo(?=-preview)|-(?:latest|preview|exp|beta)\b|-v\d(?::\d)?$|:(?!\d+(?:\.\d+)?b).*$"
 )
 
 

@@ -18,7 +18,7 @@ from otel_agent.protocols import loose
 from otel_agent.store.records import CallRecord, Record
 
 _LARGE_CHARACTERS = 20_000
-_TIMES_THE_MEDIAN, _SHARE_OF_CONTEXT = 5, 0.25
+_TIMES_THE_MEDIAN, _SHARE_OF_CONTEXT = 5, 0.5
 _LEAST_CACHEABLE_TOKENS = 1024
 _CACHE_LIFETIME_US = 300_000_000
 _CACHE_MARK = re.compile(r',?"cache_control":\{[^{}]*\}|,?\{"cachePoint":\{[^{}]*\}\}')
@@ -152,8 +152,14 @@ def cache_misses(session: Session) -> Iterator[Finding]:
 
 
 def _lost(miss: _Miss) -> float | None:
-    full, cached = miss.call.input_price, miss.call.cache_read_price
-    return None if full is None or cached is None else miss.tokens * (full - cached) / 1e6
+    call = miss.call
+    if call.input_price is None or call.cache_read_price is None:
+        return None
+    discount = (call.input_price - call.cache_read_price) / 1e6
+    # What was written to the cache again cost more than plain input.
+    surcharge = (call.cache_read_tokens or 0) * discount - (call.cache_saved_usd or 0)
+    rewritten = min(1, miss.tokens / call.cache_write_tokens) if call.cache_write_tokens else 0
+    return miss.tokens * discount + rewritten * surcharge
 
 
 def _miss(session: Session, before: CallRecord, call: CallRecord) -> _Miss | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from otel_agent import loops as looping
+from otel_agent import results
 from otel_agent.analysis import figures
 from otel_agent.analysis.contexts import as_text
 from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, cost_of, grouped, time_of
@@ -64,6 +65,7 @@ def loops(session: Session) -> Iterator[Finding]:
 
 
 def describe_loop(runs: Sequence[looping.Run]) -> str:
+    runs = [run for run in runs if not run.only_thinks] or runs
     names = list(dict.fromkeys(run.name for run in runs))
     who = (
         names[0] if len(names) == 1 else f"{', '.join(names[:-1][:4])} and {names[-1] if len(names) <= 5 else 'others'}"
@@ -71,7 +73,7 @@ def describe_loop(runs: Sequence[looping.Run]) -> str:
     ran, vain, forms = f"{who} ran {times(len(runs))}", {run.vain for run in runs}, len({run.signature for run in runs})
     if None not in vain:
         outcome = (
-            "found nothing" if vain == {"empty"} else "failed" if vain == {"failed"} else "failed or found nothing"
+            "found nothing" if "failed" not in vain else "failed" if vain == {"failed"} else "failed or found nothing"
         )
         return f"{ran} and {outcome} each time"
     if forms == 1:
@@ -120,7 +122,7 @@ def tool_errors(session: Session) -> Iterator[Finding]:
 
 
 def _failed(tool: ToolRecord) -> bool:
-    return tool.failed or (bool(tool.inferred) and looping.reads_as_an_error(tool.result))
+    return tool.failed or (bool(tool.inferred) and results.reads_as_an_error(tool.result))
 
 
 def slow_tools(session: Session) -> Iterator[Finding]:
