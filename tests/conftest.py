@@ -10,6 +10,7 @@ import otel_agent
 from support.agent import Agent, Clock
 from support.provider import Provider
 from support.store import Store
+from support.web import Site, serve
 
 _FOREIGN_SETTINGS = (
     "OTEL_",
@@ -73,6 +74,19 @@ def default_store(tmp_path):
 def store(default_store):
     otel_agent.init()
     return default_store
+
+
+@pytest.fixture
+def site():
+    """The pages and the receiver of the default store, in this process."""
+    return Site(otel_agent.evals_app())
+
+
+@pytest.fixture
+def server():
+    """The address of a real `otel-agent serve`."""
+    with serve() as url:
+        yield url
 
 
 @pytest.fixture

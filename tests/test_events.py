@@ -1,8 +1,6 @@
 """events, run --events and the JSONL exporter."""
 
 import json
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,7 +10,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 import otel_agent
 from otel_agent_exporters.jsonl import JsonlExporter
 from support import cli
-from support.processes import BIN, CALL, run, script
+from support.processes import BIN, CALL, run, script, until_ctrl_c
 from support.provider import HELLO
 
 
@@ -69,17 +67,14 @@ def test_events_to_a_file_need_no_store():
 def test_following(provider, store):
     provider.ask()
     assert otel_agent.flush()
-    with subprocess.Popen([BIN / "otel-agent", "events", "--follow"], stdout=subprocess.PIPE) as follower:
-        try:
-            first = [json.loads(follower.stdout.readline()) for _ in range(2)]
-            provider.reply("later")
-            with otel_agent.session("another"):
-                provider.ask()
-            later = json.loads(follower.stdout.readline())
-        finally:
-            follower.send_signal(signal.SIGINT)
+    with until_ctrl_c(BIN / "otel-agent", "events", "--follow") as follower:
+        first = [json.loads(follower.stdout.readline()) for _ in range(2)]
+        provider.reply("later")
+        with otel_agent.session("another"):
+            provider.ask()
+        later = json.loads(follower.stdout.readline())
 
-    assert ([event["type"] for event in first], follower.returncode) == (["assistant", "cost"], 0)
+    assert [event["type"] for event in first] == ["assistant", "cost"]
     assert (later["content"], later["session_id"]) == ("later", "another")
 
 

@@ -67,7 +67,7 @@ def total(spans, tag):
 
 @TRANSPORTS
 def test_jaeger_has_the_same_run_as_the_store(jaeger, default_store, protocol):
-    run(BIN / "otel-agent", "demo", OTEL_SERVICE_NAME="shop", **jaeger.over(protocol))
+    run(BIN / "otel-agent", "demo", "--no-serve", OTEL_SERVICE_NAME="shop", **jaeger.over(protocol))
 
     assert len(default_store.chats()) == 3
     for chat in default_store.chats():

@@ -13,7 +13,7 @@ from support.processes import BIN, ROOT, run, run_python
 
 
 def assert_demo_ran(command, store):
-    output = run(command, "demo").stdout
+    output = run(command, "demo", "--no-serve").stdout
 
     assert "The model is scripted" in output
     assert [(chat.status, chat.tool_calls_count) for chat in store.chats()] == [("ok", 2), ("ok", 1), ("ok", 24)]

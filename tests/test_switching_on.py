@@ -99,6 +99,7 @@ def test_the_exporter_by_name_without_our_capture(provider, default_store):
         anthropic.Anthropic().messages.create(model="claude-haiku-4-5", max_tokens=9, messages=[])
     """)
     variables = NO_OTLP | {"OTEL_TRACES_EXPORTER": "evals", "OTEL_AGENT_ENABLED": "0"}
+    variables |= {"OTEL_PYTHON_DISABLED_INSTRUMENTATIONS": "anthropic"}  # OpenInference's; the SDK's own spans remain
     variables |= {"ANTHROPIC_BASE_URL": provider.serve(), "ANTHROPIC_API_KEY": "mock"}
 
     run(BIN / "opentelemetry-instrument", sys.executable, program, **variables)

@@ -9,6 +9,7 @@ from otel_agent import settings
 from otel_agent.content import RecordedSpan
 from otel_agent.diagnostics import warn_once
 from otel_agent.redaction import Redactor
+from otel_agent.store import dialects
 
 
 def own_setup(arguments: Mapping[str, object]) -> tuple[settings.Settings, Redactor, str]:
@@ -26,8 +27,10 @@ def is_second_copy(span: ReadableSpan) -> bool:
     if isinstance(span, RecordedSpan):
         return False
     # Agents and tools we know from the traffic. A call is ours, or marked as repeating one of ours, or news.
-    ours = span.instrumentation_scope is not None and span.instrumentation_scope.name == attr.SCOPE
-    return ours or (span.attributes or {}).get(attr.OPERATION) in (attr.INVOKE_AGENT, attr.EXECUTE_TOOL)
+    return not dialects.scope_of(span) or dialects.current(span).get(attr.OPERATION) in (
+        attr.INVOKE_AGENT,
+        attr.EXECUTE_TOOL,
+    )
 
 
 def newest(spans: Sequence[ReadableSpan]) -> list[ReadableSpan]:

@@ -11,10 +11,8 @@ from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from otel_agent import settings
 from otel_agent.analysis.events import Stream
 from otel_agent.diagnostics import guard, warn_once
-from otel_agent.pricing import Prices
 from otel_agent.protocols.types import Response
 from otel_agent.redaction import Redactor
-from otel_agent.store.fields import Rows
 from otel_agent.store.records import CallRecord, ChatRecord, Records, SpanRecord, ToolRecord, from_rows
 from otel_agent.store.rows import RowMaker
 from otel_agent.tracing import recorder
@@ -42,12 +40,12 @@ class JsonlExporter(SpanExporter):
 
     def _set_up(self, chosen: settings.Settings, redactor: Redactor, session: str) -> None:
         self._path = chosen.events or Path("logs/events.jsonl").absolute()
-        self._rows = RowMaker(redactor, Prices(chosen.prices), chosen.content, session)
+        self._rows = RowMaker(redactor, chosen, session)
         self._redactor, self._stream = redactor, Stream(_MOST_REMEMBERED)
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         direct = recorder.active is not None and recorder.active.settings.events == self._path
-        rows = Rows()
+        rows = self._rows.batch()
         for span in newest([span for span in spans if not (direct and is_second_copy(span))]):
             with guard:
                 self._rows.add(rows, span)

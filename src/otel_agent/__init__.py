@@ -7,15 +7,16 @@ if TYPE_CHECKING:
     from otel_agent.tracing.blocks import annotate, chat, event, phase, session
     from otel_agent.tracing.decorators import traced_chat, traced_tool
     from otel_agent.tracing.manual_calls import record_call
+    from otel_agent.web import evals_app, install_change_log
 else:
 
     def __getattr__(name: str) -> object:
         """The API loads at its first use, so that commands which only read do not wait for OpenTelemetry."""
         if name in __all__:
-            from otel_agent import bootstrap
+            from otel_agent import bootstrap, web
             from otel_agent.tracing import blocks, decorators, manual_calls
 
-            for module in (bootstrap, blocks, decorators, manual_calls):
+            for module in (bootstrap, blocks, decorators, manual_calls, web):
                 globals().update({key: value for key, value in vars(module).items() if key in __all__})
             return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -27,9 +28,11 @@ else:
 __all__ = [
     "annotate",
     "chat",
+    "evals_app",
     "event",
     "flush",
     "init",
+    "install_change_log",
     "phase",
     "record_call",
     "session",

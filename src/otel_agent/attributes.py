@@ -19,7 +19,6 @@ INPUT_TOKENS = "input_tokens"
 OUTPUT_TOKENS = "output_tokens"
 CACHE_READ_TOKENS = "cache_read.input_tokens"
 CACHE_WRITE_TOKENS = "cache_write.input_tokens"
-CACHE_CREATION_TOKENS = "cache_creation.input_tokens"  # other senders' name for cache writes
 REASONING_TOKENS = "reasoning.output_tokens"
 
 # Chats
@@ -47,7 +46,6 @@ HELPER = "otel_agent.helper"
 
 # Calls
 PROVIDER = "gen_ai.provider.name"
-OLD_PROVIDER = "gen_ai.system"
 REQUEST_MODEL = "gen_ai.request.model"
 REQUEST_STREAM = "gen_ai.request.stream"
 RESPONSE_MODEL = "gen_ai.response.model"
@@ -89,5 +87,6 @@ TOKEN_TYPE = "gen_ai.token.type"
 INPUT_MESSAGES = "gen_ai.input.messages"
 OUTPUT_MESSAGES = "gen_ai.output.messages"
 SYSTEM_INSTRUCTIONS = "gen_ai.system_instructions"
+TOOL_DEFINITIONS = "gen_ai.tool.definitions"
 TOOL_ARGUMENTS = "gen_ai.tool.call.arguments"
 TOOL_RESULT = "gen_ai.tool.call.result"

@@ -55,6 +55,8 @@ def _settings(chosen: Settings) -> list[Line]:
         lines.append(Line("enabled", "no effect", "otel_agent.pth is not in site-packages; reinstall", ok=False))
     for name in settings.NAMES:
         value = getattr(chosen, name)
+        if name == "token":
+            value = value and "set"
         if name == "log":
             value = [f"{module}={logging.getLevelName(level).lower()}" for module, level in value.items()]
         text = ", ".join(value) if isinstance(value, dict | list) else str(value)

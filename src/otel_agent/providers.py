@@ -28,6 +28,20 @@ _PRICE_IDS = {
     "x_ai": "x-ai",
 }
 _NAMES = {price_id: name for name, price_id in reversed(_PRICE_IDS.items())}
+# What other libraries call them
+_OTHER_NAMES = {
+    "az.ai.openai": "azure.ai.openai",
+    "az.ai.inference": "azure.ai.inference",
+    "amazon-bedrock": "aws.bedrock",
+    "bedrock": "aws.bedrock",
+    "gemini": "gcp.gemini",
+    "google": "gcp.gemini",
+    "google_genai": "gcp.gemini",
+    "vertex_ai": "gcp.vertex_ai",
+    "vertexai": "gcp.vertex_ai",
+    "mistralai": "mistral_ai",
+    "xai": "x_ai",
+}
 
 # Only its maker can serve a closed model, so behind a gateway the name still tells the price.
 # An open model at an unknown host may well be running on the user's own machine.
@@ -67,6 +81,11 @@ class Providers:
         )
         name = next(names, None) or maker(model) or host
         return _NAMES.get(name, name)
+
+
+def usual_name(given: str) -> str:
+    name = re.sub(r"\.(chat|messages|responses|completion|embedding|generative-ai)$", "", given.lower())
+    return _OTHER_NAMES.get(name) or _NAMES.get(name, name)
 
 
 def maker(model: str | None) -> str | None:

@@ -29,6 +29,9 @@ class Settings:
     idle_seconds: float = 600
     stream_usage: bool = False
     events: Path | None = None
+    token: str | None = field(default=None, repr=False)
+    jaeger_url: str | None = None
+    app_db: Path | None = None
     log: dict[str, int] = field(default_factory=dict)
     log_file: Path | None = None
     prices: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -65,6 +68,12 @@ def _seconds(value: object) -> float:
 def _path(value: object) -> Path:
     # Absolute, so that a program that changes directory keeps writing to one place.
     return Path(os.path.expanduser(_text(value))).absolute()
+
+
+def _web_address(value: object) -> str:
+    if not re.fullmatch(r"https?://[^\s/?#]+[^\s?#]*", text := _text(value), re.IGNORECASE):
+        raise ValueError(f"expected an address such as http://localhost:16686, not {value!r}")
+    return text.rstrip("/")
 
 
 def _database(value: object) -> str | None:
@@ -143,6 +152,9 @@ _SCALARS: dict[str, tuple[tuple[str, ...], Callable[[object], Any]]] = {
     "idle_seconds": (("OTEL_AGENT_IDLE_SECONDS",), _seconds),
     "stream_usage": (("OTEL_AGENT_STREAM_USAGE",), boolean),
     "events": (("OTEL_AGENT_EVENTS",), _path),
+    "token": (("OTEL_AGENT_TOKEN",), _text),
+    "jaeger_url": (("OTEL_AGENT_JAEGER_URL",), _web_address),
+    "app_db": (("OTEL_AGENT_APP_DB",), lambda value: _path(_text(value).removeprefix("sqlite:///"))),
     "log": (("OTEL_AGENT_LOG",), _log_levels),
     "log_file": (("OTEL_AGENT_LOG_FILE",), _path),
 }

@@ -1,8 +1,11 @@
 """An undecorated agent that does what a test scripts, on a clock that the test moves."""
 
+import contextlib
 import itertools
 import json
 import time
+
+import otel_agent
 
 
 class Clock:
@@ -51,6 +54,13 @@ class Agent:
         response = self.client.chat.completions.create(**{"model": "gpt-5"} | self.options, messages=self.messages)
         self.messages.append(response.choices[0].message.model_dump(exclude_none=True))
         return self
+
+
+@contextlib.contextmanager
+def chat_about(helper, request):
+    with otel_agent.chat(helper):
+        otel_agent.annotate(user_message=request)
+        yield
 
 
 def runaway(agent, greps=12):

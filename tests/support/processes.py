@@ -1,6 +1,8 @@
 """Real processes, and what they need."""
 
+import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -41,6 +43,20 @@ def script(*parts):
 
 def run_python(*parts, **options):
     return run(sys.executable, script(*parts), **options)
+
+
+@contextlib.contextmanager
+def until_ctrl_c(*command, **variables):
+    """It must then exit with 0. A shell's background job would otherwise hand down that it ignores the signal."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen(list(map(str, command)), env=os.environ | variables, stdout=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, before)
+    with process:
+        try:
+            yield process
+        finally:
+            process.send_signal(signal.SIGINT)
+    assert process.returncode == 0
 
 
 def free_ports(count):

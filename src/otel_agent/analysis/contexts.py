@@ -100,7 +100,13 @@ class Contexts:
         self.nodes: list[Node] = []  # each after its parent
         self.of: dict[CallRecord, Context] = {}
         for call in calls:
-            if call.history_id and call.operation != "embeddings" and call.protocol in BY_NAME:
+            # Another library's span that ran out of room has lost messages that the model did see.
+            if (
+                call.history_id
+                and not (call.cut and call.protocol == "genai")
+                and call.operation != "embeddings"
+                and call.protocol in BY_NAME
+            ):
                 self.of[call] = self._context(call, BY_NAME[call.protocol])
 
     def answer(self, call: CallRecord) -> Said:

@@ -37,10 +37,13 @@ class Report(Struct):
     tool_calls_outside_chats: int
 
 
-def report(session: Session) -> Report:
+def report(session: Session, part: slice = slice(None)) -> Report:
     outside = sum(tool not in session.chat_of for tool in session.tools)
     return Report(
-        session.id, [_request(session, chat) for chat in session.requests], add_up(session, session.chats), outside
+        session.id,
+        [_request(session, chat) for chat in session.requests[part]],
+        add_up(session, session.chats),
+        outside,
     )
 
 

@@ -1,6 +1,7 @@
 """Usage over the whole store, in groups."""
 
 import re
+from collections.abc import Sequence
 from datetime import UTC, date, datetime, timedelta
 
 from msgspec import Struct
@@ -29,6 +30,7 @@ class Group(Struct):
     unpriced_calls: int
     mean_cost_usd: float | None  # of the chats whose whole cost is known
     cache_saved_usd: float | None
+    unpriced_cache_chats: int  # which `cache_saved_usd` leaves out
 
 
 class ToolGroup(Group):
@@ -48,7 +50,15 @@ class Usage(Struct):
 
 
 def usage(store: Snapshot, by: By, period: Period) -> Usage:
-    sums, whole = queries.by_group(store, by, period)
+    return usages(store, [by], period)[0]
+
+
+def usages(store: Snapshot, groupings: Sequence[By], period: Period) -> list[Usage]:
+    sums, whole = queries.by_groups(store, groupings, period)
+    return [_usage(store, by, period, sums[by], whole) for by in groupings]
+
+
+def _usage(store: Snapshot, by: By, period: Period, sums: dict[str | None, Sums], whole: Sums) -> Usage:
     if by == "tool":
         runs = queries.tool_runs(store, period)
         groups: list[Group] = [_tool_group(name, sums.get(name, Sums()), [one]) for name, one in runs.items()]

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from otel_agent.cli import calls, doctor, events, explaining, keeping, recording, usage
+from otel_agent.cli import calls, doctor, events, explaining, keeping, logs, recording, serving, usage
 
 
 class _Commands(click.Group):
@@ -34,8 +34,8 @@ def main() -> None:
 
 
 for command in (
-    *(recording.demo, recording.run, doctor.doctor),
+    *(recording.demo, recording.run, serving.serve, doctor.doctor),
     *(explaining.sessions, explaining.report, explaining.diagnose, explaining.info, calls.context, calls.calls),
-    *(usage.usage, events.events, keeping.export, keeping.import_, keeping.prune),
+    *(usage.usage, logs.logs, events.events, keeping.export, keeping.import_, keeping.prune),
 ):
     main.add_command(command)

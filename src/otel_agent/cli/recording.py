@@ -17,6 +17,7 @@ from otel_agent.analysis.words import count
 from otel_agent.cli.common import BadInput, db_flag, db_option, load_settings, shown_path
 from otel_agent.cli.events import relayed_to
 from otel_agent.cli.explaining import show_receipt
+from otel_agent.cli.serving import address_options, serve_until_stopped
 from otel_agent.cli.terminal import Page, safe
 from otel_agent.settings import new_session_id
 from otel_agent.store.database import Database
@@ -29,8 +30,10 @@ _MOST_FINDINGS = 3
 
 @click.command()
 @db_option
-def demo(db: str | None) -> None:
-    """Trace a small agent against a scripted model. Needs no key and no network."""
+@click.option("--no-serve", is_flag=True, help="Stop after the receipt.")
+@address_options
+def demo(db: str | None, no_serve: bool, host: str, port: int) -> None:
+    """Trace a small agent against a scripted model, and serve the pages. Needs no key and no network."""
     from otel_agent import bootstrap
     from otel_agent import demo as agent
 
@@ -47,6 +50,10 @@ def demo(db: str | None) -> None:
         raise BadInput("the run could not be recorded")
     if chosen.db:
         _summarize(Page(), chosen.db, session, db)
+    del os.environ[settings.RUN_VARIABLE]
+    if chosen.db and not no_serve:
+        click.echo()
+        serve_until_stopped(chosen, host, port)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

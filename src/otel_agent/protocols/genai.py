@@ -17,6 +17,7 @@ from otel_agent.protocols.types import Fold, Message, Protocol, Request, Respons
 class _Body(msgspec.Struct):
     messages: Raw = Raw()
     system: Raw = Raw()
+    tools: Raw = Raw()
 
 
 _BODY = msgspec.json.Decoder(_Body)
@@ -36,8 +37,9 @@ def text_parts(content: str | None) -> list[Object]:
     return [{"type": "text", "content": content}] if content else []
 
 
-def request_body(messages: Any, system: Any = None) -> bytes:
-    return msgspec.json.encode({"system": system, "messages": messages})
+def request_body(messages: Any, system: Any = None, tools: Any = None) -> bytes:
+    fields = {"system": system, "messages": messages, "tools": tools}
+    return msgspec.json.encode({name: value for name, value in fields.items() if value})
 
 
 def response_body(messages: Any) -> bytes:
@@ -63,7 +65,7 @@ class GenAI(Protocol):
 
     def read_request(self, path: str, body: bytes) -> Request:
         fields = loose.decode_as(_BODY, body) or _Body()
-        return Request(self, body, messages=split(fields.messages), system=fields.system)
+        return Request(self, body, messages=split(fields.messages), system=fields.system, tools=fields.tools)
 
     def read_message(self, message: Any) -> Message:
         role, parts = obj(message).get("role"), obj(message).get("parts")

@@ -5,24 +5,21 @@ from typing import Any
 
 from otel_agent import attributes as attr
 from otel_agent.content import CallContent, ChatContent, Content, ToolContent
-from otel_agent.protocols import genai, loose
+from otel_agent.protocols import genai
 from otel_agent.protocols.reader import read_response
+from otel_agent.store.dialects.messages import structured
 
 
 def content_of(operation: object, attributes: Mapping[str, Any]) -> Content | None:
     def value(key: str) -> Any:
-        """Senders give structured values as they are, or as JSON."""
-        given = attributes.get(key)
-        decoded = loose.decode(given) if isinstance(given, str) else None
-        return given if decoded is None else decoded
+        return structured(attributes.get(key))
 
     if operation == attr.EXECUTE_TOOL:
         return ToolContent(value(attr.TOOL_ARGUMENTS), value(attr.TOOL_RESULT), attr.TOOL_RESULT in attributes)
     if not any(key in attributes for key in (attr.INPUT_MESSAGES, attr.OUTPUT_MESSAGES, attr.SYSTEM_INSTRUCTIONS)):
         return None
-    request = genai.GENAI.read_request(
-        "", genai.request_body(value(attr.INPUT_MESSAGES), value(attr.SYSTEM_INSTRUCTIONS))
-    )
+    sent = map(value, (attr.INPUT_MESSAGES, attr.SYSTEM_INSTRUCTIONS, attr.TOOL_DEFINITIONS))
+    request = genai.GENAI.read_request("", genai.request_body(*sent))
     body = genai.response_body(value(attr.OUTPUT_MESSAGES))
     response = read_response(genai.GENAI, body)
     if operation == attr.INVOKE_AGENT:

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 Key = tuple[str, str]  # trace id, span id
 
+# The messages that a chat takes from its calls, as `llm_chats.borrows` lists them
+BORROWS_ALL = "system user assistant"
+
 
 class Rows(Struct):
     """A batch, by table."""
@@ -22,7 +26,10 @@ class Rows(Struct):
     calls: dict[Key, Row] = {}
     others: dict[Key, Row] = {}
     contents: "dict[Key, CallContent]" = {}
-    foreign_traces: set[str] = set()  # those with spans that do not name their chat
+    foreign_traces: set[str] = set()  # those with spans that were not recorded here
+    awaited_chats: dict[Key, Row] = {}  # named by such spans, and perhaps still running
+    unnamed_session: str | None = None  # given to spans that name none
+    redact: Callable[[str], str] = str
 
 
 @functools.lru_cache(maxsize=16)

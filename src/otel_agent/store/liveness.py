@@ -70,10 +70,10 @@ def interrupted_chats(connection: sa.Connection) -> set[int]:
         chat.id
         for chat in connection.execute(query).all()
         if chat.process in dead
-        or (not _is_here(chat.process) and now - _last_heard_ms(connection, chat.ts, chat.trace_id) > SILENCE_MS)
+        or (not _is_here(chat.process) and _is_silent(connection, chat.ts, chat.trace_id, now - SILENCE_MS))
     }
 
 
-def _last_heard_ms(connection: sa.Connection, ts: str, trace_id: str) -> int:
+def _is_silent(connection: sa.Connection, ts: str, trace_id: str, since_ms: float) -> bool:
     queries = (sa.select(sa.func.max(t.c.ts)).where(t.c.trace_id == trace_id) for t in (llm_calls, tool_calls))
-    return max(epoch_ms(ts), *(epoch_ms(connection.scalar(query) or ts) for query in queries))
+    return epoch_ms(ts) < since_ms and all(epoch_ms(connection.scalar(query) or ts) < since_ms for query in queries)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import sqlalchemy as sa
 from sqlalchemy.schema import CreateColumn
 
-from otel_agent.store import schema, views
+from otel_agent.store import change_log, schema, views
 from otel_agent.store.fields import timestamp
 
 
@@ -38,7 +38,8 @@ def _adopt(connection: sa.Connection) -> None:
                 connection.exec_driver_sql(f"ALTER TABLE {table.name} ADD COLUMN {definition}")
         for index in table.indexes:
             index.create(connection, checkfirst=True)
-    connection.exec_driver_sql(views.CHATS)
+    for statement in (views.CHATS, *change_log.for_the_store()):
+        connection.exec_driver_sql(statement)
 
 
 STEPS: list[Callable[[sa.Connection], None]] = [_adopt]

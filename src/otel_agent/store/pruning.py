@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct
 
-from otel_agent.store import contents, sessions
+from otel_agent.store import change_log, contents, sessions
 from otel_agent.store.database import Database
 from otel_agent.store.records import NO_SESSION
 from otel_agent.store.schema import bodies, eval_comments, histories, llm_calls, llm_chats, messages, spans, tool_calls
@@ -102,6 +102,7 @@ def _delete_chats(connection: sa.Connection, chats: list[tuple[int, str | None, 
     for column in _CHAT_COLUMNS.values():
         _delete(connection, column, span_ids)
     _delete(connection, _chats.id, ids)
+    change_log.forget_chats(connection, ids)
     left = {row[0] for row in in_batches(connection, sa.select(_chats.trace_id).where(among(_chats.trace_id)), traces)}
     _delete(connection, eval_comments.c.trace_id, set(traces) - left)
 

@@ -1,6 +1,7 @@
 """Opening a store to read it. Reading creates no file and changes none, not even an RA-H file."""
 
 import contextlib
+import functools
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -21,21 +22,38 @@ class NoStore(StoreError):
 
 
 @contextlib.contextmanager
-def snapshot(path: str) -> Iterator[Snapshot]:
-    """The store as it is now, whatever is written meanwhile. Raises StoreError."""
+def snapshot(path: str, *, is_store: bool = True) -> Iterator[Snapshot]:
+    """The database as it is now, whatever is written meanwhile. Raises StoreError."""
     if not os.path.exists(path):
         raise NoStore("there is no such file")
     if os.path.isdir(path):
         raise StoreError("it is a folder; name the .sqlite file")
-    engine = sa.create_engine("sqlite://", creator=lambda: _connect(Path(path)), poolclass=sa.NullPool)
     try:
-        with engine.connect() as connection:
+        with _engine(path).connect() as connection:
             connection.exec_driver_sql("BEGIN")
-            if not migrations.version(connection):
+            if is_store and not migrations.version(connection):
                 _fill_gaps(connection)
             yield connection
     except sa.exc.DatabaseError as error:
         raise StoreError(str(error.orig)) from None
+
+
+@contextlib.contextmanager
+def snapshot_or_empty(path: str) -> Iterator[Snapshot]:
+    """For pages, which wait for the first chat."""
+    if os.path.exists(path):
+        with snapshot(path) as connection:
+            yield connection
+    else:
+        with sa.create_engine("sqlite://", poolclass=sa.NullPool).connect() as connection:
+            _fill_gaps(connection)
+            yield connection
+
+
+@functools.lru_cache(maxsize=8)
+def _engine(path: str) -> sa.Engine:
+    """It keeps compiled statements, but no connection."""
+    return sa.create_engine("sqlite://", creator=lambda: _connect(Path(path)), poolclass=sa.NullPool)
 
 
 def _connect(path: Path) -> sqlite3.Connection:

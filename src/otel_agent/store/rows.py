@@ -1,6 +1,7 @@
 """Spans to rows. The spans are ours, with content beside them, or anybody's in the GenAI conventions."""
 
 import os
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,10 +16,10 @@ from otel_agent.pricing import Prices, Quote
 from otel_agent.protocols import loose
 from otel_agent.protocols.types import Charge, Response, Usage
 from otel_agent.redaction import Redactor
-from otel_agent.settings import RUN_VARIABLE
-from otel_agent.store import liveness
+from otel_agent.settings import RUN_VARIABLE, Settings
+from otel_agent.store import dialects, liveness
 from otel_agent.store.attribute_content import content_of
-from otel_agent.store.fields import Row, Rows, text, timestamp, whole
+from otel_agent.store.fields import BORROWS_ALL, Row, Rows, text, timestamp, whole
 
 Attributes = Mapping[str, Any]
 
@@ -56,12 +57,17 @@ _IN_COLUMNS = ("gen_ai.", "otel_agent.", attr.SESSION, attr.ERROR_TYPE, attr.COS
 
 
 class RowMaker:
-    def __init__(self, redactor: Redactor, prices: Prices, content: bool, session: str) -> None:
-        self._redactor, self._prices, self._content, self._session = redactor, prices, content, session
+    def __init__(self, redactor: Redactor, chosen: Settings, session: str | None) -> None:
+        self._redactor, self._content, self._session = redactor, chosen.content, session
+        self._prices, self._providers = Prices(chosen.prices), providers.Providers(chosen.providers)
         self._run = os.environ.get(RUN_VARIABLE)
 
+    def batch(self) -> Rows:
+        return Rows(unnamed_session=self._session, redact=self._redactor.text)
+
     def add(self, rows: Rows, span: ReadableSpan) -> None:
-        attributes, context = span.attributes or {}, span.context
+        recorded = isinstance(span, RecordedSpan)
+        attributes, context = span.attributes or {} if recorded else dialects.current(span), span.context
         key = (f"{context.trace_id:032x}", f"{context.span_id:016x}")
         start, end = span.start_time or 0, span.end_time
         latency_us = None if end is None else max(0, end // 1000 - start // 1000)
@@ -71,7 +77,9 @@ class RowMaker:
             "trace_id": key[0],
             "span_id": key[1],
             "parent_span_id": f"{span.parent.span_id:016x}" if span.parent else None,
-            "session_id": text(attributes.get(attr.SESSION) or attributes.get(attr.CONVERSATION) or self._session),
+            "session_id": text(attributes.get(attr.SESSION) or attributes.get(attr.CONVERSATION) or self._session)
+            or _session_of(span),
+            "scope": "" if recorded else text(dialects.scope_of(span)),
             "latency_ms": None if latency_us is None else (latency_us + 500) // 1000,
             "latency_extra_us": None if latency_us is None else (latency_us + 500) % 1000 - 500,
             "error": self._error(span, attributes),
@@ -82,15 +90,25 @@ class RowMaker:
             content, revision = span.content, span.revision
         else:
             content, revision = content_of(operation, attributes), 0
-            if attr.CHAT not in attributes and attr.STATUS not in attributes:
-                rows.foreign_traces.add(key[0])
+            rows.foreign_traces.add(key[0])
+            if not row["scope"] and (chat_id := text(attributes.get(attr.CHAT))):
+                rows.awaited_chats.setdefault((key[0], chat_id), _awaited_chat(row, chat_id, attributes))
+            if isinstance(content, CallContent) and span.dropped_attributes:
+                content.cut = True
         kept = content if self._content else None
         if operation == attr.INVOKE_AGENT:
             rows.chats[key] = row | self._chat(row, attributes, kept) | {"revision": revision}
+            if not recorded:
+                lacks = (role for role in BORROWS_ALL.split() if not rows.chats[key][f"{role}_message"])
+                rows.chats[key]["borrows"] = " ".join(lacks)
+                if row["scope"] and attr.AGENT_NAME not in attributes:
+                    rows.chats[key]["helper_name"] = self._text(
+                        span.name.removeprefix(attr.INVOKE_AGENT).strip() or None
+                    )
         elif operation == attr.EXECUTE_TOOL:
-            rows.tools[key] = row | self._tool(row, span, kept) | {"revision": revision}
+            rows.tools[key] = row | self._tool(row, span, attributes, kept) | {"revision": revision}
         elif operation in attr.CALL_OPERATIONS:
-            rows.calls[key] = row | self._call(row, span, content)
+            rows.calls[key] = row | self._call(row, span, attributes, content) | {"revision": int(recorded)}
             if isinstance(kept, CallContent):
                 rows.contents[key] = kept
         else:
@@ -105,6 +123,7 @@ class RowMaker:
             **{column: whole(attributes[key]) if key in attributes else None for column, key in _CHAT_NUMBERS.items()},
             "status": "running" if running else text(status),
             "run_id": self._run,
+            "borrows": None,
             "process": liveness.this_process() if running else None,
             "success": None if running else int(status == "ok"),
             "system_message": self._text(texts.system),
@@ -113,8 +132,7 @@ class RowMaker:
             "attributes_json": self._own_attributes(attributes),
         }
 
-    def _tool(self, row: Row, span: ReadableSpan, content: Content | None) -> Row:
-        attributes = span.attributes or {}
+    def _tool(self, row: Row, span: ReadableSpan, attributes: Attributes, content: Content | None) -> Row:
         content = content if isinstance(content, ToolContent) else ToolContent()
         error = self._text(content.error) or row["error"]
         by_provider = attr.INFERRED in attributes and attributes.get(attr.TOOL_TYPE) == attr.PROVIDER_TOOL
@@ -131,17 +149,19 @@ class RowMaker:
             "attributes_json": self._own_attributes(attributes),
         }
 
-    def _call(self, row: Row, span: ReadableSpan, content: Content | None) -> Row:
-        attributes = span.attributes or {}
+    def _call(self, row: Row, span: ReadableSpan, attributes: Attributes, content: Content | None) -> Row:
         call: Row = {column: text(attributes.get(key)) for column, key in _CALL_TEXTS.items()}
-        provider = text(attributes.get(attr.PROVIDER) or attributes.get(attr.OLD_PROVIDER))
-        usage, quote = _usage(attributes), _quote(attributes)
+        provider, usage, quote = text(attributes.get(attr.PROVIDER)), _usage(attributes), _quote(attributes)
+        if row["scope"]:
+            provider = self._provider(provider, attributes, call["response_model"] or call["request_model"])
+            if usage and usage.input < (cached := usage.cache_read + usage.cache_write):  # Anthropic's own way to count
+                usage = msgspec.structs.replace(usage, input=usage.input + cached)
         if usage:
             # The one place where the spans' count, which includes cached tokens, becomes the tables'.
             call["input_tokens"], call["output_tokens"] = usage.uncached_input, usage.output
             call["cache_read_tokens"], call["cache_write_tokens"] = usage.cache_read, usage.cache_write
             call["reasoning_tokens"] = None if usage.output is None else usage.reasoning
-        if usage and attr.OUTCOME not in attributes:
+        if usage and row["scope"]:
             quote = self._price(call, provider, usage, quote.cost, span)
         cost = quote.cost
         tools = attributes.get(attr.TOOL_REQUESTS)
@@ -168,9 +188,22 @@ class RowMaker:
         model = call["response_model"] or call["request_model"]
         one_hour = loose.count((span.attributes or {}).get("anthropic.usage.cache_creation.ephemeral_1h_input_tokens"))
         response = Response(model=call["response_model"], charges=[Charge(usage, cache_write_1h=one_hour or 0)])
-        response.stated_cost = stated
-        seller = provider or providers.maker(model) or ""
-        return self._prices.quote(seller, call["request_model"], response, span.start_time or 0)
+        for seller in filter(None, (provider, providers.maker(model))):
+            quote = self._prices.quote(seller, call["request_model"], response, span.start_time or 0)
+            if quote.cost is not None:
+                return quote
+        return (
+            self._prices.quote("", call["request_model"], response, span.start_time or 0)
+            if stated is None
+            else Quote(stated)
+        )
+
+    def _provider(self, named: str | None, attributes: Attributes, model: str | None) -> str | None:
+        """A library names the maker of the SDK, also when that talks to another host."""
+        name, host = providers.usual_name(named) if named else None, loose.name(attributes.get(attr.SERVER_ADDRESS))
+        if host and name in (None, "openai", "anthropic"):
+            return text(self._providers.identify(host, whole(attributes.get("server.port")), "/", model))
+        return name
 
     def _other(self, span: ReadableSpan, attributes: Attributes) -> Row:
         kind = "event" if attr.EVENT in attributes else "phase" if attr.PHASE in attributes else "other"
@@ -184,8 +217,11 @@ class RowMaker:
     def _error(self, span: ReadableSpan, attributes: Attributes) -> str | None:
         if span.status.status_code is not StatusCode.ERROR:
             return None
-        description = span.status.description if self._content else None
-        return self._text(description or text(attributes.get(attr.ERROR_TYPE)) or "error")
+        raised = next((event.attributes or {} for event in span.events if event.name == "exception"), {})
+        description = span.status.description or raised.get("exception.message") if self._content else None
+        return self._text(
+            text(description or attributes.get(attr.ERROR_TYPE) or raised.get("exception.type") or "error")
+        )
 
     def _own_attributes(self, attributes: Attributes) -> str | None:
         own = {key: value for key, value in attributes.items() if not key.startswith(_IN_COLUMNS)}
@@ -199,6 +235,26 @@ class RowMaker:
 
     def _json(self, value: object) -> str:
         return self._redactor.body(msgspec.json.encode(value, enc_hook=str)).decode()
+
+
+def _session_of(span: ReadableSpan) -> str | None:
+    """One for each process, or for each day where the sender does not tell its processes apart."""
+    given = span.resource.attributes
+    process = given.get("service.instance.id") or given.get("process.pid") or (span.start_time or 0) // (86_400 * 10**9)
+    mark = zlib.crc32(ascii((given.get("host.name"), process)).encode())
+    return text(given.get(attr.SESSION) or f"{given.get('service.name') or 'otlp'}@{mark:08x}")
+
+
+def _awaited_chat(member: Row, span_id: str, attributes: Attributes) -> Row:
+    """Another process sends a chat's span when it ends, which a killed one never does."""
+    return {name: member[name] for name in ("ts", "ts_extra_us", "trace_id", "session_id", "scope")} | {
+        **{name: text(attributes.get(_TOOL_TEXTS[name])) for name in ("helper_name", "dataset_id", "scenario_id")},
+        "span_id": span_id,
+        "status": "running",
+        "process": "elsewhere",
+        "borrows": BORROWS_ALL,
+        "revision": -1,
+    }
 
 
 def _quote(attributes: Attributes) -> Quote:
@@ -218,6 +274,6 @@ def _usage(attributes: Attributes) -> Usage | None:
         all_input,
         output or 0 if attributes.get(attr.OPERATION) == "embeddings" else output,
         count(attr.CACHE_READ_TOKENS) or 0,
-        count(attr.CACHE_WRITE_TOKENS) or count(attr.CACHE_CREATION_TOKENS) or 0,
+        count(attr.CACHE_WRITE_TOKENS) or 0,
         count(attr.REASONING_TOKENS) or 0,
     )

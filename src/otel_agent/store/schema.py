@@ -46,7 +46,7 @@ llm_chats = sa.Table(
     ),
     sa.Column("estimated_cost_usd", _REAL),
     # Ours
-    *_columns(sa.Text, "session_id parent_span_id parent_chat_span_id status run_id process"),
+    *_columns(sa.Text, "session_id parent_span_id parent_chat_span_id status run_id process scope borrows"),
     *_columns(_INTEGER, "parent_chat_id reasoning_tokens llm_calls_count unpriced_calls models_count revision"),
     sa.Column("cache_saved_usd", _REAL),
     *_microseconds(),
@@ -58,7 +58,12 @@ llm_chats = sa.Table(
     # Not unique: RA-H repeats ids.
     sa.Index("idx_llm_chats_span", "span_id"),
     sa.Index("idx_llm_chats_session", "session_id", "ts"),
-    sa.Index("idx_llm_chats_ts", "ts"),
+    # All that the list of chats filters and sorts by
+    sa.Index(
+        "idx_llm_chats_list",
+        *("ts", "session_id", "helper_name", "model", "status", "scenario_id"),
+        *("estimated_cost_usd", "tool_calls_count", "latency_ms"),
+    ),
     _sparse_index("idx_llm_chats_parent", "parent_chat_span_id"),
     _sparse_index("idx_llm_chats_run", "run_id"),
     _sparse_index("idx_llm_chats_process", "process"),
@@ -73,7 +78,7 @@ tool_calls = sa.Table(
     *_columns(sa.Text, "trace_id span_id parent_span_id helper_name dataset_id scenario_id"),
     *_columns(_INTEGER, "success latency_ms"),
     # Ours. `parent_span_id` is the chat's span, so the span right above has a column of its own.
-    *_columns(sa.Text, "session_id tool_call_id server direct_parent_span_id"),
+    *_columns(sa.Text, "session_id tool_call_id server direct_parent_span_id scope"),
     *_columns(_INTEGER, "inferred revision"),
     *_microseconds(),
     # RA-H's again, but for the attributes
@@ -83,7 +88,7 @@ tool_calls = sa.Table(
     sa.Index("idx_tool_calls_span", "span_id"),
     sa.Index("idx_tool_calls_chat", "parent_span_id"),
     sa.Index("idx_tool_calls_session", "session_id"),
-    sa.Index("idx_tool_calls_usage", "tool_name", "ts", "success", "latency_ms", "inferred"),
+    sa.Index("idx_tool_calls_usage", "tool_name", "ts", "success", "latency_ms", "latency_extra_us", "inferred"),
     sqlite_autoincrement=True,
 )
 
@@ -106,15 +111,16 @@ llm_calls = sa.Table(
     *_columns(_INTEGER, "input_tokens output_tokens cache_read_tokens cache_write_tokens reasoning_tokens"),
     *_columns(_REAL, "estimated_cost_usd cache_saved_usd input_price cache_read_price"),
     *_microseconds(),
-    *_columns(sa.Text, "tool_requests_json outcome error response_id finish_reason"),
+    *_columns(sa.Text, "tool_requests_json outcome error response_id finish_reason scope"),
     *_columns(_INTEGER, "unpriced http_status attempt latency_ms first_chunk_latency_ms first_token_latency_ms"),
     # The content: see contents.py
     *_columns(sa.Text, "protocol history_id system_id tools_id request_frame_id response_body_id"),
-    sa.Column("cut", _INTEGER),
+    *_columns(_INTEGER, "cut revision"),
     sa.Index("idx_llm_calls_span", "span_id", "trace_id", unique=True),
     sa.Index("idx_llm_calls_trace", "trace_id"),
     sa.Index("idx_llm_calls_chat", "chat_span_id"),
     sa.Index("idx_llm_calls_session", "session_id"),
+    sa.Index("idx_llm_calls_response", "response_id", "scope"),
     sqlite_autoincrement=True,
 )
 
@@ -123,7 +129,7 @@ spans = sa.Table(
     metadata,
     _id(),
     *_required("ts", "trace_id", "span_id", "name", "kind"),  # kind: phase, event or other
-    *_columns(sa.Text, "parent_span_id chat_span_id session_id attributes_json error"),
+    *_columns(sa.Text, "parent_span_id chat_span_id session_id scope attributes_json error"),
     sa.Column("latency_ms", _INTEGER),
     *_microseconds(),
     sa.Index("idx_spans_span", "span_id", "trace_id", unique=True),
@@ -146,6 +152,16 @@ histories = sa.Table(
 
 bodies = sa.Table(
     "bodies", metadata, sa.Column("id", sa.Text, primary_key=True), sa.Column("zstd", sa.LargeBinary, nullable=False)
+)
+
+logs = sa.Table(
+    "logs",
+    metadata,
+    _id(),
+    *_required("ts", "table_name", "action"),
+    sa.Column("row_id", _INTEGER),
+    *_columns(sa.Text, "summary snapshot_json enriched_summary"),
+    sqlite_autoincrement=True,
 )
 
 # A table and not SQLite's user_version, which belongs to whoever made the file.

@@ -67,6 +67,12 @@ def starts_with(column: sa.Column[Any], prefix: str) -> sa.ColumnElement[bool]:
     return column.between(prefix, prefix + "\U0010ffff")
 
 
+def first_chat(connection: sa.Connection, trace_id: str) -> int | None:
+    query = sa.select(_chats.id).where(_chats.trace_id == trace_id)
+    query = query.order_by(_chats.parent_chat_id.is_not(None), _chats.ts, _chats.id).limit(1)
+    return next(iter(connection.scalars(query)), None)
+
+
 def with_call(connection: sa.Connection, given: str) -> list[str]:
     """The sessions with a call whose span id starts so."""
     query = sa.select(llm_calls.c.session_id).where(starts_with(llm_calls.c.span_id, given)).distinct()
@@ -132,6 +138,57 @@ def read_session(connection: sa.Connection, session_id: str) -> Records:
 def read_run(connection: sa.Connection, run_id: str) -> Records:
     """What one `otel-agent run` recorded."""
     return _read_chats(connection, _chats.run_id == run_id)
+
+
+class Extent(NamedTuple):
+    """How much a session holds. It differs whenever the session has changed."""
+
+    chats: int
+    spans: int
+    running: int
+    revisions: int
+    first_ts: str
+
+
+def extent(connection: sa.Connection, session_id: str, most_chats: int) -> Extent:
+    """Counting stops at `most_chats`."""
+    size = 1 + sa.func.coalesce(_chats.llm_calls_count, 0) + sa.func.coalesce(_chats.tool_calls_count, 0)
+    each = sa.select(size.label("size"), _chats.process, _chats.revision, _chats.ts)
+    some = each.where(in_session(llm_chats, session_id)).limit(most_chats).subquery().c
+    sums = (sa.func.count(), sa.func.sum(some.size), sa.func.count(some.process), sa.func.sum(some.revision))
+    return Extent._make(value or 0 for value in connection.execute(sa.select(*sums, sa.func.min(some.ts))).one())
+
+
+def read_request(connection: sa.Connection, chat_id: int) -> Records:
+    """The request that a chat belongs to, with all its sub-agents."""
+    trace = sa.select(_chats.trace_id).where(_chats.id == chat_id).scalar_subquery()
+    near = sa.select(_chats.id, _chats.parent_chat_id, _chats.llm_calls_count)
+    rows = connection.execute(near.where(sa.or_(_chats.id == chat_id, _chats.trace_id == trace))).all()
+    parents = {row.id: row.parent_chat_id for row in rows}
+
+    def root(row_id: int) -> int:
+        line = [row_id]
+        while parents[line[-1]] in parents and parents[line[-1]] not in line:
+            line.append(parents[line[-1]])
+        return line[-1]
+
+    # RA-H's tool calls are shared out among all the chats of their trace.
+    family = [row.id for row in rows if row.llm_calls_count is None or root(row.id) == root(chat_id)]
+    found = _read_chats(connection, _chats.id.in_(sa.bindparam("family", family, literal_execute=True)))
+    if any(chat.llm_calls_count is None for chat in found.chats):
+        found.tools = _read(connection, ToolRecord, tool_calls, tool_calls.c.trace_id == trace) or found.tools
+    return found
+
+
+def spans_outside_chats(connection: sa.Connection, trace_id: str | None) -> list[SpanRecord]:
+    condition = sa.and_(spans.c.trace_id == (trace_id or ""), spans.c.chat_span_id.is_(None))
+    return _read(connection, SpanRecord, spans, condition)
+
+
+def read_chats(connection: sa.Connection, ids: list[int]) -> list[ChatRecord]:
+    """In the order of `ids`."""
+    found = {chat.id: chat for chat in _read(connection, ChatRecord, llm_chats, _chats.id.in_(ids))}
+    return [found[row_id] for row_id in ids if row_id in found]
 
 
 def _read_chats(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> Records:

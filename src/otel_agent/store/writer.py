@@ -5,13 +5,16 @@ from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
-from otel_agent.store import adoption, totals
+from otel_agent.store import totals
+from otel_agent.store.adoption import Adoption
 from otel_agent.store.fields import Key, Row, Rows
 from otel_agent.store.schema import llm_calls, llm_chats, spans, tool_calls
-from otel_agent.store.statements import among, existing_spans, insert, update
+from otel_agent.store.statements import among, batches, existing_spans, insert, update
 
 if TYPE_CHECKING:  # it loads the OpenTelemetry SDK, which the commands do without
     from otel_agent.store.content_writer import ContentWriter
+
+Stored = dict[Key, tuple[int, int]]  # row id and revision
 
 _parent = llm_chats.alias("parent")
 _PARENT_ID = (
@@ -27,43 +30,54 @@ _LINK_SUB_AGENTS = (
 
 
 def write(connection: sa.Connection, rows: Rows, contents: "ContentWriter | None" = None) -> None:
-    stored = existing_spans(connection, llm_calls, rows.calls)
-    calls = {key: row for key, row in rows.calls.items() if key not in stored}
+    chats, calls, tools = rows.awaited_chats | rows.chats, rows.calls, rows.tools
+    if rows.foreign_traces:
+        repeats = existing_spans(connection, spans, {*chats, *calls, *tools})
+        chats, calls, tools = ({k: v for k, v in some.items() if k not in repeats} for some in (chats, calls, tools))
+    stored, calls = _news(connection, llm_calls, calls)
     if contents:
         contents.write(connection, [(row, rows.contents[key]) for key, row in calls.items() if key in rows.contents])
-    insert(connection, llm_calls, calls.values())
-    _upsert(connection, spans, rows.others)
-    tools = _upsert(connection, tool_calls, rows.tools)
+    _put(connection, llm_calls, stored, calls)
+    _put(connection, spans, *_news(connection, spans, rows.others))
+    stored, tools = _news(connection, tool_calls, tools)
+    _put(connection, tool_calls, stored, tools)
 
     touched = {(row["trace_id"], row["chat_span_id"]) for row in calls.values() if row["chat_span_id"]}
-    touched |= {(row["trace_id"], row["parent_span_id"]) for row in tools if row["parent_span_id"]}
-    _write_chats(connection, rows.chats, touched)
-    for trace_id in sorted(rows.foreign_traces):
-        if changed := adoption.adopt(connection, trace_id):
-            _write_chats(connection, {}, changed)
-
-
-def _upsert(connection: sa.Connection, table: sa.Table, rows: dict[Key, Row]) -> list[Row]:
-    """Return the rows that were new."""
-    stored = existing_spans(connection, table, rows)
-    new = [row for key, row in rows.items() if key not in stored]
-    insert(connection, table, new)
-    later = {
-        row_id: rows[key] for key, (row_id, revision) in stored.items() if (rows[key].get("revision") or 0) > revision
+    touched |= {
+        (key[0], row["parent_span_id"]) for key, row in tools.items() if row["parent_span_id"] and key not in stored
     }
-    update(connection, table, later)
-    return new
+    stored, chats = _news(connection, llm_chats, chats, touched)
+    adoption = Adoption(connection, rows, chats)
+    adoption.run(list(calls.values()))
+    if rows.foreign_traces or adoption.amended:
+        stored = existing_spans(connection, llm_chats, {*chats, *touched, *adoption.amended})
+    changes: dict[Key, Row] = chats | {key: {} for key in touched if key not in chats}  # new ones keep their order
+    changes |= {key: changes.get(key, {}) | values for key, values in adoption.amended.items()}
+    _write_chats(connection, stored, {key: row for key, row in changes.items() if key in stored or "ts" in row})
 
 
-def _write_chats(connection: sa.Connection, chats: dict[Key, Row], touched: Collection[Key]) -> None:
+def _news(
+    connection: sa.Connection, table: sa.Table, rows: dict[Key, Row], also: Collection[Key] = ()
+) -> tuple[Stored, dict[Key, Row]]:
+    """What is stored of them, and those that are new or of a later revision."""
+    stored = existing_spans(connection, table, {*rows, *also})
+    return stored, {k: row for k, row in rows.items() if k not in stored or (row.get("revision") or 0) > stored[k][1]}
+
+
+def _put(connection: sa.Connection, table: sa.Table, stored: Stored, rows: dict[Key, Row]) -> None:
+    insert(connection, table, (row for key, row in rows.items() if key not in stored))
+    update(connection, table, {stored[key][0]: row for key, row in rows.items() if key in stored})
+
+
+def _write_chats(connection: sa.Connection, stored: Stored, changes: dict[Key, Row]) -> None:
     """Each row is written once, with its totals, so that no reader or trigger sees one without the other."""
-    stored = existing_spans(connection, llm_chats, {*chats, *touched})
-    chats = {key: row for key, row in chats.items() if key not in stored or (row["revision"] or 0) > stored[key][1]}
-    derived = totals.derive(connection, [*chats, *(key for key in touched if key in stored and key not in chats)])
-    rows = {key: chats.get(key, {}) | sums for key, sums in derived.items()}
-    new = [row for key, row in rows.items() if key not in stored]
-    insert(connection, llm_chats, new)
-    update(connection, llm_chats, {stored[key][0]: row for key, row in rows.items() if key in stored})
-    if new:
-        parents = [span_id for row in new for span_id in (row["span_id"], row["parent_chat_span_id"]) if span_id]
-        connection.execute(_LINK_SUB_AGENTS, {"values": parents})
+    _put(
+        connection,
+        llm_chats,
+        stored,
+        {key: changes[key] | sums for key, sums in totals.derive(connection, changes).items()},
+    )
+    parents = [row.get("parent_chat_span_id") for row in changes.values()]
+    parents += [span_id for trace_id, span_id in changes if (trace_id, span_id) not in stored]
+    for batch in batches(parents):
+        connection.execute(_LINK_SUB_AGENTS, {"values": batch})

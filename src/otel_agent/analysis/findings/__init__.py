@@ -29,19 +29,19 @@ class Diagnosis(Struct):
     notes: list[str]  # what could not be checked, and failures that were not silent
 
 
-def diagnose(session: Session) -> Diagnosis:
+def diagnose(session: Session, called: str = "session") -> Diagnosis:
     whole = figures.bill(figures.billed(session.chats))
     whole_ms = figures.times(session, session.chats).task_ms
     findings = []
     for kind, check in _CHECKS.items():
         for finding in check(session):
             finding.kind = kind
-            _weigh(finding, whole, whole_ms)
+            _weigh(finding, whole, whole_ms, called)
             findings.append(finding)
     return Diagnosis(session.id, sorted(findings, key=lambda finding: -finding.share), _notes(session))
 
 
-def _weigh(finding: Finding, whole: figures.Bill, whole_ms: int | None) -> None:
+def _weigh(finding: Finding, whole: figures.Bill, whole_ms: int | None, called: str) -> None:
     """Time decides only if there is enough of it to matter, or no money to go by."""
     money = min(1.0, finding.cost_usd / whole.cost_usd) if finding.cost_usd and whole.cost_usd else 0.0
     time = min(1.0, finding.ms / whole_ms) if finding.ms and whole_ms and (finding.ms >= 1000 or not money) else 0.0
@@ -49,10 +49,10 @@ def _weigh(finding: Finding, whole: figures.Bill, whole_ms: int | None) -> None:
     stakes = []
     if money:
         about = "about " if finding.estimated else ""
-        of = "the known cost" if whole.unpriced_calls else "the session"
+        of = "the known cost" if whole.unpriced_calls else f"the {called}"
         stakes.append(f"{about}{words.dollars(finding.cost_usd)}, {words.percent(money)} of {of}")
     if time > money and (finding.ms or 0) >= 1000:
-        stakes.append(f"{words.duration(finding.ms)}, {words.percent(time)} of the session's time")
+        stakes.append(f"{words.duration(finding.ms)}, {words.percent(time)} of the {called}'s time")
     if stakes:
         finding.message += f" ({'; '.join(stakes)})"
 

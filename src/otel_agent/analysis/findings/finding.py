@@ -1,5 +1,6 @@
 """One finding, and what the checks share."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
@@ -15,7 +16,7 @@ K = TypeVar("K", bound=Hashable)
 MOST_EXAMPLES = 3
 
 
-class Finding(Struct):
+class Finding(Struct, dict=True):
     kind: str
     trace_id: str | None  # of its first span
     message: str
@@ -28,6 +29,11 @@ class Finding(Struct):
     ms: int | None = None
     share: float = 0.0  # of the session's money or time, whichever is more
 
+    @functools.cached_property
+    def records(self) -> list[Record]:
+        """What it is about. No field, since it is not for JSON."""
+        return []
+
 
 def about(session: Session, records: Sequence[Record], what: str, evidence: Iterable[str], command: str) -> Finding:
     """`command` is a command's name and options."""
@@ -39,7 +45,9 @@ def about(session: Session, records: Sequence[Record], what: str, evidence: Iter
     name, _, options = command.partition(" ")
     command = f"otel-agent {name} {session.handle} {options}".strip()
     span_ids = [record.span_id for record in records if record.span_id]
-    return Finding("", records[0].trace_id, f"{where}: {what}", span_ids, requests, list(evidence), command)
+    finding = Finding("", records[0].trace_id, f"{where}: {what}", span_ids, requests, list(evidence), command)
+    finding.records.extend(records)
+    return finding
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:

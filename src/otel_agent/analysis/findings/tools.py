@@ -24,7 +24,7 @@ def streaks(chat: Chat) -> Iterator[tuple[list[ToolRecord], list[looping.Run]]]:
     """The chat's loops."""
     tools = [tool for tool in chat.tools if tool.ended]
     starts = [call.start_us for call in chat.calls]
-    runs = [_run(tool, bisect.bisect(starts, tool.start_us) if starts else index) for index, tool in enumerate(tools)]
+    runs = [run_of(tool, bisect.bisect(starts, tool.start_us) if starts else index) for index, tool in enumerate(tools)]
     watch = looping.Watch()
     reached = 0
     for streak in dict.fromkeys(map(watch.add, runs)):
@@ -34,7 +34,7 @@ def streaks(chat: Chat) -> Iterator[tuple[list[ToolRecord], list[looping.Run]]]:
             yield tools[part], runs[part]
 
 
-def _run(tool: ToolRecord, step: int) -> looping.Run:
+def run_of(tool: ToolRecord, step: int | None) -> looping.Run:
     if tool.result_json is None and (tool.args_json is None or not tool.failed):
         return looping.Run(tool.tool_name, None, "failed" if tool.failed else None, step)
     result = tool.error if tool.result_json is None else tool.result
@@ -103,25 +103,25 @@ def _describe(tool: ToolRecord) -> str:
 
 def tool_errors(session: Session) -> Iterator[Finding]:
     in_loops = {
-        tool for chat in session.chats if any(map(_failed, chat.tools)) for tools, _ in streaks(chat) for tool in tools
+        tool for chat in session.chats if any(map(failed, chat.tools)) for tools, _ in streaks(chat) for tool in tools
     }
     for name, tools in grouped(session.tools, lambda tool: tool.tool_name).items():
-        failed = list(filter(_failed, tools))
-        if len(failed) < max(_LEAST_ERRORS, _LEAST_ERROR_SHARE * len(tools)) or in_loops.issuperset(failed):
+        failures = list(filter(failed, tools))
+        if len(failures) < max(_LEAST_ERRORS, _LEAST_ERROR_SHARE * len(tools)) or in_loops.issuperset(failures):
             continue
-        errors = Counter(excerpt(tool.error or as_text(tool.result), 120) or "no message" for tool in failed)
+        errors = Counter(excerpt(tool.error or as_text(tool.result), 120) or "no message" for tool in failures)
         evidence = (f"{times(n)}: {error}" for error, n in errors.most_common(MOST_EXAMPLES))
-        around = [_calls_around(chat, [tool]) for tool in failed if (chat := session.chat_of.get(tool))]
-        what = f"{name} failed {len(failed):,} of {len(tools):,} times"
-        finding = about(session, failed, what, evidence, _see_tools(session, around[-1][-1:] if around else []))
+        around = [_calls_around(chat, [tool]) for tool in failures if (chat := session.chat_of.get(tool))]
+        what = f"{name} failed {len(failures):,} of {len(tools):,} times"
+        finding = about(session, failures, what, evidence, _see_tools(session, around[-1][-1:] if around else []))
         finding.cost_usd, finding.ms = (
             cost_of({call for calls in around for call in calls[:1]}),
-            time_of(session, failed),
+            time_of(session, failures),
         )
         yield finding
 
 
-def _failed(tool: ToolRecord) -> bool:
+def failed(tool: ToolRecord) -> bool:
     return tool.failed or (bool(tool.inferred) and results.reads_as_an_error(tool.result))
 
 

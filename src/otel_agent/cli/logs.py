@@ -1,0 +1,104 @@
+"""`logs`: the change log."""
+
+import contextlib
+import time
+
+import click
+
+from otel_agent.analysis import feed
+from otel_agent.analysis.words import count, dollars, number
+from otel_agent.cli.common import BadInput, explained, json_option, shown_path
+from otel_agent.cli.terminal import Column, Page, safe
+from otel_agent.cli.terminal import as_json as json_text
+from otel_agent.store.reading import snapshot
+
+_POLL_SECONDS = 0.3
+
+
+@click.command()
+@click.argument("entry", type=click.IntRange(1, 1 << 62), required=False)
+@click.option("--table", metavar="NAME", help="Only this table.")
+@click.option("--action", type=click.Choice(["INSERT", "UPDATE"], case_sensitive=False), help="Only this action.")
+@click.option(
+    "--limit", type=click.IntRange(1, 1 << 31), default=feed.LENGTH, metavar="N", show_default=True, help="How many."
+)
+@click.option("--follow", "-f", is_flag=True, help="Keep going, the oldest first. With --json, an object to a line.")
+@click.option("--db", metavar="PATH", help="The store, or an application's database.  [default: the store]")
+@json_option
+def logs(
+    entry: int | None,
+    table: str | None,
+    action: feed.Action | None,
+    limit: int,
+    follow: bool,
+    db: str | None,
+    as_json: bool,
+) -> None:
+    """Show the latest changes, or with ENTRY the snapshot of one."""
+    page = Page()
+    with explained(db) as path:
+        with snapshot(path, is_store=False) as database:
+            found, one = feed.feed(database, table, action, limit), feed.entry(database, entry) if entry else None
+        if entry and not one:
+            raise BadInput(f"There is no entry {entry}; only the last 10,000 are kept.")
+        if one:
+            return page.json(one) if as_json else _show_entry(page, one)
+        if follow:
+            return _follow(page, path, found, table, action, as_json)
+    if as_json:
+        return page.json(found)
+    if not found.installed:
+        return page.say(
+            f"{shown_path(path)} has no change log. It gets one when otel-agent writes it, or from install_change_log."
+        )
+    if not found.entries:
+        return page.say(
+            f"There are no such entries. The tables are: {', '.join(found.tables)}"
+            if found.tables
+            else "There are no entries yet."
+        )
+    columns = [
+        Column("#"),
+        Column("time (UTC)", True),
+        Column("table", True, True),
+        Column("action", True),
+        Column("detail", True, True),
+    ]
+    return page.table(columns, list(map(_cells, found.entries)))
+
+
+def _cells(entry: feed.Entry) -> list[str]:
+    known = entry.chat and entry.chat.cost_usd is not None
+    cost = f"{dollars(entry.chat.cost_usd, entry.chat.unpriced_calls)} " if entry.chat and known else ""
+    return [str(entry.id), entry.ts[5:19].replace("T", " "), entry.table_name, entry.action, cost + entry.detail]
+
+
+def _show_entry(page: Page, entry: feed.Entry) -> None:
+    page.say(f"{entry.action} in {entry.table_name}, row {entry.row_id}, at {entry.ts}", bold=True)
+    page.say(entry.detail)
+    if chat := entry.chat:
+        tools = ", ".join(chat.tools) or "none"
+        tools += f" ({count(chat.tool_calls, 'call')})" if chat.tool_calls else ""
+        page.facts(
+            [
+                ("tokens", number(chat.total_tokens)),
+                ("cost", dollars(chat.cost_usd, chat.unpriced_calls)),
+                ("tools", tools),
+            ],
+            "  ",
+        )
+    page.write(safe(json_text(entry.snapshot, 2)))
+
+
+def _follow(
+    page: Page, path: str, found: feed.Feed, table: str | None, action: feed.Action | None, as_json: bool
+) -> None:
+    last = 0
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            for entry in reversed(found.entries):
+                last, (*start, detail) = entry.id, _cells(entry)
+                page.write(json_text(entry)) if as_json else page.say(detail, safe("  ".join(start) + "  "), "    ")
+            time.sleep(_POLL_SECONDS)
+            with snapshot(path, is_store=False) as database:
+                found = feed.feed(database, table, action, None, last)

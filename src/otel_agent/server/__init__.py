@@ -1,0 +1,1 @@
+"""The /evals pages, their JSON, and the OTLP receiver."""

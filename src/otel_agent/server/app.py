@@ -1,0 +1,69 @@
+"""The application: its routes, and what becomes of an error."""
+
+import functools
+from pathlib import Path
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from otel_agent.analysis.session import NotFound
+from otel_agent.server import rendering
+from otel_agent.server.guard import Guard, route_path
+from otel_agent.server.pages import Pages
+from otel_agent.server.receiver import Receiver
+from otel_agent.settings import Settings
+from otel_agent.store.migrations import StoreError
+
+PREFIX = "/evals"
+
+
+def build(chosen: Settings, *, guarded_elsewhere: bool = False, standalone: bool = False) -> ASGIApp:
+    if chosen.db is None:
+        raise ValueError("db: the store is switched off, so there is nothing to show")
+    pages = Pages(chosen, chosen.db)
+    views = [
+        ("/", "/api/chats", pages.chats),
+        ("/chats/{id:int}", "/api/chats/{id:int}", pages.chat),
+        ("/sessions/{id:path}", "/api/sessions/{id:path}", pages.session),
+        ("/analytics", "/api/analytics", pages.analytics),
+        ("/logs", "/api/logs", pages.logs),
+    ]
+    routes = [
+        *(Route(page, functools.partial(rendering.as_page, view)) for page, _, view in views),
+        *(Route(api, functools.partial(rendering.as_json, view)) for _, api, view in views),
+        Route("/chats/{id:int}/comment", pages.comment, methods=["POST"]),
+        Route("/api/chats/{id:int}/comment", pages.comment, methods=["PUT"]),
+        Route("/chats/{id:int}/{step}/{part}", pages.body),
+        Route("/traces/{id:path}", pages.trace),
+        Route("/v1/traces", Receiver(chosen, chosen.db).traces, methods=["POST"]),
+        Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
+    ]
+
+    def explain(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            return rendering.error(request, error.status_code, error.detail, error.headers)
+        if isinstance(error, StoreError):
+            return rendering.error(request, 503, f"Cannot use the database: {error}.")
+        return rendering.error(request, 404, str(error))
+
+    site = Starlette(routes=routes, exception_handlers=dict.fromkeys((HTTPException, NotFound, StoreError), explain))
+    guarded = Guard(site, chosen.token, guarded_elsewhere)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        """Wherever it is mounted, it answers both there and under /evals."""
+        if scope["type"] != "http":
+            return await site(scope, receive, send)
+        path = route_path(scope)
+        if standalone and path == "/":
+            return await RedirectResponse(PREFIX)(scope, receive, send)
+        root = scope.get("root_path", "")
+        if f"{path}/".startswith(f"{PREFIX}/"):
+            root, path = root + PREFIX, path.removeprefix(PREFIX)
+        return await guarded({**scope, "root_path": root, "path": root + (path or "/")}, receive, send)
+
+    return app

@@ -1,0 +1,147 @@
+"""What each page shows. The same data is its JSON."""
+
+import contextlib
+import functools
+import re
+from typing import Annotated, Literal
+from urllib.parse import parse_qs
+
+import msgspec
+from msgspec import Meta, Struct
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+
+from otel_agent.analysis import analytics, calls, chats, feed, overview, review, steps
+from otel_agent.analysis.session import NotFound
+from otel_agent.analysis.surroundings import Diagnoses, Surroundings, step_key
+from otel_agent.server import inputs, rendering
+from otel_agent.settings import Settings
+from otel_agent.store import comments, search, sessions
+from otel_agent.store.database import Database
+from otel_agent.store.listing import Listing, Selection
+from otel_agent.store.reading import NoStore, Snapshot, snapshot, snapshot_or_empty
+
+Id = Annotated[int, Meta(ge=1, le=1 << 62)]
+
+_MOST_COMMENT_BYTES = 1 << 20
+_SPANS_FOR_A_FIRST_LOOK = 600  # the page fetches the other badges afterwards
+
+
+class _Paging(Struct):
+    limit: Annotated[int, Meta(ge=1, le=500)] = 50
+    after: Id | None = None
+    before: Id | None = None
+
+
+class _Focus(Struct):
+    step: str | None = None
+    view: steps.View = "new"
+
+
+class _Part(Struct):
+    page: Id = 1
+
+
+class _LogFilter(Struct):
+    source: Literal["store", "app"] | None = None
+    table: str | None = None
+    action: feed.Action | None = None
+
+
+class _Comment(Struct):
+    comment: str
+
+
+class Logs(feed.Feed):
+    source: str
+    has_app: bool
+
+
+class Pages:
+    def __init__(self, chosen: Settings, path: str) -> None:
+        self._settings, self._path = chosen, path
+        self._diagnoses, self._index = Diagnoses(), search.Index(path)
+
+    def chats(self, request: Request) -> chats.Page:
+        paging = msgspec.structs.asdict(inputs.query(request, _Paging))
+        first_look = rendering.wants_page(request) and "x-refresh" not in request.headers
+        with snapshot_or_empty(self._path) as store:
+            most_spans = _SPANS_FOR_A_FIRST_LOOK if first_look else None
+            return chats.page(store, self._listing(request, store), self._diagnoses, **paging, most_spans=most_spans)
+
+    def chat(self, request: Request) -> review.Review:
+        focus = inputs.query(request, _Focus)
+        with snapshot_or_empty(self._path) as store:
+            among = self._listing(request, store)
+            found = review.review(store, _chat_id(request), focus.step, focus.view, self._diagnoses, among)
+        if self._settings.jaeger_url and re.fullmatch("[0-9a-f]{32}", found.chat.trace_id or ""):
+            found.jaeger_url = f"{self._settings.jaeger_url}/trace/{found.chat.trace_id}"
+        return found
+
+    def session(self, request: Request) -> overview.Overview:
+        with snapshot_or_empty(self._path) as store:
+            return overview.overview(store, request.path_params["id"], inputs.query(request, _Part).page)
+
+    def analytics(self, request: Request) -> analytics.Analytics:
+        with snapshot_or_empty(self._path) as store:
+            return analytics.analytics(store, inputs.period(request))
+
+    def logs(self, request: Request) -> Logs:
+        chosen, app_db = inputs.query(request, _LogFilter), self._settings.app_db
+        if chosen.source == "app" and not app_db:
+            raise NotFound("No application's database is set; name it with --app-db.")
+        found = feed.Feed(False, [], [])
+        path = str(app_db) if chosen.source == "app" else self._path
+        with contextlib.suppress(NoStore), snapshot(path, is_store=False) as database:
+            found = feed.feed(database, chosen.table, chosen.action)
+        return Logs(found.installed, found.tables, found.entries, chosen.source or "store", bool(app_db))
+
+    def trace(self, request: Request) -> Response:
+        """A link that stays good when the chat is imported elsewhere."""
+        with snapshot_or_empty(self._path) as store:
+            if (chat_id := sessions.first_chat(store, request.path_params["id"])) is None:
+                raise NotFound("No chat has this trace id.")
+        return RedirectResponse(f"{rendering.base(request)}/chats/{chat_id}")
+
+    def body(self, request: Request) -> Response:
+        step, part = request.path_params["step"], request.path_params["part"]
+        with snapshot_or_empty(self._path) as store:
+            session, _ = Surroundings(store, review.find_chat(store, _chat_id(request))).load()
+            body = next((calls.bodies(session, c).get(part) for c in session.calls if step_key(c) == step), None)
+        if body is None:
+            raise NotFound("There is no such body.")
+        return Response(body, media_type="text/plain")
+
+    async def comment(self, request: Request) -> Response:
+        body = await inputs.read_body(request, _MOST_COMMENT_BYTES)
+        try:
+            if rendering.wants_page(request):
+                form = {name: values[0] for name, values in parse_qs(body.decode(), keep_blank_values=True).items()}
+                text = msgspec.convert(form, _Comment).comment
+            else:
+                text = msgspec.json.decode(body, type=_Comment).comment
+        except ValueError as error:
+            raise HTTPException(400, f"Expected a comment: {error}.") from None
+        text = text.replace("\r\n", "\n").strip()
+        await run_in_threadpool(self._save_comment, _chat_id(request), text)
+        if rendering.wants_page(request):
+            return RedirectResponse(f"{rendering.base(request)}/chats/{_chat_id(request)}", 303)
+        return rendering.json(_Comment(text))
+
+    def _save_comment(self, chat_id: int, text: str) -> None:
+        with snapshot_or_empty(self._path) as store:
+            chat = review.find_chat(store, chat_id)
+        if not chat.trace_id:
+            raise HTTPException(400, "This chat has no trace id, which a comment is stored under.")
+        with contextlib.closing(Database(self._path)) as database:
+            save = functools.partial(comments.write, trace_id=chat.trace_id, scenario_id=chat.scenario_id, comment=text)
+            database.write(save)
+
+    def _listing(self, request: Request, store: Snapshot) -> Listing:
+        return Listing(store, inputs.query(request, Selection), inputs.period(request), self._index)
+
+
+def _chat_id(request: Request) -> int:
+    return min(int(request.path_params["id"]), 1 << 62)

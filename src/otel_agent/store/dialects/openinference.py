@@ -1,0 +1,93 @@
+"""OpenInference's conventions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from otel_agent import attributes as attr
+from otel_agent.protocols import loose
+from otel_agent.protocols.loose import Object
+from otel_agent.store.dialects.messages import numbered, structured, with_parts
+
+KIND = "openinference.span.kind"
+
+_OPERATIONS = {"LLM": "chat", "EMBEDDING": "embeddings", "TOOL": attr.EXECUTE_TOOL, "AGENT": attr.INVOKE_AGENT}
+_COUNTS = {
+    "prompt": attr.INPUT_TOKENS,
+    "completion": attr.OUTPUT_TOKENS,
+    "prompt_details.cache_read": attr.CACHE_READ_TOKENS,
+    "prompt_details.cache_write": attr.CACHE_WRITE_TOKENS,
+    "completion_details.reasoning": attr.REASONING_TOKENS,
+}
+# Of two for the same name, the later wins.
+_RENAMED = {f"llm.token_count.{old}": attr.USAGE + new for old, new in _COUNTS.items()} | {
+    "llm.system": attr.PROVIDER,
+    "llm.provider": attr.PROVIDER,
+    "llm.model_name": attr.RESPONSE_MODEL,
+    "embedding.model_name": attr.RESPONSE_MODEL,
+    "llm.finish_reason": attr.FINISH_REASONS,
+    "llm.cost.total": attr.COST,
+    "agent.name": attr.AGENT_NAME,
+    "tool.name": attr.TOOL_NAME,
+    "tool.id": attr.TOOL_CALL_ID,
+    "tool_call.id": attr.TOOL_CALL_ID,
+}
+_TRANSLATED = ("llm.", "embedding.", "input.", "output.", "tool.name", "agent.name", KIND)
+
+
+def translate(given: Mapping[str, Any], *, is_root: bool) -> Mapping[str, Any]:
+    kind = str(given[KIND]).upper()
+    operation = _OPERATIONS.get("AGENT" if kind == "CHAIN" and is_root else kind)
+    if operation is None:
+        return given
+    found = {new: given[old] for old, new in _RENAMED.items() if old in given}
+    if operation == attr.EXECUTE_TOOL:
+        found |= _tool(given)
+    else:
+        found |= _agent(given) if operation == attr.INVOKE_AGENT else _call(given)
+    rest = {key: value for key, value in given.items() if not key.startswith(_TRANSLATED)}
+    return {key: value for key, value in found.items() if value is not None} | rest | {attr.OPERATION: operation}
+
+
+def _tool(given: Mapping[str, Any]) -> Object:
+    found = {attr.TOOL_ARGUMENTS: given.get("input.value"), attr.TOOL_RESULT: given.get("output.value")}
+    wrapper = loose.obj(structured(found[attr.TOOL_RESULT]))
+    if wrapper.get("type") == "tool" and "content" in (message := loose.obj(wrapper.get("data"))):  # LangChain's
+        found |= {attr.TOOL_RESULT: message["content"], attr.TOOL_CALL_ID: message.get("tool_call_id")}
+    return found
+
+
+def _agent(given: Mapping[str, Any]) -> Object:
+    """Its input and output are taken only as plain text. Otherwise those of its calls read better."""
+    texts = {side: given.get(f"{side}.value") for side in ("input", "output")}
+    plain = {side: text for side, text in texts.items() if type(structured(text)) is str}
+    return {
+        attr.INPUT_MESSAGES: with_parts(plain.get("input")) or None,
+        attr.OUTPUT_MESSAGES: with_parts(plain.get("output"), "assistant") or None,
+    }
+
+
+def _call(given: Mapping[str, Any]) -> Object:
+    parameters = given.get("llm.invocation_parameters", given.get("embedding.invocation_parameters"))
+    request, response = (loose.obj(structured(given.get(f"{side}.value"))) for side in ("input", "output"))
+    sent, said = (_messages(given, side) for side in ("input", "output"))
+    # A span keeps 128 attributes, so a long history is whole only in the copy of the request.
+    whole = request.get("messages") if given.get("llm.system") == "openai" else None
+    if type(whole) is list and len(loose.objects(whole)) >= len(sent):
+        sent = whole
+    tools = [structured(tool.get("json_schema")) for tool in numbered(given, "llm.tools.", "tool.")]
+    return {
+        attr.REQUEST_MODEL: given.get("llm.request.model_name") or loose.obj(structured(parameters)).get("model"),
+        attr.RESPONSE_ID: loose.name(response.get("id")) or loose.name(loose.obj(response.get("llm_output")).get("id")),
+        attr.INPUT_MESSAGES: with_parts(sent) or None,
+        attr.OUTPUT_MESSAGES: with_parts(said, "assistant") or None,
+        attr.TOOL_DEFINITIONS: request.get("tools") or tools or None,
+    }
+
+
+def _messages(given: Mapping[str, Any], side: str) -> list[Object]:
+    messages = numbered(given, f"llm.{side}_messages.", "message.")
+    for message in messages:
+        if "content" not in message:
+            parts = numbered(message, "contents.", "message_content.")
+            message["content"] = "\n".join(loose.text(part["text"]) for part in parts if "text" in part)
+    return messages

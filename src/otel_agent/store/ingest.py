@@ -1,0 +1,50 @@
+"""Spans into the store, from our exporter and from the OTLP receiver alike."""
+
+from collections.abc import Sequence
+
+from opentelemetry.sdk.trace import ReadableSpan
+
+from otel_agent.content import RecordedSpan
+from otel_agent.diagnostics import fault
+from otel_agent.redaction import Redactor
+from otel_agent.settings import Settings
+from otel_agent.store import writer
+from otel_agent.store.content_writer import ContentWriter
+from otel_agent.store.database import Database
+from otel_agent.store.migrations import StoreError
+from otel_agent.store.rows import RowMaker
+
+_MOST_IN_A_TRANSACTION = 500
+
+
+class Ingest:
+    def __init__(self, path: str, chosen: Settings, redactor: Redactor, session: str | None) -> None:
+        """`session` is for spans that name none. Without it, each process that sends has its own."""
+        self.database = Database(path)
+        self._maker = RowMaker(redactor, chosen, session)
+        self._contents = ContentWriter(redactor)
+
+    def write(self, spans: Sequence[ReadableSpan]) -> int:
+        """Return how many could not be stored. After a StoreError it is safe to write them all again."""
+        starts = range(0, len(spans) or 1, _MOST_IN_A_TRANSACTION)
+        return sum(self._write(spans[start : start + _MOST_IN_A_TRANSACTION]) for start in starts)
+
+    def _write(self, spans: Sequence[ReadableSpan]) -> int:
+        try:
+            rows = self._maker.batch()
+            for span in spans:
+                self._maker.add(rows, span)
+            self.database.write(lambda connection: writer.write(connection, rows, self._contents))
+        except StoreError:
+            raise
+        except Exception as error:
+            if len(spans) > 1:  # one span that cannot be stored must not take the others along
+                return self._write(spans[: len(spans) // 2]) + self._write(spans[len(spans) // 2 :])
+            fault(error)
+            if not spans:
+                raise StoreError(f"it could not be opened ({type(error).__name__})") from None
+            if isinstance(span := spans[0], RecordedSpan) and span.content:
+                span.content = None  # its counts and cost may still go in
+                return self._write(spans)
+            return 1
+        return 0

@@ -1,0 +1,101 @@
+"""Two libraries often record the same call, tool call or agent. One copy counts; the other becomes a plain span."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import sqlalchemy as sa
+
+from otel_agent import attributes as attr
+from otel_agent.protocols import loose
+from otel_agent.store import change_log
+from otel_agent.store.fields import Key, Row, epoch_ms
+from otel_agent.store.foreign import Node, Trace
+from otel_agent.store.schema import llm_calls, llm_chats, spans, tool_calls
+from otel_agent.store.statements import among, in_batches, insert_new
+
+_calls = llm_calls.c
+_CLOCK_SLACK_MS = 2
+_SAME = ("response_id", "input_tokens", "output_tokens")
+_IDENTITY = [_calls[name] for name in ("trace_id", "span_id", "scope", "ts", "latency_ms", *_SAME)]
+# Two ranges, since `!=` would use no index.
+_OF_OTHER_SCOPES = [
+    sa.select(*_IDENTITY).where(among(_calls.response_id), condition)
+    for condition in (_calls.scope > sa.bindparam("scope"), _calls.scope < sa.bindparam("scope"))
+]
+# What the copy that counts takes over, if it lacks the first column
+_INHERITED = {
+    llm_calls: [
+        "protocol history_id system_id tools_id request_frame_id response_body_id tool_requests_json cut",
+        """output_tokens input_tokens cache_read_tokens cache_write_tokens reasoning_tokens estimated_cost_usd
+        cache_saved_usd input_price cache_read_price unpriced""",
+    ],
+    tool_calls: ["args_json", "result_json", "tool_call_id"],
+}
+
+Pair = tuple[Node, Node | None]  # the repeat, and the one that counts
+
+
+def by_response(connection: sa.Connection, calls: list[Row]) -> list[tuple[Key, Key]]:
+    """The same response, seen by two libraries, one within the other's time. They may be in different traces."""
+    pairs = []
+    for scope in {row["scope"] for row in calls}:
+        own: dict[tuple[Any, ...], list[Row]] = {}
+        for row in calls:
+            if row["scope"] == scope and row["response_id"]:
+                own.setdefault(tuple(map(row.get, _SAME)), []).append(row)
+        for query in _OF_OTHER_SCOPES[: 2 if scope else 1] if own else ():
+            for other in connection.execute(query, {"values": [same[0] for same in own], "scope": scope}).mappings():
+                for row in own.get(tuple(map(other.get, _SAME)), ()):
+                    outer, inner = sorted((row, dict(other)), key=lambda call: (-call["latency_ms"], call["scope"]))
+                    lead = epoch_ms(inner["ts"]) - epoch_ms(outer["ts"])
+                    if -_CLOCK_SLACK_MS <= lead <= outer["latency_ms"] - inner["latency_ms"] + _CLOCK_SLACK_MS:
+                        # The outer one is a framework's, and has its place among the tools.
+                        repeat, kept = (inner, outer) if inner["scope"] else (outer, inner)
+                        pairs.append(((repeat["trace_id"], repeat["span_id"]), (kept["trace_id"], kept["span_id"])))
+    return pairs
+
+
+def within(trace: Trace) -> Iterator[Pair]:
+    for inner in sorted(trace.of(llm_calls, tool_calls), key=lambda node: -node.start_us):
+        outer = next((node for node in trace.above(inner) if node.table is not spans), None)
+        if outer is None or outer.table is not inner.table:
+            continue
+        if inner.table is llm_calls and (outer.scope or inner.scope):
+            yield (outer, inner) if outer.scope else (inner, outer)
+        elif outer.name == inner.name and outer.scope != inner.scope:
+            yield (inner, outer) if inner.scope else (outer, inner)
+    # We know agents and tools from the traffic, so beside ours a framework's own spans add nothing.
+    ours = [node for node in trace.of(tool_calls, llm_chats) if node.scope == ""]
+    for node in trace.of(tool_calls) if ours else ():
+        same = (one for one in ours if one.table is tool_calls and one.name == node.name and one.overlaps(node))
+        if node.scope and (kept := next(same, None)):
+            yield node, kept
+    if chats := [one for one in ours if one.table is llm_chats]:
+        theirs = [call for call in trace.of(llm_calls) if call.scope]
+        with_calls = {node for call in theirs for node in trace.above(call)}
+        for node in trace.of(llm_chats):
+            if node.scope and node not in with_calls and any(one.overlaps(node) for one in chats):
+                yield node, None
+
+
+def demote(connection: sa.Connection, repeat: Node, kept: Node | None) -> None:
+    table = repeat.table
+    if kept and kept.scope:
+        rows = {row.id: row._mapping for row in in_batches(connection, _whole(table), (repeat.id, kept.id))}
+        mine, theirs = rows[kept.id], rows[repeat.id]
+        groups = (g for g in map(str.split, _INHERITED[table]) if mine[g[0]] is None and theirs[g[0]] is not None)
+        if values := {name: theirs[name] for names in groups for name in names}:
+            connection.execute(table.update().where(table.c.id == kept.id).values(values))
+    if repeat.id is not None:
+        connection.execute(table.delete().where(table.c.id == repeat.id))
+        if table is llm_chats:
+            change_log.forget_chats(connection, [repeat.id])
+    row = {name: getattr(repeat, name) for name in repeat.__struct_fields__}
+    row |= {"name": repeat.name or "agent", "kind": "other", "parent_span_id": repeat.parent}
+    insert_new(connection, spans, [row | {"attributes_json": loose.encode({attr.REPEATS_CALL: True})}])
+    same = (spans.c.span_id == repeat.span_id, spans.c.trace_id == repeat.trace_id)
+    repeat.id, repeat.table, repeat.chat = connection.scalar(sa.select(spans.c.id).where(*same)), spans, None
+
+
+def _whole(table: sa.Table) -> Any:
+    return sa.select(table).where(among(table.c.id))

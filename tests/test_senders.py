@@ -1,0 +1,123 @@
+"""Real instrumentations and the real OTLP exporter, sending to a real `serve`."""
+
+import langchain.agents
+import pytest
+from langchain_openai import ChatOpenAI
+from openinference.instrumentation.anthropic import AnthropicInstrumentor
+from openinference.instrumentation.langchain import LangChainInstrumentor
+from openinference.instrumentation.openai import OpenAIInstrumentor as OpenInference
+from opentelemetry.exporter.otlp.proto.http import Compression
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.instrumentation.genai.openai import OpenAIInstrumentor as Official
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+
+from support import cli
+from support.agent import Agent
+from support.processes import BIN, CALL, run, run_python
+from support.provider import HELLO, WITH_USAGE
+from support.store import Store, tokens
+
+
+@pytest.fixture
+def instrument(server, application, monkeypatch):
+    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "span_only")
+    exporter = OTLPSpanExporter(f"{server}/v1/traces", compression=Compression.Gzip)
+    application.add_span_processor(SimpleSpanProcessor(exporter))
+    active = []
+
+    def instrument(*libraries):
+        for library in libraries:
+            library().instrument(tracer_provider=application)
+            active.append(library)
+
+    yield instrument
+    for library in reversed(active):
+        library().uninstrument()
+
+
+def to(server, **more):
+    return {"OTEL_EXPORTER_OTLP_ENDPOINT": server, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf", **more}
+
+
+@pytest.mark.parametrize(
+    "libraries", [[Official], [OpenInference], [Official, OpenInference]], ids=["official", "openinference", "both"]
+)
+def test_openai(instrument, provider, application, default_store, site, libraries):
+    instrument(*libraries)
+
+    with application.get_tracer("app").start_as_current_span("GET /ask"):
+        Agent(provider).user("find it").use("grep", {"q": 1}, "nothing", input=1000, cached=800).answer("No.", id="r2")
+    provider.reply("streamed", id="r3")
+    list(provider.ask(**WITH_USAGE))
+
+    first, second = default_store.chats()
+    assert (first.system_message, first.user_message, first.assistant_message) == ("You fix code.", "find it", "No.")
+    assert (first.llm_calls_count, tokens(first), first.estimated_cost_usd) == (2, (300, 40, 800, 0, 0), 0.000875)
+    assert (second.assistant_message, second.estimated_cost_usd) == ("streamed", 0.000325)
+    detail = site.chat("find it", step=site.chat("find it")["calls"][1]["step"])["detail"]
+    assert [(m["role"], m["content"]) for m in detail["messages"]] == [
+        ("assistant", 'grep({"q":1})'),
+        ("tool", "nothing"),
+    ]
+
+
+def test_openinference_for_anthropic(instrument, provider, default_store):
+    instrument(AnthropicInstrumentor)
+    provider.reply("hi", input=130_213, cached=128_955, written=1253)
+
+    provider.anthropic().messages.create(model="claude-sonnet-4-5", max_tokens=99, system="rules", messages=[HELLO])
+
+    chat = default_store.only_chat()
+    assert (chat.system_message, chat.user_message, chat.assistant_message) == ("rules", "hello", "hi")
+    assert (tokens(chat), chat.estimated_cost_usd) == ((5, 20, 128_955, 1253, 0), pytest.approx(0.04370025))
+
+
+@pytest.mark.parametrize("also", [[], [OpenInference]], ids=["alone", "with the SDK's"])
+def test_openinference_for_langchain(instrument, provider, default_store, also):
+    def weather(city: str) -> str:
+        """The weather in a city."""
+        return f"sunny in {city}"
+
+    instrument(LangChainInstrumentor, *also)
+    provider.call_tool("weather", {"city": "Rome"})
+    provider.reply("Sunny.", id="r2")
+    model = ChatOpenAI(model="gpt-5", api_key="mock", http_client=provider.http())
+
+    langchain.agents.create_agent(model, [weather], name="forecaster").invoke({"messages": [HELLO]})
+
+    chat, tool = default_store.only_chat(), default_store.only_tool()
+    assert (chat.helper_name, chat.user_message, chat.assistant_message) == ("forecaster", "hello", "Sunny.")
+    assert (chat.llm_calls_count, chat.tool_calls_count, chat.estimated_cost_usd) == (2, 1, 0.00065)
+    assert (tool.tool_name, tool.result_json, tool.parent_span_id) == ("weather", '"sunny in Rome"', chat.span_id)
+
+
+def test_our_own_spans_give_the_same_receipt_and_findings(server, default_store):
+    content = {"OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "true"}
+
+    run(BIN / "otel-agent", "demo", "--no-serve", "--db", "local.sqlite", **to(server, **content))
+
+    assert cli.data("report") == cli.data("report", "--db", "local.sqlite")
+    assert cli.findings() == cli.findings("--db", "local.sqlite") != []
+
+
+def test_sending_to_the_server_of_our_own_store_doubles_nothing(server, default_store):
+    run_python(CALL, "call()", OTEL_AGENT_ENABLED="1", **to(server))
+
+    chat = default_store.only_chat()
+    assert (chat.status, chat.user_message, chat.estimated_cost_usd) == ("ok", "hello", 0.000325)
+    assert default_store.bodies(default_store.only_call())[1].startswith(b'{"model"')
+
+
+def test_a_sender_that_dies_leaves_its_calls_in_a_chat(server, default_store):
+    program = """
+        import os, otel_agent
+        with otel_agent.chat("worker"):
+            call()
+            otel_agent.flush()
+            os._exit(0)
+    """
+    run_python(CALL, program, OTEL_AGENT_ENABLED="1", OTEL_AGENT_DB="local.sqlite", **to(server))
+
+    chat = default_store.only_chat()
+    assert (chat.span_id, chat.helper_name) == (Store("local.sqlite").only_chat().span_id, "worker")
+    assert (chat.status, chat.estimated_cost_usd) == ("running", 0.000325)
