@@ -1,0 +1,121 @@
+"""`otel-agent serve` on the large store: `python benchmarks/server.py FILE`. Received spans go to an empty store."""
+
+import contextlib
+import json
+import sqlite3
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import httpx2
+import psutil
+from large_store import CHATS, WORDS, build, chance, prose
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+RUNS, TRACES, BATCH = 9, 2000, 512
+# Each takes a random number, so that no answer comes from the findings kept for the one before.
+PAGES = {
+    "list": lambda n: f"/?after={n}",
+    "list, with all its findings": lambda n: f"/api/chats?after={n}",
+    "list by cost, filtered": lambda n: f"/?sort=cost&helper=helper-{n % 12}",
+    "search, a common word": lambda n: f"/?q={WORDS[n % 10]}",
+    "search, a rare word": lambda n: f"/?q={WORDS[-n % 5000 + 15_000]}",
+    "search, no match": lambda n: f"/?q=zz{n}",
+    "chat": lambda n: f"/chats/{n}",
+    "session": lambda n: f"/sessions/session-{n % 2000:04}",
+    "logs": lambda n: "/logs",
+    "analytics": lambda n: "/analytics",
+}
+
+
+@contextlib.contextmanager
+def serving(db: object) -> Iterator[tuple[httpx2.Client, psutil.Process]]:
+    command = [Path(sys.executable).with_name("otel-agent"), "serve", "--port", "0", "--db", str(db)]
+    with httpx2.Client(timeout=60) as client, psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            client.base_url = process.stdout.readline().split()[1]
+            yield client, process
+        finally:
+            process.terminate()
+
+
+def milliseconds(client: httpx2.Client, path: str) -> float:
+    start = time.perf_counter()
+    client.get(path).raise_for_status()
+    return 1000 * (time.perf_counter() - start)
+
+
+def first_page(db: Path) -> float:
+    start = time.perf_counter()
+    with serving(db) as (client, _):
+        milliseconds(client, "/")
+        return time.perf_counter() - start
+
+
+def pages(db: Path) -> None:
+    print(f"{'first page':<30}{statistics.median(first_page(db) for _ in range(5)):8.2f} s")
+    start = time.perf_counter()
+    with serving(db) as (client, process):
+        milliseconds(client, "/")
+        print(f"{'search, before it is indexed':<30}{milliseconds(client, '/?q=zzzz'):8.0f} ms")
+        while process.cpu_percent(0.5) > 5:
+            pass
+        print(f"{'indexed after':<30}{time.perf_counter() - start:8.0f} s")
+        print(f"{'idle':<30}{process.memory_info().rss / 1e6:8.0f} MB")
+        for name, path in PAGES.items():
+            times = [milliseconds(client, path(chance.randrange(1, CHATS))) for _ in range(RUNS)]
+            print(f"{name:<30}{statistics.median(times):8.0f} ms, at most {max(times):.0f}")
+        print(f"{'idle after all these':<30}{process.memory_info().rss / 1e6:8.0f} MB")
+
+
+def exports() -> list[bytes]:
+    """Each trace is an agent with five calls and four tool calls. Every span has 5 KB of text of its own."""
+    provider, finished = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(finished))
+    tracer = provider.get_tracer("benchmark")
+
+    def said() -> dict[str, str]:
+        sides = {"input": ("user", 600), "output": ("assistant", 120)}
+        return {
+            f"gen_ai.{side}.messages": json.dumps([{"role": role, "parts": [{"type": "text", "content": prose(size)}]}])
+            for side, (role, size) in sides.items()
+        }
+
+    call = {"gen_ai.operation.name": "chat", "gen_ai.provider.name": "openai", "gen_ai.request.model": "gpt-5"}
+    tool = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "read_file"}
+    for _ in range(TRACES):
+        with tracer.start_as_current_span("agent", attributes={"gen_ai.operation.name": "invoke_agent"} | said()):
+            for step in range(9):
+                usage = {f"gen_ai.usage.{side}_tokens": chance.randrange(1, 5000) for side in ("input", "output")}
+                own = tool | {"gen_ai.tool.call.result": prose(780)} if step % 2 else call | usage | said()
+                tracer.start_span("step", attributes=own).end()
+    spans = finished.get_finished_spans()
+    return [encode_spans(spans[n : n + BATCH]).SerializeToString() for n in range(0, len(spans), BATCH)]
+
+
+def receiving() -> None:
+    bodies = exports()
+    with tempfile.TemporaryDirectory() as folder, serving(f"{folder}/evals.sqlite") as (client, process):
+        milliseconds(client, "/")
+        start = time.perf_counter()
+        for body in bodies:
+            client.post("/v1/traces", content=body, headers={"content-type": "application/x-protobuf"})
+        seconds = time.perf_counter() - start
+        with contextlib.closing(sqlite3.connect(f"{folder}/evals.sqlite")) as store:
+            (stored,) = store.execute("SELECT sum(1 + llm_calls_count + tool_calls_count) FROM llm_chats").fetchone()
+        assert stored == TRACES * 10
+        print(f"{'received':<30}{stored / seconds:8.0f} spans/s, of {sum(map(len, bodies)) / stored / 1000:.1f} KB")
+        print(f"{'idle after receiving':<30}{process.memory_info().rss / 1e6:8.0f} MB")
+
+
+if __name__ == "__main__":
+    build(Path(sys.argv[1]))
+    pages(Path(sys.argv[1]))
+    receiving()
