@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import otel_agent
 from support.agent import Agent, chat_about, runaway
-from support.processes import ROOT, missing_service, run
+from support.processes import BIN, ROOT, missing_service, run
 from support.web import serve
 
 FLAKY, CONFIG = "why is the test flaky", "what does the config say"
@@ -205,3 +205,21 @@ def test_signing_in(page):
         page.keyboard.press("Enter")
 
         expect(page.get_by_label("Any time")).to_have_value("7d")
+
+
+def test_two_runs_side_by_side_and_a_chat_copied_as_a_scenario(page):
+    command = (BIN / "otel-agent", "evals", ROOT / "examples" / "shop" / "scenarios.yaml")
+    run(*command)
+    run(*command, status=1, SHOP_BROKEN="1")
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+
+    page.goto("/evals/runs")
+    page.locator("a.row").first.click()
+    expect(page.locator("tr", has_text="regressed")).to_contain_text("search_help ran 8 times")
+    page.get_by_label("Compare with").select_option("none")
+    expect(page.get_by_text("regressed")).to_have_count(0)
+    page.get_by_role("link", name="returns").click()
+    page.get_by_role("link", name="Copy as scenario").click()
+
+    expect(page.get_by_text("Copied")).to_be_visible()
+    assert "input: Can I still return the helmet?" in page.evaluate("navigator.clipboard.readText()")

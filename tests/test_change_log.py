@@ -137,3 +137,43 @@ def test_a_mistake_changes_nothing(schema, tables, cause):
         application(f"CREATE TABLE notes (title); {schema}", tables)
 
     assert Store("app.sqlite").query("SELECT name FROM sqlite_master WHERE sql NOT LIKE 'CREATE TABLE %'") == []
+
+
+def test_a_linked_table_can_still_be_rebuilt_or_dropped(graph):
+    with graph.connect() as connection:
+        connection.executescript("""
+            UPDATE nodes SET title = 'Honey bees' WHERE id = 1;
+            CREATE TABLE draft (id INTEGER PRIMARY KEY, title TEXT);
+            INSERT INTO draft SELECT id, title FROM nodes;
+            DROP TABLE nodes;
+            ALTER TABLE draft RENAME TO nodes;
+            INSERT INTO edges VALUES (NULL, 2, 1);
+        """)
+
+    assert graph.query(FEED)[0].detail == "Pollen -> Honey bees"
+
+
+def test_labels_and_secrets():
+    schema = """
+        CREATE TABLE users (id INTEGER PRIMARY KEY, name); INSERT INTO users VALUES (1, 'first');
+        CREATE TABLE tasks (id TEXT PRIMARY KEY, title, user_id REFERENCES users);
+        CREATE TABLE logins (token TEXT PRIMARY KEY, refreshToken, sshKey, access_key, user_id REFERENCES users);
+    """
+    app = application(schema, ["tasks", "logins"])
+
+    app.query("INSERT INTO tasks VALUES ('007', 'Ship it', 1)")
+    app.query("INSERT INTO logins VALUES ('canary', 'canary', 'canary', 'canary', 1)")
+
+    assert [(row.row_id, row.detail) for row in app.query(FEED)] == [(None, "first"), ("007", "Ship it")]
+    assert "canary" not in str(app.query(FEED))
+
+
+def test_it_leaves_the_callers_transaction_open():
+    engine = sa.create_engine("sqlite://")
+    with engine.connect() as connection:
+        connection.exec_driver_sql("CREATE TABLE notes (title)")
+        connection.exec_driver_sql("INSERT INTO notes VALUES ('draft')")
+        otel_agent.install_change_log(engine, ["notes"])
+        connection.rollback()
+
+        assert connection.exec_driver_sql("SELECT * FROM notes").all() == []

@@ -119,12 +119,42 @@ def test_without_its_hooks_the_traffic_still_tells(url, default_store, monkeypat
     assert_one_run(default_store, None, inferred=1)
 
 
+@FRAMEWORKS
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("limit", ["max_tool_calls", "max_llm_calls"])
+def test_a_limit_arrives_as_itself(url, provider, default_store, run, stream, limit):
+    otel_agent.init(limits=otel_agent.Limits(**{limit: 1}))
+
+    with pytest.raises(otel_agent.LimitExceeded, match=limit):
+        run(url, weather, stream)
+
+    chat = default_store.only_chat()
+    assert (chat.status, len(provider.requests), chat.tool_calls_count) == (
+        "limited",
+        1,
+        1 + (limit == "max_llm_calls"),
+    )
+
+
+@FRAMEWORKS
+@pytest.mark.parametrize("stream", [False, True])
+def test_replay(url, provider, store, run, stream):
+    with otel_agent.session("recorded"):
+        run(url, weather, stream)
+
+    with otel_agent.replay("recorded"):
+        run(url, weather, stream)
+
+    again = store.chats()[1]
+    assert (again.assistant_message, again.tool_calls_count, len(provider.requests)) == ("Sunny in both.", 2, 2)
+
+
 def test_every_hook_finds_its_target(store):
     packages = ("langgraph", "langchain_core", "pydantic_ai", "agents", "mcp", "anthropic")
     wanted = [(module, target) for package in packages for module, target, _ in patching.wanted(package)]
     for module, _ in wanted:
         __import__(module)
-    assert len(wanted) == 14
+    assert len(wanted) == 16
     assert [pair for pair in wanted if not patching.is_applied(*pair)] == []
 
 

@@ -267,3 +267,11 @@ def test_before_anything_is_recorded(site):
 def test_a_file_that_is_no_database():
     Path("notes.txt").write_text("hello " * 100)
     assert "not a database" in Site(otel_agent.evals_app("notes.txt")).words("/", code=503)
+
+
+def test_the_model_filter_finds_a_chats_second_model(provider, store, site):
+    with chat_about("lead", "two models"):
+        provider.ask(), provider.ask(), provider.ask(model="gpt-5-nano")
+    provider.ask()
+
+    assert site.requests(model="gpt-5-nano") == ["two models"]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from otel_agent import demo, settings
-from support.processes import BIN, ROOT, run, run_python
+from support.processes import BIN, ROOT, run, run_python, script
 
 
 def assert_demo_ran(command, store):
@@ -86,3 +86,12 @@ def test_the_docs_sql_finds_something_in_the_demo(store):
     demo.run()
     for query in filter(str.strip, "".join(blocks("sql")).split(";")):
         assert store.query(query)
+
+
+def test_the_docs_scenarios_pass(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "examples" / "shop"))
+    for text in blocks("yaml"):
+        Path("scenarios.yaml").write_text(text)
+        assert "1 of 1 scenario passed" in run(BIN / "otel-agent", "evals", "scenarios.yaml").stdout
+    (test,) = (code for code in blocks("python") if "agent_trace" in code)
+    assert "1 passed" in run(sys.executable, "-m", "pytest", script(test)).stdout

@@ -1,6 +1,7 @@
 """POST /v1/traces, as the OTLP specification has it."""
 
 import gzip
+import itertools
 import json
 import random
 import socket
@@ -23,6 +24,8 @@ CALL = {
     "gen_ai.usage.cache_read.input_tokens": 800,
     "gen_ai.usage.output_tokens": 100,
 }
+AGENT = {"gen_ai.operation.name": "invoke_agent"}
+TOOL = {"gen_ai.operation.name": "execute_tool"}
 OLDER = {
     "gen_ai.system": "openai",
     "gen_ai.request.model": "gpt-5",
@@ -220,3 +223,50 @@ def test_when_the_store_cannot_be_written_the_sender_is_told_to_retry():
 
     assert (response.status_code, response.headers["retry-after"]) == (503, "2")
     assert Path("notes.txt").read_text() == "hello " * 100
+
+
+def test_until_its_agent_comes_a_chat_has_no_status_and_then_keeps_its_address(site, default_store):
+    post(site, export(span(2, "chat", CALL, 1)))
+    early = default_store.only_chat()
+    post(site, export(span(1, "lead", AGENT, status={"code": 2, "message": "boom"})))
+
+    late = default_store.only_chat()
+    assert (early.status, late.status, late.error, late.id) == ("unknown", "error", "boom", early.id)
+
+
+def test_without_an_agent_the_root_decides_and_the_feed_keeps_up(site, default_store):
+    post(site, export(span(1, "GET /ask"), span(2, "chat", CALL, 1)))
+    post(site, export(span(3, "chat", CALL, 1), span(4, "tool", TOOL, 1, status={"code": 2})))
+
+    assert (default_store.only_chat().status, site.data("/logs")["entries"][0]["chat"]["cost_usd"]) == ("ok", 0.0027)
+
+
+def test_a_hosted_agents_own_usage_counts_until_calls_come(site, default_store):
+    post(site, export(span(1, "hosted", CALL | AGENT)))
+    assert default_store.only_chat().estimated_cost_usd == 0.00135
+
+    post(site, export(span(2, "chat", CALL | {"gen_ai.usage.output_tokens": 0}, 1), span(1, "hosted", CALL | AGENT)))
+
+    assert (default_store.only_chat().llm_calls_count, default_store.only_chat().estimated_cost_usd) == (1, 0.00035)
+    assert outline(site.data("/chats/1")["steps"]) == [{"hosted": ["gpt-5"]}]
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_a_frameworks_call_around_a_retry(site, default_store, order):
+    refused = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "gpt-5", "http.response.status_code": 429}
+    spans = [span(1, "theirs", CALL), span(2, "first", refused, 1, status={"code": 2}), span(3, "second", CALL, 1)]
+
+    for index in order:
+        post(site, export(spans[index]))
+
+    assert (default_store.only_chat().llm_calls_count, default_store.only_chat().estimated_cost_usd) == (2, 0.00135)
+
+
+def test_an_embedding_inside_a_call_and_other_kinds_of_span(site, default_store):
+    retrieval = {"gen_ai.operation.name": "retrieval", "gen_ai.retrieval.query.text": "cut \ud83d"}
+    embedding = {"gen_ai.operation.name": "embeddings", "gen_ai.system": "openai", "gen_ai.usage.input_tokens": 10}
+
+    post(site, export(span(1, "chat", CALL), span(2, "embed", embedding, 1), span(3, "find", retrieval, 1)))
+
+    assert default_store.only_chat().total_tokens == 1110
+    assert "gen_ai.retrieval.query.text cut ?" in site.words("/chats/1", step="span-1")

@@ -1,5 +1,7 @@
 """Real instrumentations and the real OTLP exporter, sending to a real `serve`."""
 
+import contextlib
+
 import langchain.agents
 import pytest
 from langchain_openai import ChatOpenAI
@@ -33,6 +35,11 @@ def instrument(server, application, monkeypatch):
     yield instrument
     for library in reversed(active):
         library().uninstrument()
+
+
+def weather(city: str) -> str:
+    """The weather in a city."""
+    return f"sunny in {city}"
 
 
 def to(server, **more):
@@ -74,10 +81,6 @@ def test_openinference_for_anthropic(instrument, provider, default_store):
 
 @pytest.mark.parametrize("also", [[], [OpenInference]], ids=["alone", "with the SDK's"])
 def test_openinference_for_langchain(instrument, provider, default_store, also):
-    def weather(city: str) -> str:
-        """The weather in a city."""
-        return f"sunny in {city}"
-
     instrument(LangChainInstrumentor, *also)
     provider.call_tool("weather", {"city": "Rome"})
     provider.reply("Sunny.", id="r2")
@@ -121,3 +124,19 @@ def test_a_sender_that_dies_leaves_its_calls_in_a_chat(server, default_store):
     chat = default_store.only_chat()
     assert (chat.span_id, chat.helper_name) == (Store("local.sqlite").only_chat().span_id, "worker")
     assert (chat.status, chat.estimated_cost_usd) == ("running", 0.000325)
+
+
+@pytest.mark.parametrize("also", [[], [LangChainInstrumentor]], ids=["alone", "with LangChain's"])
+def test_a_run_too_long_for_a_spans_128_attributes(instrument, provider, application, default_store, also):
+    instrument(OpenInference, *also)
+    for number in range(30):
+        provider.reply("", tools=[(f"c{number}", "weather", {"city": str(number)})], id=f"r{number}")
+    provider.reply("Sunny.")
+    model = ChatOpenAI(model="gpt-5", api_key="mock", http_client=provider.http())
+
+    with application.get_tracer("app").start_as_current_span("GET /ask") if not also else contextlib.nullcontext():
+        langchain.agents.create_agent(model, [weather]).invoke({"messages": [HELLO]}, {"recursion_limit": 99})
+
+    assert any(span.dropped_attributes for span in application.spans())
+    chat = default_store.only_chat()
+    assert (chat.llm_calls_count, chat.estimated_cost_usd, chat.assistant_message) == (31, 0.010075, "Sunny.")

@@ -61,6 +61,8 @@ CACHE_SAVED = "otel_agent.cache_saved"
 INPUT_PRICE = "otel_agent.price.input"
 CACHE_READ_PRICE = "otel_agent.price.cache_read"
 REJECTED = "otel_agent.rejected"  # the model never ran, so a missing cost is not an unknown one
+REPLAYED = "otel_agent.replayed"
+REPLAYED_COST = "otel_agent.replayed_cost"  # what it cost when it was recorded
 TOOL_REQUESTS = "otel_agent.tool_requests"
 REPEATS_CALL = "otel_agent.repeats_call"  # on another library's span for a call that we record too
 

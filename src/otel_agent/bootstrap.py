@@ -1,12 +1,14 @@
 """`init`, `flush` and `shutdown`: the one place that wires the parts together."""
 
 import atexit
+import contextlib
 import functools
 import logging
 import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +19,8 @@ from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from otel_agent import attributes, capture, diagnostics, patching, settings
 from otel_agent.content import RecordedSpan
 from otel_agent.diagnostics import guard, warn_once
+from otel_agent.limits import Limits, checked
+from otel_agent.replaying import Answer, Replay
 from otel_agent.tracing import recorder, threads
 from otel_agent.tracing.recorder import Recorder
 
@@ -41,6 +45,8 @@ class _Recording:
         self.events: SpanQueue | None = None
         self.otlp: OtlpProcessor | None = None
         self.opened = False
+        if chosen.replay:
+            self.recorder.replay = replay_of(chosen.replay, chosen.db, chosen.replay_by_order)
 
     def _connect(self, active: Recorder) -> None:
         chosen = self.settings
@@ -122,15 +128,17 @@ def init(
     service_name: str | None = None,
     session: str | None = None,
     content: bool | None = None,
+    limits: Limits | None = None,
     tracer_provider: trace.TracerProvider | None = None,
 ) -> None:
     """Start recording. An argument wins over the environment, and that over otel-agent.toml.
 
     Calling it again changes nothing. `db="none"` keeps no store. `tracer_provider` is for a provider of your own
-    that is not the global one, which is found by itself.
+    that is not the global one, which is found by itself. `limits` are for each chat.
     """
     arguments = {"db": db, "otlp_endpoint": otlp_endpoint, "service_name": service_name}
     chosen = settings.load(arguments | {"session": session, "content": content})
+    chosen.own_limits = checked(limits)
     with guard, _lock:
         current = _recording
         if current and (current.settings, current.provider) == (chosen, tracer_provider):
@@ -138,7 +146,7 @@ def init(
         elif current is None or current.automatic:
             _stop()
             _start(chosen, tracer_provider, automatic=False)
-        elif tracer_provider or "argument" in chosen.sources.values():
+        elif tracer_provider or limits or "argument" in chosen.sources.values():
             warn_once("init() was called again with other settings, which are ignored; call shutdown() first")
 
 
@@ -171,11 +179,37 @@ def shutdown() -> None:
         _stop()
 
 
-def start_automatically() -> None:
+def start_automatically(*, anew: bool = False) -> None:
     """For the `.pth` file and `opentelemetry-instrument`. A later `init` with other settings takes over."""
     with guard, _lock:
+        if anew:
+            _stop()
         if _recording is None:
             _start(settings.load(), None, automatic=True)
+
+
+@contextlib.contextmanager
+def apart(chosen: settings.Settings) -> Iterator[None]:
+    """Record with these settings for a while. Whatever was recording goes on afterwards."""
+    with _lock:
+        earlier = _recording
+        _start(chosen, None, automatic=False)
+    try:
+        yield
+    finally:
+        with _lock:
+            _stop()
+            if earlier:
+                _resume(earlier)
+
+
+def replay_of(source: str, db: str | None, by_order: bool) -> Replay:
+    def load() -> list[Answer]:
+        from otel_agent.analysis import recordings
+
+        return recordings.answers(source, db)
+
+    return Replay(os.path.basename(source) if os.path.isfile(source) else f"session {source}", load, by_order=by_order)
 
 
 class Instrumentor:
@@ -190,18 +224,23 @@ class Instrumentor:
 
 
 def _start(chosen: settings.Settings, provider: trace.TracerProvider | None, *, automatic: bool) -> None:
-    global _recording
     diagnostics.configure(chosen.log, chosen.log_file)
     if settings.sdk_disabled():
         log.info("not recording: OTEL_SDK_DISABLED is true")
+        if chosen.limits or chosen.replay:
+            warn_once("OTEL_SDK_DISABLED is true, so limits and replay have no effect")
         return
     for problem in chosen.problems:
         warn_once(problem)
     log.info("recording to %s", chosen.db or "no store")
     if not chosen.exports_otlp:
         log.info("skipped OTLP: %s", "OTEL_TRACES_EXPORTER omits it" if chosen.otlp_endpoint else "no endpoint is set")
-    _recording = _Recording(chosen, provider, automatic)
-    recorder.active = _recording.recorder
+    _resume(_Recording(chosen, provider, automatic))
+
+
+def _resume(recording: _Recording) -> None:
+    global _recording
+    _recording, recorder.active = recording, recording.recorder
     threads.install()
     capture.install()
     atexit.register(_stop)

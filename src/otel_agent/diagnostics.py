@@ -61,6 +61,10 @@ def fault(error: BaseException) -> None:
     _root.debug("%s", Redactor().text("".join(frames.format())))
 
 
+class Refusal(Exception):
+    """What we raise into the program, at its own wish."""
+
+
 class _Guard:
     __slots__ = ()
 
@@ -68,7 +72,7 @@ class _Guard:
         return None
 
     def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> bool:
-        if not isinstance(error, Exception):
+        if not isinstance(error, Exception) or isinstance(error, Refusal):
             return False
         # Near the recursion limit even logging fails, and the program's own error is about to say so.
         if not isinstance(error, RecursionError):

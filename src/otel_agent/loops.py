@@ -61,6 +61,12 @@ class Streak:
             self._vain_steps.add(run.step)
 
     @property
+    def repeats(self) -> int:
+        """The most runs that were the same, or of one tool and in vain. Weaker signs count half, as in `is_loop`."""
+        vain = max(self._vain.values(), default=0) // (2 if len(self._vain_steps) > 1 else 4)
+        return max(vain, *self.signatures.values(), 0)
+
+    @property
     def is_loop(self) -> bool:
         most, second, *_ = [count for _, count in self.signatures.most_common(2)] + [0, 0]
         enough = _VAIN_RUNS if len(self._vain_steps) > 1 else _VAIN_RUNS_AT_ONCE

@@ -1,6 +1,7 @@
 """Settings: an argument, then the environment, then otel-agent.toml, then the default."""
 
 import difflib
+import functools
 import logging
 import math
 import os
@@ -11,8 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from otel_agent.limits import LEAST, Limits, amount, maxima
+
 FILE = "otel-agent.toml"
 RUN_VARIABLE = "_OTEL_AGENT_RUN"  # set by `otel-agent run`, to find its chats whatever their sessions
+STOPPED_VARIABLE = "_OTEL_AGENT_STOPPED"  # likewise: a file in which to say that a limit was reached
 RATES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
 YES, NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _MOST_FILE_BYTES = 1 << 20
@@ -29,6 +33,18 @@ class Settings:
     idle_seconds: float = 600
     stream_usage: bool = False
     events: Path | None = None
+    max_cost_usd: float | None = None
+    max_tokens: int | None = None
+    max_llm_calls: int | None = None
+    max_tool_calls: int | None = None
+    max_repeats: int | None = None
+    max_seconds: float | None = None
+    max_session_cost_usd: float | None = None
+    warn_only: bool = False
+    replay: str | None = None
+    replay_by_order: bool = False
+    evals_url: str | None = field(default=None, repr=False)
+    evals_timeout_ms: float = 60_000
     token: str | None = field(default=None, repr=False)
     jaeger_url: str | None = None
     app_db: Path | None = None
@@ -39,6 +55,14 @@ class Settings:
     redact: dict[str, re.Pattern[str]] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict, compare=False)
     problems: list[str] = field(default_factory=list, compare=False)
+    own_limits: Limits | None = None  # those of `init`, which replace the settings that they name
+
+    @property
+    def limits(self) -> list[Limits]:
+        """For each chat."""
+        named = maxima(self.own_limits or Limits())
+        rest = Limits(**{name: getattr(self, name) for name in LEAST if name not in named})
+        return [limits for limits in (self.own_limits, rest) if limits and maxima(limits)]
 
     @property
     def exports_otlp(self) -> bool:
@@ -59,15 +83,24 @@ def _text(value: object) -> str:
     return str(os.fspath(value)).strip()
 
 
-def _seconds(value: object) -> float:
+def seconds(value: object) -> float:
     if not re.fullmatch(r"\d+(\.\d+)?", text := str(value).strip()) or not float(text):
-        raise ValueError(f"expected a number of seconds above 0, not {value!r}")
+        raise ValueError(f"expected a number above 0, not {value!r}")
     return float(text)
+
+
+def limit(name: str, value: object) -> float:
+    is_number = isinstance(value, str) and re.fullmatch(r"\s*\$?([\d_]*\.?\d+(e-?\d+)?)\s*", value, re.IGNORECASE)
+    return amount(name, float(is_number[1]) if is_number else value)  # type: ignore[no-any-return]
 
 
 def _path(value: object) -> Path:
     # Absolute, so that a program that changes directory keeps writing to one place.
     return Path(os.path.expanduser(_text(value))).absolute()
+
+
+def _recording(value: object) -> str:
+    return str(_path(value)) if os.path.isfile(_text(value)) else _text(value)
 
 
 def _web_address(value: object) -> str:
@@ -111,7 +144,7 @@ def _price(rates: object) -> dict[str, float]:
         if isinstance(rate, dict):
             raise ValueError('a model name with a dot needs quotes, as in [prices."gpt-5.4"]')
         if name not in RATES:
-            raise ValueError(_unknown("rate", name, RATES))
+            raise ValueError(unknown("rate", name, RATES))
         if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate < math.inf:
             raise ValueError(f"{name} must be a number of USD per million tokens, 0 or more, not {rate!r}")
     if not {"input", "output"} <= rates.keys():
@@ -136,7 +169,7 @@ def _pattern(value: object) -> re.Pattern[str]:
         raise ValueError(f"not a regular expression: {error}") from None
 
 
-def _unknown(kind: str, name: str, known: Iterable[str]) -> str:
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name.lower(), list(known), n=1)
     return f'unknown {kind} "{name}"; ' + (f'did you mean "{close[0]}"?' if close else f"use {', '.join(known)}")
 
@@ -149,9 +182,16 @@ _SCALARS: dict[str, tuple[tuple[str, ...], Callable[[object], Any]]] = {
     "export_content": (("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT",), _export_content),
     "otlp_endpoint": (("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"), _text),
     "service_name": (("OTEL_SERVICE_NAME",), _text),
-    "idle_seconds": (("OTEL_AGENT_IDLE_SECONDS",), _seconds),
+    "idle_seconds": (("OTEL_AGENT_IDLE_SECONDS",), seconds),
     "stream_usage": (("OTEL_AGENT_STREAM_USAGE",), boolean),
     "events": (("OTEL_AGENT_EVENTS",), _path),
+    **{name: ((f"OTEL_AGENT_{name.upper()}",), functools.partial(limit, name)) for name in LEAST},
+    "max_session_cost_usd": (("OTEL_AGENT_MAX_SESSION_COST_USD",), functools.partial(limit, "max_cost_usd")),
+    "warn_only": (("OTEL_AGENT_WARN_ONLY",), boolean),
+    "replay": (("OTEL_AGENT_REPLAY",), _recording),
+    "replay_by_order": (("OTEL_AGENT_REPLAY_BY_ORDER",), boolean),
+    "evals_url": (("OTEL_AGENT_EVALS_URL",), _text),
+    "evals_timeout_ms": (("OTEL_AGENT_EVALS_TIMEOUT_MS",), seconds),
     "token": (("OTEL_AGENT_TOKEN",), _text),
     "jaeger_url": (("OTEL_AGENT_JAEGER_URL",), _web_address),
     "app_db": (("OTEL_AGENT_APP_DB",), lambda value: _path(_text(value).removeprefix("sqlite:///"))),
@@ -163,8 +203,11 @@ _TABLES: dict[str, Callable[[object], Any]] = {"prices": _price, "providers": _p
 NAMES = (*_SCALARS, *_TABLES)
 
 
-def load(arguments: Mapping[str, object] | None = None) -> Settings:
-    """Raises ValueError for a bad argument. Mistakes elsewhere must not stop a program: they go to `problems`."""
+def load(arguments: Mapping[str, object] | None = None, *, outputs: bool = True) -> Settings:
+    """Raises ValueError for a bad argument. Mistakes elsewhere must not stop a program: they go to `problems`.
+
+    Without `outputs`, spans go nowhere but to the store.
+    """
     settings = Settings(db=_database("logs/evals.sqlite"))
     rules_lost = _read_file(settings)
     for name, (variables, _) in _SCALARS.items():
@@ -177,6 +220,8 @@ def load(arguments: Mapping[str, object] | None = None) -> Settings:
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
             settings.sources[name] = "argument"
+    if not outputs:
+        settings.otlp_endpoint = settings.events = None
     if rules_lost:
         # A stored secret cannot be taken back.
         settings.content = settings.export_content = False
@@ -212,7 +257,7 @@ def _read_file(settings: Settings) -> int:
         if name in _SCALARS:
             _try_set(settings, name, value, FILE, f"{FILE}, {name}")
         elif name not in _TABLES:
-            problems.append(f"{FILE}: {_unknown('setting', name, NAMES)}")
+            problems.append(f"{FILE}: {unknown('setting', name, NAMES)}")
         elif not isinstance(value, dict):
             problems.append(f"{FILE}, {name}: expected a table, [{name}], with a name for each entry")
         else:

@@ -37,7 +37,7 @@ def install_change_log(engine: "Engine", tables: Iterable[str] | Mapping[str, st
 
     A mapping gives, for each table, the SQL that describes the row `NEW`. Raises ValueError, and then changes nothing.
     """
-    from otel_agent.store import change_log
+    from otel_agent.store import application_log
 
     names = [tables] if isinstance(tables, str) else tables
-    change_log.install(engine, tables if isinstance(tables, Mapping) else dict.fromkeys(names))
+    application_log.install(engine, tables if isinstance(tables, Mapping) else dict.fromkeys(names))

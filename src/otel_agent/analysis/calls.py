@@ -31,14 +31,22 @@ class Call(Struct):
     error: str | None
     cost_usd: float | None
     tools: list[str]
+    replayed: bool
 
 
 def describe(session: Session, call: CallRecord) -> Call:
     chat = session.chat_of.get(call)
     cost = 0.0 if call.estimated_cost_usd is None and not call.unpriced else call.estimated_cost_usd
     tools = [str(request.get("name")) for request in call.tool_requests]
-    fields = {name: getattr(call, name) for name in Call.__struct_fields__[2:-2]}
-    return Call(session.call_numbers[call], chat.request if chat else None, **fields, cost_usd=cost, tools=tools)
+    fields = {name: getattr(call, name) for name in Call.__struct_fields__[2:-3]}
+    return Call(
+        session.call_numbers[call],
+        chat.request if chat else None,
+        **fields,
+        cost_usd=cost,
+        tools=tools,
+        replayed=bool(call.replayed),
+    )
 
 
 def bodies(session: Session, call: CallRecord) -> dict[str, bytes | None]:

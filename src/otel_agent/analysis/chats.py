@@ -38,6 +38,7 @@ class Summary(Struct, kw_only=True):
     llm_calls: int | None
     tool_calls: int | None
     latency_ms: int | None
+    replayed_calls: int
 
 
 class Row(Summary):
@@ -64,6 +65,7 @@ def summary(chat: ChatRecord) -> dict[str, object]:
         "cost_usd": 0.0 if chat.estimated_cost_usd is None and not unpriced else chat.estimated_cost_usd,
         "unpriced_calls": unpriced,
         "cache_read_share": round(read / all_input, 6) if read is not None and all_input else None,
+        "replayed_calls": chat.replayed_calls or 0,
         "llm_calls": chat.llm_calls_count,
         "tool_calls": chat.tool_calls_count,
     }

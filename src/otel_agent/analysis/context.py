@@ -71,7 +71,7 @@ def input_cost(call: CallRecord) -> float | None:
 
 def context(session: Session, call: CallRecord | None = None, only: Filter | None = None) -> Seen:
     """By default at the last call that the user's request made itself, rather than through a sub-agent."""
-    call = call or _last_call(session)
+    call = call or last_call(session)
     if call and (seen := session.contexts.of.get(call)):
         sent = sendings(session)
         named = [*((said, None) for said in seen.system), *((node.said, node.name) for node in seen.tip.history())]
@@ -104,7 +104,7 @@ def from_rows(chat: Chat) -> Iterator[tuple[str, str | None, str]]:
         yield "assistant", None, record.assistant_message
 
 
-def _last_call(session: Session) -> CallRecord | None:
+def last_call(session: Session) -> CallRecord | None:
     def is_own(call: CallRecord) -> bool:
         chat = session.chat_of.get(call)
         return chat is not None and chat.parent is None

@@ -49,9 +49,23 @@ def is_unpriced(item: Billed) -> bool:
     return bool(item.unpriced) if isinstance(item, CallRecord) else item.estimated_cost_usd is None
 
 
+def lacks_usage(item: Billed) -> bool:
+    if isinstance(item, ChatRecord):
+        return item.output_tokens is None and item.total_tokens is None
+    return item.output_tokens is None and (is_unpriced(item) or item.estimated_cost_usd is not None)
+
+
 def bill(items: Sequence[Billed]) -> Bill:
     cost, unpriced = known_sum(item.estimated_cost_usd for item in items), sum(map(is_unpriced, items))
     return Bill(0.0 if cost is None and not unpriced else cost, unpriced)
+
+
+def bill_as_recorded(items: Sequence[Billed]) -> Bill:
+    """A replayed call counts for what it cost when it was recorded."""
+    costs = [item.replayed_cost_usd for item in items if isinstance(item, CallRecord) and item.replayed]
+    rest = bill([item for item in items if not (isinstance(item, CallRecord) and item.replayed)])
+    unpriced = rest.unpriced_calls + costs.count(None)
+    return Bill(known_sum([rest.cost_usd, *costs]) or (None if unpriced else 0.0), unpriced)
 
 
 def tokens(items: Sequence[Billed]) -> Tokens:

@@ -90,7 +90,7 @@ def _use(chats: Sequence[Chat]) -> Use:
         models=sorted(models, key=lambda use: -(use.total_tokens or 0)),
         total_tokens=tokens.total,
         tokens=tokens,
-        calls_without_usage=sum(map(_lacks_usage, items)),
+        calls_without_usage=sum(map(figures.lacks_usage, items)),
         cache_saved_usd=figures.cache_saved(items),
         tokens_per_second=round(sum(call.output_tokens or 0 for call in writing) / seconds, 1) if writing else None,
         **structs.asdict(figures.bill(items)),
@@ -99,12 +99,6 @@ def _use(chats: Sequence[Chat]) -> Use:
 
 def _calls(items: Sequence[Billed]) -> int | None:
     return len(items) if all(isinstance(item, CallRecord) for item in items) else None
-
-
-def _lacks_usage(item: Billed) -> bool:
-    if isinstance(item, ChatRecord):
-        return item.output_tokens is None and item.total_tokens is None
-    return item.output_tokens is None and (figures.is_unpriced(item) or item.estimated_cost_usd is not None)
 
 
 def _compressions(session: Session) -> Compressions | None:

@@ -35,6 +35,7 @@ class Report(Struct):
     chats: list[Request]
     total: Figures
     tool_calls_outside_chats: int
+    replayed_calls: int
 
 
 def report(session: Session, part: slice = slice(None)) -> Report:
@@ -44,6 +45,7 @@ def report(session: Session, part: slice = slice(None)) -> Report:
         [_request(session, chat) for chat in session.requests[part]],
         add_up(session, session.chats),
         outside,
+        sum(bool(call.replayed) for call in session.calls),
     )
 
 

@@ -51,7 +51,7 @@ def review(store: Snapshot, chat_id: int, step: str | None, view: View, diagnose
     if (step := step or step_key(chat.record)) not in waterfall.records:
         raise NotFound(f'Chat {chat_id} has no step "{step}".')
     calls = sorted((call for member in chat.family() for call in member.calls), key=session.call_numbers.__getitem__)
-    notes = [note for note in diagnosed.notes if "ended in an error" not in note]
+    notes = [note for note in diagnosed.notes if "; the last: " not in note]
     if not around.is_whole:
         notes.append("Its session is long, so this request was checked alone, and its calls are counted from 1.")
     return Review(

@@ -92,14 +92,18 @@ def detail(session: Session, record: Record, view: View) -> Detail:
     if isinstance(record, CallRecord):
         return _call(session, record, view)
     if isinstance(record, ToolRecord):
-        success = False if failed(record) else None if record.success is None else True
-        return ToolStep(
-            *(record.tool_name, record.ts, record.span_id, record.tool_call_id, record.server),
-            *(record.arguments, record.result, record.result_json is not None, record.error, success),
-            *(record.latency_ms, bool(record.inferred)),
-        )
+        return tool_step(record)
     assert isinstance(record, SpanRecord)
     return SpanStep(record.name, record.kind, record.ts, record.span_id, record.latency_ms, record.error, record.fields)
+
+
+def tool_step(record: ToolRecord) -> ToolStep:
+    success = False if failed(record) else None if record.success is None else True
+    return ToolStep(
+        *(record.tool_name, record.ts, record.span_id, record.tool_call_id, record.server),
+        *(record.arguments, record.result, record.result_json is not None, record.error, success),
+        *(record.latency_ms, bool(record.inferred)),
+    )
 
 
 def chat_step(session: Session, chat: Chat) -> ChatStep:

@@ -10,6 +10,7 @@ from otel_agent.analysis.findings.tools import failed, run_of, streaks
 from otel_agent.analysis.session import Chat, Session
 from otel_agent.analysis.surroundings import step_key, step_kind
 from otel_agent.analysis.words import count, excerpt
+from otel_agent.attributes import INVOKE_AGENT, REPEATS_CALL
 from otel_agent.store.records import CallRecord, ChatRecord, Record, SpanRecord, ToolRecord
 
 _LEAST_FOLDED = 4
@@ -46,7 +47,8 @@ class Waterfall:
         owners: dict[Record, Record | None] = dict.fromkeys(outside)
         for member in self._chats.values():
             owners[member.record] = member.parent.record if member.parent and member is not chat else None
-            owners |= dict.fromkeys([*member.calls, *member.tools, *member.spans], member.record)
+            spans = [span for span in member.spans if span.name != INVOKE_AGENT or REPEATS_CALL not in span.fields]
+            owners |= dict.fromkeys([*member.calls, *member.tools, *spans], member.record)
         self.records = {step_key(record): record for record in owners}
         self._below: dict[Record | None, list[Record]] = {}
         # RA-H's ids repeat, so only its chats can be parents, and only as owners.

@@ -16,6 +16,15 @@ def number(value: int | None) -> str:
     return UNKNOWN if value is None else f"{value:,}"
 
 
+def mean(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:,.{int(value < 100)}f}".removesuffix(".0")
+
+
+def growth(share: float) -> str:
+    """Nothing for less than half a percent."""
+    return f"{share:+,.0%}" if abs(share) >= 0.005 else ""
+
+
 def duration(ms: float | None) -> str:
     if ms is None:
         return UNKNOWN

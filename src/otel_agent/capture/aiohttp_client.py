@@ -1,6 +1,9 @@
 """The hook into aiohttp, which asynchronous google-genai uses whenever it is installed."""
 
+import asyncio
 import functools
+import socket
+import sys
 from typing import Any
 
 import wrapt
@@ -9,6 +12,7 @@ from otel_agent.capture import exchange
 from otel_agent.capture.exchange import Exchange
 from otel_agent.diagnostics import guard
 from otel_agent.patching import Function, patch
+from otel_agent.replaying import Answer
 
 
 def install() -> None:
@@ -25,7 +29,13 @@ def _wrap(original: Function) -> Function:
             return await original(session, method, str_or_url, **options)
         with started:
             try:
-                response = await original(session, method, str_or_url, **options)
+                if answer := started.recorded_answer():
+                    raises = options.get("raise_for_status")
+                    response = await _replayed(
+                        answer, original, session._raise_for_status if raises is None else raises
+                    )
+                else:
+                    response = await original(session, method, str_or_url, **options)
             except Exception as error:
                 if isinstance(status := getattr(error, "status", None), int) and status >= 400:  # raise_for_status
                     started.whole(status, b"")
@@ -50,6 +60,33 @@ def _begin(session: Any, url: Any, options: dict[str, Any]) -> Exchange | None:
     given = options.get("headers")
     headers = {**session.headers, **(dict(given) if isinstance(given, list | tuple) or hasattr(given, "keys") else {})}  # type: ignore[arg-type]
     return exchange.begin_at(str(url), headers, body, options.get("params"))
+
+
+async def _replayed(answer: Answer, original: Function, raise_for_status: object) -> Any:
+    """A response is hard to make by hand, so aiohttp reads this one from a pair of sockets."""
+    aiohttp, (ours, theirs) = sys.modules["aiohttp"], socket.socketpair()
+    head = "".join(f"{name}: {value}\r\n" for name, value in answer.headers.items())
+    loop, reply = asyncio.get_running_loop(), f"HTTP/1.1 {answer.status} \r\n{head}\r\n".encode() + (answer.body or b"")
+
+    class Server(asyncio.Protocol):
+        def connection_made(self, transport: Any) -> None:
+            self.transport = transport
+
+        def data_received(self, data: bytes) -> None:
+            self.transport.write(reply)
+            self.transport.close()
+
+    async def connect(*_: object) -> Any:
+        await loop.connect_accepted_socket(Server, ours)
+        return (await loop.create_connection(connector._factory, sock=theirs))[1]
+
+    connector = aiohttp.BaseConnector(force_close=True)
+    connector._create_connection = connect
+    session = aiohttp.ClientSession(connector=connector, raise_for_status=raise_for_status)
+    try:
+        return await original(session, "GET", "http://replay.invalid/", allow_redirects=False)
+    finally:
+        session.detach()
 
 
 class _Tee(wrapt.ObjectProxy):  # type: ignore[type-arg]

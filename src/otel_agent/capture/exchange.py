@@ -1,4 +1,4 @@
-"""One HTTP exchange with a model, whichever client made it. Nothing here raises or waits."""
+"""One HTTP exchange with a model, whichever client made it. Nothing here waits, and only a Refusal is raised."""
 
 import asyncio
 import logging
@@ -13,9 +13,10 @@ from urllib.parse import unquote, urlencode, urlsplit
 from otel_agent import protocols
 from otel_agent.capture import credentials, other_tracers, stream_usage
 from otel_agent.content import CallContent
-from otel_agent.diagnostics import guard, warn_once
+from otel_agent.diagnostics import Refusal, guard, warn_once
 from otel_agent.protocols.reader import BodyReader
-from otel_agent.protocols.types import Protocol, Response
+from otel_agent.protocols.types import Protocol, Request, Response
+from otel_agent.replaying import Answer, ReplayError
 from otel_agent.tracing import recorder, scope
 from otel_agent.tracing.calls import Call, Ending, Outcome
 from otel_agent.tracing.chats import STOPS
@@ -27,7 +28,7 @@ log = logging.getLogger("otel_agent.capture")
 _NEVER_SENT = frozenset(
     {"ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol"}
     | {"EndpointConnectionError", "ConnectTimeoutError", "ProxyConnectionError"}
-    | {"ClientConnectorError", "ClientConnectorDNSError", "ConnectionTimeoutError"}
+    | {"ClientConnectorError", "ClientConnectorDNSError", "ConnectionTimeoutError", "ReplayError"}
 )
 _NO_USAGE = (
     'a stream came without usage, so its tokens and cost are unknown; pass stream_options={"include_usage": True} '
@@ -73,22 +74,40 @@ def begin(
 ) -> "Exchange | None":
     """None if this request is not to be recorded. With `can_edit`, the caller sends `edited_body` if there is one."""
     outer = _sending.get()
-    if recorder.active is None or (outer and outer[0] is scope.current()):
+    if (active := recorder.active) is None or (outer and outer[0] is scope.current()):
         return None  # a transport that passes the same request on through another client
     request = protocol.read_request(path, body)
     if request is None:
         log.debug("skipped a POST to %s: its body is not a %s request", host, protocol.name)
         return None
-    if (active := recorder.ready()) is None:
-        return None
+    try:
+        return _begin(recorder.ready() or active, request, host, port, path, query, headers, can_edit)
+    except Refusal:
+        raise
+    except Exception as error:
+        if active.replay:
+            raise ReplayError(f"the request could not be read ({type(error).__name__}), and was not sent") from error
+        raise
+
+
+def _begin(
+    active: Recorder,
+    request: Request,
+    host: str,
+    port: int | None,
+    path: str,
+    query: bytes,
+    headers: Sequence[tuple[bytes, bytes]],
+    can_edit: bool,
+) -> "Exchange":
     credentials.learn(active.redactor, headers, query)
     provider = active.providers.identify(host, port, path, request.model)
     edited = None
     # A signature covers the body.
     if can_edit and active.settings.stream_usage and stream_usage.lacks_usage(request, provider):
         signed = any(value.startswith(b"AWS4-") for _, value in headers)
-        edited = None if signed else stream_usage.asking_for_usage(body)
-        request = (edited and protocol.read_request(path, edited)) or request
+        edited = None if signed else stream_usage.asking_for_usage(request.body)
+        request = (edited and request.protocol.read_request(path, edited)) or request
     retries = next((value for name, value in headers if name.lower() == b"x-stainless-retry-count"), b"")
     parent, has_metrics = other_tracers.take_over(active)
     attempt = int(retries) + 1 if retries.isdigit() else 1
@@ -119,6 +138,12 @@ class Exchange:
         _sending.set(self._outer_mark)
         if error is not None:
             self.fail(error)
+
+    def recorded_answer(self) -> Answer | None:
+        """Under replay, what to hand back in place of sending. Raises ReplayError."""
+        if replay := self._recorder.replay:
+            self._ending.replayed = replay.answer(self._call.request, self._recorder.redactor.body)
+        return self._ending.replayed
 
     def respond(self, status: int, content_encoding: str = "") -> None:
         self._ending.http_status = status

@@ -12,6 +12,7 @@ from typing import Any
 
 from otel_agent import patching
 from otel_agent.diagnostics import guard
+from otel_agent.limits import LimitExceeded
 from otel_agent.patching import Function
 from otel_agent.protocols import loose
 from otel_agent.tracing import scope, tools, wrappers
@@ -32,7 +33,6 @@ def install() -> None:
         ("langchain_core.tools.base", ("BaseTool.run", "BaseTool.arun"), _langchain_tool),
         ("pydantic_ai.tool_manager", ("ToolManager.execute_tool_call",), _pydantic_tool),
         ("agents.run", ("AgentRunner.run",), _agents_run),
-        ("agents.run_internal.tool_execution", ("_invoke_function_tool_with_metadata",), _agents_tool),
         ("anthropic.lib.tools._beta_functions", ("BetaFunctionTool.call", "BetaAsyncFunctionTool.call"), _runner_tool),
         ("mcp.client.session", ("ClientSession.call_tool",), _mcp_tool),
     ):
@@ -40,6 +40,7 @@ def install() -> None:
             _patch(module, target, functools.partial(wrappers.wrap, begin=begin))
     _patch("pydantic_ai.agent", "Agent.iter", _pydantic_run)
     _patch("agents.run", "AgentRunner.run_streamed", _agents_streamed_run)
+    _patch("agents.run_internal.tool_execution", "_invoke_function_tool_with_metadata", _agents_tool_run)
     _patch("agents.tool", "maybe_invoke_function_tool_failure_error_function", _agents_tool_failure)
 
 
@@ -155,6 +156,18 @@ def _agents_tool(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Opera
 
     name, call_id = kwargs["function_tool"].name, getattr(kwargs["context"], "tool_call_id", None)
     return tools.begin(recorder, name, loose.structure(kwargs["arguments"]), "agents", call_id=call_id, read=read)
+
+
+def _agents_tool_run(original: Function) -> Function:
+    traced = wrappers.wrap(original, _agents_tool)
+
+    async def invoke(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return await traced(*args, **kwargs)
+        except LimitExceeded as error:  # the SDK would wrap it; from the next model call it arrives as itself
+            return sys.modules["agents.tool"]._FunctionToolInvocationResult(str(error), is_sdk_generated_error=True)
+
+    return invoke
 
 
 def _agents_tool_failure(original: Function) -> Function:

@@ -1,15 +1,17 @@
 """The hook into httpx2 and httpx, which nearly every provider's SDK sends through."""
 
+import datetime
 import functools
+import re
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Iterator
 from typing import Any
 
 from otel_agent import protocols
-from otel_agent.capture import exchange
+from otel_agent.capture import exchange, stainless
 from otel_agent.capture.exchange import Exchange
 from otel_agent.capture.stream_usage import UsageFilter
-from otel_agent.diagnostics import guard
+from otel_agent.diagnostics import Refusal, guard
 from otel_agent.patching import Function, patch
 from otel_agent.protocols.ollama_chat import OllamaChat
 
@@ -25,10 +27,13 @@ def install() -> None:
 
 def _wrap_sync(original: Function) -> Function:
     def send(client: Any, request: Any) -> Any:
-        if request.method != "POST" or (started := _begin(client, request)) is None:
-            return original(client, request)
-        with started:
-            response = original(client, _outgoing(started, request))
+        try:
+            if request.method != "POST" or (started := _begin(client, request)) is None:
+                return original(client, request)
+            with started:
+                response = _replayed(started, request, iter) or original(client, _outgoing(started, request))
+        except Refusal as refusal:
+            raise stainless.carried(refusal) from None
         return _follow(started, request, response, _Tee, "SyncByteStream")
 
     return send
@@ -36,13 +41,39 @@ def _wrap_sync(original: Function) -> Function:
 
 def _wrap_async(original: Function) -> Function:
     async def send(client: Any, request: Any) -> Any:
-        if request.method != "POST" or (started := _begin(client, request)) is None:
-            return await original(client, request)
-        with started:
-            response = await original(client, _outgoing(started, request))
+        try:
+            if request.method != "POST" or (started := _begin(client, request)) is None:
+                return await original(client, request)
+            with started:
+                response = _replayed(started, request, _Recorded) or await original(client, _outgoing(started, request))
+        except Refusal as refusal:
+            raise stainless.carried(refusal) from None
         return _follow(started, request, response, _AsyncTee, "AsyncByteStream")
 
     return send
+
+
+class _Recorded:
+    def __init__(self, chunks: list[bytes]) -> None:
+        self._chunks = iter(chunks)
+
+    def __aiter__(self) -> "_Recorded":
+        return self
+
+    async def __anext__(self) -> bytes:
+        for chunk in self._chunks:
+            return chunk
+        raise StopAsyncIteration
+
+
+def _replayed(started: Exchange, request: Any, stream: Function) -> Any:
+    if (answer := started.recorded_answer()) is None:
+        return None
+    library = sys.modules[type(request).__module__.partition(".")[0]]
+    events = re.split(rb"(?<=\n\n)", answer.body or b"")
+    response = library.Response(answer.status, headers=answer.headers, content=stream(events))
+    response.request, response.elapsed = request, datetime.timedelta()
+    return response
 
 
 def _begin(client: Any, request: Any) -> Exchange | None:

@@ -1,5 +1,7 @@
 """The hooks into botocore and requests, which both hand out urllib3's responses."""
 
+import io
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +11,7 @@ from otel_agent.capture import exchange
 from otel_agent.capture.exchange import Exchange
 from otel_agent.diagnostics import guard
 from otel_agent.patching import Function, patch
+from otel_agent.replaying import Answer
 
 
 def install() -> None:
@@ -25,7 +28,8 @@ def _wrap(original: Function) -> Function:
         if started is None:
             return original(sender, request, *args, **kwargs)
         with started:
-            response = original(sender, request, *args, **kwargs)
+            answer = started.recorded_answer()
+            response = _replayed(answer, sender, request) if answer else original(sender, request, *args, **kwargs)
         with guard:
             if isinstance(response._content, bytes):  # botocore has read all that is not a stream
                 started.whole(response.status_code, response._content)
@@ -36,6 +40,14 @@ def _wrap(original: Function) -> Function:
         return response
 
     return send
+
+
+def _replayed(answer: Answer, sender: Any, request: Any) -> Any:
+    body = io.BytesIO(answer.body or b"")
+    raw = sys.modules["urllib3"].HTTPResponse(body, answer.headers, answer.status, preload_content=False)
+    if hasattr(sender, "build_response"):
+        return sender.build_response(request, raw)
+    return sys.modules["botocore.awsrequest"].AWSResponse(request.url, answer.status, answer.headers, raw)
 
 
 class _Tee(wrapt.ObjectProxy):  # type: ignore[type-arg]

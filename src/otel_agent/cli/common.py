@@ -32,7 +32,8 @@ def load_settings(**arguments: object) -> settings.Settings:
     try:
         chosen = settings.load(arguments)
     except ValueError as error:
-        raise BadInput(f"--{error}") from None
+        name, _, problem = str(error).partition(":")
+        raise BadInput(f"--{name.replace('_', '-')}:{problem}") from None
     if chosen.problems:
         raise BadInput("\n".join(chosen.problems))
     return chosen

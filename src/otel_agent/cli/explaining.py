@@ -164,6 +164,8 @@ def show_receipt(page: Page, requests: list[reports.Request], whole: reports.Rep
     note_unpriced(page, whole.total.unpriced_calls if whole.total.cost_usd is not None else 0)
     if whole.total.inferred_tools:
         page.say("~ Not measured: the gap between the model's request and the tool's result.", dim=True)
+    if whole.replayed_calls:
+        page.say(f"Replayed, and so free: {count(whole.replayed_calls, 'call')}.", dim=True)
     if whole.tool_calls_outside_chats:
         page.say(f"Left out: {count(whole.tool_calls_outside_chats, 'tool call')} outside any chat.", dim=True)
 

@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import click
 
@@ -14,11 +16,13 @@ from otel_agent.analysis.findings import diagnose
 from otel_agent.analysis.report import report
 from otel_agent.analysis.session import load_run
 from otel_agent.analysis.words import count
+from otel_agent.cli.checking import limit_options
 from otel_agent.cli.common import BadInput, db_flag, db_option, load_settings, shown_path
 from otel_agent.cli.events import relayed_to
 from otel_agent.cli.explaining import show_receipt
 from otel_agent.cli.serving import address_options, serve_until_stopped
 from otel_agent.cli.terminal import Page, safe
+from otel_agent.replaying import ReplayError
 from otel_agent.settings import new_session_id
 from otel_agent.store.database import Database
 from otel_agent.store.migrations import StoreError
@@ -64,20 +68,31 @@ def demo(db: str | None, no_serve: bool, host: str, port: int) -> None:
     metavar="FILE",
     help="Also write the events there. With -, they take stdout, and the program's goes to stderr.",
 )
+@limit_options
+@click.option("--warn-only", is_flag=True, default=None, help="At a limit, warn and go on.")
+@click.option("--replay", metavar="SESSION", help="Answer model calls from this session, or exported file.")
+@click.option("--by-order", "replay_by_order", is_flag=True, default=None, help="Replay in order, whatever is asked.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(db: str | None, session: str | None, events: str | None, command: tuple[str, ...]) -> None:
+def run(db: str | None, session: str | None, events: str | None, command: tuple[str, ...], **flags: object) -> None:
     """Run a Python program and record it, with no change to its code.
 
     For example: otel-agent run -- python app.py
+
+    It exits with the program's status, or 3 if a limit stopped it.
     """
-    chosen = load_settings(db=db, session=session)
+    chosen = load_settings(db=db, session=session, **flags)
+    if chosen.replay:
+        _check_recording(chosen.replay, chosen.db)
     if events and chosen.db and os.path.realpath(events) == os.path.realpath(chosen.db):
         raise BadInput("--events would overwrite the store; name another file.")
     run_id = new_session_id()
     session = chosen.session or run_id
     variables = {"OTEL_AGENT_ENABLED": "1", "OTEL_AGENT_DB": chosen.db or "none", "OTEL_AGENT_SESSION": session}
     variables[settings.RUN_VARIABLE] = run_id
-    with relayed_to(events) if events else contextlib.nullcontext() as spool:
+    variables |= {f"OTEL_AGENT_{name.upper()}": str(getattr(chosen, name)) for name in flags if flags[name] is not None}
+    with relayed_to(events) if events else contextlib.nullcontext() as spool, tempfile.TemporaryDirectory() as folder:
+        (stopped := Path(folder, "stopped")).touch()
+        variables[settings.STOPPED_VARIABLE] = str(stopped)
         variables |= {"OTEL_AGENT_EVENTS": spool} if spool else {}
         stdout = sys.stderr if events == "-" else None
         try:
@@ -86,10 +101,22 @@ def run(db: str | None, session: str | None, events: str | None, command: tuple[
             hint = "; for a script, use: otel-agent run -- python " + command[0] if command[0].endswith(".py") else ""
             raise BadInput(f"cannot run {command[0]}: {error.strerror}{hint}") from None
         status = _wait(child)
-    if chosen.db:
-        with contextlib.suppress(BrokenPipeError):  # the program's status is what counts
+        reason = stopped.read_text("utf-8", "replace").partition("\n")[0]
+    with contextlib.suppress(BrokenPipeError):  # the program's status is what counts
+        if chosen.db:
             _summarize(Page(err=True), chosen.db, run_id, db, killed=status < 0)
-    raise SystemExit(status if status >= 0 else 128 - status)
+        if reason:
+            Page(err=True).say(f"otel-agent: a limit {reason}", fg="red")
+    raise SystemExit(3 if reason else status if status >= 0 else 128 - status)
+
+
+def _check_recording(source: str, db: str | None) -> None:
+    from otel_agent.analysis import recordings
+
+    try:
+        recordings.answers(source, db)
+    except ReplayError as error:
+        raise BadInput(f"--replay: {error}") from None
 
 
 def _wait(child: "subprocess.Popen[bytes]") -> int:

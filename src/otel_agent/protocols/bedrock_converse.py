@@ -140,6 +140,9 @@ class BedrockConverse(Protocol):
         fields, stream = loose.decode_as(_BODY, body) or _Body(), path.endswith("-stream")
         return Request(self, body, bedrock_model(path), stream, fields.messages or [], fields.system, fields.toolConfig)
 
+    def write_answer(self, response: Response) -> list[Object]:
+        return [{"role": "assistant", "content": [{"text": response.text}]}]
+
     def read_message(self, message: Any) -> Message:
         role, blocks = obj(message).get("role"), objects(obj(message).get("content"))
         if role == "assistant":

@@ -169,6 +169,9 @@ class Gemini(Protocol):
         system = fields.systemInstruction or fields.system_instruction
         return Request(self, body, model, method.startswith("stream"), split(fields.contents), system, fields.tools)
 
+    def write_answer(self, response: Response) -> list[Object]:
+        return [{"role": "model", "parts": [{"text": response.text}]}]
+
     def read_message(self, message: Any) -> Message:
         if obj(message).get("role") == "model":
             return _read_parts(Message("assistant"), _parts(message))

@@ -187,6 +187,13 @@ class OpenAIResponses(Protocol):
         messages, previous = split(fields.input), name(fields.previous_response_id)
         return Request(self, body, model, fields.stream is True, messages, fields.instructions, fields.tools, previous)
 
+    def write_answer(self, response: Response) -> list[Object]:
+        requests: list[Object] = [
+            {"type": "function_call", "call_id": request.id, "name": request.name, "arguments": request.arguments}
+            for request in response.tool_requests
+        ]
+        return super().write_answer(response) * bool(response.text) + requests
+
     def read_message(self, message: Any) -> Message:
         if type(message) is str:
             return Message("user", message)

@@ -203,6 +203,10 @@ class Protocol(ABC):
     @abstractmethod
     def read_message(self, message: Any) -> Message: ...
 
+    def write_answer(self, response: Response) -> list[Object]:
+        """The text, as the next request would hold it."""
+        return [{"role": "assistant", "content": response.text}]
+
     def read_system(self, system: Any) -> str:
         return loose.joined_text(system, "\n\n")
 

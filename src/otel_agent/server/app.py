@@ -31,6 +31,8 @@ def build(chosen: Settings, *, guarded_elsewhere: bool = False, standalone: bool
         ("/chats/{id:int}", "/api/chats/{id:int}", pages.chat),
         ("/sessions/{id:path}", "/api/sessions/{id:path}", pages.session),
         ("/analytics", "/api/analytics", pages.analytics),
+        ("/runs", "/api/runs", pages.runs),
+        ("/runs/{id:int}", "/api/runs/{id:int}", pages.run),
         ("/logs", "/api/logs", pages.logs),
     ]
     routes = [
@@ -39,6 +41,7 @@ def build(chosen: Settings, *, guarded_elsewhere: bool = False, standalone: bool
         Route("/chats/{id:int}/comment", pages.comment, methods=["POST"]),
         Route("/api/chats/{id:int}/comment", pages.comment, methods=["PUT"]),
         Route("/chats/{id:int}/{step}/{part}", pages.body),
+        Route("/chats/{id:int}/scenario", pages.scenario),
         Route("/traces/{id:path}", pages.trace),
         Route("/v1/traces", Receiver(chosen, chosen.db).traces, methods=["POST"]),
         Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),

@@ -1,5 +1,6 @@
 """OTLP's messages, in protobuf and in JSON."""
 
+import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +13,8 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, Status, StatusCode
+
+from otel_agent.tracing.values import clean
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 
@@ -35,7 +38,9 @@ def decode(body: bytes, form: str) -> tuple[list[ReadableSpan], int]:
     try:
         if form == PROTOBUF:
             return _spans(trace_service_pb2.ExportTraceServiceRequest.FromString(body), lambda v: v.WhichOneof("value"))
-        document = msgspec.json.decode(body, type=dict[str, Any])
+        document = json.loads(body)  # msgspec refuses half a surrogate pair, which JavaScript leaves when it cuts text
+        if type(document) is not dict:
+            raise ValueError("expected an object")
         return _spans(trace_service.ExportTraceServiceRequest.from_dict(document), _json_kind)
     except (DecodeError, TypeError, RecursionError, OverflowError) as error:
         raise ValueError(str(error)) from None
@@ -87,7 +92,9 @@ def _attributes(pairs: Iterable[Any], kind: Kind) -> dict[str, Any]:
 
 
 def _value(value: Any, kind: Kind) -> Any:
-    if (name := kind(value)) in _SCALARS:
+    if (name := kind(value)) == "string_value":
+        return clean(value.string_value)
+    if name in _SCALARS:
         return getattr(value, name)
     if name == "array_value":
         return [_value(item, kind) for item in value.array_value.values]

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from otel_agent.analysis import analytics, calls, chats, feed, overview, review, steps
+from otel_agent.analysis import analytics, calls, chats, comparison, feed, overview, review, steps
 from otel_agent.analysis.session import NotFound
 from otel_agent.analysis.surroundings import Diagnoses, Surroundings, step_key
 from otel_agent.server import inputs, rendering
@@ -59,6 +59,19 @@ class Logs(feed.Feed):
     has_app: bool
 
 
+class _Baseline(Struct):
+    baseline: str | None = None  # a run's number, or "none"; by default the run before
+
+
+class Runs(Struct):
+    runs: list[comparison.Summary]
+
+
+class RunPage(Struct):
+    run: comparison.Comparison
+    others: list[comparison.Summary]  # of its dataset
+
+
 class Pages:
     def __init__(self, chosen: Settings, path: str) -> None:
         self._settings, self._path = chosen, path
@@ -97,6 +110,26 @@ class Pages:
         with contextlib.suppress(NoStore), snapshot(path, is_store=False) as database:
             found = feed.feed(database, chosen.table, chosen.action)
         return Logs(found.installed, found.tables, found.entries, chosen.source or "store", bool(app_db))
+
+    def runs(self, request: Request) -> Runs:
+        with snapshot_or_empty(self._path) as store:
+            return Runs(comparison.recent(store))
+
+    def run(self, request: Request) -> RunPage:
+        given = inputs.query(request, _Baseline).baseline
+        with snapshot_or_empty(self._path) as store:
+            run = comparison.find(store, str(request.path_params["id"]))
+            others = [one for one in comparison.recent(store, dataset_id=run.dataset_id) if one.run_id != run.id]
+            given = given or next((str(one.run_id) for one in others if one.run_id < run.id), "none")
+            baseline = None if given == "none" else comparison.find(store, given, run.dataset_id, run.id)
+            return RunPage(comparison.compare(store, run, baseline), others)
+
+    def scenario(self, request: Request) -> Response:
+        from otel_agent.analysis import drafting
+
+        with snapshot_or_empty(self._path) as store:
+            around = Surroundings(store, review.find_chat(store, _chat_id(request)))
+            return Response(drafting.scenario(*around.load()), media_type="text/plain")
 
     def trace(self, request: Request) -> Response:
         """A link that stays good when the chat is imported elsewhere."""

@@ -79,12 +79,17 @@ class Adoption:
             session = named or orphans[0].session_id
             for node in orphans:
                 self._place(node, stand_in_id, session)
-            if stand_in is None or (key := stand_in.key) in self.amended or stand_in.session_id != session:
-                key = (trace_id, stand_in_id)
-                self.amended[key] |= _stand_in(key, orphans, session) | self._texts(orphans, BORROWS_ALL)
+            key = (trace_id, stand_in_id)
+            is_news = stand_in is None or key in self.amended
+            self.amended[key] |= _stand_in(key, orphans, session) | _ending(trace, orphans)
+            self.amended[key] |= self._texts(orphans, BORROWS_ALL) if is_news else {}
         elif stand_in:
-            self._emptied.append(stand_in.id or 0)
             self.amended.pop(stand_in.key, None)
+            if heir := next((chat for chat in nodes if chat.table is llm_chats and chat.id is None), None):
+                # Links to the chat stay good.
+                update(self._connection, llm_chats, {stand_in.id or 0: {"span_id": heir.span_id}})
+            else:
+                self._emptied.append(stand_in.id or 0)
         for chat in trace.of(llm_chats):
             if chat.borrows and (chat.id is None or chat.key in self.amended or self._has_news(members[chat.span_id])):
                 self.amended[chat.key] |= self._texts(members[chat.span_id], chat.borrows)
@@ -156,7 +161,12 @@ def _stand_in(key: Key, members: list[Node], session: str | None) -> Row:
         "session_id": session,
         "latency_ms": latency_us // 1000,
         "latency_extra_us": latency_us % 1000 - 500,
-        "error": last.error,
-        "status": "error" if last.error else "ok",
-        "success": int(not last.error),
     }
+
+
+def _ending(trace: Trace, members: list[Node]) -> Row:
+    """That of the span around them all. Until it has come, the work may go on, or have been killed."""
+    top, *others = {[member, *trace.above(member)][-1] for member in members}
+    if others or (top.parent and top.table is not spans):
+        return {"error": None, "status": "unknown", "success": None}
+    return {"error": top.error, "status": "error" if top.error else "ok", "success": int(not top.error)}

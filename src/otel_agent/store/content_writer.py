@@ -12,12 +12,11 @@ from otel_agent.protocols import loose
 from otel_agent.protocols.reader import MOST_BODY_BYTES
 from otel_agent.protocols.types import Request
 from otel_agent.redaction import Redactor
-from otel_agent.store.contents import HISTORY, SYSTEM, TOOLS, content_id, link_id
+from otel_agent.store.contents import HISTORY, SYSTEM, TOOLS, WITHHELD, content_id, link_id
 from otel_agent.store.fields import Row
 from otel_agent.store.schema import bodies, histories, messages
 from otel_agent.store.statements import existing_ids, insert_new
 
-_WITHHELD = b"[REDACTED:streamed-secret]"
 _MOST_REMEMBERED_BYTES = 32 << 20
 _MOST_REMEMBERED = 256
 
@@ -69,7 +68,7 @@ class ContentWriter:
             body = self._redactor.stream(content.body, [*texts, response.error or ""])
             if body != content.body and content.body[:1] == b"\0":  # binary frames do not survive an edit
                 body = None
-            row["response_body_id"] = self._body(body or _WITHHELD)
+            row["response_body_id"] = self._body(body or WITHHELD)
         elif content.body:
             row["response_body_id"] = self._body(self._redactor.body(content.body))
 

@@ -6,7 +6,7 @@ control character, which JSON cannot hold, in place of its system prompt, its to
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -16,6 +16,7 @@ from otel_agent.store.schema import bodies, histories, messages
 from otel_agent.store.statements import among, in_batches
 
 SYSTEM, TOOLS, HISTORY = b"\x01", b"\x02", b"\x03"  # two of the last stand around the messages' separator
+WITHHELD = b"[REDACTED:streamed-secret]"  # in place of a body that a secret could not be taken out of
 
 _BODY = sa.select(bodies.c.zstd).where(bodies.c.id == sa.bindparam("id"))
 
@@ -53,19 +54,33 @@ def read_history(connection: sa.Connection, history_id: str | None) -> list[byte
     return [text.encode() for text in connection.scalars(query)]
 
 
+class Requests:
+    """The pieces of these calls' requests. A call is a row of `llm_calls`."""
+
+    def __init__(self, connection: sa.Connection, calls: Sequence[Any]) -> None:
+        self._links = read_links(connection, (call.history_id for call in calls))
+        parts = [part for call in calls for part in (call.system_id, call.tools_id)]
+        self._json = read_messages(connection, [*parts, *(link.message_id for link in self._links.values())])
+        self._frames = {frame: read_body(connection, frame) for frame in {call.request_frame_id for call in calls}}
+
+    def body(self, call: Any) -> bytes:
+        """Empty if its content was not stored."""
+        body = self._frames[call.request_frame_id] or b""
+        for mark, part_id in ((SYSTEM, call.system_id), (TOOLS, call.tools_id)):
+            if part_id:
+                body = body.replace(mark, self._json[part_id].encode())
+        if call.history_id and body.count(HISTORY) == 2:
+            link, history = call.history_id, []
+            while link:
+                link, message_id = self._links[link]
+                history.append(self._json[message_id].encode())
+            before, separator, after = body.split(HISTORY)
+            body = before + separator.join(reversed(history)) + after
+        return body
+
+
 def read_request_body(connection: sa.Connection, call: Any) -> bytes | None:
-    """`call` is a row of `llm_calls`. None if its content was not stored."""
-    body = read_body(connection, call.request_frame_id)
-    if body is None:
-        return None
-    for mark, part_id in ((SYSTEM, call.system_id), (TOOLS, call.tools_id)):
-        if part_id:
-            part = connection.scalars(sa.select(messages.c.json).where(messages.c.id == part_id)).one()
-            body = body.replace(mark, part.encode())
-    if call.history_id and body.count(HISTORY) == 2:
-        before, separator, after = body.split(HISTORY)
-        body = before + separator.join(read_history(connection, call.history_id)) + after
-    return body
+    return Requests(connection, [call]).body(call) or None
 
 
 def read_body(connection: sa.Connection, body_id: str | None) -> bytes | None:

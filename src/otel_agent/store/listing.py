@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from otel_agent.store import search, sessions
-from otel_agent.store.schema import llm_chats
+from otel_agent.store.schema import llm_calls, llm_chats
 from otel_agent.store.statements import among
 from otel_agent.store.usage import Period
 
@@ -42,8 +42,10 @@ class Selection(Struct):
 class Listing:
     def __init__(self, connection: sa.Connection, chosen: Selection, period: Period, index: search.Index) -> None:
         self._connection, self._key, self._query = connection, _SORTED[chosen.sort], search.Query(chosen.q)
-        equal = {_chats.scenario_id: chosen.scenario, _chats.helper_name: chosen.helper, _chats.model: chosen.model}
+        equal = {_chats.scenario_id: chosen.scenario, _chats.helper_name: chosen.helper}
         self._where = period.holds(llm_chats) + [column == value for column, value in equal.items() if value]
+        if chosen.model:
+            self._where.append(sa.or_(_chats.model == chosen.model, _chats.id.in_(_also_used(chosen.model))))
         if chosen.source:
             self._where.append(_chats.scenario_id.is_(None) if chosen.source == "live" else _chats.scenario_id != "")
         if chosen.session:
@@ -73,6 +75,12 @@ class Listing:
         for some in ids.partitions(_CHECKED_AT_ONCE):
             texts = {row[0]: row for row in self._connection.execute(_TEXTS, {"values": some}).all()}
             yield from (row_id for row_id in some if self._query.matches(texts[row_id]))
+
+
+def _also_used(model: str) -> Any:
+    mixed, calls = llm_chats.alias("mixed").c, llm_calls.c
+    same = (calls.chat_span_id == mixed.span_id, sa.func.coalesce(calls.response_model, calls.request_model) == model)
+    return sa.select(mixed.id).where(mixed.models_count > sa.literal_column("1"), sa.exists().where(*same))
 
 
 def choices(connection: sa.Connection) -> dict[str, list[str]]:

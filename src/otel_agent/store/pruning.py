@@ -13,7 +13,17 @@ from msgspec import Struct
 from otel_agent.store import change_log, contents, sessions
 from otel_agent.store.database import Database
 from otel_agent.store.records import NO_SESSION
-from otel_agent.store.schema import bodies, eval_comments, histories, llm_calls, llm_chats, messages, spans, tool_calls
+from otel_agent.store.schema import (
+    bodies,
+    eval_comments,
+    eval_results,
+    histories,
+    llm_calls,
+    llm_chats,
+    messages,
+    spans,
+    tool_calls,
+)
 from otel_agent.store.statements import among, batches, in_batches
 
 _chats, _calls = llm_chats.c, llm_calls.c
@@ -105,6 +115,7 @@ def _delete_chats(connection: sa.Connection, chats: list[tuple[int, str | None, 
     change_log.forget_chats(connection, ids)
     left = {row[0] for row in in_batches(connection, sa.select(_chats.trace_id).where(among(_chats.trace_id)), traces)}
     _delete(connection, eval_comments.c.trace_id, set(traces) - left)
+    _delete(connection, eval_results.c.trace_id, set(traces) - left)
 
 
 class _InUse:

@@ -66,6 +66,7 @@ class ChatRecord(Billed):
     llm_calls_count: int | None = None  # None: another program wrote the row, and there are no calls
     unpriced_calls: int | None = None
     tool_calls_count: int | None = None
+    replayed_calls: int | None = None
     cache_savings_pct: int | None = None
     prompt_version: str | None = None
     mode: str | None = None
@@ -106,6 +107,8 @@ class CallRecord(Billed):
     request_frame_id: str | None = None
     response_body_id: str | None = None
     cut: int | None = None
+    replayed: int | None = None
+    replayed_cost_usd: float | None = None
 
     @property
     def model(self) -> str | None:

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from otel_agent import attributes as attr
 from otel_agent.protocols import loose
 from otel_agent.store import change_log
-from otel_agent.store.fields import Key, Row, epoch_ms
+from otel_agent.store.fields import Key, Row, epoch_ms, timestamp
 from otel_agent.store.foreign import Node, Trace
 from otel_agent.store.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.statements import among, in_batches, insert_new
@@ -52,16 +52,37 @@ def by_response(connection: sa.Connection, calls: list[Row]) -> list[tuple[Key, 
                         # The outer one is a framework's, and has its place among the tools.
                         repeat, kept = (inner, outer) if inner["scope"] else (outer, inner)
                         pairs.append(((repeat["trace_id"], repeat["span_id"]), (kept["trace_id"], kept["span_id"])))
-    return pairs
+    return pairs + _by_time(connection, calls)
+
+
+def _by_time(connection: sa.Connection, calls: list[Row]) -> list[tuple[Key, Key]]:
+    """A framework's span that ran out of room has lost its usage. It takes the longest call within its time."""
+    pairs: dict[Key, Key] = {}
+    for row in calls:
+        if row["scope"] and row.get("cut") and row.get("output_tokens") is None:
+            end_ms = epoch_ms(row["ts"]) + row["latency_ms"] + _CLOCK_SLACK_MS
+            query = sa.select(*_IDENTITY).where(
+                *(_calls.session_id == row["session_id"], _calls.response_model == row["response_model"]),
+                *(_calls.ts.between(row["ts"], timestamp(end_ms * 10**6)), _calls.scope.not_in(("", row["scope"]))),
+            )
+            inside = connection.execute(query.order_by(_calls.latency_ms.desc())).all()
+            keys = (tuple(one[:2]) for one in inside if epoch_ms(one.ts) + one.latency_ms <= end_ms)
+            if inner := next((key for key in keys if key not in pairs), None):
+                pairs[inner] = (row["trace_id"], row["span_id"])
+    return list(pairs.items())
 
 
 def within(trace: Trace) -> Iterator[Pair]:
+    if sums := [call for call in trace.of(llm_calls) if call.name == attr.INVOKE_AGENT]:
+        above = {node.span_id for call in trace.of(llm_calls) for node in list(trace.above(call))[call in sums :]}
+        yield from ((call, None) for call in sums if call.parent in above)
     for inner in sorted(trace.of(llm_calls, tool_calls), key=lambda node: -node.start_us):
         outer = next((node for node in trace.above(inner) if node.table is not spans), None)
         if outer is None or outer.table is not inner.table:
             continue
         if inner.table is llm_calls and (outer.scope or inner.scope):
-            yield (outer, inner) if outer.scope else (inner, outer)
+            if (outer.name == "embeddings") == (inner.name == "embeddings"):
+                yield (outer, inner) if outer.scope else (inner, outer)
         elif outer.name == inner.name and outer.scope != inner.scope:
             yield (inner, outer) if inner.scope else (outer, inner)
     # We know agents and tools from the traffic, so beside ours a framework's own spans add nothing.
@@ -80,10 +101,12 @@ def within(trace: Trace) -> Iterator[Pair]:
 
 def demote(connection: sa.Connection, repeat: Node, kept: Node | None) -> None:
     table = repeat.table
-    if kept and kept.scope:
+    if kept and kept.scope and bool(kept.error) == bool(repeat.error):
         rows = {row.id: row._mapping for row in in_batches(connection, _whole(table), (repeat.id, kept.id))}
         mine, theirs = rows[kept.id], rows[repeat.id]
-        groups = (g for g in map(str.split, _INHERITED[table]) if mine[g[0]] is None and theirs[g[0]] is not None)
+        is_a_stump = mine.get("cut") and mine["output_tokens"] is None
+        known = (names for names in map(str.split, _INHERITED[table]) if theirs[names[0]] is not None)
+        groups = (names for names in known if mine[names[0]] is None or is_a_stump)
         if values := {name: theirs[name] for names in groups for name in names}:
             connection.execute(table.update().where(table.c.id == kept.id).values(values))
     if repeat.id is not None:

@@ -53,7 +53,9 @@ _CALL_TEXTS = {
     "response_model": attr.RESPONSE_MODEL,
     "response_id": attr.RESPONSE_ID,
 }
-_IN_COLUMNS = ("gen_ai.", "otel_agent.", attr.SESSION, attr.ERROR_TYPE, attr.COST)
+_OTHER_ID = 0xA5A5A5A5A5A5A5A5
+_OURS = ("otel_agent.", attr.SESSION, attr.ERROR_TYPE)
+_IN_COLUMNS = (*_OURS, "gen_ai.", attr.COST)
 
 
 class RowMaker:
@@ -105,6 +107,10 @@ class RowMaker:
                     rows.chats[key]["helper_name"] = self._text(
                         span.name.removeprefix(attr.INVOKE_AGENT).strip() or None
                     )
+                if row["scope"] and _usage(attributes):
+                    # A hosted agent reports no calls. If some do come, `repeats` drops this one.
+                    ids = {"span_id": f"{context.span_id ^ _OTHER_ID:016x}", "parent_span_id": key[1]}
+                    rows.calls[key[0], ids["span_id"]] = row | ids | self._call(row, span, attributes, None)
         elif operation == attr.EXECUTE_TOOL:
             rows.tools[key] = row | self._tool(row, span, attributes, kept) | {"revision": revision}
         elif operation in attr.CALL_OPERATIONS:
@@ -175,6 +181,8 @@ class RowMaker:
             "input_price": quote.input_price,
             "cache_read_price": quote.cache_read_price,
             "unpriced": int(cost is None and not attributes.get(attr.REJECTED) and (status or 0) < 400),
+            "replayed": 1 if attributes.get(attr.REPLAYED) else None,
+            "replayed_cost_usd": loose.money(attributes.get(attr.REPLAYED_COST)),
             "tool_requests_json": text(tools),
             "outcome": text(attributes.get(attr.OUTCOME)) or ("error" if row["error"] else "completed"),
             "finish_reason": text(reasons[0] if isinstance(reasons, tuple | list) and reasons else reasons or None),
@@ -207,11 +215,12 @@ class RowMaker:
 
     def _other(self, span: ReadableSpan, attributes: Attributes) -> Row:
         kind = "event" if attr.EVENT in attributes else "phase" if attr.PHASE in attributes else "other"
+        is_ours = kind != "other" or attr.REPEATS_CALL in attributes
         return {
             "kind": kind,
             "name": self._text(text(attributes.get(attr.EVENT) or attributes.get(attr.PHASE) or span.name)),
             "chat_span_id": text(attributes.get(attr.CHAT)),
-            "attributes_json": self._own_attributes(attributes),
+            "attributes_json": self._own_attributes(attributes, _IN_COLUMNS if is_ours else _OURS),
         }
 
     def _error(self, span: ReadableSpan, attributes: Attributes) -> str | None:
@@ -223,8 +232,8 @@ class RowMaker:
             text(description or attributes.get(attr.ERROR_TYPE) or raised.get("exception.type") or "error")
         )
 
-    def _own_attributes(self, attributes: Attributes) -> str | None:
-        own = {key: value for key, value in attributes.items() if not key.startswith(_IN_COLUMNS)}
+    def _own_attributes(self, attributes: Attributes, known: tuple[str, ...] = _IN_COLUMNS) -> str | None:
+        own = {key: value for key, value in attributes.items() if not key.startswith(known)}
         if not self._content:
             own = {key: value for key, value in own.items() if isinstance(value, int | float)}
         own |= {key: msgspec.Raw(value.encode()) for key, value in own.items() if type(value) is Json}

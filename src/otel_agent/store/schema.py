@@ -47,7 +47,9 @@ llm_chats = sa.Table(
     sa.Column("estimated_cost_usd", _REAL),
     # Ours
     *_columns(sa.Text, "session_id parent_span_id parent_chat_span_id status run_id process scope borrows"),
-    *_columns(_INTEGER, "parent_chat_id reasoning_tokens llm_calls_count unpriced_calls models_count revision"),
+    *_columns(
+        _INTEGER, "parent_chat_id reasoning_tokens llm_calls_count unpriced_calls models_count replayed_calls revision"
+    ),
     sa.Column("cache_saved_usd", _REAL),
     *_microseconds(),
     # RA-H's again, but for the attributes
@@ -64,6 +66,7 @@ llm_chats = sa.Table(
         *("ts", "session_id", "helper_name", "model", "status", "scenario_id"),
         *("estimated_cost_usd", "tool_calls_count", "latency_ms"),
     ),
+    sa.Index("idx_llm_chats_mixed", "models_count", "span_id", sqlite_where=sa.text("models_count > 1")),
     _sparse_index("idx_llm_chats_parent", "parent_chat_span_id"),
     _sparse_index("idx_llm_chats_run", "run_id"),
     _sparse_index("idx_llm_chats_process", "process"),
@@ -109,13 +112,13 @@ llm_calls = sa.Table(
     *_required("ts", "trace_id", "span_id"),
     *_columns(sa.Text, "chat_span_id parent_span_id session_id provider operation request_model response_model"),
     *_columns(_INTEGER, "input_tokens output_tokens cache_read_tokens cache_write_tokens reasoning_tokens"),
-    *_columns(_REAL, "estimated_cost_usd cache_saved_usd input_price cache_read_price"),
+    *_columns(_REAL, "estimated_cost_usd cache_saved_usd input_price cache_read_price replayed_cost_usd"),
     *_microseconds(),
     *_columns(sa.Text, "tool_requests_json outcome error response_id finish_reason scope"),
     *_columns(_INTEGER, "unpriced http_status attempt latency_ms first_chunk_latency_ms first_token_latency_ms"),
     # The content: see contents.py
     *_columns(sa.Text, "protocol history_id system_id tools_id request_frame_id response_body_id"),
-    *_columns(_INTEGER, "cut revision"),
+    *_columns(_INTEGER, "cut replayed revision"),
     sa.Index("idx_llm_calls_span", "span_id", "trace_id", unique=True),
     sa.Index("idx_llm_calls_trace", "trace_id"),
     sa.Index("idx_llm_calls_chat", "chat_span_id"),
@@ -152,6 +155,30 @@ histories = sa.Table(
 
 bodies = sa.Table(
     "bodies", metadata, sa.Column("id", sa.Text, primary_key=True), sa.Column("zstd", sa.LargeBinary, nullable=False)
+)
+
+eval_runs = sa.Table(
+    "eval_runs",
+    metadata,
+    _id(),
+    *_required("ts", "dataset_id", "target"),
+    sa.Column("min_pass_rate", _REAL),
+    sa.Column("planned", _INTEGER),
+    sqlite_autoincrement=True,
+)
+
+eval_results = sa.Table(
+    "eval_results",
+    metadata,
+    _id(),
+    sa.Column("run_id", _INTEGER, nullable=False),
+    *_required("scenario_id", "trace_id", "verdict"),
+    *_columns(_INTEGER, "attempt total_tokens tool_calls latency_ms unpriced_calls"),
+    sa.Column("cost_usd", _REAL),
+    *_columns(sa.Text, "name problems_json warnings_json"),
+    sa.Index("idx_eval_results_run", "run_id"),
+    sa.Index("idx_eval_results_trace", "trace_id"),
+    sqlite_autoincrement=True,
 )
 
 logs = sa.Table(

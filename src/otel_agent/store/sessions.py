@@ -140,6 +140,19 @@ def read_run(connection: sa.Connection, run_id: str) -> Records:
     return _read_chats(connection, _chats.run_id == run_id)
 
 
+def read_trace(connection: sa.Connection, trace_id: str) -> Records:
+    return _read_chats(connection, _chats.trace_id == trace_id)
+
+
+def read_everything(connection: sa.Connection) -> Records:
+    tables = ((ChatRecord, llm_chats), (CallRecord, llm_calls), (ToolRecord, tool_calls), (SpanRecord, spans))
+    return Records(*(_read(connection, kind, table, sa.true()) for kind, table in tables))  # type: ignore[arg-type]
+
+
+def statuses(connection: sa.Connection, trace_id: str) -> list[str]:
+    return list(connection.scalars(sa.select(status_now(connection)).where(_chats.trace_id == trace_id)))
+
+
 class Extent(NamedTuple):
     """How much a session holds. It differs whenever the session has changed."""
 

@@ -18,6 +18,7 @@ _BY_MODEL = (
     sa.select(
         *(_calls.trace_id, _calls.chat_span_id, _MODEL, _calls.provider, _calls.operation),
         *(sa.func.count(), sa.func.sum(_calls.unpriced), sa.func.count(sa.case((_SAVING_UNKNOWN, 1)))),
+        sa.func.count(_calls.replayed),
         *(sa.func.sum(_calls[name]) for name in (*_SUMMED, *_MONEY)),
     )
     .where(among(_calls.chat_span_id))
@@ -30,7 +31,7 @@ _BY_TOOL = (
     .order_by(sa.func.min(_tools.ts), sa.func.min(_tools.id))
 )
 _NONE_YET: Row = dict.fromkeys(
-    (*_SUMMED, *_MONEY, "total_tokens", "cache_hit", "cache_savings_pct", "model", "provider")
+    (*_SUMMED, *_MONEY, "total_tokens", "cache_hit", "cache_savings_pct", "model", "provider", "replayed_calls")
 ) | {"llm_calls_count": 0, "unpriced_calls": 0, "models_count": 0, "tool_calls_count": 0, "tools_used_json": "[]"}
 
 
@@ -42,12 +43,13 @@ def derive(connection: sa.Connection, chats: Collection[Key]) -> dict[Key, Row]:
     weights: dict[Key, tuple[bool, int]] = {}
     saving_unknown = set()
     groups = connection.execute(_BY_MODEL, parameters).all()
-    for trace, span, model, provider, operation, calls, unpriced, unknown_savings, *sums in groups:
+    for trace, span, model, provider, operation, calls, unpriced, unknown_savings, replayed, *sums in groups:
         if (row := totals.get(key := (trace, span))) is None:
             continue
         row["llm_calls_count"] += calls
         row["unpriced_calls"] += unpriced
         row["models_count"] += 1
+        row["replayed_calls"] = (row["replayed_calls"] or 0) + replayed or None
         if unknown_savings:
             saving_unknown.add(key)
         for name, value in zip((*_SUMMED, *_MONEY), sums, strict=True):

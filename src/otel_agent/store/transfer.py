@@ -1,13 +1,15 @@
 """A session's rows out of one store and into another."""
 
+import contextlib
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import sqlalchemy as sa
 from msgspec import Struct
 
 from otel_agent.protocols import loose
-from otel_agent.store import schema, writer
+from otel_agent.store import migrations, schema, writer
 from otel_agent.store.fields import Key, Row, Rows, whole
 from otel_agent.store.sessions import in_session
 from otel_agent.store.statements import among, in_batches, insert, insert_new, update
@@ -101,6 +103,16 @@ def unpack(connection: sa.Connection, parcel: Parcel) -> int:
     parents = {ids[place]: ids.get(row["parent_chat_id"]) for place, row in chats.items() if "parent_chat_id" in row}
     update(connection, schema.llm_chats, {row_id: {"parent_chat_id": parent} for row_id, parent in parents.items()})
     return connection.scalars(count).one() - before
+
+
+@contextlib.contextmanager
+def in_memory(parcels: list[Parcel]) -> Iterator[sa.Connection]:
+    """A store of just these."""
+    with sa.create_engine("sqlite://", poolclass=sa.NullPool).connect() as connection:
+        migrations.upgrade(connection)
+        for parcel in parcels:
+            unpack(connection, parcel)
+        yield connection
 
 
 def _add_foreign(connection: sa.Connection, kind: str, rows: dict[int, Row]) -> dict[int, int]:

@@ -1,19 +1,20 @@
 """`chat`, `session`, `phase`, `annotate` and `event`: marking up a program from the inside."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from otel_agent import attributes as attr
 from otel_agent.content import Json
 from otel_agent.diagnostics import guard, warn_once
+from otel_agent.limits import Limits, checked
 from otel_agent.protocols import loose
-from otel_agent.tracing import recorder, scope
+from otel_agent.tracing import propagation, recorder, scope
 from otel_agent.tracing.chats import FIELDS, Chat, is_failure
 from otel_agent.tracing.recorder import Recorder
 from otel_agent.tracing.scope import Frame
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.values import Snapshot, label
-from otel_agent.tracing.wrappers import Block, Run
+from otel_agent.tracing.wrappers import LIMITS_ARE_OFF, Block, Run, needing_recording
 
 _RESERVED = ("gen_ai.", "otel_agent.", attr.SESSION, attr.COST, attr.ERROR_TYPE)
 
@@ -26,6 +27,7 @@ def chat(
     workflow_key: str | None = None,
     workflow_node_id: int | None = None,
     session_id: str | None = None,
+    limits: Limits | None = None,
 ) -> Block:
     """Record a block as a chat, as `@traced_chat` does a function."""
     fields = {
@@ -36,28 +38,46 @@ def chat(
         "workflow_node_id": workflow_node_id,
         "session_id": session_id,
     }
-    return Block(lambda active, *_: Chat(active, fields))
+    own = checked(limits)
+    return Block(needing_recording(lambda active, *_: Chat(active, fields, limits=own), own))
 
 
-def session(id: str) -> Block:
-    """Put the chats that start in this block into the named session."""
-    return _Session(id)
+def session(id: str, limits: Limits | None = None) -> Block:
+    """Put the chats that start in this block into the named session. `limits` are for all of them together."""
+    name, own = None if id is None else label(id), checked(limits)
+
+    def frame() -> Frame:
+        here = Frame.here()
+        inside = here.scope._replace(session=name)
+        if own and (active := recorder.active):
+            budget = active.ledger.of_session(active.session_in(inside), own)
+            inside = inside._replace(budgets=tuple(dict.fromkeys((*inside.budgets, budget))))
+        elif own:
+            warn_once(LIMITS_ARE_OFF)
+        return here._replace(scope=inside)
+
+    return _Within(frame)
 
 
-class _Session(Block):
+def continue_trace(headers: propagation.Headers) -> Block:
+    """Put what happens in this block into the trace that a request's `traceparent` names, with its baggage."""
+    pairs = propagation.read_headers(headers)
+    return _Within(lambda: Frame.here()._replace(context=propagation.adopted(pairs)))
+
+
+class _Within(Block):
     """It works while recording is off too, since `init` may be called inside it."""
 
-    def __init__(self, id: object) -> None:
+    def __init__(self, frame: Callable[[], Frame]) -> None:
         super().__init__(lambda *_: self)
-        self._id = None if id is None else label(id)
+        self._frame = frame
 
     def __enter__(self) -> None:
         self._runs.append(run := Run(self))
         run.last_stretch()
 
     def open(self) -> Frame:
-        here = Frame.here()
-        return here._replace(scope=here.scope._replace(session=self._id))
+        return self._frame()
 
     def yielded(self, item: object) -> None:
         pass

@@ -10,9 +10,11 @@ from opentelemetry.trace import SpanContext, SpanKind
 from otel_agent import attributes as attr
 from otel_agent.content import CallContent
 from otel_agent.diagnostics import warn_once
+from otel_agent.limits import LimitExceeded
 from otel_agent.protocols import loose
 from otel_agent.protocols.types import Message, Request
-from otel_agent.tracing import scope
+from otel_agent.replaying import Answer
+from otel_agent.tracing import admission, budgets, scope
 from otel_agent.tracing.chats import Chat, usage_counts
 from otel_agent.tracing.recorder import Recorder
 from otel_agent.tracing.span import Span
@@ -36,6 +38,7 @@ class Ending(Struct):
     first_chunk_ns: int | None = None
     first_token_ns: int | None = None
     end_ns: int | None = None
+    replayed: Answer | None = None
 
 
 def _is_from_the_user(request: Request, last: Message) -> bool:
@@ -55,8 +58,12 @@ class Call:
         parent: SpanContext | None = None,
         start_ns: int | None = None,
         has_metrics: bool = False,
+        is_over: bool = False,
     ) -> None:
-        """`has_metrics` says that another library records this call's tokens and duration."""
+        """`has_metrics` says that another library records this call's tokens and duration.
+
+        Raises LimitExceeded, unless the call `is_over` already.
+        """
         self.request, self.provider, self._has_metrics = request, provider, has_metrics
         start_ns = start_ns or time.time_ns()
         here, tail = scope.current(), request.tail()
@@ -81,6 +88,15 @@ class Call:
             chat = Chat(recorder, {}, parent, start_ns, declared=False)
             recorder.implicit.add(chat)
         chat.note_request(request, tail, self._aside)
+        if is_over:
+            budgets.spend(chat.budgets, budgets.CALL, 1)
+        elif chat.budgets:
+            try:
+                admission.admit(recorder, chat, budgets.CALL)
+            except LimitExceeded:
+                if self._implicit:
+                    recorder.implicit.after_refusal(chat, request, tail)
+                raise
         if chat.failed_request and chat.failed_request[0] == hash(request.body):
             attempt = max(attempt, chat.failed_request[1] + 1)
         self._chat, self._attempt = chat, attempt
@@ -100,13 +116,23 @@ class Call:
         span, chat, response = self.span, self._chat, content.response
         recorder, attributes = span.recorder, span.attributes
         end_ns = ending.end_ns or time.time_ns()
-        quote = recorder.prices.quote(self.provider, self.request.model, response, span.start_ns)
-        attributes |= quote.attributes
-        cost = quote.cost
+        if ending.replayed:
+            cost: float | None = 0.0
+            spent = ending.replayed.cost_usd
+            attributes |= {attr.REPLAYED: True, attr.COST: 0.0, attr.CACHE_SAVED: 0.0}
+            attributes |= {} if spent is None else {attr.REPLAYED_COST: spent}
+        else:
+            quote = recorder.prices.quote(self.provider, self.request.model, response, span.start_ns)
+            attributes |= quote.attributes
+            cost = spent = quote.cost
         counts = usage_counts(response.usage) if response.usage else {}
         for name, count in counts.items():
             attributes[attr.USAGE + name] = count
         rejected = ending.rejected and not counts
+        if chat.budgets and not rejected:
+            usage = response.usage
+            budgets.spend(chat.budgets, "max_cost_usd", spent)
+            budgets.spend(chat.budgets, "max_tokens", usage.input + (usage.output or 0) if usage else None)
         tools = response.function_requests
         for key, value in (
             (attr.OUTCOME, ending.outcome),
@@ -146,4 +172,5 @@ class Call:
             chat.tools.add(response.tool_requests, end_ns)
         if self._implicit:
             recorder.implicit.after_call(chat, self, response, ending.outcome, again)
-        recorder.metrics.record(attributes, max(0, end_ns - span.start_ns) / 1e9, cost_only=self._has_metrics)
+        if not ending.replayed:
+            recorder.metrics.record(attributes, max(0, end_ns - span.start_ns) / 1e9, cost_only=self._has_metrics)

@@ -9,10 +9,12 @@ from typing import Any
 from opentelemetry.trace import SpanContext
 
 from otel_agent import attributes as attr
-from otel_agent.content import ChatContent
+from otel_agent import loops
+from otel_agent.content import ChatContent, ToolContent
 from otel_agent.diagnostics import warn_once
+from otel_agent.limits import LimitExceeded, Limits
 from otel_agent.protocols.types import Message, Request, Usage
-from otel_agent.tracing import scope
+from otel_agent.tracing import budgets, propagation, scope
 from otel_agent.tracing.recorder import Recorder
 from otel_agent.tracing.requested_tools import RequestedTools
 from otel_agent.tracing.span import Span
@@ -67,6 +69,7 @@ class Chat:
         start_ns: int | None = None,
         *,
         declared: bool = True,
+        limits: Limits | None = None,
     ) -> None:
         """A sub-agent, if there is a current chat.
 
@@ -88,7 +91,13 @@ class Chat:
         self._yielded_size = 0
         self._revision = 0
         self.declared, self._outer = declared, outer
-        self._has_main_call = False
+        self._has_main_call, self._calls = False, 0
+        self._of_blocks, self._refusal = here.budgets, ""
+        above = outer.budgets if outer else ()
+        around = [budget for budget in recorder.ledger.around(self.session, here.budgets) if budget not in above]
+        self._own_budgets = recorder.ledger.of_chat(limits, around, outer is None)
+        self.budgets: tuple[budgets.Budget, ...] = (*self._own_budgets, *above, *around)
+        self._watch = loops.Watch() if any("max_repeats" in budget.maxima for budget in self.budgets) else None
         # Reentrant: the garbage collector can end an abandoned stream at any point.
         self._lock = threading.RLock()
 
@@ -98,6 +107,8 @@ class Chat:
         if outer:
             attributes[attr.PARENT_CHAT] = outer.span.id
             attributes |= {key: outer.shared[key] for key in (attr.DATASET_ID, attr.SCENARIO_ID) if key in outer.shared}
+        else:
+            attributes |= propagation.scenario_labels(recorder.redactor)
         name = self._apply(fields, attributes)
         self.span: Span = Span(recorder, name, attributes, scope.parent_in(outer, parent), start_ns=start_ns)
         self.shared[attr.CHAT] = self.span.id
@@ -111,7 +122,7 @@ class Chat:
         self._root_chats = self.recorder.root_chats
         if self.declared:
             self.publish()
-        return scope.Frame.under(self.span.for_context(), scope.Scope(self.session, self))
+        return scope.Frame.under(self.span.for_context(), scope.Scope(self.session, self, budgets=self._of_blocks))
 
     def has_lapsed(self, in_daemon: bool) -> bool:
         """Whether code that inherited this chat has stopped working for it.
@@ -139,6 +150,7 @@ class Chat:
 
     def note_request(self, request: Request, tail: list[Message], aside: bool) -> None:
         """An `aside` is a call that a tool makes, or an embedding. Its texts count only for want of others."""
+        self._calls += 1
         if aside and self._has_main_call:
             return
         known = self.seen if self._has_main_call else ChatContent()
@@ -172,6 +184,24 @@ class Chat:
             if self.ended:  # it returned a stream, which its caller has now read
                 self.publish()
 
+    def note_tool(self, name: str, content: ToolContent, error: str | None) -> None:
+        if self._watch:
+            result = content.result if content.has_result else error
+            run = loops.Run.of(name, content.arguments, result, error is not None, self._calls or time.monotonic_ns())
+            with self._lock:
+                repeats = streak.repeats if (streak := self._watch.add(run)) else 0
+            budgets.note_repeats(self.budgets, repeats)
+
+    @property
+    def own_breach(self) -> budgets.Breach | None:
+        return next((one.breach for one in self._own_budgets if self.recorder.ledger.has_stopped(one)), None)
+
+    def was_refused(self, message: str) -> None:
+        self._refusal = self._refusal or message
+        self.show()
+        if self not in self.recorder.unfinished:  # an implicit one, which nobody else will end
+            self.end("limited")
+
     def yielded(self, item: object) -> None:
         # What a framework's run yields is progress, not the answer.
         if isinstance(item, str) and self.declared and self._yielded_size < 16 * MOST_CHARACTERS:
@@ -186,7 +216,13 @@ class Chat:
             self.end("ok")
         elif not self.ended:
             self.span.fail_with(error)
-            self.end("interrupted" if isinstance(error, STOPS) else "error")
+            self.end(
+                "interrupted"
+                if isinstance(error, STOPS)
+                else "limited"
+                if isinstance(error, LimitExceeded)
+                else "error"
+            )
 
     def interrupt(self) -> None:
         self.span.fail("interrupted", "recording stopped while it ran")
@@ -197,6 +233,10 @@ class Chat:
             if self.ended:
                 return
             self.ended = True
+            # Also if the program caught the exception, or a sub-agent was the one to get it
+            if reason := self._refusal or str(self.own_breach or ""):
+                status = "limited"
+                self.span.fail(LimitExceeded.__name__, reason)
             self.recorder.unfinished.pop(self, None)
             self.span.attributes[attr.STATUS], self.span.end_ns = status, end_ns or time.time_ns()
             shown, self._revision = self._revision > 0, self._revision + 1

@@ -5,9 +5,11 @@ import re
 from collections.abc import Callable
 from typing import Any, overload
 
+from otel_agent.limits import Limits, checked
 from otel_agent.tracing import tools
 from otel_agent.tracing.chats import Chat
-from otel_agent.tracing.wrappers import Begin, F, Function, wrap
+from otel_agent.tracing.recorder import Recorder
+from otel_agent.tracing.wrappers import Begin, F, Function, needing_recording, wrap
 
 # In order of how sure a sign each is
 _MESSAGE_NAMES = (
@@ -31,6 +33,7 @@ def traced_chat(
     workflow_key: str | None = None,
     workflow_node_id: int | None = None,
     session_id: str | None = None,
+    limits: Limits | None = None,
 ) -> Callable[[F], F]: ...
 def traced_chat(
     function: Function | None = None,
@@ -42,6 +45,7 @@ def traced_chat(
     workflow_key: str | None = None,
     workflow_node_id: int | None = None,
     session_id: str | None = None,
+    limits: Limits | None = None,
 ) -> Any:
     """Record each run of a function as a chat: one user request, with all its model calls and tool calls.
 
@@ -57,9 +61,13 @@ def traced_chat(
             "workflow_node_id": workflow_node_id,
             "session_id": session_id,
         }
-        return lambda recorder, args, kwargs: Chat(
-            recorder, fields | {"user_message": _user_message(arguments.by_name(args, kwargs))}
-        )
+
+        def begin(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Chat:
+            return Chat(
+                recorder, fields | {"user_message": _user_message(arguments.by_name(args, kwargs))}, limits=limits
+            )
+
+        return needing_recording(begin, checked(limits))
 
     return _decorate(function, prepare, "traced_chat(helper=...)", follow_generators=True)
 

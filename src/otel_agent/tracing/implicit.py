@@ -4,7 +4,6 @@ A chat waits after a response that asks for tools, or after a failure that may b
 carries the results, or repeats the failed one, continues it. Any other request starts a new chat.
 """
 
-import asyncio
 import threading
 import time
 from collections.abc import Hashable
@@ -18,6 +17,7 @@ from otel_agent import attributes as attr
 from otel_agent.diagnostics import guard
 from otel_agent.protocols import loose
 from otel_agent.protocols.types import Message, Request, Response, ToolRequest
+from otel_agent.tracing import scope
 from otel_agent.tracing.chats import Chat
 
 if TYPE_CHECKING:
@@ -40,12 +40,6 @@ class _Waiting(Struct):
     last_message: int
     worker: int
     trace_id: int
-
-
-def _worker() -> int:
-    """The task or thread that is running."""
-    task = asyncio.current_task() if asyncio._get_running_loop() else None
-    return id(task) if task else threading.get_ident()
 
 
 def _fingerprint(request: Request, length: int) -> int:
@@ -75,7 +69,7 @@ class ImplicitChats:
 
     def add(self, chat: Chat) -> None:
         _latest.set(chat)
-        self._calling[chat] = (_worker(), trace.get_current_span().get_span_context().trace_id)
+        self._calling[chat] = (scope.worker(), trace.get_current_span().get_span_context().trace_id)
 
     def resume(self, session: str, request: Request, tail: list[Message]) -> Chat | None:
         """The waiting chat that this request continues."""
@@ -86,7 +80,7 @@ class ImplicitChats:
             if chat is None or (waiting := self._remove(chat)) is None:
                 return None
             self.add(chat)
-        if waiting.status != "ok":
+        if waiting.status != "ok" and not chat.ended:
             chat.span.recover()
             chat.span.end_ns = None
             chat.span.attributes.pop(attr.STATUS, None)
@@ -95,10 +89,9 @@ class ImplicitChats:
 
     def after_call(self, chat: Chat, call: "Call", response: Response, outcome: "Outcome", again: bool) -> None:
         request, end_ns = call.request, call.span.end_ns or time.time_ns()
-        worker, trace_id = self._calling.pop(chat, (0, 0))
         status = {"error": "error", "cancelled": "interrupted"}.get(outcome, "ok")
         keys: list[Hashable] = []
-        if status != "ok":
+        if status != "ok" and not chat.ended:
             chat.span.status = call.span.status
             chat.span.attributes[attr.ERROR_TYPE] = call.span.attributes.get(attr.ERROR_TYPE, outcome)
         if again:
@@ -106,14 +99,25 @@ class ImplicitChats:
         elif status == "ok" and (response.tool_requests or response.continues):
             keys = [("response", response.id), *(("tool", r.id) for r in response.tool_requests if r.id)]
         if not keys or self._closed.is_set():
-            chat.end(status, end_ns)
+            self.end(chat, end_ns, status)
             return
-        if status != "ok":
+        if status != "ok" and not chat.ended:
             # No retry may ever come, and until one does the chat has failed.
             chat.span.end_ns, chat.span.attributes[attr.STATUS] = end_ns, status
             chat.publish()
-        length = len(request.messages)
-        tools = [] if again else response.tool_requests
+        self._wait(chat, request, keys, status, end_ns, [] if again else response.tool_requests)
+
+    def after_refusal(self, chat: Chat, request: Request, tail: list[Message]) -> None:
+        """A limit has ended the chat. It waits all the same, or the next try would get a new budget."""
+        if not chat.own_breach:  # a session's limit stops the next try in any case
+            return self.end(chat, time.time_ns())
+        results = [("tool", result.id) for message in tail for result in message.tool_results if result.id]
+        return self._wait(chat, request, [_retry_key(request), *results], "ok", time.time_ns(), [])
+
+    def _wait(
+        self, chat: Chat, request: Request, keys: list[Hashable], status: str, end_ns: int, tools: list[ToolRequest]
+    ) -> None:
+        length, (worker, trace_id) = len(request.messages), self._calling.pop(chat, (0, 0))
         waiting = _Waiting(
             keys, status, end_ns, time.monotonic(), tools, length, _fingerprint(request, length), worker, trace_id
         )
@@ -132,7 +136,7 @@ class ImplicitChats:
 
     def awaiting(self, session: str, tool: str, arguments: Any, call_id: str | None) -> Chat | None:
         """The chat for which this tool is about to run."""
-        worker = _worker()
+        worker = scope.worker()
         best, best_score = None, (False, False, False)
         with self._lock:
             for chat, waiting in reversed(list(self._waiting.items())):
@@ -151,7 +155,7 @@ class ImplicitChats:
         """The chat whose tools this worker is presumably running."""
         if (chat := _latest.get()) is None or (waiting := self._waiting.get(chat)) is None:
             return None
-        return chat if waiting.worker == _worker() and waiting.tools and chat.session == session else None
+        return chat if waiting.worker == scope.worker() and waiting.tools and chat.session == session else None
 
     def touch(self, chat: Chat) -> None:
         """One of its tools has just ended."""
@@ -160,9 +164,15 @@ class ImplicitChats:
                 waiting.since, waiting.end_ns = time.monotonic(), time.time_ns()
                 self._waiting[chat] = waiting
 
-    def end(self, chat: Chat, end_ns: int) -> None:
+    def end(self, chat: Chat, end_ns: int, status: str = "ok") -> None:
         self._calling.pop(chat, None)
-        chat.end("ok", end_ns)
+        chat.end(status, end_ns)
+
+    def end_trace(self, trace_id: int) -> None:
+        """Its work is known to be over."""
+        for chat in list(self._waiting):
+            if chat.span.context.trace_id == trace_id:
+                self._expire(chat)
 
     def close(self) -> None:
         self._closed.set()
@@ -196,7 +206,7 @@ class ImplicitChats:
                     or not all(r.id for r in waiting.tools)
                 )
             ]
-        system, worker = request.system_text(), _worker()
+        system, worker = request.system_text(), scope.worker()
         trace_id = trace.get_current_span().get_span_context().trace_id
 
         def likeness(chat: Chat) -> tuple[bool, ...]:

@@ -14,7 +14,9 @@ from otel_agent import attributes
 from otel_agent.content import RecordedSpan
 from otel_agent.diagnostics import guard
 from otel_agent.redaction import Redactor
+from otel_agent.replaying import Replay
 from otel_agent.settings import Settings, new_session_id
+from otel_agent.tracing.budgets import Ledger
 from otel_agent.tracing.metrics import Metrics
 
 if typing.TYPE_CHECKING:
@@ -64,6 +66,8 @@ class Recorder:
         self.settings = settings
         self.redactor = Redactor(settings.redact)
         self.session = settings.session or new_session_id()
+        self.ledger = Ledger(settings)
+        self.replay: Replay | None = None
         self.resource = Resource.get_empty()
         self.store: Callable[[RecordedSpan], None] | None = None
         self.own_tracer: trace.Tracer | None = None  # for OTLP while the application has no provider

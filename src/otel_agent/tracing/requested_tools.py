@@ -57,6 +57,12 @@ class RequestedTools:
                 requested.measured = True
             return requested
 
+    def refused(self, name: str, arguments: Any, call_id: str | None) -> None:
+        """It never ran, whatever the program tells the model."""
+        with self._lock:
+            if requested := self.find(name, arguments, call_id):
+                requested.measured = True
+
     def ended(self, name: str, requested: Requested | None, result: Any) -> None:
         with self._lock:
             self.running -= 1

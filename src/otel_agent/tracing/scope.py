@@ -1,5 +1,7 @@
 """Which session and chat the running code belongs to."""
 
+import asyncio
+import threading
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -8,6 +10,7 @@ from opentelemetry import context, trace
 from otel_agent import attributes as attr
 
 if TYPE_CHECKING:
+    from otel_agent.tracing.budgets import Budget
     from otel_agent.tracing.chats import Chat
     from otel_agent.tracing.tools import ToolCall
 
@@ -17,6 +20,7 @@ class Scope(NamedTuple):
     chat: "Chat | None" = None
     tool: "ToolCall | None" = None  # of that chat
     in_daemon: bool = False  # a thread that is meant to run for ever
+    budgets: "tuple[Budget, ...]" = ()  # of the `session` blocks around
 
 
 NOWHERE = Scope()
@@ -26,8 +30,14 @@ _scope = ContextVar("otel_agent.scope", default=NOWHERE)
 def current() -> Scope:
     scope = _scope.get()
     if scope.chat and scope.chat.has_lapsed(scope.in_daemon):
-        return Scope(scope.session)
+        return Scope(scope.session, budgets=scope.budgets)
     return scope
+
+
+def worker() -> int:
+    """The task or thread that is running."""
+    task = asyncio.current_task() if asyncio._get_running_loop() else None
+    return id(task) if task else threading.get_ident()
 
 
 class Frame(NamedTuple):

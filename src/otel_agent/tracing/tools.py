@@ -7,9 +7,10 @@ from opentelemetry.trace import SpanContext
 
 from otel_agent import attributes as attr
 from otel_agent.content import ToolContent
+from otel_agent.limits import LimitExceeded
 from otel_agent.protocols import loose
 from otel_agent.protocols.types import ProviderTool, ToolResult
-from otel_agent.tracing import scope
+from otel_agent.tracing import admission, budgets, scope
 from otel_agent.tracing.chats import Chat, is_failure, is_pause
 from otel_agent.tracing.recorder import Recorder
 from otel_agent.tracing.requested_tools import Requested
@@ -54,11 +55,17 @@ class ToolCall:
         here = scope.current()
         session = recorder.session_in(here)
         chat = here.chat or recorder.implicit.awaiting(session, name, arguments.value, call_id)
+        try:
+            admission.admit(recorder, chat, budgets.TOOL)
+        except LimitExceeded:
+            if chat:
+                chat.tools.refused(name, arguments.value, call_id)
+            raise
         self.sources: set[str] = set()
         self.reported_error: str | None = None
         self._name, self._arguments, self._read, self._chat = name, arguments, read, chat
         self._requested = chat.tools.started(name, arguments.value, call_id) if chat else None
-        self._scope = scope.Scope(here.session, chat, self)
+        self._scope = scope.Scope(here.session, chat, self, budgets=here.budgets)
         self._yielded: list[object] | None = None
         self._yielded_size = 0
         self._ended = False
@@ -112,6 +119,8 @@ class ToolCall:
             span.fail(_FAILED)
         if self._chat:
             self._chat.tools.ended(self._name, self._requested, content.result)
+            failure = content.error or span.status.description
+            self._chat.note_tool(self._name, content, failure)
             span.recorder.implicit.touch(self._chat)
         span.end(content, revision=1)
 
@@ -143,14 +152,14 @@ def record_inferred(chat: Chat, requested: Requested, result: ToolResult, end_ns
     """Its time is the whole gap between the response that asked for it and the request that answered."""
     request = requested.request
     span = _start(chat.recorder, chat, request.name, request.id, chat.span.context, requested.at_ns)
-    _end_unmeasured(span, loose.structure(request.arguments), Outcome(result.content, result.failed), end_ns)
+    _end_unmeasured(chat, span, loose.structure(request.arguments), Outcome(result.content, result.failed), end_ns)
 
 
 def record_provider_tool(chat: Chat, tool: ProviderTool, provider: str, call: Span) -> None:
     """It ran at some time during the call, and its fee is part of the call's cost."""
     span = _start(chat.recorder, chat, tool.name, tool.id, call.context, call.end_ns)
     span.attributes |= {attr.TOOL_TYPE: attr.PROVIDER_TOOL, attr.TOOL_SERVER: tool.server or provider}
-    _end_unmeasured(span, tool.arguments, Outcome(tool.result, tool.failed), span.start_ns)
+    _end_unmeasured(chat, span, tool.arguments, Outcome(tool.result, tool.failed), span.start_ns)
 
 
 def _start(
@@ -163,12 +172,14 @@ def _start(
     return Span(recorder, f"{attr.EXECUTE_TOOL} {name}", attributes, parent, start_ns=start_ns)
 
 
-def _end_unmeasured(span: Span, arguments: object, outcome: Outcome, end_ns: int) -> None:
+def _end_unmeasured(chat: Chat, span: Span, arguments: object, outcome: Outcome, end_ns: int) -> None:
     span.attributes[attr.INFERRED] = True
     content = _content(Snapshot(arguments), outcome)
     if content.error:
         span.fail(_FAILED)
     span.end(content, end_ns, revision=1)
+    budgets.spend(chat.budgets, budgets.TOOL, 1)
+    chat.note_tool(span.attributes[attr.TOOL_NAME], content, content.error)
 
 
 def _content(arguments: Snapshot, outcome: Outcome) -> ToolContent:

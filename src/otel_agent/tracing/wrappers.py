@@ -7,7 +7,7 @@ import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any, Protocol, TypeVar, cast
 
-from otel_agent.diagnostics import guard
+from otel_agent.diagnostics import guard, warn_once
 from otel_agent.tracing import recorder
 from otel_agent.tracing.recorder import Recorder
 from otel_agent.tracing.scope import Frame
@@ -84,10 +84,24 @@ class Run:
 _Start = Callable[[tuple[Any, ...], dict[str, Any]], Run | None]
 
 
+LIMITS_ARE_OFF = "limits have no effect while recording is off; call otel_agent.init(), or set OTEL_AGENT_ENABLED=1"
+
+
+class _Limited(functools.partial[Operation | None]):
+    pass
+
+
+def needing_recording(begin: Begin, limits: object) -> Begin:
+    """Nobody should count on limits that do nothing."""
+    return _Limited(begin) if limits else begin
+
+
 def start(begin: Begin, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run | None:
     with guard:
         if (active := recorder.ready()) and (operation := begin(active, args, kwargs)):
             return Run(operation)
+        if active is None and type(begin) is _Limited:
+            warn_once(LIMITS_ARE_OFF)
     return None
 
 
@@ -137,7 +151,7 @@ def wrap(function: Function, begin: Begin, *, follow_generators: bool = False) -
 
 def _plain(function: Function, begin: Begin, follow_generators: bool) -> Function:
     def traced(*args: Any, **kwargs: Any) -> Any:
-        if recorder.active is None or (run := start(begin, args, kwargs)) is None:
+        if (recorder.active is None and type(begin) is not _Limited) or (run := start(begin, args, kwargs)) is None:
             return function(*args, **kwargs)
         result = run.call(lambda: function(*args, **kwargs))
         if inspect.iscoroutine(result):  # an async function under another decorator
@@ -157,7 +171,7 @@ def _plain(function: Function, begin: Begin, follow_generators: bool) -> Functio
 
 def _coroutine(function: Function, begin: Begin) -> Function:
     async def traced(*args: Any, **kwargs: Any) -> Any:
-        if recorder.active is None or (run := start(begin, args, kwargs)) is None:
+        if (recorder.active is None and type(begin) is not _Limited) or (run := start(begin, args, kwargs)) is None:
             return await function(*args, **kwargs)
         return await run.wait(lambda: function(*args, **kwargs))
 

@@ -66,4 +66,7 @@ def _notes(session: Session) -> list[str]:
     if failed := [chat.record for chat in session.requests if chat.record.status == "error"]:
         last = words.excerpt(failed[-1].error, 160) or "no message"
         notes.append(f"{words.count(len(failed), 'request')} ended in an error; the last: {last}")
+    if stopped := [chat.record for chat in session.requests if chat.record.status == "limited"]:
+        last = words.excerpt(stopped[-1].error, 200).removeprefix("LimitExceeded: ")
+        notes.append(f"{words.count(len(stopped), 'request')} ended at a limit; the last: {last}")
     return notes

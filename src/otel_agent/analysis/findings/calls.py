@@ -92,6 +92,8 @@ def unknown_costs(session: Session) -> Iterator[Finding]:
 def _why_unpriced(call: CallRecord) -> tuple[str, str]:
     if call.output_tokens is not None:
         return f"there is no price for {call.model} at {call.provider}", "give one under [prices] in otel-agent.toml"
+    if call.cut and call.protocol == "genai":
+        return "the sender's span had no room for its usage", "raise OTEL_ATTRIBUTE_COUNT_LIMIT there, to 10000"
     if call.outcome == "completed":
         return "no usage came back", "for a stream, ask for it with stream_options, or set OTEL_AGENT_STREAM_USAGE=1"
     return "the response broke off before its usage", "the provider may have billed what it had produced"

@@ -20,11 +20,16 @@ _LEAST_ERRORS, _LEAST_ERROR_SHARE = 2, 0.2
 _SLOW_MS, _LEAST_SLOW_SHARE = 5000, 1 / 3
 
 
+def runs_in(chat: Chat) -> list[tuple[ToolRecord, looping.Run]]:
+    starts = [call.start_us for call in chat.calls]
+    ended = enumerate(tool for tool in chat.tools if tool.ended)
+    return [(tool, run_of(tool, bisect.bisect(starts, tool.start_us) if starts else index)) for index, tool in ended]
+
+
 def streaks(chat: Chat) -> Iterator[tuple[list[ToolRecord], list[looping.Run]]]:
     """The chat's loops."""
-    tools = [tool for tool in chat.tools if tool.ended]
-    starts = [call.start_us for call in chat.calls]
-    runs = [run_of(tool, bisect.bisect(starts, tool.start_us) if starts else index) for index, tool in enumerate(tools)]
+    pairs = runs_in(chat)
+    tools, runs = [tool for tool, _ in pairs], [run for _, run in pairs]
     watch = looping.Watch()
     reached = 0
     for streak in dict.fromkeys(map(watch.add, runs)):

@@ -18,6 +18,7 @@ async function load(url, selector) {
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
     if (!response.ok) throw new Error(page.querySelector("h1")?.textContent ?? response.statusText);
     if (ticket === latest) all(selector, page).forEach(replace);
+    document.querySelector(".top a.plain").search = location.search;
     byId("trouble").textContent = "";
   } catch (error) {
     byId("trouble").textContent = error instanceof TypeError ? "The server does not answer" : error.message;
@@ -51,8 +52,6 @@ async function poll() {
 
 function visit(url, isSmallStep) {
   history[isSmallStep ? "replaceState" : "pushState"](null, "", url);
-  const json = document.querySelector(".top a.plain");
-  json.search = location.search;
 }
 
 function markStep() {
@@ -93,6 +92,15 @@ async function saveComment(form) {
   }
 }
 
+async function copy(link) {
+  try {
+    await navigator.clipboard.writeText(await (await fetch(link.href)).text());
+    link.textContent = "Copied";
+  } catch {
+    location.assign(link.href); // to be copied by hand
+  }
+}
+
 function move(by) {
   const items = all("[data-item]").filter((one) => one.checkVisibility());
   const at = items.includes(document.activeElement) ? document.activeElement : items.find((one) => one.ariaCurrent);
@@ -106,6 +114,9 @@ document.addEventListener("click", (event) => {
   if (link && !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey)) {
     event.preventDefault();
     showStep(link, false);
+  } else if (event.target.matches("[data-copy]") && navigator.clipboard) {
+    event.preventDefault();
+    copy(event.target);
   } else if (event.target.id === "theme") {
     const isDark = root.dataset.theme ? root.dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
     localStorage["otel-agent theme"] = root.dataset.theme = isDark ? "light" : "dark";

@@ -20,5 +20,5 @@ def current(span: ReadableSpan) -> Mapping[str, Any]:
     if not scope_of(span):
         return attributes
     if openinference.KIND in attributes:
-        return openinference.translate(attributes, is_root=span.parent is None)
+        return openinference.translate(attributes, is_root=span.parent is None, is_cut=bool(span.dropped_attributes))
     return older.translate(attributes, span.events)

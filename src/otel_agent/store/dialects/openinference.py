@@ -3,9 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from otel_agent import attributes as attr
-from otel_agent.protocols import loose
+from otel_agent.protocols import BY_NAME, genai, loose
 from otel_agent.protocols.loose import Object
+from otel_agent.protocols.reader import read_response
+from otel_agent.protocols.types import Response
 from otel_agent.store.dialects.messages import numbered, structured, with_parts
 
 KIND = "openinference.span.kind"
@@ -31,10 +35,11 @@ _RENAMED = {f"llm.token_count.{old}": attr.USAGE + new for old, new in _COUNTS.i
     "tool.id": attr.TOOL_CALL_ID,
     "tool_call.id": attr.TOOL_CALL_ID,
 }
+_SHAPES = {"choices": "openai-chat", "output": "openai-responses", "content": "anthropic-messages"}
 _TRANSLATED = ("llm.", "embedding.", "input.", "output.", "tool.name", "agent.name", KIND)
 
 
-def translate(given: Mapping[str, Any], *, is_root: bool) -> Mapping[str, Any]:
+def translate(given: Mapping[str, Any], *, is_root: bool, is_cut: bool) -> Mapping[str, Any]:
     kind = str(given[KIND]).upper()
     operation = _OPERATIONS.get("AGENT" if kind == "CHAIN" and is_root else kind)
     if operation is None:
@@ -43,7 +48,7 @@ def translate(given: Mapping[str, Any], *, is_root: bool) -> Mapping[str, Any]:
     if operation == attr.EXECUTE_TOOL:
         found |= _tool(given)
     else:
-        found |= _agent(given) if operation == attr.INVOKE_AGENT else _call(given)
+        found |= _agent(given) if operation == attr.INVOKE_AGENT else _call(given, is_cut)
     rest = {key: value for key, value in given.items() if not key.startswith(_TRANSLATED)}
     return {key: value for key, value in found.items() if value is not None} | rest | {attr.OPERATION: operation}
 
@@ -66,7 +71,7 @@ def _agent(given: Mapping[str, Any]) -> Object:
     }
 
 
-def _call(given: Mapping[str, Any]) -> Object:
+def _call(given: Mapping[str, Any], is_cut: bool) -> Object:
     parameters = given.get("llm.invocation_parameters", given.get("embedding.invocation_parameters"))
     request, response = (loose.obj(structured(given.get(f"{side}.value"))) for side in ("input", "output"))
     sent, said = (_messages(given, side) for side in ("input", "output"))
@@ -75,12 +80,27 @@ def _call(given: Mapping[str, Any]) -> Object:
     if type(whole) is list and len(loose.objects(whole)) >= len(sent):
         sent = whole
     tools = [structured(tool.get("json_schema")) for tool in numbered(given, "llm.tools.", "tool.")]
-    return {
+    found = {
         attr.REQUEST_MODEL: given.get("llm.request.model_name") or loose.obj(structured(parameters)).get("model"),
         attr.RESPONSE_ID: loose.name(response.get("id")) or loose.name(loose.obj(response.get("llm_output")).get("id")),
         attr.INPUT_MESSAGES: with_parts(sent) or None,
         attr.OUTPUT_MESSAGES: with_parts(said, "assistant") or None,
         attr.TOOL_DEFINITIONS: request.get("tools") or tools or None,
+    }
+    return found | _from_the_response(response) if is_cut else found
+
+
+def _from_the_response(document: Object) -> Object:
+    """A full span drops its oldest attributes, the counts among them, but the copy of the response comes late."""
+    name = next((name for key, name in _SHAPES.items() if type(document.get(key)) is list), None)
+    response = read_response(BY_NAME[name], msgspec.json.encode(document)) if name else Response()
+    if (usage := response.usage) is None:
+        return {}
+    counts = (usage.input, usage.output, usage.cache_read, usage.cache_write, usage.reasoning)
+    return {attr.USAGE + name: count for name, count in zip(_COUNTS.values(), counts, strict=True)} | {
+        attr.RESPONSE_MODEL: response.model,
+        attr.FINISH_REASONS: response.finish_reason,
+        attr.OUTPUT_MESSAGES: [genai.write_message(response.message)],
     }
 
 

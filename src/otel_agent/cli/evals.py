@@ -1,0 +1,197 @@
+"""`evals`: running scenarios."""
+
+import contextlib
+import functools
+import os
+import sys
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+import click
+
+from otel_agent import settings
+from otel_agent.analysis import comparison
+from otel_agent.analysis.words import count, dollars, duration, growth, mean
+from otel_agent.cli.common import BadInput, db_flag, db_option, explained, json_option, load_settings, store_path
+from otel_agent.cli.terminal import Column, Page, one_line, safe
+from otel_agent.store import runs
+from otel_agent.store.database import Database
+from otel_agent.store.reading import snapshot_or_empty
+
+if TYPE_CHECKING:
+    from otel_agent.evals.dataset import Dataset, Scenario
+    from otel_agent.evals.targets import Target
+
+_MOST_PROBLEMS = 6
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--target", metavar="MODULE:FUNCTION", help="The function to run.  [default: the file's target]")
+@click.option("--url", metavar="URL", help="Or an application to post to.  [default: OTEL_AGENT_EVALS_URL]")
+@click.option("--header", "headers", metavar="'NAME: VALUE'", multiple=True, help="For the application.")
+@click.option("--category", "categories", metavar="NAME", multiple=True, help="Only these categories.")
+@click.option("--id", "ids", metavar="ID", multiple=True, help="Only these scenarios, even if they are disabled.")
+@click.option("--repeat", type=click.IntRange(1, 10_000), default=1, metavar="N", help="Run each N times.")
+@click.option(
+    "--min-pass-rate",
+    type=click.FloatRange(0, 1, min_open=True),
+    default=1.0,
+    metavar="SHARE",
+    help="Of each scenario's attempts, such as 0.8.  [default: all]",
+)
+@click.option("--concurrency", type=click.IntRange(1, 1000), default=1, metavar="N", help="How many run at once.")
+@click.option("--timeout", metavar="SECONDS", help="For each.  [default: OTEL_AGENT_EVALS_TIMEOUT_MS, else 60]")
+@click.option("--baseline", metavar="RUN", help="Compare with this run's number, or with: last.")
+@click.option("--junit", type=click.File("wb", lazy=False), metavar="FILE", help="Also write JUnit XML.")
+@db_option
+@json_option
+def evals(
+    file: Path,
+    target: str | None,
+    url: str | None,
+    headers: tuple[str, ...],
+    categories: tuple[str, ...],
+    ids: tuple[str, ...],
+    repeat: int,
+    min_pass_rate: float,
+    concurrency: int,
+    timeout: str | None,
+    baseline: str | None,
+    junit: IO[bytes] | None,
+    db: str | None,
+    as_json: bool,
+) -> None:
+    """Run a file of scenarios against a function or an application. Exits 1 if one fails."""
+    import asyncio
+
+    from otel_agent.evals import dataset as datasets
+    from otel_agent.evals.runner import Runner
+
+    chosen = load_settings(db=store_path(db))
+    seconds = _seconds(timeout, chosen)
+    if url and target:
+        raise BadInput("Give --target or --url, not both.")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # whatever the target prints
+        try:
+            dataset = datasets.load(file)
+            selected, skipped = _select(dataset, categories, ids)
+            url = None if target else url or chosen.evals_url
+            subject, chosen = _target(url, headers, target or dataset.target, file, chosen, stack)
+        except datasets.Mistake as error:
+            raise BadInput(str(error)) from None
+        path = stack.enter_context(explained(chosen.db))
+        with snapshot_or_empty(path) as store:
+            earlier = comparison.find(store, baseline, dataset.id) if baseline else None
+        database, planned, done = stack.enter_context(contextlib.closing(Database(path))), len(selected) * repeat, 0
+        run_id = database.write(lambda store: runs.begin(store, dataset.id, subject.name, min_pass_rate, planned))
+
+        def tell(result: runs.Result) -> None:
+            nonlocal done
+            database.write(functools.partial(runs.add, run_id=run_id, result=result))
+            done += 1
+            click.echo(f"[{done}/{planned}] {result.verdict:<6} {one_line(result.scenario_id)}", err=True)
+
+        asyncio.run(Runner(subject, dataset.id, chosen, seconds).run(selected, repeat, concurrency, tell))
+        with snapshot_or_empty(path) as store:
+            found = comparison.compare(store, comparison.find(store, str(run_id)), earlier)
+    order = {scenario.id: place for place, scenario in enumerate(dataset.scenarios)}
+    found.scenarios.sort(key=lambda pair: order.get(pair.scenario_id, len(order)))
+    if junit:
+        from otel_agent.evals.junit import write
+
+        junit.write(write(found, skipped))
+    Page().json(found) if as_json else _show(Page(), found, len(skipped), db)
+    raise SystemExit(0 if found.passed else 1)
+
+
+def _seconds(timeout: str | None, chosen: settings.Settings) -> float:
+    try:
+        return settings.seconds(timeout) if timeout else chosen.evals_timeout_ms / 1000
+    except ValueError as error:
+        raise BadInput(f"--timeout: {error}") from None
+
+
+def _select(
+    dataset: "Dataset", categories: tuple[str, ...], ids: tuple[str, ...]
+) -> "tuple[list[Scenario], list[str]]":
+    """Those to run, and the ids of those that would run if they were enabled."""
+    every = dataset.scenarios
+    for flag, given, known in (
+        ("category", categories, list(dict.fromkeys(name for one in every for name in one.categories))),
+        ("id", ids, [one.id for one in every]),
+    ):
+        for name in {*given} - {*known}:
+            raise BadInput(f"--{flag}: {settings.unknown(flag, name, known) if known else 'no scenario has one'}")
+    named = [one for one in every if one.id in ids or {*one.categories} & {*categories} or not (ids or categories)]
+    if not (selected := [one for one in named if one.enabled or one.id in ids]):
+        raise BadInput("There is nothing to run: these scenarios are all disabled.")
+    return selected, [one.id for one in named if not (one.enabled or one.id in ids)]
+
+
+def _target(
+    url: str | None,
+    headers: tuple[str, ...],
+    function: str | None,
+    file: Path,
+    chosen: settings.Settings,
+    stack: contextlib.ExitStack,
+) -> "tuple[Target, settings.Settings]":
+    """Also the settings in force, since a module may call `init` when it is imported."""
+    from otel_agent import bootstrap
+    from otel_agent.evals import targets
+    from otel_agent.tracing import recorder
+
+    if url:
+        pairs = [header.partition(":") for header in headers]
+        if not all(name.strip() and colon and f"{name}{value}".isascii() for name, colon, value in pairs):
+            raise BadInput("--header: write it as 'Name: value', in ASCII.")
+        return targets.Application(url, {name.strip(): value.strip() for name, _, value in pairs}), chosen
+    if not function:
+        raise BadInput(f"Say what to run: --target module:function, --url URL, or a target in {file}.")
+    sys.path[:0] = [os.getcwd(), str(file.parent.absolute())]
+    os.environ["OTEL_AGENT_DB"] = chosen.db or ""
+    os.environ["OTEL_AGENT_SESSION"] = chosen.session or f"evals-{settings.new_session_id()[:6]}"
+    bootstrap.start_automatically(anew=True)
+    stack.callback(bootstrap.shutdown)
+    subject = targets.Function(function)
+    if (active := recorder.active) is None or not active.settings.db:
+        raise BadInput("Recording or its store is switched off, so nothing could be judged.")
+    return subject, active.settings
+
+
+def _show(page: Page, run: comparison.Comparison, skipped: int, db: str | None) -> None:
+    rows = []
+    for pair in run.scenarios:
+        if (one := pair.now) is None:
+            continue
+        figures = (dollars(one.cost_usd, one.unpriced_calls), mean(one.total_tokens), mean(one.tool_calls))
+        cells = dict(zip(comparison.FIGURES, (*figures, duration(one.latency_ms)), strict=True))
+        verdict = f"{one.verdict} {one.passes}/{one.attempts}" if one.attempts > 1 else one.verdict
+        changes = {name: growth(share) for name, share in pair.growth.items()}
+        verdict += f" ({pair.change})" if pair.change else ""
+        rows.append([one.scenario_id, verdict, *(f"{cell} {changes.get(name, '')}" for name, cell in cells.items())])
+    page.write()
+    columns = [
+        Column("scenario", True, True),
+        Column("verdict", True),
+        *map(Column, ("cost", "tokens", "tools", "time")),
+    ]
+    page.table(columns, rows)
+    for one in (pair.now for pair in run.scenarios if pair.now and (pair.now.problems or pair.now.warnings)):
+        page.write()
+        page.say(f"{one.scenario_id}{f': {one.name}' if one.name else ''}", bold=True)
+        for problem in one.problems[:_MOST_PROBLEMS]:
+            page.say(problem, "  ", "    ", fg="red")
+        for warning in one.warnings[:_MOST_PROBLEMS]:
+            page.say(f"warning: {warning}", "  ", "    ", fg="yellow")
+        if one.problems and one.tool_calls is not None:
+            page.write(f"  next: {page.style(safe(f'otel-agent report {one.trace_id[:12]}{db_flag(db)}'), fg='cyan')}")
+    page.write()
+    scenarios = count(run.scenarios_run, "scenario")
+    words = f"Run {run.run_id} of {run.dataset_id}: {run.scenarios_passed:,} of {scenarios} passed"
+    words += f", {skipped:,} disabled" * bool(skipped)
+    words += f", for {dollars(run.cost_usd, run.unpriced_calls)}" if run.cost_usd is not None else ""
+    words += f"; compared with run {run.baseline.run_id}" if run.baseline else ""
+    page.say(f"{words}.", fg="green" if run.passed else "red")

@@ -1,0 +1,1 @@
+"""Scenarios: reading them, running them and judging what they did."""

@@ -1,0 +1,251 @@
+"""Reading a file of scenarios. All of it is checked before any of it runs."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+from msgspec import Struct
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from otel_agent import settings
+from otel_agent.analysis.findings import KINDS
+
+MOST_BYTES = 8 << 20
+_MOST_VALUES = 1_000_000  # with aliases spelled out
+_MOST_ID_CHARACTERS = 200
+_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+
+
+class Mistake(Exception):
+    """The message says where it is, and what to do."""
+
+
+class ToolUse(Struct):
+    name: str
+    arguments: dict[str, Any] = {}  # the call may have more
+
+
+class Scenario(Struct):
+    id: str
+    name: str | None
+    categories: list[str]
+    enabled: bool
+    input: Any
+    expectations: dict[str, Any]
+    soft: dict[str, Any]
+
+
+class Dataset(Struct):
+    id: str
+    target: str | None
+    scenarios: list[Scenario]
+
+
+def load(path: Path) -> Dataset:
+    """Raises Mistake."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+        if len(data) > MOST_BYTES:
+            raise Mistake(f"{path}: it is over the limit of {MOST_BYTES >> 20} MiB")
+        if path.suffix.lower() == ".json":
+            document = json.loads(data, object_pairs_hook=_without_repeats)
+            root: Node | None = yaml.representer.SafeRepresenter(sort_keys=False).represent_data(document)
+        else:
+            root = yaml.compose(data, yaml.SafeLoader)
+        if root is None:
+            raise Mistake(f"{path}: it is empty")
+        return _Reader(path).dataset(root)
+    except OSError as error:
+        raise Mistake(f"{path}: {error.strerror}") from None
+    except (yaml.reader.ReaderError, UnicodeError):
+        raise Mistake(f"{path}: it is not UTF-8 text; save it as UTF-8") from None
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        place = f", line {mark.line + 1}" if mark else ""
+        advice = "indent with spaces" if "'\\t'" in str(error.problem) else "check the indentation and the quotes"
+        raise Mistake(f"{path}{place}: {error.problem}; {advice}") from None
+    except json.JSONDecodeError as error:
+        raise Mistake(f"{path}, line {error.lineno}: it is not JSON ({error.msg.lower()})") from None
+    except RecursionError:
+        raise Mistake(f"{path}: it is nested too deeply, or contains itself") from None
+    except ValueError as error:
+        raise Mistake(f"{path}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in found:
+            raise ValueError(f'"{name}" stands twice in one object; put its values in one list')
+        found[name] = value
+    return found
+
+
+class _Reader:
+    """It works on nodes, so that `no` and `007` stay the text that was typed, and a mistake has its line."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._scenario, self._values = path, "", 0
+        self._expectations: dict[str, Callable[[Node], Any]] = {
+            "tools_called": self._each(self._tool),
+            "tools_called_in_order": self._each(self._tool),
+            "tools_not_called": self._each(self._tool),
+            "answer_contains": self._each(self._text),
+            "answer_not_contains": self._each(self._text),
+            "answer_matches": self._each(self._pattern),
+            "max_tool_calls": self._amount("max_tool_calls"),
+            "max_llm_calls": self._amount("max_llm_calls"),
+            "max_tokens": self._amount("max_tokens"),
+            "max_cost_usd": self._amount("max_cost_usd"),
+            "max_latency_ms": self._amount("max_tokens"),
+            "no_findings": self._kinds,
+        }
+
+    def dataset(self, root: Node) -> Dataset:
+        self._count(root)
+        fields = self._fields(root, "field", ("dataset_id", "target", "scenarios"), ("dataset_id", "scenarios"))
+        dataset = Dataset(self._id(fields["dataset_id"]), self._optional(fields, "target"), [])
+        if not isinstance(listed := fields["scenarios"], SequenceNode) or not listed.value:
+            raise self._mistake(listed, 'expected a list of scenarios, each starting with "- id:"')
+        taken = set()
+        for number, node in enumerate(listed.value, 1):
+            pairs = node.value if isinstance(node, MappingNode) else ()
+            named = (f'"{value.value}"' for key, value in pairs if key.value == "id" and isinstance(value, ScalarNode))
+            self._scenario = f", scenario {next(named, number)}"
+            dataset.scenarios.append(scenario := self._one(node))
+            if scenario.id in taken:
+                raise self._mistake(node, "an earlier scenario has the same id")
+            taken.add(scenario.id)
+        return dataset
+
+    def _one(self, node: Node) -> Scenario:
+        names = ("id", "name", "categories", "enabled", "input", "expectations")
+        fields = self._fields(node, "field", names, ("id", "input"))
+        given = fields["input"]
+        hard = self._fields(fields.get("expectations"), "expectation", (*self._expectations, "soft"))
+        soft = self._fields(hard.pop("soft", None), "expectation", self._expectations)
+        return Scenario(
+            self._id(fields["id"]),
+            self._optional(fields, "name"),
+            self._each(self._text)(fields["categories"]) if "categories" in fields else [],
+            self._read(settings.boolean, fields["enabled"]) if "enabled" in fields else True,
+            given.value if isinstance(given, ScalarNode) else self._data(given),
+            *({name: self._expectations[name](value) for name, value in some.items()} for some in (hard, soft)),
+        )
+
+    def _fields(
+        self, node: Node | None, kind: str, known: Iterable[str], needed: Iterable[str] = ()
+    ) -> dict[str, Node]:
+        if node is None:
+            return {}
+        if not isinstance(node, MappingNode):
+            raise self._mistake(node, f'expected {kind}s, each as "name: value" with no dash before it')
+        fields: dict[str, Node] = {}
+        merged: dict[str, Node] = {}
+        for key, value in node.value:
+            if key.tag == _MERGE:
+                for other in self._items(value):
+                    merged = self._fields(other, kind, known) | merged
+            elif (name := self._text(key)) not in known:
+                misplaced = kind == "field" and name in self._expectations
+                problem = f'"{name}" belongs under "expectations"' if misplaced else settings.unknown(kind, name, known)
+                raise self._mistake(key, problem)
+            elif name in fields:
+                raise self._mistake(key, f'"{name}" stands twice; put its values in one list')
+            elif value.tag == _NULL and not value.value and kind == "expectation":
+                raise self._mistake(key, f'"{name}" has no value; text that starts with # needs quotes')
+            elif value.tag != _NULL or kind == "expectation":
+                fields[name] = value
+        fields = merged | fields
+        for name in needed:
+            if name not in fields:
+                raise self._mistake(node, f'"{name}" is missing')
+        return fields
+
+    def _items(self, node: Node) -> list[Node]:
+        """One value stands for a list of it."""
+        return list(node.value) if isinstance(node, SequenceNode) else [node]
+
+    def _each(self, read: Callable[[Node], Any]) -> Callable[[Node], list[Any]]:
+        return lambda node: list(map(read, self._items(node)))
+
+    def _text(self, node: Node) -> str:
+        if not isinstance(node, ScalarNode) or not node.value.strip():
+            raise self._mistake(node, "expected some text; put it in quotes if it has a colon, a # or brackets")
+        return str(node.value)
+
+    def _optional(self, fields: dict[str, Node], name: str) -> str | None:
+        return self._text(fields[name]).strip() if name in fields else None
+
+    def _id(self, node: Node) -> str:
+        if len(text := self._text(node).strip()) > _MOST_ID_CHARACTERS or not text.isprintable():
+            raise self._mistake(node, f"an id is one line of at most {_MOST_ID_CHARACTERS} characters")
+        return text
+
+    def _read(self, read: Callable[[str], Any], node: Node) -> Any:
+        try:
+            return read(self._text(node))
+        except ValueError as error:
+            raise self._mistake(node, str(error)) from None
+        except re.error as error:
+            raise self._mistake(node, f"not a regular expression: {error}") from None
+
+    def _pattern(self, node: Node) -> Any:
+        if "\b" in self._text(node):
+            raise self._mistake(node, r"in double quotes \b is a backspace; write \\b")
+        return self._read(re.compile, node)
+
+    def _amount(self, like: str) -> Callable[[Node], Any]:
+        return lambda node: self._read(lambda text: settings.limit(like, text), node)
+
+    def _kinds(self, node: Node) -> list[str]:
+        names = self._each(self._text)(node)
+        if len(names) == 1 and names[0].lower() in settings.YES + settings.NO:
+            return list(KINDS) if settings.boolean(names[0]) else []
+        for name in {*names} - {*KINDS}:
+            raise self._mistake(node, settings.unknown("kind of finding", name, KINDS))
+        return names
+
+    def _tool(self, node: Node) -> ToolUse:
+        if not isinstance(node, MappingNode):
+            if "," in (name := self._text(node).strip()):
+                raise self._mistake(node, f"for several tools, write a list: [{name}]")
+            return ToolUse(name)
+        fields = self._fields(node, "part of a tool", ("name", "arguments"), ("name",))
+        if type(arguments := self._data(fields["arguments"]) if "arguments" in fields else {}) is not dict:
+            raise self._mistake(fields["arguments"], 'expected arguments, each as "name: value"')
+        return ToolUse(self._text(fields["name"]).strip(), arguments)
+
+    def _data(self, node: Node) -> Any:
+        """As JSON would have it: of YAML's other types, such as dates and `no`, the text."""
+        if isinstance(node, SequenceNode):
+            return list(map(self._data, node.value))
+        if isinstance(node, MappingNode):
+            merged = [self._data(one) for key, value in node.value if key.tag == _MERGE for one in self._items(value)]
+            own = {self._text(key): self._data(value) for key, value in node.value if key.tag != _MERGE}
+            return {name: value for one in reversed(merged) for name, value in dict(one).items()} | own
+        try:
+            return node.value if node.tag.endswith(":str") else msgspec.json.decode(node.value.lower() or "null")
+        except msgspec.DecodeError:
+            return None if node.tag == _NULL else node.value
+
+    def _count(self, node: Node) -> None:
+        if (values := self._values + 1) > _MOST_VALUES:
+            raise Mistake(f"{self._path}: it is over the limit of {_MOST_VALUES:,} values")
+        self._values = values
+        for inner in _children(node):
+            self._count(inner)
+
+    def _mistake(self, node: Node, problem: str) -> Mistake:
+        line = f", line {node.start_mark.line + 1}" if node.start_mark else ""
+        return Mistake(f"{self._path}{line}{self._scenario}: {problem}")
+
+
+def _children(node: Node) -> Iterator[Node]:
+    for item in () if isinstance(node, ScalarNode) else node.value:
+        yield from item if isinstance(item, tuple) else (item,)

@@ -1,0 +1,111 @@
+"""What a scenario did, against what it should have done."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from otel_agent.analysis import figures
+from otel_agent.analysis.checking import Figure, measure
+from otel_agent.analysis.findings import diagnose
+from otel_agent.analysis.session import Session
+from otel_agent.analysis.words import excerpt
+from otel_agent.evals.dataset import ToolUse
+from otel_agent.protocols import loose
+from otel_agent.store.records import ToolRecord
+
+_MOST_NAMED = 8
+
+
+class Judge:
+    def __init__(self, session: Session, answer: str | None, *, quotes: bool) -> None:
+        """`session` is the scenario's trace. Without `quotes`, messages repeat none of its text."""
+        self._session, self._answer, self._quotes = session, answer, quotes
+        self.latency_ms = figures.times(session, session.chats).task_ms
+        self.figures = measure(session, session.chats)
+        self.figures["max_latency_ms"] = Figure(self.latency_ms, self.figures["max_seconds"].gap)
+
+    def problems(self, expectations: dict[str, Any]) -> list[str]:
+        return [f"{name}: {problem}" for name, wanted in expectations.items() for problem in self._of(name, wanted)]
+
+    def _of(self, name: str, wanted: Any) -> Iterator[str]:
+        if name in self.figures:
+            yield from self._bound(self.figures[name], wanted)
+        elif name.startswith("answer_") and self._answer is None:
+            yield "cannot be checked, since no answer was recorded"
+        elif name.startswith("tools_") and any(_lacks_arguments(use, t) for use in wanted for t in self._session.tools):
+            yield "cannot be checked, since the arguments were not recorded"
+        else:
+            yield from getattr(self, f"_{name}")(wanted)
+
+    def _bound(self, figure: Figure, most: float) -> Iterator[str]:
+        if figure.value is not None and figure.value > most:
+            yield f"{figure.value:,.10g} is more than {most:,.15g}"
+        elif figure.gap:
+            yield f"cannot be checked, since {figure.gap}"
+
+    def _tools_called(self, wanted: list[ToolUse]) -> Iterator[str]:
+        for use in wanted:
+            if not any(_fits(use, tool) for tool in self._session.tools):
+                yield f"{_describe(use)} was not called; {self._instead(use)}"
+
+    def _tools_called_in_order(self, wanted: list[ToolUse]) -> Iterator[str]:
+        rest = iter(self._session.tools)
+        for place, use in enumerate(wanted):
+            if not any(_fits(use, tool) for tool in rest):
+                after = f" after {_describe(wanted[place - 1])}" if place else ""
+                yield f"{_describe(use)} was not called{after}; {self._instead(use)}"
+                return
+
+    def _tools_not_called(self, unwanted: list[ToolUse]) -> Iterator[str]:
+        yield from (
+            f"{_describe(use)} was called" for use in unwanted if any(_fits(use, t) for t in self._session.tools)
+        )
+
+    def _instead(self, use: ToolUse) -> str:
+        tools = self._session.tools
+        namesakes = [tool for tool in tools if tool.tool_name == use.name and not _fits(use, tool)]
+        if namesakes and self._quotes:
+            return f"it was called with {excerpt(namesakes[0].args_json, 120)}"
+        names = [tool.tool_name for tool in tools[:_MOST_NAMED]] + ["..."] * (len(tools) > _MOST_NAMED)
+        return f"the calls were {', '.join(names)}" if names else "no tool was"
+
+    def _answer_contains(self, texts: list[str]) -> Iterator[str]:
+        yield from (f'"{text}" is not in {self._shown()}' for text in texts if not self._has(text))
+
+    def _answer_not_contains(self, texts: list[str]) -> Iterator[str]:
+        yield from (f'"{text}" is in {self._shown()}' for text in texts if self._has(text))
+
+    def _answer_matches(self, patterns: list[Any]) -> Iterator[str]:
+        yield from (
+            f"/{one.pattern}/ does not match {self._shown()}" for one in patterns if not one.search(self._answer)
+        )
+
+    def _has(self, text: str) -> bool:
+        return text.rstrip("\n").casefold() in (self._answer or "").casefold()
+
+    def _shown(self) -> str:
+        return f'the answer "{excerpt(self._answer, 120)}"' if self._quotes else "the answer"
+
+    def _no_findings(self, kinds: list[str]) -> Iterator[str]:
+        findings = diagnose(self._session, "scenario").findings if kinds else []
+        yield from (f"{one.kind}: {one.message.partition(': ')[2]}" for one in findings if one.kind in kinds)
+        if kinds and any(call.request_frame_id is None for call in self._session.calls):
+            yield "cannot be checked in full, since the calls' text was not recorded"
+
+
+def _fits(use: ToolUse, tool: ToolRecord) -> bool:
+    return tool.tool_name == use.name and (not use.arguments or _within(use.arguments, tool.arguments))
+
+
+def _within(wanted: Any, given: Any) -> bool:
+    if type(wanted) is dict:
+        return type(given) is dict and all(name in given and _within(one, given[name]) for name, one in wanted.items())
+    # In YAML, an order number that is text to the tool is easily typed as a number.
+    return bool(wanted == given or (type(wanted) in (int, float) and str(wanted) == given))
+
+
+def _lacks_arguments(use: ToolUse, tool: ToolRecord) -> bool:
+    return bool(use.arguments) and tool.tool_name == use.name and tool.args_json is None
+
+
+def _describe(use: ToolUse) -> str:
+    return f"{use.name}({loose.encode(use.arguments)})" if use.arguments else use.name

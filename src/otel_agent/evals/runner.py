@@ -1,0 +1,121 @@
+"""Running scenarios, and waiting for what they recorded."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Callable, Sequence
+
+from otel_agent.analysis import figures
+from otel_agent.analysis.session import Session
+from otel_agent.evals.dataset import Scenario
+from otel_agent.evals.expectations import Judge
+from otel_agent.evals.targets import Reply, Target
+from otel_agent.redaction import Redactor
+from otel_agent.settings import Settings
+from otel_agent.store import sessions
+from otel_agent.store.fields import timestamp
+from otel_agent.store.reading import snapshot_or_empty
+from otel_agent.store.runs import Result
+from otel_agent.tracing import propagation
+
+_POLL_SECONDS = 0.1
+_COMMIT_SECONDS = 1.0  # within which another process's spans are in the store
+
+
+class Runner:
+    def __init__(self, target: Target, dataset_id: str, chosen: Settings, timeout: float) -> None:
+        self._target, self._dataset_id, self._timeout = target, dataset_id, timeout
+        self._path, self._quotes = chosen.db or "", chosen.content
+        self._redactor = Redactor(chosen.redact)
+        self._redactor.learn_environment()
+        self._has_recorded = False
+        self._hopeless: str | None = None  # why the remaining scenarios would only wait in vain
+
+    async def run(
+        self, scenarios: Sequence[Scenario], repeat: int, concurrency: int, tell: Callable[[Result], None]
+    ) -> None:
+        places = asyncio.Semaphore(concurrency)
+
+        async def one(scenario: Scenario, attempt: int) -> None:
+            result = Result(scenario.id, scenario.name, attempt, os.urandom(16).hex())
+            await self._attempt(scenario, result, places)
+            result.problems, result.warnings = self._redactor.value([result.problems, result.warnings])
+            tell(result)
+
+        try:
+            await asyncio.gather(*(one(scenario, n) for scenario in scenarios for n in range(1, repeat + 1)))
+        finally:
+            await self._target.close()
+
+    async def _attempt(self, scenario: Scenario, result: Result, places: asyncio.Semaphore) -> None:
+        async with places:
+            if self._hopeless:
+                result.problems = [f"not run, since {self._hopeless}"]
+                return
+            reply = await self._ask(scenario, result.trace_id)
+        if not self._target.records_here and not reply.unreachable:
+            await asyncio.sleep(_COMMIT_SECONDS)  # the request may have made more chats than the first
+        await asyncio.to_thread(self._judge, scenario, reply, result)
+
+    async def _ask(self, scenario: Scenario, trace_id: str) -> Reply:
+        headers = propagation.scenario_headers(trace_id, os.urandom(8).hex(), self._dataset_id, scenario.id)
+        started, reply, statuses = timestamp(time.time_ns()), None, list[str]()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._timeout):
+                reply = await self._target.ask(scenario.input, headers, self._timeout)
+                while not reply.failure:
+                    statuses = await asyncio.to_thread(self._statuses, trace_id)
+                    self._has_recorded |= bool(statuses)
+                    if statuses and "running" not in statuses:
+                        return reply
+                    if not statuses and self._target.records_here:
+                        return Reply(failure="it returned, but made no chat and called no model that we capture")
+                    await asyncio.sleep(_POLL_SECONDS)
+        waited = f"{self._timeout:g} s"
+        if reply is None or statuses:
+            return Reply(failure=f"{'its chat had not finished' if statuses else 'it had not answered'} after {waited}")
+        reply.failure = reply.failure or self._why_unrecorded(started, waited)
+        return reply
+
+    def _statuses(self, trace_id: str) -> list[str]:
+        with snapshot_or_empty(self._path) as store:
+            return sessions.statuses(store, trace_id)
+
+    def _why_unrecorded(self, started: str, waited: str) -> str:
+        with snapshot_or_empty(self._path) as store:
+            others = sessions.names(store, 1, started)
+        if self._has_recorded:
+            return f"the application answered, but recorded no chat for this scenario within {waited}"
+        self._hopeless = (
+            "the application records chats, but not in the request's trace; "
+            "use continue_trace(request.headers), or OpenTelemetry's instrumentation for its framework"
+            if others
+            else f"the application is up, but not recording: no chat reached {self._path} within {waited}; "
+            "start it with OTEL_AGENT_ENABLED=1 and the same store"
+        )
+        return self._hopeless
+
+    def _judge(self, scenario: Scenario, reply: Reply, result: Result) -> None:
+        with snapshot_or_empty(self._path) as store:
+            session = Session(store, "", sessions.read_trace(store, result.trace_id))
+            result.problems = [reply.failure] if reply.failure else []
+            if not session.chats:
+                return
+            answers = [chat.record.assistant_message for chat in session.requests if chat.record.assistant_message]
+            judge = Judge(
+                session, answers[-1] if reply.answer is None and answers else reply.answer, quotes=self._quotes
+            )
+            items, last = figures.billed(session.chats), session.requests[-1].record
+            bill = figures.bill_as_recorded(items)
+            result.cost_usd, result.unpriced_calls = bill.cost_usd, bill.unpriced_calls
+            result.total_tokens, result.latency_ms = figures.tokens(items).total, judge.latency_ms
+            result.tool_calls = sum(chat.tool_count for chat in session.chats)
+            if reply.failure:
+                return
+            if last.status not in ("ok", "unknown"):
+                result.problems = [f"its chat {'is' if last.status == 'running' else 'ended as'} {last.status}"]
+                result.problems[0] += f": {last.error}" if last.error else ""
+            result.problems += judge.problems(scenario.expectations)
+            result.warnings = judge.problems(scenario.soft)
+            result.verdict = "failed" if result.problems else "passed"

@@ -1,0 +1,138 @@
+"""What a scenario is run against: a function in this process, or an application over HTTP."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import inspect
+import pkgutil
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+from urllib.parse import urlsplit
+
+import httpx2
+from msgspec import Struct
+
+from otel_agent import bootstrap
+from otel_agent.analysis.words import excerpt
+from otel_agent.evals.dataset import Mistake
+from otel_agent.limits import Limits
+from otel_agent.tracing import blocks, recorder, scope
+from otel_agent.tracing.budgets import Budget
+from otel_agent.tracing.values import describe
+
+
+class Reply(Struct):
+    answer: str | None = None  # None: that of the chat
+    failure: str | None = None
+    unreachable: bool = False
+
+
+class Target(Protocol):
+    name: str
+    records_here: bool  # so its spans are in the store when it has replied
+
+    async def ask(self, given: Any, headers: dict[str, str], timeout: float) -> Reply: ...
+    async def close(self) -> None: ...
+
+
+class Function:
+    records_here = True
+
+    def __init__(self, name: str) -> None:
+        """Raises Mistake."""
+        self.name = name
+        if ":" not in name or name.partition(":")[0].endswith(".py"):
+            raise Mistake(f'the target "{name}" should be module:function, such as app.agent:ask')
+        try:
+            self._function: Callable[..., Any] = pkgutil.resolve_name(name)
+        except (Exception, SystemExit) as error:
+            raise Mistake(f"cannot load the target {name}: {_failure(error)}") from None
+        if not callable(self._function):
+            raise Mistake(f"the target {name} is a {type(self._function).__name__}, not a function")
+
+    async def ask(self, given: Any, headers: dict[str, str], timeout: float) -> Reply:
+        arguments, keywords = ((), given) if type(given) is dict else ((given,), {})
+        # A thread cannot be stopped, but this refuses its next call.
+        here = scope.Frame.here()
+        here._replace(scope=scope.Scope(budgets=(Budget(Limits(max_seconds=timeout), "its scenario"),))).enter()
+        try:
+            with blocks.continue_trace(headers):
+                result = await _in_a_thread(lambda: _whole(self._function(*arguments, **keywords)))
+                result = await result if inspect.isawaitable(result) else result
+                if inspect.isasyncgen(result):
+                    result = _whole(item for item in [item async for item in result])
+            return Reply(result if isinstance(result, str) else None)
+        except (Exception, SystemExit) as error:
+            return Reply(failure=f"it raised {_failure(error)}")
+        finally:
+            here.enter()
+            if (active := recorder.active) and active.ready:
+                active.implicit.end_trace(int(headers["traceparent"].split("-")[1], 16))
+            await asyncio.to_thread(bootstrap.flush)
+
+    async def close(self) -> None:
+        pass
+
+
+def _whole(result: Any) -> Any:
+    if not inspect.isgenerator(result):
+        return result
+    return "".join(item for item in result if isinstance(item, str)) or None
+
+
+async def _in_a_thread(work: Callable[[], Any]) -> Any:
+    """A daemon thread, so that one that hangs does not hold up the exit. Our hook carries the context into it."""
+    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(RuntimeError(repr(error)) if isinstance(error, StopIteration) else error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+def _failure(error: BaseException) -> str:
+    own = (f for f in reversed(traceback.extract_tb(error.__traceback__)) if _is_the_users(Path(f.filename)))
+    place = next((f" ({Path(frame.filename).name}:{frame.lineno})" for frame in own), "")
+    return f"{type(error).__name__}: {excerpt(describe(error, str), 400)}{place}"
+
+
+def _is_the_users(path: Path) -> bool:
+    return path.is_relative_to(Path.cwd()) and {"site-packages", "otel_agent"}.isdisjoint(path.parts)
+
+
+class Application:
+    records_here = False
+
+    def __init__(self, url: str, headers: dict[str, str]) -> None:
+        """Raises Mistake."""
+        with contextlib.suppress(ValueError, httpx2.InvalidURL):
+            if (parts := urlsplit(url)).scheme in ("http", "https") and httpx2.URL(url).host:
+                self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"  # without secrets
+                self._url, limits = url, httpx2.Limits(max_connections=None)
+                self._client = httpx2.AsyncClient(headers=headers, timeout=None, limits=limits)
+                return
+        raise Mistake("the URL should look like http://localhost:8000/chat")
+
+    async def ask(self, given: Any, headers: dict[str, str], timeout: float) -> Reply:
+        try:
+            body = {"message": given} if type(given) is str else given
+            response = await self._client.post(self._url, json=body, headers=headers)
+        except httpx2.ConnectError as error:
+            return Reply(failure=f"the application is down: cannot connect to {self.name} ({error})", unreachable=True)
+        except httpx2.HTTPError as error:
+            return Reply(failure=f"the request broke off: {error or type(error).__name__}")
+        if response.is_success:
+            return Reply()
+        said = f"see {response.headers.get('location')}" if response.is_redirect else excerpt(response.text, 200)
+        return Reply(failure=f"the application answered {response.status_code}: {said}")
+
+    async def close(self) -> None:
+        await self._client.aclose()

@@ -1,0 +1,88 @@
+"""What the `agent_trace` fixture gives a test."""
+
+import contextlib
+import dataclasses
+import io
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from otel_agent import bootstrap, settings
+from otel_agent.analysis import calls, figures, steps
+from otel_agent.analysis.findings import diagnose
+from otel_agent.analysis.findings.finding import Finding
+from otel_agent.analysis.report import report
+from otel_agent.analysis.session import Session
+from otel_agent.cli.explaining import show_receipt
+from otel_agent.cli.terminal import Page
+from otel_agent.limits import Limits
+from otel_agent.store import sessions
+from otel_agent.store.reading import snapshot_or_empty
+
+
+class AgentTrace:
+    """Each attribute is read when it is asked for, so it has all that has ended by then."""
+
+    def __init__(self, db: Path) -> None:
+        self.db = db
+
+    @contextlib.contextmanager
+    def _session(self) -> Iterator[Session]:
+        if not bootstrap.flush():
+            raise RuntimeError(f"the trace could not be written to {self.db}")
+        with snapshot_or_empty(str(self.db)) as store:
+            yield Session(store, sessions.latest(store) or "", sessions.read_everything(store))
+
+    @property
+    def chats(self) -> list[steps.ChatStep]:
+        with self._session() as session:
+            return [steps.chat_step(session, chat) for chat in session.chats]
+
+    @property
+    def calls(self) -> list[calls.Call]:
+        with self._session() as session:
+            return [calls.describe(session, call) for call in session.calls]
+
+    @property
+    def tool_calls(self) -> list[steps.ToolStep]:
+        with self._session() as session:
+            return list(map(steps.tool_step, session.tools))
+
+    @property
+    def cost_usd(self) -> float | None:
+        """None if any call's is unknown. A replayed call counts for what it cost when it was recorded."""
+        with self._session() as session:
+            bill = figures.bill_as_recorded(session.calls)
+        return None if bill.unpriced_calls else bill.cost_usd
+
+    @property
+    def findings(self) -> list[Finding]:
+        with self._session() as session:
+            return diagnose(session, "test").findings
+
+    @property
+    def receipt(self) -> str:
+        with self._session() as session, contextlib.redirect_stdout(io.StringIO()) as output:
+            page, found = Page(), report(session)
+            show_receipt(page, found.chats, found) if found.chats else page.say("Nothing was recorded.")
+            for finding in diagnose(session, "test").findings:
+                page.say(f"{finding.kind}, {finding.message}", "! ")
+            page.write(f"next: otel-agent serve --db {shlex.quote(str(self.db))}")
+        return output.getvalue()
+
+
+def limits_of(marker: Any) -> dict[str, Any]:
+    """It takes a `Limits`, or its arguments."""
+    given = [dataclasses.asdict(limits).items() for limits in marker.args]
+    return {name: value for items in given for name, value in items if value is not None} | dict(marker.kwargs)
+
+
+@contextlib.contextmanager
+def recording(db: Path, limits: dict[str, Any]) -> Iterator[AgentTrace]:
+    if settings.sdk_disabled():
+        raise RuntimeError("OTEL_SDK_DISABLED is true, so agent_trace would be empty; unset it")
+    chosen = settings.load({"db": db}, outputs=False)
+    chosen.own_limits = Limits(**limits)
+    with bootstrap.apart(chosen):
+        yield AgentTrace(db)

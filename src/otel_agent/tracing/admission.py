@@ -1,0 +1,44 @@
+"""Whether a call or a tool call may start."""
+
+from typing import TYPE_CHECKING
+
+from otel_agent import attributes as attr
+from otel_agent.limits import LimitExceeded
+from otel_agent.tracing import budgets, scope
+from otel_agent.tracing.recorder import Recorder
+from otel_agent.tracing.span import Span
+
+if TYPE_CHECKING:
+    from otel_agent.tracing.chats import Chat
+
+_MOST_QUOTED = 50
+
+
+def admit(recorder: Recorder, chat: "Chat | None", step: str) -> None:
+    """Raises LimitExceeded."""
+    here = scope.current()
+    shared = chat.budgets if chat else recorder.ledger.around(recorder.session_in(here), here.budgets)
+    if not shared:
+        return
+    breach, warnings = recorder.ledger.admit(shared, step)
+    for warning in warnings:
+        budgets.log.warning("otel-agent: a limit would have stopped %s: %s", _name(chat), warning)
+        attributes = scope.shared_attributes(recorder.session_in(here), chat) | warning._asdict()
+        event = Span(recorder, "event limit", attributes | {attr.EVENT: "limit"}, scope.parent_in(chat))
+        event.end(end_ns=event.start_ns)
+    if breach:
+        trace_id = f"{chat.span.context.trace_id:032x}" if chat else None
+        error = LimitExceeded(f"stopped {_name(chat)}: {breach}", *breach[:3], trace_id)
+        budgets.tell_the_command(str(error))
+        if chat:
+            chat.was_refused(str(error))
+        raise error
+
+
+def _name(chat: "Chat | None") -> str:
+    """It holds no recorded text, since exceptions end up in logs."""
+    if chat is None:
+        return "a tool outside any chat"
+    helper = chat.span.attributes.get(attr.AGENT_NAME)
+    named = f'chat "{helper[:_MOST_QUOTED]}"' if helper else "the chat"
+    return f"{named} in trace {f'{chat.span.context.trace_id:032x}'[:12]}"
