@@ -4,7 +4,6 @@ The demo is recorded once. Its chats are then written again and again by the sto
 and wording, in sessions of 50 over 90 days. The copies share the demo's request and response bodies.
 """
 
-import contextlib
 import functools
 import random
 import sys
@@ -16,7 +15,7 @@ from pathlib import Path
 import otel_agent
 from otel_agent import demo
 from otel_agent.store import schema, transfer, writer
-from otel_agent.store.database import Database
+from otel_agent.store.database import Database, open_database
 from otel_agent.store.fields import Row, Rows, epoch_ms, timestamp
 from otel_agent.store.statements import insert_new
 
@@ -37,7 +36,7 @@ def recorded_demo(target: Database) -> dict[str, list[Row]]:
         otel_agent.init(db=f"{folder}/demo.sqlite", session="demo")
         demo.run()
         otel_agent.shutdown()
-        with contextlib.closing(Database(f"{folder}/demo.sqlite")) as source:
+        with open_database(f"{folder}/demo.sqlite") as source:
             for table in (schema.messages, schema.histories, schema.bodies):
                 rows = source.read(lambda c, table=table: [dict(row) for row in c.execute(table.select()).mappings()])
                 target.write(functools.partial(insert_new, table=table, rows=rows))
@@ -77,7 +76,7 @@ def build(path: Path) -> None:
     print(f"Building {path}; this takes a few minutes, once.", file=sys.stderr)
     draft = path.with_suffix(".draft")
     draft.unlink(missing_ok=True)
-    with contextlib.closing(Database(str(draft))) as database:
+    with open_database(str(draft)) as database:
         for rows in sessions(recorded_demo(database)):
             database.write(functools.partial(writer.write, rows=rows))
     draft.rename(path)

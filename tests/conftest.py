@@ -7,7 +7,10 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import otel_agent
+from otel_agent.tracing import recorder
+from support import jaegers
 from support.agent import Agent, Clock
+from support.postgres import running_postgres
 from support.provider import Provider
 from support.store import Store
 from support.web import Site, serve
@@ -52,6 +55,7 @@ def faults(tmp_path, monkeypatch):
     handler = _Faults()
     logging.getLogger("otel_agent").addHandler(handler)
     yield handler.seen
+    recorder.replay = None
     otel_agent.shutdown()
     logging.getLogger("otel_agent").removeHandler(handler)
     assert not handler.seen
@@ -64,10 +68,32 @@ def provider():
     provider.close()
 
 
+def pytest_generate_tests(metafunc):
+    is_marked = metafunc.definition.get_closest_marker
+    if is_marked("both_stores") and not is_marked("sqlite_only") and "default_store" in metafunc.fixturenames:
+        metafunc.parametrize("default_store", ["sqlite", "postgresql"], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def jaeger(tmp_path_factory):
+    with jaegers.all_in_one(tmp_path_factory.mktemp("jaeger") / "log") as found:
+        yield found
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with running_postgres() as server:
+        yield server
+
+
 @pytest.fixture
-def default_store(tmp_path):
-    """The store at its default path. Nothing is recording."""
-    return Store(tmp_path / "logs" / "evals.sqlite")
+def default_store(request, tmp_path, monkeypatch):
+    """The store that is used when none is named. Nothing is recording."""
+    if getattr(request, "param", "sqlite") == "sqlite":
+        return Store(tmp_path / "logs" / "evals.sqlite")
+    store = request.getfixturevalue("postgres").new_store()
+    monkeypatch.setenv("OTEL_AGENT_DB", store.address)
+    return store
 
 
 @pytest.fixture
@@ -77,13 +103,13 @@ def store(default_store):
 
 
 @pytest.fixture
-def site():
+def site(default_store):
     """The pages and the receiver of the default store, in this process."""
     return Site(otel_agent.evals_app())
 
 
 @pytest.fixture
-def server():
+def server(default_store):
     """The address of a real `otel-agent serve`."""
     with serve() as url:
         yield url

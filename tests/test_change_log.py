@@ -15,6 +15,8 @@ from support.processes import BIN, ROOT, run, until_ctrl_c
 from support.store import Store
 from support.web import Site
 
+pytestmark = pytest.mark.both_stores
+
 FEED = "SELECT * FROM logs_v ORDER BY ts DESC, id DESC LIMIT 100"
 
 

@@ -13,6 +13,8 @@ from support import cli
 from support.processes import BIN, CALL, run, script, until_ctrl_c
 from support.provider import HELLO
 
+pytestmark = pytest.mark.both_stores
+
 
 def work(provider):
     @otel_agent.traced_tool

@@ -12,6 +12,8 @@ from support.agent import Agent, runaway
 from support.processes import BIN, run, shared
 from support.provider import HELLO, Raw
 
+pytestmark = pytest.mark.both_stores
+
 LONG_PROMPT = "You are careful. " * 600
 
 

@@ -12,6 +12,8 @@ from support import cli, ra_h
 from support.agent import Agent, runaway
 from support.store import Store
 
+pytestmark = pytest.mark.both_stores
+
 REPORTS = ["sessions", "report", "info", "diagnose", "context", "calls --raw", "usage --by tool"]
 
 

@@ -281,3 +281,16 @@ def test_check_passes_neither_the_unknown_nor_the_empty(provider):
     assert offences("--max-cost-usd", 1) == offences("nobody") == [(None, "empty")]
     provider.ask(model="home-made")
     assert "1 call has no known cost" in cli.command("check", "--max-cost-usd", 1, status=1).stdout
+
+
+def test_a_session_block_inside_a_chat(provider, store):
+    with otel_agent.chat(), otel_agent.session("inner", limits=Limits(max_llm_calls=2)):
+        assert calls_until_stopped(provider) == 2
+
+
+def test_check_sees_a_stopped_sub_agent_and_knows_what_it_cannot_see(provider):
+    otel_agent.init(content=False)
+    with otel_agent.chat(), otel_agent.chat(limits=Limits(max_llm_calls=1)):
+        calls_until_stopped(provider)
+
+    assert offences() == [(1, "limited"), (None, "unknown")]

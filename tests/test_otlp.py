@@ -1,62 +1,14 @@
 """OTLP, to the real Jaeger with our configuration."""
 
 import contextlib
-import os
-import shutil
 import socket
-import subprocess
 import sys
-from types import SimpleNamespace
 
-import httpx2
 import pytest
 from opentelemetry import trace
 
 import otel_agent
-from support.processes import BIN, CALL, ROOT, eventually, free_ports, missing_service, run, run_python, shared
-
-
-@pytest.fixture(scope="module")
-def jaeger(tmp_path_factory):
-    binary = os.environ.get("JAEGER_BINARY") or shutil.which("jaeger")
-    if not binary:
-        missing_service("Jaeger v2 is not on PATH or in JAEGER_BINARY; .ci/install-jaeger builds it")
-    grpc, http, query, _ = ports = free_ports(4)
-    names = ("OTLP_GRPC", "OTLP_HTTP", "QUERY_HTTP", "QUERY_GRPC")
-    variables = {f"JAEGER_{name}_PORT": str(port) for name, port in zip(names, ports, strict=True)}
-    log = tmp_path_factory.mktemp("jaeger") / "log"
-    command = [binary, "--config", ROOT / "collector-config" / "jaeger.yaml"]
-
-    def spans(trace_id, count):
-        def fetch():
-            traces = httpx2.get(f"http://127.0.0.1:{query}/api/traces/{trace_id}").json().get("data")
-            return traces and len(traces[0]["spans"]) >= count and traces[0]
-
-        trace = eventually(fetch)
-        assert len(trace["spans"]) == count
-        return [
-            SimpleNamespace(
-                id=span["spanID"],
-                name=span["operationName"],
-                parent=next((reference["spanID"] for reference in span["references"]), None),
-                tags={tag["key"]: tag["value"] for tag in span["tags"]},
-                service=trace["processes"][span["processID"]]["serviceName"],
-            )
-            for span in trace["spans"]
-        ]
-
-    def over(protocol):
-        endpoint = f"http://127.0.0.1:{grpc if protocol == 'grpc' else http}"
-        return {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_EXPORTER_OTLP_PROTOCOL": protocol}
-
-    with log.open("w") as output, subprocess.Popen(command, env=variables, stdout=output, stderr=output) as process:
-        try:
-            eventually(lambda: "Everything is ready" in log.read_text() or process.poll() is not None)
-            assert process.poll() is None, log.read_text()
-            yield SimpleNamespace(spans=spans, over=over)
-        finally:
-            process.terminate()
-
+from support.processes import BIN, CALL, run, run_python, shared
 
 TRANSPORTS = pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
 

@@ -13,6 +13,8 @@ from support.agent import Agent, chat_about, runaway
 from support.processes import CALL, run_python
 from support.web import Site, outline
 
+pytestmark = pytest.mark.both_stores
+
 FLAKY, CONFIG = "why is the test flaky", "what does the config say"
 
 
@@ -258,6 +260,7 @@ def test_an_ra_h_file_shows_and_is_left_as_it_is(tables):
     assert site.data("/chats/3")["comment"] == "a loop"
 
 
+@pytest.mark.sqlite_only
 def test_before_anything_is_recorded(site):
     assert "otel-agent run -- python agent.py" in site.words("/")
     assert ("No chats" in site.words("/analytics"), "Nothing is logged yet" in site.words("/logs")) == (True, True)

@@ -10,6 +10,8 @@ import otel_agent
 from otel_agent_exporters.evals import EvalsExporter
 from support.store import Store, tokens
 
+pytestmark = pytest.mark.both_stores
+
 CALL = {
     "gen_ai.operation.name": "chat",
     "gen_ai.provider.name": "openai",

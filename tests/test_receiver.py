@@ -15,6 +15,8 @@ import otel_agent
 from support.store import tokens
 from support.web import Site, outline
 
+pytestmark = pytest.mark.both_stores
+
 JSON, PROTOBUF = "application/json", "application/x-protobuf"
 CALL = {
     "gen_ai.operation.name": "chat",

@@ -10,9 +10,11 @@ import otel_agent
 from otel_agent import LimitExceeded, Limits, ReplayError, load_messages, replay
 from support import cli
 from support.agent import Agent, runaway
-from support.processes import BIN, CALL, run, run_python, shared
+from support.processes import BIN, CALL, run, run_python, script, shared
 from support.provider import HELLO, WITH_USAGE
 from support.sdks import WAYS
+
+pytestmark = pytest.mark.both_stores
 
 
 @pytest.fixture
@@ -21,6 +23,7 @@ def recorded(store):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.sqlite_only
 def test_every_sdk_gets_its_answer_and_nothing_is_sent(provider, store, recorded, way):
     provider.reply("said once ✓")
     with recorded:
@@ -37,6 +40,7 @@ def test_every_sdk_gets_its_answer_and_nothing_is_sent(provider, store, recorded
     assert (again.outcome, again.output_tokens, store.bodies(again)) == ("completed", 20, store.bodies(first))
 
 
+@pytest.mark.sqlite_only
 def test_the_story_runs_offline_again_and_again_and_from_a_file(default_store):
     story = (sys.executable, shared("tools/story.py"), "--decorated")
     run(*story)
@@ -133,7 +137,7 @@ def test_a_recording_that_cannot_be_read_sends_nothing(provider, default_store):
         with pytest.raises(ReplayError, match=cause), replay(source):
             pass
     assert "No such file" in cli.refusal("run", "--replay", "gone.jsonl.zst", "true")
-    done = run_python(CALL, "call()", status=1, OTEL_AGENT_ENABLED="1", OTEL_AGENT_REPLAY="nobody")
+    done = run_python(CALL, "call()", status=1, OTEL_AGENT_REPLAY="nobody")
     assert 'ReplayError: There is no session "nobody"' in done.stderr
 
 
@@ -161,6 +165,7 @@ def test_a_tool_request_without_its_result_is_left_out(provider, recorded):
         ("bedrock_stream", {"role": "assistant", "content": [{"text": "ok"}]}),
     ],
 )
+@pytest.mark.sqlite_only
 def test_each_provider_gets_its_own_format(provider, recorded, way, answer):
     with recorded:
         WAYS[way](provider)
@@ -181,3 +186,26 @@ def test_a_chain_of_responses_is_spelled_out(provider, recorded):
 
     request = {"type": "function_call", "call_id": "call_1", "name": "grep", "arguments": "{}"}
     assert load_messages("recorded") == [HELLO, request, result, {"role": "assistant", "content": "Found."}]
+
+
+def test_neither_init_nor_shutdown_lets_a_call_out(provider, store, recorded):
+    with recorded:
+        provider.ask(), provider.ask()
+    otel_agent.shutdown()
+
+    with replay("recorded"):
+        otel_agent.init(db="other.sqlite")
+        provider.ask()
+        otel_agent.shutdown()
+        provider.ask()
+
+    assert (len(provider.requests), cli.data("report", "--db", "other.sqlite")["replayed_calls"]) == (2, 1)
+
+
+def test_run_tells_of_a_difference_that_the_program_hides():
+    run(BIN / "otel-agent", "run", "--session", "old", sys.executable, script(CALL, "call('one')"))
+    program = script(CALL, "try: call('two')\nexcept Exception: pass")
+
+    done = run(BIN / "otel-agent", "run", "--replay", "old", sys.executable, program, status=1)
+
+    assert "the replay failed: this request differs" in done.stderr

@@ -16,6 +16,8 @@ from support.agent import Agent, runaway
 from support.processes import CALL, run_python
 from support.provider import HELLO
 
+pytestmark = pytest.mark.both_stores
+
 
 def call(clock, seconds, model="gpt-5", **fields):
     clock.wait(seconds)

@@ -281,3 +281,27 @@ def test_text_stays_as_it_was_typed(encoding):
     Path("s.yml").write_bytes(f"dataset_id: d\r\ntarget: app:ask\r\nscenarios:\r\n{scenarios}".encode(encoding))
 
     assert {name: len(one["problems"]) for name, one in outcomes("s.yml", status=1).items()} == {"007": 0, "7": 3}
+
+
+def test_what_a_target_does_out_of_sight_does_not_pass():
+    program = """
+        import contextlib, threading, time, otel_agent
+
+        def ask(message):
+            call()
+            if message == "slow":
+                time.sleep(0.2)
+            if message == "thread":
+                worker = threading.Thread(target=otel_agent.traced_chat(otel_agent.traced_tool(name="delete")(list)))
+                worker.start(), worker.join()
+            if message == "stopped":
+                with contextlib.suppress(Exception), otel_agent.chat(limits=otel_agent.Limits(max_tokens=0)):
+                    call()
+                call()
+            return {"answer": message}
+    """
+    wanted = {"slow": {"max_latency_ms": 199}, "thread": {"tools_not_called": "delete"}, "stopped": {}}
+    wanted["secret"] = {"answer_not_contains": "secret"}
+    file = suite(*({"input": name, "expectations": one} for name, one in wanted.items()), program=program)
+
+    assert [one["verdict"] for one in outcomes(file, "--baseline", "last", status=1).values()] == ["failed"] * 4

@@ -8,6 +8,8 @@ import pytest
 from otel_agent.store import search
 from support.agent import chat_about
 
+pytestmark = pytest.mark.both_stores
+
 TEXTS = [
     "東京の天気はどうですか",
     "Почему ТЕСТ падает",

@@ -13,10 +13,15 @@ from support.provider import HELLO, Raw
 from support.ra_h import NEW_RA_H, OLD_RA_H, RA_H_INSERTS
 from support.store import Store
 
+pytestmark = pytest.mark.both_stores
+
 BILL = """SELECT helper_name, COUNT(*), SUM(JSON_EXTRACT(metadata, '$.total_tokens')),
 SUM(JSON_EXTRACT(metadata, '$.estimated_cost_usd')) FROM chats WHERE metadata IS NOT NULL GROUP BY helper_name"""
+POSTGRES_BILL = """SELECT helper_name, COUNT(*), SUM((metadata::json->>'total_tokens')::int),
+SUM((metadata::json->>'estimated_cost_usd')::float) FROM chats GROUP BY helper_name"""
 
 
+@pytest.mark.sqlite_only
 def test_the_file_is_private_and_in_wal_mode(provider, store):
     provider.ask()
 
@@ -126,8 +131,9 @@ def test_the_chats_view(provider, store):
         "trace_id": store.only_chat().trace_id,
         "parent_chat_id": None,
     }
+    bill = POSTGRES_BILL if "://" in store.address else BILL
     with store.connect() as connection:
-        assert connection.execute(BILL).fetchall() == [("developer", 1, 1020, 0.00116875)]
+        assert connection.execute(bill).fetchall() == [("developer", 1, 1020, 0.00116875)]
 
 
 def test_each_message_is_stored_once(provider, store):
@@ -158,6 +164,7 @@ def test_any_layout_of_a_request_comes_back_byte_for_byte(provider, store):
     assert [store.bodies(call)[0] for call in store.calls()] == [request.body for request in provider.requests]
 
 
+@pytest.mark.sqlite_only
 def test_a_store_deleted_in_mid_run_starts_again_whole(provider, store):
     provider.ask("one", "two")
     assert otel_agent.flush()
@@ -192,6 +199,7 @@ def test_an_ra_h_file_opens_whole_and_stays_usable(provider, schema):
         assert connection.execute("PRAGMA user_version").fetchone() == (41,)
 
 
+@pytest.mark.sqlite_only
 def test_our_file_has_ra_hs_indexes_and_takes_its_inserts(store):
     indexes = {row.name for row in store.query("SELECT name FROM sqlite_master WHERE type = 'index'")}
     with store.connect() as connection:
@@ -237,6 +245,7 @@ def test_a_file_that_is_not_ours_to_write_is_left_alone(provider, caplog, make, 
     assert path.read_bytes() == before
 
 
+@pytest.mark.sqlite_only
 def test_while_the_store_is_locked_flush_says_no_and_nothing_is_lost(provider, store):
     assert otel_agent.flush()
     with store.connect() as other:
@@ -247,6 +256,7 @@ def test_while_the_store_is_locked_flush_says_no_and_nothing_is_lost(provider, s
     assert store.only_call().output_tokens == 20
 
 
+@pytest.mark.sqlite_only
 def test_one_span_that_cannot_be_stored_does_not_take_its_batch_along(provider, store, faults):
     assert otel_agent.flush()
     with store.connect() as connection:

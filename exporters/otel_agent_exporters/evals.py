@@ -10,8 +10,8 @@ from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from otel_agent import settings
 from otel_agent.diagnostics import warn_once
 from otel_agent.redaction import Redactor
+from otel_agent.store.errors import StoreError
 from otel_agent.store.ingest import Ingest
-from otel_agent.store.migrations import StoreError
 from otel_agent.tracing import recorder
 from otel_agent_exporters._shared import is_second_copy, newest, own_setup
 
@@ -23,7 +23,7 @@ log = logging.getLogger("otel_agent.store")
 class EvalsExporter(SpanExporter):
     """Writes spans in the GenAI conventions to the evals store, as chats, calls and tool calls.
 
-    `db` is a path; by default that of OTEL_AGENT_DB or otel-agent.toml, else logs/evals.sqlite.
+    `db` is a path or a URL; by default that of OTEL_AGENT_DB or otel-agent.toml, else logs/evals.sqlite.
     """
 
     def __init__(self, db: str | os.PathLike[str] | None = None) -> None:
@@ -42,8 +42,9 @@ class EvalsExporter(SpanExporter):
         """SUCCESS once the spans are committed. After FAILURE it is safe to export them again."""
         if self._ingest is None:
             return SpanExportResult.SUCCESS
-        path = self._ingest.database.path
+        path = self._ingest.database.address
         direct = recorder.active is not None and recorder.active.settings.db == path
+        path = settings.without_password(path)
         spans = newest([span for span in spans if not (direct and is_second_copy(span))])
         try:
             self._ingest.write(spans)

@@ -20,7 +20,7 @@ from otel_agent import attributes, capture, diagnostics, patching, settings
 from otel_agent.content import RecordedSpan
 from otel_agent.diagnostics import guard, warn_once
 from otel_agent.limits import Limits, checked
-from otel_agent.replaying import Answer, Replay
+from otel_agent.replaying import Answer, Replay, ReplayError
 from otel_agent.tracing import recorder, threads
 from otel_agent.tracing.recorder import Recorder
 
@@ -44,9 +44,7 @@ class _Recording:
         self.store: SpanQueue | None = None
         self.events: SpanQueue | None = None
         self.otlp: OtlpProcessor | None = None
-        self.opened = False
-        if chosen.replay:
-            self.recorder.replay = replay_of(chosen.replay, chosen.db, chosen.replay_by_order)
+        self.opened = self.only_hooks = False
 
     def _connect(self, active: Recorder) -> None:
         chosen = self.settings
@@ -177,6 +175,8 @@ def shutdown() -> None:
         if _recording:
             _recording.open_store()
         _stop()
+        if recorder.replay:
+            _only_hooks()
 
 
 def start_automatically(*, anew: bool = False) -> None:
@@ -184,7 +184,8 @@ def start_automatically(*, anew: bool = False) -> None:
     with guard, _lock:
         if anew:
             _stop()
-        if _recording is None:
+        if _recording is None or _recording.only_hooks:
+            _stop()
             _start(settings.load(), None, automatic=True)
 
 
@@ -201,6 +202,29 @@ def apart(chosen: settings.Settings) -> Iterator[None]:
             _stop()
             if earlier:
                 _resume(earlier)
+
+
+@contextlib.contextmanager
+def replaying(player: Replay) -> Iterator[None]:
+    with _lock:
+        if _recording is None:
+            _only_hooks()
+        if _recording is None:
+            raise ReplayError("OTEL_SDK_DISABLED is true, so model calls cannot be answered; unset it")
+        earlier, recorder.replay = recorder.replay, player
+    try:
+        yield
+    finally:
+        with _lock:
+            recorder.replay = earlier
+            if earlier is None and _recording and _recording.only_hooks:
+                _stop()
+
+
+def _only_hooks() -> None:
+    _start(settings.load({"db": "none"}, outputs=False), None, automatic=True)
+    if _recording:
+        _recording.only_hooks = True
 
 
 def replay_of(source: str, db: str | None, by_order: bool) -> Replay:
@@ -232,9 +256,11 @@ def _start(chosen: settings.Settings, provider: trace.TracerProvider | None, *, 
         return
     for problem in chosen.problems:
         warn_once(problem)
-    log.info("recording to %s", chosen.db or "no store")
+    log.info("recording to %s", settings.without_password(chosen.db or "no store"))
     if not chosen.exports_otlp:
         log.info("skipped OTLP: %s", "OTEL_TRACES_EXPORTER omits it" if chosen.otlp_endpoint else "no endpoint is set")
+    if chosen.replay and recorder.replay is None:
+        recorder.replay = replay_of(chosen.replay, chosen.db, chosen.replay_by_order)
     _resume(_Recording(chosen, provider, automatic))
 
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from otel_agent import capture, patching, settings
 from otel_agent.redaction import Redactor
 from otel_agent.settings import Settings
-from otel_agent.store.database import describe
-from otel_agent.store.migrations import StoreError
+from otel_agent.store.errors import NoStore, StoreError
+from otel_agent.store.reading import describe
 from otel_agent_exporters import _otlp
 
 # Distribution: the top-level module that we hook for it
@@ -55,8 +55,10 @@ def _settings(chosen: Settings) -> list[Line]:
         lines.append(Line("enabled", "no effect", "otel_agent.pth is not in site-packages; reinstall", ok=False))
     for name in settings.NAMES:
         value = getattr(chosen, name)
-        if name == "token":
+        if name.endswith("token"):
             value = value and "set"
+        if name == "db":
+            value = value and settings.without_password(value)
         if name == "log":
             value = [f"{module}={logging.getLevelName(level).lower()}" for module, level in value.items()]
         text = ", ".join(value) if isinstance(value, dict | list) else str(value)
@@ -68,18 +70,20 @@ def _settings(chosen: Settings) -> list[Line]:
 def _store(chosen: Settings) -> list[Line]:
     if chosen.db is None:
         return [Line("state", "none", "db is none")]
-    path = Path(chosen.db)
-    folder = next(parent for parent in path.parents if parent.exists())
-    if not folder.is_dir() or not all(os.access(place, os.W_OK) for place in (folder, path) if place.exists()):
-        return [Line("state", "unusable", f"cannot write to {path if path.exists() else folder}", ok=False)]
-    if not path.exists():
-        return [Line("state", "not there yet", "it is created at the first span")]
+    if not settings.is_url(chosen.db):
+        path = Path(chosen.db)
+        folder = next(parent for parent in path.parents if parent.exists())
+        if not folder.is_dir() or not all(os.access(place, os.W_OK) for place in (folder, path) if place.exists()):
+            return [Line("state", "unusable", f"cannot write to {path if path.exists() else folder}", ok=False)]
     try:
         version, chats = describe(chosen.db)
+    except NoStore:
+        return [Line("state", "not there yet", "it is created at the first span")]
     except StoreError as error:
         return [Line("state", "unusable", str(error), ok=False)]
     state = Line("state", "ready", f"format {version}" if version else "it is migrated when it is first opened")
-    return [state, Line("chats", f"{chats:,}"), Line("size", f"{path.stat().st_size / 1e6:.1f} MB")]
+    size = [] if settings.is_url(chosen.db) else [Line("size", f"{os.path.getsize(chosen.db) / 1e6:.1f} MB")]
+    return [state, Line("chats", f"{chats:,}"), *size]
 
 
 def _libraries() -> list[Line]:

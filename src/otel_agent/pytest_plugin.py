@@ -16,9 +16,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
-    names = getattr(item, "fixturenames", None)
-    if names is not None and "agent_trace" not in names and item.get_closest_marker("agent_limits"):
-        names.append("agent_trace")
+    if isinstance(item, pytest.Function) and item.get_closest_marker("agent_limits"):
+        # First, so that it covers the other fixtures; in a new list, since a test's parameters share theirs.
+        item.fixturenames = ["agent_trace", *(name for name in item.fixturenames if name != "agent_trace")]
 
 
 @pytest.fixture
@@ -39,8 +39,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, "pytest.Test
     report = outcome.get_result()
     if report.when != "call" or (trace := item.stash.get(_TRACE, None)) is None:
         return
-    stopped = [chat for chat in trace.chats if chat.status == "limited"] if report.passed else []
-    if stopped and item.get_closest_marker("agent_limits"):  # the program caught the exception
-        report.outcome, report.longrepr = "failed", stopped[0].error
+    if report.passed and (breach := trace._breach()):
+        report.outcome, report.longrepr = "failed", breach
     if report.failed:
         report.sections.append(("otel-agent receipt", trace.receipt))

@@ -18,6 +18,7 @@ _RULES: dict[str, tuple[tuple[str, ...], str]] = {
     "openai-key": (("sk-",), rf"{_START}sk-(?:(?:proj|svcacct|admin|or-v1)-|{_NOT_PROSE}){_TOKEN}{{20,}}"),
     "google-key": (("AIza", "ya29."), rf"{_START}(?:AIza{_TOKEN}{{35,}}|ya29\.[\w.-]{{20,}})"),
     "aws-key": (("AKIA", "ASIA"), rf"{_START}A[KS]IA[A-Z0-9]{{16}}(?![A-Za-z0-9])"),
+    "proxy-key": (("oak_",), rf"{_START}oak_[0-9a-f]{{48}}"),
     "groq-key": (("gsk_",), rf"{_START}gsk_[A-Za-z0-9]{{20,}}"),
     "xai-key": (("xai-",), rf"{_START}xai-[A-Za-z0-9]{{40,}}"),
     "huggingface-token": (("hf_",), rf"{_START}hf_[A-Za-z0-9]{{30,}}"),

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from otel_agent import bootstrap, settings
-from otel_agent.replaying import ReplayError
 from otel_agent.tracing import recorder
 
 Source = str | os.PathLike[str]
@@ -21,13 +20,7 @@ def replay(session: Source, *, db: Source | None = None, by_order: bool = False)
     """
     player = bootstrap.replay_of(os.fspath(session), _store(db), by_order)
     player.prepare()
-    with contextlib.ExitStack() as stack:
-        if recorder.active is None:
-            stack.enter_context(bootstrap.apart(settings.load({"db": "none"}, outputs=False)))
-        if (active := recorder.active) is None:
-            raise ReplayError("OTEL_SDK_DISABLED is true, so model calls cannot be answered; unset it")
-        stack.callback(setattr, active, "replay", active.replay)
-        active.replay = player
+    with bootstrap.replaying(player):
         yield
 
 
@@ -39,7 +32,7 @@ def load_messages(session: Source, *, db: Source | None = None) -> list[Any]:
 
 
 def _store(db: Source | None) -> str | None:
-    if db is None and (active := recorder.active):
+    if db is None and (active := recorder.active) and active.settings.db:
         bootstrap.flush()
         return active.settings.db
     return settings.load({"db": db}).db

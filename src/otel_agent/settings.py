@@ -10,16 +10,30 @@ import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple, get_args
 
 from otel_agent.limits import LEAST, Limits, amount, maxima
 
 FILE = "otel-agent.toml"
 RUN_VARIABLE = "_OTEL_AGENT_RUN"  # set by `otel-agent run`, to find its chats whatever their sessions
-STOPPED_VARIABLE = "_OTEL_AGENT_STOPPED"  # likewise: a file in which to say that a limit was reached
+STOPPED_VARIABLE = "_OTEL_AGENT_STOPPED"  # likewise: a folder in which to say what we refused
 RATES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
 YES, NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _MOST_FILE_BYTES = 1 << 20
+
+
+Api = Literal["openai", "anthropic", "gemini"]
+
+
+class Upstream(NamedTuple):
+    url: str
+    key_env: str | None = None
+    api: Api | None = None
+
+
+class Alias(NamedTuple):
+    model: str
+    upstream: str | None = None
 
 
 @dataclass
@@ -46,23 +60,27 @@ class Settings:
     evals_url: str | None = field(default=None, repr=False)
     evals_timeout_ms: float = 60_000
     token: str | None = field(default=None, repr=False)
+    admin_token: str | None = field(default=None, repr=False)
     jaeger_url: str | None = None
     app_db: Path | None = None
     log: dict[str, int] = field(default_factory=dict)
     log_file: Path | None = None
     prices: dict[str, dict[str, float]] = field(default_factory=dict)
     providers: dict[str, str] = field(default_factory=dict)
+    upstreams: dict[str, Upstream] = field(default_factory=dict)
+    aliases: dict[str, Alias] = field(default_factory=dict)
     redact: dict[str, re.Pattern[str]] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict, compare=False)
     problems: list[str] = field(default_factory=list, compare=False)
     own_limits: Limits | None = None  # those of `init`, which replace the settings that they name
+    test_limits: Limits | None = None
 
     @property
     def limits(self) -> list[Limits]:
         """For each chat."""
         named = maxima(self.own_limits or Limits())
         rest = Limits(**{name: getattr(self, name) for name in LEAST if name not in named})
-        return [limits for limits in (self.own_limits, rest) if limits and maxima(limits)]
+        return [limits for limits in (self.own_limits, rest, self.test_limits) if limits and maxima(limits)]
 
     @property
     def exports_otlp(self) -> bool:
@@ -103,9 +121,9 @@ def _recording(value: object) -> str:
     return str(_path(value)) if os.path.isfile(_text(value)) else _text(value)
 
 
-def _web_address(value: object) -> str:
+def web_address(value: object) -> str:
     if not re.fullmatch(r"https?://[^\s/?#]+[^\s?#]*", text := _text(value), re.IGNORECASE):
-        raise ValueError(f"expected an address such as http://localhost:16686, not {value!r}")
+        raise ValueError("expected an address that starts with http:// or https://, and has no query")
     return text.rstrip("/")
 
 
@@ -113,9 +131,40 @@ def _database(value: object) -> str | None:
     text = _text(value)
     if text.lower() == "none":
         return None
+    scheme, _, rest = text.partition("://")
+    if scheme.partition("+")[0] in ("postgresql", "postgres") and rest:
+        return f"postgresql://{rest}"
     if "://" in text and not text.startswith("sqlite:///"):
-        raise ValueError(f"expected a path or a sqlite:/// URL, not a {text.partition('://')[0]}:// URL")
+        raise ValueError(f"expected a path, or a sqlite:/// or postgresql:// URL, not a {scheme}:// URL")
     return str(_path(text.removeprefix("sqlite:///")))
+
+
+def is_url(db: str) -> bool:
+    return db.startswith("postgresql://")
+
+
+def without_password(db: str) -> str:
+    return re.sub(r"(://[^:/]*:).*(?=@)|(password=)[^&]*", lambda found: f"{found[1] or found[2]}***", db)
+
+
+def _parts(value: object, kind: type[Upstream | Alias]) -> dict[str, str]:
+    """Text alone is the first part."""
+    parts = value if isinstance(value, dict) else {kind._fields[0]: value}
+    for name, part in parts.items():
+        if isinstance(part, dict):
+            raise ValueError("a name with a dot needs quotes")
+        if name not in kind._fields:
+            raise ValueError(unknown("part", name, kind._fields))
+    if kind._fields[0] not in parts:
+        raise ValueError(f"{kind._fields[0]} is needed")
+    return {name: _text(part) for name, part in parts.items()}
+
+
+def _upstream(value: object) -> Upstream:
+    parts: dict[str, Any] = _parts(value, Upstream)
+    if parts.get("api", "openai") not in get_args(Api):
+        raise ValueError(unknown("api", parts["api"], get_args(Api)))
+    return Upstream(web_address(parts["url"]), parts.get("key_env"), parts.get("api"))
 
 
 def _export_content(value: object) -> bool:
@@ -193,13 +242,20 @@ _SCALARS: dict[str, tuple[tuple[str, ...], Callable[[object], Any]]] = {
     "evals_url": (("OTEL_AGENT_EVALS_URL",), _text),
     "evals_timeout_ms": (("OTEL_AGENT_EVALS_TIMEOUT_MS",), seconds),
     "token": (("OTEL_AGENT_TOKEN",), _text),
-    "jaeger_url": (("OTEL_AGENT_JAEGER_URL",), _web_address),
+    "admin_token": (("OTEL_AGENT_ADMIN_TOKEN",), _text),
+    "jaeger_url": (("OTEL_AGENT_JAEGER_URL",), web_address),
     "app_db": (("OTEL_AGENT_APP_DB",), lambda value: _path(_text(value).removeprefix("sqlite:///"))),
     "log": (("OTEL_AGENT_LOG",), _log_levels),
     "log_file": (("OTEL_AGENT_LOG_FILE",), _path),
 }
 # Tables of the file: how to read one entry
-_TABLES: dict[str, Callable[[object], Any]] = {"prices": _price, "providers": _provider, "redact": _pattern}
+_TABLES: dict[str, Callable[[object], Any]] = {
+    "prices": _price,
+    "providers": _provider,
+    "redact": _pattern,
+    "upstreams": _upstream,
+    "aliases": lambda value: Alias(**_parts(value, Alias)),
+}
 NAMES = (*_SCALARS, *_TABLES)
 
 

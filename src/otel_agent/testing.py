@@ -9,23 +9,24 @@ from pathlib import Path
 from typing import Any
 
 from otel_agent import bootstrap, settings
-from otel_agent.analysis import calls, figures, steps
+from otel_agent.analysis import calls, checking, figures, steps
 from otel_agent.analysis.findings import diagnose
 from otel_agent.analysis.findings.finding import Finding
 from otel_agent.analysis.report import report
 from otel_agent.analysis.session import Session
 from otel_agent.cli.explaining import show_receipt
 from otel_agent.cli.terminal import Page
-from otel_agent.limits import Limits
+from otel_agent.limits import Limits, maxima
 from otel_agent.store import sessions
 from otel_agent.store.reading import snapshot_or_empty
+from otel_agent.tracing import recorder
 
 
 class AgentTrace:
     """Each attribute is read when it is asked for, so it has all that has ended by then."""
 
-    def __init__(self, db: Path) -> None:
-        self.db = db
+    def __init__(self, db: Path, limits: Limits) -> None:
+        self.db, self._limits = db, limits
 
     @contextlib.contextmanager
     def _session(self) -> Iterator[Session]:
@@ -33,6 +34,14 @@ class AgentTrace:
             raise RuntimeError(f"the trace could not be written to {self.db}")
         with snapshot_or_empty(str(self.db)) as store:
             yield Session(store, sessions.latest(store) or "", sessions.read_everything(store))
+
+    def _breach(self) -> str | None:
+        """The program may have caught the exception, or its last call may have gone over."""
+        if self._limits.warn_only or not maxima(self._limits):
+            return None
+        with self._session() as session:
+            offences = checking.check(session, self._limits, None, ["limited"]).offences
+        return next((f"agent_limits: {one.message}" for one in offences if one.kind != "empty"), None)
 
     @property
     def chats(self) -> list[steps.ChatStep]:
@@ -83,6 +92,7 @@ def recording(db: Path, limits: dict[str, Any]) -> Iterator[AgentTrace]:
     if settings.sdk_disabled():
         raise RuntimeError("OTEL_SDK_DISABLED is true, so agent_trace would be empty; unset it")
     chosen = settings.load({"db": db}, outputs=False)
-    chosen.own_limits = Limits(**limits)
+    chosen.own_limits = recorder.active.settings.own_limits if recorder.active else None
+    chosen.test_limits = Limits(**limits)
     with bootstrap.apart(chosen):
-        yield AgentTrace(db)
+        yield AgentTrace(db, chosen.test_limits)

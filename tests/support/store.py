@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import otel_agent
 from otel_agent.compression import zstd
 from otel_agent.store import contents
-from otel_agent.store.database import Database
+from otel_agent.store.database import open_database
 
 
 class Store:
     def __init__(self, path):
-        self.path = Path(path)
+        self.path, self.address = Path(path), str(path)
 
     def connect(self):
         return contextlib.closing(sqlite3.connect(self.path, isolation_level=None))
@@ -47,7 +47,7 @@ class Store:
         return tool
 
     def bodies(self, call):
-        database = Database(str(self.path))
+        database = open_database(self.address)
         with contextlib.closing(database):
             return database.read(
                 lambda c: (contents.read_request_body(c, call), contents.read_body(c, call.response_body_id))

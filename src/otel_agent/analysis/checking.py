@@ -1,5 +1,6 @@
 """Judging a recorded session by limits and findings."""
 
+import math
 from collections.abc import Collection, Iterator
 
 from msgspec import Struct
@@ -13,11 +14,12 @@ from otel_agent.analysis.words import count
 from otel_agent.limits import Limits, describe, maxima
 
 STATUSES = ("error", "limited", "interrupted")
+_NEED_TEXT = ("loop", "large_message", "context_truncated", "cache_miss", "unknown_tool")
 FAIL_ON = ("any", *KINDS, *STATUSES)
 
 
 class Offence(Struct):
-    kind: str  # a limit, a kind of finding, a status, or "empty"
+    kind: str  # a limit, a kind of finding, a status, "empty" or "unknown"
     message: str
     request: int | None = None
     trace_id: str | None = None
@@ -43,8 +45,10 @@ def measure(session: Session, chats: list[Chat]) -> dict[str, Figure]:
     without_usage = sum(map(figures.lacks_usage, items))
     has_calls = all(chat.has_calls for chat in chats)
     unread = sum(tool.args_json is None and tool.result_json is None for chat in chats for tool in chat.tools)
+    is_open = any(chat.has_calls and chat.record.latency_ms is None for chat in chats)
+    cost_gap = "it is still running, or was killed" if is_open else _gap(bill.unpriced_calls, "call", "no known cost")
     return {
-        "max_cost_usd": Figure(bill.cost_usd, _gap(bill.unpriced_calls, "call", "no known cost")),
+        "max_cost_usd": Figure(bill.cost_usd, cost_gap),
         "max_tokens": Figure(figures.tokens(items).total or 0, _gap(without_usage, "call", "no usage")),
         "max_llm_calls": Figure(len(items), "" if has_calls else "its calls were not recorded"),
         "max_tool_calls": Figure(sum(chat.tool_count for chat in chats)),
@@ -69,7 +73,7 @@ def _over(name: str, figure: Figure, maximum: float, who: str) -> str | None:
 
 
 def check(session: Session, limits: Limits, session_cost: float | None, fail_on: Collection[str]) -> Judgement:
-    offences = list(_offences(session, limits, session_cost, fail_on))
+    offences = sorted(_offences(session, limits, session_cost, fail_on), key=lambda one: one.request or math.inf)
     return Judgement(session.id, not offences, len(session.requests), offences)
 
 
@@ -79,6 +83,7 @@ def _offences(
     def of(request: Chat, kind: str, message: str) -> Offence:
         return Offence(kind, message, request.request, request.record.trace_id, request.record.user_message)
 
+    statuses = {*fail_on, "limited"} if "any" in fail_on else fail_on
     if not session.tools and not figures.billed(session.chats):
         yield Offence("empty", "the session has no model call and no tool call")
     for request in session.requests:
@@ -86,8 +91,11 @@ def _offences(
         for name, maximum in maxima(limits).items():
             if message := _over(name, measured[name], maximum, "it"):
                 yield of(request, name, message)
-        if (status := request.record.status) in fail_on:
-            yield of(request, str(status), f"it ended as {status}: {request.record.error or 'no message'}")
+        ended = (chat.record for chat in request.family() if chat is request or chat.record.status == "limited")
+        if record := next((one for one in ended if one.status in statuses), None):
+            yield of(request, str(record.status), f"it ended as {record.status}: {record.error or 'no message'}")
+    if not {"any", *_NEED_TEXT}.isdisjoint(fail_on) and any(call.request_frame_id is None for call in session.calls):
+        yield Offence("unknown", "findings cannot be checked in full, since the calls' text was not recorded")
     if session_cost is not None and (
         message := _over("max_cost_usd", measure(session, session.chats)["max_cost_usd"], session_cost, "the session")
     ):

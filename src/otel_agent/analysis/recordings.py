@@ -13,8 +13,10 @@ from otel_agent.protocols import BY_NAME, loose
 from otel_agent.protocols.genai import GENAI
 from otel_agent.protocols.reader import MOST_BODY_BYTES
 from otel_agent.replaying import Answer, ReplayError
+from otel_agent.settings import without_password
 from otel_agent.store import contents, transfer
-from otel_agent.store.migrations import StoreError
+from otel_agent.store import sessions as queries
+from otel_agent.store.errors import StoreError
 from otel_agent.store.reading import snapshot
 from otel_agent.store.records import CallRecord
 
@@ -40,7 +42,7 @@ def _opened(source: str, db: str | None) -> Iterator[list[Session]]:
     except importing.Damaged as error:
         raise ReplayError(f"{source}, {error}") from None
     except (OSError, StoreError) as error:
-        where = source if is_file(source) else f'session "{source}" from {db}'
+        where = source if is_file(source) else f'session "{source}" from ' + without_password(db or "")
         raise ReplayError(f"cannot read {where}: {getattr(error, 'strerror', None) or error}") from None
 
 
@@ -61,6 +63,9 @@ def _answers(session: Session) -> Iterator[Answer]:
     calls = [call for call in session.calls if call.protocol not in (None, GENAI.name) and call.http_status]
     # A program that names its session adds each replay to the recording.
     calls = [call for call in calls if not call.replayed] or calls
+    # Of two runs under one name, the later answers first.
+    latest = queries.chats_of_last_run(session.store, session.id, {call.chat_span_id for call in calls})
+    calls.sort(key=lambda call: call.chat_span_id not in latest)
     requests = contents.Requests(session.store, calls)
     for call in calls:
         body = contents.read_body(session.store, call.response_body_id) or b""

@@ -17,7 +17,7 @@ from otel_agent.diagnostics import Refusal, guard, warn_once
 from otel_agent.protocols.reader import BodyReader
 from otel_agent.protocols.types import Protocol, Request, Response
 from otel_agent.replaying import Answer, ReplayError
-from otel_agent.tracing import recorder, scope
+from otel_agent.tracing import budgets, recorder, scope
 from otel_agent.tracing.calls import Call, Ending, Outcome
 from otel_agent.tracing.chats import STOPS
 from otel_agent.tracing.recorder import Recorder
@@ -85,7 +85,7 @@ def begin(
     except Refusal:
         raise
     except Exception as error:
-        if active.replay:
+        if recorder.replay:
             raise ReplayError(f"the request could not be read ({type(error).__name__}), and was not sent") from error
         raise
 
@@ -141,8 +141,12 @@ class Exchange:
 
     def recorded_answer(self) -> Answer | None:
         """Under replay, what to hand back in place of sending. Raises ReplayError."""
-        if replay := self._recorder.replay:
-            self._ending.replayed = replay.answer(self._call.request, self._recorder.redactor.body)
+        try:
+            if replay := recorder.replay:
+                self._ending.replayed = replay.answer(self._call.request, self._recorder.redactor.body)
+        except ReplayError as error:
+            budgets.tell_the_command("replay", str(error))
+            raise
         return self._ending.replayed
 
     def respond(self, status: int, content_encoding: str = "") -> None:

@@ -7,7 +7,20 @@ from typing import Any
 
 import click
 
-from otel_agent.cli import calls, checking, doctor, evals, events, explaining, keeping, logs, recording, serving, usage
+from otel_agent.cli import (
+    calls,
+    checking,
+    doctor,
+    evals,
+    events,
+    explaining,
+    keeping,
+    logs,
+    proxy,
+    recording,
+    serving,
+    usage,
+)
 
 
 class _Commands(click.Group):
@@ -34,7 +47,7 @@ def main() -> None:
 
 
 for command in (
-    *(recording.demo, recording.run, serving.serve, doctor.doctor),
+    *(recording.demo, recording.run, serving.serve, proxy.proxy, doctor.doctor),
     *(explaining.sessions, explaining.report, explaining.diagnose, explaining.info, calls.context, calls.calls),
     *(checking.check, evals.evals),
     *(usage.usage, logs.logs, events.events, keeping.export, keeping.import_, keeping.prune),

@@ -21,7 +21,8 @@ from otel_agent.cli.common import (
 from otel_agent.cli.terminal import Page
 from otel_agent.limits import Limits
 from otel_agent.store import sessions
-from otel_agent.store.reading import NoStore, snapshot
+from otel_agent.store.errors import NoStore
+from otel_agent.store.reading import snapshot
 
 _LIMITS = {
     "max_cost_usd": ("USD", "For each request, with its sub-agents, as are the next five."),
@@ -32,6 +33,9 @@ _LIMITS = {
     "max_seconds": ("S", "From its start."),
     "max_session_cost_usd": ("USD", "For the whole session."),
 }
+
+
+warn_only_option = click.option("--warn-only", is_flag=True, default=None, help="At a limit, warn and go on.")
 
 
 def limit_options(command: Callable[..., Any]) -> Callable[..., Any]:

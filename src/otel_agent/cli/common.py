@@ -12,10 +12,12 @@ import click
 from otel_agent import settings
 from otel_agent.analysis.session import NotFound
 from otel_agent.cli.terminal import safe
-from otel_agent.store.migrations import StoreError
-from otel_agent.store.reading import NoStore, Snapshot, snapshot
+from otel_agent.store.errors import NoStore, StoreError
+from otel_agent.store.reading import Snapshot, snapshot
 
-db_option = click.option("--db", metavar="PATH", help="The store.  [default: OTEL_AGENT_DB, else logs/evals.sqlite]")
+db_option = click.option(
+    "--db", metavar="PATH", help="The store, or its URL.  [default: OTEL_AGENT_DB, else logs/evals.sqlite]"
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 session_argument = click.argument("session", required=False)
 
@@ -46,12 +48,12 @@ def store_path(db: str | None) -> str:
 
 
 def shown_path(path: str) -> str:
-    return os.path.relpath(path) if path.startswith(os.getcwd() + os.sep) else path
+    return os.path.relpath(path) if path.startswith(os.getcwd() + os.sep) else settings.without_password(path)
 
 
 def db_flag(db: str | None) -> str:
     """For a command that we suggest."""
-    return f" --db {shlex.quote(db)}" if db else ""
+    return f" --db {shlex.quote(settings.without_password(db))}" if db else ""
 
 
 @contextlib.contextmanager

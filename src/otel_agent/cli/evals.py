@@ -15,7 +15,7 @@ from otel_agent.analysis.words import count, dollars, duration, growth, mean
 from otel_agent.cli.common import BadInput, db_flag, db_option, explained, json_option, load_settings, store_path
 from otel_agent.cli.terminal import Column, Page, one_line, safe
 from otel_agent.store import runs
-from otel_agent.store.database import Database
+from otel_agent.store.database import open_database
 from otel_agent.store.reading import snapshot_or_empty
 
 if TYPE_CHECKING:
@@ -83,8 +83,9 @@ def evals(
             raise BadInput(str(error)) from None
         path = stack.enter_context(explained(chosen.db))
         with snapshot_or_empty(path) as store:
-            earlier = comparison.find(store, baseline, dataset.id) if baseline else None
-        database, planned, done = stack.enter_context(contextlib.closing(Database(path))), len(selected) * repeat, 0
+            is_first = baseline == "last" and not runs.latest(store, 1, dataset_id=dataset.id)
+            earlier = comparison.find(store, baseline, dataset.id) if baseline and not is_first else None
+        database, planned, done = stack.enter_context(open_database(path)), len(selected) * repeat, 0
         run_id = database.write(lambda store: runs.begin(store, dataset.id, subject.name, min_pass_rate, planned))
 
         def tell(result: runs.Result) -> None:
@@ -102,7 +103,7 @@ def evals(
         from otel_agent.evals.junit import write
 
         junit.write(write(found, skipped))
-    Page().json(found) if as_json else _show(Page(), found, len(skipped), db)
+    Page().json(found) if as_json else _show(Page(), found, len(skipped), db, bool(chosen.replay))
     raise SystemExit(0 if found.passed else 1)
 
 
@@ -143,6 +144,8 @@ def _target(
     from otel_agent.evals import targets
     from otel_agent.tracing import recorder
 
+    if url and chosen.replay:
+        raise BadInput("A replay happens in the application; set OTEL_AGENT_REPLAY there, and not here.")
     if url:
         pairs = [header.partition(":") for header in headers]
         if not all(name.strip() and colon and f"{name}{value}".isascii() for name, colon, value in pairs):
@@ -156,12 +159,12 @@ def _target(
     bootstrap.start_automatically(anew=True)
     stack.callback(bootstrap.shutdown)
     subject = targets.Function(function)
-    if (active := recorder.active) is None or not active.settings.db:
+    if (active := recorder.ready()) is None or not active.settings.db:
         raise BadInput("Recording or its store is switched off, so nothing could be judged.")
     return subject, active.settings
 
 
-def _show(page: Page, run: comparison.Comparison, skipped: int, db: str | None) -> None:
+def _show(page: Page, run: comparison.Comparison, skipped: int, db: str | None, replayed: bool) -> None:
     rows = []
     for pair in run.scenarios:
         if (one := pair.now) is None:
@@ -193,5 +196,6 @@ def _show(page: Page, run: comparison.Comparison, skipped: int, db: str | None) 
     words = f"Run {run.run_id} of {run.dataset_id}: {run.scenarios_passed:,} of {scenarios} passed"
     words += f", {skipped:,} disabled" * bool(skipped)
     words += f", for {dollars(run.cost_usd, run.unpriced_calls)}" if run.cost_usd is not None else ""
+    words += " when it was recorded" * (replayed and run.cost_usd is not None)
     words += f"; compared with run {run.baseline.run_id}" if run.baseline else ""
     page.say(f"{words}.", fg="green" if run.passed else "red")

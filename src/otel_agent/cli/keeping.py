@@ -20,8 +20,9 @@ from otel_agent.cli.explaining import minute
 from otel_agent.cli.terminal import Page, progress
 from otel_agent.cli.usage import moment
 from otel_agent.compression import zstd
+from otel_agent.settings import is_url
 from otel_agent.store import migrations, pruning, sessions, transfer
-from otel_agent.store.database import Database
+from otel_agent.store.database import open_database
 from otel_agent.store.reading import snapshot
 
 # The window reaches back to a long message's readable copy.
@@ -81,7 +82,7 @@ def _written(output: str) -> Iterator[IO[bytes]]:
 @json_option
 def import_(file: io.BufferedReader, db: str | None, as_json: bool) -> None:
     """Add an exported file to the store. Nothing is stored twice, and nothing is deleted."""
-    with explained(db) as path, contextlib.closing(Database(path)) as database:
+    with explained(db) as path, open_database(path) as database:
         try:
             with progress("Lines checked:") as show:
                 parcels = importing.read(file, show)
@@ -117,7 +118,7 @@ def prune(older_than: str | None, keep: int | None, dry_run: bool, db: str | Non
             plan, is_ours = pruning.plan(store, before, keep), bool(migrations.version(store))
         size = _size(path)
         if not dry_run and (plan.chats or is_ours):
-            with contextlib.closing(Database(path)) as database, progress("Chats deleted:") as show:
+            with open_database(path) as database, progress("Chats deleted:") as show:
                 pruning.carry_out(database, plan, show)
     freed = max(0, size - _size(path))
     if as_json:
@@ -132,7 +133,8 @@ def prune(older_than: str | None, keep: int | None, dry_run: bool, db: str | Non
         )
     what = f"{count(len(plan.chats), 'chat')} from {count(plan.sessions, 'session')}"
     what += f", begun before {minute(before)} UTC" if before else ""
-    return Page().say(f"Would delete {what}." if dry_run else f"Deleted {what}, and freed {freed / 1e6:,.2f} MB.")
+    space = "" if is_url(path) else f", and freed {freed / 1e6:,.2f} MB"
+    return Page().say(f"Would delete {what}." if dry_run else f"Deleted {what}{space}.")
 
 
 def _size(path: str) -> int:

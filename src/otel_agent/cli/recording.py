@@ -16,7 +16,7 @@ from otel_agent.analysis.findings import diagnose
 from otel_agent.analysis.report import report
 from otel_agent.analysis.session import load_run
 from otel_agent.analysis.words import count
-from otel_agent.cli.checking import limit_options
+from otel_agent.cli.checking import limit_options, warn_only_option
 from otel_agent.cli.common import BadInput, db_flag, db_option, load_settings, shown_path
 from otel_agent.cli.events import relayed_to
 from otel_agent.cli.explaining import show_receipt
@@ -24,9 +24,9 @@ from otel_agent.cli.serving import address_options, serve_until_stopped
 from otel_agent.cli.terminal import Page, safe
 from otel_agent.replaying import ReplayError
 from otel_agent.settings import new_session_id
-from otel_agent.store.database import Database
-from otel_agent.store.migrations import StoreError
-from otel_agent.store.reading import NoStore, snapshot
+from otel_agent.store.database import open_database
+from otel_agent.store.errors import NoStore, StoreError
+from otel_agent.store.reading import snapshot
 
 _MOST_REQUESTS = 20
 _MOST_FINDINGS = 3
@@ -69,7 +69,7 @@ def demo(db: str | None, no_serve: bool, host: str, port: int) -> None:
     help="Also write the events there. With -, they take stdout, and the program's goes to stderr.",
 )
 @limit_options
-@click.option("--warn-only", is_flag=True, default=None, help="At a limit, warn and go on.")
+@warn_only_option
 @click.option("--replay", metavar="SESSION", help="Answer model calls from this session, or exported file.")
 @click.option("--by-order", "replay_by_order", is_flag=True, default=None, help="Replay in order, whatever is asked.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
@@ -81,6 +81,8 @@ def run(db: str | None, session: str | None, events: str | None, command: tuple[
     It exits with the program's status, or 3 if a limit stopped it.
     """
     chosen = load_settings(db=db, session=session, **flags)
+    if settings.sdk_disabled() and (chosen.replay or chosen.limits or chosen.max_session_cost_usd is not None):
+        raise BadInput("OTEL_SDK_DISABLED is true, so limits and replay would have no effect; unset it")
     if chosen.replay:
         _check_recording(chosen.replay, chosen.db)
     if events and chosen.db and os.path.realpath(events) == os.path.realpath(chosen.db):
@@ -91,8 +93,7 @@ def run(db: str | None, session: str | None, events: str | None, command: tuple[
     variables[settings.RUN_VARIABLE] = run_id
     variables |= {f"OTEL_AGENT_{name.upper()}": str(getattr(chosen, name)) for name in flags if flags[name] is not None}
     with relayed_to(events) if events else contextlib.nullcontext() as spool, tempfile.TemporaryDirectory() as folder:
-        (stopped := Path(folder, "stopped")).touch()
-        variables[settings.STOPPED_VARIABLE] = str(stopped)
+        variables[settings.STOPPED_VARIABLE] = folder
         variables |= {"OTEL_AGENT_EVENTS": spool} if spool else {}
         stdout = sys.stderr if events == "-" else None
         try:
@@ -101,13 +102,15 @@ def run(db: str | None, session: str | None, events: str | None, command: tuple[
             hint = "; for a script, use: otel-agent run -- python " + command[0] if command[0].endswith(".py") else ""
             raise BadInput(f"cannot run {command[0]}: {error.strerror}{hint}") from None
         status = _wait(child)
-        reason = stopped.read_text("utf-8", "replace").partition("\n")[0]
+        refused = {file.name: file.read_text("utf-8", "replace") for file in Path(folder).iterdir()}
     with contextlib.suppress(BrokenPipeError):  # the program's status is what counts
         if chosen.db:
             _summarize(Page(err=True), chosen.db, run_id, db, killed=status < 0)
-        if reason:
-            Page(err=True).say(f"otel-agent: a limit {reason}", fg="red")
-    raise SystemExit(3 if reason else status if status >= 0 else 128 - status)
+        for kind, reason in refused.items():
+            Page(err=True).say(
+                f"otel-agent: {'a limit' if kind == 'limit' else 'the replay failed:'} {reason}", fg="red"
+            )
+    raise SystemExit(3 if "limit" in refused else 128 - status if status < 0 else status or int(bool(refused)))
 
 
 def _check_recording(source: str, db: str | None) -> None:
@@ -140,12 +143,12 @@ def _summarize(page: Page, path: str, run_id: str, db: str | None, *, killed: bo
             session = load_run(store, run_id)
             receipt, findings = (report(session), diagnose(session).findings) if session else (None, [])
         if killed and session:  # a writer marks the rows, for those who read the tables themselves
-            with contextlib.closing(Database(path)) as database:
+            with open_database(path) as database:
                 database.read(lambda _: None)
     except NoStore:
         session = receipt = None
     except StoreError as error:
-        return page.say(f"otel-agent: cannot read {path}: {error}")
+        return page.say(f"otel-agent: cannot read {shown_path(path)}: {error}")
     if session is None or receipt is None:
         return page.say(
             "otel-agent: nothing was recorded. Either the program called no model that we capture, or it "

@@ -132,7 +132,7 @@ class _Reader:
         return Scenario(
             self._id(fields["id"]),
             self._optional(fields, "name"),
-            self._each(self._text)(fields["categories"]) if "categories" in fields else [],
+            [name.strip() for name in self._each(self._text)(fields["categories"])] if "categories" in fields else [],
             self._read(settings.boolean, fields["enabled"]) if "enabled" in fields else True,
             given.value if isinstance(given, ScalarNode) else self._data(given),
             *({name: self._expectations[name](value) for name, value in some.items()} for some in (hard, soft)),

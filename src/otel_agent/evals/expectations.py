@@ -1,5 +1,6 @@
 """What a scenario did, against what it should have done."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,12 +17,12 @@ _MOST_NAMED = 8
 
 
 class Judge:
-    def __init__(self, session: Session, answer: str | None, *, quotes: bool) -> None:
+    def __init__(self, session: Session, answer: str | None, waited_ms: int, *, quotes: bool) -> None:
         """`session` is the scenario's trace. Without `quotes`, messages repeat none of its text."""
         self._session, self._answer, self._quotes = session, answer, quotes
-        self.latency_ms = figures.times(session, session.chats).task_ms
+        self.latency_ms = max(waited_ms, figures.times(session, session.chats).task_ms or 0)
         self.figures = measure(session, session.chats)
-        self.figures["max_latency_ms"] = Figure(self.latency_ms, self.figures["max_seconds"].gap)
+        self.figures["max_latency_ms"] = Figure(self.latency_ms)
 
     def problems(self, expectations: dict[str, Any]) -> list[str]:
         return [f"{name}: {problem}" for name, wanted in expectations.items() for problem in self._of(name, wanted)]
@@ -56,9 +57,14 @@ class Judge:
                 return
 
     def _tools_not_called(self, unwanted: list[ToolUse]) -> Iterator[str]:
-        yield from (
-            f"{_describe(use)} was called" for use in unwanted if any(_fits(use, t) for t in self._session.tools)
-        )
+        tools = self._session.tools
+        asked = Counter(str(request.get("name")) for call in self._session.calls for request in call.tool_requests)
+        unanswered = asked - Counter(tool.tool_name for tool in tools)
+        for use in unwanted:
+            if any(_fits(use, tool) for tool in tools):
+                yield f"{_describe(use)} was called"
+            elif use.name in unanswered:
+                yield f"the model asked for {use.name}, which may have run untraced"
 
     def _instead(self, use: ToolUse) -> str:
         tools = self._session.tools
@@ -100,7 +106,7 @@ def _within(wanted: Any, given: Any) -> bool:
     if type(wanted) is dict:
         return type(given) is dict and all(name in given and _within(one, given[name]) for name, one in wanted.items())
     # In YAML, an order number that is text to the tool is easily typed as a number.
-    return bool(wanted == given or (type(wanted) in (int, float) and str(wanted) == given))
+    return bool(wanted == given or ({type(wanted), type(given)} <= {int, float, str} and str(wanted) == str(given)))
 
 
 def _lacks_arguments(use: ToolUse, tool: ToolRecord) -> bool:

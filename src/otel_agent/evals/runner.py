@@ -12,7 +12,7 @@ from otel_agent.evals.dataset import Scenario
 from otel_agent.evals.expectations import Judge
 from otel_agent.evals.targets import Reply, Target
 from otel_agent.redaction import Redactor
-from otel_agent.settings import Settings
+from otel_agent.settings import Settings, without_password
 from otel_agent.store import sessions
 from otel_agent.store.fields import timestamp
 from otel_agent.store.reading import snapshot_or_empty
@@ -87,11 +87,12 @@ class Runner:
             others = sessions.names(store, 1, started)
         if self._has_recorded:
             return f"the application answered, but recorded no chat for this scenario within {waited}"
+        where = without_password(self._path)
         self._hopeless = (
             "the application records chats, but not in the request's trace; "
             "use continue_trace(request.headers), or OpenTelemetry's instrumentation for its framework"
             if others
-            else f"the application is up, but not recording: no chat reached {self._path} within {waited}; "
+            else f"the application is up, but not recording: no chat reached {where} within {waited}; "
             "start it with OTEL_AGENT_ENABLED=1 and the same store"
         )
         return self._hopeless
@@ -104,9 +105,13 @@ class Runner:
                 return
             answers = [chat.record.assistant_message for chat in session.requests if chat.record.assistant_message]
             judge = Judge(
-                session, answers[-1] if reply.answer is None and answers else reply.answer, quotes=self._quotes
+                session,
+                answers[-1] if reply.answer is None and answers else reply.answer,
+                reply.ms,
+                quotes=self._quotes,
             )
-            items, last = figures.billed(session.chats), session.requests[-1].record
+            stopped = [chat for chat in session.chats if chat.record.status == "limited"]
+            items, last = figures.billed(session.chats), (stopped or session.requests)[-1].record
             bill = figures.bill_as_recorded(items)
             result.cost_usd, result.unpriced_calls = bill.cost_usd, bill.unpriced_calls
             result.total_tokens, result.latency_ms = figures.tokens(items).total, judge.latency_ms
@@ -116,6 +121,8 @@ class Runner:
             if last.status not in ("ok", "unknown"):
                 result.problems = [f"its chat {'is' if last.status == 'running' else 'ended as'} {last.status}"]
                 result.problems[0] += f": {last.error}" if last.error else ""
+            unplayed = (call.error for call in session.calls if (call.error or "").startswith("ReplayError"))
+            result.problems += [] if result.problems else [str(error) for error in unplayed][:1]
             result.problems += judge.problems(scenario.expectations)
             result.warnings = judge.problems(scenario.soft)
             result.verdict = "failed" if result.problems else "passed"

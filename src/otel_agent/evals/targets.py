@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import pkgutil
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -19,15 +20,17 @@ from otel_agent import bootstrap
 from otel_agent.analysis.words import excerpt
 from otel_agent.evals.dataset import Mistake
 from otel_agent.limits import Limits
+from otel_agent.protocols import loose
 from otel_agent.tracing import blocks, recorder, scope
 from otel_agent.tracing.budgets import Budget
-from otel_agent.tracing.values import describe
+from otel_agent.tracing.values import Snapshot, describe
 
 
 class Reply(Struct):
     answer: str | None = None  # None: that of the chat
     failure: str | None = None
     unreachable: bool = False
+    ms: int = 0
 
 
 class Target(Protocol):
@@ -56,7 +59,7 @@ class Function:
     async def ask(self, given: Any, headers: dict[str, str], timeout: float) -> Reply:
         arguments, keywords = ((), given) if type(given) is dict else ((given,), {})
         # A thread cannot be stopped, but this refuses its next call.
-        here = scope.Frame.here()
+        here, started = scope.Frame.here(), time.monotonic()
         here._replace(scope=scope.Scope(budgets=(Budget(Limits(max_seconds=timeout), "its scenario"),))).enter()
         try:
             with blocks.continue_trace(headers):
@@ -64,8 +67,12 @@ class Function:
                 result = await result if inspect.isawaitable(result) else result
                 if inspect.isasyncgen(result):
                     result = _whole(item for item in [item async for item in result])
-            return Reply(result if isinstance(result, str) else None)
-        except (Exception, SystemExit) as error:
+            ms = round(1000 * (time.monotonic() - started))
+            result = loose.encode(Snapshot(result).value) if isinstance(result, dict | list) else result
+            return Reply(result if isinstance(result, str) else None, ms=ms)
+        except BaseException as error:
+            if (task := asyncio.current_task()) and task.cancelling():  # by us, at the timeout or at Ctrl-C
+                raise
             return Reply(failure=f"it raised {_failure(error)}")
         finally:
             here.enter()
@@ -130,7 +137,7 @@ class Application:
         except httpx2.HTTPError as error:
             return Reply(failure=f"the request broke off: {error or type(error).__name__}")
         if response.is_success:
-            return Reply()
+            return Reply(ms=round(1000 * response.elapsed.total_seconds()))
         said = f"see {response.headers.get('location')}" if response.is_redirect else excerpt(response.text, 200)
         return Reply(failure=f"the application answered {response.status_code}: {said}")
 

@@ -6,12 +6,14 @@ from otel_agent.protocols.gemini import Gemini
 from otel_agent.protocols.genai import GENAI
 from otel_agent.protocols.ollama_chat import OllamaChat
 from otel_agent.protocols.openai_chat import OpenAIChat
+from otel_agent.protocols.openai_completions import OpenAICompletions
 from otel_agent.protocols.openai_embeddings import OpenAIEmbeddings
 from otel_agent.protocols.openai_responses import OpenAIResponses
 from otel_agent.protocols.types import Protocol
 
 _PATH_ENDINGS: dict[Protocol, tuple[str, ...]] = {
     OpenAIChat(): ("/chat/completions",),
+    OpenAICompletions(): ("/completions",),
     OpenAIResponses(): ("/responses", "/responses/compact"),
     AnthropicMessages(): ("/messages", "/invoke", "/invoke-with-response-stream", ":rawPredict", ":streamRawPredict"),
     OpenAIEmbeddings(): ("/embeddings",),

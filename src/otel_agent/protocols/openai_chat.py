@@ -1,6 +1,6 @@
 """OpenAI Chat Completions, which most other providers speak too."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Raw
@@ -51,7 +51,7 @@ def azure_deployment(path: str) -> str | None:
     return name(path.partition("/deployments/")[2].partition("/")[0])
 
 
-class _Fold(Fold):
+class ChatFold(Fold):
     def __init__(self) -> None:
         super().__init__()
         self._text: list[str] = []
@@ -160,7 +160,7 @@ class _Fold(Fold):
 
 class OpenAIChat(Protocol):
     name = "openai-chat"
-    fold = _Fold
+    fold: ClassVar[type[Fold]] = ChatFold
 
     def read_request(self, path: str, body: bytes) -> Request | None:
         fields = loose.decode_as(_BODY, body) or _Body()
@@ -171,7 +171,7 @@ class OpenAIChat(Protocol):
         message = obj(message)
         role, content = message.get("role"), message.get("content")
         if role == "assistant":
-            fold = _Fold()
+            fold = ChatFold()
             fold.add(message, whole=True)
             return fold.result().message
         if role in ("tool", "function"):

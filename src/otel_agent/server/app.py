@@ -17,7 +17,7 @@ from otel_agent.server.guard import Guard, route_path
 from otel_agent.server.pages import Pages
 from otel_agent.server.receiver import Receiver
 from otel_agent.settings import Settings
-from otel_agent.store.migrations import StoreError
+from otel_agent.store.errors import StoreError
 
 PREFIX = "/evals"
 

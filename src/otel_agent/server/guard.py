@@ -63,10 +63,10 @@ class Guard:
         await (refusal or self._app)(scope, receive, send_guarded)
 
     async def _check(self, request: Request) -> Response | None:
-        if self._only_local and not _is_local(request):
+        if self._only_local and not is_local(request):
             advice = "set OTEL_AGENT_TOKEN, or give evals_app a token or guarded_elsewhere=True"
             raise HTTPException(403, f"Without a token this answers only at localhost; {advice}.")
-        if request.method not in ("GET", "HEAD") and _is_cross_site(request):
+        if request.method not in ("GET", "HEAD") and is_cross_site(request):
             raise HTTPException(403, "Another site may not write here.")
         path = route_path(request.scope)
         if not self._token or path.startswith("/static/"):
@@ -101,7 +101,7 @@ def _same(given: bytes, expected: str) -> bool:
     return hmac.compare_digest(given, expected.encode())
 
 
-def _is_local(request: Request) -> bool:
+def is_local(request: Request) -> bool:
     """A page elsewhere can point its own name at 127.0.0.1, but the browser then sends that name as the Host."""
     host, server = request.headers.get("host", ""), (request.scope.get("server") or [""])[0]
     name = host if host.endswith("]") else host.rsplit(":", 1)[0]
@@ -109,7 +109,7 @@ def _is_local(request: Request) -> bool:
     return on_loopback is not False and bool(is_loopback(name) or (on_loopback is None and name == server))
 
 
-def _is_cross_site(request: Request) -> bool:
+def is_cross_site(request: Request) -> bool:
     """Programs send neither header."""
     if site := request.headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from otel_agent.analysis.usage import moment
+from otel_agent.store.fields import timestamp
 from otel_agent.store.usage import Period
 
 T = TypeVar("T")
@@ -62,10 +63,14 @@ def query(request: Request, kind: type[T]) -> T:
 
 
 def period(request: Request) -> Period:
-    ends = []
+    ends: list[str | None] = []
     for name in ("since", "until"):
         try:
-            ends.append(moment(given, end=name == "until") if (given := request.query_params.get(name)) else None)
+            given = request.query_params.get(name, "")
+            if given.isascii() and given.isdecimal() and len(given) != 8 and len(given) <= 10:  # Unix seconds
+                ends.append(timestamp(int(given) * 10**9))
+            else:
+                ends.append(moment(given, end=name == "until") if given else None)
         except ValueError as error:
             raise HTTPException(400, f"{name}: {error}.") from None
     return Period(*ends)

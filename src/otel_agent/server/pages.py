@@ -19,9 +19,10 @@ from otel_agent.analysis.surroundings import Diagnoses, Surroundings, step_key
 from otel_agent.server import inputs, rendering
 from otel_agent.settings import Settings
 from otel_agent.store import comments, search, sessions
-from otel_agent.store.database import Database
+from otel_agent.store.database import open_database
+from otel_agent.store.errors import NoStore
 from otel_agent.store.listing import Listing, Selection
-from otel_agent.store.reading import NoStore, Snapshot, snapshot, snapshot_or_empty
+from otel_agent.store.reading import Snapshot, snapshot, snapshot_or_empty
 
 Id = Annotated[int, Meta(ge=1, le=1 << 62)]
 
@@ -168,7 +169,7 @@ class Pages:
             chat = review.find_chat(store, chat_id)
         if not chat.trace_id:
             raise HTTPException(400, "This chat has no trace id, which a comment is stored under.")
-        with contextlib.closing(Database(self._path)) as database:
+        with open_database(self._path) as database:
             save = functools.partial(comments.write, trace_id=chat.trace_id, scenario_id=chat.scenario_id, comment=text)
             database.write(save)
 

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from otel_agent.redaction import Redactor
 from otel_agent.server import inputs
 from otel_agent.settings import Settings
-from otel_agent.store.migrations import StoreError
+from otel_agent.store.errors import StoreError
 
 if TYPE_CHECKING:
     from otel_agent.store.ingest import Ingest

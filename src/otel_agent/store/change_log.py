@@ -12,16 +12,23 @@ from otel_agent.store.schema import logs
 from otel_agent.store.statements import among, batches
 
 KEPT = 10_000
-_PREVIEW, _MOST_TEXT, _MOST_JSON = 160, 2000, 20_000
+PREVIEW, _MOST_TEXT, _MOST_JSON = 160, 2000, 20_000
 _COLUMNS_AT_ONCE = 50  # a function takes 127 arguments
+VIEW = """SELECT id, ts, table_name, action, row_id,
+  COALESCE(enriched_summary, summary, table_name || ' ' || row_id) AS detail, summary, enriched_summary, snapshot_json
+FROM logs"""
+CHAT_FIGURES = (
+    *("helper_name", "status", "model", "session_id", "trace_id", "input_tokens", "output_tokens", "total_tokens"),
+    *("estimated_cost_usd", "unpriced_calls", "tool_calls_count"),
+)
+# Spans from elsewhere can come after their chat's end.
+CHAT_HAS_ENDED = """OLD.status IS NOT NEW.status OR OLD.success IS NOT NEW.success OR (NEW.status != 'running' AND
+  (OLD.total_tokens IS NOT NEW.total_tokens OR OLD.tool_calls_count IS NOT NEW.tool_calls_count))"""
 AROUND_THE_TABLE = [
     "CREATE INDEX IF NOT EXISTS idx_logs_ts ON logs (ts)",
     f"""CREATE TRIGGER IF NOT EXISTS trg_logs_prune AFTER INSERT ON logs
 BEGIN DELETE FROM logs WHERE id <= NEW.id - {KEPT}; END""",
-    """CREATE VIEW IF NOT EXISTS logs_v AS
-SELECT id, ts, table_name, action, row_id, COALESCE(enriched_summary, summary, table_name || ' ' || row_id) AS detail,
-  summary, enriched_summary, snapshot_json
-FROM logs""",
+    f"CREATE VIEW IF NOT EXISTS logs_v AS {VIEW}",
 ]
 
 
@@ -43,7 +50,7 @@ def literal(text: str) -> str:
 
 
 def preview(value: str) -> str:
-    return f"CASE WHEN typeof({value}) != 'blob' THEN substr({value}, 1, {_PREVIEW}) END"
+    return f"CASE WHEN typeof({value}) != 'blob' THEN substr({value}, 1, {PREVIEW}) END"
 
 
 def triggers(table: str, entry: Entry, when: str = "") -> list[str]:
@@ -61,17 +68,13 @@ END""")
 
 def for_the_store() -> list[str]:
     """A chat is logged when it starts and when it ends, and not at each of its calls."""
-    figures = "helper_name status model session_id trace_id input_tokens output_tokens total_tokens estimated_cost_usd"
-    fields = {name: loggable(f"NEW.{name}") for name in (*figures.split(), "unpriced_calls", "tool_calls_count")}
+    fields = {name: loggable(f"NEW.{name}") for name in CHAT_FIGURES}
     fields["tools_used"] = loggable("NEW.tools_used_json")
     fields |= {f"{role}_preview": preview(f"NEW.{role}_message") for role in ("user", "assistant")}
     helper = f"COALESCE({preview('NEW.helper_name')}, 'chat')"
     turns = f"COALESCE(': ' || {fields['user_preview']}, '') || COALESCE(' -> ' || {fields['assistant_preview']}, '')"
     entry = Entry("NEW.id", f"{helper} || COALESCE(' ' || NEW.status, '')", json_object(fields), f"{helper} || {turns}")
-    # Spans from elsewhere can come after their chat's end.
-    ended = """WHEN OLD.status IS NOT NEW.status OR OLD.success IS NOT NEW.success OR (NEW.status != 'running' AND
-  (OLD.total_tokens IS NOT NEW.total_tokens OR OLD.tool_calls_count IS NOT NEW.tool_calls_count))"""
-    return [*AROUND_THE_TABLE, *triggers("llm_chats", entry, ended)]
+    return [*AROUND_THE_TABLE, *triggers("llm_chats", entry, f"WHEN {CHAT_HAS_ENDED}")]
 
 
 def forget_chats(connection: sa.Connection, ids: Iterable[int]) -> None:

@@ -1,22 +1,25 @@
-"""Opening the store, and transactions on it."""
+"""Opening the store to write it, and transactions on it."""
 
+import contextlib
 import logging
 import os
 import sqlite3
 import threading
 import time
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import sqlalchemy as sa
 
-from otel_agent.store import liveness, migrations
-from otel_agent.store.migrations import StoreError
-from otel_agent.store.schema import llm_chats
+from otel_agent.settings import is_url
+from otel_agent.store import liveness, migrations, postgres
+from otel_agent.store.errors import StoreError, of_the_driver
 
 T = TypeVar("T")
+Work = Callable[[sa.Connection], T]
 
 # SQLite waits only briefly and we try again, since a fork has to wait for whatever SQLite is doing.
 _BUSY_SECONDS = 0.05
@@ -28,14 +31,75 @@ logging.getLogger(f"sqlalchemy.engine.Engine.{_LOGGING_NAME}").setLevel(logging.
 
 _lock = threading.RLock()
 _open: "weakref.WeakSet[Database]" = weakref.WeakSet()
+_inherited: list[object] = []
 
 
-class Database:
-    def __init__(self, path: str) -> None:
-        self.path = path
+def open_database(address: str) -> "Database":
+    """Nothing is opened until it is used."""
+    return _Server(address) if is_url(address) else _File(address)
+
+
+class Database(ABC):
+    _begin_writing: ClassVar[str]
+    _begin_reading: ClassVar[str]
+
+    def __init__(self, address: str) -> None:
+        self.address = address
         self._connection: sa.Connection | None = None
+
+    def __enter__(self) -> "Database":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def write(self, work: Work[T]) -> T:
+        """Run `work` in one transaction. Raises StoreError when the trouble is the store's, not the work's."""
+        return self._run(self._begin_writing, work)
+
+    def read(self, work: Work[T]) -> T:
+        return self._run(self._begin_reading, work)
+
+    def erase_what_is_deleted(self) -> None:  # noqa: B027
+        pass
+
+    def shrink(self, pages: int) -> None:  # noqa: B027
+        """Give free space back. PostgreSQL sees to that itself."""
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+    @abstractmethod
+    def _run(self, begin: str, work: Work[T]) -> T: ...
+
+    def _prepare(self, connection: sa.Connection) -> None:
+        if migrations.version(connection) < len(migrations.STEPS):
+            _transaction(connection, self._begin_writing, migrations.upgrade)
+        if dead := liveness.dead_processes(connection):
+            _transaction(connection, self._begin_writing, lambda _: liveness.mark_interrupted(connection, dead))
+
+    def _connect(self, engine: sa.Engine) -> sa.Connection:
+        connection = engine.connect()
+        try:
+            self._prepare(connection)
+        except BaseException:
+            connection.close()
+            raise
+        self._connection = connection
+        _open.add(self)
+        return connection
+
+
+class _File(Database):
+    _begin_writing, _begin_reading = "BEGIN IMMEDIATE", "BEGIN"
+
+    def __init__(self, address: str) -> None:
+        super().__init__(address)
+        self._path = Path(address)
         self._engine = sa.create_engine(
-            sa.URL.create("sqlite", database=path),
+            sa.URL.create("sqlite", database=address),
             poolclass=sa.NullPool,
             isolation_level="AUTOCOMMIT",  # we begin transactions ourselves, to take the write lock at once
             connect_args={"timeout": _BUSY_SECONDS, "check_same_thread": False},
@@ -43,15 +107,11 @@ class Database:
             logging_name=_LOGGING_NAME,
         )
 
-    def write(self, work: Callable[[sa.Connection], T]) -> T:
-        """Run `work` in one transaction. Raises StoreError when the trouble is the store's, not the work's."""
-        return self._run("BEGIN IMMEDIATE", work)
-
-    def read(self, work: Callable[[sa.Connection], T]) -> T:
-        return self._run("BEGIN", work)
+    def erase_what_is_deleted(self) -> None:
+        self.read(lambda connection: connection.exec_driver_sql("PRAGMA secure_delete = ON").close())
 
     def shrink(self, pages: int) -> None:
-        """Give free pages back, some at a time. A file that we did not create keeps them, for new rows."""
+        """Some at a time. A file that we did not create keeps them, for new rows."""
 
         def step(connection: sa.Connection) -> bool:
             free = connection.exec_driver_sql("PRAGMA freelist_count").scalar_one()
@@ -66,11 +126,9 @@ class Database:
 
     def close(self) -> None:
         with _lock:
-            connection, self._connection = self._connection, None
-            if connection:
-                connection.close()
+            super().close()
 
-    def _run(self, begin: str, work: Callable[[sa.Connection], T]) -> T:
+    def _run(self, begin: str, work: Work[T]) -> T:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while True:
             try:
@@ -84,56 +142,63 @@ class Database:
                 busy = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
                 if not busy or time.monotonic() > deadline:
                     self.close()
-                    raise StoreError(str(error.orig)) from None
+                    raise of_the_driver(error) from None
             time.sleep(0.005)
 
     def _connected(self) -> sa.Connection:
-        path = Path(self.path)
-        if not path.exists():  # also if it was deleted while we wrote
+        if not os.path.exists(self.address):  # also if it was deleted while we wrote
             self.close()
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch(mode=0o600)  # SQLite gives the WAL the same mode
-        if self._connection is None:
-            connection = self._engine.connect()
-            try:
-                # Nothing about the file changes until it is known to be ours to change.
-                if migrations.version(connection) < len(migrations.STEPS):
-                    if not path.stat().st_size:  # lets `prune` give space back a little at a time
-                        connection.exec_driver_sql("PRAGMA auto_vacuum = INCREMENTAL")
-                    _transaction(connection, "BEGIN IMMEDIATE", migrations.upgrade)
-                connection.exec_driver_sql("PRAGMA journal_mode = WAL").close()
-                connection.exec_driver_sql("PRAGMA synchronous = NORMAL")
-                if dead := liveness.dead_processes(connection):
-                    liveness.mark_interrupted(connection, dead)
-            except BaseException:
-                connection.close()
-                raise
-            self._connection = connection
-            _open.add(self)
-        return self._connection
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.touch(mode=0o600)  # SQLite gives the WAL the same mode
+        return self._connection or self._connect(self._engine)
+
+    def _prepare(self, connection: sa.Connection) -> None:
+        if not self._path.stat().st_size:  # lets `prune` give space back a little at a time
+            connection.exec_driver_sql("PRAGMA auto_vacuum = INCREMENTAL")
+        super()._prepare(connection)
+        # Only now is the file known to be ours to change.
+        connection.exec_driver_sql("PRAGMA journal_mode = WAL").close()
+        connection.exec_driver_sql("PRAGMA synchronous = NORMAL")
 
 
-def describe(path: str) -> tuple[int, int]:
-    """The format's version and the number of chats, with no change to the file. Raises StoreError."""
-    try:
-        with sa.create_engine(sa.URL.create("sqlite", database=path), poolclass=sa.NullPool).connect() as connection:
-            if not (version := migrations.version(connection)):
-                migrations.refuse_clashes(connection)
-            has_chats = sa.inspect(connection).has_table(llm_chats.name)
-            return version, connection.scalar(sa.select(sa.func.count(llm_chats.c.id))) or 0 if has_chats else 0
-    except sa.exc.DatabaseError as error:
-        raise StoreError(str(error.orig)) from None
+class _Server(Database):
+    _begin_writing, _begin_reading = postgres.BEGIN_WRITING, postgres.BEGIN_READING
+
+    def __init__(self, address: str) -> None:
+        super().__init__(address)
+        self._lock = threading.RLock()
+        with contextlib.suppress(StoreError):  # its imports must not be left to another thread
+            postgres.engine(address)
+
+    def after_fork(self) -> None:
+        """The parent goes on using the socket, so the child must not even say goodbye on it."""
+        _inherited.append(self._connection)
+        self._connection, self._lock = None, threading.RLock()
+
+    def _run(self, begin: str, work: Work[T]) -> T:
+        with self._lock:
+            while True:
+                was_open = self._connection is not None
+                try:
+                    return _transaction(self._connection or self._connect(postgres.engine(self.address)), begin, work)
+                except sa.exc.DBAPIError as error:
+                    if postgres.is_about_the_data(error):
+                        raise
+                    self.close()
+                    if not (was_open and error.connection_invalidated):  # as after a restart
+                        raise of_the_driver(error) from None
 
 
-def _transaction(connection: sa.Connection, begin: str, work: Callable[[sa.Connection], T]) -> T:
+def _transaction(connection: sa.Connection, begin: str, work: Work[T]) -> T:
     driver = connection.connection.driver_connection
     assert driver is not None
-    connection.exec_driver_sql(begin)
     try:
+        connection.exec_driver_sql(begin)
         result = work(connection)
         connection.exec_driver_sql("COMMIT")
     except BaseException:
-        driver.rollback()
+        if not connection.invalidated:
+            driver.rollback()
         raise
     return result
 
@@ -142,12 +207,17 @@ def _before_fork() -> None:
     """An SQLite connection must not cross a fork: the child would believe in locks that it does not hold."""
     _lock.acquire()
     for database in list(_open):
-        database.close()
+        if isinstance(database, _File):
+            database.close()
 
 
 def _after_fork_in_child() -> None:
     global _lock
     _lock = threading.RLock()
+    postgres.engine.cache_clear()  # it may be in the middle of its first connection
+    for database in list(_open):
+        if isinstance(database, _Server):
+            database.after_fork()
 
 
 if hasattr(os, "register_at_fork"):

@@ -5,9 +5,12 @@ from typing import Any
 import sqlalchemy as sa
 
 from otel_agent.store.schema import logs
+from otel_agent.store.statements import is_postgres
 
 
 def exists(connection: sa.Connection) -> bool:
+    if is_postgres(connection):
+        return True
     names = connection.exec_driver_sql("SELECT name FROM pragma_table_info('logs', 'main')").scalars()
     return {*logs.c.keys()} <= {*names}
 

@@ -10,8 +10,8 @@ from otel_agent.redaction import Redactor
 from otel_agent.settings import Settings
 from otel_agent.store import writer
 from otel_agent.store.content_writer import ContentWriter
-from otel_agent.store.database import Database
-from otel_agent.store.migrations import StoreError
+from otel_agent.store.database import open_database
+from otel_agent.store.errors import StoreError
 from otel_agent.store.rows import RowMaker
 
 _MOST_IN_A_TRANSACTION = 500
@@ -20,7 +20,7 @@ _MOST_IN_A_TRANSACTION = 500
 class Ingest:
     def __init__(self, path: str, chosen: Settings, redactor: Redactor, session: str | None) -> None:
         """`session` is for spans that name none. Without it, each process that sends has its own."""
-        self.database = Database(path)
+        self.database = open_database(path)
         self._maker = RowMaker(redactor, chosen, session)
         self._contents = ContentWriter(redactor)
 

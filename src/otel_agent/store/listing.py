@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from otel_agent.store import search, sessions
 from otel_agent.store.schema import llm_calls, llm_chats
-from otel_agent.store.statements import among
+from otel_agent.store.statements import among, is_postgres
 from otel_agent.store.usage import Period
 
 Sort = Literal["time", "cost", "tools", "latency"]
@@ -25,7 +25,7 @@ _SORTED: dict[Sort, Any] = {
 }
 _TEXTS = sa.select(_chats.id, *search.SEARCHED).where(among(_chats.id))
 _CHECKED_AT_ONCE = 200
-_MOST_CHOICES = 200
+_MOST_CHOICES, _LATEST = 200, 20_000
 
 
 class Selection(Struct):
@@ -89,5 +89,9 @@ def choices(connection: sa.Connection) -> dict[str, list[str]]:
     found = {}
     for name, column in columns.items():
         query = sa.select(column).where(column != "").distinct().order_by(_chats.ts.desc()).limit(_MOST_CHOICES)
+        if is_postgres(connection):  # which orders distinct values only by themselves
+            latest = sa.select(column.label("value"), _chats.ts).order_by(_chats.ts.desc()).limit(_LATEST).subquery().c
+            query = sa.select(latest.value).where(latest.value != "").group_by(latest.value)
+            query = query.order_by(sa.func.max(latest.ts).desc()).limit(_MOST_CHOICES)
         found[name] = [str(value) for value in connection.scalars(query)]
     return found | {"helper": sorted(found["helper"]), "model": sorted(found["model"])}

@@ -6,12 +6,10 @@ from collections.abc import Callable
 import sqlalchemy as sa
 from sqlalchemy.schema import CreateColumn
 
-from otel_agent.store import change_log, schema, views
+from otel_agent.store import change_log, postgres, schema, views
+from otel_agent.store.errors import StoreError
 from otel_agent.store.fields import timestamp
-
-
-class StoreError(Exception):
-    """The store cannot be used. The message says why, and what to do."""
+from otel_agent.store.statements import is_postgres
 
 
 def refuse_clashes(connection: sa.Connection) -> None:
@@ -19,7 +17,7 @@ def refuse_clashes(connection: sa.Connection) -> None:
     inspector = sa.inspect(connection)
     ours = {"chats", *schema.metadata.tables} - {table.name for table in schema.RA_H_TABLES}
     if clashes := sorted(ours & {*inspector.get_table_names(), *inspector.get_view_names()}):
-        raise StoreError(f'it is another program\'s database, with a "{clashes[0]}" of its own; choose another file')
+        raise StoreError(f'it is another program\'s database, with a "{clashes[0]}" of its own; choose another')
 
 
 def _adopt(connection: sa.Connection) -> None:
@@ -38,7 +36,8 @@ def _adopt(connection: sa.Connection) -> None:
                 connection.exec_driver_sql(f"ALTER TABLE {table.name} ADD COLUMN {definition}")
         for index in table.indexes:
             index.create(connection, checkfirst=True)
-    for statement in (views.CHATS, *change_log.for_the_store()):
+    own = postgres.AROUND_THE_TABLES if is_postgres(connection) else change_log.for_the_store()
+    for statement in (*own, views.chats(postgres=is_postgres(connection))):
         connection.exec_driver_sql(statement)
 
 
@@ -53,7 +52,7 @@ def version(connection: sa.Connection) -> int:
     if found > len(STEPS):
         raise StoreError(
             f"a newer otel-agent wrote it (format {found}; this one knows up to {len(STEPS)}), "
-            "so it is left alone; upgrade otel-agent or choose another file"
+            "so it is left alone; upgrade otel-agent or choose another"
         )
     return found
 

@@ -69,7 +69,7 @@ def plan(connection: sa.Connection, before: str | None, keep: int | None) -> Pla
 
 
 def carry_out(database: Database, chosen: Plan, progress: Progress) -> None:
-    database.read(lambda connection: connection.exec_driver_sql("PRAGMA secure_delete = ON").close())
+    database.erase_what_is_deleted()
     shared = database.read(functools.partial(_shared_span_ids, chosen=chosen))
     loose = {
         t: database.read(functools.partial(_loose_rows, table=t, chosen=chosen, shared=shared)) for t in _CHAT_COLUMNS
@@ -94,10 +94,10 @@ def _shared_span_ids(connection: sa.Connection, chosen: Plan) -> set[str]:
 
 def _loose_rows(connection: sa.Connection, table: sa.Table, chosen: Plan, shared: set[str]) -> list[int]:
     """Rows that belong to no chat, or to several, go by their own time."""
-    chat, owned = _CHAT_COLUMNS[table], sa.select(_chats.span_id).where(_chats.span_id.is_not(None))
+    chat = _CHAT_COLUMNS[table]
     query = sa.select(table.c.id, table.c.ts, table.c.session_id)
     rows = [
-        *connection.execute(query.where(sa.or_(chat.is_(None), chat.not_in(owned)))),
+        *connection.execute(query.where(~sa.exists().where(_chats.span_id == chat))),
         *in_batches(connection, query.where(among(chat)), shared),
     ]
     return [row.id for row in rows if chosen.is_old(row.ts, row.session_id)]

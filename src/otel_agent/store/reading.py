@@ -9,45 +9,64 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from otel_agent.store import migrations, schema
-from otel_agent.store.migrations import StoreError
+from otel_agent.settings import is_url
+from otel_agent.store import migrations, postgres, schema
+from otel_agent.store.errors import NoStore, StoreError, of_the_driver
 
 Snapshot = sa.Connection  # to other packages, only something to hand back
 
 _BUSY_SECONDS = 10
 
 
-class NoStore(StoreError):
-    pass
-
-
 @contextlib.contextmanager
 def snapshot(path: str, *, is_store: bool = True) -> Iterator[Snapshot]:
     """The database as it is now, whatever is written meanwhile. Raises StoreError."""
-    if not os.path.exists(path):
-        raise NoStore("there is no such file")
-    if os.path.isdir(path):
-        raise StoreError("it is a folder; name the .sqlite file")
     try:
-        with _engine(path).connect() as connection:
-            connection.exec_driver_sql("BEGIN")
-            if is_store and not migrations.version(connection):
-                _fill_gaps(connection)
+        with _of_a_server(path) if is_url(path) else _of_a_file(path, is_store) as connection:
             yield connection
-    except sa.exc.DatabaseError as error:
-        raise StoreError(str(error.orig)) from None
+    except sa.exc.DBAPIError as error:
+        raise of_the_driver(error) from None
 
 
 @contextlib.contextmanager
 def snapshot_or_empty(path: str) -> Iterator[Snapshot]:
     """For pages, which wait for the first chat."""
-    if os.path.exists(path):
-        with snapshot(path) as connection:
-            yield connection
-    else:
-        with sa.create_engine("sqlite://", poolclass=sa.NullPool).connect() as connection:
+    with contextlib.ExitStack() as stack:
+        try:
+            connection = stack.enter_context(snapshot(path))
+        except NoStore:
+            connection = stack.enter_context(sa.create_engine("sqlite://", poolclass=sa.NullPool).connect())
             _fill_gaps(connection)
-            yield connection
+        yield connection
+
+
+def describe(path: str) -> tuple[int, int]:
+    """The format's version and the number of chats. Raises StoreError."""
+    with snapshot(path) as connection:
+        return migrations.version(connection), connection.scalar(sa.select(sa.func.count(schema.llm_chats.c.id))) or 0
+
+
+@contextlib.contextmanager
+def _of_a_server(url: str) -> Iterator[Snapshot]:
+    with postgres.engine(url).connect() as connection:
+        connection.exec_driver_sql(postgres.BEGIN_READING)
+        if not migrations.version(connection):
+            migrations.refuse_clashes(connection)
+            raise NoStore("nothing has been written to it")
+        yield connection
+
+
+@contextlib.contextmanager
+def _of_a_file(path: str, is_store: bool) -> Iterator[Snapshot]:
+    if not os.path.exists(path):
+        raise NoStore("there is no such file")
+    if os.path.isdir(path):
+        raise StoreError("it is a folder; name the .sqlite file")
+    with _engine(path).connect() as connection:
+        connection.exec_driver_sql("BEGIN")
+        if is_store and not migrations.version(connection):
+            _fill_gaps(connection)
+        yield connection
 
 
 @functools.lru_cache(maxsize=8)

@@ -107,6 +107,8 @@ class CallRecord(Billed):
     request_frame_id: str | None = None
     response_body_id: str | None = None
     cut: int | None = None
+    input_model: str | None = None  # as a client of the proxy named it
+    key_id: str | None = None
     replayed: int | None = None
     replayed_cost_usd: float | None = None
 

@@ -63,7 +63,11 @@ def _by_time(connection: sa.Connection, calls: list[Row]) -> list[tuple[Key, Key
             end_ms = epoch_ms(row["ts"]) + row["latency_ms"] + _CLOCK_SLACK_MS
             query = sa.select(*_IDENTITY).where(
                 *(_calls.session_id == row["session_id"], _calls.response_model == row["response_model"]),
-                *(_calls.ts.between(row["ts"], timestamp(end_ms * 10**6)), _calls.scope.not_in(("", row["scope"]))),
+                *(
+                    _calls.ts >= row["ts"],
+                    _calls.ts <= timestamp(end_ms * 10**6),
+                    _calls.scope.not_in(("", row["scope"])),
+                ),
             )
             inside = connection.execute(query.order_by(_calls.latency_ms.desc())).all()
             keys = (tuple(one[:2]) for one in inside if epoch_ms(one.ts) + one.latency_ms <= end_ms)

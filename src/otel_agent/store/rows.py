@@ -52,6 +52,8 @@ _CALL_TEXTS = {
     "request_model": attr.REQUEST_MODEL,
     "response_model": attr.RESPONSE_MODEL,
     "response_id": attr.RESPONSE_ID,
+    "input_model": attr.INPUT_MODEL,
+    "key_id": attr.KEY_ID,
 }
 _OTHER_ID = 0xA5A5A5A5A5A5A5A5
 _OURS = ("otel_agent.", attr.SESSION, attr.ERROR_TYPE)

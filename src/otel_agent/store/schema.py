@@ -7,6 +7,8 @@ import sqlalchemy as sa
 metadata = sa.MetaData()
 
 _INTEGER = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+# Ordered by code point, as in SQLite: times and prefixes are compared as text.
+_TEXT = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 _REAL: sa.Double[float] = sa.Double().with_variant(sa.REAL(), "sqlite")
 
 
@@ -15,15 +17,19 @@ def _id() -> sa.Column[int]:
 
 
 def _required(*names: str) -> list[sa.Column[str]]:
-    return [sa.Column(name, sa.Text, nullable=False) for name in names]
+    return [sa.Column(name, _TEXT, nullable=False) for name in names]
 
 
 def _columns(kind: Any, names: str) -> list[sa.Column[Any]]:
     return [sa.Column(name, kind) for name in names.split()]
 
 
+def _partial_index(name: str, where: str, *columns: str) -> sa.Index:
+    return sa.Index(name, *columns, sqlite_where=sa.text(where), postgresql_where=sa.text(where))
+
+
 def _sparse_index(name: str, column: str) -> sa.Index:
-    return sa.Index(name, column, sqlite_where=sa.text(f"{column} IS NOT NULL"))
+    return _partial_index(name, f"{column} IS NOT NULL", column)
 
 
 def _microseconds() -> list[sa.Column[Any]]:
@@ -37,7 +43,7 @@ llm_chats = sa.Table(
     metadata,
     _id(),
     *_required("ts"),
-    *_columns(sa.Text, "trace_id span_id helper_name model provider dataset_id scenario_id"),
+    *_columns(_TEXT, "trace_id span_id helper_name model provider dataset_id scenario_id"),
     *_columns(
         _INTEGER,
         """input_tokens output_tokens total_tokens cache_write_tokens cache_read_tokens cache_hit cache_savings_pct
@@ -46,15 +52,15 @@ llm_chats = sa.Table(
     ),
     sa.Column("estimated_cost_usd", _REAL),
     # Ours
-    *_columns(sa.Text, "session_id parent_span_id parent_chat_span_id status run_id process scope borrows"),
+    *_columns(_TEXT, "session_id parent_span_id parent_chat_span_id status run_id process scope borrows"),
     *_columns(
         _INTEGER, "parent_chat_id reasoning_tokens llm_calls_count unpriced_calls models_count replayed_calls revision"
     ),
     sa.Column("cache_saved_usd", _REAL),
     *_microseconds(),
     # RA-H's again, but for the attributes
-    *_columns(sa.Text, "tools_used_json prompt_version mode workflow_key error attributes_json"),
-    *_columns(sa.Text, "user_message assistant_message system_message"),
+    *_columns(_TEXT, "tools_used_json prompt_version mode workflow_key error attributes_json"),
+    *_columns(_TEXT, "user_message assistant_message system_message"),
     sa.Index("idx_llm_chats_trace", "trace_id"),
     sa.Index("idx_llm_chats_scenario", "scenario_id"),
     # Not unique: RA-H repeats ids.
@@ -66,7 +72,7 @@ llm_chats = sa.Table(
         *("ts", "session_id", "helper_name", "model", "status", "scenario_id"),
         *("estimated_cost_usd", "tool_calls_count", "latency_ms"),
     ),
-    sa.Index("idx_llm_chats_mixed", "models_count", "span_id", sqlite_where=sa.text("models_count > 1")),
+    _partial_index("idx_llm_chats_mixed", "models_count > 1", "models_count", "span_id"),
     _sparse_index("idx_llm_chats_parent", "parent_chat_span_id"),
     _sparse_index("idx_llm_chats_run", "run_id"),
     _sparse_index("idx_llm_chats_process", "process"),
@@ -78,14 +84,14 @@ tool_calls = sa.Table(
     metadata,
     _id(),
     *_required("ts", "tool_name"),
-    *_columns(sa.Text, "trace_id span_id parent_span_id helper_name dataset_id scenario_id"),
+    *_columns(_TEXT, "trace_id span_id parent_span_id helper_name dataset_id scenario_id"),
     *_columns(_INTEGER, "success latency_ms"),
     # Ours. `parent_span_id` is the chat's span, so the span right above has a column of its own.
-    *_columns(sa.Text, "session_id tool_call_id server direct_parent_span_id scope"),
+    *_columns(_TEXT, "session_id tool_call_id server direct_parent_span_id scope"),
     *_columns(_INTEGER, "inferred revision"),
     *_microseconds(),
     # RA-H's again, but for the attributes
-    *_columns(sa.Text, "error attributes_json args_json result_json"),
+    *_columns(_TEXT, "error attributes_json args_json result_json"),
     sa.Index("idx_tool_calls_trace", "trace_id"),
     sa.Index("idx_tool_calls_scenario", "scenario_id"),
     sa.Index("idx_tool_calls_span", "span_id"),
@@ -98,8 +104,8 @@ tool_calls = sa.Table(
 eval_comments = sa.Table(
     "eval_comments",
     metadata,
-    sa.Column("trace_id", sa.Text, primary_key=True, nullable=True),
-    *_columns(sa.Text, "scenario_id comment updated_at"),
+    sa.Column("trace_id", _TEXT, primary_key=True, nullable=True),
+    *_columns(_TEXT, "scenario_id comment updated_at"),
     sa.Index("idx_eval_comments_scenario", "scenario_id"),
 )
 
@@ -110,20 +116,21 @@ llm_calls = sa.Table(
     metadata,
     _id(),
     *_required("ts", "trace_id", "span_id"),
-    *_columns(sa.Text, "chat_span_id parent_span_id session_id provider operation request_model response_model"),
+    *_columns(_TEXT, "chat_span_id parent_span_id session_id provider operation request_model response_model"),
     *_columns(_INTEGER, "input_tokens output_tokens cache_read_tokens cache_write_tokens reasoning_tokens"),
     *_columns(_REAL, "estimated_cost_usd cache_saved_usd input_price cache_read_price replayed_cost_usd"),
     *_microseconds(),
-    *_columns(sa.Text, "tool_requests_json outcome error response_id finish_reason scope"),
+    *_columns(_TEXT, "tool_requests_json outcome error response_id finish_reason scope input_model key_id"),
     *_columns(_INTEGER, "unpriced http_status attempt latency_ms first_chunk_latency_ms first_token_latency_ms"),
     # The content: see contents.py
-    *_columns(sa.Text, "protocol history_id system_id tools_id request_frame_id response_body_id"),
+    *_columns(_TEXT, "protocol history_id system_id tools_id request_frame_id response_body_id"),
     *_columns(_INTEGER, "cut replayed revision"),
     sa.Index("idx_llm_calls_span", "span_id", "trace_id", unique=True),
     sa.Index("idx_llm_calls_trace", "trace_id"),
     sa.Index("idx_llm_calls_chat", "chat_span_id"),
     sa.Index("idx_llm_calls_session", "session_id"),
     sa.Index("idx_llm_calls_response", "response_id", "scope"),
+    _partial_index("idx_llm_calls_proxied", "input_model IS NOT NULL", "ts"),
     sqlite_autoincrement=True,
 )
 
@@ -132,7 +139,7 @@ spans = sa.Table(
     metadata,
     _id(),
     *_required("ts", "trace_id", "span_id", "name", "kind"),  # kind: phase, event or other
-    *_columns(sa.Text, "parent_span_id chat_span_id session_id scope attributes_json error"),
+    *_columns(_TEXT, "parent_span_id chat_span_id session_id scope attributes_json error"),
     sa.Column("latency_ms", _INTEGER),
     *_microseconds(),
     sa.Index("idx_spans_span", "span_id", "trace_id", unique=True),
@@ -141,20 +148,20 @@ spans = sa.Table(
     sqlite_autoincrement=True,
 )
 
-messages = sa.Table("messages", metadata, sa.Column("id", sa.Text, primary_key=True), *_required("json"))
+messages = sa.Table("messages", metadata, sa.Column("id", _TEXT, primary_key=True), *_required("json"))
 
 histories = sa.Table(
     "histories",
     metadata,
-    sa.Column("id", sa.Text, primary_key=True),
-    sa.Column("parent_id", sa.Text),
+    sa.Column("id", _TEXT, primary_key=True),
+    sa.Column("parent_id", _TEXT),
     *_required("message_id"),
     sa.Column("length", _INTEGER, nullable=False),
     sqlite_with_rowid=False,
 )
 
 bodies = sa.Table(
-    "bodies", metadata, sa.Column("id", sa.Text, primary_key=True), sa.Column("zstd", sa.LargeBinary, nullable=False)
+    "bodies", metadata, sa.Column("id", _TEXT, primary_key=True), sa.Column("zstd", sa.LargeBinary, nullable=False)
 )
 
 eval_runs = sa.Table(
@@ -175,10 +182,19 @@ eval_results = sa.Table(
     *_required("scenario_id", "trace_id", "verdict"),
     *_columns(_INTEGER, "attempt total_tokens tool_calls latency_ms unpriced_calls"),
     sa.Column("cost_usd", _REAL),
-    *_columns(sa.Text, "name problems_json warnings_json"),
+    *_columns(_TEXT, "name problems_json warnings_json"),
     sa.Index("idx_eval_results_run", "run_id"),
     sa.Index("idx_eval_results_trace", "trace_id"),
     sqlite_autoincrement=True,
+)
+
+proxy_keys = sa.Table(
+    "proxy_keys",
+    metadata,
+    sa.Column("id", _TEXT, primary_key=True),
+    *_required("hash", "ts"),
+    *_columns(_TEXT, "name revoked_ts"),
+    sa.Index("idx_proxy_keys_hash", "hash", unique=True),
 )
 
 logs = sa.Table(
@@ -187,7 +203,7 @@ logs = sa.Table(
     _id(),
     *_required("ts", "table_name", "action"),
     sa.Column("row_id", _INTEGER),
-    *_columns(sa.Text, "summary snapshot_json enriched_summary"),
+    *_columns(_TEXT, "summary snapshot_json enriched_summary"),
     sqlite_autoincrement=True,
 )
 

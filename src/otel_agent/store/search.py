@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from otel_agent.store.migrations import StoreError
+from otel_agent.store.errors import StoreError
 from otel_agent.store.reading import snapshot
 from otel_agent.store.schema import llm_chats
 

@@ -64,7 +64,7 @@ def matching(connection: sa.Connection, given: str) -> list[str]:
 
 def starts_with(column: sa.Column[Any], prefix: str) -> sa.ColumnElement[bool]:
     """Unlike LIKE it tells case, has no wildcards, and uses an index."""
-    return column.between(prefix, prefix + "\U0010ffff")
+    return sa.and_(column >= prefix, column <= prefix + "\U0010ffff")
 
 
 def first_chat(connection: sa.Connection, trace_id: str) -> int | None:
@@ -138,6 +138,14 @@ def read_session(connection: sa.Connection, session_id: str) -> Records:
 def read_run(connection: sa.Connection, run_id: str) -> Records:
     """What one `otel-agent run` recorded."""
     return _read_chats(connection, _chats.run_id == run_id)
+
+
+def chats_of_last_run(connection: sa.Connection, session_id: str, span_ids: set[str | None]) -> set[str | None]:
+    """Of these chats, those that the latest `otel-agent run` made."""
+    query = sa.select(_chats.span_id, _chats.run_id).where(in_session(llm_chats, session_id)).order_by(_chats.ts)
+    runs = {span_id: run_id for span_id, run_id in connection.execute(query) if span_id in span_ids}
+    last = next(reversed(runs.values()), None)
+    return {span_id for span_id, run_id in runs.items() if run_id == last}
 
 
 def read_trace(connection: sa.Connection, trace_id: str) -> Records:

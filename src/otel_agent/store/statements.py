@@ -1,11 +1,11 @@
 """Bulk statements, built once: SQLAlchemy takes longer to build one than SQLite takes to run it."""
 
 import functools
+import importlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import sqlite
 
 from otel_agent.store.fields import Key, Row
 
@@ -15,8 +15,9 @@ _MOST_VALUES = 10_000
 @functools.cache
 def _insert(table: sa.Table, dialect: sa.Dialect, keep_old: bool) -> tuple[str, Sequence[str]]:
     names = [column.name for column in table.columns if column is not table.autoincrement_column]
-    statement = sqlite.insert(table).on_conflict_do_nothing() if keep_old else table.insert()
-    compiled = statement.compile(dialect=dialect, column_keys=names)
+    flavour = importlib.import_module(f"sqlalchemy.dialects.{dialect.name}")
+    statement = flavour.insert(table).on_conflict_do_nothing() if keep_old else table.insert()
+    compiled = statement.inline().compile(dialect=dialect, column_keys=names)
     return str(compiled), compiled.positiontup or ()
 
 
@@ -42,6 +43,10 @@ def update(connection: sa.Connection, table: sa.Table, rows: dict[int, Row]) -> 
         alike.setdefault(tuple(row), []).append({**row, "row_id": row_id})
     for values in alike.values():
         connection.execute(_update(table), values)
+
+
+def is_postgres(connection: sa.Connection) -> bool:
+    return connection.dialect.name == "postgresql"
 
 
 def among(column: sa.Column[Any]) -> sa.ColumnElement[bool]:

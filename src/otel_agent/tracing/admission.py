@@ -14,10 +14,16 @@ if TYPE_CHECKING:
 _MOST_QUOTED = 50
 
 
+def budgets_here(recorder: Recorder, chat: "Chat | None") -> tuple[budgets.Budget, ...]:
+    here = scope.current()
+    if chat is None:
+        return recorder.ledger.around(recorder.session_in(here), here.budgets)
+    return tuple(dict.fromkeys((*chat.budgets, *here.budgets))) if here.budgets else chat.budgets
+
+
 def admit(recorder: Recorder, chat: "Chat | None", step: str) -> None:
     """Raises LimitExceeded."""
-    here = scope.current()
-    shared = chat.budgets if chat else recorder.ledger.around(recorder.session_in(here), here.budgets)
+    here, shared = scope.current(), budgets_here(recorder, chat)
     if not shared:
         return
     breach, warnings = recorder.ledger.admit(shared, step)
@@ -29,7 +35,7 @@ def admit(recorder: Recorder, chat: "Chat | None", step: str) -> None:
     if breach:
         trace_id = f"{chat.span.context.trace_id:032x}" if chat else None
         error = LimitExceeded(f"stopped {_name(chat)}: {breach}", *breach[:3], trace_id)
-        budgets.tell_the_command(str(error))
+        budgets.tell_the_command("limit", str(error))
         if chat:
             chat.was_refused(str(error))
         raise error

@@ -62,7 +62,7 @@ def session(id: str, limits: Limits | None = None) -> Block:
 def continue_trace(headers: propagation.Headers) -> Block:
     """Put what happens in this block into the trace that a request's `traceparent` names, with its baggage."""
     pairs = propagation.read_headers(headers)
-    return _Within(lambda: Frame.here()._replace(context=propagation.adopted(pairs)))
+    return _Within(lambda: Frame(Frame.here().scope._replace(continues=True), propagation.adopted(pairs)))
 
 
 class _Within(Block):

@@ -130,8 +130,8 @@ def note_repeats(budgets: Sequence[Budget], repeats: int) -> None:
             budget.spent["max_repeats"] = max(budget.spent["max_repeats"], repeats)
 
 
-def tell_the_command(message: str) -> None:
+def tell_the_command(kind: str, message: str) -> None:
     """`otel-agent run` must hear of it, even if the program catches the exception and has no store."""
     if path := os.environ.get(settings.STOPPED_VARIABLE):
-        with contextlib.suppress(OSError), open(path, "r+", encoding="utf-8") as file:
-            file.write(f"{message}\n")
+        with contextlib.suppress(OSError), open(os.path.join(path, kind), "x", encoding="utf-8") as file:
+            file.write(message)

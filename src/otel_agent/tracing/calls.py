@@ -2,6 +2,7 @@
 
 import re
 import time
+from contextvars import ContextVar
 from typing import Literal
 
 from msgspec import Struct
@@ -21,6 +22,9 @@ from otel_agent.tracing.span import Span
 from otel_agent.tracing.tools import record_inferred, record_provider_tool
 
 Outcome = Literal["completed", "error", "closed", "cancelled", "abandoned"]
+
+# What the proxy knows of the call that it is about to make
+labels: ContextVar[dict[str, str | None] | None] = ContextVar("otel_agent.call_labels", default=None)
 
 _WORTH_RETRYING = (408, 409, 429)
 _ATTACHMENT = re.compile(
@@ -88,9 +92,10 @@ class Call:
             chat = Chat(recorder, {}, parent, start_ns, declared=False)
             recorder.implicit.add(chat)
         chat.note_request(request, tail, self._aside)
+        self._budgets = admission.budgets_here(recorder, chat)
         if is_over:
-            budgets.spend(chat.budgets, budgets.CALL, 1)
-        elif chat.budgets:
+            budgets.spend(self._budgets, budgets.CALL, 1)
+        elif self._budgets:
             try:
                 admission.admit(recorder, chat, budgets.CALL)
             except LimitExceeded:
@@ -108,6 +113,10 @@ class Call:
             attributes[attr.REQUEST_STREAM] = True
         if host:
             attributes[attr.SERVER_ADDRESS] = host
+        if given := labels.get():
+            attributes |= {attr.INPUT_MODEL: request.model or ""} | {
+                key: value for key, value in given.items() if value
+            }
         name = f"{operation} {request.model}" if request.model else operation
         parent = chat.span.context if self._implicit else scope.parent_in(chat, parent)
         self.span = Span(recorder, name, attributes, parent, SpanKind.CLIENT, start_ns)
@@ -129,10 +138,10 @@ class Call:
         for name, count in counts.items():
             attributes[attr.USAGE + name] = count
         rejected = ending.rejected and not counts
-        if chat.budgets and not rejected:
+        if self._budgets and not rejected:
             usage = response.usage
-            budgets.spend(chat.budgets, "max_cost_usd", spent)
-            budgets.spend(chat.budgets, "max_tokens", usage.input + (usage.output or 0) if usage else None)
+            budgets.spend(self._budgets, "max_cost_usd", spent)
+            budgets.spend(self._budgets, "max_tokens", usage.input + (usage.output or 0) if usage else None)
         tools = response.function_requests
         for key, value in (
             (attr.OUTCOME, ending.outcome),

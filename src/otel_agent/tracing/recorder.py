@@ -67,7 +67,6 @@ class Recorder:
         self.redactor = Redactor(settings.redact)
         self.session = settings.session or new_session_id()
         self.ledger = Ledger(settings)
-        self.replay: Replay | None = None
         self.resource = Resource.get_empty()
         self.store: Callable[[RecordedSpan], None] | None = None
         self.own_tracer: trace.Tracer | None = None  # for OTLP while the application has no provider
@@ -140,6 +139,8 @@ class Recorder:
 
 
 active: Recorder | None = None
+# Not the recorder's, since no `init` or `shutdown` may let a call out
+replay: Replay | None = None
 
 
 def ready() -> Recorder | None:

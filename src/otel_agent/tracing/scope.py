@@ -21,6 +21,7 @@ class Scope(NamedTuple):
     tool: "ToolCall | None" = None  # of that chat
     in_daemon: bool = False  # a thread that is meant to run for ever
     budgets: "tuple[Budget, ...]" = ()  # of the `session` blocks around
+    continues: bool = False  # a trace from elsewhere
 
 
 NOWHERE = Scope()

@@ -178,7 +178,7 @@ def _end_unmeasured(chat: Chat, span: Span, arguments: object, outcome: Outcome,
     if content.error:
         span.fail(_FAILED)
     span.end(content, end_ns, revision=1)
-    budgets.spend(chat.budgets, budgets.TOOL, 1)
+    budgets.spend(admission.budgets_here(chat.recorder, chat), budgets.TOOL, 1)
     chat.note_tool(span.attributes[attr.TOOL_NAME], content, content.error)
 
 

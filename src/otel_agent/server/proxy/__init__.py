@@ -1,0 +1,1 @@
+"""A recording proxy between any client and its provider."""

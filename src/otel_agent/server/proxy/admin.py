@@ -1,0 +1,138 @@
+"""`/v1/admin`, and the keys that it issues."""
+
+import functools
+import hmac
+import time
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from otel_agent import bootstrap
+from otel_agent.analysis import proxied
+from otel_agent.server import inputs, rendering
+from otel_agent.server.proxy.relay import KEY_HEADERS
+from otel_agent.store import keys
+from otel_agent.store.database import open_database
+from otel_agent.store.errors import StoreError
+from otel_agent.store.reading import Snapshot, snapshot_or_empty
+
+T = TypeVar("T")
+
+_TRUSTED_SECONDS = 2  # so long may another proxy take to hear that a key is revoked
+_MOST_BODY_BYTES = 4096
+_CHALLENGE = {"www-authenticate": "Bearer"}
+
+
+class _Listing(Struct):
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+    offset: Annotated[int, Meta(ge=0, le=1 << 31)] = 0
+    key_id: str | None = None
+    bucket: proxied.Bucket | None = None
+
+
+class _NewKey(Struct, forbid_unknown_fields=True):
+    name: Annotated[str, Meta(max_length=200)] | None = None
+
+
+class Admin:
+    def __init__(self, db: str | None, token: str | None) -> None:
+        self._db, self._token = db, token
+        self._known: dict[str, tuple[str, float]] = {}  # by hash: the key's id, and until when it is trusted
+        routes = [
+            Route("/v1/admin/completions", self._completions),
+            Route("/v1/admin/usage", self._usage),
+            Route("/v1/admin/keys", self._keys, methods=["GET", "POST"]),
+            Route("/v1/admin/keys/{id}", self._revoke, methods=["DELETE"]),
+        ]
+        self.app = Starlette(routes=routes, exception_handlers={HTTPException: _explain})
+
+    def admit(self, request: Request) -> None:
+        if not self._token:
+            raise HTTPException(404, "The admin API is off; set OTEL_AGENT_ADMIN_TOKEN.")
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode("latin-1"), self._token.encode()):
+            raise HTTPException(401, "Send the admin token, as `Authorization: Bearer TOKEN`.", _CHALLENGE)
+
+    async def key_id(self, request: Request) -> str:
+        """Of the issued key that the request has, wherever its SDK puts keys."""
+        given = [value.decode("latin-1") for name, value in request.scope["headers"] if name in KEY_HEADERS]
+        given += request.query_params.getlist("key") if request.scope["query_string"] else []
+        secret = next((word for value in given for word in value.split() if word.startswith("oak_")), None)
+        hashed = keys.digest(secret or "")
+        key_id, until = self._known.get(hashed, (None, 0))
+        if secret and time.monotonic() > until:
+            try:
+                key_id = await self._read(functools.partial(keys.owner, hashed=hashed))
+            except HTTPException:
+                if key_id is None:  # a key that was good stays so while the store is down
+                    raise
+            self._known.pop(hashed, None)
+            self._known |= {hashed: (key_id, time.monotonic() + _TRUSTED_SECONDS)} if key_id else {}
+        if key_id is None:
+            raise HTTPException(401, "This proxy needs a key that it has issued, and not revoked.", _CHALLENGE)
+        return key_id
+
+    async def _completions(self, request: Request) -> Response:
+        asked, period = inputs.query(request, _Listing), inputs.period(request)
+        return await self._data(
+            lambda store: proxied.completions(store, asked.key_id, period, asked.limit, asked.offset)
+        )
+
+    async def _usage(self, request: Request) -> Response:
+        asked, period = inputs.query(request, _Listing), inputs.period(request)
+        return await self._data(lambda store: proxied.usage(store, asked.key_id, period, asked.bucket))
+
+    async def _keys(self, request: Request) -> Response:
+        if request.method != "POST":
+            return await self._data(keys.listed)
+        try:
+            name = msgspec.json.decode(await inputs.read_body(request, _MOST_BODY_BYTES) or b"{}", type=_NewKey).name
+        except ValueError as error:
+            raise HTTPException(400, f'Expected {{"name": "..."}}: {error}.') from None
+        key, secret = await self._write(lambda store: keys.issue(store, name))
+        return rendering.json(msgspec.structs.asdict(key) | {"key": secret}, 201, {"cache-control": "no-store"})
+
+    async def _revoke(self, request: Request) -> Response:
+        if (key := await self._write(lambda store: keys.revoke(store, request.path_params["id"]))) is None:
+            raise HTTPException(404, "There is no such key.")
+        self._known = {hashed: known for hashed, known in self._known.items() if known[0] != key.id}
+        return rendering.json(key)
+
+    async def _data(self, read: Callable[[Snapshot], Any]) -> Response:
+        await run_in_threadpool(bootstrap.flush, 2)
+        return rendering.json({"data": await self._read(read)}, headers={"cache-control": "no-store"})
+
+    async def _read(self, work: Callable[[Snapshot], T]) -> T:
+        def read(db: str) -> T:
+            with snapshot_or_empty(db) as store:
+                return work(store)
+
+        return await self._with_the_store(read)
+
+    async def _write(self, work: Callable[[Snapshot], T]) -> T:
+        def write(db: str) -> T:
+            with open_database(db) as database:
+                return database.write(work)
+
+        return await self._with_the_store(write)
+
+    async def _with_the_store(self, work: Callable[[str], T]) -> T:
+        if self._db is None:
+            raise HTTPException(404, "This proxy has no store.")
+        try:
+            return await run_in_threadpool(work, self._db)
+        except StoreError:
+            raise HTTPException(503, "The proxy cannot use its store; `otel-agent doctor` says why.") from None
+
+
+def _explain(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    return rendering.json({"error": {"message": error.detail}}, error.status_code, error.headers)

@@ -1,0 +1,127 @@
+"""Passing one request on, and its response back. The hook in our HTTP client records it, as it would in the client."""
+
+import asyncio
+import http.cookiejar
+import re
+from collections.abc import Iterable
+from urllib.parse import unquote
+
+import httpx2
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.types import Send
+
+from otel_agent import attributes as attr
+from otel_agent import protocols
+from otel_agent.limits import LimitExceeded
+from otel_agent.replaying import ReplayError
+from otel_agent.server import inputs
+from otel_agent.server.proxy.routing import Route, Router
+from otel_agent.settings import Api
+from otel_agent.tracing import calls, propagation, scope
+
+SESSION_HEADER = "x-otel-agent-session"
+KEY_HEADERS = (b"authorization", b"x-api-key", b"x-goog-api-key", b"api-key")
+MOST_BODY_BYTES = 64 << 20
+
+_MOST_SESSION_CHARACTERS = 200
+_HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
+_HOP_BY_HOP |= {b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"}
+_NOT_PASSED_ON = {b"host", b"content-length", b"expect", b"accept-encoding", SESSION_HEADER.encode()}
+_ON_THE_CLIENTS_ACCOUNT = {*KEY_HEADERS, b"cookie", b"openai-organization", b"openai-project"}
+_READABLE = ("gzip", "deflate", "zstd")
+_KEY_IN_QUERY = re.compile(rb"(^|&)key=[^&]*")
+
+Headers = list[tuple[bytes, bytes]]
+
+
+class Relay:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._client = httpx2.AsyncClient(
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=4),
+            cookies=http.cookiejar.CookieJar(http.cookiejar.DefaultCookiePolicy(allowed_domains=[])),
+        )
+        # A model may think for as long as its client cares to wait.
+        self._extensions = {"timeout": httpx2.Timeout(None, connect=10).as_dict()}
+
+    async def __call__(self, request: Request, send: Send, api: Api, key_id: str | None) -> None:
+        """Raises HTTPException, before anything is sent."""
+        outgoing, route = await self._outgoing(request, api)
+        # A header is bytes, and clients put UTF-8 there.
+        named = request.headers.get(SESSION_HEADER, "").encode("latin-1").decode(errors="replace")
+        session = unquote(named)[:_MOST_SESSION_CHARACTERS] or key_id
+        context = propagation.adopted(propagation.read_headers(request.scope["headers"]))
+        scope.Frame(scope.Scope(session), context).enter()
+        calls.labels.set({attr.INPUT_MODEL: route.alias, attr.KEY_ID: key_id})
+
+        task = asyncio.current_task()
+        assert task
+        leaving = asyncio.ensure_future(request.receive())
+
+        def cancel(_: object) -> None:
+            task.cancel()
+
+        leaving.add_done_callback(cancel)
+        try:
+            is_whole = await self._exchange(outgoing, send)
+        except asyncio.CancelledError:
+            if not leaving.done() or task.uncancel():
+                raise
+            return
+        finally:
+            leaving.remove_done_callback(cancel)
+            leaving.cancel()
+        if is_whole:  # otherwise the connection is cut, as the upstream's was
+            await send({"type": "http.response.body"})
+
+    async def _exchange(self, outgoing: httpx2.Request, send: Send) -> bool:
+        try:
+            response = await self._client.send(outgoing, stream=True)
+        except LimitExceeded as error:
+            raise HTTPException(402, f"otel-agent {error}") from None
+        except ReplayError as error:
+            raise HTTPException(400, f"otel-agent: {error}") from None
+        except httpx2.HTTPError as error:
+            reason = (
+                type(error).__name__ if isinstance(error, httpx2.LocalProtocolError) else error or type(error).__name__
+            )
+            raise HTTPException(502, f"The upstream {outgoing.url.host} did not answer: {reason}") from None
+        try:
+            headers = _end_to_end(response.headers.raw)
+            await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
+            async for chunk in response.aiter_raw():
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        except httpx2.HTTPError:
+            return False
+        finally:
+            await response.aclose()
+        return True
+
+    async def _outgoing(self, request: Request, api: Api) -> tuple[httpx2.Request, Route]:
+        body, query = await inputs.read_body(request, MOST_BODY_BYTES), request.scope["query_string"]
+        dropped = _NOT_PASSED_ON
+        if (encoding := request.headers.get("content-encoding")) and protocols.for_path(request.scope["path"]):
+            if encoding.lower() != "gzip":
+                raise HTTPException(415, "Send the request plain, or with gzip.")
+            body, dropped = (
+                await asyncio.to_thread(inputs.gunzip, body, MOST_BODY_BYTES),
+                dropped | {b"content-encoding"},
+            )
+        if self._router.holds_keys:
+            query, dropped = _KEY_IN_QUERY.sub(b"", query).lstrip(b"&"), dropped | _ON_THE_CLIENTS_ACCOUNT
+        route = self._router.route(api, request.scope["raw_path"].decode("latin-1"), query, body)
+        headers = [pair for pair in _end_to_end(request.scope["headers"]) if pair[0] not in dropped]
+        accepted = [one for one in _READABLE if one in request.headers.get("accept-encoding", "")]
+        headers.append((b"accept-encoding", (", ".join(accepted) or "identity").encode()))
+        if route.key:
+            name = {"anthropic": b"x-api-key", "gemini": b"x-goog-api-key"}.get(api)
+            headers.append((name, route.key.encode()) if name else (b"authorization", f"Bearer {route.key}".encode()))
+        options = {"headers": headers, "content": route.body, "extensions": self._extensions}
+        return httpx2.Request(request.method, route.url, **options), route  # type: ignore[arg-type]
+
+
+def _end_to_end(pairs: Iterable[tuple[bytes, bytes]]) -> Headers:
+    headers = [(name.lower(), value) for name, value in pairs]
+    named = {one.strip().lower() for name, value in headers if name == b"connection" for one in value.split(b",")}
+    return [pair for pair in headers if pair[0] not in _HOP_BY_HOP and pair[0] not in named]
