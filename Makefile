@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint constraints
+.PHONY: demo test lint bench constraints
 
 demo: .venv/.runtime
 	$(BIN)/otel-agent demo
@@ -14,6 +14,11 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python -m compileall -q src exporters
+	$(BIN)/python benchmarks/peers.py
+	$(BIN)/python benchmarks/footprint.py
 
 # Pin whatever is installed now.
 constraints: .venv/.dev

@@ -16,8 +16,10 @@ receivers:
     protocols:
       grpc:
         endpoint: ${env:JAEGER_HOST:-127.0.0.1}:${env:JAEGER_OTLP_GRPC_PORT:-4317}
+        max_recv_msg_size_mib: 64
       http:
         endpoint: ${env:JAEGER_HOST:-127.0.0.1}:${env:JAEGER_OTLP_HTTP_PORT:-4318}
+        max_request_body_size: 67108864
 
 processors:
   batch:

@@ -277,6 +277,46 @@ def test_issued_keys_and_the_admin_api(provider, default_store):
     assert not any(key.encode() in default_store.every_byte() for key in (one["key"], two["key"], PROVIDERS_KEY))
 
 
+def test_keys_while_the_store_is_down(provider, postgres):
+    def status(key):
+        headers = {"authorization": f"Bearer {key['key']}"}
+        return httpx2.post(f"{url}/v1/chat/completions", json=CHAT, headers=headers).status_code
+
+    store = postgres.new_store()
+    with proxy("--upstream", provider.serve(), "--key-env", "PROVIDERS_KEY", "--db", store.address, **HOLDING) as url:
+        kept, revoked = (httpx2.post(f"{url}/v1/admin/keys", headers=ADMIN).json() for _ in "ab")
+        assert status(revoked) == 200
+        store.query("UPDATE proxy_keys SET revoked_ts = ts WHERE id = ?", revoked["id"])  # as another proxy would
+        eventually(lambda: status(revoked) == 401)
+        postgres.stop()
+        try:
+            assert (status(kept), status(revoked)) == (200, 503)
+        finally:
+            postgres.start()
+
+
+def test_an_error_does_not_give_the_providers_key_away(provider):
+    provider.fail(401, f"bad key {PROVIDERS_KEY}")
+
+    with proxy("--upstream", provider.serve(), "--key-env", "PROVIDERS_KEY", **HOLDING) as url:
+        key = httpx2.post(f"{url}/v1/admin/keys", headers=ADMIN).json()["key"]
+        with pytest.raises(openai.AuthenticationError, match=r"bad key \[REDACTED"):
+            clients(url, key)[0].chat.completions.create(**CHAT)
+
+
+def test_an_outage_does_not_shut_a_question_out_for_ever(provider):
+    for _ in range(2):
+        provider.fail(503)
+
+    with proxy("--upstream", provider.serve(), "--max-llm-calls", "2", OTEL_AGENT_IDLE_SECONDS="2") as url:
+
+        def status():
+            return httpx2.post(f"{url}/v1/chat/completions", json=CHAT).status_code
+
+        assert [status(), status(), status()] == [503, 503, 402]
+        eventually(lambda: status() == 200)
+
+
 def test_many_conversations_at_once_stay_apart(provider, default_store):
     def model(body):
         asked, steps = body["messages"][0]["content"], len(body["messages"]) // 2
@@ -338,7 +378,8 @@ def test_the_openai_package_for_node(provider, default_store):
         ([], "Name a provider"),
         (["--upstream", "localhost:1"], "starts with http"),
         (["--upstream", "http://localhost:1", "--host", "0.0.0.0"], "Have it hold the provider's key"),
-        (["--upstream", "http://localhost:1", "--key-env", "NOT_SET"], "holds none"),
+        (["--upstream", "http://localhost:1", "--key-env", "NOT_SET"], "NOT_SET should hold the key"),
+        (["--upstream", "http://localhost:xx"], "its port is not a number"),
         (["--upstream", "http://localhost:1", "--alias", "mine"], "NAME=MODEL"),
     ],
 )

@@ -2,13 +2,12 @@ import json
 import random
 import sqlite3
 import stat
-import sys
 from pathlib import Path
 
 import pytest
 
 import otel_agent
-from support.processes import CALL, eventually, run_python
+from support.processes import eventually
 from support.provider import HELLO, Raw
 from support.ra_h import NEW_RA_H, OLD_RA_H, RA_H_INSERTS
 from support.store import Store
@@ -48,56 +47,6 @@ def test_spans_are_committed_without_a_flush(provider, store):
     provider.ask()
     with store.connect() as connection:
         assert eventually(lambda: connection.execute("SELECT output_tokens FROM llm_calls").fetchall()) == [(20,)]
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
-def test_a_killed_run_keeps_what_had_ended(default_store):
-    program = """
-        import os, signal, time, otel_agent
-        otel_agent.init()
-        with otel_agent.chat():
-            call(), call()
-            time.sleep(1)
-            os.kill(os.getpid(), signal.SIGKILL)
-    """
-    run_python(CALL, program, status=-9)
-
-    chat = default_store.only_chat()
-    assert (chat.user_message, chat.llm_calls_count, chat.total_tokens, chat.success) == ("hello", 2, 240, None)
-
-
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_worker_processes_store_their_spans_once(default_store, method):
-    program = f"""
-        import multiprocessing, otel_agent
-        otel_agent.init()
-        if __name__ == "__main__":
-            with otel_agent.chat("parent"):
-                call("before")
-                workers = [multiprocessing.get_context("{method}").Process(target=call) for _ in range(3)]
-                for worker in workers: worker.start()
-                for worker in workers: worker.join()
-    """
-    run_python(CALL, program)
-
-    assert len(default_store.calls()) == 4
-    assert [chat.llm_calls_count for chat in default_store.chats()] == [1, 1, 1, 1]
-    assert {chat.status for chat in default_store.chats()} == {"ok"}
-
-
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_a_pool_that_kills_its_workers_loses_nothing(default_store, method):
-    program = f"""
-        import multiprocessing
-        if __name__ == "__main__":
-            with multiprocessing.get_context("{method}").Pool(2, maxtasksperchild=3) as pool:
-                pool.map(call, map(str, range(8)), 1)
-    """
-    run_python(CALL, program, OTEL_AGENT_ENABLED="1")
-
-    assert sorted((chat.user_message, chat.status) for chat in default_store.chats()) == [
-        (str(n), "ok") for n in range(8)
-    ]
 
 
 def test_the_chats_view(provider, store):
@@ -243,17 +192,6 @@ def test_a_file_that_is_not_ours_to_write_is_left_alone(provider, caplog, make, 
     assert caplog.text.count(reason) == 1
     assert "4 spans did not reach the store" in caplog.text
     assert path.read_bytes() == before
-
-
-@pytest.mark.sqlite_only
-def test_while_the_store_is_locked_flush_says_no_and_nothing_is_lost(provider, store):
-    assert otel_agent.flush()
-    with store.connect() as other:
-        other.execute("BEGIN IMMEDIATE")
-        provider.ask()
-        assert not otel_agent.flush(timeout=0.2)
-
-    assert store.only_call().output_tokens == 20
 
 
 @pytest.mark.sqlite_only

@@ -188,3 +188,29 @@ def test_no_command_shows_the_password(shared_store):
 
     assert all("agent:***@" in text and PASSWORD not in text for text in said)
     assert 'database "nowhere" does not exist' in said[-1]
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        f"host=127.0.0.1 password={PASSWORD}",
+        f"postgresql:/agent:{PASSWORD}@127.0.0.1/a",
+        f"postgresql://agent:p@{PASSWORD}@127.0.0.1/a",
+        f"postgresql://127.0.0.1:1/a?password=p@{PASSWORD}",
+    ],
+)
+def test_an_address_in_another_form_is_refused_unquoted(address):
+    said = cli.refusal("report", "--db", address)
+
+    assert ("--db: write" in said, PASSWORD in said) == (True, False)
+
+
+def test_a_database_that_cannot_hold_a_store_says_why(shared_store):
+    shared_store.query("CREATE DATABASE latin ENCODING 'LATIN1' TEMPLATE template0")
+    server = shared_store.address.partition("/postgres?")[0]
+
+    for address, cause in (
+        (f"{server}/latin", "its encoding is LATIN1"),
+        (f"{shared_store.address}x", "CREATE SCHEMA"),
+    ):
+        assert cause in run_python(CALL, "call()", OTEL_AGENT_ENABLED="1", OTEL_AGENT_DB=address).stderr

@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from otel_agent.diagnostics import guard, warn_once
 from otel_agent.settings import Settings
-from otel_agent_exporters._queue import THREAD_PREFIX, SpanQueue
+from otel_agent_exporters._queue import THREAD_PREFIX, Output, SpanQueue
 
 log = logging.getLogger("otel_agent.otlp")
 
@@ -36,7 +36,7 @@ def _quietly(record: logging.LogRecord) -> bool:
     return not threading.current_thread().name.startswith(THREAD_PREFIX)
 
 
-class _Exporter(SpanExporter):
+class _Exporter(Output):
     def __init__(self, settings: Settings, timeout: float | None = None) -> None:
         endpoint = settings.otlp_endpoint or ""
         from_environment = settings.sources["otlp_endpoint"].startswith("OTEL_")  # then their rules apply

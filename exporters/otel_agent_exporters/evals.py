@@ -29,14 +29,9 @@ class EvalsExporter(SpanExporter):
     def __init__(self, db: str | os.PathLike[str] | None = None) -> None:
         self._set_up(*own_setup({"db": db}))
 
-    @classmethod
-    def _for_recorder(cls, active: recorder.Recorder) -> "EvalsExporter":
-        exporter = cls.__new__(cls)
-        exporter._set_up(active.settings, active.redactor, active.session)
-        return exporter
-
-    def _set_up(self, chosen: settings.Settings, redactor: Redactor, session: str) -> None:
-        self._ingest = Ingest(chosen.db, chosen, redactor, session) if chosen.db else None
+    def _set_up(self, chosen: settings.Settings, redactor: Redactor, session: str, patience: float = 10) -> None:
+        self._ingest = Ingest(chosen.db, chosen, redactor, session, patience) if chosen.db else None
+        self._trouble: type[StoreError] | None = None
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         """SUCCESS once the spans are committed. After FAILURE it is safe to export them again."""
@@ -44,14 +39,15 @@ class EvalsExporter(SpanExporter):
             return SpanExportResult.SUCCESS
         path = self._ingest.database.address
         direct = recorder.active is not None and recorder.active.settings.db == path
-        path = settings.without_password(path)
         spans = newest([span for span in spans if not (direct and is_second_copy(span))])
         try:
             self._ingest.write(spans)
         except StoreError as error:
-            warn_once(f"cannot write to {path}: {error}")
+            self._trouble = type(error)
+            warn_once(f"cannot write to {settings.without_password(path)}: {error}")
             return SpanExportResult.FAILURE
-        log.debug("committed %d spans to %s", len(spans), path)
+        self._trouble = None
+        log.debug("committed %d spans", len(spans))
         return SpanExportResult.SUCCESS
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:

@@ -16,6 +16,7 @@ from otel_agent.redaction import Redactor
 from otel_agent.store.records import CallRecord, ChatRecord, Records, SpanRecord, ToolRecord, from_rows
 from otel_agent.store.rows import RowMaker
 from otel_agent.tracing import recorder
+from otel_agent_exporters._queue import Output
 from otel_agent_exporters._shared import is_second_copy, newest, own_setup
 
 __all__ = ["JsonlExporter"]
@@ -31,12 +32,6 @@ class JsonlExporter(SpanExporter):
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._set_up(*own_setup({"events": path}))
-
-    @classmethod
-    def _for_recorder(cls, active: recorder.Recorder) -> "JsonlExporter":
-        exporter = cls.__new__(cls)
-        exporter._set_up(active.settings, active.redactor, active.session)
-        return exporter
 
     def _set_up(self, chosen: settings.Settings, redactor: Redactor, session: str) -> None:
         self._path = chosen.events or Path("logs/events.jsonl").absolute()
@@ -72,3 +67,8 @@ class JsonlExporter(SpanExporter):
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
         return True
+
+
+class _EventsOutput(JsonlExporter, Output):
+    def __init__(self, active: recorder.Recorder) -> None:
+        self._set_up(active.settings, active.redactor, active.session)

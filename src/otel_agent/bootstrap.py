@@ -54,18 +54,19 @@ class _Recording:
 
         queue = functools.partial(SpanQueue, batch_bytes=_STORE_BATCH_BYTES, on_thread_start=self._in_worker)
         if chosen.db:
-            from otel_agent_exporters.evals import EvalsExporter
+            from otel_agent_exporters._store import StoreOutput
 
-            self.store = queue("store", lambda: EvalsExporter._for_recorder(active))
+            self.store = queue("store", lambda: StoreOutput(active), before_batch=active.backlog.catch_up)
+            active.backlog.wake = None if chosen.events else self.store.nudge
         if chosen.events:
-            from otel_agent_exporters.jsonl import JsonlExporter
+            from otel_agent_exporters.jsonl import _EventsOutput
 
-            self.events = queue("events file", lambda: JsonlExporter._for_recorder(active), tries=1)
+            self.events = queue("events file", lambda: _EventsOutput(active), tries=1)
         if outputs := [output for output in (self.store, self.events) if output]:
 
-            def put(span: RecordedSpan) -> None:
+            def put(span: RecordedSpan, size: int) -> None:
                 for output in outputs:
-                    output.put(span, span.content.size if span.content else 0)
+                    output.put(span, size, span.content.size if span.content else 0)
 
             active.store = put
         if chosen.exports_otlp:
@@ -158,6 +159,7 @@ def flush(timeout: float = 10.0) -> bool:
         if (current := _recording) is None:
             return True
         current.open_store()
+        current.recorder.backlog.catch_up(max(0, min(timeout, 2)))
         if current.events:
             current.events.flush(min(deadline - time.monotonic(), _EXPORT_PATIENCE))
         if not current.settings.db:

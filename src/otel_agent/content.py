@@ -1,5 +1,6 @@
 """What travels beside a span. Content is no attribute, so other people's exporters never see it by surprise."""
 
+import copy
 from typing import Any
 
 from msgspec import Struct
@@ -51,3 +52,9 @@ class RecordedSpan(ReadableSpan):
     content: Content | None = None
     # A chat is published again as more becomes known. The highest revision wins.
     revision: int = 0
+    lost_content: bool = False
+
+    def without_content(self) -> "RecordedSpan":
+        poorer = copy.copy(self)  # another queue may have room for it
+        poorer.content, poorer.lost_content = None, True
+        return poorer

@@ -71,7 +71,7 @@ _DELTAS = re.compile(
 
 _CREDENTIAL = "credential"
 _MOST_CREDENTIALS = 64
-_SECRET_VARIABLES = ("_API_KEY", "_AUTH_TOKEN", "_SECRET_ACCESS_KEY")
+_SECRET_VARIABLES = ("_API_KEY", "_AUTH_TOKEN", "_SECRET_ACCESS_KEY", "OTEL_AGENT_TOKEN", "OTEL_AGENT_ADMIN_TOKEN")
 
 Match = tuple[int, int, str]
 
@@ -130,7 +130,7 @@ class Redactor:
         """
         secrets = {text[start:end] for text in texts for start, end, _ in self._matches(text)}
         if not secrets:
-            return self.body(data)
+            return self.body(data) if self._patterns or self._suspect(_without_repeats(data)) else data
         deltas = [(found.span(1), _decode(found[1])) for found in _DELTAS.finditer(data)]
         whole = "".join(text for _, text in deltas)
         if any(secret not in whole and secret.encode() not in data for secret in secrets):
@@ -177,9 +177,19 @@ class Redactor:
         return self.text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
+def _without_repeats(stream: bytes) -> bytes:
+    """Most of a stream is the same opening of each event, which needs searching only once."""
+    delta = _DELTAS.search(stream, len(stream) // 2)
+    start = stream.rfind(b"\n", 0, delta.start()) if delta else -1
+    if delta is None or start < 0:
+        return stream
+    opening = stream[start : delta.start(1) + 1]  # no secret reaches over the newline or the quote
+    return opening + stream.replace(opening, b'\n"')
+
+
 def _is_placeholder(credential: str) -> bool:
-    """Such as "ollama" or "EMPTY", which must not vanish from prompts."""
-    return len(credential) < (16 if credential.isalpha() else 8)
+    """Such as "ollama" or "not-needed", which must not vanish from prompts."""
+    return len(credential) < (16 if credential.replace("-", "").isalpha() else 8)
 
 
 def _replace(text: str, matches: list[Match]) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
+from urllib.parse import urlsplit
 
 from otel_agent.limits import LEAST, Limits, amount, maxima
 
@@ -124,6 +125,10 @@ def _recording(value: object) -> str:
 def web_address(value: object) -> str:
     if not re.fullmatch(r"https?://[^\s/?#]+[^\s?#]*", text := _text(value), re.IGNORECASE):
         raise ValueError("expected an address that starts with http:// or https://, and has no query")
+    try:
+        _ = urlsplit(text).port
+    except ValueError:
+        raise ValueError("its port is not a number up to 65535") from None
     return text.rstrip("/")
 
 
@@ -133,7 +138,11 @@ def _database(value: object) -> str | None:
         return None
     scheme, _, rest = text.partition("://")
     if scheme.partition("+")[0] in ("postgresql", "postgres") and rest:
+        if rest.count("@") > 1 or re.search(r"\?\w+=.*@", rest):  # a part of the password would pass for the host
+            raise ValueError("write an @ in the user's name or the password as %40")
         return f"postgresql://{rest}"
+    if re.match(r"(host|hostaddr|dbname|user|password|service) ?=|postgres(ql)?(\+\w+)?:", text):
+        raise ValueError("write PostgreSQL's address as postgresql://user:password@host:5432/database")
     if "://" in text and not text.startswith("sqlite:///"):
         raise ValueError(f"expected a path, or a sqlite:/// or postgresql:// URL, not a {scheme}:// URL")
     return str(_path(text.removeprefix("sqlite:///")))

@@ -31,6 +31,7 @@ class Completion(Struct):
     input_model: str | None
     resolved_model: str | None
     provider: str | None
+    outcome: str | None
     http_status: int | None
     error: str | None
     usage: Usage
@@ -68,7 +69,7 @@ def _completion(store: Snapshot, call: CallRecord) -> Completion:
     total = None if call.all_input is None or call.output_tokens is None else call.all_input + call.output_tokens
     return Completion(
         *(call.span_id, call.session_id, call.trace_id, call.key_id, call.input_model or None, call.model),
-        *(call.provider, call.http_status, call.error),
+        *(call.provider, call.outcome, call.http_status, call.error),
         Usage(call.all_input, call.output_tokens, total, figures.bill([call]).cost_usd, call.latency_ms),
         *(sent, said, call.start_us // 10**6),
     )

@@ -72,7 +72,7 @@ def _usage(store: Snapshot, by: By, period: Period, sums: dict[str | None, Sums]
 
 def _group(key: str | None, sums: Sums) -> Group:
     cost = 0.0 if sums.cost_usd is None and not sums.unpriced_calls else sums.cost_usd
-    mean = (sums.priced_cost_usd or 0) / sums.priced_chats if sums.priced_chats else None
+    mean = (sums.priced_cost_usd or 0) / sums.priced_chats if sums.priced_chats and cost is not None else None
     cost, mean, saved = (None if usd is None else round(usd, 12) for usd in (cost, mean, sums.cache_saved_usd))
     counts = {name: getattr(sums, name) for name in Group.__struct_fields__ if name != "key" and "_usd" not in name}
     return Group(key, **counts, cost_usd=cost, mean_cost_usd=mean, cache_saved_usd=saved)

@@ -108,7 +108,8 @@ def _begin(
         signed = any(value.startswith(b"AWS4-") for _, value in headers)
         edited = None if signed else stream_usage.asking_for_usage(request.body)
         request = (edited and request.protocol.read_request(path, edited)) or request
-    retries = next((value for name, value in headers if name.lower() == b"x-stainless-retry-count"), b"")
+    by_name = dict(headers)
+    retries = by_name.get(b"x-stainless-retry-count") or by_name.get(b"X-Stainless-Retry-Count", b"")
     parent, has_metrics = other_tracers.take_over(active)
     attempt = int(retries) + 1 if retries.isdigit() else 1
     call = Call(active, request, provider, host=host, attempt=attempt, parent=parent, has_metrics=has_metrics)
@@ -216,10 +217,19 @@ class Exchange:
         if self._recorder.unfinished.pop(self, False) is not None:
             return
         reader, self._reader, ending = self._reader, None, self._ending
-        content = CallContent(self._call.request, Response(), b"")
         with guard:
+            ending.end_ns = time.time_ns()
             if self._finalizer:
                 self._finalizer.detach()
+            went_well = ending.http_status == 200 and outcome in ("completed", "closed")
+            if reader and went_well and self._call.leave(lambda: self._record(reader, outcome, None), reader.size):
+                return
+            self._recorder.backlog.catch_up(0)  # so that calls are stored in the order in which they ended
+        self._record(reader, outcome, error)
+
+    def _record(self, reader: BodyReader | None, outcome: Outcome, error: BaseException | None) -> None:
+        content, ending = CallContent(self._call.request, Response(), b""), self._ending
+        with guard:
             if reader:
                 content.response = reader.finish(at_end=outcome == "completed")
                 content.body, content.streamed, content.cut = reader.body, reader.streamed, reader.cut
@@ -229,7 +239,7 @@ class Exchange:
                     outcome, error, ending.end_ns = "completed", None, self._last_chunk_ns
         with guard:
             if outcome == "abandoned":  # at some time between then and now
-                ending.end_ns = self._last_chunk_ns
+                ending.end_ns = self._last_chunk_ns or ending.end_ns
             ending.outcome, ending.exception = outcome, error
             ending.rejected = (ending.http_status or 0) >= 300 or type(error).__name__ in _NEVER_SENT
             call = self._call

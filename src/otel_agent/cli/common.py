@@ -12,6 +12,8 @@ import click
 from otel_agent import settings
 from otel_agent.analysis.session import NotFound
 from otel_agent.cli.terminal import safe
+from otel_agent.store import pending
+from otel_agent.store.database import open_database
 from otel_agent.store.errors import NoStore, StoreError
 from otel_agent.store.reading import Snapshot, snapshot
 
@@ -56,11 +58,21 @@ def db_flag(db: str | None) -> str:
     return f" --db {shlex.quote(settings.without_password(db))}" if db else ""
 
 
+def _move_pending_in(path: str) -> None:
+    if (folder := pending.folder_of(path)).is_dir():
+        try:
+            with open_database(path, patience=1) as database:
+                pending.move_in(folder, database)
+        except StoreError as error:
+            click.echo(safe(f"Some spans still wait in {shown_path(str(folder))}: {error}."), err=True)
+
+
 @contextlib.contextmanager
 def explained(db: str | None) -> Iterator[str]:
     """Gives the store's path, and turns what goes wrong with it into one sentence."""
     path = store_path(db)
     try:
+        _move_pending_in(path)
         yield path
     except NoStore:
         advice = "record a run with `otel-agent run -- python app.py`, or name a store with --db"

@@ -1,12 +1,22 @@
 """Reading a response body as it arrives, in any protocol."""
 
+import re
+from collections import deque
+
 from otel_agent.compression import decompressor
+from otel_agent.protocols import loose
 from otel_agent.protocols.framing import AwsEventStream, Framing, ServerSentEvents
 from otel_agent.protocols.types import Protocol, Response
 
 MOST_BODY_BYTES = 32 << 20
 # Events are parsed in bulk, which costs less than one at a time between the program's own work.
 _BULK_BYTES = 256 << 10
+_MOST_READ_BYTES = 128 << 20  # of events, most of whose bytes are not text
+_PIECE_BYTES = 1 << 20
+_END_BYTES = 64 << 10
+_LAST_EVENTS = 8
+_MOST_FIELDS = 100
+_NEXT_FIELD = re.compile(rb',\s*"')
 _SSE_STARTS = dict.fromkeys((b"d", b"e", b"i", b"r", b":"), ServerSentEvents)  # data, event, id, retry, a comment
 
 
@@ -17,8 +27,10 @@ class BodyReader:
         self._status = status
         self._decompress = decompressor(content_encoding) if content_encoding else None
         self._broken: str | None = None
+        self.size = self._taken = 0
         self._kept: list[bytes] = []
-        self._room = MOST_BODY_BYTES
+        self._end = b""  # of a body that is cut
+        self._last_events: deque[bytes] = deque(maxlen=_LAST_EVENTS)
         self._waiting: list[bytes] = []
         self._waiting_bytes = 0
         self._known_form = status >= 300  # errors are never streamed
@@ -42,6 +54,7 @@ class BodyReader:
             except Exception as error:  # each library has an exception of its own
                 self._broken = f"the body could not be decompressed: {error}"
                 return
+        self.size += len(chunk)
         self._waiting.append(chunk)
         self._waiting_bytes += len(chunk)
         if not self.fold.has_token or self._waiting_bytes > _BULK_BYTES:
@@ -52,11 +65,11 @@ class BodyReader:
         self._catch_up()
         understood = True
         if self._events:
-            self.fold.events(self._events.finish())
+            self.fold.events([*self._last_events, *self._events.finish()])
             if at_end:
                 self.fold.end_of_body()
         else:
-            understood = self.fold.whole(self.body)
+            understood = self.fold.whole(_outer_fields(self.body[:_END_BYTES], self._end) if self.cut else self.body)
         response = self.fold.result()
         if self._status >= 400 and not response.error:
             response.error = self.body[:65536].decode(errors="replace").strip() or f"HTTP {self._status}"
@@ -69,19 +82,34 @@ class BodyReader:
         data = b"".join(self._waiting)
         self._waiting.clear()
         self._waiting_bytes = 0
-        if self._room:
-            self._kept.append(data[: self._room])
-        self.cut |= len(data) > self._room
-        self._room = max(0, self._room - len(data))
+        for start in range(0, len(data), _PIECE_BYTES):
+            self._take(data[start : start + _PIECE_BYTES])
+
+    def _take(self, data: bytes) -> None:
+        if (room := MOST_BODY_BYTES - self._taken) > 0:
+            self._kept.append(data[:room])
+        self._taken += len(data)
+        self.cut = self._taken > MOST_BODY_BYTES
+        if self._taken > MOST_BODY_BYTES - _END_BYTES:
+            self._end = (self._end + data)[-_END_BYTES:]
         # Content types are often wrong or missing; the first byte never is.
         if not self._known_form and (first := data.lstrip(b" \t\r\n\xef\xbb\xbf")[:1]):
             self._known_form = True
             if framing := self._framings.get(first):
                 self._events, data = framing(), self.body
-        if self._events and data:
-            self.fold.events(self._events.feed(data))
+        if self._events:
+            # Of an endless stream only the end matters, which has the usage.
+            (self._last_events.extend if self._taken > _MOST_READ_BYTES else self.fold.events)(self._events.feed(data))
             if self._events.held > MOST_BODY_BYTES:
                 self._events = type(self._events)()
+
+
+def _outer_fields(head: bytes, end: bytes) -> bytes:
+    """The fields of a huge JSON object that stand whole at its start or its end, as the model and the usage do."""
+    firsts = (head[: comma.start()] + b"}" for comma in reversed(list(_NEXT_FIELD.finditer(head))[:_MOST_FIELDS]))
+    lasts = (b"{" + end[comma.start() + 1 :] for comma in list(_NEXT_FIELD.finditer(end))[-_MOST_FIELDS:])
+    first, last = (loose.obj(next(filter(None, map(loose.decode, parts)), None)) for parts in (firsts, lasts))
+    return loose.encode(first | last).encode()
 
 
 def read_response(protocol: Protocol, body: bytes, status: int = 200) -> Response:

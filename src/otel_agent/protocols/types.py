@@ -1,5 +1,7 @@
 """What every wire protocol is read into, and the interface that each one implements."""
 
+import bisect
+import itertools
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Literal
 
@@ -136,7 +138,9 @@ class Request(Struct):
 
     def newest_user_text(self) -> str | None:
         hint = self.protocol.user_hint
-        indexes = (i for i in reversed(range(len(self.messages))) if i == 0 or hint in bytes(self.messages[i]))
+        last = b"".join(self.messages).rfind(hint)  # an agent's question is often far back
+        stop = bisect.bisect(list(itertools.accumulate(map(len, self.messages))), last) + 1
+        indexes = (i for i in reversed(range(len(self.messages))[:stop]) if i == 0 or hint in bytes(self.messages[i]))
         messages = map(self.message, indexes)
         return next((message.text for message in messages if message.role == "user" and message.text), None)
 

@@ -18,6 +18,7 @@ from otel_agent.server.pages import Pages
 from otel_agent.server.receiver import Receiver
 from otel_agent.settings import Settings
 from otel_agent.store.errors import StoreError
+from otel_agent.store.fields import text
 
 PREFIX = "/evals"
 
@@ -61,7 +62,7 @@ def build(chosen: Settings, *, guarded_elsewhere: bool = False, standalone: bool
         """Wherever it is mounted, it answers both there and under /evals."""
         if scope["type"] != "http":
             return await site(scope, receive, send)
-        path = route_path(scope)
+        path = text(route_path(scope)) or ""  # as the store holds it, which PostgreSQL insists on
         if standalone and path == "/":
             return await RedirectResponse(PREFIX)(scope, receive, send)
         root = scope.get("root_path", "")

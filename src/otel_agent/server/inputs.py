@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from otel_agent.analysis.usage import moment
-from otel_agent.store.fields import timestamp
+from otel_agent.store.fields import text, timestamp
 from otel_agent.store.usage import Period
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ def gunzip(data: bytes, limit: int) -> bytes:
 
 def query(request: Request, kind: type[T]) -> T:
     """An empty value, as a form sends for "any", is none."""
-    given = {name: value for name, value in request.query_params.items() if value}
+    given = {name: text(value) or "" for name, value in request.query_params.items() if value}
     if long := [name for name, value in given.items() if len(value) > _MOST_VALUE_CHARACTERS]:
         raise HTTPException(400, f"{long[0][:40]} is over the limit of {_MOST_VALUE_CHARACTERS:,} characters.")
     try:

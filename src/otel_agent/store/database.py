@@ -16,14 +16,15 @@ import sqlalchemy as sa
 
 from otel_agent.settings import is_url
 from otel_agent.store import liveness, migrations, postgres
-from otel_agent.store.errors import StoreError, of_the_driver
+from otel_agent.store.errors import Away, Busy, StoreError, of_the_driver
+from otel_agent.store.statements import execute
 
 T = TypeVar("T")
 Work = Callable[[sa.Connection], T]
 
 # SQLite waits only briefly and we try again, since a fork has to wait for whatever SQLite is doing.
 _BUSY_SECONDS = 0.05
-_PATIENCE_SECONDS = 10
+_MOST_WAITING_SECONDS = 30
 
 # A program that logs its own SQL did not ask for ours.
 _LOGGING_NAME = "otel_agent"
@@ -34,9 +35,9 @@ _open: "weakref.WeakSet[Database]" = weakref.WeakSet()
 _inherited: list[object] = []
 
 
-def open_database(address: str) -> "Database":
-    """Nothing is opened until it is used."""
-    return _Server(address) if is_url(address) else _File(address)
+def open_database(address: str, patience: float = 10) -> "Database":
+    """Nothing is opened until it is used. `patience` is for a file's lock, while its holder writes nothing."""
+    return _Server(address) if is_url(address) else _File(address, patience)
 
 
 class Database(ABC):
@@ -95,9 +96,9 @@ class Database(ABC):
 class _File(Database):
     _begin_writing, _begin_reading = "BEGIN IMMEDIATE", "BEGIN"
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, patience: float) -> None:
         super().__init__(address)
-        self._path = Path(address)
+        self._path, self._patience = Path(address), patience
         self._engine = sa.create_engine(
             sa.URL.create("sqlite", database=address),
             poolclass=sa.NullPool,
@@ -129,20 +130,26 @@ class _File(Database):
             super().close()
 
     def _run(self, begin: str, work: Work[T]) -> T:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        started = moved = time.monotonic()
+        written = None
         while True:
             try:
                 with _lock:
                     return _transaction(self._connected(), begin, work)
             except OSError as error:
                 raise StoreError(error.strerror or str(error)) from None
-            except sa.exc.DatabaseError as error:
-                if type(error) not in (sa.exc.OperationalError, sa.exc.DatabaseError):
+            except (sa.exc.DatabaseError, sqlite3.DatabaseError) as error:
+                cause = getattr(error, "orig", error)
+                if type(cause) not in (sqlite3.OperationalError, sqlite3.DatabaseError):
                     raise
-                busy = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
-                if not busy or time.monotonic() > deadline:
+                busy = getattr(cause, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+                now = time.monotonic()
+                with contextlib.suppress(OSError):
+                    if written != (written := os.path.getmtime(f"{self.address}-wal")):
+                        moved = now
+                if not busy or now > min(moved + self._patience, started + _MOST_WAITING_SECONDS):
                     self.close()
-                    raise of_the_driver(error) from None
+                    raise of_the_driver(error, Busy if busy else StoreError) from None
             time.sleep(0.005)
 
     def _connected(self) -> sa.Connection:
@@ -170,6 +177,10 @@ class _Server(Database):
         with contextlib.suppress(StoreError):  # its imports must not be left to another thread
             postgres.engine(address)
 
+    def _prepare(self, connection: sa.Connection) -> None:
+        postgres.check(connection)
+        super()._prepare(connection)
+
     def after_fork(self) -> None:
         """The parent goes on using the socket, so the child must not even say goodbye on it."""
         _inherited.append(self._connection)
@@ -186,16 +197,17 @@ class _Server(Database):
                         raise
                     self.close()
                     if not (was_open and error.connection_invalidated):  # as after a restart
-                        raise of_the_driver(error) from None
+                        kind = Away if isinstance(error, sa.exc.OperationalError) else StoreError
+                        raise of_the_driver(error, kind) from None
 
 
 def _transaction(connection: sa.Connection, begin: str, work: Work[T]) -> T:
     driver = connection.connection.driver_connection
     assert driver is not None
     try:
-        connection.exec_driver_sql(begin)
+        execute(connection, begin)
         result = work(connection)
-        connection.exec_driver_sql("COMMIT")
+        execute(connection, "COMMIT")
     except BaseException:
         if not connection.invalidated:
             driver.rollback()

@@ -1,7 +1,5 @@
 """What goes wrong with a store."""
 
-import sqlalchemy as sa
-
 
 class StoreError(Exception):
     """The store cannot be used. The message says why, and what to do."""
@@ -11,6 +9,14 @@ class NoStore(StoreError):
     pass
 
 
-def of_the_driver(error: sa.exc.DBAPIError) -> StoreError:
+class Away(StoreError):
+    """It may well work later."""
+
+
+class Busy(Away):
+    """Somebody else holds the lock."""
+
+
+def of_the_driver(error: Exception, kind: type[StoreError] = StoreError) -> StoreError:
     """Only the first line: the others can quote a statement."""
-    return StoreError(" ".join(str(error.orig).partition("\n")[0].split()))
+    return kind(" ".join(str(getattr(error, "orig", error)).partition("\n")[0].split()))

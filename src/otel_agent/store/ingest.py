@@ -1,14 +1,18 @@
 """Spans into the store, from our exporter and from the OTLP receiver alike."""
 
+import contextlib
+import os
+import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from opentelemetry.sdk.trace import ReadableSpan
 
 from otel_agent.content import RecordedSpan
-from otel_agent.diagnostics import fault
+from otel_agent.diagnostics import fault, guard
 from otel_agent.redaction import Redactor
 from otel_agent.settings import Settings
-from otel_agent.store import writer
+from otel_agent.store import pending, writer
 from otel_agent.store.content_writer import ContentWriter
 from otel_agent.store.database import open_database
 from otel_agent.store.errors import StoreError
@@ -18,16 +22,36 @@ _MOST_IN_A_TRANSACTION = 500
 
 
 class Ingest:
-    def __init__(self, path: str, chosen: Settings, redactor: Redactor, session: str | None) -> None:
+    def __init__(
+        self, path: str, chosen: Settings, redactor: Redactor, session: str | None, patience: float = 10
+    ) -> None:
         """`session` is for spans that name none. Without it, each process that sends has its own."""
-        self.database = open_database(path)
+        self.database = open_database(path, patience)
+        self._setup = (chosen, redactor, session)
         self._maker = RowMaker(redactor, chosen, session)
         self._contents = ContentWriter(redactor)
+        self._pending = pending.folder_of(path)
 
     def write(self, spans: Sequence[ReadableSpan]) -> int:
         """Return how many could not be stored. After a StoreError it is safe to write them all again."""
         starts = range(0, len(spans) or 1, _MOST_IN_A_TRANSACTION)
-        return sum(self._write(spans[start : start + _MOST_IN_A_TRANSACTION]) for start in starts)
+        refused = sum(self._write(spans[start : start + _MOST_IN_A_TRANSACTION]) for start in starts)
+        with guard, contextlib.suppress(StoreError):  # they can wait
+            pending.move_in(self._pending, self.database)
+        return refused
+
+    def set_aside(self, spans: Sequence[ReadableSpan]) -> Path:
+        """Leave them for `pending.move_in`, and return the folder. Raises StoreError."""
+        draft = self._pending / f"{time.time_ns()}-{os.getpid()}.draft"
+        aside = Ingest(str(draft), *self._setup)
+        try:
+            with aside.database:
+                aside.write(spans)
+            draft.rename(draft.with_suffix(pending.SUFFIX))
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+        return self._pending
 
     def _write(self, spans: Sequence[ReadableSpan]) -> int:
         try:
@@ -44,7 +68,6 @@ class Ingest:
             if not spans:
                 raise StoreError(f"it could not be opened ({type(error).__name__})") from None
             if isinstance(span := spans[0], RecordedSpan) and span.content:
-                span.content = None  # its counts and cost may still go in
-                return self._write(spans)
+                return self._write([span.without_content()])  # its counts and cost may still go in
             return 1
         return 0

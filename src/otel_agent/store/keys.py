@@ -32,7 +32,7 @@ def issue(connection: sa.Connection, name: str | None) -> tuple[Key, str]:
 
 
 def revoke(connection: sa.Connection, key_id: str) -> Key | None:
-    active = proxy_keys.update().where(_keys.id == key_id, _keys.revoked_ts.is_(None))
+    active = proxy_keys.update().where(_keys.id == text(key_id), _keys.revoked_ts.is_(None))
     connection.execute(active.values(revoked_ts=timestamp(time.time_ns())))
     return next((key for key in listed(connection) if key.id == key_id), None)
 
@@ -42,8 +42,7 @@ def listed(connection: sa.Connection) -> list[Key]:
     return [Key(r.id, r.name, epoch_ms(r.ts) // 1000, r.revoked_ts and epoch_ms(r.revoked_ts) // 1000) for r in rows]
 
 
-def owner(connection: sa.Connection, hashed: str) -> str | None:
-    """The id of the key, unless it is revoked."""
-    return next(
-        iter(connection.scalars(sa.select(_keys.id).where(_keys.hash == hashed, _keys.revoked_ts.is_(None)))), None
-    )
+def good(connection: sa.Connection) -> dict[str, str]:
+    """The ids of those that are not revoked, by hash."""
+    rows = connection.execute(sa.select(_keys.hash, _keys.id).where(_keys.revoked_ts.is_(None)))
+    return {row.hash: row.id for row in rows}

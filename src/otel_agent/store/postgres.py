@@ -15,7 +15,7 @@ from otel_agent.store.fields import Row
 BEGIN_WRITING = """BEGIN ISOLATION LEVEL READ COMMITTED;
 SET LOCAL lock_timeout = '10s'; SET LOCAL idle_in_transaction_session_timeout = '60s'; SET LOCAL jit = off;
 SELECT pg_advisory_xact_lock(hashtext('otel_agent'), hashtext(COALESCE(current_schema(), '')))"""
-BEGIN_READING = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off"
+BEGIN_READING = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off; SET LOCAL lock_timeout = '10s'"
 
 _DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "30000", "keepalives_idle": "30"}
 _FAULTS_OF_THE_DATA = ("22", "23", "54")  # classes of SQLSTATE
@@ -39,21 +39,30 @@ def engine(address: str) -> sa.Engine:
 
     try:
         url = sa.make_url(address)
+        made = sa.create_engine(
+            url.set(drivername="postgresql+psycopg", query=_DEFAULTS | dict(url.query)),
+            poolclass=sa.NullPool,
+            isolation_level="AUTOCOMMIT",
+            paramstyle="format",
+            connect_args={"client_encoding": "utf8", "prepare_threshold": None},  # so that a pooler can stand between
+            hide_parameters=True,
+            logging_name="otel_agent",
+            use_native_hstore=False,
+        )
     except (ValueError, sa.exc.ArgumentError):
         raise StoreError("it is no URL like postgresql://user:password@host:5432/database") from None
-    made = sa.create_engine(
-        url.set(drivername="postgresql+psycopg", query=_DEFAULTS | dict(url.query)),
-        poolclass=sa.NullPool,
-        isolation_level="AUTOCOMMIT",
-        paramstyle="format",
-        connect_args={"client_encoding": "utf8", "prepare_threshold": None},  # so that a pooler can stand between
-        hide_parameters=True,
-        logging_name="otel_agent",
-        use_native_hstore=False,
-    )
     importlib.import_module("encodings.idna")  # or the first connection would
     sa.event.listen(made, "connect", lambda connection, _: connection.adapters.register_loader("numeric", Number))
     return made
+
+
+def check(connection: sa.Connection) -> None:
+    """Raises StoreError."""
+    encoding, schema = connection.exec_driver_sql("SELECT current_setting('server_encoding'), current_schema()").one()
+    if encoding != "UTF8":
+        raise StoreError(f"its encoding is {encoding}, which cannot hold every prompt; create one with ENCODING 'UTF8'")
+    if schema is None:
+        raise StoreError("the schema in its search_path does not exist; make it with CREATE SCHEMA")
 
 
 def is_about_the_data(error: sa.exc.DBAPIError) -> bool:

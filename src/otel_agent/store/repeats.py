@@ -1,5 +1,6 @@
 """Two libraries often record the same call, tool call or agent. One copy counts; the other becomes a plain span."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,17 +12,12 @@ from otel_agent.store import change_log
 from otel_agent.store.fields import Key, Row, epoch_ms, timestamp
 from otel_agent.store.foreign import Node, Trace
 from otel_agent.store.schema import llm_calls, llm_chats, spans, tool_calls
-from otel_agent.store.statements import among, in_batches, insert_new
+from otel_agent.store.statements import among, in_batches, insert_new, run_for
 
 _calls = llm_calls.c
 _CLOCK_SLACK_MS = 2
 _SAME = ("response_id", "input_tokens", "output_tokens")
 _IDENTITY = [_calls[name] for name in ("trace_id", "span_id", "scope", "ts", "latency_ms", *_SAME)]
-# Two ranges, since `!=` would use no index.
-_OF_OTHER_SCOPES = [
-    sa.select(*_IDENTITY).where(among(_calls.response_id), condition)
-    for condition in (_calls.scope > sa.bindparam("scope"), _calls.scope < sa.bindparam("scope"))
-]
 # What the copy that counts takes over, if it lacks the first column
 _INHERITED = {
     llm_calls: [
@@ -35,6 +31,13 @@ _INHERITED = {
 Pair = tuple[Node, Node | None]  # the repeat, and the one that counts
 
 
+@functools.lru_cache(maxsize=64)
+def _of_other_scopes(scope: str | None) -> list[Any]:
+    """Two ranges, since `!=` would use no index."""
+    ranges = (_calls.scope > scope, _calls.scope < scope) if scope else (_calls.scope > "",)
+    return [sa.select(*_IDENTITY).where(among(_calls.response_id), condition) for condition in ranges]
+
+
 def by_response(connection: sa.Connection, calls: list[Row]) -> list[tuple[Key, Key]]:
     """The same response, seen by two libraries, one within the other's time. They may be in different traces."""
     pairs = []
@@ -43,10 +46,12 @@ def by_response(connection: sa.Connection, calls: list[Row]) -> list[tuple[Key, 
         for row in calls:
             if row["scope"] == scope and row["response_id"]:
                 own.setdefault(tuple(map(row.get, _SAME)), []).append(row)
-        for query in _OF_OTHER_SCOPES[: 2 if scope else 1] if own else ():
-            for other in connection.execute(query, {"values": [same[0] for same in own], "scope": scope}).mappings():
+        for query in _of_other_scopes(scope) if own else ():
+            # Only a statement with no sender's text in it goes the quick way.
+            for found in (in_batches if scope else run_for)(connection, query, [same[0] for same in own]):
+                other = {column.name: value for column, value in zip(_IDENTITY, found, strict=True)}
                 for row in own.get(tuple(map(other.get, _SAME)), ()):
-                    outer, inner = sorted((row, dict(other)), key=lambda call: (-call["latency_ms"], call["scope"]))
+                    outer, inner = sorted((row, other), key=lambda call: (-call["latency_ms"], call["scope"]))
                     lead = epoch_ms(inner["ts"]) - epoch_ms(outer["ts"])
                     if -_CLOCK_SLACK_MS <= lead <= outer["latency_ms"] - inner["latency_ms"] + _CLOCK_SLACK_MS:
                         # The outer one is a framework's, and has its place among the tools.

@@ -119,6 +119,8 @@ class RowMaker:
             rows.calls[key] = row | self._call(row, span, attributes, content) | {"revision": int(recorded)}
             if isinstance(kept, CallContent):
                 rows.contents[key] = kept
+            elif isinstance(span, RecordedSpan) and span.lost_content:
+                rows.calls[key]["cut"] = 1
         else:
             rows.others[key] = row | self._other(span, attributes)
 

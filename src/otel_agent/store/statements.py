@@ -2,17 +2,20 @@
 
 import functools
 import importlib
+import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import sqlalchemy as sa
 
+from otel_agent.protocols import loose
 from otel_agent.store.fields import Key, Row
 
 _MOST_VALUES = 10_000
+_VALUES = "<values>"
 
 
-@functools.cache
+@functools.lru_cache(maxsize=128)
 def _insert(table: sa.Table, dialect: sa.Dialect, keep_old: bool) -> tuple[str, Sequence[str]]:
     names = [column.name for column in table.columns if column is not table.autoincrement_column]
     flavour = importlib.import_module(f"sqlalchemy.dialects.{dialect.name}")
@@ -25,7 +28,10 @@ def insert(connection: sa.Connection, table: sa.Table, rows: Iterable[Row], *, k
     """Columns that a row lacks are NULL."""
     sql, names = _insert(table, connection.dialect, keep_old)
     if values := [tuple(map(row.get, names)) for row in rows]:
-        connection.exec_driver_sql(sql, values)
+        if is_postgres(connection):
+            connection.exec_driver_sql(sql, values)
+        else:
+            _sqlite(connection).executemany(sql, values)
 
 
 insert_new = functools.partial(insert, keep_old=True)
@@ -49,9 +55,32 @@ def is_postgres(connection: sa.Connection) -> bool:
     return connection.dialect.name == "postgresql"
 
 
+def _sqlite(connection: sa.Connection) -> sqlite3.Connection:
+    """For the statements of every batch, where going through SQLAlchemy would cost more than they do."""
+    return cast(sqlite3.Connection, connection.connection.driver_connection)
+
+
+def execute(connection: sa.Connection, sql: str) -> None:
+    (connection.exec_driver_sql if is_postgres(connection) else _sqlite(connection).execute)(sql)
+
+
 def among(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
     """`column IN (...)`, filled from the parameter `values`."""
-    return column.in_(sa.bindparam("values", expanding=True))
+    return column.in_(sa.bindparam("values", [_VALUES], expanding=True, required=True))
+
+
+@functools.lru_cache(maxsize=128)
+def _as_text(statement: Any, dialect: sa.Dialect) -> str:
+    sql = str(statement.compile(dialect=dialect, compile_kwargs={"literal_binds": True}))
+    return sql.replace(f"'{_VALUES}'", "SELECT value FROM json_each(?)")
+
+
+def run_for(connection: sa.Connection, statement: Any, values: Sequence[str]) -> Sequence[Any]:
+    """Run a long-lived statement whose one parameter is that of `among`, and return its rows as tuples."""
+    if is_postgres(connection):
+        results = (connection.execute(statement, {"values": batch}) for batch in batches(values))
+        return [row for result in results if result.returns_rows for row in result]
+    return _sqlite(connection).execute(_as_text(statement, connection.dialect), (loose.encode(values),)).fetchall()
 
 
 def in_batches(connection: sa.Connection, query: Any, values: Iterable[Any]) -> Iterator[Any]:
@@ -71,7 +100,7 @@ def _select_ids(table: sa.Table) -> sa.Select[Any]:
 
 
 def existing_ids(connection: sa.Connection, table: sa.Table, ids: Sequence[str]) -> set[str]:
-    return set(connection.scalars(_select_ids(table), {"values": ids}))
+    return {found for (found,) in run_for(connection, _select_ids(table), ids)}
 
 
 @functools.cache
@@ -84,5 +113,5 @@ def existing_spans(connection: sa.Connection, table: sa.Table, keys: Collection[
     """The row id and the revision of those that are stored."""
     if not keys:
         return {}
-    found = connection.execute(_select_spans(table), {"values": [span_id for _, span_id in keys]}).all()
+    found = run_for(connection, _select_spans(table), [span_id for _, span_id in keys])
     return {(trace, span): (row_id, revision or 0) for trace, span, row_id, revision in found if (trace, span) in keys}

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from otel_agent.protocols import loose
 from otel_agent.store.fields import Key, Row
 from otel_agent.store.schema import llm_calls, tool_calls
-from otel_agent.store.statements import among
+from otel_agent.store.statements import among, run_for
 
 _calls, _tools = llm_calls.c, tool_calls.c
 _SUMMED = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
@@ -39,10 +39,10 @@ def derive(connection: sa.Connection, chats: Collection[Key]) -> dict[Key, Row]:
     totals = {key: _NONE_YET.copy() for key in chats}
     if not totals:
         return totals
-    parameters = {"values": [span_id for _, span_id in chats]}
+    span_ids = [span_id for _, span_id in chats]
     weights: dict[Key, tuple[bool, int]] = {}
     saving_unknown = set()
-    groups = connection.execute(_BY_MODEL, parameters).all()
+    groups = run_for(connection, _BY_MODEL, span_ids)
     for trace, span, model, provider, operation, calls, unpriced, unknown_savings, replayed, *sums in groups:
         if (row := totals.get(key := (trace, span))) is None:
             continue
@@ -64,7 +64,7 @@ def derive(connection: sa.Connection, chats: Collection[Key]) -> dict[Key, Row]:
     for row in totals.values():
         _complete(row)
     used: dict[Key, list[str]] = {}
-    for trace, span, tool, count in connection.execute(_BY_TOOL, parameters).all():
+    for trace, span, tool, count in run_for(connection, _BY_TOOL, span_ids):
         if (trace, span) in totals:
             totals[trace, span]["tool_calls_count"] += count
             used.setdefault((trace, span), []).append(tool)

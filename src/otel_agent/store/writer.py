@@ -9,7 +9,7 @@ from otel_agent.store import postgres, totals
 from otel_agent.store.adoption import Adoption
 from otel_agent.store.fields import Key, Row, Rows
 from otel_agent.store.schema import llm_calls, llm_chats, spans, tool_calls
-from otel_agent.store.statements import among, batches, existing_spans, insert, is_postgres, update
+from otel_agent.store.statements import among, existing_spans, insert, is_postgres, run_for, update
 
 if TYPE_CHECKING:  # it loads the OpenTelemetry SDK, which the commands do without
     from otel_agent.store.content_writer import ContentWriter
@@ -81,5 +81,4 @@ def _write_chats(connection: sa.Connection, stored: Stored, changes: dict[Key, R
     )
     parents = [row.get("parent_chat_span_id") for row in changes.values()]
     parents += [span_id for trace_id, span_id in changes if (trace_id, span_id) not in stored]
-    for batch in batches(parents):
-        connection.execute(_LINK_SUB_AGENTS, {"values": batch})
+    run_for(connection, _LINK_SUB_AGENTS, list(filter(None, parents)))

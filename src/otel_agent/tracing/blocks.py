@@ -147,7 +147,9 @@ def _span(active: Recorder, name: str, attributes: Mapping[str, object]) -> Span
     if here.chat:
         here.chat.show()
     shared = scope.shared_attributes(active.session_in(here), here.chat)
-    return Span(active, name, {**attributes, **shared}, scope.parent_in(here.chat))
+    span = Span(active, name, {**attributes, **shared}, scope.parent_in(here.chat))
+    span.weigh()
+    return span
 
 
 def _own_attributes(active: Recorder, fields: Mapping[str, object]) -> dict[str, Any]:

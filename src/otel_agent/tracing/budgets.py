@@ -68,6 +68,7 @@ class Ledger:
         self.for_each_chat = chosen.limits
         cost = chosen.max_session_cost_usd
         self.for_each_session = None if cost is None else Limits(max_cost_usd=cost)
+        self.has_defaults = bool(self.for_each_chat or self.for_each_session)
         self._sessions: dict[tuple[str, bool], Budget] = {}  # the last used comes last
 
     def of_session(self, session: str, limits: Limits) -> Budget:

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Literal
 
@@ -17,6 +18,7 @@ from otel_agent.protocols.types import Message, Request
 from otel_agent.replaying import Answer
 from otel_agent.tracing import admission, budgets, scope
 from otel_agent.tracing.chats import Chat, usage_counts
+from otel_agent.tracing.implicit import retry_key
 from otel_agent.tracing.recorder import Recorder
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.tools import record_inferred, record_provider_tool
@@ -121,6 +123,14 @@ class Call:
         parent = chat.span.context if self._implicit else scope.parent_in(chat, parent)
         self.span = Span(recorder, name, attributes, parent, SpanKind.CLIENT, start_ns)
 
+    def leave(self, finish: Callable[[], None], response_bytes: int) -> bool:
+        """Have it finished later, if no limit, tool, decorator or exporter of the program's is waiting for it."""
+        recorder, request = self.span.recorder, self.request
+        if not self._implicit or request.tools or self._budgets or self.span.twin or recorder.settle:
+            return False
+        size = len(request.body) + response_bytes
+        return recorder.metrics.are_off and recorder.backlog.add(retry_key(request), finish, size)
+
     def finish(self, content: CallContent, ending: Ending) -> None:
         span, chat, response = self.span, self._chat, content.response
         recorder, attributes = span.recorder, span.attributes
@@ -167,7 +177,7 @@ class Call:
         elif failed:
             span.fail(str(status) if status >= 400 else "provider_error", response.error)
         elif cost is None and response.charges and ending.outcome == "completed":
-            model = response.model or self.request.model
+            model = response.model or self.request.model or "an unnamed model"
             warn_once(f"no price for {model!r} at {self.provider}, so its cost is unknown; see [prices] in the docs")
         span.end(content, end_ns)
 
@@ -181,5 +191,5 @@ class Call:
             chat.tools.add(response.tool_requests, end_ns)
         if self._implicit:
             recorder.implicit.after_call(chat, self, response, ending.outcome, again)
-        if not ending.replayed:
+        if not (ending.replayed or recorder.metrics.are_off):
             recorder.metrics.record(attributes, max(0, end_ns - span.start_ns) / 1e9, cost_only=self._has_metrics)

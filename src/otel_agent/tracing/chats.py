@@ -18,7 +18,7 @@ from otel_agent.tracing import budgets, propagation, scope
 from otel_agent.tracing.recorder import Recorder
 from otel_agent.tracing.requested_tools import RequestedTools
 from otel_agent.tracing.span import Span
-from otel_agent.tracing.values import MOST_CHARACTERS, clean, label
+from otel_agent.tracing.values import MOST_CHARACTERS, clean, cut, label
 
 _LABELS = {
     "helper": attr.AGENT_NAME,
@@ -32,6 +32,8 @@ _TEXTS = {"system_message": "system", "user_message": "user", "assistant_message
 FIELDS = frozenset({*_LABELS, *_TEXTS, "workflow_node_id"})
 # What the chat's calls and tool calls repeat, under these names
 _HANDED_DOWN = {attr.AGENT_NAME: attr.HELPER, attr.DATASET_ID: attr.DATASET_ID, attr.SCENARIO_ID: attr.SCENARIO_ID}
+
+_MOST_MESSAGE_CHARACTERS = 10 * MOST_CHARACTERS
 
 STOPS = (asyncio.CancelledError, KeyboardInterrupt)
 
@@ -60,6 +62,10 @@ def is_failure(error: BaseException) -> bool:
     return not is_pause(error) and names.isdisjoint(("GeneratorExit", "GraphBubbleUp"))
 
 
+def _cut(text: str | None) -> str | None:
+    return text and (text if len(text) <= _MOST_MESSAGE_CHARACTERS else cut(text, _MOST_MESSAGE_CHARACTERS))
+
+
 class Chat:
     def __init__(
         self,
@@ -86,6 +92,7 @@ class Chat:
         self.tools = RequestedTools()
         self.seen = ChatContent()  # in its calls
         self.failed_request: tuple[int, int] | None = None  # the body's hash and the attempt
+        self.refused_at: float | None = None
         self._given = ChatContent()  # by the program, which wins
         self._yielded: list[str] = []
         self._yielded_size = 0
@@ -93,11 +100,11 @@ class Chat:
         self.declared, self._outer = declared, outer
         self._has_main_call, self._calls = False, 0
         self._of_blocks, self._refusal = here.budgets, ""
-        above = outer.budgets if outer else ()
-        around = [budget for budget in recorder.ledger.around(self.session, here.budgets) if budget not in above]
-        self._own_budgets = recorder.ledger.of_chat(limits, around, outer is None)
-        self.budgets: tuple[budgets.Budget, ...] = (*self._own_budgets, *above, *around)
-        self._watch = loops.Watch() if any("max_repeats" in budget.maxima for budget in self.budgets) else None
+        self.budgets: tuple[budgets.Budget, ...] = ()
+        self._own_budgets: tuple[budgets.Budget, ...] = ()
+        self._watch: loops.Watch | None = None
+        if limits or here.budgets or recorder.ledger.has_defaults or (outer and outer.budgets):
+            self._take_budgets(limits, outer)
         # Reentrant: the garbage collector can end an abandoned stream at any point.
         self._lock = threading.RLock()
 
@@ -113,6 +120,14 @@ class Chat:
         self.span: Span = Span(recorder, name, attributes, scope.parent_in(outer, parent), start_ns=start_ns)
         self.shared[attr.CHAT] = self.span.id
         self.owns_trace: bool = outer.owns_trace if outer else self.span.parent is None
+
+    def _take_budgets(self, limits: Limits | None, outer: "Chat | None") -> None:
+        ledger, above = self.recorder.ledger, outer.budgets if outer else ()
+        around = [budget for budget in ledger.around(self.session, self._of_blocks) if budget not in above]
+        self._own_budgets = ledger.of_chat(limits, around, outer is None)
+        self.budgets = (*self._own_budgets, *above, *around)
+        if any("max_repeats" in budget.maxima for budget in self.budgets):
+            self._watch = loops.Watch()
 
     def open(self) -> scope.Frame:
         """For a chat that the program begins and ends itself."""
@@ -136,6 +151,7 @@ class Chat:
     def annotate(self, fields: Mapping[str, object], attributes: Mapping[str, object]) -> None:
         with self._lock:
             self.span.attributes.update(attributes)
+            self.span.weigh()
             self.span.name = self._apply(fields, self.span.attributes)
             self.publish()
 
@@ -172,13 +188,14 @@ class Chat:
     ) -> None:
         with self._lock:
             totals = self.span.attributes
-            for name, count in counts.items():
-                key = attr.AGGREGATED_USAGE + name
-                totals[key] = totals.get(key, 0) + count
-            if cost is not None:
-                totals[attr.AGGREGATED_COST] = round(totals.get(attr.AGGREGATED_COST, 0) + cost, 12)
-            if unpriced:
-                totals[attr.UNPRICED_CALLS] = totals.get(attr.UNPRICED_CALLS, 0) + 1
+            if self.span.twin:  # the store derives its own
+                for name, count in counts.items():
+                    key = attr.AGGREGATED_USAGE + name
+                    totals[key] = totals.get(key, 0) + count
+                if cost is not None:
+                    totals[attr.AGGREGATED_COST] = round(totals.get(attr.AGGREGATED_COST, 0) + cost, 12)
+                if unpriced:
+                    totals[attr.UNPRICED_CALLS] = totals.get(attr.UNPRICED_CALLS, 0) + 1
             for key, at_ns in firsts.items():
                 totals.setdefault(key, (at_ns - self.span.start_ns) / 1e6)
             if self.ended:  # it returned a stream, which its caller has now read
@@ -253,7 +270,7 @@ class Chat:
     def _content(self) -> ChatContent:
         given, seen = self._given, self.seen
         answer = given.answer or (seen.answer if self.span.end_ns else None)
-        return ChatContent(given.system or seen.system, given.user or seen.user, answer)
+        return ChatContent(_cut(given.system or seen.system), _cut(given.user or seen.user), _cut(answer))
 
     def _apply(self, fields: Mapping[str, Any], attributes: dict[str, Any]) -> str:
         """Return the span's name."""

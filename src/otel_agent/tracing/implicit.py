@@ -4,6 +4,7 @@ A chat waits after a response that asks for tools, or after a failure that may b
 carries the results, or repeats the failed one, continues it. Any other request starts a new chat.
 """
 
+import contextlib
 import threading
 import time
 from collections.abc import Hashable
@@ -18,6 +19,7 @@ from otel_agent.diagnostics import guard
 from otel_agent.protocols import loose
 from otel_agent.protocols.types import Message, Request, Response, ToolRequest
 from otel_agent.tracing import scope
+from otel_agent.tracing.backlog import Backlog
 from otel_agent.tracing.chats import Chat
 
 if TYPE_CHECKING:
@@ -46,10 +48,14 @@ def _fingerprint(request: Request, length: int) -> int:
     return hash(bytes(request.messages[length - 1])) if 0 < length <= len(request.messages) else 0
 
 
-def _retry_key(request: Request) -> Hashable:
+def retry_key(request: Request) -> Hashable:
     """Without the model, since a program may fall back on another."""
     length = len(request.messages)
     return "retry", length, _fingerprint(request, length) or hash(request.body), hash(bytes(request.system))
+
+
+def _asks_anew(tail: list[Message]) -> bool:
+    return any(message.role == "user" for message in tail) and not any(message.tool_results for message in tail)
 
 
 def _same_arguments(asked: list[ToolRequest], echoed: list[ToolRequest]) -> bool:
@@ -57,8 +63,8 @@ def _same_arguments(asked: list[ToolRequest], echoed: list[ToolRequest]) -> bool
 
 
 class ImplicitChats:
-    def __init__(self, idle_seconds: float) -> None:
-        self._idle_seconds = idle_seconds
+    def __init__(self, idle_seconds: float, backlog: Backlog) -> None:
+        self._idle_seconds, self._backlog = idle_seconds, backlog
         self._calling: dict[Chat, tuple[int, int]] = {}  # the worker, and the application's trace
         self._waiting: dict[Chat, _Waiting] = {}  # the longest idle first
         self._index: dict[Hashable, dict[Chat, None]] = {}
@@ -73,6 +79,8 @@ class ImplicitChats:
 
     def resume(self, session: str, request: Request, tail: list[Message]) -> Chat | None:
         """The waiting chat that this request continues."""
+        if self._backlog.keys and (not _asks_anew(tail) or retry_key(request) in self._backlog.keys):
+            self._backlog.catch_up()
         if not self._waiting:
             return None
         with self._lock:
@@ -95,7 +103,7 @@ class ImplicitChats:
             chat.span.status = call.span.status
             chat.span.attributes[attr.ERROR_TYPE] = call.span.attributes.get(attr.ERROR_TYPE, outcome)
         if again:
-            keys = [_retry_key(request)]
+            keys = [retry_key(request)]
         elif status == "ok" and (response.tool_requests or response.continues):
             keys = [("response", response.id), *(("tool", r.id) for r in response.tool_requests if r.id)]
         if not keys or self._closed.is_set():
@@ -112,15 +120,16 @@ class ImplicitChats:
         if not chat.own_breach:  # a session's limit stops the next try in any case
             return self.end(chat, time.time_ns())
         results = [("tool", result.id) for message in tail for result in message.tool_results if result.id]
-        return self._wait(chat, request, [_retry_key(request), *results], "ok", time.time_ns(), [])
+        # A bare question may be somebody else's, so asking it again and again must not keep it shut out for ever.
+        chat.refused_at = time.monotonic() if results else chat.refused_at or time.monotonic()
+        return self._wait(chat, request, [retry_key(request), *results], "ok", time.time_ns(), [])
 
     def _wait(
         self, chat: Chat, request: Request, keys: list[Hashable], status: str, end_ns: int, tools: list[ToolRequest]
     ) -> None:
         length, (worker, trace_id) = len(request.messages), self._calling.pop(chat, (0, 0))
-        waiting = _Waiting(
-            keys, status, end_ns, time.monotonic(), tools, length, _fingerprint(request, length), worker, trace_id
-        )
+        since = chat.refused_at or time.monotonic()
+        waiting = _Waiting(keys, status, end_ns, since, tools, length, _fingerprint(request, length), worker, trace_id)
         with self._lock:
             self._waiting[chat] = waiting
             for key in keys:
@@ -132,10 +141,12 @@ class ImplicitChats:
         if oldest:
             self._expire(oldest)
         if start_sweeper and self._sweeper:
-            self._sweeper.start()
+            with contextlib.suppress(RuntimeError):  # Python is exiting, which ends the chat too
+                self._sweeper.start()
 
     def awaiting(self, session: str, tool: str, arguments: Any, call_id: str | None) -> Chat | None:
         """The chat for which this tool is about to run."""
+        self._backlog.catch_up()
         worker = scope.worker()
         best, best_score = None, (False, False, False)
         with self._lock:
@@ -153,6 +164,7 @@ class ImplicitChats:
 
     def in_a_tool(self, session: str) -> Chat | None:
         """The chat whose tools this worker is presumably running."""
+        self._backlog.catch_up()
         if (chat := _latest.get()) is None or (waiting := self._waiting.get(chat)) is None:
             return None
         return chat if waiting.worker == scope.worker() and waiting.tools and chat.session == session else None
@@ -170,22 +182,24 @@ class ImplicitChats:
 
     def end_trace(self, trace_id: int) -> None:
         """Its work is known to be over."""
+        self._backlog.catch_up()
         for chat in list(self._waiting):
             if chat.span.context.trace_id == trace_id:
                 self._expire(chat)
 
     def close(self) -> None:
         self._closed.set()
+        self._backlog.catch_up()
         for chat in list(self._waiting):
             self._expire(chat)
 
     def _find(self, session: str, request: Request, tail: list[Message]) -> Chat | None:
         results = [result for message in tail for result in message.tool_results]
-        new_question = not results and any(message.role == "user" for message in tail)
+        new_question = _asks_anew(tail)
         keys: list[Hashable] = [("tool", r.id) for r in (results if tail else request.results_before(tail, 2))]
         if request.previous_response_id and not new_question:
             keys.insert(0, ("response", request.previous_response_id))
-        candidates = self._lookup(session, keys) or self._lookup(session, [_retry_key(request)])
+        candidates = self._lookup(session, keys) or self._lookup(session, [retry_key(request)])
         if len(candidates) == 1:
             return candidates[0]
         if new_question and not candidates:

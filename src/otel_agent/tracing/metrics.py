@@ -28,6 +28,10 @@ class Metrics:
         )
         self._cost = meter.create_counter(attr.COST_METRIC, "{USD}", "Cost of the model calls whose cost is known")
 
+    @property
+    def are_off(self) -> bool:
+        return getattr(self._cost, "_real_instrument", True) is None  # it stands in until there is a provider
+
     def record(self, call: Mapping[str, Any], seconds: float, *, cost_only: bool) -> None:
         """`call` is the attributes of a call's span. `cost_only` is for one that another library measures too."""
         dimensions = {key: call[key] for key in _DIMENSIONS if key in call}

@@ -16,6 +16,7 @@ from otel_agent.diagnostics import guard
 from otel_agent.redaction import Redactor
 from otel_agent.replaying import Replay
 from otel_agent.settings import Settings, new_session_id
+from otel_agent.tracing.backlog import Backlog
 from otel_agent.tracing.budgets import Ledger
 from otel_agent.tracing.metrics import Metrics
 
@@ -68,14 +69,15 @@ class Recorder:
         self.session = settings.session or new_session_id()
         self.ledger = Ledger(settings)
         self.resource = Resource.get_empty()
-        self.store: Callable[[RecordedSpan], None] | None = None
+        self.store: Callable[[RecordedSpan, int], None] | None = None
         self.own_tracer: trace.Tracer | None = None  # for OTLP while the application has no provider
         self.unfinished: dict[Unfinished, None] = {}
+        self.backlog = Backlog()
         self.ready = False
         self.settle: Callable[[], None] | None = None  # called whenever nothing is running any more
         self.root_chats = 0  # begun so far
         self.forks = 0  # between the process that started recording and this one
-        self._given_provider = provider
+        self._given_provider, self._found_none = provider, False
         self._app_tracer: trace.Tracer | None = None
         self._connect, self._join = connect, join
         self._lock = threading.RLock()
@@ -95,7 +97,7 @@ class Recorder:
             self.prices = pricing.Prices(self.settings.prices)
             self.providers = providers.Providers(self.settings.providers)
             self.metrics = Metrics()
-            self.implicit = ImplicitChats(self.settings.idle_seconds)
+            self.implicit = ImplicitChats(self.settings.idle_seconds, self.backlog)
             self.redactor.learn_environment()
             with guard:
                 self._connect(self)
@@ -104,8 +106,12 @@ class Recorder:
     def tracer(self) -> trace.Tracer | None:
         """Where else spans go. We never set the global provider, so the application still can, at any time."""
         if self._app_tracer is None:
+            # The public way searches the environment each time, which once is enough for.
+            if self._found_none and getattr(trace, "_TRACER_PROVIDER", True) is None:
+                return self.own_tracer
             provider = self._given_provider or trace.get_tracer_provider()
             if type(provider) in (trace.ProxyTracerProvider, trace.NoOpTracerProvider):
+                self._found_none = True
                 return self.own_tracer
             with self._lock:
                 if self._app_tracer is None:
@@ -131,11 +137,12 @@ class Recorder:
         """What was running belongs to the parent process, which will end it."""
         self._lock = threading.RLock()
         self.unfinished = {}
+        self.backlog.after_fork()
         self.forks += 1
         self.settle = None
         self.session = self.settings.session or new_session_id()
         if self.ready:
-            self.implicit = type(self.implicit)(self.settings.idle_seconds)
+            self.implicit = type(self.implicit)(self.settings.idle_seconds, self.backlog)
 
 
 active: Recorder | None = None

@@ -29,6 +29,7 @@ class Span:
         "attributes",
         "context",
         "end_ns",
+        "given_size",
         "id",
         "kind",
         "name",
@@ -53,6 +54,7 @@ class Span:
         self.start_ns = start_ns or time.time_ns()
         self.end_ns: int | None = None
         self.status = _UNSET
+        self.given_size = 0  # of the attributes that the program gave, which can be long
         self.twin: trace.Span | None = None
         if tracer := recorder.tracer():
             under = trace.set_span_in_context(trace.NonRecordingSpan(parent))
@@ -72,6 +74,9 @@ class Span:
     def for_context(self) -> trace.Span:
         """What the application sees as the current span."""
         return self.twin or trace.NonRecordingSpan(self.context)
+
+    def weigh(self) -> None:
+        self.given_size = sum(len(value) for value in self.attributes.values() if isinstance(value, str))
 
     def fail(self, kind: str, message: str | None = None) -> None:
         self.attributes[attr.ERROR_TYPE] = kind
@@ -107,7 +112,7 @@ class Span:
             )
             span.content = content if recorder.settings.content else None
             span.revision = revision
-            recorder.store(span)
+            recorder.store(span, self.given_size)
 
     def end(
         self, content: Content | None = None, end_ns: int | None = None, revision: int = 0, *, store: bool = True

@@ -21,6 +21,10 @@ def clean(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
+def cut(text: str, length: int) -> str:
+    return f"{text[:length]}[cut: {len(text) - length} more characters]"
+
+
 def describe(value: object, how: Callable[[object], str] = repr) -> str:
     try:
         return clean(how(value))
@@ -96,6 +100,6 @@ class Snapshot:
     def _text(self, text: str) -> str:
         room = max(MOST_CHARACTERS - self.size, 200)
         if len(text) > room:
-            text = f"{text[:room]}[cut: {len(text) - room} more characters]"
+            text = cut(text, room)
         self.size += len(text)
         return clean(text)

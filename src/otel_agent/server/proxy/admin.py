@@ -1,8 +1,6 @@
 """`/v1/admin`, and the keys that it issues."""
 
-import functools
 import hmac
-import time
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
@@ -18,7 +16,7 @@ from starlette.routing import Route
 from otel_agent import bootstrap
 from otel_agent.analysis import proxied
 from otel_agent.server import inputs, rendering
-from otel_agent.server.proxy.relay import KEY_HEADERS
+from otel_agent.server.proxy.keyring import CHALLENGE, Keyring
 from otel_agent.store import keys
 from otel_agent.store.database import open_database
 from otel_agent.store.errors import StoreError
@@ -26,9 +24,7 @@ from otel_agent.store.reading import Snapshot, snapshot_or_empty
 
 T = TypeVar("T")
 
-_TRUSTED_SECONDS = 2  # so long may another proxy take to hear that a key is revoked
 _MOST_BODY_BYTES = 4096
-_CHALLENGE = {"www-authenticate": "Bearer"}
 
 
 class _Listing(Struct):
@@ -45,7 +41,7 @@ class _NewKey(Struct, forbid_unknown_fields=True):
 class Admin:
     def __init__(self, db: str | None, token: str | None) -> None:
         self._db, self._token = db, token
-        self._known: dict[str, tuple[str, float]] = {}  # by hash: the key's id, and until when it is trusted
+        self.keyring = Keyring(lambda: self._read(keys.good))
         routes = [
             Route("/v1/admin/completions", self._completions),
             Route("/v1/admin/usage", self._usage),
@@ -59,26 +55,7 @@ class Admin:
             raise HTTPException(404, "The admin API is off; set OTEL_AGENT_ADMIN_TOKEN.")
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode("latin-1"), self._token.encode()):
-            raise HTTPException(401, "Send the admin token, as `Authorization: Bearer TOKEN`.", _CHALLENGE)
-
-    async def key_id(self, request: Request) -> str:
-        """Of the issued key that the request has, wherever its SDK puts keys."""
-        given = [value.decode("latin-1") for name, value in request.scope["headers"] if name in KEY_HEADERS]
-        given += request.query_params.getlist("key") if request.scope["query_string"] else []
-        secret = next((word for value in given for word in value.split() if word.startswith("oak_")), None)
-        hashed = keys.digest(secret or "")
-        key_id, until = self._known.get(hashed, (None, 0))
-        if secret and time.monotonic() > until:
-            try:
-                key_id = await self._read(functools.partial(keys.owner, hashed=hashed))
-            except HTTPException:
-                if key_id is None:  # a key that was good stays so while the store is down
-                    raise
-            self._known.pop(hashed, None)
-            self._known |= {hashed: (key_id, time.monotonic() + _TRUSTED_SECONDS)} if key_id else {}
-        if key_id is None:
-            raise HTTPException(401, "This proxy needs a key that it has issued, and not revoked.", _CHALLENGE)
-        return key_id
+            raise HTTPException(401, "Send the admin token, as `Authorization: Bearer TOKEN`.", CHALLENGE)
 
     async def _completions(self, request: Request) -> Response:
         asked, period = inputs.query(request, _Listing), inputs.period(request)
@@ -103,7 +80,7 @@ class Admin:
     async def _revoke(self, request: Request) -> Response:
         if (key := await self._write(lambda store: keys.revoke(store, request.path_params["id"]))) is None:
             raise HTTPException(404, "There is no such key.")
-        self._known = {hashed: known for hashed, known in self._known.items() if known[0] != key.id}
+        self.keyring.revoked.add(key.id)
         return rendering.json(key)
 
     async def _data(self, read: Callable[[Snapshot], Any]) -> Response:

@@ -35,11 +35,12 @@ def build(chosen: Settings, router: Router) -> ASGIApp:
                 admin.admit(request)
                 await admin.app(scope, receive, send)
             elif router.holds_keys:
-                await relay(request, send, api, await admin.key_id(request))
+                await relay(request, send, api, await admin.keyring.key_id(request))
             elif guard.is_local(request) and not guard.is_cross_site(request):
                 await relay(request, send, api, None)
             else:
-                raise HTTPException(403, "Without issued keys, this proxy answers only programs at localhost.")
+                rule = "a Host of localhost and no other Origin"
+                raise HTTPException(403, f"Without issued keys, this proxy answers only requests with {rule}.")
         except HTTPException as error:
             await _refusal(api, error)(scope, receive, send)
 

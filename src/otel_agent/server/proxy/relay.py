@@ -64,7 +64,7 @@ class Relay:
 
         leaving.add_done_callback(cancel)
         try:
-            is_whole = await self._exchange(outgoing, send)
+            is_whole = await self._exchange(outgoing, route.key, send)
         except asyncio.CancelledError:
             if not leaving.done() or task.uncancel():
                 raise
@@ -75,7 +75,7 @@ class Relay:
         if is_whole:  # otherwise the connection is cut, as the upstream's was
             await send({"type": "http.response.body"})
 
-    async def _exchange(self, outgoing: httpx2.Request, send: Send) -> bool:
+    async def _exchange(self, outgoing: httpx2.Request, key: str | None, send: Send) -> bool:
         try:
             response = await self._client.send(outgoing, stream=True)
         except LimitExceeded as error:
@@ -86,12 +86,18 @@ class Relay:
             reason = (
                 type(error).__name__ if isinstance(error, httpx2.LocalProtocolError) else error or type(error).__name__
             )
-            raise HTTPException(502, f"The upstream {outgoing.url.host} did not answer: {reason}") from None
+            raise HTTPException(502, f"The upstream {outgoing.url.netloc.decode()} did not answer: {reason}") from None
         try:
-            headers = _end_to_end(response.headers.raw)
+            headers, body = _end_to_end(response.headers.raw), None
+            if key and response.status_code in (400, 401, 403):  # it may quote the key, which is not the client's
+                body = (await response.aread()).replace(key.encode(), b"[REDACTED:credential]")
+                headers = [pair for pair in headers if pair[0] not in (b"content-length", b"content-encoding")]
             await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
-            async for chunk in response.aiter_raw():
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            if body is None:
+                async for chunk in response.aiter_raw():
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            else:
+                await send({"type": "http.response.body", "body": body, "more_body": True})
         except httpx2.HTTPError:
             return False
         finally:

@@ -43,7 +43,11 @@ class Router:
         self._keys = {name: os.environ.get(one.key_env, "").strip() for name, one in upstreams.items() if one.key_env}
         for name, key in self._keys.items():
             if not key or not (key.isascii() and key.isprintable()):
-                raise ValueError(f'The variable that should hold the key for the upstream "{name}" holds none.')
+                given = upstreams[name].key_env or ""  # which could be the key itself, by mistake
+                variable = given if re.fullmatch("[A-Z_][A-Z0-9_]*", given) else "The variable"
+                raise ValueError(
+                    f"{variable} should hold the key for {urlsplit(upstreams[name].url).hostname}, but holds none."
+                )
         for name, alias in aliases.items():
             if alias.upstream and alias.upstream not in upstreams:
                 raise ValueError(f'The alias "{name}": {settings.unknown("upstream", alias.upstream, upstreams)}')
