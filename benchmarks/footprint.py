@@ -74,8 +74,8 @@ def over_a_long_run() -> None:
         reply = client.post("http://model.invalid/v1/chat/completions", json={"model": "gpt-5", "messages": messages})
         said = reply.json()["choices"][0]["message"]
         results = [{"role": "tool", "tool_call_id": one["id"], "content": "ok"} for one in said.get("tool_calls", ())]
-        # One conversation in ten is dropped halfway, and so waits in vain.
-        messages = [*messages, said, *results] if results and number % 29 != 1 else []
+        # Many conversations are dropped halfway, and so wait in vain.
+        messages = [*messages, said, *results] if results and number % 4 else []
         if number % 500 == 0:  # the mock answers faster than any model, and than the store
             assert otel_agent.flush(60)
         if number % 10_000 == 0:

@@ -2,16 +2,24 @@
 
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import cast
 from urllib.parse import urlsplit
 
-from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
+from opentelemetry.sdk.resources import SERVICE_NAME, Resource
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+from opentelemetry.sdk.trace.id_generator import IdGenerator
+from opentelemetry.trace import Tracer
 
+from otel_agent import attributes
 from otel_agent.diagnostics import guard, warn_once
 from otel_agent.settings import Settings
+from otel_agent.tracing import recorder
 from otel_agent_exporters._queue import THREAD_PREFIX, Output, SpanQueue
 
 log = logging.getLogger("otel_agent.otlp")
@@ -87,6 +95,13 @@ class OtlpProcessor(SpanProcessor):
         )
         self.provider: object = None  # the application's, once we have joined it
 
+    def own_tracer(self, settings: Settings) -> Tracer:
+        """For as long as the application has no provider."""
+        ids = cast(IdGenerator, recorder.ids)
+        provider = TracerProvider(resource=_resource(settings), shutdown_on_exit=False, id_generator=ids)
+        provider.add_span_processor(self)
+        return provider.get_tracer(attributes.SCOPE)
+
     def on_end(self, span: ReadableSpan) -> None:
         with guard:
             if span.context.trace_flags.sampled and not self._application_sends_it():
@@ -104,3 +119,11 @@ def _size(span: ReadableSpan) -> int:
     values = [value for group in groups if group for value in group.values()]
     texts = [value if isinstance(value, str) else repr(value) for value in values]
     return sum(50 + (len(text) if text.isascii() else 4 * len(text)) for text in texts)
+
+
+def _resource(settings: Settings) -> Resource:
+    resource = Resource.create({SERVICE_NAME: settings.service_name} if settings.service_name else None)
+    script = Path(sys.argv[0] if sys.argv else "").stem
+    if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service") and script[:1].isalnum():
+        return resource.merge(Resource({SERVICE_NAME: script}))
+    return resource

@@ -9,14 +9,11 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opentelemetry import trace
-from opentelemetry.sdk.resources import SERVICE_NAME, Resource
-from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 
-from otel_agent import attributes, capture, diagnostics, patching, settings
+from otel_agent import capture, diagnostics, patching, settings
 from otel_agent.content import RecordedSpan
 from otel_agent.diagnostics import guard, warn_once
 from otel_agent.limits import Limits, checked
@@ -66,21 +63,27 @@ class _Recording:
 
             def put(span: RecordedSpan, size: int) -> None:
                 for output in outputs:
-                    output.put(span, size, span.content.size if span.content else 0)
+                    output.put(span, size, span.content.size if span.content else 0)  # type: ignore[arg-type]
 
             active.store = put
         if chosen.exports_otlp:
             from otel_agent_exporters._otlp import OtlpProcessor
 
             self.otlp = OtlpProcessor(chosen, self._in_worker)
-            own = TracerProvider(resource=_resource(chosen), shutdown_on_exit=False, id_generator=recorder.ids)
-            own.add_span_processor(self.otlp)
-            active.own_tracer = own.get_tracer(attributes.SCOPE)
+            active.own_tracer = self.otlp.own_tracer(chosen)
 
     def _join(self, provider: trace.TracerProvider) -> None:
         log.info("joined the application's tracer provider")
         if add_span_processor := getattr(provider, "add_span_processor", None):
-            add_span_processor(_FlushWithProvider())
+            from opentelemetry.sdk.trace import SpanProcessor
+
+            class FlushWithProvider(SpanProcessor):
+                """Serverless handlers end by flushing their provider."""
+
+                def force_flush(self, timeout_millis: int = 30000) -> bool:
+                    return flush(timeout_millis / 1000)
+
+            add_span_processor(FlushWithProvider())
             if self.otlp:
                 self.otlp.provider = provider
                 add_span_processor(self.otlp)
@@ -107,13 +110,6 @@ class _Recording:
         if self.store and not self.opened:
             self.opened = True
             self.store.put(None)
-
-
-class _FlushWithProvider(SpanProcessor):
-    """Serverless handlers end by flushing their provider."""
-
-    def force_flush(self, timeout_millis: int = 30000) -> bool:
-        return flush(timeout_millis / 1000)
 
 
 _recording: _Recording | None = None
@@ -302,11 +298,3 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def _resource(chosen: settings.Settings) -> Resource:
-    resource = Resource.create({SERVICE_NAME: chosen.service_name} if chosen.service_name else None)
-    script = Path(sys.argv[0] if sys.argv else "").stem
-    if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service") and script[:1].isalnum():
-        return resource.merge(Resource({SERVICE_NAME: script}))
-    return resource

@@ -1,10 +1,10 @@
 """What travels beside a span. Content is no attribute, so other people's exporters never see it by surprise."""
 
-import copy
 from typing import Any
 
+import msgspec
 from msgspec import Struct
-from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.trace import SpanContext, Status
 
 from otel_agent.protocols.types import Request, Response
 
@@ -46,15 +46,20 @@ class ToolContent(Struct):
 Content = ChatContent | CallContent | ToolContent
 
 
-class RecordedSpan(ReadableSpan):
-    """A span of ours as the store gets it. Without an end time it is still running."""
+class RecordedSpan(Struct):
+    """A span of ours as our own outputs get it. It reads like the SDK's ReadableSpan, and is far quicker to make."""
 
-    content: Content | None = None
-    # A chat is published again as more becomes known. The highest revision wins.
-    revision: int = 0
+    name: str
+    context: SpanContext
+    parent: SpanContext | None
+    attributes: dict[str, Any]
+    status: Status
+    start_time: int
+    end_time: int | None  # None while it runs
+    content: Content | None
+    revision: int  # a chat is published again as more becomes known, and the highest wins
     lost_content: bool = False
+    events: tuple[()] = ()
 
     def without_content(self) -> "RecordedSpan":
-        poorer = copy.copy(self)  # another queue may have room for it
-        poorer.content, poorer.lost_content = None, True
-        return poorer
+        return msgspec.structs.replace(self, content=None, lost_content=True)

@@ -1,6 +1,5 @@
 """One HTTP exchange with a model, whichever client made it. Nothing here waits, and only a Refusal is raised."""
 
-import asyncio
 import logging
 import sys
 import time
@@ -19,7 +18,6 @@ from otel_agent.protocols.types import Protocol, Request, Response
 from otel_agent.replaying import Answer, ReplayError
 from otel_agent.tracing import budgets, recorder, scope
 from otel_agent.tracing.calls import Call, Ending, Outcome
-from otel_agent.tracing.chats import STOPS
 from otel_agent.tracing.recorder import Recorder
 
 log = logging.getLogger("otel_agent.capture")
@@ -124,7 +122,7 @@ class Exchange:
         self._reader: BodyReader | None = None
         self._last_chunk_ns: int | None = None
         self._finalizer: weakref.finalize[..., object] | None = None
-        task = asyncio.current_task() if asyncio._get_running_loop() else None
+        task = scope.task()
         self._task = weakref.ref(task) if task else None
         active.unfinished[self] = None
 
@@ -151,8 +149,8 @@ class Exchange:
         return self._ending.replayed
 
     def respond(self, status: int, content_encoding: str = "") -> None:
-        self._ending.http_status = status
-        self._reader = BodyReader(self._call.request.protocol, status, content_encoding)
+        self._ending.http_status, request = status, self._call.request
+        self._reader = BodyReader(request.protocol, status, content_encoding, eager=request.stream)
 
     def whole(self, status: int, body: bytes) -> None:
         """For a response that has been read and decompressed already."""
@@ -200,7 +198,7 @@ class Exchange:
 
     def close(self) -> None:
         if self in self._recorder.unfinished:
-            self._finish("cancelled" if isinstance(sys.exception(), STOPS) or self._cancelled() else "closed")
+            self._finish("cancelled" if scope.is_stop(sys.exception()) or self._cancelled() else "closed")
 
     def fail(self, error: BaseException) -> None:
         self._finish("error" if isinstance(error, Exception) else "cancelled", error)

@@ -77,18 +77,21 @@ def _replayed(started: Exchange, request: Any, stream: Function) -> Any:
 
 
 def _begin(client: Any, request: Any) -> Exchange | None:
-    with guard:
+    # The guard, spelled out: this runs for every POST of the program's.
+    try:
         url = request.url
         path = url.path
-        if protocol := protocols.for_path(path):
-            if isinstance(protocol, OllamaChat) and type(client._transport_for_url(url)).__name__ in _IN_PROCESS:
-                return None  # the application's own /api/chat, under test
-            # A redirect has its bytes only in its stream. Any other stream can be read just once, and not by us.
-            whole = type(request.stream).__name__ == "ByteStream"
-            body = b"".join(request.stream) if whole else b""
-            return exchange.begin(
-                protocol, url.host, url.port, path, url.query, request.headers.raw, body, can_edit=True
-            )
+        if (protocol := protocols.for_path(path)) is None:
+            return None
+        if type(protocol) is OllamaChat and type(client._transport_for_url(url)).__name__ in _IN_PROCESS:
+            return None  # the application's own /api/chat, under test
+        # A redirect has its bytes only in its stream. Any other stream can be read just once, and not by us.
+        whole = type(request.stream).__name__ == "ByteStream"
+        body = b"".join(request.stream) if whole else b""
+        return exchange.begin(protocol, url.host, url.port, path, url.query, request.headers.raw, body, can_edit=True)
+    except Exception:
+        with guard:
+            raise
     return None
 
 

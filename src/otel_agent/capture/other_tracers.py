@@ -1,16 +1,19 @@
 """Living beside libraries that make spans for the same calls: Anthropic's SDK, and other instrumentations."""
 
+import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 from opentelemetry import trace
-from opentelemetry.sdk.trace import Span
 
 from otel_agent import attributes as attr
 from otel_agent.diagnostics import guard
 from otel_agent.patching import Function, patch
 from otel_agent.tracing import recorder, scope
 from otel_agent.tracing.recorder import Recorder
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import Span
 
 _OPENINFERENCE_KIND = "openinference.span.kind"
 _KEPT = "_otel_agent_around"
@@ -23,6 +26,14 @@ class Around(NamedTuple):
     has_metrics: bool = False
 
 
+_NOTHING = Around()
+
+
+def _is_the_sdks(span: object) -> "TypeGuard[Span]":
+    """Without importing the SDK, which is slow."""
+    return isinstance(span, getattr(sys.modules.get("opentelemetry.sdk.trace"), "Span", ()))
+
+
 def install() -> None:
     patch("anthropic._base_client", "start_api_call_span", _anthropic_span, optional=True)
 
@@ -32,7 +43,7 @@ def _anthropic_span(original: Function) -> Function:
         span = original(*args, **kwargs)
         with guard:
             active, chat = recorder.active, scope.current().chat
-            if active and isinstance(span, Span) and _is_for_a_call(span):
+            if active and _is_the_sdks(span) and _is_for_a_call(span):
                 # It is about to hide any instrumentation's span that is around it.
                 outer = take_over(recorder.ready() or active)
                 if outer.parent:
@@ -54,8 +65,8 @@ def take_over(active: Recorder) -> Around:
     """
     current = trace.get_current_span()
     span = getattr(current, "__wrapped__", current)  # OpenInference hands out a proxy
-    if not isinstance(span, Span) or not span.is_recording() or not _is_for_a_call(current):
-        return Around()
+    if not _is_the_sdks(span) or not span.is_recording() or not _is_for_a_call(current):
+        return _NOTHING
     if attr.REPEATS_CALL not in (span.attributes or {}):
         span.set_attribute(attr.REPEATS_CALL, True)
         if getattr(active.tracer(), "span_processor", None) is getattr(span, "_span_processor", span):
@@ -73,7 +84,7 @@ def _is_for_a_call(span: Any) -> bool:
     return attributes.get(attr.OPERATION) in attr.CALL_OPERATIONS or kind in ("LLM", "EMBEDDING")
 
 
-def _rename_usage(span: Span) -> None:
+def _rename_usage(span: "Span") -> None:
     set_attributes = span.set_attributes
 
     def set_renamed(attributes: Mapping[str, Any]) -> None:

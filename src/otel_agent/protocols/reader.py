@@ -21,7 +21,11 @@ _SSE_STARTS = dict.fromkeys((b"d", b"e", b"i", b"r", b":"), ServerSentEvents)  #
 
 
 class BodyReader:
-    def __init__(self, protocol: Protocol, status: int = 200, content_encoding: str = "") -> None:
+    def __init__(
+        self, protocol: Protocol, status: int = 200, content_encoding: str = "", *, eager: bool = True
+    ) -> None:
+        """When `eager`, it reads each chunk at once until the first token."""
+        self._eager = eager
         self.fold = protocol.fold()
         self.cut = False  # the body is longer than what is kept of it
         self._status = status
@@ -57,7 +61,7 @@ class BodyReader:
         self.size += len(chunk)
         self._waiting.append(chunk)
         self._waiting_bytes += len(chunk)
-        if not self.fold.has_token or self._waiting_bytes > _BULK_BYTES:
+        if (self._eager and not self.fold.has_token) or self._waiting_bytes > _BULK_BYTES:
             self._catch_up()
 
     def finish(self, *, at_end: bool = True) -> Response:

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import msgspec
@@ -125,8 +126,10 @@ class Request(Struct):
         """The messages since the model last spoke."""
         tail = []
         for index in reversed(range(len(self.messages))):
-            message = self.message(index)
-            if message.role == "assistant":
+            document = loose.decode(self.messages[index])
+            if type(document) is dict and document.get("role") == "assistant":  # which spares reading it
+                break
+            if (message := self.protocol.read_message(document)).role == "assistant":
                 break
             tail.append(message)
         return tail[::-1]
@@ -144,10 +147,10 @@ class Request(Struct):
         messages = map(self.message, indexes)
         return next((message.text for message in messages if message.role == "user" and message.text), None)
 
-    def system_text(self) -> str | None:
+    def system_text(self, tail: Sequence[Message] = ()) -> str | None:
+        """A `tail` that is all the messages spares reading them again."""
         texts = [self.protocol.read_system(loose.decode(self.system))] if self.system else []
-        for index in range(len(self.messages)):
-            message = self.message(index)
+        for message in tail if len(tail) == len(self.messages) else map(self.message, range(len(self.messages))):
             if message.role != "system":
                 break
             texts.append(message.text)

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 from opentelemetry.sdk.trace import ReadableSpan
 
@@ -68,6 +69,6 @@ class Ingest:
             if not spans:
                 raise StoreError(f"it could not be opened ({type(error).__name__})") from None
             if isinstance(span := spans[0], RecordedSpan) and span.content:
-                return self._write([span.without_content()])  # its counts and cost may still go in
+                return self._write([cast(ReadableSpan, span.without_content())])  # its counts and cost may still go in
             return 1
         return 0

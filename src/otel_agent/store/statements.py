@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, cast
@@ -12,11 +13,16 @@ from otel_agent.protocols import loose
 from otel_agent.store.fields import Key, Row
 
 _MOST_VALUES = 10_000
+_ROWS_AT_ONCE = 16
 _VALUES = "<values>"
 
 
-@functools.lru_cache(maxsize=128)
-def _insert(table: sa.Table, dialect: sa.Dialect, keep_old: bool) -> tuple[str, Sequence[str]]:
+@functools.lru_cache(maxsize=256)
+def _insert(table: sa.Table, dialect: sa.Dialect, keep_old: bool, rows: int = 1) -> tuple[str, Sequence[str]]:
+    if rows > 1:
+        sql, order = _insert(table, dialect, keep_old)
+        marks = f"({', '.join('?' * len(order))})"
+        return sql.replace(marks, ", ".join([marks] * rows)), order
     names = [column.name for column in table.columns if column is not table.autoincrement_column]
     flavour = importlib.import_module(f"sqlalchemy.dialects.{dialect.name}")
     statement = flavour.insert(table).on_conflict_do_nothing() if keep_old else table.insert()
@@ -27,11 +33,17 @@ def _insert(table: sa.Table, dialect: sa.Dialect, keep_old: bool) -> tuple[str, 
 def insert(connection: sa.Connection, table: sa.Table, rows: Iterable[Row], *, keep_old: bool = False) -> None:
     """Columns that a row lacks are NULL."""
     sql, names = _insert(table, connection.dialect, keep_old)
-    if values := [tuple(map(row.get, names)) for row in rows]:
-        if is_postgres(connection):
-            connection.exec_driver_sql(sql, values)
-        else:
-            _sqlite(connection).executemany(sql, values)
+    values = [tuple(map(row.get, names)) for row in rows]
+    if values and is_postgres(connection):
+        connection.exec_driver_sql(sql, values)
+        return
+    # The driver lets go of the interpreter for each statement, and a busy program then keeps it for 5 ms.
+    whole = len(values) - len(values) % _ROWS_AT_ONCE
+    for start in range(0, whole, _ROWS_AT_ONCE):
+        several = [*itertools.chain.from_iterable(values[start : start + _ROWS_AT_ONCE])]
+        _sqlite(connection).execute(_insert(table, connection.dialect, keep_old, _ROWS_AT_ONCE)[0], several)
+    if values[whole:]:
+        _sqlite(connection).executemany(sql, values[whole:])
 
 
 insert_new = functools.partial(insert, keep_old=True)

@@ -1,11 +1,11 @@
 """A chat: one user request, with the running totals of the calls made to answer it."""
 
-import asyncio
 import threading
 import time
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import astuple
 from opentelemetry.trace import SpanContext
 
 from otel_agent import attributes as attr
@@ -34,8 +34,6 @@ FIELDS = frozenset({*_LABELS, *_TEXTS, "workflow_node_id"})
 _HANDED_DOWN = {attr.AGENT_NAME: attr.HELPER, attr.DATASET_ID: attr.DATASET_ID, attr.SCENARIO_ID: attr.SCENARIO_ID}
 
 _MOST_MESSAGE_CHARACTERS = 10 * MOST_CHARACTERS
-
-STOPS = (asyncio.CancelledError, KeyboardInterrupt)
 
 
 def usage_counts(usage: Usage) -> dict[str, int]:
@@ -116,7 +114,8 @@ class Chat:
             attributes |= {key: outer.shared[key] for key in (attr.DATASET_ID, attr.SCENARIO_ID) if key in outer.shared}
         else:
             attributes |= propagation.scenario_labels(recorder.redactor)
-        name = self._apply(fields, attributes)
+        is_plain = not fields and attr.SCENARIO_ID not in attributes and attr.DATASET_ID not in attributes
+        name = attr.INVOKE_AGENT if is_plain else self._apply(fields, attributes)
         self.span: Span = Span(recorder, name, attributes, scope.parent_in(outer, parent), start_ns=start_ns)
         self.shared[attr.CHAT] = self.span.id
         self.owns_trace: bool = outer.owns_trace if outer else self.span.parent is None
@@ -174,7 +173,7 @@ class Chat:
         user = next((message.text for message in reversed(tail) if message.role == "user" and message.text), None)
         # What a framework adds in the user's name, such as a request to try again, is not the user's message.
         user = (user or known.user) if self.declared else (known.user or user)
-        user, system = user or request.newest_user_text(), known.system or request.system_text()
+        user, system = user or request.newest_user_text(), known.system or request.system_text(tail)
         if user != self.seen.user or system != self.seen.system or not self._revision:
             self.seen.user, self.seen.system = user, system
             self.publish()
@@ -234,11 +233,7 @@ class Chat:
         elif not self.ended:
             self.span.fail_with(error)
             self.end(
-                "interrupted"
-                if isinstance(error, STOPS)
-                else "limited"
-                if isinstance(error, LimitExceeded)
-                else "error"
+                "interrupted" if scope.is_stop(error) else "limited" if isinstance(error, LimitExceeded) else "error"
             )
 
     def interrupt(self) -> None:
@@ -270,7 +265,8 @@ class Chat:
     def _content(self) -> ChatContent:
         given, seen = self._given, self.seen
         answer = given.answer or (seen.answer if self.span.end_ns else None)
-        return ChatContent(_cut(given.system or seen.system), _cut(given.user or seen.user), _cut(answer))
+        content = ChatContent(given.system or seen.system, given.user or seen.user, answer)
+        return content if content.size <= _MOST_MESSAGE_CHARACTERS else ChatContent(*map(_cut, astuple(content)))
 
     def _apply(self, fields: Mapping[str, Any], attributes: dict[str, Any]) -> str:
         """Return the span's name."""

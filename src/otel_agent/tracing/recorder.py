@@ -7,8 +7,6 @@ import typing
 from collections.abc import Callable
 
 from opentelemetry import trace
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace.id_generator import IdGenerator, RandomIdGenerator
 
 from otel_agent import attributes
 from otel_agent.content import RecordedSpan
@@ -18,17 +16,17 @@ from otel_agent.replaying import Replay
 from otel_agent.settings import Settings, new_session_id
 from otel_agent.tracing.backlog import Backlog
 from otel_agent.tracing.budgets import Ledger
-from otel_agent.tracing.metrics import Metrics
 
 if typing.TYPE_CHECKING:
     from otel_agent.pricing import Prices
     from otel_agent.providers import Providers
     from otel_agent.tracing.implicit import ImplicitChats
+    from otel_agent.tracing.metrics import Metrics
     from otel_agent.tracing.scope import Scope
 
 
-class Ids(IdGenerator):
-    """Apart from the `random` module's generator: a program may seed that, and counts on its sequence."""
+class Ids:
+    """An IdGenerator apart from the `random` module's: a program may seed that, and counts on its sequence."""
 
     def __init__(self) -> None:
         self.random = random.Random()
@@ -38,6 +36,9 @@ class Ids(IdGenerator):
 
     def generate_trace_id(self) -> int:
         return self.random.getrandbits(128) or 1
+
+    def is_trace_id_random(self) -> bool:
+        return False
 
 
 ids = Ids()
@@ -54,7 +55,7 @@ class Recorder:
     prices: "Prices"
     implicit: "ImplicitChats"
     providers: "Providers"
-    metrics: Metrics
+    metrics: "Metrics"
 
     def __init__(
         self,
@@ -68,7 +69,6 @@ class Recorder:
         self.redactor = Redactor(settings.redact)
         self.session = settings.session or new_session_id()
         self.ledger = Ledger(settings)
-        self.resource = Resource.get_empty()
         self.store: Callable[[RecordedSpan, int], None] | None = None
         self.own_tracer: trace.Tracer | None = None  # for OTLP while the application has no provider
         self.unfinished: dict[Unfinished, None] = {}
@@ -93,6 +93,7 @@ class Recorder:
                 return
             from otel_agent import pricing, providers
             from otel_agent.tracing.implicit import ImplicitChats
+            from otel_agent.tracing.metrics import Metrics
 
             self.prices = pricing.Prices(self.settings.prices)
             self.providers = providers.Providers(self.settings.providers)
@@ -118,7 +119,7 @@ class Recorder:
                     self._join(provider)
                     tracer = provider.get_tracer(attributes.SCOPE)
                     # With a seeded program, the SDK's ids would repeat and a second run would pass for the first.
-                    if type(getattr(tracer, "id_generator", None)) is RandomIdGenerator:
+                    if type(getattr(tracer, "id_generator", None)).__name__ == "RandomIdGenerator":
                         vars(tracer)["id_generator"] = ids
                     self._app_tracer = tracer
         return self._app_tracer

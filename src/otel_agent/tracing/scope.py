@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opentelemetry import context, trace
 
@@ -35,10 +35,18 @@ def current() -> Scope:
     return scope
 
 
+def task() -> "asyncio.Task[Any] | None":
+    return asyncio.current_task() if asyncio._get_running_loop() else None
+
+
+def is_stop(error: BaseException | None) -> bool:
+    return isinstance(error, (KeyboardInterrupt, asyncio.CancelledError))
+
+
 def worker() -> int:
     """The task or thread that is running."""
-    task = asyncio.current_task() if asyncio._get_running_loop() else None
-    return id(task) if task else threading.get_ident()
+    running = task()
+    return id(running) if running else threading.get_ident()
 
 
 class Frame(NamedTuple):

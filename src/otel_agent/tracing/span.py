@@ -8,7 +8,6 @@ import time
 from typing import Any
 
 from opentelemetry import trace
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from otel_agent import attributes as attr
@@ -18,7 +17,6 @@ from otel_agent.tracing.exported_content import content_attributes
 from otel_agent.tracing.recorder import Recorder, ids
 from otel_agent.tracing.values import clean, describe
 
-_SCOPE = InstrumentationScope(attr.SCOPE)
 _UNSET = Status()
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _MOST_ERROR_CHARACTERS = 4000
@@ -31,7 +29,6 @@ class Span:
         "end_ns",
         "given_size",
         "id",
-        "kind",
         "name",
         "parent",
         "recorder",
@@ -49,7 +46,7 @@ class Span:
         kind: SpanKind = SpanKind.INTERNAL,
         start_ns: int | None = None,
     ) -> None:
-        self.recorder, self.name, self.attributes, self.kind = recorder, name, attributes, kind
+        self.recorder, self.name, self.attributes = recorder, name, attributes
         self.parent = parent if parent.is_valid else None
         self.start_ns = start_ns or time.time_ns()
         self.end_ns: int | None = None
@@ -102,16 +99,13 @@ class Span:
                 self.name,
                 self.context,
                 self.parent,
-                recorder.resource,
                 self.attributes.copy(),
-                kind=self.kind,
-                status=self.status,
-                start_time=self.start_ns,
-                end_time=self.end_ns,
-                instrumentation_scope=_SCOPE,
+                self.status,
+                self.start_ns,
+                self.end_ns,
+                content if recorder.settings.content else None,
+                revision,
             )
-            span.content = content if recorder.settings.content else None
-            span.revision = revision
             recorder.store(span, self.given_size)
 
     def end(
