@@ -37,7 +37,7 @@ def test_a_retry_after_an_error_inside_a_stream_still_continues_the_chat(provide
 
 def test_calls_keep_their_times_and_their_order(provider, store, backlog, clock):
     provider.ask("first")
-    clock.sleep(60)
+    clock.wait(60)
     provider.ask("second", tools=[{"type": "function", "function": {"name": "grep"}}])
 
     first, second = store.calls()

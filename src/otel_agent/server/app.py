@@ -7,7 +7,7 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
-from starlette.routing import Mount, Route
+from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -23,7 +23,7 @@ from otel_agent.store.fields import text
 PREFIX = "/evals"
 
 
-def build(chosen: Settings, *, guarded_elsewhere: bool = False, standalone: bool = False) -> ASGIApp:
+def routes(chosen: Settings) -> list[BaseRoute]:
     if chosen.db is None:
         raise ValueError("db: the store is switched off, so there is nothing to show")
     pages = Pages(chosen, chosen.db)
@@ -36,7 +36,7 @@ def build(chosen: Settings, *, guarded_elsewhere: bool = False, standalone: bool
         ("/runs/{id:int}", "/api/runs/{id:int}", pages.run),
         ("/logs", "/api/logs", pages.logs),
     ]
-    routes = [
+    return [
         *(Route(page, functools.partial(rendering.as_page, view)) for page, _, view in views),
         *(Route(api, functools.partial(rendering.as_json, view)) for _, api, view in views),
         Route("/chats/{id:int}/comment", pages.comment, methods=["POST"]),
@@ -48,6 +48,8 @@ def build(chosen: Settings, *, guarded_elsewhere: bool = False, standalone: bool
         Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
     ]
 
+
+def build(chosen: Settings, *, guarded_elsewhere: bool = False, standalone: bool = False) -> ASGIApp:
     def explain(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             return rendering.error(request, error.status_code, error.detail, error.headers)
@@ -55,7 +57,9 @@ def build(chosen: Settings, *, guarded_elsewhere: bool = False, standalone: bool
             return rendering.error(request, 503, f"Cannot use the database: {error}.")
         return rendering.error(request, 404, str(error))
 
-    site = Starlette(routes=routes, exception_handlers=dict.fromkeys((HTTPException, NotFound, StoreError), explain))
+    site = Starlette(
+        routes=routes(chosen), exception_handlers=dict.fromkeys((HTTPException, NotFound, StoreError), explain)
+    )
     guarded = Guard(site, chosen.token, guarded_elsewhere)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,0 +1,193 @@
+"""Fuzzing with atheris, outside CI: `PYTHONPATH=tests python tests/fuzz.py TARGET -max_total_time=300`.
+
+TARGET is protocols, receiver or importer. What it finds belongs in the tests.
+"""
+
+import contextlib
+import io
+import json
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["otel_agent"], enable_loader_override=False):
+    from otel_agent import protocols, settings
+    from otel_agent.analysis import importing
+    from otel_agent.analysis.findings import diagnose
+    from otel_agent.analysis.report import report
+    from otel_agent.analysis.session import Session
+    from otel_agent.compression import zstd
+    from otel_agent.pricing import Prices
+    from otel_agent.protocols.reader import BodyReader
+    from otel_agent.redaction import Redactor
+    from otel_agent.server import otlp
+    from otel_agent.store import ingest, sessions, transfer
+
+from support import replies
+from support.provider import HELLO, WITH_USAGE
+
+PATHS = ["/chat/completions", "/responses", "/messages", "/models/m:generateContent", "/models/m:streamGenerateContent"]
+PATHS += ["/model/m/converse", "/model/m/converse-stream", "/api/chat", "/embeddings", "/completions"]
+ODD = [
+    None,
+    True,
+    -1,
+    0,
+    1.5,
+    1e300,
+    1 << 63,
+    1 << 70,
+    "",
+    "x",
+    "\0",
+    "\ud83d",
+    "{}",
+    "[1]",
+    [],
+    {},
+    [None],
+    [[]],
+    [{}],
+]
+PRICES = Prices({})
+
+
+def mutate(data, most, seed):
+    """Mostly as JSON, since changed bytes seldom get past the parser."""
+    rng, lines = random.Random(seed), data.split(b"\n")
+    at = rng.randrange(len(lines))
+    start = max(0, lines[at].find(b"{", 1 if at == 0 else 0))
+    try:
+        document = json.loads(lines[at][start:])
+    except (ValueError, RecursionError):
+        document = None
+    places, todo = [], [document]
+    while todo:
+        value = todo.pop()
+        for key in value if type(value) is dict else range(len(value)) if type(value) is list else ():
+            places.append((value, key))
+            todo.append(value[key])
+    if not places or rng.random() < 0.3:
+        return atheris.Mutate(data, most)
+    (holder, key), (other, other_key) = rng.choice(places), rng.choice(places)
+    holder[key] = json.loads(json.dumps(rng.choice([rng.choice(ODD), other[other_key]])))
+    if rng.random() < 0.2:
+        del holder[key]
+    lines[at] = lines[at][:start] + json.dumps(document).encode()
+    return b"\n".join(lines)[:most]
+
+
+def protocols_seeds():
+    reply = replies.Reply("one two", tools=[("call_1", "grep", {"q": 1})], cached=10)
+    for number, path in enumerate(PATHS):
+        for options in ({}, WITH_USAGE):
+            request = {
+                "model": "gpt-5",
+                "max_tokens": 9,
+                "messages": [HELLO],
+                "input": [HELLO],
+                "prompt": "hi",
+                **options,
+            }
+            yield bytes([number + 48]) + json.dumps(request | {"contents": [{"parts": [{"text": "hi"}]}]}).encode()
+            with contextlib.suppress(Exception):  # not every path has a scripted reply
+                yield bytes([number + 48]) + b"".join(replies.write(reply, path, request)[1])
+
+
+def protocols_target(data):
+    path, body = PATHS[(data[0] - 48) % len(PATHS) if data else 0], data[1:]
+    protocol = protocols.for_path(path)
+    if request := protocol.read_request(path, body):
+        request.results_before(request.tail(), 9), request.system_text(), request.newest_user_text()
+    read = []
+    for size in (len(body) + 1, 1 + len(body) % 61):
+        reader = BodyReader(protocol)
+        for start in range(0, len(body), size):
+            reader.feed(body[start : start + size])
+        read.append(reader.finish())
+    assert read[0].usage == read[1].usage, "it depends on where the chunks end"
+    cost = PRICES.quote("openai", "gpt-5", read[0], 1_800_000_000 * 10**9).cost
+    assert cost is None or cost >= 0
+    Redactor().stream(body, [read[0].text])
+
+
+def receiver_seeds():
+    def span(number, parent, attributes):
+        pairs = [
+            {"key": k, "value": {"intValue" if type(v) is int else "stringValue": v}} for k, v in attributes.items()
+        ]
+        times = {"startTimeUnixNano": "1800000000000000000", "endTimeUnixNano": "1800000001000000000"}
+        ids = {"traceId": "ab" * 16, "spanId": f"{number:016x}", "parentSpanId": f"{parent:016x}"}
+        return (
+            ids
+            | times
+            | {"name": "a span", "attributes": pairs, "status": {"code": 2}, "events": [{"name": "exception"}]}
+        )
+
+    said = json.dumps([{"role": "user", "parts": [{"type": "text", "content": "hi"}]}])
+    call = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "gpt-5", "gen_ai.usage.input_tokens": 5}
+    call |= {"gen_ai.usage.output_tokens": 5, "gen_ai.input.messages": said, "gen_ai.output.messages": said}
+    others = {
+        "openinference.span.kind": "LLM",
+        "llm.token_count.prompt": 5,
+        "llm.input_messages.0.message.role": "user",
+    }
+    older = {"gen_ai.system": "openai", "llm.request.type": "chat", "gen_ai.prompt.0.content": "hi", "session.id": "s"}
+    tool = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "grep", "gen_ai.tool.call.arguments": "{}"}
+    for kind in (call, others, older, tool):
+        spans = [span(1, 0, {"gen_ai.operation.name": "invoke_agent"}), span(2, 1, call), span(3, 2, kind)]
+        yield (
+            b" " + json.dumps({"resourceSpans": [{"scopeSpans": [{"scope": {"name": "x"}, "spans": spans}]}]}).encode()
+        )
+
+
+def read_everything(store):
+    session = Session(store, sessions.latest(store) or "", sessions.read_everything(store))
+    if session.chats:
+        report(session), diagnose(session, "")
+
+
+def receiver_target(data):
+    try:
+        spans, _ = otlp.decode(data, otlp.JSON if data[:1] == b" " else otlp.PROTOBUF)
+    except ValueError:
+        return
+    if spans:
+        INGEST.write(spans)
+        INGEST.database.read(read_everything)
+        for table in transfer.TABLES.values():
+            INGEST.database.write(lambda store, table=table: store.execute(table.delete()))
+
+
+def importer_seeds():
+    for path in Path(__file__).parent.glob("released/*/session.jsonl.zst"):
+        yield zstd.decompress(path.read_bytes())
+
+
+def importer_target(data):
+    try:
+        parcels = importing.read(io.BufferedReader(io.BytesIO(data)))
+    except importing.Damaged:
+        return
+    with transfer.in_memory(parcels) as store:
+        read_everything(store)
+
+
+def fail(error):
+    raise error
+
+
+if __name__ == "__main__":
+    name, *options = sys.argv[1:]
+    ingest.fault = fail
+    with tempfile.TemporaryDirectory() as folder:
+        INGEST = ingest.Ingest(f"{folder}/evals.sqlite", settings.load(), Redactor(), None)
+        (corpus := Path(folder, "corpus")).mkdir()
+        for number, seed in enumerate(globals()[f"{name}_seeds"]()):
+            (corpus / str(number)).write_bytes(seed)
+        arguments = [sys.argv[0], str(corpus), "-max_len=200000", "-len_control=0", *options]
+        atheris.Setup(arguments, globals()[f"{name}_target"], custom_mutator=mutate)
+        atheris.Fuzz()
