@@ -272,3 +272,9 @@ def test_an_embedding_inside_a_call_and_other_kinds_of_span(site, default_store)
 
     assert default_store.only_chat().total_tokens == 1110
     assert "gen_ai.retrieval.query.text cut ?" in site.words("/chats/1", step="span-1")
+
+
+def test_half_a_surrogate_pair_in_a_key(site, default_store):
+    post(site, export(span(1, "chat", CALL), span(2, "find", {"cut \ud83d": "x"}, 1)))
+
+    assert default_store.query("SELECT attributes_json FROM spans")[0].attributes_json == '{"cut ?":"x"}'

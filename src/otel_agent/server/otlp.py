@@ -88,7 +88,7 @@ def _span(span: Any, resource: Resource, scope: InstrumentationScope, kind: Kind
 
 
 def _attributes(pairs: Iterable[Any], kind: Kind) -> dict[str, Any]:
-    return {pair.key: value for pair in pairs if (value := _value(pair.value, kind)) is not None}
+    return {clean(pair.key): value for pair in pairs if (value := _value(pair.value, kind)) is not None}
 
 
 def _value(value: Any, kind: Kind) -> Any:
@@ -99,7 +99,7 @@ def _value(value: Any, kind: Kind) -> Any:
     if name == "array_value":
         return [_value(item, kind) for item in value.array_value.values]
     if name == "kvlist_value":
-        return {pair.key: _value(pair.value, kind) for pair in value.kvlist_value.values}
+        return {clean(pair.key): _value(pair.value, kind) for pair in value.kvlist_value.values}
     return f"<{len(value.bytes_value)} bytes>" if name == "bytes_value" else None
 
 
