@@ -33,7 +33,8 @@ def test_the_runaway_story(flags):
     done = run(BIN / "otel-agent", "run", "--", sys.executable, shared("tools/story.py"), *flags)
 
     loop, large, *_ = cli.findings()
-    assert loop["message"] == "request 3: grep ran 84 times and found nothing each time ($0.2272, 91% of the session)"
+    said = "request 3: grep ran 84 times and found nothing each time ($0.2272, 91% of the session"
+    assert loop["message"].removesuffix(")").partition("; ")[0] == said  # a slow machine adds the time
     assert (len(loop["span_ids"]), loop["trace_id"]) == (84, cli.data("report")["chats"][2]["trace_id"])
     assert (large["kind"], "a read_file result of 40,000 characters" in large["message"]) == ("large_message", True)
     assert "grep ran 84 times" in done.stderr

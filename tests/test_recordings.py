@@ -94,5 +94,7 @@ def test_every_recording_through_its_sdk_into_the_store(provider, store, name):
         assert json.loads(call.tool_requests_json) == expected["tool_calls"], recording["id"]
         request_body, response_body = store.bodies(call)
         assert request_body == sent.body, recording["id"]
-        # An SDK that stops at the last event leaves some blank lines unread.
-        assert response_body.rstrip() == body_of(recording).rstrip(), recording["id"]
+        # An SDK stops at the last event or at an error, and may leave what follows unread.
+        whole = body_of(recording)
+        needed = whole.rstrip().removesuffix(b"data: [DONE]" if expected["error"] else b"").rstrip()
+        assert (whole.startswith(response_body), response_body.startswith(needed)) == (True, True), recording["id"]

@@ -186,7 +186,7 @@ def test_no_command_shows_the_password(shared_store):
         cli.refusal("report", "--db", wrong),
     ]
 
-    assert all("agent:***@" in text and PASSWORD not in text for text in said)
+    assert [text for text in said if "agent:***@" not in text or PASSWORD in text] == []
     assert 'database "nowhere" does not exist' in said[-1]
 
 

@@ -57,13 +57,12 @@ def _settings(chosen: Settings) -> list[Line]:
         value = getattr(chosen, name)
         if name.endswith("token"):
             value = value and "set"
-        if name == "db":
-            value = value and settings.without_password(value)
         if name == "log":
             value = [f"{module}={logging.getLevelName(level).lower()}" for module, level in value.items()]
         text = ", ".join(value) if isinstance(value, dict | list) else str(value)
         text = text.lower() if isinstance(value, bool) else "-" if value is None or not text else text
-        lines.append(Line(name, Redactor().text(text), chosen.sources.get(name, "default")))
+        shown = settings.without_password(text) if name == "db" else Redactor().text(text)
+        lines.append(Line(name, shown, chosen.sources.get(name, "default")))
     return lines + [Line("mistake", "", problem, ok=False) for problem in chosen.problems]
 
 

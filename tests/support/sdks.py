@@ -1,6 +1,7 @@
 """One question through each supported SDK, with its retries on. Each function returns what the model said."""
 
 import asyncio
+import inspect
 
 import aiohttp
 import boto3
@@ -24,7 +25,7 @@ WAYS = {}
 
 
 def way(function):
-    is_async = asyncio.iscoroutinefunction(function)
+    is_async = inspect.iscoroutinefunction(function)
     WAYS[function.__name__] = (lambda provider: asyncio.run(function(provider))) if is_async else function
 
 

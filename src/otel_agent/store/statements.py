@@ -78,7 +78,7 @@ def execute(connection: sa.Connection, sql: str) -> None:
 
 def among(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
     """`column IN (...)`, filled from the parameter `values`."""
-    return column.in_(sa.bindparam("values", [_VALUES], expanding=True, required=True))
+    return column.in_(sa.bindparam("values", [_VALUES], column.type, expanding=True, required=True))
 
 
 @functools.lru_cache(maxsize=128)
