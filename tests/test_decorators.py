@@ -6,6 +6,7 @@ import json
 import queue
 import random
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 
@@ -284,6 +285,21 @@ def test_awkward_values_are_copied_and_never_consumed(store):
     assert list(result) == [1, 2]
     values = json.loads(store.only_tool().args_json)["values"]
     assert values == [["[cut: it contains itself]"], "<1 bytes>", {"x": "nan"}, "<Hostile>", "é\0?", {"1": [2]}]
+
+
+def test_results_that_cannot_be_looked_at_or_only_once(store):
+    class Queue(list):
+        def __iter__(self):
+            while self:
+                yield self.pop()
+
+    dead, queue = weakref.proxy(Queue()), Queue([1, 2])
+
+    assert traced_chat(traced_tool(lambda: dead))() is dead
+    assert len(traced_tool(lambda: queue)()) == 2
+    traced_tool(lambda: {"data": ["z" * 1000] * 2000, "success": False})()
+
+    assert [(tool.success, tool.result_json[:5]) for tool in store.tools()[1:]] == [(1, "[1,2]"), (0, '{"dat')]
 
 
 def test_sub_agents_have_a_parent_and_their_own_totals(provider, store):

@@ -80,3 +80,20 @@ def test_memory_does_not_grow_with_an_endless_stream(store, path):
 
     assert (got, long < 1.2 * short) == (digest(stream(600)), True)
     assert [(call.cut, call.outcome, call.output_tokens) for call in store.calls()] == [(1, "completed", 20)] * 2
+
+
+def test_a_cut_body_gives_no_figure_that_its_middle_could_change(store):
+    (whole,) = replies.write(Reply("@"), "/responses", CHAT)[1]
+    events = replies.write(Reply("one @ three"), "/messages", CHAT | WITH_USAGE)[1]
+    at = next(number for number, event in enumerate(events) if b"@" in event)
+
+    post("/responses", {"model": "gpt-5", "input": "hello"}, iter([whole.replace(b"@", b"x" * 40 * MB)]))
+    post(
+        "/messages",
+        CHAT | WITH_USAGE | {"max_tokens": 1},
+        iter([*events[:at], events[at].replace(b"@", b"x" * 40 * MB)]),
+    )
+
+    unread, broken = store.calls()
+    assert (unread.output_tokens, unread.estimated_cost_usd, unread.unpriced) == (20, None, 1)
+    assert (broken.outcome, broken.output_tokens) == ("error", None)

@@ -10,6 +10,9 @@ from pathlib import Path
 import pytest
 
 import otel_agent
+from otel_agent import settings
+from otel_agent.redaction import Redactor
+from otel_agent.store.ingest import Ingest
 from otel_agent_exporters import _queue
 from support import cli
 from support.processes import CALL, run, run_python, script
@@ -41,13 +44,18 @@ def test_a_lock_of_30_seconds(provider, store, caplog):
     assert caplog.text.count("database is locked") == 1
 
 
-@pytest.mark.parametrize("next_one", ["command", "run"])
-def test_a_program_that_exits_under_the_lock_leaves_its_spans_for_the_next(store, next_one):
+@pytest.mark.parametrize("next_one", ["command", "run", "page"])
+def test_a_program_that_exits_under_the_lock_leaves_its_spans_for_the_next(store, site, next_one):
     with locked(store):
         assert "the last spans wait in" in run_python(CALL, LATE, **ON).stderr
-        assert "Some spans still wait" in cli.command("sessions").stderr
+        assert "some spans still wait" in cli.command("sessions").stderr
+        assert "have not reached the store" in cli.command("check", "--max-llm-calls", "9", status=1).stdout
 
-    cli.command("sessions") if next_one == "command" else run_python("import otel_agent; otel_agent.flush()", **ON)
+    {
+        "command": lambda: cli.command("sessions"),
+        "run": lambda: run_python("import otel_agent; otel_agent.flush()", **ON),
+        "page": lambda: site.requests(),
+    }[next_one]()
 
     chat = store.only_chat()
     assert (chat.user_message, chat.status, chat.total_tokens, chat.tool_calls_count) == ("meanwhile", "ok", 120, 1)
@@ -145,3 +153,16 @@ def test_flush_says_no_when_the_writer_is_dead(provider, store, monkeypatch):
     provider.ask()
 
     assert not otel_agent.flush(timeout=0.2)
+
+
+@pytest.mark.parametrize("pattern", ["evals.sqlite*", "evals.sqlite"])
+def test_a_store_that_is_deleted_under_two_writers(provider, store, pattern):
+    other = Ingest(store.address, settings.load(), Redactor(), None)
+    with other.database:
+        assert (otel_agent.flush(), other.write([])) == (True, 0)
+        for path in Path("logs").glob(pattern):
+            path.unlink()
+        other.write([])
+        provider.ask()
+
+        assert store.only_chat().total_tokens == 120

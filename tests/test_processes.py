@@ -56,6 +56,44 @@ def test_the_programs_own_signal_handlers_are_left_alone(default_store):
     assert default_store.only_chat().total_tokens == 120
 
 
+@pytest.mark.sqlite_only
+def test_a_signal_handler_may_flush_whatever_it_interrupts(default_store):
+    program = """
+        import otel_agent
+        from otel_agent import bootstrap
+        call()
+        with bootstrap._recording.store._lock:  # as when the signal comes in the middle of a span's end
+            bootstrap._recording.recorder.backlog.catch_up(0)
+            otel_agent.flush(5)
+        assert otel_agent.flush(60)
+    """
+    run_python(CALL, program, **ON)
+
+    assert default_store.only_chat().total_tokens == 120
+
+
+@pytest.mark.sqlite_only
+@pytest.mark.parametrize("error", ["KeyboardInterrupt", "TimeoutError"])
+def test_a_signal_during_our_first_imports_reaches_the_program_and_breaks_nothing(default_store, error):
+    program = f"""
+        import signal, sys, threading, time
+
+        def handler(*_): raise {error}
+        def at_an_import(event, arguments):
+            if event == "import" and arguments[0] == "sqlalchemy.sql.compiler" and once:
+                signal.pthread_kill(once.pop(), signal.SIGUSR1), time.sleep(0.2)
+
+        once = [threading.get_ident()]
+        signal.signal(signal.SIGUSR1, handler), sys.addaudithook(at_an_import)
+        try: call("interrupted")
+        except {error}: call("again")
+        import sqlalchemy.orm
+    """
+    run_python(CALL, program, **ON)
+
+    assert default_store.only_chat().user_message == "again"
+
+
 @pytest.mark.parametrize(
     ("ending", "status", "recorded"),
     [("raise ValueError", 1, "error"), ("raise SystemExit(0)", 0, "ok"), ("raise SystemExit(5)", 5, "error")],
@@ -81,15 +119,16 @@ def test_a_first_call_when_no_thread_can_be_started(default_store, program):
     assert default_store.only_chat().total_tokens == 120
 
 
-def test_a_fork_in_mid_chat(default_store):
-    program = """
+@pytest.mark.parametrize("leave", ["sys.exit", "os._exit"])
+def test_a_fork_in_mid_chat(default_store, leave):
+    program = f"""
         import os, sys, otel_agent
         call("alone")
         with otel_agent.chat("parent"):
             call()
             if not (child := os.fork()):
                 call("child")
-                sys.exit()
+                {leave}(0)
             assert os.waitpid(child, 0)[1] == 0
             call()
     """

@@ -48,7 +48,7 @@ class SpanQueue:
         *,
         tries: int | None = None,
         on_thread_start: Callable[[], None] = lambda: None,
-        before_batch: Callable[[], None] = lambda: None,
+        before_batch: Callable[[], object] = lambda: None,
     ) -> None:
         """A batch that fails is given up after `tries`; by default it waits for better times."""
         self._name, self._make_output, self._batch_bytes, self._tries = name, make_output, batch_bytes, tries
@@ -60,7 +60,9 @@ class SpanQueue:
         """The parent process writes what was queued, and keeps the output's connections."""
         self._output = None
         self._spans: deque[_Entry] = deque()
-        self._bytes = self._content_bytes = self._added = self._done = self._lost = self._lost_texts = 0
+        # Each count has one writer, so the sender never waits for `_lock`, which a signal handler's thread may hold.
+        self._bytes_in = self._content_in = self._dropped = self._lost_texts = 0
+        self._done = self._bytes_out = self._content_out = self._given_up = 0
         self._failures = self._refusals = self._failed_tries = 0  # a refusal is a failure that waiting will not mend
         # Both are reentrant: the garbage collector can end a span at any point, also in here.
         self._lock = threading.RLock()
@@ -76,18 +78,17 @@ class SpanQueue:
         with self._lock:
             if self._closed:
                 return
-            if self._bytes > _MOST_BYTES:
-                self._lost += bool(span and span.end_time)
+            if (held := self._bytes_in - self._bytes_out) > _MOST_BYTES:
+                self._dropped += bool(span and span.end_time)
                 dropped = "spans are"
             else:
-                is_tight = self._content_bytes > _MOST_CONTENT_BYTES or self._bytes > _MOST_BYTES * 0.75
+                is_tight = self._content_in - self._content_out > _MOST_CONTENT_BYTES or held > _MOST_BYTES * 0.75
                 if is_tight and content_size > _SPAN_BYTES and isinstance(span, RecordedSpan):  # less is not worth it
                     span, content_size, dropped = span.without_content(), 0, "text is"
                     self._lost_texts += bool(span.end_time)
+                self._bytes_in += size + _SPAN_BYTES
+                self._content_in += content_size
                 self._spans.append((span, size + _SPAN_BYTES, content_size))
-                self._bytes += size + _SPAN_BYTES
-                self._content_bytes += content_size
-                self._added += 1
                 if len(self._spans) == 1:
                     self._wake.put(False)
             if self._thread is None:
@@ -111,7 +112,7 @@ class SpanQueue:
     def flush(self, timeout: float, *, closing: bool = False) -> bool:
         """True if everything put so far was exported. When `closing`, each batch renews the timeout."""
         with self._progress:
-            target, deadline = self._added, time.monotonic() + timeout
+            target, deadline = self._done + len(self._spans), time.monotonic() + timeout
             failures, refusals = self._failures, self._refusals
             while self._done < target and self._refusals == refusals and not (closing and self._failures > failures):
                 done = self._done
@@ -124,7 +125,7 @@ class SpanQueue:
                     self._progress.wait(min(left, 3600))
                 if closing and self._done > done:
                     deadline = time.monotonic() + timeout
-            return self._done >= target and not self._lost
+            return self._done >= target and not (self._dropped or self._given_up)
 
     def settle(self, timeout: float) -> None:
         """Flush, unless that has been in vain since the last export: a stuck output must not hold up every call."""
@@ -132,17 +133,23 @@ class SpanQueue:
             self._stuck_at = self._exported
 
     def close(self, patience: float) -> None:
-        self.flush(patience, closing=True)
+        try:
+            self.flush(patience, closing=True)
+        finally:  # also after Ctrl-C
+            self._give_up(patience)
+
+    def _give_up(self, patience: float) -> None:
         with self._lock:
             self._closed = True
-            left, idle = [span for span, _, _ in self._spans if span], not self._spans
+        waiting = self._spans.copy()
+        left = [span for span, _, _ in waiting if span]
         self._wake.put(True)
-        if self._thread and idle:
+        if self._thread and not waiting:
             self._thread.join(patience)
         with guard:
             if left and self._output and self._output.set_aside(left):
                 left = []
-        if lost := sum(span.end_time is not None for span in left) + self._lost:
+        if lost := sum(span.end_time is not None for span in left) + self._dropped + self._given_up:
             warn_once(f"{lost} span{'s' * (lost > 1)} did not reach the {self._name}")
         if bare := self._lost_texts:
             warn_once(f"the {self._name} queue had no room for the text of {bare} span{'s' * (bare > 1)}")
@@ -157,7 +164,7 @@ class SpanQueue:
             self._send()
             if self._failed_tries:
                 self._pause(_RETRY_SECONDS)
-            elif 0 < len(self._spans) < _MOST_BATCH_SPANS and self._bytes + self._content_bytes < self._batch_bytes:
+            elif 0 < len(self._spans) < _MOST_BATCH_SPANS and self._waiting_bytes() < self._batch_bytes:
                 self._pause(_LINGER_SECONDS)
         with guard:
             if self._output:
@@ -180,14 +187,16 @@ class SpanQueue:
         finally:
             self._sending.release()
 
+    def _waiting_bytes(self) -> int:
+        return self._bytes_in - self._bytes_out + self._content_in - self._content_out
+
     def _take(self, batch: list[_Entry], exported: bool) -> None:
-        with self._lock:
-            for _, size, content_size in batch:
-                self._spans.popleft()
-                self._bytes -= size
-                self._content_bytes -= content_size
-            self._done += len(batch)
-            self._lost += 0 if exported else sum(bool(span and span.end_time) for span, _, _ in batch)
+        for _, size, content_size in batch:
+            self._spans.popleft()
+            self._bytes_out += size
+            self._content_out += content_size
+        self._done += len(batch)
+        self._given_up += 0 if exported else sum(bool(span and span.end_time) for span, _, _ in batch)
         self._failed_tries = 0
 
     def _pause(self, seconds: float) -> None:

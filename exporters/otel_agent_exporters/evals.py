@@ -31,6 +31,7 @@ class EvalsExporter(SpanExporter):
 
     def _set_up(self, chosen: settings.Settings, redactor: Redactor, session: str, patience: float = 10) -> None:
         self._ingest = Ingest(chosen.db, chosen, redactor, session, patience) if chosen.db else None
+        self._refused = 0
         self._trouble: type[StoreError] | None = None
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
@@ -41,7 +42,7 @@ class EvalsExporter(SpanExporter):
         direct = recorder.active is not None and recorder.active.settings.db == path
         spans = newest([span for span in spans if not (direct and is_second_copy(span))])
         try:
-            self._ingest.write(spans)
+            self._refused += self._ingest.write(spans)
         except StoreError as error:
             self._trouble = type(error)
             warn_once(f"cannot write to {settings.without_password(path)}: {error}")
@@ -54,5 +55,7 @@ class EvalsExporter(SpanExporter):
         return True
 
     def shutdown(self) -> None:
+        if self._refused:
+            warn_once(f"the store refused {self._refused} span{'s' * (self._refused > 1)}")
         if self._ingest:
             self._ingest.database.close()

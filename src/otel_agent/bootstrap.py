@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -55,6 +56,9 @@ class _Recording:
 
             self.store = queue("store", lambda: StoreOutput(active), before_batch=active.backlog.catch_up)
             active.backlog.wake = None if chosen.events else self.store.nudge
+            # Python's finalizers fail at exit if another thread adds one meanwhile, as connecting does.
+            weakref.finalize(self, int).detach()  # which registers them, so that we come first
+            atexit.register(self._settle)
         if chosen.events:
             from otel_agent_exporters.jsonl import _EventsOutput
 
@@ -93,7 +97,9 @@ class _Recording:
         return [queue for queue in (self.store, self.events, self.otlp and self.otlp.queue) if queue]
 
     def _in_worker(self) -> None:
-        """A `multiprocessing` child runs no atexit handlers, and a Pool kills its own once it has their results."""
+        """A child process runs no atexit handlers, and a Pool kills its own once it has their results."""
+        if self.recorder.forks:
+            patching.patch("os", "_exit", _stopping_first)
         multiprocessing = sys.modules.get("multiprocessing")
         if multiprocessing and multiprocessing.parent_process():
             sys.modules["multiprocessing.util"].Finalize(None, _stop, exitpriority=-100)
@@ -110,6 +116,16 @@ class _Recording:
         if self.store and not self.opened:
             self.opened = True
             self.store.put(None)
+
+
+def _stopping_first(original: patching.Function) -> patching.Function:
+    def _exit(status: int) -> None:
+        try:
+            _stop()
+        finally:
+            original(status)
+
+    return _exit
 
 
 _recording: _Recording | None = None
@@ -155,7 +171,8 @@ def flush(timeout: float = 10.0) -> bool:
         if (current := _recording) is None:
             return True
         current.open_store()
-        current.recorder.backlog.catch_up(max(0, min(timeout, 2)))
+        if not current.recorder.backlog.catch_up(max(0, min(timeout, 60))):
+            return False
         if current.events:
             current.events.flush(min(deadline - time.monotonic(), _EXPORT_PATIENCE))
         if not current.settings.db:
@@ -277,6 +294,7 @@ def _stop() -> None:
         if current is None:
             return
         atexit.unregister(_stop)
+        atexit.unregister(current._settle)
         patching.unpatch_all()
         current.recorder.interrupt_all()
         if current.store:

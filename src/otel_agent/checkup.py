@@ -11,6 +11,7 @@ from typing import NamedTuple
 from otel_agent import capture, patching, settings
 from otel_agent.redaction import Redactor
 from otel_agent.settings import Settings
+from otel_agent.store import pending
 from otel_agent.store.errors import NoStore, StoreError
 from otel_agent.store.reading import describe
 from otel_agent_exporters import _otlp
@@ -82,7 +83,9 @@ def _store(chosen: Settings) -> list[Line]:
         return [Line("state", "unusable", str(error), ok=False)]
     state = Line("state", "ready", f"format {version}" if version else "it is migrated when it is first opened")
     size = [] if settings.is_url(chosen.db) else [Line("size", f"{os.path.getsize(chosen.db) / 1e6:.1f} MB")]
-    return [state, Line("chats", f"{chats:,}"), *size]
+    folder = pending.folder_of(chosen.db)
+    late = [Line("pending", f"{len(pending.waiting(folder))} files", f"in {folder}")] if pending.waiting(folder) else []
+    return [state, Line("chats", f"{chats:,}"), *size, *late]
 
 
 def _libraries() -> list[Line]:

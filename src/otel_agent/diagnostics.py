@@ -1,6 +1,7 @@
 """Our own log, and the one guard that keeps our failures from the host program."""
 
 import logging
+import signal
 import sys
 import traceback
 from collections.abc import Hashable, Mapping
@@ -65,6 +66,15 @@ class Refusal(Exception):
     """What we raise into the program, at its own wish."""
 
 
+def _is_from_a_signal(error: Exception) -> bool:
+    """A handler of the program's, as for a time limit, raises into whatever code happens to run."""
+    if isinstance(error, RecursionError):
+        return False
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 class _Guard:
     __slots__ = ()
 
@@ -72,7 +82,7 @@ class _Guard:
         return None
 
     def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> bool:
-        if not isinstance(error, Exception) or isinstance(error, Refusal):
+        if not isinstance(error, Exception) or isinstance(error, Refusal) or _is_from_a_signal(error):
             return False
         # Near the recursion limit even logging fails, and the program's own error is about to say so.
         if not isinstance(error, RecursionError):

@@ -66,8 +66,13 @@ def _routes():
             yield from (f"route {method} {prefix}{route.path}" for method in methods if method != "HEAD")
 
 
+def _settings():
+    for name in settings.NAMES:
+        yield " ".join(("setting", name, *settings._SCALARS.get(name, [()])[0]))
+
+
 def surface():
-    return sorted([*_api(), *_commands(), *_routes(), *(f"setting {name}" for name in settings.NAMES)])
+    return sorted([*_api(), *_commands(), *_routes(), *_settings()])
 
 
 def readings(db):

@@ -20,7 +20,7 @@ from otel_agent.cli.common import (
 )
 from otel_agent.cli.terminal import Page
 from otel_agent.limits import Limits
-from otel_agent.store import sessions
+from otel_agent.store import pending, sessions
 from otel_agent.store.errors import NoStore
 from otel_agent.store.reading import snapshot
 
@@ -75,6 +75,9 @@ def check(session: str | None, fail_on: tuple[str, ...], db: str | None, as_json
             judged = checking.Judgement(
                 session, False, 0, [checking.Offence("empty", f"{shown_path(path)} has {what}")]
             )
+        if pending.waiting(pending.folder_of(path)):
+            judged.passed = False
+            judged.offences.append(checking.Offence("unknown", "some spans have not reached the store yet"))
     Page().json(judged) if as_json else _show(Page(), judged)
     raise SystemExit(0 if judged.passed else 1)
 

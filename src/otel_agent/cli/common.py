@@ -13,7 +13,6 @@ from otel_agent import settings
 from otel_agent.analysis.session import NotFound
 from otel_agent.cli.terminal import safe
 from otel_agent.store import pending
-from otel_agent.store.database import open_database
 from otel_agent.store.errors import NoStore, StoreError
 from otel_agent.store.reading import Snapshot, snapshot
 
@@ -58,21 +57,13 @@ def db_flag(db: str | None) -> str:
     return f" --db {shlex.quote(settings.without_password(db))}" if db else ""
 
 
-def _move_pending_in(path: str) -> None:
-    if (folder := pending.folder_of(path)).is_dir():
-        try:
-            with open_database(path, patience=1) as database:
-                pending.move_in(folder, database)
-        except StoreError as error:
-            click.echo(safe(f"Some spans still wait in {shown_path(str(folder))}: {error}."), err=True)
-
-
 @contextlib.contextmanager
 def explained(db: str | None) -> Iterator[str]:
     """Gives the store's path, and turns what goes wrong with it into one sentence."""
     path = store_path(db)
     try:
-        _move_pending_in(path)
+        if trouble := pending.catch_up(path, patience=1):
+            click.echo(f"Warning: {safe(trouble)}.", err=True)
         yield path
     except NoStore:
         advice = "record a run with `otel-agent run -- python app.py`, or name a store with --db"

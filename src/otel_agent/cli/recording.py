@@ -24,6 +24,7 @@ from otel_agent.cli.serving import address_options, serve_until_stopped
 from otel_agent.cli.terminal import Page, safe
 from otel_agent.replaying import ReplayError
 from otel_agent.settings import new_session_id
+from otel_agent.store import pending
 from otel_agent.store.database import open_database
 from otel_agent.store.errors import NoStore, StoreError
 from otel_agent.store.reading import snapshot
@@ -138,6 +139,8 @@ def _wait(child: "subprocess.Popen[bytes]") -> int:
 
 
 def _summarize(page: Page, path: str, run_id: str, db: str | None, *, killed: bool = False) -> None:
+    if trouble := pending.catch_up(path, patience=1):
+        return page.say(f"otel-agent: there is no receipt yet, since {trouble}")
     try:
         with snapshot(path) as store:
             session = load_run(store, run_id)

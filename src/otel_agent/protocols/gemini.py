@@ -159,6 +159,7 @@ class _Fold(Fold):
 class Gemini(Protocol):
     name = "gemini"
     operation = "generate_content"
+    bills_output = True
     fold = _Fold
     user_hint = b'"text"'  # the role may be left out
 

@@ -176,7 +176,7 @@ def _searches(document: Object, items: list[Object]) -> dict[str, int]:
 class OpenAIResponses(Protocol):
     name = "openai-responses"
     fold = _Fold
-    chains = True
+    chains = bills_output = True
 
     def read_request(self, path: str, body: bytes) -> Request | None:
         fields = loose.decode_as(_BODY, body) or _Body()

@@ -25,7 +25,8 @@ class BodyReader:
         self, protocol: Protocol, status: int = 200, content_encoding: str = "", *, eager: bool = True
     ) -> None:
         """When `eager`, it reads each chunk at once until the first token."""
-        self._eager = eager
+        self._eager, self._protocol = eager, protocol
+        self._skipped = False  # an event that was too large to read
         self.fold = protocol.fold()
         self.cut = False  # the body is longer than what is kept of it
         self._status = status
@@ -75,9 +76,11 @@ class BodyReader:
         else:
             understood = self.fold.whole(_outer_fields(self.body[:_END_BYTES], self._end) if self.cut else self.body)
         response = self.fold.result()
+        if self.cut and not self._events and self._protocol.bills_output:
+            response.charges = []
         if self._status >= 400 and not response.error:
             response.error = self.body[:65536].decode(errors="replace").strip() or f"HTTP {self._status}"
-        elif at_end and self._status < 300 and not (response.error or self.fold.finished or self.cut):
+        elif at_end and self._status < 300 and not (response.error or self.fold.finished or self._skipped):
             reason = "the stream ended before its last event" if understood else "the body is not JSON"
             response.error = self._broken or reason
         return response
@@ -104,8 +107,8 @@ class BodyReader:
         if self._events:
             # Of an endless stream only the end matters, which has the usage.
             (self._last_events.extend if self._taken > _MOST_READ_BYTES else self.fold.events)(self._events.feed(data))
-            if self._events.held > MOST_BODY_BYTES:
-                self._events = type(self._events)()
+            if self._events.held > _MOST_READ_BYTES:
+                self._events, self._skipped = type(self._events)(), True
 
 
 def _outer_fields(head: bytes, end: bytes) -> bytes:

@@ -200,6 +200,7 @@ class Protocol(ABC):
     operation: ClassVar[str] = "chat"
     fold: ClassVar[type[Fold]]
     chains: ClassVar[bool] = False  # a request may continue an earlier response, in place of resending its history
+    bills_output: ClassVar[bool] = False  # some fees show in the output, and not in the usage
     json_framing: ClassVar[type[Framing] | None] = None  # for a body that starts like a JSON object
     user_hint: ClassVar[bytes] = b'"user"'  # in every user message but the first, which spares decoding the others
 

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 
 from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
@@ -17,6 +18,7 @@ from otel_agent.server.guard import Guard, route_path
 from otel_agent.server.pages import Pages
 from otel_agent.server.receiver import Receiver
 from otel_agent.settings import Settings
+from otel_agent.store import pending
 from otel_agent.store.errors import StoreError
 from otel_agent.store.fields import text
 
@@ -69,6 +71,8 @@ def build(chosen: Settings, *, guarded_elsewhere: bool = False, standalone: bool
         path = text(route_path(scope)) or ""  # as the store holds it, which PostgreSQL insists on
         if standalone and path == "/":
             return await RedirectResponse(PREFIX)(scope, receive, send)
+        if chosen.db and pending.waiting(pending.folder_of(chosen.db)):
+            await run_in_threadpool(pending.catch_up, chosen.db, 0)
         root = scope.get("root_path", "")
         if f"{path}/".startswith(f"{PREFIX}/"):
             root, path = root + PREFIX, path.removeprefix(PREFIX)

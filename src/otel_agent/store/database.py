@@ -98,7 +98,7 @@ class _File(Database):
 
     def __init__(self, address: str, patience: float) -> None:
         super().__init__(address)
-        self._path, self._patience = Path(address), patience
+        self._path, self._patience, self._inode = Path(address), patience, 0
         self._engine = sa.create_engine(
             sa.URL.create("sqlite", database=address),
             poolclass=sa.NullPool,
@@ -148,15 +148,24 @@ class _File(Database):
                     if written != (written := os.path.getmtime(f"{self.address}-wal")):
                         moved = now
                 if not busy or now > min(moved + self._patience, started + _MOST_WAITING_SECONDS):
-                    self.close()
+                    if not busy:
+                        self.close()
                     raise of_the_driver(error, Busy if busy else StoreError) from None
             time.sleep(0.005)
 
     def _connected(self) -> sa.Connection:
-        if not os.path.exists(self.address):  # also if it was deleted while we wrote
-            self.close()
+        try:
+            inode = os.stat(self.address).st_ino
+        except FileNotFoundError:
+            # Deleted while we wrote. Its log would be taken for the new file's.
+            for suffix in ("-wal", "-shm") if self._connection else ():
+                Path(self.address + suffix).unlink(missing_ok=True)
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._path.touch(mode=0o600)  # SQLite gives the WAL the same mode
+            inode = os.stat(self.address).st_ino
+        if inode != self._inode:  # another process may have made the new one
+            self.close()
+            self._inode = inode
         return self._connection or self._connect(self._engine)
 
     def _prepare(self, connection: sa.Connection) -> None:

@@ -43,10 +43,12 @@ class Ingest:
 
     def set_aside(self, spans: Sequence[ReadableSpan]) -> Path:
         """Leave them for `pending.move_in`, and return the folder. Raises StoreError."""
-        draft = self._pending / f"{time.time_ns()}-{os.getpid()}.draft"
+        draft = self._pending / f"{time.time_ns()}-{os.getpid()}{pending.DRAFT}"
         aside = Ingest(str(draft), *self._setup)
         try:
             with aside.database:
+                with contextlib.suppress(StoreError):  # another process may just have removed the empty folder
+                    aside.database.read(lambda _: None)
                 aside.write(spans)
             draft.rename(draft.with_suffix(pending.SUFFIX))
         finally:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import time
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -10,13 +11,14 @@ import sqlalchemy as sa
 from otel_agent.diagnostics import warn_once
 from otel_agent.settings import is_url, without_password
 from otel_agent.store import schema, writer
-from otel_agent.store.database import Database
+from otel_agent.store.database import Database, open_database
 from otel_agent.store.errors import StoreError
 from otel_agent.store.fields import Key, Row, Rows
 from otel_agent.store.reading import snapshot
 from otel_agent.store.statements import insert_new
 
-SUFFIX = ".sqlite"
+SUFFIX, DRAFT = ".sqlite", ".draft"
+_DRAFT_SECONDS = 3600
 _CONTENT = (schema.messages, schema.histories, schema.bodies)
 _SPANS = (schema.llm_chats, schema.tool_calls, schema.llm_calls, schema.spans)
 
@@ -27,11 +29,35 @@ def folder_of(address: str) -> Path:
     return Path("logs", f"{hashlib.sha256(without_password(address).encode()).hexdigest()[:12]}-pending").absolute()
 
 
+def waiting(folder: Path) -> list[Path]:
+    """A draft that has lain for long is what a process had written when it was killed."""
+    if not os.path.isdir(folder):
+        return []
+    stale = []
+    for path in folder.glob(f"*{DRAFT}"):
+        with contextlib.suppress(OSError):
+            stale += [path] * (time.time() - path.stat().st_mtime > _DRAFT_SECONDS)
+    return sorted([*folder.glob(f"*{SUFFIX}"), *stale])
+
+
+def catch_up(address: str, patience: float) -> str | None:
+    """For readers. Say what still waits, if anything does."""
+    if not waiting(folder := folder_of(address)):
+        return None
+    reason = "they cannot be read"
+    try:
+        with open_database(address, patience) as database:
+            move_in(folder, database)
+    except StoreError as error:
+        reason = str(error)
+    return f"some spans still wait in {folder}: {reason}" if waiting(folder) else None
+
+
 def move_in(folder: Path, database: Database) -> None:
     """Two processes may do it at once, since a span is never stored twice. Raises StoreError."""
-    if not os.path.isdir(folder):
+    if not (paths := waiting(folder)):
         return
-    for path in sorted(folder.glob(f"*{SUFFIX}")):
+    for path in paths:
         try:
             with snapshot(str(path)) as source:
                 tables = {t: [dict(row) for row in source.execute(t.select()).mappings()] for t in (*_CONTENT, *_SPANS)}
@@ -40,8 +66,9 @@ def move_in(folder: Path, database: Database) -> None:
                 warn_once(f"cannot read {path}, which is left as it is: {error}")
             continue
         database.write(lambda connection: _write(connection, tables))  # noqa: B023
-        with contextlib.suppress(OSError):
-            path.unlink()
+        for suffix in ("", "-wal", "-shm"):
+            with contextlib.suppress(OSError):
+                os.unlink(f"{path}{suffix}")
     with contextlib.suppress(OSError):
         folder.rmdir()
 

@@ -27,20 +27,26 @@ class Backlog:
             return False
 
         def run() -> None:
-            with guard:
-                Context().run(job)  # not in the chat, or under the limits, of whoever catches up
-            self.keys.pop(key, None)
+            try:
+                with guard:
+                    Context().run(job)  # not in the chat, or under the limits, of whoever catches up
+            finally:
+                self.keys.pop(key, None)
 
         self.keys[key] = None
         self._jobs.append(run)
         self.wake()
         return True
 
-    def catch_up(self, patience: float = 2.0) -> None:
+    def catch_up(self, patience: float = 2.0) -> bool:
         """The wait for another thread is bounded: the garbage collector can bring us here with any lock held."""
-        if self.keys and self._lock.acquire(timeout=patience):
-            try:
-                while self._jobs:
-                    self._jobs.popleft()()
-            finally:
-                self._lock.release()
+        if not self.keys:
+            return True
+        if not self._lock.acquire(timeout=patience):
+            return False
+        try:
+            while self._jobs:
+                self._jobs.popleft()()
+        finally:
+            self._lock.release()
+        return True

@@ -176,7 +176,7 @@ class Call:
             span.fail_with(ending.exception)
         elif failed:
             span.fail(str(status) if status >= 400 else "provider_error", response.error)
-        elif cost is None and response.charges and ending.outcome == "completed":
+        elif cost is None and response.charges and ending.outcome == "completed" and attr.OUTPUT_TOKENS in counts:
             model = response.model or self.request.model or "an unnamed model"
             warn_once(f"no price for {model!r} at {self.provider}, so its cost is unknown; see [prices] in the docs")
         span.end(content, end_ns)

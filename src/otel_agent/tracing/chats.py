@@ -224,8 +224,8 @@ class Chat:
             self._yielded.append(item)
             self._yielded_size += len(item)
 
-    def finish(self, result: object = None, error: BaseException | None = None) -> None:
-        answer = "".join(self._yielded) or (result if isinstance(result, str) else None)
+    def finish(self, result: Any = None, error: BaseException | None = None) -> None:
+        answer = "".join(self._yielded) or (str.__str__(result) if issubclass(type(result), str) else None)
         if answer and self._given.answer is None:
             self._given.answer = clean(answer)
         if error is None or not is_failure(error):

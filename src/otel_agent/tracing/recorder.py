@@ -1,5 +1,7 @@
 """The state of recording. `bootstrap` makes it, and everything else finds it in `active`."""
 
+import contextlib
+import importlib
 import os
 import random
 import threading
@@ -46,6 +48,30 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=ids.random.seed)
 
 
+_MOST_IMPORT_SECONDS = 10  # in case it needs a module that our caller is in the middle of importing
+_HEAVY = ("otel_agent.pricing", "otel_agent.providers", "otel_agent.tracing.metrics", "opentelemetry.sdk.trace")
+_FOR_THE_STORE = ("otel_agent_exporters._store", "sqlalchemy.dialects.sqlite")
+
+
+def _import_undisturbed(names: list[str]) -> None:
+    """Ctrl-C in the middle of an import would leave that library broken, for the program too.
+
+    So a thread does it, which gets no signals. We wait, or it could collide with a fork or the exit.
+    """
+
+    def load() -> None:
+        with contextlib.suppress(Exception):  # it will come up again
+            for name in names:
+                importlib.import_module(name)
+
+    if threading.current_thread() is threading.main_thread():
+        thread = threading.Thread(target=load, name="otel-agent-imports", daemon=True)
+        with contextlib.suppress(RuntimeError):  # Python is exiting
+            thread.start()
+        if thread.ident:
+            thread.join(_MOST_IMPORT_SECONDS)
+
+
 class Unfinished(typing.Protocol):
     def interrupt(self) -> None:
         """End now, because recording is about to stop."""
@@ -83,11 +109,9 @@ class Recorder:
         self._lock = threading.RLock()
 
     def warm_up(self) -> None:
-        """Load the heavy parts, when the first span starts.
-
-        On the caller's thread: an import on another thread can collide with the program's own, with a fork
-        or with the interpreter's exit.
-        """
+        """Load the heavy parts, when the first span starts."""
+        if not self.ready:
+            _import_undisturbed([*_HEAVY, *_FOR_THE_STORE * bool(self.settings.db)])
         with self._lock:
             if self.ready:
                 return

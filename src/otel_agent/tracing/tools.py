@@ -187,7 +187,8 @@ def _content(arguments: Snapshot, outcome: Outcome) -> ToolContent:
     result, error = copy.value, None
     # On its way to the model, a mapping has become JSON.
     fields = loose.decode(result) if type(result) is str and result[:1] == "{" and '"success"' in result else result
-    if outcome.failed or (isinstance(fields, Mapping) and fields.get("success") is False):
+    says_so = type(outcome.result) is dict and outcome.result.get("success") is False  # the copy may be cut before it
+    if outcome.failed or says_so or (isinstance(fields, Mapping) and fields.get("success") is False):
         reason = (fields.get("error") or fields.get("message")) if isinstance(fields, Mapping) else None
         error = loose.arguments(reason or result) or "the tool reported a failure"
     return ToolContent(arguments.value, result, True, error, arguments.size + copy.size)

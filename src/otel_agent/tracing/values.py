@@ -74,7 +74,8 @@ class Snapshot:
             return self._fields(value.items())
         if isinstance(value, list | tuple | set | frozenset):
             items: list[Any] = []
-            for item in value:
+            kind: Any = next(kind for kind in (list, tuple, set, frozenset) if isinstance(value, kind))
+            for item in kind.__iter__(value):  # a subclass's own might consume it
                 if self.size > MOST_CHARACTERS:
                     items.append(f"[cut: {len(value) - len(items)} more items]")
                     break

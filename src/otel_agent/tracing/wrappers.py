@@ -5,6 +5,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Protocol, TypeVar, cast
 
 from otel_agent.diagnostics import guard, warn_once
@@ -55,10 +56,12 @@ class Run:
 
     def call(self, function: Callable[[], Any]) -> Any:
         """Its result may stand for work that is still to come, so only an exception ends the run."""
+        outside = Frame.here()
         try:
             with self:
                 return function()
         except BaseException as error:
+            outside.enter()  # again, in case Ctrl-C came between the two halves of `with`
             self.finish(error=error)
             raise
 
@@ -154,11 +157,11 @@ def _plain(function: Function, begin: Begin, follow_generators: bool) -> Functio
         if (recorder.active is None and type(begin) is not _Limited) or (run := start(begin, args, kwargs)) is None:
             return function(*args, **kwargs)
         result = run.call(lambda: function(*args, **kwargs))
-        if inspect.iscoroutine(result):  # an async function under another decorator
+        if type(result) is CoroutineType:  # an async function under another decorator
             rest: Any = run.wait(lambda: result)
-        elif follow_generators and inspect.isgenerator(result) and not result.gi_suspended:
+        elif follow_generators and type(result) is GeneratorType and not result.gi_suspended:
             rest = _generator(lambda: result, lambda *_: run)()
-        elif follow_generators and inspect.isasyncgen(result):
+        elif follow_generators and type(result) is AsyncGeneratorType:
             rest = _async_generator(lambda: result, lambda *_: run)()
         else:
             run.finish(result)
