@@ -66,8 +66,14 @@ class _Exporter(Output):
             logging.getLogger(http.__name__).addFilter(_quietly)
         log.info("exporting OTLP to %s over %s", self._address, chosen)
 
+    def send(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        try:
+            return self._exporter.export(spans)
+        except OSError:  # as older versions report a dead endpoint
+            return SpanExportResult.FAILURE
+
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        result = self._exporter.export(spans)
+        result = self.send(spans)
         if result is SpanExportResult.SUCCESS:
             log.debug("sent %d spans to %s", len(spans), self._address)
         else:
@@ -82,7 +88,7 @@ def probe(settings: Settings) -> tuple[str, bool]:
     """Send an empty batch, as a real one would go. Return the protocol, and whether it was accepted."""
     exporter = _Exporter(settings, timeout=2)
     with ThreadPoolExecutor(thread_name_prefix=THREAD_PREFIX) as quiet:
-        result = quiet.submit(exporter._exporter.export, []).result()
+        result = quiet.submit(exporter.send, []).result()
     exporter.shutdown()
     return exporter.protocol, result is SpanExportResult.SUCCESS
 
