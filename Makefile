@@ -7,7 +7,8 @@ demo: .venv/.runtime
 	$(BIN)/otel-agent demo
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/python -m compileall -q src exporters
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
