@@ -1,12 +1,16 @@
-"""`overhead.py` for otel-agent and for its lightest peers, each in an environment of its own: `make bench`."""
+"""The workloads of `overhead.py`, for otel-agent and its lightest peers in turn: `make bench`."""
 
-import json
+import contextlib
+import os
+import random
+import statistics
 import subprocess
 import sys
 import venv
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+
+import overhead
 
 HERE = Path(__file__).parent
 PEERS = {
@@ -15,6 +19,9 @@ PEERS = {
 }
 # The most that we may add, as a share of what the best peer adds: on the caller's thread, and in all
 TARGETS = {"short": (0.5, 1.5), "agent": (0.2, 0.5), "stream": (0.3, 0.5)}
+STARTS, WARM_UP, ROUNDS = 3, 2, 40
+
+Round = dict[str, list[float]]  # by subject: microseconds a call on the caller's thread, and in all
 
 
 def python_with(name: str) -> Path:
@@ -26,26 +33,39 @@ def python_with(name: str) -> Path:
     return folder / "bin" / "python"
 
 
-def measure(subject: str, python: Path | str) -> dict[str, Any]:
-    print(f"measuring {subject}", file=sys.stderr)
-    command = [sys.executable, HERE / "overhead.py", "--python", python, "--subject", subject, "--json", *sys.argv[1:]]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+def measure(pythons: dict[str, Path | str]) -> dict[str, list[Round]]:
+    """All subjects take turns in every round, since a machine's speed drifts."""
+    samples: dict[str, list[Round]] = {workload: [] for workload in TARGETS}
+    for _ in range(STARTS):  # so that one lucky memory layout does not decide
+        with contextlib.ExitStack() as stack:
+            workers = {name: stack.enter_context(overhead.Worker(python, name)) for name, python in pythons.items()}
+            for workload, rounds in samples.items():
+                for number in range(WARM_UP + ROUNDS):
+                    order = random.Random(number).sample(list(workers), len(workers))
+                    rounds += [{name: workers[name](workload, number) for name in order}] * (number >= WARM_UP)
+            calls = 1 + (WARM_UP + ROUNDS) * sum(size + 1 for size in overhead.BATCH.values())
+            for name in (*PEERS, "otel_agent"):
+                if workers[name]("count")["with_tokens"] != calls:
+                    sys.exit(f"{name} did not record every call")
+    return samples
 
 
 def main() -> None:
-    pythons = {name: python_with(name) for name in PEERS} | {"otel_agent": sys.executable}
-    results = {name: measure(name, python) for name, python in pythons.items()}
-    print(f"{'us added':15}{'untraced':>9}", *(f"{name:>22}" for name in results), " share  target")
-    for workload, targets in TARGETS.items():
-        for figure, target in zip(("caller", "total"), targets, strict=True):
-            # In units of the untraced call beside it, since a machine's speed drifts between subjects
-            added = {
-                name: one[workload][f"{figure}_us"][0] / one[workload]["plain_us"] for name, one in results.items()
-            }
-            share = added["otel_agent"] / min(added[name] for name in PEERS)
-            cells = ("{} [{}, {}]".format(*one[workload][f"{figure}_us"]).rjust(22) for one in results.values())
-            plain = results["otel_agent"][workload]["plain_us"]
-            print(f"{workload:7}{figure:8}{plain:>9}", *cells, f"{share:6.2f} {target:7}", "missed" * (share > target))
+    pythons = {name: python_with(name) for name in PEERS} | dict.fromkeys(("otel_agent", "none"), sys.executable)
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    subjects = (*PEERS, "otel_agent")
+    samples = measure(pythons)
+    print(f"{'us added':15}{'untraced':>9}", *(f"{name:>22}" for name in subjects), " share  target")
+    for workload, rounds in samples.items():
+        for at, (figure, target) in enumerate(zip(("caller", "total"), TARGETS[workload], strict=True)):
+            added = [overhead.median_interval([one[name][at] - one["none"][at] for one in rounds]) for name in subjects]
+            share = added[-1][0] / min(median for median, _, _ in added[:-1])
+            cells = ("{} [{}, {}]".format(*interval).rjust(22) for interval in added)
+            plain = statistics.median(one["none"][at] for one in rounds)
+            print(
+                f"{workload:7}{figure:8}{plain:9.0f}", *cells, f"{share:6.2f} {target:7}", "missed" * (share > target)
+            )
 
 
 if __name__ == "__main__":
