@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import random
 import sys
 
@@ -291,6 +292,7 @@ def test_the_story_is_the_same_with_and_without_decorators():
 
     assert (len(chats), len(tools)) == (3, 89)
     assert (chats, tools) == story("decorated.db", "--decorated")
+    assert os.path.getsize("plain.db") < 750_000
 
 
 TWO_TOOLS = [("a", "grep", {"q": 1}), ("b", "read", {"q": 2})]

@@ -128,7 +128,7 @@ class Redactor:
 
         None if the pieces of a secret cannot all be found.
         """
-        secrets = {text[start:end] for text in texts for start, end, _ in self._matches(text)}
+        secrets = {text[start:end] for text in filter(None, texts) for start, end, _ in self._matches(text)}
         if not secrets:
             return self.body(data) if self._patterns or self._suspect(_without_repeats(data)) else data
         deltas = [(found.span(1), _decode(found[1])) for found in _DELTAS.finditer(data)]

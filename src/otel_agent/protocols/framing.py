@@ -39,11 +39,17 @@ class ServerSentEvents(Framing):
         end = self._rest.rfind(b"\n\n", searched)
         if end < 0:
             return []
-        blocks = bytes(self._rest[:end]).split(b"\n\n")
+        whole = bytes(memoryview(self._rest)[:end])
         del self._rest[: end + 2]
+        # The usual form, quickly: each event is one line, with an object.
+        if whole.startswith(b"data: {"):
+            payloads = whole[6:].split(b"\n\ndata: ")
+            gaps = len(payloads) - 1
+            if whole.count(b"\n") == 2 * gaps and whole.count(b"\ndata: {") == gaps - (payloads[-1] == DONE):
+                return payloads
         return [
-            block[6:] if block[:7] == b"data: {" and _NEWLINE not in block else _data(block)  # the usual form, quickly
-            for block in blocks
+            block[6:] if block[:7] == b"data: {" and _NEWLINE not in block else _data(block)
+            for block in whole.split(b"\n\n")
         ]
 
     def finish(self) -> list[bytes]:
