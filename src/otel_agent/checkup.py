@@ -84,7 +84,8 @@ def _store(chosen: Settings) -> list[Line]:
     state = Line("state", "ready", f"format {version}" if version else "it is migrated when it is first opened")
     size = [] if settings.is_url(chosen.db) else [Line("size", f"{os.path.getsize(chosen.db) / 1e6:.1f} MB")]
     folder = pending.folder_of(chosen.db)
-    late = [Line("pending", f"{len(pending.waiting(folder))} files", f"in {folder}")] if pending.waiting(folder) else []
+    files = pending.waiting(folder)
+    late = [Line("pending", f"{len(files)} files", f"in {folder}")] if files else []
     return [state, Line("chats", f"{chats:,}"), *size, *late]
 
 

@@ -47,16 +47,10 @@ class ServerSentEvents(Framing):
             gaps = len(payloads) - 1
             if whole.count(b"\n") == 2 * gaps and whole.count(b"\ndata: {") == gaps - (payloads[-1] == DONE):
                 return payloads
-        return [
-            block[6:] if block[:7] == b"data: {" and _NEWLINE not in block else _data(block)
-            for block in whole.split(b"\n\n")
-        ]
+        return [_data(block) for block in whole.split(b"\n\n")]
 
     def finish(self) -> list[bytes]:
         return self.feed(b"\n\n\n")
-
-
-_NEWLINE = ord("\n")
 
 
 def _data(block: bytes) -> bytes:

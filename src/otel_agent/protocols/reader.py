@@ -28,7 +28,6 @@ class BodyReader:
         self._eager, self._protocol = eager, protocol
         self._skipped = False  # an event that was too large to read
         self.fold = protocol.fold()
-        self.cut = False  # the body is longer than what is kept of it
         self._status = status
         self._decompress = decompressor(content_encoding) if content_encoding else None
         self._broken: str | None = None
@@ -37,7 +36,6 @@ class BodyReader:
         self._end = b""  # of a body that is cut
         self._last_events: deque[bytes] = deque(maxlen=_LAST_EVENTS)
         self._waiting: list[bytes] = []
-        self._waiting_bytes = 0
         self._known_form = status >= 300  # errors are never streamed
         self._events: Framing | None = None
         self._framings = {b"\0": AwsEventStream, b"{": protocol.json_framing} | _SSE_STARTS
@@ -45,6 +43,11 @@ class BodyReader:
     @property
     def streamed(self) -> bool:
         return self._events is not None
+
+    @property
+    def cut(self) -> bool:
+        """Whether the body is longer than what is kept of it."""
+        return self._taken > MOST_BODY_BYTES
 
     @property
     def body(self) -> bytes:
@@ -61,8 +64,7 @@ class BodyReader:
                 return
         self.size += len(chunk)
         self._waiting.append(chunk)
-        self._waiting_bytes += len(chunk)
-        if (self._eager and not self.fold.has_token) or self._waiting_bytes > _BULK_BYTES:
+        if (self._eager and not self.fold.has_token) or self.size - self._taken > _BULK_BYTES:
             self._catch_up()
 
     def finish(self, *, at_end: bool = True) -> Response:
@@ -88,7 +90,6 @@ class BodyReader:
     def _catch_up(self) -> None:
         data = b"".join(self._waiting)
         self._waiting.clear()
-        self._waiting_bytes = 0
         for start in range(0, len(data), _PIECE_BYTES):
             self._take(data[start : start + _PIECE_BYTES])
 
@@ -96,7 +97,6 @@ class BodyReader:
         if (room := MOST_BODY_BYTES - self._taken) > 0:
             self._kept.append(data[:room])
         self._taken += len(data)
-        self.cut = self._taken > MOST_BODY_BYTES
         if self._taken > MOST_BODY_BYTES - _END_BYTES:
             self._end = (self._end + data)[-_END_BYTES:]
         # Content types are often wrong or missing; the first byte never is.

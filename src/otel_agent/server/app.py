@@ -62,7 +62,13 @@ def build(chosen: Settings, *, guarded_elsewhere: bool = False, standalone: bool
     site = Starlette(
         routes=routes(chosen), exception_handlers=dict.fromkeys((HTTPException, NotFound, StoreError), explain)
     )
-    guarded = Guard(site, chosen.token, guarded_elsewhere)
+
+    async def caught_up(scope: Scope, receive: Receive, send: Send) -> None:
+        if chosen.db and pending.waiting(pending.folder_of(chosen.db)):
+            await run_in_threadpool(pending.catch_up, chosen.db, 0)
+        await site(scope, receive, send)
+
+    guarded = Guard(caught_up, chosen.token, guarded_elsewhere)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         """Wherever it is mounted, it answers both there and under /evals."""
@@ -71,8 +77,6 @@ def build(chosen: Settings, *, guarded_elsewhere: bool = False, standalone: bool
         path = text(route_path(scope)) or ""  # as the store holds it, which PostgreSQL insists on
         if standalone and path == "/":
             return await RedirectResponse(PREFIX)(scope, receive, send)
-        if chosen.db and pending.waiting(pending.folder_of(chosen.db)):
-            await run_in_threadpool(pending.catch_up, chosen.db, 0)
         root = scope.get("root_path", "")
         if f"{path}/".startswith(f"{PREFIX}/"):
             root, path = root + PREFIX, path.removeprefix(PREFIX)

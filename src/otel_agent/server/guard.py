@@ -13,6 +13,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from otel_agent.server import rendering
 from otel_agent.server.inputs import read_body
 
+CHALLENGE = {"www-authenticate": "Bearer"}
+
 _COOKIE = "otel_agent"
 _MOST_SIGN_IN_BYTES = 4096
 _HEADERS = {
@@ -73,13 +75,11 @@ class Guard:
             return None
         if (request.method, path) == ("POST", "/sign-in"):
             return await self._sign_in(request)
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        has_token = scheme.lower() == "bearer" and _same(given.strip().encode("latin-1"), self._token)
-        if has_token or _same(request.cookies.get(_COOKIE, "").encode(), self._cookie):
+        if has_bearer(request, self._token) or _same(request.cookies.get(_COOKIE, "").encode(), self._cookie):
             return None
         if rendering.wants_page(request):
             return _sign_in_page(request, f"{quote(path)}?{request.url.query}".rstrip("?"), wrong=False)
-        raise HTTPException(401, "Send the token, as `Authorization: Bearer TOKEN`.", {"www-authenticate": "Bearer"})
+        raise HTTPException(401, "Send the token, as `Authorization: Bearer TOKEN`.", CHALLENGE)
 
     async def _sign_in(self, request: Request) -> Response:
         form = parse_qs((await read_body(request, _MOST_SIGN_IN_BYTES)).decode(errors="replace"))
@@ -94,11 +94,16 @@ class Guard:
 
 
 def _sign_in_page(request: Request, target: str, *, wrong: bool) -> Response:
-    return rendering.page(request, "sign_in", 401, {"www-authenticate": "Bearer"}, target=target, wrong=wrong)
+    return rendering.page(request, "sign_in", 401, CHALLENGE, target=target, wrong=wrong)
 
 
 def _same(given: bytes, expected: str) -> bool:
     return hmac.compare_digest(given, expected.encode())
+
+
+def has_bearer(request: Request, token: str) -> bool:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    return scheme.lower() == "bearer" and _same(given.strip().encode("latin-1"), token)
 
 
 def is_local(request: Request) -> bool:

@@ -18,11 +18,7 @@ _VALUES = "<values>"
 
 
 @functools.lru_cache(maxsize=256)
-def _insert(table: sa.Table, dialect: sa.Dialect, keep_old: bool, rows: int = 1) -> tuple[str, Sequence[str]]:
-    if rows > 1:
-        sql, order = _insert(table, dialect, keep_old)
-        marks = f"({', '.join('?' * len(order))})"
-        return sql.replace(marks, ", ".join([marks] * rows)), order
+def _insert(table: sa.Table, dialect: sa.Dialect, keep_old: bool) -> tuple[str, Sequence[str]]:
     names = [column.name for column in table.columns if column is not table.autoincrement_column]
     flavour = importlib.import_module(f"sqlalchemy.dialects.{dialect.name}")
     statement = flavour.insert(table).on_conflict_do_nothing() if keep_old else table.insert()
@@ -30,18 +26,26 @@ def _insert(table: sa.Table, dialect: sa.Dialect, keep_old: bool, rows: int = 1)
     return str(compiled), compiled.positiontup or ()
 
 
+@functools.cache
+def _for_several_rows(sql: str, columns: int) -> str:
+    marks = f"({', '.join('?' * columns)})"
+    return sql.replace(marks, ", ".join([marks] * _ROWS_AT_ONCE))
+
+
 def insert(connection: sa.Connection, table: sa.Table, rows: Iterable[Row], *, keep_old: bool = False) -> None:
     """Columns that a row lacks are NULL."""
     sql, names = _insert(table, connection.dialect, keep_old)
     values = [tuple(map(row.get, names)) for row in rows]
-    if values and is_postgres(connection):
+    if not values:
+        return
+    if is_postgres(connection):
         connection.exec_driver_sql(sql, values)
         return
     # The driver lets go of the interpreter for each statement, and a busy program then keeps it for 5 ms.
     whole = len(values) - len(values) % _ROWS_AT_ONCE
     for start in range(0, whole, _ROWS_AT_ONCE):
         several = [*itertools.chain.from_iterable(values[start : start + _ROWS_AT_ONCE])]
-        _sqlite(connection).execute(_insert(table, connection.dialect, keep_old, _ROWS_AT_ONCE)[0], several)
+        _sqlite(connection).execute(_for_several_rows(sql, len(names)), several)
     if values[whole:]:
         _sqlite(connection).executemany(sql, values[whole:])
 

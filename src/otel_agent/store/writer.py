@@ -11,7 +11,7 @@ from otel_agent.store.fields import Key, Row, Rows
 from otel_agent.store.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.statements import among, existing_spans, insert, is_postgres, run_for, update
 
-if TYPE_CHECKING:  # it loads the OpenTelemetry SDK, which the commands do without
+if TYPE_CHECKING:  # it loads OpenTelemetry, which the commands do without
     from otel_agent.store.content_writer import ContentWriter
 
 Stored = dict[Key, tuple[int, int]]  # row id and revision
@@ -31,8 +31,9 @@ _LINK_SUB_AGENTS = (
 
 def write(connection: sa.Connection, rows: Rows, contents: "ContentWriter | None" = None) -> None:
     chats, calls, tools = rows.awaited_chats | rows.chats, rows.calls, rows.tools
-    for row in (row for some in (chats, calls, tools, rows.others) * is_postgres(connection) for row in some.values()):
-        postgres.fit(row)
+    if is_postgres(connection):
+        for row in (*chats.values(), *calls.values(), *tools.values(), *rows.others.values()):
+            postgres.fit(row)
     if rows.foreign_traces:
         repeats = existing_spans(connection, spans, {*chats, *calls, *tools})
         chats, calls, tools = ({k: v for k, v in some.items() if k not in repeats} for some in (chats, calls, tools))

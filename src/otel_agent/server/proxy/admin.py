@@ -1,6 +1,5 @@
 """`/v1/admin`, and the keys that it issues."""
 
-import hmac
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
@@ -16,7 +15,8 @@ from starlette.routing import Route
 from otel_agent import bootstrap
 from otel_agent.analysis import proxied
 from otel_agent.server import inputs, rendering
-from otel_agent.server.proxy.keyring import CHALLENGE, Keyring
+from otel_agent.server.guard import CHALLENGE, has_bearer
+from otel_agent.server.proxy.keyring import Keyring
 from otel_agent.store import keys
 from otel_agent.store.database import open_database
 from otel_agent.store.errors import StoreError
@@ -53,8 +53,7 @@ class Admin:
     def admit(self, request: Request) -> None:
         if not self._token:
             raise HTTPException(404, "The admin API is off; set OTEL_AGENT_ADMIN_TOKEN.")
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode("latin-1"), self._token.encode()):
+        if not has_bearer(request, self._token):
             raise HTTPException(401, "Send the admin token, as `Authorization: Bearer TOKEN`.", CHALLENGE)
 
     async def _completions(self, request: Request) -> Response:

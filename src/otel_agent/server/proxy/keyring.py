@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from otel_agent.server.guard import CHALLENGE
 from otel_agent.server.proxy.relay import KEY_HEADERS
 from otel_agent.store import keys
 
-CHALLENGE = {"www-authenticate": "Bearer"}
 _REFRESH_SECONDS = 1
 
 
