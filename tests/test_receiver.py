@@ -5,6 +5,8 @@ import itertools
 import json
 import random
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from google.rpc.status_pb2 import Status
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 import otel_agent
+from otel_agent.analysis import analytics
 from support.store import tokens
 from support.web import Site, outline
 
@@ -278,3 +281,24 @@ def test_half_a_surrogate_pair_in_a_key(site, default_store):
     post(site, export(span(1, "chat", CALL), span(2, "find", {"cut \ud83d": "x"}, 1)))
 
     assert default_store.query("SELECT attributes_json FROM spans")[0].attributes_json == '{"cut ?":"x"}'
+
+
+def test_a_slow_statistics_query_holds_up_neither_ingest_nor_other_pages(site, monkeypatch):
+    begun, go_on, real = threading.Event(), threading.Event(), analytics.analytics
+
+    def slow(store, period):
+        real(store, period)
+        begun.set()
+        assert go_on.wait(60)
+        return real(store, period)
+
+    monkeypatch.setattr(analytics, "analytics", slow)
+    post(site, export(span(1, "chat", CALL)))
+    with site, ThreadPoolExecutor(1) as pool:  # one event loop for all requests, as in a server
+        statistics = pool.submit(site.data, "/analytics")
+        assert begun.wait(60)
+        post(site, export(span(2, "chat", CALL, 1) | {"traceId": "cd" * 16}))
+        assert (len(site.data("/chats")["chats"]), statistics.done()) == (2, False)
+        go_on.set()
+
+        assert statistics.result()["total"]["chats"] == 1

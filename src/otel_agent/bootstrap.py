@@ -58,7 +58,7 @@ class _Recording:
             active.backlog.wake = None if chosen.events else self.store.nudge
             # Python's finalizers fail at exit if another thread adds one meanwhile, as connecting does.
             weakref.finalize(self, int).detach()  # which registers them, so that we come first
-            atexit.register(self._settle)
+            atexit.register(self.store.settle, _WORKER_PATIENCE)
         if chosen.events:
             from otel_agent_exporters.jsonl import _EventsOutput
 
@@ -294,10 +294,10 @@ def _stop() -> None:
         if current is None:
             return
         atexit.unregister(_stop)
-        atexit.unregister(current._settle)
         patching.unpatch_all()
         current.recorder.interrupt_all()
         if current.store:
+            atexit.unregister(current.store.settle)
             current.store.close(_STORE_PATIENCE)
         if current.events:
             current.events.close(_EXPORT_PATIENCE)
