@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -59,6 +60,10 @@ def cycle(rounds):
     return [("read", {"path": "a"}, "x = 1"), ("test", {}, "1 failed")] * rounds
 
 
+def attempt(n):
+    return [("edit", {"old": "x = y", "new": f"x = {n}"}, "ok"), ("test", {}, f"expected 7, not {n}")]
+
+
 def each(name, result, times):
     return [(name, {"q": n}, result) for n in range(times)]
 
@@ -66,8 +71,20 @@ def each(name, result, times):
 @pytest.mark.parametrize(
     ("runs", "said"),
     [
-        (same(4), "status ran 4 times with the same arguments and the same result"),
+        (same(3), "status ran 3 times with the same arguments and the same result"),
         (cycle(3), "read and test ran 6 times in a cycle of 2 calls with the same results"),
+        (
+            [one for n in range(3) for one in [*same(1), ("read", {"path": n}, f"file {n}")]],
+            "status ran 3 times with the same arguments and the same result",
+        ),
+        (
+            [one for n in range(3) for one in [*attempt(n), ("bash", {"command": "git checkout -- a.py"}, "")]],
+            "bash ran 3 times with the same arguments and the same result",
+        ),
+        (
+            [one for n in range(3) for one in [*attempt(n), ("edit", {"old": f"x = {n}", "new": "x = y"}, "ok")]],
+            "edit ran 3 times and each time took back the edit before",
+        ),
         (each("search", "No results found.", 5), "search ran 5 times and found nothing each time"),
         (each("lookup", {"results": [], "total": 0}, 5), "lookup ran 5 times and found nothing each time"),
         (each("search", {"result": []}, 5), "search ran 5 times and found nothing each time"),
@@ -104,11 +121,21 @@ HEALTHY = {
     "silent writes": each("write_file", "", 12),
     "silent commands": [("bash", {"command": f"mkdir d{n}"}, "") for n in range(12)],
     "thirty files": [("read_file", {"path": n}, f"contents of {n}") for n in range(30)],
-    "three of the same": same(3),
+    "two of the same": same(2),
     "two rounds": cycle(2),
     "four empty searches": each("grep", [], 4),
     "polling that advances": [("status", {"job": 1}, f"{n}%") for n in range(12)],
     "the same test after each edit": [one for n in range(12) for one in [("edit", {"n": n}, "ok"), ("test", {}, "ok")]],
+    "a failing test after each edit in a shell": [
+        ("bash", {"command": command}, result)
+        for n in range(12)
+        for command, result in [(f"sed -i 's/a/b{n}/' a.py", ""), ("pytest", {"exit_code": 1, "stdout": "1 failed"})]
+    ],
+    "paging": [one for n in range(9) for one in [("next_page", {}, "ok"), ("look", {}, f"page {n}")]],
+    "the same call now and then": [
+        one for n in range(5) for one in [*same(1), *[("read", {"path": (n, m)}, "text") for m in range(3)]]
+    ],
+    "debugging": [("bash", {"command": f"python {n}.py"}, f"NameError: x{n}") for n in range(6)],
     "searches that often hit": [("grep", {"q": n}, [] if n % 3 else [f"a.py:{n}"]) for n in range(15)],
     "a clean linter": each("lint", {"errors": []}, 12),
     "a clean scan": each("scan_file", "No vulnerabilities found", 30),
@@ -145,6 +172,54 @@ def test_the_same_call_in_each_request_is_no_loop(agent):
     for n in range(6):
         agent.user(f"question {n}").use("clock", {}, "noon").answer()
     assert cli.findings() == []
+
+
+def test_the_same_failure_in_each_request_is_a_loop(agent):
+    for _ in range(3):
+        agent.user("yes, book it").use("book", {"flight": 1}, "Error: sold out").answer()
+    assert "3 requests from 1 on: book ran 3 times and failed each time" in only("loop")["message"]
+
+
+def test_a_loop_costs_the_calls_for_its_own_steps_and_is_told_once(agent):
+    agent.user("go")
+    for n in range(3):
+        agent.use("status", {}, "queued").use("read", {"path": n}, "text")
+    for n in range(9):
+        agent.use("edit", {"path": n}, "ok")
+    for _ in range(3):
+        agent.use("status", {}, "queued")
+    agent.answer()
+
+    # Six calls asked for it and one read its last result, at $0.000325 each.
+    assert (only("loop")["cost_usd"], only("loop")["evidence"]) == (0.002275, ["status({}) -> queued"])
+
+
+def test_a_tool_that_is_meant_to_poll(provider, default_store):
+    Path("otel-agent.toml").write_text('[loops]\nignore = ["wait_for_*"]')
+    otel_agent.init(limits=otel_agent.Limits(max_repeats=2))
+    agent = Agent(provider).user("deploy")
+    for _ in range(6):
+        agent.use("wait_for_build", {}, "running")
+    agent.answer()
+
+    assert cli.findings() == []
+    Path("otel-agent.toml").write_text('[loops]\nignored = ["wait_for_build"]')
+    assert 'did you mean "ignore"?' in cli.refusal("diagnose")
+    Path("otel-agent.toml").unlink()
+    assert cli.kinds() == ["loop"]
+
+
+def test_a_result_that_the_model_answered_with_nothing(agent):
+    agent.user("go").use("read", {}, "text").answer("")
+    assert only("unanswered_result")["evidence"] == ["read({}) -> text"]
+
+
+@pytest.mark.parametrize(("tool", "kinds"), [("grep", ["unanswered_result"]), ("final_answer", [])])
+def test_a_program_that_gives_up_after_running_a_tool(agent, tool, kinds):
+    with otel_agent.chat():
+        agent.user("go").use("read", {}, "text").use(tool, {}, "found")
+        otel_agent.traced_tool(name=tool)(lambda: "found")()
+    assert cli.kinds() == kinds
 
 
 def test_arguments_that_are_not_recorded_whole_are_not_the_same(store):
@@ -252,6 +327,15 @@ def test_a_cache_that_expired(agent):
     agent.clock.wait(400)
     agent.user("again").answer(input=3200)
     assert "it expired during a pause" in only("cache_miss")["message"]
+
+
+def test_a_miss_that_the_program_cannot_help_is_minor(agent):
+    agent.user("go").use("edit", {}, "ok", input=3000).use("test", {}, "ok", input=3100, cached=3000).answer(input=3200)
+
+    assert (cli.findings(), cli.kinds("--all")) == ([], ["cache_miss"])
+    assert "To see 1 minor finding, run: otel-agent diagnose" in cli.text("diagnose")
+    cli.command("check")
+    cli.command("check", "--fail-on", "cache_miss", status=1)
 
 
 @pytest.mark.parametrize(("tokens", "cached"), [(3000, 2900), (900, 0)])

@@ -75,6 +75,7 @@ TOOL_TYPE = "gen_ai.tool.type"
 PROVIDER_TOOL = "extension"
 TOOL_SERVER = "otel_agent.tool.server"
 PAUSED = "otel_agent.paused"  # it stopped to wait for a person, and has neither succeeded nor failed
+SUCCESS_UNKNOWN = "otel_agent.success_unknown"  # its result does not tell
 INFERRED = "otel_agent.inferred"
 
 # Phases and events

@@ -71,6 +71,7 @@ class Settings:
     upstreams: dict[str, Upstream] = field(default_factory=dict)
     aliases: dict[str, Alias] = field(default_factory=dict)
     redact: dict[str, re.Pattern[str]] = field(default_factory=dict)
+    loops: dict[str, list[str]] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict, compare=False)
     problems: list[str] = field(default_factory=list, compare=False)
     own_limits: Limits | None = None  # those of `init`, which replace the settings that they name
@@ -82,6 +83,10 @@ class Settings:
         named = maxima(self.own_limits or Limits())
         rest = Limits(**{name: getattr(self, name) for name in LEAST if name not in named})
         return [limits for limits in (self.own_limits, rest, self.test_limits) if limits and maxima(limits)]
+
+    @property
+    def ignored_in_loops(self) -> list[str]:
+        return self.loops.get("ignore", [])
 
     @property
     def exports_otlp(self) -> bool:
@@ -227,6 +232,12 @@ def _pattern(value: object) -> re.Pattern[str]:
         raise ValueError(f"not a regular expression: {error}") from None
 
 
+def _tool_names(value: object) -> list[str]:
+    if not isinstance(value, list | str):
+        raise ValueError(f'expected a list of tool names, as in ["wait_for_build"], not {value!r}')
+    return list(map(_text, value if isinstance(value, list) else [value]))
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name.lower(), list(known), n=1)
     return f'unknown {kind} "{name}"; ' + (f'did you mean "{close[0]}"?' if close else f"use {', '.join(known)}")
@@ -264,7 +275,9 @@ _TABLES: dict[str, Callable[[object], Any]] = {
     "redact": _pattern,
     "upstreams": _upstream,
     "aliases": lambda value: Alias(**_parts(value, Alias)),
+    "loops": _tool_names,
 }
+_ONLY_ENTRIES = {"loops": ("ignore",)}  # other tables take any name
 NAMES = (*_SCALARS, *_TABLES)
 
 
@@ -331,6 +344,8 @@ def _read_file(settings: Settings) -> int:
                 try:
                     if key in _SCALARS and not isinstance(entry, dict):
                         raise ValueError(f"this is a setting; move it above [{name}]")
+                    if key not in _ONLY_ENTRIES.get(name, (key,)):
+                        raise ValueError(unknown("entry", key, _ONLY_ENTRIES[name]))
                     getattr(settings, name)[key] = _TABLES[name](entry)
                 except ValueError as error:
                     problems.append(f'{FILE}, {name} "{key}": {error}')

@@ -70,3 +70,14 @@ def runaway(agent, greps=12):
     for number in range(greps):
         agent.use("grep", {"pattern": f"flaky{number}"}, [])
     return agent.answer("I could not find it.")
+
+
+class TextAgent(Agent):
+    """It gives the model no tools. It reads the reply, and sends the result back in the user's name."""
+
+    def step(self, reply, result, **fields):
+        return self.answer(reply, **fields).user(result)
+
+    def shell(self, command, output="", code=0):
+        reply = f"I will look at this next.\n\n```bash\n{command}\n```"
+        return self.step(reply, f"<returncode>{code}</returncode>\n<output>\n{output}\n</output>")

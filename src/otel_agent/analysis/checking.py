@@ -5,10 +5,9 @@ from collections.abc import Collection, Iterator
 
 from msgspec import Struct
 
-from otel_agent import loops
 from otel_agent.analysis import figures
 from otel_agent.analysis.findings import KINDS, diagnose
-from otel_agent.analysis.findings.tools import runs_in
+from otel_agent.analysis.findings.loops import most_repeats
 from otel_agent.analysis.session import Chat, Session
 from otel_agent.analysis.words import count
 from otel_agent.limits import Limits, describe, maxima
@@ -47,23 +46,19 @@ def measure(session: Session, chats: list[Chat]) -> dict[str, Figure]:
     unread = sum(tool.args_json is None and tool.result_json is None for chat in chats for tool in chat.tools)
     is_open = any(chat.has_calls and chat.record.latency_ms is None for chat in chats)
     cost_gap = "it is still running, or was killed" if is_open else _gap(bill.unpriced_calls, "call", "no known cost")
+    repeats = max((most_repeats(session, chat) for chat in chats), default=0)
     return {
         "max_cost_usd": Figure(bill.cost_usd, cost_gap),
         "max_tokens": Figure(figures.tokens(items).total or 0, _gap(without_usage, "call", "no usage")),
         "max_llm_calls": Figure(len(items), "" if has_calls else "its calls were not recorded"),
         "max_tool_calls": Figure(sum(chat.tool_count for chat in chats)),
-        "max_repeats": Figure(max(map(_repeats, chats), default=0), _gap(unread, "tool call", "no stored text")),
+        "max_repeats": Figure(repeats, _gap(unread, "tool call", "no stored text")),
         "max_seconds": Figure(task_ms and task_ms / 1000, "its time was not recorded" * (task_ms is None)),
     }
 
 
 def _gap(how_many: int, noun: str, lack: str) -> str:
     return f"{count(how_many, noun)} {'has' if how_many == 1 else 'have'} {lack}" if how_many else ""
-
-
-def _repeats(chat: Chat) -> int:
-    watch = loops.Watch()
-    return max((streak.repeats for _, run in runs_in(chat) if (streak := watch.add(run))), default=0)
 
 
 def _over(name: str, figure: Figure, maximum: float, who: str) -> str | None:
@@ -100,7 +95,7 @@ def _offences(
         message := _over("max_cost_usd", measure(session, session.chats)["max_cost_usd"], session_cost, "the session")
     ):
         yield Offence("max_session_cost_usd", message.replace("max_cost_usd", "max_session_cost_usd"))
-    for finding in diagnose(session).findings if {*fail_on} - {*STATUSES} else ():
+    for finding in diagnose(session, with_minor=fail_on).findings if {*fail_on} - {*STATUSES} else ():
         if "any" in fail_on or finding.kind in fail_on:
             first = session.requests[finding.requests[0] - 1] if finding.requests else None
             message = finding.message.partition(": ")[2] if len(finding.requests) == 1 else finding.message

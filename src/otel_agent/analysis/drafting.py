@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from otel_agent.analysis.checking import measure
-from otel_agent.analysis.findings.tools import streaks
+from otel_agent.analysis.findings.loops import loops_in
 from otel_agent.analysis.session import Chat, Session
 
 _ROOM = 1.5  # for a model's moods
@@ -19,7 +19,7 @@ def scenario(session: Session, chat: Chat) -> str:
     expectations: dict[str, Any] = {}
     if tools := list(dict.fromkeys(tool.tool_name for member in family for tool in member.tools)):
         expectations["tools_called"] = tools
-    if not any(any(streaks(member)) for member in family):
+    if not any(loops_in(session, [member]) for member in family):
         measured = measure(session, family)
         expectations["max_tool_calls"] = math.ceil((measured["max_tool_calls"].value or 0) * _ROOM)
         if (cost := measured["max_cost_usd"]).value and not cost.gap:

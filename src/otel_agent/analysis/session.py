@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from otel_agent import settings
 from otel_agent.analysis.contexts import Contexts
 from otel_agent.analysis.threads import Threads
 from otel_agent.store import sessions
@@ -81,6 +82,11 @@ class Session:
     @functools.cached_property
     def threads(self) -> Threads:
         return Threads(self.contexts)
+
+    @functools.cached_property
+    def ignored_in_loops(self) -> list[str]:
+        """Read now, so that a change to the file also clears the findings of runs that are recorded already."""
+        return settings.load().ignored_in_loops
 
     @functools.cached_property
     def handle(self) -> str:

@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from otel_agent.analysis import figures
 from otel_agent.analysis.contexts import as_text
-from otel_agent.analysis.findings.tools import failed, run_of, streaks
+from otel_agent.analysis.findings.loops import loops_in, step_of
+from otel_agent.analysis.findings.tools import failed
 from otel_agent.analysis.session import Chat, Session
 from otel_agent.analysis.surroundings import step_key, step_kind
 from otel_agent.analysis.words import count, excerpt
@@ -41,9 +42,8 @@ class Waterfall:
         """`outside` are the spans of its trace that belong to no chat."""
         self._session, self._zero_us = session, chat.record.start_us
         self._chats = {member.record: member for member in chat.family()}
-        self._loop_of = {
-            tool: tools[0] for member in self._chats.values() for tools, _ in streaks(member) for tool in tools
-        }
+        loops = (loop for member in self._chats.values() for loop in loops_in(session, [member]))
+        self._loop_of = {taken.record: loop[0].record for loop in loops for taken in loop}
         owners: dict[Record, Record | None] = dict.fromkeys(outside)
         for member in self._chats.values():
             owners[member.record] = member.parent.record if member.parent and member is not chat else None
@@ -111,7 +111,7 @@ class Waterfall:
         inner = [step for outer in steps for step in outer.walk()]
         names = list(dict.fromkeys(tool.tool_name for tool in tools)) or [steps[0].label]
         label = f"{excerpt(', '.join(names))} x{len(tools or steps)}"
-        vain = [run_of(tool, None).vain for tool in tools]
+        vain = [step_of(tool, None).vain for tool in tools]
         failures = vain.count("failed") if tools else sum(step.failed for step in steps)
         if failures:
             label += f", {'all' if failures == len(tools or steps) else failures} failed"

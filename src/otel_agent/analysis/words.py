@@ -46,6 +46,10 @@ def count(how_many: int, noun: str) -> str:
     return f"{how_many:,} {noun}{'s' * (how_many != 1)}"
 
 
+def a_or_an(name: str) -> str:
+    return f"{'an' if name[:1].lower() in 'aeio' else 'a'} {name}"
+
+
 def times(how_many: int) -> str:
     return {1: "once", 2: "twice"}.get(how_many, f"{how_many:,} times")
 

@@ -60,12 +60,13 @@ def report(session: str | None, db: str | None, as_json: bool) -> None:
 
 @click.command()
 @session_argument
+@click.option("--all", "with_minor", is_flag=True, help="Also list minor findings, which are true but change little.")
 @db_option
 @json_option
-def diagnose(session: str | None, db: str | None, as_json: bool) -> None:
+def diagnose(session: str | None, with_minor: bool, db: str | None, as_json: bool) -> None:
     """Find what wasted money or time, the worst first."""
     with reading(db) as store:
-        found = checks.diagnose(load(store, session))
+        found = checks.diagnose(load(store, session), with_minor=checks.KINDS if with_minor else ())
     page = Page()
     if as_json:
         return page.json(found)
@@ -75,7 +76,7 @@ def diagnose(session: str | None, db: str | None, as_json: bool) -> None:
     )
     for place, finding in enumerate(found.findings, 1):
         page.write()
-        page.write(page.style(f"{place}. {finding.kind}", bold=True, fg="yellow"))
+        page.write(page.style(f"{place}. {finding.kind}" + " (minor)" * finding.minor, bold=True, fg="yellow"))
         page.say(finding.message, "   ")
         for line in finding.evidence:
             page.say(line, "     ", "       ", dim=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from otel_agent.analysis import figures
 from otel_agent.analysis.checking import Figure, measure
-from otel_agent.analysis.findings import diagnose
+from otel_agent.analysis.findings import KINDS, diagnose
 from otel_agent.analysis.session import Session
 from otel_agent.analysis.words import excerpt
 from otel_agent.evals.dataset import ToolUse
@@ -92,7 +92,8 @@ class Judge:
         return f'the answer "{excerpt(self._answer, 120)}"' if self._quotes else "the answer"
 
     def _no_findings(self, kinds: list[str]) -> Iterator[str]:
-        findings = diagnose(self._session, "scenario").findings if kinds else []
+        named = () if set(kinds) == set(KINDS) else kinds  # whoever names a kind wants its minor findings too
+        findings = diagnose(self._session, "scenario", named).findings if kinds else []
         yield from (f"{one.kind}: {one.message.partition(': ')[2]}" for one in findings if one.kind in kinds)
         if kinds and any(call.request_frame_id is None for call in self._session.calls):
             yield "cannot be checked in full, since the calls' text was not recorded"

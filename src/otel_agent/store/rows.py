@@ -145,6 +145,7 @@ class RowMaker:
     def _tool(self, row: Row, span: ReadableSpan, attributes: Attributes, content: Content | None) -> Row:
         content = content if isinstance(content, ToolContent) else ToolContent()
         error = self._text(content.error) or row["error"]
+        is_open = span.end_time is None or attr.PAUSED in attributes
         by_provider = attr.INFERRED in attributes and attributes.get(attr.TOOL_TYPE) == attr.PROVIDER_TOOL
         return {
             **{column: text(attributes.get(key)) for column, key in _TOOL_TEXTS.items()},
@@ -154,7 +155,7 @@ class RowMaker:
             "result_json": self._json(content.result) if content.has_result else None,
             "error": error,
             "latency_ms": None if by_provider else row["latency_ms"],
-            "success": None if span.end_time is None or attr.PAUSED in attributes else int(error is None),
+            "success": None if is_open or attr.SUCCESS_UNKNOWN in attributes else int(error is None),
             "inferred": int(bool(attributes.get(attr.INFERRED))),
             "attributes_json": self._own_attributes(attributes),
         }

@@ -16,12 +16,14 @@ from otel_agent.limits import LimitExceeded
 from otel_agent.protocols import loose
 from otel_agent.protocols.types import Message, Request
 from otel_agent.replaying import Answer
+from otel_agent.rules import frames, steps
 from otel_agent.tracing import admission, budgets, scope
 from otel_agent.tracing.chats import Chat, usage_counts
 from otel_agent.tracing.implicit import retry_key
 from otel_agent.tracing.recorder import Recorder
 from otel_agent.tracing.span import Span
-from otel_agent.tracing.tools import record_inferred, record_provider_tool
+from otel_agent.tracing.text_steps import Sent
+from otel_agent.tracing.tools import record_inferred, record_provider_tool, record_step
 
 Outcome = Literal["completed", "error", "closed", "cancelled", "abandoned"]
 
@@ -49,7 +51,8 @@ class Ending(Struct):
 
 def _is_from_the_user(request: Request, last: Message) -> bool:
     """Few protocols let a tool's result hold an image or a file, so programs send it in the user's name."""
-    return last.role == "user" and bool(last.text) and not _ATTACHMENT.search(bytes(request.messages[-1]))
+    is_plain = last.role == "user" and bool(last.text) and not frames.is_unmistakable(last.text)
+    return is_plain and not _ATTACHMENT.search(bytes(request.messages[-1]))
 
 
 class Call:
@@ -72,28 +75,17 @@ class Call:
         """
         self.request, self.provider, self._has_metrics = request, provider, has_metrics
         start_ns = start_ns or time.time_ns()
-        here, tail = scope.current(), request.tail()
-        session, operation = recorder.session_in(here), request.protocol.operation
+        here, self.sent = scope.current(), Sent(request)
+        self.reply: steps.Reply | None = None
+        session, operation, tail = recorder.session_in(here), request.protocol.operation, self.sent.tail
         chat = here.chat or (recorder.implicit.in_a_tool(session) if operation == "embeddings" else None)
         self._implicit = chat is None
         self._aside = not self._implicit and (here.tool is not None or operation == "embeddings")
-        chat = chat or recorder.implicit.resume(session, request, tail)
-        if chat:
-            results = [result for message in tail for result in message.tool_results]
-            answered = chat.tools.answer(results)
-            if (results or not tail) and (missing := chat.tools.missing_ids()):
-                earlier = request.results_before(tail, 3 * len(missing))
-                answered[:0] = chat.tools.answer([result for result in earlier if result.id in missing])
-            for requested, result in answered:
-                record_inferred(chat, requested, result, start_ns)
-            # The user has cut in, and the results only close the books on the request before.
-            if self._implicit and results and _is_from_the_user(request, tail[-1]):
-                recorder.implicit.end(chat, start_ns)
-                chat = None
+        chat, is_step = self._take_results(recorder, session, chat, start_ns)
         if chat is None:
             chat = Chat(recorder, {}, parent, start_ns, declared=False)
             recorder.implicit.add(chat)
-        chat.note_request(request, tail, self._aside)
+        chat.note_request(request, tail, self._aside, is_step)
         self._budgets = admission.budgets_here(recorder, chat)
         if is_over:
             budgets.spend(self._budgets, budgets.CALL, 1)
@@ -122,6 +114,33 @@ class Call:
         name = f"{operation} {request.model}" if request.model else operation
         parent = chat.span.context if self._implicit else scope.parent_in(chat, parent)
         self.span = Span(recorder, name, attributes, parent, SpanKind.CLIENT, start_ns)
+
+    def _take_results(
+        self, recorder: Recorder, session: str, chat: Chat | None, now_ns: int
+    ) -> tuple[Chat | None, bool]:
+        """Record the tools whose results the request brings. Return its chat, and whether they came as text."""
+        request, sent, tail = self.request, self.sent, self.sent.tail
+        if request.protocol.operation == "embeddings":
+            return chat or recorder.implicit.resume(session, request, tail), False
+        if (chat := chat or recorder.implicit.resume(session, request, tail)) is None:
+            if found := recorder.implicit.resume_by_text(session, sent):
+                record_step(*found, now_ns)
+            return (found[0], True) if found else (None, False)
+        answered = chat.tools.answer(sent.results)
+        if (sent.results or not tail) and (missing := chat.tools.missing_ids()):
+            earlier = request.results_before(tail, 3 * len(missing))
+            answered[:0] = chat.tools.answer([result for result in earlier if result.id in missing])
+        for requested, result in answered:
+            record_inferred(chat, requested, result, now_ns)
+        match = chat.text_steps.match(sent)
+        if match and (reading := chat.text_steps.read(match, sent, is_declared=True)):
+            record_step(chat, match, reading, now_ns)
+            return chat, bool(reading.action or reading.is_rejection or not reading.result)
+        # The user has cut in, and the results only close the books on the request before.
+        if self._implicit and sent.results and _is_from_the_user(request, tail[-1]):
+            recorder.implicit.end(chat, now_ns)
+            return None, False
+        return chat, False
 
     def leave(self, finish: Callable[[], None], response_bytes: int) -> bool:
         """Have it finished later, if no limit, tool, decorator or exporter of the program's is waiting for it."""
@@ -189,6 +208,10 @@ class Call:
         chat.failed_request = (hash(self.request.body), self._attempt) if failed or again else None
         if response.tool_requests and not failed:
             chat.tools.add(response.tool_requests, end_ns)
+        if (response.text or response.tool_requests) and ending.outcome in ("completed", "closed"):
+            self.reply = chat.text_steps.keep(self.sent, response, end_ns)
+            if not response.tool_requests:
+                chat.tools.take_unasked()  # they ran before this reply, so not for it
         if self._implicit:
             recorder.implicit.after_call(chat, self, response, ending.outcome, again)
         if not (ending.replayed or recorder.metrics.are_off):

@@ -9,15 +9,16 @@ from msgspec.structs import astuple
 from opentelemetry.trace import SpanContext
 
 from otel_agent import attributes as attr
-from otel_agent import loops
 from otel_agent.content import ChatContent, ToolContent
 from otel_agent.diagnostics import warn_once
 from otel_agent.limits import LimitExceeded, Limits
 from otel_agent.protocols.types import Message, Request, Usage
+from otel_agent.rules import loops
 from otel_agent.tracing import budgets, propagation, scope
 from otel_agent.tracing.recorder import Recorder
 from otel_agent.tracing.requested_tools import RequestedTools
 from otel_agent.tracing.span import Span
+from otel_agent.tracing.text_steps import TextSteps
 from otel_agent.tracing.values import MOST_CHARACTERS, clean, cut, label
 
 _LABELS = {
@@ -88,6 +89,7 @@ class Chat:
         self.ended = False
         self._forks, self._root_chats = recorder.forks, recorder.root_chats
         self.tools = RequestedTools()
+        self.text_steps = TextSteps()
         self.seen = ChatContent()  # in its calls
         self.failed_request: tuple[int, int] | None = None  # the body's hash and the attempt
         self.refused_at: float | None = None
@@ -126,7 +128,7 @@ class Chat:
         self._own_budgets = ledger.of_chat(limits, around, outer is None)
         self.budgets = (*self._own_budgets, *above, *around)
         if any("max_repeats" in budget.maxima for budget in self.budgets):
-            self._watch = loops.Watch()
+            self._watch = loops.Watch(self.recorder.settings.ignored_in_loops)
 
     def open(self) -> scope.Frame:
         """For a chat that the program begins and ends itself."""
@@ -163,8 +165,11 @@ class Chat:
         if not self._revision:
             self.publish()
 
-    def note_request(self, request: Request, tail: list[Message], aside: bool) -> None:
-        """An `aside` is a call that a tool makes, or an embedding. Its texts count only for want of others."""
+    def note_request(self, request: Request, tail: list[Message], aside: bool, is_step: bool) -> None:
+        """An `aside` is a call that a tool makes, or an embedding. Its texts count only for want of others.
+
+        `is_step` says that the request ends in what a program sent back, though it is in the user's name.
+        """
         self._calls += 1
         if aside and self._has_main_call:
             return
@@ -172,7 +177,7 @@ class Chat:
         self._has_main_call = not aside
         user = next((message.text for message in reversed(tail) if message.role == "user" and message.text), None)
         # What a framework adds in the user's name, such as a request to try again, is not the user's message.
-        user = (user or known.user) if self.declared else (known.user or user)
+        user = (user or known.user) if self.declared and not is_step else (known.user or user)
         user, system = user or request.newest_user_text(), known.system or request.system_text(tail)
         if user != self.seen.user or system != self.seen.system or not self._revision:
             self.seen.user, self.seen.system = user, system
@@ -203,10 +208,18 @@ class Chat:
     def note_tool(self, name: str, content: ToolContent, error: str | None) -> None:
         if self._watch:
             result = content.result if content.has_result else error
-            run = loops.Run.of(name, content.arguments, result, error is not None, self._calls or time.monotonic_ns())
-            with self._lock:
-                repeats = streak.repeats if (streak := self._watch.add(run)) else 0
-            budgets.note_repeats(self.budgets, repeats)
+            turn = self._calls or time.monotonic_ns()
+            self._note_step(self._watch, loops.Step.of_tool(name, content.arguments, result, error is not None, turn))
+
+    def note_words(self, reply: str, follow_up: str, is_rejection: bool) -> None:
+        """A step in which no tool ran."""
+        if self._watch:
+            self._note_step(self._watch, loops.Step.of_words(reply, follow_up, is_rejection, self._calls))
+
+    def _note_step(self, watch: loops.Watch, step: loops.Step) -> None:
+        with self._lock:
+            repeats = max((series.repeats for series in watch.add(step)), default=0)
+        budgets.note_repeats(self.budgets, repeats)
 
     @property
     def own_breach(self) -> budgets.Breach | None:
@@ -253,6 +266,14 @@ class Chat:
             self.span.attributes[attr.STATUS], self.span.end_ns = status, end_ns or time.time_ns()
             shown, self._revision = self._revision > 0, self._revision + 1
             self.span.end(self._content(), self.span.end_ns, self._revision, store=shown)
+
+    def reopen(self) -> None:
+        """An implicit chat goes on, though the store has heard of its end. A twin that has ended stays so."""
+        with self._lock:
+            self.ended, self.span.end_ns = False, None
+            self.span.recover()
+            self.span.attributes.pop(attr.STATUS, None)
+            self.publish()
 
     def publish(self) -> None:
         outer, self._outer = self._outer, None

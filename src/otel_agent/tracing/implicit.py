@@ -2,6 +2,9 @@
 
 A chat waits after a response that asks for tools, or after a failure that may be retried. The request that
 carries the results, or repeats the failed one, continues it. Any other request starts a new chat.
+
+A reply in text may be an action or an answer. Its chat waits if it is surely an action. Otherwise the chat ends, and
+is opened again if the next request shows that a program acted on the reply after all.
 """
 
 import contextlib
@@ -18,14 +21,17 @@ from otel_agent import attributes as attr
 from otel_agent.diagnostics import guard
 from otel_agent.protocols import loose
 from otel_agent.protocols.types import Message, Request, Response, ToolRequest
+from otel_agent.rules import steps
 from otel_agent.tracing import scope
 from otel_agent.tracing.backlog import Backlog
 from otel_agent.tracing.chats import Chat
+from otel_agent.tracing.text_steps import Match, Sent
 
 if TYPE_CHECKING:
     from otel_agent.tracing.calls import Call, Outcome
 
 MOST_WAITING = 4096
+_MOST_ENDED = 64
 
 _latest: ContextVar[Chat | None] = ContextVar("otel_agent.latest_implicit_chat", default=None)
 
@@ -67,6 +73,7 @@ class ImplicitChats:
         self._idle_seconds, self._backlog = idle_seconds, backlog
         self._calling: dict[Chat, tuple[int, int]] = {}  # the worker, and the application's trace
         self._waiting: dict[Chat, _Waiting] = {}  # the longest idle first
+        self._ended: dict[Chat, None] = {}  # the latest that ended on a reply in text
         self._index: dict[Hashable, dict[Chat, None]] = {}
         # Reentrant: the garbage collector can end an abandoned stream at any point.
         self._lock = threading.RLock()
@@ -89,11 +96,40 @@ class ImplicitChats:
                 return None
             self.add(chat)
         if waiting.status != "ok" and not chat.ended:
-            chat.span.recover()
-            chat.span.end_ns = None
-            chat.span.attributes.pop(attr.STATUS, None)
-            chat.publish()
+            chat.reopen()
         return chat
+
+    def resume_by_text(self, session: str, sent: Sent) -> tuple[Chat, Match, steps.Reading] | None:
+        """The chat whose reply a program answers with this request."""
+        if not sent.may_follow_a_reply:
+            return None
+        self._backlog.catch_up()
+        if (found := self._find_by_text(session, sent)) is None:
+            return None
+        chat, match = found
+        if (reading := chat.text_steps.read(match, sent, is_declared=False)) is None:
+            self._ended.pop(chat, None)
+            if not chat.own_breach:
+                self._expire(chat)
+            return None
+        with self._lock:
+            if self._remove(chat) is None and self._ended.pop(chat, False) is False:
+                return None  # another thread was first
+            self.add(chat)
+        if chat.span.end_ns and not chat.own_breach:
+            chat.reopen()
+        return chat, match, reading
+
+    def _find_by_text(self, session: str, sent: Sent) -> tuple[Chat, Match] | None:
+        best, best_score, latest = None, (False, False, False), _latest.get()
+        for chat in reversed([*self._ended, *self._waiting]):
+            if chat.session == session and (match := chat.text_steps.match(sent)):
+                score = (match.follow.is_in_place, chat.seen.user == sent.first_message, chat is latest)
+                if score > best_score and any(score[:2]):
+                    best, best_score = (chat, match), score
+                if score[0] and score[2]:
+                    break
+        return best
 
     def after_call(self, chat: Chat, call: "Call", response: Response, outcome: "Outcome", again: bool) -> None:
         request, end_ns = call.request, call.span.end_ns or time.time_ns()
@@ -106,14 +142,25 @@ class ImplicitChats:
             keys = [retry_key(request)]
         elif status == "ok" and (response.tool_requests or response.continues):
             keys = [("response", response.id), *(("tool", r.id) for r in response.tool_requests if r.id)]
+        tools, reply = [] if again else response.tool_requests, call.reply
+        if not keys and reply and steps.awaits_program(reply, call.sent.prompt, chat.text_steps.habit):
+            keys, tools = ["text"], [ToolRequest(None, reply.action.name)] if reply.action else []
         if not keys or self._closed.is_set():
             self.end(chat, end_ns, status)
+            if reply:
+                self._remember(chat)
             return
         if status != "ok" and not chat.ended:
             # No retry may ever come, and until one does the chat has failed.
             chat.span.end_ns, chat.span.attributes[attr.STATUS] = end_ns, status
             chat.publish()
-        self._wait(chat, request, keys, status, end_ns, [] if again else response.tool_requests)
+        self._wait(chat, request, keys, status, end_ns, tools)
+
+    def _remember(self, chat: Chat) -> None:
+        with self._lock:
+            self._ended[chat] = None
+            if len(self._ended) > _MOST_ENDED:
+                del self._ended[next(iter(self._ended))]
 
     def after_refusal(self, chat: Chat, request: Request, tail: list[Message]) -> None:
         """A limit has ended the chat. It waits all the same, or the next try would get a new budget."""

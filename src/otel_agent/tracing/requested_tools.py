@@ -79,6 +79,11 @@ class RequestedTools:
                 self._unasked = None
             return unmeasured
 
+    def take_unasked(self) -> list[str]:
+        """The names of the tools that were measured since the last time, and that no tool request names."""
+        unasked, self._unasked = self._unasked, None
+        return [name for name, _ in unasked] if unasked else []
+
     def missing_ids(self) -> set[str]:
         """Of the latest response's requests, those that have had no result."""
         return {r.request.id for r in self._requested if r.request.id and r.at_ns == self._latest_ns}

@@ -10,14 +10,19 @@ from otel_agent.content import ToolContent
 from otel_agent.limits import LimitExceeded
 from otel_agent.protocols import loose
 from otel_agent.protocols.types import ProviderTool, ToolResult
+from otel_agent.rules import steps
+from otel_agent.rules.actions import GENERIC, Action
+from otel_agent.rules.tool_results import has_failed
 from otel_agent.tracing import admission, budgets, scope
 from otel_agent.tracing.chats import Chat, is_failure, is_pause
 from otel_agent.tracing.recorder import Recorder
 from otel_agent.tracing.requested_tools import Requested
 from otel_agent.tracing.span import Span
-from otel_agent.tracing.values import MOST_CHARACTERS, Snapshot, label
+from otel_agent.tracing.text_steps import Match
+from otel_agent.tracing.values import MOST_CHARACTERS, Snapshot, cut, label
 
 _FAILED = "tool_error"
+_MOST_ERROR_CHARACTERS = 4000  # the result has the rest
 
 
 class Outcome(NamedTuple):
@@ -63,7 +68,7 @@ class ToolCall:
             raise
         self.sources: set[str] = set()
         self.reported_error: str | None = None
-        self._name, self._arguments, self._read, self._chat = name, arguments, read, chat
+        self.name, self.arguments, self._read, self._chat = name, arguments, read, chat
         self._requested = chat.tools.started(name, arguments.value, call_id) if chat else None
         self._scope = scope.Scope(here.session, chat, self, budgets=here.budgets)
         self._yielded: list[object] | None = None
@@ -76,18 +81,18 @@ class ToolCall:
         """A framework may put a prefix before an MCP tool's name, and give a function any name at all."""
         if self._ended or source in self.sources:
             return False
-        own = self._arguments.value
+        own = self.arguments.value
         passed_on = type(own) is dict and type(arguments) is dict and bool(own) and own.items() <= arguments.items()
         renamed = "decorator" not in self.sources and (
-            (passed_on and source == "decorator") or self._name.endswith(f"_{name}")
+            (passed_on and source == "decorator") or self.name.endswith(f"_{name}")
         )
-        return name == self._name or renamed
+        return name == self.name or renamed
 
     def open(self) -> scope.Frame:
         self.span.recorder.unfinished[self] = None
         if self._chat:
             self._chat.show()
-        self.span.publish(ToolContent(self._arguments.value, size=self._arguments.size))
+        self.span.publish(ToolContent(self.arguments.value, size=self.arguments.size))
         return scope.Frame.under(self.span.for_context(), self._scope)
 
     def yielded(self, item: object) -> None:
@@ -103,11 +108,11 @@ class ToolCall:
         self._ended = True
         span = self.span
         span.recorder.unfinished.pop(self, None)
-        content = ToolContent(self._arguments.value, size=self._arguments.size + self._yielded_size)
+        content = ToolContent(self.arguments.value, size=self.arguments.size + self._yielded_size)
         if self._yielded is not None:
             content.result, content.has_result = self._yielded, True
         elif error is None:
-            content = _content(self._arguments, self._read(result))
+            content = _content(self.name, self.arguments, self._read(result))
         if error is not None and is_pause(error):
             span.attributes[attr.PAUSED] = True
         elif error is not None and is_failure(error):
@@ -118,9 +123,9 @@ class ToolCall:
             content.error = error_text
             span.fail(_FAILED)
         if self._chat:
-            self._chat.tools.ended(self._name, self._requested, content.result)
+            self._chat.tools.ended(self.name, self._requested, content.result)
             failure = content.error or span.status.description
-            self._chat.note_tool(self._name, content, failure)
+            self._chat.note_tool(self.name, content, failure)
             span.recorder.implicit.touch(self._chat)
         span.end(content, revision=1)
 
@@ -143,7 +148,7 @@ class _SeenAgain:
     def finish(self, result: object = None, error: BaseException | None = None) -> None:
         if error is None:
             self._tool.span.recover()
-            self._tool.reported_error = _content(Snapshot(None), self._read(result)).error
+            self._tool.reported_error = _content(self._tool.name, self._tool.arguments, self._read(result)).error
         elif is_failure(error):
             self._tool.span.fail_with(error)
 
@@ -153,6 +158,30 @@ def record_inferred(chat: Chat, requested: Requested, result: ToolResult, end_ns
     request = requested.request
     span = _start(chat.recorder, chat, request.name, request.id, chat.span.context, requested.at_ns)
     _end_unmeasured(chat, span, loose.structure(request.arguments), Outcome(result.content, result.failed), end_ns)
+
+
+def record_step(chat: Chat, match: Match, reading: steps.Reading, end_ns: int) -> None:
+    """The step of an agent that acts in text, or that sends its tools' results back as text."""
+    reply, action, is_new = match.kept.reply, reading.action, not match.kept.is_answered
+    chat.text_steps.note(match, reading)
+    if action is None:
+        if is_new and reading.result:
+            chat.note_words(reply.text, reading.result, reading.is_rejection)
+    elif reply.requests:
+        results = [ToolResult(request.id, request.name, reading.result) for request in reply.requests]
+        for requested, result in chat.tools.answer(results):
+            record_inferred(chat, requested, result, end_ns)
+    elif not _was_measured(action, chat.tools.take_unasked()):
+        span = _start(chat.recorder, chat, label(action.name), None, chat.span.context, match.kept.at_ns)
+        # A shell's output does not show that a command worked.
+        if action.name in (GENERIC, "bash") and has_failed(action.name, action.arguments, reading.result) is None:
+            span.attributes[attr.SUCCESS_UNKNOWN] = True
+        _end_unmeasured(chat, span, action.arguments, Outcome(reading.result), end_ns)
+
+
+def _was_measured(action: Action, ran: list[str]) -> bool:
+    """Python that calls a measured tool is more than that tool."""
+    return any(action.name != "python" or f"{name}(" not in action.text for name in ran)
 
 
 def record_provider_tool(chat: Chat, tool: ProviderTool, provider: str, call: Span) -> None:
@@ -174,7 +203,7 @@ def _start(
 
 def _end_unmeasured(chat: Chat, span: Span, arguments: object, outcome: Outcome, end_ns: int) -> None:
     span.attributes[attr.INFERRED] = True
-    content = _content(Snapshot(arguments), outcome)
+    content = _content(span.attributes[attr.TOOL_NAME], Snapshot(arguments), outcome)
     if content.error:
         span.fail(_FAILED)
     span.end(content, end_ns, revision=1)
@@ -182,13 +211,15 @@ def _end_unmeasured(chat: Chat, span: Span, arguments: object, outcome: Outcome,
     chat.note_tool(span.attributes[attr.TOOL_NAME], content, content.error)
 
 
-def _content(arguments: Snapshot, outcome: Outcome) -> ToolContent:
+def _content(name: str, arguments: Snapshot, outcome: Outcome) -> ToolContent:
     copy = Snapshot(outcome.result)
     result, error = copy.value, None
     # On its way to the model, a mapping has become JSON.
     fields = loose.decode(result) if type(result) is str and result[:1] == "{" and '"success"' in result else result
     says_so = type(outcome.result) is dict and outcome.result.get("success") is False  # the copy may be cut before it
-    if outcome.failed or says_so or (isinstance(fields, Mapping) and fields.get("success") is False):
+    says_so = says_so or (isinstance(fields, Mapping) and fields.get("success") is False)
+    if outcome.failed or says_so or has_failed(name, arguments.value, result):
         reason = (fields.get("error") or fields.get("message")) if isinstance(fields, Mapping) else None
         error = loose.arguments(reason or result) or "the tool reported a failure"
+        error = error if len(error) <= _MOST_ERROR_CHARACTERS else cut(error, _MOST_ERROR_CHARACTERS)
     return ToolContent(arguments.value, result, True, error, arguments.size + copy.size)

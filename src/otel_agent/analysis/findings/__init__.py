@@ -1,14 +1,17 @@
 """What went wrong in a session, ranked by the money or time at stake. A false alarm is a fault."""
 
+from collections.abc import Collection
+
 from msgspec import Struct
 
 from otel_agent.analysis import figures, words
-from otel_agent.analysis.findings import calls, messages, tools
+from otel_agent.analysis.findings import calls, loops, messages, tools
 from otel_agent.analysis.findings.finding import Finding
 from otel_agent.analysis.session import Session
 
 _CHECKS = {
-    "loop": tools.loops,
+    "loop": loops.loops,
+    "unanswered_result": tools.unanswered_results,
     "large_message": messages.large_messages,
     "context_truncated": messages.truncations,
     "cache_miss": messages.cache_misses,
@@ -29,7 +32,8 @@ class Diagnosis(Struct):
     notes: list[str]  # what could not be checked, and failures that were not silent
 
 
-def diagnose(session: Session, called: str = "session") -> Diagnosis:
+def diagnose(session: Session, called: str = "session", with_minor: Collection[str] = ()) -> Diagnosis:
+    """`with_minor` are the kinds whose minor findings are wanted too."""
     whole = figures.bill(figures.billed(session.chats))
     whole_ms = figures.times(session, session.chats).task_ms
     findings = []
@@ -38,7 +42,11 @@ def diagnose(session: Session, called: str = "session") -> Diagnosis:
             finding.kind = kind
             _weigh(finding, whole, whole_ms, called)
             findings.append(finding)
-    return Diagnosis(session.id, sorted(findings, key=lambda finding: -finding.share), _notes(session))
+    shown = [finding for finding in findings if not finding.minor or finding.kind in with_minor]
+    notes = _notes(session)
+    if hidden := len(findings) - len(shown):
+        notes.append(f"To see {words.count(hidden, 'minor finding')}, run: otel-agent diagnose {session.handle} --all")
+    return Diagnosis(session.id, sorted(shown, key=lambda finding: (finding.minor, -finding.share)), notes)
 
 
 def _weigh(finding: Finding, whole: figures.Bill, whole_ms: int | None, called: str) -> None:

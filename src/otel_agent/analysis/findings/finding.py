@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from otel_agent.analysis import figures
 from otel_agent.analysis.session import Session
-from otel_agent.store.records import CallRecord, Record
+from otel_agent.store.records import CallRecord, Record, ToolRecord
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -28,6 +28,7 @@ class Finding(Struct, dict=True):
     estimated: bool = False  # that cost is a part of some calls' cost, shared out by size
     ms: int | None = None
     share: float = 0.0  # of the session's money or time, whichever is more
+    minor: bool = False  # true, but acting on it would change little
 
     @functools.cached_property
     def records(self) -> list[Record]:
@@ -48,6 +49,14 @@ def about(session: Session, records: Sequence[Record], what: str, evidence: Iter
     finding = Finding("", records[0].trace_id, f"{where}: {what}", span_ids, requests, list(evidence), command)
     finding.records.extend(records)
     return finding
+
+
+def see_tools(session: Session, call: CallRecord | None, result: Record) -> str:
+    """The command that shows a result as this call sent it."""
+    if call is None or call not in session.contexts.of:
+        return "events"
+    is_text = not (isinstance(result, ToolRecord) and result.tool_call_id) and not call.tools_id
+    return f"context --call {session.call_numbers[call]}" + " --filter tool" * (not is_text)
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:

@@ -1,6 +1,5 @@
 """Findings about what was sent to the model."""
 
-import bisect
 import re
 import statistics
 from collections import Counter
@@ -13,13 +12,18 @@ from otel_agent.analysis.contexts import Node, Said, as_text
 from otel_agent.analysis.figures import known_sum
 from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, grouped
 from otel_agent.analysis.session import Session
-from otel_agent.analysis.words import count, excerpt, times
+from otel_agent.analysis.threads import Drop
+from otel_agent.analysis.words import a_or_an, count, excerpt, times
 from otel_agent.protocols import loose
+from otel_agent.rules.steps import shared_start
 from otel_agent.store.records import CallRecord, Record
 
 _LARGE_CHARACTERS = 20_000
 _TIMES_THE_MEDIAN, _SHARE_OF_CONTEXT = 5, 0.5
+_SHARE_THAT_MATTERS = 0.25  # of all that was sent
+_DROPS_OF_A_WINDOW = 3
 _LEAST_CACHEABLE_TOKENS = 1024
+_NOT_USED = "the provider did not use it"
 _CACHE_LIFETIME_US = 300_000_000
 _CACHE_MARK = re.compile(r',?"cache_control":\{[^{}]*\}|,?\{"cachePoint":\{[^{}]*\}\}')
 
@@ -43,7 +47,7 @@ def large_messages(session: Session) -> Iterator[Finding]:
             continue
         found.sort(key=lambda node: -node.said.size)
         biggest = found[0]
-        source = f"a {name} result" if name else "a tool's result" if role == "tool" else "a user message"
+        source = f"{a_or_an(name)} result" if name else "a tool's result" if role == "tool" else "a user message"
         resent = sent[biggest.said].times - 1
         what = f"{source} of {biggest.said.size:,} characters was {f'resent {times(resent)}' if resent else 'sent'}"
         what += f", and {len(found) - 1:,} more like it" if found[1:] else ""
@@ -61,6 +65,9 @@ def large_messages(session: Session) -> Iterator[Finding]:
         )
         rates = ((node.said.size, sent[node.said].usd_a_character) for node in found)
         finding.cost_usd, finding.estimated = known_sum(rate and size * rate for size, rate in rates), True
+        characters = sum(node.said.size * sent[node.said].times for node in found)
+        everything = sum(context.size for context in session.contexts.of.values())
+        finding.minor = characters < _SHARE_THAT_MATTERS * everything
         yield finding
     yield from _large_results(session)
 
@@ -94,7 +101,9 @@ def _large_results(session: Session) -> Iterator[Finding]:
             evidence = (
                 f"{name}({excerpt(tool.args_json, 50)}), {sizes[tool]:,} characters" for tool in found[:MOST_EXAMPLES]
             )
-            yield about(session, found, f"a {name} result had {sizes[found[0]]:,} characters", evidence, "events")
+            yield about(
+                session, found, f"{a_or_an(name)} result had {sizes[found[0]]:,} characters", evidence, "events"
+            )
 
 
 def truncations(session: Session) -> Iterator[Finding]:
@@ -112,7 +121,22 @@ def truncations(session: Session) -> Iterator[Finding]:
     evidence = [f"dropped, {node.said.role}: {excerpt(node.said.content)}" for node in telling]
     numbers = [session.call_numbers[call] for call in (drops[0].before, drops[0].after)]
     evidence.insert(0, "first between calls {} and {}".format(*numbers))
-    yield about(session, [drop.after for drop in drops], what, evidence, f"context --call {numbers[0]}")
+    finding = about(session, [drop.after for drop in drops], what, evidence, f"context --call {numbers[0]}")
+    # A window that slides is the program's design, unless it slides past the request that is being worked on.
+    slides = len(drops) >= _DROPS_OF_A_WINDOW or not any(_is_shorter(session, drop) for drop in drops)
+    finding.minor = slides and not any(_loses_the_request(session, drop) for drop in drops)
+    yield finding
+
+
+def _is_shorter(session: Session, drop: Drop) -> bool:
+    return session.contexts.of[drop.after].tip.length < session.contexts.of[drop.before].tip.length
+
+
+def _loses_the_request(session: Session, drop: Drop) -> bool:
+    request = chat.record.user_message if (chat := session.chat_of.get(drop.after)) else None
+    if not request or all(node.said.text != request for node in drop.dropped):
+        return False
+    return all(request not in node.said.text for node in session.contexts.of[drop.after].tip.upwards())
 
 
 class _Miss(NamedTuple):
@@ -148,6 +172,7 @@ def cache_misses(session: Session) -> Iterator[Finding]:
         what = f"{count(len(found), 'call')} missed the cache for about {tokens:,} tokens, since {cause}"
         finding = about(session, calls, what, first.evidence, f"calls {session.call_numbers[first.call]} --raw")
         finding.cost_usd, finding.estimated = known_sum(map(_lost, found)), True
+        finding.minor = cause == _NOT_USED  # nothing in the program would change that
         yield finding
 
 
@@ -169,7 +194,7 @@ def _miss(session: Session, before: CallRecord, call: CallRecord) -> _Miss | Non
     reusable = min(before.all_input or 0, call.all_input or 0)
     if session.threads.previous.get(call) is not before:
         # Another conversation can reuse only the system prompt, and not one that is a different prompt altogether.
-        start, end = _shared_start(*systems), _shared_start(*(text[::-1] for text in systems))
+        start, end = shared_start(*systems), shared_start(*(text[::-1] for text in systems))
         changed_early = systems[0] != systems[1] and end > max(start, len(systems[1]) / 2)
         reusable = (call.all_input or 0) * end // max(1, new.size) if changed_early else 0
     if reusable - read < _LEAST_CACHEABLE_TOKENS or 2 * read >= reusable:
@@ -188,7 +213,7 @@ def _miss(session: Session, before: CallRecord, call: CallRecord) -> _Miss | Non
     ]
     for part, place, was, now in pairs:
         if was != now:
-            at = _shared_start(was, now)
+            at = shared_start(was, now)
             shown = [f"{'...' * (at > 20)}{excerpt(text[max(0, at - 20) :], 56)}" for text in (was, now)]
             evidence = [f"the first difference is{place or f' in {part}'}, at character {at + 1:,}"]
             return _Miss(call, reusable - read, f"{part} changed", [*evidence, *map("{}: {}".format, names, shown)])
@@ -197,9 +222,5 @@ def _miss(session: Session, before: CallRecord, call: CallRecord) -> _Miss | Non
     if cached - read < _LEAST_CACHEABLE_TOKENS or 2 * read >= cached:
         return None
     idle = call.start_us - before.end_us > _CACHE_LIFETIME_US
-    cause = "it expired during a pause of over five minutes" if idle else "the provider did not use it"
+    cause = "it expired during a pause of over five minutes" if idle else _NOT_USED
     return _Miss(call, cached - read, cause, [f"{names[1]} began with the same prompt as {names[0]}"])
-
-
-def _shared_start(one: str, other: str) -> int:
-    return bisect.bisect(range(1, min(len(one), len(other)) + 1), False, key=lambda size: one[:size] != other[:size])

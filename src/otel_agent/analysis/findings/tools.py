@@ -3,131 +3,89 @@
 import bisect
 import difflib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from otel_agent import loops as looping
-from otel_agent import results
 from otel_agent.analysis import figures
 from otel_agent.analysis.contexts import as_text
-from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, cost_of, grouped, time_of
+from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, cost_of, grouped, see_tools, time_of
+from otel_agent.analysis.findings.loops import all_loops, step_of
 from otel_agent.analysis.session import Chat, Session
 from otel_agent.analysis.words import count, duration, excerpt, times
 from otel_agent.protocols import loose
+from otel_agent.rules import tool_results
+from otel_agent.rules.actions import Action
 from otel_agent.store.records import CallRecord, ToolRecord
 
 _LEAST_ERRORS, _LEAST_ERROR_SHARE = 2, 0.2
+_LASTING_ERRORS = 3  # with one message
 _SLOW_MS, _LEAST_SLOW_SHARE = 5000, 1 / 3
 
 
-def runs_in(chat: Chat) -> list[tuple[ToolRecord, looping.Run]]:
-    starts = [call.start_us for call in chat.calls]
-    ended = enumerate(tool for tool in chat.tools if tool.ended)
-    return [(tool, run_of(tool, bisect.bisect(starts, tool.start_us) if starts else index)) for index, tool in ended]
-
-
-def streaks(chat: Chat) -> Iterator[tuple[list[ToolRecord], list[looping.Run]]]:
-    """The chat's loops."""
-    pairs = runs_in(chat)
-    tools, runs = [tool for tool, _ in pairs], [run for _, run in pairs]
-    watch = looping.Watch()
-    reached = 0
-    for streak in dict.fromkeys(map(watch.add, runs)):
-        if streak and streak.is_loop:
-            part = slice(max(reached, streak.first), streak.first + streak.length)
-            reached = part.stop
-            yield tools[part], runs[part]
-
-
-def run_of(tool: ToolRecord, step: int | None) -> looping.Run:
-    if tool.result_json is None and (tool.args_json is None or not tool.failed):
-        return looping.Run(tool.tool_name, None, "failed" if tool.failed else None, step)
-    result = tool.error if tool.result_json is None else tool.result
-    run = looping.Run.of(tool.tool_name, tool.arguments, result, tool.failed, step)
-    return run if tool.args_json is not None else looping.Run(run.name, None, run.vain, step)
-
-
-def loops(session: Session) -> Iterator[Finding]:
-    for chat in session.chats:
-        for tools, runs in streaks(chat):
-            calls = _calls_around(chat, tools)
-            examples = list(dict.fromkeys(map(_describe, tools)))
-            shown = (
-                examples
-                if len(examples) <= MOST_EXAMPLES + 1
-                else [*examples[:MOST_EXAMPLES], f"and {len(examples) - MOST_EXAMPLES:,} other forms"]
-            )
-            finding = about(session, tools, describe_loop(runs), shown, _see_tools(session, calls[-1:]))
-            inside = [sub for sub in chat.sub_agents if tools[0].start_us <= sub.record.start_us <= tools[-1].end_us]
-            spent = [*calls, *(call for sub in inside for member in sub.family() for call in member.calls)]
-            finding.cost_usd, finding.ms = cost_of(spent), time_of(session, [*calls, *tools])
-            if not chat.has_calls and chat.record.estimated_cost_usd:
-                finding.cost_usd, finding.estimated = (
-                    chat.record.estimated_cost_usd * len(tools) / chat.tool_count,
-                    True,
-                )
-            yield finding
-
-
-def describe_loop(runs: Sequence[looping.Run]) -> str:
-    runs = [run for run in runs if not run.only_thinks] or runs
-    names = list(dict.fromkeys(run.name for run in runs))
-    who = (
-        names[0] if len(names) == 1 else f"{', '.join(names[:-1][:4])} and {names[-1] if len(names) <= 5 else 'others'}"
-    )
-    ran, vain, forms = f"{who} ran {times(len(runs))}", {run.vain for run in runs}, len({run.signature for run in runs})
-    if None not in vain:
-        outcome = (
-            "found nothing" if "failed" not in vain else "failed" if vain == {"failed"} else "failed or found nothing"
-        )
-        return f"{ran} and {outcome} each time"
-    if forms == 1:
-        return f"{ran} with the same arguments and the same result"
-    if any(vain) and 2 * forms > len(runs):
-        return f"{ran} and brought nothing new"
-    return f"{ran} in a cycle of {forms} calls with the same results"
-
-
-def _calls_around(chat: Chat, tools: Sequence[ToolRecord]) -> list[CallRecord]:
-    """From the one that asked for the first tool to the one that read the last result."""
-    first = bisect.bisect(chat.calls, tools[0].start_us, key=lambda call: call.start_us)
-    last = bisect.bisect(chat.calls, tools[-1].start_us, key=lambda call: call.start_us)
-    return chat.calls[max(0, first - 1) : last + 1]
-
-
-def _see_tools(session: Session, calls: Sequence[CallRecord]) -> str:
-    if calls and calls[0] in session.contexts.of:
-        return f"context --call {session.call_numbers[calls[0]]} --filter tool"
-    return "events"
-
-
-def _describe(tool: ToolRecord) -> str:
-    result = tool.error if tool.failed else as_text(tool.result)
-    return f"{tool.tool_name}({excerpt(tool.args_json, 50)}) -> {excerpt(result, 60) or 'nothing'}"
-
-
 def tool_errors(session: Session) -> Iterator[Finding]:
-    in_loops = {
-        tool for chat in session.chats if any(map(failed, chat.tools)) for tools, _ in streaks(chat) for tool in tools
-    }
+    failing = {tool for tool in session.tools if failed(tool) and step_of(tool, None).vain == "failed"}
+    in_loops = {taken.record for loop in all_loops(session) for taken in loop} if failing else set()
     for name, tools in grouped(session.tools, lambda tool: tool.tool_name).items():
-        failures = list(filter(failed, tools))
+        failures = [tool for tool in tools if tool in failing]
         if len(failures) < max(_LEAST_ERRORS, _LEAST_ERROR_SHARE * len(tools)) or in_loops.issuperset(failures):
             continue
         errors = Counter(excerpt(tool.error or as_text(tool.result), 120) or "no message" for tool in failures)
         evidence = (f"{times(n)}: {error}" for error, n in errors.most_common(MOST_EXAMPLES))
-        around = [_calls_around(chat, [tool]) for tool in failures if (chat := session.chat_of.get(tool))]
+        around = [_calls_around(session, tool) for tool in failures]
         what = f"{name} failed {len(failures):,} of {len(tools):,} times"
-        finding = about(session, failures, what, evidence, _see_tools(session, around[-1][-1:] if around else []))
-        finding.cost_usd, finding.ms = (
-            cost_of({call for calls in around for call in calls[:1]}),
-            time_of(session, failures),
-        )
+        command = see_tools(session, around[-1][-1] if around[-1] else None, failures[-1])
+        finding = about(session, failures, what, evidence, command)
+        finding.cost_usd = cost_of({call for calls in around for call in calls[:1]})
+        finding.ms = time_of(session, failures)
+        # Trying code and reading its errors is how an agent works, and a failure that it got past was noticed.
+        got_past = tools[-1] not in failing and max(errors.values()) < _LASTING_ERRORS
+        finding.minor = bool(failures[0].inferred) and (got_past or tool_results.runs_code(name))
         yield finding
 
 
+def _calls_around(session: Session, tool: ToolRecord) -> list[CallRecord]:
+    """The one that asked for it, and the one that read its result."""
+    calls = chat.calls if (chat := session.chat_of.get(tool)) else []
+    after = bisect.bisect(calls, tool.start_us, key=lambda call: call.start_us)
+    return calls[max(0, after - 1) : after + 1]
+
+
 def failed(tool: ToolRecord) -> bool:
-    return tool.failed or (bool(tool.inferred) and results.reads_as_an_error(tool.result))
+    """Rows of other writers and of older releases may call a failure a success."""
+    return tool.failed or bool(tool.inferred and tool_results.has_failed(tool.tool_name, tool.arguments, tool.result))
+
+
+def unanswered_results(session: Session) -> Iterator[Finding]:
+    """The work was done and paid for, and nobody got an answer from it."""
+    tools = []
+    for chat in session.requests:
+        tool = chat.tools[-1] if chat.tools and chat.calls and chat.record.status in ("ok", "error") else None
+        if tool is None or tool.latency_ms is None or (tool.success is None and not tool.inferred):
+            continue  # the provider ran it, or it has not ended, or it waits for a person
+        later = [call for call in chat.calls if call.start_us > tool.start_us]
+        if later:
+            is_unanswered = not any(_has_answer(session, call) for call in later)
+        else:  # a program may run a tool of its own accord, or take a tool's result for the answer
+            is_asked_for = tool.tool_call_id and not tool.inferred and not Action(tool.tool_name, None).is_final
+            is_unanswered = bool(is_asked_for) and len(chat.calls) > 1 and not _is_the_answer(chat, tool)
+        tools += [tool] * is_unanswered
+    if tools:
+        what = f"the run ended on a result of {tools[0].tool_name}, which the model never answered"
+        evidence = (
+            f"{tool.tool_name}({excerpt(tool.args_json, 50)}) -> {excerpt(tool.error or as_text(tool.result))}"
+            for tool in tools[:MOST_EXAMPLES]
+        )
+        yield about(session, tools, what, evidence, "calls")
+
+
+def _has_answer(session: Session, call: CallRecord) -> bool:
+    if call.outcome == "error":
+        return False
+    return bool(call.tool_requests or not call.response_body_id or session.contexts.answer(call).size)
+
+
+def _is_the_answer(chat: Chat, tool: ToolRecord) -> bool:
+    return as_text(tool.result) == chat.record.assistant_message
 
 
 def slow_tools(session: Session) -> Iterator[Finding]:
