@@ -38,6 +38,18 @@ def test_the_examples(provider, default_store, sdk):
     assert (tool.result_json, tool.tool_call_id) == ("9", "call_1")
 
 
+def test_the_example_that_acts_in_text(provider, default_store):
+    provider.reply("Action: count_letters[telemetry]")
+    provider.reply("Nine letters.")
+    example = (sys.executable, ROOT / "examples" / "text_agent.py")
+
+    done = run(BIN / "otel-agent", "run", *example, OPENAI_BASE_URL=provider.serve(), OPENAI_API_KEY="mock")
+
+    tool = default_store.only_tool()
+    assert (done.stdout, default_store.only_chat().llm_calls_count) == ("Nine letters.\n", 2)
+    assert (tool.tool_name, tool.args_json, tool.result_json) == ("count_letters", '{"input":"telemetry"}', '"9"')
+
+
 @pytest.mark.timeout(900)
 def test_a_bare_install_of_the_wheel_runs_the_demo(default_store):
     ignored = shutil.ignore_patterns(".*", "logs", "__pycache__")

@@ -81,6 +81,7 @@ INFERRED = "otel_agent.inferred"
 # Phases and events
 PHASE = "otel_agent.phase"
 EVENT = "otel_agent.event"
+UNRECORDED_EVENT = "unrecorded_traffic"
 
 # Metrics
 TOKEN_USAGE_METRIC = "gen_ai.client.token.usage"

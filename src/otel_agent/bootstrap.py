@@ -242,13 +242,14 @@ def _only_hooks() -> None:
         _recording.only_hooks = True
 
 
-def replay_of(source: str, db: str | None, by_order: bool) -> Replay:
+def replay_of(source: str, db: str | None, by_order: bool, *, goes_live: bool = False) -> Replay:
     def load() -> list[Answer]:
         from otel_agent.analysis import recordings
 
-        return recordings.answers(source, db)
+        return recordings.answers(source, db, only_whole=goes_live)
 
-    return Replay(os.path.basename(source) if os.path.isfile(source) else f"session {source}", load, by_order=by_order)
+    name = os.path.basename(source) if os.path.isfile(source) else f"session {source}"
+    return Replay(name, load, by_order=by_order, goes_live=goes_live)
 
 
 class Instrumentor:
@@ -275,7 +276,8 @@ def _start(chosen: settings.Settings, provider: trace.TracerProvider | None, *, 
     if not chosen.exports_otlp:
         log.info("skipped OTLP: %s", "OTEL_TRACES_EXPORTER omits it" if chosen.otlp_endpoint else "no endpoint is set")
     if chosen.replay and recorder.replay is None:
-        recorder.replay = replay_of(chosen.replay, chosen.db, chosen.replay_by_order)
+        resumes = bool(os.environ.get(settings.RESUME_VARIABLE))
+        recorder.replay = replay_of(chosen.replay, chosen.db, chosen.replay_by_order, goes_live=resumes)
     _resume(_Recording(chosen, provider, automatic))
 
 

@@ -5,15 +5,18 @@ import importlib.metadata
 import logging
 import os
 import sysconfig
+import time
 from pathlib import Path
 from typing import NamedTuple
 
+from otel_agent import attributes as attr
 from otel_agent import capture, patching, settings
 from otel_agent.redaction import Redactor
 from otel_agent.settings import Settings
-from otel_agent.store import pending
+from otel_agent.store import pending, sessions
 from otel_agent.store.errors import NoStore, StoreError
-from otel_agent.store.reading import describe
+from otel_agent.store.fields import timestamp
+from otel_agent.store.reading import describe, snapshot
 from otel_agent_exporters import _otlp
 
 # Distribution: the top-level module that we hook for it
@@ -29,8 +32,12 @@ _LIBRARIES = {
     "pydantic-ai-slim": "pydantic_ai",
     "openai-agents": "agents",
     "mcp": "mcp",
+    "smolagents": "smolagents",
+    "mini-swe-agent": "minisweagent",
+    "dspy": "dspy",
 }
-_THROUGH_THEIR_CLIENT = ("openai", "google-genai", "groq", "mistralai", "ollama")
+_THROUGH_THEIR_CLIENT = ("openai", "google-genai", "groq", "mistralai", "ollama", "litellm", "llama-index-core")
+_UNRECORDED_DAYS = 7
 _SCHEMES = (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user"))
 
 
@@ -86,7 +93,19 @@ def _store(chosen: Settings) -> list[Line]:
     folder = pending.folder_of(chosen.db)
     files = pending.waiting(folder)
     late = [Line("pending", f"{len(files)} files", f"in {folder}")] if files else []
-    return [state, Line("chats", f"{chats:,}"), *size, *late]
+    return [state, Line("chats", f"{chats:,}"), *size, *late, *_unrecorded(chosen.db)]
+
+
+def _unrecorded(db: str) -> list[Line]:
+    since = timestamp(time.time_ns() - _UNRECORDED_DAYS * 86_400 * 10**9)
+    with snapshot(db) as store:
+        events = sessions.events_named(store, attr.UNRECORDED_EVENT, since)
+        missed = [one for one in events if one.fields.get("sure") or not sessions.has_calls(store, one.session_id)]
+    last = {(one.fields.get("host", "a model host"), one.fields.get("library", "a library")): one.ts for one in missed}
+    return [
+        Line("unrecorded", host, f"a program talked to it through {library}, last on {ts[:10]}", ok=False)
+        for (host, library), ts in last.items()
+    ]
 
 
 def _libraries() -> list[Line]:

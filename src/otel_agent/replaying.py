@@ -44,8 +44,10 @@ class Answer(Struct, eq=False):
 
 
 class Replay:
-    def __init__(self, name: str, load: Callable[[], list[Answer]], *, by_order: bool) -> None:
-        self._name, self._load, self._by_order = name, load, by_order
+    def __init__(self, name: str, load: Callable[[], list[Answer]], *, by_order: bool, goes_live: bool = False) -> None:
+        """With `goes_live`, the first request that has no answer is sent, and so are all after it."""
+        self._name, self._load, self._by_order, self.goes_live = name, load, by_order, goes_live
+        self.went_live: str | None = None  # why
         self._left: dict[Answer, None] | None = None
         self._by_key: dict[bytes, deque[Answer]] = {}
         self._lock = threading.Lock()
@@ -59,8 +61,17 @@ class Replay:
             self._left = dict.fromkeys(answers)
         return self._left
 
-    def answer(self, request: Request, redact: Callable[[bytes], bytes]) -> Answer:
-        """Each is given once. Raises ReplayError."""
+    def answer(self, request: Request, redact: Callable[[bytes], bytes]) -> Answer | None:
+        """Each is given once. None says to send the request. Raises ReplayError."""
+        try:
+            return None if self.went_live else self._find(request, redact)
+        except ReplayError as error:
+            if not self.goes_live:
+                raise
+            self.went_live = str(error)
+            return None
+
+    def _find(self, request: Request, redact: Callable[[bytes], bytes]) -> Answer:
         sent = _fields(request.protocol.name, request.model, redact(request.body))
         with self._lock:
             left = self.prepare()
@@ -96,8 +107,10 @@ def _recorded(answer: Answer) -> loose.Object:
 
 
 def _fields(protocol: str, model: str | None, body: bytes) -> loose.Object:
-    """Some protocols have the model in the path."""
-    return {"(protocol)": protocol, "model": model} | loose.obj(loose.decode(body))
+    """Some protocols have the model in the path. Whether a stream asks for its usage may be our own doing."""
+    fields = {"(protocol)": protocol, "model": model} | loose.obj(loose.decode(body))
+    fields.pop("stream_options", None)
+    return fields
 
 
 def _canonical(fields: loose.Object) -> bytes:

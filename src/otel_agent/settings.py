@@ -17,7 +17,8 @@ from otel_agent.limits import LEAST, Limits, amount, maxima
 
 FILE = "otel-agent.toml"
 RUN_VARIABLE = "_OTEL_AGENT_RUN"  # set by `otel-agent run`, to find its chats whatever their sessions
-STOPPED_VARIABLE = "_OTEL_AGENT_STOPPED"  # likewise: a folder in which to say what we refused
+NOTICES_VARIABLE = "_OTEL_AGENT_NOTICES"  # likewise: a folder in which to say what we refused or missed
+RESUME_VARIABLE = "_OTEL_AGENT_RESUME"  # likewise: go live where the replay ends
 RATES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
 YES, NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _MOST_FILE_BYTES = 1 << 20

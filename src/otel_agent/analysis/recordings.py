@@ -46,11 +46,11 @@ def _opened(source: str, db: str | None) -> Iterator[list[Session]]:
         raise ReplayError(f"cannot read {where}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def answers(source: str, db: str | None) -> list[Answer]:
-    """Raises ReplayError."""
+def answers(source: str, db: str | None, *, only_whole: bool = False) -> list[Answer]:
+    """`only_whole` leaves out errors and broken streams, which may be what ended the run. Raises ReplayError."""
     with _opened(source, db) as sessions:
-        found = [answer for session in sessions for answer in _answers(session)]
-    if not found:
+        found = [answer for session in sessions for answer in _answers(session, only_whole)]
+    if not found and not only_whole:
         raise ReplayError(
             f"{source} has no call with its bodies, so it cannot be replayed; "
             "it was recorded without content, or not at the wire"
@@ -58,9 +58,10 @@ def answers(source: str, db: str | None) -> list[Answer]:
     return found
 
 
-def _answers(session: Session) -> Iterator[Answer]:
+def _answers(session: Session, only_whole: bool) -> Iterator[Answer]:
     # A call that got no response was tried again, or ended the run.
     calls = [call for call in session.calls if call.protocol not in (None, GENAI.name) and call.http_status]
+    calls = [call for call in calls if not only_whole or call.outcome in ("completed", "closed")]
     # A program that names its session adds each replay to the recording.
     calls = [call for call in calls if not call.replayed] or calls
     # Of two runs under one name, the later answers first.

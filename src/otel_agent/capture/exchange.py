@@ -16,7 +16,7 @@ from otel_agent.diagnostics import Refusal, guard, warn_once
 from otel_agent.protocols.reader import BodyReader
 from otel_agent.protocols.types import Protocol, Request, Response
 from otel_agent.replaying import Answer, ReplayError
-from otel_agent.tracing import budgets, recorder, scope
+from otel_agent.tracing import admission, notices, recorder, scope
 from otel_agent.tracing.calls import Call, Ending, Outcome
 from otel_agent.tracing.recorder import Recorder
 
@@ -34,6 +34,11 @@ _NO_USAGE = (
 )
 
 _sending: ContextVar["list[scope.Scope] | None"] = ContextVar("otel_agent.sending", default=None)
+
+
+def is_sending() -> bool:
+    """Whether the running code is sending a request that is being recorded."""
+    return bool(_sending.get())
 
 
 def begin_at(
@@ -83,7 +88,7 @@ def begin(
     except Refusal:
         raise
     except Exception as error:
-        if recorder.replay:
+        if recorder.replay and not recorder.replay.goes_live:
             raise ReplayError(f"the request could not be read ({type(error).__name__}), and was not sent") from error
         raise
 
@@ -100,9 +105,9 @@ def _begin(
 ) -> "Exchange":
     credentials.learn(active.redactor, headers, query)
     provider = active.providers.identify(host, port, path, request.model)
-    edited = None
+    edited, can_edit = None, can_edit and stream_usage.lacks_usage(request, provider)
     # A signature covers the body.
-    if can_edit and active.settings.stream_usage and stream_usage.lacks_usage(request, provider):
+    if can_edit and _wants_usage(active):
         signed = any(value.startswith(b"AWS4-") for _, value in headers)
         edited = None if signed else stream_usage.asking_for_usage(request.body)
         request = (edited and request.protocol.read_request(path, edited)) or request
@@ -114,7 +119,14 @@ def _begin(
     return Exchange(active, call, edited)
 
 
+def _wants_usage(active: Recorder) -> bool:
+    chosen = active.settings
+    return chosen.stream_usage if "stream_usage" in chosen.sources else admission.needs_usage(active)
+
+
 class Exchange:
+    is_busy = True
+
     def __init__(self, active: Recorder, call: Call, edited_body: bytes | None) -> None:
         self.edited_body = edited_body
         self._call, self._recorder = call, active
@@ -140,13 +152,29 @@ class Exchange:
 
     def recorded_answer(self) -> Answer | None:
         """Under replay, what to hand back in place of sending. Raises ReplayError."""
+        active = self._recorder
         try:
             if replay := recorder.replay:
-                self._ending.replayed = replay.answer(self._call.request, self._recorder.redactor.body)
+                self._ending.replayed = replay.answer(self._call.request, active.redactor.body)
+                if replay.went_live:
+                    notices.tell("live", replay.went_live)
         except ReplayError as error:
-            budgets.tell_the_command("replay", str(error))
+            notices.refused(active, "replay", str(error))
             raise
+        active.refused_at = None
         return self._ending.replayed
+
+    @property
+    def hides_usage(self) -> bool:
+        """The program did not ask for it. A recording may have it all the same, if it was made under a limit."""
+        request = self._call.request
+        if (
+            self._ending.replayed
+            and self.edited_body is None
+            and stream_usage.lacks_usage(request, self._call.provider)
+        ):
+            return b'"include_usage"' in self._ending.replayed.request() and b'"include_usage"' not in request.body
+        return self.edited_body is not None
 
     def respond(self, status: int, content_encoding: str = "") -> None:
         self._ending.http_status, request = status, self._call.request

@@ -35,6 +35,11 @@ def install() -> None:
         ("agents.run", ("AgentRunner.run",), _agents_run),
         ("anthropic.lib.tools._beta_functions", ("BetaFunctionTool.call", "BetaAsyncFunctionTool.call"), _runner_tool),
         ("mcp.client.session", ("ClientSession.call_tool",), _mcp_tool),
+        ("smolagents.agents", ("MultiStepAgent._run_stream",), _agent_run),
+        ("smolagents.agents", ("ToolCallingAgent.execute_tool_call",), _smolagents_tool),
+        ("minisweagent.agents.default", ("DefaultAgent.run",), _agent_run),
+        ("dspy.predict.react", ("ReAct.forward", "ReAct.aforward"), _agent_run),
+        ("dspy.adapters.types.tool", ("Tool.__call__", "Tool.acall"), _dspy_tool),
     ):
         for target in targets:
             _patch(module, target, functools.partial(wrappers.wrap, begin=begin))
@@ -54,6 +59,10 @@ def _run(recorder: Recorder, agent: object, *, is_graph: bool = False) -> Chat |
     if here.chat and not here.tool and (is_graph or here.chat.declared):
         return None
     return Chat(recorder, {"helper": getattr(agent, "name", None)}, declared=False)
+
+
+def _agent_run(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Chat | None:
+    return _run(recorder, args[0])
 
 
 def _graph_run(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Chat | None:
@@ -184,6 +193,16 @@ def _agents_tool_failure(original: Function) -> Function:
 
 def _runner_tool(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Operation:
     return tools.begin(recorder, args[0].name, _argument(args, kwargs, 1, "input"), "anthropic")
+
+
+def _smolagents_tool(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Operation | None:
+    name, arguments = _argument(args, kwargs, 1, "tool_name"), _argument(args, kwargs, 2, "arguments")
+    return None if name == "final_answer" else tools.begin(recorder, name, arguments, "smolagents")
+
+
+def _dspy_tool(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Operation | None:
+    name = args[0].name
+    return None if name in ("submit", "finish") else tools.begin(recorder, name, kwargs, "dspy")
 
 
 def _mcp_tool(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Operation:

@@ -109,7 +109,7 @@ def _follow(started: Exchange, request: Any, response: Any, tee: type, interface
         headers, hide = response.headers, None
         whole = hasattr(response, "_content")  # a mock or a cache gave it at once, and decompressed
         encoding = "" if whole else headers.get("content-encoding", "")
-        if started.edited_body is not None:
+        if started.hides_usage:
             response.request = request
             if response.status_code == 200:
                 hide = UsageFilter(encoding)

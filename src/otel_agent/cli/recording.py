@@ -2,25 +2,21 @@
 
 import contextlib
 import os
-import signal
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import click
 
 from otel_agent import settings
-from otel_agent.analysis import words
+from otel_agent.analysis import figures, words
 from otel_agent.analysis.findings import diagnose
 from otel_agent.analysis.report import report
-from otel_agent.analysis.session import load_run
+from otel_agent.analysis.session import Session, find, load_run
 from otel_agent.analysis.words import count
 from otel_agent.cli.checking import limit_options, warn_only_option
-from otel_agent.cli.common import BadInput, db_flag, db_option, load_settings, shown_path
+from otel_agent.cli.common import BadInput, db_flag, db_option, load_settings, reading, shown_path
 from otel_agent.cli.events import relayed_to
 from otel_agent.cli.explaining import show_receipt
 from otel_agent.cli.serving import address_options, serve_until_stopped
+from otel_agent.cli.supervisor import Notices, supervise
 from otel_agent.cli.terminal import Page, safe
 from otel_agent.replaying import ReplayError
 from otel_agent.settings import new_session_id
@@ -54,7 +50,7 @@ def demo(db: str | None, no_serve: bool, host: str, port: int) -> None:
     if not stored:
         raise BadInput("the run could not be recorded")
     if chosen.db:
-        _summarize(Page(), chosen.db, session, db)
+        _summarize(Page(), chosen.db, session, db, {})
     del os.environ[settings.RUN_VARIABLE]
     if chosen.db and not no_serve:
         click.echo()
@@ -73,45 +69,54 @@ def demo(db: str | None, no_serve: bool, host: str, port: int) -> None:
 @warn_only_option
 @click.option("--replay", metavar="SESSION", help="Answer model calls from this session, or exported file.")
 @click.option("--by-order", "replay_by_order", is_flag=True, default=None, help="Replay in order, whatever is asked.")
+@click.option("--resume", metavar="SESSION", help="Answer from this session while it matches, then go live in it.")
+@click.option("--resume-recent", is_flag=True, help="Resume the latest session.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(db: str | None, session: str | None, events: str | None, command: tuple[str, ...], **flags: object) -> None:
+def run(
+    db: str | None,
+    session: str | None,
+    events: str | None,
+    resume: str | None,
+    resume_recent: bool,
+    command: tuple[str, ...],
+    **flags: object,
+) -> None:
     """Run a Python program and record it, with no change to its code.
 
     For example: otel-agent run -- python app.py
 
     It exits with the program's status, or 3 if a limit stopped it.
     """
+    if resumes := resume is not None or resume_recent:
+        if session or flags["replay"] or (resume is not None and resume_recent):
+            raise BadInput("Give only one of --resume, --resume-recent, --replay and --session.")
+        with reading(db) as store:
+            session = flags["replay"] = find(store, resume)
     chosen = load_settings(db=db, session=session, **flags)
-    if settings.sdk_disabled() and (chosen.replay or chosen.limits or chosen.max_session_cost_usd is not None):
+    refuses = bool(chosen.replay or chosen.limits or chosen.max_session_cost_usd is not None)
+    if settings.sdk_disabled() and refuses:
         raise BadInput("OTEL_SDK_DISABLED is true, so limits and replay would have no effect; unset it")
-    if chosen.replay:
+    if chosen.replay and not resumes:
         _check_recording(chosen.replay, chosen.db)
     if events and chosen.db and os.path.realpath(events) == os.path.realpath(chosen.db):
         raise BadInput("--events would overwrite the store; name another file.")
     run_id = new_session_id()
     session = chosen.session or run_id
     variables = {"OTEL_AGENT_ENABLED": "1", "OTEL_AGENT_DB": chosen.db or "none", "OTEL_AGENT_SESSION": session}
-    variables[settings.RUN_VARIABLE] = run_id
+    variables |= {settings.RUN_VARIABLE: run_id, settings.RESUME_VARIABLE: "1" * resumes}
     variables |= {f"OTEL_AGENT_{name.upper()}": str(getattr(chosen, name)) for name in flags if flags[name] is not None}
-    with relayed_to(events) if events else contextlib.nullcontext() as spool, tempfile.TemporaryDirectory() as folder:
-        variables[settings.STOPPED_VARIABLE] = folder
+    with relayed_to(events) if events else contextlib.nullcontext() as spool:
         variables |= {"OTEL_AGENT_EVENTS": spool} if spool else {}
-        stdout = sys.stderr if events == "-" else None
-        try:
-            child = subprocess.Popen(command, env=os.environ | variables, stdout=stdout, close_fds=False)
-        except OSError as error:
-            hint = "; for a script, use: otel-agent run -- python " + command[0] if command[0].endswith(".py") else ""
-            raise BadInput(f"cannot run {command[0]}: {error.strerror}{hint}") from None
-        status = _wait(child)
-        refused = {file.name: file.read_text("utf-8", "replace") for file in Path(folder).iterdir()}
+        status, notices = supervise(command, variables, ends_if_refused=refuses, keeps_stdout=events != "-")
     with contextlib.suppress(BrokenPipeError):  # the program's status is what counts
         if chosen.db:
-            _summarize(Page(err=True), chosen.db, run_id, db, killed=status < 0)
-        for kind, reason in refused.items():
-            Page(err=True).say(
-                f"otel-agent: {'a limit' if kind == 'limit' else 'the replay failed:'} {reason}", fg="red"
+            _summarize(
+                Page(err=True), chosen.db, run_id, db, notices, killed=status < 0 or "ended" in notices, resumed=resumes
             )
-    raise SystemExit(3 if "limit" in refused else 128 - status if status < 0 else status or int(bool(refused)))
+        _show_notices(Page(err=True), notices)
+    if "limit" in notices or ("replay" in notices and (not status or "ended" in notices)):
+        raise SystemExit(3 if "limit" in notices else 1)
+    raise SystemExit(128 - status if status < 0 else status)
 
 
 def _check_recording(source: str, db: str | None) -> None:
@@ -123,22 +128,30 @@ def _check_recording(source: str, db: str | None) -> None:
         raise BadInput(f"--replay: {error}") from None
 
 
-def _wait(child: "subprocess.Popen[bytes]") -> int:
-    def forward(number: int, _: object) -> None:
-        # Ctrl-C at a terminal has reached the program already, and twice can mean something else to it.
-        if number != signal.SIGINT or not any(map(os.isatty, (0, 1, 2))):
-            child.send_signal(number)
-
-    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    handlers = {number: signal.signal(number, forward) for number in numbers}
-    try:
-        return child.wait()
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+def _show_notices(page: Page, notices: Notices) -> None:
+    for kind, opening in (("unrecorded", ""), ("limit", "a limit "), ("replay", "the replay failed: "), ("ended", "")):
+        if kind in notices:
+            page.say(f"otel-agent: {opening}{notices[kind]}", fg="red")
 
 
-def _summarize(page: Page, path: str, run_id: str, db: str | None, *, killed: bool = False) -> None:
+def _show_resumption(page: Page, session: Session, reason: str | None) -> None:
+    replayed = [call for call in session.calls if call.replayed]
+    bill = figures.bill_as_recorded(replayed)
+    saved = words.dollars(bill.cost_usd, bill.unpriced_calls) if bill.cost_usd is not None else "an unknown amount"
+    page.say(
+        f"Resumed: the recording answered {count(len(replayed), 'call')}"
+        + f", which saved {saved}" * bool(replayed)
+        + "."
+    )
+    live = next((number for call, number in session.call_numbers.items() if not call.replayed), None)
+    page.say(
+        f"It went live at call {live}" + f", since {reason}" * bool(reason) + "." if live else "It never went live."
+    )
+
+
+def _summarize(
+    page: Page, path: str, run_id: str, db: str | None, notices: Notices, *, killed: bool = False, resumed: bool = False
+) -> None:
     if trouble := pending.catch_up(path, patience=1):
         return page.say(f"otel-agent: there is no receipt yet, since {trouble}")
     try:
@@ -153,12 +166,20 @@ def _summarize(page: Page, path: str, run_id: str, db: str | None, *, killed: bo
     except StoreError as error:
         return page.say(f"otel-agent: cannot read {shown_path(path)}: {error}")
     if session is None or receipt is None:
+        if "unrecorded" in notices or "replay" in notices:
+            return page.say("otel-agent: nothing was recorded.")
+        if "connected" in notices:
+            return page.say(f"otel-agent: nothing was recorded, though {notices['connected'].partition(', and')[0]}.")
         return page.say(
             "otel-agent: nothing was recorded. Either the program called no model that we capture, or it "
             "names a store of its own, or its Python has no otel-agent installed."
         )
     dearest = sorted(receipt.chats, key=lambda request: -(request.cost_usd or 0))[:_MOST_REQUESTS]
+    if resumed or "replay" in notices:  # the run as a whole was not free
+        receipt.replayed_calls = 0
     show_receipt(page, sorted(dearest, key=lambda request: request.request), receipt)
+    if resumed:
+        _show_resumption(page, session, notices.get("live"))
     page.write()
     for finding in findings[:_MOST_FINDINGS]:
         page.say(f"{finding.kind}, {finding.message}", "! ", fg="yellow")

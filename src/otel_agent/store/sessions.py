@@ -206,6 +206,15 @@ def spans_outside_chats(connection: sa.Connection, trace_id: str | None) -> list
     return _read(connection, SpanRecord, spans, condition)
 
 
+def events_named(connection: sa.Connection, name: str, since: str) -> list[SpanRecord]:
+    condition = sa.and_(spans.c.kind == "event", spans.c.name == name, spans.c.ts >= since)
+    return _read(connection, SpanRecord, spans, condition)
+
+
+def has_calls(connection: sa.Connection, session_id: str | None) -> bool:
+    return bool(connection.scalar(sa.select(sa.exists().where(llm_calls.c.session_id == session_id))))
+
+
 def read_chats(connection: sa.Connection, ids: list[int]) -> list[ChatRecord]:
     """In the order of `ids`."""
     found = {chat.id: chat for chat in _read(connection, ChatRecord, llm_chats, _chats.id.in_(ids))}

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from otel_agent import attributes as attr
-from otel_agent.limits import LimitExceeded
-from otel_agent.tracing import budgets, scope
+from otel_agent.limits import LimitExceeded, maxima
+from otel_agent.tracing import budgets, notices, scope
 from otel_agent.tracing.recorder import Recorder
 from otel_agent.tracing.span import Span
 
@@ -21,6 +21,14 @@ def budgets_here(recorder: Recorder, chat: "Chat | None") -> tuple[budgets.Budge
     return tuple(dict.fromkeys((*chat.budgets, *here.budgets))) if here.budgets else chat.budgets
 
 
+def needs_usage(recorder: Recorder) -> bool:
+    """Whether a call that starts here will count against a limit on cost or tokens."""
+    chat = scope.current().chat
+    named = [budget.maxima for budget in budgets_here(recorder, chat)]
+    named += [] if chat else map(maxima, recorder.ledger.for_each_chat)
+    return not all(map(budgets.NEED_USAGE.isdisjoint, named))
+
+
 def admit(recorder: Recorder, chat: "Chat | None", step: str) -> None:
     """Raises LimitExceeded."""
     here, shared = scope.current(), budgets_here(recorder, chat)
@@ -35,7 +43,7 @@ def admit(recorder: Recorder, chat: "Chat | None", step: str) -> None:
     if breach:
         trace_id = f"{chat.span.context.trace_id:032x}" if chat else None
         error = LimitExceeded(f"stopped {_name(chat)}: {breach}", *breach[:3], trace_id)
-        budgets.tell_the_command("limit", str(error))
+        notices.refused(recorder, "limit", str(error))
         if chat:
             chat.was_refused(str(error))
         raise error

@@ -1,6 +1,5 @@
 """What has been spent under a set of limits."""
 
-import contextlib
 import dataclasses
 import logging
 import os
@@ -16,6 +15,7 @@ from otel_agent.limits import LEAST, Limits, describe, maxima
 log = logging.getLogger("otel_agent.limits")
 
 CALL, TOOL = "max_llm_calls", "max_tool_calls"
+NEED_USAGE = frozenset({"max_cost_usd", "max_tokens"})
 
 _MOST_SESSIONS = 10_000
 _USED_UP_WHEN_EQUAL = ("max_cost_usd", "max_tokens", "max_seconds")  # the next step could only go over
@@ -38,9 +38,11 @@ class Breach(NamedTuple):
     value: float
     maximum: float
     owner: str
+    estimated: bool = False
 
     def __str__(self) -> str:
-        return f"{self.owner} {describe(self.limit, self.value, self.maximum)}"
+        caveat = ", by an estimate for calls that came without usage" * self.estimated
+        return f"{self.owner} {describe(self.limit, self.value, self.maximum)}{caveat}"
 
 
 class Budget:
@@ -48,6 +50,7 @@ class Budget:
         self.limits, self.owner = limits, owner
         self.maxima = maxima(limits)
         self.spent: dict[str, float] = dict.fromkeys(LEAST, 0)
+        self.estimated: set[str] = set()
         self.started = time.monotonic()
         self.breach: Breach | None = None  # once there is one, it stays
 
@@ -56,7 +59,7 @@ class Budget:
         for name, maximum in self.maxima.items():
             value = self.spent[name]
             if value > maximum or (value == maximum and (name == step or name in _USED_UP_WHEN_EQUAL)):
-                return Breach(name, value, maximum, self.owner)
+                return Breach(name, value, maximum, self.owner, name in self.estimated)
         return None
 
 
@@ -78,7 +81,7 @@ class Ledger:
                 earlier, budget = budget, Budget(limits, f'its session "{session}"')
                 budget.maxima.pop("max_repeats", None)  # a loop stops only the chat that it is in
                 if earlier:
-                    budget.spent, budget.started = earlier.spent, earlier.started
+                    budget.spent, budget.estimated, budget.started = earlier.spent, earlier.estimated, earlier.started
             self._sessions[key] = budget
             if len(self._sessions) > _MOST_SESSIONS:
                 del self._sessions[next(iter(self._sessions))]
@@ -115,24 +118,18 @@ class Ledger:
         return bool(budget.breach) and not (self._warn_only or budget.limits.warn_only)
 
 
-def spend(budgets: Sequence[Budget], name: str, how_much: float | None) -> None:
+def spend(budgets: Sequence[Budget], name: str, how_much: float | None, *, estimated: bool = False) -> None:
     """None is unknown."""
     with _lock:
         for budget in budgets:
             budget.spent[name] = round(budget.spent[name] + (how_much or 0), 12)
+            if estimated:
+                budget.estimated.add(name)
     if how_much is None and any(name in budget.maxima for budget in budgets):
-        what = "cost" if name == "max_cost_usd" else "usage"
-        warn_once(f"a call's {what} is unknown, so {name} does not count it; set max_llm_calls as well")
+        warn_once(f"a call's cost is unknown, so {name} does not count it; set max_tokens as well, or see [prices]")
 
 
 def note_repeats(budgets: Sequence[Budget], repeats: int) -> None:
     with _lock:
         for budget in budgets:
             budget.spent["max_repeats"] = max(budget.spent["max_repeats"], repeats)
-
-
-def tell_the_command(kind: str, message: str) -> None:
-    """`otel-agent run` must hear of it, even if the program catches the exception and has no store."""
-    if path := os.environ.get(settings.STOPPED_VARIABLE):
-        with contextlib.suppress(OSError), open(os.path.join(path, kind), "x", encoding="utf-8") as file:
-            file.write(message)

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 from opentelemetry.trace import SpanContext, SpanKind
 
 from otel_agent import attributes as attr
@@ -14,7 +15,7 @@ from otel_agent.content import CallContent
 from otel_agent.diagnostics import warn_once
 from otel_agent.limits import LimitExceeded
 from otel_agent.protocols import loose
-from otel_agent.protocols.types import Message, Request
+from otel_agent.protocols.types import Charge, Message, Request, Response, Usage
 from otel_agent.replaying import Answer
 from otel_agent.rules import frames, steps
 from otel_agent.tracing import admission, budgets, scope
@@ -31,6 +32,8 @@ Outcome = Literal["completed", "error", "closed", "cancelled", "abandoned"]
 labels: ContextVar[dict[str, str | None] | None] = ContextVar("otel_agent.call_labels", default=None)
 
 _WORTH_RETRYING = (408, 409, 429)
+_CHARACTERS_A_TOKEN = 4
+_ENCODED_FILE = re.compile(rb'[",][A-Za-z0-9+/=_-]{1000,}')  # which is not billed by its characters
 _ATTACHMENT = re.compile(
     rb'"(?:image_url|images?|file|file_id|file_data|fileData|inline_data|inlineData|source)": ?[\[{"]'
 )
@@ -53,6 +56,12 @@ def _is_from_the_user(request: Request, last: Message) -> bool:
     """Few protocols let a tool's result hold an image or a file, so programs send it in the user's name."""
     is_plain = last.role == "user" and bool(last.text) and not frames.is_unmistakable(last.text)
     return is_plain and not _ATTACHMENT.search(bytes(request.messages[-1]))
+
+
+def _estimate(request: Request, response: Response) -> Usage:
+    said = len(response.text) + len(response.reasoning) + sum(len(one.arguments) for one in response.tool_requests)
+    known = response.usage or Usage(len(_ENCODED_FILE.sub(b"", request.body)) // _CHARACTERS_A_TOKEN, None)
+    return replace(known, output=said // _CHARACTERS_A_TOKEN)
 
 
 class Call:
@@ -150,6 +159,16 @@ class Call:
         size = len(request.body) + response_bytes
         return recorder.metrics.are_off and recorder.backlog.add(retry_key(request), finish, size)
 
+    def _spend(self, response: Response, cost: float | None) -> None:
+        """A limit cannot wait for usage that never comes. The estimate counts against it, and is never stored."""
+        is_known = response.usage is not None and response.usage.output is not None
+        usage = response.usage if is_known and response.usage else _estimate(self.request, response)
+        budgets.spend(self._budgets, "max_tokens", usage.input + (usage.output or 0), estimated=not is_known)
+        if is_estimate := cost is None and not is_known:
+            guess = Response(model=response.model, charges=[Charge(usage)])
+            cost = self.span.recorder.prices.quote(self.provider, self.request.model, guess, self.span.start_ns).cost
+        budgets.spend(self._budgets, "max_cost_usd", cost, estimated=is_estimate)
+
     def finish(self, content: CallContent, ending: Ending) -> None:
         span, chat, response = self.span, self._chat, content.response
         recorder, attributes = span.recorder, span.attributes
@@ -168,9 +187,7 @@ class Call:
             attributes[attr.USAGE + name] = count
         rejected = ending.rejected and not counts
         if self._budgets and not rejected:
-            usage = response.usage
-            budgets.spend(self._budgets, "max_cost_usd", spent)
-            budgets.spend(self._budgets, "max_tokens", usage.input + (usage.output or 0) if usage else None)
+            self._spend(response, spent)
         tools = response.function_requests
         for key, value in (
             (attr.OUTCOME, ending.outcome),

@@ -66,6 +66,8 @@ def _cut(text: str | None) -> str | None:
 
 
 class Chat:
+    is_busy = False  # its calls and tools say so for themselves
+
     def __init__(
         self,
         recorder: Recorder,

@@ -73,6 +73,10 @@ def _import_undisturbed(names: list[str]) -> None:
 
 
 class Unfinished(typing.Protocol):
+    @property
+    def is_busy(self) -> bool:
+        """Whether work is in flight that would be lost if the program were ended."""
+
     def interrupt(self) -> None:
         """End now, because recording is about to stop."""
 
@@ -101,6 +105,7 @@ class Recorder:
         self.backlog = Backlog()
         self.ready = False
         self.settle: Callable[[], None] | None = None  # called whenever nothing is running any more
+        self.refused_at: float | None = None  # if no call has gone through since
         self.root_chats = 0  # begun so far
         self.forks = 0  # between the process that started recording and this one
         self._given_provider, self._found_none = provider, False

@@ -77,6 +77,11 @@ class ToolCall:
         call_id = self._requested.request.id if self._requested else call_id
         self.span = _start(recorder, chat, name, call_id, scope.parent_in(chat))
 
+    @property
+    def is_busy(self) -> bool:
+        """Not one of a stopped chat, which may be the very code that tries again."""
+        return not (self._chat and any(map(self.span.recorder.ledger.has_stopped, self._chat.budgets)))
+
     def is_seen_again(self, name: str, arguments: Any, source: str) -> bool:
         """A framework may put a prefix before an MCP tool's name, and give a function any name at all."""
         if self._ended or source in self.sources:
