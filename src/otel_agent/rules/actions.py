@@ -58,6 +58,8 @@ class Action(Struct, frozen=True):
 
 def read(reply: str) -> Action | None:
     text = reply[-_MOST_CHARACTERS:].rpartition("</think>")[2].strip()
+    if not (":" in text or "<" in text or "```" in text or text.endswith((")", "]"))):  # as most answers
+        return None
     return _labelled(text) or _tagged(text) or _fenced(text) or _json(text) or _last_line(text)
 
 
@@ -68,7 +70,7 @@ def unnamed(reply: str) -> Action:
 
 def _labelled(text: str) -> Action | None:
     """`Action: search[x]`, or `Action: search` with its input on the next line. Programs take the first."""
-    label = _LABEL.search(text) if ":" in text else None
+    label = _LABEL.search(text)
     if label is None or text.count("```", 0, label.start()) % 2:
         return None
     rest = _NEXT_LABEL.split(text[label.end() :], maxsplit=1)[0].strip()

@@ -45,7 +45,8 @@ def opening(text: str) -> str:
 
 def cue(prompt: str) -> str:
     """The label that a prompt ends in, such as `Action 2:`, which the reply goes on from."""
-    found = _CUE.search(prompt[-60:])
+    end = prompt[-60:].rstrip()
+    found = _CUE.search(end) if end.endswith((":", ">")) else None
     return found[1] if found else ""
 
 

@@ -7,7 +7,7 @@ import bisect
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -53,20 +53,23 @@ _COMPLAINT = re.compile(
 _OF_A_REPLY = re.compile(r"respon|reply|output|format|error|pars|action|tool|block", re.I)
 
 
-class Reply(Struct, dict=True):
+class Reply(Struct):
     """What the model said, with enough of its request to know the next one."""
 
     text: str
     requests: Sequence[ToolRequest] = ()
     asked: str = ""  # the request's last message
     length: int = 0  # of the request, in messages
+    _action: Action | Literal[False] | None = False  # not yet read
 
-    @functools.cached_property
+    @property
     def action(self) -> Action | None:
         """Of several tool requests, the first."""
         if self.requests:
             return Action(self.requests[0].name, None, self.requests[0].name, "tool call")
-        return actions.read(f"{frames.cue(self.asked)}{self.text}") if self.text else None
+        if self._action is False:
+            self._action = actions.read(frames.cue(self.asked) + self.text)
+        return self._action
 
     @property
     def tool(self) -> Action | None:

@@ -1,6 +1,5 @@
 """Following an agent that acts in text: its replies are kept until the request that answers them comes."""
 
-import functools
 import re
 from typing import NamedTuple
 
@@ -16,31 +15,40 @@ _STOP_SEQUENCE = re.compile(rb'"stop(?:_sequences|Sequences)?": ?\[? ?"')
 class Sent:
     """A request, read only as far as somebody asks."""
 
+    __slots__ = ("_ending", "_first_message", "request", "results", "tail")
+
     def __init__(self, request: Request) -> None:
+        self._ending: steps.Ending | None = None
+        self._first_message: str | None = None
         self.request, self.tail = request, request.tail()
         self.results = [result for message in self.tail for result in message.tool_results]
 
     @property
     def may_follow_a_reply(self) -> bool:
-        """Only a first question of one line surely does not."""
+        """False for a first question of one line, and for the results of the protocol's own tool calls."""
         tail = self.tail
+        if self.results and self.results[-1].id and not tail[-1].text:
+            return False
         is_first = len(tail) == len(self.request.messages) and sum(one.role != "system" for one in tail) == 1
         return bool(self.request.previous_response_id) or not is_first or "\n" in tail[-1].text
 
-    @functools.cached_property
+    @property
     def ending(self) -> steps.Ending:
-        request, echo = self.request, []
-        at = len(request.messages) - len(self.tail)
-        before = Message("user")
-        while at > 0 and (before := request.message(at - 1)).role == "assistant":
-            echo.append(before.text)
-            at -= 1
-        return steps.Ending(steps.text_of(before), "\n".join(reversed(echo)), self.tail, len(request.messages))
+        if self._ending is None:
+            request, echo, before = self.request, [], Message("user")
+            at = len(request.messages) - len(self.tail)
+            while at > 0 and (before := request.message(at - 1)).role == "assistant":
+                echo.append(before.text)
+                at -= 1
+            self._ending = steps.Ending(steps.text_of(before), "\n".join(echo[::-1]), self.tail, len(request.messages))
+        return self._ending
 
-    @functools.cached_property
+    @property
     def first_message(self) -> str:
-        messages = map(self.request.message, range(min(4, len(self.request.messages))))
-        return next((message.text for message in messages if message.role == "user"), "")
+        if self._first_message is None:
+            messages = map(self.request.message, range(min(4, len(self.request.messages))))
+            self._first_message = next((message.text for message in messages if message.role == "user"), "")
+        return self._first_message
 
     def prompt(self) -> steps.Prompt:
         has_stop = _STOP_SEQUENCE.search(self.request.body) is not None
