@@ -46,6 +46,15 @@ def test_without_usage_an_estimate_counts_and_is_not_stored(provider, default_st
     assert {(call.estimated_cost_usd, call.input_tokens) for call in default_store.calls()} == {(None, None)}
 
 
+def test_a_server_that_refuses_the_option_is_asked_without_it(provider, store):
+    provider.fail(400, "unknown field")
+    with otel_agent.chat(limits=Limits(max_cost_usd=5)):
+        said = [chunk.choices[0].delta.content or "" for _ in range(2) for chunk in provider.ask(stream=True)]
+
+    assert [b"include_usage" in request.body for request in provider.requests] == [True, False, False]
+    assert ("".join(said), [call.outcome for call in store.calls()]) == ("okok", ["completed"] * 2)
+
+
 def test_a_stream_that_was_recorded_under_a_limit_replays_without_it(provider, store):
     with otel_agent.session("limited", limits=Limits(max_tokens=999)):
         recorded = list(provider.ask(stream=True))
@@ -84,6 +93,22 @@ def test_a_program_that_goes_on_to_its_next_task_is_left_to_finish():
             call("the next task")
         time.sleep(otel_agent.tracing.notices.GRACE_SECONDS + 1)
         print("finished")
+    """
+    assert run(*RUN, "--max-llm-calls", 1, sys.executable, script(CALL, program), status=3).stdout == "finished\n"
+
+
+def test_one_stopped_worker_does_not_end_the_others():
+    program = """
+        import contextlib, multiprocessing, time, otel_agent
+
+        def work(calls):
+            with contextlib.suppress(otel_agent.LimitExceeded), otel_agent.chat():
+                for _ in range(calls): call()
+            time.sleep(otel_agent.tracing.notices.GRACE_SECONDS + 2)
+
+        if __name__ == "__main__":
+            multiprocessing.Pool(2).map(work, [1, 9], chunksize=1)
+            print("finished")
     """
     assert run(*RUN, "--max-llm-calls", 1, sys.executable, script(CALL, program), status=3).stdout == "finished\n"
 

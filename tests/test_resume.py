@@ -5,6 +5,7 @@ import sys
 
 from support import cli
 from support.processes import BIN, run, script, shared
+from support.replies import Reply
 
 RUN = (BIN / "otel-agent", "run")
 PROGRAM = """
@@ -52,6 +53,17 @@ def test_once_it_differs_it_stays_live(provider):
 
     assert asked(provider) == "abcxc"
     assert "It went live at call 2, since this request differs from call 2" in said
+
+
+def test_by_order_again_and_again(provider, default_store):
+    program = (sys.executable, script(PROGRAM), provider.serve())
+    provider.model = lambda _: Reply(f"answer {len(provider.requests)}")
+    run(*RUN, *program, *"ab")
+
+    for questions in ("cdef", "ghijk"):
+        run(*RUN, "--resume-recent", "--by-order", *program, *questions)
+
+    assert [chat.assistant_message for chat in default_store.chats()[-5:]] == [f"answer {n}" for n in range(1, 6)]
 
 
 def test_mistakes(provider, store):

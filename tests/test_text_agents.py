@@ -30,7 +30,7 @@ def rows(store):
 STYLES = {
     "a shell": (RUNS_COMMANDS, "Look.\n```sh\nls\n```", "a.py", ("bash", {"command": "ls"}, "a.py")),
     "a block with no language": (
-        "You interact with a terminal. Put one command in ``` marks.",
+        "Put one command in ``` marks, and then wait for a response from the shell.",
         "DISCUSSION\nLook.\n```\nopen a.py\n```",
         "[File: a.py]\nbash-$",
         ("action", {"input": "open a.py"}, "[File: a.py]\nbash-$"),
@@ -89,6 +89,18 @@ STYLES = {
         "Run it.\n<function=execute_bash>\n<parameter=command>ls</parameter>\n",
         "EXECUTION RESULT of [execute_bash]:\na.py",
         ("execute_bash", {"command": "ls"}, "a.py"),
+    ),
+    "a tag that the prompt only shows": (
+        "",
+        "<list_files>\n<path>.</path>\n</list_files>",
+        "[list_files for '.'] Result:\na.py\n<environment_details>\nIt is 09:00\n</environment_details>",
+        ("list_files", {"path": "."}, "a.py"),
+    ),
+    "a prompt that asks for one action": (
+        "In each turn, take exactly one of the three actions.",
+        "Think: count.\nAct: bash\n```bash\nls | wc -l\n```",
+        "The output of the OS:\n\n4",
+        ("bash", {"command": "ls | wc -l"}, "4"),
     ),
     "a call": (
         "Shop for me. After each action you will get an observation.",
@@ -292,7 +304,7 @@ CODE = "Try this:\n```python\nprint(total)\n```"
 TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\nNameError: total'
 
 
-@pytest.mark.parametrize("system", ["", CODING_HELP])
+@pytest.mark.parametrize("system", ["", CODING_HELP, "You interact with a developer. Use code blocks."])
 @pytest.mark.parametrize(
     ("reply", "typed"),
     [
@@ -305,6 +317,9 @@ TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\nNameErro
         (CODE, "exit code 1"),
         (CODE, "```python\nprint(sum)\n```\nThat is invalid JSON output"),
         ("Run:\n```bash\npip install foo\n```", "bash: pip: command not found"),
+        (CODE, "wrong format, I want ISO"),
+        (CODE, '{"result": "denied"}'),
+        (CODE, "<Error><Code>AccessDenied</Code></Error>"),
         ("The story goes on.", "continue"),
         ("Minutes of the meeting\nAction: Ada sends the draft", "Add a second item"),
         ('{"action": "book_flight", "parameters": {"to": "Oslo"}}', "And a hotel"),
@@ -313,12 +328,28 @@ TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\nNameErro
 )
 def test_people_are_not_programs(provider, default_store, system, reply, typed):
     otel_agent.init(limits=Limits(max_repeats=1, max_llm_calls=1, max_tool_calls=0))
-    person = TextAgent(provider, system=system).user("Why does this fail when I execute it?\n```python\nx\n```")
+    person = TextAgent(provider, system=system).user(
+        "Why does this fail when I execute it? It will be run by cron.\n```python\nx\n```"
+    )
 
     for _ in range(6):
         person.step(reply, typed)
 
     assert [(c.status, c.llm_calls_count, c.tool_calls_count) for c in default_store.chats()] == [("ok", 1, 0)] * 6
+
+
+def test_questions_that_come_with_search_results(provider, store):
+    person = TextAgent(provider, system="Answer from what you find. You will be given the results of a search.")
+    for number in range(3):
+        person.user(f"<search_results>page {number}</search_results>\nQuestion {number}").answer("So it is.")
+    assert [chat.tool_calls_count for chat in store.chats()] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "result", ["No results for 'oslo': try again", "Output voltage: 5V", "Step 1 of 3: mix\nStep 2 of 3", "Result: 4"]
+)
+def test_only_the_frame_is_taken_off_a_result(result):
+    assert frames.removed(f"Step 7 of 20\nObservation: {result}") == result
 
 
 def test_typing_continue_is_no_loop(provider, store):
@@ -359,6 +390,7 @@ def test_a_transcript_of_a_person_in_one_prompt(provider, store):
         ("Action: read_file\nAction Input: a", "Observation: def error():\n    raise ValueError('Error: no')", 1),
         ("Action: read_file\nAction Input: a", f"Observation: The log:\n{TRACEBACK}", 1),
         ("Action: search\nAction Input: a", "Observation: Error correction is a field of study.", 1),
+        ("Action: ask_docs\nAction Input: a", "Observation: Exit code 137 means that it was killed", 1),
         ("```bash\ncat ci.log\n```", f"Output: step 1\n{TRACEBACK}", None),
         ("```bash\nls\n```", "Output: errors.py", None),
         ("@@ look @@", "Observation: a lamp", None),

@@ -63,10 +63,12 @@ def _answers(session: Session, only_whole: bool) -> Iterator[Answer]:
     calls = [call for call in session.calls if call.protocol not in (None, GENAI.name) and call.http_status]
     calls = [call for call in calls if not only_whole or call.outcome in ("completed", "closed")]
     # A program that names its session adds each replay to the recording.
-    calls = [call for call in calls if not call.replayed] or calls
-    # Of two runs under one name, the later answers first.
-    latest = queries.chats_of_last_run(session.store, session.id, {call.chat_span_id for call in calls})
-    calls.sort(key=lambda call: call.chat_span_id not in latest)
+    live = [call for call in calls if not call.replayed] or calls
+    # Of two runs under one name, the later answers first. If it resumed the earlier, it stands for both.
+    run_id, latest = queries.last_run(session.store, session.id, {call.chat_span_id for call in live})
+    own = [call for call in (calls if run_id else live) if call.chat_span_id in latest]
+    has_resumed = run_id and any(call.replayed for call in own)
+    calls = own + [call for call in live if call.chat_span_id not in latest and not has_resumed]
     requests = contents.Requests(session.store, calls)
     for call in calls:
         body = contents.read_body(session.store, call.response_body_id) or b""

@@ -83,7 +83,7 @@ def _is_model_host(host: str, port: object) -> bool:
     if _MODEL_HOST.fullmatch(host.removesuffix(".")) or port == _OLLAMA_PORT:
         return True
     own = (name.lower().rpartition("://")[2].partition("/")[0] for name in active.settings.providers)
-    if any(fnmatch(host, name) or fnmatch(f"{host}:{port}", name) for name in own):
+    if any((port in (80, 443) and fnmatch(host, name)) or fnmatch(f"{host}:{port}", name) for name in own):
         return True
     urls = (urlsplit(url) for name in _MODEL_URL_VARIABLES if host in (url := os.environ.get(name, "").lower()))
     return any(url.netloc in (f"{host}:{port}", host if port in (80, 443) else None) for url in urls)

@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlencode, urlsplit
 
 from otel_agent import protocols
@@ -105,7 +105,8 @@ def _begin(
 ) -> "Exchange":
     credentials.learn(active.redactor, headers, query)
     provider = active.providers.identify(host, port, path, request.model)
-    edited, can_edit = None, can_edit and stream_usage.lacks_usage(request, provider)
+    edited, given, server = None, request, (host, port)
+    can_edit = can_edit and stream_usage.lacks_usage(request, provider) and server not in active.refuse_usage_option
     # A signature covers the body.
     if can_edit and _wants_usage(active):
         signed = any(value.startswith(b"AWS4-") for _, value in headers)
@@ -116,7 +117,7 @@ def _begin(
     parent, has_metrics = other_tracers.take_over(active)
     attempt = int(retries) + 1 if retries.isdigit() else 1
     call = Call(active, request, provider, host=host, attempt=attempt, parent=parent, has_metrics=has_metrics)
-    return Exchange(active, call, edited)
+    return Exchange(active, call, _Edit(edited, given, server) if edited else None)
 
 
 def _wants_usage(active: Recorder) -> bool:
@@ -124,11 +125,17 @@ def _wants_usage(active: Recorder) -> bool:
     return chosen.stream_usage if "stream_usage" in chosen.sources else admission.needs_usage(active)
 
 
+class _Edit(NamedTuple):
+    body: bytes  # which asks for usage
+    given: Request
+    server: tuple[str, int | None]
+
+
 class Exchange:
     is_busy = True
 
-    def __init__(self, active: Recorder, call: Call, edited_body: bytes | None) -> None:
-        self.edited_body = edited_body
+    def __init__(self, active: Recorder, call: Call, edit: _Edit | None) -> None:
+        self._edit, self.edited_body = edit, edit.body if edit else None
         self._call, self._recorder = call, active
         self._ending = Ending()
         self._reader: BodyReader | None = None
@@ -161,8 +168,15 @@ class Exchange:
         except ReplayError as error:
             notices.refused(active, "replay", str(error))
             raise
-        active.refused_at = None
+        notices.went_on(active)
         return self._ending.replayed
+
+    def takes_back_edit(self, status: int) -> bool:
+        """True if the server may have refused our option, so that the request is to be sent again without it."""
+        if self._edit is None or self._ending.replayed or status not in (400, 422):
+            return False
+        self._call.request, self.edited_body = self._edit.given, None
+        return True
 
     @property
     def hides_usage(self) -> bool:
@@ -178,6 +192,8 @@ class Exchange:
 
     def respond(self, status: int, content_encoding: str = "") -> None:
         self._ending.http_status, request = status, self._call.request
+        if self._edit and self.edited_body is None and status == 200:
+            self._recorder.refuse_usage_option.add(self._edit.server)
         self._reader = BodyReader(request.protocol, status, content_encoding, eager=request.stream)
 
     def whole(self, status: int, body: bytes) -> None:

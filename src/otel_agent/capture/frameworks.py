@@ -53,16 +53,17 @@ def _argument(args: Arguments, kwargs: Keywords, position: int, name: str) -> An
     return args[position] if len(args) > position else kwargs.get(name)
 
 
-def _run(recorder: Recorder, agent: object, *, is_graph: bool = False) -> Chat | None:
+def _run(recorder: Recorder, agent: object, *, is_graph: bool = False, task: object = None) -> Chat | None:
     """A run is a chat, unless it is a step of the user's chat or a graph's sub-graph. In a tool it is a sub-agent."""
     here = scope.current()
     if here.chat and not here.tool and (is_graph or here.chat.declared):
         return None
-    return Chat(recorder, {"helper": getattr(agent, "name", None)}, declared=False)
+    return Chat(recorder, {"helper": getattr(agent, "name", None), "user_message": task or None}, declared=False)
 
 
 def _agent_run(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Chat | None:
-    return _run(recorder, args[0])
+    """The messages wrap the task in instructions, or begin with a request for a plan."""
+    return _run(recorder, args[0], task=_argument(args, kwargs, 1, "task"))
 
 
 def _graph_run(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Chat | None:

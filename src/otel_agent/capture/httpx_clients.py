@@ -32,6 +32,9 @@ def _wrap_sync(original: Function) -> Function:
                 return original(client, request)
             with started:
                 response = _replayed(started, request, iter) or original(client, _outgoing(started, request))
+                if started.takes_back_edit(response.status_code):
+                    response.close()
+                    response = original(client, request)
         except Refusal as refusal:
             raise stainless.carried(refusal) from None
         return _follow(started, request, response, _Tee, "SyncByteStream")
@@ -46,6 +49,9 @@ def _wrap_async(original: Function) -> Function:
                 return await original(client, request)
             with started:
                 response = _replayed(started, request, _Recorded) or await original(client, _outgoing(started, request))
+                if started.takes_back_edit(response.status_code):
+                    await response.aclose()
+                    response = await original(client, request)
         except Refusal as refusal:
             raise stainless.carried(refusal) from None
         return _follow(started, request, response, _AsyncTee, "AsyncByteStream")

@@ -13,6 +13,7 @@ import psutil
 
 from otel_agent import settings
 from otel_agent.cli.common import BadInput
+from otel_agent.tracing.notices import OVERDUE, PROCESS
 
 # What the program's processes have told us, by the kinds in `tracing.notices`. "ended" is our own.
 Notices = dict[str, str]
@@ -34,13 +35,13 @@ def supervise(
         except OSError as error:
             hint = "; for a script, use: otel-agent run -- python " + command[0] if command[0].endswith(".py") else ""
             raise BadInput(f"cannot run {command[0]}: {error.strerror}{hint}") from None
-        was_ended = _wait(child, Path(folder, "overdue") if ends_if_refused else None)
+        was_ended = _wait(child, Path(folder) if ends_if_refused else None)
         notices = {file.name: file.read_text("utf-8", "replace") for file in Path(folder).iterdir()}
     return child.returncode, notices | ({"ended": _ENDED} if was_ended else {})
 
 
-def _wait(child: "subprocess.Popen[bytes]", overdue: Path | None) -> bool:
-    """True if we ended it."""
+def _wait(child: "subprocess.Popen[bytes]", folder: Path | None) -> bool:
+    """True if we ended it, which we may only if there is a `folder` of notices."""
 
     def forward(number: int, _: object) -> None:
         # Ctrl-C at a terminal has reached the program already, and twice can mean something else to it.
@@ -50,15 +51,21 @@ def _wait(child: "subprocess.Popen[bytes]", overdue: Path | None) -> bool:
     numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
     handlers = {number: signal.signal(number, forward) for number in numbers}
     try:
-        while not (overdue and overdue.exists()):
+        while not (folder and _is_overdue(folder)):
             with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(_POLL_SECONDS if overdue else None)
+                child.wait(_POLL_SECONDS if folder else None)
                 return False
         _end(child)
         return True
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def _is_overdue(folder: Path) -> bool:
+    """One stopped worker is no reason to end the others."""
+    files = (file for file in folder.glob(f"{PROCESS}*") if psutil.pid_exists(int(file.name.removeprefix(PROCESS))))
+    return {file.read_text("utf-8") for file in files} == {OVERDUE}
 
 
 def _end(child: "subprocess.Popen[bytes]") -> None:

@@ -1,5 +1,6 @@
 """Reading an action out of a reply, for agents that do not use the provider's tool calls."""
 
+import itertools
 import re
 from typing import Any
 
@@ -10,9 +11,10 @@ from otel_agent.protocols import loose
 GENERIC = "action"  # the name of a tool that the reply does not name
 
 _MOST_CHARACTERS = 200_000  # from the end of a reply
+_MOST_TAGS = 200
 _MOST_AFTERWORD = 20  # characters after an action that still ends its reply, such as a stop word
 
-_FENCE = re.compile(r"```[ \t]*([\w+#.-]*)[^\n`]*\n(.*?)(?:\n[ \t]*```|```(?!\w)|\Z)", re.S)
+_FENCE = re.compile(r"```[ \t]*([\w+#.-]{0,40}+)[^\n`]{0,200}+\n(.*?)(?:\n[ \t]*```|```(?!\w)|\Z)", re.S)
 _LABEL = re.compile(r"^[ \t*#>]*(action|tool|command)(?: ?\d+)?\**:\**[ \t]*", re.I | re.M)
 _INPUT = re.compile(r"\s*\**(?:(?:action|tool)[ _]?\d* ?)?(?:input|arguments|args|parameters)(?: \d+)?\**:\**", re.I)
 _NEXT_LABEL = re.compile(r"^(?:observation|thought|pause)\b", re.I | re.M)
@@ -94,7 +96,7 @@ def _tagged(text: str) -> Action | None:
     if "<" not in text:
         return None
     closing = _CLOSING_TAG.fullmatch(text, max(0, text.rfind("</")))
-    for opening in _OPENING_TAG.finditer(text):
+    for opening in itertools.islice(_OPENING_TAG.finditer(text), _MOST_TAGS):
         tag, is_telling = opening[1], _TAG_OF_AN_ACTION.search(opening[1])
         if closing and closing[1] == tag:
             body = text[opening.end() : closing.start()].partition(f"</{tag}>")[0]
@@ -105,7 +107,8 @@ def _tagged(text: str) -> Action | None:
         if text.count("```", 0, opening.start()) % 2:
             return None
         name, arguments = _element(tag, opening[2], body.strip())
-        return Action(name, arguments, body.strip(), f"<{tag.lower()}", is_code=tag == "code" or not is_telling)
+        is_code = tag == "code" or not (is_telling or "_" in tag)
+        return Action(name, arguments, body.strip(), f"<{tag.lower()}", is_code)
     return None
 
 

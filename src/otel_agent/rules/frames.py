@@ -9,37 +9,53 @@ _EXIT_CODE = r"(?:exit|return)[ _-]?(?:code|status)"
 # Nobody types these.
 _UNMISTAKABLE = re.compile(
     r"\W{0,4}(?:observation[ \d]*\W{0,3}[:\n\]]|(?:tool[ _])?call[ _]id\b|(?:tool|function)[ _](?:result|output|resp))"
-    rf"|<\w{{0,30}}?(?:{_RESULT_WORDS}|{_EXIT_CODE}|information|error|reminder)\w*[ >]"
-    rf'|\{{.{{0,60}}?"(?:{_RESULT_WORDS}|{_EXIT_CODE})":'
-    rf"|\W{{0,4}}{_EXIT_CODE}\W+\d+.{{0,100}}?(?:output|stdout|stderr)\W",
+    rf"|(?-i:<[a-z_-]{{0,30}}?(?:{_RESULT_WORDS}|{_EXIT_CODE}|reminder)[ >])"
+    rf'|\{{.{{0,60}}?"(?:observation|stdout|{_EXIT_CODE})":'
+    rf"|\W{{0,4}}{_EXIT_CODE}\W+\d+.{{0,100}}?(?:output|stdout|stderr)\W"
+    r"|\[[a-z]+_\w+[^\n]{0,150}?\] result:",
     re.I | re.S,
 )
-_LABEL = re.compile(rf"(?:\[[^\n]{{0,150}}?\]|[^\n:<{{]{{0,60}}?)\b(?:{_RESULT_WORDS})\b[^\n:]{{0,60}}:(?!\S)", re.I)
+# A person might type or paste these too.
+_LABEL = re.compile(
+    rf"(?!no\b|\d)(?:\[[^\n]{{0,150}}?\] |[^\n:<{{]{{0,60}}?)\b(?:{_RESULT_WORDS})"
+    r"(?: ?\d+| (?:of|from|for|is|was)\b[^\n:]{0,60}| ?[(\[][^\n:]{0,60})?\**:\**(?!\S)",
+    re.I,
+)
+_DATA = re.compile(rf'<(?:information|error)>|\{{.{{0,60}}?"(?:{_RESULT_WORDS})":', re.S)
 _STATUS = re.compile(rf"[^\n]{{0,60}}?\b(?:{_EXIT_CODE}|exit(?:ed with \w+)?)\W+-?\d", re.I)
 _ERROR = re.compile(r"\W*(?:\w*error|failure|failed|\w*exception)\b", re.I)
 _ID_LINE = re.compile(r"^(?:tool[ _])?call[ _]id: ?\S+\n", re.I | re.M)
+# In a result, "step 2 of 9" may be the progress of what the tool runs. Before the result's label it is the agent's.
+_STEP_NUMBER = re.compile(r"\W*step\W{1,2}\d+(?: ?(?:of|/) ?\d+)?\W*\n", re.I)
 _COUNTER = re.compile(
-    r"\W*(?:(?:\w+ ){0,3}(?:step|turn|round|iteration)\W{1,2}\d+ ?(?:of|/) ?\d+"
+    r"\W*(?:(?:\w+ ){0,3}turn\W{1,2}\d+ ?(?:of|/) ?\d+"
     r"|(?:\w+\W{1,2}){0,5}\d+ (?:more )?(?:steps?|turns?|rounds?|attempts?|actions?) (?:left|remaining))",
     re.I,
 )
+_REMINDER = re.compile(r"\n<([\w-]*(?:environment|reminder)[\w-]*)>")
 _CUE = re.compile(r"(?:\A|\n)[ \t]*([A-Za-z][\w ]{0,24}:|>)\s*\Z")
 
 
+def _head(text: str) -> str:
+    head = text[:_REACH].lstrip()
+    return head[number.end() :] if (number := _STEP_NUMBER.match(head)) else head
+
+
 def is_unmistakable(text: str) -> bool:
-    return _UNMISTAKABLE.match(text[:_REACH].lstrip()) is not None or _COUNTER.match(text[:_REACH]) is not None
+    head = _head(text)
+    return bool(_UNMISTAKABLE.match(head) or _COUNTER.match(head))
 
 
 def has_label(text: str) -> bool:
     """It opens by saying that a result follows, as a person also may."""
-    head = text[:_REACH].lstrip()
-    return bool(_LABEL.match(head) or _STATUS.match(head))
+    head = _head(text)
+    return bool(_LABEL.match(head) or _STATUS.match(head) or _DATA.match(head))
 
 
 def opening(text: str) -> str:
     """What a later result of the same program would open with too. Empty if there is no frame."""
-    head = text[:_REACH].lstrip()
-    found = re.match(r"<\w+|[^\n:]{1,80}:", head) if not _ERROR.match(head) else None
+    is_framed = is_unmistakable(text) or has_label(text)
+    found = re.match(r"<\w+|[^\n:]{1,80}:", _head(text)) if is_framed else None
     return re.sub(r"\d+", "0", found[0]) if found else ""
 
 
@@ -55,12 +71,14 @@ def without_cue(text: str) -> str:
 
 
 def removed(text: str) -> str:
-    """The result alone. Ids and step numbers would make every result look new."""
+    """The result alone. Ids, counters and clocks in the frame would make every result look new."""
     text = _ID_LINE.sub("", text.strip())
-    for _ in range(2):  # one frame may hold another
-        if (label := _LABEL.match(text[:_REACH])) and not _ERROR.match(text):
-            text = text[label.end() :].lstrip()
-    first, _, rest = text.partition("\n")
-    text = rest if rest and _COUNTER.match(first[:_REACH]) else text
+    number = _STEP_NUMBER.match(text[:_REACH])
+    if not _ERROR.match(text) and (label := _LABEL.match(text, number.end() if number else 0)):
+        text = text[label.end() :].lstrip()
+        if (inner := _LABEL.match(text)) and inner[0].endswith(" returned:"):  # one frame may hold another
+            text = text[inner.end() :].lstrip()
+    if text.endswith(">") and (reminder := _REMINDER.search(text)) and text.endswith(f"</{reminder[1]}>"):
+        text = text[: reminder.start()]
     rest, _, last = text.rpartition("\n")
     return (rest if rest and _COUNTER.match(last[:_REACH]) else text).strip()

@@ -23,14 +23,21 @@ _MOST_PROMPT_CHARACTERS, _MOST_COMPLAINT_CHARACTERS = 50_000, 4000
 _RESULT = r"(?:outputs?|results?|observations?|feedback|stdout)\b"
 _PROMISES_RESULTS = re.compile(
     r"\bobservations?\b\W{0,3}(?:\d|[:,>]|will|steps?\b|and\b)"
-    r"|\binteract\w* [^.\n]{0,30}with (?:an?|the) (?!user|cust)"
-    r"|(?:will (?:then )?be|gets?|is then|are then) (?:executed|run)\b|for the user to execute"
+    r"|\b(?:interact\w* [^.\n]{0,30}with|wait for (?:an?|the) \w+ from) (?:an?|the) (?:\w+ ){0,2}"
+    r"(?:shell|terminal|computer|environment|system|database|browser|sandbox|interpreter|repl|household|game)\b"
+    r"|(?:action|command|tool|code|query|reply)s?\b[^.\n]{0,30} (?:will (?:then )?be|gets?) (?:executed|run)\b"
+    r"|it will be executed|for the user to execute"
     r"|(?:\b(?:i|we)(?: will|'ll)|(?:system|program|environment)(?: will)?) (?:then )?(?:run|execute)s? "
     r"(?:it|th|your|each)"
-    r"|(?:you(?: will|'ll)? (?:then )?(?:see|get|receive|be given|be shown)|(?:give|send)s? (?:back|you)) "
-    rf"(?:\w+ ){{0,4}}?{_RESULT}"
+    r"|(?:(?:you|will|'ll)(?: then)? (?:see|get|receive|be given|be shown)|(?:give|send)s? (?:back|you)|wait for) "
+    rf"(?:(?!search)\w+ ){{0,4}}?{_RESULT}"
     rf"|{_RESULT} [^.\n]{{0,40}}(?:returned|sent|fed|given|shown|comes?) (?:back|to you)"
+    r"|\bexact(?:ly)? one (?:\w+ ){0,3}(?:action|tool)s?\b|\bone (?:action|tool) (?:per|at a time)"
 )
+_INSTRUCTS = re.compile(
+    r"your (?:\w+ )?(?:repl|respon|output|action|command|turn)|\b(?:reply|respond|action)|observation"
+)
+_FIRST_PERSON = re.compile(r"[^\n]{0,200}\b(?:I|[Mm]y|me)\b")
 _TYPED = re.compile(
     r"\b(?:i|i'm|i've|my|me|thanks?|thx|please|why|still|(?:can|could|would) you|(?:does|did|is|wo)n'?t work)\b"
     r"(?![-/:=])|\?\s*$",
@@ -109,7 +116,9 @@ class Prompt(NamedTuple):
     @property
     def promises(self) -> bool:
         """It tells the model that its actions will be run, or that results will come back."""
-        return any(_promises(text[:_MOST_PROMPT_CHARACTERS]) for text in (self.system, self.first_message))
+        system, first = (text[:_MOST_PROMPT_CHARACTERS] for text in (self.system, self.first_message))
+        # A person may well say that a script will be run, but does not tell the model how to reply.
+        return _has(_PROMISES_RESULTS, system) or (_has(_INSTRUCTS, first) and _has(_PROMISES_RESULTS, first))
 
     def shows(self, form: str) -> bool:
         """A person's first message may hold code too, so there a code block does not count."""
@@ -120,8 +129,8 @@ class Prompt(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)
-def _promises(text: str) -> bool:
-    return _PROMISES_RESULTS.search(text.lower()) is not None
+def _has(pattern: re.Pattern[str], text: str) -> bool:
+    return pattern.search(text.lower()) is not None
 
 
 class Reading(NamedTuple):
@@ -191,13 +200,16 @@ def read(reply: Reply, follow: FollowUp, prompt: Prompt, habit: Habit | None, *,
         text = frames.without_cue(text)
         if not text.strip() and action is None:
             return Reading("")  # the program asks for the next part of the same step
-    frame = _frame_points(text, habit)
+    frame = _frame_points(text, prompt, habit)
     # What an action printed may read like a complaint too.
     may_be_result = action and (frame or not ((habit and habit.frame) or action.form in text.lower()))
     if not may_be_result and is_complaint(text) and (is_declared or habit or follow.is_rewritten or prompt.promises):
         return Reading(frames.removed(text), is_rejection=True)
     reads_as_typed = frame < 2 and is_typed(text)
-    points = frame + _expectation(action, prompt, habit) + follow.is_rewritten - 2 * reads_as_typed
+    is_usual = habit and (frame or not habit.frame)  # a program that frames its results always does
+    points = (
+        frame + _expectation(action, prompt, habit if is_usual else None) + follow.is_rewritten - 2 * reads_as_typed
+    )
     if not is_declared and (points < _ENOUGH or _SPEAKER.match(text)):
         return None
     if frame and not reads_as_typed:
@@ -206,9 +218,12 @@ def read(reply: Reply, follow: FollowUp, prompt: Prompt, habit: Habit | None, *,
     return Reading(frames.removed(text), action if has_run else None)
 
 
-def _frame_points(text: str, habit: Habit | None) -> int:
-    if habit and habit.frame and habit.frame == frames.opening(text):
+def _frame_points(text: str, prompt: Prompt, habit: Habit | None) -> int:
+    opening = frames.opening(text)
+    if habit and opening and habit.frame == opening:
         return _ENOUGH
+    if opening and opening == frames.opening(prompt.first_message):  # it is how this program passes on questions
+        return 0
     return 2 if frames.is_unmistakable(text) else int(frames.has_label(text))
 
 
@@ -242,4 +257,6 @@ def is_nudge(text: str) -> bool:
 def is_complaint(text: str) -> bool:
     """Whether it tells the model that its reply was in the wrong form."""
     head = text[:200]
-    return len(text) <= _MOST_COMPLAINT_CHARACTERS and bool(_COMPLAINT.search(head) and _OF_A_REPLY.search(head))
+    if len(text) > _MOST_COMPLAINT_CHARACTERS or _FIRST_PERSON.match(head):
+        return False
+    return bool(_COMPLAINT.search(head) and _OF_A_REPLY.search(head))

@@ -31,7 +31,7 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _COMMANDS: dict[Purpose, re.Pattern[str]] = {
     "undoes": re.compile(r"\bgit (checkout (--|\.|HEAD)|restore|reset --hard|revert|stash\s*($|[;&]))|\bpatch -R"),
     "changes": re.compile(
-        r"(^|&&|[;|\n])\s*((sed|perl)\b.{0,20} -\w*i|(tee|patch|mv|cp|rm|touch|mkdir|chmod|edit|git apply) )"
+        r"(^|&&|[;|\n])[ \t]*((sed|perl)\b.{0,20} -\w*i|(tee|patch|mv|cp|rm|touch|mkdir|chmod|edit|git apply) )"
         r"|\b(pip3?|npm|apt-get|apt|conda) install "
         r"|\b(cat|echo|printf|sed|awk)\b[^\n|]{0,200}[^2&=-]>>? ?(?!/dev/|&)[\w./~$\"']|\.write(_text|lines)?\("
     ),
@@ -47,7 +47,7 @@ _NOT_FOUND = re.compile(
 )
 _ERROR = re.compile(
     r"\W{0,4}(((execution|tool|fatal|runtime) )?error|[\w.]+Error|[\w.]*Exception|fatal|failure|an error occurred"
-    r"|((command|execution|tool|action) )?failed)\b(:|>|\]| (while|executing|calling|running|in|\d{3,4})\b)",
+    r"|((command|execution|tool|action) )?failed)\b(:|>|\]| (while|executing|calling|running|\d{3,4})\b| in \w+:)",
     re.IGNORECASE,
 )
 _ERROR_HEADING = re.compile(r"^(Error|ERROR):\r?$", re.MULTILINE)
@@ -60,7 +60,7 @@ _SHELL_ERROR = re.compile(
 _EXIT_KEY = re.compile(r"(exit|return)_?(code|status)", re.IGNORECASE)
 _EXIT_CODE = re.compile(
     r"[\[(<]?(\w+ ){0,4}((exit|return)[ _]?(code|status)|exited with( \w+)?)"
-    r"\W{1,3}?(?P<code>-?\d{1,4})\b(</\w+>|[])\.])?",
+    r"\W{1,3}?(?P<code>-?\d{1,4})\b(?! (?-i:[a-z]))(</\w+>|[])\.])?",
     re.IGNORECASE,
 )
 _ELEMENT = re.compile(r"<(output|stdout|result|observation|tool_\w+)>(.*)</\1>", re.DOTALL)
@@ -107,7 +107,7 @@ def has_failed(name: str, arguments: Any, result: Any) -> bool | None:
         return exit_code != 0
     if type(content) is dict:
         status = content.get("status", content.get("status_code"))
-        says_so = content.get("error") or status in ("error", "failed") or (type(status) is int and 400 <= status < 600)
+        says_so = content.get("error") or status == "error" or (type(status) is int and 400 <= status < 600)
         return True if says_so and all(map(_OF_AN_ERROR.match, content)) else None
     if type(content) is not str:
         return None
@@ -163,6 +163,8 @@ def _unwrapped(result: Any) -> _Result:
     exit_code = next((code for key, code in fields.items() if type(code) is int and _EXIT_KEY.fullmatch(key)), None)
     if "stdout" in result or (exit_code is not None and "output" in result):
         return _Result(result.get("stdout") or result.get("output") or result.get("stderr") or "", exit_code)
+    if "id" in result:  # the record of a job, which the tool has only fetched
+        return _Result(result)
     is_wrapped = len(result) == 1 and result.keys() <= _WRAPPERS
     return _Result(next(iter(result.values())) if is_wrapped else result, exit_code)
 

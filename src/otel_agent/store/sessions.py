@@ -140,12 +140,12 @@ def read_run(connection: sa.Connection, run_id: str) -> Records:
     return _read_chats(connection, _chats.run_id == run_id)
 
 
-def chats_of_last_run(connection: sa.Connection, session_id: str, span_ids: set[str | None]) -> set[str | None]:
-    """Of these chats, those that the latest `otel-agent run` made."""
+def last_run(connection: sa.Connection, session_id: str, span_ids: set[str | None]) -> tuple[str | None, set[str]]:
+    """The latest `otel-agent run` that made one of these chats, and all its chats in the session."""
     query = sa.select(_chats.span_id, _chats.run_id).where(in_session(llm_chats, session_id)).order_by(_chats.ts)
-    runs = {span_id: run_id for span_id, run_id in connection.execute(query) if span_id in span_ids}
-    last = next(reversed(runs.values()), None)
-    return {span_id for span_id, run_id in runs.items() if run_id == last}
+    runs = dict(connection.execute(query).tuples().all())
+    last = next((run_id for span_id, run_id in reversed(runs.items()) if span_id in span_ids), None)
+    return last, {span_id for span_id, run_id in runs.items() if run_id == last}
 
 
 def read_trace(connection: sa.Connection, trace_id: str) -> Records:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from otel_agent.tracing.calls import Call, Outcome
 
 MOST_WAITING = 4096
-_MOST_ENDED = 64
+_MOST_ENDED, _MOST_ENDED_BYTES = 64, 1 << 20
 
 _latest: ContextVar[Chat | None] = ContextVar("otel_agent.latest_implicit_chat", default=None)
 
@@ -123,7 +123,7 @@ class ImplicitChats:
     def _find_by_text(self, session: str, sent: Sent) -> tuple[Chat, Match] | None:
         best, best_score, latest = None, (False, False, False), _latest.get()
         for chat in reversed([*self._ended, *self._waiting]):
-            if chat.session == session and (match := chat.text_steps.match(sent)):
+            if chat.session == session and (match := chat.text_steps.match(sent, has_ended=chat.ended)):
                 score = (match.follow.is_in_place, chat.seen.user == sent.first_message, chat is latest)
                 if score > best_score and any(score[:2]):
                     best, best_score = (chat, match), score
@@ -147,7 +147,7 @@ class ImplicitChats:
             keys, tools = ["text"], [ToolRequest(None, reply.action.name)] if reply.action else []
         if not keys or self._closed.is_set():
             self.end(chat, end_ns, status)
-            if reply:
+            if reply and len(reply.text) + len(request.body) <= _MOST_ENDED_BYTES:
                 self._remember(chat)
             return
         if status != "ok" and not chat.ended:

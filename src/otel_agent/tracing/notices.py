@@ -12,23 +12,38 @@ from otel_agent.diagnostics import guard
 if TYPE_CHECKING:
     from otel_agent.tracing.recorder import Recorder
 
-# "overdue" says that the program has not ended since a refusal, and is doing nothing else that we can see.
-Kind = Literal["limit", "replay", "live", "unrecorded", "connected", "overdue"]
+Kind = Literal["limit", "replay", "live", "unrecorded", "connected"]
+# Each process that calls a model keeps a file of this name and its pid. It says OVERDUE if the process has not ended
+# since a refusal, and is doing nothing else that we can see.
+PROCESS, OVERDUE = "process-", "overdue"
 
 GRACE_SECONDS = 2.0
 
 _watcher: threading.Thread | None = None
+_announced: int | None = None  # the pid, which a fork changes
 
 
 def is_under_run() -> bool:
     return bool(os.environ.get(settings.NOTICES_VARIABLE))
 
 
-def tell(kind: Kind, message: str = "") -> None:
+def tell(kind: Kind, message: str) -> None:
     """Only the first of each kind is kept."""
+    _write(kind, message, "x")
+
+
+def _write(name: str, text: str, mode: str) -> None:
     if path := os.environ.get(settings.NOTICES_VARIABLE):
-        with contextlib.suppress(OSError), open(os.path.join(path, kind), "x", encoding="utf-8") as file:
-            file.write(message)
+        with contextlib.suppress(OSError), open(os.path.join(path, name), mode, encoding="utf-8") as file:
+            file.write(text)
+
+
+def went_on(recorder: "Recorder") -> None:
+    """A call has been let through."""
+    global _announced
+    if recorder.refused_at or _announced != os.getpid():
+        recorder.refused_at, _announced = None, os.getpid()
+        _write(f"{PROCESS}{_announced}", "", "w")
 
 
 def refused(recorder: "Recorder", kind: Literal["limit", "replay"], message: str) -> None:
@@ -46,6 +61,6 @@ def _watch(recorder: "Recorder") -> None:
     with guard:
         while since := recorder.refused_at:
             if time.monotonic() - since >= GRACE_SECONDS and not any(one.is_busy for one in list(recorder.unfinished)):
-                return tell("overdue")
+                return _write(f"{PROCESS}{os.getpid()}", OVERDUE, "w")
             time.sleep(GRACE_SECONDS / 10)
     return None

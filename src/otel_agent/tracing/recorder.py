@@ -106,6 +106,7 @@ class Recorder:
         self.ready = False
         self.settle: Callable[[], None] | None = None  # called whenever nothing is running any more
         self.refused_at: float | None = None  # if no call has gone through since
+        self.refuse_usage_option: set[tuple[str, int | None]] = set()  # hosts and ports
         self.root_chats = 0  # begun so far
         self.forks = 0  # between the process that started recording and this one
         self._given_provider, self._found_none = provider, False

@@ -83,13 +83,16 @@ class TextSteps:
         self._kept = [*unanswered, Kept(reply, response.id, at_ns)]
         return reply
 
-    def match(self, sent: Sent) -> Match | None:
+    def match(self, sent: Sent, *, has_ended: bool = False) -> Match | None:
         """The reply that this request goes on from, unless it answers tool requests in the protocol's own way."""
         if sent.results and self._kept and self._kept[-1].reply.requests:
             self._kept[-1].is_answered = True
             return None
         chained, found = sent.request.previous_response_id, None
         for kept in reversed(self._kept):
+            # Long prompts are dear to compare, and a batch job sends many that are alike.
+            if has_ended and kept.reply.length == len(sent.request.messages) and not (self.habit or kept.reply.action):
+                continue
             if not chained:
                 follow = steps.follow_up(kept.reply, sent.ending)
             elif chained == kept.response_id and sent.tail:
