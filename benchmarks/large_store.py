@@ -13,11 +13,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import otel_agent
-from otel_agent import demo
-from otel_agent.store import schema, transfer, writer
-from otel_agent.store.database import Database, open_database
-from otel_agent.store.fields import Row, Rows, epoch_ms, timestamp
-from otel_agent.store.statements import insert_new
+from otel_agent.cli import demo_agent
+from otel_agent.store.db import schema
+from otel_agent.store.db.database import Database, open_database
+from otel_agent.store.db.rows import Row, Rows, epoch_ms, timestamp
+from otel_agent.store.db.statements import insert_new
+from otel_agent.store.write import parcels, writer
 
 CHATS, IN_A_SESSION, DAYS = 100_000, 50, 90
 RUNAWAYS = 0.11  # the share of chats with 50 spans; the others have 5 on average
@@ -34,14 +35,14 @@ def prose(words: int) -> str:
 def recorded_demo(target: Database) -> dict[str, list[Row]]:
     with tempfile.TemporaryDirectory() as folder:
         otel_agent.init(db=f"{folder}/demo.sqlite", session="demo")
-        demo.run()
+        demo_agent.run()
         otel_agent.shutdown()
         with open_database(f"{folder}/demo.sqlite") as source:
             for table in (schema.messages, schema.histories, schema.bodies):
                 rows = source.read(lambda c, table=table: [dict(row) for row in c.execute(table.select()).mappings()])
                 target.write(functools.partial(insert_new, table=table, rows=rows))
             return {
-                kind: list(rows.values()) for kind, rows in source.read(lambda c: transfer.read_rows(c, "demo")).items()
+                kind: list(rows.values()) for kind, rows in source.read(lambda c: parcels.read_rows(c, "demo")).items()
             }
 
 
@@ -57,7 +58,7 @@ def sessions(template: dict[str, list[Row]]) -> Iterator[Rows]:
                 for row in (row for row in template[kind] if row["trace_id"] == chat["trace_id"]):
                     ids[row["span_id"]] = chance.randbytes(8).hex()
                     table[trace_id, ids[row["span_id"]]] = (
-                        dict.fromkeys(transfer.COLUMNS[kind])
+                        dict.fromkeys(parcels.COLUMNS[kind])
                         | {name: ids.get(value, value) for name, value in row.items()}
                         | {"trace_id": trace_id, "session_id": f"session-{first // IN_A_SESSION:04}"}
                         | {"ts": timestamp((epoch_ms(row["ts"]) + shift) * 10**6)}

@@ -7,7 +7,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import otel_agent
-from otel_agent.tracing import recorder
+from otel_agent.tracing import state
 from support import jaegers
 from support.agent import Agent, Clock
 from support.postgres import running_postgres
@@ -55,7 +55,7 @@ def faults(tmp_path, monkeypatch):
     handler = _Faults()
     logging.getLogger("otel_agent").addHandler(handler)
     yield handler.seen
-    recorder.replay = None
+    state.replay = None
     otel_agent.shutdown()
     logging.getLogger("otel_agent").removeHandler(handler)
     assert not handler.seen

@@ -15,16 +15,17 @@ import atheris
 
 with atheris.instrument_imports(include=["otel_agent"], enable_loader_override=False):
     from otel_agent import protocols, settings
-    from otel_agent.analysis import importing
+    from otel_agent.analysis.files import importing
     from otel_agent.analysis.findings import diagnose
-    from otel_agent.analysis.report import report
-    from otel_agent.analysis.session import Session
-    from otel_agent.compression import zstd
-    from otel_agent.pricing import Prices
+    from otel_agent.analysis.reports.report import report
+    from otel_agent.analysis.session.tree import Session
+    from otel_agent.base.compression import zstd
+    from otel_agent.base.redaction import Redactor
+    from otel_agent.pricing.prices import Prices
     from otel_agent.protocols.reader import BodyReader
-    from otel_agent.redaction import Redactor
-    from otel_agent.server import otlp
-    from otel_agent.store import ingest, sessions, transfer
+    from otel_agent.server.receiver import otlp_messages
+    from otel_agent.store.read import sessions
+    from otel_agent.store.write import ingest, parcels
 
 from support import replies
 from support.provider import HELLO, WITH_USAGE
@@ -152,13 +153,13 @@ def read_everything(store):
 
 def receiver_target(data):
     try:
-        spans, _ = otlp.decode(data, otlp.JSON if data[:1] == b" " else otlp.PROTOBUF)
+        spans, _ = otlp_messages.decode(data, otlp_messages.JSON if data[:1] == b" " else otlp_messages.PROTOBUF)
     except ValueError:
         return
     if spans:
         INGEST.write(spans)
         INGEST.database.read(read_everything)
-        for table in transfer.TABLES.values():
+        for table in parcels.TABLES.values():
             INGEST.database.write(lambda store, table=table: store.execute(table.delete()))
 
 
@@ -169,10 +170,10 @@ def importer_seeds():
 
 def importer_target(data):
     try:
-        parcels = importing.read(io.BufferedReader(io.BytesIO(data)))
+        found = importing.read(io.BufferedReader(io.BytesIO(data)))
     except importing.Damaged:
         return
-    with transfer.in_memory(parcels) as store:
+    with parcels.in_memory(found) as store:
         read_everything(store)
 
 

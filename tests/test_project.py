@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from otel_agent import demo, settings
+from otel_agent import settings
+from otel_agent.cli import demo_agent
 from support.processes import BIN, ROOT, run, run_python, script
 
 
@@ -95,7 +96,7 @@ def test_the_docs_toml_is_valid():
 
 
 def test_the_docs_sql_finds_something_in_the_demo(store):
-    demo.run()
+    demo_agent.run()
     for query in filter(str.strip, "".join(blocks("sql")).split(";")):
         assert store.query(query)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import otel_agent
-from otel_agent.compression import zstd
-from otel_agent.store import migrations
+from otel_agent.base.compression import zstd
+from otel_agent.store.db import migrations
 from support import cli, release
 from support.store import Store
 

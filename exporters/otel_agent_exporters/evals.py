@@ -8,12 +8,12 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from otel_agent import settings
-from otel_agent.diagnostics import warn_once
-from otel_agent.redaction import Redactor
-from otel_agent.store.errors import StoreError
-from otel_agent.store.ingest import Ingest
-from otel_agent.tracing import recorder
-from otel_agent_exporters._shared import is_second_copy, newest, own_setup
+from otel_agent.base.errors import StoreError
+from otel_agent.base.guard import warn_once
+from otel_agent.base.redaction import Redactor
+from otel_agent.outputs.output import is_second_copy, newest, own_setup
+from otel_agent.store.write.ingest import Ingest
+from otel_agent.tracing import state
 
 __all__ = ["EvalsExporter"]
 
@@ -39,7 +39,7 @@ class EvalsExporter(SpanExporter):
         if self._ingest is None:
             return SpanExportResult.SUCCESS
         path = self._ingest.database.address
-        direct = recorder.active is not None and recorder.active.settings.db == path
+        direct = state.active is not None and state.active.settings.db == path
         spans = newest([span for span in spans if not (direct and is_second_copy(span))])
         try:
             self._refused += self._ingest.write(spans)

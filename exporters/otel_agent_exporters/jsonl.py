@@ -9,15 +9,15 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from otel_agent import settings
-from otel_agent.analysis.events import Stream
-from otel_agent.diagnostics import guard, warn_once
+from otel_agent.analysis.reports.event_stream import Stream
+from otel_agent.base.guard import guard, warn_once
+from otel_agent.base.redaction import Redactor
+from otel_agent.outputs.output import is_second_copy, newest, own_setup
+from otel_agent.outputs.span_queue import Output
 from otel_agent.protocols.types import Response
-from otel_agent.redaction import Redactor
-from otel_agent.store.records import CallRecord, ChatRecord, Records, SpanRecord, ToolRecord, from_rows
-from otel_agent.store.rows import RowMaker
-from otel_agent.tracing import recorder
-from otel_agent_exporters._queue import Output
-from otel_agent_exporters._shared import is_second_copy, newest, own_setup
+from otel_agent.store.read.records import CallRecord, ChatRecord, Records, SpanRecord, ToolRecord, from_rows
+from otel_agent.store.write.row_maker import RowMaker
+from otel_agent.tracing import state
 
 __all__ = ["JsonlExporter"]
 
@@ -39,7 +39,7 @@ class JsonlExporter(SpanExporter):
         self._redactor, self._stream = redactor, Stream(_MOST_REMEMBERED)
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        direct = recorder.active is not None and recorder.active.settings.events == self._path
+        direct = state.active is not None and state.active.settings.events == self._path
         rows = self._rows.batch()
         for span in newest([span for span in spans if not (direct and is_second_copy(span))]):
             with guard:
@@ -70,5 +70,5 @@ class JsonlExporter(SpanExporter):
 
 
 class _EventsOutput(JsonlExporter, Output):
-    def __init__(self, active: recorder.Recorder) -> None:
+    def __init__(self, active: state.Recorder) -> None:
         self._set_up(active.settings, active.redactor, active.session)

@@ -14,17 +14,19 @@ from typing import TYPE_CHECKING
 
 from opentelemetry import trace
 
-from otel_agent import capture, diagnostics, patching, settings
-from otel_agent.content import RecordedSpan
-from otel_agent.diagnostics import guard, warn_once
-from otel_agent.limits import Limits, checked
-from otel_agent.replaying import Answer, Replay, ReplayError
-from otel_agent.tracing import recorder, threads
-from otel_agent.tracing.recorder import Recorder
+from otel_agent import capture, settings
+from otel_agent.base import patching
+from otel_agent.base.guard import configure_log, guard, warn_once
+from otel_agent.capture import thread_context
+from otel_agent.rules.limits import Limits, checked
+from otel_agent.rules.replay import Answer, Replay, ReplayError
+from otel_agent.spans import RecordedSpan
+from otel_agent.tracing import state
+from otel_agent.tracing.state import Recorder
 
 if TYPE_CHECKING:
-    from otel_agent_exporters._otlp import OtlpProcessor
-    from otel_agent_exporters._queue import SpanQueue
+    from otel_agent.outputs.otlp import OtlpProcessor
+    from otel_agent.outputs.span_queue import SpanQueue
 
 log = logging.getLogger("otel_agent.bootstrap")
 
@@ -48,11 +50,11 @@ class _Recording:
         chosen = self.settings
         if not (chosen.db or chosen.events or chosen.otlp_endpoint):
             return
-        from otel_agent_exporters._queue import SpanQueue
+        from otel_agent.outputs.span_queue import SpanQueue
 
         queue = functools.partial(SpanQueue, batch_bytes=_STORE_BATCH_BYTES, on_thread_start=self._in_worker)
         if chosen.db:
-            from otel_agent_exporters._store import StoreOutput
+            from otel_agent.outputs.store_output import StoreOutput
 
             self.store = queue("store", lambda: StoreOutput(active), before_batch=active.backlog.catch_up)
             active.backlog.wake = None if chosen.events else self.store.nudge
@@ -71,7 +73,7 @@ class _Recording:
 
             active.store = put
         if chosen.exports_otlp:
-            from otel_agent_exporters._otlp import OtlpProcessor
+            from otel_agent.outputs.otlp import OtlpProcessor
 
             self.otlp = OtlpProcessor(chosen, self._in_worker)
             active.own_tracer = self.otlp.own_tracer(chosen)
@@ -190,7 +192,7 @@ def shutdown() -> None:
         if _recording:
             _recording.open_store()
         _stop()
-        if recorder.replay:
+        if state.replay:
             _only_hooks()
 
 
@@ -226,12 +228,12 @@ def replaying(player: Replay) -> Iterator[None]:
             _only_hooks()
         if _recording is None:
             raise ReplayError("OTEL_SDK_DISABLED is true, so model calls cannot be answered; unset it")
-        earlier, recorder.replay = recorder.replay, player
+        earlier, state.replay = state.replay, player
     try:
         yield
     finally:
         with _lock:
-            recorder.replay = earlier
+            state.replay = earlier
             if earlier is None and _recording and _recording.only_hooks:
                 _stop()
 
@@ -244,7 +246,7 @@ def _only_hooks() -> None:
 
 def replay_of(source: str, db: str | None, by_order: bool, *, goes_live: bool = False) -> Replay:
     def load() -> list[Answer]:
-        from otel_agent.analysis import recordings
+        from otel_agent.analysis.files import recordings
 
         return recordings.answers(source, db, only_whole=goes_live)
 
@@ -264,7 +266,7 @@ class Instrumentor:
 
 
 def _start(chosen: settings.Settings, provider: trace.TracerProvider | None, *, automatic: bool) -> None:
-    diagnostics.configure(chosen.log, chosen.log_file)
+    configure_log(chosen.log, chosen.log_file)
     if settings.sdk_disabled():
         log.info("not recording: OTEL_SDK_DISABLED is true")
         if chosen.limits or chosen.replay:
@@ -275,16 +277,16 @@ def _start(chosen: settings.Settings, provider: trace.TracerProvider | None, *, 
     log.info("recording to %s", settings.without_password(chosen.db or "no store"))
     if not chosen.exports_otlp:
         log.info("skipped OTLP: %s", "OTEL_TRACES_EXPORTER omits it" if chosen.otlp_endpoint else "no endpoint is set")
-    if chosen.replay and recorder.replay is None:
+    if chosen.replay and state.replay is None:
         resumes = bool(os.environ.get(settings.RESUME_VARIABLE))
-        recorder.replay = replay_of(chosen.replay, chosen.db, chosen.replay_by_order, goes_live=resumes)
+        state.replay = replay_of(chosen.replay, chosen.db, chosen.replay_by_order, goes_live=resumes)
     _resume(_Recording(chosen, provider, automatic))
 
 
 def _resume(recording: _Recording) -> None:
     global _recording
-    _recording, recorder.active = recording, recording.recorder
-    threads.install()
+    _recording, state.active = recording, recording.recorder
+    thread_context.install()
     capture.install()
     atexit.register(_stop)
 
@@ -292,7 +294,7 @@ def _resume(recording: _Recording) -> None:
 def _stop() -> None:
     global _recording
     with guard, _lock:
-        current, _recording, recorder.active = _recording, None, None
+        current, _recording, state.active = _recording, None, None
         if current is None:
             return
         atexit.unregister(_stop)

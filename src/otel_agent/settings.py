@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 from urllib.parse import urlsplit
 
-from otel_agent.limits import LEAST, Limits, amount, maxima
+from otel_agent.rules.limits import LEAST, Limits, amount, maxima
 
 FILE = "otel-agent.toml"
 RUN_VARIABLE = "_OTEL_AGENT_RUN"  # set by `otel-agent run`, to find its chats whatever their sessions

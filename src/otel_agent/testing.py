@@ -9,17 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from otel_agent import bootstrap, settings
-from otel_agent.analysis import calls, checking, figures, steps
 from otel_agent.analysis.findings import diagnose
 from otel_agent.analysis.findings.finding import Finding
-from otel_agent.analysis.report import report
-from otel_agent.analysis.session import Session
-from otel_agent.cli.explaining import show_receipt
+from otel_agent.analysis.pages import step_details
+from otel_agent.analysis.reports import call_list, offences
+from otel_agent.analysis.reports.report import report
+from otel_agent.analysis.session import figures
+from otel_agent.analysis.session.tree import Session
+from otel_agent.cli.reports import show_receipt
 from otel_agent.cli.terminal import Page
-from otel_agent.limits import Limits, maxima
-from otel_agent.store import sessions
-from otel_agent.store.reading import snapshot_or_empty
-from otel_agent.tracing import recorder
+from otel_agent.rules.limits import Limits, maxima
+from otel_agent.store.db.snapshots import snapshot_or_empty
+from otel_agent.store.read import sessions
+from otel_agent.tracing import state
 
 
 class AgentTrace:
@@ -40,23 +42,23 @@ class AgentTrace:
         if self._limits.warn_only or not maxima(self._limits):
             return None
         with self._session() as session:
-            offences = checking.check(session, self._limits, None, ["limited"]).offences
-        return next((f"agent_limits: {one.message}" for one in offences if one.kind != "empty"), None)
+            found = offences.check(session, self._limits, None, ["limited"]).offences
+        return next((f"agent_limits: {one.message}" for one in found if one.kind != "empty"), None)
 
     @property
-    def chats(self) -> list[steps.ChatStep]:
+    def chats(self) -> list[step_details.ChatStep]:
         with self._session() as session:
-            return [steps.chat_step(session, chat) for chat in session.chats]
+            return [step_details.chat_step(session, chat) for chat in session.chats]
 
     @property
-    def calls(self) -> list[calls.Call]:
+    def calls(self) -> list[call_list.Call]:
         with self._session() as session:
-            return [calls.describe(session, call) for call in session.calls]
+            return [call_list.describe(session, call) for call in session.calls]
 
     @property
-    def tool_calls(self) -> list[steps.ToolStep]:
+    def tool_calls(self) -> list[step_details.ToolStep]:
         with self._session() as session:
-            return list(map(steps.tool_step, session.tools))
+            return list(map(step_details.tool_step, session.tools))
 
     @property
     def cost_usd(self) -> float | None:
@@ -92,7 +94,7 @@ def recording(db: Path, limits: dict[str, Any]) -> Iterator[AgentTrace]:
     if settings.sdk_disabled():
         raise RuntimeError("OTEL_SDK_DISABLED is true, so agent_trace would be empty; unset it")
     chosen = settings.load({"db": db}, outputs=False)
-    chosen.own_limits = recorder.active.settings.own_limits if recorder.active else None
+    chosen.own_limits = state.active.settings.own_limits if state.active else None
     chosen.test_limits = Limits(**limits)
     with bootstrap.apart(chosen):
         yield AgentTrace(db, chosen.test_limits)

@@ -23,7 +23,7 @@ def evals_app(
 
     Without a token it answers only on loopback, unless your application checks who is asking: `guarded_elsewhere`.
     """
-    from otel_agent.diagnostics import warn_once
+    from otel_agent.base.guard import warn_once
     from otel_agent.server.app import build
 
     chosen = settings.load({"db": db, "app_db": app_db, "jaeger_url": jaeger_url, "token": token})
@@ -37,7 +37,7 @@ def install_change_log(engine: "Engine", tables: Iterable[str] | Mapping[str, st
 
     A mapping gives, for each table, the SQL that describes the row `NEW`. Raises ValueError, and then changes nothing.
     """
-    from otel_agent.store import application_log
+    from otel_agent.store.change_log import application_tables
 
     names = [tables] if isinstance(tables, str) else tables
-    application_log.install(engine, tables if isinstance(tables, Mapping) else dict.fromkeys(names))
+    application_tables.install(engine, tables if isinstance(tables, Mapping) else dict.fromkeys(names))

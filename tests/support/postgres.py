@@ -14,7 +14,7 @@ import psycopg
 from psycopg.types.string import TextLoader
 
 import otel_agent
-from otel_agent.compression import zstd
+from otel_agent.base.compression import zstd
 from support.processes import free_ports, missing_service
 from support.store import Store
 

@@ -16,12 +16,12 @@ from opentelemetry.sdk.trace.export import SpanExporter
 
 import otel_agent
 from otel_agent import settings
+from otel_agent.base.compression import zstd
 from otel_agent.cli import main
-from otel_agent.compression import zstd
 from otel_agent.server.app import routes
 from otel_agent.server.proxy.admin import Admin
-from otel_agent.store import keys
-from otel_agent.store.database import open_database
+from otel_agent.store import proxy_keys
+from otel_agent.store.db.database import open_database
 from otel_agent.testing import AgentTrace
 from otel_agent_exporters.evals import EvalsExporter
 from otel_agent_exporters.jsonl import JsonlExporter
@@ -96,7 +96,7 @@ def _record():
     otel_agent.shutdown()
     Site(otel_agent.evals_app("evals.sqlite")).put("/evals/api/chats/1/comment", json={"comment": "a loop"})
     with open_database("evals.sqlite") as database:
-        database.write(lambda store: keys.issue(store, "a key"))
+        database.write(lambda store: proxy_keys.issue(store, "a key"))
     Path("agent.py").write_text("import otel_agent\ndef ask(message): otel_agent.record_call('gpt-5', text='ok')")
     Path("set.yaml").write_text(
         "dataset_id: set\ntarget: agent:ask\nscenarios: [{id: one, input: hello, expectations: {max_tool_calls: 0}}]"

@@ -6,9 +6,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import otel_agent
-from otel_agent.compression import zstd
-from otel_agent.store import contents
-from otel_agent.store.database import open_database
+from otel_agent.base.compression import zstd
+from otel_agent.store.db.database import open_database
+from otel_agent.store.read import contents
 
 
 class Store:

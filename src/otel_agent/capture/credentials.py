@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from urllib.parse import parse_qsl
 
-from otel_agent.redaction import Redactor
+from otel_agent.base.redaction import Redactor
 
 _SECRET_NAME = re.compile(
     r"(?<![a-z])(?<!idempotency-)((api|access)?(key|token)|secret|password|auth|authorization|cookie|sig|signature)$",

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urlencode, urlsplit
 
 from otel_agent import protocols
+from otel_agent.base.guard import Refusal, guard, warn_once
 from otel_agent.capture import credentials, other_tracers, stream_usage
-from otel_agent.content import CallContent
-from otel_agent.diagnostics import Refusal, guard, warn_once
 from otel_agent.protocols.reader import BodyReader
 from otel_agent.protocols.types import Protocol, Request, Response
-from otel_agent.replaying import Answer, ReplayError
-from otel_agent.tracing import admission, notices, recorder, scope
-from otel_agent.tracing.calls import Call, Ending, Outcome
-from otel_agent.tracing.recorder import Recorder
+from otel_agent.rules.replay import Answer, ReplayError
+from otel_agent.spans import CallContent
+from otel_agent.tracing import scope, state
+from otel_agent.tracing.call import Call, Ending, Outcome
+from otel_agent.tracing.enforcement import admission, notices
+from otel_agent.tracing.state import Recorder
 
 log = logging.getLogger("otel_agent.capture")
 
@@ -77,18 +78,18 @@ def begin(
 ) -> "Exchange | None":
     """None if this request is not to be recorded. With `can_edit`, the caller sends `edited_body` if there is one."""
     outer = _sending.get()
-    if (active := recorder.active) is None or (outer and outer[0] is scope.current()):
+    if (active := state.active) is None or (outer and outer[0] is scope.current()):
         return None  # a transport that passes the same request on through another client
     request = protocol.read_request(path, body)
     if request is None:
         log.debug("skipped a POST to %s: its body is not a %s request", host, protocol.name)
         return None
     try:
-        return _begin(recorder.ready() or active, request, host, port, path, query, headers, can_edit)
+        return _begin(state.ready() or active, request, host, port, path, query, headers, can_edit)
     except Refusal:
         raise
     except Exception as error:
-        if recorder.replay and not recorder.replay.goes_live:
+        if state.replay and not state.replay.goes_live:
             raise ReplayError(f"the request could not be read ({type(error).__name__}), and was not sent") from error
         raise
 
@@ -161,7 +162,7 @@ class Exchange:
         """Under replay, what to hand back in place of sending. Raises ReplayError."""
         active = self._recorder
         try:
-            if replay := recorder.replay:
+            if replay := state.replay:
                 self._ending.replayed = replay.answer(self._call.request, active.redactor.body)
                 if replay.went_live:
                     notices.tell("live", replay.went_live)

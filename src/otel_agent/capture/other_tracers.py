@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 from opentelemetry import trace
 
-from otel_agent import attributes as attr
-from otel_agent.diagnostics import guard
-from otel_agent.patching import Function, patch
-from otel_agent.tracing import recorder, scope
-from otel_agent.tracing.recorder import Recorder
+from otel_agent.base import attributes as attr
+from otel_agent.base.guard import guard
+from otel_agent.base.patching import Function, patch
+from otel_agent.tracing import scope, state
+from otel_agent.tracing.state import Recorder
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import Span
@@ -42,10 +42,10 @@ def _anthropic_span(original: Function) -> Function:
     def start(*args: Any, **kwargs: Any) -> Any:
         span = original(*args, **kwargs)
         with guard:
-            active, chat = recorder.active, scope.current().chat
+            active, chat = state.active, scope.current().chat
             if active and _is_the_sdks(span) and _is_for_a_call(span):
                 # It is about to hide any instrumentation's span that is around it.
-                outer = take_over(recorder.ready() or active)
+                outer = take_over(state.ready() or active)
                 if outer.parent:
                     vars(span)[_KEPT] = outer
             # Under any current span the SDK adds a `traceparent` header. Ours must not be the cause of that.

@@ -4,8 +4,8 @@ import re
 
 import msgspec
 
-from otel_agent.compression import decompressor
-from otel_agent.protocols import loose
+from otel_agent.base.compression import decompressor
+from otel_agent.protocols import lenient_json
 from otel_agent.protocols.openai_chat import OpenAIChat
 from otel_agent.protocols.types import Request
 
@@ -26,7 +26,7 @@ def asking_for_usage(body: bytes) -> bytes | None:
         fields = _FIELDS.decode(body)
     except msgspec.DecodeError:
         return None
-    options = loose.obj(loose.decode(fields.get("stream_options", b"{}")))
+    options = lenient_json.obj(lenient_json.decode(fields.get("stream_options", b"{}")))
     if "include_usage" in options:
         return None
     return msgspec.json.encode(fields | {"stream_options": options | {"include_usage": True}})
@@ -57,10 +57,10 @@ def _without_usage(event: bytes) -> bytes:
     event = _NULL_USAGE.sub(b"", event)
     if b'"usage"' not in event:
         return event
-    chunk = loose.obj(loose.decode(event.partition(b"data:")[2]))
+    chunk = lenient_json.obj(lenient_json.decode(event.partition(b"data:")[2]))
     said = [
         c
-        for c in loose.objects(chunk.get("choices"))
-        if c.get("finish_reason") or any(loose.obj(c.get("delta")).values())
+        for c in lenient_json.objects(chunk.get("choices"))
+        if c.get("finish_reason") or any(lenient_json.obj(c.get("delta")).values())
     ]
     return b"" if chunk.get("usage") and not said and not chunk.get("error") else event

@@ -7,20 +7,7 @@ from typing import Any
 
 import click
 
-from otel_agent.cli import (
-    calls,
-    checking,
-    doctor,
-    evals,
-    events,
-    explaining,
-    keeping,
-    logs,
-    proxy,
-    recording,
-    serving,
-    usage,
-)
+from otel_agent.cli import calls, check, doctor, evals, events, logs, proxy, reports, run, serve, transfer, usage
 
 
 class _Commands(click.Group):
@@ -47,9 +34,9 @@ def main() -> None:
 
 
 for command in (
-    *(recording.demo, recording.run, serving.serve, proxy.proxy, doctor.doctor),
-    *(explaining.sessions, explaining.report, explaining.diagnose, explaining.info, calls.context, calls.calls),
-    *(checking.check, evals.evals),
-    *(usage.usage, logs.logs, events.events, keeping.export, keeping.import_, keeping.prune),
+    *(run.demo, run.run, serve.serve, proxy.proxy, doctor.doctor),
+    *(reports.sessions, reports.report, reports.diagnose, reports.info, calls.context, calls.calls),
+    *(check.check, evals.evals),
+    *(usage.usage, logs.logs, events.events, transfer.export, transfer.import_, transfer.prune),
 ):
     main.add_command(command)

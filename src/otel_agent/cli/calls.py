@@ -3,14 +3,14 @@
 import click
 from msgspec import structs
 
-from otel_agent.analysis import calls as described
-from otel_agent.analysis import context as contexts
-from otel_agent.analysis.exporting import text_or_base64
-from otel_agent.analysis.session import Session, load, load_for_call
+from otel_agent.analysis.files.exporting import text_or_base64
+from otel_agent.analysis.reports import call_list as described
+from otel_agent.analysis.reports import context as contexts
+from otel_agent.analysis.session.tree import Session, load, load_for_call
 from otel_agent.analysis.words import count, dollars, duration, number
 from otel_agent.cli.common import BadInput, db_option, json_option, reading, session_argument
 from otel_agent.cli.terminal import Column, Page, safe
-from otel_agent.store.records import CallRecord
+from otel_agent.store.read.records import CallRecord
 
 _NOT_STORED = "was recorded without its text (OTEL_AGENT_CONTENT=0, or by another library)"
 

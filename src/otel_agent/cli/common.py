@@ -10,11 +10,11 @@ from typing import IO, Any
 import click
 
 from otel_agent import settings
-from otel_agent.analysis.session import NotFound
+from otel_agent.analysis.session.tree import NotFound
+from otel_agent.base.errors import NoStore, StoreError
 from otel_agent.cli.terminal import safe
-from otel_agent.store import pending
-from otel_agent.store.errors import NoStore, StoreError
-from otel_agent.store.reading import Snapshot, snapshot
+from otel_agent.store.db.snapshots import Snapshot, snapshot
+from otel_agent.store.write import pending
 
 db_option = click.option(
     "--db", metavar="PATH", help="The store, or its URL.  [default: OTEL_AGENT_DB, else logs/evals.sqlite]"

@@ -15,7 +15,7 @@ def doctor(db: str | None, as_json: bool) -> None:
 
     Exits 1 if something is wrong. It changes no file.
     """
-    from otel_agent import checkup
+    from otel_agent.cli import checkup
 
     try:
         report = checkup.examine(settings.load({"db": db}))

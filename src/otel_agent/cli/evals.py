@@ -10,13 +10,13 @@ from typing import IO, TYPE_CHECKING
 import click
 
 from otel_agent import settings
-from otel_agent.analysis import comparison
+from otel_agent.analysis.reports import comparison
 from otel_agent.analysis.words import count, dollars, duration, growth, mean
 from otel_agent.cli.common import BadInput, db_flag, db_option, explained, json_option, load_settings, store_path
 from otel_agent.cli.terminal import Column, Page, one_line, safe
-from otel_agent.store import runs
-from otel_agent.store.database import open_database
-from otel_agent.store.reading import snapshot_or_empty
+from otel_agent.store import scenario_runs
+from otel_agent.store.db.database import open_database
+from otel_agent.store.db.snapshots import snapshot_or_empty
 
 if TYPE_CHECKING:
     from otel_agent.evals.dataset import Dataset, Scenario
@@ -83,14 +83,16 @@ def evals(
             raise BadInput(str(error)) from None
         path = stack.enter_context(explained(chosen.db))
         with snapshot_or_empty(path) as store:
-            is_first = baseline == "last" and not runs.latest(store, 1, dataset_id=dataset.id)
+            is_first = baseline == "last" and not scenario_runs.latest(store, 1, dataset_id=dataset.id)
             earlier = comparison.find(store, baseline, dataset.id) if baseline and not is_first else None
         database, planned, done = stack.enter_context(open_database(path)), len(selected) * repeat, 0
-        run_id = database.write(lambda store: runs.begin(store, dataset.id, subject.name, min_pass_rate, planned))
+        run_id = database.write(
+            lambda store: scenario_runs.begin(store, dataset.id, subject.name, min_pass_rate, planned)
+        )
 
-        def tell(result: runs.Result) -> None:
+        def tell(result: scenario_runs.Result) -> None:
             nonlocal done
-            database.write(functools.partial(runs.add, run_id=run_id, result=result))
+            database.write(functools.partial(scenario_runs.add, run_id=run_id, result=result))
             done += 1
             click.echo(f"[{done}/{planned}] {result.verdict:<6} {one_line(result.scenario_id)}", err=True)
 
@@ -142,7 +144,7 @@ def _target(
     """Also the settings in force, since a module may call `init` when it is imported."""
     from otel_agent import bootstrap
     from otel_agent.evals import targets
-    from otel_agent.tracing import recorder
+    from otel_agent.tracing import state
 
     if url and chosen.replay:
         raise BadInput("A replay happens in the application; set OTEL_AGENT_REPLAY there, and not here.")
@@ -159,7 +161,7 @@ def _target(
     bootstrap.start_automatically(anew=True)
     stack.callback(bootstrap.shutdown)
     subject = targets.Function(function)
-    if (active := recorder.ready()) is None or not active.settings.db:
+    if (active := state.ready()) is None or not active.settings.db:
         raise BadInput("Recording or its store is switched off, so nothing could be judged.")
     return subject, active.settings
 

@@ -12,14 +12,14 @@ from typing import IO
 
 import click
 
-from otel_agent.analysis import contexts
-from otel_agent.analysis.events import Event, Stream, Totals
-from otel_agent.analysis.session import find
+from otel_agent.analysis.reports.event_stream import Event, Stream, Totals
+from otel_agent.analysis.session import histories
+from otel_agent.analysis.session.tree import find
 from otel_agent.cli.common import BadInput, db_option, explained, session_argument
 from otel_agent.cli.terminal import as_json
-from otel_agent.protocols import loose
-from otel_agent.store import sessions
-from otel_agent.store.reading import snapshot
+from otel_agent.protocols import lenient_json
+from otel_agent.store.db.snapshots import snapshot
+from otel_agent.store.read import sessions
 
 _POLL_SECONDS = 0.2
 
@@ -41,7 +41,7 @@ def events(session: str | None, follow: bool, db: str | None) -> None:
                 chosen = [first] if changed is None else [name for name in changed if name == first or not session]
                 for name in filter(None, chosen):
                     for event in stream.new(
-                        sessions.read_session(store, name), functools.partial(contexts.response, store)
+                        sessions.read_session(store, name), functools.partial(histories.response, store)
                     ):
                         click.echo(_line(event), nl=False)
             if not follow:
@@ -83,7 +83,9 @@ def _relay(spool: Path, output: IO[bytes], ended: threading.Event) -> None:
             while not last:
                 last = ended.wait(_POLL_SECONDS / 4)
                 *lines, rest = (rest + source.read()).split(b"\n")
-                output.writelines(_line(totals.stamp(event)) for event in loose.objects([*map(loose.decode, lines)]))
+                output.writelines(
+                    _line(totals.stamp(event)) for event in lenient_json.objects([*map(lenient_json.decode, lines)])
+                )
                 output.flush()
         except OSError as error:  # the program runs on
             os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())

@@ -30,7 +30,7 @@ def address_options(default_port: int, about_hosts: str) -> Callable[[Command], 
 @contextlib.contextmanager
 def listening(host: str, port: int, danger: str | None) -> Iterator[tuple[socket.socket, str]]:
     """Gives the socket and its URL. `danger` is why it must stay on loopback."""
-    from otel_agent.server.guard import is_loopback
+    from otel_agent.server.access import is_loopback
 
     try:
         found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)

@@ -5,12 +5,12 @@ import time
 
 import click
 
-from otel_agent.analysis import feed
+from otel_agent.analysis.reports import changes
 from otel_agent.analysis.words import count, dollars, number
 from otel_agent.cli.common import BadInput, explained, json_option, shown_path
 from otel_agent.cli.terminal import Column, Page, safe
 from otel_agent.cli.terminal import as_json as json_text
-from otel_agent.store.reading import snapshot
+from otel_agent.store.db.snapshots import snapshot
 
 _POLL_SECONDS = 0.3
 
@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.3
 @click.option("--table", metavar="NAME", help="Only this table.")
 @click.option("--action", type=click.Choice(["INSERT", "UPDATE"], case_sensitive=False), help="Only this action.")
 @click.option(
-    "--limit", type=click.IntRange(1, 1 << 31), default=feed.LENGTH, metavar="N", show_default=True, help="How many."
+    "--limit", type=click.IntRange(1, 1 << 31), default=changes.LENGTH, metavar="N", show_default=True, help="How many."
 )
 @click.option("--follow", "-f", is_flag=True, help="Keep going, the oldest first. With --json, an object to a line.")
 @click.option("--db", metavar="PATH", help="The store, or an application's database.  [default: the store]")
@@ -28,7 +28,7 @@ _POLL_SECONDS = 0.3
 def logs(
     entry: int | None,
     table: str | None,
-    action: feed.Action | None,
+    action: changes.Action | None,
     limit: int,
     follow: bool,
     db: str | None,
@@ -38,7 +38,7 @@ def logs(
     page = Page()
     with explained(db) as path:
         with snapshot(path, is_store=False) as database:
-            found, one = feed.feed(database, table, action, limit), feed.entry(database, entry) if entry else None
+            found, one = changes.feed(database, table, action, limit), changes.entry(database, entry) if entry else None
         if entry and not one:
             raise BadInput(f"There is no entry {entry}; only the last 10,000 are kept.")
         if one:
@@ -67,13 +67,13 @@ def logs(
     return page.table(columns, list(map(_cells, found.entries)))
 
 
-def _cells(entry: feed.Entry) -> list[str]:
+def _cells(entry: changes.Entry) -> list[str]:
     known = entry.chat and entry.chat.cost_usd is not None
     cost = f"{dollars(entry.chat.cost_usd, entry.chat.unpriced_calls)} " if entry.chat and known else ""
     return [str(entry.id), entry.ts[5:19].replace("T", " "), entry.table_name, entry.action, cost + entry.detail]
 
 
-def _show_entry(page: Page, entry: feed.Entry) -> None:
+def _show_entry(page: Page, entry: changes.Entry) -> None:
     page.say(f"{entry.action} in {entry.table_name}, row {entry.row_id}, at {entry.ts}", bold=True)
     page.say(entry.detail)
     if chat := entry.chat:
@@ -91,7 +91,7 @@ def _show_entry(page: Page, entry: feed.Entry) -> None:
 
 
 def _follow(
-    page: Page, path: str, found: feed.Feed, table: str | None, action: feed.Action | None, as_json: bool
+    page: Page, path: str, found: changes.Feed, table: str | None, action: changes.Action | None, as_json: bool
 ) -> None:
     last = 0
     with contextlib.suppress(KeyboardInterrupt):
@@ -101,4 +101,4 @@ def _follow(
                 page.write(json_text(entry)) if as_json else page.say(detail, safe("  ".join(start) + "  "), "    ")
             time.sleep(_POLL_SECONDS)
             with snapshot(path, is_store=False) as database:
-                found = feed.feed(database, table, action, None, last)
+                found = changes.feed(database, table, action, None, last)

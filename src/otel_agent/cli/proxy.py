@@ -3,11 +3,11 @@
 import click
 
 from otel_agent import settings
-from otel_agent.cli.checking import limit_options, warn_only_option
+from otel_agent.cli.check import limit_options, warn_only_option
 from otel_agent.cli.common import BadInput, db_option, explained, load_settings, shown_path
 from otel_agent.cli.listening import address_options, listening, serve_on
 from otel_agent.cli.terminal import Page
-from otel_agent.store.database import open_database
+from otel_agent.store.db.database import open_database
 
 
 @click.command()
@@ -23,9 +23,9 @@ def proxy(
 ) -> None:
     """Stand between any client and its provider, and record what passes."""
     from otel_agent import bootstrap
-    from otel_agent.server.proxy.app import build
+    from otel_agent.server.proxy.gateway import build
     from otel_agent.server.proxy.routing import Router
-    from otel_agent.tracing import recorder
+    from otel_agent.tracing import state
 
     chosen = load_settings(**flags)
     chosen.service_name = chosen.service_name or "otel-agent-proxy"
@@ -43,7 +43,7 @@ def proxy(
             with explained(chosen.db), open_database(chosen.db) as database:
                 database.read(lambda _: None)
         with bootstrap.apart(chosen):
-            recorder.ready()
+            state.ready()
             app, page = build(chosen, router), Page()
             page.write(f"Proxying at {page.style(address, fg='cyan', bold=True)}")
             where = shown_path(chosen.db) if chosen.db else "no store"

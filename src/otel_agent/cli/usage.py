@@ -8,12 +8,12 @@ from typing import Any
 import click
 from msgspec import structs
 
-from otel_agent.analysis import usage as analysis
+from otel_agent.analysis.reports import usage_totals as analysis
 from otel_agent.analysis.words import dollars, duration, number
 from otel_agent.cli.common import BadInput, db_option, json_option, reading
-from otel_agent.cli.explaining import note_unpriced
+from otel_agent.cli.reports import note_unpriced
 from otel_agent.cli.terminal import Column, Page, safe
-from otel_agent.store.usage import GROUPINGS, By, Period
+from otel_agent.store.read.usage_sums import GROUPINGS, By, Period
 
 _FORMULA = re.compile(r"(^|[;\t\n])(?=[\s\"]*[-=+@\uff0b\uff0d\uff1d\uff20])")
 

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from otel_agent.analysis import figures
-from otel_agent.analysis.checking import Figure, measure
 from otel_agent.analysis.findings import KINDS, diagnose
-from otel_agent.analysis.session import Session
+from otel_agent.analysis.reports.offences import Figure, measure
+from otel_agent.analysis.session import figures
+from otel_agent.analysis.session.tree import Session
 from otel_agent.analysis.words import excerpt
 from otel_agent.evals.dataset import ToolUse
-from otel_agent.protocols import loose
-from otel_agent.store.records import ToolRecord
+from otel_agent.protocols import lenient_json
+from otel_agent.store.read.records import ToolRecord
 
 _MOST_NAMED = 8
 
@@ -115,4 +115,4 @@ def _lacks_arguments(use: ToolUse, tool: ToolRecord) -> bool:
 
 
 def _describe(use: ToolUse) -> str:
-    return f"{use.name}({loose.encode(use.arguments)})" if use.arguments else use.name
+    return f"{use.name}({lenient_json.encode(use.arguments)})" if use.arguments else use.name

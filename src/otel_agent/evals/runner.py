@@ -6,17 +6,17 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
-from otel_agent.analysis import figures
-from otel_agent.analysis.session import Session
+from otel_agent.analysis.session import figures
+from otel_agent.analysis.session.tree import Session
+from otel_agent.base.redaction import Redactor
 from otel_agent.evals.dataset import Scenario
 from otel_agent.evals.expectations import Judge
 from otel_agent.evals.targets import Reply, Target
-from otel_agent.redaction import Redactor
 from otel_agent.settings import Settings, without_password
-from otel_agent.store import sessions
-from otel_agent.store.fields import timestamp
-from otel_agent.store.reading import snapshot_or_empty
-from otel_agent.store.runs import Result
+from otel_agent.store.db.rows import timestamp
+from otel_agent.store.db.snapshots import snapshot_or_empty
+from otel_agent.store.read import sessions
+from otel_agent.store.scenario_runs import Result
 from otel_agent.tracing import propagation
 
 _POLL_SECONDS = 0.1

@@ -19,10 +19,10 @@ from msgspec import Struct
 from otel_agent import bootstrap
 from otel_agent.analysis.words import excerpt
 from otel_agent.evals.dataset import Mistake
-from otel_agent.limits import Limits
-from otel_agent.protocols import loose
-from otel_agent.tracing import blocks, recorder, scope
-from otel_agent.tracing.budgets import Budget
+from otel_agent.protocols import lenient_json
+from otel_agent.rules.limits import Limits
+from otel_agent.tracing import blocks, scope, state
+from otel_agent.tracing.enforcement.budgets import Budget
 from otel_agent.tracing.values import Snapshot, describe
 
 
@@ -68,7 +68,7 @@ class Function:
                 if inspect.isasyncgen(result):
                     result = _whole(item for item in [item async for item in result])
             ms = round(1000 * (time.monotonic() - started))
-            result = loose.encode(Snapshot(result).value) if isinstance(result, dict | list) else result
+            result = lenient_json.encode(Snapshot(result).value) if isinstance(result, dict | list) else result
             return Reply(result if isinstance(result, str) else None, ms=ms)
         except BaseException as error:
             if (task := asyncio.current_task()) and task.cancelling():  # by us, at the timeout or at Ctrl-C
@@ -76,7 +76,7 @@ class Function:
             return Reply(failure=f"it raised {_failure(error)}")
         finally:
             here.enter()
-            if (active := recorder.active) and active.ready:
+            if (active := state.active) and active.ready:
                 active.implicit.end_trace(int(headers["traceparent"].split("-")[1], 16))
             await asyncio.to_thread(bootstrap.flush)
 

@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from otel_agent.protocols import loose
+from otel_agent.protocols import lenient_json
 from otel_agent.protocols.bedrock_converse import bedrock_model
-from otel_agent.protocols.loose import Object, count, name, obj, objects, text
+from otel_agent.protocols.lenient_json import Object, count, name, obj, objects, text
 from otel_agent.protocols.types import (
     Charge,
     Fold,
@@ -42,16 +42,16 @@ _BODY = msgspec.json.Decoder(_Body)
 
 
 def _read_blocks(message: Message, blocks: list[Object], separator: str = "") -> Message:
-    message.text = loose.joined_text(blocks, separator)
+    message.text = lenient_json.joined_text(blocks, separator)
     for block in blocks:
         kind = block.get("type")
         if kind == "thinking":
             message.reasoning += text(block.get("thinking"))
         elif kind == "tool_use":
-            arguments = loose.arguments(block.get("input"))
+            arguments = lenient_json.arguments(block.get("input"))
             message.tool_requests.append(ToolRequest(name(block.get("id")), text(block.get("name")), arguments))
         elif kind == "tool_result":
-            content, failed = loose.text_if_plain(block.get("content")), block.get("is_error") is True
+            content, failed = lenient_json.text_if_plain(block.get("content")), block.get("is_error") is True
             message.tool_results.append(ToolResult(name(block.get("tool_use_id")), None, content, failed))
     return message
 
@@ -63,11 +63,11 @@ def _provider_tools(blocks: list[Object]) -> list[ProviderTool]:
         if block.get("type") in ("server_tool_use", "mcp_tool_use"):
             call_id, server = name(block.get("id")), name(block.get("server_name"))
             result = results.get(call_id, {})
-            content = loose.text_if_plain(result.get("content"))
+            content = lenient_json.text_if_plain(result.get("content"))
             if pages := objects(content):  # a page's text is encrypted, long, and of no use to a reader
                 content = [{key: value for key, value in page.items() if key != "encrypted_content"} for page in pages]
             failed = result.get("is_error") is True or text(obj(content).get("type")).endswith("_error")
-            arguments = loose.structure(block.get("input"))
+            arguments = lenient_json.structure(block.get("input"))
             tools.append(ProviderTool(call_id, text(block.get("name")), arguments, content, failed, server))
     return tools
 
@@ -95,7 +95,9 @@ class _Fold(Fold):
         response = self.response
         response.id, response.model = name(document.get("id")), name(document.get("model"))
         response.finish_reason = name(document.get("stop_reason"))
-        response.error = loose.error(document.get("error")) or name(document.get("message"))  # the latter on Bedrock
+        response.error = lenient_json.error(document.get("error")) or name(
+            document.get("message")
+        )  # the latter on Bedrock
         self._blocks = dict(enumerate(objects(document.get("content"))))
         self._usage = dict(obj(document.get("usage")))
 
@@ -117,7 +119,7 @@ class _Fold(Fold):
         elif kind == "message_stop":
             self.finished = True
         elif kind == "error":
-            self.response.error = loose.error(event.get("error") or event)
+            self.response.error = lenient_json.error(event.get("error") or event)
 
     def end_of_body(self) -> None:
         self.finished |= self.response.finish_reason is not None
@@ -147,7 +149,7 @@ class AnthropicMessages(Protocol):
     fold = _Fold
 
     def read_request(self, path: str, body: bytes) -> Request | None:
-        fields = loose.decode_as(_BODY, body) or _Body()
+        fields = lenient_json.decode_as(_BODY, body) or _Body()
         model, stream = name(fields.model), fields.stream is True
         # Mail and chat services have /messages too, and other models are reached by the clouds' paths.
         if fields.messages is None or not (

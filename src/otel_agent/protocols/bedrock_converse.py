@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from otel_agent.protocols import loose
-from otel_agent.protocols.loose import Object, count, name, obj, objects, text
+from otel_agent.protocols import lenient_json
+from otel_agent.protocols.lenient_json import Object, count, name, obj, objects, text
 from otel_agent.protocols.types import (
     Charge,
     Fold,
@@ -37,12 +37,14 @@ def bedrock_model(path: str) -> str | None:
 
 def _block_text(block: Object) -> str:
     guarded = obj(obj(block.get("guardContent")).get("text")).get("text")
-    return text(block.get("text") or guarded) or loose.joined_text(obj(block.get("citationsContent")).get("content"))
+    return text(block.get("text") or guarded) or lenient_json.joined_text(
+        obj(block.get("citationsContent")).get("content")
+    )
 
 
 def _result(result: Object) -> ToolResult:
     parts = objects(result.get("content"))
-    content = parts[0]["json"] if len(parts) == 1 and "json" in parts[0] else loose.text_if_plain(parts)
+    content = parts[0]["json"] if len(parts) == 1 and "json" in parts[0] else lenient_json.text_if_plain(parts)
     return ToolResult(name(result.get("toolUseId")), None, content, result.get("status") == "error")
 
 
@@ -51,7 +53,7 @@ def _read_blocks(message: Message, blocks: list[Object], separator: str = "") ->
     for block in blocks:
         message.reasoning += text(obj(obj(block.get("reasoningContent")).get("reasoningText")).get("text"))
         if (use := obj(block.get("toolUse"))) and use.get("type") != "server_tool_use":
-            arguments = loose.arguments(use.get("input"))
+            arguments = lenient_json.arguments(use.get("input"))
             message.tool_requests.append(ToolRequest(name(use.get("toolUseId")), text(use.get("name")), arguments))
         elif (result := obj(block.get("toolResult"))) and message.role != "assistant":
             message.tool_results.append(_result(result))
@@ -87,7 +89,7 @@ class _Fold(Fold):
             elif kind == "metadata":
                 self._metadata, self.finished = fields, True
             elif kind == "error":
-                self.response.error = loose.error(value)
+                self.response.error = lenient_json.error(value)
 
     def end_of_body(self) -> None:
         self.finished |= self.response.finish_reason is not None
@@ -99,7 +101,7 @@ class _Fold(Fold):
         for use in (obj(block.get("toolUse")) for block in blocks):
             if use.get("type") == "server_tool_use":
                 tool = ProviderTool(
-                    name(use.get("toolUseId")), text(use.get("name")), loose.structure(use.get("input"))
+                    name(use.get("toolUseId")), text(use.get("name")), lenient_json.structure(use.get("input"))
                 )
                 if result := results.get(tool.id):
                     tool.result, tool.failed = result.content, result.failed
@@ -109,8 +111,11 @@ class _Fold(Fold):
 
     def _streamed_block(self, index: int | None) -> Object:
         start, deltas = self._started.get(index, {}), self._deltas[index]
-        reasoning = loose.joined_text([delta.get("reasoningContent") for delta in deltas])
-        block: Object = {"text": loose.joined_text(deltas), "reasoningContent": {"reasoningText": {"text": reasoning}}}
+        reasoning = lenient_json.joined_text([delta.get("reasoningContent") for delta in deltas])
+        block: Object = {
+            "text": lenient_json.joined_text(deltas),
+            "reasoningContent": {"reasoningText": {"text": reasoning}},
+        }
         if use := obj(start.get("toolUse")):
             block["toolUse"] = use | {"input": "".join(text(obj(d.get("toolUse")).get("input")) for d in deltas)}
         if result := obj(start.get("toolResult")):
@@ -137,7 +142,7 @@ class BedrockConverse(Protocol):
     def read_request(self, path: str, body: bytes) -> Request | None:
         if path and "/model/" not in path:
             return None
-        fields, stream = loose.decode_as(_BODY, body) or _Body(), path.endswith("-stream")
+        fields, stream = lenient_json.decode_as(_BODY, body) or _Body(), path.endswith("-stream")
         return Request(self, body, bedrock_model(path), stream, fields.messages or [], fields.system, fields.toolConfig)
 
     def write_answer(self, response: Response) -> list[Object]:

@@ -4,7 +4,7 @@ import base64
 import struct
 from abc import ABC, abstractmethod
 
-from otel_agent.protocols import loose
+from otel_agent.protocols import lenient_json
 
 DONE = b"[DONE]"
 
@@ -107,12 +107,14 @@ class AwsEventStream(Framing):
 
     def _event(self, headers: dict[bytes, str], payload: bytes) -> bytes:
         if failure := headers.get(b":exception-type") or headers.get(b":error-code"):
-            reason = headers.get(b":error-message") or loose.error(loose.decode(payload)) or "no reason given"
-            return loose.encode({"type": "error", "error": f"{failure}: {reason}"}).encode()
+            reason = (
+                headers.get(b":error-message") or lenient_json.error(lenient_json.decode(payload)) or "no reason given"
+            )
+            return lenient_json.encode({"type": "error", "error": f"{failure}: {reason}"}).encode()
         kind = headers.get(b":event-type", "")
         if kind != "chunk":
-            return b"{%s:%s}" % (loose.encode(kind).encode(), payload)
+            return b"{%s:%s}" % (lenient_json.encode(kind).encode(), payload)
         try:
-            return base64.b64decode(loose.text(loose.obj(loose.decode(payload)).get("bytes")))
+            return base64.b64decode(lenient_json.text(lenient_json.obj(lenient_json.decode(payload)).get("bytes")))
         except ValueError:
             return b""

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from otel_agent.protocols import loose
-from otel_agent.protocols.loose import Object, count, name, obj, objects, text
+from otel_agent.protocols import lenient_json
+from otel_agent.protocols.lenient_json import Object, count, name, obj, objects, text
 from otel_agent.protocols.types import (
     Charge,
     Fold,
@@ -50,8 +50,8 @@ def _parts(content: Any) -> list[Object]:
 
 
 def _read_parts(message: Message, parts: list[Object], separator: str = "") -> Message:
-    message.text = loose.joined_text([part for part in parts if not part.get("thought")], separator)
-    message.reasoning = loose.joined_text([part for part in parts if part.get("thought")])
+    message.text = lenient_json.joined_text([part for part in parts if not part.get("thought")], separator)
+    message.reasoning = lenient_json.joined_text([part for part in parts if part.get("thought")])
     calls: list[tuple[Object, Object]] = []
     for part in parts:
         if call := obj(part.get("functionCall") or part.get("function_call")):
@@ -63,7 +63,7 @@ def _read_parts(message: Message, parts: list[Object], separator: str = "") -> M
             result = answer.get("response")
             failed = bool(obj(result).get("error"))
             message.tool_results.append(ToolResult(name(answer.get("id")), name(answer.get("name")), result, failed))
-    message.tool_requests = [ToolRequest(name(c.get("id")), c["name"], loose.encode(args)) for c, args in calls]
+    message.tool_requests = [ToolRequest(name(c.get("id")), c["name"], lenient_json.encode(args)) for c, args in calls]
     return message
 
 
@@ -91,7 +91,7 @@ class _Fold(Fold):
         response = self.response
         response.id = name(event.get("responseId")) or response.id
         response.model = name(event.get("modelVersion")) or response.model
-        response.error = loose.error(event.get("error")) or response.error
+        response.error = lenient_json.error(event.get("error")) or response.error
         response.finish_reason = name(obj(event.get("promptFeedback")).get("blockReason")) or response.finish_reason
         usage = obj(event.get("usageMetadata"))
         if any(key.endswith("TokenCount") for key in usage):
@@ -164,7 +164,7 @@ class Gemini(Protocol):
     user_hint = b'"text"'  # the role may be left out
 
     def read_request(self, path: str, body: bytes) -> Request | None:
-        fields = loose.decode_as(_BODY, body) or _Body()
+        fields = lenient_json.decode_as(_BODY, body) or _Body()
         resource, _, method = path.rpartition(":")
         model = name(resource.rpartition("/models/" if "/models/" in resource else "/")[2])
         system = fields.systemInstruction or fields.system_instruction
@@ -179,4 +179,4 @@ class Gemini(Protocol):
         return _read_parts(Message("user"), _parts(message), "\n").with_tool_role()
 
     def read_system(self, system: Any) -> str:
-        return text(system) or loose.joined_text(_parts(system), "\n\n")
+        return text(system) or lenient_json.joined_text(_parts(system), "\n\n")

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from otel_agent.protocols import loose
-from otel_agent.protocols.loose import Object, name, obj, objects, text
+from otel_agent.protocols import lenient_json
+from otel_agent.protocols.lenient_json import Object, name, obj, objects, text
 from otel_agent.protocols.types import Fold, Message, Protocol, Request, Response, ToolRequest, ToolResult, split
 
 
@@ -28,7 +28,7 @@ def write_message(message: Message) -> Object:
     parts += [{"type": "tool_call_response", "id": r.id, "response": r.content} for r in message.tool_results]
     parts += text_parts(message.text)
     for request in message.tool_requests:
-        arguments = loose.structure(request.arguments)
+        arguments = lenient_json.structure(request.arguments)
         parts.append({"type": "tool_call", "id": request.id, "name": request.name, "arguments": arguments})
     return {"role": message.role, "parts": parts}
 
@@ -64,7 +64,7 @@ class GenAI(Protocol):
     fold = _Fold
 
     def read_request(self, path: str, body: bytes) -> Request:
-        fields = loose.decode_as(_BODY, body) or _Body()
+        fields = lenient_json.decode_as(_BODY, body) or _Body()
         return Request(self, body, messages=split(fields.messages), system=fields.system, tools=fields.tools)
 
     def read_message(self, message: Any) -> Message:
@@ -77,7 +77,7 @@ class GenAI(Protocol):
         for part in objects(parts):
             call_id = name(part.get("id"))
             if part.get("type") == "tool_call":
-                arguments = loose.arguments(part.get("arguments"))
+                arguments = lenient_json.arguments(part.get("arguments"))
                 read.tool_requests.append(ToolRequest(call_id, text(part.get("name")), arguments))
             elif part.get("type") == "tool_call_response":
                 read.role = "tool"

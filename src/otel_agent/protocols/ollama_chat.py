@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from otel_agent.protocols import loose
+from otel_agent.protocols import lenient_json
 from otel_agent.protocols.framing import JsonLines
-from otel_agent.protocols.loose import Object, count, name, obj, objects, text
+from otel_agent.protocols.lenient_json import Object, count, name, obj, objects, text
 from otel_agent.protocols.types import (
     Charge,
     Fold,
@@ -37,7 +37,10 @@ def _read_pieces(pieces: list[Object]) -> Message:
         "assistant",
         "".join(text(piece.get("content")) for piece in pieces),
         "".join(text(piece.get("thinking")) for piece in pieces),
-        [ToolRequest(name(c.get("id")), text(f.get("name")), loose.arguments(f.get("arguments"))) for c, f in calls],
+        [
+            ToolRequest(name(c.get("id")), text(f.get("name")), lenient_json.arguments(f.get("arguments")))
+            for c, f in calls
+        ],
     )
 
 
@@ -49,7 +52,7 @@ class _Fold(Fold):
     def document(self, document: Object) -> None:
         response, piece = self.response, obj(document.get("message"))
         response.model = name(document.get("model")) or response.model
-        response.error = loose.error(document.get("error")) or response.error
+        response.error = lenient_json.error(document.get("error")) or response.error
         self._pieces.append(piece)
         self.has_token |= any(piece.get(field) for field in ("content", "thinking", "tool_calls"))
         if document.get("done") is True:
@@ -69,7 +72,7 @@ class OllamaChat(Protocol):
     json_framing = JsonLines
 
     def read_request(self, path: str, body: bytes) -> Request | None:
-        fields = loose.decode_as(_BODY, body) or _Body()
+        fields = lenient_json.decode_as(_BODY, body) or _Body()
         if not name(fields.model) or not fields.messages:  # many applications have an /api/chat
             return None
         return Request(self, body, fields.model, fields.stream is not False, fields.messages, tools=fields.tools)

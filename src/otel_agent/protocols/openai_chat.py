@@ -5,9 +5,9 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec import Raw
 
-from otel_agent.protocols import loose
+from otel_agent.protocols import lenient_json
 from otel_agent.protocols.framing import DONE
-from otel_agent.protocols.loose import Object, name, obj, objects, text
+from otel_agent.protocols.lenient_json import Object, name, obj, objects, text
 from otel_agent.protocols.openai_usage import read_usage
 from otel_agent.protocols.types import Fold, Message, Protocol, ProviderTool, Request, Response, ToolRequest, ToolResult
 
@@ -79,7 +79,7 @@ class ChatFold(Fold):
                     self._text.append(chunk.choices[0].delta.content)
                     continue
             if payload[:1] == b"{":
-                self.event(obj(loose.decode(payload)))
+                self.event(obj(lenient_json.decode(payload)))
 
     def event(self, event: Object) -> None:
         self._envelope(event)
@@ -112,7 +112,7 @@ class ChatFold(Fold):
             self.has_token = True
         for part in objects(content):  # Mistral
             self._text.append(text(part.get("text")))
-            self._reasoning.append(loose.joined_text(part.get("thinking")))
+            self._reasoning.append(lenient_json.joined_text(part.get("thinking")))
             self.has_token = True
         if reasoning := text(message.get("reasoning_content") or message.get("reasoning")):
             self._reasoning.append(reasoning)
@@ -121,7 +121,7 @@ class ChatFold(Fold):
         for call in objects(message.get("tool_calls")):
             self._tool_call(call, whole)
         for tool in objects(message.get("executed_tools")):  # Groq
-            arguments, call_id = loose.structure(tool.get("arguments")), str(tool.get("index"))
+            arguments, call_id = lenient_json.structure(tool.get("arguments")), str(tool.get("index"))
             self._executed[call_id] = ProviderTool(None, text(tool.get("type")), arguments, tool.get("output"))
         if function := obj(message.get("function_call")):
             self._tool_call({"function": function}, whole)
@@ -130,18 +130,18 @@ class ChatFold(Fold):
         response = self.response
         response.id = response.id or name(event.get("id"))
         response.model = name(event.get("model")) or response.model
-        response.error = loose.error(event.get("error")) or response.error
+        response.error = lenient_json.error(event.get("error")) or response.error
         self._usage = obj(event.get("usage")) or obj(obj(event.get("x_groq")).get("usage")) or self._usage
         self._tier = name(event.get("service_tier")) or self._tier
 
     def _choice_end(self, choice: Object) -> None:
         self.response.finish_reason = name(choice.get("finish_reason")) or self.response.finish_reason
-        self.response.error = self.response.error or loose.error(choice.get("error"))
+        self.response.error = self.response.error or lenient_json.error(choice.get("error"))
 
     def _tool_call(self, call: Object, whole: bool) -> None:
         self.has_token = True
         function = obj(call.get("function") or call.get("custom"))
-        index, call_id, tool = loose.count(call.get("index")), name(call.get("id")), text(function.get("name"))
+        index, call_id, tool = lenient_json.count(call.get("index")), name(call.get("id")), text(function.get("name"))
         entry = None if whole else self._by_index.get(index)
         # Without a usable index, a new call shows by its id, or else by its name.
         if entry and call_id and entry[0].id:
@@ -155,7 +155,7 @@ class ChatFold(Fold):
         request.id = request.id or call_id
         if tool != request.name:
             request.name += tool
-        pieces.append(loose.arguments(function.get("arguments", function.get("input"))))
+        pieces.append(lenient_json.arguments(function.get("arguments", function.get("input"))))
 
 
 class OpenAIChat(Protocol):
@@ -163,7 +163,7 @@ class OpenAIChat(Protocol):
     fold: ClassVar[type[Fold]] = ChatFold
 
     def read_request(self, path: str, body: bytes) -> Request | None:
-        fields = loose.decode_as(_BODY, body) or _Body()
+        fields = lenient_json.decode_as(_BODY, body) or _Body()
         model = name(fields.model) or azure_deployment(path)
         return Request(self, body, model, fields.stream is True, fields.messages or [], tools=fields.tools)
 
@@ -176,5 +176,5 @@ class OpenAIChat(Protocol):
             return fold.result().message
         if role in ("tool", "function"):
             call_id, tool = name(message.get("tool_call_id")), name(message.get("name"))
-            return Message("tool", tool_results=[ToolResult(call_id, tool, loose.text_if_plain(content))])
-        return Message("system" if role in ("system", "developer") else "user", loose.joined_text(content, "\n"))
+            return Message("tool", tool_results=[ToolResult(call_id, tool, lenient_json.text_if_plain(content))])
+        return Message("system" if role in ("system", "developer") else "user", lenient_json.joined_text(content, "\n"))

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from otel_agent.protocols import loose
-from otel_agent.protocols.loose import Object, name, objects
+from otel_agent.protocols import lenient_json
+from otel_agent.protocols.lenient_json import Object, name, objects
 from otel_agent.protocols.openai_chat import ChatFold, OpenAIChat, azure_deployment
 from otel_agent.protocols.types import Message, Request
 
@@ -40,7 +40,7 @@ class OpenAICompletions(OpenAIChat):
     fold = _Fold
 
     def read_request(self, path: str, body: bytes) -> Request | None:
-        fields = loose.decode_as(_BODY, body) or _Body()
+        fields = lenient_json.decode_as(_BODY, body) or _Body()
         model = name(fields.model) or azure_deployment(path)
         return Request(self, body, model, fields.stream is True, [fields.prompt]) if model and fields.prompt else None
 

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from otel_agent.protocols import loose
-from otel_agent.protocols.loose import Object, name, obj
+from otel_agent.protocols import lenient_json
+from otel_agent.protocols.lenient_json import Object, name, obj
 from otel_agent.protocols.openai_chat import azure_deployment
 from otel_agent.protocols.openai_usage import read_usage
 from otel_agent.protocols.types import Fold, Message, Protocol, Request, Response
@@ -30,7 +30,7 @@ _WITHOUT_VECTORS = msgspec.json.Decoder(_WithoutVectors)
 
 class _Fold(Fold):
     def whole(self, body: bytes) -> bool:
-        if fields := loose.decode_as(_WITHOUT_VECTORS, body):
+        if fields := lenient_json.decode_as(_WITHOUT_VECTORS, body):
             self.document(msgspec.structs.asdict(fields))
             self.finished = True
         return self.finished
@@ -38,7 +38,7 @@ class _Fold(Fold):
     def document(self, document: Object) -> None:
         response, usage = self.response, obj(document.get("usage"))
         response.id, response.model = name(document.get("id")), name(document.get("model"))
-        response.error = loose.error(document.get("error"))
+        response.error = lenient_json.error(document.get("error"))
         tokens = usage.get("prompt_tokens") or usage.get("total_tokens") or usage.get("prompt_tokens")
         read_usage(response, usage | {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens})
 
@@ -52,7 +52,7 @@ class OpenAIEmbeddings(Protocol):
     fold = _Fold
 
     def read_request(self, path: str, body: bytes) -> Request | None:
-        fields = loose.decode_as(_BODY, body) or _Body()
+        fields = lenient_json.decode_as(_BODY, body) or _Body()
         model = name(fields.model) or azure_deployment(path)
         # One message, however many inputs: they can be thousands of token ids.
         return Request(self, body, model, messages=[fields.input]) if model and fields.input else None

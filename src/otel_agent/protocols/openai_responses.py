@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from otel_agent.protocols import loose
-from otel_agent.protocols.loose import Object, name, obj, objects, text
+from otel_agent.protocols import lenient_json
+from otel_agent.protocols.lenient_json import Object, name, obj, objects, text
 from otel_agent.protocols.openai_usage import read_usage
 from otel_agent.protocols.types import (
     Charge,
@@ -52,14 +52,16 @@ def _read_output(items: list[Object]) -> Message:
     for item in items:
         kind = item.get("type", "message")
         if kind == "message":
-            message.text += loose.joined_text(item.get("content"))
+            message.text += lenient_json.joined_text(item.get("content"))
         elif kind == "reasoning":
-            message.reasoning += loose.joined_text(item.get("content")) or loose.joined_text(item.get("summary"))
+            message.reasoning += lenient_json.joined_text(item.get("content")) or lenient_json.joined_text(
+                item.get("summary")
+            )
         elif kind in ("function_call", "custom_tool_call"):
-            arguments = loose.arguments(item.get("arguments", item.get("input")))
+            arguments = lenient_json.arguments(item.get("arguments", item.get("input")))
             message.tool_requests.append(ToolRequest(name(item.get("call_id")), text(item.get("name")), arguments))
         elif _run_by_the_program(item) and name(item.get("call_id")) not in answered:
-            tool, arguments = text(kind).removesuffix("_call"), loose.arguments(_arguments(item))
+            tool, arguments = text(kind).removesuffix("_call"), lenient_json.arguments(_arguments(item))
             message.tool_requests.append(ToolRequest(name(item.get("call_id")), tool, arguments, built_in=True))
     return message
 
@@ -70,7 +72,9 @@ def _run_by_the_program(item: Object) -> bool:
 
 def _arguments(item: Object) -> Any:
     given = next((item[key] for key in ("action", "actions", "operation", "arguments") if item.get(key)), None)
-    return loose.structure(given) or {key: item[key] for key in ("queries", "code", "revised_prompt") if key in item}
+    return lenient_json.structure(given) or {
+        key: item[key] for key in ("queries", "code", "revised_prompt") if key in item
+    }
 
 
 def _outputs(items: list[Object]) -> dict[str | None, Object]:
@@ -108,22 +112,22 @@ class _Fold(Fold):
         if part := _DELTAS.get(kind):
             self.has_token = True
             if part == "arguments":
-                pieces = self._arguments.setdefault(loose.count(event.get("output_index")), [])
+                pieces = self._arguments.setdefault(lenient_json.count(event.get("output_index")), [])
             else:
                 pieces = self._pieces[part]
             pieces.append(text(event.get("delta")))
         elif kind in ("response.output_item.added", "response.output_item.done"):
-            self._items[loose.count(event.get("output_index"))] = obj(event.get("item"))
+            self._items[lenient_json.count(event.get("output_index"))] = obj(event.get("item"))
         elif document := obj(event.get("response")):
             self._document = document
             self.finished |= kind in _LAST_EVENTS
         elif kind == "error" or event.get("error"):
-            self.response.error = loose.error(event.get("error") or event)
+            self.response.error = lenient_json.error(event.get("error") or event)
 
     def result(self) -> Response:
         response, document = self.response, self._document
         response.id, response.model = name(document.get("id")), name(document.get("model"))
-        response.error = loose.error(document.get("error")) or response.error
+        response.error = lenient_json.error(document.get("error")) or response.error
         if document.get("status") == "failed":
             response.error = response.error or "the response failed"
         if self.finished:
@@ -157,16 +161,19 @@ def _image_charge(document: Object) -> Charge:
     """The image model is billed on top. Without its counts, the call's cost is unknown."""
     used = obj(obj(document.get("tool_usage")).get("image_gen"))
     models = (tool.get("model") for tool in objects(document.get("tools")) if tool.get("type") == "image_generation")
-    usage = Usage(loose.count(used.get("input_tokens")) or 0, loose.count(used.get("output_tokens")) or None)
+    usage = Usage(
+        lenient_json.count(used.get("input_tokens")) or 0, lenient_json.count(used.get("output_tokens")) or None
+    )
     images = {
-        way: loose.count(obj(used.get(f"{way}_tokens_details")).get("image_tokens")) for way in ("input", "output")
+        way: lenient_json.count(obj(used.get(f"{way}_tokens_details")).get("image_tokens"))
+        for way in ("input", "output")
     }
     units = {f"{way}_image_tokens": tokens or 0 for way, tokens in images.items()}
     return Charge(usage, name(next(models, None)) or "gpt-image-1", units=units)
 
 
 def _searches(document: Object, items: list[Object]) -> dict[str, int]:
-    web = loose.count(obj(obj(document.get("tool_usage")).get("web_search")).get("num_requests"))
+    web = lenient_json.count(obj(obj(document.get("tool_usage")).get("web_search")).get("num_requests"))
     if web is None:  # opening a page and finding in it are free
         actions = [obj(item.get("action")) for item in items if item.get("type") == "web_search_call"]
         web = sum(action.get("type", "search") == "search" for action in actions)
@@ -179,7 +186,7 @@ class OpenAIResponses(Protocol):
     chains = bills_output = True
 
     def read_request(self, path: str, body: bytes) -> Request | None:
-        fields = loose.decode_as(_BODY, body) or _Body()
+        fields = lenient_json.decode_as(_BODY, body) or _Body()
         model = name(fields.model)
         # Surveys and forms have /responses too. A stored prompt brings its own model.
         if not model and "id" not in obj(fields.prompt) and not (fields.input and "/v1/" in path):
@@ -200,9 +207,9 @@ class OpenAIResponses(Protocol):
         item = obj(message)
         role = item.get("role")
         if role in ("user", "system", "developer"):
-            return Message("user" if role == "user" else "system", loose.joined_text(item.get("content"), "\n"))
+            return Message("user" if role == "user" else "system", lenient_json.joined_text(item.get("content"), "\n"))
         if text(item.get("type")).endswith(("_output", "_response")):
-            result = ToolResult(name(item.get("call_id")), None, loose.text_if_plain(item.get("output")))
+            result = ToolResult(name(item.get("call_id")), None, lenient_json.text_if_plain(item.get("output")))
             result.failed = item.get("status") == "failed"
             return Message("tool", tool_results=[result])
         return _read_output([item])

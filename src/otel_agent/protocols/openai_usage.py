@@ -1,6 +1,6 @@
 """The `usage` object of OpenAI's APIs, with the variations of the providers that imitate them."""
 
-from otel_agent.protocols.loose import Object, count, money, obj
+from otel_agent.protocols.lenient_json import Object, count, money, obj
 from otel_agent.protocols.types import Charge, Response, Usage
 
 _XAI_TICKS_PER_USD = 1e10

@@ -3,8 +3,8 @@
 import re
 from collections import deque
 
-from otel_agent.compression import decompressor
-from otel_agent.protocols import loose
+from otel_agent.base.compression import decompressor
+from otel_agent.protocols import lenient_json
 from otel_agent.protocols.framing import AwsEventStream, Framing, ServerSentEvents
 from otel_agent.protocols.types import Protocol, Response
 
@@ -115,8 +115,10 @@ def _outer_fields(head: bytes, end: bytes) -> bytes:
     """The fields of a huge JSON object that stand whole at its start or its end, as the model and the usage do."""
     firsts = (head[: comma.start()] + b"}" for comma in reversed(list(_NEXT_FIELD.finditer(head))[:_MOST_FIELDS]))
     lasts = (b"{" + end[comma.start() + 1 :] for comma in list(_NEXT_FIELD.finditer(end))[-_MOST_FIELDS:])
-    first, last = (loose.obj(next(filter(None, map(loose.decode, parts)), None)) for parts in (firsts, lasts))
-    return loose.encode(first | last).encode()
+    first, last = (
+        lenient_json.obj(next(filter(None, map(lenient_json.decode, parts)), None)) for parts in (firsts, lasts)
+    )
+    return lenient_json.encode(first | last).encode()
 
 
 def read_response(protocol: Protocol, body: bytes, status: int = 200) -> Response:

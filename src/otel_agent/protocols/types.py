@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from otel_agent.protocols import loose
+from otel_agent.protocols import lenient_json
 from otel_agent.protocols.framing import Framing
-from otel_agent.protocols.loose import Object
+from otel_agent.protocols.lenient_json import Object
 
 
 class Usage(Struct, frozen=True):
@@ -120,13 +120,13 @@ class Request(Struct):
     previous_response_id: str | None = None
 
     def message(self, index: int) -> Message:
-        return self.protocol.read_message(loose.decode(self.messages[index]))
+        return self.protocol.read_message(lenient_json.decode(self.messages[index]))
 
     def tail(self) -> list[Message]:
         """The messages since the model last spoke."""
         tail = []
         for index in reversed(range(len(self.messages))):
-            document = loose.decode(self.messages[index])
+            document = lenient_json.decode(self.messages[index])
             if type(document) is dict and document.get("role") == "assistant":  # which spares reading it
                 break
             if (message := self.protocol.read_message(document)).role == "assistant":
@@ -149,7 +149,7 @@ class Request(Struct):
 
     def system_text(self, tail: Sequence[Message] = ()) -> str | None:
         """A `tail` that is all the messages spares reading them again."""
-        texts = [self.protocol.read_system(loose.decode(self.system))] if self.system else []
+        texts = [self.protocol.read_system(lenient_json.decode(self.system))] if self.system else []
         for message in tail if len(tail) == len(self.messages) else map(self.message, range(len(self.messages))):
             if message.role != "system":
                 break
@@ -167,12 +167,12 @@ class Fold(ABC):
 
     def whole(self, body: bytes) -> bool:
         """Read a body that was not framed as a stream. False if it is not JSON."""
-        document = loose.decode(body)
+        document = lenient_json.decode(body)
         if type(document) is dict:
             self.document(document)
             self.finished = True
         elif type(document) is list:  # Google's stream without `alt=sse`
-            for event in loose.objects(document):
+            for event in lenient_json.objects(document):
                 self.event(event)
             self.end_of_body()
         return type(document) in (dict, list)
@@ -182,7 +182,7 @@ class Fold(ABC):
 
     def events(self, payloads: list[bytes]) -> None:
         for payload in payloads:
-            if payload and type(event := loose.decode(payload)) is dict:
+            if payload and type(event := lenient_json.decode(payload)) is dict:
                 self.event(event)
 
     def event(self, event: Object) -> None:
@@ -216,7 +216,7 @@ class Protocol(ABC):
         return [{"role": "assistant", "content": response.text}]
 
     def read_system(self, system: Any) -> str:
-        return loose.joined_text(system, "\n\n")
+        return lenient_json.joined_text(system, "\n\n")
 
 
 def split(array: Raw) -> list[Raw]:

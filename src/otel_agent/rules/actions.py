@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from otel_agent.protocols import loose
+from otel_agent.protocols import lenient_json
 
 GENERIC = "action"  # the name of a tool that the reply does not name
 
@@ -123,7 +123,7 @@ def _element(tag: str, name: str | None, body: str) -> tuple[str, Any]:
         if tag == "code":  # it names no language, and the agents that ask for it run Python
             return "python", {"code": body}
         return name or tag, children or _arguments(body)
-    return _named_in(children or loose.decode(body)) or _call(body) or (GENERIC, {"input": body})
+    return _named_in(children or lenient_json.decode(body)) or _call(body) or (GENERIC, {"input": body})
 
 
 def _fenced(text: str) -> Action | None:
@@ -144,7 +144,7 @@ def _fenced(text: str) -> Action | None:
 
 def _json(text: str) -> Action | None:
     start = _JSON_START.search(text) if text.endswith("}") else None
-    document = loose.obj(loose.decode(text[start.start() :])) if start else {}
+    document = lenient_json.obj(lenient_json.decode(text[start.start() :])) if start else {}
     if start is None or (found := _named_in(document)) is None:
         return None
     key = next(key for key in (*_HOLDER_KEYS, *_NAME_KEYS) if key in document)
@@ -153,10 +153,10 @@ def _json(text: str) -> Action | None:
 
 def _named_in(value: Any, *, is_held: bool = False) -> tuple[str, Any] | None:
     """The tool and the arguments in a JSON object. `is_held` says that a key such as "command" led to it."""
-    fields = loose.obj(value[0] if is_held and type(value) is list and len(value) == 1 else value)
+    fields = lenient_json.obj(value[0] if is_held and type(value) is list and len(value) == 1 else value)
     arguments = next((fields[key] for key in _ARGUMENT_KEYS if key in fields), None)
     for key in _NAME_KEYS:
-        if (name := loose.name(fields.get(key))) and (key != "name" or is_held or arguments is not None):
+        if (name := lenient_json.name(fields.get(key))) and (key != "name" or is_held or arguments is not None):
             if arguments is not None:
                 return name[:64], _arguments(arguments)
             rest = {other: item for other, item in fields.items() if other != key and not _MUSING_KEY.search(other)}
@@ -185,4 +185,4 @@ def _arguments(given: Any) -> Any:
     if type(given) is not str:
         return given if type(given) is dict else {"input": given}
     text = block[2].strip() if (block := _FENCE.fullmatch(given.strip())) else given.strip()
-    return (loose.obj(loose.decode(text)) or {"input": text}) if text not in ("", "{}") else {}
+    return (lenient_json.obj(lenient_json.decode(text)) or {"input": text}) if text not in ("", "{}") else {}

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from otel_agent.protocols import loose
+from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import Message, ToolRequest
 from otel_agent.rules import actions, frames
 from otel_agent.rules.actions import Action
@@ -165,7 +165,9 @@ def _is_echo(reply: Reply, echo: str, is_in_place: bool) -> bool:
 
 
 def text_of(message: Message) -> str:
-    return "\n".join(filter(None, (*(loose.arguments(one.content) for one in message.tool_results), message.text)))
+    return "\n".join(
+        filter(None, (*(lenient_json.arguments(one.content) for one in message.tool_results), message.text))
+    )
 
 
 def _inserted(reply: Reply, prompt: str) -> str | None:

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import Any, Literal, NamedTuple
 
-from otel_agent.protocols import loose
+from otel_agent.protocols import lenient_json
 
 # "bare" is an empty answer from a tool that may not be a search at all, such as one that lists a ticket's comments.
 Vain = Literal["empty", "bare", "failed"]
@@ -83,8 +83,11 @@ def _purpose_by_name(name: str) -> Purpose:
 
 def purpose(name: str, arguments: Any = None) -> Purpose:
     """What a call is for. A shell's depends on its command, and an editor's on its subcommand."""
-    kind, fields = _purpose_by_name(name), loose.obj(arguments)
-    if kind == "changes" and (inner := _purpose_by_name(loose.text(fields.get("command"))[:20])) in ("reads", "undoes"):
+    kind, fields = _purpose_by_name(name), lenient_json.obj(arguments)
+    if kind == "changes" and (inner := _purpose_by_name(lenient_json.text(fields.get("command"))[:20])) in (
+        "reads",
+        "undoes",
+    ):
         return inner
     if kind != "runs":
         return kind
@@ -133,7 +136,7 @@ def judge(name: str, arguments: Any, result: Any, failed: bool) -> Vain | None:
         return "empty"
     if failed or has_failed(name, arguments, result):
         return "failed"
-    texts = [value for value in loose.obj(arguments).values() if type(value) is str]
+    texts = [value for value in lenient_json.obj(arguments).values() if type(value) is str]
     if kind not in ("searches", "reads", "other") or any(map(_WRITING_SQL.match, texts)):
         return None
     return _emptiness(kind, arguments, content)
@@ -143,7 +146,7 @@ def _emptiness(kind: Purpose, arguments: Any, result: Any) -> Vain | None:
     if type(result) is str and result.strip():
         short = len(result) <= _MOST_SHORT_CHARACTERS and "\n" not in result.strip()
         return "empty" if short and (_NO_RESULTS.search(result) or _NOT_FOUND.search(result)) else None
-    searches = kind == "searches" or not {"q", "query", "pattern"}.isdisjoint(loose.obj(arguments))
+    searches = kind == "searches" or not {"q", "query", "pattern"}.isdisjoint(lenient_json.obj(arguments))
     if not _holds_nothing(result, searches) or (result is None and kind == "other"):
         return None
     return "empty" if searches else "bare"
@@ -153,13 +156,13 @@ def _unwrapped(result: Any) -> _Result:
     """On its way to the model, a result has become text, or been put into an object."""
     if type(result) is str:
         is_record = result[:1] == "{" and len(result) <= _MOST_JSON_CHARACTERS
-        decoded = loose.decode(result) if is_record or len(result) <= _MOST_ERROR_CHARACTERS else None
+        decoded = lenient_json.decode(result) if is_record or len(result) <= _MOST_ERROR_CHARACTERS else None
         result = None if result in ("null", "None") else result if decoded is None else decoded
     if type(result) is str:
         return _unwrapped_text(result.strip())
     if type(result) is not dict:
         return _Result(result)
-    fields = loose.obj(result.get("metadata")) | result
+    fields = lenient_json.obj(result.get("metadata")) | result
     exit_code = next((code for key, code in fields.items() if type(code) is int and _EXIT_KEY.fullmatch(key)), None)
     if "stdout" in result or (exit_code is not None and "output" in result):
         return _Result(result.get("stdout") or result.get("output") or result.get("stderr") or "", exit_code)

@@ -12,15 +12,15 @@ from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from otel_agent.analysis.session import NotFound
-from otel_agent.server import rendering
-from otel_agent.server.guard import Guard, route_path
-from otel_agent.server.pages import Pages
-from otel_agent.server.receiver import Receiver
+from otel_agent.analysis.session.tree import NotFound
+from otel_agent.base.errors import StoreError
+from otel_agent.server.access import Guard, route_path
+from otel_agent.server.pages import rendering
+from otel_agent.server.pages.views import Pages
+from otel_agent.server.receiver.endpoint import Receiver
 from otel_agent.settings import Settings
-from otel_agent.store import pending
-from otel_agent.store.errors import StoreError
-from otel_agent.store.fields import text
+from otel_agent.store.db.rows import text
+from otel_agent.store.write import pending
 
 PREFIX = "/evals"
 
@@ -47,7 +47,7 @@ def routes(chosen: Settings) -> list[BaseRoute]:
         Route("/chats/{id:int}/scenario", pages.scenario),
         Route("/traces/{id:path}", pages.trace),
         Route("/v1/traces", Receiver(chosen, chosen.db).traces, methods=["POST"]),
-        Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
+        Mount("/static", StaticFiles(directory=Path(__file__).parent / "pages" / "static")),
     ]
 
 

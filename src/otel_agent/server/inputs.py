@@ -9,9 +9,9 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from otel_agent.analysis.usage import moment
-from otel_agent.store.fields import text, timestamp
-from otel_agent.store.usage import Period
+from otel_agent.analysis.reports.usage_totals import moment
+from otel_agent.store.db.rows import text, timestamp
+from otel_agent.store.read.usage_sums import Period
 
 T = TypeVar("T")
 

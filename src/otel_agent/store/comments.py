@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 import sqlalchemy as sa
 
-from otel_agent.store.fields import text, timestamp
-from otel_agent.store.schema import eval_comments
-from otel_agent.store.statements import among, in_batches
+from otel_agent.store.db.rows import text, timestamp
+from otel_agent.store.db.schema import eval_comments
+from otel_agent.store.db.statements import among, in_batches
 
 _comments = eval_comments.c
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from contextvars import Context
 
-from otel_agent.diagnostics import guard
+from otel_agent.base.guard import guard
 
 _MOST_JOBS = 64
 _MOST_JOB_BYTES = 1 << 20

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from otel_agent import attributes as attr
-from otel_agent.content import Json
-from otel_agent.diagnostics import guard, warn_once
-from otel_agent.limits import Limits, checked
-from otel_agent.protocols import loose
-from otel_agent.tracing import propagation, recorder, scope
-from otel_agent.tracing.chats import FIELDS, Chat, is_failure
-from otel_agent.tracing.recorder import Recorder
+from otel_agent.base import attributes as attr
+from otel_agent.base.guard import guard, warn_once
+from otel_agent.protocols import lenient_json
+from otel_agent.rules.limits import Limits, checked
+from otel_agent.spans import Json
+from otel_agent.tracing import propagation, scope, state
+from otel_agent.tracing.chat import FIELDS, Chat, is_failure
 from otel_agent.tracing.scope import Frame
 from otel_agent.tracing.span import Span
+from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.values import Snapshot, label
 from otel_agent.tracing.wrappers import LIMITS_ARE_OFF, Block, Run, needing_recording
 
@@ -49,7 +49,7 @@ def session(id: str, limits: Limits | None = None) -> Block:
     def frame() -> Frame:
         here = Frame.here()
         inside = here.scope._replace(session=name)
-        if own and (active := recorder.active):
+        if own and (active := state.active):
             budget = active.ledger.of_session(active.session_in(inside), own)
             inside = inside._replace(budgets=tuple(dict.fromkeys((*inside.budgets, budget))))
         elif own:
@@ -122,7 +122,7 @@ def annotate(**fields: object) -> None:
     system_message, user_message and assistant_message.
     """
     with guard:
-        if (active := recorder.active) is None:
+        if (active := state.active) is None:
             return
         if (current := scope.current().chat) is None:
             warn_once("annotate() was called outside a chat, so it had no effect")
@@ -136,7 +136,7 @@ def annotate(**fields: object) -> None:
 def event(type: str, /, **fields: object) -> None:
     """Mark a moment in the current chat or session, such as `event("compression", messages_removed=40)`."""
     with guard:
-        if active := recorder.ready():
+        if active := state.ready():
             type = label(type)
             span = _span(active, f"event {type}", _own_attributes(active, fields) | {attr.EVENT: type})
             span.end(end_ns=span.start_ns)
@@ -160,5 +160,5 @@ def _own_attributes(active: Recorder, fields: Mapping[str, object]) -> dict[str,
             continue
         value = active.redactor.value(Snapshot(given).value)
         if isinstance(value, bool | int | float) or (value is not None and active.settings.content):
-            attributes[label(name)] = Json(loose.encode(value)) if isinstance(value, dict | list) else value
+            attributes[label(name)] = Json(lenient_json.encode(value)) if isinstance(value, dict | list) else value
     return attributes

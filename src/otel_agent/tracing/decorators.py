@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable
 from typing import Any, overload
 
-from otel_agent.limits import Limits, checked
-from otel_agent.tracing import tools
-from otel_agent.tracing.chats import Chat
-from otel_agent.tracing.recorder import Recorder
+from otel_agent.rules.limits import Limits, checked
+from otel_agent.tracing.chat import Chat
+from otel_agent.tracing.state import Recorder
+from otel_agent.tracing.tool import begin_tool
 from otel_agent.tracing.wrappers import Begin, F, Function, needing_recording, wrap
 
 # In order of how sure a sign each is
@@ -84,7 +84,7 @@ def traced_tool(function: Function | None = None, /, *, name: str | None = None)
 
     def prepare(function: Function, arguments: "_Arguments") -> Begin:
         tool = name or _name(function)
-        return lambda recorder, args, kwargs: tools.begin(recorder, tool, arguments.by_name(args, kwargs))
+        return lambda recorder, args, kwargs: begin_tool(recorder, tool, arguments.by_name(args, kwargs))
 
     return _decorate(function, prepare, "traced_tool(name=...)")
 

@@ -1,11 +1,11 @@
 """Content as span attributes, for users who ask for it."""
 
-from otel_agent import attributes as attr
-from otel_agent.content import CallContent, Content, ToolContent
-from otel_agent.protocols import loose
+from otel_agent.base import attributes as attr
+from otel_agent.base.redaction import Redactor
+from otel_agent.protocols import lenient_json
 from otel_agent.protocols.genai import text_parts, write_message
 from otel_agent.protocols.types import Message
-from otel_agent.redaction import Redactor
+from otel_agent.spans import CallContent, Content, ToolContent
 
 
 def content_attributes(content: Content, redactor: Redactor) -> dict[str, str]:
@@ -17,7 +17,7 @@ def content_attributes(content: Content, redactor: Redactor) -> dict[str, str]:
     else:
         if isinstance(content, CallContent):
             request, finish_reason = content.request, content.response.finish_reason
-            system = request.protocol.read_system(loose.decode(request.system)) if request.system else None
+            system = request.protocol.read_system(lenient_json.decode(request.system)) if request.system else None
             sent = [request.message(index) for index in range(len(request.messages))]
             answer = content.response.message
         else:
@@ -31,4 +31,4 @@ def content_attributes(content: Content, redactor: Redactor) -> dict[str, str]:
             attr.OUTPUT_MESSAGES: [output] if output["parts"] else [],
         }
         values = {key: value for key, value in values.items() if value}
-    return {key: loose.encode(redactor.value(value)) for key, value in values.items()}
+    return {key: lenient_json.encode(redactor.value(value)) for key, value in values.items()}

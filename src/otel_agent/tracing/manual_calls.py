@@ -5,12 +5,12 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from otel_agent.content import CallContent
-from otel_agent.diagnostics import guard, warn_once
-from otel_agent.protocols import BY_NAME, genai, loose
+from otel_agent.base.guard import guard, warn_once
+from otel_agent.protocols import BY_NAME, genai, lenient_json
 from otel_agent.protocols.types import Charge, Message, Response, Usage
-from otel_agent.tracing import recorder
-from otel_agent.tracing.calls import Call, Ending
+from otel_agent.spans import CallContent
+from otel_agent.tracing import state
+from otel_agent.tracing.call import Call, Ending
 from otel_agent.tracing.values import Snapshot, label
 
 
@@ -36,7 +36,7 @@ def record_call(
     """
     with guard:
         end_ns = time.time_ns()
-        if (active := recorder.ready()) is None:
+        if (active := state.ready()) is None:
             return
         model = label(model)
         response = Response(model=model, text="" if text is None else label(text))
@@ -70,14 +70,14 @@ def _read(messages: object) -> list[Message]:
 
 
 def _tokens(name: str, value: Any) -> int | None:
-    count = loose.count(operator.index(value) if hasattr(value, "__index__") else value)  # NumPy's integers too
+    count = lenient_json.count(operator.index(value) if hasattr(value, "__index__") else value)  # NumPy's integers too
     if count is None and value is not None:
         warn_once(f"record_call: {name} must be a whole number, 0 or more, so it was left out")
     return count
 
 
 def _amount(name: str, value: Any) -> float | None:
-    amount = loose.money(float(value)) if hasattr(value, "__float__") else None
+    amount = lenient_json.money(float(value)) if hasattr(value, "__float__") else None
     if amount is None and value is not None:
         warn_once(f"record_call: {name} must be a number, 0 or more, so it was left out")
     return amount

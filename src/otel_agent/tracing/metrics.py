@@ -5,7 +5,7 @@ from typing import Any
 
 from opentelemetry import metrics
 
-from otel_agent import attributes as attr
+from otel_agent.base import attributes as attr
 
 _DIMENSIONS = (attr.OPERATION, attr.PROVIDER, attr.REQUEST_MODEL, attr.RESPONSE_MODEL, attr.SERVER_ADDRESS)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from opentelemetry import baggage, context, trace
 
-from otel_agent import attributes as attr
-from otel_agent.redaction import Redactor
+from otel_agent.base import attributes as attr
+from otel_agent.base.redaction import Redactor
 from otel_agent.tracing.values import label
 
 Headers = Mapping[Any, Any] | Iterable[tuple[Any, Any]]

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from otel_agent.protocols import loose
+from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import ToolRequest, ToolResult
 
 _MOST_REMEMBERED = 1000
@@ -19,7 +19,7 @@ class Requested(Struct, eq=False):
 
     def fits(self, arguments: Any) -> bool:
         """The function may take more than the model gave it, such as defaults or a context."""
-        asked = loose.decode(self.request.arguments)
+        asked = lenient_json.decode(self.request.arguments)
         return type(asked) is dict and type(arguments) is dict and all(arguments.get(k) == v for k, v in asked.items())
 
 
@@ -105,7 +105,7 @@ class RequestedTools:
 
     def _ran_unasked(self, requested: Requested, result: ToolResult) -> bool:
         """A function with another name than the model's tool shows by its result."""
-        sent = (result.content, loose.decode(result.content) if type(result.content) is str else result.content)
+        sent = (result.content, lenient_json.decode(result.content) if type(result.content) is str else result.content)
         for entry in self._unasked or ():
             if entry[0] == requested.request.name or (
                 entry[1] is not None and (entry[1] in sent or str(entry[1]) in sent)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opentelemetry import context, trace
 
-from otel_agent import attributes as attr
+from otel_agent.base import attributes as attr
 
 if TYPE_CHECKING:
-    from otel_agent.tracing.budgets import Budget
-    from otel_agent.tracing.chats import Chat
-    from otel_agent.tracing.tools import ToolCall
+    from otel_agent.tracing.chat import Chat
+    from otel_agent.tracing.enforcement.budgets import Budget
+    from otel_agent.tracing.tool import ToolCall
 
 
 class Scope(NamedTuple):

@@ -10,11 +10,11 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
-from otel_agent import attributes as attr
-from otel_agent.content import Content, RecordedSpan
-from otel_agent.diagnostics import guard
+from otel_agent.base import attributes as attr
+from otel_agent.base.guard import guard
+from otel_agent.spans import Content, RecordedSpan
 from otel_agent.tracing.exported_content import content_attributes
-from otel_agent.tracing.recorder import Recorder, ids
+from otel_agent.tracing.state import Recorder, ids
 from otel_agent.tracing.values import clean, describe
 
 _UNSET = Status()

@@ -8,10 +8,10 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Protocol, TypeVar, cast
 
-from otel_agent.diagnostics import guard, warn_once
-from otel_agent.tracing import recorder
-from otel_agent.tracing.recorder import Recorder
+from otel_agent.base.guard import guard, warn_once
+from otel_agent.tracing import state
 from otel_agent.tracing.scope import Frame
+from otel_agent.tracing.state import Recorder
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -101,7 +101,7 @@ def needing_recording(begin: Begin, limits: object) -> Begin:
 
 def start(begin: Begin, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run | None:
     with guard:
-        if (active := recorder.ready()) and (operation := begin(active, args, kwargs)):
+        if (active := state.ready()) and (operation := begin(active, args, kwargs)):
             return Run(operation)
         if active is None and type(begin) is _Limited:
             warn_once(LIMITS_ARE_OFF)
@@ -154,7 +154,7 @@ def wrap(function: Function, begin: Begin, *, follow_generators: bool = False) -
 
 def _plain(function: Function, begin: Begin, follow_generators: bool) -> Function:
     def traced(*args: Any, **kwargs: Any) -> Any:
-        if (recorder.active is None and type(begin) is not _Limited) or (run := start(begin, args, kwargs)) is None:
+        if (state.active is None and type(begin) is not _Limited) or (run := start(begin, args, kwargs)) is None:
             return function(*args, **kwargs)
         result = run.call(lambda: function(*args, **kwargs))
         if type(result) is CoroutineType:  # an async function under another decorator
@@ -174,7 +174,7 @@ def _plain(function: Function, begin: Begin, follow_generators: bool) -> Functio
 
 def _coroutine(function: Function, begin: Begin) -> Function:
     async def traced(*args: Any, **kwargs: Any) -> Any:
-        if (recorder.active is None and type(begin) is not _Limited) or (run := start(begin, args, kwargs)) is None:
+        if (state.active is None and type(begin) is not _Limited) or (run := start(begin, args, kwargs)) is None:
             return await function(*args, **kwargs)
         return await run.wait(lambda: function(*args, **kwargs))
 

@@ -4,24 +4,25 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
-from otel_agent.analysis import figures, words
-from otel_agent.analysis.findings import calls, loops, messages, tools
+from otel_agent.analysis import words
+from otel_agent.analysis.findings import about_calls, about_loops, about_messages, about_tools
 from otel_agent.analysis.findings.finding import Finding
-from otel_agent.analysis.session import Session
+from otel_agent.analysis.session import figures
+from otel_agent.analysis.session.tree import Session
 
 _CHECKS = {
-    "loop": loops.loops,
-    "unanswered_result": tools.unanswered_results,
-    "large_message": messages.large_messages,
-    "context_truncated": messages.truncations,
-    "cache_miss": messages.cache_misses,
-    "model_mismatch": calls.model_mismatches,
-    "unknown_tool": tools.unknown_tools,
-    "tool_errors": tools.tool_errors,
-    "slow_tools": tools.slow_tools,
-    "retries": calls.retries,
-    "output_cut": calls.cut_outputs,
-    "unknown_cost": calls.unknown_costs,
+    "loop": about_loops.loops,
+    "unanswered_result": about_tools.unanswered_results,
+    "large_message": about_messages.large_messages,
+    "context_truncated": about_messages.truncations,
+    "cache_miss": about_messages.cache_misses,
+    "model_mismatch": about_calls.model_mismatches,
+    "unknown_tool": about_tools.unknown_tools,
+    "tool_errors": about_tools.tool_errors,
+    "slow_tools": about_tools.slow_tools,
+    "retries": about_calls.retries,
+    "output_cut": about_calls.cut_outputs,
+    "unknown_cost": about_calls.unknown_costs,
 }
 KINDS = tuple(_CHECKS)
 

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from otel_agent.analysis import figures
-from otel_agent.analysis.session import Session
-from otel_agent.store.records import CallRecord, Record, ToolRecord
+from otel_agent.analysis.session import figures
+from otel_agent.analysis.session.tree import Session
+from otel_agent.store.read.records import CallRecord, Record, ToolRecord
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)

@@ -13,14 +13,15 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from otel_agent import bootstrap
-from otel_agent.analysis import proxied
-from otel_agent.server import inputs, rendering
-from otel_agent.server.guard import CHALLENGE, has_bearer
+from otel_agent.analysis.reports import proxy_usage
+from otel_agent.base.errors import StoreError
+from otel_agent.server import inputs
+from otel_agent.server.access import CHALLENGE, has_bearer
+from otel_agent.server.pages import rendering
 from otel_agent.server.proxy.keyring import Keyring
-from otel_agent.store import keys
-from otel_agent.store.database import open_database
-from otel_agent.store.errors import StoreError
-from otel_agent.store.reading import Snapshot, snapshot_or_empty
+from otel_agent.store import proxy_keys
+from otel_agent.store.db.database import open_database
+from otel_agent.store.db.snapshots import Snapshot, snapshot_or_empty
 
 T = TypeVar("T")
 
@@ -31,7 +32,7 @@ class _Listing(Struct):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
     offset: Annotated[int, Meta(ge=0, le=1 << 31)] = 0
     key_id: str | None = None
-    bucket: proxied.Bucket | None = None
+    bucket: proxy_usage.Bucket | None = None
 
 
 class _NewKey(Struct, forbid_unknown_fields=True):
@@ -41,7 +42,7 @@ class _NewKey(Struct, forbid_unknown_fields=True):
 class Admin:
     def __init__(self, db: str | None, token: str | None) -> None:
         self._db, self._token = db, token
-        self.keyring = Keyring(lambda: self._read(keys.good))
+        self.keyring = Keyring(lambda: self._read(proxy_keys.good))
         routes = [
             Route("/v1/admin/completions", self._completions),
             Route("/v1/admin/usage", self._usage),
@@ -59,25 +60,25 @@ class Admin:
     async def _completions(self, request: Request) -> Response:
         asked, period = inputs.query(request, _Listing), inputs.period(request)
         return await self._data(
-            lambda store: proxied.completions(store, asked.key_id, period, asked.limit, asked.offset)
+            lambda store: proxy_usage.completions(store, asked.key_id, period, asked.limit, asked.offset)
         )
 
     async def _usage(self, request: Request) -> Response:
         asked, period = inputs.query(request, _Listing), inputs.period(request)
-        return await self._data(lambda store: proxied.usage(store, asked.key_id, period, asked.bucket))
+        return await self._data(lambda store: proxy_usage.usage(store, asked.key_id, period, asked.bucket))
 
     async def _keys(self, request: Request) -> Response:
         if request.method != "POST":
-            return await self._data(keys.listed)
+            return await self._data(proxy_keys.listed)
         try:
             name = msgspec.json.decode(await inputs.read_body(request, _MOST_BODY_BYTES) or b"{}", type=_NewKey).name
         except ValueError as error:
             raise HTTPException(400, f'Expected {{"name": "..."}}: {error}.') from None
-        key, secret = await self._write(lambda store: keys.issue(store, name))
+        key, secret = await self._write(lambda store: proxy_keys.issue(store, name))
         return rendering.json(msgspec.structs.asdict(key) | {"key": secret}, 201, {"cache-control": "no-store"})
 
     async def _revoke(self, request: Request) -> Response:
-        if (key := await self._write(lambda store: keys.revoke(store, request.path_params["id"]))) is None:
+        if (key := await self._write(lambda store: proxy_keys.revoke(store, request.path_params["id"]))) is None:
             raise HTTPException(404, "There is no such key.")
         self.keyring.revoked.add(key.id)
         return rendering.json(key)

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from otel_agent.server.guard import CHALLENGE
+from otel_agent.server.access import CHALLENGE
 from otel_agent.server.proxy.relay import KEY_HEADERS
-from otel_agent.store import keys
+from otel_agent.store import proxy_keys
 
 _REFRESH_SECONDS = 1
 
@@ -27,7 +27,7 @@ class Keyring:
         given = [value.decode("latin-1") for name, value in request.scope["headers"] if name in KEY_HEADERS]
         given += request.query_params.getlist("key") if request.scope["query_string"] else []
         secret = next((word for value in given for word in value.split() if word.startswith("oak_")), None)
-        hashed = keys.digest(secret or "")
+        hashed = proxy_keys.digest(secret or "")
         if secret and hashed not in self._good:
             self._good = await self._read()
             self._follower = self._follower or asyncio.create_task(self._follow())

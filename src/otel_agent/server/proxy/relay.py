@@ -11,14 +11,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import Send
 
-from otel_agent import attributes as attr
 from otel_agent import protocols
-from otel_agent.limits import LimitExceeded
-from otel_agent.replaying import ReplayError
+from otel_agent.base import attributes as attr
+from otel_agent.rules.limits import LimitExceeded
+from otel_agent.rules.replay import ReplayError
 from otel_agent.server import inputs
 from otel_agent.server.proxy.routing import Route, Router
 from otel_agent.settings import Api
-from otel_agent.tracing import calls, propagation, scope
+from otel_agent.tracing import call, propagation, scope
 
 SESSION_HEADER = "x-otel-agent-session"
 KEY_HEADERS = (b"authorization", b"x-api-key", b"x-goog-api-key", b"api-key")
@@ -53,7 +53,7 @@ class Relay:
         session = unquote(named)[:_MOST_SESSION_CHARACTERS] or key_id
         context = propagation.adopted(propagation.read_headers(request.scope["headers"]))
         scope.Frame(scope.Scope(session), context).enter()
-        calls.labels.set({attr.INPUT_MODEL: route.alias, attr.KEY_ID: key_id})
+        call.labels.set({attr.INPUT_MODEL: route.alias, attr.KEY_ID: key_id})
 
         task = asyncio.current_task()
         assert task

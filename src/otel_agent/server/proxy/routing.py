@@ -11,7 +11,7 @@ from msgspec import Struct
 from starlette.exceptions import HTTPException
 
 from otel_agent import settings
-from otel_agent.protocols import loose
+from otel_agent.protocols import lenient_json
 from otel_agent.settings import Api
 
 _VERSION = re.compile(r"/v\d\w*(?=/|$)")
@@ -60,8 +60,10 @@ class Router:
             raise HTTPException(400, "The path must start with a slash, and hold no dot segments.")
         asked = alias = None
         if self._aliases:
-            in_path, fields = _MODEL_IN_PATH.search(path), loose.decode_as(_FIELDS, body) or {}
-            asked = unquote(in_path[0]) if in_path else loose.name(loose.decode(fields.get("model", b"null")))
+            in_path, fields = _MODEL_IN_PATH.search(path), lenient_json.decode_as(_FIELDS, body) or {}
+            asked = (
+                unquote(in_path[0]) if in_path else lenient_json.name(lenient_json.decode(fields.get("model", b"null")))
+            )
             if (alias := self._aliases.get(asked or "")) and in_path:
                 path = path[: in_path.start()] + quote(alias.model, safe="") + path[in_path.end() :]
             elif alias:

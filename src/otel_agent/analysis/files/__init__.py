@@ -1,0 +1,1 @@
+"""Sessions as exported files, and as recordings to replay."""

@@ -1,0 +1,108 @@
+"""A session as lines of JSON: readable messages and events, and the rows and bodies that make it whole again."""
+
+import base64
+from collections.abc import Iterator
+from typing import Any
+
+from otel_agent.analysis.reports import event_stream
+from otel_agent.analysis.reports.context import from_rows
+from otel_agent.analysis.session.histories import Said
+from otel_agent.analysis.session.tree import Session
+from otel_agent.protocols.types import Response
+from otel_agent.store.read import contents
+from otel_agent.store.read.records import CallRecord, Record, Records
+from otel_agent.store.write import parcels
+
+FORMAT, VERSION = "otel-agent-session", 1
+
+Line = dict[str, Any]
+
+
+def lines(session: Session) -> Iterator[Line]:
+    """The last line counts the others, so that a file that has lost one is refused."""
+    yield {"type": "session", "format": FORMAT, "version": VERSION, "session_id": session.id}
+    written = 1
+    for written, line in enumerate(_Export(session).lines(), 2):  # noqa: B007
+        yield line
+    yield {"type": "end", "lines": written}
+
+
+class _Export:
+    def __init__(self, session: Session) -> None:
+        self._session, self._store = session, session.store
+        self._rows = parcels.read_rows(session.store, session.id)
+        self._links = contents.read_links(session.store, (call.history_id for call in session.calls))
+        parts = [part for call in session.calls for part in (call.system_id, call.tools_id)]
+        self._json = contents.read_messages(
+            session.store, [*parts, *(link.message_id for link in self._links.values())]
+        )
+        self._bodies: set[str | None] = {None}
+        self._continued = set(session.threads.previous.values())
+        self._stream = event_stream.Stream()
+
+    def lines(self) -> Iterator[Line]:
+        session = self._session
+        for row in self._rows["chat"].values():
+            yield {"type": "chat", "row": row}
+        for chat in session.chats:
+            if not any(call in session.contexts.of for call in chat.calls):
+                yield from (_message(role, name, text) for role, name, text in from_rows(chat))
+            if not chat.has_calls:
+                yield from self._events(Records(chats=[chat.record]))
+        members: list[tuple[str, Record]] = [("call", call) for call in session.calls]
+        members += [("tool_call", tool) for tool in session.tools] + [("span", span) for span in session.spans]
+        for kind, record in sorted(members, key=lambda member: member[1].start_us):
+            if isinstance(record, CallRecord):
+                yield from self._said(record)
+                yield from self._stored(record)
+            yield {"type": kind, "row": self._rows[kind][record.id]}
+            if kind != "tool_call":
+                yield from self._events(Records(**{f"{kind}s": [record]}))  # type: ignore[arg-type]
+        for row in self._rows["comment"].values():
+            yield {"type": "comment", "row": row}
+
+    def _events(self, records: Records) -> Iterator[Line]:
+        for event in self._stream.new(records, lambda _: Response()):
+            if records.spans:  # the user's fields may be called anything, `role` too
+                yield {"type": "event", "event": event}
+            elif event["type"] != "assistant":
+                yield event
+
+    def _said(self, call: CallRecord) -> Iterator[Line]:
+        """What is new in the call's history, and its answer unless the next call repeats that."""
+        contexts, threads = self._session.contexts, self._session.threads
+        if call not in contexts.of:
+            return
+        known = contexts.of[threads.previous[call]].system if call in threads.previous else ()
+        new: list[tuple[Said, str | None]] = [(said, None) for said in contexts.of[call].system if said not in known]
+        new += [(node.said, node.name) for node in threads.new_since_previous(call)]
+        if call not in self._continued and (answer := contexts.answer(call)).size:
+            new.append((answer, answer.asks_for))
+        yield from (_message(said.role, name, said.content) for said, name in new)
+
+    def _stored(self, call: CallRecord) -> Iterator[Line]:
+        """Each piece is written once, before what refers to it."""
+        links, link = {}, call.history_id
+        while link in self._links:
+            links[link] = self._links.pop(link)
+            link = links[link].parent_id
+        for message_id in (call.system_id, call.tools_id, *(new.message_id for new in reversed(links.values()))):
+            if message_id in self._json:
+                yield {"type": "wire_message", "id": message_id, "json": self._json.pop(message_id)}
+        for link, new in reversed(links.items()):
+            yield {"type": "wire_history", "id": link, **new._asdict()}
+        for body_id in (call.request_frame_id, call.response_body_id):
+            if body_id not in self._bodies and (body := contents.read_body(self._store, body_id)) is not None:
+                self._bodies.add(body_id)
+                yield {"type": "wire_body", "id": body_id, **text_or_base64(body)}
+
+
+def text_or_base64(body: bytes) -> dict[str, str]:
+    try:
+        return {"text": body.decode()}
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(body).decode()}
+
+
+def _message(role: str, name: str | None, content: str) -> Line:
+    return {"role": role, "name": name, "content": content}

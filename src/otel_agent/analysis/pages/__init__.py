@@ -1,0 +1,1 @@
+"""The data that only the pages need."""

@@ -1,0 +1,1 @@
+"""What the commands report, as plain data. The pages use it too."""

@@ -1,0 +1,118 @@
+"""The messages of one call, with their sizes and what sending them again and again has cost."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from otel_agent.analysis.session.histories import Node, Said, as_text
+from otel_agent.analysis.session.tree import Chat, Session
+from otel_agent.store.read.records import CallRecord
+
+Filter = Literal["large", "tool", "assistant", "user", "system"]
+FILTERS: tuple[Filter, ...] = get_args(Filter)
+LARGE_CHARACTERS = 1000
+
+
+class Message(Struct):
+    position: int
+    role: str
+    name: str | None  # of the tool that it asks for, or that it comes from
+    size: int  # in characters
+    resent: int | None  # by later calls, in the whole session
+    content: str
+
+
+class Seen(Struct):
+    session_id: str
+    call: int | None  # None: no call's messages are stored, and these come from the last chat's own row
+    span_id: str | None
+    model: str | None
+    input_tokens: int | None  # with cached ones
+    total_messages: int
+    total_size: int
+    messages: list[Message]
+
+
+class Sending(Struct):
+    times: int = 0
+    usd_a_character: float | None = 0.0  # over all those times
+
+    def add(self, other: "Sending") -> None:
+        self.times += other.times
+        known = self.usd_a_character is not None and other.usd_a_character is not None
+        self.usd_a_character = (self.usd_a_character or 0) + (other.usd_a_character or 0) if known else None
+
+
+def sendings(session: Session) -> dict[Said, Sending]:
+    """Each call's input cost is shared among its messages by their size."""
+    contexts = session.contexts
+    below: dict[Node, Sending] = defaultdict(Sending)
+    sent: dict[Said, Sending] = defaultdict(Sending)
+    for call, context in contexts.of.items():
+        cost = input_cost(call)
+        once = Sending(1, None if cost is None else cost / max(1, context.size))
+        below[context.tip].add(once)
+        for said in context.system:
+            sent[said].add(once)
+    for node in reversed(contexts.nodes):
+        assert node.parent
+        below[node.parent].add(below[node])
+        sent[node.said].add(below[node])
+    return sent
+
+
+def input_cost(call: CallRecord) -> float | None:
+    if call.all_input is None or call.input_price is None:
+        return None if call.unpriced or call.estimated_cost_usd else 0.0
+    return call.all_input * call.input_price / 1e6 - (call.cache_saved_usd or 0)
+
+
+def context(session: Session, call: CallRecord | None = None, only: Filter | None = None) -> Seen:
+    """By default at the last call that the user's request made itself, rather than through a sub-agent."""
+    call = call or last_call(session)
+    if call and (seen := session.contexts.of.get(call)):
+        sent = sendings(session)
+        named = [*((said, None) for said in seen.system), *((node.said, node.name) for node in seen.tip.history())]
+        messages = [
+            Message(position, said.role, name, said.size, sent[said].times - 1, said.content)
+            for position, (said, name) in enumerate(named, 1)
+        ]
+    else:
+        rows = () if call else from_rows(session.requests[-1])
+        messages = [Message(n, role, name, len(text), None, text) for n, (role, name, text) in enumerate(rows, 1)]
+    chosen = [message for message in messages if only in (None, message.role)]
+    if only == "large":
+        chosen = sorted((message for message in messages if message.size > LARGE_CHARACTERS), key=lambda m: -m.size)
+    size, at = sum(message.size for message in messages), call or CallRecord()
+    return Seen(
+        session.id, session.call_numbers.get(at), at.span_id, at.model, at.all_input, len(messages), size, chosen
+    )
+
+
+def from_rows(chat: Chat) -> Iterator[tuple[str, str | None, str]]:
+    """The role, tool name and text of what a chat's own rows hold."""
+    record = chat.record
+    for role, text in (("system", record.system_message), ("user", record.user_message)):
+        if text:
+            yield role, None, text
+    for tool in chat.tools:
+        if tool.result_json is not None:
+            yield "tool", tool.tool_name, as_text(tool.result)
+    if record.assistant_message:
+        yield "assistant", None, record.assistant_message
+
+
+def last_call(session: Session) -> CallRecord | None:
+    def is_own(call: CallRecord) -> bool:
+        chat = session.chat_of.get(call)
+        return chat is not None and chat.parent is None
+
+    calls = list(session.contexts.of)
+    if not calls:
+        return None
+    last = session.chat_of.get(calls[-1])
+    own = next(filter(is_own, reversed(calls)), None)
+    finished = last and last.record.latency_ms is not None and own and session.chat_of[own].request == last.request
+    return own if finished else calls[-1]

@@ -1,0 +1,112 @@
+"""Usage over the whole store, in groups."""
+
+import re
+from collections.abc import Sequence
+from datetime import UTC, date, datetime, timedelta
+
+from msgspec import Struct
+
+from otel_agent.store.db.snapshots import Snapshot
+from otel_agent.store.read import usage_sums as queries
+from otel_agent.store.read.usage_sums import By, Period, Sums, ToolSums
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_AGE = re.compile(
+    r"(\d{1,9}(?:\.\d+)?) ?(s|(?-i:m)|h|d|w|(?:sec|second|min|minute|hour|day|week)s?)(?: ago)?", re.IGNORECASE
+)
+
+
+class Group(Struct):
+    key: str | None
+    chats: int
+    llm_calls: int | None
+    tool_calls: int | None
+    input_tokens: int | None
+    output_tokens: int | None
+    cache_read_tokens: int | None
+    cache_write_tokens: int | None
+    total_tokens: int | None
+    cost_usd: float | None
+    unpriced_calls: int
+    mean_cost_usd: float | None  # of the chats whose whole cost is known
+    cache_saved_usd: float | None
+    unpriced_cache_chats: int  # which `cache_saved_usd` leaves out
+
+
+class ToolGroup(Group):
+    """Its tokens and cost are those of the chats that used the tool."""
+
+    failures: int
+    tool_ms: int | None
+    inferred_tools: bool
+
+
+class Usage(Struct):
+    by: By
+    since: str | None
+    until: str | None
+    groups: list[Group]
+    total: Group
+
+
+def usage(store: Snapshot, by: By, period: Period) -> Usage:
+    return usages(store, [by], period)[0]
+
+
+def usages(store: Snapshot, groupings: Sequence[By], period: Period) -> list[Usage]:
+    sums, whole = queries.by_groups(store, groupings, period)
+    return [_usage(store, by, period, sums[by], whole) for by in groupings]
+
+
+def _usage(store: Snapshot, by: By, period: Period, sums: dict[str | None, Sums], whole: Sums) -> Usage:
+    if by == "tool":
+        runs = queries.tool_runs(store, period)
+        groups: list[Group] = [_tool_group(name, sums.get(name, Sums()), [one]) for name, one in runs.items()]
+        groups.sort(key=lambda group: (-(group.tool_calls or 0), group.key))
+        return Usage(by, period.since, period.until, groups, _tool_group(None, whole, list(runs.values())))
+    groups = sorted((_group(key, one) for key, one in sums.items()), key=lambda group: group.key or "")
+    if by not in ("hour", "day"):
+        groups.sort(key=lambda group: (-(group.cost_usd or 0), -(group.total_tokens or 0)))
+    return Usage(by, period.since, period.until, groups, _group(None, whole))
+
+
+def _group(key: str | None, sums: Sums) -> Group:
+    cost = 0.0 if sums.cost_usd is None and not sums.unpriced_calls else sums.cost_usd
+    mean = (sums.priced_cost_usd or 0) / sums.priced_chats if sums.priced_chats and cost is not None else None
+    cost, mean, saved = (None if usd is None else round(usd, 12) for usd in (cost, mean, sums.cache_saved_usd))
+    counts = {name: getattr(sums, name) for name in Group.__struct_fields__ if name != "key" and "_usd" not in name}
+    return Group(key, **counts, cost_usd=cost, mean_cost_usd=mean, cache_saved_usd=saved)
+
+
+def _tool_group(name: str | None, sums: Sums, runs: list[ToolSums]) -> ToolGroup:
+    group, timed = _group(name, sums), [one.ms for one in runs if one.ms is not None]
+    group.tool_calls = sum(one.runs for one in runs)
+    if name and not sums.chats:  # no chat says that it used the tool
+        group.cost_usd = None
+    return ToolGroup(
+        **{field: getattr(group, field) for field in Group.__struct_fields__},
+        failures=sum(one.failures for one in runs),
+        tool_ms=sum(timed) if timed else None,
+        inferred_tools=any(one.inferred_runs for one in runs),
+    )
+
+
+def moment(text: str, *, end: bool = False) -> str:
+    """A timestamp from an age, a date or a time; UTC unless it says otherwise. Raises ValueError.
+
+    As an `end`, a date includes its day.
+    """
+    text = text.strip()
+    try:
+        if age := _AGE.fullmatch(text):
+            found = datetime.now(UTC) - timedelta(**{_UNITS[age[2][0].lower()]: float(age[1])})
+        elif len(text) <= 10:
+            found = datetime.combine(date.fromisoformat(text), datetime.min.time()) + timedelta(days=end)
+        else:
+            found = datetime.fromisoformat(text.upper())
+        found = found.replace(tzinfo=found.tzinfo or UTC).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise ValueError(
+            f'"{text}" is not an age such as 7d or 12h, or a time such as 2026-01-31 or 2026-01-31T09:00'
+        ) from None
+    return found.isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -1,0 +1,185 @@
+"""What the model saw at each call.
+
+Histories share their beginnings, so they are kept as a tree, and the work grows with the conversation and not with
+its square. A message is compared by what it says: moving a cache mark or dropping old reasoning does not change it.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from otel_agent.protocols import BY_NAME, lenient_json
+from otel_agent.protocols.reader import read_response
+from otel_agent.protocols.types import Message, Protocol, Response
+from otel_agent.store.db.snapshots import Snapshot
+from otel_agent.store.read import contents
+from otel_agent.store.read.records import CallRecord
+
+# An image is not billed by its characters.
+_BINARY = re.compile(r'(?<=[",])[A-Za-z0-9+/_-]{1000,}={0,2}(?=")')
+
+
+class Said(Struct, frozen=True, cache_hash=True):
+    """A message, or one of the tool results in it."""
+
+    role: str
+    text: str
+    requests: tuple[tuple[str | None, str, str], ...] = ()  # the id, name and arguments of the tools that it asks for
+    answers: str | None = None  # the id of the tool request
+    tool: str | None = None  # only where the protocol names it
+
+    @property
+    def content(self) -> str:
+        return "\n".join(filter(None, (self.text, *(f"{name}({arguments})" for _, name, arguments in self.requests))))
+
+    @property
+    def asks_for(self) -> str | None:
+        return ", ".join(dict.fromkeys(name for _, name, _ in self.requests)) or None
+
+    @property
+    def size(self) -> int:
+        return len(self.content if self.requests else self.text)
+
+
+class Node:
+    """A message at its place in a history. The root stands for none."""
+
+    __slots__ = ("characters", "children", "first_call", "length", "name", "parent", "said")
+
+    def __init__(self, parent: "Node | None", said: Said, first_call: CallRecord) -> None:
+        self.parent, self.said, self.first_call = parent, said, first_call
+        self.length: int = parent.length + 1 if parent else 0
+        self.characters: int = parent.characters + said.size if parent else 0
+        self.children: dict[Said, Node] = {}
+        self.name = said.tool or self._tool_name()
+
+    def upwards(self) -> Iterator["Node"]:
+        node = self
+        while node.parent:
+            yield node
+            node = node.parent
+
+    def history(self) -> list["Node"]:
+        return list(self.upwards())[::-1]
+
+    def _tool_name(self) -> str | None:
+        if self.said.role != "tool":
+            return self.said.asks_for
+        return self.request[0] if self.request else None
+
+    @property
+    def request(self) -> tuple[str, str] | None:
+        """The name and arguments of the tool request that this result answers."""
+        wanted, named = self.said.answers, self.said.tool
+        for node in self.upwards():
+            fitting = [(n, a) for id, n, a in node.said.requests if id == wanted and named in (None, n)]
+            if fitting:
+                return fitting[0] if len(fitting) == 1 else (fitting[0][0], "") if len(dict(fitting)) == 1 else None
+        return None
+
+
+class Context(Struct):
+    system: tuple[Said, ...]
+    tip: Node
+    size: int  # of the JSON, in characters, with tools and images
+
+
+class Contexts:
+    def __init__(self, store: Snapshot, calls: Sequence[CallRecord]) -> None:
+        self._store = store
+        self._links = contents.read_links(store, (call.history_id for call in calls))
+        parts = [part for call in calls for part in (call.system_id, call.tools_id)]
+        self._json = contents.read_messages(store, [*parts, *(link.message_id for link in self._links.values())])
+        self._said: dict[tuple[str, str], list[Said]] = {}
+        self._systems: dict[str | None, tuple[Said, ...]] = {None: ()}
+        self._built: dict[tuple[Node, str | None], Context] = {}
+        self._by_response: dict[str | None, tuple[CallRecord, Context]] = {}
+        self.root = Node(None, Said("", ""), CallRecord())
+        self.nodes: list[Node] = []  # each after its parent
+        self.of: dict[CallRecord, Context] = {}
+        for call in calls:
+            # Another library's span that ran out of room has lost messages that the model did see.
+            if (
+                call.history_id
+                and not (call.cut and call.protocol == "genai")
+                and call.operation != "embeddings"
+                and call.protocol in BY_NAME
+            ):
+                self.of[call] = self._context(call, BY_NAME[call.protocol])
+
+    def answer(self, call: CallRecord) -> Said:
+        return _said(response(self._store, call).message)[0]
+
+    def tools_json(self, call: CallRecord) -> str:
+        return self._json.get(call.tools_id or "", "")
+
+    def frame(self, call: CallRecord) -> lenient_json.Object:
+        """The request, apart from its system prompt, tools and messages."""
+        frame = contents.read_body(self._store, call.request_frame_id) or b""
+        return lenient_json.obj(lenient_json.decode(re.sub(rb"\x01|\x02|\x03[^\x03]*\x03", b"null", frame)))
+
+    def _context(self, call: CallRecord, protocol: Protocol) -> Context:
+        start = Context((), self.root, 0)
+        # The provider keeps the earlier turns of a chained call, and bills them too.
+        frame = self.frame(call) if protocol.chains else {}
+        conversation = lenient_json.name(frame.get("conversation")) or lenient_json.name(
+            lenient_json.obj(frame.get("conversation")).get("id")
+        )
+        previous_id = lenient_json.name(frame.get("previous_response_id")) or conversation
+        if previous_id and previous_id in self._by_response:
+            previous, earlier = self._by_response[previous_id]
+            answer = self.answer(previous)
+            start = self._extend(earlier, [answer], answer.size, call)
+        link, new = call.history_id, []
+        while link in self._links and (start.tip, link) not in self._built:
+            new.append(link)
+            link = self._links[link].parent_id
+        context = self._built.get((start.tip, link), start)
+        for link in reversed(new):
+            message_id = self._links[link].message_id
+            text = self._json.get(message_id, "")
+            if (protocol.name, message_id) not in self._said:
+                self._said[protocol.name, message_id] = _said(protocol.read_message(lenient_json.decode(text)))
+            context = self._extend(context, self._said[protocol.name, message_id], len(text), call)
+            self._built[start.tip, link] = context
+        if call.outcome != "error":
+            self._by_response[call.response_id] = self._by_response[conversation] = (call, context)
+        system = self._json.get(call.system_id or "", "")
+        if call.system_id not in self._systems:
+            text = protocol.read_system(lenient_json.decode(system))
+            self._systems[call.system_id] = (Said("system", text),) if text else ()
+        size = context.size + len(system) + len(self.tools_json(call))
+        return Context(self._systems[call.system_id] + context.system, context.tip, size)
+
+    def _extend(self, context: Context, sayings: list[Said], size: int, call: CallRecord) -> Context:
+        system, tip = context.system, context.tip
+        for said in sayings:
+            if said.role == "system" and tip is self.root:
+                system += (said,)
+            elif said.size or said.role != "assistant":
+                if said not in tip.children:
+                    tip.children[said] = Node(tip, said, call)
+                    self.nodes.append(tip.children[said])
+                tip = tip.children[said]
+        return Context(system, tip, context.size + size)
+
+
+def response(store: Snapshot, call: CallRecord) -> Response:
+    body = contents.read_body(store, call.response_body_id)
+    if not body or call.protocol not in BY_NAME:
+        return Response()
+    return read_response(BY_NAME[call.protocol], body, call.http_status or 200)
+
+
+def as_text(value: Any) -> str:
+    return value if type(value) is str else "" if value is None else _BINARY.sub("[binary]", lenient_json.encode(value))
+
+
+def _said(message: Message) -> list[Said]:
+    results = [Said("tool", as_text(r.content), answers=r.id, tool=r.name) for r in message.tool_results]
+    if results:
+        return [*results, Said("user", message.text)] if message.text else results
+    requests = tuple((r.id, r.name, as_text(lenient_json.structure(r.arguments))) for r in message.tool_requests)
+    return [Said(message.role, message.text, requests)]

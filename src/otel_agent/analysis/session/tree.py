@@ -1,0 +1,177 @@
+"""A session's rows as a tree: requests, their chats and sub-agents, and what each of those did."""
+
+import bisect
+import functools
+import re
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from otel_agent import settings
+from otel_agent.analysis.session.histories import Contexts
+from otel_agent.analysis.session.lineage import Threads
+from otel_agent.store.db.snapshots import Snapshot
+from otel_agent.store.read import sessions
+from otel_agent.store.read.records import CallRecord, ChatRecord, Record, Records, SpanRecord, ToolRecord
+
+
+class NotFound(Exception):
+    """The message says what to do."""
+
+
+class Chat:
+    def __init__(self, record: ChatRecord) -> None:
+        self.record = record
+        self.parent: Chat | None = None
+        self.sub_agents: list[Chat] = []
+        self.calls: list[CallRecord] = []
+        self.tools: list[ToolRecord] = []
+        self.spans: list[SpanRecord] = []
+        self.request = 0  # the number of the request that it works for, from 1
+
+    @property
+    def has_calls(self) -> bool:
+        """RA-H records a chat's totals, but not its calls."""
+        return self.record.llm_calls_count is not None
+
+    @property
+    def tool_count(self) -> int:
+        return max(len(self.tools), self.record.tool_calls_count or 0)
+
+    def family(self) -> list["Chat"]:
+        """Itself and all its sub-agents."""
+        found = [self]
+        for chat in found:
+            found += chat.sub_agents
+        return found
+
+    def ancestors(self) -> Iterator["Chat"]:
+        chat: Chat | None = self
+        while chat:
+            yield chat
+            chat = chat.parent
+
+
+class Session:
+    def __init__(self, store: Snapshot, session_id: str, records: Records) -> None:
+        self.store, self.id, self.now_us = store, session_id, time.time_ns() // 1000
+        self.chats = [Chat(record) for record in records.chats]
+        self.calls, self.tools, self.spans = records.calls, records.tools, records.spans
+        self.call_numbers = {call: number for number, call in enumerate(self.calls, 1)}
+        self.chat_of: dict[Record, Chat] = {}
+        self._by_ids: dict[tuple[Any, ...], list[Chat]] = {}
+        for chat in self.chats:
+            self._by_ids.setdefault((chat.record.trace_id, chat.record.span_id), []).append(chat)
+            if not chat.has_calls:
+                self._by_ids.setdefault((chat.record.trace_id,), []).append(chat)
+        self._nest()
+        for call in self.calls:
+            if owner := self._own(call, call.chat_span_id):
+                owner.calls.append(call)
+        for tool in self.tools:
+            if owner := self._own(tool, tool.parent_span_id):
+                owner.tools.append(tool)
+        for span in self.spans:
+            if owner := self._own(span, span.chat_span_id):
+                owner.spans.append(span)
+
+    @functools.cached_property
+    def contexts(self) -> Contexts:
+        return Contexts(self.store, self.calls)
+
+    @functools.cached_property
+    def threads(self) -> Threads:
+        return Threads(self.contexts)
+
+    @functools.cached_property
+    def ignored_in_loops(self) -> list[str]:
+        """Read now, so that a change to the file also clears the findings of runs that are recorded already."""
+        return settings.load().ignored_in_loops
+
+    @functools.cached_property
+    def handle(self) -> str:
+        """What names it on a command line, with no need for quotes."""
+        names = (self.id, *((chat.record.trace_id or "")[:16] for chat in self.chats if chat.has_calls))
+        return next((name for name in names if re.fullmatch(r"\w[\w.:@/+-]{0,63}", name)), "SESSION")
+
+    def call(self, given: str) -> CallRecord:
+        """By its number in the session, the start of its span id, or the id of its response."""
+        if is_number(given):
+            found = self.calls[int(given) - 1 : int(given)] if int(given) else []
+        else:
+            found = [call for call in self.calls if (call.span_id or "").startswith(given) or call.response_id == given]
+        if len(found) == 1:
+            return found[0]
+        problem = "more than one call" if found else "no call"
+        raise NotFound(
+            f'Session {self.id} has {problem} "{given}"; list its calls with: otel-agent calls {self.handle}'
+        )
+
+    def _nest(self) -> None:
+        by_row = {chat.record.id: chat for chat in self.chats}
+        for chat in self.chats:
+            record = chat.record
+            named = (
+                self._by_ids.get((record.trace_id, record.parent_chat_span_id)) if record.parent_chat_span_id else None
+            )
+            parent = named[0] if named else by_row.get(record.parent_chat_id)
+            if parent and chat not in parent.ancestors():
+                chat.parent = parent
+                parent.sub_agents.append(chat)
+        self.requests = [chat for chat in self.chats if chat.parent is None]
+        for number, request in enumerate(self.requests, 1):
+            for chat in request.family():
+                chat.request = number
+
+    def _own(self, record: Record, chat_span_id: str | None) -> Chat | None:
+        """RA-H repeats ids and leaves some out. Among the chats that fit, it is the last to start before the record."""
+        chats = self._by_ids.get((record.trace_id, chat_span_id))
+        chats = chats or (self._by_ids.get((record.trace_id,)) if record.trace_id else None)
+        if not chats:
+            return None
+        after = bisect.bisect(chats, record.start_us, key=lambda chat: chat.record.start_us) if len(chats) > 1 else 0
+        self.chat_of[record] = chat = chats[max(0, after - 1)]
+        return chat
+
+
+def is_number(given: str) -> bool:
+    """Anything longer is the start of an id."""
+    return given.isdecimal() and len(given) <= 6
+
+
+def find(store: Snapshot, given: str | None) -> str:
+    """The id of the session that the user means; by default the latest."""
+    if not given:
+        if latest := sessions.latest(store):
+            return latest
+        raise NotFound("The store has no chats yet; record some with: otel-agent run -- python app.py")
+    match sessions.matching(store, given):
+        case [only]:
+            return only
+        case []:
+            raise NotFound(f'There is no session "{given}"; list them with: otel-agent sessions')
+        case several:
+            raise NotFound(f'"{given}" fits several sessions ({", ".join(several)}); give more of the id')
+
+
+def load(store: Snapshot, given: str | None = None) -> Session:
+    session_id = find(store, given)
+    return Session(store, session_id, sessions.read_session(store, session_id))
+
+
+def load_for_call(store: Snapshot, given: str) -> tuple[Session, CallRecord | None]:
+    """`given` names a session or a call."""
+    named = sessions.matching(store, given)
+    if named == [given] or (named and not is_number(given)):
+        return load(store, given), None
+    holders = [] if is_number(given) else sessions.with_call(store, given)
+    session = load(store, holders[0] if holders else None)
+    if is_number(given) or len(holders) == 1 or any(call.response_id == given for call in session.calls):
+        return session, session.call(given)
+    raise NotFound(f'"{given}" names neither a session nor one call; list them with: otel-agent sessions')
+
+
+def load_run(store: Snapshot, run_id: str) -> Session | None:
+    """What one `otel-agent run` recorded, under the name of its last session."""
+    records = sessions.read_run(store, run_id)
+    return Session(store, records.chats[-1].session_id or "", records) if records.chats else None

@@ -1,0 +1,1 @@
+"""Hooks into HTTP clients. Each one hands a model's traffic to `exchange`."""

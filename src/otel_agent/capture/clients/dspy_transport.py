@@ -1,0 +1,100 @@
+"""The hook into the HTTP client that DSPy brings with it."""
+
+import sys
+from collections.abc import AsyncIterator
+from typing import Any
+
+from otel_agent.base.guard import guard
+from otel_agent.base.patching import Function, patch
+from otel_agent.capture import exchange
+from otel_agent.capture.exchange import Exchange
+from otel_agent.rules.replay import Answer
+
+_PACKAGE = "dspy._vendor.lm15.transports"
+
+
+def install() -> None:
+    patch(f"{_PACKAGE}._sync", "StdlibTransport.stream", _wrap_sync)
+    patch(f"{_PACKAGE}._async", "StdlibAsyncTransport._do_stream", _wrap_async)
+
+
+def _begin(request: Any) -> Exchange | None:
+    with guard:
+        if request.method == "POST":
+            return exchange.begin_at(request.url, dict(request.headers), lambda: request.body)
+    return None
+
+
+def _wrap_sync(original: Function) -> Function:
+    def stream(transport: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        if (started := _begin(request)) is None:
+            return original(transport, request, *args, **kwargs)
+        with started:
+            if answer := started.recorded_answer():
+                response = _replayed("TransportResponse", answer, iter([answer.body]), lambda _: None)
+            else:
+                response = original(transport, request, *args, **kwargs)
+        with guard:
+            response._chunks = started.tee(response._chunks)
+            _follow(started, response)
+        return response
+
+    return stream
+
+
+def _wrap_async(original: Function) -> Function:
+    async def stream(transport: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        if (started := _begin(request)) is None:
+            return await original(transport, request, *args, **kwargs)
+        with started:
+            if answer := started.recorded_answer():
+                response = _replayed("AsyncTransportResponse", answer, _one_chunk(answer), _release_nothing)
+            else:
+                response = await original(transport, request, *args, **kwargs)
+        with guard:
+            response._chunks = _tee(started, response._chunks)
+            _follow(started, response)
+        return response
+
+    return stream
+
+
+def _follow(started: Exchange, response: Any) -> None:
+    """Its chunks are decompressed already."""
+    release = response._release
+
+    def close(*args: Any, **kwargs: Any) -> Any:
+        started.close()
+        return release(*args, **kwargs)
+
+    started.respond(response.status)
+    started.watch(response)
+    response._release = close
+
+
+async def _tee(started: Exchange, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    try:
+        async for chunk in chunks:
+            started.chunk(chunk)
+            yield chunk
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        started.fail(error)
+        raise
+    started.end()
+
+
+def _replayed(kind: str, answer: Answer, chunks: object, release: Function) -> Any:
+    response, headers = getattr(sys.modules[f"{_PACKAGE}._types"], kind), list(answer.headers.items())
+    return response(
+        status=answer.status, reason="", headers=headers, http_version="HTTP/1.1", chunks=chunks, release=release
+    )
+
+
+async def _one_chunk(answer: Answer) -> AsyncIterator[bytes]:
+    yield answer.body or b""
+
+
+async def _release_nothing(_: bool) -> None:
+    pass

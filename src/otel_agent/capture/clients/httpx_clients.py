@@ -1,0 +1,203 @@
+"""The hook into httpx2 and httpx, which nearly every provider's SDK sends through."""
+
+import datetime
+import functools
+import re
+import sys
+from collections.abc import AsyncGenerator, Awaitable, Iterator
+from typing import Any
+
+from otel_agent import protocols
+from otel_agent.base.guard import Refusal, guard
+from otel_agent.base.patching import Function, patch
+from otel_agent.capture import exchange
+from otel_agent.capture.clients import stainless
+from otel_agent.capture.exchange import Exchange
+from otel_agent.capture.stream_usage import UsageFilter
+from otel_agent.protocols.ollama_chat import OllamaChat
+
+_IN_PROCESS = ("ASGITransport", "WSGITransport", "_TestClientTransport")
+
+
+def install() -> None:
+    # Not `send`: openai notices when that is wrapped, and retries differently.
+    for module in ("httpx2", "httpx"):
+        patch(module, "Client._send_single_request", _wrap_sync)
+        patch(module, "AsyncClient._send_single_request", _wrap_async)
+
+
+def _wrap_sync(original: Function) -> Function:
+    def send(client: Any, request: Any) -> Any:
+        try:
+            if request.method != "POST" or (started := _begin(client, request)) is None:
+                return original(client, request)
+            with started:
+                response = _replayed(started, request, iter) or original(client, _outgoing(started, request))
+                if started.takes_back_edit(response.status_code):
+                    response.close()
+                    response = original(client, request)
+        except Refusal as refusal:
+            raise stainless.carried(refusal) from None
+        return _follow(started, request, response, _Tee, "SyncByteStream")
+
+    return send
+
+
+def _wrap_async(original: Function) -> Function:
+    async def send(client: Any, request: Any) -> Any:
+        try:
+            if request.method != "POST" or (started := _begin(client, request)) is None:
+                return await original(client, request)
+            with started:
+                response = _replayed(started, request, _Recorded) or await original(client, _outgoing(started, request))
+                if started.takes_back_edit(response.status_code):
+                    await response.aclose()
+                    response = await original(client, request)
+        except Refusal as refusal:
+            raise stainless.carried(refusal) from None
+        return _follow(started, request, response, _AsyncTee, "AsyncByteStream")
+
+    return send
+
+
+class _Recorded:
+    def __init__(self, chunks: list[bytes]) -> None:
+        self._chunks = iter(chunks)
+
+    def __aiter__(self) -> "_Recorded":
+        return self
+
+    async def __anext__(self) -> bytes:
+        for chunk in self._chunks:
+            return chunk
+        raise StopAsyncIteration
+
+
+def _replayed(started: Exchange, request: Any, stream: Function) -> Any:
+    if (answer := started.recorded_answer()) is None:
+        return None
+    library = sys.modules[type(request).__module__.partition(".")[0]]
+    events = re.split(rb"(?<=\n\n)", answer.body or b"")
+    response = library.Response(answer.status, headers=answer.headers, content=stream(events))
+    response.request, response.elapsed = request, datetime.timedelta()
+    return response
+
+
+def _begin(client: Any, request: Any) -> Exchange | None:
+    # The guard, spelled out: this runs for every POST of the program's.
+    try:
+        url = request.url
+        path = url.path
+        if (protocol := protocols.for_path(path)) is None:
+            return None
+        if type(protocol) is OllamaChat and type(client._transport_for_url(url)).__name__ in _IN_PROCESS:
+            return None  # the application's own /api/chat, under test
+        # A redirect has its bytes only in its stream. Any other stream can be read just once, and not by us.
+        whole = type(request.stream).__name__ == "ByteStream"
+        body = b"".join(request.stream) if whole else b""
+        return exchange.begin(protocol, url.host, url.port, path, url.query, request.headers.raw, body, can_edit=True)
+    except Exception:
+        with guard:
+            raise
+    return None
+
+
+def _outgoing(started: Exchange, request: Any) -> Any:
+    if started.edited_body is None:
+        return request
+    headers = [pair for pair in request.headers.raw if pair[0].lower() != b"content-length"]
+    return type(request)(
+        "POST", request.url, headers=headers, content=started.edited_body, extensions=request.extensions
+    )
+
+
+def _follow(started: Exchange, request: Any, response: Any, tee: type, interface: str) -> Any:
+    with guard:
+        headers, hide = response.headers, None
+        whole = hasattr(response, "_content")  # a mock or a cache gave it at once, and decompressed
+        encoding = "" if whole else headers.get("content-encoding", "")
+        if started.hides_usage:
+            response.request = request
+            if response.status_code == 200:
+                hide = UsageFilter(encoding)
+                for name in ("content-encoding", "content-length"):
+                    headers.pop(name, None)
+        if whole:
+            started.whole(response.status_code, response.content)
+            if hide:
+                response._content = hide.feed(response.content) + hide.finish()
+        else:
+            started.respond(response.status_code, encoding)
+            stream: type = type(response.stream)
+            response.stream = _tee_class(tee, stream, interface)(response.stream, started, hide)
+            started.watch(response.stream)
+    return response
+
+
+@functools.cache
+def _tee_class(tee: type, stream: type, interface: str) -> type:
+    """Each library checks streams against a base class of its own."""
+    library = sys.modules[stream.__module__.partition(".")[0]]
+    base = next((base for base in stream.__mro__ if base.__name__ == interface), None) or getattr(library, interface)
+    return type(tee.__name__, (tee, base), {})
+
+
+class _Stream:
+    def __init__(self, stream: Any, started: Exchange, hide: UsageFilter | None) -> None:
+        self._stream, self._exchange, self._hide = stream, started, hide
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_stream"), name)
+
+
+class _Tee(_Stream):
+    def __iter__(self) -> Iterator[bytes]:
+        for chunk in self._exchange.tee(self._stream):
+            yield self._hide.feed(chunk) if self._hide else chunk
+        if self._hide:
+            yield self._hide.finish()
+
+    def close(self) -> None:
+        self._exchange.close()
+        self._stream.close()
+
+
+class _AsyncTee(_Stream):
+    def __aiter__(self) -> "_Chunks":
+        return _Chunks(self._stream.__aiter__(), self._exchange, self._hide)
+
+    async def aclose(self) -> None:
+        self._exchange.close()
+        await self._stream.aclose()
+
+
+class _Chunks(AsyncGenerator[bytes, None]):
+    """Not a real async generator, which would be one more thing for the event loop to finalize."""
+
+    def __init__(self, chunks: Any, started: Exchange, hide: UsageFilter | None) -> None:
+        self._chunks, self._exchange, self._hide = chunks, started, hide
+
+    async def __anext__(self) -> bytes:
+        try:
+            chunk: bytes = await self._chunks.__anext__()
+        except StopAsyncIteration:
+            self._exchange.end()
+            if self._hide and (rest := self._hide.finish()):
+                return rest
+            raise
+        except BaseException as error:
+            self._exchange.fail(error)
+            raise
+        self._exchange.chunk(chunk)
+        return self._hide.feed(chunk) if self._hide else chunk
+
+    def asend(self, value: None) -> Any:
+        return self.__anext__()
+
+    def athrow(self, *error: Any) -> Any:
+        return self._chunks.athrow(*error)
+
+    async def aclose(self) -> None:
+        close: Awaitable[None] | None = self._chunks.aclose() if isinstance(self._chunks, AsyncGenerator) else None
+        if close:
+            await close

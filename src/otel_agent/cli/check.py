@@ -1,0 +1,96 @@
+"""`check`, and the flags for limits that it shares with `run`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from otel_agent import settings
+from otel_agent.analysis.reports import offences
+from otel_agent.analysis.session.tree import load
+from otel_agent.analysis.words import count, excerpt
+from otel_agent.base.errors import NoStore
+from otel_agent.cli.common import (
+    BadInput,
+    db_option,
+    explained,
+    json_option,
+    load_settings,
+    session_argument,
+    shown_path,
+)
+from otel_agent.cli.terminal import Page
+from otel_agent.rules.limits import Limits
+from otel_agent.store.db.snapshots import snapshot
+from otel_agent.store.read import sessions
+from otel_agent.store.write import pending
+
+_LIMITS = {
+    "max_cost_usd": ("USD", "For each request, with its sub-agents, as are the next five."),
+    "max_tokens": ("N", "Input, cached and output together."),
+    "max_llm_calls": ("N", "Retries count too."),
+    "max_tool_calls": ("N", "Measured or inferred."),
+    "max_repeats": ("N", "Tool calls in a loop."),
+    "max_seconds": ("S", "From its start."),
+    "max_session_cost_usd": ("USD", "For the whole session."),
+}
+
+
+warn_only_option = click.option("--warn-only", is_flag=True, default=None, help="At a limit, warn and go on.")
+
+
+def limit_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    for name, (metavar, text) in reversed(_LIMITS.items()):
+        command = click.option(f"--{name.replace('_', '-')}", metavar=metavar, help=text)(command)
+    return command
+
+
+@click.command()
+@session_argument
+@limit_options
+@click.option(
+    "--fail-on",
+    metavar="KIND",
+    multiple=True,
+    help="A kind of finding, or any; or the status error, limited or interrupted. Repeat it, or use commas.  "
+    "[default: any, if no limit is set]",
+)
+@db_option
+@json_option
+def check(session: str | None, fail_on: tuple[str, ...], db: str | None, as_json: bool, **flags: str | None) -> None:
+    """Judge a recorded session, for CI. Exits 1 if it fails, or is empty."""
+    chosen = load_settings(db=db, **flags)
+    kinds = {kind.strip().lower().replace("-", "_") for given in fail_on for kind in given.split(",")} - {""}
+    for kind in kinds - {*offences.FAIL_ON}:
+        raise BadInput(f"--fail-on: {settings.unknown('kind', kind, offences.FAIL_ON)}")
+    limits, session_cost = next(iter(chosen.limits), Limits()), chosen.max_session_cost_usd
+    kinds = kinds if kinds or chosen.limits or session_cost is not None else {"any"}
+    with explained(db) as path:
+        try:
+            with snapshot(path) as store:
+                if not (sessions.matching(store, session) if session else sessions.latest(store)):
+                    raise NoStore
+                judged = offences.check(load(store, session), limits, session_cost, kinds)
+        except NoStore:
+            what = f'no session "{session}"' if session else "no chat"
+            judged = offences.Judgement(
+                session, False, 0, [offences.Offence("empty", f"{shown_path(path)} has {what}")]
+            )
+        if pending.waiting(pending.folder_of(path)):
+            judged.passed = False
+            judged.offences.append(offences.Offence("unknown", "some spans have not reached the store yet"))
+    Page().json(judged) if as_json else _show(Page(), judged)
+    raise SystemExit(0 if judged.passed else 1)
+
+
+def _show(page: Page, judged: offences.Judgement) -> None:
+    shown = None
+    for offence in judged.offences:
+        if offence.request and offence.request != shown:
+            trace = f" (trace {offence.trace_id[:12]})" if offence.trace_id else ""
+            page.say(f"request {offence.request}: {excerpt(offence.user_message) or '(no text)'}{trace}", bold=True)
+        page.say(offence.message, "  " * bool(offence.request), fg="red")
+        shown = offence.request
+    what = f"Session {judged.session_id}" if judged.requests else "The check"
+    outcome = f"passed: {count(judged.requests, 'request')} checked" if judged.passed else "failed"
+    page.say(f"{what} {outcome}.", fg="green" if judged.passed else "red")

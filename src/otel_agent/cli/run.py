@@ -1,0 +1,196 @@
+"""`demo` and `run`: the commands that record."""
+
+import contextlib
+import os
+
+import click
+
+from otel_agent import settings
+from otel_agent.analysis import words
+from otel_agent.analysis.findings import diagnose
+from otel_agent.analysis.reports.report import report
+from otel_agent.analysis.session import figures
+from otel_agent.analysis.session.tree import Session, find, load_run
+from otel_agent.analysis.words import count
+from otel_agent.base.errors import NoStore, StoreError
+from otel_agent.cli.check import limit_options, warn_only_option
+from otel_agent.cli.common import BadInput, db_flag, db_option, load_settings, reading, shown_path
+from otel_agent.cli.events import relayed_to
+from otel_agent.cli.reports import show_receipt
+from otel_agent.cli.serve import address_options, serve_until_stopped
+from otel_agent.cli.supervisor import Notices, supervise
+from otel_agent.cli.terminal import Page, safe
+from otel_agent.rules.replay import ReplayError
+from otel_agent.settings import new_session_id
+from otel_agent.store.db.database import open_database
+from otel_agent.store.db.snapshots import snapshot
+from otel_agent.store.write import pending
+
+_MOST_REQUESTS = 20
+_MOST_FINDINGS = 3
+
+
+@click.command()
+@db_option
+@click.option("--no-serve", is_flag=True, help="Stop after the receipt.")
+@address_options
+def demo(db: str | None, no_serve: bool, host: str, port: int) -> None:
+    """Trace a small agent against a scripted model, and serve the pages. Needs no key and no network."""
+    from otel_agent import bootstrap
+    from otel_agent.cli import demo_agent as agent
+
+    chosen, session = load_settings(db=db), f"demo-{new_session_id()[:6]}"
+    if settings.sdk_disabled():
+        raise BadInput("OTEL_SDK_DISABLED is true, so nothing can be recorded; unset it")
+    click.echo(f"The model is scripted: no key, no network, no charge. Its costs are what\n{agent.MODEL} would bill.\n")
+    os.environ[settings.RUN_VARIABLE] = session
+    bootstrap.init(db=db, session=session, service_name=chosen.service_name or "otel-agent-demo")
+    agent.run()
+    stored = bootstrap.flush()
+    bootstrap.shutdown()
+    if not stored:
+        raise BadInput("the run could not be recorded")
+    if chosen.db:
+        _summarize(Page(), chosen.db, session, db, {})
+    del os.environ[settings.RUN_VARIABLE]
+    if chosen.db and not no_serve:
+        click.echo()
+        serve_until_stopped(chosen, host, port)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@db_option
+@click.option("--session", metavar="ID", help="The session's name.  [default: OTEL_AGENT_SESSION, else a new id]")
+@click.option(
+    "--events",
+    metavar="FILE",
+    help="Also write the events there. With -, they take stdout, and the program's goes to stderr.",
+)
+@limit_options
+@warn_only_option
+@click.option("--replay", metavar="SESSION", help="Answer model calls from this session, or exported file.")
+@click.option("--by-order", "replay_by_order", is_flag=True, default=None, help="Replay in order, whatever is asked.")
+@click.option("--resume", metavar="SESSION", help="Answer from this session while it matches, then go live in it.")
+@click.option("--resume-recent", is_flag=True, help="Resume the latest session.")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def run(
+    db: str | None,
+    session: str | None,
+    events: str | None,
+    resume: str | None,
+    resume_recent: bool,
+    command: tuple[str, ...],
+    **flags: object,
+) -> None:
+    """Run a Python program and record it, with no change to its code.
+
+    For example: otel-agent run -- python app.py
+
+    It exits with the program's status, or 3 if a limit stopped it.
+    """
+    if resumes := resume is not None or resume_recent:
+        if session or flags["replay"] or (resume is not None and resume_recent):
+            raise BadInput("Give only one of --resume, --resume-recent, --replay and --session.")
+        with reading(db) as store:
+            session = flags["replay"] = find(store, resume)
+    chosen = load_settings(db=db, session=session, **flags)
+    refuses = bool(chosen.replay or chosen.limits or chosen.max_session_cost_usd is not None)
+    if settings.sdk_disabled() and refuses:
+        raise BadInput("OTEL_SDK_DISABLED is true, so limits and replay would have no effect; unset it")
+    if chosen.replay and not resumes:
+        _check_recording(chosen.replay, chosen.db)
+    if events and chosen.db and os.path.realpath(events) == os.path.realpath(chosen.db):
+        raise BadInput("--events would overwrite the store; name another file.")
+    run_id = new_session_id()
+    session = chosen.session or run_id
+    variables = {"OTEL_AGENT_ENABLED": "1", "OTEL_AGENT_DB": chosen.db or "none", "OTEL_AGENT_SESSION": session}
+    variables |= {settings.RUN_VARIABLE: run_id, settings.RESUME_VARIABLE: "1" * resumes}
+    variables |= {f"OTEL_AGENT_{name.upper()}": str(getattr(chosen, name)) for name in flags if flags[name] is not None}
+    with relayed_to(events) if events else contextlib.nullcontext() as spool:
+        variables |= {"OTEL_AGENT_EVENTS": spool} if spool else {}
+        status, notices = supervise(command, variables, ends_if_refused=refuses, keeps_stdout=events != "-")
+    with contextlib.suppress(BrokenPipeError):  # the program's status is what counts
+        if chosen.db:
+            _summarize(
+                Page(err=True), chosen.db, run_id, db, notices, killed=status < 0 or "ended" in notices, resumed=resumes
+            )
+        _show_notices(Page(err=True), notices)
+    if "limit" in notices or ("replay" in notices and (not status or "ended" in notices)):
+        raise SystemExit(3 if "limit" in notices else 1)
+    raise SystemExit(128 - status if status < 0 else status)
+
+
+def _check_recording(source: str, db: str | None) -> None:
+    from otel_agent.analysis.files import recordings
+
+    try:
+        recordings.answers(source, db)
+    except ReplayError as error:
+        raise BadInput(f"--replay: {error}") from None
+
+
+def _show_notices(page: Page, notices: Notices) -> None:
+    for kind, opening in (("unrecorded", ""), ("limit", "a limit "), ("replay", "the replay failed: "), ("ended", "")):
+        if kind in notices:
+            page.say(f"otel-agent: {opening}{notices[kind]}", fg="red")
+
+
+def _show_resumption(page: Page, session: Session, reason: str | None) -> None:
+    replayed = [call for call in session.calls if call.replayed]
+    bill = figures.bill_as_recorded(replayed)
+    saved = words.dollars(bill.cost_usd, bill.unpriced_calls) if bill.cost_usd is not None else "an unknown amount"
+    page.say(
+        f"Resumed: the recording answered {count(len(replayed), 'call')}"
+        + f", which saved {saved}" * bool(replayed)
+        + "."
+    )
+    live = next((number for call, number in session.call_numbers.items() if not call.replayed), None)
+    page.say(
+        f"It went live at call {live}" + f", since {reason}" * bool(reason) + "." if live else "It never went live."
+    )
+
+
+def _summarize(
+    page: Page, path: str, run_id: str, db: str | None, notices: Notices, *, killed: bool = False, resumed: bool = False
+) -> None:
+    if trouble := pending.catch_up(path, patience=1):
+        return page.say(f"otel-agent: there is no receipt yet, since {trouble}")
+    try:
+        with snapshot(path) as store:
+            session = load_run(store, run_id)
+            receipt, findings = (report(session), diagnose(session).findings) if session else (None, [])
+        if killed and session:  # a writer marks the rows, for those who read the tables themselves
+            with open_database(path) as database:
+                database.read(lambda _: None)
+    except NoStore:
+        session = receipt = None
+    except StoreError as error:
+        return page.say(f"otel-agent: cannot read {shown_path(path)}: {error}")
+    if session is None or receipt is None:
+        if "unrecorded" in notices or "replay" in notices:
+            return page.say("otel-agent: nothing was recorded.")
+        if "connected" in notices:
+            return page.say(f"otel-agent: nothing was recorded, though {notices['connected'].partition(', and')[0]}.")
+        return page.say(
+            "otel-agent: nothing was recorded. Either the program called no model that we capture, or it "
+            "names a store of its own, or its Python has no otel-agent installed."
+        )
+    dearest = sorted(receipt.chats, key=lambda request: -(request.cost_usd or 0))[:_MOST_REQUESTS]
+    if resumed or "replay" in notices:  # the run as a whole was not free
+        receipt.replayed_calls = 0
+    show_receipt(page, sorted(dearest, key=lambda request: request.request), receipt)
+    if resumed:
+        _show_resumption(page, session, notices.get("live"))
+    page.write()
+    for finding in findings[:_MOST_FINDINGS]:
+        page.say(f"{finding.kind}, {finding.message}", "! ", fg="yellow")
+    if findings[_MOST_FINDINGS:]:
+        page.say(f"And {len(findings) - _MOST_FINDINGS} more.", "! ", fg="yellow")
+    if findings:
+        page.write()
+    names = list(dict.fromkeys(chat.record.session_id for chat in session.chats))
+    where = f"session {session.id}" if len(names) == 1 else count(len(names), "session")
+    calls, tokens = count(len(session.calls), "call"), words.number(receipt.total.total_tokens)
+    page.say(f"Recorded {calls} and {tokens} tokens in {shown_path(path)}, as {where}.")
+    command = f"{'diagnose' if findings else 'info'} {session.handle}" if len(names) == 1 else "sessions"
+    return page.write(f"next: {page.style(safe(f'otel-agent {command}{db_flag(db)}'), fg='cyan')}")

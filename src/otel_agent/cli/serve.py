@@ -1,0 +1,37 @@
+"""`serve`."""
+
+import click
+
+from otel_agent.cli import listening
+from otel_agent.cli.common import BadInput, db_option, explained, load_settings, shown_path
+from otel_agent.cli.terminal import Page
+from otel_agent.settings import Settings
+from otel_agent.store.db.snapshots import snapshot_or_empty
+
+address_options = listening.address_options(3000, "Any but loopback needs OTEL_AGENT_TOKEN.")
+
+
+@click.command()
+@db_option
+@address_options
+@click.option("--app-db", metavar="PATH", help="An application's database, whose change log to show too.")
+@click.option("--jaeger-url", metavar="URL", help="Link each chat to its trace there.")
+def serve(db: str | None, host: str, port: int, app_db: str | None, jaeger_url: str | None) -> None:
+    """Serve the /evals pages, and receive OTLP at /v1/traces."""
+    chosen = load_settings(db=db, app_db=app_db, jaeger_url=jaeger_url)
+    with explained(db) as path, snapshot_or_empty(path):
+        pass
+    if chosen.app_db and not chosen.app_db.is_file():
+        raise BadInput(f"There is no database at {shown_path(str(chosen.app_db))}, which --app-db names.")
+    serve_until_stopped(chosen, host, port)
+
+
+def serve_until_stopped(chosen: Settings, host: str, port: int) -> None:
+    from otel_agent.server.app import PREFIX, build
+
+    danger = "anybody on the network could read your prompts. Set OTEL_AGENT_TOKEN to a long secret"
+    with listening.listening(host, port, None if chosen.token else danger) as (listener, address):
+        page = Page()
+        page.write(f"Serving {page.style(address + PREFIX, fg='cyan', bold=True)}")
+        page.say(f"It shows {shown_path(chosen.db or '')}, and takes OTLP at {address}. Stop it with Ctrl-C.", dim=True)
+        listening.serve_on(listener, build(chosen, standalone=True))

@@ -1,0 +1,225 @@
+"""A queue and a thread in front of an exporter.
+
+OpenTelemetry's BatchSpanProcessor drops spans silently when it is full, never retries, ignores the timeout of a
+flush, and loses the spans of a `multiprocessing` child. Each of those would lose a run.
+"""
+
+import contextlib
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+
+from otel_agent.base.guard import guard, warn_once
+from otel_agent.spans import RecordedSpan
+
+THREAD_PREFIX = "otel-agent-"
+
+_SPAN_BYTES = 1000
+_MOST_CONTENT_BYTES = 128 << 20
+_MOST_BYTES = 256 << 20  # of spans, without the content beside them
+_MOST_BATCH_SPANS = 1000
+_LINGER_SECONDS = 0.2  # batches are cheaper, but a span is to be committed within a second
+_RETRY_SECONDS = 2.0
+
+_Entry = tuple[ReadableSpan | None, int, int]  # its bytes, and its content's. None only asks for an export.
+
+
+class Output(SpanExporter):
+    def is_busy(self) -> bool:
+        """Whether the last export failed only because it was somebody else's turn."""
+        return False
+
+    def set_aside(self, spans: Sequence[ReadableSpan]) -> bool:
+        """The process is ending. True if these spans will get there all the same."""
+        return False
+
+
+class SpanQueue:
+    def __init__(
+        self,
+        name: str,
+        make_output: Callable[[], Output],
+        batch_bytes: int,
+        *,
+        tries: int | None = None,
+        on_thread_start: Callable[[], None] = lambda: None,
+        before_batch: Callable[[], object] = lambda: None,
+    ) -> None:
+        """A batch that fails is given up after `tries`; by default it waits for better times."""
+        self._name, self._make_output, self._batch_bytes, self._tries = name, make_output, batch_bytes, tries
+        self._on_thread_start, self._before_batch = on_thread_start, before_batch
+        self.after_fork()
+        self._output: Output | None = make_output()
+
+    def after_fork(self) -> None:
+        """The parent process writes what was queued, and keeps the output's connections."""
+        self._output = None
+        self._spans: deque[_Entry] = deque()
+        # Each count has one writer, so the sender never waits for `_lock`, which a signal handler's thread may hold.
+        self._bytes_in = self._content_in = self._dropped = self._lost_texts = 0
+        self._done = self._bytes_out = self._content_out = self._given_up = 0
+        self._failures = self._refusals = self._failed_tries = 0  # a refusal is a failure that waiting will not mend
+        # Both are reentrant: the garbage collector can end a span at any point, also in here.
+        self._lock = threading.RLock()
+        self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()  # True: do not linger
+        self._progress, self._sending = threading.Condition(), threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._closed = False
+        self._exported, self._stuck_at = 0, -1  # in batches
+
+    def put(self, span: ReadableSpan | None, size: int = 0, content_size: int = 0) -> None:
+        """Never waits. Content goes first when there is no room."""
+        dropped = thread = None
+        with self._lock:
+            if self._closed:
+                return
+            if (held := self._bytes_in - self._bytes_out) > _MOST_BYTES:
+                self._dropped += bool(span and span.end_time)
+                dropped = "spans are"
+            else:
+                is_tight = self._content_in - self._content_out > _MOST_CONTENT_BYTES or held > _MOST_BYTES * 0.75
+                if is_tight and content_size > _SPAN_BYTES and isinstance(span, RecordedSpan):  # less is not worth it
+                    span, content_size, dropped = span.without_content(), 0, "text is"
+                    self._lost_texts += bool(span.end_time)
+                self._bytes_in += size + _SPAN_BYTES
+                self._content_in += content_size
+                self._spans.append((span, size + _SPAN_BYTES, content_size))
+                if len(self._spans) == 1:
+                    self._wake.put(False)
+            if self._thread is None:
+                thread = self._thread = threading.Thread(
+                    target=self._work, name=THREAD_PREFIX + self._name, daemon=True
+                )
+        if thread:
+            self._on_thread_start()
+            try:
+                thread.start()
+            except RuntimeError:  # Python is exiting, or out of threads; `flush` can do the work
+                self._thread = None
+        if dropped:
+            warn_once(f"the {self._name} queue is full, so {dropped} being dropped")
+
+    def nudge(self) -> None:
+        """Have `before_batch` called soon."""
+        if not self._spans:
+            self._wake.put(False)
+
+    def flush(self, timeout: float, *, closing: bool = False) -> bool:
+        """True if everything put so far was exported. When `closing`, each batch renews the timeout."""
+        with self._progress:
+            target, deadline = self._done + len(self._spans), time.monotonic() + timeout
+            failures, refusals = self._failures, self._refusals
+            while self._done < target and self._refusals == refusals and not (closing and self._failures > failures):
+                done = self._done
+                self._wake.put(True)
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                if self._thread is None:
+                    self._send()
+                else:
+                    self._progress.wait(min(left, 3600))
+                if closing and self._done > done:
+                    deadline = time.monotonic() + timeout
+            return self._done >= target and not (self._dropped or self._given_up)
+
+    def settle(self, timeout: float) -> None:
+        """Flush, unless that has been in vain since the last export: a stuck output must not hold up every call."""
+        if self._stuck_at != self._exported and not self.flush(timeout):
+            self._stuck_at = self._exported
+
+    def close(self, patience: float) -> None:
+        try:
+            self.flush(patience, closing=True)
+        finally:  # also after Ctrl-C
+            self._give_up(patience)
+
+    def _give_up(self, patience: float) -> None:
+        with self._lock:
+            self._closed = True
+        waiting = self._spans.copy()
+        left = [span for span, _, _ in waiting if span]
+        self._wake.put(True)
+        if self._thread and not waiting:
+            self._thread.join(patience)
+        with guard:
+            if left and self._output and self._output.set_aside(left):
+                left = []
+        if lost := sum(span.end_time is not None for span in left) + self._dropped + self._given_up:
+            warn_once(f"{lost} span{'s' * (lost > 1)} did not reach the {self._name}")
+        if bare := self._lost_texts:
+            warn_once(f"the {self._name} queue had no room for the text of {bare} span{'s' * (bare > 1)}")
+
+    def _work(self) -> None:
+        while not self._closed:
+            self._before_batch()
+            if not self._spans:
+                if not self._wake.get():
+                    self._pause(_LINGER_SECONDS)
+                continue
+            self._send()
+            if self._failed_tries:
+                self._pause(_RETRY_SECONDS)
+            elif 0 < len(self._spans) < _MOST_BATCH_SPANS and self._waiting_bytes() < self._batch_bytes:
+                self._pause(_LINGER_SECONDS)
+        with guard:
+            if self._output:
+                self._output.shutdown()
+
+    def _send(self) -> None:
+        if not self._sending.acquire(blocking=False):  # a flush is at it, for want of a thread
+            return
+        try:
+            batch = self._batch()
+            exported = self._export([span for span, _, _ in batch if span is not None])
+            self._failed_tries = 0 if exported else self._failed_tries + 1
+            with self._progress:
+                if exported or self._failed_tries == self._tries:
+                    self._take(batch, exported)
+                self._exported += exported
+                self._failures += not exported
+                self._refusals += not (exported or (self._output and self._output.is_busy()))
+                self._progress.notify_all()
+        finally:
+            self._sending.release()
+
+    def _waiting_bytes(self) -> int:
+        return self._bytes_in - self._bytes_out + self._content_in - self._content_out
+
+    def _take(self, batch: list[_Entry], exported: bool) -> None:
+        for _, size, content_size in batch:
+            self._spans.popleft()
+            self._bytes_out += size
+            self._content_out += content_size
+        self._done += len(batch)
+        self._given_up += 0 if exported else sum(bool(span and span.end_time) for span, _, _ in batch)
+        self._failed_tries = 0
+
+    def _pause(self, seconds: float) -> None:
+        """Until somebody is waiting for us."""
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(queue.Empty):
+            while not self._wake.get(timeout=max(0, deadline - time.monotonic())):
+                pass
+
+    def _batch(self) -> list[_Entry]:
+        """It stays in the queue until it is exported."""
+        batch: list[_Entry] = []
+        size = 0
+        for index in range(min(len(self._spans), _MOST_BATCH_SPANS)):
+            entry = self._spans[index]
+            size += entry[1] + entry[2]
+            if batch and size > self._batch_bytes:
+                break
+            batch.append(entry)
+        return batch
+
+    def _export(self, spans: list[ReadableSpan]) -> bool:
+        with guard:
+            self._output = self._output or self._make_output()
+            return self._output.export(spans) is SpanExportResult.SUCCESS
+        return False

@@ -1,0 +1,1 @@
+"""Who served a call, and what it cost."""

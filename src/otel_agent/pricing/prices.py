@@ -1,0 +1,164 @@
+"""What a call cost: the provider's own word, else the user's prices, else genai-prices at the call's date."""
+
+import fnmatch
+import functools
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import NamedTuple
+
+import genai_prices
+from genai_prices.data_snapshot import get_snapshot
+from genai_prices.types import ModelPrice, TieredPrices
+
+from otel_agent.base import attributes as attr
+from otel_agent.pricing.providers import price_id
+from otel_agent.protocols.types import Charge, Response, Usage
+
+_SNAPSHOT_DATE = re.compile(r"[-@](\d{4}-\d\d-\d\d|\d{8})$")
+# Prices change by date and by time of day, always on a quarter of an hour.
+_SLOT_SECONDS = 900
+
+
+class Quote(NamedTuple):
+    """In USD. None is unknown."""
+
+    cost: float | None = None
+    cache_saved: float | None = None  # against the same call with no cache; negative while the cache is being filled
+    input_price: float | None = None  # of a million tokens
+    cache_read_price: float | None = None
+
+    @property
+    def attributes(self) -> dict[str, float]:
+        keys = (attr.COST, attr.CACHE_SAVED, attr.INPUT_PRICE, attr.CACHE_READ_PRICE)
+        return {key: value for key, value in zip(keys, self, strict=True) if value is not None}
+
+
+class Prices:
+    def __init__(self, own: Mapping[str, Mapping[str, float]]) -> None:
+        self._own = {name.lower(): _own_price(rates) for name, rates in own.items()}
+        self._tariff = functools.lru_cache(maxsize=256)(self._find_tariff)
+
+    def quote(self, provider: str, request_model: str | None, response: Response, at_ns: int) -> Quote:
+        """The cost is unknown if any part of the charge is."""
+        total, saved, prices = response.stated_fee, 0.0, None
+        slot = at_ns // 1_000_000_000 // _SLOT_SECONDS
+        unlisted = Quote(response.stated_cost)
+        for charge in response.charges:
+            models = (charge.model, None) if charge.model else (response.model, request_model)
+            tariff = self._tariff(provider, *models, response.price_context, slot)
+            if tariff is None or charge.usage.output is None:
+                return unlisted
+            try:
+                total += (cost := tariff.cost(charge))
+                if charge.usage.cache_read or charge.usage.cache_write:
+                    saved += tariff.cost(_without_cache(charge)) - cost
+                prices = prices or tariff.input_prices(charge.usage.input)
+            except ValueError:  # the counts contradict each other
+                return unlisted
+        if prices is None:
+            return unlisted
+        return Quote(round(total, 12) if unlisted.cost is None else unlisted.cost, round(saved, 12), *prices)
+
+    def _find_tariff(
+        self, provider: str, served: str | None, requested: str | None, context: tuple[tuple[str, str], ...], slot: int
+    ) -> "_Tariff | None":
+        # The requested model stands in only when nothing else was named: a router may have served another.
+        names = [served, _SNAPSHOT_DATE.sub("", served)] if served else [requested] if requested else []
+        if provider == "aws.bedrock" and requested:  # only its own id tells a regional price from a global one
+            names.insert(0, requested)
+        if price := self._own_match(provider, names):
+            return _Tariff(price)
+        for name in names:
+            try:
+                seller, model = get_snapshot().find_provider_model(name, None, price_id(provider), None)
+            except LookupError:
+                continue
+            # The user's price for a deployment name or an alias also overrides the table.
+            if requested and (price := self._own_match(provider, [requested])):
+                return _Tariff(price)
+            # Service tiers are the maker's, and do not carry over to a reseller.
+            variant = dict(context) if any(model is listed for listed in seller.models) else None
+            return _Tariff(model.get_prices(datetime.fromtimestamp(slot * _SLOT_SECONDS, UTC), variant))
+        price = self._own_match(provider, [requested]) if requested else None
+        return _Tariff(price) if price else None
+
+    def _own_match(self, provider: str, models: list[str]) -> ModelPrice | None:
+        names = [name.lower() for model in models for name in (f"{provider}/{model}", model)]
+        exact = (self._own[name] for name in names if name in self._own)
+        globbed = (price for glob, price in self._own.items() if fnmatch.filter(names, glob))
+        return next(exact, None) or next(globbed, None)
+
+
+def _without_cache(charge: Charge) -> Charge:
+    usage, units = charge.usage, {name: n for name, n in charge.units.items() if not name.startswith("cache_")}
+    all_input = usage.uncached_input + usage.cache_read + usage.cache_write
+    return Charge(Usage(all_input, usage.output, reasoning=usage.reasoning), units=units)
+
+
+def _own_price(rates: Mapping[str, float]) -> ModelPrice:
+    if "cache_write_1h" in rates:  # genai-prices wants the general rate beside the special one
+        rates = {"cache_write": rates["input"], **rates}
+    return ModelPrice(**{f"{name}_mtok": Decimal(str(rate)) for name, rate in rates.items()})
+
+
+class _Tariff:
+    """One model's prices at one time.
+
+    genai-prices takes 100 us for a sum. Within a long-context tier the sum is linear in the token
+    counts, so we ask it once for what one more token of each kind costs, and multiply.
+    """
+
+    def __init__(self, price: ModelPrice) -> None:
+        self._price = price
+        tiered = [value for value in vars(price).values() if isinstance(value, TieredPrices)]
+        self._thresholds = sorted({tier.start for value in tiered for tier in value.tiers}, reverse=True)
+        self._rates: dict[int, list[float]] = {}
+
+    def cost(self, charge: Charge) -> float:
+        usage = charge.usage
+        output = usage.output or 0
+        counts = (
+            usage.uncached_input,
+            usage.cache_read,
+            usage.cache_write,
+            min(charge.cache_write_1h, usage.cache_write),
+            output,
+            min(usage.reasoning, output),
+        )
+        if charge.units:
+            return float(self._ask(*counts, **charge.units))
+        fee, *rates = self._tier(sum(counts[:3]))
+        return fee + sum(map(float.__mul__, rates, counts))
+
+    def input_prices(self, all_input: int) -> tuple[float, float]:
+        """Of a million tokens: uncached, and read from the cache."""
+        rates = self._tier(all_input)
+        return round(rates[1] * 1e6, 9), round(rates[2] * 1e6, 9)
+
+    def _tier(self, all_input: int) -> list[float]:
+        threshold = next((start for start in self._thresholds if all_input > start), 0)
+        return self._rates.get(threshold) or self._measure(threshold)
+
+    def _measure(self, threshold: int) -> list[float]:
+        base = (threshold + 1, 0, 1, 0, 1, 0)
+        cost = self._ask(*base)
+        rates = [self._ask(*(n + (i == kind) for i, n in enumerate(base))) - cost for kind in range(len(base))]
+        fee = cost - sum(rate * n for rate, n in zip(rates, base, strict=True))
+        self._rates[threshold] = [float(value) for value in (fee, *rates)]
+        return self._rates[threshold]
+
+    def _ask(self, *counts: int, **units: int) -> Decimal:
+        uncached, read, write, write_1h, output, reasoning = counts
+        usage = genai_prices.Usage(
+            input_tokens=uncached + read + write,
+            cache_read_tokens=read,
+            cache_write_tokens=write,
+            cache_write_5m_tokens=write - write_1h,
+            cache_write_1h_tokens=write_1h,
+            output_tokens=output,
+            output_reasoning_tokens=reasoning,
+            **units,
+        )
+        return self._price.calc_price(usage)["total_price"]

@@ -1,0 +1,1 @@
+"""The /evals pages and their JSON."""

@@ -1,0 +1,112 @@
+"""A view's data as a page or as JSON."""
+
+import functools
+import re
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import jinja2
+import msgspec
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+
+from otel_agent.analysis import words
+from otel_agent.protocols import lenient_json
+from otel_agent.server.pages import charts
+
+View = Callable[[Request], Any]
+
+# A page drops these or obeys them, so they are spelled out.
+_INVISIBLE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def _visible(value: Any) -> Any:
+    if type(value) is not str:
+        return "" if value is None else value
+    return _INVISIBLE.sub(lambda match: match[0].encode("unicode_escape").decode(), value)
+
+
+def _pretty(value: Any) -> str:
+    return value if type(value) is str else msgspec.json.format(lenient_json.encode(value), indent=2)
+
+
+def _clock(ts: str, short: bool) -> str:
+    """A short one leaves out this year, or else the time."""
+    whole = ts[:19].replace("T", " ")
+    return (whole[5:16] if whole[:4] == str(time.gmtime().tm_year) else whole[:10]) if short else whole
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("otel_agent.server.pages"),
+        autoescape=True,
+        auto_reload=False,
+        undefined=jinja2.StrictUndefined,
+        finalize=_visible,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {
+        name: getattr(words, name) for name in ("dollars", "number", "duration", "excerpt", "times", "mean", "growth")
+    }
+    templates.filters |= {
+        "counted": words.count,
+        "percent": lambda share: words.UNKNOWN if share is None else words.percent(share),
+        "pretty": _pretty,
+        "clock": _clock,
+        "saving": lambda usd: f"saved {words.dollars(usd)}" if usd >= 0 else f"cost {words.dollars(-usd)} extra",
+        "twice": lambda values: [(value, value) for value in values],
+        "segment": functools.partial(quote, safe=""),
+    }
+    templates.globals["charts"] = charts
+    return templates
+
+
+def base(request: Request) -> str:
+    return quote(request.scope.get("root_path", ""))
+
+
+def wants_page(request: Request) -> bool:
+    return not request.scope["path"].removeprefix(request.scope.get("root_path", "")).startswith(("/api/", "/v1/"))
+
+
+def page(
+    request: Request, name: str, status: int = 200, headers: Mapping[str, str] | None = None, **values: Any
+) -> Response:
+    given, root = {key: value for key, value in request.query_params.items() if value}, base(request)
+
+    def link(path: str, keep: tuple[str, ...] | None = (), **changes: object) -> str:
+        """`keep` names the parameters to carry over; None is all of them."""
+        kept = given if keep is None else {key: given[key] for key in keep if key in given}
+        query = urlencode({key: value for key, value in (kept | changes).items() if value})
+        return f"{root}{path}?{query}" if query else root + path
+
+    origin = f"{request.scope['scheme']}://{request.headers.get('host', '')}"
+    html = _templates().get_template(f"{name}.html").render(values, link=link, given=given, page=name, origin=origin)
+    return HTMLResponse(html, status, headers)
+
+
+def json(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(value), status, headers, "application/json")
+
+
+def as_page(view: View, request: Request) -> Response:
+    return page(request, view.__name__, data=view(request))
+
+
+def as_json(view: View, request: Request) -> Response:
+    return json(view(request))
+
+
+def error(request: Request, status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+    if wants_page(request):
+        return page(request, "error", status, headers, code=status, message=message)
+    if request.scope["path"].endswith("/v1/traces"):
+        from otel_agent.server.receiver import otlp_messages
+
+        body, media_type = otlp_messages.failure(request.headers.get("content-type", ""), message)
+        return Response(body, status, headers, media_type)
+    return json({"error": message}, status, headers)

@@ -1,0 +1,186 @@
+"""What each page shows. The same data is its JSON."""
+
+import contextlib
+import functools
+import re
+from typing import Annotated, Literal
+from urllib.parse import parse_qs
+
+import msgspec
+from msgspec import Meta, Struct
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+
+from otel_agent.analysis.pages import analytics, chat_list, chat_page, session_page, step_details
+from otel_agent.analysis.pages.finding_cache import Diagnoses, Surroundings, step_key
+from otel_agent.analysis.reports import call_list, changes, comparison
+from otel_agent.analysis.session.tree import NotFound
+from otel_agent.base.errors import NoStore
+from otel_agent.server import inputs
+from otel_agent.server.pages import rendering
+from otel_agent.settings import Settings
+from otel_agent.store import comments
+from otel_agent.store.db.database import open_database
+from otel_agent.store.db.snapshots import Snapshot, snapshot, snapshot_or_empty
+from otel_agent.store.read import search, sessions
+from otel_agent.store.read.listing import Listing, Selection
+
+Id = Annotated[int, Meta(ge=1, le=1 << 62)]
+
+_MOST_COMMENT_BYTES = 1 << 20
+_SPANS_FOR_A_FIRST_LOOK = 600  # the page fetches the other badges afterwards
+
+
+class _Paging(Struct):
+    limit: Annotated[int, Meta(ge=1, le=500)] = 50
+    after: Id | None = None
+    before: Id | None = None
+
+
+class _Focus(Struct):
+    step: str | None = None
+    view: step_details.View = "new"
+
+
+class _Part(Struct):
+    page: Id = 1
+
+
+class _LogFilter(Struct):
+    source: Literal["store", "app"] | None = None
+    table: str | None = None
+    action: changes.Action | None = None
+
+
+class _Comment(Struct):
+    comment: str
+
+
+class Logs(changes.Feed):
+    source: str
+    has_app: bool
+
+
+class _Baseline(Struct):
+    baseline: str | None = None  # a run's number, or "none"; by default the run before
+
+
+class Runs(Struct):
+    runs: list[comparison.Summary]
+
+
+class RunPage(Struct):
+    run: comparison.Comparison
+    others: list[comparison.Summary]  # of its dataset
+
+
+class Pages:
+    def __init__(self, chosen: Settings, path: str) -> None:
+        self._settings, self._path = chosen, path
+        self._diagnoses, self._index = Diagnoses(), search.Index(path)
+
+    def chats(self, request: Request) -> chat_list.Page:
+        paging = msgspec.structs.asdict(inputs.query(request, _Paging))
+        first_look = rendering.wants_page(request) and "x-refresh" not in request.headers
+        with snapshot_or_empty(self._path) as store:
+            most_spans = _SPANS_FOR_A_FIRST_LOOK if first_look else None
+            return chat_list.page(
+                store, self._listing(request, store), self._diagnoses, **paging, most_spans=most_spans
+            )
+
+    def chat(self, request: Request) -> chat_page.Review:
+        focus = inputs.query(request, _Focus)
+        with snapshot_or_empty(self._path) as store:
+            among = self._listing(request, store)
+            found = chat_page.review(store, _chat_id(request), focus.step, focus.view, self._diagnoses, among)
+        if self._settings.jaeger_url and re.fullmatch("[0-9a-f]{32}", found.chat.trace_id or ""):
+            found.jaeger_url = f"{self._settings.jaeger_url}/trace/{found.chat.trace_id}"
+        return found
+
+    def session(self, request: Request) -> session_page.Overview:
+        with snapshot_or_empty(self._path) as store:
+            return session_page.overview(store, request.path_params["id"], inputs.query(request, _Part).page)
+
+    def analytics(self, request: Request) -> analytics.Analytics:
+        with snapshot_or_empty(self._path) as store:
+            return analytics.analytics(store, inputs.period(request))
+
+    def logs(self, request: Request) -> Logs:
+        chosen, app_db = inputs.query(request, _LogFilter), self._settings.app_db
+        if chosen.source == "app" and not app_db:
+            raise NotFound("No application's database is set; name it with --app-db.")
+        found = changes.Feed(False, [], [])
+        path = str(app_db) if chosen.source == "app" else self._path
+        with contextlib.suppress(NoStore), snapshot(path, is_store=False) as database:
+            found = changes.feed(database, chosen.table, chosen.action)
+        return Logs(found.installed, found.tables, found.entries, chosen.source or "store", bool(app_db))
+
+    def runs(self, request: Request) -> Runs:
+        with snapshot_or_empty(self._path) as store:
+            return Runs(comparison.recent(store))
+
+    def run(self, request: Request) -> RunPage:
+        given = inputs.query(request, _Baseline).baseline
+        with snapshot_or_empty(self._path) as store:
+            run = comparison.find(store, str(request.path_params["id"]))
+            others = [one for one in comparison.recent(store, dataset_id=run.dataset_id) if one.run_id != run.id]
+            given = given or next((str(one.run_id) for one in others if one.run_id < run.id), "none")
+            baseline = None if given == "none" else comparison.find(store, given, run.dataset_id, run.id)
+            return RunPage(comparison.compare(store, run, baseline), others)
+
+    def scenario(self, request: Request) -> Response:
+        from otel_agent.analysis.pages import scenario_draft
+
+        with snapshot_or_empty(self._path) as store:
+            around = Surroundings(store, chat_page.find_chat(store, _chat_id(request)))
+            return Response(scenario_draft.scenario(*around.load()), media_type="text/plain")
+
+    def trace(self, request: Request) -> Response:
+        """A link that stays good when the chat is imported elsewhere."""
+        with snapshot_or_empty(self._path) as store:
+            if (chat_id := sessions.first_chat(store, request.path_params["id"])) is None:
+                raise NotFound("No chat has this trace id.")
+        return RedirectResponse(f"{rendering.base(request)}/chats/{chat_id}")
+
+    def body(self, request: Request) -> Response:
+        step, part = request.path_params["step"], request.path_params["part"]
+        with snapshot_or_empty(self._path) as store:
+            session, _ = Surroundings(store, chat_page.find_chat(store, _chat_id(request))).load()
+            body = next((call_list.bodies(session, c).get(part) for c in session.calls if step_key(c) == step), None)
+        if body is None:
+            raise NotFound("There is no such body.")
+        return Response(body, media_type="text/plain")
+
+    async def comment(self, request: Request) -> Response:
+        body = await inputs.read_body(request, _MOST_COMMENT_BYTES)
+        try:
+            if rendering.wants_page(request):
+                form = {name: values[0] for name, values in parse_qs(body.decode(), keep_blank_values=True).items()}
+                text = msgspec.convert(form, _Comment).comment
+            else:
+                text = msgspec.json.decode(body, type=_Comment).comment
+        except ValueError as error:
+            raise HTTPException(400, f"Expected a comment: {error}.") from None
+        text = text.replace("\r\n", "\n").strip()
+        await run_in_threadpool(self._save_comment, _chat_id(request), text)
+        if rendering.wants_page(request):
+            return RedirectResponse(f"{rendering.base(request)}/chats/{_chat_id(request)}", 303)
+        return rendering.json(_Comment(text))
+
+    def _save_comment(self, chat_id: int, text: str) -> None:
+        with snapshot_or_empty(self._path) as store:
+            chat = chat_page.find_chat(store, chat_id)
+        if not chat.trace_id:
+            raise HTTPException(400, "This chat has no trace id, which a comment is stored under.")
+        with open_database(self._path) as database:
+            save = functools.partial(comments.write, trace_id=chat.trace_id, scenario_id=chat.scenario_id, comment=text)
+            database.write(save)
+
+    def _listing(self, request: Request, store: Snapshot) -> Listing:
+        return Listing(store, inputs.query(request, Selection), inputs.period(request), self._index)
+
+
+def _chat_id(request: Request) -> int:
+    return min(int(request.path_params["id"]), 1 << 62)

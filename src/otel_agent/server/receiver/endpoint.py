@@ -1,0 +1,54 @@
+"""`POST /v1/traces`."""
+
+from typing import TYPE_CHECKING
+
+import anyio
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from otel_agent.base.errors import StoreError
+from otel_agent.base.redaction import Redactor
+from otel_agent.server import inputs
+from otel_agent.settings import Settings
+
+if TYPE_CHECKING:
+    from otel_agent.store.write.ingest import Ingest
+
+MOST_BODY_BYTES = 64 << 20
+
+
+class Receiver:
+    def __init__(self, chosen: Settings, path: str) -> None:
+        self._settings, self._path = chosen, path
+        self._ingest: Ingest | None = None
+        # The store has one writer anyway, and senders that wait must not take the threads that pages need.
+        self._one_at_a_time = anyio.CapacityLimiter(1)
+
+    async def traces(self, request: Request) -> Response:
+        body = await inputs.read_body(request, MOST_BODY_BYTES)
+        return await anyio.to_thread.run_sync(self._store, request, body, limiter=self._one_at_a_time)
+
+    def _store(self, request: Request, body: bytes) -> Response:
+        # These load protobuf and the price table, which a server that only shows pages does without.
+        from otel_agent.server.receiver import otlp_messages
+        from otel_agent.store.write.ingest import Ingest
+
+        form = otlp_messages.media_type(request.headers.get("content-type", ""))
+        encoding = request.headers.get("content-encoding", "").strip().lower()
+        if form not in (otlp_messages.PROTOBUF, otlp_messages.JSON) or encoding not in ("", "identity", "gzip"):
+            raise HTTPException(415, f"Send {otlp_messages.PROTOBUF} or {otlp_messages.JSON}, plain or with gzip.")
+        try:
+            spans, rejected = otlp_messages.decode(
+                inputs.gunzip(body, MOST_BODY_BYTES) if encoding == "gzip" else body, form
+            )
+        except ValueError as error:
+            raise HTTPException(400, f"The body is not an OTLP export of traces: {str(error)[:300]}") from None
+        if self._ingest is None:
+            (redactor := Redactor(self._settings.redact)).learn_environment()
+            self._ingest = Ingest(self._path, self._settings, redactor, None)
+        try:
+            rejected += self._ingest.write(spans) if spans else 0
+        except StoreError as error:
+            raise HTTPException(503, f"Cannot write the store: {error}.", {"retry-after": "2"}) from None
+        return Response(otlp_messages.success(form, rejected), media_type=form)

@@ -1,0 +1,1 @@
+"""The `logs` table, which triggers write in the store and in an application's own database."""

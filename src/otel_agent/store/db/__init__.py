@@ -1,0 +1,1 @@
+"""The database itself: its tables, its migrations, and connections to SQLite and PostgreSQL."""

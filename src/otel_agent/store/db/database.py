@@ -1,0 +1,247 @@
+"""Opening the store to write it, and transactions on it."""
+
+import contextlib
+import logging
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+import sqlalchemy as sa
+
+from otel_agent.base.errors import Away, Busy, StoreError, of_the_driver
+from otel_agent.settings import is_url
+from otel_agent.store.db import liveness, migrations, postgres
+from otel_agent.store.db.statements import execute
+
+T = TypeVar("T")
+Work = Callable[[sa.Connection], T]
+
+# SQLite waits only briefly and we try again, since a fork has to wait for whatever SQLite is doing.
+_BUSY_SECONDS = 0.05
+_MOST_WAITING_SECONDS = 30
+
+# A program that logs its own SQL did not ask for ours.
+_LOGGING_NAME = "otel_agent"
+logging.getLogger(f"sqlalchemy.engine.Engine.{_LOGGING_NAME}").setLevel(logging.WARNING)
+
+_lock = threading.RLock()
+_open: "weakref.WeakSet[Database]" = weakref.WeakSet()
+_inherited: list[object] = []
+
+
+def open_database(address: str, patience: float = 10) -> "Database":
+    """Nothing is opened until it is used. `patience` is for a file's lock, while its holder writes nothing."""
+    return _Server(address) if is_url(address) else _File(address, patience)
+
+
+class Database(ABC):
+    _begin_writing: ClassVar[str]
+    _begin_reading: ClassVar[str]
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self._connection: sa.Connection | None = None
+
+    def __enter__(self) -> "Database":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def write(self, work: Work[T]) -> T:
+        """Run `work` in one transaction. Raises StoreError when the trouble is the store's, not the work's."""
+        return self._run(self._begin_writing, work)
+
+    def read(self, work: Work[T]) -> T:
+        return self._run(self._begin_reading, work)
+
+    def erase_what_is_deleted(self) -> None:  # noqa: B027
+        pass
+
+    def shrink(self, pages: int) -> None:  # noqa: B027
+        """Give free space back. PostgreSQL sees to that itself."""
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+    @abstractmethod
+    def _run(self, begin: str, work: Work[T]) -> T: ...
+
+    def _prepare(self, connection: sa.Connection) -> None:
+        if migrations.version(connection) < len(migrations.STEPS):
+            _transaction(connection, self._begin_writing, migrations.upgrade)
+        if dead := liveness.dead_processes(connection):
+            _transaction(connection, self._begin_writing, lambda _: liveness.mark_interrupted(connection, dead))
+
+    def _connect(self, engine: sa.Engine) -> sa.Connection:
+        connection = engine.connect()
+        try:
+            self._prepare(connection)
+        except BaseException:
+            connection.close()
+            raise
+        self._connection = connection
+        _open.add(self)
+        return connection
+
+
+class _File(Database):
+    _begin_writing, _begin_reading = "BEGIN IMMEDIATE", "BEGIN"
+
+    def __init__(self, address: str, patience: float) -> None:
+        super().__init__(address)
+        self._path, self._patience, self._inode = Path(address), patience, 0
+        self._engine = sa.create_engine(
+            sa.URL.create("sqlite", database=address),
+            poolclass=sa.NullPool,
+            isolation_level="AUTOCOMMIT",  # we begin transactions ourselves, to take the write lock at once
+            connect_args={"timeout": _BUSY_SECONDS, "check_same_thread": False},
+            hide_parameters=True,
+            logging_name=_LOGGING_NAME,
+        )
+
+    def erase_what_is_deleted(self) -> None:
+        self.read(lambda connection: connection.exec_driver_sql("PRAGMA secure_delete = ON").close())
+
+    def shrink(self, pages: int) -> None:
+        """Some at a time. A file that we did not create keeps them, for new rows."""
+
+        def step(connection: sa.Connection) -> bool:
+            free = connection.exec_driver_sql("PRAGMA freelist_count").scalar_one()
+            for _ in range(min(free, pages)):  # the driver takes one step of it, which frees one page
+                connection.exec_driver_sql("PRAGMA incremental_vacuum").close()
+            return bool(0 < connection.exec_driver_sql("PRAGMA freelist_count").scalar_one() < free)
+
+        while self.write(step):
+            pass
+        with _lock:
+            self._connected().exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").close()
+
+    def close(self) -> None:
+        with _lock:
+            super().close()
+
+    def _run(self, begin: str, work: Work[T]) -> T:
+        started = moved = time.monotonic()
+        written = None
+        while True:
+            try:
+                with _lock:
+                    return _transaction(self._connected(), begin, work)
+            except OSError as error:
+                raise StoreError(error.strerror or str(error)) from None
+            except (sa.exc.DatabaseError, sqlite3.DatabaseError) as error:
+                cause = getattr(error, "orig", error)
+                if type(cause) not in (sqlite3.OperationalError, sqlite3.DatabaseError):
+                    raise
+                busy = getattr(cause, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+                now = time.monotonic()
+                with contextlib.suppress(OSError):
+                    if written != (written := os.path.getmtime(f"{self.address}-wal")):
+                        moved = now
+                if not busy or now > min(moved + self._patience, started + _MOST_WAITING_SECONDS):
+                    if not busy:
+                        self.close()
+                    raise of_the_driver(error, Busy if busy else StoreError) from None
+            time.sleep(0.005)
+
+    def _connected(self) -> sa.Connection:
+        try:
+            inode = os.stat(self.address).st_ino
+        except FileNotFoundError:
+            # Deleted while we wrote. Its log would be taken for the new file's.
+            for suffix in ("-wal", "-shm") if self._connection else ():
+                Path(self.address + suffix).unlink(missing_ok=True)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.touch(mode=0o600)  # SQLite gives the WAL the same mode
+            inode = os.stat(self.address).st_ino
+        if inode != self._inode:  # another process may have made the new one
+            self.close()
+            self._inode = inode
+        return self._connection or self._connect(self._engine)
+
+    def _prepare(self, connection: sa.Connection) -> None:
+        if not self._path.stat().st_size:  # lets `prune` give space back a little at a time
+            connection.exec_driver_sql("PRAGMA auto_vacuum = INCREMENTAL")
+        super()._prepare(connection)
+        # Only now is the file known to be ours to change.
+        connection.exec_driver_sql("PRAGMA journal_mode = WAL").close()
+        connection.exec_driver_sql("PRAGMA synchronous = NORMAL")
+
+
+class _Server(Database):
+    _begin_writing, _begin_reading = postgres.BEGIN_WRITING, postgres.BEGIN_READING
+
+    def __init__(self, address: str) -> None:
+        super().__init__(address)
+        self._lock = threading.RLock()
+        with contextlib.suppress(StoreError):  # its imports must not be left to another thread
+            postgres.engine(address)
+
+    def _prepare(self, connection: sa.Connection) -> None:
+        postgres.check(connection)
+        super()._prepare(connection)
+
+    def after_fork(self) -> None:
+        """The parent goes on using the socket, so the child must not even say goodbye on it."""
+        _inherited.append(self._connection)
+        self._connection, self._lock = None, threading.RLock()
+
+    def _run(self, begin: str, work: Work[T]) -> T:
+        with self._lock:
+            while True:
+                was_open = self._connection is not None
+                try:
+                    return _transaction(self._connection or self._connect(postgres.engine(self.address)), begin, work)
+                except sa.exc.DBAPIError as error:
+                    if postgres.is_about_the_data(error):
+                        raise
+                    self.close()
+                    if not (was_open and error.connection_invalidated):  # as after a restart
+                        kind = Away if isinstance(error, sa.exc.OperationalError) else StoreError
+                        raise of_the_driver(error, kind) from None
+
+
+def _transaction(connection: sa.Connection, begin: str, work: Work[T]) -> T:
+    driver = connection.connection.driver_connection
+    assert driver is not None
+    try:
+        execute(connection, begin)
+        result = work(connection)
+        execute(connection, "COMMIT")
+    except BaseException:
+        if not connection.invalidated:
+            driver.rollback()
+        raise
+    return result
+
+
+def _before_fork() -> None:
+    """An SQLite connection must not cross a fork: the child would believe in locks that it does not hold."""
+    _lock.acquire()
+    for database in list(_open):
+        if isinstance(database, _File):
+            database.close()
+
+
+def _after_fork_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    postgres.engine.cache_clear()  # it may be in the middle of its first connection
+    for database in list(_open):
+        if isinstance(database, _Server):
+            database.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=lambda: _lock.release(), after_in_child=_after_fork_in_child
+    )

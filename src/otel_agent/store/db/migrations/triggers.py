@@ -1,0 +1,106 @@
+"""The change log: triggers that write a `logs` table, in the store and in an application's own database.
+
+It is all built-in SQL, so whichever client changes a table also logs the change.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from otel_agent.store.db.schema import logs
+from otel_agent.store.db.statements import among, batches
+
+KEPT = 10_000
+PREVIEW, _MOST_TEXT, _MOST_JSON = 160, 2000, 20_000
+_COLUMNS_AT_ONCE = 50  # a function takes 127 arguments
+VIEW = """SELECT id, ts, table_name, action, row_id,
+  COALESCE(enriched_summary, summary, table_name || ' ' || row_id) AS detail, summary, enriched_summary, snapshot_json
+FROM logs"""
+CHAT_FIGURES = (
+    *("helper_name", "status", "model", "session_id", "trace_id", "input_tokens", "output_tokens", "total_tokens"),
+    *("estimated_cost_usd", "unpriced_calls", "tool_calls_count"),
+)
+# Spans from elsewhere can come after their chat's end.
+CHAT_HAS_ENDED = """OLD.status IS NOT NEW.status OR OLD.success IS NOT NEW.success OR (NEW.status != 'running' AND
+  (OLD.total_tokens IS NOT NEW.total_tokens OR OLD.tool_calls_count IS NOT NEW.tool_calls_count))"""
+AROUND_THE_TABLE = [
+    "CREATE INDEX IF NOT EXISTS idx_logs_ts ON logs (ts)",
+    f"""CREATE TRIGGER IF NOT EXISTS trg_logs_prune AFTER INSERT ON logs
+BEGIN DELETE FROM logs WHERE id <= NEW.id - {KEPT}; END""",
+    f"CREATE VIEW IF NOT EXISTS logs_v AS {VIEW}",
+]
+
+
+class Entry(NamedTuple):
+    """In SQL, over the row NEW."""
+
+    row_id: str
+    summary: str
+    snapshot: str
+    enriched: str
+
+
+def quoted(name: str) -> str:
+    return '"{}"'.format(name.replace('"', '""'))
+
+
+def literal(text: str) -> str:
+    return "'{}'".format(text.replace("'", "''"))
+
+
+def preview(value: str) -> str:
+    return f"CASE WHEN typeof({value}) != 'blob' THEN substr({value}, 1, {PREVIEW}) END"
+
+
+def triggers(table: str, entry: Entry, when: str = "") -> list[str]:
+    statements = []
+    for action, condition in (("INSERT", ""), ("UPDATE", when)):
+        trigger = quoted(f"trg_logs_{table}_{action.lower()}")
+        statements.append(f"DROP TRIGGER IF EXISTS {trigger}")
+        statements.append(f"""CREATE TRIGGER {trigger} AFTER {action} ON {quoted(table)} {condition}
+BEGIN
+  INSERT INTO logs (ts, table_name, action, row_id, summary, snapshot_json, enriched_summary)
+  VALUES (strftime('%Y-%m-%dT%H:%M:%fZ', 'now'), {literal(table)}, '{action}', {", ".join(entry)});
+END""")
+    return statements
+
+
+def for_the_store() -> list[str]:
+    """A chat is logged when it starts and when it ends, and not at each of its calls."""
+    fields = {name: loggable(f"NEW.{name}") for name in CHAT_FIGURES}
+    fields["tools_used"] = loggable("NEW.tools_used_json")
+    fields |= {f"{role}_preview": preview(f"NEW.{role}_message") for role in ("user", "assistant")}
+    helper = f"COALESCE({preview('NEW.helper_name')}, 'chat')"
+    turns = f"COALESCE(': ' || {fields['user_preview']}, '') || COALESCE(' -> ' || {fields['assistant_preview']}, '')"
+    entry = Entry("NEW.id", f"{helper} || COALESCE(' ' || NEW.status, '')", json_object(fields), f"{helper} || {turns}")
+    return [*AROUND_THE_TABLE, *triggers("llm_chats", entry, f"WHEN {CHAT_HAS_ENDED}")]
+
+
+def forget_chats(connection: sa.Connection, ids: Iterable[int]) -> None:
+    """Their entries hold some of their text."""
+    for batch in batches(ids):
+        connection.execute(
+            logs.delete().where(logs.c.table_name == "llm_chats", among(logs.c.row_id)), {"values": batch}
+        )
+
+
+def loggable(value: str) -> str:
+    """JSON cannot hold a blob or infinity, and a trigger that fails would fail the application's write."""
+    return f"""CASE WHEN typeof({value}) = 'blob' THEN '<' || length({value}) || ' bytes>'
+    WHEN typeof({value}) = 'real' AND abs({value}) = 9e999 THEN {value} || ''
+    WHEN typeof({value}) != 'text' THEN {value}
+    WHEN substr({value}, 1, 1) IN ('{{', '[') AND length({value}) <= {_MOST_JSON} AND json_valid({value})
+      THEN json({value})
+    WHEN length({value}) > {_MOST_TEXT} THEN substr({value}, 1, {_MOST_TEXT}) || '...' ELSE {value} || '' END"""
+
+
+def json_object(fields: Mapping[str, str]) -> str:
+    pairs = [f"{literal(name)}, {value}" for name, value in fields.items()]
+    parts = [
+        f"json_object({', '.join(pairs[n : n + _COLUMNS_AT_ONCE])})" for n in range(0, len(pairs), _COLUMNS_AT_ONCE)
+    ]
+    whole = parts[0]
+    for part in parts[1:]:
+        whole = f"json_patch({whole}, {part})"
+    return whole

@@ -1,0 +1,32 @@
+"""The calls that came through the proxy."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from otel_agent.store.db.schema import llm_calls
+from otel_agent.store.read import records
+from otel_agent.store.read.records import CallRecord
+from otel_agent.store.read.usage_sums import Period
+
+_calls = llm_calls.c
+SUMMED = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "estimated_cost_usd", "unpriced")
+
+
+def _where(key_id: str | None, period: Period) -> list[Any]:
+    return [_calls.input_model.is_not(None), *period.holds(llm_calls), *([_calls.key_id == key_id] if key_id else [])]
+
+
+def calls(connection: sa.Connection, key_id: str | None, period: Period, limit: int, offset: int) -> list[CallRecord]:
+    """The latest first."""
+    query = sa.select(*(_calls[name] for name in CallRecord.__struct_fields__)).where(*_where(key_id, period))
+    query = query.order_by(_calls.ts.desc(), _calls.ts_extra_us.desc(), _calls.id.desc()).limit(limit).offset(offset)
+    return records.from_values(CallRecord, connection.execute(query))[::-1]
+
+
+def sums(connection: sa.Connection, key_id: str | None, period: Period, ts_characters: int) -> list[Any]:
+    """The start of the time, the key and the model; then the number of calls, and SUMMED."""
+    model = sa.func.coalesce(_calls.response_model, _calls.request_model).label("model")
+    keys = (sa.func.substr(_calls.ts, 1, ts_characters).label("start"), _calls.key_id.label("key"), model)
+    query = sa.select(*keys, sa.func.count(), *(sa.func.sum(_calls[name]) for name in SUMMED))
+    return list(connection.execute(query.where(*_where(key_id, period)).group_by(*(key.name for key in keys))))

@@ -1,0 +1,128 @@
+"""Searching the text of chats, in any script.
+
+Every match is checked against the chat itself. An index only narrows down which chats to check, so it can lag, or be
+missing. It is in a temporary file of the server's: the store stays plain, and recording pays nothing for it.
+"""
+
+import re
+import sqlite3
+import threading
+import unicodedata
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from otel_agent.base.errors import StoreError
+from otel_agent.store.db.schema import llm_chats
+from otel_agent.store.db.snapshots import snapshot
+
+_chats = llm_chats.c
+_TEXTS = "user_message assistant_message error helper_name tools_used_json scenario_id trace_id"
+SEARCHED = [_chats[name] for name in _TEXTS.split()]
+
+_RECENT = 1000  # chats that may still change, and are always checked
+_AT_ONCE = 1000
+_MOST_CANDIDATES = 5000  # with more, the newest chats soon fill a page anyway
+
+# Up to Arabic, and in Vietnamese, spaces part the words. Further on they may not, so any two characters are a word.
+_SPACED = "0-9a-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u05bd\u05d0-\u05ff\u0620-\u0669\u066e-\u06d3\u1e00-\u1fff"
+_UNSPACED = "\u0900-\u1dff\u2600-\u2fff\u3040-\ud7ff\uf900-\U0010ffff"
+_WORD, _PAIR = re.compile(f"[{_SPACED}]+"), re.compile(f"(?=([{_UNSPACED}]{{1,2}}))")
+
+
+def _folded(texts: Sequence[Any]) -> str:
+    return unicodedata.normalize("NFKC", "\n".join(text for text in texts if type(text) is str)).casefold()
+
+
+def _tokens(folded: str) -> set[str]:
+    return {*_WORD.findall(folded), *(() if folded.isascii() else _PAIR.findall(folded))}
+
+
+class Query:
+    """Every term must be there, at the start of a word. Quotes make several words one term."""
+
+    def __init__(self, text: str) -> None:
+        folded = re.sub("[\u201c\u201d\u201e]", '"', _folded([text]))
+        terms = [words for found in re.findall(r'"([^"]*)"|([^\s"]+)', folded) if (words := "".join(found).split())]
+        self.tokens = _tokens(" ".join(word for words in terms for word in words))
+        self._patterns = [re.compile(_pattern(words)) for words in terms]
+
+    def __bool__(self) -> bool:
+        return bool(self._patterns)
+
+    def matches(self, texts: Sequence[Any]) -> bool:
+        folded = _folded(texts)
+        return all(pattern.search(folded) for pattern in self._patterns)
+
+
+def _pattern(words: list[str]) -> str:
+    first, rest = re.escape(words[0]), "".join(rf"\s+{re.escape(word)}" for word in words[1:])
+    # Looking back from the word's end lets the search skip ahead to its letters.
+    return f"{first}(?<![{_SPACED}]{first}){rest}" if _WORD.match(words[0]) else first + rest
+
+
+class Candidates(NamedTuple):
+    ids: list[int]
+    and_after: int  # chats with a higher id are not in the index
+
+
+class Index:
+    def __init__(self, path: str) -> None:
+        self._path, self._lock = path, threading.Lock()
+        self._builder: threading.Thread | None = None
+        self._index: sqlite3.Connection | None = None
+        self._last: tuple[Any, ...] = (0,)  # the id, start and span id of the last chat in it
+        self._running: list[int] = []
+
+    def keep_up(self, connection: sa.Connection) -> None:
+        """Start indexing in the background, if there is enough that is new."""
+        newest = connection.scalar(sa.func.max(_chats.id)) or 0
+        with self._lock:
+            last = sa.select(_chats.id, _chats.ts, _chats.span_id).where(_chats.id == self._last[0])
+            if self._index and connection.execute(last).first() != self._last:  # the store was replaced, or pruned
+                self._index, self._last, self._running = None, (0,), []
+            if newest - self._last[0] >= _RECENT + _AT_ONCE and not (self._builder and self._builder.is_alive()):
+                self._builder = threading.Thread(target=self._build, name="otel-agent search", daemon=True)
+                self._builder.start()
+
+    def candidates(self, query: Query) -> Candidates | None:
+        """None if every chat has to be checked."""
+        # A single letter starts too many words to be worth looking up.
+        expression = " ".join(f'"{token}"*' for token in query.tokens if len(token) > 1 or not token.isascii())
+        with self._lock:
+            if self._index is None or not expression:
+                return None
+            found = self._index.execute("SELECT rowid FROM words(?) LIMIT ?", (expression, _MOST_CANDIDATES))
+            ids = [row_id for (row_id,) in found]
+            return None if len(ids) == _MOST_CANDIDATES else Candidates(ids + self._running, self._last[0])
+
+    def _build(self) -> None:
+        try:
+            while self._add_some():
+                pass
+        except (StoreError, sqlite3.Error):  # such as a full disk; searching is then only slower
+            with self._lock:
+                self._index, self._last, self._running = None, (0,), []
+
+    def _add_some(self) -> bool:
+        last = self._last
+        settled = sa.select(sa.func.max(_chats.id) - _RECENT).correlate(None).scalar_subquery()
+        query = sa.select(_chats.id, _chats.ts, _chats.span_id, _chats.process, *SEARCHED)
+        with snapshot(self._path) as connection:
+            query = query.where(_chats.id > last[0], _chats.id <= settled).order_by(_chats.id).limit(_AT_ONCE)
+            rows = connection.execute(query).all()
+        words = [(row[0], " ".join(_tokens(_folded(row[4:])))) for row in rows]
+        with self._lock:
+            if not rows or self._last is not last:
+                return False
+            if self._index is None:
+                self._index = sqlite3.connect("", check_same_thread=False)
+                self._index.execute(
+                    "CREATE VIRTUAL TABLE words USING fts5(text, content='', detail=none, columnsize=0, tokenize=ascii)"
+                )
+            with self._index:
+                self._index.executemany("INSERT INTO words (rowid, text) VALUES (?, ?)", words)
+            self._running += [row.id for row in rows if row.process]
+            self._last = tuple(rows[-1][:3])
+        return True

@@ -1,0 +1,238 @@
+"""Finding sessions, and reading their rows."""
+
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+from msgspec import Struct
+
+from otel_agent.store.db import liveness
+from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
+from otel_agent.store.db.statements import among, in_batches
+from otel_agent.store.read import records
+from otel_agent.store.read.records import NO_SESSION, CallRecord, ChatRecord, R, Records, SpanRecord, ToolRecord
+
+_chats = llm_chats.c
+_MOST_MATCHES = 6
+
+# RA-H's rows have no status, and do not say how many calls their cost leaves out.
+STATUS = sa.case(
+    (_chats.status.is_not(None), _chats.status),
+    (sa.or_(_chats.success == 0, sa.and_(_chats.success.is_(None), _chats.error != "")), "error"),
+    (_chats.success.is_(None), "unknown"),
+    else_="ok",
+)
+UNPRICED = sa.func.coalesce(_chats.unpriced_calls, sa.case((_chats.estimated_cost_usd.is_(None), 1), else_=0))
+_WORST_FIRST = ("running", "interrupted", "limited", "error", "ok")
+
+
+class SessionSummary(Struct):
+    session_id: str
+    ts: str
+    chats: int
+    cost_usd: float | None
+    unpriced_calls: int
+    status: str
+
+
+def in_session(table: sa.Table, session_id: str) -> sa.ColumnElement[bool]:
+    named = table.c.session_id == session_id
+    return sa.or_(named, table.c.session_id.is_(None)) if session_id == NO_SESSION else named
+
+
+def status_now(connection: sa.Connection) -> sa.ColumnElement[str]:
+    """A killed chat's row still says `running`."""
+    killed: sa.BindParameter[list[int]] = sa.bindparam(
+        "killed", sorted(liveness.interrupted_chats(connection)), literal_execute=True
+    )
+    return sa.case((_chats.id.in_(killed), "interrupted"), else_=STATUS)
+
+
+def latest(connection: sa.Connection) -> str | None:
+    newest = connection.execute(sa.select(_chats.session_id).order_by(_chats.ts.desc(), _chats.id.desc()).limit(1))
+    return next((session or NO_SESSION for session in newest.scalars()), None)
+
+
+def matching(connection: sa.Connection, given: str) -> list[str]:
+    """The session of this name, else a few whose names start so, else those with a trace whose id does."""
+    if connection.scalar(sa.select(sa.exists().where(in_session(llm_chats, given)))):
+        return [given]
+    for column in (_chats.session_id, _chats.trace_id):
+        query = sa.select(_chats.session_id).where(starts_with(column, given)).distinct().limit(_MOST_MATCHES)
+        if found := [session or NO_SESSION for session in connection.scalars(query)]:
+            return found
+    return matching(connection, NO_SESSION) if NO_SESSION.startswith(given) and given != NO_SESSION else []
+
+
+def starts_with(column: sa.Column[Any], prefix: str) -> sa.ColumnElement[bool]:
+    """Unlike LIKE it tells case, has no wildcards, and uses an index."""
+    return sa.and_(column >= prefix, column <= prefix + "\U0010ffff")
+
+
+def first_chat(connection: sa.Connection, trace_id: str) -> int | None:
+    query = sa.select(_chats.id).where(_chats.trace_id == trace_id)
+    query = query.order_by(_chats.parent_chat_id.is_not(None), _chats.ts, _chats.id).limit(1)
+    return next(iter(connection.scalars(query)), None)
+
+
+def with_call(connection: sa.Connection, given: str) -> list[str]:
+    """The sessions with a call whose span id starts so."""
+    query = sa.select(llm_calls.c.session_id).where(starts_with(llm_calls.c.span_id, given)).distinct()
+    return list(connection.scalars(query.limit(_MOST_MATCHES)))
+
+
+def names(connection: sa.Connection, limit: int | None = None, since: str = "") -> list[str]:
+    """The one whose last chat started latest comes first."""
+    query = sa.select(_chats.session_id).group_by(_chats.session_id).order_by(sa.func.max(_chats.ts).desc())
+    found = connection.scalars((query.where(_chats.ts >= since) if since else query).limit(limit))
+    return list(dict.fromkeys(session or NO_SESSION for session in found))
+
+
+def recent(connection: sa.Connection, limit: int | None) -> list[SessionSummary]:
+    chosen, status = names(connection, limit), status_now(connection)
+    rank = sa.case({name: place for place, name in enumerate(_WORST_FIRST)}, value=status, else_=len(_WORST_FIRST))
+    figures = (sa.func.min(_chats.ts), sa.func.count(), sa.func.sum(_chats.estimated_cost_usd), sa.func.sum(UNPRICED))
+    query = sa.select(sa.func.coalesce(_chats.session_id, NO_SESSION), *figures, sa.func.min(rank))
+    rows = list(in_batches(connection, query.where(among(_chats.session_id)).group_by(_chats.session_id), chosen))
+    if NO_SESSION in chosen:
+        rows += connection.execute(query.where(in_session(llm_chats, NO_SESSION)))
+    found = {
+        name: SessionSummary(
+            name,
+            str(ts),
+            chats,
+            round(cost, 12) if cost else None if unpriced and cost is None else 0.0,
+            unpriced,
+            (*_WORST_FIRST, "unknown")[worst],
+        )
+        for name, ts, chats, cost, unpriced, worst in rows
+    }
+    return [found[name] for name in chosen]
+
+
+class Marks(NamedTuple):
+    """How far the store had come."""
+
+    last_ids: list[int]
+    unfinished: set[str | None]  # sessions with rows that will be written again
+
+
+def changed_since(connection: sa.Connection, marks: Marks | None) -> tuple[list[str] | None, Marks]:
+    """The sessions that may have changed, and the marks for the next time."""
+    tables = (llm_chats, llm_calls, tool_calls, spans)
+    running = sa.select(_chats.session_id).where(_chats.process.is_not(None), status_now(connection) == "running")
+    now = Marks([connection.scalar(sa.func.max(t.c.id)) or 0 for t in tables], set(connection.scalars(running)))
+    if marks is None:
+        return None, now
+    new = (sa.select(t.c.session_id).where(t.c.id > last) for t, last in zip(tables, marks.last_ids, strict=True))
+    return sorted({name or NO_SESSION for name in (*connection.scalars(sa.union_all(*new)), *marks.unfinished)}), now
+
+
+def read_session(connection: sa.Connection, session_id: str) -> Records:
+    return Records(
+        _read(connection, ChatRecord, llm_chats, in_session(llm_chats, session_id)),
+        _read(connection, CallRecord, llm_calls, in_session(llm_calls, session_id)),
+        _read(connection, ToolRecord, tool_calls, in_session(tool_calls, session_id)),
+        _read(connection, SpanRecord, spans, in_session(spans, session_id)),
+    )
+
+
+def read_run(connection: sa.Connection, run_id: str) -> Records:
+    """What one `otel-agent run` recorded."""
+    return _read_chats(connection, _chats.run_id == run_id)
+
+
+def last_run(connection: sa.Connection, session_id: str, span_ids: set[str | None]) -> tuple[str | None, set[str]]:
+    """The latest `otel-agent run` that made one of these chats, and all its chats in the session."""
+    query = sa.select(_chats.span_id, _chats.run_id).where(in_session(llm_chats, session_id)).order_by(_chats.ts)
+    runs = dict(connection.execute(query).tuples().all())
+    last = next((run_id for span_id, run_id in reversed(runs.items()) if span_id in span_ids), None)
+    return last, {span_id for span_id, run_id in runs.items() if run_id == last}
+
+
+def read_trace(connection: sa.Connection, trace_id: str) -> Records:
+    return _read_chats(connection, _chats.trace_id == trace_id)
+
+
+def read_everything(connection: sa.Connection) -> Records:
+    tables = ((ChatRecord, llm_chats), (CallRecord, llm_calls), (ToolRecord, tool_calls), (SpanRecord, spans))
+    return Records(*(_read(connection, kind, table, sa.true()) for kind, table in tables))  # type: ignore[arg-type]
+
+
+def statuses(connection: sa.Connection, trace_id: str) -> list[str]:
+    return list(connection.scalars(sa.select(status_now(connection)).where(_chats.trace_id == trace_id)))
+
+
+class Extent(NamedTuple):
+    """How much a session holds. It differs whenever the session has changed."""
+
+    chats: int
+    spans: int
+    running: int
+    revisions: int
+    first_ts: str
+
+
+def extent(connection: sa.Connection, session_id: str, most_chats: int) -> Extent:
+    """Counting stops at `most_chats`."""
+    size = 1 + sa.func.coalesce(_chats.llm_calls_count, 0) + sa.func.coalesce(_chats.tool_calls_count, 0)
+    each = sa.select(size.label("size"), _chats.process, _chats.revision, _chats.ts)
+    some = each.where(in_session(llm_chats, session_id)).limit(most_chats).subquery().c
+    sums = (sa.func.count(), sa.func.sum(some.size), sa.func.count(some.process), sa.func.sum(some.revision))
+    return Extent._make(value or 0 for value in connection.execute(sa.select(*sums, sa.func.min(some.ts))).one())
+
+
+def read_request(connection: sa.Connection, chat_id: int) -> Records:
+    """The request that a chat belongs to, with all its sub-agents."""
+    trace = sa.select(_chats.trace_id).where(_chats.id == chat_id).scalar_subquery()
+    near = sa.select(_chats.id, _chats.parent_chat_id, _chats.llm_calls_count)
+    rows = connection.execute(near.where(sa.or_(_chats.id == chat_id, _chats.trace_id == trace))).all()
+    parents = {row.id: row.parent_chat_id for row in rows}
+
+    def root(row_id: int) -> int:
+        line = [row_id]
+        while parents[line[-1]] in parents and parents[line[-1]] not in line:
+            line.append(parents[line[-1]])
+        return line[-1]
+
+    # RA-H's tool calls are shared out among all the chats of their trace.
+    family = [row.id for row in rows if row.llm_calls_count is None or root(row.id) == root(chat_id)]
+    found = _read_chats(connection, _chats.id.in_(sa.bindparam("family", family, literal_execute=True)))
+    if any(chat.llm_calls_count is None for chat in found.chats):
+        found.tools = _read(connection, ToolRecord, tool_calls, tool_calls.c.trace_id == trace) or found.tools
+    return found
+
+
+def spans_outside_chats(connection: sa.Connection, trace_id: str | None) -> list[SpanRecord]:
+    condition = sa.and_(spans.c.trace_id == (trace_id or ""), spans.c.chat_span_id.is_(None))
+    return _read(connection, SpanRecord, spans, condition)
+
+
+def events_named(connection: sa.Connection, name: str, since: str) -> list[SpanRecord]:
+    condition = sa.and_(spans.c.kind == "event", spans.c.name == name, spans.c.ts >= since)
+    return _read(connection, SpanRecord, spans, condition)
+
+
+def has_calls(connection: sa.Connection, session_id: str | None) -> bool:
+    return bool(connection.scalar(sa.select(sa.exists().where(llm_calls.c.session_id == session_id))))
+
+
+def read_chats(connection: sa.Connection, ids: list[int]) -> list[ChatRecord]:
+    """In the order of `ids`."""
+    found = {chat.id: chat for chat in _read(connection, ChatRecord, llm_chats, _chats.id.in_(ids))}
+    return [found[row_id] for row_id in ids if row_id in found]
+
+
+def _read_chats(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> Records:
+    span_ids = sa.select(_chats.span_id).where(condition)
+    traces = sa.select(_chats.trace_id).where(condition)
+    return Records(
+        _read(connection, ChatRecord, llm_chats, condition),
+        _read(connection, CallRecord, llm_calls, llm_calls.c.chat_span_id.in_(span_ids)),
+        _read(connection, ToolRecord, tool_calls, tool_calls.c.parent_span_id.in_(span_ids)),
+        _read(connection, SpanRecord, spans, spans.c.trace_id.in_(traces)),
+    )
+
+
+def _read(connection: sa.Connection, kind: type[R], table: sa.Table, condition: sa.ColumnElement[bool]) -> list[R]:
+    columns = (status_now(connection) if name == "status" else table.c[name] for name in kind.__struct_fields__)
+    return records.from_values(kind, connection.execute(sa.select(*columns).where(condition).order_by(table.c.id)))

@@ -1,0 +1,153 @@
+"""Adding up the whole store."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import sqlalchemy as sa
+from msgspec import Struct
+
+from otel_agent.protocols import lenient_json
+from otel_agent.store.db.rows import text, whole
+from otel_agent.store.db.schema import llm_calls, llm_chats, tool_calls
+from otel_agent.store.read.records import NO_SESSION
+from otel_agent.store.read.sessions import UNPRICED
+
+By = Literal["helper", "session", "model", "tool", "hour", "day"]
+GROUPINGS: tuple[By, ...] = get_args(By)
+
+_chats, _calls, _tools = llm_chats.c, llm_calls.c, tool_calls.c
+_count, _sum = sa.func.count, sa.func.sum
+_TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
+_KEYS: dict[By, Any] = {
+    "helper": _chats.helper_name,
+    "session": sa.func.coalesce(_chats.session_id, NO_SESSION),
+    "model": _chats.model,
+    "tool": _chats.tools_used_json,
+    "hour": sa.func.substr(_chats.ts, 1, 13).concat(":00Z"),
+    "day": sa.func.substr(_chats.ts, 1, 10),
+}
+
+
+class Period(Struct, frozen=True):
+    """Timestamps as the store writes them. `until` is not included."""
+
+    since: str | None = None
+    until: str | None = None
+
+    def holds(self, table: sa.Table) -> list[sa.ColumnElement[bool]]:
+        return [*([table.c.ts >= self.since] if self.since else []), *([table.c.ts < self.until] if self.until else [])]
+
+
+class Sums(Struct):
+    """None is unknown; otherwise a figure adds up what is known."""
+
+    chats: int = 0
+    priced_chats: int = 0  # those whose whole cost is known
+    priced_cost_usd: float | None = None
+    llm_calls: int | None = None
+    tool_calls: int | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_read_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    total_tokens: int | None = None
+    cost_usd: float | None = None
+    unpriced_calls: int = 0
+    cache_saved_usd: float | None = None
+    unpriced_cache_chats: int = 0  # they used the cache, but what that saved is unknown
+
+    @staticmethod
+    def of(rows: Sequence[Sequence[Any]]) -> "Sums":
+        sums = Sums()
+        for name, column in zip(Sums.__struct_fields__, zip(*rows, strict=True), strict=False):
+            if known := [value for value in column if value is not None]:
+                setattr(sums, name, sum(known) if name.endswith("_usd") else whole(sum(known)))
+        return sums
+
+
+class ToolSums(Struct):
+    runs: int = 0
+    failures: int = 0
+    timed_runs: int = 0
+    ms: int | None = None
+    inferred_runs: int = 0
+
+
+def _saving_unknown(columns: Any) -> Any:
+    used = sa.or_(columns.cache_read_tokens > 0, columns.cache_write_tokens > 0)
+    return sa.case((sa.and_(columns.cache_saved_usd.is_(None), used), 1))
+
+
+_PRICED_COST = sa.case((UNPRICED == 0, sa.func.coalesce(_chats.estimated_cost_usd, 0.0)))
+_OF_CHATS = (
+    *(_count(), _count(_PRICED_COST), _sum(_PRICED_COST), _sum(_chats.llm_calls_count), _sum(_chats.tool_calls_count)),
+    *(_sum(_chats[name]) for name in (*_TOKENS, "total_tokens", "estimated_cost_usd")),
+    *(_sum(UNPRICED), _sum(_chats.cache_saved_usd), _count(_saving_unknown(_chats))),
+)
+
+
+def by_groups(
+    connection: sa.Connection, groupings: Sequence[By], period: Period
+) -> tuple[dict[By, dict[str | None, Sums]], Sums]:
+    """The groups of each kind, from one pass, and the total.
+
+    A chat is in the group of each model and tool that it used, but once in the total.
+    """
+    mixed = sa.func.coalesce(_chats.models_count, 1) > 1 if "model" in groupings else sa.false()
+    keys = [mixed.label("mixed"), *(_KEYS[by].label(f"by_{by}") for by in groupings)]
+    query = sa.select(*keys, *_OF_CHATS).where(*period.holds(llm_chats)).group_by(*(key.name for key in keys))
+    parts: dict[By, dict[str | None, list[Any]]] = {by: defaultdict(list) for by in groupings}
+    rows = connection.execute(query).all()
+    for row in rows:
+        for by, key in zip(groupings, row[1:], strict=False):
+            for name in _tool_names(key) if by == "tool" else [] if by == "model" and row[0] else [text(key)]:
+                parts[by][name].append(row[len(keys) :])
+    if any(row[0] for row in rows):
+        for row in connection.execute(_by_model_of_calls(mixed, *period.holds(llm_chats))):
+            parts["model"][row[0]].append(row[1:])
+    groups = {by: {name: Sums.of(some) for name, some in named.items()} for by, named in parts.items()}
+    return groups, Sums.of([row[len(keys) :] for row in rows])
+
+
+def first_and_last(connection: sa.Connection, period: Period) -> list[str | None]:
+    ends = (sa.select(end(_chats.ts)).where(*period.holds(llm_chats)) for end in (sa.func.min, sa.func.max))
+    return [connection.scalar(query) for query in ends]
+
+
+def _tool_names(used: Any) -> list[str | None]:
+    names = lenient_json.decode(used) if type(used) is str else None
+    return list({name for name in names if type(name) is str}) if type(names) is list else []
+
+
+def _by_model_of_calls(*conditions: sa.ColumnElement[bool]) -> Any:
+    model = sa.func.coalesce(_calls.response_model, _calls.request_model).label("model")
+    summed = (*_TOKENS, "estimated_cost_usd", "unpriced", "cache_saved_usd")
+    each = (
+        sa.select(model, _count().label("calls"), *(_sum(_calls[name]).label(name) for name in summed))
+        .where(_calls.chat_span_id.in_(sa.select(_chats.span_id).where(*conditions)))
+        .group_by(_calls.chat_span_id, model)
+        .subquery()
+        .c
+    )
+    priced = sa.case((each.unpriced == 0, sa.func.coalesce(each.estimated_cost_usd, 0.0)))
+    total_tokens = each.input_tokens + each.output_tokens + each.cache_read_tokens + each.cache_write_tokens
+    return sa.select(
+        *(each.model, _count(), _count(priced), _sum(priced), _sum(each.calls), sa.null()),
+        *(_sum(each[name]) for name in _TOKENS),
+        *(_sum(total_tokens), _sum(each.estimated_cost_usd), _sum(each.unpriced), _sum(each.cache_saved_usd)),
+        _count(_saving_unknown(each)),
+    ).group_by(each.model)
+
+
+def tool_runs(connection: sa.Connection, period: Period) -> dict[str, ToolSums]:
+    query = sa.select(
+        *(_tools.tool_name, _count(), _count(sa.case((_tools.success == 0, 1)))),
+        *(_count(_tools.latency_ms), _sum(_tools.latency_ms), _sum(_tools.latency_extra_us)),
+        _count(sa.case((_tools.inferred == 1, 1))),
+    )
+    rows = connection.execute(query.where(*period.holds(tool_calls)).group_by(_tools.tool_name))
+    return {
+        str(name): ToolSums(runs, failed, timed, None if ms is None else whole(ms + (us or 0) / 1000), inferred)
+        for name, runs, failed, timed, ms, us, inferred in rows
+    }

@@ -1,0 +1,174 @@
+"""Finding the chat of a span that does not name one: the nearest agent span above it.
+
+Children end before their parents, so that span usually comes later, and many senders have none at all.
+Meanwhile the trace's calls and tool calls belong to a stand-in chat.
+"""
+
+import re
+from collections import defaultdict
+
+import sqlalchemy as sa
+
+from otel_agent.protocols import BY_NAME
+from otel_agent.protocols.reader import read_response
+from otel_agent.protocols.types import Request, Response
+from otel_agent.store.db.migrations import triggers
+from otel_agent.store.db.rows import BORROWS_ALL, Key, Row, Rows, text
+from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
+from otel_agent.store.db.statements import among, update
+from otel_agent.store.read import contents
+from otel_agent.store.senders import dedupe, trace_tree
+from otel_agent.store.senders.trace_tree import Node, Trace
+
+_DELETE_CHATS = llm_chats.delete().where(among(llm_chats.c.id))
+_CALL = sa.select(llm_calls).where(llm_calls.c.id == sa.bindparam("id"))
+_NAMED_AFTER_A_PROCESS = re.compile(r"@[0-9a-f]{8}$")  # see `rows._session_of`
+
+
+class Adoption:
+    """`chats` are about to be written. Afterwards `amended` has what changes in any chat, and new stand-ins."""
+
+    def __init__(self, connection: sa.Connection, rows: Rows, chats: dict[Key, Row]) -> None:
+        self._connection, self._rows, self._chats = connection, rows, chats
+        self.amended: dict[Key, Row] = defaultdict(dict)
+        self._moves: dict[sa.Table, dict[int, Row]] = defaultdict(dict)
+        self._emptied: list[int] = []
+
+    def run(self, new_calls: list[Row]) -> None:
+        pairs = dedupe.by_response(self._connection, new_calls)
+        trace_ids = self._rows.foreign_traces | {trace_id for pair in pairs for trace_id, _ in pair}
+        traces = trace_tree.load(self._connection, trace_ids, self._chats) if trace_ids else {}
+        for trace in traces.values():
+            for repeat, kept in dedupe.within(trace):
+                self._demote(repeat, kept)
+        for pair in pairs:
+            self._demote(*(traces[trace_id][span_id] for trace_id, span_id in pair))
+        for trace_id, trace in traces.items():
+            self._adopt(trace_id, trace)
+        for table, moves in self._moves.items():
+            update(self._connection, table, moves)
+        if self._emptied:
+            self._connection.execute(_DELETE_CHATS, {"values": self._emptied})
+            triggers.forget_chats(self._connection, self._emptied)
+
+    def _demote(self, repeat: Node, kept: Node | None) -> None:
+        if repeat.table is spans or (kept and kept.table is spans):
+            return
+        for node in (repeat, kept):
+            if node and node.chat and node.table is not llm_chats:
+                self.amended[node.trace_id, node.chat] |= {}
+        self._chats.pop(repeat.key, None)
+        dedupe.demote(self._connection, repeat, kept)
+
+    def _adopt(self, trace_id: str, trace: Trace) -> None:
+        stand_in_id = trace_id[16:][::-1]  # any id will do, as long as it is the same each time
+        while stand_in_id in trace and not (trace[stand_in_id].table is llm_chats and trace[stand_in_id].scope is None):
+            stand_in_id += "0"
+        stand_in = trace.pop(stand_in_id, None)
+        nodes = sorted(trace.values(), key=lambda node: node.start_us)
+        named = next(filter(self._is_named, (node.session_id for node in nodes)), None)
+        members: dict[str | None, list[Node]] = defaultdict(list)
+        for node in nodes:
+            chat = self._chat_of(trace, node)
+            if node.table is llm_chats:
+                self._place(node, chat.span_id if chat else None, self._session(trace, node, named))
+            elif chat:
+                self._place(node, chat.span_id, self._session(trace, chat, named))
+                members[chat.span_id].append(node)
+            elif node.table is not spans:
+                members[None].append(node)
+        if orphans := members.pop(None, None):
+            session = named or orphans[0].session_id
+            for node in orphans:
+                self._place(node, stand_in_id, session)
+            key = (trace_id, stand_in_id)
+            is_news = stand_in is None or key in self.amended
+            self.amended[key] |= _stand_in(key, orphans, session) | _ending(trace, orphans)
+            self.amended[key] |= self._texts(orphans, BORROWS_ALL) if is_news else {}
+        elif stand_in:
+            self.amended.pop(stand_in.key, None)
+            if heir := next((chat for chat in nodes if chat.table is llm_chats and chat.id is None), None):
+                # Links to the chat stay good.
+                update(self._connection, llm_chats, {stand_in.id or 0: {"span_id": heir.span_id}})
+            else:
+                self._emptied.append(stand_in.id or 0)
+        for chat in trace.of(llm_chats):
+            if chat.borrows and (chat.id is None or chat.key in self.amended or self._has_news(members[chat.span_id])):
+                self.amended[chat.key] |= self._texts(members[chat.span_id], chat.borrows)
+
+    def _has_news(self, members: list[Node]) -> bool:
+        return any(node.key in self._rows.calls for node in members)
+
+    def _chat_of(self, trace: Trace, node: Node) -> Node | None:
+        if not node.scope and (named := trace.get(node.chat or "")) and named.table is llm_chats:
+            return named
+        return next((above for above in trace.above(node) if above.table is llm_chats), None)
+
+    def _is_named(self, session: str | None) -> bool:
+        return (
+            bool(session) and session != self._rows.unnamed_session and not _NAMED_AFTER_A_PROCESS.search(session or "")
+        )
+
+    def _session(self, trace: Trace, chat: Node, named: str | None) -> str | None:
+        """Senders often put the session on one span only."""
+        if not chat.scope:
+            return chat.session_id
+        line = [chat, *(node for node in trace.above(chat) if node.table is llm_chats)]
+        return next(filter(self._is_named, (node.session_id for node in line)), named or line[-1].session_id)
+
+    def _place(self, node: Node, chat_id: str | None, session: str | None) -> None:
+        chat_id = chat_id or (None if node.scope else node.chat)
+        if (node.chat, node.session_id) == (chat_id, session):
+            return
+        values = {trace_tree.COLUMNS[node.table][1]: chat_id, "session_id": session}
+        if node.table is llm_chats:
+            self.amended[node.key] |= values | {"parent_chat_id": None}
+            return
+        self._moves[node.table][node.id or 0] = values
+        for span_id in filter(None, (node.chat, chat_id)) if node.table in (llm_calls, tool_calls) else ():
+            self.amended[node.trace_id, span_id] |= {}
+
+    def _texts(self, members: list[Node], wanted: str) -> Row:
+        """The request from the first call, and the answer from the last."""
+        calls = [node for node in members if node.table is llm_calls and node.name != "embeddings"]
+        if not calls:
+            return {}
+        (request, _), (_, response) = self._said(calls[0]), self._said(calls[-1])
+        texts = {
+            "system": request and request.system_text(),
+            "user": request and request.newest_user_text(),
+            "assistant": response.text,
+        }
+        clean = self._rows.redact
+        return {f"{role}_message": text(clean(said)) for role, said in texts.items() if said and role in wanted}
+
+    def _said(self, node: Node) -> tuple[Request | None, Response]:
+        if content := self._rows.contents.get(node.key):
+            return content.request, content.response
+        call = self._connection.execute(_CALL, {"id": node.id}).one()
+        if (protocol := BY_NAME.get(call.protocol)) is None:
+            return None, Response()
+        request = protocol.read_request("", contents.read_request_body(self._connection, call) or b"")
+        return request, read_response(protocol, contents.read_body(self._connection, call.response_body_id) or b"")
+
+
+def _stand_in(key: Key, members: list[Node], session: str | None) -> Row:
+    first, last = members[0], max(members, key=lambda node: node.end_us)
+    latency_us = last.end_us - first.start_us + 500
+    return {
+        "trace_id": key[0],
+        "span_id": key[1],
+        "ts": first.ts,
+        "ts_extra_us": first.ts_extra_us,
+        "session_id": session,
+        "latency_ms": latency_us // 1000,
+        "latency_extra_us": latency_us % 1000 - 500,
+    }
+
+
+def _ending(trace: Trace, members: list[Node]) -> Row:
+    """That of the span around them all. Until it has come, the work may go on, or have been killed."""
+    top, *others = {[member, *trace.above(member)][-1] for member in members}
+    if others or (top.parent and top.table is not spans):
+        return {"error": None, "status": "unknown", "success": None}
+    return {"error": top.error, "status": "error" if top.error else "ok", "success": int(not top.error)}

@@ -1,0 +1,133 @@
+"""Two libraries often record the same call, tool call or agent. One copy counts; the other becomes a plain span."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import sqlalchemy as sa
+
+from otel_agent.base import attributes as attr
+from otel_agent.protocols import lenient_json
+from otel_agent.store.db.migrations import triggers
+from otel_agent.store.db.rows import Key, Row, epoch_ms, timestamp
+from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
+from otel_agent.store.db.statements import among, in_batches, insert_new, run_for
+from otel_agent.store.senders.trace_tree import Node, Trace
+
+_calls = llm_calls.c
+_CLOCK_SLACK_MS = 2
+_SAME = ("response_id", "input_tokens", "output_tokens")
+_IDENTITY = [_calls[name] for name in ("trace_id", "span_id", "scope", "ts", "latency_ms", *_SAME)]
+# What the copy that counts takes over, if it lacks the first column
+_INHERITED = {
+    llm_calls: [
+        "protocol history_id system_id tools_id request_frame_id response_body_id tool_requests_json cut",
+        """output_tokens input_tokens cache_read_tokens cache_write_tokens reasoning_tokens estimated_cost_usd
+        cache_saved_usd input_price cache_read_price unpriced""",
+    ],
+    tool_calls: ["args_json", "result_json", "tool_call_id"],
+}
+
+Pair = tuple[Node, Node | None]  # the repeat, and the one that counts
+
+
+@functools.lru_cache(maxsize=64)
+def _of_other_scopes(scope: str | None) -> list[Any]:
+    """Two ranges, since `!=` would use no index."""
+    ranges = (_calls.scope > scope, _calls.scope < scope) if scope else (_calls.scope > "",)
+    return [sa.select(*_IDENTITY).where(among(_calls.response_id), condition) for condition in ranges]
+
+
+def by_response(connection: sa.Connection, calls: list[Row]) -> list[tuple[Key, Key]]:
+    """The same response, seen by two libraries, one within the other's time. They may be in different traces."""
+    pairs = []
+    for scope in {row["scope"] for row in calls}:
+        own: dict[tuple[Any, ...], list[Row]] = {}
+        for row in calls:
+            if row["scope"] == scope and row["response_id"]:
+                own.setdefault(tuple(map(row.get, _SAME)), []).append(row)
+        for query in _of_other_scopes(scope) if own else ():
+            # Only a statement with no sender's text in it goes the quick way.
+            for found in (in_batches if scope else run_for)(connection, query, [same[0] for same in own]):
+                other = {column.name: value for column, value in zip(_IDENTITY, found, strict=True)}
+                for row in own.get(tuple(map(other.get, _SAME)), ()):
+                    outer, inner = sorted((row, other), key=lambda call: (-call["latency_ms"], call["scope"]))
+                    lead = epoch_ms(inner["ts"]) - epoch_ms(outer["ts"])
+                    if -_CLOCK_SLACK_MS <= lead <= outer["latency_ms"] - inner["latency_ms"] + _CLOCK_SLACK_MS:
+                        # The outer one is a framework's, and has its place among the tools.
+                        repeat, kept = (inner, outer) if inner["scope"] else (outer, inner)
+                        pairs.append(((repeat["trace_id"], repeat["span_id"]), (kept["trace_id"], kept["span_id"])))
+    return pairs + _by_time(connection, calls)
+
+
+def _by_time(connection: sa.Connection, calls: list[Row]) -> list[tuple[Key, Key]]:
+    """A framework's span that ran out of room has lost its usage. It takes the longest call within its time."""
+    pairs: dict[Key, Key] = {}
+    for row in calls:
+        if row["scope"] and row.get("cut") and row.get("output_tokens") is None:
+            end_ms = epoch_ms(row["ts"]) + row["latency_ms"] + _CLOCK_SLACK_MS
+            query = sa.select(*_IDENTITY).where(
+                *(_calls.session_id == row["session_id"], _calls.response_model == row["response_model"]),
+                *(
+                    _calls.ts >= row["ts"],
+                    _calls.ts <= timestamp(end_ms * 10**6),
+                    _calls.scope.not_in(("", row["scope"])),
+                ),
+            )
+            inside = connection.execute(query.order_by(_calls.latency_ms.desc())).all()
+            keys = (tuple(one[:2]) for one in inside if epoch_ms(one.ts) + one.latency_ms <= end_ms)
+            if inner := next((key for key in keys if key not in pairs), None):
+                pairs[inner] = (row["trace_id"], row["span_id"])
+    return list(pairs.items())
+
+
+def within(trace: Trace) -> Iterator[Pair]:
+    if sums := [call for call in trace.of(llm_calls) if call.name == attr.INVOKE_AGENT]:
+        above = {node.span_id for call in trace.of(llm_calls) for node in list(trace.above(call))[call in sums :]}
+        yield from ((call, None) for call in sums if call.parent in above)
+    for inner in sorted(trace.of(llm_calls, tool_calls), key=lambda node: -node.start_us):
+        outer = next((node for node in trace.above(inner) if node.table is not spans), None)
+        if outer is None or outer.table is not inner.table:
+            continue
+        if inner.table is llm_calls and (outer.scope or inner.scope):
+            if (outer.name == "embeddings") == (inner.name == "embeddings"):
+                yield (outer, inner) if outer.scope else (inner, outer)
+        elif outer.name == inner.name and outer.scope != inner.scope:
+            yield (inner, outer) if inner.scope else (outer, inner)
+    # We know agents and tools from the traffic, so beside ours a framework's own spans add nothing.
+    ours = [node for node in trace.of(tool_calls, llm_chats) if node.scope == ""]
+    for node in trace.of(tool_calls) if ours else ():
+        same = (one for one in ours if one.table is tool_calls and one.name == node.name and one.overlaps(node))
+        if node.scope and (kept := next(same, None)):
+            yield node, kept
+    if chats := [one for one in ours if one.table is llm_chats]:
+        theirs = [call for call in trace.of(llm_calls) if call.scope]
+        with_calls = {node for call in theirs for node in trace.above(call)}
+        for node in trace.of(llm_chats):
+            if node.scope and node not in with_calls and any(one.overlaps(node) for one in chats):
+                yield node, None
+
+
+def demote(connection: sa.Connection, repeat: Node, kept: Node | None) -> None:
+    table = repeat.table
+    if kept and kept.scope and bool(kept.error) == bool(repeat.error):
+        rows = {row.id: row._mapping for row in in_batches(connection, _whole(table), (repeat.id, kept.id))}
+        mine, theirs = rows[kept.id], rows[repeat.id]
+        is_a_stump = mine.get("cut") and mine["output_tokens"] is None
+        known = (names for names in map(str.split, _INHERITED[table]) if theirs[names[0]] is not None)
+        groups = (names for names in known if mine[names[0]] is None or is_a_stump)
+        if values := {name: theirs[name] for names in groups for name in names}:
+            connection.execute(table.update().where(table.c.id == kept.id).values(values))
+    if repeat.id is not None:
+        connection.execute(table.delete().where(table.c.id == repeat.id))
+        if table is llm_chats:
+            triggers.forget_chats(connection, [repeat.id])
+    row = {name: getattr(repeat, name) for name in repeat.__struct_fields__}
+    row |= {"name": repeat.name or "agent", "kind": "other", "parent_span_id": repeat.parent}
+    insert_new(connection, spans, [row | {"attributes_json": lenient_json.encode({attr.REPEATS_CALL: True})}])
+    same = (spans.c.span_id == repeat.span_id, spans.c.trace_id == repeat.trace_id)
+    repeat.id, repeat.table, repeat.chat = connection.scalar(sa.select(spans.c.id).where(*same)), spans, None
+
+
+def _whole(table: sa.Table) -> Any:
+    return sa.select(table).where(among(table.c.id))

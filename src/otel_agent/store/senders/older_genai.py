@@ -1,0 +1,75 @@
+"""Earlier versions of the GenAI conventions, which many libraries still follow."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opentelemetry.sdk.trace import Event
+
+from otel_agent.base import attributes as attr
+from otel_agent.protocols import lenient_json
+from otel_agent.store.senders.message_forms import numbered, structured, with_parts
+
+_USAGE = {
+    "prompt_tokens": attr.INPUT_TOKENS,
+    "completion_tokens": attr.OUTPUT_TOKENS,
+    "cache_read_input_tokens": attr.CACHE_READ_TOKENS,
+    "input_tokens.cached": attr.CACHE_READ_TOKENS,
+    "details.cache_read_tokens": attr.CACHE_READ_TOKENS,
+    "cache_creation.input_tokens": attr.CACHE_WRITE_TOKENS,
+    "cache_creation_input_tokens": attr.CACHE_WRITE_TOKENS,
+    "details.cache_write_tokens": attr.CACHE_WRITE_TOKENS,
+    "reasoning_tokens": attr.REASONING_TOKENS,
+    "details.reasoning_tokens": attr.REASONING_TOKENS,
+}
+_RENAMED = {attr.USAGE + old: attr.USAGE + new for old, new in _USAGE.items()} | {"gen_ai.system": attr.PROVIDER}
+_OPERATIONS = {
+    "invoke_workflow": attr.INVOKE_AGENT,
+    "completion": "text_completion",
+    "embedding": "embeddings",
+    "text_completions": "text_completion",
+}
+# Side: (its attribute now, what it was called, whose it is unless it says otherwise)
+_SIDES = ((attr.INPUT_MESSAGES, "gen_ai.prompt", "user"), (attr.OUTPUT_MESSAGES, "gen_ai.completion", "assistant"))
+
+
+def translate(given: Mapping[str, Any], events: Sequence[Event]) -> Mapping[str, Any]:
+    if not any(key.startswith("gen_ai.") for key in given):
+        return given
+    attributes = {new: given[old] for old, new in _RENAMED.items() if old in given} | dict(given)
+    operation = attributes[attr.OPERATION] = _operation(attributes)
+    if operation not in attr.CALL_OPERATIONS and operation != attr.INVOKE_AGENT:
+        return attributes
+    told = _from_events(events)
+    for key, old, role in _SIDES:
+        messages = attributes.get(key) or numbered(given, f"{old}.") or given.get(old) or told.get(old)
+        if messages:
+            attributes[key] = with_parts(messages, role)
+    return attributes
+
+
+def _operation(attributes: Mapping[str, Any]) -> str | None:
+    if named := lenient_json.name(attributes.get(attr.OPERATION)) or lenient_json.name(
+        attributes.get("llm.request.type")
+    ):
+        return _OPERATIONS.get(named, named)
+    if attr.TOOL_NAME in attributes:
+        return attr.EXECUTE_TOOL
+    is_call = attr.PROVIDER in attributes or attr.USAGE + attr.INPUT_TOKENS in attributes
+    return "chat" if is_call and (attr.REQUEST_MODEL in attributes or attr.RESPONSE_MODEL in attributes) else None
+
+
+def _from_events(events: Sequence[Event]) -> dict[str, Any]:
+    told: dict[str, Any] = {}
+    prompt, completion = [], []
+    for event in events:
+        fields, words = dict(event.attributes or {}), event.name.split(".")
+        if event.name.startswith("gen_ai.content."):
+            told |= fields
+            continue
+        fields = lenient_json.obj(structured(fields.get("gen_ai.event.content"))) or fields
+        if event.name == "gen_ai.choice":
+            message = structured(fields.get("message"))
+            completion.append(fields | (message if type(message) is dict else {"content": message}))
+        elif (words[0], words[2:]) == ("gen_ai", ["message"]):
+            prompt.append({"role": words[1], **fields, "tool_calls": structured(fields.get("tool_calls"))})
+    return {"gen_ai.prompt": prompt, "gen_ai.completion": completion} | told

@@ -1,0 +1,115 @@
+"""OpenInference's conventions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from otel_agent.base import attributes as attr
+from otel_agent.protocols import BY_NAME, genai, lenient_json
+from otel_agent.protocols.lenient_json import Object
+from otel_agent.protocols.reader import read_response
+from otel_agent.protocols.types import Response
+from otel_agent.store.senders.message_forms import numbered, structured, with_parts
+
+KIND = "openinference.span.kind"
+
+_OPERATIONS = {"LLM": "chat", "EMBEDDING": "embeddings", "TOOL": attr.EXECUTE_TOOL, "AGENT": attr.INVOKE_AGENT}
+_COUNTS = {
+    "prompt": attr.INPUT_TOKENS,
+    "completion": attr.OUTPUT_TOKENS,
+    "prompt_details.cache_read": attr.CACHE_READ_TOKENS,
+    "prompt_details.cache_write": attr.CACHE_WRITE_TOKENS,
+    "completion_details.reasoning": attr.REASONING_TOKENS,
+}
+# Of two for the same name, the later wins.
+_RENAMED = {f"llm.token_count.{old}": attr.USAGE + new for old, new in _COUNTS.items()} | {
+    "llm.system": attr.PROVIDER,
+    "llm.provider": attr.PROVIDER,
+    "llm.model_name": attr.RESPONSE_MODEL,
+    "embedding.model_name": attr.RESPONSE_MODEL,
+    "llm.finish_reason": attr.FINISH_REASONS,
+    "llm.cost.total": attr.COST,
+    "agent.name": attr.AGENT_NAME,
+    "tool.name": attr.TOOL_NAME,
+    "tool.id": attr.TOOL_CALL_ID,
+    "tool_call.id": attr.TOOL_CALL_ID,
+}
+_SHAPES = {"choices": "openai-chat", "output": "openai-responses", "content": "anthropic-messages"}
+_TRANSLATED = ("llm.", "embedding.", "input.", "output.", "tool.name", "agent.name", KIND)
+
+
+def translate(given: Mapping[str, Any], *, is_root: bool, is_cut: bool) -> Mapping[str, Any]:
+    kind = str(given[KIND]).upper()
+    operation = _OPERATIONS.get("AGENT" if kind == "CHAIN" and is_root else kind)
+    if operation is None:
+        return given
+    found = {new: given[old] for old, new in _RENAMED.items() if old in given}
+    if operation == attr.EXECUTE_TOOL:
+        found |= _tool(given)
+    else:
+        found |= _agent(given) if operation == attr.INVOKE_AGENT else _call(given, is_cut)
+    rest = {key: value for key, value in given.items() if not key.startswith(_TRANSLATED)}
+    return {key: value for key, value in found.items() if value is not None} | rest | {attr.OPERATION: operation}
+
+
+def _tool(given: Mapping[str, Any]) -> Object:
+    found = {attr.TOOL_ARGUMENTS: given.get("input.value"), attr.TOOL_RESULT: given.get("output.value")}
+    wrapper = lenient_json.obj(structured(found[attr.TOOL_RESULT]))
+    if wrapper.get("type") == "tool" and "content" in (message := lenient_json.obj(wrapper.get("data"))):  # LangChain's
+        found |= {attr.TOOL_RESULT: message["content"], attr.TOOL_CALL_ID: message.get("tool_call_id")}
+    return found
+
+
+def _agent(given: Mapping[str, Any]) -> Object:
+    """Its input and output are taken only as plain text. Otherwise those of its calls read better."""
+    texts = {side: given.get(f"{side}.value") for side in ("input", "output")}
+    plain = {side: text for side, text in texts.items() if type(structured(text)) is str}
+    return {
+        attr.INPUT_MESSAGES: with_parts(plain.get("input")) or None,
+        attr.OUTPUT_MESSAGES: with_parts(plain.get("output"), "assistant") or None,
+    }
+
+
+def _call(given: Mapping[str, Any], is_cut: bool) -> Object:
+    parameters = given.get("llm.invocation_parameters", given.get("embedding.invocation_parameters"))
+    request, response = (lenient_json.obj(structured(given.get(f"{side}.value"))) for side in ("input", "output"))
+    sent, said = (_messages(given, side) for side in ("input", "output"))
+    # A span keeps 128 attributes, so a long history is whole only in the copy of the request.
+    whole = request.get("messages") if given.get("llm.system") == "openai" else None
+    if type(whole) is list and len(lenient_json.objects(whole)) >= len(sent):
+        sent = whole
+    tools = [structured(tool.get("json_schema")) for tool in numbered(given, "llm.tools.", "tool.")]
+    found = {
+        attr.REQUEST_MODEL: given.get("llm.request.model_name")
+        or lenient_json.obj(structured(parameters)).get("model"),
+        attr.RESPONSE_ID: lenient_json.name(response.get("id"))
+        or lenient_json.name(lenient_json.obj(response.get("llm_output")).get("id")),
+        attr.INPUT_MESSAGES: with_parts(sent) or None,
+        attr.OUTPUT_MESSAGES: with_parts(said, "assistant") or None,
+        attr.TOOL_DEFINITIONS: request.get("tools") or tools or None,
+    }
+    return found | _from_the_response(response) if is_cut else found
+
+
+def _from_the_response(document: Object) -> Object:
+    """A full span drops its oldest attributes, the counts among them, but the copy of the response comes late."""
+    name = next((name for key, name in _SHAPES.items() if type(document.get(key)) is list), None)
+    response = read_response(BY_NAME[name], msgspec.json.encode(document)) if name else Response()
+    if (usage := response.usage) is None:
+        return {}
+    counts = (usage.input, usage.output, usage.cache_read, usage.cache_write, usage.reasoning)
+    return {attr.USAGE + name: count for name, count in zip(_COUNTS.values(), counts, strict=True)} | {
+        attr.RESPONSE_MODEL: response.model,
+        attr.FINISH_REASONS: response.finish_reason,
+        attr.OUTPUT_MESSAGES: [genai.write_message(response.message)],
+    }
+
+
+def _messages(given: Mapping[str, Any], side: str) -> list[Object]:
+    messages = numbered(given, f"llm.{side}_messages.", "message.")
+    for message in messages:
+        if "content" not in message:
+            parts = numbered(message, "contents.", "message_content.")
+            message["content"] = "\n".join(lenient_json.text(part["text"]) for part in parts if "text" in part)
+    return messages

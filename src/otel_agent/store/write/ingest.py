@@ -1,0 +1,76 @@
+"""Spans into the store, from our exporter and from the OTLP receiver alike."""
+
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import cast
+
+from opentelemetry.sdk.trace import ReadableSpan
+
+from otel_agent.base.errors import StoreError
+from otel_agent.base.guard import fault, guard
+from otel_agent.base.redaction import Redactor
+from otel_agent.settings import Settings
+from otel_agent.spans import RecordedSpan
+from otel_agent.store.db.database import open_database
+from otel_agent.store.write import pending, writer
+from otel_agent.store.write.content_writer import ContentWriter
+from otel_agent.store.write.row_maker import RowMaker
+
+_MOST_IN_A_TRANSACTION = 500
+
+
+class Ingest:
+    def __init__(
+        self, path: str, chosen: Settings, redactor: Redactor, session: str | None, patience: float = 10
+    ) -> None:
+        """`session` is for spans that name none. Without it, each process that sends has its own."""
+        self.database = open_database(path, patience)
+        self._setup = (chosen, redactor, session)
+        self._maker = RowMaker(redactor, chosen, session)
+        self._contents = ContentWriter(redactor)
+        self._pending = pending.folder_of(path)
+
+    def write(self, spans: Sequence[ReadableSpan]) -> int:
+        """Return how many could not be stored. After a StoreError it is safe to write them all again."""
+        starts = range(0, len(spans) or 1, _MOST_IN_A_TRANSACTION)
+        refused = sum(self._write(spans[start : start + _MOST_IN_A_TRANSACTION]) for start in starts)
+        with guard, contextlib.suppress(StoreError):  # they can wait
+            pending.move_in(self._pending, self.database)
+        return refused
+
+    def set_aside(self, spans: Sequence[ReadableSpan]) -> Path:
+        """Leave them for `pending.move_in`, and return the folder. Raises StoreError."""
+        draft = self._pending / f"{time.time_ns()}-{os.getpid()}{pending.DRAFT}"
+        aside = Ingest(str(draft), *self._setup)
+        try:
+            with aside.database:
+                with contextlib.suppress(StoreError):  # another process may just have removed the empty folder
+                    aside.database.read(lambda _: None)
+                aside.write(spans)
+            draft.rename(draft.with_suffix(pending.SUFFIX))
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+        return self._pending
+
+    def _write(self, spans: Sequence[ReadableSpan]) -> int:
+        try:
+            rows = self._maker.batch()
+            for span in spans:
+                self._maker.add(rows, span)
+            self.database.write(lambda connection: writer.write(connection, rows, self._contents))
+        except StoreError:
+            raise
+        except Exception as error:
+            if len(spans) > 1:  # one span that cannot be stored must not take the others along
+                return self._write(spans[: len(spans) // 2]) + self._write(spans[len(spans) // 2 :])
+            fault(error)
+            if not spans:
+                raise StoreError(f"it could not be opened ({type(error).__name__})") from None
+            if isinstance(span := spans[0], RecordedSpan) and span.content:
+                return self._write([cast(ReadableSpan, span.without_content())])  # its counts and cost may still go in
+            return 1
+        return 0

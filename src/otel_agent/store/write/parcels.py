@@ -1,0 +1,140 @@
+"""A session's rows out of one store and into another."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import sqlalchemy as sa
+from msgspec import Struct
+
+from otel_agent.protocols import lenient_json
+from otel_agent.store.db import migrations, schema
+from otel_agent.store.db.rows import Key, Row, Rows, whole
+from otel_agent.store.db.statements import among, in_batches, insert, insert_new, update
+from otel_agent.store.read.sessions import in_session
+from otel_agent.store.write import writer
+
+TABLES = {
+    "chat": schema.llm_chats,
+    "call": schema.llm_calls,
+    "tool_call": schema.tool_calls,
+    "span": schema.spans,
+    "comment": schema.eval_comments,
+}
+_LOCAL = ("id", "process", "run_id")  # they mean nothing in another store
+# For each kind of row: the type of each column, and whether it must have a value
+COLUMNS = {
+    kind: {c.name: (c.type.python_type, not c.nullable) for c in table.columns if c.name not in _LOCAL}
+    for kind, table in TABLES.items()
+}
+
+
+class Parcel(Struct):
+    """One session. A chat's `parent_chat_id` is its parent's place among the chats, from 1."""
+
+    session_id: str
+    rows: dict[str, list[Row]]
+    messages: list[Row] = []
+    links: list[Row] = []
+    bodies: list[Row] = []
+
+
+def read_rows(connection: sa.Connection, session_id: str) -> dict[str, dict[Any, Row]]:
+    """By kind and row id, without what is NULL. A chat that still runs will never end in another store."""
+    found: dict[str, dict[Any, Row]] = {}
+    for kind, table in TABLES.items():
+        if kind == "comment":
+            traces = sa.select(schema.llm_chats.c.trace_id).where(in_session(schema.llm_chats, session_id))
+            query = sa.select(table.c.trace_id.label("id"), table).where(table.c.trace_id.in_(traces))
+        else:
+            query = sa.select(table).where(in_session(table, session_id)).order_by(table.c.id)
+        found[kind] = {row["id"]: _typed(kind, row) for row in connection.execute(query).mappings()}
+    places = {row_id: place for place, row_id in enumerate(found["chat"], 1)}
+    for chat in found["chat"].values():
+        if parent := places.get(chat.pop("parent_chat_id", None)):
+            chat["parent_chat_id"] = parent
+        if chat.get("status") == "running":
+            chat |= {"status": "interrupted", "success": 0}
+    return found
+
+
+def _typed(kind: str, row: Any) -> Row:
+    typed = {}
+    for name, (expected, required) in COLUMNS[kind].items():
+        value = row[name]
+        if type(value) is not expected:  # SQLite lets another writer put anything anywhere
+            value = (
+                whole(value)
+                if expected is int
+                else lenient_json.money(value)
+                if expected is float
+                else ""
+                if required
+                else None
+            )
+        if value is not None:
+            typed[name] = value
+    return typed
+
+
+def unpack(connection: sa.Connection, parcel: Parcel) -> int:
+    """Add what the store lacks, and return the number of new chats."""
+    insert_new(connection, schema.messages, parcel.messages)
+    insert_new(connection, schema.histories, parcel.links)
+    insert_new(connection, schema.bodies, parcel.bodies)
+    insert_new(connection, schema.eval_comments, parcel.rows["comment"])
+    count = sa.select(sa.func.count()).where(in_session(schema.llm_chats, parcel.session_id))
+    before = connection.scalars(count).one()
+
+    def keyed(kind: str, mark: str) -> dict[Key, Row]:
+        ours = (row for row in parcel.rows[kind] if mark in row and "trace_id" in row and "span_id" in row)
+        blank = dict.fromkeys(COLUMNS[kind].keys() - {"parent_chat_id"})
+        return {(row["trace_id"], row["span_id"]): {name: row.get(name) for name in blank} for row in ours}
+
+    rows = Rows(
+        keyed("chat", "llm_calls_count"), keyed("tool_call", "revision"), keyed("call", "ts"), keyed("span", "ts")
+    )
+    writer.write(connection, rows)
+    _add_foreign(
+        connection, "tool_call", {n: row for n, row in enumerate(parcel.rows["tool_call"]) if "revision" not in row}
+    )
+    chats = {place: row for place, row in enumerate(parcel.rows["chat"], 1) if "llm_calls_count" not in row}
+    ids = _add_foreign(connection, "chat", chats)
+    parents = {ids[place]: ids.get(row["parent_chat_id"]) for place, row in chats.items() if "parent_chat_id" in row}
+    update(connection, schema.llm_chats, {row_id: {"parent_chat_id": parent} for row_id, parent in parents.items()})
+    return connection.scalars(count).one() - before
+
+
+@contextlib.contextmanager
+def in_memory(parcels: list[Parcel]) -> Iterator[sa.Connection]:
+    """A store of just these."""
+    with sa.create_engine("sqlite://", poolclass=sa.NullPool).connect() as connection:
+        migrations.upgrade(connection)
+        for parcel in parcels:
+            unpack(connection, parcel)
+        yield connection
+
+
+def _add_foreign(connection: sa.Connection, kind: str, rows: dict[int, Row]) -> dict[int, int]:
+    """RA-H's rows have no id to tell them by, so equal rows are counted. Return the row id of each."""
+    table = TABLES[kind]
+
+    def likeness(row: Row) -> frozenset[Any]:
+        return frozenset(item for item in row.items() if item[0] != "parent_chat_id")
+
+    def stored() -> dict[frozenset[Any], list[int]]:
+        alike: dict[frozenset[Any], list[int]] = {}
+        for row in in_batches(connection, sa.select(table).where(among(table.c.ts)), (r["ts"] for r in rows.values())):
+            alike.setdefault(likeness(_typed(kind, row._mapping)), []).append(row.id)
+        return alike
+
+    seen: Counter[frozenset[Any]] = Counter()
+    ranks = {}
+    for place, row in rows.items():
+        ranks[place] = (key := likeness(row), seen[key])
+        seen[key] += 1
+    had = stored()
+    insert(connection, table, (rows[place] for place, (key, rank) in ranks.items() if rank >= len(had.get(key, ()))))
+    has = stored()
+    return {place: has[key][rank] for place, (key, rank) in ranks.items()}

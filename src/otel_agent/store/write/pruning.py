@@ -1,0 +1,159 @@
+"""Deleting old chats, and the content that nothing uses any more.
+
+It works in short transactions, so that running programs can write in between. If it is stopped, what is left is whole.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import sqlalchemy as sa
+from msgspec import Struct
+
+from otel_agent.store.db.database import Database
+from otel_agent.store.db.migrations import triggers
+from otel_agent.store.db.schema import (
+    bodies,
+    eval_comments,
+    eval_results,
+    histories,
+    llm_calls,
+    llm_chats,
+    messages,
+    spans,
+    tool_calls,
+)
+from otel_agent.store.db.statements import among, batches, in_batches
+from otel_agent.store.read import contents, sessions
+from otel_agent.store.read.records import NO_SESSION
+
+_chats, _calls = llm_chats.c, llm_calls.c
+_CHAT_COLUMNS = {llm_calls: _calls.chat_span_id, tool_calls: tool_calls.c.parent_span_id, spans: spans.c.chat_span_id}
+_AT_ONCE = 500
+_PAGES_AT_ONCE = 2000
+
+Progress = Callable[[int, int], None]
+
+
+class Plan(Struct):
+    before: str | None
+    kept: set[str]  # sessions
+    chats: list[tuple[int, str | None, str | None]] = []  # row id, trace id, span id; sub-agents before their parents
+    sessions: int = 0  # that lose a chat
+
+    def is_old(self, ts: object, session_id: str | None) -> bool:
+        return (self.before is None or str(ts) < self.before) and (session_id or NO_SESSION) not in self.kept
+
+
+def plan(connection: sa.Connection, before: str | None, keep: int | None) -> Plan:
+    """Whole requests go: those that began `before`, outside the `keep` latest sessions. One that runs stays."""
+    chosen = Plan(before, set(sessions.names(connection, keep)) if keep else set())
+    nested = sa.select(_chats.id, _chats.parent_chat_id).where(_chats.parent_chat_id.is_not(None))
+    parents = {row_id: parent for row_id, parent in connection.execute(nested)}  # noqa: C416
+    query = sa.select(_chats.id, _chats.trace_id, _chats.span_id, _chats.session_id, _chats.ts)
+    query = query.where(sessions.status_now(connection) != "running", *([_chats.ts < before] if before else []))
+    old = {row[0]: row for row in connection.execute(query).all() if chosen.is_old(row[4], row[3])}
+
+    def line(row_id: int) -> list[int]:
+        found = [row_id]
+        while (parent := parents.get(found[-1])) is not None and parent not in found:
+            found.append(parent)
+        return found
+
+    lines = {row_id: line(row_id) for row_id in {*parents, *parents.values()}}
+    present = {row[0] for row in in_batches(connection, sa.select(_chats.id).where(among(_chats.id)), lines)}
+    staying = {lines[row_id][-1] for row_id in present if row_id not in old}
+    going = [row for row_id, row in old.items() if row_id not in lines or lines[row_id][-1] not in staying]
+    chosen.chats = sorted((row[:3] for row in going), key=lambda row: -len(lines.get(row[0], ())))
+    chosen.sessions = len({row[3] for row in going})
+    return chosen
+
+
+def carry_out(database: Database, chosen: Plan, progress: Progress) -> None:
+    database.erase_what_is_deleted()
+    shared = database.read(functools.partial(_shared_span_ids, chosen=chosen))
+    loose = {
+        t: database.read(functools.partial(_loose_rows, table=t, chosen=chosen, shared=shared)) for t in _CHAT_COLUMNS
+    }
+    chats = [(row_id, trace, None if span in shared else span) for row_id, trace, span in chosen.chats]
+    for start in range(0, len(chats), _AT_ONCE):
+        progress(start, len(chats))
+        database.write(functools.partial(_delete_chats, chats=chats[start : start + _AT_ONCE]))
+    for table, rows in loose.items():
+        for ids in batches(rows):
+            database.write(functools.partial(_delete, column=table.c.id, values=ids))
+    _free_content(database)
+    database.shrink(_PAGES_AT_ONCE)
+
+
+def _shared_span_ids(connection: sa.Connection, chosen: Plan) -> set[str]:
+    """RA-H may give the same id to a chat that goes and to one that stays."""
+    going = {row_id: span_id for row_id, _, span_id in chosen.chats}
+    query = sa.select(_chats.id, _chats.span_id).where(among(_chats.span_id))
+    return {span_id for row_id, span_id in in_batches(connection, query, going.values()) if row_id not in going}
+
+
+def _loose_rows(connection: sa.Connection, table: sa.Table, chosen: Plan, shared: set[str]) -> list[int]:
+    """Rows that belong to no chat, or to several, go by their own time."""
+    chat = _CHAT_COLUMNS[table]
+    query = sa.select(table.c.id, table.c.ts, table.c.session_id)
+    rows = [
+        *connection.execute(query.where(~sa.exists().where(_chats.span_id == chat))),
+        *in_batches(connection, query.where(among(chat)), shared),
+    ]
+    return [row.id for row in rows if chosen.is_old(row.ts, row.session_id)]
+
+
+def _delete(connection: sa.Connection, column: sa.Column[Any], values: Iterable[Any]) -> None:
+    connection.execute(column.table.delete().where(among(column)), {"values": list(values)})
+
+
+def _delete_chats(connection: sa.Connection, chats: list[tuple[int, str | None, str | None]]) -> None:
+    ids, traces, span_ids = zip(*chats, strict=True)
+    for column in _CHAT_COLUMNS.values():
+        _delete(connection, column, span_ids)
+    _delete(connection, _chats.id, ids)
+    triggers.forget_chats(connection, ids)
+    left = {row[0] for row in in_batches(connection, sa.select(_chats.trace_id).where(among(_chats.trace_id)), traces)}
+    _delete(connection, eval_comments.c.trace_id, set(traces) - left)
+    _delete(connection, eval_results.c.trace_id, set(traces) - left)
+
+
+class _InUse:
+    """The content of all calls. Those that are written meanwhile may take up old content again."""
+
+    def __init__(self) -> None:
+        self.ids: dict[sa.Table, set[str | None]] = {histories: set(), messages: set(), bodies: set()}
+        self._last_call = 0
+
+    def catch_up(self, connection: sa.Connection) -> None:
+        columns = (
+            _calls.history_id,
+            _calls.system_id,
+            _calls.tools_id,
+            _calls.request_frame_id,
+            _calls.response_body_id,
+        )
+        calls = connection.execute(sa.select(_calls.id, *columns).where(_calls.id > self._last_call)).all()
+        links = contents.read_links(connection, (call.history_id for call in calls))
+        self.ids[histories].update(links)
+        self.ids[messages].update((link.message_id for link in links.values()), *(call[2:4] for call in calls))
+        self.ids[bodies].update(*(call[4:] for call in calls))
+        self._last_call = max([self._last_call, *(call.id for call in calls)])
+
+    def unused(self, connection: sa.Connection, table: sa.Table) -> list[str]:
+        self.catch_up(connection)
+        # A writer takes a link that it finds as proof of those before it, so the last ones go first.
+        query = sa.select(table.c.id).order_by(table.c.length.desc()) if table is histories else sa.select(table.c.id)
+        return [found for found in connection.scalars(query) if found not in self.ids[table]]
+
+    def free(self, connection: sa.Connection, table: sa.Table, ids: list[str]) -> None:
+        self.catch_up(connection)
+        _delete(connection, table.c.id, set(ids) - self.ids[table])
+
+
+def _free_content(database: Database) -> None:
+    in_use = _InUse()
+    for table in in_use.ids:
+        for ids in batches(database.read(functools.partial(in_use.unused, table=table))):
+            database.write(functools.partial(in_use.free, table=table, ids=ids))

@@ -1,0 +1,86 @@
+"""Writing a batch of rows. Spans may come in any order, and twice."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+import sqlalchemy as sa
+
+from otel_agent.store.db import postgres
+from otel_agent.store.db.rows import Key, Row, Rows
+from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
+from otel_agent.store.db.statements import among, existing_spans, insert, is_postgres, run_for, update
+from otel_agent.store.senders.assign_chats import Adoption
+from otel_agent.store.write import totals
+
+if TYPE_CHECKING:  # it loads OpenTelemetry, which the commands do without
+    from otel_agent.store.write.content_writer import ContentWriter
+
+Stored = dict[Key, tuple[int, int]]  # row id and revision
+
+_parent = llm_chats.alias("parent")
+_PARENT_ID = (
+    sa.select(sa.func.min(_parent.c.id))
+    .where(_parent.c.span_id == llm_chats.c.parent_chat_span_id, _parent.c.trace_id.concat("") == llm_chats.c.trace_id)
+    .scalar_subquery()
+)
+_LINK_SUB_AGENTS = (
+    llm_chats.update()
+    .where(among(llm_chats.c.parent_chat_span_id), llm_chats.c.parent_chat_id.is_(None), _PARENT_ID.is_not(None))
+    .values(parent_chat_id=_PARENT_ID)
+)
+
+
+def write(connection: sa.Connection, rows: Rows, contents: "ContentWriter | None" = None) -> None:
+    chats, calls, tools = rows.awaited_chats | rows.chats, rows.calls, rows.tools
+    if is_postgres(connection):
+        for row in (*chats.values(), *calls.values(), *tools.values(), *rows.others.values()):
+            postgres.fit(row)
+    if rows.foreign_traces:
+        repeats = existing_spans(connection, spans, {*chats, *calls, *tools})
+        chats, calls, tools = ({k: v for k, v in some.items() if k not in repeats} for some in (chats, calls, tools))
+    stored, calls = _news(connection, llm_calls, calls)
+    if contents:
+        contents.write(connection, [(row, rows.contents[key]) for key, row in calls.items() if key in rows.contents])
+    _put(connection, llm_calls, stored, calls)
+    _put(connection, spans, *_news(connection, spans, rows.others))
+    stored, tools = _news(connection, tool_calls, tools)
+    _put(connection, tool_calls, stored, tools)
+
+    touched = {(row["trace_id"], row["chat_span_id"]) for row in calls.values() if row["chat_span_id"]}
+    touched |= {
+        (key[0], row["parent_span_id"]) for key, row in tools.items() if row["parent_span_id"] and key not in stored
+    }
+    stored, chats = _news(connection, llm_chats, chats, touched)
+    adoption = Adoption(connection, rows, chats)
+    adoption.run(list(calls.values()))
+    if rows.foreign_traces or adoption.amended:
+        stored = existing_spans(connection, llm_chats, {*chats, *touched, *adoption.amended})
+    changes: dict[Key, Row] = chats | {key: {} for key in touched if key not in chats}  # new ones keep their order
+    changes |= {key: changes.get(key, {}) | values for key, values in adoption.amended.items()}
+    _write_chats(connection, stored, {key: row for key, row in changes.items() if key in stored or "ts" in row})
+
+
+def _news(
+    connection: sa.Connection, table: sa.Table, rows: dict[Key, Row], also: Collection[Key] = ()
+) -> tuple[Stored, dict[Key, Row]]:
+    """What is stored of them, and those that are new or of a later revision."""
+    stored = existing_spans(connection, table, {*rows, *also})
+    return stored, {k: row for k, row in rows.items() if k not in stored or (row.get("revision") or 0) > stored[k][1]}
+
+
+def _put(connection: sa.Connection, table: sa.Table, stored: Stored, rows: dict[Key, Row]) -> None:
+    insert(connection, table, (row for key, row in rows.items() if key not in stored))
+    update(connection, table, {stored[key][0]: row for key, row in rows.items() if key in stored})
+
+
+def _write_chats(connection: sa.Connection, stored: Stored, changes: dict[Key, Row]) -> None:
+    """Each row is written once, with its totals, so that no reader or trigger sees one without the other."""
+    _put(
+        connection,
+        llm_chats,
+        stored,
+        {key: changes[key] | sums for key, sums in totals.derive(connection, changes).items()},
+    )
+    parents = [row.get("parent_chat_span_id") for row in changes.values()]
+    parents += [span_id for trace_id, span_id in changes if (trace_id, span_id) not in stored]
+    run_for(connection, _LINK_SUB_AGENTS, list(filter(None, parents)))

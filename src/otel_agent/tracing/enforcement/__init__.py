@@ -1,0 +1,1 @@
+"""Holding a running program to its limits."""

@@ -1,0 +1,189 @@
+"""The state of recording. `bootstrap` makes it, and everything else finds it in `active`."""
+
+import contextlib
+import importlib
+import os
+import random
+import threading
+import typing
+from collections.abc import Callable
+
+from opentelemetry import trace
+
+from otel_agent.base import attributes
+from otel_agent.base.guard import guard
+from otel_agent.base.redaction import Redactor
+from otel_agent.rules.replay import Replay
+from otel_agent.settings import Settings, new_session_id
+from otel_agent.spans import RecordedSpan
+from otel_agent.tracing.backlog import Backlog
+from otel_agent.tracing.enforcement.budgets import Ledger
+
+if typing.TYPE_CHECKING:
+    from otel_agent.pricing.prices import Prices
+    from otel_agent.pricing.providers import Providers
+    from otel_agent.tracing.implicit_chats import ImplicitChats
+    from otel_agent.tracing.metrics import Metrics
+    from otel_agent.tracing.scope import Scope
+
+
+class Ids:
+    """An IdGenerator apart from the `random` module's: a program may seed that, and counts on its sequence."""
+
+    def __init__(self) -> None:
+        self.random = random.Random()
+
+    def generate_span_id(self) -> int:
+        return self.random.getrandbits(64) or 1
+
+    def generate_trace_id(self) -> int:
+        return self.random.getrandbits(128) or 1
+
+    def is_trace_id_random(self) -> bool:
+        return False
+
+
+ids = Ids()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=ids.random.seed)
+
+
+_MOST_IMPORT_SECONDS = 10  # in case it needs a module that our caller is in the middle of importing
+_HEAVY = ("otel_agent.pricing.prices", "otel_agent.tracing.metrics", "opentelemetry.sdk.trace")
+_FOR_THE_STORE = ("otel_agent.outputs.store_output", "sqlalchemy.dialects.sqlite")
+
+
+def _import_undisturbed(names: list[str]) -> None:
+    """Ctrl-C in the middle of an import would leave that library broken, for the program too.
+
+    So a thread does it, which gets no signals. We wait, or it could collide with a fork or the exit.
+    """
+
+    def load() -> None:
+        with contextlib.suppress(Exception):  # it will come up again
+            for name in names:
+                importlib.import_module(name)
+
+    if threading.current_thread() is threading.main_thread():
+        thread = threading.Thread(target=load, name="otel-agent-imports", daemon=True)
+        with contextlib.suppress(RuntimeError):  # Python is exiting
+            thread.start()
+        if thread.ident:
+            thread.join(_MOST_IMPORT_SECONDS)
+
+
+class Unfinished(typing.Protocol):
+    @property
+    def is_busy(self) -> bool:
+        """Whether work is in flight that would be lost if the program were ended."""
+
+    def interrupt(self) -> None:
+        """End now, because recording is about to stop."""
+
+
+class Recorder:
+    prices: "Prices"
+    implicit: "ImplicitChats"
+    providers: "Providers"
+    metrics: "Metrics"
+
+    def __init__(
+        self,
+        settings: Settings,
+        provider: trace.TracerProvider | None,
+        connect: Callable[["Recorder"], None],
+        join: Callable[[trace.TracerProvider], None],
+    ) -> None:
+        """`connect` sets up the outputs on first use; `join` is told of each provider of the application's."""
+        self.settings = settings
+        self.redactor = Redactor(settings.redact)
+        self.session = settings.session or new_session_id()
+        self.ledger = Ledger(settings)
+        self.store: Callable[[RecordedSpan, int], None] | None = None
+        self.own_tracer: trace.Tracer | None = None  # for OTLP while the application has no provider
+        self.unfinished: dict[Unfinished, None] = {}
+        self.backlog = Backlog()
+        self.ready = False
+        self.settle: Callable[[], None] | None = None  # called whenever nothing is running any more
+        self.refused_at: float | None = None  # if no call has gone through since
+        self.refuse_usage_option: set[tuple[str, int | None]] = set()  # hosts and ports
+        self.root_chats = 0  # begun so far
+        self.forks = 0  # between the process that started recording and this one
+        self._given_provider, self._found_none = provider, False
+        self._app_tracer: trace.Tracer | None = None
+        self._connect, self._join = connect, join
+        self._lock = threading.RLock()
+
+    def warm_up(self) -> None:
+        """Load the heavy parts, when the first span starts."""
+        if not self.ready:
+            _import_undisturbed([*_HEAVY, *_FOR_THE_STORE * bool(self.settings.db)])
+        with self._lock:
+            if self.ready:
+                return
+            from otel_agent.pricing import prices, providers
+            from otel_agent.tracing.implicit_chats import ImplicitChats
+            from otel_agent.tracing.metrics import Metrics
+
+            self.prices = prices.Prices(self.settings.prices)
+            self.providers = providers.Providers(self.settings.providers)
+            self.metrics = Metrics()
+            self.implicit = ImplicitChats(self.settings.idle_seconds, self.backlog)
+            self.redactor.learn_environment()
+            with guard:
+                self._connect(self)
+            self.ready = True
+
+    def tracer(self) -> trace.Tracer | None:
+        """Where else spans go. We never set the global provider, so the application still can, at any time."""
+        if self._app_tracer is None:
+            # The public way searches the environment each time, which once is enough for.
+            if self._found_none and getattr(trace, "_TRACER_PROVIDER", True) is None:
+                return self.own_tracer
+            provider = self._given_provider or trace.get_tracer_provider()
+            if type(provider) in (trace.ProxyTracerProvider, trace.NoOpTracerProvider):
+                self._found_none = True
+                return self.own_tracer
+            with self._lock:
+                if self._app_tracer is None:
+                    self._join(provider)
+                    tracer = provider.get_tracer(attributes.SCOPE)
+                    # With a seeded program, the SDK's ids would repeat and a second run would pass for the first.
+                    if type(getattr(tracer, "id_generator", None)).__name__ == "RandomIdGenerator":
+                        vars(tracer)["id_generator"] = ids
+                    self._app_tracer = tracer
+        return self._app_tracer
+
+    def session_in(self, scope: "Scope") -> str:
+        return self.redactor.text(scope.session) if scope.session else self.session
+
+    def interrupt_all(self) -> None:
+        for unfinished in reversed(list(self.unfinished)):  # the innermost started last
+            with guard:
+                unfinished.interrupt()
+        if self.ready:
+            self.implicit.close()
+
+    def after_fork(self) -> None:
+        """What was running belongs to the parent process, which will end it."""
+        self._lock = threading.RLock()
+        self.unfinished = {}
+        self.backlog.after_fork()
+        self.forks += 1
+        self.settle = None
+        self.session = self.settings.session or new_session_id()
+        if self.ready:
+            self.implicit = type(self.implicit)(self.settings.idle_seconds, self.backlog)
+
+
+active: Recorder | None = None
+# Not the recorder's, since no `init` or `shutdown` may let a call out
+replay: Replay | None = None
+
+
+def ready() -> Recorder | None:
+    """The active recorder, warmed up."""
+    recorder = active
+    if recorder and not recorder.ready:
+        recorder.warm_up()
+    return recorder
