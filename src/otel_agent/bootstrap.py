@@ -19,8 +19,8 @@ from otel_agent.base import patching
 from otel_agent.base.guard import configure_log, guard, warn_once
 from otel_agent.capture import thread_context
 from otel_agent.rules.limits import Limits, checked
-from otel_agent.rules.replay import Answer, Replay, ReplayError
-from otel_agent.spans import RecordedSpan
+from otel_agent.rules.replay import RecordedAnswer, Replay, ReplayError
+from otel_agent.spans import SpanData
 from otel_agent.tracing import state
 from otel_agent.tracing.state import Recorder
 
@@ -67,7 +67,7 @@ class _Recording:
             self.events = queue("events file", lambda: _EventsOutput(active), tries=1)
         if outputs := [output for output in (self.store, self.events) if output]:
 
-            def put(span: RecordedSpan, size: int) -> None:
+            def put(span: SpanData, size: int) -> None:
                 for output in outputs:
                     output.put(span, size, span.content.size if span.content else 0)  # type: ignore[arg-type]
 
@@ -245,7 +245,7 @@ def _only_hooks() -> None:
 
 
 def replay_of(source: str, db: str | None, by_order: bool, *, goes_live: bool = False) -> Replay:
-    def load() -> list[Answer]:
+    def load() -> list[RecordedAnswer]:
         from otel_agent.analysis.files import recordings
 
         return recordings.answers(source, db, only_whole=goes_live)

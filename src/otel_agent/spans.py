@@ -46,7 +46,7 @@ class ToolContent(Struct):
 Content = ChatContent | CallContent | ToolContent
 
 
-class RecordedSpan(Struct):
+class SpanData(Struct):
     """A span of ours as our own outputs get it. It reads like the SDK's ReadableSpan, and is far quicker to make."""
 
     name: str
@@ -61,5 +61,5 @@ class RecordedSpan(Struct):
     lost_content: bool = False
     events: tuple[()] = ()
 
-    def without_content(self) -> "RecordedSpan":
+    def without_content(self) -> "SpanData":
         return msgspec.structs.replace(self, content=None, lost_content=True)

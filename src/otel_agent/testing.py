@@ -17,7 +17,7 @@ from otel_agent.analysis.reports.report import report
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import Session
 from otel_agent.cli.reports import show_receipt
-from otel_agent.cli.terminal import Page
+from otel_agent.cli.terminal import Printer
 from otel_agent.rules.limits import Limits, maxima
 from otel_agent.store.db.snapshots import snapshot_or_empty
 from otel_agent.store.read import sessions
@@ -51,7 +51,7 @@ class AgentTrace:
             return [step_details.chat_step(session, chat) for chat in session.chats]
 
     @property
-    def calls(self) -> list[call_list.Call]:
+    def calls(self) -> list[call_list.CallSummary]:
         with self._session() as session:
             return [call_list.describe(session, call) for call in session.calls]
 
@@ -75,11 +75,11 @@ class AgentTrace:
     @property
     def receipt(self) -> str:
         with self._session() as session, contextlib.redirect_stdout(io.StringIO()) as output:
-            page, found = Page(), report(session)
-            show_receipt(page, found.chats, found) if found.chats else page.say("Nothing was recorded.")
+            out, found = Printer(), report(session)
+            show_receipt(out, found.chats, found) if found.chats else out.say("Nothing was recorded.")
             for finding in diagnose(session, "test").findings:
-                page.say(f"{finding.kind}, {finding.message}", "! ")
-            page.write(f"next: otel-agent serve --db {shlex.quote(str(self.db))}")
+                out.say(f"{finding.kind}, {finding.message}", "! ")
+            out.write(f"next: otel-agent serve --db {shlex.quote(str(self.db))}")
         return output.getvalue()
 
 

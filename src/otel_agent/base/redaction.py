@@ -73,7 +73,7 @@ _CREDENTIAL = "credential"
 _MOST_CREDENTIALS = 64
 _SECRET_VARIABLES = ("_API_KEY", "_AUTH_TOKEN", "_SECRET_ACCESS_KEY", "OTEL_AGENT_TOKEN", "OTEL_AGENT_ADMIN_TOKEN")
 
-Match = tuple[int, int, str]
+_Secret = tuple[int, int, str]
 
 
 class Redactor:
@@ -154,7 +154,7 @@ class Redactor:
             return True
         return any(known.encode() in data for known in self._credentials)
 
-    def _matches(self, text: str) -> list[Match]:
+    def _matches(self, text: str) -> list[_Secret]:
         rules = [(name, pattern) for name, hints, pattern in _COMPILED for hint in hints if hint in text]
         rules += self._patterns.items()
         rules += [(_CREDENTIAL, re.compile(re.escape(known))) for known in self._credentials if known in text]
@@ -192,7 +192,7 @@ def _is_placeholder(credential: str) -> bool:
     return len(credential) < (16 if credential.replace("-", "").isalpha() else 8)
 
 
-def _replace(text: str, matches: list[Match]) -> str:
+def _replace(text: str, matches: list[_Secret]) -> str:
     pieces, position = [], 0
     for start, end, marker in sorted(matches, key=lambda match: match[0]):
         if start >= position:

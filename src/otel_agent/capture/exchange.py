@@ -14,7 +14,7 @@ from otel_agent.base.guard import Refusal, guard, warn_once
 from otel_agent.capture import credentials, other_tracers, stream_usage
 from otel_agent.protocols.reader import BodyReader
 from otel_agent.protocols.types import Protocol, Request, Response
-from otel_agent.rules.replay import Answer, ReplayError
+from otel_agent.rules.replay import RecordedAnswer, ReplayError
 from otel_agent.spans import CallContent
 from otel_agent.tracing import scope, state
 from otel_agent.tracing.call import Call, Ending, Outcome
@@ -158,7 +158,7 @@ class Exchange:
         if error is not None:
             self.fail(error)
 
-    def recorded_answer(self) -> Answer | None:
+    def recorded_answer(self) -> RecordedAnswer | None:
         """Under replay, what to hand back in place of sending. Raises ReplayError."""
         active = self._recorder
         try:

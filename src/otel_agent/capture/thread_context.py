@@ -10,7 +10,7 @@ from opentelemetry.context import Context
 from otel_agent.base.attributes import SCENARIO_ID
 from otel_agent.base.patching import Function, Wrap, patch
 from otel_agent.tracing import scope
-from otel_agent.tracing.scope import NOWHERE, Frame
+from otel_agent.tracing.scope import NOWHERE, Ambient
 
 
 def install() -> None:
@@ -24,8 +24,8 @@ def _is_worth_carrying() -> bool:
     return scope.current() != NOWHERE or baggage.get_baggage(SCENARIO_ID) is not None
 
 
-def _run_in(frame: Frame, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    previous = frame.enter()
+def _run_in(ambient: Ambient, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    previous = ambient.enter()
     try:
         return function(*args, **kwargs)
     finally:
@@ -35,15 +35,15 @@ def _run_in(frame: Frame, function: Function, /, *args: Any, **kwargs: Any) -> A
 def _start(original: Function) -> Function:
     def start(thread: threading.Thread) -> Any:
         if _is_worth_carrying() and thread.ident is None:
-            frame, run, own = Frame.here(), thread.run, vars(thread).get("run")
-            frame = frame._replace(scope=frame.scope._replace(in_daemon=thread.daemon or frame.scope.in_daemon))
+            ambient, run, own = Ambient.here(), thread.run, vars(thread).get("run")
+            ambient = ambient._replace(scope=ambient.scope._replace(in_daemon=thread.daemon or ambient.scope.in_daemon))
 
             def run_in_scope() -> None:
                 if own:
                     vars(thread)["run"] = own
                 else:
                     vars(thread).pop("run", None)
-                _run_in(frame, run)
+                _run_in(ambient, run)
 
             vars(thread)["run"] = run_in_scope
         return original(thread)
@@ -54,18 +54,18 @@ def _start(original: Function) -> Function:
 def _submit(keyword: str | None) -> Wrap:
     def wrap(original: Function) -> Function:
         def submit(pool: object, /, *args: Any, **kwargs: Any) -> Any:
-            # Even a job from outside any chat gets its frame, as the pool may have been made inside one.
-            frame = Frame.here()
+            # Even a job from outside any chat gets its ambient, as the pool may have been made inside one.
+            ambient = Ambient.here()
             if not _is_worth_carrying() and not keyword:
                 return original(pool, *args, **kwargs)
-            if frame.scope == NOWHERE and not _is_worth_carrying():
-                frame = Frame(NOWHERE, Context())
+            if ambient.scope == NOWHERE and not _is_worth_carrying():
+                ambient = Ambient(NOWHERE, Context())
             if args:
-                args = (functools.partial(_run_in, frame, args[0]), *args[1:])
+                args = (functools.partial(_run_in, ambient, args[0]), *args[1:])
             elif keyword in kwargs:
-                kwargs[keyword] = functools.partial(_run_in, frame, kwargs[keyword])
+                kwargs[keyword] = functools.partial(_run_in, ambient, kwargs[keyword])
             # A worker that starts now must not keep this chat for other people's jobs.
-            return _run_in(Frame(NOWHERE, baggage.remove_baggage(SCENARIO_ID)), original, pool, *args, **kwargs)
+            return _run_in(Ambient(NOWHERE, baggage.remove_baggage(SCENARIO_ID)), original, pool, *args, **kwargs)
 
         return submit
 

@@ -9,7 +9,7 @@ from otel_agent.analysis.reports import context as contexts
 from otel_agent.analysis.session.tree import Session, load, load_for_call
 from otel_agent.analysis.words import count, dollars, duration, number
 from otel_agent.cli.common import BadInput, db_option, json_option, reading, session_argument
-from otel_agent.cli.terminal import Column, Page, safe
+from otel_agent.cli.terminal import Column, Printer, safe
 from otel_agent.store.read.records import CallRecord
 
 _NOT_STORED = "was recorded without its text (OTEL_AGENT_CONTENT=0, or by another library)"
@@ -28,19 +28,19 @@ def context(session: str | None, only: contexts.Filter | None, call: str | None,
     with reading(db) as store:
         loaded = load(store, session)
         seen = contexts.context(loaded, loaded.call(call) if call else None, only)
-    page = Page()
+    out = Printer()
     if as_json:
-        return page.json(seen)
+        return out.json(seen)
     if not seen.total_messages:
-        return page.say(
+        return out.say(
             f"{f'Call {seen.call} of session' if seen.call else 'Session'} {seen.session_id} has no stored messages."
         )
     place = f"call {seen.call} to {seen.model}" if seen.call else "last chat (its calls were not recorded)"
-    page.say(f"Session {seen.session_id}, {place}", bold=True)
+    out.say(f"Session {seen.session_id}, {place}", bold=True)
     tokens = f", {number(seen.input_tokens)} input tokens" if seen.input_tokens is not None else ""
-    page.say(f"{count(seen.total_messages, 'message')}, {count(seen.total_size, 'character')}{tokens}")
+    out.say(f"{count(seen.total_messages, 'message')}, {count(seen.total_size, 'character')}{tokens}")
     if not seen.messages:
-        return page.say("None is over 1,000 characters." if only == "large" else f"None has the role {only}.")
+        return out.say("None is over 1,000 characters." if only == "large" else f"None has the role {only}.")
     resent = [Column("resent")] * (only == "large")
     columns = [
         Column("#"),
@@ -61,8 +61,8 @@ def context(session: str | None, only: contexts.Filter | None, call: str | None,
         ]
         for m in seen.messages
     ]
-    page.write()
-    return page.table(columns, rows)
+    out.write()
+    return out.table(columns, rows)
 
 
 @click.command()
@@ -77,7 +77,7 @@ def calls(session: str | None, call: str | None, raw: bool, part: str | None, db
 
     CALL is its number in the list, the start of its span id, or its response's id. It can stand without SESSION.
     """
-    page = Page()
+    out = Printer()
     with reading(db) as store:
         loaded, one = load_for_call(store, session) if session and not call else (load(store, session), None)
         one = loaded.call(call) if call else one
@@ -87,13 +87,13 @@ def calls(session: str | None, call: str | None, raw: bool, part: str | None, db
                 f"--part takes one call and no --json, as in: otel-agent calls {loaded.handle} 1 --part {part}"
             )
         if as_json:
-            return page.json({"session_id": loaded.id, "calls": [_as_json(loaded, record, raw) for record in chosen]})
+            return out.json({"session_id": loaded.id, "calls": [_as_json(loaded, record, raw) for record in chosen]})
         if not chosen:
-            return page.say(f"Session {loaded.id} has no recorded calls. RA-H records only chats and their tools.")
+            return out.say(f"Session {loaded.id} has no recorded calls. RA-H records only chats and their tools.")
         if raw or part:
-            return _show_bodies(page, loaded, chosen, part)
+            return _show_bodies(out, loaded, chosen, part)
         rows = [described.describe(loaded, record) for record in chosen]
-    return _show_call(page, rows[0]) if one else _show_calls(page, loaded, rows)
+    return _show_call(out, rows[0]) if one else _show_calls(out, loaded, rows)
 
 
 def _as_json(session: Session, call: CallRecord, raw: bool) -> object:
@@ -105,7 +105,7 @@ def _as_json(session: Session, call: CallRecord, raw: bool) -> object:
     return fields
 
 
-def _show_bodies(page: Page, session: Session, chosen: list[CallRecord], only: str | None) -> None:
+def _show_bodies(out: Printer, session: Session, chosen: list[CallRecord], only: str | None) -> None:
     for call in chosen:
         name = f"Call {session.call_numbers[call]}"
         if call.request_frame_id is None and len(chosen) == 1:
@@ -115,14 +115,14 @@ def _show_bodies(page: Page, session: Session, chosen: list[CallRecord], only: s
         for part, body in described.bodies(session, call).items():
             if only is None:
                 size = "not stored" if body is None else count(len(body), "byte")
-                page.write(page.style(f"--- {name}, {part}: {size}", bold=True))
+                out.write(out.style(f"--- {name}, {part}: {size}", bold=True))
             if only in (None, part) and body is not None:
-                shown = safe(body.decode(errors="backslashreplace")) if page.is_terminal else body
-                click.echo(shown, nl=page.is_terminal or only is None)
+                shown = safe(body.decode(errors="backslashreplace")) if out.is_terminal else body
+                click.echo(shown, nl=out.is_terminal or only is None)
 
 
-def _show_calls(page: Page, session: Session, rows: list[described.Call]) -> None:
-    page.say(f"Session {session.id}: {count(len(rows), 'call')}", bold=True)
+def _show_calls(out: Printer, session: Session, rows: list[described.CallSummary]) -> None:
+    out.say(f"Session {session.id}: {count(len(rows), 'call')}", bold=True)
     written = {"written": "cache_write"} if any(row.cache_write_tokens for row in rows) else {}
     parts = {"input": "input", "cached": "cache_read", **written, "output": "output"}
     columns = [Column("#"), *map(Column, (*parts, "cost", "latency")), Column("result", True, True)]
@@ -144,18 +144,18 @@ def _show_calls(page: Page, session: Session, rows: list[described.Call]) -> Non
         ]
         for row in rows
     ]
-    page.table(columns, cells, headings=headings)
+    out.table(columns, cells, headings=headings)
 
 
-def _result(call: described.Call) -> str:
+def _result(call: described.CallSummary) -> str:
     attempt = f"attempt {call.attempt}: " if (call.attempt or 1) > 1 else ""
     if call.outcome != "completed":
         return f"{attempt}{call.outcome} {call.error or ''}"
     return attempt + (", ".join(call.tools) or call.finish_reason or "completed")
 
 
-def _show_call(page: Page, call: described.Call) -> None:
-    page.say(f"Call {call.call}, for request {call.request or 'unknown'}", bold=True)
+def _show_call(out: Printer, call: described.CallSummary) -> None:
+    out.say(f"Call {call.call}, for request {call.request or 'unknown'}", bold=True)
     parts = ("input", "cache_read", "cache_write", "output", "reasoning")
     facts = {
         "start": call.ts,
@@ -176,4 +176,4 @@ def _show_call(page: Page, call: described.Call) -> None:
         "span id": call.span_id,
         "trace id": call.trace_id,
     }
-    page.facts([(name, str(value)) for name, value in facts.items() if value], "  ")
+    out.facts([(name, str(value)) for name, value in facts.items() if value], "  ")

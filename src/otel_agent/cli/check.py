@@ -19,7 +19,7 @@ from otel_agent.cli.common import (
     session_argument,
     shown_path,
 )
-from otel_agent.cli.terminal import Page
+from otel_agent.cli.terminal import Printer
 from otel_agent.rules.limits import Limits
 from otel_agent.store.db.snapshots import snapshot
 from otel_agent.store.read import sessions
@@ -79,18 +79,18 @@ def check(session: str | None, fail_on: tuple[str, ...], db: str | None, as_json
         if pending.waiting(pending.folder_of(path)):
             judged.passed = False
             judged.offences.append(offences.Offence("unknown", "some spans have not reached the store yet"))
-    Page().json(judged) if as_json else _show(Page(), judged)
+    Printer().json(judged) if as_json else _show(Printer(), judged)
     raise SystemExit(0 if judged.passed else 1)
 
 
-def _show(page: Page, judged: offences.Judgement) -> None:
+def _show(out: Printer, judged: offences.Judgement) -> None:
     shown = None
     for offence in judged.offences:
         if offence.request and offence.request != shown:
             trace = f" (trace {offence.trace_id[:12]})" if offence.trace_id else ""
-            page.say(f"request {offence.request}: {excerpt(offence.user_message) or '(no text)'}{trace}", bold=True)
-        page.say(offence.message, "  " * bool(offence.request), fg="red")
+            out.say(f"request {offence.request}: {excerpt(offence.user_message) or '(no text)'}{trace}", bold=True)
+        out.say(offence.message, "  " * bool(offence.request), fg="red")
         shown = offence.request
     what = f"Session {judged.session_id}" if judged.requests else "The check"
     outcome = f"passed: {count(judged.requests, 'request')} checked" if judged.passed else "failed"
-    page.say(f"{what} {outcome}.", fg="green" if judged.passed else "red")
+    out.say(f"{what} {outcome}.", fg="green" if judged.passed else "red")

@@ -43,26 +43,28 @@ _UNRECORDED_DAYS = 7
 _SCHEMES = (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user"))
 
 
-class Line(NamedTuple):
+class DoctorLine(NamedTuple):
     name: str
     value: str
     note: str = ""
     ok: bool = True
 
 
-def examine(chosen: Settings) -> dict[str, list[Line]]:
+def examine(chosen: Settings) -> dict[str, list[DoctorLine]]:
     return {"Settings": _settings(chosen), "Store": _store(chosen), "Libraries": _libraries(), "OTLP": _export(chosen)}
 
 
-def _settings(chosen: Settings) -> list[Line]:
+def _settings(chosen: Settings) -> list[DoctorLine]:
     enabled = os.environ.get("OTEL_AGENT_ENABLED", "").strip().lower() in settings.YES
     lines = [
-        Line("enabled", str(enabled).lower(), "OTEL_AGENT_ENABLED" if enabled else "default: init() must be called")
+        DoctorLine(
+            "enabled", str(enabled).lower(), "OTEL_AGENT_ENABLED" if enabled else "default: init() must be called"
+        )
     ]
     if settings.sdk_disabled():
-        lines = [Line("enabled", "false", "OTEL_SDK_DISABLED is true, so nothing is recorded", ok=False)]
+        lines = [DoctorLine("enabled", "false", "OTEL_SDK_DISABLED is true, so nothing is recorded", ok=False)]
     elif enabled and not any(Path(sysconfig.get_path("purelib", s), "otel_agent.pth").exists() for s in _SCHEMES):
-        lines.append(Line("enabled", "no effect", "otel_agent.pth is not in site-packages; reinstall", ok=False))
+        lines.append(DoctorLine("enabled", "no effect", "otel_agent.pth is not in site-packages; reinstall", ok=False))
     for name in settings.NAMES:
         value = getattr(chosen, name)
         if name.endswith("token"):
@@ -72,45 +74,45 @@ def _settings(chosen: Settings) -> list[Line]:
         text = ", ".join(value) if isinstance(value, dict | list) else str(value)
         text = text.lower() if isinstance(value, bool) else "-" if value is None or not text else text
         shown = settings.without_password(text) if name == "db" else Redactor().text(text)
-        lines.append(Line(name, shown, chosen.sources.get(name, "default")))
-    return lines + [Line("mistake", "", problem, ok=False) for problem in chosen.problems]
+        lines.append(DoctorLine(name, shown, chosen.sources.get(name, "default")))
+    return lines + [DoctorLine("mistake", "", problem, ok=False) for problem in chosen.problems]
 
 
-def _store(chosen: Settings) -> list[Line]:
+def _store(chosen: Settings) -> list[DoctorLine]:
     if chosen.db is None:
-        return [Line("state", "none", "db is none")]
+        return [DoctorLine("state", "none", "db is none")]
     if not settings.is_url(chosen.db):
         path = Path(chosen.db)
         folder = next(parent for parent in path.parents if parent.exists())
         if not folder.is_dir() or not all(os.access(place, os.W_OK) for place in (folder, path) if place.exists()):
-            return [Line("state", "unusable", f"cannot write to {path if path.exists() else folder}", ok=False)]
+            return [DoctorLine("state", "unusable", f"cannot write to {path if path.exists() else folder}", ok=False)]
     try:
         version, chats = describe(chosen.db)
     except NoStore:
-        return [Line("state", "not there yet", "it is created at the first span")]
+        return [DoctorLine("state", "not there yet", "it is created at the first span")]
     except StoreError as error:
-        return [Line("state", "unusable", str(error), ok=False)]
-    state = Line("state", "ready", f"format {version}" if version else "it is migrated when it is first opened")
-    size = [] if settings.is_url(chosen.db) else [Line("size", f"{os.path.getsize(chosen.db) / 1e6:.1f} MB")]
+        return [DoctorLine("state", "unusable", str(error), ok=False)]
+    state = DoctorLine("state", "ready", f"format {version}" if version else "it is migrated when it is first opened")
+    size = [] if settings.is_url(chosen.db) else [DoctorLine("size", f"{os.path.getsize(chosen.db) / 1e6:.1f} MB")]
     folder = pending.folder_of(chosen.db)
     files = pending.waiting(folder)
-    late = [Line("pending", f"{len(files)} files", f"in {folder}")] if files else []
-    return [state, Line("chats", f"{chats:,}"), *size, *late, *_unrecorded(chosen.db)]
+    late = [DoctorLine("pending", f"{len(files)} files", f"in {folder}")] if files else []
+    return [state, DoctorLine("chats", f"{chats:,}"), *size, *late, *_unrecorded(chosen.db)]
 
 
-def _unrecorded(db: str) -> list[Line]:
+def _unrecorded(db: str) -> list[DoctorLine]:
     since = timestamp(time.time_ns() - _UNRECORDED_DAYS * 86_400 * 10**9)
     with snapshot(db) as store:
         events = sessions.events_named(store, attr.UNRECORDED_EVENT, since)
         missed = [one for one in events if one.fields.get("sure") or not sessions.has_calls(store, one.session_id)]
     last = {(one.fields.get("host", "a model host"), one.fields.get("library", "a library")): one.ts for one in missed}
     return [
-        Line("unrecorded", host, f"a program talked to it through {library}, last on {ts[:10]}", ok=False)
+        DoctorLine("unrecorded", host, f"a program talked to it through {library}, last on {ts[:10]}", ok=False)
         for (host, library), ts in last.items()
     ]
 
 
-def _libraries() -> list[Line]:
+def _libraries() -> list[DoctorLine]:
     lines = []
     capture.install()
     try:
@@ -120,34 +122,36 @@ def _libraries() -> list[Line]:
             except importlib.metadata.PackageNotFoundError:
                 continue
             lines.append(
-                _hooked(name, version) if name in _LIBRARIES else Line(name, version, "through its HTTP client")
+                _hooked(name, version) if name in _LIBRARIES else DoctorLine(name, version, "through its HTTP client")
             )
     finally:
         patching.unpatch_all()
-    return [*lines, Line("genai-prices", importlib.metadata.version("genai-prices"), "the price table")]
+    return [*lines, DoctorLine("genai-prices", importlib.metadata.version("genai-prices"), "the price table")]
 
 
-def _hooked(name: str, version: str) -> Line:
+def _hooked(name: str, version: str) -> DoctorLine:
     missing = []
     for module, target, optional in patching.wanted(_LIBRARIES[name]):
         try:
             importlib.import_module(module)
         except Exception as error:  # importing runs the library's own code
-            return Line(name, version, f"not hooked: importing {module} fails with {error!r}", ok=optional)
+            return DoctorLine(name, version, f"not hooked: importing {module} fails with {error!r}", ok=optional)
         if not patching.is_applied(module, target):
             missing.append((target, optional))
     if missing:
         lacks = ", ".join(target for target, _ in missing)
-        return Line(name, version, f"not fully hooked: it has no {lacks}", ok=all(optional for _, optional in missing))
-    return Line(name, version, "hooked")
+        return DoctorLine(
+            name, version, f"not fully hooked: it has no {lacks}", ok=all(optional for _, optional in missing)
+        )
+    return DoctorLine(name, version, "hooked")
 
 
-def _export(chosen: Settings) -> list[Line]:
+def _export(chosen: Settings) -> list[DoctorLine]:
     if chosen.otlp_endpoint is None:
-        return [Line("endpoint", "none", "set OTEL_EXPORTER_OTLP_ENDPOINT to export")]
+        return [DoctorLine("endpoint", "none", "set OTEL_EXPORTER_OTLP_ENDPOINT to export")]
     address = otlp.address(chosen.otlp_endpoint)
     if not chosen.exports_otlp:
-        return [Line("endpoint", address, "not used: OTEL_TRACES_EXPORTER does not name otlp")]
+        return [DoctorLine("endpoint", address, "not used: OTEL_TRACES_EXPORTER does not name otlp")]
     protocol, answers = otlp.probe(chosen)
     verdict = f"answers over {protocol}" if answers else f"does not answer over {protocol}, or refuses spans"
-    return [Line("endpoint", address, verdict, ok=answers)]
+    return [DoctorLine("endpoint", address, verdict, ok=answers)]

@@ -4,7 +4,7 @@ import click
 
 from otel_agent import settings
 from otel_agent.cli.common import BadInput, db_option, json_option
-from otel_agent.cli.terminal import Page, one_line
+from otel_agent.cli.terminal import Printer, one_line
 
 
 @click.command()
@@ -21,14 +21,14 @@ def doctor(db: str | None, as_json: bool) -> None:
         report = checkup.examine(settings.load({"db": db}))
     except ValueError as error:
         raise BadInput(f"--{error}") from None
-    page = Page()
+    out = Printer()
     if as_json:
-        page.json({title.lower(): [line._asdict() for line in lines] for title, lines in report.items()})
+        out.json({title.lower(): [line._asdict() for line in lines] for title, lines in report.items()})
     else:
         for title, lines in report.items():
-            page.say(title, bold=True)
+            out.say(title, bold=True)
             for line in lines:
-                note = page.style(one_line(line.note), fg=None if line.ok else "red", dim=line.ok)
+                note = out.style(one_line(line.note), fg=None if line.ok else "red", dim=line.ok)
                 mark = " " if line.ok else "!"
-                page.write(f"{mark} {one_line(line.name):<18} {one_line(line.value):<16} {note}".rstrip())
+                out.write(f"{mark} {one_line(line.name):<18} {one_line(line.value):<16} {note}".rstrip())
     raise SystemExit(0 if all(line.ok for lines in report.values() for line in lines) else 1)

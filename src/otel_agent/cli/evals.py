@@ -13,7 +13,7 @@ from otel_agent import settings
 from otel_agent.analysis.reports import comparison
 from otel_agent.analysis.words import count, dollars, duration, growth, mean
 from otel_agent.cli.common import BadInput, db_flag, db_option, explained, json_option, load_settings, store_path
-from otel_agent.cli.terminal import Column, Page, one_line, safe
+from otel_agent.cli.terminal import Column, Printer, one_line, safe
 from otel_agent.store import scenario_runs
 from otel_agent.store.db.database import open_database
 from otel_agent.store.db.snapshots import snapshot_or_empty
@@ -105,7 +105,7 @@ def evals(
         from otel_agent.evals.junit import write
 
         junit.write(write(found, skipped))
-    Page().json(found) if as_json else _show(Page(), found, len(skipped), db, bool(chosen.replay))
+    Printer().json(found) if as_json else _show(Printer(), found, len(skipped), db, bool(chosen.replay))
     raise SystemExit(0 if found.passed else 1)
 
 
@@ -152,7 +152,7 @@ def _target(
         pairs = [header.partition(":") for header in headers]
         if not all(name.strip() and colon and f"{name}{value}".isascii() for name, colon, value in pairs):
             raise BadInput("--header: write it as 'Name: value', in ASCII.")
-        return targets.Application(url, {name.strip(): value.strip() for name, _, value in pairs}), chosen
+        return targets.ApplicationTarget(url, {name.strip(): value.strip() for name, _, value in pairs}), chosen
     if not function:
         raise BadInput(f"Say what to run: --target module:function, --url URL, or a target in {file}.")
     sys.path[:0] = [os.getcwd(), str(file.parent.absolute())]
@@ -160,13 +160,13 @@ def _target(
     os.environ["OTEL_AGENT_SESSION"] = chosen.session or f"evals-{settings.new_session_id()[:6]}"
     bootstrap.start_automatically(anew=True)
     stack.callback(bootstrap.shutdown)
-    subject = targets.Function(function)
+    subject = targets.FunctionTarget(function)
     if (active := state.ready()) is None or not active.settings.db:
         raise BadInput("Recording or its store is switched off, so nothing could be judged.")
     return subject, active.settings
 
 
-def _show(page: Page, run: comparison.Comparison, skipped: int, db: str | None, replayed: bool) -> None:
+def _show(out: Printer, run: comparison.Comparison, skipped: int, db: str | None, replayed: bool) -> None:
     rows = []
     for pair in run.scenarios:
         if (one := pair.now) is None:
@@ -177,27 +177,27 @@ def _show(page: Page, run: comparison.Comparison, skipped: int, db: str | None, 
         changes = {name: growth(share) for name, share in pair.growth.items()}
         verdict += f" ({pair.change})" if pair.change else ""
         rows.append([one.scenario_id, verdict, *(f"{cell} {changes.get(name, '')}" for name, cell in cells.items())])
-    page.write()
+    out.write()
     columns = [
         Column("scenario", True, True),
         Column("verdict", True),
         *map(Column, ("cost", "tokens", "tools", "time")),
     ]
-    page.table(columns, rows)
+    out.table(columns, rows)
     for one in (pair.now for pair in run.scenarios if pair.now and (pair.now.problems or pair.now.warnings)):
-        page.write()
-        page.say(f"{one.scenario_id}{f': {one.name}' if one.name else ''}", bold=True)
+        out.write()
+        out.say(f"{one.scenario_id}{f': {one.name}' if one.name else ''}", bold=True)
         for problem in one.problems[:_MOST_PROBLEMS]:
-            page.say(problem, "  ", "    ", fg="red")
+            out.say(problem, "  ", "    ", fg="red")
         for warning in one.warnings[:_MOST_PROBLEMS]:
-            page.say(f"warning: {warning}", "  ", "    ", fg="yellow")
+            out.say(f"warning: {warning}", "  ", "    ", fg="yellow")
         if one.problems and one.tool_calls is not None:
-            page.write(f"  next: {page.style(safe(f'otel-agent report {one.trace_id[:12]}{db_flag(db)}'), fg='cyan')}")
-    page.write()
+            out.write(f"  next: {out.style(safe(f'otel-agent report {one.trace_id[:12]}{db_flag(db)}'), fg='cyan')}")
+    out.write()
     scenarios = count(run.scenarios_run, "scenario")
     words = f"Run {run.run_id} of {run.dataset_id}: {run.scenarios_passed:,} of {scenarios} passed"
     words += f", {skipped:,} disabled" * bool(skipped)
     words += f", for {dollars(run.cost_usd, run.unpriced_calls)}" if run.cost_usd is not None else ""
     words += " when it was recorded" * (replayed and run.cost_usd is not None)
     words += f"; compared with run {run.baseline.run_id}" if run.baseline else ""
-    page.say(f"{words}.", fg="green" if run.passed else "red")
+    out.say(f"{words}.", fg="green" if run.passed else "red")

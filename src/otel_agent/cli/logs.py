@@ -8,7 +8,7 @@ import click
 from otel_agent.analysis.reports import changes
 from otel_agent.analysis.words import count, dollars, number
 from otel_agent.cli.common import BadInput, explained, json_option, shown_path
-from otel_agent.cli.terminal import Column, Page, safe
+from otel_agent.cli.terminal import Column, Printer, safe
 from otel_agent.cli.terminal import as_json as json_text
 from otel_agent.store.db.snapshots import snapshot
 
@@ -28,31 +28,31 @@ _POLL_SECONDS = 0.3
 def logs(
     entry: int | None,
     table: str | None,
-    action: changes.Action | None,
+    action: changes.ChangeAction | None,
     limit: int,
     follow: bool,
     db: str | None,
     as_json: bool,
 ) -> None:
     """Show the latest changes, or with ENTRY the snapshot of one."""
-    page = Page()
+    out = Printer()
     with explained(db) as path:
         with snapshot(path, is_store=False) as database:
             found, one = changes.feed(database, table, action, limit), changes.entry(database, entry) if entry else None
         if entry and not one:
             raise BadInput(f"There is no entry {entry}; only the last 10,000 are kept.")
         if one:
-            return page.json(one) if as_json else _show_entry(page, one)
+            return out.json(one) if as_json else _show_entry(out, one)
         if follow:
-            return _follow(page, path, found, table, action, as_json)
+            return _follow(out, path, found, table, action, as_json)
     if as_json:
-        return page.json(found)
+        return out.json(found)
     if not found.installed:
-        return page.say(
+        return out.say(
             f"{shown_path(path)} has no change log. It gets one when otel-agent writes it, or from install_change_log."
         )
     if not found.entries:
-        return page.say(
+        return out.say(
             f"There are no such entries. The tables are: {', '.join(found.tables)}"
             if found.tables
             else "There are no entries yet."
@@ -64,22 +64,22 @@ def logs(
         Column("action", True),
         Column("detail", True, True),
     ]
-    return page.table(columns, list(map(_cells, found.entries)))
+    return out.table(columns, list(map(_cells, found.entries)))
 
 
-def _cells(entry: changes.Entry) -> list[str]:
+def _cells(entry: changes.Change) -> list[str]:
     known = entry.chat and entry.chat.cost_usd is not None
     cost = f"{dollars(entry.chat.cost_usd, entry.chat.unpriced_calls)} " if entry.chat and known else ""
     return [str(entry.id), entry.ts[5:19].replace("T", " "), entry.table_name, entry.action, cost + entry.detail]
 
 
-def _show_entry(page: Page, entry: changes.Entry) -> None:
-    page.say(f"{entry.action} in {entry.table_name}, row {entry.row_id}, at {entry.ts}", bold=True)
-    page.say(entry.detail)
+def _show_entry(out: Printer, entry: changes.Change) -> None:
+    out.say(f"{entry.action} in {entry.table_name}, row {entry.row_id}, at {entry.ts}", bold=True)
+    out.say(entry.detail)
     if chat := entry.chat:
         tools = ", ".join(chat.tools) or "none"
         tools += f" ({count(chat.tool_calls, 'call')})" if chat.tool_calls else ""
-        page.facts(
+        out.facts(
             [
                 ("tokens", number(chat.total_tokens)),
                 ("cost", dollars(chat.cost_usd, chat.unpriced_calls)),
@@ -87,18 +87,18 @@ def _show_entry(page: Page, entry: changes.Entry) -> None:
             ],
             "  ",
         )
-    page.write(safe(json_text(entry.snapshot, 2)))
+    out.write(safe(json_text(entry.snapshot, 2)))
 
 
 def _follow(
-    page: Page, path: str, found: changes.Feed, table: str | None, action: changes.Action | None, as_json: bool
+    out: Printer, path: str, found: changes.Feed, table: str | None, action: changes.ChangeAction | None, as_json: bool
 ) -> None:
     last = 0
     with contextlib.suppress(KeyboardInterrupt):
         while True:
             for entry in reversed(found.entries):
                 last, (*start, detail) = entry.id, _cells(entry)
-                page.write(json_text(entry)) if as_json else page.say(detail, safe("  ".join(start) + "  "), "    ")
+                out.write(json_text(entry)) if as_json else out.say(detail, safe("  ".join(start) + "  "), "    ")
             time.sleep(_POLL_SECONDS)
             with snapshot(path, is_store=False) as database:
                 found = changes.feed(database, table, action, None, last)

@@ -6,7 +6,7 @@ from otel_agent import settings
 from otel_agent.cli.check import limit_options, warn_only_option
 from otel_agent.cli.common import BadInput, db_option, explained, load_settings, shown_path
 from otel_agent.cli.listening import address_options, listening, serve_on
-from otel_agent.cli.terminal import Page
+from otel_agent.cli.terminal import Printer
 from otel_agent.store.db.database import open_database
 
 
@@ -44,14 +44,14 @@ def proxy(
                 database.read(lambda _: None)
         with bootstrap.apart(chosen):
             state.ready()
-            app, page = build(chosen, router), Page()
-            page.write(f"Proxying at {page.style(address, fg='cyan', bold=True)}")
+            app, out = build(chosen, router), Printer()
+            out.write(f"Proxying at {out.style(address, fg='cyan', bold=True)}")
             where = shown_path(chosen.db) if chosen.db else "no store"
-            page.say(
+            out.say(
                 f"It records to {where}. Give OpenAI's SDK {address}/v1 as its base URL. Stop it with Ctrl-C.", dim=True
             )
             if router.holds_keys and not chosen.admin_token:
-                page.say("Clients need issued keys. To issue one, set OTEL_AGENT_ADMIN_TOKEN.", fg="yellow")
+                out.say("Clients need issued keys. To issue one, set OTEL_AGENT_ADMIN_TOKEN.", fg="yellow")
             serve_on(listener, app, date_header=False)
 
 

@@ -8,7 +8,7 @@ from otel_agent.analysis.reports import report as reports
 from otel_agent.analysis.session.tree import load
 from otel_agent.analysis.words import count, dollars, duration, number, percent, times
 from otel_agent.cli.common import db_flag, db_option, json_option, reading, session_argument
-from otel_agent.cli.terminal import Column, Page, safe
+from otel_agent.cli.terminal import Column, Printer, safe
 from otel_agent.store.read import sessions as queries
 
 
@@ -20,11 +20,11 @@ def sessions(limit: int, db: str | None, as_json: bool) -> None:
     """List the recent sessions, the latest first."""
     with reading(db) as store:
         found = queries.recent(store, limit + 1)
-    page, shown = Page(), found[:limit]
+    out, shown = Printer(), found[:limit]
     if as_json:
-        return page.json({"sessions": shown})
+        return out.json({"sessions": shown})
     if not found:
-        return page.say("The store has no chats yet; record some with: otel-agent run -- python app.py")
+        return out.say("The store has no chats yet; record some with: otel-agent run -- python app.py")
     columns = [
         Column("session", True, True),
         Column("start (UTC)", True),
@@ -32,13 +32,13 @@ def sessions(limit: int, db: str | None, as_json: bool) -> None:
         Column("cost"),
         Column("state", True),
     ]
-    page.table(
+    out.table(
         columns,
         [[s.session_id, minute(s.ts), number(s.chats), dollars(s.cost_usd, s.unpriced_calls), s.status] for s in shown],
     )
-    note_unpriced(page, sum(one.unpriced_calls for one in shown if one.cost_usd is not None))
+    note_unpriced(out, sum(one.unpriced_calls for one in shown if one.cost_usd is not None))
     if found[limit:]:
-        page.say("There are more; raise --limit to see them.", dim=True)
+        out.say("There are more; raise --limit to see them.", dim=True)
     return None
 
 
@@ -50,12 +50,12 @@ def report(session: str | None, db: str | None, as_json: bool) -> None:
     """Print a receipt, with a row for each user request."""
     with reading(db) as store:
         found = reports.report(load(store, session))
-    page = Page()
+    out = Printer()
     if as_json:
-        page.json(found)
+        out.json(found)
     else:
-        page.say(f"Session {found.session_id}", bold=True)
-        show_receipt(page, found.chats, found)
+        out.say(f"Session {found.session_id}", bold=True)
+        show_receipt(out, found.chats, found)
 
 
 @click.command()
@@ -67,23 +67,23 @@ def diagnose(session: str | None, with_minor: bool, db: str | None, as_json: boo
     """Find what wasted money or time, the worst first."""
     with reading(db) as store:
         found = checks.diagnose(load(store, session), with_minor=checks.KINDS if with_minor else ())
-    page = Page()
+    out = Printer()
     if as_json:
-        return page.json(found)
-    page.say(
+        return out.json(found)
+    out.say(
         f"Session {found.session_id}: {count(len(found.findings), 'finding') if found.findings else 'no findings'}",
         bold=True,
     )
     for place, finding in enumerate(found.findings, 1):
-        page.write()
-        page.write(page.style(f"{place}. {finding.kind}" + " (minor)" * finding.minor, bold=True, fg="yellow"))
-        page.say(finding.message, "   ")
+        out.write()
+        out.write(out.style(f"{place}. {finding.kind}" + " (minor)" * finding.minor, bold=True, fg="yellow"))
+        out.say(finding.message, "   ")
         for line in finding.evidence:
-            page.say(line, "     ", "       ", dim=True)
-        page.write(f"   next: {page.style(safe(finding.command + db_flag(db)), fg='cyan')}")
+            out.say(line, "     ", "       ", dim=True)
+        out.write(f"   next: {out.style(safe(finding.command + db_flag(db)), fg='cyan')}")
     for note in found.notes:
-        page.write()
-        page.say(note, dim=True)
+        out.write()
+        out.say(note, dim=True)
     return None
 
 
@@ -95,26 +95,26 @@ def info(session: str | None, db: str | None, as_json: bool) -> None:
     """Show a session's models, tokens, cache use and sub-agents."""
     with reading(db) as store:
         found = infos.info(load(store, session))
-    page = Page()
+    out = Printer()
     if as_json:
-        return page.json(found)
-    page.say(f"Session {found.session_id}: {count(found.requests, 'request')}, from {minute(found.ts)} UTC", bold=True)
-    _show_use(page, found)
+        return out.json(found)
+    out.say(f"Session {found.session_id}: {count(found.requests, 'request')}, from {minute(found.ts)} UTC", bold=True)
+    _show_use(out, found)
     for agent in found.sub_agents:
-        page.write()
-        page.say(f"Sub-agent {agent.helper or '(unnamed)'}: ran {times(agent.chats)}, and is included above", bold=True)
-        _show_use(page, agent)
+        out.write()
+        out.say(f"Sub-agent {agent.helper or '(unnamed)'}: ran {times(agent.chats)}, and is included above", bold=True)
+        _show_use(out, agent)
     if done := found.compression:
-        page.write()
-        page.say(f"The context was compressed {times(done.count)}", bold=True)
+        out.write()
+        out.say(f"The context was compressed {times(done.count)}", bold=True)
         more = "+" * done.incomplete
         removed, saved = (number(n) + more * (n is not None) for n in (done.messages_removed, done.tokens_saved))
         ratio = f"{done.mean_ratio:.1f} to 1" if done.mean_ratio else "unknown"
-        page.facts([("messages removed", removed), ("tokens saved", saved), ("mean ratio", ratio)], "  ")
+        out.facts([("messages removed", removed), ("tokens saved", saved), ("mean ratio", ratio)], "  ")
     return None
 
 
-def _show_use(page: Page, use: infos.Use) -> None:
+def _show_use(out: Printer, use: infos.Use) -> None:
     def model(one: infos.ModelUse) -> str:
         figures = f" ({number(one.total_tokens)} tokens, {dollars(one.cost_usd, one.unpriced_calls)})"
         return (one.model or "unknown") + figures * (len(use.models) > 1)
@@ -133,15 +133,15 @@ def _show_use(page: Page, use: infos.Use) -> None:
     facts += [
         ("speed", f"{use.tokens_per_second:,.1f} output tokens per second" if use.tokens_per_second else "unknown")
     ]
-    page.facts([*facts, ("tokens", total)], "  ", 14)
+    out.facts([*facts, ("tokens", total)], "  ", 14)
     if tokens.total:
         widest = max(len(number(value)) for value in parts.values())
         for name, value in parts.items():
             share = percent(value / tokens.total) if value else ""
-            page.write(f"    {name.replace('_', ' '):<14}{number(value):>{widest}}  {share:>5}".rstrip())
+            out.write(f"    {name.replace('_', ' '):<14}{number(value):>{widest}}  {share:>5}".rstrip())
 
 
-def show_receipt(page: Page, requests: list[reports.Request], whole: reports.Report) -> None:
+def show_receipt(out: Printer, requests: list[reports.ReceiptRow], whole: reports.Report) -> None:
     """`requests` may be only some of the report's."""
 
     def cells(one: reports.Figures) -> list[str]:
@@ -154,26 +154,26 @@ def show_receipt(page: Page, requests: list[reports.Request], whole: reports.Rep
             tool_time,
         ]
 
-    def title(one: reports.Request) -> str:
+    def title(one: reports.ReceiptRow) -> str:
         return ("" if one.status == "ok" else f"[{one.status}] ") + (one.user_message or "(no text)")
 
     rows = [[str(one.request), title(one), *cells(one)] for one in requests]
     if left_out := len(whole.chats) - len(requests):
         rows.append(["", f"and {left_out:,} cheaper", *[""] * 5])
     columns = [Column("#"), Column("request", True, True), *map(Column, ("cost", "tools", "time", "model", "in tools"))]
-    page.table(columns, [*rows, ["", "total", *cells(whole.total)]], has_total=True)
-    note_unpriced(page, whole.total.unpriced_calls if whole.total.cost_usd is not None else 0)
+    out.table(columns, [*rows, ["", "total", *cells(whole.total)]], has_total=True)
+    note_unpriced(out, whole.total.unpriced_calls if whole.total.cost_usd is not None else 0)
     if whole.total.inferred_tools:
-        page.say("~ Not measured: the gap between the model's request and the tool's result.", dim=True)
+        out.say("~ Not measured: the gap between the model's request and the tool's result.", dim=True)
     if whole.replayed_calls:
-        page.say(f"Replayed, and so free: {count(whole.replayed_calls, 'call')}.", dim=True)
+        out.say(f"Replayed, and so free: {count(whole.replayed_calls, 'call')}.", dim=True)
     if whole.tool_calls_outside_chats:
-        page.say(f"Left out: {count(whole.tool_calls_outside_chats, 'tool call')} outside any chat.", dim=True)
+        out.say(f"Left out: {count(whole.tool_calls_outside_chats, 'tool call')} outside any chat.", dim=True)
 
 
-def note_unpriced(page: Page, calls: int) -> None:
+def note_unpriced(out: Printer, calls: int) -> None:
     if calls:
-        page.say(f"+ Leaves out {count(calls, 'call')} of unknown cost.", dim=True)
+        out.say(f"+ Leaves out {count(calls, 'call')} of unknown cost.", dim=True)
 
 
 def minute(ts: str) -> str:

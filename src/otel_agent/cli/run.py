@@ -19,7 +19,7 @@ from otel_agent.cli.events import relayed_to
 from otel_agent.cli.reports import show_receipt
 from otel_agent.cli.serve import address_options, serve_until_stopped
 from otel_agent.cli.supervisor import Notices, supervise
-from otel_agent.cli.terminal import Page, safe
+from otel_agent.cli.terminal import Printer, safe
 from otel_agent.rules.replay import ReplayError
 from otel_agent.settings import new_session_id
 from otel_agent.store.db.database import open_database
@@ -51,7 +51,7 @@ def demo(db: str | None, no_serve: bool, host: str, port: int) -> None:
     if not stored:
         raise BadInput("the run could not be recorded")
     if chosen.db:
-        _summarize(Page(), chosen.db, session, db, {})
+        _summarize(Printer(), chosen.db, session, db, {})
     del os.environ[settings.RUN_VARIABLE]
     if chosen.db and not no_serve:
         click.echo()
@@ -112,9 +112,15 @@ def run(
     with contextlib.suppress(BrokenPipeError):  # the program's status is what counts
         if chosen.db:
             _summarize(
-                Page(err=True), chosen.db, run_id, db, notices, killed=status < 0 or "ended" in notices, resumed=resumes
+                Printer(err=True),
+                chosen.db,
+                run_id,
+                db,
+                notices,
+                killed=status < 0 or "ended" in notices,
+                resumed=resumes,
             )
-        _show_notices(Page(err=True), notices)
+        _show_notices(Printer(err=True), notices)
     if "limit" in notices or ("replay" in notices and (not status or "ended" in notices)):
         raise SystemExit(3 if "limit" in notices else 1)
     raise SystemExit(128 - status if status < 0 else status)
@@ -129,32 +135,39 @@ def _check_recording(source: str, db: str | None) -> None:
         raise BadInput(f"--replay: {error}") from None
 
 
-def _show_notices(page: Page, notices: Notices) -> None:
+def _show_notices(out: Printer, notices: Notices) -> None:
     for kind, opening in (("unrecorded", ""), ("limit", "a limit "), ("replay", "the replay failed: "), ("ended", "")):
         if kind in notices:
-            page.say(f"otel-agent: {opening}{notices[kind]}", fg="red")
+            out.say(f"otel-agent: {opening}{notices[kind]}", fg="red")
 
 
-def _show_resumption(page: Page, session: Session, reason: str | None) -> None:
+def _show_resumption(out: Printer, session: Session, reason: str | None) -> None:
     replayed = [call for call in session.calls if call.replayed]
     bill = figures.bill_as_recorded(replayed)
     saved = words.dollars(bill.cost_usd, bill.unpriced_calls) if bill.cost_usd is not None else "an unknown amount"
-    page.say(
+    out.say(
         f"Resumed: the recording answered {count(len(replayed), 'call')}"
         + f", which saved {saved}" * bool(replayed)
         + "."
     )
     live = next((number for call, number in session.call_numbers.items() if not call.replayed), None)
-    page.say(
+    out.say(
         f"It went live at call {live}" + f", since {reason}" * bool(reason) + "." if live else "It never went live."
     )
 
 
 def _summarize(
-    page: Page, path: str, run_id: str, db: str | None, notices: Notices, *, killed: bool = False, resumed: bool = False
+    out: Printer,
+    path: str,
+    run_id: str,
+    db: str | None,
+    notices: Notices,
+    *,
+    killed: bool = False,
+    resumed: bool = False,
 ) -> None:
     if trouble := pending.catch_up(path, patience=1):
-        return page.say(f"otel-agent: there is no receipt yet, since {trouble}")
+        return out.say(f"otel-agent: there is no receipt yet, since {trouble}")
     try:
         with snapshot(path) as store:
             session = load_run(store, run_id)
@@ -165,32 +178,32 @@ def _summarize(
     except NoStore:
         session = receipt = None
     except StoreError as error:
-        return page.say(f"otel-agent: cannot read {shown_path(path)}: {error}")
+        return out.say(f"otel-agent: cannot read {shown_path(path)}: {error}")
     if session is None or receipt is None:
         if "unrecorded" in notices or "replay" in notices:
-            return page.say("otel-agent: nothing was recorded.")
+            return out.say("otel-agent: nothing was recorded.")
         if "connected" in notices:
-            return page.say(f"otel-agent: nothing was recorded, though {notices['connected'].partition(', and')[0]}.")
-        return page.say(
+            return out.say(f"otel-agent: nothing was recorded, though {notices['connected'].partition(', and')[0]}.")
+        return out.say(
             "otel-agent: nothing was recorded. Either the program called no model that we capture, or it "
             "names a store of its own, or its Python has no otel-agent installed."
         )
     dearest = sorted(receipt.chats, key=lambda request: -(request.cost_usd or 0))[:_MOST_REQUESTS]
     if resumed or "replay" in notices:  # the run as a whole was not free
         receipt.replayed_calls = 0
-    show_receipt(page, sorted(dearest, key=lambda request: request.request), receipt)
+    show_receipt(out, sorted(dearest, key=lambda request: request.request), receipt)
     if resumed:
-        _show_resumption(page, session, notices.get("live"))
-    page.write()
+        _show_resumption(out, session, notices.get("live"))
+    out.write()
     for finding in findings[:_MOST_FINDINGS]:
-        page.say(f"{finding.kind}, {finding.message}", "! ", fg="yellow")
+        out.say(f"{finding.kind}, {finding.message}", "! ", fg="yellow")
     if findings[_MOST_FINDINGS:]:
-        page.say(f"And {len(findings) - _MOST_FINDINGS} more.", "! ", fg="yellow")
+        out.say(f"And {len(findings) - _MOST_FINDINGS} more.", "! ", fg="yellow")
     if findings:
-        page.write()
+        out.write()
     names = list(dict.fromkeys(chat.record.session_id for chat in session.chats))
     where = f"session {session.id}" if len(names) == 1 else count(len(names), "session")
     calls, tokens = count(len(session.calls), "call"), words.number(receipt.total.total_tokens)
-    page.say(f"Recorded {calls} and {tokens} tokens in {shown_path(path)}, as {where}.")
+    out.say(f"Recorded {calls} and {tokens} tokens in {shown_path(path)}, as {where}.")
     command = f"{'diagnose' if findings else 'info'} {session.handle}" if len(names) == 1 else "sessions"
-    return page.write(f"next: {page.style(safe(f'otel-agent {command}{db_flag(db)}'), fg='cyan')}")
+    return out.write(f"next: {out.style(safe(f'otel-agent {command}{db_flag(db)}'), fg='cyan')}")

@@ -4,7 +4,7 @@ import click
 
 from otel_agent.cli import listening
 from otel_agent.cli.common import BadInput, db_option, explained, load_settings, shown_path
-from otel_agent.cli.terminal import Page
+from otel_agent.cli.terminal import Printer
 from otel_agent.settings import Settings
 from otel_agent.store.db.snapshots import snapshot_or_empty
 
@@ -31,7 +31,7 @@ def serve_until_stopped(chosen: Settings, host: str, port: int) -> None:
 
     danger = "anybody on the network could read your prompts. Set OTEL_AGENT_TOKEN to a long secret"
     with listening.listening(host, port, None if chosen.token else danger) as (listener, address):
-        page = Page()
-        page.write(f"Serving {page.style(address + PREFIX, fg='cyan', bold=True)}")
-        page.say(f"It shows {shown_path(chosen.db or '')}, and takes OTLP at {address}. Stop it with Ctrl-C.", dim=True)
+        out = Printer()
+        out.write(f"Serving {out.style(address + PREFIX, fg='cyan', bold=True)}")
+        out.say(f"It shows {shown_path(chosen.db or '')}, and takes OTLP at {address}. Stop it with Ctrl-C.", dim=True)
         listening.serve_on(listener, build(chosen, standalone=True))

@@ -69,7 +69,7 @@ class Column(NamedTuple):
     shrinks: bool = False  # gives way when the table is too wide
 
 
-class Page:
+class Printer:
     """Lines for stdout or stderr."""
 
     def __init__(self, *, err: bool = False) -> None:

@@ -18,7 +18,7 @@ from otel_agent.base.compression import zstd
 from otel_agent.cli import terminal
 from otel_agent.cli.common import BadInput, db_option, explained, json_option, reading, session_argument, shown_path
 from otel_agent.cli.reports import minute
-from otel_agent.cli.terminal import Page, progress
+from otel_agent.cli.terminal import Printer, progress
 from otel_agent.cli.usage import moment
 from otel_agent.settings import is_url
 from otel_agent.store.db import migrations
@@ -55,9 +55,9 @@ def export(session: str | None, output: str | None, everything: bool, db: str | 
                     file.write(f"{terminal.as_json(line)}\n".encode())
                     show(*((done, len(names)) if everything else (number,)))
     if output != "-" and as_json:
-        Page().json({"output": output, "sessions": names})
+        Printer().json({"output": output, "sessions": names})
     elif output != "-":
-        Page().say(f"Wrote {count(len(names), 'session') if everything else f'session {names[0]}'} to {output}")
+        Printer().say(f"Wrote {count(len(names), 'session') if everything else f'session {names[0]}'} to {output}")
 
 
 @contextlib.contextmanager
@@ -93,10 +93,10 @@ def import_(file: io.BufferedReader, db: str | None, as_json: bool) -> None:
         new = database.write(lambda connection: sum(parcels.unpack(connection, parcel) for parcel in found))
     names, chats = [parcel.session_id for parcel in found], sum(len(parcel.rows["chat"]) for parcel in found)
     if as_json:
-        return Page().json({"sessions": names, "chats": chats, "new_chats": new})
+        return Printer().json({"sessions": names, "chats": chats, "new_chats": new})
     what = f"session {names[0]}" if len(names) == 1 else count(len(names), "session")
     known = f", and {chats - new:,} that it had" if chats > new else ""
-    return Page().say(f"Imported {what} into {shown_path(path)}: {count(new, 'new chat')}{known}.")
+    return Printer().say(f"Imported {what} into {shown_path(path)}: {count(new, 'new chat')}{known}.")
 
 
 @click.command()
@@ -124,7 +124,7 @@ def prune(older_than: str | None, keep: int | None, dry_run: bool, db: str | Non
                 pruning.carry_out(database, plan, show)
     freed = max(0, size - _size(path))
     if as_json:
-        return Page().json(
+        return Printer().json(
             {
                 "dry_run": dry_run,
                 "before": before,
@@ -136,7 +136,7 @@ def prune(older_than: str | None, keep: int | None, dry_run: bool, db: str | Non
     what = f"{count(len(plan.chats), 'chat')} from {count(plan.sessions, 'session')}"
     what += f", begun before {minute(before)} UTC" if before else ""
     space = "" if is_url(path) else f", and freed {freed / 1e6:,.2f} MB"
-    return Page().say(f"Would delete {what}." if dry_run else f"Deleted {what}{space}.")
+    return Printer().say(f"Would delete {what}." if dry_run else f"Deleted {what}{space}.")
 
 
 def _size(path: str) -> int:

@@ -12,7 +12,7 @@ from otel_agent.analysis.reports import usage_totals as analysis
 from otel_agent.analysis.words import dollars, duration, number
 from otel_agent.cli.common import BadInput, db_option, json_option, reading
 from otel_agent.cli.reports import note_unpriced
-from otel_agent.cli.terminal import Column, Page, safe
+from otel_agent.cli.terminal import Column, Printer, safe
 from otel_agent.store.read.usage_sums import GROUPINGS, By, Period
 
 _FORMULA = re.compile(r"(^|[;\t\n])(?=[\s\"]*[-=+@\uff0b\uff0d\uff1d\uff20])")
@@ -43,22 +43,22 @@ def usage(by: By, since: str | None, until: str | None, as_csv: bool, db: str | 
         raise BadInput("--since is not before --until.")
     with reading(db) as store:
         found = analysis.usage(store, by, period)
-    page = Page()
+    out = Printer()
     if as_json:
-        return page.json(found)
+        return out.json(found)
     if as_csv:
         return _write_csv(found)
     if not found.groups:
-        return page.say(
+        return out.say(
             f"There are no {'tool calls' if by == 'tool' else 'chats'}{' in that time' * bool(since or until)}."
         )
     titles = ("runs", "failed", "time", "chats") if by == "tool" else ("chats", "calls", "tokens")
     rows = [[group.key or "(none)", *_cells(group)] for group in found.groups]
     columns = [Column(by, True, True), *map(Column, (*titles, "their cost" if by == "tool" else "cost", "per chat"))]
-    page.table(columns, [*rows, ["total", *_cells(found.total)]], has_total=True)
-    note_unpriced(page, found.total.unpriced_calls if found.total.cost_usd is not None else 0)
+    out.table(columns, [*rows, ["total", *_cells(found.total)]], has_total=True)
+    note_unpriced(out, found.total.unpriced_calls if found.total.cost_usd is not None else 0)
     if by == "tool":
-        page.say("A chat counts for each tool that it used. The total is that of all chats.", dim=True)
+        out.say("A chat counts for each tool that it used. The total is that of all chats.", dim=True)
     return None
 
 
@@ -70,7 +70,7 @@ def _cells(group: analysis.Group) -> list[str]:
     return [*map(number, (group.chats, group.llm_calls, group.total_tokens)), *money]
 
 
-def _write_csv(found: analysis.Usage) -> None:
+def _write_csv(found: analysis.UsageTotals) -> None:
     """Unknown is an empty cell. There is no row for the total, which a spreadsheet would add in again."""
     writer = csv.writer(text := io.StringIO())
     writer.writerow([found.by, *found.total.__struct_fields__[1:]])

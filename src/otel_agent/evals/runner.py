@@ -11,7 +11,7 @@ from otel_agent.analysis.session.tree import Session
 from otel_agent.base.redaction import Redactor
 from otel_agent.evals.dataset import Scenario
 from otel_agent.evals.expectations import Judge
-from otel_agent.evals.targets import Reply, Target
+from otel_agent.evals.targets import Target, TargetReply
 from otel_agent.settings import Settings, without_password
 from otel_agent.store.db.rows import timestamp
 from otel_agent.store.db.snapshots import snapshot_or_empty
@@ -58,7 +58,7 @@ class Runner:
             await asyncio.sleep(_COMMIT_SECONDS)  # the request may have made more chats than the first
         await asyncio.to_thread(self._judge, scenario, reply, result)
 
-    async def _ask(self, scenario: Scenario, trace_id: str) -> Reply:
+    async def _ask(self, scenario: Scenario, trace_id: str) -> TargetReply:
         headers = propagation.scenario_headers(trace_id, os.urandom(8).hex(), self._dataset_id, scenario.id)
         started, reply, statuses = timestamp(time.time_ns()), None, list[str]()
         with contextlib.suppress(TimeoutError):
@@ -70,11 +70,13 @@ class Runner:
                     if statuses and "running" not in statuses:
                         return reply
                     if not statuses and self._target.records_here:
-                        return Reply(failure="it returned, but made no chat and called no model that we capture")
+                        return TargetReply(failure="it returned, but made no chat and called no model that we capture")
                     await asyncio.sleep(_POLL_SECONDS)
         waited = f"{self._timeout:g} s"
         if reply is None or statuses:
-            return Reply(failure=f"{'its chat had not finished' if statuses else 'it had not answered'} after {waited}")
+            return TargetReply(
+                failure=f"{'its chat had not finished' if statuses else 'it had not answered'} after {waited}"
+            )
         reply.failure = reply.failure or self._why_unrecorded(started, waited)
         return reply
 
@@ -97,7 +99,7 @@ class Runner:
         )
         return self._hopeless
 
-    def _judge(self, scenario: Scenario, reply: Reply, result: Result) -> None:
+    def _judge(self, scenario: Scenario, reply: TargetReply, result: Result) -> None:
         with snapshot_or_empty(self._path) as store:
             session = Session(store, "", sessions.read_trace(store, result.trace_id))
             result.problems = [reply.failure] if reply.failure else []

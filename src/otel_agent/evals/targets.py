@@ -23,10 +23,10 @@ from otel_agent.protocols import lenient_json
 from otel_agent.rules.limits import Limits
 from otel_agent.tracing import blocks, scope, state
 from otel_agent.tracing.enforcement.budgets import Budget
-from otel_agent.tracing.values import Snapshot, describe
+from otel_agent.tracing.values import PlainCopy, describe
 
 
-class Reply(Struct):
+class TargetReply(Struct):
     answer: str | None = None  # None: that of the chat
     failure: str | None = None
     unreachable: bool = False
@@ -37,11 +37,11 @@ class Target(Protocol):
     name: str
     records_here: bool  # so its spans are in the store when it has replied
 
-    async def ask(self, given: Any, headers: dict[str, str], timeout: float) -> Reply: ...
+    async def ask(self, given: Any, headers: dict[str, str], timeout: float) -> TargetReply: ...
     async def close(self) -> None: ...
 
 
-class Function:
+class FunctionTarget:
     records_here = True
 
     def __init__(self, name: str) -> None:
@@ -56,10 +56,10 @@ class Function:
         if not callable(self._function):
             raise Mistake(f"the target {name} is a {type(self._function).__name__}, not a function")
 
-    async def ask(self, given: Any, headers: dict[str, str], timeout: float) -> Reply:
+    async def ask(self, given: Any, headers: dict[str, str], timeout: float) -> TargetReply:
         arguments, keywords = ((), given) if type(given) is dict else ((given,), {})
         # A thread cannot be stopped, but this refuses its next call.
-        here, started = scope.Frame.here(), time.monotonic()
+        here, started = scope.Ambient.here(), time.monotonic()
         here._replace(scope=scope.Scope(budgets=(Budget(Limits(max_seconds=timeout), "its scenario"),))).enter()
         try:
             with blocks.continue_trace(headers):
@@ -68,12 +68,12 @@ class Function:
                 if inspect.isasyncgen(result):
                     result = _whole(item for item in [item async for item in result])
             ms = round(1000 * (time.monotonic() - started))
-            result = lenient_json.encode(Snapshot(result).value) if isinstance(result, dict | list) else result
-            return Reply(result if isinstance(result, str) else None, ms=ms)
+            result = lenient_json.encode(PlainCopy(result).value) if isinstance(result, dict | list) else result
+            return TargetReply(result if isinstance(result, str) else None, ms=ms)
         except BaseException as error:
             if (task := asyncio.current_task()) and task.cancelling():  # by us, at the timeout or at Ctrl-C
                 raise
-            return Reply(failure=f"it raised {_failure(error)}")
+            return TargetReply(failure=f"it raised {_failure(error)}")
         finally:
             here.enter()
             if (active := state.active) and active.ready:
@@ -115,7 +115,7 @@ def _is_the_users(path: Path) -> bool:
     return path.is_relative_to(Path.cwd()) and {"site-packages", "otel_agent"}.isdisjoint(path.parts)
 
 
-class Application:
+class ApplicationTarget:
     records_here = False
 
     def __init__(self, url: str, headers: dict[str, str]) -> None:
@@ -128,18 +128,20 @@ class Application:
                 return
         raise Mistake("the URL should look like http://localhost:8000/chat")
 
-    async def ask(self, given: Any, headers: dict[str, str], timeout: float) -> Reply:
+    async def ask(self, given: Any, headers: dict[str, str], timeout: float) -> TargetReply:
         try:
             body = {"message": given} if type(given) is str else given
             response = await self._client.post(self._url, json=body, headers=headers)
         except httpx2.ConnectError as error:
-            return Reply(failure=f"the application is down: cannot connect to {self.name} ({error})", unreachable=True)
+            return TargetReply(
+                failure=f"the application is down: cannot connect to {self.name} ({error})", unreachable=True
+            )
         except httpx2.HTTPError as error:
-            return Reply(failure=f"the request broke off: {error or type(error).__name__}")
+            return TargetReply(failure=f"the request broke off: {error or type(error).__name__}")
         if response.is_success:
-            return Reply(ms=round(1000 * response.elapsed.total_seconds()))
+            return TargetReply(ms=round(1000 * response.elapsed.total_seconds()))
         said = f"see {response.headers.get('location')}" if response.is_redirect else excerpt(response.text, 200)
-        return Reply(failure=f"the application answered {response.status_code}: {said}")
+        return TargetReply(failure=f"the application answered {response.status_code}: {said}")
 
     async def close(self) -> None:
         await self._client.aclose()

@@ -8,7 +8,7 @@ from otel_agent import settings
 from otel_agent.base import attributes as attr
 from otel_agent.base.guard import warn_once
 from otel_agent.base.redaction import Redactor
-from otel_agent.spans import RecordedSpan
+from otel_agent.spans import SpanData
 from otel_agent.store import senders
 
 
@@ -24,7 +24,7 @@ def own_setup(arguments: Mapping[str, object]) -> tuple[settings.Settings, Redac
 
 def is_second_copy(span: ReadableSpan) -> bool:
     """With our capture on as well, the application's provider brings a second, poorer copy of what we record."""
-    if isinstance(span, RecordedSpan):
+    if isinstance(span, SpanData):
         return False
     # Agents and tools we know from the traffic. A call is ours, or marked as repeating one of ours, or news.
     return not senders.scope_of(span) or senders.current(span).get(attr.OPERATION) in (

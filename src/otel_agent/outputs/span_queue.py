@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from otel_agent.base.guard import guard, warn_once
-from otel_agent.spans import RecordedSpan
+from otel_agent.spans import SpanData
 
 THREAD_PREFIX = "otel-agent-"
 
@@ -83,7 +83,7 @@ class SpanQueue:
                 dropped = "spans are"
             else:
                 is_tight = self._content_in - self._content_out > _MOST_CONTENT_BYTES or held > _MOST_BYTES * 0.75
-                if is_tight and content_size > _SPAN_BYTES and isinstance(span, RecordedSpan):  # less is not worth it
+                if is_tight and content_size > _SPAN_BYTES and isinstance(span, SpanData):  # less is not worth it
                     span, content_size, dropped = span.without_content(), 0, "text is"
                     self._lost_texts += bool(span.end_time)
                 self._bytes_in += size + _SPAN_BYTES

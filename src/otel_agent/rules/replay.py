@@ -23,7 +23,7 @@ class ReplayError(Refusal):
     """The recording cannot be read, or has no answer to this request. Nothing was sent."""
 
 
-class Answer(Struct, eq=False):
+class RecordedAnswer(Struct, eq=False):
     """One recorded call."""
 
     number: int  # as `otel-agent calls` counts
@@ -44,15 +44,17 @@ class Answer(Struct, eq=False):
 
 
 class Replay:
-    def __init__(self, name: str, load: Callable[[], list[Answer]], *, by_order: bool, goes_live: bool = False) -> None:
+    def __init__(
+        self, name: str, load: Callable[[], list[RecordedAnswer]], *, by_order: bool, goes_live: bool = False
+    ) -> None:
         """With `goes_live`, the first request that has no answer is sent, and so are all after it."""
         self._name, self._load, self._by_order, self.goes_live = name, load, by_order, goes_live
         self.went_live: str | None = None  # why
-        self._left: dict[Answer, None] | None = None
-        self._by_key: dict[bytes, deque[Answer]] = {}
+        self._left: dict[RecordedAnswer, None] | None = None
+        self._by_key: dict[bytes, deque[RecordedAnswer]] = {}
         self._lock = threading.Lock()
 
-    def prepare(self) -> dict[Answer, None]:
+    def prepare(self) -> dict[RecordedAnswer, None]:
         """Raises ReplayError."""
         if self._left is None:
             answers = self._load()
@@ -61,7 +63,7 @@ class Replay:
             self._left = dict.fromkeys(answers)
         return self._left
 
-    def answer(self, request: Request, redact: Callable[[bytes], bytes]) -> Answer | None:
+    def answer(self, request: Request, redact: Callable[[bytes], bytes]) -> RecordedAnswer | None:
         """Each is given once. None says to send the request. Raises ReplayError."""
         try:
             return None if self.went_live else self._find(request, redact)
@@ -71,7 +73,7 @@ class Replay:
             self.went_live = str(error)
             return None
 
-    def _find(self, request: Request, redact: Callable[[bytes], bytes]) -> Answer:
+    def _find(self, request: Request, redact: Callable[[bytes], bytes]) -> RecordedAnswer:
         sent = _fields(request.protocol.name, request.model, redact(request.body))
         with self._lock:
             left = self.prepare()
@@ -89,7 +91,7 @@ class Replay:
             raise ReplayError(f"the response to call {found.number} of {self._name} was not stored whole")
         return found
 
-    def _mismatch(self, sent: lenient_json.Object, candidates: list[Answer]) -> str:
+    def _mismatch(self, sent: lenient_json.Object, candidates: list[RecordedAnswer]) -> str:
         if not candidates:
             return f"{self._name} has no more calls to answer this request with"
         whole = _canonical(sent)
@@ -102,7 +104,7 @@ class Replay:
         )
 
 
-def _recorded(answer: Answer) -> lenient_json.Object:
+def _recorded(answer: RecordedAnswer) -> lenient_json.Object:
     return _fields(answer.protocol, answer.model, answer.request())
 
 

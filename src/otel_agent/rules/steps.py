@@ -84,7 +84,7 @@ class Reply(Struct):
         return None if self.action is None or self.action.is_final else self.action
 
 
-class Ending(NamedTuple):
+class RequestEnd(NamedTuple):
     """How a request ends."""
 
     before: str  # the message before the model's latest
@@ -139,7 +139,7 @@ class Reading(NamedTuple):
     is_rejection: bool = False
 
 
-def follow_up(reply: Reply, ending: Ending) -> FollowUp | None:
+def follow_up(reply: Reply, ending: RequestEnd) -> FollowUp | None:
     """None if the request does not go on from this reply."""
     texts, new = [text_of(message) for message in ending.tail], ending.length - reply.length
     if reply.asked and 0 < new < len(texts) and texts[-new - 1] == reply.asked:  # the reply was left out

@@ -43,7 +43,7 @@ def is_loopback(host: str) -> bool | None:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-class Guard:
+class AccessControl:
     def __init__(self, app: ASGIApp, token: str | None, guarded_elsewhere: bool) -> None:
         self._app, self._token, self._only_local = app, token, not token and not guarded_elsewhere
         # A cookie is shared among a host's ports, so it does not hold the token itself.

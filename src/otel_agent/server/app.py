@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from otel_agent.analysis.session.tree import NotFound
 from otel_agent.base.errors import StoreError
-from otel_agent.server.access import Guard, route_path
+from otel_agent.server.access import AccessControl, route_path
 from otel_agent.server.pages import rendering
 from otel_agent.server.pages.views import Pages
 from otel_agent.server.receiver.endpoint import Receiver
@@ -68,7 +68,7 @@ def build(chosen: Settings, *, guarded_elsewhere: bool = False, standalone: bool
             await run_in_threadpool(pending.catch_up, chosen.db, 0)
         await site(scope, receive, send)
 
-    guarded = Guard(caught_up, chosen.token, guarded_elsewhere)
+    guarded = AccessControl(caught_up, chosen.token, guarded_elsewhere)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         """Wherever it is mounted, it answers both there and under /evals."""

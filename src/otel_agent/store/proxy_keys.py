@@ -13,7 +13,7 @@ from otel_agent.store.db.schema import proxy_keys
 _keys = proxy_keys.c
 
 
-class Key(Struct):
+class ProxyKey(Struct):
     id: str
     name: str | None
     created_at: int  # in Unix seconds
@@ -25,21 +25,23 @@ def digest(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
-def issue(connection: sa.Connection, name: str | None) -> tuple[Key, str]:
+def issue(connection: sa.Connection, name: str | None) -> tuple[ProxyKey, str]:
     key_id, secret, now = f"key_{secrets.token_hex(6)}", f"oak_{secrets.token_hex(24)}", time.time_ns()
     connection.execute(proxy_keys.insert().values(id=key_id, name=text(name), hash=digest(secret), ts=timestamp(now)))
-    return Key(key_id, text(name), now // 10**9, None), secret
+    return ProxyKey(key_id, text(name), now // 10**9, None), secret
 
 
-def revoke(connection: sa.Connection, key_id: str) -> Key | None:
+def revoke(connection: sa.Connection, key_id: str) -> ProxyKey | None:
     active = proxy_keys.update().where(_keys.id == text(key_id), _keys.revoked_ts.is_(None))
     connection.execute(active.values(revoked_ts=timestamp(time.time_ns())))
     return next((key for key in listed(connection) if key.id == key_id), None)
 
 
-def listed(connection: sa.Connection) -> list[Key]:
+def listed(connection: sa.Connection) -> list[ProxyKey]:
     rows = connection.execute(proxy_keys.select().order_by(_keys.ts, _keys.id))
-    return [Key(r.id, r.name, epoch_ms(r.ts) // 1000, r.revoked_ts and epoch_ms(r.revoked_ts) // 1000) for r in rows]
+    return [
+        ProxyKey(r.id, r.name, epoch_ms(r.ts) // 1000, r.revoked_ts and epoch_ms(r.revoked_ts) // 1000) for r in rows
+    ]
 
 
 def good(connection: sa.Connection) -> dict[str, str]:

@@ -15,7 +15,7 @@ _runs, _results = eval_runs.c, eval_results.c
 _LISTS = ("problems", "warnings")
 
 
-class Run(Struct):
+class ScenarioRun(Struct):
     id: int
     ts: str
     dataset_id: str
@@ -56,11 +56,11 @@ def add(connection: sa.Connection, run_id: int, result: Result) -> None:
     )
 
 
-def latest(connection: sa.Connection, limit: int, *, before: int | None = None, **equal: object) -> list[Run]:
+def latest(connection: sa.Connection, limit: int, *, before: int | None = None, **equal: object) -> list[ScenarioRun]:
     """Those that have results."""
     query = sa.select(eval_runs).where(*(_runs[name] == value for name, value in equal.items()))
     query = query.where(sa.exists().where(_results.run_id == _runs.id), _runs.id < (before or 1 << 62))
-    return [Run(**row) for row in connection.execute(query.order_by(_runs.id.desc()).limit(limit)).mappings()]
+    return [ScenarioRun(**row) for row in connection.execute(query.order_by(_runs.id.desc()).limit(limit)).mappings()]
 
 
 def results(connection: sa.Connection, run_ids: list[int]) -> dict[int, list[Result]]:

@@ -10,11 +10,11 @@ from otel_agent.rules.limits import Limits, checked
 from otel_agent.spans import Json
 from otel_agent.tracing import propagation, scope, state
 from otel_agent.tracing.chat import FIELDS, Chat, is_failure
-from otel_agent.tracing.scope import Frame
+from otel_agent.tracing.scope import Ambient
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
-from otel_agent.tracing.values import Snapshot, label
-from otel_agent.tracing.wrappers import LIMITS_ARE_OFF, Block, Run, needing_recording
+from otel_agent.tracing.values import PlainCopy, label
+from otel_agent.tracing.wrappers import LIMITS_ARE_OFF, Block, Execution, needing_recording
 
 _RESERVED = ("gen_ai.", "otel_agent.", attr.SESSION, attr.COST, attr.ERROR_TYPE)
 
@@ -46,8 +46,8 @@ def session(id: str, limits: Limits | None = None) -> Block:
     """Put the chats that start in this block into the named session. `limits` are for all of them together."""
     name, own = None if id is None else label(id), checked(limits)
 
-    def frame() -> Frame:
-        here = Frame.here()
+    def ambient() -> Ambient:
+        here = Ambient.here()
         inside = here.scope._replace(session=name)
         if own and (active := state.active):
             budget = active.ledger.of_session(active.session_in(inside), own)
@@ -56,28 +56,28 @@ def session(id: str, limits: Limits | None = None) -> Block:
             warn_once(LIMITS_ARE_OFF)
         return here._replace(scope=inside)
 
-    return _Within(frame)
+    return _Within(ambient)
 
 
 def continue_trace(headers: propagation.Headers) -> Block:
     """Put what happens in this block into the trace that a request's `traceparent` names, with its baggage."""
     pairs = propagation.read_headers(headers)
-    return _Within(lambda: Frame(Frame.here().scope._replace(continues=True), propagation.adopted(pairs)))
+    return _Within(lambda: Ambient(Ambient.here().scope._replace(continues=True), propagation.adopted(pairs)))
 
 
 class _Within(Block):
     """It works while recording is off too, since `init` may be called inside it."""
 
-    def __init__(self, frame: Callable[[], Frame]) -> None:
+    def __init__(self, ambient: Callable[[], Ambient]) -> None:
         super().__init__(lambda *_: self)
-        self._frame = frame
+        self._ambient = ambient
 
     def __enter__(self) -> None:
-        self._runs.append(run := Run(self))
+        self._executions.append(run := Execution(self))
         run.last_stretch()
 
-    def open(self) -> Frame:
-        return self._frame()
+    def open(self) -> Ambient:
+        return self._ambient()
 
     def yielded(self, item: object) -> None:
         pass
@@ -100,8 +100,8 @@ class _Phase:
         self._name, self._scope = name, scope.current()._replace()
         self._span = _span(active, f"phase {name}", {attr.PHASE: name})
 
-    def open(self) -> Frame:
-        return Frame.under(self._span.for_context(), self._scope)
+    def open(self) -> Ambient:
+        return Ambient.under(self._span.for_context(), self._scope)
 
     def yielded(self, item: object) -> None:
         pass
@@ -158,7 +158,7 @@ def _own_attributes(active: Recorder, fields: Mapping[str, object]) -> dict[str,
         if name.startswith(_RESERVED):
             warn_once(f"the attribute {name} is one of otel-agent's own, so it was left out")
             continue
-        value = active.redactor.value(Snapshot(given).value)
+        value = active.redactor.value(PlainCopy(given).value)
         if isinstance(value, bool | int | float) or (value is not None and active.settings.content):
             attributes[label(name)] = Json(lenient_json.encode(value)) if isinstance(value, dict | list) else value
     return attributes

@@ -16,7 +16,7 @@ from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import Charge, Message, Request, Response, Usage
 from otel_agent.rules import frames, steps
 from otel_agent.rules.limits import LimitExceeded
-from otel_agent.rules.replay import Answer
+from otel_agent.rules.replay import RecordedAnswer
 from otel_agent.spans import CallContent
 from otel_agent.tracing import scope
 from otel_agent.tracing.chat import Chat, usage_counts
@@ -50,7 +50,7 @@ class Ending(Struct):
     first_chunk_ns: int | None = None
     first_token_ns: int | None = None
     end_ns: int | None = None
-    replayed: Answer | None = None
+    replayed: RecordedAnswer | None = None
 
 
 def _is_from_the_user(request: Request, last: Message) -> bool:

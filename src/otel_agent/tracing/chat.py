@@ -133,7 +133,7 @@ class Chat:
         if any("max_repeats" in budget.maxima for budget in self.budgets):
             self._watch = loops.Watch(self.recorder.settings.ignored_in_loops)
 
-    def open(self) -> scope.Frame:
+    def open(self) -> scope.Ambient:
         """For a chat that the program begins and ends itself."""
         self.recorder.unfinished[self] = None
         if attr.PARENT_CHAT not in self.span.attributes:
@@ -141,7 +141,7 @@ class Chat:
         self._root_chats = self.recorder.root_chats
         if self.declared:
             self.publish()
-        return scope.Frame.under(self.span.for_context(), scope.Scope(self.session, self, budgets=self._of_blocks))
+        return scope.Ambient.under(self.span.for_context(), scope.Scope(self.session, self, budgets=self._of_blocks))
 
     def has_lapsed(self, in_daemon: bool) -> bool:
         """Whether code that inherited this chat has stopped working for it.

@@ -11,7 +11,7 @@ from otel_agent.protocols.types import Charge, Message, Response, Usage
 from otel_agent.spans import CallContent
 from otel_agent.tracing import state
 from otel_agent.tracing.call import Call, Ending
-from otel_agent.tracing.values import Snapshot, label
+from otel_agent.tracing.values import PlainCopy, label
 
 
 def record_call(
@@ -66,7 +66,7 @@ def _read(messages: object) -> list[Message]:
     if isinstance(messages, str):
         return [Message("user", label(messages))]
     listed = messages if isinstance(messages, Sequence) else ()
-    return [BY_NAME["openai-chat"].read_message(Snapshot(message).value) for message in listed]
+    return [BY_NAME["openai-chat"].read_message(PlainCopy(message).value) for message in listed]
 
 
 def _tokens(name: str, value: Any) -> int | None:

@@ -49,7 +49,7 @@ def worker() -> int:
     return id(running) if running else threading.get_ident()
 
 
-class Frame(NamedTuple):
+class Ambient(NamedTuple):
     """Our scope and OpenTelemetry's context, which move together.
 
     They are set and never reset: a token fails in another thread, where a generator may well resume.
@@ -59,21 +59,21 @@ class Frame(NamedTuple):
     context: context.Context
 
     @staticmethod
-    def here() -> "Frame":
-        return Frame(_scope.get(), context.get_current())
+    def here() -> "Ambient":
+        return Ambient(_scope.get(), context.get_current())
 
     @staticmethod
-    def under(span: trace.Span, scope: Scope) -> "Frame":
-        return Frame(scope, trace.set_span_in_context(span))
+    def under(span: trace.Span, scope: Scope) -> "Ambient":
+        return Ambient(scope, trace.set_span_in_context(span))
 
-    def enter(self) -> "Frame":
-        """Make this frame the current one, and return the one that was."""
-        previous = Frame(_scope.get(), context.get_current())
+    def enter(self) -> "Ambient":
+        """Make this ambient the current one, and return the one that was."""
+        previous = Ambient(_scope.get(), context.get_current())
         _scope.set(self.scope)
         context.attach(self.context)
         return previous
 
-    def leave(self, previous: "Frame") -> None:
+    def leave(self, previous: "Ambient") -> None:
         """End a `with` block, which in a generator can happen somewhere else than it began."""
         if _scope.get() is self.scope:
             _scope.set(previous.scope)

@@ -12,7 +12,7 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 
 from otel_agent.base import attributes as attr
 from otel_agent.base.guard import guard
-from otel_agent.spans import Content, RecordedSpan
+from otel_agent.spans import Content, SpanData
 from otel_agent.tracing.exported_content import content_attributes
 from otel_agent.tracing.state import Recorder, ids
 from otel_agent.tracing.values import clean, describe
@@ -95,7 +95,7 @@ class Span:
         """Give the store the span as it stands."""
         recorder = self.recorder
         if recorder.store:
-            span = RecordedSpan(
+            span = SpanData(
                 self.name,
                 self.context,
                 self.parent,

@@ -15,7 +15,7 @@ from otel_agent.base.guard import guard
 from otel_agent.base.redaction import Redactor
 from otel_agent.rules.replay import Replay
 from otel_agent.settings import Settings, new_session_id
-from otel_agent.spans import RecordedSpan
+from otel_agent.spans import SpanData
 from otel_agent.tracing.backlog import Backlog
 from otel_agent.tracing.enforcement.budgets import Ledger
 
@@ -99,7 +99,7 @@ class Recorder:
         self.redactor = Redactor(settings.redact)
         self.session = settings.session or new_session_id()
         self.ledger = Ledger(settings)
-        self.store: Callable[[RecordedSpan, int], None] | None = None
+        self.store: Callable[[SpanData, int], None] | None = None
         self.own_tracer: trace.Tracer | None = None  # for OTLP while the application has no provider
         self.unfinished: dict[Unfinished, None] = {}
         self.backlog = Backlog()

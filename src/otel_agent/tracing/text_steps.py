@@ -18,7 +18,7 @@ class Sent:
     __slots__ = ("_ending", "_first_message", "request", "results", "tail")
 
     def __init__(self, request: Request) -> None:
-        self._ending: steps.Ending | None = None
+        self._ending: steps.RequestEnd | None = None
         self._first_message: str | None = None
         self.request, self.tail = request, request.tail()
         self.results = [result for message in self.tail for result in message.tool_results]
@@ -33,14 +33,16 @@ class Sent:
         return bool(self.request.previous_response_id) or not is_first or "\n" in tail[-1].text
 
     @property
-    def ending(self) -> steps.Ending:
+    def ending(self) -> steps.RequestEnd:
         if self._ending is None:
             request, echo, before = self.request, [], Message("user")
             at = len(request.messages) - len(self.tail)
             while at > 0 and (before := request.message(at - 1)).role == "assistant":
                 echo.append(before.text)
                 at -= 1
-            self._ending = steps.Ending(steps.text_of(before), "\n".join(echo[::-1]), self.tail, len(request.messages))
+            self._ending = steps.RequestEnd(
+                steps.text_of(before), "\n".join(echo[::-1]), self.tail, len(request.messages)
+            )
         return self._ending
 
     @property

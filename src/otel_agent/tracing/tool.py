@@ -20,20 +20,20 @@ from otel_agent.tracing.requested_tools import Requested
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.text_steps import Match
-from otel_agent.tracing.values import MOST_CHARACTERS, Snapshot, cut, label
+from otel_agent.tracing.values import MOST_CHARACTERS, PlainCopy, cut, label
 
 _FAILED = "tool_error"
 _MOST_ERROR_CHARACTERS = 4000  # the result has the rest
 
 
-class Outcome(NamedTuple):
+class ToolOutcome(NamedTuple):
     """What a tool's result comes to, once a framework's wrapping is off."""
 
     result: object
     failed: bool = False
 
 
-Read = Callable[[Any], Outcome]
+Read = Callable[[Any], ToolOutcome]
 
 
 def begin_tool(
@@ -44,10 +44,10 @@ def begin_tool(
     *,
     call_id: str | None = None,
     server: str | None = None,
-    read: Read = Outcome,
+    read: Read = ToolOutcome,
 ) -> "ToolCall | _SeenAgain":
     """`source` names the decorator or the hook, of which several can see one execution."""
-    name, copy, outer = label(name), Snapshot(arguments), scope.current().tool
+    name, copy, outer = label(name), PlainCopy(arguments), scope.current().tool
     started = outer if outer and outer.is_seen_again(name, copy.value, source) else None
     tool = started or ToolCall(recorder, name, copy, call_id, read)
     tool.sources.add(source)
@@ -57,7 +57,7 @@ def begin_tool(
 
 
 class ToolCall:
-    def __init__(self, recorder: Recorder, name: str, arguments: Snapshot, call_id: str | None, read: Read) -> None:
+    def __init__(self, recorder: Recorder, name: str, arguments: PlainCopy, call_id: str | None, read: Read) -> None:
         here = scope.current()
         session = recorder.session_in(here)
         chat = here.chat or recorder.implicit.awaiting(session, name, arguments.value, call_id)
@@ -94,17 +94,17 @@ class ToolCall:
         )
         return name == self.name or renamed
 
-    def open(self) -> scope.Frame:
+    def open(self) -> scope.Ambient:
         self.span.recorder.unfinished[self] = None
         if self._chat:
             self._chat.show()
         self.span.publish(ToolContent(self.arguments.value, size=self.arguments.size))
-        return scope.Frame.under(self.span.for_context(), self._scope)
+        return scope.Ambient.under(self.span.for_context(), self._scope)
 
     def yielded(self, item: object) -> None:
         self._yielded = self._yielded or []
         if self._yielded_size <= MOST_CHARACTERS:
-            copy = Snapshot(item)
+            copy = PlainCopy(item)
             self._yielded_size += copy.size
             self._yielded += [copy.value, "[cut: more items]"] if self._yielded_size > MOST_CHARACTERS else [copy.value]
 
@@ -145,8 +145,8 @@ class _SeenAgain:
     def __init__(self, tool: ToolCall, read: Read) -> None:
         self._tool, self._read = tool, read
 
-    def open(self) -> scope.Frame:
-        return scope.Frame.here()
+    def open(self) -> scope.Ambient:
+        return scope.Ambient.here()
 
     def yielded(self, item: object) -> None:
         pass
@@ -164,7 +164,7 @@ def record_inferred(chat: Chat, requested: Requested, result: ToolResult, end_ns
     request = requested.request
     span = _start(chat.recorder, chat, request.name, request.id, chat.span.context, requested.at_ns)
     _end_unmeasured(
-        chat, span, lenient_json.structure(request.arguments), Outcome(result.content, result.failed), end_ns
+        chat, span, lenient_json.structure(request.arguments), ToolOutcome(result.content, result.failed), end_ns
     )
 
 
@@ -184,7 +184,7 @@ def record_step(chat: Chat, match: Match, reading: steps.Reading, end_ns: int) -
         # A shell's output does not show that a command worked.
         if action.name in (GENERIC, "bash") and has_failed(action.name, action.arguments, reading.result) is None:
             span.attributes[attr.SUCCESS_UNKNOWN] = True
-        _end_unmeasured(chat, span, action.arguments, Outcome(reading.result), end_ns)
+        _end_unmeasured(chat, span, action.arguments, ToolOutcome(reading.result), end_ns)
 
 
 def _was_measured(action: Action, ran: list[str]) -> bool:
@@ -196,7 +196,7 @@ def record_provider_tool(chat: Chat, tool: ProviderTool, provider: str, call: Sp
     """It ran at some time during the call, and its fee is part of the call's cost."""
     span = _start(chat.recorder, chat, tool.name, tool.id, call.context, call.end_ns)
     span.attributes |= {attr.TOOL_TYPE: attr.PROVIDER_TOOL, attr.TOOL_SERVER: tool.server or provider}
-    _end_unmeasured(chat, span, tool.arguments, Outcome(tool.result, tool.failed), span.start_ns)
+    _end_unmeasured(chat, span, tool.arguments, ToolOutcome(tool.result, tool.failed), span.start_ns)
 
 
 def _start(
@@ -209,9 +209,9 @@ def _start(
     return Span(recorder, f"{attr.EXECUTE_TOOL} {name}", attributes, parent, start_ns=start_ns)
 
 
-def _end_unmeasured(chat: Chat, span: Span, arguments: object, outcome: Outcome, end_ns: int) -> None:
+def _end_unmeasured(chat: Chat, span: Span, arguments: object, outcome: ToolOutcome, end_ns: int) -> None:
     span.attributes[attr.INFERRED] = True
-    content = _content(span.attributes[attr.TOOL_NAME], Snapshot(arguments), outcome)
+    content = _content(span.attributes[attr.TOOL_NAME], PlainCopy(arguments), outcome)
     if content.error:
         span.fail(_FAILED)
     span.end(content, end_ns, revision=1)
@@ -219,8 +219,8 @@ def _end_unmeasured(chat: Chat, span: Span, arguments: object, outcome: Outcome,
     chat.note_tool(span.attributes[attr.TOOL_NAME], content, content.error)
 
 
-def _content(name: str, arguments: Snapshot, outcome: Outcome) -> ToolContent:
-    copy = Snapshot(outcome.result)
+def _content(name: str, arguments: PlainCopy, outcome: ToolOutcome) -> ToolContent:
+    copy = PlainCopy(outcome.result)
     result, error = copy.value, None
     # On its way to the model, a mapping has become JSON.
     fields = (

@@ -37,7 +37,7 @@ def label(value: object) -> str:
     return describe(value.value if isinstance(value, enum.Enum) else value, str)
 
 
-class Snapshot:
+class PlainCopy:
     def __init__(self, value: object) -> None:
         self.size = 0
         self._within: set[int] = set()

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 from otel_agent.base.guard import guard, warn_once
 from otel_agent.tracing import state
-from otel_agent.tracing.scope import Frame
+from otel_agent.tracing.scope import Ambient
 from otel_agent.tracing.state import Recorder
 
 Function = Callable[..., Any]
@@ -18,7 +18,7 @@ F = TypeVar("F", bound=Function)
 
 
 class Operation(Protocol):
-    def open(self) -> Frame: ...
+    def open(self) -> Ambient: ...
     def yielded(self, item: object) -> None: ...
     def finish(self, result: object = None, error: BaseException | None = None) -> None: ...
 
@@ -26,7 +26,7 @@ class Operation(Protocol):
 Begin = Callable[[Recorder, tuple[Any, ...], dict[str, Any]], Operation | None]
 
 
-class Run:
+class Execution:
     """`with run:` is one stretch of the function's own code. Between stretches nothing of it is current."""
 
     __slots__ = ("_inside", "_operation", "_outside")
@@ -56,7 +56,7 @@ class Run:
 
     def call(self, function: Callable[[], Any]) -> Any:
         """Its result may stand for work that is still to come, so only an exception ends the run."""
-        outside = Frame.here()
+        outside = Ambient.here()
         try:
             with self:
                 return function()
@@ -84,7 +84,7 @@ class Run:
         return result
 
 
-_Start = Callable[[tuple[Any, ...], dict[str, Any]], Run | None]
+_Start = Callable[[tuple[Any, ...], dict[str, Any]], Execution | None]
 
 
 LIMITS_ARE_OFF = "limits have no effect while recording is off; call otel_agent.init(), or set OTEL_AGENT_ENABLED=1"
@@ -99,10 +99,10 @@ def needing_recording(begin: Begin, limits: object) -> Begin:
     return _Limited(begin) if limits else begin
 
 
-def start(begin: Begin, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run | None:
+def start(begin: Begin, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Execution | None:
     with guard:
         if (active := state.ready()) and (operation := begin(active, args, kwargs)):
-            return Run(operation)
+            return Execution(operation)
         if active is None and type(begin) is _Limited:
             warn_once(LIMITS_ARE_OFF)
     return None
@@ -116,15 +116,15 @@ class Block:
 
     def __init__(self, begin: Begin) -> None:
         self._begin = begin
-        self._runs: list[Run | None] = []
+        self._executions: list[Execution | None] = []
 
     def __enter__(self) -> None:
-        self._runs.append(run := start(self._begin, (), {}))
+        self._executions.append(run := start(self._begin, (), {}))
         if run:
             run.last_stretch()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if run := self._runs.pop():
+        if run := self._executions.pop():
             run.end(error=error)
 
     async def __aenter__(self) -> None:
@@ -206,7 +206,7 @@ def _generator(function: Function, start_run: _Start) -> Function:
     return traced
 
 
-class _Untraced(Run):
+class _Untraced(Execution):
     """Async generators have no `yield from`, so with recording off they go through the same loop."""
 
     def __init__(self) -> None: ...

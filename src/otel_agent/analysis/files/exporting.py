@@ -37,7 +37,7 @@ class _Export:
             session.store, [*parts, *(link.message_id for link in self._links.values())]
         )
         self._bodies: set[str | None] = {None}
-        self._continued = set(session.threads.previous.values())
+        self._continued = set(session.lineage.previous.values())
         self._stream = event_stream.Stream()
 
     def lines(self) -> Iterator[Line]:
@@ -45,7 +45,7 @@ class _Export:
         for row in self._rows["chat"].values():
             yield {"type": "chat", "row": row}
         for chat in session.chats:
-            if not any(call in session.contexts.of for call in chat.calls):
+            if not any(call in session.histories.of for call in chat.calls):
                 yield from (_message(role, name, text) for role, name, text in from_rows(chat))
             if not chat.has_calls:
                 yield from self._events(Records(chats=[chat.record]))
@@ -70,13 +70,13 @@ class _Export:
 
     def _said(self, call: CallRecord) -> Iterator[Line]:
         """What is new in the call's history, and its answer unless the next call repeats that."""
-        contexts, threads = self._session.contexts, self._session.threads
-        if call not in contexts.of:
+        histories, lineage = self._session.histories, self._session.lineage
+        if call not in histories.of:
             return
-        known = contexts.of[threads.previous[call]].system if call in threads.previous else ()
-        new: list[tuple[Said, str | None]] = [(said, None) for said in contexts.of[call].system if said not in known]
-        new += [(node.said, node.name) for node in threads.new_since_previous(call)]
-        if call not in self._continued and (answer := contexts.answer(call)).size:
+        known = histories.of[lineage.previous[call]].system if call in lineage.previous else ()
+        new: list[tuple[Said, str | None]] = [(said, None) for said in histories.of[call].system if said not in known]
+        new += [(node.said, node.name) for node in lineage.new_since_previous(call)]
+        if call not in self._continued and (answer := histories.answer(call)).size:
             new.append((answer, answer.asks_for))
         yield from (_message(said.role, name, said.content) for said, name in new)
 

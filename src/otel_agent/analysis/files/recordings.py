@@ -14,7 +14,7 @@ from otel_agent.base.errors import StoreError
 from otel_agent.protocols import BY_NAME, lenient_json
 from otel_agent.protocols.genai import GENAI
 from otel_agent.protocols.reader import MOST_BODY_BYTES
-from otel_agent.rules.replay import Answer, ReplayError
+from otel_agent.rules.replay import RecordedAnswer, ReplayError
 from otel_agent.settings import without_password
 from otel_agent.store.db.snapshots import snapshot
 from otel_agent.store.read import contents
@@ -48,7 +48,7 @@ def _opened(source: str, db: str | None) -> Iterator[list[Session]]:
         raise ReplayError(f"cannot read {where}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def answers(source: str, db: str | None, *, only_whole: bool = False) -> list[Answer]:
+def answers(source: str, db: str | None, *, only_whole: bool = False) -> list[RecordedAnswer]:
     """`only_whole` leaves out errors and broken streams, which may be what ended the run. Raises ReplayError."""
     with _opened(source, db) as sessions:
         found = [answer for session in sessions for answer in _answers(session, only_whole)]
@@ -60,7 +60,7 @@ def answers(source: str, db: str | None, *, only_whole: bool = False) -> list[An
     return found
 
 
-def _answers(session: Session, only_whole: bool) -> Iterator[Answer]:
+def _answers(session: Session, only_whole: bool) -> Iterator[RecordedAnswer]:
     # A call that got no response was tried again, or ended the run.
     calls = [call for call in session.calls if call.protocol not in (None, GENAI.name) and call.http_status]
     calls = [call for call in calls if not only_whole or call.outcome in ("completed", "closed")]
@@ -74,7 +74,7 @@ def _answers(session: Session, only_whole: bool) -> Iterator[Answer]:
     requests = contents.Requests(session.store, calls)
     for call in calls:
         body = contents.read_body(session.store, call.response_body_id) or b""
-        yield Answer(
+        yield RecordedAnswer(
             session.call_numbers[call],
             call.protocol or "",
             call.request_model,
@@ -105,7 +105,7 @@ def _history(session: Session, call: CallRecord) -> list[Any]:
     while True:
         sent = map(lenient_json.decode, contents.read_history(session.store, call.history_id))
         history[:0] = [{"role": "user", "content": one} if type(one) is str else one for one in sent]
-        earlier = protocol.chains and lenient_json.name(session.contexts.frame(call).get("previous_response_id"))
+        earlier = protocol.chains and lenient_json.name(session.histories.frame(call).get("previous_response_id"))
         if not earlier or earlier not in by_response:
             return history
         call = by_response.pop(earlier)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, cost_of, grouped, see_tools, time_of
 from otel_agent.analysis.session.histories import as_text
-from otel_agent.analysis.session.tree import Chat, Session
+from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import excerpt, times
 from otel_agent.protocols.types import Message
 from otel_agent.rules import frames, steps
@@ -19,7 +19,7 @@ class Taken(NamedTuple):
     """A step that a chat took."""
 
     step: Step
-    chat: Chat
+    chat: ChatNode
     record: ToolRecord | CallRecord  # where no tool ran, the call that gave the reply
     words: tuple[str, str] = ("", "")  # that reply, and what came back
 
@@ -35,7 +35,7 @@ def step_of(tool: ToolRecord, turn: int | None) -> Step:
     return step if tool.args_json is not None else Step(step.name, turn, vain=step.vain, purpose=step.purpose)
 
 
-def steps_of(session: Session, chat: Chat) -> list[Taken]:
+def steps_of(session: Session, chat: ChatNode) -> list[Taken]:
     starts, taken = [call.start_us for call in chat.calls], []
     for index, tool in enumerate(tool for tool in chat.tools if tool.ended):
         taken.append(Taken(step_of(tool, bisect.bisect(starts, tool.start_us) if starts else index), chat, tool))
@@ -48,10 +48,10 @@ def steps_of(session: Session, chat: Chat) -> list[Taken]:
 
 def _words_between(session: Session, before: CallRecord, call: CallRecord) -> tuple[str, str] | None:
     """One call's reply and what the next call sent back, if it goes on from there in the user's name."""
-    contexts = session.contexts
-    if before not in contexts.of or call not in contexts.of or before.outcome == "error":
+    histories = session.histories
+    if before not in histories.of or call not in histories.of or before.outcome == "error":
         return None
-    old, new = contexts.of[before].tip, contexts.of[call].tip
+    old, new = histories.of[before].tip, histories.of[call].tip
     if new is old or new.parent is None or new.said.role != "user":
         return None
     if new.parent is not old.parent:
@@ -59,19 +59,19 @@ def _words_between(session: Session, before: CallRecord, call: CallRecord) -> tu
         return (reply, frames.removed(new.said.text)) if reply or new.parent is old else None
     if not new.said.text.startswith(old.said.text[: len(old.said.text) // 2 + 1]):
         return None
-    grown = steps.Reply(contexts.answer(before).text, asked=old.said.text)
-    follow = steps.follow_up(grown, steps.Ending("", "", [Message("user", new.said.text)], 0))
+    grown = steps.Reply(histories.answer(before).text, asked=old.said.text)
+    follow = steps.follow_up(grown, steps.RequestEnd("", "", [Message("user", new.said.text)], 0))
     result = frames.removed(frames.without_cue(follow.texts[0])) if follow else ""
     return (grown.text, result) if result else None
 
 
-def most_repeats(session: Session, chat: Chat) -> int:
+def most_repeats(session: Session, chat: ChatNode) -> int:
     """What `max_repeats` counts."""
     watch = Watch(session.ignored_in_loops)
     return max((series.repeats for one in steps_of(session, chat) for series in watch.add(one.step)), default=0)
 
 
-def loops_in(session: Session, chats: Sequence[Chat]) -> list[Loop]:
+def loops_in(session: Session, chats: Sequence[ChatNode]) -> list[Loop]:
     """`chats` are of one conversation, in order."""
     watch, taken = Watch(session.ignored_in_loops), []
     found: dict[Series, None] = {}
@@ -83,7 +83,7 @@ def loops_in(session: Session, chats: Sequence[Chat]) -> list[Loop]:
     return _joined(taken, list(found))
 
 
-def _loops_of_words(session: Session, chats: Sequence[Chat]) -> list[Loop]:
+def _loops_of_words(session: Session, chats: Sequence[ChatNode]) -> list[Loop]:
     """An agent that we could not tell from a person has a chat for each step, and repeats itself all the same."""
     taken = []
     for chat, following in itertools.pairwise(chats):
@@ -108,11 +108,11 @@ def _joined(taken: list[Taken], found: list[Series]) -> list[Loop]:
     return [[taken[at] for places in group for at in sorted(places)] for group in alike.values()]
 
 
-def _conversations(session: Session) -> Iterator[list[Chat]]:
+def _conversations(session: Session) -> Iterator[list[ChatNode]]:
     """Chats that each go on from the one before."""
-    of_chat: dict[Chat, list[Chat]] = {}
+    of_chat: dict[ChatNode, list[ChatNode]] = {}
     for previous, chat in zip([None, *session.chats], session.chats, strict=False):
-        earlier = session.threads.previous.get(chat.calls[0]) if chat.calls else None
+        earlier = session.lineage.previous.get(chat.calls[0]) if chat.calls else None
         owner = session.chat_of.get(earlier) if earlier else None
         if owner is None and previous and previous.calls and chat.calls:  # a growing prompt has no history
             owner = previous if _words_between(session, previous.calls[-1], chat.calls[0]) else None

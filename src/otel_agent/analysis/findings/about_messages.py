@@ -10,7 +10,7 @@ from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, 
 from otel_agent.analysis.reports.context import sendings
 from otel_agent.analysis.session.compressions import told_drops
 from otel_agent.analysis.session.figures import known_sum
-from otel_agent.analysis.session.histories import Node, Said, as_text
+from otel_agent.analysis.session.histories import HistoryNode, Said, as_text
 from otel_agent.analysis.session.lineage import Drop
 from otel_agent.analysis.session.tree import Session
 from otel_agent.analysis.words import a_or_an, count, excerpt, times
@@ -30,8 +30,8 @@ _CACHE_MARK = re.compile(r',?"cache_control":\{[^{}]*\}|,?\{"cachePoint":\{[^{}]
 
 def large_messages(session: Session) -> Iterator[Finding]:
     """One that stands out. Thirty long files, all read on purpose, are a long job."""
-    nodes: dict[Said, Node] = {}
-    for node in session.contexts.nodes:
+    nodes: dict[Said, HistoryNode] = {}
+    for node in session.histories.nodes:
         nodes.setdefault(node.said, node)
     large = [node for said, node in nodes.items() if said.size >= _LARGE_CHARACTERS and said.role in ("tool", "user")]
     sent = sendings(session) if large else {}
@@ -66,7 +66,7 @@ def large_messages(session: Session) -> Iterator[Finding]:
         rates = ((node.said.size, sent[node.said].usd_a_character) for node in found)
         finding.cost_usd, finding.estimated = known_sum(rate and size * rate for size, rate in rates), True
         characters = sum(node.said.size * sent[node.said].times for node in found)
-        everything = sum(context.size for context in session.contexts.of.values())
+        everything = sum(context.size for context in session.histories.of.values())
         finding.minor = characters < _SHARE_THAT_MATTERS * everything
         yield finding
     yield from _large_results(session)
@@ -76,11 +76,11 @@ def _stands_out(size: int, sizes: list[int]) -> bool:
     return size >= _SHARE_OF_CONTEXT * sum(sizes) or size >= _TIMES_THE_MEDIAN * statistics.median(sizes)
 
 
-def _origin(node: Node) -> str:
+def _origin(node: HistoryNode) -> str:
     return f"{node.request[0]}({excerpt(node.request[1], 50)})" if node.request else f"message {node.length}"
 
 
-def _record_of(session: Session, node: Node) -> Record:
+def _record_of(session: Session, node: HistoryNode) -> Record:
     """The tool call that a message is the result of, else the call that first sent it."""
     call, chat = node.first_call, session.chat_of.get(node.first_call)
     earlier = [tool for tool in (chat.tools if chat else ()) if tool.start_us <= call.start_us]
@@ -109,7 +109,7 @@ def _large_results(session: Session) -> Iterator[Finding]:
 def truncations(session: Session) -> Iterator[Finding]:
     """A program that tells of a compression meant it."""
     told = set(told_drops(session).values())
-    if not (drops := [drop for drop in session.threads.drops if drop not in told]):
+    if not (drops := [drop for drop in session.lineage.drops if drop not in told]):
         return
     dropped = [node for drop in drops for node in drop.dropped]
     roles = ", ".join(f"{n:,} {role}" for role, n in Counter(node.said.role for node in dropped).most_common())
@@ -129,14 +129,14 @@ def truncations(session: Session) -> Iterator[Finding]:
 
 
 def _is_shorter(session: Session, drop: Drop) -> bool:
-    return session.contexts.of[drop.after].tip.length < session.contexts.of[drop.before].tip.length
+    return session.histories.of[drop.after].tip.length < session.histories.of[drop.before].tip.length
 
 
 def _loses_the_request(session: Session, drop: Drop) -> bool:
     request = chat.record.user_message if (chat := session.chat_of.get(drop.after)) else None
     if not request or all(node.said.text != request for node in drop.dropped):
         return False
-    return all(request not in node.said.text for node in session.contexts.of[drop.after].tip.upwards())
+    return all(request not in node.said.text for node in session.histories.of[drop.after].tip.upwards())
 
 
 class _Miss(NamedTuple):
@@ -148,14 +148,14 @@ class _Miss(NamedTuple):
 
 def cache_misses(session: Session) -> Iterator[Finding]:
     misses = []
-    shortened = {drop.after for drop in session.threads.drops}
+    shortened = {drop.after for drop in session.lineage.drops}
     latest: dict[object, CallRecord] = {}
-    for call in session.contexts.of:
+    for call in session.histories.of:
         if call.all_input is None:
             continue
         chat = session.chat_of.get(call)
         agent = (call.provider, call.request_model, chat and chat.record.helper_name)
-        before, latest[agent] = session.threads.previous.get(call) or latest.get(agent), call
+        before, latest[agent] = session.lineage.previous.get(call) or latest.get(agent), call
         no_discount = call.input_price is not None and call.input_price == call.cache_read_price
         comparable = before and before.request_model == call.request_model and before.end_us <= call.start_us
         if (
@@ -188,11 +188,11 @@ def _lost(miss: _Miss) -> float | None:
 
 
 def _miss(session: Session, before: CallRecord, call: CallRecord) -> _Miss | None:
-    contexts, read = session.contexts, call.cache_read_tokens or 0
-    old, new = contexts.of[before], contexts.of[call]
+    histories, read = session.histories, call.cache_read_tokens or 0
+    old, new = histories.of[before], histories.of[call]
     systems = ["\n\n".join(said.text for said in context.system) for context in (old, new)]
     reusable = min(before.all_input or 0, call.all_input or 0)
-    if session.threads.previous.get(call) is not before:
+    if session.lineage.previous.get(call) is not before:
         # Another conversation can reuse only the system prompt, and not one that is a different prompt altogether.
         start, end = shared_start(*systems), shared_start(*(text[::-1] for text in systems))
         changed_early = systems[0] != systems[1] and end > max(start, len(systems[1]) / 2)
@@ -200,7 +200,7 @@ def _miss(session: Session, before: CallRecord, call: CallRecord) -> _Miss | Non
     if reusable - read < _LEAST_CACHEABLE_TOKENS or 2 * read >= reusable:
         return None
     names = [f"call {session.call_numbers[one]}" for one in (before, call)]
-    tools = [_CACHE_MARK.sub("", as_text(lenient_json.decode(contexts.tools_json(one)))) for one in (before, call)]
+    tools = [_CACHE_MARK.sub("", as_text(lenient_json.decode(histories.tools_json(one)))) for one in (before, call)]
     pairs = [("the list of tools", "", *tools), ("the system prompt", "", *systems)]
     pairs += [
         (

@@ -10,7 +10,7 @@ from otel_agent.analysis.findings.about_loops import all_loops, step_of
 from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, cost_of, grouped, see_tools, time_of
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.histories import as_text
-from otel_agent.analysis.session.tree import Chat, Session
+from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import count, duration, excerpt, times
 from otel_agent.protocols import lenient_json
 from otel_agent.rules import tool_results
@@ -81,10 +81,10 @@ def unanswered_results(session: Session) -> Iterator[Finding]:
 def _has_answer(session: Session, call: CallRecord) -> bool:
     if call.outcome == "error":
         return False
-    return bool(call.tool_requests or not call.response_body_id or session.contexts.answer(call).size)
+    return bool(call.tool_requests or not call.response_body_id or session.histories.answer(call).size)
 
 
-def _is_the_answer(chat: Chat, tool: ToolRecord) -> bool:
+def _is_the_answer(chat: ChatNode, tool: ToolRecord) -> bool:
     return as_text(tool.result) == chat.record.assistant_message
 
 
@@ -123,10 +123,10 @@ def unknown_tools(session: Session) -> Iterator[Finding]:
     offered: dict[str | None, set[str]] = {}
     unknown: dict[str, list[CallRecord]] = {}
     for call in session.calls:
-        if not call.tool_requests or call not in session.contexts.of:
+        if not call.tool_requests or call not in session.histories.of:
             continue
         if call.tools_id not in offered:
-            offered[call.tools_id] = _offered(lenient_json.decode(session.contexts.tools_json(call) or "[]"))
+            offered[call.tools_id] = _offered(lenient_json.decode(session.histories.tools_json(call) or "[]"))
         for name in {str(request.get("name")) for request in call.tool_requests}:
             if offered[call.tools_id] and name not in offered[call.tools_id]:
                 unknown.setdefault(name, []).append(call)

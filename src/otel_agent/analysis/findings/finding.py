@@ -53,7 +53,7 @@ def about(session: Session, records: Sequence[Record], what: str, evidence: Iter
 
 def see_tools(session: Session, call: CallRecord | None, result: Record) -> str:
     """The command that shows a result as this call sent it."""
-    if call is None or call not in session.contexts.of:
+    if call is None or call not in session.histories.of:
         return "events"
     is_text = not (isinstance(result, ToolRecord) and result.tool_call_id) and not call.tools_id
     return f"context --call {session.call_numbers[call]}" + " --filter tool" * (not is_text)

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from otel_agent.analysis.reports.usage_totals import Group, Usage, usages
+from otel_agent.analysis.reports.usage_totals import Group, UsageTotals, usages
 from otel_agent.store.db.rows import epoch_ms, timestamp
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import usage_sums as queries
@@ -52,7 +52,7 @@ def analytics(store: Snapshot, period: Period) -> Analytics:
     return Analytics(period.since, period.until, timed.total, bucket, over_time, breakdowns)
 
 
-def _over_time(timed: Usage, first_ms: int, last_ms: int) -> list[Point]:
+def _over_time(timed: UsageTotals, first_ms: int, last_ms: int) -> list[Point]:
     """Quiet hours and days have a point too, and there are enough of them to make a chart."""
     step, length, ending = (_HOUR_MS, 13, ":00Z") if timed.by == "hour" else (_DAY_MS, 10, "")
     last, groups = last_ms // step, {group.key: group for group in timed.groups}

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from otel_agent.analysis.pages.finding_cache import ChatFinding, Diagnosed, Diagnoses, Surroundings
+from otel_agent.analysis.pages.finding_cache import ChatFinding, ChatInSession, Diagnosed, FindingCache
 from otel_agent.analysis.words import excerpt
 from otel_agent.store import comments
 from otel_agent.store.db.snapshots import Snapshot
@@ -19,7 +19,7 @@ class Badge(Struct):
     step: str
 
 
-class Summary(Struct, kw_only=True):
+class ChatSummary(Struct, kw_only=True):
     """A chat's own figures, without its sub-agents'."""
 
     id: int
@@ -42,14 +42,14 @@ class Summary(Struct, kw_only=True):
     replayed_calls: int
 
 
-class Row(Summary):
+class ChatRow(ChatSummary):
     user_message: str  # its start
     has_comment: bool
     findings: list[Badge] | None  # None: not looked at yet
 
 
-class Page(Struct):
-    chats: list[Row]
+class ChatList(Struct):
+    chats: list[ChatRow]
     before: int | None  # for the page before this one, if there is one
     after: int | None
     choices: dict[str, list[str]]
@@ -75,13 +75,13 @@ def summary(chat: ChatRecord) -> dict[str, object]:
 def page(
     store: Snapshot,
     chosen: Listing,
-    diagnoses: Diagnoses,
+    cache: FindingCache,
     *,
     limit: int,
     after: int | None,
     before: int | None,
     most_spans: int | None,
-) -> Page:
+) -> ChatList:
     """So that it answers quickly, it reads only `most_spans` for findings that are not known yet."""
     ids = chosen.after(before or after, limit + 1, backwards=bool(before))
     more, ids = len(ids) > limit, ids[:limit][:: -1 if before else 1]
@@ -91,18 +91,18 @@ def page(
     seen: dict[object, Diagnosed] = {}
     rows = []
     for chat in records:
-        around = Surroundings(store, chat, extents)
-        found = seen.get(around.key) or diagnoses.known(around)
+        around = ChatInSession(store, chat, extents)
+        found = seen.get(around.key) or cache.known(around)
         if found is None and (most_spans is None or around.spans <= most_spans):
-            found = seen[around.key] = diagnoses.of(around)
+            found = seen[around.key] = cache.of(around)
             most_spans = most_spans and most_spans - around.spans
-        row = Row(excerpt(chat.user_message, _PREVIEW), chat.trace_id in commented, None, **summary(chat))  # type: ignore[arg-type]
+        row = ChatRow(excerpt(chat.user_message, _PREVIEW), chat.trace_id in commented, None, **summary(chat))  # type: ignore[arg-type]
         if found:
             row.findings = _badges(found.by_chat.get(chat.id, []))
             row.tool_calls = found.tool_counts.get(chat.id, row.tool_calls)
         rows.append(row)
     has_before, has_after = (more, True) if before else (bool(after), more)
-    return Page(
+    return ChatList(
         rows, ids[0] if ids and has_before else None, ids[-1] if ids and has_after else None, listing.choices(store)
     )
 

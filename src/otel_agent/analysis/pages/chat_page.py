@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from otel_agent.analysis.pages.finding_cache import ChatFinding, Diagnoses, Surroundings, step_key
-from otel_agent.analysis.pages.step_details import ChatStep, Detail, View, chat_step, detail
-from otel_agent.analysis.pages.waterfall import Step, Waterfall
+from otel_agent.analysis.pages.finding_cache import ChatFinding, ChatInSession, FindingCache, step_key
+from otel_agent.analysis.pages.step_details import ChatStep, Detail, MessageView, chat_step, detail
+from otel_agent.analysis.pages.waterfall import Bar, Waterfall
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import NotFound
 from otel_agent.store import comments
@@ -22,13 +22,13 @@ class CallPoint(Struct):
     cost_usd: float | None
 
 
-class Review(Struct):
+class ChatPage(Struct):
     chat: ChatStep
     request: int | None  # its number in the session; None if that is too long to be read whole
     with_sub_agents: figures.Bill | None
     findings: list[ChatFinding]
     notes: list[str]
-    steps: list[Step]
+    steps: list[Bar]
     calls: list[CallPoint]
     step: str
     detail: Detail
@@ -44,18 +44,20 @@ def find_chat(store: Snapshot, chat_id: int) -> ChatRecord:
     raise NotFound(f"There is no chat {chat_id}. It may have been pruned, or have become part of another.")
 
 
-def review(store: Snapshot, chat_id: int, step: str | None, view: View, diagnoses: Diagnoses, among: Listing) -> Review:
-    around = Surroundings(store, find_chat(store, chat_id))
+def chat_page(
+    store: Snapshot, chat_id: int, step: str | None, view: MessageView, cache: FindingCache, among: Listing
+) -> ChatPage:
+    around = ChatInSession(store, find_chat(store, chat_id))
     session, chat = around.load()
     outside = [] if chat.parent else sessions.spans_outside_chats(store, chat.record.trace_id)
-    waterfall, diagnosed = Waterfall(session, chat, outside), diagnoses.of(around, session)
+    waterfall, diagnosed = Waterfall(session, chat, outside), cache.of(around, session)
     if (step := step or step_key(chat.record)) not in waterfall.records:
         raise NotFound(f'Chat {chat_id} has no step "{step}".')
     calls = sorted((call for member in chat.family() for call in member.calls), key=session.call_numbers.__getitem__)
     notes = [note for note in diagnosed.notes if "; the last: " not in note]
     if not around.is_whole:
         notes.append("Its session is long, so this request was checked alone, and its calls are counted from 1.")
-    return Review(
+    return ChatPage(
         chat_step(session, chat),
         chat.request if around.is_whole else None,
         figures.bill(figures.billed(chat.family())) if chat.sub_agents else None,

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from msgspec import Struct
 
 from otel_agent.analysis.findings import diagnose
-from otel_agent.analysis.session.tree import Chat, Session
+from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import sessions
 from otel_agent.store.read.records import NO_SESSION, CallRecord, ChatRecord, Record, SpanRecord, ToolRecord
@@ -39,7 +39,7 @@ class Diagnosed(Struct):
     tool_counts: dict[int | None, int]  # of the chats whose row has none, as RA-H's
 
 
-class Surroundings:
+class ChatInSession:
     def __init__(self, store: Snapshot, chat: ChatRecord, extents: dict[str, sessions.Extent] | None = None) -> None:
         self._store, self._chat, self._session_id = store, chat, chat.session_id or NO_SESSION
         extents = {} if extents is None else extents
@@ -52,7 +52,7 @@ class Surroundings:
         self.spans = extent.spans if self.is_whole else 10 + own[3] + own[4]
         self.is_settled = not extent.running if self.is_whole else chat.status != "running"
 
-    def load(self) -> tuple[Session, Chat]:
+    def load(self) -> tuple[Session, ChatNode]:
         store, chat_id = self._store, self._chat.id or 0
         found = (
             sessions.read_session(store, self._session_id) if self.is_whole else sessions.read_request(store, chat_id)
@@ -61,16 +61,16 @@ class Surroundings:
         return session, next(chat for chat in session.chats if chat.record.id == chat_id)
 
 
-class Diagnoses:
+class FindingCache:
     """For one store."""
 
     def __init__(self) -> None:
         self._kept: dict[Hashable, Diagnosed] = {}
 
-    def known(self, around: Surroundings) -> Diagnosed | None:
+    def known(self, around: ChatInSession) -> Diagnosed | None:
         return self._kept.get(around.key) if around.is_settled else None
 
-    def of(self, around: Surroundings, session: Session | None = None) -> Diagnosed:
+    def of(self, around: ChatInSession, session: Session | None = None) -> Diagnosed:
         if found := self.known(around):
             return found
         found = _diagnosed(session or around.load()[0], around.is_whole)

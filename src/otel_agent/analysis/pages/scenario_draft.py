@@ -8,12 +8,12 @@ import yaml
 
 from otel_agent.analysis.findings.about_loops import loops_in
 from otel_agent.analysis.reports.offences import measure
-from otel_agent.analysis.session.tree import Chat, Session
+from otel_agent.analysis.session.tree import ChatNode, Session
 
 _ROOM = 1.5  # for a model's moods
 
 
-def scenario(session: Session, chat: Chat) -> str:
+def scenario(session: Session, chat: ChatNode) -> str:
     """Its bounds are what it used, with some room. For a chat with a loop those would be no use."""
     family, request = chat.family(), chat.record.user_message or ""
     expectations: dict[str, Any] = {}

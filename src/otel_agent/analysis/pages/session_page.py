@@ -20,7 +20,7 @@ class SessionFinding(Struct):
     step: str
 
 
-class Overview(Struct):
+class SessionPage(Struct):
     info: Info
     running: bool
     findings: list[SessionFinding]
@@ -31,7 +31,7 @@ class Overview(Struct):
     has_more: bool
 
 
-def overview(store: Snapshot, given: str, page: int) -> Overview:
+def session_page(store: Snapshot, given: str, page: int) -> SessionPage:
     session = load(store, given)
     part = slice((page - 1) * _REQUESTS_ON_A_PAGE, page * _REQUESTS_ON_A_PAGE)
     owners, findings = session.chat_of | {chat.record: chat for chat in session.chats}, []
@@ -40,7 +40,7 @@ def overview(store: Snapshot, given: str, page: int) -> Overview:
         findings.append(
             SessionFinding(finding.kind, finding.message, owner.record.id if owner else None, step_key(first))
         )
-    return Overview(
+    return SessionPage(
         info(session),
         any(chat.record.status == "running" for chat in session.chats),
         findings[:_MOST_FINDINGS],

@@ -5,17 +5,17 @@ from typing import Any, Literal
 from msgspec import Struct, structs
 
 from otel_agent.analysis.findings.about_tools import failed
-from otel_agent.analysis.pages.chat_list import Summary, summary
+from otel_agent.analysis.pages.chat_list import ChatSummary, summary
 from otel_agent.analysis.pages.finding_cache import step_key
 from otel_agent.analysis.reports import call_list
-from otel_agent.analysis.reports.context import Message, context
+from otel_agent.analysis.reports.context import SeenMessage, context
 from otel_agent.analysis.session import figures, histories
-from otel_agent.analysis.session.tree import Chat, Session
+from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
 from otel_agent.store.read.records import CallRecord, ChatRecord, Record, SpanRecord, ToolRecord
 
-View = Literal["new", "context", "size", "raw"]
+MessageView = Literal["new", "context", "size", "raw"]
 
 _LABELS = ("prompt_version", "mode", "workflow_key", "workflow_node_id", "dataset_id", "scenario_id", "provider")
 
@@ -30,7 +30,7 @@ class Timing(figures.Times):
     phases: dict[str, int]
 
 
-class ChatStep(Summary, tag="chat"):
+class ChatStep(ChatSummary, tag="chat"):
     system_message: str | None
     user_message: str | None
     assistant_message: str | None
@@ -41,20 +41,20 @@ class ChatStep(Summary, tag="chat"):
     attributes: dict[str, Any]
 
 
-class Answer(Struct):
+class ModelAnswer(Struct):
     text: str
     reasoning: str
     tool_requests: list[dict[str, Any]]
 
 
-class CallStep(call_list.Call, tag="call"):
+class CallStep(call_list.CallSummary, tag="call"):
     cache_saved_usd: float | None
     earlier_attempts: list[str]  # their steps
     previous_call: int | None
     dropped_messages: int
     total_messages: int
-    messages: list[Message] | None  # as the view asks; None if they are not stored
-    answer: Answer
+    messages: list[SeenMessage] | None  # as the view asks; None if they are not stored
+    answer: ModelAnswer
     bodies: dict[str, str | None] | None
     cut: bool
 
@@ -87,7 +87,7 @@ class SpanStep(Struct, tag="span"):
 Detail = ChatStep | CallStep | ToolStep | SpanStep
 
 
-def detail(session: Session, record: Record, view: View) -> Detail:
+def detail(session: Session, record: Record, view: MessageView) -> Detail:
     if isinstance(record, ChatRecord):
         return chat_step(session, next(chat for chat in session.chats if chat.record is record))
     if isinstance(record, CallRecord):
@@ -107,7 +107,7 @@ def tool_step(record: ToolRecord) -> ToolStep:
     )
 
 
-def chat_step(session: Session, chat: Chat) -> ChatStep:
+def chat_step(session: Session, chat: ChatNode) -> ChatStep:
     record, items = chat.record, figures.billed([chat])
     labels = {name: value for name in _LABELS if (value := getattr(record, name)) is not None}
     return ChatStep(
@@ -118,7 +118,7 @@ def chat_step(session: Session, chat: Chat) -> ChatStep:
     )
 
 
-def _timing(session: Session, chat: Chat) -> Timing:
+def _timing(session: Session, chat: ChatNode) -> Timing:
     record, family = chat.record, chat.family()
     whole, ai, tools = structs.astuple(figures.times(session, family))
     return Timing(
@@ -129,10 +129,10 @@ def _timing(session: Session, chat: Chat) -> Timing:
     )
 
 
-def _call(session: Session, call: CallRecord, view: View) -> CallStep:
-    said, previous = histories.response(session.store, call), session.threads.previous.get(call)
+def _call(session: Session, call: CallRecord, view: MessageView) -> CallStep:
+    said, previous = histories.response(session.store, call), session.lineage.previous.get(call)
     requests = [{"name": r.name, "arguments": lenient_json.structure(r.arguments)} for r in said.tool_requests]
-    messages = context(session, call).messages if call in session.contexts.of else None
+    messages = context(session, call).messages if call in session.histories.of else None
     bodies = None
     if view == "raw":
         stored = call_list.bodies(session, call).items()
@@ -142,22 +142,22 @@ def _call(session: Session, call: CallRecord, view: View) -> CallStep:
         cache_saved_usd=call.cache_saved_usd,
         earlier_attempts=list(map(step_key, _earlier_attempts(session, call))),
         previous_call=session.call_numbers[previous] if previous else None,
-        dropped_messages=sum(len(drop.dropped) for drop in session.threads.drops if drop.after is call),
+        dropped_messages=sum(len(drop.dropped) for drop in session.lineage.drops if drop.after is call),
         total_messages=len(messages or ()),
         messages=messages and _in_view(session, call, messages, view),
-        answer=Answer(said.text or said.refusal, said.reasoning, requests),
+        answer=ModelAnswer(said.text or said.refusal, said.reasoning, requests),
         bodies=bodies,
         cut=bool(call.cut),
     )
 
 
-def _in_view(session: Session, call: CallRecord, messages: list[Message], view: View) -> list[Message]:
+def _in_view(session: Session, call: CallRecord, messages: list[SeenMessage], view: MessageView) -> list[SeenMessage]:
     if view != "new":
         return sorted(messages, key=lambda m: -m.size) if view == "size" else messages if view == "context" else []
-    system, previous = session.contexts.of[call].system, session.threads.previous.get(call)
-    known = session.contexts.of[previous].system if previous else ()
+    system, previous = session.histories.of[call].system, session.lineage.previous.get(call)
+    known = session.histories.of[previous].system if previous else ()
     new = [index for index, said in enumerate(system) if said not in known]
-    new += [len(system) + node.length - 1 for node in session.threads.new_since_previous(call)]
+    new += [len(system) + node.length - 1 for node in session.lineage.new_since_previous(call)]
     return [messages[index] for index in new]
 
 

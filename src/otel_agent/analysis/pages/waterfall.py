@@ -9,7 +9,7 @@ from otel_agent.analysis.findings.about_tools import failed
 from otel_agent.analysis.pages.finding_cache import step_key, step_kind
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.histories import as_text
-from otel_agent.analysis.session.tree import Chat, Session
+from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import count, excerpt
 from otel_agent.base.attributes import INVOKE_AGENT, REPEATS_CALL
 from otel_agent.store.read.records import CallRecord, ChatRecord, Record, SpanRecord, ToolRecord
@@ -18,7 +18,7 @@ _LEAST_FOLDED = 4
 _MOST_DEPTH = 24  # deeper steps stand beside their parent
 
 
-class Step(Struct, omit_defaults=True):
+class Bar(Struct, omit_defaults=True):
     key: str
     kind: str  # chat, call, tool, span, phase, event, or fold
     label: str
@@ -29,16 +29,16 @@ class Step(Struct, omit_defaults=True):
     unpriced_calls: int = 0
     failed: bool = False
     inferred: bool = False
-    steps: list["Step"] = []
+    steps: list["Bar"] = []
 
-    def walk(self) -> Iterator["Step"]:
+    def walk(self) -> Iterator["Bar"]:
         yield self
         for step in self.steps:
             yield from step.walk()
 
 
 class Waterfall:
-    def __init__(self, session: Session, chat: Chat, outside: Sequence[SpanRecord]) -> None:
+    def __init__(self, session: Session, chat: ChatNode, outside: Sequence[SpanRecord]) -> None:
         """`outside` are the spans of its trace that belong to no chat."""
         self._session, self._zero_us = session, chat.record.start_us
         self._chats = {member.record: member for member in chat.family()}
@@ -72,7 +72,7 @@ class Waterfall:
             yield record
             record = self._parents.get(record)
 
-    def _steps(self, parent: Record | None) -> list[Step]:
+    def _steps(self, parent: Record | None) -> list[Bar]:
         steps = [self._step(record) for record in self._below.get(parent, ())]
         tools = [self._tools_in(step) for step in steps]
         folded, start = [], 0
@@ -84,13 +84,13 @@ class Waterfall:
             start = end
         return folded
 
-    def _tools_in(self, step: Step) -> list[ToolRecord]:
+    def _tools_in(self, step: Bar) -> list[ToolRecord]:
         """A framework may wrap each tool in a span. What a tool or a sub-agent does inside is its own."""
         if isinstance(record := self.records.get(step.key), ToolRecord):
             return [record]
         return [] if step.kind == "chat" else [tool for inner in step.steps for tool in self._tools_in(inner)]
 
-    def _end_of_run(self, steps: list[Step], tools: list[list[ToolRecord]], start: int) -> int:
+    def _end_of_run(self, steps: list[Bar], tools: list[list[ToolRecord]], start: int) -> int:
         """A run is one tool or one loop again and again, with the calls that ask for it; or one plain step."""
         same = start + 1
         while same < len(steps) and not tools[start] and not tools[same] and steps[same].label == steps[start].label:
@@ -107,7 +107,7 @@ class Waterfall:
             end = index + 1 if kinds else end
         return end
 
-    def _fold(self, steps: list[Step], tools: list[ToolRecord]) -> Step:
+    def _fold(self, steps: list[Bar], tools: list[ToolRecord]) -> Bar:
         inner = [step for outer in steps for step in outer.walk()]
         names = list(dict.fromkeys(tool.tool_name for tool in tools)) or [steps[0].label]
         label = f"{excerpt(', '.join(names))} x{len(tools or steps)}"
@@ -121,20 +121,20 @@ class Waterfall:
             label += ", all the same"
         calls = [step for step in inner if step.kind == "call"]
         start, end = steps[0].start_ms, max(step.start_ms + (step.ms or 0) for step in steps)
-        fold = Step(f"fold-{steps[0].key}", "fold", label, start, round(end - start, 3), steps=steps)
+        fold = Bar(f"fold-{steps[0].key}", "fold", label, start, round(end - start, 3), steps=steps)
         fold.note = f"with {count(len(calls), 'call')}" if calls and tools else ""
         fold.cost_usd = figures.known_sum(step.cost_usd for step in calls)
         fold.unpriced_calls, fold.failed = sum(step.unpriced_calls for step in calls), bool(failures)
         return fold
 
-    def _step(self, record: Record) -> Step:
+    def _step(self, record: Record) -> Bar:
         span: figures.Interval | None = figures.interval(self._session, record)
         if isinstance(record, ChatRecord):
             span = figures.lifetime(self._session, self._chats[record])
         elif record.latency_ms is None and span and span[0] == span[1]:
             span = None
         start, ms = (record.start_us - self._zero_us) / 1000, span and (span[1] - span[0]) / 1000
-        step = Step(
+        step = Bar(
             step_key(record), step_kind(record), "", start, ms, failed=bool(record.error), steps=self._steps(record)
         )
         if isinstance(record, ChatRecord | CallRecord):

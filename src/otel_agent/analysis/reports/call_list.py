@@ -7,7 +7,7 @@ from otel_agent.store.read import contents
 from otel_agent.store.read.records import CallRecord
 
 
-class Call(Struct):
+class CallSummary(Struct):
     call: int
     request: int | None
     trace_id: str | None
@@ -34,12 +34,12 @@ class Call(Struct):
     replayed: bool
 
 
-def describe(session: Session, call: CallRecord) -> Call:
+def describe(session: Session, call: CallRecord) -> CallSummary:
     chat = session.chat_of.get(call)
     cost = 0.0 if call.estimated_cost_usd is None and not call.unpriced else call.estimated_cost_usd
     tools = [str(request.get("name")) for request in call.tool_requests]
-    fields = {name: getattr(call, name) for name in Call.__struct_fields__[2:-3]}
-    return Call(
+    fields = {name: getattr(call, name) for name in CallSummary.__struct_fields__[2:-3]}
+    return CallSummary(
         session.call_numbers[call],
         chat.request if chat else None,
         **fields,

@@ -8,7 +8,7 @@ from otel_agent.protocols import lenient_json
 from otel_agent.store.change_log import entries as queries
 from otel_agent.store.db.snapshots import Snapshot
 
-Action = Literal["INSERT", "UPDATE"]
+ChangeAction = Literal["INSERT", "UPDATE"]
 LENGTH = 100
 
 
@@ -21,7 +21,7 @@ class ChatFigures(Struct):
     status: str | None  # at the time
 
 
-class Entry(Struct):
+class Change(Struct):
     id: int
     ts: str
     table_name: str
@@ -36,13 +36,13 @@ class Entry(Struct):
 class Feed(Struct):
     installed: bool
     tables: list[str]
-    entries: list[Entry]  # the latest first
+    entries: list[Change]  # the latest first
 
 
 def feed(
     database: Snapshot,
     table: str | None = None,
-    action: Action | None = None,
+    action: ChangeAction | None = None,
     limit: int | None = LENGTH,
     after: int = 0,
 ) -> Feed:
@@ -52,18 +52,18 @@ def feed(
     return Feed(True, queries.tables(database), list(map(_entry, rows)))
 
 
-def entry(database: Snapshot, entry_id: int) -> Entry | None:
+def entry(database: Snapshot, entry_id: int) -> Change | None:
     return next(map(_entry, queries.newest(database, 1, id=entry_id)), None) if queries.exists(database) else None
 
 
-def _entry(row: Any) -> Entry:
+def _entry(row: Any) -> Change:
     stored = lenient_json.text(row.snapshot_json)
     snapshot = lenient_json.decode(stored) or stored or None
     row_id = row.row_id if type(row.row_id) in (int, str) else None
     summary, enriched = (None if value is None else str(value) for value in (row.summary, row.enriched_summary))
     detail = enriched or summary or f"{row.table_name} {row_id}"
     figures = _figures(lenient_json.obj(snapshot))
-    return Entry(row.id, str(row.ts), str(row.table_name), str(row.action), row_id, summary, detail, snapshot, figures)
+    return Change(row.id, str(row.ts), str(row.table_name), str(row.action), row_id, summary, detail, snapshot, figures)
 
 
 def _figures(snapshot: lenient_json.Object) -> ChatFigures | None:

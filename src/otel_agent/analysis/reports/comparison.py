@@ -9,13 +9,13 @@ from otel_agent.analysis.session.figures import known_sum
 from otel_agent.analysis.session.tree import NotFound
 from otel_agent.store import scenario_runs
 from otel_agent.store.db.snapshots import Snapshot
-from otel_agent.store.scenario_runs import Result, Run
+from otel_agent.store.scenario_runs import Result, ScenarioRun
 
 _MOST_RUNS = 100
 FIGURES = ("cost_usd", "total_tokens", "tool_calls", "latency_ms")
 
 
-class Outcome(Struct):
+class ScenarioOutcome(Struct):
     """A scenario in one run. Its figures are the means of the attempts that have them."""
 
     scenario_id: str
@@ -35,13 +35,13 @@ class Outcome(Struct):
 
 class Pair(Struct):
     scenario_id: str
-    now: Outcome | None
-    before: Outcome | None
+    now: ScenarioOutcome | None
+    before: ScenarioOutcome | None
     change: str | None  # regressed, fixed, new or not run
     growth: dict[str, float]  # of the figures that are known both times: 0.5 is half as much again
 
 
-class Summary(Struct):
+class RunSummary(Struct):
     run_id: int
     ts: str
     dataset_id: str
@@ -54,19 +54,19 @@ class Summary(Struct):
     unpriced_calls: int
 
 
-class Comparison(Summary):
-    baseline: Summary | None
+class Comparison(RunSummary):
+    baseline: RunSummary | None
     scenarios: list[Pair]
     results: list[Result]
 
 
-def recent(store: Snapshot, **equal: object) -> list[Summary]:
+def recent(store: Snapshot, **equal: object) -> list[RunSummary]:
     found = scenario_runs.latest(store, _MOST_RUNS, **equal)  # type: ignore[arg-type]
     results = scenario_runs.results(store, [run.id for run in found])
     return [_summary(run, results[run.id]) for run in found]
 
 
-def find(store: Snapshot, given: str, dataset_id: str | None = None, before: int | None = None) -> Run:
+def find(store: Snapshot, given: str, dataset_id: str | None = None, before: int | None = None) -> ScenarioRun:
     """By its number, or "last" for the latest of this dataset."""
     if given.lower() == "last":
         found = scenario_runs.latest(store, 1, before=before, dataset_id=dataset_id)
@@ -80,7 +80,7 @@ def find(store: Snapshot, given: str, dataset_id: str | None = None, before: int
     return found[0]
 
 
-def compare(store: Snapshot, run: Run, baseline: Run | None) -> Comparison:
+def compare(store: Snapshot, run: ScenarioRun, baseline: ScenarioRun | None) -> Comparison:
     results = scenario_runs.results(store, [run.id, baseline.id] if baseline else [run.id])
     now, before = _outcomes(run, results[run.id]), _outcomes(baseline, results[baseline.id]) if baseline else {}
     pairs = [_pair(name, now.get(name), before.get(name), bool(baseline)) for name in now | before]
@@ -89,7 +89,7 @@ def compare(store: Snapshot, run: Run, baseline: Run | None) -> Comparison:
     return Comparison(**structs.asdict(own), baseline=earlier, scenarios=pairs, results=results[run.id])
 
 
-def _pair(name: str, now: Outcome | None, before: Outcome | None, has_baseline: bool) -> Pair:
+def _pair(name: str, now: ScenarioOutcome | None, before: ScenarioOutcome | None, has_baseline: bool) -> Pair:
     if not (now and before):
         return Pair(name, now, before, ("new" if now else "not run") if has_baseline else None, {})
     changes = {(True, False): "regressed", (False, True): "fixed"}
@@ -99,24 +99,24 @@ def _pair(name: str, now: Outcome | None, before: Outcome | None, has_baseline: 
     return Pair(name, now, before, changes.get((before.verdict == "passed", now.verdict == "passed")), growth)
 
 
-def _summary(run: Run, results: list[Result]) -> Summary:
+def _summary(run: ScenarioRun, results: list[Result]) -> RunSummary:
     verdicts = [outcome.verdict for outcome in _outcomes(run, results).values()]
     complete, passes = len(results) == run.planned, verdicts.count("passed")
-    return Summary(
+    return RunSummary(
         *(run.id, run.ts, run.dataset_id, run.target, complete and passes == len(verdicts), complete, len(verdicts)),
         *(passes, known_sum(one.cost_usd for one in results), sum(one.unpriced_calls for one in results)),
     )
 
 
-def _outcomes(run: Run, results: list[Result]) -> dict[str, Outcome]:
+def _outcomes(run: ScenarioRun, results: list[Result]) -> dict[str, ScenarioOutcome]:
     return {name: _outcome(run, some) for name, some in grouped(results, lambda one: one.scenario_id).items()}
 
 
-def _outcome(run: Run, attempts: list[Result]) -> Outcome:
+def _outcome(run: ScenarioRun, attempts: list[Result]) -> ScenarioOutcome:
     bad = [one for one in attempts if one.verdict != "passed"]
     passes, shown = len(attempts) - len(bad), (bad or attempts)[0]
     verdict = "error" if all(one.verdict == "error" for one in bad) else "failed"
-    return Outcome(
+    return ScenarioOutcome(
         *(shown.scenario_id, shown.name, "passed" if passes / len(attempts) >= run.min_pass_rate else verdict),
         *(len(attempts), passes, shown.trace_id),
         list(dict.fromkeys(problem for one in attempts for problem in one.problems)),

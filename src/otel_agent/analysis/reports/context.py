@@ -6,8 +6,8 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from otel_agent.analysis.session.histories import Node, Said, as_text
-from otel_agent.analysis.session.tree import Chat, Session
+from otel_agent.analysis.session.histories import HistoryNode, Said, as_text
+from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.store.read.records import CallRecord
 
 Filter = Literal["large", "tool", "assistant", "user", "system"]
@@ -15,7 +15,7 @@ FILTERS: tuple[Filter, ...] = get_args(Filter)
 LARGE_CHARACTERS = 1000
 
 
-class Message(Struct):
+class SeenMessage(Struct):
     position: int
     role: str
     name: str | None  # of the tool that it asks for, or that it comes from
@@ -32,7 +32,7 @@ class Seen(Struct):
     input_tokens: int | None  # with cached ones
     total_messages: int
     total_size: int
-    messages: list[Message]
+    messages: list[SeenMessage]
 
 
 class Sending(Struct):
@@ -47,16 +47,16 @@ class Sending(Struct):
 
 def sendings(session: Session) -> dict[Said, Sending]:
     """Each call's input cost is shared among its messages by their size."""
-    contexts = session.contexts
-    below: dict[Node, Sending] = defaultdict(Sending)
+    histories = session.histories
+    below: dict[HistoryNode, Sending] = defaultdict(Sending)
     sent: dict[Said, Sending] = defaultdict(Sending)
-    for call, context in contexts.of.items():
+    for call, context in histories.of.items():
         cost = input_cost(call)
         once = Sending(1, None if cost is None else cost / max(1, context.size))
         below[context.tip].add(once)
         for said in context.system:
             sent[said].add(once)
-    for node in reversed(contexts.nodes):
+    for node in reversed(histories.nodes):
         assert node.parent
         below[node.parent].add(below[node])
         sent[node.said].add(below[node])
@@ -72,16 +72,16 @@ def input_cost(call: CallRecord) -> float | None:
 def context(session: Session, call: CallRecord | None = None, only: Filter | None = None) -> Seen:
     """By default at the last call that the user's request made itself, rather than through a sub-agent."""
     call = call or last_call(session)
-    if call and (seen := session.contexts.of.get(call)):
+    if call and (seen := session.histories.of.get(call)):
         sent = sendings(session)
         named = [*((said, None) for said in seen.system), *((node.said, node.name) for node in seen.tip.history())]
         messages = [
-            Message(position, said.role, name, said.size, sent[said].times - 1, said.content)
+            SeenMessage(position, said.role, name, said.size, sent[said].times - 1, said.content)
             for position, (said, name) in enumerate(named, 1)
         ]
     else:
         rows = () if call else from_rows(session.requests[-1])
-        messages = [Message(n, role, name, len(text), None, text) for n, (role, name, text) in enumerate(rows, 1)]
+        messages = [SeenMessage(n, role, name, len(text), None, text) for n, (role, name, text) in enumerate(rows, 1)]
     chosen = [message for message in messages if only in (None, message.role)]
     if only == "large":
         chosen = sorted((message for message in messages if message.size > LARGE_CHARACTERS), key=lambda m: -m.size)
@@ -91,7 +91,7 @@ def context(session: Session, call: CallRecord | None = None, only: Filter | Non
     )
 
 
-def from_rows(chat: Chat) -> Iterator[tuple[str, str | None, str]]:
+def from_rows(chat: ChatNode) -> Iterator[tuple[str, str | None, str]]:
     """The role, tool name and text of what a chat's own rows hold."""
     record = chat.record
     for role, text in (("system", record.system_message), ("user", record.user_message)):
@@ -109,7 +109,7 @@ def last_call(session: Session) -> CallRecord | None:
         chat = session.chat_of.get(call)
         return chat is not None and chat.parent is None
 
-    calls = list(session.contexts.of)
+    calls = list(session.histories.of)
     if not calls:
         return None
     last = session.chat_of.get(calls[-1])

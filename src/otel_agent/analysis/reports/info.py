@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.compressions import compressions
 from otel_agent.analysis.session.figures import Tokens, known_sum
-from otel_agent.analysis.session.tree import Chat, Session
+from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.store.read.records import Billed, CallRecord, ChatRecord
 
 
@@ -56,7 +56,7 @@ class Info(Use):
 
 
 def info(session: Session) -> Info:
-    helpers: dict[str | None, list[Chat]] = {}
+    helpers: dict[str | None, list[ChatNode]] = {}
     for chat in session.chats:
         if chat.parent:
             helpers.setdefault(chat.record.helper_name, []).append(chat)
@@ -70,7 +70,7 @@ def info(session: Session) -> Info:
     )
 
 
-def _use(chats: Sequence[Chat]) -> Use:
+def _use(chats: Sequence[ChatNode]) -> Use:
     items = figures.billed(chats)
     by_model: dict[str | None, list[Billed]] = {}
     for item in items:

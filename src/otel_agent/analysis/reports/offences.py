@@ -8,7 +8,7 @@ from msgspec import Struct
 from otel_agent.analysis.findings import KINDS, diagnose
 from otel_agent.analysis.findings.about_loops import most_repeats
 from otel_agent.analysis.session import figures
-from otel_agent.analysis.session.tree import Chat, Session
+from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import count
 from otel_agent.rules.limits import Limits, describe, maxima
 
@@ -37,7 +37,7 @@ class Figure(Struct):
     gap: str = ""  # what it leaves out
 
 
-def measure(session: Session, chats: list[Chat]) -> dict[str, Figure]:
+def measure(session: Session, chats: list[ChatNode]) -> dict[str, Figure]:
     """By the name of the limit on it."""
     items = figures.billed(chats)
     bill, task_ms = figures.bill_as_recorded(items), figures.times(session, chats).task_ms
@@ -75,7 +75,7 @@ def check(session: Session, limits: Limits, session_cost: float | None, fail_on:
 def _offences(
     session: Session, limits: Limits, session_cost: float | None, fail_on: Collection[str]
 ) -> Iterator[Offence]:
-    def of(request: Chat, kind: str, message: str) -> Offence:
+    def of(request: ChatNode, kind: str, message: str) -> Offence:
         return Offence(kind, message, request.request, request.record.trace_id, request.record.user_message)
 
     statuses = {*fail_on, "limited"} if "any" in fail_on else fail_on

@@ -15,7 +15,7 @@ from otel_agent.store.read.usage_sums import Period
 Bucket = Literal["hour", "day", "week", "month"]
 
 
-class Usage(Struct):
+class CompletionUsage(Struct):
     input_tokens: int | None
     output_tokens: int | None
     total_tokens: int | None
@@ -34,7 +34,7 @@ class Completion(Struct):
     outcome: str | None
     http_status: int | None
     error: str | None
-    usage: Usage
+    usage: CompletionUsage
     input: list[Any] | None  # its messages, as they were sent
     output: list[dict[str, Any]] | None
     created_at: int
@@ -70,7 +70,7 @@ def _completion(store: Snapshot, call: CallRecord) -> Completion:
     return Completion(
         *(call.span_id, call.session_id, call.trace_id, call.key_id, call.input_model or None, call.model),
         *(call.provider, call.outcome, call.http_status, call.error),
-        Usage(call.all_input, call.output_tokens, total, figures.bill([call]).cost_usd, call.latency_ms),
+        CompletionUsage(call.all_input, call.output_tokens, total, figures.bill([call]).cost_usd, call.latency_ms),
         *(sent, said, call.start_us // 10**6),
     )
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct, structs
 
 from otel_agent.analysis.session import figures
-from otel_agent.analysis.session.tree import Chat, Session
+from otel_agent.analysis.session.tree import ChatNode, Session
 
 
 class Figures(Struct, kw_only=True):
@@ -20,7 +20,7 @@ class Figures(Struct, kw_only=True):
     inferred_tools: bool  # so `tool_ms` is approximate
 
 
-class Request(Figures):
+class ReceiptRow(Figures):
     request: int
     trace_id: str | None
     span_id: str | None
@@ -32,7 +32,7 @@ class Request(Figures):
 
 class Report(Struct):
     session_id: str
-    chats: list[Request]
+    chats: list[ReceiptRow]
     total: Figures
     tool_calls_outside_chats: int
     replayed_calls: int
@@ -49,7 +49,7 @@ def report(session: Session, part: slice = slice(None)) -> Report:
     )
 
 
-def add_up(session: Session, chats: Sequence[Chat]) -> Figures:
+def add_up(session: Session, chats: Sequence[ChatNode]) -> Figures:
     items = figures.billed(chats)
     return Figures(
         **structs.asdict(figures.bill(items)),
@@ -61,9 +61,9 @@ def add_up(session: Session, chats: Sequence[Chat]) -> Figures:
     )
 
 
-def _request(session: Session, chat: Chat) -> Request:
+def _request(session: Session, chat: ChatNode) -> ReceiptRow:
     record, family = chat.record, chat.family()
-    return Request(
+    return ReceiptRow(
         chat.request,
         record.trace_id,
         record.span_id,

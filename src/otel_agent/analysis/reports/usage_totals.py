@@ -41,7 +41,7 @@ class ToolGroup(Group):
     inferred_tools: bool
 
 
-class Usage(Struct):
+class UsageTotals(Struct):
     by: By
     since: str | None
     until: str | None
@@ -49,25 +49,25 @@ class Usage(Struct):
     total: Group
 
 
-def usage(store: Snapshot, by: By, period: Period) -> Usage:
+def usage(store: Snapshot, by: By, period: Period) -> UsageTotals:
     return usages(store, [by], period)[0]
 
 
-def usages(store: Snapshot, groupings: Sequence[By], period: Period) -> list[Usage]:
+def usages(store: Snapshot, groupings: Sequence[By], period: Period) -> list[UsageTotals]:
     sums, whole = queries.by_groups(store, groupings, period)
     return [_usage(store, by, period, sums[by], whole) for by in groupings]
 
 
-def _usage(store: Snapshot, by: By, period: Period, sums: dict[str | None, Sums], whole: Sums) -> Usage:
+def _usage(store: Snapshot, by: By, period: Period, sums: dict[str | None, Sums], whole: Sums) -> UsageTotals:
     if by == "tool":
         runs = queries.tool_runs(store, period)
         groups: list[Group] = [_tool_group(name, sums.get(name, Sums()), [one]) for name, one in runs.items()]
         groups.sort(key=lambda group: (-(group.tool_calls or 0), group.key))
-        return Usage(by, period.since, period.until, groups, _tool_group(None, whole, list(runs.values())))
+        return UsageTotals(by, period.since, period.until, groups, _tool_group(None, whole, list(runs.values())))
     groups = sorted((_group(key, one) for key, one in sums.items()), key=lambda group: group.key or "")
     if by not in ("hour", "day"):
         groups.sort(key=lambda group: (-(group.cost_usd or 0), -(group.total_tokens or 0)))
-    return Usage(by, period.since, period.until, groups, _group(None, whole))
+    return UsageTotals(by, period.since, period.until, groups, _group(None, whole))
 
 
 def _group(key: str | None, sums: Sums) -> Group:

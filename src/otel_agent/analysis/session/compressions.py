@@ -19,7 +19,7 @@ class Compression(Struct):
 def told_drops(session: Session) -> dict[SpanRecord, Drop | None]:
     """Each compression event, with the drop that it tells of."""
     events = [span for span in session.spans if (span.kind, span.name) == ("event", "compression")]
-    drops = list(session.threads.drops) if events else []
+    drops = list(session.lineage.drops) if events else []
     told: dict[SpanRecord, Drop | None] = {}
     for event in events:
         around = (
@@ -40,7 +40,7 @@ def told_drops(session: Session) -> dict[SpanRecord, Drop | None]:
 
 def compressions(session: Session) -> list[Compression]:
     told = told_drops(session)
-    untold = [drop for drop in session.threads.drops if drop.shrank and drop not in told.values()]
+    untold = [drop for drop in session.lineage.drops if drop.shrank and drop not in told.values()]
     found = [_compression(event, drop) for event, drop in told.items()] + [_compression(None, drop) for drop in untold]
     return sorted(found, key=lambda compression: compression.ts)
 

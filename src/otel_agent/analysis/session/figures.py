@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from otel_agent.analysis.session.tree import Chat, Session
+from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.store.read.records import Billed, CallRecord, ChatRecord, Record, ToolRecord
 
 N = TypeVar("N", int, float)
@@ -40,7 +40,7 @@ def known_sum(values: Iterable[N | None]) -> N | None:
     return round(sum(known), 12) if known else None
 
 
-def billed(chats: Iterable[Chat]) -> list[Billed]:
+def billed(chats: Iterable[ChatNode]) -> list[Billed]:
     """Their calls, or a chat itself where those were not recorded."""
     return [item for chat in chats for item in (chat.calls if chat.has_calls else (chat.record,))]
 
@@ -112,7 +112,7 @@ def interval(session: Session, record: Record) -> Interval:
     return record.start_us, max(record.start_us, session.now_us) if running else record.end_us
 
 
-def lifetime(session: Session, chat: Chat) -> Interval | None:
+def lifetime(session: Session, chat: ChatNode) -> Interval | None:
     """A killed chat lasted until the last thing that it did."""
     record = chat.record
     if record.latency_ms is None and not chat.has_calls:
@@ -122,7 +122,7 @@ def lifetime(session: Session, chat: Chat) -> Interval | None:
     return record.start_us, max(*ends, session.now_us if record.status == "running" else 0)
 
 
-def times(session: Session, chats: Sequence[Chat]) -> Times:
+def times(session: Session, chats: Sequence[ChatNode]) -> Times:
     """While a tool waits for a model, as a sub-agent's does, that is model time."""
     lives = [life for chat in chats if (life := lifetime(session, chat))]
     calls = [interval(session, call) for chat in chats for call in chat.calls]

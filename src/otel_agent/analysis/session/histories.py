@@ -43,25 +43,25 @@ class Said(Struct, frozen=True, cache_hash=True):
         return len(self.content if self.requests else self.text)
 
 
-class Node:
+class HistoryNode:
     """A message at its place in a history. The root stands for none."""
 
     __slots__ = ("characters", "children", "first_call", "length", "name", "parent", "said")
 
-    def __init__(self, parent: "Node | None", said: Said, first_call: CallRecord) -> None:
+    def __init__(self, parent: "HistoryNode | None", said: Said, first_call: CallRecord) -> None:
         self.parent, self.said, self.first_call = parent, said, first_call
         self.length: int = parent.length + 1 if parent else 0
         self.characters: int = parent.characters + said.size if parent else 0
-        self.children: dict[Said, Node] = {}
+        self.children: dict[Said, HistoryNode] = {}
         self.name = said.tool or self._tool_name()
 
-    def upwards(self) -> Iterator["Node"]:
+    def upwards(self) -> Iterator["HistoryNode"]:
         node = self
         while node.parent:
             yield node
             node = node.parent
 
-    def history(self) -> list["Node"]:
+    def history(self) -> list["HistoryNode"]:
         return list(self.upwards())[::-1]
 
     def _tool_name(self) -> str | None:
@@ -82,11 +82,11 @@ class Node:
 
 class Context(Struct):
     system: tuple[Said, ...]
-    tip: Node
+    tip: HistoryNode
     size: int  # of the JSON, in characters, with tools and images
 
 
-class Contexts:
+class Histories:
     def __init__(self, store: Snapshot, calls: Sequence[CallRecord]) -> None:
         self._store = store
         self._links = contents.read_links(store, (call.history_id for call in calls))
@@ -94,10 +94,10 @@ class Contexts:
         self._json = contents.read_messages(store, [*parts, *(link.message_id for link in self._links.values())])
         self._said: dict[tuple[str, str], list[Said]] = {}
         self._systems: dict[str | None, tuple[Said, ...]] = {None: ()}
-        self._built: dict[tuple[Node, str | None], Context] = {}
+        self._built: dict[tuple[HistoryNode, str | None], Context] = {}
         self._by_response: dict[str | None, tuple[CallRecord, Context]] = {}
-        self.root = Node(None, Said("", ""), CallRecord())
-        self.nodes: list[Node] = []  # each after its parent
+        self.root = HistoryNode(None, Said("", ""), CallRecord())
+        self.nodes: list[HistoryNode] = []  # each after its parent
         self.of: dict[CallRecord, Context] = {}
         for call in calls:
             # Another library's span that ran out of room has lost messages that the model did see.
@@ -160,7 +160,7 @@ class Contexts:
                 system += (said,)
             elif said.size or said.role != "assistant":
                 if said not in tip.children:
-                    tip.children[said] = Node(tip, said, call)
+                    tip.children[said] = HistoryNode(tip, said, call)
                     self.nodes.append(tip.children[said])
                 tip = tip.children[said]
         return Context(system, tip, context.size + size)

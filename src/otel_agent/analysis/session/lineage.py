@@ -10,7 +10,7 @@ from collections import Counter
 
 from msgspec import Struct
 
-from otel_agent.analysis.session.histories import Contexts, Node, Said
+from otel_agent.analysis.session.histories import Histories, HistoryNode, Said
 from otel_agent.store.read.records import CallRecord
 
 _MOST_CANDIDATES = 16
@@ -29,17 +29,17 @@ class Drop(Struct, eq=False):
 
     before: CallRecord
     after: CallRecord
-    dropped: list[Node]
+    dropped: list[HistoryNode]
     shrank: bool  # as opposed to a window that slides
 
 
-class Threads:
-    def __init__(self, contexts: Contexts) -> None:
-        self._contexts, self._of = contexts, contexts.of
+class Lineage:
+    def __init__(self, histories: Histories) -> None:
+        self._histories, self._of = histories, histories.of
         self._answers: dict[CallRecord, Said] = {}
         self.previous: dict[CallRecord, CallRecord] = {}
         self.drops: list[Drop] = []
-        tips: dict[Node, CallRecord] = {}
+        tips: dict[HistoryNode, CallRecord] = {}
         continued: set[CallRecord] = set()
         doubtful = set()
         for call, context in self._of.items():
@@ -65,7 +65,7 @@ class Threads:
             ends.pop(self.previous.get(call, call), None)
             ends[call] = None
 
-    def new_since_previous(self, call: CallRecord) -> list[Node]:
+    def new_since_previous(self, call: CallRecord) -> list[HistoryNode]:
         tip = self._of[call].tip
         if (previous := self.previous.get(call)) is None:
             return tip.history()
@@ -101,7 +101,7 @@ class Threads:
         same_tools = call.tools_id is not None and call.tools_id == earlier.tools_id
         return old == new or same_tools or (bool(old and new) and (old[:200] in new or new[:200] in old))
 
-    def _overlaps(self, earlier: CallRecord, call: CallRecord, history: list[Node]) -> bool:
+    def _overlaps(self, earlier: CallRecord, call: CallRecord, history: list[HistoryNode]) -> bool:
         """Whether the history has the end of the earlier one, and goes on from there."""
         old = [node.said for node in itertools.islice(self._of[earlier].tip.upwards(), 3)][::-1]
         said = [node.said for node in history]
@@ -124,7 +124,7 @@ class Threads:
                 return True
         return False
 
-    def _is_summarized(self, earlier: CallRecord, call: CallRecord, history: list[Node]) -> bool:
+    def _is_summarized(self, earlier: CallRecord, call: CallRecord, history: list[HistoryNode]) -> bool:
         old = self._of[earlier].tip
         if (call.request_model, call.tools_id) != (earlier.request_model, earlier.tools_id):
             return False
@@ -142,7 +142,7 @@ class Threads:
 
     def _answer(self, call: CallRecord) -> Said:
         if call not in self._answers:
-            self._answers[call] = self._contexts.answer(call)
+            self._answers[call] = self._histories.answer(call)
         return self._answers[call]
 
 
@@ -153,7 +153,7 @@ def _echoes(said: Said, answer: Said) -> bool:
     return bool(set(said.requests) & set(answer.requests)) if answer.requests else said.text == answer.text
 
 
-def _missing(nodes: list[Node], others: list[Node]) -> list[Node]:
+def _missing(nodes: list[HistoryNode], others: list[HistoryNode]) -> list[HistoryNode]:
     """Of equal messages, the oldest counts as the missing one."""
     left, missing = Counter(node.said for node in others), []
     for node in reversed(nodes):
@@ -163,5 +163,5 @@ def _missing(nodes: list[Node], others: list[Node]) -> list[Node]:
     return missing[::-1]
 
 
-def _size(nodes: list[Node]) -> int:
+def _size(nodes: list[HistoryNode]) -> int:
     return sum(node.said.size for node in nodes)

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from otel_agent import settings
-from otel_agent.analysis.session.histories import Contexts
-from otel_agent.analysis.session.lineage import Threads
+from otel_agent.analysis.session.histories import Histories
+from otel_agent.analysis.session.lineage import Lineage
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import sessions
 from otel_agent.store.read.records import CallRecord, ChatRecord, Record, Records, SpanRecord, ToolRecord
@@ -19,11 +19,11 @@ class NotFound(Exception):
     """The message says what to do."""
 
 
-class Chat:
+class ChatNode:
     def __init__(self, record: ChatRecord) -> None:
         self.record = record
-        self.parent: Chat | None = None
-        self.sub_agents: list[Chat] = []
+        self.parent: ChatNode | None = None
+        self.sub_agents: list[ChatNode] = []
         self.calls: list[CallRecord] = []
         self.tools: list[ToolRecord] = []
         self.spans: list[SpanRecord] = []
@@ -38,15 +38,15 @@ class Chat:
     def tool_count(self) -> int:
         return max(len(self.tools), self.record.tool_calls_count or 0)
 
-    def family(self) -> list["Chat"]:
+    def family(self) -> list["ChatNode"]:
         """Itself and all its sub-agents."""
         found = [self]
         for chat in found:
             found += chat.sub_agents
         return found
 
-    def ancestors(self) -> Iterator["Chat"]:
-        chat: Chat | None = self
+    def ancestors(self) -> Iterator["ChatNode"]:
+        chat: ChatNode | None = self
         while chat:
             yield chat
             chat = chat.parent
@@ -55,11 +55,11 @@ class Chat:
 class Session:
     def __init__(self, store: Snapshot, session_id: str, records: Records) -> None:
         self.store, self.id, self.now_us = store, session_id, time.time_ns() // 1000
-        self.chats = [Chat(record) for record in records.chats]
+        self.chats = [ChatNode(record) for record in records.chats]
         self.calls, self.tools, self.spans = records.calls, records.tools, records.spans
         self.call_numbers = {call: number for number, call in enumerate(self.calls, 1)}
-        self.chat_of: dict[Record, Chat] = {}
-        self._by_ids: dict[tuple[Any, ...], list[Chat]] = {}
+        self.chat_of: dict[Record, ChatNode] = {}
+        self._by_ids: dict[tuple[Any, ...], list[ChatNode]] = {}
         for chat in self.chats:
             self._by_ids.setdefault((chat.record.trace_id, chat.record.span_id), []).append(chat)
             if not chat.has_calls:
@@ -76,12 +76,12 @@ class Session:
                 owner.spans.append(span)
 
     @functools.cached_property
-    def contexts(self) -> Contexts:
-        return Contexts(self.store, self.calls)
+    def histories(self) -> Histories:
+        return Histories(self.store, self.calls)
 
     @functools.cached_property
-    def threads(self) -> Threads:
-        return Threads(self.contexts)
+    def lineage(self) -> Lineage:
+        return Lineage(self.histories)
 
     @functools.cached_property
     def ignored_in_loops(self) -> list[str]:
@@ -123,7 +123,7 @@ class Session:
             for chat in request.family():
                 chat.request = number
 
-    def _own(self, record: Record, chat_span_id: str | None) -> Chat | None:
+    def _own(self, record: Record, chat_span_id: str | None) -> ChatNode | None:
         """RA-H repeats ids and leaves some out. Among the chats that fit, it is the last to start before the record."""
         chats = self._by_ids.get((record.trace_id, chat_span_id))
         chats = chats or (self._by_ids.get((record.trace_id,)) if record.trace_id else None)

@@ -12,7 +12,7 @@ from otel_agent.base.guard import guard
 from otel_agent.base.patching import Function, patch
 from otel_agent.capture import exchange
 from otel_agent.capture.exchange import Exchange
-from otel_agent.rules.replay import Answer
+from otel_agent.rules.replay import RecordedAnswer
 
 
 def install() -> None:
@@ -62,7 +62,7 @@ def _begin(session: Any, url: Any, options: dict[str, Any]) -> Exchange | None:
     return exchange.begin_at(str(url), headers, body, options.get("params"))
 
 
-async def _replayed(answer: Answer, original: Function, raise_for_status: object) -> Any:
+async def _replayed(answer: RecordedAnswer, original: Function, raise_for_status: object) -> Any:
     """A response is hard to make by hand, so aiohttp reads this one from a pair of sockets."""
     aiohttp, (ours, theirs) = sys.modules["aiohttp"], socket.socketpair()
     head = "".join(f"{name}: {value}\r\n" for name, value in answer.headers.items())

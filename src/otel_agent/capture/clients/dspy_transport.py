@@ -8,7 +8,7 @@ from otel_agent.base.guard import guard
 from otel_agent.base.patching import Function, patch
 from otel_agent.capture import exchange
 from otel_agent.capture.exchange import Exchange
-from otel_agent.rules.replay import Answer
+from otel_agent.rules.replay import RecordedAnswer
 
 _PACKAGE = "dspy._vendor.lm15.transports"
 
@@ -85,14 +85,14 @@ async def _tee(started: Exchange, chunks: AsyncIterator[bytes]) -> AsyncIterator
     started.end()
 
 
-def _replayed(kind: str, answer: Answer, chunks: object, release: Function) -> Any:
+def _replayed(kind: str, answer: RecordedAnswer, chunks: object, release: Function) -> Any:
     response, headers = getattr(sys.modules[f"{_PACKAGE}._types"], kind), list(answer.headers.items())
     return response(
         status=answer.status, reason="", headers=headers, http_version="HTTP/1.1", chunks=chunks, release=release
     )
 
 
-async def _one_chunk(answer: Answer) -> AsyncIterator[bytes]:
+async def _one_chunk(answer: RecordedAnswer) -> AsyncIterator[bytes]:
     yield answer.body or b""
 
 

@@ -11,7 +11,7 @@ from otel_agent.base.guard import guard
 from otel_agent.base.patching import Function, patch
 from otel_agent.capture import exchange
 from otel_agent.capture.exchange import Exchange
-from otel_agent.rules.replay import Answer
+from otel_agent.rules.replay import RecordedAnswer
 
 
 def install() -> None:
@@ -42,7 +42,7 @@ def _wrap(original: Function) -> Function:
     return send
 
 
-def _replayed(answer: Answer, sender: Any, request: Any) -> Any:
+def _replayed(answer: RecordedAnswer, sender: Any, request: Any) -> Any:
     body = io.BytesIO(answer.body or b"")
     raw = sys.modules["urllib3"].HTTPResponse(body, answer.headers, answer.status, preload_content=False)
     if hasattr(sender, "build_response"):

@@ -18,7 +18,7 @@ from otel_agent.rules.limits import LimitExceeded
 from otel_agent.tracing import scope, wrappers
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.state import Recorder
-from otel_agent.tracing.tool import Outcome, begin_tool
+from otel_agent.tracing.tool import ToolOutcome, begin_tool
 from otel_agent.tracing.wrappers import Operation
 
 Arguments = tuple[Any, ...]
@@ -142,10 +142,10 @@ def _raised_to_the_reader(result: Any) -> BaseException | None:
 
 
 def _langchain_tool(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Operation:
-    def read(result: Any) -> Outcome:
+    def read(result: Any) -> ToolOutcome:
         if type(result).__name__ != "ToolMessage":
-            return Outcome(result)
-        return Outcome(lenient_json.text_if_plain(result.content), failed=result.status == "error")
+            return ToolOutcome(result)
+        return ToolOutcome(lenient_json.text_if_plain(result.content), failed=result.status == "error")
 
     tool, given = args[0], _argument(args, kwargs, 1, "tool_input")
     if isinstance(given, dict):
@@ -163,8 +163,8 @@ def _pydantic_tool(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Ope
 
 
 def _agents_tool(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Operation:
-    def read(result: Any) -> Outcome:
-        return Outcome(result.output, failed=result.is_sdk_generated_error)
+    def read(result: Any) -> ToolOutcome:
+        return ToolOutcome(result.output, failed=result.is_sdk_generated_error)
 
     name, call_id = kwargs["function_tool"].name, getattr(kwargs["context"], "tool_call_id", None)
     return begin_tool(recorder, name, lenient_json.structure(kwargs["arguments"]), "agents", call_id=call_id, read=read)
@@ -209,10 +209,10 @@ def _dspy_tool(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Operati
 
 
 def _mcp_tool(recorder: Recorder, args: Arguments, kwargs: Keywords) -> Operation:
-    def read(result: Any) -> Outcome:
+    def read(result: Any) -> ToolOutcome:
         fields = result.model_dump(mode="json", by_alias=True, exclude_none=True)
         content = lenient_json.text_if_plain(fields.get("content")) or fields.get("structuredContent") or ""
-        return Outcome(content, failed=bool(fields.get("isError")))
+        return ToolOutcome(content, failed=bool(fields.get("isError")))
 
     name, arguments = _argument(args, kwargs, 1, "name"), _argument(args, kwargs, 2, "arguments") or {}
     server = getattr(getattr(args[0], "server_info", None), "name", None)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from otel_agent.analysis.pages.waterfall import Step
+from otel_agent.analysis.pages.waterfall import Bar
 
 _LEAST_BARS = 16  # so that one bar is not a wall
 
@@ -32,13 +32,13 @@ def slot(index: int, count: int) -> Box:
     return Box(round(index * width, 3), round(width, 3))
 
 
-def extent_ms(steps: Sequence[Step]) -> float:
+def extent_ms(steps: Sequence[Bar]) -> float:
     """Of the chats. A span around them may be far longer."""
     chats = [step for outer in steps for step in outer.walk() if step.kind == "chat"]
     inside = [step for chat in chats[:1] for step in chat.walk()]
     return max((step.start_ms + (step.ms or 0) for step in inside), default=0)
 
 
-def bar(step: Step, whole_ms: float) -> Box:
+def bar(step: Bar, whole_ms: float) -> Box:
     start, end = (share(ms, whole_ms) for ms in (step.start_ms, step.start_ms + (step.ms or 0)))
     return Box(min(start, 99), round(max(1, end - start), 2))

@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from otel_agent.analysis.pages import analytics, chat_list, chat_page, session_page, step_details
-from otel_agent.analysis.pages.finding_cache import Diagnoses, Surroundings, step_key
+from otel_agent.analysis.pages.finding_cache import ChatInSession, FindingCache, step_key
 from otel_agent.analysis.reports import call_list, changes, comparison
 from otel_agent.analysis.session.tree import NotFound
 from otel_agent.base.errors import NoStore
@@ -41,7 +41,7 @@ class _Paging(Struct):
 
 class _Focus(Struct):
     step: str | None = None
-    view: step_details.View = "new"
+    view: step_details.MessageView = "new"
 
 
 class _Part(Struct):
@@ -51,7 +51,7 @@ class _Part(Struct):
 class _LogFilter(Struct):
     source: Literal["store", "app"] | None = None
     table: str | None = None
-    action: changes.Action | None = None
+    action: changes.ChangeAction | None = None
 
 
 class _Comment(Struct):
@@ -68,40 +68,38 @@ class _Baseline(Struct):
 
 
 class Runs(Struct):
-    runs: list[comparison.Summary]
+    runs: list[comparison.RunSummary]
 
 
 class RunPage(Struct):
     run: comparison.Comparison
-    others: list[comparison.Summary]  # of its dataset
+    others: list[comparison.RunSummary]  # of its dataset
 
 
 class Pages:
     def __init__(self, chosen: Settings, path: str) -> None:
         self._settings, self._path = chosen, path
-        self._diagnoses, self._index = Diagnoses(), search.Index(path)
+        self._cache, self._index = FindingCache(), search.Index(path)
 
-    def chats(self, request: Request) -> chat_list.Page:
+    def chats(self, request: Request) -> chat_list.ChatList:
         paging = msgspec.structs.asdict(inputs.query(request, _Paging))
         first_look = rendering.wants_page(request) and "x-refresh" not in request.headers
         with snapshot_or_empty(self._path) as store:
             most_spans = _SPANS_FOR_A_FIRST_LOOK if first_look else None
-            return chat_list.page(
-                store, self._listing(request, store), self._diagnoses, **paging, most_spans=most_spans
-            )
+            return chat_list.page(store, self._listing(request, store), self._cache, **paging, most_spans=most_spans)
 
-    def chat(self, request: Request) -> chat_page.Review:
+    def chat(self, request: Request) -> chat_page.ChatPage:
         focus = inputs.query(request, _Focus)
         with snapshot_or_empty(self._path) as store:
             among = self._listing(request, store)
-            found = chat_page.review(store, _chat_id(request), focus.step, focus.view, self._diagnoses, among)
+            found = chat_page.chat_page(store, _chat_id(request), focus.step, focus.view, self._cache, among)
         if self._settings.jaeger_url and re.fullmatch("[0-9a-f]{32}", found.chat.trace_id or ""):
             found.jaeger_url = f"{self._settings.jaeger_url}/trace/{found.chat.trace_id}"
         return found
 
-    def session(self, request: Request) -> session_page.Overview:
+    def session(self, request: Request) -> session_page.SessionPage:
         with snapshot_or_empty(self._path) as store:
-            return session_page.overview(store, request.path_params["id"], inputs.query(request, _Part).page)
+            return session_page.session_page(store, request.path_params["id"], inputs.query(request, _Part).page)
 
     def analytics(self, request: Request) -> analytics.Analytics:
         with snapshot_or_empty(self._path) as store:
@@ -134,7 +132,7 @@ class Pages:
         from otel_agent.analysis.pages import scenario_draft
 
         with snapshot_or_empty(self._path) as store:
-            around = Surroundings(store, chat_page.find_chat(store, _chat_id(request)))
+            around = ChatInSession(store, chat_page.find_chat(store, _chat_id(request)))
             return Response(scenario_draft.scenario(*around.load()), media_type="text/plain")
 
     def trace(self, request: Request) -> Response:
@@ -147,7 +145,7 @@ class Pages:
     def body(self, request: Request) -> Response:
         step, part = request.path_params["step"], request.path_params["part"]
         with snapshot_or_empty(self._path) as store:
-            session, _ = Surroundings(store, chat_page.find_chat(store, _chat_id(request))).load()
+            session, _ = ChatInSession(store, chat_page.find_chat(store, _chat_id(request))).load()
             body = next((call_list.bodies(session, c).get(part) for c in session.calls if step_key(c) == step), None)
         if body is None:
             raise NotFound("There is no such body.")

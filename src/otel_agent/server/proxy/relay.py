@@ -52,7 +52,7 @@ class Relay:
         named = request.headers.get(SESSION_HEADER, "").encode("latin-1").decode(errors="replace")
         session = unquote(named)[:_MOST_SESSION_CHARACTERS] or key_id
         context = propagation.adopted(propagation.read_headers(request.scope["headers"]))
-        scope.Frame(scope.Scope(session), context).enter()
+        scope.Ambient(scope.Scope(session), context).enter()
         call.labels.set({attr.INPUT_MODEL: route.alias, attr.KEY_ID: key_id})
 
         task = asyncio.current_task()

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from otel_agent.store.db.migrations.triggers import (
     AROUND_THE_TABLE,
-    Entry,
+    LoggedValues,
     json_object,
     literal,
     loggable,
@@ -89,7 +89,7 @@ class _Application:
         columns = {name.lower(): name for name in self._columns(table)}
         return next((quoted(columns[name]) for name in _LABELS if name in columns), None)
 
-    def _entry(self, table: str, detail: str | None) -> Entry:
+    def _entry(self, table: str, detail: str | None) -> LoggedValues:
         fields = {
             name: "'[REDACTED]'" if _SECRET.search(name) else loggable(f"NEW.{quoted(name)}")
             for name in self._columns(table)
@@ -103,7 +103,9 @@ class _Application:
         # A row that links two of a kind is known by them, and so is one without a label of its own.
         by_ends = ends and (label is None or (len(ends) == 2 and ends[0][1] == ends[1][1]))
         linked = " || ' -> ' || ".join(self._label_at(*end) for end in ends) if by_ends else own
-        return Entry(row_id, f"COALESCE({own}, {summary})", json_object(fields), f"({detail})" if detail else linked)
+        return LoggedValues(
+            row_id, f"COALESCE({own}, {summary})", json_object(fields), f"({detail})" if detail else linked
+        )
 
     def _ends(self, table: str) -> list[tuple[str, str, str]]:
         """The column, table and key of each link: a foreign key, or a name like `from_node_id` if `nodes` is logged."""

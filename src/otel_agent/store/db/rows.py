@@ -26,7 +26,7 @@ class Rows(Struct):
     calls: dict[Key, Row] = {}
     others: dict[Key, Row] = {}
     contents: "dict[Key, CallContent]" = {}
-    foreign_traces: set[str] = set()  # those with spans that were not recorded here
+    received_traces: set[str] = set()  # those with spans that were not recorded here
     awaited_chats: dict[Key, Row] = {}  # named by such spans, and perhaps still running
     unnamed_session: str | None = None  # given to spans that name none
     redact: Callable[[str], str] = str

@@ -18,14 +18,14 @@ from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, update
 from otel_agent.store.read import contents
 from otel_agent.store.senders import dedupe, trace_tree
-from otel_agent.store.senders.trace_tree import Node, Trace
+from otel_agent.store.senders.trace_tree import StoredSpan, Trace
 
 _DELETE_CHATS = llm_chats.delete().where(among(llm_chats.c.id))
 _CALL = sa.select(llm_calls).where(llm_calls.c.id == sa.bindparam("id"))
 _NAMED_AFTER_A_PROCESS = re.compile(r"@[0-9a-f]{8}$")  # see `rows._session_of`
 
 
-class Adoption:
+class ChatAssignment:
     """`chats` are about to be written. Afterwards `amended` has what changes in any chat, and new stand-ins."""
 
     def __init__(self, connection: sa.Connection, rows: Rows, chats: dict[Key, Row]) -> None:
@@ -36,7 +36,7 @@ class Adoption:
 
     def run(self, new_calls: list[Row]) -> None:
         pairs = dedupe.by_response(self._connection, new_calls)
-        trace_ids = self._rows.foreign_traces | {trace_id for pair in pairs for trace_id, _ in pair}
+        trace_ids = self._rows.received_traces | {trace_id for pair in pairs for trace_id, _ in pair}
         traces = trace_tree.load(self._connection, trace_ids, self._chats) if trace_ids else {}
         for trace in traces.values():
             for repeat, kept in dedupe.within(trace):
@@ -51,7 +51,7 @@ class Adoption:
             self._connection.execute(_DELETE_CHATS, {"values": self._emptied})
             triggers.forget_chats(self._connection, self._emptied)
 
-    def _demote(self, repeat: Node, kept: Node | None) -> None:
+    def _demote(self, repeat: StoredSpan, kept: StoredSpan | None) -> None:
         if repeat.table is spans or (kept and kept.table is spans):
             return
         for node in (repeat, kept):
@@ -67,7 +67,7 @@ class Adoption:
         stand_in = trace.pop(stand_in_id, None)
         nodes = sorted(trace.values(), key=lambda node: node.start_us)
         named = next(filter(self._is_named, (node.session_id for node in nodes)), None)
-        members: dict[str | None, list[Node]] = defaultdict(list)
+        members: dict[str | None, list[StoredSpan]] = defaultdict(list)
         for node in nodes:
             chat = self._chat_of(trace, node)
             if node.table is llm_chats:
@@ -96,10 +96,10 @@ class Adoption:
             if chat.borrows and (chat.id is None or chat.key in self.amended or self._has_news(members[chat.span_id])):
                 self.amended[chat.key] |= self._texts(members[chat.span_id], chat.borrows)
 
-    def _has_news(self, members: list[Node]) -> bool:
+    def _has_news(self, members: list[StoredSpan]) -> bool:
         return any(node.key in self._rows.calls for node in members)
 
-    def _chat_of(self, trace: Trace, node: Node) -> Node | None:
+    def _chat_of(self, trace: Trace, node: StoredSpan) -> StoredSpan | None:
         if not node.scope and (named := trace.get(node.chat or "")) and named.table is llm_chats:
             return named
         return next((above for above in trace.above(node) if above.table is llm_chats), None)
@@ -109,14 +109,14 @@ class Adoption:
             bool(session) and session != self._rows.unnamed_session and not _NAMED_AFTER_A_PROCESS.search(session or "")
         )
 
-    def _session(self, trace: Trace, chat: Node, named: str | None) -> str | None:
+    def _session(self, trace: Trace, chat: StoredSpan, named: str | None) -> str | None:
         """Senders often put the session on one span only."""
         if not chat.scope:
             return chat.session_id
         line = [chat, *(node for node in trace.above(chat) if node.table is llm_chats)]
         return next(filter(self._is_named, (node.session_id for node in line)), named or line[-1].session_id)
 
-    def _place(self, node: Node, chat_id: str | None, session: str | None) -> None:
+    def _place(self, node: StoredSpan, chat_id: str | None, session: str | None) -> None:
         chat_id = chat_id or (None if node.scope else node.chat)
         if (node.chat, node.session_id) == (chat_id, session):
             return
@@ -128,7 +128,7 @@ class Adoption:
         for span_id in filter(None, (node.chat, chat_id)) if node.table in (llm_calls, tool_calls) else ():
             self.amended[node.trace_id, span_id] |= {}
 
-    def _texts(self, members: list[Node], wanted: str) -> Row:
+    def _texts(self, members: list[StoredSpan], wanted: str) -> Row:
         """The request from the first call, and the answer from the last."""
         calls = [node for node in members if node.table is llm_calls and node.name != "embeddings"]
         if not calls:
@@ -142,7 +142,7 @@ class Adoption:
         clean = self._rows.redact
         return {f"{role}_message": text(clean(said)) for role, said in texts.items() if said and role in wanted}
 
-    def _said(self, node: Node) -> tuple[Request | None, Response]:
+    def _said(self, node: StoredSpan) -> tuple[Request | None, Response]:
         if content := self._rows.contents.get(node.key):
             return content.request, content.response
         call = self._connection.execute(_CALL, {"id": node.id}).one()
@@ -152,7 +152,7 @@ class Adoption:
         return request, read_response(protocol, contents.read_body(self._connection, call.response_body_id) or b"")
 
 
-def _stand_in(key: Key, members: list[Node], session: str | None) -> Row:
+def _stand_in(key: Key, members: list[StoredSpan], session: str | None) -> Row:
     first, last = members[0], max(members, key=lambda node: node.end_us)
     latency_us = last.end_us - first.start_us + 500
     return {
@@ -166,7 +166,7 @@ def _stand_in(key: Key, members: list[Node], session: str | None) -> Row:
     }
 
 
-def _ending(trace: Trace, members: list[Node]) -> Row:
+def _ending(trace: Trace, members: list[StoredSpan]) -> Row:
     """That of the span around them all. Until it has come, the work may go on, or have been killed."""
     top, *others = {[member, *trace.above(member)][-1] for member in members}
     if others or (top.parent and top.table is not spans):

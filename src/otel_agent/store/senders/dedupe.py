@@ -12,7 +12,7 @@ from otel_agent.store.db.migrations import triggers
 from otel_agent.store.db.rows import Key, Row, epoch_ms, timestamp
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, in_batches, insert_new, run_for
-from otel_agent.store.senders.trace_tree import Node, Trace
+from otel_agent.store.senders.trace_tree import StoredSpan, Trace
 
 _calls = llm_calls.c
 _CLOCK_SLACK_MS = 2
@@ -28,7 +28,7 @@ _INHERITED = {
     tool_calls: ["args_json", "result_json", "tool_call_id"],
 }
 
-Pair = tuple[Node, Node | None]  # the repeat, and the one that counts
+Pair = tuple[StoredSpan, StoredSpan | None]  # the repeat, and the one that counts
 
 
 @functools.lru_cache(maxsize=64)
@@ -108,7 +108,7 @@ def within(trace: Trace) -> Iterator[Pair]:
                 yield node, None
 
 
-def demote(connection: sa.Connection, repeat: Node, kept: Node | None) -> None:
+def demote(connection: sa.Connection, repeat: StoredSpan, kept: StoredSpan | None) -> None:
     table = repeat.table
     if kept and kept.scope and bool(kept.error) == bool(repeat.error):
         rows = {row.id: row._mapping for row in in_batches(connection, _whole(table), (repeat.id, kept.id))}

@@ -25,7 +25,7 @@ _QUERIES = {
 }
 
 
-class Node(Struct, eq=False):
+class StoredSpan(Struct, eq=False):
     table: Any
     parent: str | None
     chat: str | None
@@ -54,17 +54,17 @@ class Node(Struct, eq=False):
     def end_us(self) -> int:
         return self.start_us + (self.latency_ms or 0) * 1000 + (self.latency_extra_us or 0)
 
-    def overlaps(self, other: "Node") -> bool:
+    def overlaps(self, other: "StoredSpan") -> bool:
         return all(one.latency_ms is None or two.start_us <= one.end_us for one, two in ((self, other), (other, self)))
 
 
-class Trace(dict[str, Node]):
+class Trace(dict[str, StoredSpan]):
     """By span id."""
 
-    def of(self, *tables: sa.Table) -> list[Node]:
+    def of(self, *tables: sa.Table) -> list[StoredSpan]:
         return [node for node in self.values() if node.table in tables]
 
-    def above(self, node: Node) -> Iterator[Node]:
+    def above(self, node: StoredSpan) -> Iterator[StoredSpan]:
         seen = {node}  # parents may form a loop
         while (parent := self.get(node.parent or "")) and parent not in seen:
             seen.add(node := parent)
@@ -76,9 +76,9 @@ def load(connection: sa.Connection, trace_ids: Collection[str], coming: dict[Key
     traces = {trace_id: Trace() for trace_id in trace_ids}
     for table, query in _QUERIES.items():
         for values in in_batches(connection, query, trace_ids):
-            node = Node(table, *values)
+            node = StoredSpan(table, *values)
             traces[node.trace_id][node.span_id] = node
     for (trace_id, span_id), row in coming.items():
         if trace_id in traces:
-            traces[trace_id][span_id] = Node(llm_chats, *map(row.get, _NAMES[llm_chats]))  # type: ignore[arg-type]
+            traces[trace_id][span_id] = StoredSpan(llm_chats, *map(row.get, _NAMES[llm_chats]))  # type: ignore[arg-type]
     return traces

@@ -13,7 +13,7 @@ from otel_agent.base.errors import StoreError
 from otel_agent.base.guard import fault, guard
 from otel_agent.base.redaction import Redactor
 from otel_agent.settings import Settings
-from otel_agent.spans import RecordedSpan
+from otel_agent.spans import SpanData
 from otel_agent.store.db.database import open_database
 from otel_agent.store.write import pending, writer
 from otel_agent.store.write.content_writer import ContentWriter
@@ -70,7 +70,7 @@ class Ingest:
             fault(error)
             if not spans:
                 raise StoreError(f"it could not be opened ({type(error).__name__})") from None
-            if isinstance(span := spans[0], RecordedSpan) and span.content:
+            if isinstance(span := spans[0], SpanData) and span.content:
                 return self._write([cast(ReadableSpan, span.without_content())])  # its counts and cost may still go in
             return 1
         return 0

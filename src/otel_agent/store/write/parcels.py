@@ -96,11 +96,11 @@ def unpack(connection: sa.Connection, parcel: Parcel) -> int:
         keyed("chat", "llm_calls_count"), keyed("tool_call", "revision"), keyed("call", "ts"), keyed("span", "ts")
     )
     writer.write(connection, rows)
-    _add_foreign(
+    _add_ra_h_rows(
         connection, "tool_call", {n: row for n, row in enumerate(parcel.rows["tool_call"]) if "revision" not in row}
     )
     chats = {place: row for place, row in enumerate(parcel.rows["chat"], 1) if "llm_calls_count" not in row}
-    ids = _add_foreign(connection, "chat", chats)
+    ids = _add_ra_h_rows(connection, "chat", chats)
     parents = {ids[place]: ids.get(row["parent_chat_id"]) for place, row in chats.items() if "parent_chat_id" in row}
     update(connection, schema.llm_chats, {row_id: {"parent_chat_id": parent} for row_id, parent in parents.items()})
     return connection.scalars(count).one() - before
@@ -116,7 +116,7 @@ def in_memory(parcels: list[Parcel]) -> Iterator[sa.Connection]:
         yield connection
 
 
-def _add_foreign(connection: sa.Connection, kind: str, rows: dict[int, Row]) -> dict[int, int]:
+def _add_ra_h_rows(connection: sa.Connection, kind: str, rows: dict[int, Row]) -> dict[int, int]:
     """RA-H's rows have no id to tell them by, so equal rows are counted. Return the row id of each."""
     table = TABLES[kind]
 

@@ -16,7 +16,7 @@ from otel_agent.pricing.prices import Prices, Quote
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import Charge, Response, Usage
 from otel_agent.settings import RUN_VARIABLE, Settings
-from otel_agent.spans import CallContent, ChatContent, Content, Json, RecordedSpan, ToolContent
+from otel_agent.spans import CallContent, ChatContent, Content, Json, SpanData, ToolContent
 from otel_agent.store import senders
 from otel_agent.store.db import liveness
 from otel_agent.store.db.rows import BORROWS_ALL, Row, Rows, text, timestamp, whole
@@ -71,7 +71,7 @@ class RowMaker:
         return Rows(unnamed_session=self._session, redact=self._redactor.text)
 
     def add(self, rows: Rows, span: ReadableSpan) -> None:
-        recorded = isinstance(span, RecordedSpan)
+        recorded = isinstance(span, SpanData)
         attributes, context = span.attributes or {} if recorded else senders.current(span), span.context
         key = (f"{context.trace_id:032x}", f"{context.span_id:016x}")
         start, end = span.start_time or 0, span.end_time
@@ -91,11 +91,11 @@ class RowMaker:
         }
         operation = None if attr.REPEATS_CALL in attributes else attributes.get(attr.OPERATION)
         content: Content | None
-        if isinstance(span, RecordedSpan):
+        if isinstance(span, SpanData):
             content, revision = span.content, span.revision
         else:
             content, revision = content_of(operation, attributes), 0
-            rows.foreign_traces.add(key[0])
+            rows.received_traces.add(key[0])
             if not row["scope"] and (chat_id := text(attributes.get(attr.CHAT))):
                 rows.awaited_chats.setdefault((key[0], chat_id), _awaited_chat(row, chat_id, attributes))
             if isinstance(content, CallContent) and span.dropped_attributes:
@@ -120,7 +120,7 @@ class RowMaker:
             rows.calls[key] = row | self._call(row, span, attributes, content) | {"revision": int(recorded)}
             if isinstance(kept, CallContent):
                 rows.contents[key] = kept
-            elif isinstance(span, RecordedSpan) and span.lost_content:
+            elif isinstance(span, SpanData) and span.lost_content:
                 rows.calls[key]["cut"] = 1
         else:
             rows.others[key] = row | self._other(span, attributes)

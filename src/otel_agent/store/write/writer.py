@@ -9,7 +9,7 @@ from otel_agent.store.db import postgres
 from otel_agent.store.db.rows import Key, Row, Rows
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, existing_spans, insert, is_postgres, run_for, update
-from otel_agent.store.senders.assign_chats import Adoption
+from otel_agent.store.senders.assign_chats import ChatAssignment
 from otel_agent.store.write import totals
 
 if TYPE_CHECKING:  # it loads OpenTelemetry, which the commands do without
@@ -35,7 +35,7 @@ def write(connection: sa.Connection, rows: Rows, contents: "ContentWriter | None
     if is_postgres(connection):
         for row in (*chats.values(), *calls.values(), *tools.values(), *rows.others.values()):
             postgres.fit(row)
-    if rows.foreign_traces:
+    if rows.received_traces:
         repeats = existing_spans(connection, spans, {*chats, *calls, *tools})
         chats, calls, tools = ({k: v for k, v in some.items() if k not in repeats} for some in (chats, calls, tools))
     stored, calls = _news(connection, llm_calls, calls)
@@ -51,12 +51,12 @@ def write(connection: sa.Connection, rows: Rows, contents: "ContentWriter | None
         (key[0], row["parent_span_id"]) for key, row in tools.items() if row["parent_span_id"] and key not in stored
     }
     stored, chats = _news(connection, llm_chats, chats, touched)
-    adoption = Adoption(connection, rows, chats)
-    adoption.run(list(calls.values()))
-    if rows.foreign_traces or adoption.amended:
-        stored = existing_spans(connection, llm_chats, {*chats, *touched, *adoption.amended})
+    assignment = ChatAssignment(connection, rows, chats)
+    assignment.run(list(calls.values()))
+    if rows.received_traces or assignment.amended:
+        stored = existing_spans(connection, llm_chats, {*chats, *touched, *assignment.amended})
     changes: dict[Key, Row] = chats | {key: {} for key in touched if key not in chats}  # new ones keep their order
-    changes |= {key: changes.get(key, {}) | values for key, values in adoption.amended.items()}
+    changes |= {key: changes.get(key, {}) | values for key, values in assignment.amended.items()}
     _write_chats(connection, stored, {key: row for key, row in changes.items() if key in stored or "ts" in row})
 
 

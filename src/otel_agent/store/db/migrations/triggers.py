@@ -32,7 +32,7 @@ BEGIN DELETE FROM logs WHERE id <= NEW.id - {KEPT}; END""",
 ]
 
 
-class Entry(NamedTuple):
+class LoggedValues(NamedTuple):
     """In SQL, over the row NEW."""
 
     row_id: str
@@ -53,7 +53,7 @@ def preview(value: str) -> str:
     return f"CASE WHEN typeof({value}) != 'blob' THEN substr({value}, 1, {PREVIEW}) END"
 
 
-def triggers(table: str, entry: Entry, when: str = "") -> list[str]:
+def triggers(table: str, entry: LoggedValues, when: str = "") -> list[str]:
     statements = []
     for action, condition in (("INSERT", ""), ("UPDATE", when)):
         trigger = quoted(f"trg_logs_{table}_{action.lower()}")
@@ -73,7 +73,9 @@ def for_the_store() -> list[str]:
     fields |= {f"{role}_preview": preview(f"NEW.{role}_message") for role in ("user", "assistant")}
     helper = f"COALESCE({preview('NEW.helper_name')}, 'chat')"
     turns = f"COALESCE(': ' || {fields['user_preview']}, '') || COALESCE(' -> ' || {fields['assistant_preview']}, '')"
-    entry = Entry("NEW.id", f"{helper} || COALESCE(' ' || NEW.status, '')", json_object(fields), f"{helper} || {turns}")
+    entry = LoggedValues(
+        "NEW.id", f"{helper} || COALESCE(' ' || NEW.status, '')", json_object(fields), f"{helper} || {turns}"
+    )
     return [*AROUND_THE_TABLE, *triggers("llm_chats", entry, f"WHEN {CHAT_HAS_ENDED}")]
 
 
