@@ -50,7 +50,7 @@ def test_otel_sdk_disabled_is_obeyed():
 
 def test_import_and_init_load_nothing_heavy():
     done = run_python("import json, sys, otel_agent; otel_agent.init(); print(json.dumps(list(sys.modules)))")
-    heavy = {"sqlalchemy", "genai_prices", "otel_agent_exporters", "httpx2", "openai", "grpc", "click"}
+    heavy = {"sqlalchemy", "genai_prices", "otel_agent.store", "httpx2", "openai", "grpc", "click"}
     heavy |= {"opentelemetry.sdk.trace", "opentelemetry.metrics"}
     assert heavy & set(json.loads(done.stdout)) == set()
 

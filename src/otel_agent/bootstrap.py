@@ -17,16 +17,16 @@ from opentelemetry import trace
 from otel_agent import capture, settings
 from otel_agent.base import patching
 from otel_agent.base.guard import configure_log, guard, warn_once
-from otel_agent.capture import thread_context
+from otel_agent.outputs.span_queue import SpanQueue
 from otel_agent.rules.limits import Limits, checked
 from otel_agent.rules.replay import RecordedAnswer, Replay, ReplayError
 from otel_agent.spans import SpanData
 from otel_agent.tracing import state
+from otel_agent.tracing.implicit_chats import ImplicitChats
 from otel_agent.tracing.state import Recorder
 
 if TYPE_CHECKING:
     from otel_agent.outputs.otlp import OtlpProcessor
-    from otel_agent.outputs.span_queue import SpanQueue
 
 log = logging.getLogger("otel_agent.bootstrap")
 
@@ -35,12 +35,17 @@ _STORE_PATIENCE = 12.0
 _EXPORT_PATIENCE = 1.5
 _WORKER_PATIENCE = 1.0
 _STORE_BATCH_BYTES = 16 << 20
+_LOCK_SECONDS = 3  # the queue tries again, but a program that is exiting should hear of it soon
+_FOR_THE_STORE = ["otel_agent.outputs.store_output", "sqlalchemy.dialects.sqlite"]
+_FOR_OTLP = ["otel_agent.outputs.otlp"]
 
 
 class _Recording:
     def __init__(self, chosen: settings.Settings, provider: trace.TracerProvider | None, automatic: bool) -> None:
         self.settings, self.provider, self.automatic = chosen, provider, automatic
         self.recorder = Recorder(chosen, provider, self._connect, self._join)
+        self.recorder.implicit = ImplicitChats(chosen.idle_seconds, self.recorder.backlog)
+        self.recorder.heavy_outputs += _FOR_THE_STORE * bool(chosen.db) + _FOR_OTLP * chosen.exports_otlp
         self.store: SpanQueue | None = None
         self.events: SpanQueue | None = None
         self.otlp: OtlpProcessor | None = None
@@ -48,28 +53,29 @@ class _Recording:
 
     def _connect(self, active: Recorder) -> None:
         chosen = self.settings
-        if not (chosen.db or chosen.events or chosen.otlp_endpoint):
-            return
-        from otel_agent.outputs.span_queue import SpanQueue
-
+        setup = (chosen, active.redactor)
         queue = functools.partial(SpanQueue, batch_bytes=_STORE_BATCH_BYTES, on_thread_start=self._in_worker)
-        if chosen.db:
+        if db := chosen.db:
             from otel_agent.outputs.store_output import StoreOutput
 
-            self.store = queue("store", lambda: StoreOutput(active), before_batch=active.backlog.catch_up)
+            self.store = queue(
+                "store",
+                lambda: StoreOutput(db, *setup, active.session, _LOCK_SECONDS),
+                before_batch=active.backlog.catch_up,
+            )
             active.backlog.wake = None if chosen.events else self.store.nudge
             # Python's finalizers fail at exit if another thread adds one meanwhile, as connecting does.
             weakref.finalize(self, int).detach()  # which registers them, so that we come first
             atexit.register(self.store.settle, _WORKER_PATIENCE)
-        if chosen.events:
-            from otel_agent_exporters.jsonl import _EventsOutput
+        if path := chosen.events:
+            from otel_agent.outputs.events_output import EventsOutput
 
-            self.events = queue("events file", lambda: _EventsOutput(active), tries=1)
+            self.events = queue("events file", lambda: EventsOutput(path, *setup, active.session), tries=1)
         if outputs := [output for output in (self.store, self.events) if output]:
 
             def put(span: SpanData, size: int) -> None:
                 for output in outputs:
-                    output.put(span, size, span.content.size if span.content else 0)  # type: ignore[arg-type]
+                    output.put(span, size, span.content.size if span.content else 0)
 
             active.store = put
         if chosen.exports_otlp:
@@ -95,7 +101,7 @@ class _Recording:
                 add_span_processor(self.otlp)
 
     @property
-    def queues(self) -> "list[SpanQueue]":
+    def queues(self) -> list[SpanQueue]:
         return [queue for queue in (self.store, self.events, self.otlp and self.otlp.queue) if queue]
 
     def _in_worker(self) -> None:
@@ -286,7 +292,6 @@ def _start(chosen: settings.Settings, provider: trace.TracerProvider | None, *, 
 def _resume(recording: _Recording) -> None:
     global _recording
     _recording, state.active = recording, recording.recorder
-    thread_context.install()
     capture.install()
     atexit.register(_stop)
 

@@ -1,12 +1,38 @@
-"""What travels beside a span. Content is no attribute, so other people's exporters never see it by surprise."""
+"""All that crosses from recording to storing: one type of span, the content beside it, and the fields of a chat."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-import msgspec
 from msgspec import Struct
-from opentelemetry.trace import SpanContext, Status
+from msgspec.structs import replace
 
+from otel_agent.base import attributes as attr
 from otel_agent.protocols.types import Request, Response
+
+
+class ChatField(NamedTuple):
+    """A value that travels as an attribute of a chat's span, and has a column in `llm_chats`."""
+
+    column: str
+    attribute: str
+    keyword: str | None = None  # by which a program gives it to `annotate`; None if we measure it
+    kind: type[str | int] = str
+
+
+# A line here, with a migration for its column, is all that a new field needs.
+CHAT_FIELDS = [
+    ChatField("helper_name", attr.AGENT_NAME, "helper"),
+    ChatField("prompt_version", "otel_agent.prompt_version", "prompt_version"),
+    ChatField("mode", "otel_agent.mode", "mode"),
+    ChatField("workflow_key", "otel_agent.workflow_key", "workflow_key"),
+    ChatField("workflow_node_id", "otel_agent.workflow_node_id", "workflow_node_id", int),
+    ChatField("dataset_id", attr.DATASET_ID, "dataset_id"),
+    ChatField("scenario_id", attr.SCENARIO_ID, "scenario_id"),
+    ChatField("parent_chat_span_id", attr.PARENT_CHAT),
+    ChatField("first_chunk_latency_ms", attr.CHAT_FIRST_CHUNK_MS, kind=int),
+    ChatField("first_token_latency_ms", attr.CHAT_FIRST_TOKEN_MS, kind=int),
+    *(ChatField(f"{phase}_ms", attribute, kind=int) for phase, attribute in attr.PHASE_MS.items()),
+]
 
 
 class Json(str):
@@ -43,23 +69,57 @@ class ToolContent(Struct):
     size: int = 0
 
 
+# Content is no attribute, so that other people's exporters never see it by surprise.
 Content = ChatContent | CallContent | ToolContent
 
 
+class SpanEvent(NamedTuple):
+    name: str
+    attributes: Mapping[str, Any]
+    time: int
+
+
 class SpanData(Struct):
-    """A span of ours as our own outputs get it. It reads like the SDK's ReadableSpan, and is far quicker to make."""
+    """A span as the store takes it, whether we recorded it, an exporter was given it, or it came over OTLP."""
 
     name: str
-    context: SpanContext
-    parent: SpanContext | None
-    attributes: dict[str, Any]
-    status: Status
+    trace_id: int
+    span_id: int
+    parent_id: int | None
+    attributes: Mapping[str, Any]
     start_time: int
     end_time: int | None  # None while it runs
-    content: Content | None
-    revision: int  # a chat is published again as more becomes known, and the highest wins
+    error: str | None = None  # None unless it failed; then the status's description, which may be empty
+    content: Content | None = None
+    revision: int = 0  # a chat is published again as more becomes known, and the highest revision wins
+    given: Mapping[str, Any] | None = None  # attributes that the program set, which never fill a column
     lost_content: bool = False
-    events: tuple[()] = ()
+    # The rest is only for spans that were received, and not recorded in this process.
+    resource: Mapping[str, Any] | None = None
+    library: str = ""  # the instrumentation that made it; empty for otel-agent
+    events: Sequence[SpanEvent] = ()
+    dropped_attributes: int = 0
+
+    @property
+    def is_received(self) -> bool:
+        return self.resource is not None
+
+    @property
+    def operation(self) -> object:
+        """None for a span that only repeats a call of ours."""
+        return None if attr.REPEATS_CALL in self.attributes else self.attributes.get(attr.OPERATION)
 
     def without_content(self) -> "SpanData":
-        return msgspec.structs.replace(self, content=None, lost_content=True)
+        return replace(self, content=None, lost_content=True)
+
+    def event_as_span(self, number: int, event: SpanEvent) -> "SpanData":
+        """Its id follows from its number, so that it is stored once however often this span arrives."""
+        chat = f"{self.span_id:016x}" if self.operation == attr.INVOKE_AGENT else self.attributes.get(attr.CHAT)
+        attributes = {attr.SESSION: self.attributes.get(attr.SESSION), attr.CHAT: chat, attr.EVENT: event.name}
+        ids = (self.trace_id, (self.span_id + (number + 1) * 0x9E3779B97F4A7C15) % (1 << 64), self.span_id)
+        times = (event.time or self.start_time,) * 2
+        return SpanData(event.name, *ids, attributes, *times, given=event.attributes, resource=self.resource)
+
+
+def library_name(instrumentation_scope: str | None) -> str:
+    return "" if instrumentation_scope == attr.SCOPE else instrumentation_scope or "unnamed"

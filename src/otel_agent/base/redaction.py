@@ -94,10 +94,11 @@ class Redactor:
                 self._sent = dict.fromkeys(list(self._sent)[-_MOST_CREDENTIALS:])
                 self._credentials = (*self._from_environment, *list(self._sent))
 
-    def learn_environment(self) -> None:
+    def learn_environment(self) -> "Redactor":
         values = (value.strip() for name, value in list(os.environ.items()) if name.endswith(_SECRET_VARIABLES))
         self._from_environment = tuple(value for value in values if not _is_placeholder(value))
         self._credentials = (*self._from_environment, *list(self._sent))
+        return self
 
     def text(self, text: str) -> str:
         matches = self._matches(text)

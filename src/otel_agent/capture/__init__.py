@@ -1,11 +1,11 @@
 """Hooks into other libraries, which turn their traffic into calls."""
 
-from otel_agent.capture import frameworks, other_tracers, unrecorded
+from otel_agent.capture import frameworks, other_tracers, thread_context, unrecorded
 from otel_agent.capture.clients import aiohttp_client, dspy_transport, httpx_clients, stainless, urllib3_clients
 
 _CLIENTS = (httpx_clients, aiohttp_client, urllib3_clients, dspy_transport)
 
 
 def install() -> None:
-    for hooks in (*_CLIENTS, unrecorded, frameworks, other_tracers, stainless):
+    for hooks in (thread_context, *_CLIENTS, unrecorded, frameworks, other_tracers, stainless):
         hooks.install()

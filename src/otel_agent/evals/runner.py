@@ -27,8 +27,7 @@ class Runner:
     def __init__(self, target: Target, dataset_id: str, chosen: Settings, timeout: float) -> None:
         self._target, self._dataset_id, self._timeout = target, dataset_id, timeout
         self._path, self._quotes = chosen.db or "", chosen.content
-        self._redactor = Redactor(chosen.redact)
-        self._redactor.learn_environment()
+        self._redactor = Redactor(chosen.redact).learn_environment()
         self._has_recorded = False
         self._hopeless: str | None = None  # why the remaining scenarios would only wait in vain
 

@@ -76,7 +76,7 @@ class FunctionTarget:
             return TargetReply(failure=f"it raised {_failure(error)}")
         finally:
             here.enter()
-            if (active := state.active) and active.ready:
+            if active := state.active:
                 active.implicit.end_trace(int(headers["traceparent"].split("-")[1], 16))
             await asyncio.to_thread(bootstrap.flush)
 

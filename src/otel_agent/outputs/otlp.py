@@ -1,5 +1,6 @@
 """OTLP beside the store: OpenTelemetry's exporters, chosen by the standard variables, on a queue of their own."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -18,7 +19,8 @@ from opentelemetry.trace import Tracer
 
 from otel_agent.base import attributes
 from otel_agent.base.guard import guard, warn_once
-from otel_agent.outputs.span_queue import THREAD_PREFIX, Output, SpanQueue
+from otel_agent.outputs.output import Output
+from otel_agent.outputs.span_queue import THREAD_PREFIX, SpanQueue
 from otel_agent.settings import Settings
 from otel_agent.tracing import state
 
@@ -44,7 +46,7 @@ def _quietly(record: logging.LogRecord) -> bool:
     return not threading.current_thread().name.startswith(THREAD_PREFIX)
 
 
-class _Exporter(Output):
+class _OtlpOutput(Output):
     def __init__(self, settings: Settings, timeout: float | None = None) -> None:
         endpoint = settings.otlp_endpoint or ""
         from_environment = settings.sources["otlp_endpoint"].startswith("OTEL_")  # then their rules apply
@@ -66,38 +68,34 @@ class _Exporter(Output):
             logging.getLogger(http.__name__).addFilter(_quietly)
         log.info("exporting OTLP to %s over %s", self._address, chosen)
 
-    def send(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+    def send(self, spans: Sequence[ReadableSpan]) -> bool:
         try:
-            return self._exporter.export(spans)
+            return self._exporter.export(spans) is SpanExportResult.SUCCESS
         except OSError:  # as older versions report a dead endpoint
-            return SpanExportResult.FAILURE
+            return False
 
-    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        result = self.send(spans)
-        if result is SpanExportResult.SUCCESS:
+    def write(self, spans: Sequence[ReadableSpan]) -> bool:
+        if is_sent := self.send(spans):
             log.debug("sent %d spans to %s", len(spans), self._address)
         else:
             warn_once(f"the {_NAME} at {self._address} does not answer, or refuses our spans")
-        return result
+        return is_sent
 
-    def shutdown(self) -> None:
+    def close(self) -> None:
         self._exporter.shutdown()
 
 
 def probe(settings: Settings) -> tuple[str, bool]:
     """Send an empty batch, as a real one would go. Return the protocol, and whether it was accepted."""
-    exporter = _Exporter(settings, timeout=2)
-    with ThreadPoolExecutor(thread_name_prefix=THREAD_PREFIX) as quiet:
-        result = quiet.submit(exporter.send, []).result()
-    exporter.shutdown()
-    return exporter.protocol, result is SpanExportResult.SUCCESS
+    with contextlib.closing(_OtlpOutput(settings, 2)) as exporter, ThreadPoolExecutor(1, THREAD_PREFIX) as quiet:
+        return exporter.protocol, quiet.submit(exporter.send, []).result()
 
 
 class OtlpProcessor(SpanProcessor):
     def __init__(self, settings: Settings, on_thread_start: Callable[[], None]) -> None:
         self._address = address(settings.otlp_endpoint or "")
         self.queue = SpanQueue(
-            _NAME, lambda: _Exporter(settings), _BATCH_BYTES, tries=1, on_thread_start=on_thread_start
+            _NAME, lambda: _OtlpOutput(settings), _BATCH_BYTES, tries=1, on_thread_start=on_thread_start
         )
         self.provider: object = None  # the application's, once we have joined it
 

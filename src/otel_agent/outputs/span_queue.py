@@ -1,4 +1,4 @@
-"""A queue and a thread in front of an exporter.
+"""A queue and a thread in front of an output.
 
 OpenTelemetry's BatchSpanProcessor drops spans silently when it is full, never retries, ignores the timeout of a
 flush, and loses the spans of a `multiprocessing` child. Each of those would lose a run.
@@ -9,12 +9,11 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-
-from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+from collections.abc import Callable
+from typing import Any
 
 from otel_agent.base.guard import guard, warn_once
+from otel_agent.outputs.output import Output
 from otel_agent.spans import SpanData
 
 THREAD_PREFIX = "otel-agent-"
@@ -26,17 +25,8 @@ _MOST_BATCH_SPANS = 1000
 _LINGER_SECONDS = 0.2  # batches are cheaper, but a span is to be committed within a second
 _RETRY_SECONDS = 2.0
 
-_Entry = tuple[ReadableSpan | None, int, int]  # its bytes, and its content's. None only asks for an export.
-
-
-class Output(SpanExporter):
-    def is_busy(self) -> bool:
-        """Whether the last export failed only because it was somebody else's turn."""
-        return False
-
-    def set_aside(self, spans: Sequence[ReadableSpan]) -> bool:
-        """The process is ending. True if these spans will get there all the same."""
-        return False
+# A SpanData, or for OTLP the SDK's span; its bytes; and its content's. None in place of a span only asks for a write.
+_Entry = tuple[Any, int, int]
 
 
 class SpanQueue:
@@ -72,7 +62,7 @@ class SpanQueue:
         self._closed = False
         self._exported, self._stuck_at = 0, -1  # in batches
 
-    def put(self, span: ReadableSpan | None, size: int = 0, content_size: int = 0) -> None:
+    def put(self, span: Any, size: int = 0, content_size: int = 0) -> None:
         """Never waits. Content goes first when there is no room."""
         dropped = thread = None
         with self._lock:
@@ -168,7 +158,7 @@ class SpanQueue:
                 self._pause(_LINGER_SECONDS)
         with guard:
             if self._output:
-                self._output.shutdown()
+                self._output.close()
 
     def _send(self) -> None:
         if not self._sending.acquire(blocking=False):  # a flush is at it, for want of a thread
@@ -218,8 +208,8 @@ class SpanQueue:
             batch.append(entry)
         return batch
 
-    def _export(self, spans: list[ReadableSpan]) -> bool:
+    def _export(self, spans: list[Any]) -> bool:
         with guard:
             self._output = self._output or self._make_output()
-            return self._output.export(spans) is SpanExportResult.SUCCESS
+            return self._output.write(spans)
         return False

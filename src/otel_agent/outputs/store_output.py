@@ -1,34 +1,50 @@
-"""The evals exporter as our own queue uses it."""
+"""The store as an output."""
 
+import logging
 from collections.abc import Sequence
 
-from opentelemetry.sdk.trace import ReadableSpan
-
-from otel_agent import settings
 from otel_agent.base.errors import Away, Busy, StoreError
 from otel_agent.base.guard import warn_once
-from otel_agent.outputs.output import newest
-from otel_agent.outputs.span_queue import Output
-from otel_agent.tracing.state import Recorder
-from otel_agent_exporters.evals import EvalsExporter
+from otel_agent.base.redaction import Redactor
+from otel_agent.outputs.output import Output, newest
+from otel_agent.settings import Settings, without_password
+from otel_agent.spans import SpanData
+from otel_agent.store.write.ingest import Ingest
 
-_LOCK_SECONDS = 3  # the queue tries again, but a program that is exiting should hear of it soon
+log = logging.getLogger("otel_agent.store")
 
 
-class StoreOutput(EvalsExporter, Output):
-    def __init__(self, active: Recorder) -> None:
-        self._set_up(active.settings, active.redactor, active.session, _LOCK_SECONDS)
+class StoreOutput(Output):
+    def __init__(self, db: str, chosen: Settings, redactor: Redactor, session: str, patience: float = 10) -> None:
+        self._ingest, self._name = Ingest(db, chosen, redactor, session, patience), without_password(db)
+        self._refused = 0
+        self._trouble: type[StoreError] | None = None
+
+    def write(self, spans: Sequence[SpanData]) -> bool:
+        try:
+            self._refused += self._ingest.write(spans := newest(spans))
+        except StoreError as error:
+            self._trouble = type(error)
+            warn_once(f"cannot write to {self._name}: {error}")
+            return False
+        self._trouble = None
+        log.debug("committed %d spans", len(spans))
+        return True
 
     def is_busy(self) -> bool:
         return self._trouble is Busy
 
-    def set_aside(self, spans: Sequence[ReadableSpan]) -> bool:
-        if self._ingest is None or not issubclass(self._trouble or Away, Away):
+    def set_aside(self, spans: Sequence[SpanData]) -> bool:
+        if not issubclass(self._trouble or Away, Away):
             return False
         try:
             folder = self._ingest.set_aside(newest(spans))
         except StoreError:
             return False
-        store = settings.without_password(self._ingest.database.address)
-        warn_once(f"the last spans wait in {folder}; the next run or command moves them into {store}")
+        warn_once(f"the last spans wait in {folder}; the next run or command moves them into {self._name}")
         return True
+
+    def close(self) -> None:
+        if self._refused:
+            warn_once(f"the store refused {self._refused} span{'s' * (self._refused > 1)}")
+        self._ingest.database.close()

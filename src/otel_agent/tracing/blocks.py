@@ -14,7 +14,7 @@ from otel_agent.tracing.scope import Ambient
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.values import PlainCopy, label
-from otel_agent.tracing.wrappers import LIMITS_ARE_OFF, Block, Execution, needing_recording
+from otel_agent.tracing.wrappers import LIMITS_ARE_OFF, Block, Execution, Operation, needing_recording
 
 _RESERVED = ("gen_ai.", "otel_agent.", attr.SESSION, attr.COST, attr.ERROR_TYPE)
 
@@ -65,7 +65,7 @@ def continue_trace(headers: propagation.Headers) -> Block:
     return _Within(lambda: Ambient(Ambient.here().scope._replace(continues=True), propagation.adopted(pairs)))
 
 
-class _Within(Block):
+class _Within(Block, Operation):
     """It works while recording is off too, since `init` may be called inside it."""
 
     def __init__(self, ambient: Callable[[], Ambient]) -> None:
@@ -79,12 +79,6 @@ class _Within(Block):
     def open(self) -> Ambient:
         return self._ambient()
 
-    def yielded(self, item: object) -> None:
-        pass
-
-    def finish(self, result: object = None, error: BaseException | None = None) -> None:
-        pass
-
 
 def phase(name: str) -> Block:
     """Time a step of the current chat.
@@ -95,22 +89,19 @@ def phase(name: str) -> Block:
     return Block(lambda active, *_: _Phase(active, label(name)))
 
 
-class _Phase:
+class _Phase(Operation):
     def __init__(self, active: Recorder, name: str) -> None:
         self._name, self._scope = name, scope.current()._replace()
         self._span = _span(active, f"phase {name}", {attr.PHASE: name})
 
     def open(self) -> Ambient:
-        return Ambient.under(self._span.for_context(), self._scope)
-
-    def yielded(self, item: object) -> None:
-        pass
+        return Ambient.under(self._span, self._scope)
 
     def finish(self, result: object = None, error: BaseException | None = None) -> None:
         span = self._span
         if error is not None and is_failure(error):
             span.fail_with(error)
-        span.end()
+        span.finish()
         if self._scope.chat and span.end_ns:
             self._scope.chat.add_phase(self._name, (span.end_ns - span.start_ns) / 1e6)
 
@@ -139,7 +130,7 @@ def event(type: str, /, **fields: object) -> None:
         if active := state.ready():
             type = label(type)
             span = _span(active, f"event {type}", _own_attributes(active, fields) | {attr.EVENT: type})
-            span.end(end_ns=span.start_ns)
+            span.finish(end_ns=span.start_ns)
 
 
 def _span(active: Recorder, name: str, attributes: Mapping[str, object]) -> Span:
@@ -148,7 +139,7 @@ def _span(active: Recorder, name: str, attributes: Mapping[str, object]) -> Span
         here.chat.show()
     shared = scope.shared_attributes(active.session_in(here), here.chat)
     span = Span(active, name, {**attributes, **shared}, scope.parent_in(here.chat))
-    span.weigh()
+    span.weigh(attributes)
     return span
 
 

@@ -172,7 +172,7 @@ class Call:
 
     def finish(self, content: CallContent, ending: Ending) -> None:
         span, chat, response = self.span, self._chat, content.response
-        recorder, attributes = span.recorder, span.attributes
+        recorder, attributes = span.recorder, span.recorded
         end_ns = ending.end_ns or time.time_ns()
         if ending.replayed:
             cost: float | None = 0.0
@@ -216,7 +216,7 @@ class Call:
         elif cost is None and response.charges and ending.outcome == "completed" and attr.OUTPUT_TOKENS in counts:
             model = response.model or self.request.model or "an unnamed model"
             warn_once(f"no price for {model!r} at {self.provider}, so its cost is unknown; see [prices] in the docs")
-        span.end(content, end_ns)
+        span.finish(content, end_ns)
 
         for tool in response.provider_tools:
             record_provider_tool(chat, tool, self.provider, span)

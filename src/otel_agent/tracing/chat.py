@@ -13,7 +13,7 @@ from otel_agent.base.guard import warn_once
 from otel_agent.protocols.types import Message, Request, Usage
 from otel_agent.rules import loops
 from otel_agent.rules.limits import LimitExceeded, Limits
-from otel_agent.spans import ChatContent, ToolContent
+from otel_agent.spans import CHAT_FIELDS, ChatContent, ToolContent
 from otel_agent.tracing import propagation, scope
 from otel_agent.tracing.enforcement import budgets
 from otel_agent.tracing.requested_tools import RequestedTools
@@ -22,16 +22,9 @@ from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.text_steps import TextSteps
 from otel_agent.tracing.values import MOST_CHARACTERS, clean, cut, label
 
-_LABELS = {
-    "helper": attr.AGENT_NAME,
-    "prompt_version": attr.PROMPT_VERSION,
-    "mode": attr.MODE,
-    "workflow_key": attr.WORKFLOW_KEY,
-    "dataset_id": attr.DATASET_ID,
-    "scenario_id": attr.SCENARIO_ID,
-}
+_GIVEN = {field.keyword: field for field in CHAT_FIELDS if field.keyword}
 _TEXTS = {"system_message": "system", "user_message": "user", "assistant_message": "answer"}
-FIELDS = frozenset({*_LABELS, *_TEXTS, "workflow_node_id"})
+FIELDS = frozenset({*_GIVEN, *_TEXTS})
 # What the chat's calls and tool calls repeat, under these names
 _HANDED_DOWN = {attr.AGENT_NAME: attr.HELPER, attr.DATASET_ID: attr.DATASET_ID, attr.SCENARIO_ID: attr.SCENARIO_ID}
 
@@ -136,12 +129,12 @@ class Chat:
     def open(self) -> scope.Ambient:
         """For a chat that the program begins and ends itself."""
         self.recorder.unfinished[self] = None
-        if attr.PARENT_CHAT not in self.span.attributes:
+        if attr.PARENT_CHAT not in self.span.recorded:
             self.recorder.root_chats += 1
         self._root_chats = self.recorder.root_chats
         if self.declared:
             self.publish()
-        return scope.Ambient.under(self.span.for_context(), scope.Scope(self.session, self, budgets=self._of_blocks))
+        return scope.Ambient.under(self.span, scope.Scope(self.session, self, budgets=self._of_blocks))
 
     def has_lapsed(self, in_daemon: bool) -> bool:
         """Whether code that inherited this chat has stopped working for it.
@@ -154,15 +147,15 @@ class Chat:
 
     def annotate(self, fields: Mapping[str, object], attributes: Mapping[str, object]) -> None:
         with self._lock:
-            self.span.attributes.update(attributes)
-            self.span.weigh()
-            self.span.name = self._apply(fields, self.span.attributes)
+            self.span.recorded.update(attributes)
+            self.span.weigh(attributes)
+            self.span.name = self._apply(fields, self.span.recorded)
             self.publish()
 
     def add_phase(self, name: str, ms: float) -> None:
         if key := attr.PHASE_MS.get(name):
             with self._lock:
-                self.span.attributes[key] = self.span.attributes.get(key, 0) + ms
+                self.span.recorded[key] = self.span.recorded.get(key, 0) + ms
 
     def show(self) -> None:
         if not self._revision:
@@ -182,7 +175,7 @@ class Chat:
         # What a framework adds in the user's name, such as a request to try again, is not the user's message.
         user = (user or known.user) if self.declared and not is_step else (known.user or user)
         user, system = user or request.newest_user_text(), known.system or request.system_text(tail)
-        if user != self.seen.user or system != self.seen.system or not self._revision:
+        if user != self.seen.user or system != self.seen.system or not self._revision or self.span.has_news:
             self.seen.user, self.seen.system = user, system
             self.publish()
 
@@ -194,7 +187,7 @@ class Chat:
         self, counts: Mapping[str, int], cost: float | None, unpriced: bool, firsts: Mapping[str, int]
     ) -> None:
         with self._lock:
-            totals = self.span.attributes
+            totals = self.span.recorded
             if self.span.twin:  # the store derives its own
                 for name, count in counts.items():
                     key = attr.AGGREGATED_USAGE + name
@@ -261,21 +254,22 @@ class Chat:
             if self.ended:
                 return
             self.ended = True
+            status = "error" if status == "ok" and self.span.given_error else status
             # Also if the program caught the exception, or a sub-agent was the one to get it
             if reason := self._refusal or str(self.own_breach or ""):
                 status = "limited"
                 self.span.fail(LimitExceeded.__name__, reason)
             self.recorder.unfinished.pop(self, None)
-            self.span.attributes[attr.STATUS], self.span.end_ns = status, end_ns or time.time_ns()
+            self.span.recorded[attr.STATUS], self.span.end_ns = status, end_ns or time.time_ns()
             shown, self._revision = self._revision > 0, self._revision + 1
-            self.span.end(self._content(), self.span.end_ns, self._revision, store=shown)
+            self.span.finish(self._content(), self.span.end_ns, self._revision, store=shown)
 
     def reopen(self) -> None:
         """An implicit chat goes on, though the store has heard of its end. A twin that has ended stays so."""
         with self._lock:
             self.ended, self.span.end_ns = False, None
             self.span.recover()
-            self.span.attributes.pop(attr.STATUS, None)
+            self.span.recorded.pop(attr.STATUS, None)
             self.publish()
 
     def publish(self) -> None:
@@ -294,18 +288,17 @@ class Chat:
 
     def _apply(self, fields: Mapping[str, Any], attributes: dict[str, Any]) -> str:
         """Return the span's name."""
-        for field, value in fields.items():
+        for keyword, value in fields.items():
             if value is None:
                 continue
-            if field in _LABELS:
-                attributes[_LABELS[field]] = self.recorder.redactor.text(label(value))
-            elif field in _TEXTS:
-                setattr(self._given, _TEXTS[field], label(value))
-            elif field == "workflow_node_id":
-                if (number := label(value)).removeprefix("-").isdecimal() and len(number) < 19:
-                    attributes[attr.WORKFLOW_NODE_ID] = int(number)
-                else:
-                    warn_once("workflow_node_id must be a whole number, so it was left out; use workflow_key for text")
+            if keyword in _TEXTS:
+                setattr(self._given, _TEXTS[keyword], label(value))
+            elif (field := _GIVEN.get(keyword)) and field.kind is str:
+                attributes[field.attribute] = self.recorder.redactor.text(label(value))
+            elif field and (number := label(value)).removeprefix("-").isdecimal() and len(number) < 19:
+                attributes[field.attribute] = int(number)
+            elif field:
+                warn_once(f"{keyword} must be a whole number, so it was left out")
         for key, shared_key in _HANDED_DOWN.items():
             if key in attributes:
                 self.shared[shared_key] = attributes[key]

@@ -136,8 +136,8 @@ class ImplicitChats:
         status = {"error": "error", "cancelled": "interrupted"}.get(outcome, "ok")
         keys: list[Hashable] = []
         if status != "ok" and not chat.ended:
-            chat.span.status = call.span.status
-            chat.span.attributes[attr.ERROR_TYPE] = call.span.attributes.get(attr.ERROR_TYPE, outcome)
+            chat.span.own_error = call.span.own_error
+            chat.span.recorded[attr.ERROR_TYPE] = call.span.recorded.get(attr.ERROR_TYPE, outcome)
         if again:
             keys = [retry_key(request)]
         elif status == "ok" and (response.tool_requests or response.continues):
@@ -152,7 +152,7 @@ class ImplicitChats:
             return
         if status != "ok" and not chat.ended:
             # No retry may ever come, and until one does the chat has failed.
-            chat.span.end_ns, chat.span.attributes[attr.STATUS] = end_ns, status
+            chat.span.end_ns, chat.span.recorded[attr.STATUS] = end_ns, status
             chat.publish()
         self._wait(chat, request, keys, status, end_ns, tools)
 

@@ -1,61 +1,58 @@
 """One span of ours.
 
 The store gets every span, whatever the sampler and the attribute limits say, since a bill with gaps is wrong.
-So the attributes live here, and a tracer provider, if there is one, gets a twin with the same ids.
+So what we record lives here, and a tracer provider, if there is one, gets a twin with the same ids.
 """
 
+import itertools
 import time
-from typing import Any
+import traceback
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import trace
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from otel_agent.base import attributes as attr
-from otel_agent.base.guard import guard
-from otel_agent.spans import Content, SpanData
+from otel_agent.base.guard import guard, warn_once
+from otel_agent.spans import Content, SpanData, SpanEvent
+from otel_agent.tracing import scope
 from otel_agent.tracing.exported_content import content_attributes
 from otel_agent.tracing.state import Recorder, ids
-from otel_agent.tracing.values import clean, describe
+from otel_agent.tracing.values import PlainCopy, clean, describe, label
 
-_UNSET = Status()
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _MOST_ERROR_CHARACTERS = 4000
+_MOST_GIVEN_ATTRIBUTES = 1000
 
 
-class Span:
-    __slots__ = (
-        "attributes",
-        "context",
-        "end_ns",
-        "given_size",
-        "id",
-        "name",
-        "parent",
-        "recorder",
-        "start_ns",
-        "status",
-        "twin",
-    )
+class Span(trace.Span):
+    """Inside a chat, a tool or a phase, this is what `trace.get_current_span()` returns."""
+
+    twin: trace.Span | None = None
+    end_ns: int | None = None
+    own_error: str | None = None
+    given_error: str | None = None  # by the program, as are the next three
+    has_news = _is_declared_ok = False
+    given_size = 0
+    _given: dict[str, Any] | None = None
 
     def __init__(
         self,
         recorder: Recorder,
         name: str,
-        attributes: dict[str, Any],
+        recorded: dict[str, Any],
         parent: SpanContext,
         kind: SpanKind = SpanKind.INTERNAL,
         start_ns: int | None = None,
     ) -> None:
-        self.recorder, self.name, self.attributes = recorder, name, attributes
+        """`recorded` are our own attributes."""
+        self.recorder, self.name, self.recorded = recorder, name, recorded
         self.parent = parent if parent.is_valid else None
-        self.start_ns = start_ns or time.time_ns()
-        self.end_ns: int | None = None
-        self.status = _UNSET
-        self.given_size = 0  # of the attributes that the program gave, which can be long
-        self.twin: trace.Span | None = None
+        self.start_ns, self._event_numbers = start_ns or time.time_ns(), itertools.count()
         if tracer := recorder.tracer():
             under = trace.set_span_in_context(trace.NonRecordingSpan(parent))
-            twin = tracer.start_span(name, under, kind, dict(attributes), start_time=self.start_ns)
+            twin = tracer.start_span(name, under, kind, dict(recorded), start_time=self.start_ns)
             self.context = twin.get_span_context()
             # A tracer that is switched off hands back the parent's ids.
             if self.context.is_valid and self.context.span_id != parent.span_id:
@@ -68,47 +65,32 @@ class Span:
                 self.context = SpanContext(ids.generate_trace_id(), span_id, False, _SAMPLED)
         self.id = f"{self.context.span_id:016x}"
 
-    def for_context(self) -> trace.Span:
-        """What the application sees as the current span."""
-        return self.twin or trace.NonRecordingSpan(self.context)
-
-    def weigh(self) -> None:
-        self.given_size = sum(len(value) for value in self.attributes.values() if isinstance(value, str))
+    @property
+    def error(self) -> str | None:
+        return self.own_error or self.given_error
 
     def fail(self, kind: str, message: str | None = None) -> None:
-        self.attributes[attr.ERROR_TYPE] = kind
-        # An error can quote a prompt.
-        if message and self.recorder.settings.content:
-            message = clean(self.recorder.redactor.text(message)[:_MOST_ERROR_CHARACTERS])
-            self.status = Status(StatusCode.ERROR, f"{kind}: {message}")
-        else:
-            self.status = Status(StatusCode.ERROR, kind)
+        self.recorded[attr.ERROR_TYPE] = self.own_error = kind
+        if message and self.recorder.settings.content:  # an error can quote a prompt
+            self.own_error = f"{kind}: {self._shortened(message)}"
 
     def fail_with(self, error: BaseException) -> None:
         self.fail(type(error).__name__, describe(error, str))
 
     def recover(self) -> None:
-        self.attributes.pop(attr.ERROR_TYPE, None)
-        self.status = _UNSET
+        self.recorded.pop(attr.ERROR_TYPE, None)
+        self.own_error = None
+
+    def weigh(self, attributes: Mapping[str, object]) -> None:
+        """Count attributes from the program, which can be long, against the size of the queue."""
+        self.given_size += sum(len(value) for value in attributes.values() if isinstance(value, str))
 
     def publish(self, content: Content | None = None, revision: int = 0) -> None:
         """Give the store the span as it stands."""
-        recorder = self.recorder
-        if recorder.store:
-            span = SpanData(
-                self.name,
-                self.context,
-                self.parent,
-                self.attributes.copy(),
-                self.status,
-                self.start_ns,
-                self.end_ns,
-                content if recorder.settings.content else None,
-                revision,
-            )
-            recorder.store(span, self.given_size)
+        self.has_news = False
+        self.recorder.store(self._data(content if self.recorder.settings.content else None, revision), self.given_size)
 
-    def end(
+    def finish(
         self, content: Content | None = None, end_ns: int | None = None, revision: int = 0, *, store: bool = True
     ) -> None:
         self.end_ns = max(end_ns or time.time_ns(), self.start_ns)
@@ -119,14 +101,100 @@ class Span:
         if self.recorder.settle and not self.recorder.unfinished:
             self.recorder.settle()
 
+    def _data(self, content: Content | None = None, revision: int = 0) -> SpanData:
+        ids = (self.context.trace_id, self.context.span_id, self.parent.span_id if self.parent else None)
+        recorded, given = self.recorded.copy(), self._given and self._given.copy()
+        return SpanData(self.name, *ids, recorded, self.start_ns, self.end_ns, self.error, content, revision, given)
+
+    def _shortened(self, message: str) -> str:
+        return clean(self.recorder.redactor.text(message)[:_MOST_ERROR_CHARACTERS])
+
     def _end_twin(self, twin: trace.Span, content: Content | None) -> None:
-        status = self.status
-        if not self.recorder.settings.export_content and not status.is_ok:
-            status = Status(StatusCode.ERROR, self.attributes.get(attr.ERROR_TYPE))  # the message is content
-        elif content and self.recorder.settings.export_content:
+        exports_content = self.recorder.settings.export_content
+        if content and exports_content:
             with guard:
                 twin.set_attributes(content_attributes(content, self.recorder.redactor))
-        twin.set_attributes(self.attributes)  # last, since a full span drops its oldest attributes
-        twin.set_status(status)
+        twin.set_attributes(self.recorded)  # last, since a full span drops its oldest attributes
+        if self.own_error:  # its message is content
+            twin.set_status(StatusCode.ERROR, self.own_error if exports_content else self.recorded.get(attr.ERROR_TYPE))
         twin.update_name(self.name)
         twin.end(self.end_ns)
+
+    # OpenTelemetry's interface, for the program. The twin gets each call as it is, and the store gets a copy.
+
+    @property
+    def _exported(self) -> trace.Span:
+        return self.twin or trace.INVALID_SPAN
+
+    def get_span_context(self) -> SpanContext:
+        return self.context
+
+    def is_recording(self) -> bool:
+        return self.end_ns is None
+
+    def set_attribute(self, key: str, value: Any) -> None:
+        self._exported.set_attribute(key, value)
+        self._keep({key: value})
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        self._exported.set_attributes(attributes)
+        self._keep(attributes)
+
+    def add_event(self, name: str, attributes: Any = None, timestamp: int | None = None) -> None:
+        self._exported.add_event(name, attributes, timestamp)
+        self._keep_event(name, attributes, timestamp)
+
+    def record_exception(
+        self, exception: BaseException, attributes: Any = None, timestamp: int | None = None, escaped: bool = False
+    ) -> None:
+        self._exported.record_exception(exception, attributes, timestamp, escaped)
+        stack = describe(exception, lambda _: "".join(traceback.format_exception(exception)))
+        told = {"type": type(exception).__name__, "message": describe(exception, str), "stacktrace": stack}
+        self._keep_event("exception", attributes, timestamp, **{f"exception.{key}": told[key] for key in told})
+
+    def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
+        self._exported.set_status(status, description)
+        code, said = (status.status_code, status.description) if isinstance(status, Status) else (status, description)
+        with guard:
+            if self.is_recording() and not self._is_declared_ok and code in (StatusCode.OK, StatusCode.ERROR):
+                self._is_declared_ok = code is StatusCode.OK  # which is final, as in the SDK
+                self.given_error = None if self._is_declared_ok else self._shortened(label(said or "error"))
+
+    def add_link(self, context: SpanContext, attributes: Any = None) -> None:
+        self._exported.add_link(context, attributes)
+
+    def update_name(self, name: str) -> None:
+        self._exported.update_name(name)
+
+    def end(self, end_time: int | None = None) -> None:
+        """In the store, a chat or a tool call ends when its code does."""
+        self._exported.end(end_time)
+
+    def _keep(self, attributes: Mapping[str, Any]) -> None:
+        with guard:
+            given = self._given = self._given or {}
+            for key, value in attributes.items() if self.is_recording() else ():
+                if (key := label(key)) not in given and len(given) >= _MOST_GIVEN_ATTRIBUTES:
+                    return warn_once(f"the store keeps {_MOST_GIVEN_ATTRIBUTES:,} attributes of a span, and no more")
+                copy = PlainCopy(value)
+                self.given_size += copy.size - (PlainCopy(given[key]).size if key in given else 0)
+                given[key], self.has_news = copy.value, True
+        return None
+
+    def _keep_event(self, name: str, attributes: Any, timestamp: int | None, **more: str) -> None:
+        with guard:
+            if self.is_recording():
+                if chat := scope.current().chat:
+                    chat.show()
+                copy = PlainCopy(more | dict(attributes if isinstance(attributes, Mapping) else {}))
+                event = SpanEvent(label(name), copy.value, timestamp if type(timestamp) is int else time.time_ns())
+                self.recorder.store(self._data().event_as_span(next(self._event_numbers), event), copy.size)
+
+    if not TYPE_CHECKING:  # Span processors take their parent for the SDK's span, and read its attributes.
+        __class__ = property(lambda self: type(self.twin or self))
+
+        def __getattr__(self, name):
+            return getattr(self._exported, name)
+
+        def __reduce__(self):
+            return trace.NonRecordingSpan, (self.context,)

@@ -49,8 +49,7 @@ if hasattr(os, "register_at_fork"):
 
 
 _MOST_IMPORT_SECONDS = 10  # in case it needs a module that our caller is in the middle of importing
-_HEAVY = ("otel_agent.pricing.prices", "otel_agent.tracing.metrics", "opentelemetry.sdk.trace")
-_FOR_THE_STORE = ("otel_agent.outputs.store_output", "sqlalchemy.dialects.sqlite")
+_HEAVY = ("otel_agent.pricing.prices", "otel_agent.tracing.metrics")
 
 
 def _import_undisturbed(names: list[str]) -> None:
@@ -83,7 +82,7 @@ class Unfinished(typing.Protocol):
 
 class Recorder:
     prices: "Prices"
-    implicit: "ImplicitChats"
+    implicit: "ImplicitChats"  # `bootstrap` sets it, since that module imports this one
     providers: "Providers"
     metrics: "Metrics"
 
@@ -99,10 +98,11 @@ class Recorder:
         self.redactor = Redactor(settings.redact)
         self.session = settings.session or new_session_id()
         self.ledger = Ledger(settings)
-        self.store: Callable[[SpanData, int], None] | None = None
+        self.store: Callable[[SpanData, int], None] = lambda span, size: None
         self.own_tracer: trace.Tracer | None = None  # for OTLP while the application has no provider
         self.unfinished: dict[Unfinished, None] = {}
         self.backlog = Backlog()
+        self.heavy_outputs: list[str] = []  # modules that `connect` will import
         self.ready = False
         self.settle: Callable[[], None] | None = None  # called whenever nothing is running any more
         self.refused_at: float | None = None  # if no call has gone through since
@@ -117,18 +117,16 @@ class Recorder:
     def warm_up(self) -> None:
         """Load the heavy parts, when the first span starts."""
         if not self.ready:
-            _import_undisturbed([*_HEAVY, *_FOR_THE_STORE * bool(self.settings.db)])
+            _import_undisturbed([*_HEAVY, *self.heavy_outputs])
         with self._lock:
             if self.ready:
                 return
             from otel_agent.pricing import prices, providers
-            from otel_agent.tracing.implicit_chats import ImplicitChats
             from otel_agent.tracing.metrics import Metrics
 
             self.prices = prices.Prices(self.settings.prices)
             self.providers = providers.Providers(self.settings.providers)
             self.metrics = Metrics()
-            self.implicit = ImplicitChats(self.settings.idle_seconds, self.backlog)
             self.redactor.learn_environment()
             with guard:
                 self._connect(self)
@@ -161,8 +159,7 @@ class Recorder:
         for unfinished in reversed(list(self.unfinished)):  # the innermost started last
             with guard:
                 unfinished.interrupt()
-        if self.ready:
-            self.implicit.close()
+        self.implicit.close()
 
     def after_fork(self) -> None:
         """What was running belongs to the parent process, which will end it."""
@@ -172,8 +169,7 @@ class Recorder:
         self.forks += 1
         self.settle = None
         self.session = self.settings.session or new_session_id()
-        if self.ready:
-            self.implicit = type(self.implicit)(self.settings.idle_seconds, self.backlog)
+        self.implicit = type(self.implicit)(self.settings.idle_seconds, self.backlog)
 
 
 active: Recorder | None = None

@@ -21,6 +21,7 @@ from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.text_steps import Match
 from otel_agent.tracing.values import MOST_CHARACTERS, PlainCopy, cut, label
+from otel_agent.tracing.wrappers import Operation
 
 _FAILED = "tool_error"
 _MOST_ERROR_CHARACTERS = 4000  # the result has the rest
@@ -45,14 +46,14 @@ def begin_tool(
     call_id: str | None = None,
     server: str | None = None,
     read: Read = ToolOutcome,
-) -> "ToolCall | _SeenAgain":
+) -> Operation:
     """`source` names the decorator or the hook, of which several can see one execution."""
     name, copy, outer = label(name), PlainCopy(arguments), scope.current().tool
     started = outer if outer and outer.is_seen_again(name, copy.value, source) else None
     tool = started or ToolCall(recorder, name, copy, call_id, read)
     tool.sources.add(source)
     if server:
-        tool.span.attributes[attr.TOOL_SERVER] = label(server)
+        tool.span.recorded[attr.TOOL_SERVER] = label(server)
     return _SeenAgain(tool, read) if started else tool
 
 
@@ -99,7 +100,7 @@ class ToolCall:
         if self._chat:
             self._chat.show()
         self.span.publish(ToolContent(self.arguments.value, size=self.arguments.size))
-        return scope.Ambient.under(self.span.for_context(), self._scope)
+        return scope.Ambient.under(self.span, self._scope)
 
     def yielded(self, item: object) -> None:
         self._yielded = self._yielded or []
@@ -120,26 +121,26 @@ class ToolCall:
         elif error is None:
             content = _content(self.name, self.arguments, self._read(result))
         if error is not None and is_pause(error):
-            span.attributes[attr.PAUSED] = True
+            span.recorded[attr.PAUSED] = True
         elif error is not None and is_failure(error):
             span.fail_with(error)
-        elif attr.ERROR_TYPE in span.attributes:
+        elif attr.ERROR_TYPE in span.recorded:
             content.error = None  # an exception that the framework caught says more
         elif error_text := content.error or self.reported_error:
             content.error = error_text
             span.fail(_FAILED)
         if self._chat:
             self._chat.tools.ended(self.name, self._requested, content.result)
-            failure = content.error or span.status.description
+            failure = content.error or span.error
             self._chat.note_tool(self.name, content, failure)
             span.recorder.implicit.touch(self._chat)
-        span.end(content, revision=1)
+        span.finish(content, revision=1)
 
     def interrupt(self) -> None:
         self.finish(error=InterruptedError("recording stopped while it ran"))
 
 
-class _SeenAgain:
+class _SeenAgain(Operation):
     """An execution that already has its span, further out. Only a failure is news: the framework may hide it."""
 
     def __init__(self, tool: ToolCall, read: Read) -> None:
@@ -147,9 +148,6 @@ class _SeenAgain:
 
     def open(self) -> scope.Ambient:
         return scope.Ambient.here()
-
-    def yielded(self, item: object) -> None:
-        pass
 
     def finish(self, result: object = None, error: BaseException | None = None) -> None:
         if error is None:
@@ -183,7 +181,7 @@ def record_step(chat: Chat, match: Match, reading: steps.Reading, end_ns: int) -
         span = _start(chat.recorder, chat, label(action.name), None, chat.span.context, match.kept.at_ns)
         # A shell's output does not show that a command worked.
         if action.name in (GENERIC, "bash") and has_failed(action.name, action.arguments, reading.result) is None:
-            span.attributes[attr.SUCCESS_UNKNOWN] = True
+            span.recorded[attr.SUCCESS_UNKNOWN] = True
         _end_unmeasured(chat, span, action.arguments, ToolOutcome(reading.result), end_ns)
 
 
@@ -195,7 +193,7 @@ def _was_measured(action: Action, ran: list[str]) -> bool:
 def record_provider_tool(chat: Chat, tool: ProviderTool, provider: str, call: Span) -> None:
     """It ran at some time during the call, and its fee is part of the call's cost."""
     span = _start(chat.recorder, chat, tool.name, tool.id, call.context, call.end_ns)
-    span.attributes |= {attr.TOOL_TYPE: attr.PROVIDER_TOOL, attr.TOOL_SERVER: tool.server or provider}
+    span.recorded |= {attr.TOOL_TYPE: attr.PROVIDER_TOOL, attr.TOOL_SERVER: tool.server or provider}
     _end_unmeasured(chat, span, tool.arguments, ToolOutcome(tool.result, tool.failed), span.start_ns)
 
 
@@ -210,13 +208,13 @@ def _start(
 
 
 def _end_unmeasured(chat: Chat, span: Span, arguments: object, outcome: ToolOutcome, end_ns: int) -> None:
-    span.attributes[attr.INFERRED] = True
-    content = _content(span.attributes[attr.TOOL_NAME], PlainCopy(arguments), outcome)
+    span.recorded[attr.INFERRED] = True
+    content = _content(span.recorded[attr.TOOL_NAME], PlainCopy(arguments), outcome)
     if content.error:
         span.fail(_FAILED)
-    span.end(content, end_ns, revision=1)
+    span.finish(content, end_ns, revision=1)
     budgets.spend(admission.budgets_here(chat.recorder, chat), budgets.TOOL, 1)
-    chat.note_tool(span.attributes[attr.TOOL_NAME], content, content.error)
+    chat.note_tool(span.recorded[attr.TOOL_NAME], content, content.error)
 
 
 def _content(name: str, arguments: PlainCopy, outcome: ToolOutcome) -> ToolContent:

@@ -9,18 +9,24 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Protocol, TypeVar, cast
 
 from otel_agent.base.guard import guard, warn_once
+from otel_agent.base.patching import Function
 from otel_agent.tracing import state
 from otel_agent.tracing.scope import Ambient
 from otel_agent.tracing.state import Recorder
 
-Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 
 class Operation(Protocol):
+    """A chat, a tool call or a phase, as the code that runs inside it sees it."""
+
     def open(self) -> Ambient: ...
-    def yielded(self, item: object) -> None: ...
-    def finish(self, result: object = None, error: BaseException | None = None) -> None: ...
+
+    def yielded(self, item: object) -> None:
+        return None
+
+    def finish(self, result: object = None, error: BaseException | None = None) -> None:
+        return None
 
 
 Begin = Callable[[Recorder, tuple[Any, ...], dict[str, Any]], Operation | None]

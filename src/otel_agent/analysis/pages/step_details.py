@@ -13,11 +13,12 @@ from otel_agent.analysis.session import figures, histories
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
+from otel_agent.spans import CHAT_FIELDS
 from otel_agent.store.read.records import CallRecord, ChatRecord, Record, SpanRecord, ToolRecord
 
 MessageView = Literal["new", "context", "size", "raw"]
 
-_LABELS = ("prompt_version", "mode", "workflow_key", "workflow_node_id", "dataset_id", "scenario_id", "provider")
+_LABELS = [*(field.column for field in CHAT_FIELDS if field.keyword not in (None, "helper")), "provider"]
 
 
 class Timing(figures.Times):

@@ -45,7 +45,7 @@ class Receiver:
         except ValueError as error:
             raise HTTPException(400, f"The body is not an OTLP export of traces: {str(error)[:300]}") from None
         if self._ingest is None:
-            (redactor := Redactor(self._settings.redact)).learn_environment()
+            redactor = Redactor(self._settings.redact).learn_environment()
             self._ingest = Ingest(self._path, self._settings, redactor, None)
         try:
             rejected += self._ingest.write(spans) if spans else 0

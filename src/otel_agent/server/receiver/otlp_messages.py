@@ -9,31 +9,23 @@ from google.protobuf.message import DecodeError
 from google.rpc.status_pb2 import Status as RpcStatus
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
 from opentelemetry.proto_json.collector.trace.v1 import trace_service
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import Event, ReadableSpan
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import SpanContext, Status, StatusCode
 
+from otel_agent.spans import SpanData, SpanEvent, library_name
 from otel_agent.tracing.values import clean
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 
 _SCALARS = ("string_value", "int_value", "double_value", "bool_value")
 _ERROR = 2
-_OK = Status(StatusCode.UNSET)
 
 Kind = Callable[[Any], str | None]  # which field of a value is set
-
-
-class _Span(ReadableSpan):
-    dropped_attributes: int = 0
 
 
 def media_type(content_type: str) -> str:
     return content_type.partition(";")[0].strip().lower()
 
 
-def decode(body: bytes, form: str) -> tuple[list[ReadableSpan], int]:
+def decode(body: bytes, form: str) -> tuple[list[SpanData], int]:
     """The spans, and how many had no valid ids. Raises ValueError."""
     try:
         if form == PROTOBUF:
@@ -51,40 +43,47 @@ def _json_kind(value: Any) -> str | None:
     return next((kind for kind in kinds if getattr(value, kind, None) is not None), None)
 
 
-def _spans(request: Any, kind: Kind) -> tuple[list[ReadableSpan], int]:
-    spans: list[ReadableSpan] = []
+def _spans(request: Any, kind: Kind) -> tuple[list[SpanData], int]:
+    spans: list[SpanData] = []
     invalid = 0
     for sender in request.resource_spans:
         given = _attributes(sender.resource.attributes if sender.resource else (), kind)
-        resource = Resource({key: value for key, value in given.items() if key and type(value) in (str, int)})
+        resource = {key: value for key, value in given.items() if type(value) in (str, int)}
         for group in sender.scope_spans:
-            scope = InstrumentationScope(group.scope.name if group.scope else "")
+            library = library_name(group.scope and group.scope.name)
             for span in group.spans:
                 if (len(span.trace_id), len(span.span_id)) == (16, 8) and any(span.trace_id) and any(span.span_id):
-                    spans.append(_span(span, resource, scope, kind))
+                    spans.append(_span(span, resource, library, kind))
                 else:
                     invalid += 1
     return spans, invalid
 
 
-def _span(span: Any, resource: Resource, scope: InstrumentationScope, kind: Kind) -> ReadableSpan:
-    trace_id, parent_id = int.from_bytes(span.trace_id), int.from_bytes(span.parent_span_id[:8])
-    start, end = (min(max(0, ns), (1 << 63) - 1) for ns in (span.start_time_unix_nano, span.end_time_unix_nano))
-    failed = span.status is not None and span.status.code == _ERROR
-    found = _Span(
-        span.name,
-        SpanContext(trace_id, int.from_bytes(span.span_id), is_remote=True),
-        SpanContext(trace_id, parent_id, is_remote=True) if parent_id else None,
-        resource,
-        _attributes(span.attributes, kind),
-        [Event(event.name, _attributes(event.attributes, kind), 0) for event in span.events],
-        status=Status(StatusCode.ERROR, span.status.message or None) if failed else _OK,
-        start_time=start or end,
-        end_time=max(start, end),
-        instrumentation_scope=scope,
+def _span(span: Any, resource: dict[str, Any], library: str, kind: Kind) -> SpanData:
+    ids = map(int.from_bytes, (span.trace_id, span.span_id, span.parent_span_id[:8]))
+    start, end = _time(span.start_time_unix_nano), _time(span.end_time_unix_nano)
+    return SpanData(
+        *(
+            span.name,
+            next(ids),
+            next(ids),
+            next(ids),
+            _attributes(span.attributes, kind),
+            start or end,
+            max(start, end),
+        ),
+        error=span.status.message or "" if span.status is not None and span.status.code == _ERROR else None,
+        resource=resource,
+        library=library,
+        events=[
+            SpanEvent(one.name, _attributes(one.attributes, kind), _time(one.time_unix_nano)) for one in span.events
+        ],
+        dropped_attributes=span.dropped_attributes_count,
     )
-    found.dropped_attributes = span.dropped_attributes_count
-    return found
+
+
+def _time(ns: int) -> int:
+    return min(max(0, ns), (1 << 63) - 1)
 
 
 def _attributes(pairs: Iterable[Any], kind: Kind) -> dict[str, Any]:

@@ -1,21 +1,33 @@
 """Values as the tables hold them."""
 
+import enum
 import functools
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct
 
-if TYPE_CHECKING:
-    from otel_agent.spans import CallContent
+from otel_agent.spans import CallContent
 
 Row = dict[str, Any]
 Key = tuple[str, str]  # trace id, span id
 
 # The messages that a chat takes from its calls, as `llm_chats.borrows` lists them
 BORROWS_ALL = "system user assistant"
+
+
+class Origin(enum.Enum):
+    """Who made the span behind a row. The column `scope` tells."""
+
+    OTEL_AGENT = "an empty scope"
+    LIBRARY = "another instrumentation's name"
+    NO_SPAN = "NULL, as in a stand-in chat or a row of RA-H's"
+
+    @staticmethod
+    def of(scope: str | None) -> "Origin":
+        return Origin.LIBRARY if scope else Origin.NO_SPAN if scope is None else Origin.OTEL_AGENT
 
 
 class Rows(Struct):
@@ -25,7 +37,7 @@ class Rows(Struct):
     tools: dict[Key, Row] = {}
     calls: dict[Key, Row] = {}
     others: dict[Key, Row] = {}
-    contents: "dict[Key, CallContent]" = {}
+    contents: dict[Key, CallContent] = {}
     received_traces: set[str] = set()  # those with spans that were not recorded here
     awaited_chats: dict[Key, Row] = {}  # named by such spans, and perhaps still running
     unnamed_session: str | None = None  # given to spans that name none

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from otel_agent.protocols import lenient_json
+from otel_agent.spans import CHAT_FIELDS
 from otel_agent.store.db.rows import Row, epoch_ms, whole
 
 NO_SESSION = "no-session"  # stands for the rows that have none, as RA-H's
@@ -55,8 +56,17 @@ class Billed(Record):
         return self.input_tokens + (self.cache_read_tokens or 0) + (self.cache_write_tokens or 0)
 
 
-class ChatRecord(Billed):
+if typing.TYPE_CHECKING:
+    _WithChatFields = Billed
+else:
+    _WithChatFields = msgspec.defstruct("_", [(f.column, f.kind | None, None) for f in CHAT_FIELDS], bases=(Billed,))
+
+
+class ChatRecord(_WithChatFields):
+    """It has all of `CHAT_FIELDS`. Those that code reads by name stand here again, for the type checker."""
+
     helper_name: str | None = None
+    scenario_id: str | None = None
     model: str | None = None
     status: str | None = None
     success: int | None = None
@@ -68,18 +78,6 @@ class ChatRecord(Billed):
     tool_calls_count: int | None = None
     replayed_calls: int | None = None
     cache_savings_pct: int | None = None
-    prompt_version: str | None = None
-    mode: str | None = None
-    workflow_key: str | None = None
-    workflow_node_id: int | None = None
-    dataset_id: str | None = None
-    scenario_id: str | None = None
-    prompt_build_ms: int | None = None
-    tools_build_ms: int | None = None
-    model_resolve_ms: int | None = None
-    message_assembly_ms: int | None = None
-    stream_setup_ms: int | None = None
-    tool_loop_ms: int | None = None
     attributes_json: str | None = None
     system_message: str | None = None
     user_message: str | None = None

@@ -1,24 +1,28 @@
-"""Other senders' spans, with their attributes put into the current GenAI conventions."""
+"""Spans from other libraries and processes: translating their attributes, finding their chats, dropping repeats."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from opentelemetry.sdk.trace import ReadableSpan
+from msgspec.structs import replace
 
-from otel_agent.base import attributes as attr
+from otel_agent.spans import SpanData
 from otel_agent.store.senders import older_genai, openinference
+from otel_agent.store.senders.attribute_content import content_of
+
+# Each takes a span, and returns its attributes in the current GenAI conventions, or None if it does not know the span.
+# The first that knows it wins.
+SENDERS = (
+    openinference.translate,
+    older_genai.translate,
+)
 
 
-def scope_of(span: ReadableSpan) -> str:
-    """The library that made it. For us it is empty."""
-    name = span.instrumentation_scope.name if span.instrumentation_scope else ""
-    return "" if name == attr.SCOPE else name or "unnamed"
+def current_attributes(span: SpanData) -> Mapping[str, Any]:
+    translations = (translate(span) for translate in SENDERS if span.library)
+    return next(filter(None, translations), span.attributes)
 
 
-def current(span: ReadableSpan) -> Mapping[str, Any]:
-    attributes = span.attributes or {}
-    if not scope_of(span):
-        return attributes
-    if openinference.KIND in attributes:
-        return openinference.translate(attributes, is_root=span.parent is None, is_cut=bool(span.dropped_attributes))
-    return older_genai.translate(attributes, span.events)
+def translated(span: SpanData) -> SpanData:
+    """A received span, in the form of one that we recorded."""
+    span = replace(span, attributes=current_attributes(span))
+    return replace(span, content=content_of(span))

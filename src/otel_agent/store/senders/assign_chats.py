@@ -13,7 +13,7 @@ from otel_agent.protocols import BY_NAME
 from otel_agent.protocols.reader import read_response
 from otel_agent.protocols.types import Request, Response
 from otel_agent.store.db.migrations import triggers
-from otel_agent.store.db.rows import BORROWS_ALL, Key, Row, Rows, text
+from otel_agent.store.db.rows import BORROWS_ALL, Key, Origin, Row, Rows, text
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, update
 from otel_agent.store.read import contents
@@ -22,7 +22,7 @@ from otel_agent.store.senders.trace_tree import StoredSpan, Trace
 
 _DELETE_CHATS = llm_chats.delete().where(among(llm_chats.c.id))
 _CALL = sa.select(llm_calls).where(llm_calls.c.id == sa.bindparam("id"))
-_NAMED_AFTER_A_PROCESS = re.compile(r"@[0-9a-f]{8}$")  # see `rows._session_of`
+_NAMED_AFTER_A_PROCESS = re.compile(r"@[0-9a-f]{8}$")  # see `row_maker._session_of`
 
 
 class ChatAssignment:
@@ -62,7 +62,9 @@ class ChatAssignment:
 
     def _adopt(self, trace_id: str, trace: Trace) -> None:
         stand_in_id = trace_id[16:][::-1]  # any id will do, as long as it is the same each time
-        while stand_in_id in trace and not (trace[stand_in_id].table is llm_chats and trace[stand_in_id].scope is None):
+        while stand_in_id in trace and not (
+            trace[stand_in_id].table is llm_chats and trace[stand_in_id].origin is Origin.NO_SPAN
+        ):
             stand_in_id += "0"
         stand_in = trace.pop(stand_in_id, None)
         nodes = sorted(trace.values(), key=lambda node: node.start_us)
@@ -100,7 +102,7 @@ class ChatAssignment:
         return any(node.key in self._rows.calls for node in members)
 
     def _chat_of(self, trace: Trace, node: StoredSpan) -> StoredSpan | None:
-        if not node.scope and (named := trace.get(node.chat or "")) and named.table is llm_chats:
+        if not node.from_library and (named := trace.get(node.chat or "")) and named.table is llm_chats:
             return named
         return next((above for above in trace.above(node) if above.table is llm_chats), None)
 
@@ -111,13 +113,13 @@ class ChatAssignment:
 
     def _session(self, trace: Trace, chat: StoredSpan, named: str | None) -> str | None:
         """Senders often put the session on one span only."""
-        if not chat.scope:
+        if not chat.from_library:
             return chat.session_id
         line = [chat, *(node for node in trace.above(chat) if node.table is llm_chats)]
         return next(filter(self._is_named, (node.session_id for node in line)), named or line[-1].session_id)
 
     def _place(self, node: StoredSpan, chat_id: str | None, session: str | None) -> None:
-        chat_id = chat_id or (None if node.scope else node.chat)
+        chat_id = chat_id or (None if node.from_library else node.chat)
         if (node.chat, node.session_id) == (chat_id, session):
             return
         values = {trace_tree.COLUMNS[node.table][1]: chat_id, "session_id": session}

@@ -1,16 +1,17 @@
 """The content of a span that has it as attributes, as spans from other libraries and processes do."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import genai
 from otel_agent.protocols.reader import read_response
-from otel_agent.spans import CallContent, ChatContent, Content, ToolContent
+from otel_agent.spans import CallContent, ChatContent, Content, SpanData, ToolContent
 from otel_agent.store.senders.message_forms import structured
 
 
-def content_of(operation: object, attributes: Mapping[str, Any]) -> Content | None:
+def content_of(span: SpanData) -> Content | None:
+    operation, attributes = span.operation, span.attributes
+
     def value(key: str) -> Any:
         return structured(attributes.get(key))
 
@@ -24,4 +25,4 @@ def content_of(operation: object, attributes: Mapping[str, Any]) -> Content | No
     response = read_response(genai.GENAI, body)
     if operation == attr.INVOKE_AGENT:
         return ChatContent(request.system_text(), request.newest_user_text(), response.text or None)
-    return CallContent(request, response, body)
+    return CallContent(request, response, body, cut=bool(span.dropped_attributes))

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
 from otel_agent.store.db.migrations import triggers
-from otel_agent.store.db.rows import Key, Row, epoch_ms, timestamp
+from otel_agent.store.db.rows import Key, Origin, Row, epoch_ms, timestamp
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, in_batches, insert_new, run_for
 from otel_agent.store.senders.trace_tree import StoredSpan, Trace
@@ -55,7 +55,7 @@ def by_response(connection: sa.Connection, calls: list[Row]) -> list[tuple[Key, 
                     lead = epoch_ms(inner["ts"]) - epoch_ms(outer["ts"])
                     if -_CLOCK_SLACK_MS <= lead <= outer["latency_ms"] - inner["latency_ms"] + _CLOCK_SLACK_MS:
                         # The outer one is a framework's, and has its place among the tools.
-                        repeat, kept = (inner, outer) if inner["scope"] else (outer, inner)
+                        repeat, kept = (inner, outer) if Origin.of(inner["scope"]) is Origin.LIBRARY else (outer, inner)
                         pairs.append(((repeat["trace_id"], repeat["span_id"]), (kept["trace_id"], kept["span_id"])))
     return pairs + _by_time(connection, calls)
 
@@ -64,7 +64,7 @@ def _by_time(connection: sa.Connection, calls: list[Row]) -> list[tuple[Key, Key
     """A framework's span that ran out of room has lost its usage. It takes the longest call within its time."""
     pairs: dict[Key, Key] = {}
     for row in calls:
-        if row["scope"] and row.get("cut") and row.get("output_tokens") is None:
+        if Origin.of(row["scope"]) is Origin.LIBRARY and row.get("cut") and row.get("output_tokens") is None:
             end_ms = epoch_ms(row["ts"]) + row["latency_ms"] + _CLOCK_SLACK_MS
             query = sa.select(*_IDENTITY).where(
                 *(_calls.session_id == row["session_id"], _calls.response_model == row["response_model"]),
@@ -89,28 +89,28 @@ def within(trace: Trace) -> Iterator[Pair]:
         outer = next((node for node in trace.above(inner) if node.table is not spans), None)
         if outer is None or outer.table is not inner.table:
             continue
-        if inner.table is llm_calls and (outer.scope or inner.scope):
+        if inner.table is llm_calls and (outer.from_library or inner.from_library):
             if (outer.name == "embeddings") == (inner.name == "embeddings"):
-                yield (outer, inner) if outer.scope else (inner, outer)
+                yield (outer, inner) if outer.from_library else (inner, outer)
         elif outer.name == inner.name and outer.scope != inner.scope:
-            yield (inner, outer) if inner.scope else (outer, inner)
+            yield (inner, outer) if inner.from_library else (outer, inner)
     # We know agents and tools from the traffic, so beside ours a framework's own spans add nothing.
-    ours = [node for node in trace.of(tool_calls, llm_chats) if node.scope == ""]
+    ours = [node for node in trace.of(tool_calls, llm_chats) if node.origin is Origin.OTEL_AGENT]
     for node in trace.of(tool_calls) if ours else ():
         same = (one for one in ours if one.table is tool_calls and one.name == node.name and one.overlaps(node))
-        if node.scope and (kept := next(same, None)):
+        if node.from_library and (kept := next(same, None)):
             yield node, kept
     if chats := [one for one in ours if one.table is llm_chats]:
-        theirs = [call for call in trace.of(llm_calls) if call.scope]
+        theirs = [call for call in trace.of(llm_calls) if call.from_library]
         with_calls = {node for call in theirs for node in trace.above(call)}
         for node in trace.of(llm_chats):
-            if node.scope and node not in with_calls and any(one.overlaps(node) for one in chats):
+            if node.from_library and node not in with_calls and any(one.overlaps(node) for one in chats):
                 yield node, None
 
 
 def demote(connection: sa.Connection, repeat: StoredSpan, kept: StoredSpan | None) -> None:
     table = repeat.table
-    if kept and kept.scope and bool(kept.error) == bool(repeat.error):
+    if kept and kept.from_library and bool(kept.error) == bool(repeat.error):
         rows = {row.id: row._mapping for row in in_batches(connection, _whole(table), (repeat.id, kept.id))}
         mine, theirs = rows[kept.id], rows[repeat.id]
         is_a_stump = mine.get("cut") and mine["output_tokens"] is None

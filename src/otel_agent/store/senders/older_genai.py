@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opentelemetry.sdk.trace import Event
-
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
+from otel_agent.spans import SpanData, SpanEvent
 from otel_agent.store.senders.message_forms import numbered, structured, with_parts
 
 _USAGE = {
@@ -32,14 +31,15 @@ _OPERATIONS = {
 _SIDES = ((attr.INPUT_MESSAGES, "gen_ai.prompt", "user"), (attr.OUTPUT_MESSAGES, "gen_ai.completion", "assistant"))
 
 
-def translate(given: Mapping[str, Any], events: Sequence[Event]) -> Mapping[str, Any]:
+def translate(span: SpanData) -> Mapping[str, Any] | None:
+    given = span.attributes
     if not any(key.startswith("gen_ai.") for key in given):
-        return given
+        return None
     attributes = {new: given[old] for old, new in _RENAMED.items() if old in given} | dict(given)
     operation = attributes[attr.OPERATION] = _operation(attributes)
     if operation not in attr.CALL_OPERATIONS and operation != attr.INVOKE_AGENT:
         return attributes
-    told = _from_events(events)
+    told = _from_events(span.events)
     for key, old, role in _SIDES:
         messages = attributes.get(key) or numbered(given, f"{old}.") or given.get(old) or told.get(old)
         if messages:
@@ -58,11 +58,11 @@ def _operation(attributes: Mapping[str, Any]) -> str | None:
     return "chat" if is_call and (attr.REQUEST_MODEL in attributes or attr.RESPONSE_MODEL in attributes) else None
 
 
-def _from_events(events: Sequence[Event]) -> dict[str, Any]:
+def _from_events(events: Sequence[SpanEvent]) -> dict[str, Any]:
     told: dict[str, Any] = {}
     prompt, completion = [], []
     for event in events:
-        fields, words = dict(event.attributes or {}), event.name.split(".")
+        fields, words = dict(event.attributes), event.name.split(".")
         if event.name.startswith("gen_ai.content."):
             told |= fields
             continue

@@ -10,6 +10,7 @@ from otel_agent.protocols import BY_NAME, genai, lenient_json
 from otel_agent.protocols.lenient_json import Object
 from otel_agent.protocols.reader import read_response
 from otel_agent.protocols.types import Response
+from otel_agent.spans import SpanData
 from otel_agent.store.senders.message_forms import numbered, structured, with_parts
 
 KIND = "openinference.span.kind"
@@ -39,16 +40,18 @@ _SHAPES = {"choices": "openai-chat", "output": "openai-responses", "content": "a
 _TRANSLATED = ("llm.", "embedding.", "input.", "output.", "tool.name", "agent.name", KIND)
 
 
-def translate(given: Mapping[str, Any], *, is_root: bool, is_cut: bool) -> Mapping[str, Any]:
+def translate(span: SpanData) -> Mapping[str, Any] | None:
+    if KIND not in (given := span.attributes):
+        return None
     kind = str(given[KIND]).upper()
-    operation = _OPERATIONS.get("AGENT" if kind == "CHAIN" and is_root else kind)
+    operation = _OPERATIONS.get("AGENT" if kind == "CHAIN" and not span.parent_id else kind)
     if operation is None:
         return given
     found = {new: given[old] for old, new in _RENAMED.items() if old in given}
     if operation == attr.EXECUTE_TOOL:
         found |= _tool(given)
     else:
-        found |= _agent(given) if operation == attr.INVOKE_AGENT else _call(given, is_cut)
+        found |= _agent(given) if operation == attr.INVOKE_AGENT else _call(given, bool(span.dropped_attributes))
     rest = {key: value for key, value in given.items() if not key.startswith(_TRANSLATED)}
     return {key: value for key, value in found.items() if value is not None} | rest | {attr.OPERATION: operation}
 

@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct
 
-from otel_agent.store.db.rows import Key, Row, epoch_ms
+from otel_agent.store.db.rows import Key, Origin, Row, epoch_ms
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, in_batches
 
@@ -41,6 +41,14 @@ class StoredSpan(Struct, eq=False):
     error: str | None
     scope: str | None
     borrows: str | None
+
+    @property
+    def origin(self) -> Origin:
+        return Origin.of(self.scope)
+
+    @property
+    def from_library(self) -> bool:
+        return self.origin is Origin.LIBRARY
 
     @property
     def key(self) -> Key:

@@ -5,9 +5,6 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
-
-from opentelemetry.sdk.trace import ReadableSpan
 
 from otel_agent.base.errors import StoreError
 from otel_agent.base.guard import fault, guard
@@ -33,7 +30,7 @@ class Ingest:
         self._contents = ContentWriter(redactor)
         self._pending = pending.folder_of(path)
 
-    def write(self, spans: Sequence[ReadableSpan]) -> int:
+    def write(self, spans: Sequence[SpanData]) -> int:
         """Return how many could not be stored. After a StoreError it is safe to write them all again."""
         starts = range(0, len(spans) or 1, _MOST_IN_A_TRANSACTION)
         refused = sum(self._write(spans[start : start + _MOST_IN_A_TRANSACTION]) for start in starts)
@@ -41,7 +38,7 @@ class Ingest:
             pending.move_in(self._pending, self.database)
         return refused
 
-    def set_aside(self, spans: Sequence[ReadableSpan]) -> Path:
+    def set_aside(self, spans: Sequence[SpanData]) -> Path:
         """Leave them for `pending.move_in`, and return the folder. Raises StoreError."""
         draft = self._pending / f"{time.time_ns()}-{os.getpid()}{pending.DRAFT}"
         aside = Ingest(str(draft), *self._setup)
@@ -56,7 +53,7 @@ class Ingest:
                 draft.unlink()
         return self._pending
 
-    def _write(self, spans: Sequence[ReadableSpan]) -> int:
+    def _write(self, spans: Sequence[SpanData]) -> int:
         try:
             rows = self._maker.batch()
             for span in spans:
@@ -70,7 +67,7 @@ class Ingest:
             fault(error)
             if not spans:
                 raise StoreError(f"it could not be opened ({type(error).__name__})") from None
-            if isinstance(span := spans[0], SpanData) and span.content:
-                return self._write([cast(ReadableSpan, span.without_content())])  # its counts and cost may still go in
+            if spans[0].content:
+                return self._write([spans[0].without_content()])  # its counts and cost may still go in
             return 1
         return 0

@@ -1,7 +1,6 @@
 """Writing a batch of rows. Spans may come in any order, and twice."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
@@ -11,9 +10,7 @@ from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, existing_spans, insert, is_postgres, run_for, update
 from otel_agent.store.senders.assign_chats import ChatAssignment
 from otel_agent.store.write import totals
-
-if TYPE_CHECKING:  # it loads OpenTelemetry, which the commands do without
-    from otel_agent.store.write.content_writer import ContentWriter
+from otel_agent.store.write.content_writer import ContentWriter
 
 Stored = dict[Key, tuple[int, int]]  # row id and revision
 
@@ -30,7 +27,7 @@ _LINK_SUB_AGENTS = (
 )
 
 
-def write(connection: sa.Connection, rows: Rows, contents: "ContentWriter | None" = None) -> None:
+def write(connection: sa.Connection, rows: Rows, contents: ContentWriter | None = None) -> None:
     chats, calls, tools = rows.awaited_chats | rows.chats, rows.calls, rows.tools
     if is_postgres(connection):
         for row in (*chats.values(), *calls.values(), *tools.values(), *rows.others.values()):

@@ -40,7 +40,7 @@ def admit(recorder: Recorder, chat: "Chat | None", step: str) -> None:
         budgets.log.warning("otel-agent: a limit would have stopped %s: %s", _name(chat), warning)
         attributes = scope.shared_attributes(recorder.session_in(here), chat) | warning._asdict()
         event = Span(recorder, "event limit", attributes | {attr.EVENT: "limit"}, scope.parent_in(chat))
-        event.end(end_ns=event.start_ns)
+        event.finish(end_ns=event.start_ns)
     if breach:
         trace_id = f"{chat.span.context.trace_id:032x}" if chat else None
         error = LimitExceeded(f"stopped {_name(chat)}: {breach}", *breach[:3], trace_id)
@@ -54,6 +54,6 @@ def _name(chat: "Chat | None") -> str:
     """It holds no recorded text, since exceptions end up in logs."""
     if chat is None:
         return "a tool outside any chat"
-    helper = chat.span.attributes.get(attr.AGENT_NAME)
+    helper = chat.span.recorded.get(attr.AGENT_NAME)
     named = f'chat "{helper[:_MOST_QUOTED]}"' if helper else "the chat"
     return f"{named} in trace {f'{chat.span.context.trace_id:032x}'[:12]}"
