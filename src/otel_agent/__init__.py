@@ -3,24 +3,23 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from otel_agent.api import load_messages, replay
+    from otel_agent.api import evals_app, install_change_log, load_messages, replay
     from otel_agent.bootstrap import flush, init, shutdown
     from otel_agent.rules.limits import LimitExceeded, Limits
     from otel_agent.rules.replay import ReplayError
     from otel_agent.tracing.blocks import annotate, chat, continue_trace, event, phase, session
     from otel_agent.tracing.decorators import traced_chat, traced_tool
     from otel_agent.tracing.manual_calls import record_call
-    from otel_agent.web import evals_app, install_change_log
 else:
 
     def __getattr__(name: str) -> object:
         """The API loads at its first use, so that commands which only read do not wait for OpenTelemetry."""
         if name in __all__:
-            from otel_agent import api, bootstrap, web
+            from otel_agent import api, bootstrap
             from otel_agent.rules import limits
             from otel_agent.tracing import blocks, decorators, manual_calls
 
-            for module in (bootstrap, blocks, decorators, manual_calls, limits, api, web):
+            for module in (bootstrap, blocks, decorators, manual_calls, limits, api):
                 globals().update({key: value for key, value in vars(module).items() if key in __all__})
             return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -58,11 +58,8 @@ class _Recording:
         if db := chosen.db:
             from otel_agent.outputs.store_output import StoreOutput
 
-            self.store = queue(
-                "store",
-                lambda: StoreOutput(db, *setup, active.session, _LOCK_SECONDS),
-                before_batch=active.backlog.catch_up,
-            )
+            self.store = queue("store", lambda: StoreOutput(db, *setup, active.session, _LOCK_SECONDS))
+            self.store.before_batch = active.backlog.catch_up
             active.backlog.wake = None if chosen.events else self.store.nudge
             # Python's finalizers fail at exit if another thread adds one meanwhile, as connecting does.
             weakref.finalize(self, int).detach()  # which registers them, so that we come first
@@ -272,7 +269,7 @@ class Instrumentor:
 
 
 def _start(chosen: settings.Settings, provider: trace.TracerProvider | None, *, automatic: bool) -> None:
-    configure_log(chosen.log, chosen.log_file)
+    configure_log(chosen.log or {}, chosen.log_file)
     if settings.sdk_disabled():
         log.info("not recording: OTEL_SDK_DISABLED is true")
         if chosen.limits or chosen.replay:

@@ -8,7 +8,7 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 from urllib.parse import urlsplit
@@ -22,6 +22,7 @@ RESUME_VARIABLE = "_OTEL_AGENT_RESUME"  # likewise: go live where the replay end
 RATES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
 YES, NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _MOST_FILE_BYTES = 1 << 20
+_OTLP_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 
 
 Api = Literal["openai", "anthropic", "gemini"]
@@ -36,63 +37,6 @@ class Upstream(NamedTuple):
 class Alias(NamedTuple):
     model: str
     upstream: str | None = None
-
-
-@dataclass
-class Settings:
-    db: str | None = None  # an absolute path or a URL; None is no store
-    session: str | None = None
-    content: bool = True
-    export_content: bool = False
-    otlp_endpoint: str | None = None
-    service_name: str | None = None
-    idle_seconds: float = 600
-    stream_usage: bool = False
-    events: Path | None = None
-    max_cost_usd: float | None = None
-    max_tokens: int | None = None
-    max_llm_calls: int | None = None
-    max_tool_calls: int | None = None
-    max_repeats: int | None = None
-    max_seconds: float | None = None
-    max_session_cost_usd: float | None = None
-    warn_only: bool = False
-    replay: str | None = None
-    replay_by_order: bool = False
-    evals_url: str | None = field(default=None, repr=False)
-    evals_timeout_ms: float = 60_000
-    token: str | None = field(default=None, repr=False)
-    admin_token: str | None = field(default=None, repr=False)
-    jaeger_url: str | None = None
-    app_db: Path | None = None
-    log: dict[str, int] = field(default_factory=dict)
-    log_file: Path | None = None
-    prices: dict[str, dict[str, float]] = field(default_factory=dict)
-    providers: dict[str, str] = field(default_factory=dict)
-    upstreams: dict[str, Upstream] = field(default_factory=dict)
-    aliases: dict[str, Alias] = field(default_factory=dict)
-    redact: dict[str, re.Pattern[str]] = field(default_factory=dict)
-    loops: dict[str, list[str]] = field(default_factory=dict)
-    sources: dict[str, str] = field(default_factory=dict, compare=False)
-    problems: list[str] = field(default_factory=list, compare=False)
-    own_limits: Limits | None = None  # those of `init`, which replace the settings that they name
-    test_limits: Limits | None = None
-
-    @property
-    def limits(self) -> list[Limits]:
-        """For each chat."""
-        named = maxima(self.own_limits or Limits())
-        rest = Limits(**{name: getattr(self, name) for name in LEAST if name not in named})
-        return [limits for limits in (self.own_limits, rest, self.test_limits) if limits and maxima(limits)]
-
-    @property
-    def ignored_in_loops(self) -> list[str]:
-        return self.loops.get("ignore", [])
-
-    @property
-    def exports_otlp(self) -> bool:
-        named = "otlp" in (os.environ.get("OTEL_TRACES_EXPORTER", "").strip() or "otlp")
-        return self.otlp_endpoint is not None and (named or self.sources["otlp_endpoint"] == "argument")
 
 
 def boolean(value: object) -> bool:
@@ -160,6 +104,10 @@ def is_url(db: str) -> bool:
 
 def without_password(db: str) -> str:
     return re.sub(r"(://[^:/]*:).*(?=@)|(password=)[^&]*", lambda found: f"{found[1] or found[2]}***", db)
+
+
+def shown_path(db: str) -> str:
+    return os.path.relpath(db) if db.startswith(os.getcwd() + os.sep) else without_password(db)
 
 
 def _parts(value: object, kind: type[Upstream | Alias]) -> dict[str, str]:
@@ -244,42 +192,80 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     return f'unknown {kind} "{name}"; ' + (f'did you mean "{close[0]}"?' if close else f"use {', '.join(known)}")
 
 
-# Setting: (its variables, first one wins; how to read a value)
-_SCALARS: dict[str, tuple[tuple[str, ...], Callable[[object], Any]]] = {
-    "db": (("OTEL_AGENT_DB",), _database),
-    "session": (("OTEL_AGENT_SESSION",), _text),
-    "content": (("OTEL_AGENT_CONTENT",), boolean),
-    "export_content": (("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT",), _export_content),
-    "otlp_endpoint": (("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"), _text),
-    "service_name": (("OTEL_SERVICE_NAME",), _text),
-    "idle_seconds": (("OTEL_AGENT_IDLE_SECONDS",), seconds),
-    "stream_usage": (("OTEL_AGENT_STREAM_USAGE",), boolean),
-    "events": (("OTEL_AGENT_EVENTS",), _path),
-    **{name: ((f"OTEL_AGENT_{name.upper()}",), functools.partial(limit, name)) for name in LEAST},
-    "max_session_cost_usd": (("OTEL_AGENT_MAX_SESSION_COST_USD",), functools.partial(limit, "max_cost_usd")),
-    "warn_only": (("OTEL_AGENT_WARN_ONLY",), boolean),
-    "replay": (("OTEL_AGENT_REPLAY",), _recording),
-    "replay_by_order": (("OTEL_AGENT_REPLAY_BY_ORDER",), boolean),
-    "evals_url": (("OTEL_AGENT_EVALS_URL",), _text),
-    "evals_timeout_ms": (("OTEL_AGENT_EVALS_TIMEOUT_MS",), seconds),
-    "token": (("OTEL_AGENT_TOKEN",), _text),
-    "admin_token": (("OTEL_AGENT_ADMIN_TOKEN",), _text),
-    "jaeger_url": (("OTEL_AGENT_JAEGER_URL",), web_address),
-    "app_db": (("OTEL_AGENT_APP_DB",), lambda value: _path(_text(value).removeprefix("sqlite:///"))),
-    "log": (("OTEL_AGENT_LOG",), _log_levels),
-    "log_file": (("OTEL_AGENT_LOG_FILE",), _path),
-}
-# Tables of the file: how to read one entry
-_TABLES: dict[str, Callable[[object], Any]] = {
-    "prices": _price,
-    "providers": _provider,
-    "redact": _pattern,
-    "upstreams": _upstream,
-    "aliases": lambda value: Alias(**_parts(value, Alias)),
-    "loops": _tool_names,
-}
+def _setting(read: Callable[[object], Any], default: Any = None, *variables: str) -> Any:
+    """Unless `variables` name others, of which the first that is set wins, its variable is OTEL_AGENT_<NAME>."""
+    return field(default=default, metadata={"read": read, "variables": variables})
+
+
+def _limit(name: str) -> Any:
+    return _setting(functools.partial(limit, name))
+
+
+def _table(read_entry: Callable[[object], Any]) -> Any:
+    return field(default_factory=dict, metadata={"read_entry": read_entry})
+
+
+@dataclass(repr=False)  # it holds tokens and passwords
+class Settings:
+    db: str | None = _setting(_database)  # an absolute path or a URL; None is no store
+    session: str | None = _setting(_text)
+    content: bool = _setting(boolean, True)
+    export_content: bool = _setting(_export_content, False, "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT")
+    otlp_endpoint: str | None = _setting(_text, None, *_OTLP_VARIABLES)
+    service_name: str | None = _setting(_text, None, "OTEL_SERVICE_NAME")
+    idle_seconds: float = _setting(seconds, 600)
+    stream_usage: bool = _setting(boolean, False)
+    events: Path | None = _setting(_path)
+    max_cost_usd: float | None = _limit("max_cost_usd")
+    max_tokens: int | None = _limit("max_tokens")
+    max_llm_calls: int | None = _limit("max_llm_calls")
+    max_tool_calls: int | None = _limit("max_tool_calls")
+    max_repeats: int | None = _limit("max_repeats")
+    max_seconds: float | None = _limit("max_seconds")
+    max_session_cost_usd: float | None = _limit("max_cost_usd")
+    warn_only: bool = _setting(boolean, False)
+    replay: str | None = _setting(_recording)
+    replay_by_order: bool = _setting(boolean, False)
+    evals_url: str | None = _setting(_text)
+    evals_timeout_ms: float = _setting(seconds, 60_000)
+    token: str | None = _setting(_text)
+    admin_token: str | None = _setting(_text)
+    jaeger_url: str | None = _setting(web_address)
+    app_db: Path | None = _setting(lambda value: _path(_text(value).removeprefix("sqlite:///")))
+    log: dict[str, int] | None = _setting(_log_levels)
+    log_file: Path | None = _setting(_path)
+    prices: dict[str, dict[str, float]] = _table(_price)
+    providers: dict[str, str] = _table(_provider)
+    redact: dict[str, re.Pattern[str]] = _table(_pattern)
+    upstreams: dict[str, Upstream] = _table(_upstream)
+    aliases: dict[str, Alias] = _table(lambda value: Alias(**_parts(value, Alias)))
+    loops: dict[str, list[str]] = _table(_tool_names)
+    sources: dict[str, str] = field(default_factory=dict, compare=False)
+    problems: list[str] = field(default_factory=list, compare=False)
+    own_limits: Limits | None = None  # those of `init`, which replace the settings that they name
+    test_limits: Limits | None = None
+
+    @property
+    def limits(self) -> list[Limits]:
+        """For each chat."""
+        named = maxima(self.own_limits or Limits())
+        rest = Limits(**{name: getattr(self, name) for name in LEAST if name not in named})
+        return [limits for limits in (self.own_limits, rest, self.test_limits) if limits and maxima(limits)]
+
+    @property
+    def ignored_in_loops(self) -> list[str]:
+        return self.loops.get("ignore", [])
+
+    @property
+    def exports_otlp(self) -> bool:
+        named = "otlp" in (os.environ.get("OTEL_TRACES_EXPORTER", "").strip() or "otlp")
+        return self.otlp_endpoint is not None and (named or self.sources["otlp_endpoint"] == "argument")
+
+
+_HOW = {one.name: one.metadata for one in fields(Settings) if one.metadata}
+NAMES = tuple(_HOW)
+VARIABLES = {name: how["variables"] or (f"OTEL_AGENT_{name.upper()}",) for name, how in _HOW.items() if "read" in how}
 _ONLY_ENTRIES = {"loops": ("ignore",)}  # other tables take any name
-NAMES = (*_SCALARS, *_TABLES)
 
 
 def load(arguments: Mapping[str, object] | None = None, *, outputs: bool = True) -> Settings:
@@ -289,13 +275,13 @@ def load(arguments: Mapping[str, object] | None = None, *, outputs: bool = True)
     """
     settings = Settings(db=_database("logs/evals.sqlite"))
     rules_lost = _read_file(settings)
-    for name, (variables, _) in _SCALARS.items():
+    for name, variables in VARIABLES.items():
         if variable := next((v for v in variables if os.environ.get(v, "").strip()), None):
             _try_set(settings, name, os.environ[variable], variable, variable)
     for name, value in (arguments or {}).items():
         if value is not None:
             try:
-                setattr(settings, name, _SCALARS[name][1](value))
+                setattr(settings, name, _HOW[name]["read"](value))
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
             settings.sources[name] = "argument"
@@ -311,7 +297,7 @@ def load(arguments: Mapping[str, object] | None = None, *, outputs: bool = True)
 
 def _try_set(settings: Settings, name: str, value: object, source: str, place: str) -> None:
     try:
-        setattr(settings, name, _SCALARS[name][1](value))
+        setattr(settings, name, _HOW[name]["read"](value))
         settings.sources[name] = source
     except ValueError as error:
         settings.problems.append(f"{place}: {error}")
@@ -333,9 +319,9 @@ def _read_file(settings: Settings) -> int:
         return len(problems)
     for name, value in document.items():
         before = len(problems)
-        if name in _SCALARS:
+        if name in VARIABLES:
             _try_set(settings, name, value, FILE, f"{FILE}, {name}")
-        elif name not in _TABLES:
+        elif name not in NAMES:
             problems.append(f"{FILE}: {unknown('setting', name, NAMES)}")
         elif not isinstance(value, dict):
             problems.append(f"{FILE}, {name}: expected a table, [{name}], with a name for each entry")
@@ -343,11 +329,11 @@ def _read_file(settings: Settings) -> int:
             settings.sources[name] = FILE
             for key, entry in value.items():
                 try:
-                    if key in _SCALARS and not isinstance(entry, dict):
+                    if key in VARIABLES and not isinstance(entry, dict):
                         raise ValueError(f"this is a setting; move it above [{name}]")
                     if key not in _ONLY_ENTRIES.get(name, (key,)):
                         raise ValueError(unknown("entry", key, _ONLY_ENTRIES[name]))
-                    getattr(settings, name)[key] = _TABLES[name](entry)
+                    getattr(settings, name)[key] = _HOW[name]["read_entry"](entry)
                 except ValueError as error:
                     problems.append(f'{FILE}, {name} "{key}": {error}')
         if len(problems) > before and difflib.get_close_matches(name.lower(), ["redact"]):

@@ -113,7 +113,7 @@ def test_with_our_decorators_too_nothing_is_doubled(url, store, run):
 
 @FRAMEWORKS
 def test_without_its_hooks_the_traffic_still_tells(url, default_store, monkeypatch, run):
-    monkeypatch.setattr("otel_agent.capture.frameworks.install", lambda: None)
+    monkeypatch.setattr("otel_agent.capture.frameworks.FRAMEWORKS", ())
     otel_agent.init()
     run(url, weather, False)
     assert_one_run(default_store, None, inferred=1)

@@ -68,7 +68,7 @@ def _routes():
 
 def _settings():
     for name in settings.NAMES:
-        yield " ".join(("setting", name, *settings._SCALARS.get(name, [()])[0]))
+        yield " ".join(("setting", name, *settings.VARIABLES.get(name, ())))
 
 
 def surface():

@@ -7,5 +7,10 @@ _CLIENTS = (httpx_clients, aiohttp_client, urllib3_clients, dspy_transport)
 
 
 def install() -> None:
-    for hooks in (thread_context, *_CLIENTS, unrecorded, frameworks, other_tracers, stainless):
+    for hooks in (thread_context, *_CLIENTS, unrecorded, *frameworks.FRAMEWORKS, other_tracers, stainless):
         hooks.install()
+
+
+def libraries() -> dict[str, str]:
+    """For each distribution that we hook, its top-level module."""
+    return {name: module for hooks in (*_CLIENTS, *frameworks.FRAMEWORKS) for name, module in hooks.LIBRARIES.items()}

@@ -12,13 +12,13 @@ from urllib.parse import unquote, urlencode, urlsplit
 from otel_agent import protocols
 from otel_agent.base.guard import Refusal, guard, warn_once
 from otel_agent.capture import credentials, other_tracers, stream_usage
+from otel_agent.protocols.interface import Protocol
 from otel_agent.protocols.reader import BodyReader
-from otel_agent.protocols.types import Protocol, Request, Response
+from otel_agent.protocols.types import Request, Response
 from otel_agent.rules.replay import RecordedAnswer, ReplayError
 from otel_agent.spans import CallContent
-from otel_agent.tracing import scope, state
+from otel_agent.tracing import admission, notices, scope, state
 from otel_agent.tracing.call import Call, Ending, Outcome
-from otel_agent.tracing.enforcement import admission, notices
 from otel_agent.tracing.state import Recorder
 
 log = logging.getLogger("otel_agent.capture")
@@ -37,6 +37,15 @@ _NO_USAGE = (
 _sending: ContextVar["list[scope.Scope] | None"] = ContextVar("otel_agent.sending", default=None)
 
 
+class HttpRequest(NamedTuple):
+    host: str
+    port: int | None
+    path: str
+    query: bytes
+    headers: Sequence[tuple[bytes, bytes]]
+    body: bytes
+
+
 def is_sending() -> bool:
     """Whether the running code is sending a request that is being recorded."""
     return bool(_sending.get())
@@ -51,41 +60,28 @@ def begin_at(
     parts, content = urlsplit(url), body()
     query = "&".join((parts.query, urlencode(params) if isinstance(params, dict) else ""))
     pairs = [(_bytes(name), _bytes(value)) for name, value in headers.items()]
-    return begin(protocol, parts.hostname or "", parts.port, unquote(parts.path), _bytes(query), pairs, _bytes(content))
+    sent = HttpRequest(parts.hostname or "", parts.port, unquote(parts.path), _bytes(query), pairs, _bytes(content))
+    return begin(protocol, sent)
 
 
 def _bytes(value: object) -> bytes:
     """Nothing for a file or an iterator, which can be read just once, and not by us."""
-    return (
-        value.encode(errors="replace")
-        if isinstance(value, str)
-        else bytes(value)
-        if isinstance(value, bytes | bytearray)
-        else b""
-    )
+    if isinstance(value, str):
+        return value.encode(errors="replace")
+    return bytes(value) if isinstance(value, bytes | bytearray) else b""
 
 
-def begin(
-    protocol: Protocol,
-    host: str,
-    port: int | None,
-    path: str,
-    query: bytes,
-    headers: Sequence[tuple[bytes, bytes]],
-    body: bytes,
-    *,
-    can_edit: bool = False,
-) -> "Exchange | None":
+def begin(protocol: Protocol, sent: HttpRequest, *, can_edit: bool = False) -> "Exchange | None":
     """None if this request is not to be recorded. With `can_edit`, the caller sends `edited_body` if there is one."""
     outer = _sending.get()
     if (active := state.active) is None or (outer and outer[0] is scope.current()):
         return None  # a transport that passes the same request on through another client
-    request = protocol.read_request(path, body)
+    request = protocol.read_request(sent.path, sent.body)
     if request is None:
-        log.debug("skipped a POST to %s: its body is not a %s request", host, protocol.name)
+        log.debug("skipped a POST to %s: its body is not a %s request", sent.host, protocol.name)
         return None
     try:
-        return _begin(state.ready() or active, request, host, port, path, query, headers, can_edit)
+        return _begin(state.ready() or active, request, sent, can_edit)
     except Refusal:
         raise
     except Exception as error:
@@ -94,16 +90,8 @@ def begin(
         raise
 
 
-def _begin(
-    active: Recorder,
-    request: Request,
-    host: str,
-    port: int | None,
-    path: str,
-    query: bytes,
-    headers: Sequence[tuple[bytes, bytes]],
-    can_edit: bool,
-) -> "Exchange":
+def _begin(active: Recorder, request: Request, sent: HttpRequest, can_edit: bool) -> "Exchange":
+    host, port, path, query, headers, _ = sent
     credentials.learn(active.redactor, headers, query)
     provider = active.providers.identify(host, port, path, request.model)
     edited, given, server = None, request, (host, port)
@@ -124,6 +112,21 @@ def _begin(
 def _wants_usage(active: Recorder) -> bool:
     chosen = active.settings
     return chosen.stream_usage if "stream_usage" in chosen.sources else admission.needs_usage(active)
+
+
+class AsyncChunks:
+    """A recorded body, for an asynchronous client."""
+
+    def __init__(self, chunks: list[bytes]) -> None:
+        self._chunks = iter(chunks)
+
+    def __aiter__(self) -> "AsyncChunks":
+        return self
+
+    async def __anext__(self) -> bytes:
+        for chunk in self._chunks:
+            return chunk
+        raise StopAsyncIteration
 
 
 class _Edit(NamedTuple):
@@ -182,14 +185,13 @@ class Exchange:
     @property
     def hides_usage(self) -> bool:
         """The program did not ask for it. A recording may have it all the same, if it was made under a limit."""
-        request = self._call.request
-        if (
-            self._ending.replayed
-            and self.edited_body is None
-            and stream_usage.lacks_usage(request, self._call.provider)
-        ):
-            return b'"include_usage"' in self._ending.replayed.request() and b'"include_usage"' not in request.body
+        if (answer := self._ending.replayed) and self.edited_body is None:
+            return self._did_not_ask_for_usage() and b'"include_usage"' in answer.request()
         return self.edited_body is not None
+
+    def _did_not_ask_for_usage(self) -> bool:
+        request = self._call.request
+        return stream_usage.lacks_usage(request, self._call.provider) and b'"include_usage"' not in request.body
 
     def respond(self, status: int, content_encoding: str = "") -> None:
         self._ending.http_status, request = status, self._call.request
@@ -285,14 +287,8 @@ class Exchange:
                 ending.end_ns = self._last_chunk_ns or ending.end_ns
             ending.outcome, ending.exception = outcome, error
             ending.rejected = (ending.http_status or 0) >= 300 or type(error).__name__ in _NEVER_SENT
-            call = self._call
-            call.finish(content, ending)
-            if (
-                outcome == "completed"
-                and content.streamed
-                and not content.response.usage
-                and stream_usage.lacks_usage(call.request, call.provider)
-                and b'"include_usage"' not in call.request.body
-            ):
+            self._call.finish(content, ending)
+            came_without_usage = outcome == "completed" and content.streamed and not content.response.usage
+            if came_without_usage and self._did_not_ask_for_usage():
                 warn_once(_NO_USAGE)
         ending.exception = None

@@ -15,8 +15,7 @@ from otel_agent.base.guard import guard, warn_once
 from otel_agent.base.patching import Function, patch
 from otel_agent.capture import exchange
 from otel_agent.rules.replay import ReplayError
-from otel_agent.tracing import blocks, state
-from otel_agent.tracing.enforcement import notices
+from otel_agent.tracing import blocks, notices, state
 
 # Not the price table's, which takes too long to load, and has hosts that serve much more than models.
 _MODEL_HOST = re.compile(
@@ -95,9 +94,8 @@ def _libraries() -> list[str]:
     modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
     names = [name for name in dict.fromkeys(module.partition(".")[0] for module in modules) if name not in _PLUMBING]
     before_main = names[: names.index("__main__")] if "__main__" in names else names
-    return [name for name in before_main if name != "http"] or ["http.client" if "http" in names else "socket"][
-        : len(names)
-    ]
+    lowest = ["http.client" if "http" in names else "socket"] if names else []
+    return [name for name in before_main if name != "http"] or lowest
 
 
 def _notice(host: str, *, is_model_call: bool) -> None:

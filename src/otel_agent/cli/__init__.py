@@ -9,10 +9,20 @@ import click
 
 from otel_agent.cli import calls, check, doctor, evals, events, logs, proxy, reports, run, serve, transfer, usage
 
+GROUPS = {
+    "Record a run": (run.demo, run.run, proxy.proxy, doctor.doctor),
+    "Find out what happened in it": (reports.diagnose, reports.report, reports.info, calls.calls, calls.context),
+    "Look across runs": (serve.serve, reports.sessions, usage.usage, events.events, logs.logs),
+    "Keep a problem from coming back": (check.check, evals.evals),
+    "Move or delete sessions": (transfer.export, transfer.import_, transfer.prune),
+}
+
 
 class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{command.name:<8}", command.get_short_help_str(200)) for command in commands])
 
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -24,19 +34,15 @@ class _Commands(click.Group):
             return None
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[command for commands in GROUPS.values() for command in commands],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="otel-agent")
 def main() -> None:
     """Trace LLM agents: every model call and tool call, with tokens and cost.
 
-    SESSION is a session's id or the start of it, or of a trace id; by default the latest.
+    Where a command takes a SESSION, give its id, the start of its id, or the start of a trace id. The default is the
+    latest session.
     """
-
-
-for command in (
-    *(run.demo, run.run, serve.serve, proxy.proxy, doctor.doctor),
-    *(reports.sessions, reports.report, reports.diagnose, reports.info, calls.context, calls.calls),
-    *(check.check, evals.evals),
-    *(usage.usage, logs.logs, events.events, transfer.export, transfer.import_, transfer.prune),
-):
-    main.add_command(command)

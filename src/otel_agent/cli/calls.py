@@ -1,16 +1,13 @@
 """`calls` and `context`: what went to the model, and what came back."""
 
 import click
-from msgspec import structs
 
-from otel_agent.analysis.files.exporting import text_or_base64
 from otel_agent.analysis.reports import call_list as described
 from otel_agent.analysis.reports import context as contexts
 from otel_agent.analysis.session.tree import Session, load, load_for_call
 from otel_agent.analysis.words import count, dollars, duration, number
 from otel_agent.cli.common import BadInput, db_option, json_option, reading, session_argument
-from otel_agent.cli.terminal import Column, Printer, safe
-from otel_agent.store.read.records import CallRecord
+from otel_agent.cli.terminal import Printer, safe
 
 _NOT_STORED = "was recorded without its text (OTEL_AGENT_CONTENT=0, or by another library)"
 
@@ -32,37 +29,20 @@ def context(session: str | None, only: contexts.Filter | None, call: str | None,
     if as_json:
         return out.json(seen)
     if not seen.total_messages:
-        return out.say(
-            f"{f'Call {seen.call} of session' if seen.call else 'Session'} {seen.session_id} has no stored messages."
-        )
+        subject = f"Call {seen.call} of session" if seen.call else "Session"
+        return out.say(f"{subject} {seen.session_id} has no stored messages.")
     place = f"call {seen.call} to {seen.model}" if seen.call else "last chat (its calls were not recorded)"
     out.say(f"Session {seen.session_id}, {place}", bold=True)
     tokens = f", {number(seen.input_tokens)} input tokens" if seen.input_tokens is not None else ""
     out.say(f"{count(seen.total_messages, 'message')}, {count(seen.total_size, 'character')}{tokens}")
     if not seen.messages:
         return out.say("None is over 1,000 characters." if only == "large" else f"None has the role {only}.")
-    resent = [Column("resent")] * (only == "large")
-    columns = [
-        Column("#"),
-        Column("role", True),
-        Column("tool", True, True),
-        Column("size"),
-        *resent,
-        Column("content", True, True),
-    ]
-    rows = [
-        [
-            str(m.position),
-            m.role,
-            m.name or "",
-            number(m.size),
-            *[number(m.resent)] * len(resent),
-            m.content or "(empty)",
-        ]
-        for m in seen.messages
-    ]
+    rows = []
+    for one in seen.messages:
+        sizes = [one.size, one.resent] if only == "large" else [one.size]
+        rows.append([str(one.position), one.role, one.name or "", *map(number, sizes), one.content or "(empty)"])
     out.write()
-    return out.table(columns, rows)
+    return out.table(["#", "<role", "~tool", "size", *["resent"] * (only == "large"), "~content"], rows)
 
 
 @click.command()
@@ -83,49 +63,39 @@ def calls(session: str | None, call: str | None, raw: bool, part: str | None, db
         one = loaded.call(call) if call else one
         chosen = [one] if one else loaded.calls
         if part and (len(chosen) != 1 or as_json):
-            raise BadInput(
-                f"--part takes one call and no --json, as in: otel-agent calls {loaded.handle} 1 --part {part}"
-            )
+            example = f"otel-agent calls {loaded.handle} 1 --part {part}"
+            raise BadInput(f"--part takes one call and no --json, as in: {example}")
         if as_json:
-            return out.json({"session_id": loaded.id, "calls": [_as_json(loaded, record, raw) for record in chosen]})
+            return out.json({"session_id": loaded.id, "calls": [described.as_json(loaded, one, raw) for one in chosen]})
         if not chosen:
             return out.say(f"Session {loaded.id} has no recorded calls. RA-H records only chats and their tools.")
         if raw or part:
-            return _show_bodies(out, loaded, chosen, part)
+            for record in chosen:
+                _show_bodies(out, described.bodies(loaded, record), part, len(chosen) == 1)
+            return None
         rows = [described.describe(loaded, record) for record in chosen]
     return _show_call(out, rows[0]) if one else _show_calls(out, loaded, rows)
 
 
-def _as_json(session: Session, call: CallRecord, raw: bool) -> object:
-    fields = structs.asdict(described.describe(session, call))
-    for part, body in described.bodies(session, call).items() if raw else ():
-        forms = text_or_base64(body) if body is not None else {}
-        fields[f"{part}_body"] = forms.get("text")
-        fields |= {f"{part}_body_base64": forms["base64"]} if "base64" in forms else {}
-    return fields
-
-
-def _show_bodies(out: Printer, session: Session, chosen: list[CallRecord], only: str | None) -> None:
-    for call in chosen:
-        name = f"Call {session.call_numbers[call]}"
-        if call.request_frame_id is None and len(chosen) == 1:
-            raise BadInput(f"{name} {_NOT_STORED}.")
-        if call.cut:
-            click.echo(f"{name} had a body over the limit, and only its start is stored.", err=True)
-        for part, body in described.bodies(session, call).items():
-            if only is None:
-                size = "not stored" if body is None else count(len(body), "byte")
-                out.write(out.style(f"--- {name}, {part}: {size}", bold=True))
-            if only in (None, part) and body is not None:
-                shown = safe(body.decode(errors="backslashreplace")) if out.is_terminal else body
-                click.echo(shown, nl=out.is_terminal or only is None)
+def _show_bodies(out: Printer, call: described.Bodies, only: str | None, is_alone: bool) -> None:
+    name = f"Call {call.number}"
+    if is_alone and call.parts["request"] is None:
+        raise BadInput(f"{name} {_NOT_STORED}.")
+    if call.cut:
+        click.echo(f"{name} had a body over the limit, and only its start is stored.", err=True)
+    for part, body in call.parts.items():
+        if only is None:
+            size = "not stored" if body is None else count(len(body), "byte")
+            out.write(out.style(f"--- {name}, {part}: {size}", bold=True))
+        if only in (None, part) and body is not None:
+            shown = safe(body.decode(errors="backslashreplace")) if out.is_terminal else body
+            click.echo(shown, nl=out.is_terminal or only is None)
 
 
 def _show_calls(out: Printer, session: Session, rows: list[described.CallSummary]) -> None:
     out.say(f"Session {session.id}: {count(len(rows), 'call')}", bold=True)
     written = {"written": "cache_write"} if any(row.cache_write_tokens for row in rows) else {}
     parts = {"input": "input", "cached": "cache_read", **written, "output": "output"}
-    columns = [Column("#"), *map(Column, (*parts, "cost", "latency")), Column("result", True, True)]
     headings: dict[int, str] = {}
     served: dict[str | None, str | None] = {}
     last = None
@@ -136,15 +106,11 @@ def _show_calls(out: Printer, session: Session, rows: list[described.CallSummary
         if name == last:
             del headings[index + 1]
         headings[index] = last = name
-    cells = [
-        [
-            str(row.call),
-            *(number(getattr(row, f"{part}_tokens")) for part in parts.values()),
-            *(dollars(row.cost_usd), duration(row.latency_ms), _result(row)),
-        ]
-        for row in rows
-    ]
-    out.table(columns, cells, headings=headings)
+    cells = []
+    for row in rows:
+        tokens = (number(getattr(row, f"{part}_tokens")) for part in parts.values())
+        cells.append([str(row.call), *tokens, dollars(row.cost_usd), duration(row.latency_ms), _result(row)])
+    out.table(["#", *parts, "cost", "latency", "~result"], cells, headings=headings)
 
 
 def _result(call: described.CallSummary) -> str:

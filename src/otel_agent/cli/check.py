@@ -7,23 +7,10 @@ import click
 
 from otel_agent import settings
 from otel_agent.analysis.reports import offences
-from otel_agent.analysis.session.tree import load
 from otel_agent.analysis.words import count, excerpt
-from otel_agent.base.errors import NoStore
-from otel_agent.cli.common import (
-    BadInput,
-    db_option,
-    explained,
-    json_option,
-    load_settings,
-    session_argument,
-    shown_path,
-)
+from otel_agent.cli.common import BadInput, db_option, explained, json_option, load_settings, session_argument
 from otel_agent.cli.terminal import Printer
 from otel_agent.rules.limits import Limits
-from otel_agent.store.db.snapshots import snapshot
-from otel_agent.store.read import sessions
-from otel_agent.store.write import pending
 
 _LIMITS = {
     "max_cost_usd": ("USD", "For each request, with its sub-agents, as are the next five."),
@@ -66,19 +53,7 @@ def check(session: str | None, fail_on: tuple[str, ...], db: str | None, as_json
     limits, session_cost = next(iter(chosen.limits), Limits()), chosen.max_session_cost_usd
     kinds = kinds if kinds or chosen.limits or session_cost is not None else {"any"}
     with explained(db) as path:
-        try:
-            with snapshot(path) as store:
-                if not (sessions.matching(store, session) if session else sessions.latest(store)):
-                    raise NoStore
-                judged = offences.check(load(store, session), limits, session_cost, kinds)
-        except NoStore:
-            what = f'no session "{session}"' if session else "no chat"
-            judged = offences.Judgement(
-                session, False, 0, [offences.Offence("empty", f"{shown_path(path)} has {what}")]
-            )
-        if pending.waiting(pending.folder_of(path)):
-            judged.passed = False
-            judged.offences.append(offences.Offence("unknown", "some spans have not reached the store yet"))
+        judged = offences.check_stored(path, session, limits, session_cost, kinds)
     Printer().json(judged) if as_json else _show(Printer(), judged)
     raise SystemExit(0 if judged.passed else 1)
 

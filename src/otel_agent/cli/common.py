@@ -1,7 +1,6 @@
 """What the commands share."""
 
 import contextlib
-import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -10,11 +9,11 @@ from typing import IO, Any
 import click
 
 from otel_agent import settings
+from otel_agent.analysis import stores
 from otel_agent.analysis.session.tree import NotFound
 from otel_agent.base.errors import NoStore, StoreError
 from otel_agent.cli.terminal import safe
-from otel_agent.store.db.snapshots import Snapshot, snapshot
-from otel_agent.store.write import pending
+from otel_agent.settings import shown_path
 
 db_option = click.option(
     "--db", metavar="PATH", help="The store, or its URL.  [default: OTEL_AGENT_DB, else logs/evals.sqlite]"
@@ -42,14 +41,15 @@ def load_settings(**arguments: object) -> settings.Settings:
     return chosen
 
 
+def need_recording() -> None:
+    if settings.sdk_disabled():
+        raise BadInput("OTEL_SDK_DISABLED is true, so nothing can be recorded; unset it")
+
+
 def store_path(db: str | None) -> str:
     if (path := load_settings(db=db).db) is None:
         raise BadInput("The store is switched off (db is none); name one with --db.")
     return path
-
-
-def shown_path(path: str) -> str:
-    return os.path.relpath(path) if path.startswith(os.getcwd() + os.sep) else settings.without_password(path)
 
 
 def db_flag(db: str | None) -> str:
@@ -62,7 +62,7 @@ def explained(db: str | None) -> Iterator[str]:
     """Gives the store's path, and turns what goes wrong with it into one sentence."""
     path = store_path(db)
     try:
-        if trouble := pending.catch_up(path, patience=1):
+        if trouble := stores.catch_up(path, patience=1):
             click.echo(f"Warning: {safe(trouble)}.", err=True)
         yield path
     except NoStore:
@@ -75,6 +75,6 @@ def explained(db: str | None) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def reading(db: str | None) -> Iterator[Snapshot]:
-    with explained(db) as path, snapshot(path) as store:
+def reading(db: str | None) -> Iterator[stores.Snapshot]:
+    with explained(db) as path, stores.snapshot(path) as store:
         yield store

@@ -1,7 +1,6 @@
 """`evals`: running scenarios."""
 
 import contextlib
-import functools
 import os
 import sys
 from pathlib import Path
@@ -13,10 +12,7 @@ from otel_agent import settings
 from otel_agent.analysis.reports import comparison
 from otel_agent.analysis.words import count, dollars, duration, growth, mean
 from otel_agent.cli.common import BadInput, db_flag, db_option, explained, json_option, load_settings, store_path
-from otel_agent.cli.terminal import Column, Printer, one_line, safe
-from otel_agent.store import scenario_runs
-from otel_agent.store.db.database import open_database
-from otel_agent.store.db.snapshots import snapshot_or_empty
+from otel_agent.cli.terminal import Printer, one_line, safe
 
 if TYPE_CHECKING:
     from otel_agent.evals.dataset import Dataset, Scenario
@@ -63,8 +59,6 @@ def evals(
     as_json: bool,
 ) -> None:
     """Run a file of scenarios against a function or an application. Exits 1 if one fails."""
-    import asyncio
-
     from otel_agent.evals import dataset as datasets
     from otel_agent.evals.runner import Runner
 
@@ -81,24 +75,9 @@ def evals(
             subject, chosen = _target(url, headers, target or dataset.target, file, chosen, stack)
         except datasets.Mistake as error:
             raise BadInput(str(error)) from None
-        path = stack.enter_context(explained(chosen.db))
-        with snapshot_or_empty(path) as store:
-            is_first = baseline == "last" and not scenario_runs.latest(store, 1, dataset_id=dataset.id)
-            earlier = comparison.find(store, baseline, dataset.id) if baseline and not is_first else None
-        database, planned, done = stack.enter_context(open_database(path)), len(selected) * repeat, 0
-        run_id = database.write(
-            lambda store: scenario_runs.begin(store, dataset.id, subject.name, min_pass_rate, planned)
-        )
-
-        def tell(result: scenario_runs.Result) -> None:
-            nonlocal done
-            database.write(functools.partial(scenario_runs.add, run_id=run_id, result=result))
-            done += 1
-            click.echo(f"[{done}/{planned}] {result.verdict:<6} {one_line(result.scenario_id)}", err=True)
-
-        asyncio.run(Runner(subject, dataset.id, chosen, seconds).run(selected, repeat, concurrency, tell))
-        with snapshot_or_empty(path) as store:
-            found = comparison.compare(store, comparison.find(store, str(run_id)), earlier)
+        runner = Runner(subject, dataset.id, chosen, seconds, _show_progress)
+        with explained(chosen.db):
+            found = runner.run(selected, repeat, concurrency, min_pass_rate, baseline)
     order = {scenario.id: place for place, scenario in enumerate(dataset.scenarios)}
     found.scenarios.sort(key=lambda pair: order.get(pair.scenario_id, len(order)))
     if junit:
@@ -107,6 +86,10 @@ def evals(
         junit.write(write(found, skipped))
     Printer().json(found) if as_json else _show(Printer(), found, len(skipped), db, bool(chosen.replay))
     raise SystemExit(0 if found.passed else 1)
+
+
+def _show_progress(done: int, planned: int, verdict: str, scenario_id: str) -> None:
+    click.echo(f"[{done}/{planned}] {verdict:<6} {one_line(scenario_id)}", err=True)
 
 
 def _seconds(timeout: str | None, chosen: settings.Settings) -> float:
@@ -178,12 +161,7 @@ def _show(out: Printer, run: comparison.Comparison, skipped: int, db: str | None
         verdict += f" ({pair.change})" if pair.change else ""
         rows.append([one.scenario_id, verdict, *(f"{cell} {changes.get(name, '')}" for name, cell in cells.items())])
     out.write()
-    columns = [
-        Column("scenario", True, True),
-        Column("verdict", True),
-        *map(Column, ("cost", "tokens", "tools", "time")),
-    ]
-    out.table(columns, rows)
+    out.table(["~scenario", "<verdict", "cost", "tokens", "tools", "time"], rows)
     for one in (pair.now for pair in run.scenarios if pair.now and (pair.now.problems or pair.now.warnings)):
         out.write()
         out.say(f"{one.scenario_id}{f': {one.name}' if one.name else ''}", bold=True)

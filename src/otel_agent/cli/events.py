@@ -1,25 +1,19 @@
 """`events`, and the relay behind `run --events`."""
 
 import contextlib
-import functools
 import os
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 import click
 
-from otel_agent.analysis.reports.event_stream import Event, Stream, Totals
-from otel_agent.analysis.session import histories
-from otel_agent.analysis.session.tree import find
+from otel_agent.analysis.reports.event_stream import Event, Totals, stored_events
 from otel_agent.cli.common import BadInput, db_option, explained, session_argument
 from otel_agent.cli.terminal import as_json
 from otel_agent.protocols import lenient_json
-from otel_agent.store.db.snapshots import snapshot
-from otel_agent.store.read import sessions
 
 _POLL_SECONDS = 0.2
 
@@ -31,22 +25,9 @@ _POLL_SECONDS = 0.2
 @click.option("--json", is_flag=True, expose_value=False, help="No effect: the output is always JSON.")
 def events(session: str | None, follow: bool, db: str | None) -> None:
     """Print a session's events, one JSON object to a line."""
-    stream, marks = Stream(), None
     with explained(db) as path, contextlib.suppress(KeyboardInterrupt):
-        while True:
-            with snapshot(path) as store:
-                if marks is None:
-                    first = find(store, session) if session or not follow else sessions.latest(store)
-                changed, marks = sessions.changed_since(store, marks)
-                chosen = [first] if changed is None else [name for name in changed if name == first or not session]
-                for name in filter(None, chosen):
-                    for event in stream.new(
-                        sessions.read_session(store, name), functools.partial(histories.response, store)
-                    ):
-                        click.echo(_line(event), nl=False)
-            if not follow:
-                return
-            time.sleep(_POLL_SECONDS)
+        for event in stored_events(path, session, _POLL_SECONDS if follow else None):
+            click.echo(_line(event), nl=False)
 
 
 def _line(event: Event) -> bytes:

@@ -2,15 +2,17 @@
 
 import contextlib
 import time
+from typing import Any
 
 import click
 
+from otel_agent.analysis import stores
 from otel_agent.analysis.reports import changes
 from otel_agent.analysis.words import count, dollars, number
-from otel_agent.cli.common import BadInput, explained, json_option, shown_path
-from otel_agent.cli.terminal import Column, Printer, safe
+from otel_agent.cli.common import BadInput, explained, json_option
+from otel_agent.cli.terminal import Printer, safe
 from otel_agent.cli.terminal import as_json as json_text
-from otel_agent.store.db.snapshots import snapshot
+from otel_agent.settings import shown_path
 
 _POLL_SECONDS = 0.3
 
@@ -26,18 +28,12 @@ _POLL_SECONDS = 0.3
 @click.option("--db", metavar="PATH", help="The store, or an application's database.  [default: the store]")
 @json_option
 def logs(
-    entry: int | None,
-    table: str | None,
-    action: changes.ChangeAction | None,
-    limit: int,
-    follow: bool,
-    db: str | None,
-    as_json: bool,
+    entry: int | None, table: str | None, action: Any, limit: int, follow: bool, db: str | None, as_json: bool
 ) -> None:
     """Show the latest changes, or with ENTRY the snapshot of one."""
     out = Printer()
     with explained(db) as path:
-        with snapshot(path, is_store=False) as database:
+        with stores.snapshot(path, is_store=False) as database:
             found, one = changes.feed(database, table, action, limit), changes.entry(database, entry) if entry else None
         if entry and not one:
             raise BadInput(f"There is no entry {entry}; only the last 10,000 are kept.")
@@ -48,23 +44,12 @@ def logs(
     if as_json:
         return out.json(found)
     if not found.installed:
-        return out.say(
-            f"{shown_path(path)} has no change log. It gets one when otel-agent writes it, or from install_change_log."
-        )
+        advice = "It gets one when otel-agent writes it, or from install_change_log."
+        return out.say(f"{shown_path(path)} has no change log. {advice}")
     if not found.entries:
-        return out.say(
-            f"There are no such entries. The tables are: {', '.join(found.tables)}"
-            if found.tables
-            else "There are no entries yet."
-        )
-    columns = [
-        Column("#"),
-        Column("time (UTC)", True),
-        Column("table", True, True),
-        Column("action", True),
-        Column("detail", True, True),
-    ]
-    return out.table(columns, list(map(_cells, found.entries)))
+        tables = f"There are no such entries. The tables are: {', '.join(found.tables)}"
+        return out.say(tables if found.tables else "There are no entries yet.")
+    return out.table(["#", "<time (UTC)", "~table", "<action", "~detail"], list(map(_cells, found.entries)))
 
 
 def _cells(entry: changes.Change) -> list[str]:
@@ -79,14 +64,8 @@ def _show_entry(out: Printer, entry: changes.Change) -> None:
     if chat := entry.chat:
         tools = ", ".join(chat.tools) or "none"
         tools += f" ({count(chat.tool_calls, 'call')})" if chat.tool_calls else ""
-        out.facts(
-            [
-                ("tokens", number(chat.total_tokens)),
-                ("cost", dollars(chat.cost_usd, chat.unpriced_calls)),
-                ("tools", tools),
-            ],
-            "  ",
-        )
+        cost = dollars(chat.cost_usd, chat.unpriced_calls)
+        out.facts([("tokens", number(chat.total_tokens)), ("cost", cost), ("tools", tools)], "  ")
     out.write(safe(json_text(entry.snapshot, 2)))
 
 
@@ -100,5 +79,5 @@ def _follow(
                 last, (*start, detail) = entry.id, _cells(entry)
                 out.write(json_text(entry)) if as_json else out.say(detail, safe("  ".join(start) + "  "), "    ")
             time.sleep(_POLL_SECONDS)
-            with snapshot(path, is_store=False) as database:
+            with stores.snapshot(path, is_store=False) as database:
                 found = changes.feed(database, table, action, None, last)

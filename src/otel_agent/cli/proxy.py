@@ -3,11 +3,12 @@
 import click
 
 from otel_agent import settings
+from otel_agent.analysis import stores
 from otel_agent.cli.check import limit_options, warn_only_option
-from otel_agent.cli.common import BadInput, db_option, explained, load_settings, shown_path
+from otel_agent.cli.common import BadInput, db_option, explained, load_settings, need_recording
 from otel_agent.cli.listening import address_options, listening, serve_on
 from otel_agent.cli.terminal import Printer
-from otel_agent.store.db.database import open_database
+from otel_agent.settings import shown_path
 
 
 @click.command()
@@ -35,13 +36,12 @@ def proxy(
         raise BadInput(str(error)) from None
     if router.holds_keys and not chosen.db:
         raise BadInput("Issued keys are kept in the store, which is switched off; name one with --db.")
-    if settings.sdk_disabled():
-        raise BadInput("OTEL_SDK_DISABLED is true, so nothing can be recorded; unset it")
+    need_recording()
     refusal = "anybody on the network could use it. Have it hold the provider's key, with --key-env"
     with listening(host, port, None if router.holds_keys else refusal) as (listener, address):
         if chosen.db:
-            with explained(chosen.db), open_database(chosen.db) as database:
-                database.read(lambda _: None)
+            with explained(chosen.db):
+                stores.prepare(chosen.db)
         with bootstrap.apart(chosen):
             state.ready()
             app, out = build(chosen, router), Printer()

@@ -8,8 +8,7 @@ from otel_agent.analysis.reports import report as reports
 from otel_agent.analysis.session.tree import load
 from otel_agent.analysis.words import count, dollars, duration, number, percent, times
 from otel_agent.cli.common import db_flag, db_option, json_option, reading, session_argument
-from otel_agent.cli.terminal import Column, Printer, safe
-from otel_agent.store.read import sessions as queries
+from otel_agent.cli.terminal import Printer, safe
 
 
 @click.command()
@@ -19,23 +18,15 @@ from otel_agent.store.read import sessions as queries
 def sessions(limit: int, db: str | None, as_json: bool) -> None:
     """List the recent sessions, the latest first."""
     with reading(db) as store:
-        found = queries.recent(store, limit + 1)
+        found = infos.recent_sessions(store, limit + 1)
     out, shown = Printer(), found[:limit]
     if as_json:
         return out.json({"sessions": shown})
     if not found:
         return out.say("The store has no chats yet; record some with: otel-agent run -- python app.py")
-    columns = [
-        Column("session", True, True),
-        Column("start (UTC)", True),
-        Column("chats"),
-        Column("cost"),
-        Column("state", True),
-    ]
-    out.table(
-        columns,
-        [[s.session_id, minute(s.ts), number(s.chats), dollars(s.cost_usd, s.unpriced_calls), s.status] for s in shown],
-    )
+    costs = {one.session_id: dollars(one.cost_usd, one.unpriced_calls) for one in shown}
+    rows = [[one.session_id, minute(one.ts), number(one.chats), costs[one.session_id], one.status] for one in shown]
+    out.table(["~session", "<start (UTC)", "chats", "cost", "<state"], rows)
     note_unpriced(out, sum(one.unpriced_calls for one in shown if one.cost_usd is not None))
     if found[limit:]:
         out.say("There are more; raise --limit to see them.", dim=True)
@@ -70,10 +61,8 @@ def diagnose(session: str | None, with_minor: bool, db: str | None, as_json: boo
     out = Printer()
     if as_json:
         return out.json(found)
-    out.say(
-        f"Session {found.session_id}: {count(len(found.findings), 'finding') if found.findings else 'no findings'}",
-        bold=True,
-    )
+    how_many = count(len(found.findings), "finding") if found.findings else "no findings"
+    out.say(f"Session {found.session_id}: {how_many}", bold=True)
     for place, finding in enumerate(found.findings, 1):
         out.write()
         out.write(out.style(f"{place}. {finding.kind}" + " (minor)" * finding.minor, bold=True, fg="yellow"))
@@ -130,10 +119,8 @@ def _show_use(out: Printer, use: infos.Use) -> None:
     facts = [("" if n else "model" + "s" * (len(use.models) > 1), model(one)) for n, one in enumerate(use.models)]
     facts += [("calls", number(use.llm_calls)), ("tool calls", number(use.tool_calls)), ("cost", cost)]
     facts += [("cache saved", dollars(saved) + " (writing it cost more than reading it saved)" * ((saved or 0) < 0))]
-    facts += [
-        ("speed", f"{use.tokens_per_second:,.1f} output tokens per second" if use.tokens_per_second else "unknown")
-    ]
-    out.facts([*facts, ("tokens", total)], "  ", 14)
+    speed = f"{use.tokens_per_second:,.1f} output tokens per second" if use.tokens_per_second else "unknown"
+    out.facts([*facts, ("speed", speed), ("tokens", total)], "  ", 14)
     if tokens.total:
         widest = max(len(number(value)) for value in parts.values())
         for name, value in parts.items():
@@ -146,13 +133,8 @@ def show_receipt(out: Printer, requests: list[reports.ReceiptRow], whole: report
 
     def cells(one: reports.Figures) -> list[str]:
         tool_time = "~" * one.inferred_tools + duration(one.tool_ms)
-        return [
-            dollars(one.cost_usd, one.unpriced_calls),
-            number(one.tool_calls),
-            duration(one.task_ms),
-            duration(one.ai_ms),
-            tool_time,
-        ]
+        cost = dollars(one.cost_usd, one.unpriced_calls)
+        return [cost, number(one.tool_calls), duration(one.task_ms), duration(one.ai_ms), tool_time]
 
     def title(one: reports.ReceiptRow) -> str:
         return ("" if one.status == "ok" else f"[{one.status}] ") + (one.user_message or "(no text)")
@@ -160,8 +142,8 @@ def show_receipt(out: Printer, requests: list[reports.ReceiptRow], whole: report
     rows = [[str(one.request), title(one), *cells(one)] for one in requests]
     if left_out := len(whole.chats) - len(requests):
         rows.append(["", f"and {left_out:,} cheaper", *[""] * 5])
-    columns = [Column("#"), Column("request", True, True), *map(Column, ("cost", "tools", "time", "model", "in tools"))]
-    out.table(columns, [*rows, ["", "total", *cells(whole.total)]], has_total=True)
+    titles = ["#", "~request", "cost", "tools", "time", "model", "in tools"]
+    out.table(titles, [*rows, ["", "total", *cells(whole.total)]], has_total=True)
     note_unpriced(out, whole.total.unpriced_calls if whole.total.cost_usd is not None else 0)
     if whole.total.inferred_tools:
         out.say("~ Not measured: the gap between the model's request and the tool's result.", dim=True)

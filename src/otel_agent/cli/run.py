@@ -6,7 +6,7 @@ import os
 import click
 
 from otel_agent import settings
-from otel_agent.analysis import words
+from otel_agent.analysis import stores, words
 from otel_agent.analysis.findings import diagnose
 from otel_agent.analysis.reports.report import report
 from otel_agent.analysis.session import figures
@@ -14,17 +14,14 @@ from otel_agent.analysis.session.tree import Session, find, load_run
 from otel_agent.analysis.words import count
 from otel_agent.base.errors import NoStore, StoreError
 from otel_agent.cli.check import limit_options, warn_only_option
-from otel_agent.cli.common import BadInput, db_flag, db_option, load_settings, reading, shown_path
+from otel_agent.cli.common import BadInput, db_flag, db_option, load_settings, need_recording, reading
 from otel_agent.cli.events import relayed_to
 from otel_agent.cli.reports import show_receipt
 from otel_agent.cli.serve import address_options, serve_until_stopped
 from otel_agent.cli.supervisor import Notices, supervise
 from otel_agent.cli.terminal import Printer, safe
 from otel_agent.rules.replay import ReplayError
-from otel_agent.settings import new_session_id
-from otel_agent.store.db.database import open_database
-from otel_agent.store.db.snapshots import snapshot
-from otel_agent.store.write import pending
+from otel_agent.settings import new_session_id, shown_path
 
 _MOST_REQUESTS = 20
 _MOST_FINDINGS = 3
@@ -40,8 +37,7 @@ def demo(db: str | None, no_serve: bool, host: str, port: int) -> None:
     from otel_agent.cli import demo_agent as agent
 
     chosen, session = load_settings(db=db), f"demo-{new_session_id()[:6]}"
-    if settings.sdk_disabled():
-        raise BadInput("OTEL_SDK_DISABLED is true, so nothing can be recorded; unset it")
+    need_recording()
     click.echo(f"The model is scripted: no key, no network, no charge. Its costs are what\n{agent.MODEL} would bill.\n")
     os.environ[settings.RUN_VARIABLE] = session
     bootstrap.init(db=db, session=session, service_name=chosen.service_name or "otel-agent-demo")
@@ -105,7 +101,7 @@ def run(
     session = chosen.session or run_id
     variables = {"OTEL_AGENT_ENABLED": "1", "OTEL_AGENT_DB": chosen.db or "none", "OTEL_AGENT_SESSION": session}
     variables |= {settings.RUN_VARIABLE: run_id, settings.RESUME_VARIABLE: "1" * resumes}
-    variables |= {f"OTEL_AGENT_{name.upper()}": str(getattr(chosen, name)) for name in flags if flags[name] is not None}
+    variables |= {settings.VARIABLES[name][0]: str(getattr(chosen, name)) for name in flags if flags[name] is not None}
     with relayed_to(events) if events else contextlib.nullcontext() as spool:
         variables |= {"OTEL_AGENT_EVENTS": spool} if spool else {}
         status, notices = supervise(command, variables, ends_if_refused=refuses, keeps_stdout=events != "-")
@@ -145,15 +141,11 @@ def _show_resumption(out: Printer, session: Session, reason: str | None) -> None
     replayed = [call for call in session.calls if call.replayed]
     bill = figures.bill_as_recorded(replayed)
     saved = words.dollars(bill.cost_usd, bill.unpriced_calls) if bill.cost_usd is not None else "an unknown amount"
-    out.say(
-        f"Resumed: the recording answered {count(len(replayed), 'call')}"
-        + f", which saved {saved}" * bool(replayed)
-        + "."
-    )
+    saving = f", which saved {saved}" if replayed else ""
+    out.say(f"Resumed: the recording answered {count(len(replayed), 'call')}{saving}.")
     live = next((number for call, number in session.call_numbers.items() if not call.replayed), None)
-    out.say(
-        f"It went live at call {live}" + f", since {reason}" * bool(reason) + "." if live else "It never went live."
-    )
+    since = f", since {reason}" if reason else ""
+    out.say(f"It went live at call {live}{since}." if live else "It never went live.")
 
 
 def _summarize(
@@ -166,15 +158,14 @@ def _summarize(
     killed: bool = False,
     resumed: bool = False,
 ) -> None:
-    if trouble := pending.catch_up(path, patience=1):
+    if trouble := stores.catch_up(path, patience=1):
         return out.say(f"otel-agent: there is no receipt yet, since {trouble}")
     try:
-        with snapshot(path) as store:
+        with stores.snapshot(path) as store:
             session = load_run(store, run_id)
             receipt, findings = (report(session), diagnose(session).findings) if session else (None, [])
         if killed and session:  # a writer marks the rows, for those who read the tables themselves
-            with open_database(path) as database:
-                database.read(lambda _: None)
+            stores.prepare(path)
     except NoStore:
         session = receipt = None
     except StoreError as error:

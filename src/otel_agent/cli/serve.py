@@ -2,11 +2,11 @@
 
 import click
 
+from otel_agent.analysis import stores
 from otel_agent.cli import listening
-from otel_agent.cli.common import BadInput, db_option, explained, load_settings, shown_path
+from otel_agent.cli.common import BadInput, db_option, explained, load_settings
 from otel_agent.cli.terminal import Printer
-from otel_agent.settings import Settings
-from otel_agent.store.db.snapshots import snapshot_or_empty
+from otel_agent.settings import Settings, shown_path
 
 address_options = listening.address_options(3000, "Any but loopback needs OTEL_AGENT_TOKEN.")
 
@@ -19,7 +19,7 @@ address_options = listening.address_options(3000, "Any but loopback needs OTEL_A
 def serve(db: str | None, host: str, port: int, app_db: str | None, jaeger_url: str | None) -> None:
     """Serve the /evals pages, and receive OTLP at /v1/traces."""
     chosen = load_settings(db=db, app_db=app_db, jaeger_url=jaeger_url)
-    with explained(db) as path, snapshot_or_empty(path):
+    with explained(db) as path, stores.snapshot_or_empty(path):
         pass
     if chosen.app_db and not chosen.app_db.is_file():
         raise BadInput(f"There is no database at {shown_path(str(chosen.app_db))}, which --app-db names.")

@@ -13,7 +13,7 @@ import psutil
 
 from otel_agent import settings
 from otel_agent.cli.common import BadInput
-from otel_agent.tracing.enforcement.notices import OVERDUE, PROCESS
+from otel_agent.tracing.notices import OVERDUE, PROCESS
 
 # What the program's processes have told us, by the kinds in `tracing.notices`. "ended" is our own.
 Notices = dict[str, str]

@@ -9,7 +9,7 @@ import sys
 import textwrap
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
 import msgspec
@@ -63,12 +63,6 @@ def as_json(value: object, indent: int | None = None) -> str:
     return _UNSAFE_IN_JSON.sub(lambda match: json.dumps(match[0])[1:-1], text)
 
 
-class Column(NamedTuple):
-    title: str
-    left: bool = False
-    shrinks: bool = False  # gives way when the table is too wide
-
-
 class Printer:
     """Lines for stdout or stderr."""
 
@@ -101,17 +95,19 @@ class Printer:
 
     def table(
         self,
-        columns: Sequence[Column],
+        titles: Sequence[str],
         rows: Sequence[Sequence[str]],
-        *,
         has_total: bool = False,
         headings: Mapping[int, str] = {},
     ) -> None:
-        """`headings` stand above the rows that have their index."""
-        cells = [[column.title for column in columns], *([one_line(cell) for cell in row] for row in rows)]
-        widths = [max(width_of(row[index]) for row in cells) for index in range(len(columns))]
-        shrinking = [index for index, column in enumerate(columns) if column.shrinks]
-        for _ in range(sum(widths) + 2 * (len(columns) - 1) - self.width if shrinking else 0):
+        """A column aligns right, unless its title starts with < or with ~, which also lets it be cut to fit.
+
+        `headings` stand above the rows that have their index.
+        """
+        cells = [[title.lstrip("<~") for title in titles], *([one_line(cell) for cell in row] for row in rows)]
+        widths = [max(width_of(row[index]) for row in cells) for index in range(len(titles))]
+        shrinking = [index for index, title in enumerate(titles) if title[0] == "~"]
+        for _ in range(sum(widths) + 2 * (len(titles) - 1) - self.width if shrinking else 0):
             widest = max(shrinking, key=widths.__getitem__)
             widths[widest] -= widths[widest] > 12
         lines = []
@@ -119,13 +115,13 @@ class Printer:
             if number - 1 in headings:
                 lines += [self.style(line, bold=True) for line in wrapped(one_line(headings[number - 1]), self.width)]
             parts = []
-            for column, width, cell in zip(columns, widths, row, strict=True):
+            for title, width, cell in zip(titles, widths, row, strict=True):
                 cell = clipped(cell, width)
                 gap = " " * (width - width_of(cell))
                 is_total = has_total and number == len(rows)
-                color = None if column.shrinks else _COLORS.get(cell)
+                color = None if title[0] == "~" else _COLORS.get(cell)
                 cell = self.style(cell, dim=not number or None, bold=is_total or None, fg=color if number else None)
-                parts.append(cell + gap if column.left else gap + cell)
+                parts.append(cell + gap if title[0] in "<~" else gap + cell)
             lines.append("  ".join(parts).rstrip())
         self.write("\n".join(lines))
 

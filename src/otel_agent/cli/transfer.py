@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -11,21 +10,16 @@ from typing import IO, cast
 
 import click
 
-from otel_agent.analysis.files import exporting, importing
+from otel_agent.analysis.files import exporting, importing, retention
 from otel_agent.analysis.session.tree import find, load
 from otel_agent.analysis.words import count
 from otel_agent.base.compression import zstd
 from otel_agent.cli import terminal
-from otel_agent.cli.common import BadInput, db_option, explained, json_option, reading, session_argument, shown_path
+from otel_agent.cli.common import BadInput, db_option, explained, json_option, reading, session_argument
 from otel_agent.cli.reports import minute
 from otel_agent.cli.terminal import Printer, progress
 from otel_agent.cli.usage import moment
-from otel_agent.settings import is_url
-from otel_agent.store.db import migrations
-from otel_agent.store.db.database import open_database
-from otel_agent.store.db.snapshots import snapshot
-from otel_agent.store.read import sessions
-from otel_agent.store.write import parcels, pruning
+from otel_agent.settings import is_url, shown_path
 
 # The window reaches back to a long message's readable copy.
 _PACKING: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1, zstd.CompressionParameter.window_log: 25}
@@ -44,8 +38,7 @@ def export(session: str | None, output: str | None, everything: bool, db: str | 
     if everything and session:
         raise BadInput("Name a session or give --all, not both.")
     with reading(db) as store:
-        names = [find(store, session)]
-        names = sessions.names(store)[::-1] if everything else names
+        names = exporting.all_sessions(store) if everything else [find(store, session)]
         output = output or ("sessions" if everything else re.sub(r"[^\w.-]|^[.-]", "_", names[0])[:60]) + ".jsonl.zst"
         if output != "-" and not output.lower().endswith((".jsonl", ".zst")):
             raise BadInput(f"Cannot tell how to write {output}; end its name with .jsonl.zst or .jsonl.")
@@ -84,19 +77,16 @@ def _written(output: str) -> Iterator[IO[bytes]]:
 @json_option
 def import_(file: io.BufferedReader, db: str | None, as_json: bool) -> None:
     """Add an exported file to the store. Nothing is stored twice, and nothing is deleted."""
-    with explained(db) as path, open_database(path) as database:
-        try:
-            with progress("Lines checked:") as show:
-                found = importing.read(file, show)
-        except importing.Damaged as error:
-            raise BadInput(f"{file.name}, {error}. Nothing was imported.") from None
-        new = database.write(lambda connection: sum(parcels.unpack(connection, parcel) for parcel in found))
-    names, chats = [parcel.session_id for parcel in found], sum(len(parcel.rows["chat"]) for parcel in found)
+    try:
+        with explained(db) as path, progress("Lines checked:") as show:
+            done = importing.into_store(path, importing.read(file, show))
+    except importing.Damaged as error:
+        raise BadInput(f"{file.name}, {error}. Nothing was imported.") from None
     if as_json:
-        return Printer().json({"sessions": names, "chats": chats, "new_chats": new})
-    what = f"session {names[0]}" if len(names) == 1 else count(len(names), "session")
-    known = f", and {chats - new:,} that it had" if chats > new else ""
-    return Printer().say(f"Imported {what} into {shown_path(path)}: {count(new, 'new chat')}{known}.")
+        return Printer().json(done)
+    what = f"session {done.sessions[0]}" if len(done.sessions) == 1 else count(len(done.sessions), "session")
+    known = f", and {done.chats - done.new_chats:,} that it had" * (done.chats > done.new_chats)
+    return Printer().say(f"Imported {what} into {shown_path(path)}: {count(done.new_chats, 'new chat')}{known}.")
 
 
 @click.command()
@@ -115,29 +105,11 @@ def prune(older_than: str | None, keep: int | None, dry_run: bool, db: str | Non
     if re.fullmatch(r"[\d.]+ ?m(o|onths?)?", (older_than or "").strip(), re.IGNORECASE):
         raise BadInput("--older-than: for minutes write 30min, and for months give days, such as 180d.")
     before = moment("--older-than", older_than)
-    with explained(db) as path:
-        with snapshot(path) as store:
-            plan, is_ours = pruning.plan(store, before, keep), bool(migrations.version(store))
-        size = _size(path)
-        if not dry_run and (plan.chats or is_ours):
-            with open_database(path) as database, progress("Chats deleted:") as show:
-                pruning.carry_out(database, plan, show)
-    freed = max(0, size - _size(path))
+    with explained(db) as path, progress("Chats deleted:") as show:
+        done = retention.prune(path, before, keep, dry_run, show)
     if as_json:
-        return Printer().json(
-            {
-                "dry_run": dry_run,
-                "before": before,
-                "chats": len(plan.chats),
-                "sessions": plan.sessions,
-                "freed_bytes": freed,
-            }
-        )
-    what = f"{count(len(plan.chats), 'chat')} from {count(plan.sessions, 'session')}"
+        return Printer().json(done)
+    what = f"{count(done.chats, 'chat')} from {count(done.sessions, 'session')}"
     what += f", begun before {minute(before)} UTC" if before else ""
-    space = "" if is_url(path) else f", and freed {freed / 1e6:,.2f} MB"
+    space = "" if is_url(path) else f", and freed {done.freed_bytes / 1e6:,.2f} MB"
     return Printer().say(f"Would delete {what}." if dry_run else f"Deleted {what}{space}.")
-
-
-def _size(path: str) -> int:
-    return sum(os.path.getsize(name) for name in (path, f"{path}-wal") if os.path.exists(name))

@@ -12,8 +12,7 @@ from otel_agent.analysis.reports import usage_totals as analysis
 from otel_agent.analysis.words import dollars, duration, number
 from otel_agent.cli.common import BadInput, db_option, json_option, reading
 from otel_agent.cli.reports import note_unpriced
-from otel_agent.cli.terminal import Column, Printer, safe
-from otel_agent.store.read.usage_sums import GROUPINGS, By, Period
+from otel_agent.cli.terminal import Printer, safe
 
 _FORMULA = re.compile(r"(^|[;\t\n])(?=[\s\"]*[-=+@\uff0b\uff0d\uff1d\uff20])")
 
@@ -26,7 +25,9 @@ def moment(option: str, text: str | None, *, end: bool = False) -> str | None:
 
 
 @click.command()
-@click.option("--by", type=click.Choice(GROUPINGS), default="helper", show_default=True, help="What makes a row.")
+@click.option(
+    "--by", type=click.Choice(analysis.GROUPINGS), default="helper", show_default=True, help="What makes a row."
+)
 @click.option(
     "--since", metavar="WHEN", help="From this time, in UTC: 2026-01-31, 2026-01-31T09:00, or an age such as 7d."
 )
@@ -34,15 +35,15 @@ def moment(option: str, text: str | None, *, end: bool = False) -> str | None:
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @db_option
 @json_option
-def usage(by: By, since: str | None, until: str | None, as_csv: bool, db: str | None, as_json: bool) -> None:
+def usage(by: Any, since: str | None, until: str | None, as_csv: bool, db: str | None, as_json: bool) -> None:
     """Add up tokens and cost over all sessions."""
-    period = Period(moment("--since", since), moment("--until", until, end=True))
+    since, until = moment("--since", since), moment("--until", until, end=True)
     if as_csv and as_json:
         raise BadInput("Choose one of --csv and --json.")
-    if period.since and period.until and period.since >= period.until:
+    if since and until and since >= until:
         raise BadInput("--since is not before --until.")
     with reading(db) as store:
-        found = analysis.usage(store, by, period)
+        found = analysis.usage(store, by, since, until)
     out = Printer()
     if as_json:
         return out.json(found)
@@ -54,7 +55,7 @@ def usage(by: By, since: str | None, until: str | None, as_csv: bool, db: str | 
         )
     titles = ("runs", "failed", "time", "chats") if by == "tool" else ("chats", "calls", "tokens")
     rows = [[group.key or "(none)", *_cells(group)] for group in found.groups]
-    columns = [Column(by, True, True), *map(Column, (*titles, "their cost" if by == "tool" else "cost", "per chat"))]
+    columns = [f"~{by}", *titles, "their cost" if by == "tool" else "cost", "per chat"]
     out.table(columns, [*rows, ["total", *_cells(found.total)]], has_total=True)
     note_unpriced(out, found.total.unpriced_calls if found.total.cost_usd is not None else 0)
     if by == "tool":

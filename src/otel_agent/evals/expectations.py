@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from otel_agent.analysis.findings import KINDS, diagnose
+from otel_agent.analysis.findings import KINDS, diagnose, lacks_text_for
 from otel_agent.analysis.reports.offences import Figure, measure
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import Session
@@ -95,7 +95,7 @@ class Judge:
         named = () if set(kinds) == set(KINDS) else kinds  # whoever names a kind wants its minor findings too
         findings = diagnose(self._session, "scenario", named).findings if kinds else []
         yield from (f"{one.kind}: {one.message.partition(': ')[2]}" for one in findings if one.kind in kinds)
-        if kinds and any(call.request_frame_id is None for call in self._session.calls):
+        if lacks_text_for(self._session, kinds):
             yield "cannot be checked in full, since the calls' text was not recorded"
 
 

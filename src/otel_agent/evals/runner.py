@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import time
 from collections.abc import Callable, Sequence
 
+from otel_agent.analysis.reports import comparison
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import Session
 from otel_agent.base.redaction import Redactor
@@ -13,6 +15,8 @@ from otel_agent.evals.dataset import Scenario
 from otel_agent.evals.expectations import Judge
 from otel_agent.evals.targets import Target, TargetReply
 from otel_agent.settings import Settings, without_password
+from otel_agent.store import scenario_runs as runs
+from otel_agent.store.db.database import open_database
 from otel_agent.store.db.rows import timestamp
 from otel_agent.store.db.snapshots import snapshot_or_empty
 from otel_agent.store.read import sessions
@@ -23,15 +27,38 @@ _POLL_SECONDS = 0.1
 _COMMIT_SECONDS = 1.0  # within which another process's spans are in the store
 
 
+Progress = Callable[[int, int, str, str], None]  # attempts done and planned; the last one's verdict and scenario
+
+
 class Runner:
-    def __init__(self, target: Target, dataset_id: str, chosen: Settings, timeout: float) -> None:
+    def __init__(self, target: Target, dataset_id: str, chosen: Settings, timeout: float, progress: Progress) -> None:
+        self._progress = progress
         self._target, self._dataset_id, self._timeout = target, dataset_id, timeout
         self._path, self._quotes = chosen.db or "", chosen.content
         self._redactor = Redactor(chosen.redact).learn_environment()
         self._has_recorded = False
         self._hopeless: str | None = None  # why the remaining scenarios would only wait in vain
 
-    async def run(
+    def run(
+        self, scenarios: Sequence[Scenario], repeat: int, concurrency: int, min_pass_rate: float, baseline: str | None
+    ) -> comparison.Comparison:
+        """Store the run as it goes, and compare it with the `baseline`: a run's number, or "last"."""
+        name, planned, done = self._dataset_id, len(scenarios) * repeat, itertools.count(1)
+        with snapshot_or_empty(self._path) as store:
+            is_first = baseline == "last" and not runs.latest(store, 1, dataset_id=name)
+            earlier = comparison.find(store, baseline, name) if baseline and not is_first else None
+        with open_database(self._path) as database:
+            run_id = database.write(lambda store: runs.begin(store, name, self._target.name, min_pass_rate, planned))
+
+            def tell(result: Result) -> None:
+                database.write(lambda store: runs.add(store, run_id, result))
+                self._progress(next(done), planned, result.verdict, result.scenario_id)
+
+            asyncio.run(self._attempt_all(scenarios, repeat, concurrency, tell))
+        with snapshot_or_empty(self._path) as store:
+            return comparison.compare(store, comparison.find(store, str(run_id)), earlier)
+
+    async def _attempt_all(
         self, scenarios: Sequence[Scenario], repeat: int, concurrency: int, tell: Callable[[Result], None]
     ) -> None:
         places = asyncio.Semaphore(concurrency)
@@ -105,12 +132,8 @@ class Runner:
             if not session.chats:
                 return
             answers = [chat.record.assistant_message for chat in session.requests if chat.record.assistant_message]
-            judge = Judge(
-                session,
-                answers[-1] if reply.answer is None and answers else reply.answer,
-                reply.ms,
-                quotes=self._quotes,
-            )
+            answer = answers[-1] if reply.answer is None and answers else reply.answer
+            judge = Judge(session, answer, reply.ms, quotes=self._quotes)
             stopped = [chat for chat in session.chats if chat.record.status == "limited"]
             items, last = figures.billed(session.chats), (stopped or session.requests)[-1].record
             bill = figures.bill_as_recorded(items)

@@ -22,7 +22,7 @@ from otel_agent.evals.dataset import Mistake
 from otel_agent.protocols import lenient_json
 from otel_agent.rules.limits import Limits
 from otel_agent.tracing import blocks, scope, state
-from otel_agent.tracing.enforcement.budgets import Budget
+from otel_agent.tracing.budgets import Budget
 from otel_agent.tracing.values import PlainCopy, describe
 
 

@@ -38,11 +38,11 @@ class SpanQueue:
         *,
         tries: int | None = None,
         on_thread_start: Callable[[], None] = lambda: None,
-        before_batch: Callable[[], object] = lambda: None,
     ) -> None:
         """A batch that fails is given up after `tries`; by default it waits for better times."""
         self._name, self._make_output, self._batch_bytes, self._tries = name, make_output, batch_bytes, tries
-        self._on_thread_start, self._before_batch = on_thread_start, before_batch
+        self._on_thread_start = on_thread_start
+        self.before_batch: Callable[[], object] = lambda: None
         self.after_fork()
         self._output: Output | None = make_output()
 
@@ -146,7 +146,7 @@ class SpanQueue:
 
     def _work(self) -> None:
         while not self._closed:
-            self._before_batch()
+            self.before_batch()
             if not self._spans:
                 if not self._wake.get():
                     self._pause(_LINGER_SECONDS)

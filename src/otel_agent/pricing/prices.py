@@ -119,14 +119,8 @@ class _Tariff:
     def cost(self, charge: Charge) -> float:
         usage = charge.usage
         output = usage.output or 0
-        counts = (
-            usage.uncached_input,
-            usage.cache_read,
-            usage.cache_write,
-            min(charge.cache_write_1h, usage.cache_write),
-            output,
-            min(usage.reasoning, output),
-        )
+        write_1h, reasoning = min(charge.cache_write_1h, usage.cache_write), min(usage.reasoning, output)
+        counts = (usage.uncached_input, usage.cache_read, usage.cache_write, write_1h, output, reasoning)
         if charge.units:
             return float(self._ask(*counts, **charge.units))
         fee, *rates = self._tier(sum(counts[:3]))

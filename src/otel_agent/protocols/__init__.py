@@ -4,12 +4,12 @@ from otel_agent.protocols.anthropic_messages import AnthropicMessages
 from otel_agent.protocols.bedrock_converse import BedrockConverse
 from otel_agent.protocols.gemini import Gemini
 from otel_agent.protocols.genai import GENAI
+from otel_agent.protocols.interface import Protocol
 from otel_agent.protocols.ollama_chat import OllamaChat
 from otel_agent.protocols.openai_chat import OpenAIChat
 from otel_agent.protocols.openai_completions import OpenAICompletions
 from otel_agent.protocols.openai_embeddings import OpenAIEmbeddings
 from otel_agent.protocols.openai_responses import OpenAIResponses
-from otel_agent.protocols.types import Protocol
 
 _PATH_ENDINGS: dict[Protocol, tuple[str, ...]] = {
     OpenAIChat(): ("/chat/completions",),

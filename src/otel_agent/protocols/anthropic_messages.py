@@ -2,24 +2,11 @@
 
 from typing import Any
 
-import msgspec
-from msgspec import Raw
-
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.bedrock_converse import bedrock_model
+from otel_agent.protocols.interface import Fold, Protocol, RequestFields
 from otel_agent.protocols.lenient_json import Object, count, name, obj, objects, text
-from otel_agent.protocols.types import (
-    Charge,
-    Fold,
-    Message,
-    Protocol,
-    ProviderTool,
-    Request,
-    Response,
-    ToolRequest,
-    ToolResult,
-    Usage,
-)
+from otel_agent.protocols.types import Charge, Message, ProviderTool, Request, Response, ToolRequest, ToolResult, Usage
 
 # Delta type: (the field that holds the piece, the field of the block that it adds to)
 _DELTAS = {
@@ -29,16 +16,8 @@ _DELTAS = {
 }
 
 
-class _Body(msgspec.Struct):
-    model: Any = None
+class _Fields(RequestFields):
     anthropic_version: Any = None  # on Bedrock and Vertex, where the model is in the path
-    stream: Any = None
-    messages: list[Raw] | None = None
-    system: Raw = Raw()
-    tools: Raw = Raw()
-
-
-_BODY = msgspec.json.Decoder(_Body)
 
 
 def _read_blocks(message: Message, blocks: list[Object], separator: str = "") -> Message:
@@ -95,9 +74,8 @@ class _Fold(Fold):
         response = self.response
         response.id, response.model = name(document.get("id")), name(document.get("model"))
         response.finish_reason = name(document.get("stop_reason"))
-        response.error = lenient_json.error(document.get("error")) or name(
-            document.get("message")
-        )  # the latter on Bedrock
+        error = lenient_json.error(document.get("error"))
+        response.error = error or name(document.get("message"))  # the latter on Bedrock
         self._blocks = dict(enumerate(objects(document.get("content"))))
         self._usage = dict(obj(document.get("usage")))
 
@@ -120,9 +98,6 @@ class _Fold(Fold):
             self.finished = True
         elif kind == "error":
             self.response.error = lenient_json.error(event.get("error") or event)
-
-    def end_of_body(self) -> None:
-        self.finished |= self.response.finish_reason is not None
 
     def result(self) -> Response:
         for (index, field), pieces in self._pieces.items():
@@ -149,7 +124,7 @@ class AnthropicMessages(Protocol):
     fold = _Fold
 
     def read_request(self, path: str, body: bytes) -> Request | None:
-        fields = lenient_json.decode_as(_BODY, body) or _Body()
+        fields = _Fields.of(body)
         model, stream = name(fields.model), fields.stream is True
         # Mail and chat services have /messages too, and other models are reached by the clouds' paths.
         if fields.messages is None or not (

@@ -2,32 +2,16 @@
 
 from typing import Any
 
-import msgspec
 from msgspec import Raw
 
 from otel_agent.protocols import lenient_json
-from otel_agent.protocols.lenient_json import Object, count, name, obj, objects, text
-from otel_agent.protocols.types import (
-    Charge,
-    Fold,
-    Message,
-    Protocol,
-    ProviderTool,
-    Request,
-    Response,
-    ToolRequest,
-    ToolResult,
-    Usage,
-)
+from otel_agent.protocols.interface import Fold, Protocol, RequestFields
+from otel_agent.protocols.lenient_json import Object, count, joined_text, name, obj, objects, structure, text
+from otel_agent.protocols.types import Charge, Message, ProviderTool, Request, Response, ToolRequest, ToolResult, Usage
 
 
-class _Body(msgspec.Struct):
-    messages: list[Raw] | None = None
-    system: Raw = Raw()
+class _Fields(RequestFields):
     toolConfig: Raw = Raw()
-
-
-_BODY = msgspec.json.Decoder(_Body)
 
 
 def bedrock_model(path: str) -> str | None:
@@ -37,9 +21,7 @@ def bedrock_model(path: str) -> str | None:
 
 def _block_text(block: Object) -> str:
     guarded = obj(obj(block.get("guardContent")).get("text")).get("text")
-    return text(block.get("text") or guarded) or lenient_json.joined_text(
-        obj(block.get("citationsContent")).get("content")
-    )
+    return text(block.get("text") or guarded) or joined_text(obj(block.get("citationsContent")).get("content"))
 
 
 def _result(result: Object) -> ToolResult:
@@ -91,18 +73,13 @@ class _Fold(Fold):
             elif kind == "error":
                 self.response.error = lenient_json.error(value)
 
-    def end_of_body(self) -> None:
-        self.finished |= self.response.finish_reason is not None
-
     def result(self) -> Response:
         blocks = self._blocks or [self._streamed_block(index) for index in self._deltas]
         response = self.response.saying(_read_blocks(Message("assistant"), blocks))
         results = {r.id: r for r in (_result(obj(block["toolResult"])) for block in blocks if "toolResult" in block)}
         for use in (obj(block.get("toolUse")) for block in blocks):
             if use.get("type") == "server_tool_use":
-                tool = ProviderTool(
-                    name(use.get("toolUseId")), text(use.get("name")), lenient_json.structure(use.get("input"))
-                )
+                tool = ProviderTool(name(use.get("toolUseId")), text(use.get("name")), structure(use.get("input")))
                 if result := results.get(tool.id):
                     tool.result, tool.failed = result.content, result.failed
                 response.provider_tools.append(tool)
@@ -111,11 +88,8 @@ class _Fold(Fold):
 
     def _streamed_block(self, index: int | None) -> Object:
         start, deltas = self._started.get(index, {}), self._deltas[index]
-        reasoning = lenient_json.joined_text([delta.get("reasoningContent") for delta in deltas])
-        block: Object = {
-            "text": lenient_json.joined_text(deltas),
-            "reasoningContent": {"reasoningText": {"text": reasoning}},
-        }
+        reasoning = joined_text([delta.get("reasoningContent") for delta in deltas])
+        block: Object = {"text": joined_text(deltas), "reasoningContent": {"reasoningText": {"text": reasoning}}}
         if use := obj(start.get("toolUse")):
             block["toolUse"] = use | {"input": "".join(text(obj(d.get("toolUse")).get("input")) for d in deltas)}
         if result := obj(start.get("toolResult")):
@@ -142,7 +116,7 @@ class BedrockConverse(Protocol):
     def read_request(self, path: str, body: bytes) -> Request | None:
         if path and "/model/" not in path:
             return None
-        fields, stream = lenient_json.decode_as(_BODY, body) or _Body(), path.endswith("-stream")
+        fields, stream = _Fields.of(body), path.endswith("-stream")
         return Request(self, body, bedrock_model(path), stream, fields.messages or [], fields.system, fields.toolConfig)
 
     def write_answer(self, response: Response) -> list[Object]:

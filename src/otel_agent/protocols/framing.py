@@ -107,10 +107,8 @@ class AwsEventStream(Framing):
 
     def _event(self, headers: dict[bytes, str], payload: bytes) -> bytes:
         if failure := headers.get(b":exception-type") or headers.get(b":error-code"):
-            reason = (
-                headers.get(b":error-message") or lenient_json.error(lenient_json.decode(payload)) or "no reason given"
-            )
-            return lenient_json.encode({"type": "error", "error": f"{failure}: {reason}"}).encode()
+            reason = headers.get(b":error-message") or lenient_json.error(lenient_json.decode(payload))
+            return lenient_json.encode({"type": "error", "error": f"{failure}: {reason or 'no reason given'}"}).encode()
         kind = headers.get(b":event-type", "")
         if kind != "chunk":
             return b"{%s:%s}" % (lenient_json.encode(kind).encode(), payload)

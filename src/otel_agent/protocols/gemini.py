@@ -3,24 +3,12 @@
 import re
 from typing import Any
 
-import msgspec
 from msgspec import Raw
 
 from otel_agent.protocols import lenient_json
+from otel_agent.protocols.interface import Fold, Protocol, RequestFields, split
 from otel_agent.protocols.lenient_json import Object, count, name, obj, objects, text
-from otel_agent.protocols.types import (
-    Charge,
-    Fold,
-    Message,
-    Protocol,
-    ProviderTool,
-    Request,
-    Response,
-    ToolRequest,
-    ToolResult,
-    Usage,
-    split,
-)
+from otel_agent.protocols.types import Charge, Message, ProviderTool, Request, Response, ToolRequest, ToolResult, Usage
 
 # Vertex's own clients ask for enums as numbers.
 _FINISH_REASONS = {1: "STOP", 2: "MAX_TOKENS", 3: "SAFETY", 4: "RECITATION", 5: "OTHER"}
@@ -34,14 +22,10 @@ _UNITS = {
 }
 
 
-class _Body(msgspec.Struct):
+class _Fields(RequestFields):
     contents: Raw = Raw()
     systemInstruction: Raw = Raw()
     system_instruction: Raw = Raw()  # the API takes both spellings
-    tools: Raw = Raw()
-
-
-_BODY = msgspec.json.Decoder(_Body)
 
 
 def _parts(content: Any) -> list[Object]:
@@ -84,10 +68,7 @@ class _Fold(Fold):
         self._queries: dict[str, None] = {}
         self._sources: list[Object] = []
 
-    def document(self, document: Object) -> None:
-        self.event(document)
-
-    def event(self, event: Object) -> None:
+    def document(self, event: Object) -> None:
         response = self.response
         response.id = name(event.get("responseId")) or response.id
         response.model = name(event.get("modelVersion")) or response.model
@@ -105,9 +86,6 @@ class _Fold(Fold):
             queries = grounding.get("webSearchQueries")
             self._queries |= dict.fromkeys(filter(name, queries if type(queries) is list else ()))
             self._sources += objects(grounding.get("groundingChunks"))
-
-    def end_of_body(self) -> None:
-        self.finished = self.response.finish_reason is not None
 
     def result(self) -> Response:
         response = self.response.saying(_read_parts(Message("assistant"), self._parts))
@@ -164,7 +142,7 @@ class Gemini(Protocol):
     user_hint = b'"text"'  # the role may be left out
 
     def read_request(self, path: str, body: bytes) -> Request | None:
-        fields = lenient_json.decode_as(_BODY, body) or _Body()
+        fields = _Fields.of(body)
         resource, _, method = path.rpartition(":")
         model = name(resource.rpartition("/models/" if "/models/" in resource else "/")[2])
         system = fields.systemInstruction or fields.system_instruction

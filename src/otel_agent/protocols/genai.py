@@ -10,17 +10,13 @@ import msgspec
 from msgspec import Raw
 
 from otel_agent.protocols import lenient_json
+from otel_agent.protocols.interface import Fold, Protocol, RequestFields, split
 from otel_agent.protocols.lenient_json import Object, name, obj, objects, text
-from otel_agent.protocols.types import Fold, Message, Protocol, Request, Response, ToolRequest, ToolResult, split
+from otel_agent.protocols.types import Message, Request, ToolRequest, ToolResult
 
 
-class _Body(msgspec.Struct):
-    messages: Raw = Raw()
-    system: Raw = Raw()
-    tools: Raw = Raw()
-
-
-_BODY = msgspec.json.Decoder(_Body)
+class _Fields(RequestFields):
+    messages: Raw = Raw()  # type: ignore[assignment]  # a sender may have put anything there
 
 
 def write_message(message: Message) -> Object:
@@ -55,16 +51,13 @@ class _Fold(Fold):
         for output in objects(document.get("messages"))[:1]:
             self.response.saying(GENAI.read_message(output)).finish_reason = name(output.get("finish_reason"))
 
-    def result(self) -> Response:
-        return self.response
-
 
 class GenAI(Protocol):
     name = "genai"
     fold = _Fold
 
     def read_request(self, path: str, body: bytes) -> Request:
-        fields = lenient_json.decode_as(_BODY, body) or _Body()
+        fields = _Fields.of(body)
         return Request(self, body, messages=split(fields.messages), system=fields.system, tools=fields.tools)
 
     def read_message(self, message: Any) -> Message:

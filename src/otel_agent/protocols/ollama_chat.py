@@ -2,46 +2,21 @@
 
 from typing import Any
 
-import msgspec
-from msgspec import Raw
-
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.framing import JsonLines
+from otel_agent.protocols.interface import Fold, Protocol, RequestFields
 from otel_agent.protocols.lenient_json import Object, count, name, obj, objects, text
-from otel_agent.protocols.types import (
-    Charge,
-    Fold,
-    Message,
-    Protocol,
-    Request,
-    Response,
-    ToolRequest,
-    ToolResult,
-    Usage,
-)
-
-
-class _Body(msgspec.Struct):
-    model: Any = None
-    stream: Any = None
-    messages: list[Raw] | None = None
-    tools: Raw = Raw()
-
-
-_BODY = msgspec.json.Decoder(_Body)
+from otel_agent.protocols.types import Charge, Message, Request, Response, ToolRequest, ToolResult, Usage
 
 
 def _read_pieces(pieces: list[Object]) -> Message:
-    calls = [(call, obj(call.get("function"))) for piece in pieces for call in objects(piece.get("tool_calls"))]
-    return Message(
-        "assistant",
-        "".join(text(piece.get("content")) for piece in pieces),
-        "".join(text(piece.get("thinking")) for piece in pieces),
-        [
-            ToolRequest(name(c.get("id")), text(f.get("name")), lenient_json.arguments(f.get("arguments")))
-            for c, f in calls
-        ],
-    )
+    said, thought = ("".join(text(piece.get(key)) for piece in pieces) for key in ("content", "thinking"))
+    message = Message("assistant", said, thought)
+    for call in (call for piece in pieces for call in objects(piece.get("tool_calls"))):
+        function = obj(call.get("function"))
+        arguments = lenient_json.arguments(function.get("arguments"))
+        message.tool_requests.append(ToolRequest(name(call.get("id")), text(function.get("name")), arguments))
+    return message
 
 
 class _Fold(Fold):
@@ -72,7 +47,7 @@ class OllamaChat(Protocol):
     json_framing = JsonLines
 
     def read_request(self, path: str, body: bytes) -> Request | None:
-        fields = lenient_json.decode_as(_BODY, body) or _Body()
+        fields = RequestFields.of(body)
         if not name(fields.model) or not fields.messages:  # many applications have an /api/chat
             return None
         return Request(self, body, fields.model, fields.stream is not False, fields.messages, tools=fields.tools)

@@ -3,20 +3,13 @@
 from typing import Any, ClassVar, Literal
 
 import msgspec
-from msgspec import Raw
 
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.framing import DONE
+from otel_agent.protocols.interface import Fold, Protocol, RequestFields
 from otel_agent.protocols.lenient_json import Object, name, obj, objects, text
 from otel_agent.protocols.openai_usage import read_usage
-from otel_agent.protocols.types import Fold, Message, Protocol, ProviderTool, Request, Response, ToolRequest, ToolResult
-
-
-class _Body(msgspec.Struct):
-    model: Any = None
-    stream: Any = None
-    messages: list[Raw] | None = None
-    tools: Raw = Raw()
+from otel_agent.protocols.types import Message, ProviderTool, Request, Response, ToolRequest, ToolResult
 
 
 class _Words(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -43,7 +36,6 @@ class _WordsChunk(msgspec.Struct, gc=False):
     error: None = None
 
 
-_BODY = msgspec.json.Decoder(_Body)
 _WORDS = msgspec.json.Decoder(_WordsChunk)
 
 
@@ -87,9 +79,6 @@ class ChatFold(Fold):
             if not choice.get("index"):
                 self._choice_end(choice)
                 self.add(obj(choice.get("delta")), whole=False)
-
-    def end_of_body(self) -> None:
-        self.finished |= self.response.finish_reason is not None
 
     def result(self) -> Response:
         response = self.response
@@ -163,7 +152,7 @@ class OpenAIChat(Protocol):
     fold: ClassVar[type[Fold]] = ChatFold
 
     def read_request(self, path: str, body: bytes) -> Request | None:
-        fields = lenient_json.decode_as(_BODY, body) or _Body()
+        fields = RequestFields.of(body)
         model = name(fields.model) or azure_deployment(path)
         return Request(self, body, model, fields.stream is True, fields.messages or [], tools=fields.tools)
 

@@ -2,22 +2,10 @@
 
 from typing import Any
 
-import msgspec
-from msgspec import Raw
-
-from otel_agent.protocols import lenient_json
+from otel_agent.protocols.interface import RequestFields
 from otel_agent.protocols.lenient_json import Object, name, objects
 from otel_agent.protocols.openai_chat import ChatFold, OpenAIChat, azure_deployment
 from otel_agent.protocols.types import Message, Request
-
-
-class _Body(msgspec.Struct):
-    model: Any = None
-    stream: Any = None
-    prompt: Raw = Raw()
-
-
-_BODY = msgspec.json.Decoder(_Body)
 
 
 class _Fold(ChatFold):
@@ -29,9 +17,8 @@ class _Fold(ChatFold):
 
 
 def _as_chat(document: Object, field: str) -> Object:
-    return document | {
-        "choices": [one | {field: {"content": one.get("text")}} for one in objects(document.get("choices"))]
-    }
+    choices = [one | {field: {"content": one.get("text")}} for one in objects(document.get("choices"))]
+    return document | {"choices": choices}
 
 
 class OpenAICompletions(OpenAIChat):
@@ -40,7 +27,7 @@ class OpenAICompletions(OpenAIChat):
     fold = _Fold
 
     def read_request(self, path: str, body: bytes) -> Request | None:
-        fields = lenient_json.decode_as(_BODY, body) or _Body()
+        fields = RequestFields.of(body)
         model = name(fields.model) or azure_deployment(path)
         return Request(self, body, model, fields.stream is True, [fields.prompt]) if model and fields.prompt else None
 

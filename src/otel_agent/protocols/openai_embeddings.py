@@ -3,18 +3,13 @@
 from typing import Any
 
 import msgspec
-from msgspec import Raw
 
 from otel_agent.protocols import lenient_json
+from otel_agent.protocols.interface import Fold, Protocol, RequestFields
 from otel_agent.protocols.lenient_json import Object, name, obj
 from otel_agent.protocols.openai_chat import azure_deployment
 from otel_agent.protocols.openai_usage import read_usage
-from otel_agent.protocols.types import Fold, Message, Protocol, Request, Response
-
-
-class _Body(msgspec.Struct):
-    model: Any = None
-    input: Raw = Raw()
+from otel_agent.protocols.types import Message, Request
 
 
 class _WithoutVectors(msgspec.Struct):
@@ -24,7 +19,6 @@ class _WithoutVectors(msgspec.Struct):
     error: Any = None
 
 
-_BODY = msgspec.json.Decoder(_Body)
 _WITHOUT_VECTORS = msgspec.json.Decoder(_WithoutVectors)
 
 
@@ -42,9 +36,6 @@ class _Fold(Fold):
         tokens = usage.get("prompt_tokens") or usage.get("total_tokens") or usage.get("prompt_tokens")
         read_usage(response, usage | {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens})
 
-    def result(self) -> Response:
-        return self.response
-
 
 class OpenAIEmbeddings(Protocol):
     name = "openai-embeddings"
@@ -52,7 +43,7 @@ class OpenAIEmbeddings(Protocol):
     fold = _Fold
 
     def read_request(self, path: str, body: bytes) -> Request | None:
-        fields = lenient_json.decode_as(_BODY, body) or _Body()
+        fields = RequestFields.of(body)
         model = name(fields.model) or azure_deployment(path)
         # One message, however many inputs: they can be thousands of token ids.
         return Request(self, body, model, messages=[fields.input]) if model and fields.input else None

@@ -2,25 +2,13 @@
 
 from typing import Any
 
-import msgspec
 from msgspec import Raw
 
 from otel_agent.protocols import lenient_json
-from otel_agent.protocols.lenient_json import Object, name, obj, objects, text
+from otel_agent.protocols.interface import Fold, Protocol, RequestFields, split
+from otel_agent.protocols.lenient_json import Object, count, joined_text, name, obj, objects, text
 from otel_agent.protocols.openai_usage import read_usage
-from otel_agent.protocols.types import (
-    Charge,
-    Fold,
-    Message,
-    Protocol,
-    ProviderTool,
-    Request,
-    Response,
-    ToolRequest,
-    ToolResult,
-    Usage,
-    split,
-)
+from otel_agent.protocols.types import Charge, Message, ProviderTool, Request, Response, ToolRequest, ToolResult, Usage
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _RUN_BY_THE_PROGRAM = ("computer_call", "local_shell_call", "shell_call", "apply_patch_call")
@@ -34,17 +22,9 @@ _DELTAS = {
 }
 
 
-class _Body(msgspec.Struct):
-    model: Any = None
-    stream: Any = None
-    input: Raw = Raw()
+class _Fields(RequestFields):
     instructions: Raw = Raw()
-    tools: Raw = Raw()
-    prompt: Any = None
     previous_response_id: Any = None
-
-
-_BODY = msgspec.json.Decoder(_Body)
 
 
 def _read_output(items: list[Object]) -> Message:
@@ -52,11 +32,9 @@ def _read_output(items: list[Object]) -> Message:
     for item in items:
         kind = item.get("type", "message")
         if kind == "message":
-            message.text += lenient_json.joined_text(item.get("content"))
+            message.text += joined_text(item.get("content"))
         elif kind == "reasoning":
-            message.reasoning += lenient_json.joined_text(item.get("content")) or lenient_json.joined_text(
-                item.get("summary")
-            )
+            message.reasoning += joined_text(item.get("content")) or joined_text(item.get("summary"))
         elif kind in ("function_call", "custom_tool_call"):
             arguments = lenient_json.arguments(item.get("arguments", item.get("input")))
             message.tool_requests.append(ToolRequest(name(item.get("call_id")), text(item.get("name")), arguments))
@@ -72,9 +50,8 @@ def _run_by_the_program(item: Object) -> bool:
 
 def _arguments(item: Object) -> Any:
     given = next((item[key] for key in ("action", "actions", "operation", "arguments") if item.get(key)), None)
-    return lenient_json.structure(given) or {
-        key: item[key] for key in ("queries", "code", "revised_prompt") if key in item
-    }
+    rest = {key: item[key] for key in ("queries", "code", "revised_prompt") if key in item}
+    return lenient_json.structure(given) or rest
 
 
 def _outputs(items: list[Object]) -> dict[str | None, Object]:
@@ -112,12 +89,12 @@ class _Fold(Fold):
         if part := _DELTAS.get(kind):
             self.has_token = True
             if part == "arguments":
-                pieces = self._arguments.setdefault(lenient_json.count(event.get("output_index")), [])
+                pieces = self._arguments.setdefault(count(event.get("output_index")), [])
             else:
                 pieces = self._pieces[part]
             pieces.append(text(event.get("delta")))
         elif kind in ("response.output_item.added", "response.output_item.done"):
-            self._items[lenient_json.count(event.get("output_index"))] = obj(event.get("item"))
+            self._items[count(event.get("output_index"))] = obj(event.get("item"))
         elif document := obj(event.get("response")):
             self._document = document
             self.finished |= kind in _LAST_EVENTS
@@ -161,19 +138,14 @@ def _image_charge(document: Object) -> Charge:
     """The image model is billed on top. Without its counts, the call's cost is unknown."""
     used = obj(obj(document.get("tool_usage")).get("image_gen"))
     models = (tool.get("model") for tool in objects(document.get("tools")) if tool.get("type") == "image_generation")
-    usage = Usage(
-        lenient_json.count(used.get("input_tokens")) or 0, lenient_json.count(used.get("output_tokens")) or None
-    )
-    images = {
-        way: lenient_json.count(obj(used.get(f"{way}_tokens_details")).get("image_tokens"))
-        for way in ("input", "output")
-    }
+    usage = Usage(count(used.get("input_tokens")) or 0, count(used.get("output_tokens")) or None)
+    images = {way: count(obj(used.get(f"{way}_tokens_details")).get("image_tokens")) for way in ("input", "output")}
     units = {f"{way}_image_tokens": tokens or 0 for way, tokens in images.items()}
     return Charge(usage, name(next(models, None)) or "gpt-image-1", units=units)
 
 
 def _searches(document: Object, items: list[Object]) -> dict[str, int]:
-    web = lenient_json.count(obj(obj(document.get("tool_usage")).get("web_search")).get("num_requests"))
+    web = count(obj(obj(document.get("tool_usage")).get("web_search")).get("num_requests"))
     if web is None:  # opening a page and finding in it are free
         actions = [obj(item.get("action")) for item in items if item.get("type") == "web_search_call"]
         web = sum(action.get("type", "search") == "search" for action in actions)
@@ -186,10 +158,10 @@ class OpenAIResponses(Protocol):
     chains = bills_output = True
 
     def read_request(self, path: str, body: bytes) -> Request | None:
-        fields = lenient_json.decode_as(_BODY, body) or _Body()
+        fields = _Fields.of(body)
         model = name(fields.model)
         # Surveys and forms have /responses too. A stored prompt brings its own model.
-        if not model and "id" not in obj(fields.prompt) and not (fields.input and "/v1/" in path):
+        if not model and "id" not in obj(lenient_json.decode(fields.prompt)) and not (fields.input and "/v1/" in path):
             return None
         messages, previous = split(fields.input), name(fields.previous_response_id)
         return Request(self, body, model, fields.stream is True, messages, fields.instructions, fields.tools, previous)
@@ -207,7 +179,7 @@ class OpenAIResponses(Protocol):
         item = obj(message)
         role = item.get("role")
         if role in ("user", "system", "developer"):
-            return Message("user" if role == "user" else "system", lenient_json.joined_text(item.get("content"), "\n"))
+            return Message("user" if role == "user" else "system", joined_text(item.get("content"), "\n"))
         if text(item.get("type")).endswith(("_output", "_response")):
             result = ToolResult(name(item.get("call_id")), None, lenient_json.text_if_plain(item.get("output")))
             result.failed = item.get("status") == "failed"

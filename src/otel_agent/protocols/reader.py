@@ -6,7 +6,8 @@ from collections import deque
 from otel_agent.base.compression import decompressor
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.framing import AwsEventStream, Framing, ServerSentEvents
-from otel_agent.protocols.types import Protocol, Response
+from otel_agent.protocols.interface import Protocol
+from otel_agent.protocols.types import Response
 
 MOST_BODY_BYTES = 32 << 20
 # Events are parsed in bulk, which costs less than one at a time between the program's own work.
@@ -115,10 +116,8 @@ def _outer_fields(head: bytes, end: bytes) -> bytes:
     """The fields of a huge JSON object that stand whole at its start or its end, as the model and the usage do."""
     firsts = (head[: comma.start()] + b"}" for comma in reversed(list(_NEXT_FIELD.finditer(head))[:_MOST_FIELDS]))
     lasts = (b"{" + end[comma.start() + 1 :] for comma in list(_NEXT_FIELD.finditer(end))[-_MOST_FIELDS:])
-    first, last = (
-        lenient_json.obj(next(filter(None, map(lenient_json.decode, parts)), None)) for parts in (firsts, lasts)
-    )
-    return lenient_json.encode(first | last).encode()
+    first, last = (next(filter(None, map(lenient_json.decode, parts)), None) for parts in (firsts, lasts))
+    return lenient_json.encode(lenient_json.obj(first) | lenient_json.obj(last)).encode()
 
 
 def read_response(protocol: Protocol, body: bytes, status: int = 200) -> Response:

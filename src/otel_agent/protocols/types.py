@@ -1,17 +1,16 @@
-"""What every wire protocol is read into, and the interface that each one implements."""
+"""What every wire protocol is read into."""
 
 import bisect
 import itertools
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-import msgspec
 from msgspec import Raw, Struct
 
 from otel_agent.protocols import lenient_json
-from otel_agent.protocols.framing import Framing
-from otel_agent.protocols.lenient_json import Object
+
+if TYPE_CHECKING:
+    from otel_agent.protocols.interface import Protocol
 
 
 class Usage(Struct, frozen=True):
@@ -155,76 +154,3 @@ class Request(Struct):
                 break
             texts.append(message.text)
         return "\n\n".join(filter(None, texts)) or None
-
-
-class Fold(ABC):
-    """Gathers one response, from a whole document or from its events. Nothing in them is trusted to have a type."""
-
-    def __init__(self) -> None:
-        self.response = Response()
-        self.has_token = False  # the model has produced something
-        self.finished = False  # the stream's last event has come
-
-    def whole(self, body: bytes) -> bool:
-        """Read a body that was not framed as a stream. False if it is not JSON."""
-        document = lenient_json.decode(body)
-        if type(document) is dict:
-            self.document(document)
-            self.finished = True
-        elif type(document) is list:  # Google's stream without `alt=sse`
-            for event in lenient_json.objects(document):
-                self.event(event)
-            self.end_of_body()
-        return type(document) in (dict, list)
-
-    @abstractmethod
-    def document(self, document: Object) -> None: ...
-
-    def events(self, payloads: list[bytes]) -> None:
-        for payload in payloads:
-            if payload and type(event := lenient_json.decode(payload)) is dict:
-                self.event(event)
-
-    def event(self, event: Object) -> None:
-        self.document(event)
-
-    @abstractmethod
-    def result(self) -> Response: ...
-
-    def end_of_body(self) -> None:  # noqa: B027
-        """For protocols whose streams may end without a last event."""
-
-
-class Protocol(ABC):
-    name: ClassVar[str]
-    operation: ClassVar[str] = "chat"
-    fold: ClassVar[type[Fold]]
-    chains: ClassVar[bool] = False  # a request may continue an earlier response, in place of resending its history
-    bills_output: ClassVar[bool] = False  # some fees show in the output, and not in the usage
-    json_framing: ClassVar[type[Framing] | None] = None  # for a body that starts like a JSON object
-    user_hint: ClassVar[bytes] = b'"user"'  # in every user message but the first, which spares decoding the others
-
-    @abstractmethod
-    def read_request(self, path: str, body: bytes) -> Request | None:
-        """None if this is another API's request, at a path that only looks like ours. A stored body has no path."""
-
-    @abstractmethod
-    def read_message(self, message: Any) -> Message: ...
-
-    def write_answer(self, response: Response) -> list[Object]:
-        """The text, as the next request would hold it."""
-        return [{"role": "assistant", "content": response.text}]
-
-    def read_system(self, system: Any) -> str:
-        return lenient_json.joined_text(system, "\n\n")
-
-
-def split(array: Raw) -> list[Raw]:
-    """The items of a JSON array, as views of its bytes. Any other value but null is one item."""
-    try:
-        return _ITEMS.decode(array) or []
-    except msgspec.DecodeError:
-        return [array] if array else []
-
-
-_ITEMS = msgspec.json.Decoder(list[Raw] | None)

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from otel_agent.analysis.reports.usage_totals import moment
 from otel_agent.store.db.rows import text, timestamp
-from otel_agent.store.read.usage_sums import Period
+from otel_agent.store.read.filters import Period
 
 T = TypeVar("T")
 

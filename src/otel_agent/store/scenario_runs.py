@@ -49,11 +49,8 @@ def begin(connection: sa.Connection, dataset_id: str, target: str, min_pass_rate
 
 def add(connection: sa.Connection, run_id: int, result: Result) -> None:
     row: Row = msgspec.structs.asdict(result) | {"run_id": run_id, "name": text(result.name)}
-    insert(
-        connection,
-        eval_results,
-        [row | {f"{name}_json": lenient_json.encode(list(map(text, row[name]))) for name in _LISTS}],
-    )
+    row |= {f"{name}_json": lenient_json.encode(list(map(text, row[name]))) for name in _LISTS}
+    insert(connection, eval_results, [row])
 
 
 def latest(connection: sa.Connection, limit: int, *, before: int | None = None, **equal: object) -> list[ScenarioRun]:

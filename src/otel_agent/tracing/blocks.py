@@ -30,14 +30,7 @@ def chat(
     limits: Limits | None = None,
 ) -> Block:
     """Record a block as a chat, as `@traced_chat` does a function."""
-    fields = {
-        "helper": helper,
-        "prompt_version": prompt_version,
-        "mode": mode,
-        "workflow_key": workflow_key,
-        "workflow_node_id": workflow_node_id,
-        "session_id": session_id,
-    }
+    fields = dict(locals())  # the arguments
     own = checked(limits)
     return Block(needing_recording(lambda active, *_: Chat(active, fields, limits=own), own))
 

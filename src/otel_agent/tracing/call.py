@@ -18,9 +18,8 @@ from otel_agent.rules import frames, steps
 from otel_agent.rules.limits import LimitExceeded
 from otel_agent.rules.replay import RecordedAnswer
 from otel_agent.spans import CallContent
-from otel_agent.tracing import scope
+from otel_agent.tracing import admission, budgets, scope
 from otel_agent.tracing.chat import Chat, usage_counts
-from otel_agent.tracing.enforcement import admission, budgets
 from otel_agent.tracing.implicit_chats import retry_key
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
@@ -118,9 +117,8 @@ class Call:
         if host:
             attributes[attr.SERVER_ADDRESS] = host
         if given := labels.get():
-            attributes |= {attr.INPUT_MODEL: request.model or ""} | {
-                key: value for key, value in given.items() if value
-            }
+            attributes[attr.INPUT_MODEL] = request.model or ""
+            attributes |= {key: value for key, value in given.items() if value}
         name = f"{operation} {request.model}" if request.model else operation
         parent = chat.span.context if self._implicit else scope.parent_in(chat, parent)
         self.span = Span(recorder, name, attributes, parent, SpanKind.CLIENT, start_ns)

@@ -14,8 +14,7 @@ from otel_agent.protocols.types import Message, Request, Usage
 from otel_agent.rules import loops
 from otel_agent.rules.limits import LimitExceeded, Limits
 from otel_agent.spans import CHAT_FIELDS, ChatContent, ToolContent
-from otel_agent.tracing import propagation, scope
-from otel_agent.tracing.enforcement import budgets
+from otel_agent.tracing import budgets, propagation, scope
 from otel_agent.tracing.requested_tools import RequestedTools
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
@@ -32,11 +31,8 @@ _MOST_MESSAGE_CHARACTERS = 10 * MOST_CHARACTERS
 
 
 def usage_counts(usage: Usage) -> dict[str, int]:
-    counts = {
-        attr.INPUT_TOKENS: usage.input,
-        attr.CACHE_READ_TOKENS: usage.cache_read,
-        attr.CACHE_WRITE_TOKENS: usage.cache_write,
-    }
+    counts = {attr.INPUT_TOKENS: usage.input, attr.CACHE_READ_TOKENS: usage.cache_read}
+    counts[attr.CACHE_WRITE_TOKENS] = usage.cache_write
     if usage.output is not None:
         counts[attr.OUTPUT_TOKENS], counts[attr.REASONING_TOKENS] = usage.output, usage.reasoning
     return counts
@@ -241,9 +237,8 @@ class Chat:
             self.end("ok")
         elif not self.ended:
             self.span.fail_with(error)
-            self.end(
-                "interrupted" if scope.is_stop(error) else "limited" if isinstance(error, LimitExceeded) else "error"
-            )
+            status = "limited" if isinstance(error, LimitExceeded) else "error"
+            self.end("interrupted" if scope.is_stop(error) else status)
 
     def interrupt(self) -> None:
         self.span.fail("interrupted", "recording stopped while it ran")

@@ -10,7 +10,7 @@ from otel_agent.rules.limits import Limits, checked
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.tool import begin_tool
-from otel_agent.tracing.wrappers import Begin, F, needing_recording, wrap
+from otel_agent.tracing.wrappers import Arguments, Begin, F, needing_recording, wrap
 
 # In order of how sure a sign each is
 _MESSAGE_NAMES = (
@@ -53,20 +53,13 @@ def traced_chat(
     `helper` names the agent, and is the function's name by default.
     """
 
-    def prepare(function: Function, arguments: "_Arguments") -> Begin:
-        fields = {
-            "helper": helper or _name(function),
-            "prompt_version": prompt_version,
-            "mode": mode,
-            "workflow_key": workflow_key,
-            "workflow_node_id": workflow_node_id,
-            "session_id": session_id,
-        }
+    options = dict(locals())
 
-        def begin(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Chat:
-            return Chat(
-                recorder, fields | {"user_message": _user_message(arguments.by_name(args, kwargs))}, limits=limits
-            )
+    def prepare(function: Function, parameters: "_Parameters") -> Begin:
+        fields = options | {"helper": helper or _name(function)}
+
+        def begin(recorder: Recorder, given: Arguments) -> Chat:
+            return Chat(recorder, fields | {"user_message": _user_message(parameters.named(*given))}, limits=limits)
 
         return needing_recording(begin, checked(limits))
 
@@ -83,16 +76,16 @@ def traced_tool(function: Function | None = None, /, *, name: str | None = None)
     `name` is the tool's name as the model knows it, and is the function's name by default.
     """
 
-    def prepare(function: Function, arguments: "_Arguments") -> Begin:
+    def prepare(function: Function, parameters: "_Parameters") -> Begin:
         tool = name or _name(function)
-        return lambda recorder, args, kwargs: begin_tool(recorder, tool, arguments.by_name(args, kwargs))
+        return lambda recorder, given: begin_tool(recorder, tool, parameters.named(*given))
 
     return _decorate(function, prepare, "traced_tool(name=...)")
 
 
 def _decorate(
     function: Function | None,
-    prepare: Callable[[Function, "_Arguments"], Begin],
+    prepare: Callable[[Function, "_Parameters"], Begin],
     usage: str,
     *,
     follow_generators: bool = False,
@@ -102,7 +95,7 @@ def _decorate(
             return type(function)(decorator(function.__func__))
         if not callable(function):
             raise TypeError(f"expected a function, not a {type(function).__name__}; give options by name: @{usage}")
-        return wrap(function, prepare(function, _Arguments(function)), follow_generators=follow_generators)
+        return wrap(function, prepare(function, _Parameters(function)), follow_generators=follow_generators)
 
     return decorator if function is None else decorator(function)
 
@@ -112,7 +105,7 @@ def _name(function: Function) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-class _Arguments:
+class _Parameters:
     def __init__(self, function: Function) -> None:
         try:
             parameters = list(inspect.signature(function).parameters.values())
@@ -121,7 +114,7 @@ class _Arguments:
         self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self._rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
 
-    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """What the caller passed, less the object that a method runs on."""
         named = dict(zip(self._positional, args, strict=False))
         if self._positional and self._positional[0] in ("self", "cls"):

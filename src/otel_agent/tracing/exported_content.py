@@ -25,10 +25,7 @@ def content_attributes(content: Content, redactor: Redactor) -> dict[str, str]:
             sent = [Message("user", content.user)] if content.user else []
             answer = Message("assistant", content.answer or "")
         output = write_message(answer) | {"finish_reason": finish_reason or "error"}
-        values = {
-            attr.SYSTEM_INSTRUCTIONS: text_parts(system),
-            attr.INPUT_MESSAGES: [write_message(message) for message in sent],
-            attr.OUTPUT_MESSAGES: [output] if output["parts"] else [],
-        }
-        values = {key: value for key, value in values.items() if value}
+        keys = (attr.SYSTEM_INSTRUCTIONS, attr.INPUT_MESSAGES, attr.OUTPUT_MESSAGES)
+        lists = (text_parts(system), list(map(write_message, sent)), [output] if output["parts"] else [])
+        values = {key: value for key, value in zip(keys, lists, strict=True) if value}
     return {key: lenient_json.encode(redactor.value(value)) for key, value in values.items()}

@@ -43,13 +43,9 @@ def record_call(
         response.stated_cost = _amount("cost_usd", cost_usd)
         response.error = None if error is None else label(error)
         if (all_input := _tokens("input_tokens", input_tokens)) is not None:
-            response.usage = Usage(
-                all_input,
-                _tokens("output_tokens", output_tokens),
-                _tokens("cache_read_tokens", cache_read_tokens) or 0,
-                _tokens("cache_write_tokens", cache_write_tokens) or 0,
-                _tokens("reasoning_tokens", reasoning_tokens) or 0,
-            )
+            parts = {"cache_read": cache_read_tokens, "cache_write": cache_write_tokens, "reasoning": reasoning_tokens}
+            counts = {name: _tokens(f"{name}_tokens", value) or 0 for name, value in parts.items()}
+            response.usage = Usage(all_input, _tokens("output_tokens", output_tokens), **counts)
             response.charges = [Charge(response.usage)]
 
         request = genai.GENAI.read_request("", genai.request_body([genai.write_message(m) for m in _read(messages)]))

@@ -10,22 +10,17 @@ from otel_agent.base import attributes as attr
 _DIMENSIONS = (attr.OPERATION, attr.PROVIDER, attr.REQUEST_MODEL, attr.RESPONSE_MODEL, attr.SERVER_ADDRESS)
 
 
+def _buckets(first: float, factor: int) -> dict[str, Any]:
+    """Those that the conventions advise."""
+    return {"explicit_bucket_boundaries_advisory": [first * factor**n for n in range(14)]}
+
+
 class Metrics:
     def __init__(self) -> None:
         meter = metrics.get_meter(attr.SCOPE)
-        # The buckets are those that the conventions advise.
-        self._tokens = meter.create_histogram(
-            attr.TOKEN_USAGE_METRIC,
-            "{token}",
-            "Tokens of a model call",
-            explicit_bucket_boundaries_advisory=[4**n for n in range(14)],
-        )
-        self._duration = meter.create_histogram(
-            attr.DURATION_METRIC,
-            "s",
-            "Duration of a model call",
-            explicit_bucket_boundaries_advisory=[2**n / 100 for n in range(14)],
-        )
+        histogram = meter.create_histogram
+        self._tokens = histogram(attr.TOKEN_USAGE_METRIC, "{token}", "Tokens of a model call", **_buckets(1, 4))
+        self._duration = histogram(attr.DURATION_METRIC, "s", "Duration of a model call", **_buckets(0.01, 2))
         self._cost = meter.create_counter(attr.COST_METRIC, "{USD}", "Cost of the model calls whose cost is known")
 
     @property

@@ -10,8 +10,8 @@ from opentelemetry import context, trace
 from otel_agent.base import attributes as attr
 
 if TYPE_CHECKING:
+    from otel_agent.tracing.budgets import Budget
     from otel_agent.tracing.chat import Chat
-    from otel_agent.tracing.enforcement.budgets import Budget
     from otel_agent.tracing.tool import ToolCall
 
 

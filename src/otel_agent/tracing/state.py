@@ -17,7 +17,7 @@ from otel_agent.rules.replay import Replay
 from otel_agent.settings import Settings, new_session_id
 from otel_agent.spans import SpanData
 from otel_agent.tracing.backlog import Backlog
-from otel_agent.tracing.enforcement.budgets import Ledger
+from otel_agent.tracing.budgets import Ledger
 
 if typing.TYPE_CHECKING:
     from otel_agent.pricing.prices import Prices

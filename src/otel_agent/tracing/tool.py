@@ -13,9 +13,8 @@ from otel_agent.rules.actions import GENERIC, Action
 from otel_agent.rules.limits import LimitExceeded
 from otel_agent.rules.tool_results import has_failed
 from otel_agent.spans import ToolContent
-from otel_agent.tracing import scope
+from otel_agent.tracing import admission, budgets, scope
 from otel_agent.tracing.chat import Chat, is_failure, is_pause
-from otel_agent.tracing.enforcement import admission, budgets
 from otel_agent.tracing.requested_tools import Requested
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder

@@ -6,7 +6,7 @@ import sys
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from otel_agent.base.guard import guard, warn_once
 from otel_agent.base.patching import Function
@@ -29,7 +29,21 @@ class Operation(Protocol):
         return None
 
 
-Begin = Callable[[Recorder, tuple[Any, ...], dict[str, Any]], Operation | None]
+class Arguments(NamedTuple):
+    """What a wrapped function was called with."""
+
+    positional: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    @property
+    def self(self) -> Any:
+        return self.positional[0]
+
+    def get(self, position: int, name: str) -> Any:
+        return self.positional[position] if len(self.positional) > position else self.keywords.get(name)
+
+
+Begin = Callable[[Recorder, Arguments], Operation | None]
 
 
 class Execution:
@@ -97,7 +111,7 @@ LIMITS_ARE_OFF = "limits have no effect while recording is off; call otel_agent.
 
 
 class _Limited(functools.partial[Operation | None]):
-    pass
+    """A `Begin` that comes with limits."""
 
 
 def needing_recording(begin: Begin, limits: object) -> Begin:
@@ -107,7 +121,7 @@ def needing_recording(begin: Begin, limits: object) -> Begin:
 
 def start(begin: Begin, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Execution | None:
     with guard:
-        if (active := state.ready()) and (operation := begin(active, args, kwargs)):
+        if (active := state.ready()) and (operation := begin(active, Arguments(args, kwargs))):
             return Execution(operation)
         if active is None and type(begin) is _Limited:
             warn_once(LIMITS_ARE_OFF)

@@ -1,1 +1,1 @@
-"""Sessions as exported files, and as recordings to replay."""
+"""Sessions on their way in and out of a store: export, import, pruning, and recordings to replay."""

@@ -1,21 +1,27 @@
 """A session as lines of JSON: readable messages and events, and the rows and bodies that make it whole again."""
 
-import base64
 from collections.abc import Iterator
 from typing import Any
 
 from otel_agent.analysis.reports import event_stream
+from otel_agent.analysis.reports.call_list import text_or_base64
 from otel_agent.analysis.reports.context import from_rows
 from otel_agent.analysis.session.histories import Said
-from otel_agent.analysis.session.tree import Session
+from otel_agent.analysis.session.tree import Session, find
 from otel_agent.protocols.types import Response
-from otel_agent.store.read import contents
+from otel_agent.store.db.snapshots import Snapshot
+from otel_agent.store.read import contents, sessions
 from otel_agent.store.read.records import CallRecord, Record, Records
 from otel_agent.store.write import parcels
 
 FORMAT, VERSION = "otel-agent-session", 1
 
 Line = dict[str, Any]
+
+
+def all_sessions(store: Snapshot) -> list[str]:
+    """The oldest first. Raises NotFound if there is none."""
+    return sessions.names(store)[::-1] or [find(store, None)]
 
 
 def lines(session: Session) -> Iterator[Line]:
@@ -31,11 +37,7 @@ class _Export:
     def __init__(self, session: Session) -> None:
         self._session, self._store = session, session.store
         self._rows = parcels.read_rows(session.store, session.id)
-        self._links = contents.read_links(session.store, (call.history_id for call in session.calls))
-        parts = [part for call in session.calls for part in (call.system_id, call.tools_id)]
-        self._json = contents.read_messages(
-            session.store, [*parts, *(link.message_id for link in self._links.values())]
-        )
+        self._links, self._json = contents.read_pieces(session.store, session.calls)
         self._bodies: set[str | None] = {None}
         self._continued = set(session.lineage.previous.values())
         self._stream = event_stream.Stream()
@@ -95,13 +97,6 @@ class _Export:
             if body_id not in self._bodies and (body := contents.read_body(self._store, body_id)) is not None:
                 self._bodies.add(body_id)
                 yield {"type": "wire_body", "id": body_id, **text_or_base64(body)}
-
-
-def text_or_base64(body: bytes) -> dict[str, str]:
-    try:
-        return {"text": body.decode()}
-    except UnicodeDecodeError:
-        return {"base64": base64.b64encode(body).decode()}
 
 
 def _message(role: str, name: str | None, content: str) -> Line:

@@ -11,10 +11,11 @@ import msgspec
 from otel_agent.analysis.files.exporting import FORMAT, VERSION, Line
 from otel_agent.base.compression import zstd
 from otel_agent.protocols import lenient_json
+from otel_agent.store.db.database import open_database
 from otel_agent.store.db.rows import epoch_ms
 from otel_agent.store.read.contents import content_id, link_id
 from otel_agent.store.read.records import NO_SESSION
-from otel_agent.store.write.parcels import COLUMNS, Parcel
+from otel_agent.store.write.parcels import COLUMNS, Parcel, unpack
 
 MOST_LINE_BYTES = 256 << 20
 MOST_BYTES = 2 << 30
@@ -25,6 +26,18 @@ _TYPE_NAMES = {str: "text", int: "a whole number", float: "a number"}
 
 class Damaged(Exception):
     """The message names the line and the cause."""
+
+
+class Imported(msgspec.Struct):
+    sessions: list[str]
+    chats: int
+    new_chats: int
+
+
+def into_store(path: str, parcels: list[Parcel]) -> Imported:
+    with open_database(path) as database:
+        new = database.write(lambda connection: sum(unpack(connection, parcel) for parcel in parcels))
+    return Imported([parcel.session_id for parcel in parcels], sum(len(parcel.rows["chat"]) for parcel in parcels), new)
 
 
 def read(file: io.BufferedReader, progress: Callable[[int], None] = lambda _: None) -> list[Parcel]:
@@ -99,11 +112,8 @@ class _SessionReader:
             length = self._lengths[_checked(line, link_id(parent, message_id))] = self._lengths[parent] + 1
             parcel.links.append({"id": line["id"], "parent_id": parent, "message_id": message_id, "length": length})
         elif kind == "wire_body":
-            body = (
-                base64.b64decode(_field(line, "base64", str))
-                if "base64" in line
-                else _field(line, "text", str).encode()
-            )
+            is_binary = "base64" in line
+            body = base64.b64decode(_field(line, "base64", str)) if is_binary else _field(line, "text", str).encode()
             self._bodies.add(_checked(line, content_id(body)))
             parcel.bodies.append({"id": line["id"], "zstd": zstd.compress(body, 1)})
         elif kind not in _FOR_READERS and "role" not in line:

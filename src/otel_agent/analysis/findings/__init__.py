@@ -1,6 +1,7 @@
 """What went wrong in a session, ranked by the money or time at stake. A false alarm is a fault."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -10,21 +11,28 @@ from otel_agent.analysis.findings.finding import Finding
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import Session
 
-_CHECKS = {
-    "loop": about_loops.loops,
-    "unanswered_result": about_tools.unanswered_results,
-    "large_message": about_messages.large_messages,
-    "context_truncated": about_messages.truncations,
-    "cache_miss": about_messages.cache_misses,
-    "model_mismatch": about_calls.model_mismatches,
-    "unknown_tool": about_tools.unknown_tools,
-    "tool_errors": about_tools.tool_errors,
-    "slow_tools": about_tools.slow_tools,
-    "retries": about_calls.retries,
-    "output_cut": about_calls.cut_outputs,
-    "unknown_cost": about_calls.unknown_costs,
-}
-KINDS = tuple(_CHECKS)
+
+class Check(NamedTuple):
+    kind: str
+    find: Callable[[Session], Iterable[Finding]]
+    needs_text: bool = False  # so without stored text, finding nothing proves nothing
+
+
+CHECKS = (
+    Check("loop", about_loops.loops, needs_text=True),
+    Check("unanswered_result", about_tools.unanswered_results),
+    Check("large_message", about_messages.large_messages, needs_text=True),
+    Check("context_truncated", about_messages.truncations, needs_text=True),
+    Check("cache_miss", about_messages.cache_misses, needs_text=True),
+    Check("model_mismatch", about_calls.model_mismatches),
+    Check("unknown_tool", about_tools.unknown_tools, needs_text=True),
+    Check("tool_errors", about_tools.tool_errors),
+    Check("slow_tools", about_tools.slow_tools),
+    Check("retries", about_calls.retries),
+    Check("output_cut", about_calls.cut_outputs),
+    Check("unknown_cost", about_calls.unknown_costs),
+)
+KINDS = tuple(check.kind for check in CHECKS)
 
 
 class Diagnosis(Struct):
@@ -38,9 +46,9 @@ def diagnose(session: Session, called: str = "session", with_minor: Collection[s
     whole = figures.bill(figures.billed(session.chats))
     whole_ms = figures.times(session, session.chats).task_ms
     findings = []
-    for kind, check in _CHECKS.items():
-        for finding in check(session):
-            finding.kind = kind
+    for check in CHECKS:
+        for finding in check.find(session):
+            finding.kind = check.kind
             _weigh(finding, whole, whole_ms, called)
             findings.append(finding)
     shown = [finding for finding in findings if not finding.minor or finding.kind in with_minor]
@@ -48,6 +56,11 @@ def diagnose(session: Session, called: str = "session", with_minor: Collection[s
     if hidden := len(findings) - len(shown):
         notes.append(f"To see {words.count(hidden, 'minor finding')}, run: otel-agent diagnose {session.handle} --all")
     return Diagnosis(session.id, sorted(shown, key=lambda finding: (finding.minor, -finding.share)), notes)
+
+
+def lacks_text_for(session: Session, kinds: Collection[str]) -> bool:
+    needed = any(check.needs_text and check.kind in kinds for check in CHECKS)
+    return needed and any(call.request_frame_id is None for call in session.calls)
 
 
 def _weigh(finding: Finding, whole: figures.Bill, whole_ms: int | None, called: str) -> None:
@@ -70,7 +83,7 @@ def _notes(session: Session) -> list[str]:
     notes = []
     if not all(chat.has_calls for chat in session.chats):
         notes.append("Some chats were recorded without their calls, as RA-H does, so only their tools were checked.")
-    if any(call.request_frame_id is None for call in session.calls):
+    if lacks_text_for(session, KINDS):
         notes.append("Some calls have no stored text, so their messages, cache use and tool results were not checked.")
     if failed := [chat.record for chat in session.requests if chat.record.status == "error"]:
         last = words.excerpt(failed[-1].error, 160) or "no message"

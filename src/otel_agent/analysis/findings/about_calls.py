@@ -4,8 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, cost_of, grouped
+from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, cost_of
 from otel_agent.analysis.session import figures
+from otel_agent.analysis.session.figures import grouped
 from otel_agent.analysis.session.tree import Session
 from otel_agent.analysis.words import count, excerpt, number, times
 from otel_agent.store.read.records import CallRecord

@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, cost_of, grouped, see_tools, time_of
+from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, cost_of, see_tools, time_of
+from otel_agent.analysis.session.figures import grouped
 from otel_agent.analysis.session.histories import as_text
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import excerpt, times

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, grouped
-from otel_agent.analysis.reports.context import sendings
+from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about
 from otel_agent.analysis.session.compressions import told_drops
-from otel_agent.analysis.session.figures import known_sum
+from otel_agent.analysis.session.figures import grouped, known_sum
 from otel_agent.analysis.session.histories import HistoryNode, Said, as_text
 from otel_agent.analysis.session.lineage import Drop
+from otel_agent.analysis.session.sendings import sendings
 from otel_agent.analysis.session.tree import Session
 from otel_agent.analysis.words import a_or_an, count, excerpt, times
 from otel_agent.protocols import lenient_json
@@ -38,11 +38,8 @@ def large_messages(session: Session) -> Iterator[Finding]:
     peers = grouped(nodes.values(), lambda node: (node.said.role, node.name))
     for (role, name), found in grouped(large, lambda node: (node.said.role, node.name)).items():
         sizes = [node.said.size for node in peers[role, name]]
-        found = [
-            node
-            for node in found
-            if _stands_out(node.said.size, sizes) and (role == "tool" or sent[node.said].times > 1)
-        ]
+        found = [node for node in found if role == "tool" or sent[node.said].times > 1]
+        found = [node for node in found if _stands_out(node.said.size, sizes)]
         if not found:
             continue
         found.sort(key=lambda node: -node.said.size)
@@ -56,13 +53,8 @@ def large_messages(session: Session) -> Iterator[Finding]:
             for node in found[:MOST_EXAMPLES]
         )
         records = [_record_of(session, node) for node in found]
-        finding = about(
-            session,
-            records,
-            what,
-            evidence,
-            f"context --call {session.call_numbers[biggest.first_call]} --filter large",
-        )
+        command = f"context --call {session.call_numbers[biggest.first_call]} --filter large"
+        finding = about(session, records, what, evidence, command)
         rates = ((node.said.size, sent[node.said].usd_a_character) for node in found)
         finding.cost_usd, finding.estimated = known_sum(rate and size * rate for size, rate in rates), True
         characters = sum(node.said.size * sent[node.said].times for node in found)
@@ -147,7 +139,7 @@ class _Miss(NamedTuple):
 
 
 def cache_misses(session: Session) -> Iterator[Finding]:
-    misses = []
+    misses: list[_Miss] = []
     shortened = {drop.after for drop in session.lineage.drops}
     latest: dict[object, CallRecord] = {}
     for call in session.histories.of:
@@ -158,14 +150,8 @@ def cache_misses(session: Session) -> Iterator[Finding]:
         before, latest[agent] = session.lineage.previous.get(call) or latest.get(agent), call
         no_discount = call.input_price is not None and call.input_price == call.cache_read_price
         comparable = before and before.request_model == call.request_model and before.end_us <= call.start_us
-        if (
-            before
-            and comparable
-            and not no_discount
-            and call not in shortened
-            and (miss := _miss(session, before, call))
-        ):
-            misses.append(miss)
+        if before and comparable and not no_discount and call not in shortened:
+            misses += filter(None, [_miss(session, before, call)])
     for cause, found in grouped(misses, lambda miss: miss.cause).items():
         first, calls = found[0], [miss.call for miss in found]
         tokens = sum(miss.tokens for miss in found)
@@ -202,15 +188,9 @@ def _miss(session: Session, before: CallRecord, call: CallRecord) -> _Miss | Non
     names = [f"call {session.call_numbers[one]}" for one in (before, call)]
     tools = [_CACHE_MARK.sub("", as_text(lenient_json.decode(histories.tools_json(one)))) for one in (before, call)]
     pairs = [("the list of tools", "", *tools), ("the system prompt", "", *systems)]
-    pairs += [
-        (
-            "an earlier message",
-            f" in message {len(new.system) + b.length} ({b.said.role})",
-            a.said.content,
-            b.said.content,
-        )
-        for a, b in list(zip(old.tip.history(), new.tip.history(), strict=False))[: old.tip.length - 1]
-    ]
+    for a, b in list(zip(old.tip.history(), new.tip.history(), strict=False))[: old.tip.length - 1]:
+        place = f" in message {len(new.system) + b.length} ({b.said.role})"
+        pairs.append(("an earlier message", place, a.said.content, b.said.content))
     for part, place, was, now in pairs:
         if was != now:
             at = shared_start(was, now)

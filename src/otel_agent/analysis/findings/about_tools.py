@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from otel_agent.analysis.findings.about_loops import all_loops, step_of
-from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, cost_of, grouped, see_tools, time_of
+from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, cost_of, see_tools, time_of
 from otel_agent.analysis.session import figures
+from otel_agent.analysis.session.figures import grouped
 from otel_agent.analysis.session.histories import as_text
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import count, duration, excerpt, times
@@ -108,13 +109,8 @@ def slow_tools(session: Session) -> Iterator[Finding]:
             for tool in slowest
         ]
         roughly = "about " if any(tool.inferred for tool in tools) else ""
-        finding = about(
-            session,
-            tools,
-            f"{name} took {roughly}{duration(ms)} in {count(len(tools), 'slow run')}",
-            evidence,
-            "report",
-        )
+        what = f"{name} took {roughly}{duration(ms)} in {count(len(tools), 'slow run')}"
+        finding = about(session, tools, what, evidence, "report")
         finding.ms = ms
         yield finding
 

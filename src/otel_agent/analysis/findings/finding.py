@@ -1,17 +1,13 @@
 """One finding, and what the checks share."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import Session
 from otel_agent.store.read.records import CallRecord, Record, ToolRecord
-
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
 
 MOST_EXAMPLES = 3
 
@@ -57,13 +53,6 @@ def see_tools(session: Session, call: CallRecord | None, result: Record) -> str:
         return "events"
     is_text = not (isinstance(result, ToolRecord) and result.tool_call_id) and not call.tools_id
     return f"context --call {session.call_numbers[call]}" + " --filter tool" * (not is_text)
-
-
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups: dict[K, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 def cost_of(calls: Iterable[CallRecord]) -> float | None:

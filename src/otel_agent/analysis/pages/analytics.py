@@ -6,7 +6,8 @@ from otel_agent.analysis.reports.usage_totals import Group, UsageTotals, usages
 from otel_agent.store.db.rows import epoch_ms, timestamp
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import usage_sums as queries
-from otel_agent.store.read.usage_sums import By, Period
+from otel_agent.store.read.filters import Period
+from otel_agent.store.read.usage_sums import By
 
 _HOUR_MS, _DAY_MS = 3_600_000, 86_400_000
 _MOST_HOURS = 72

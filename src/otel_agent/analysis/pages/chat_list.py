@@ -102,9 +102,8 @@ def page(
             row.tool_calls = found.tool_counts.get(chat.id, row.tool_calls)
         rows.append(row)
     has_before, has_after = (more, True) if before else (bool(after), more)
-    return ChatList(
-        rows, ids[0] if ids and has_before else None, ids[-1] if ids and has_after else None, listing.choices(store)
-    )
+    earlier, later = ids[0] if ids and has_before else None, ids[-1] if ids and has_after else None
+    return ChatList(rows, earlier, later, listing.choices(store))
 
 
 def _badges(findings: list[ChatFinding]) -> list[Badge]:

@@ -57,21 +57,16 @@ def chat_page(
     notes = [note for note in diagnosed.notes if "; the last: " not in note]
     if not around.is_whole:
         notes.append("Its session is long, so this request was checked alone, and its calls are counted from 1.")
+    points = [
+        CallPoint(step_key(c), session.call_numbers[c], c.all_input, c.cache_read_tokens, figures.bill([c]).cost_usd)
+        for c in calls
+    ]
     return ChatPage(
         chat_step(session, chat),
         chat.request if around.is_whole else None,
         figures.bill(figures.billed(chat.family())) if chat.sub_agents else None,
-        diagnosed.by_chat.get(chat_id, []),
-        notes,
-        waterfall.steps,
-        [
-            CallPoint(
-                step_key(c), session.call_numbers[c], c.all_input, c.cache_read_tokens, figures.bill([c]).cost_usd
-            )
-            for c in calls
-        ],
-        step,
-        detail(session, waterfall.records[step], view),
+        *(diagnosed.by_chat.get(chat_id, []), notes, waterfall.steps, points),
+        *(step, detail(session, waterfall.records[step], view)),
         comments.read(store, [chat.record.trace_id]).get(chat.record.trace_id),
         next(iter(among.after(chat_id, 1, backwards=True)), None),
         next(iter(among.after(chat_id, 1)), None),

@@ -37,9 +37,8 @@ def session_page(store: Snapshot, given: str, page: int) -> SessionPage:
     owners, findings = session.chat_of | {chat.record: chat for chat in session.chats}, []
     for finding in diagnose(session).findings:
         owner = owners.get(first := finding.records[0])
-        findings.append(
-            SessionFinding(finding.kind, finding.message, owner.record.id if owner else None, step_key(first))
-        )
+        chat_id = owner.record.id if owner else None
+        findings.append(SessionFinding(finding.kind, finding.message, chat_id, step_key(first)))
     return SessionPage(
         info(session),
         any(chat.record.status == "running" for chat in session.chats),

@@ -136,7 +136,7 @@ def _call(session: Session, call: CallRecord, view: MessageView) -> CallStep:
     messages = context(session, call).messages if call in session.histories.of else None
     bodies = None
     if view == "raw":
-        stored = call_list.bodies(session, call).items()
+        stored = call_list.bodies(session, call).parts.items()
         bodies = {part: None if body is None else body.decode(errors="backslashreplace") for part, body in stored}
     return CallStep(
         **structs.asdict(call_list.describe(session, call)),

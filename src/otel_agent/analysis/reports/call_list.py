@@ -1,7 +1,10 @@
 """A session's calls, and their bodies."""
 
-from msgspec import Struct
+import base64
 
+from msgspec import Struct, structs
+
+from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import Session
 from otel_agent.store.read import contents
 from otel_agent.store.read.records import CallRecord
@@ -34,25 +37,38 @@ class CallSummary(Struct):
     replayed: bool
 
 
+class Bodies(Struct):
+    number: int
+    parts: dict[str, bytes | None]  # the request and the response; None if one is not stored
+    cut: bool
+
+
 def describe(session: Session, call: CallRecord) -> CallSummary:
     chat = session.chat_of.get(call)
-    cost = 0.0 if call.estimated_cost_usd is None and not call.unpriced else call.estimated_cost_usd
+    cost = figures.bill([call]).cost_usd
     tools = [str(request.get("name")) for request in call.tool_requests]
     fields = {name: getattr(call, name) for name in CallSummary.__struct_fields__[2:-3]}
-    return CallSummary(
-        session.call_numbers[call],
-        chat.request if chat else None,
-        **fields,
-        cost_usd=cost,
-        tools=tools,
-        replayed=bool(call.replayed),
-    )
+    number, request = session.call_numbers[call], chat.request if chat else None
+    return CallSummary(number, request, **fields, cost_usd=cost, tools=tools, replayed=bool(call.replayed))
 
 
-def bodies(session: Session, call: CallRecord) -> dict[str, bytes | None]:
-    """None is not stored."""
-    store = session.store
-    return {
-        "request": contents.read_request_body(store, call),
-        "response": contents.read_body(store, call.response_body_id),
-    }
+def bodies(session: Session, call: CallRecord) -> Bodies:
+    parts = {"request": contents.read_request_body(session.store, call)}
+    parts["response"] = contents.read_body(session.store, call.response_body_id)
+    return Bodies(session.call_numbers[call], parts, bool(call.cut))
+
+
+def as_json(session: Session, call: CallRecord, with_bodies: bool) -> dict[str, object]:
+    fields = structs.asdict(describe(session, call))
+    for part, body in bodies(session, call).parts.items() if with_bodies else ():
+        forms = text_or_base64(body) if body is not None else {}
+        fields[f"{part}_body"] = forms.get("text")
+        fields |= {f"{part}_body_base64": forms["base64"]} if "base64" in forms else {}
+    return fields
+
+
+def text_or_base64(body: bytes) -> dict[str, str]:
+    try:
+        return {"text": body.decode()}
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(body).decode()}

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
-from otel_agent.analysis.findings.finding import grouped
-from otel_agent.analysis.session.figures import known_sum
+from otel_agent.analysis.session.figures import grouped, known_sum
 from otel_agent.analysis.session.tree import NotFound
 from otel_agent.store import scenario_runs
 from otel_agent.store.db.snapshots import Snapshot

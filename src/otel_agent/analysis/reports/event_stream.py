@@ -1,20 +1,16 @@
 """A run as a stream of events. The store's rows and the JSONL exporter's spans become events by the same code."""
 
+import functools
+import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+from otel_agent.analysis.session import histories, tree
 from otel_agent.protocols.types import Response
 from otel_agent.store.db.rows import timestamp
-from otel_agent.store.read.records import (
-    NO_SESSION,
-    Billed,
-    CallRecord,
-    ChatRecord,
-    Record,
-    Records,
-    SpanRecord,
-    ToolRecord,
-)
+from otel_agent.store.db.snapshots import snapshot
+from otel_agent.store.read import sessions
+from otel_agent.store.read.records import NO_SESSION, CallRecord, ChatRecord, Record, Records, SpanRecord, ToolRecord
 
 Event = dict[str, Any]
 ResponseOf = Callable[[CallRecord], Response]
@@ -56,11 +52,8 @@ class Stream:
         for at_us, step, record in sorted(moments, key=lambda moment: moment[:2]):
             if self._is_new((step, record.trace_id, record.span_id, record.id)):
                 for event in self._events(step, record, response_of):
-                    ids = {
-                        "session_id": record.session_id or NO_SESSION,
-                        "trace_id": record.trace_id,
-                        "span_id": record.span_id,
-                    }
+                    session = record.session_id or NO_SESSION
+                    ids = {"session_id": session, "trace_id": record.trace_id, "span_id": record.span_id}
                     ours = {"type": event["type"], "ts": timestamp(at_us * 1000), **ids}
                     yield self._totals.stamp(ours | event | ours)
 
@@ -82,7 +75,7 @@ class Stream:
                 self._is_new((record.chat_span_id, record.error))
                 yield {"type": "error", "source": "call", "message": record.error, "attempt": record.attempt}
             if record.unpriced or record.estimated_cost_usd is not None:
-                yield _cost(record, record.model, None)
+                yield _cost(record, None)
         elif isinstance(record, ToolRecord):
             tool = {"tool": record.tool_name, "tool_id": record.tool_call_id or record.span_id}
             if step == 1:
@@ -97,15 +90,31 @@ class Stream:
             if record.llm_calls_count is None:
                 if record.assistant_message:
                     yield {"type": "assistant", "content": record.assistant_message}
-                yield _cost(record, record.model, record.total_tokens)
+                yield _cost(record, record.total_tokens)
             if record.error and (record.span_id, record.error) not in self._told:
                 yield {"type": "error", "source": "chat", "message": record.error}
 
 
-def _cost(item: Billed, model: str | None, total: int | None) -> Event:
+def stored_events(path: str, given: str | None, poll_seconds: float | None) -> Iterator[Event]:
+    """With `poll_seconds` it never ends, and unless a session is `given` it also follows those that start."""
+    stream, marks = Stream(), None
+    while True:
+        with snapshot(path) as store:
+            if marks is None:
+                first = tree.find(store, given) if given or not poll_seconds else sessions.latest(store)
+            changed, marks = sessions.changed_since(store, marks)
+            chosen = [first] if changed is None else [name for name in changed if name == first or not given]
+            for name in filter(None, chosen):
+                yield from stream.new(sessions.read_session(store, name), functools.partial(histories.response, store))
+        if not poll_seconds:
+            return
+        time.sleep(poll_seconds)
+
+
+def _cost(item: CallRecord | ChatRecord, total: int | None) -> Event:
     counts = {name: getattr(item, name) for name in _COUNTS}
     if total is None and any(count is not None for count in counts.values()):
         total = sum(filter(None, counts.values()))
     own = {"reasoning_tokens": item.reasoning_tokens, "total_tokens": total, "cost_usd": item.estimated_cost_usd}
     sums = dict.fromkeys(("session_tokens", "session_cost", "session_unpriced_calls"))
-    return {"type": "cost", **sums, "model": model, **counts, **own}
+    return {"type": "cost", **sums, "model": item.model, **counts, **own}

@@ -8,7 +8,9 @@ from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.compressions import compressions
 from otel_agent.analysis.session.figures import Tokens, known_sum
 from otel_agent.analysis.session.tree import ChatNode, Session
-from otel_agent.store.read.records import Billed, CallRecord, ChatRecord
+from otel_agent.store.db.snapshots import Snapshot
+from otel_agent.store.read import sessions
+from otel_agent.store.read.records import Billed, CallRecord
 
 
 class ModelUse(Struct):
@@ -55,27 +57,20 @@ class Info(Use):
     compression: Compressions | None
 
 
+def recent_sessions(store: Snapshot, limit: int) -> list[sessions.SessionSummary]:
+    return sessions.recent(store, limit)
+
+
 def info(session: Session) -> Info:
-    helpers: dict[str | None, list[ChatNode]] = {}
-    for chat in session.chats:
-        if chat.parent:
-            helpers.setdefault(chat.record.helper_name, []).append(chat)
-    return Info(
-        session.id,
-        session.chats[0].record.ts,
-        len(session.requests),
-        [SubAgent(helper, **structs.asdict(_use(chats))) for helper, chats in helpers.items()],
-        _compressions(session),
-        **structs.asdict(_use(session.chats)),
-    )
+    helpers = figures.grouped((chat for chat in session.chats if chat.parent), lambda chat: chat.record.helper_name)
+    sub_agents = [SubAgent(helper, **structs.asdict(_use(chats))) for helper, chats in helpers.items()]
+    own = (session.id, session.chats[0].record.ts, len(session.requests), sub_agents, _compressions(session))
+    return Info(*own, **structs.asdict(_use(session.chats)))
 
 
 def _use(chats: Sequence[ChatNode]) -> Use:
     items = figures.billed(chats)
-    by_model: dict[str | None, list[Billed]] = {}
-    for item in items:
-        assert isinstance(item, CallRecord | ChatRecord)
-        by_model.setdefault(item.model, []).append(item)
+    by_model = figures.grouped(items, lambda item: item.model)
     models = [
         ModelUse(model, _calls(used), figures.tokens(used).total, *structs.astuple(figures.bill(used)))
         for model, used in by_model.items()

@@ -1,19 +1,24 @@
 """Judging a recorded session by limits and findings."""
 
+import contextlib
 import math
 from collections.abc import Collection, Iterator
 
 from msgspec import Struct
 
-from otel_agent.analysis.findings import KINDS, diagnose
+from otel_agent.analysis.findings import KINDS, diagnose, lacks_text_for
 from otel_agent.analysis.findings.about_loops import most_repeats
 from otel_agent.analysis.session import figures
-from otel_agent.analysis.session.tree import ChatNode, Session
+from otel_agent.analysis.session.tree import ChatNode, Session, load
 from otel_agent.analysis.words import count
+from otel_agent.base.errors import NoStore
 from otel_agent.rules.limits import Limits, describe, maxima
+from otel_agent.settings import shown_path
+from otel_agent.store.db.snapshots import snapshot
+from otel_agent.store.read import sessions
+from otel_agent.store.write import pending
 
 STATUSES = ("error", "limited", "interrupted")
-_NEED_TEXT = ("loop", "large_message", "context_truncated", "cache_miss", "unknown_tool")
 FAIL_ON = ("any", *KINDS, *STATUSES)
 
 
@@ -72,6 +77,21 @@ def check(session: Session, limits: Limits, session_cost: float | None, fail_on:
     return Judgement(session.id, not offences, len(session.requests), offences)
 
 
+def check_stored(
+    path: str, given: str | None, limits: Limits, session_cost: float | None, fail_on: Collection[str]
+) -> Judgement:
+    """A missing session fails, and so does a store that spans have yet to reach."""
+    what = f'no session "{given}"' if given else "no chat"
+    judged = Judgement(given, False, 0, [Offence("empty", f"{shown_path(path)} has {what}")])
+    with contextlib.suppress(NoStore), snapshot(path) as store:
+        if sessions.matching(store, given) if given else sessions.latest(store):
+            judged = check(load(store, given), limits, session_cost, fail_on)
+    if pending.waiting(pending.folder_of(path)):
+        judged.passed = False
+        judged.offences.append(Offence("unknown", "some spans have not reached the store yet"))
+    return judged
+
+
 def _offences(
     session: Session, limits: Limits, session_cost: float | None, fail_on: Collection[str]
 ) -> Iterator[Offence]:
@@ -89,7 +109,7 @@ def _offences(
         ended = (chat.record for chat in request.family() if chat is request or chat.record.status == "limited")
         if record := next((one for one in ended if one.status in statuses), None):
             yield of(request, str(record.status), f"it ended as {record.status}: {record.error or 'no message'}")
-    if not {"any", *_NEED_TEXT}.isdisjoint(fail_on) and any(call.request_frame_id is None for call in session.calls):
+    if lacks_text_for(session, KINDS if "any" in fail_on else fail_on):
         yield Offence("unknown", "findings cannot be checked in full, since the calls' text was not recorded")
     if session_cost is not None and (
         message := _over("max_cost_usd", measure(session, session.chats)["max_cost_usd"], session_cost, "the session")

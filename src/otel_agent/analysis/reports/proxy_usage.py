@@ -9,8 +9,8 @@ from otel_agent.analysis.session import figures, histories
 from otel_agent.protocols import lenient_json
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import contents, proxy_calls
+from otel_agent.store.read.filters import Period
 from otel_agent.store.read.records import CallRecord
-from otel_agent.store.read.usage_sums import Period
 
 Bucket = Literal["hour", "day", "week", "month"]
 
@@ -59,10 +59,8 @@ def completions(store: Snapshot, key_id: str | None, period: Period, limit: int,
 def _completion(store: Snapshot, call: CallRecord) -> Completion:
     sent = said = None
     if call.request_frame_id:
-        sent, response = (
-            list(map(lenient_json.decode, contents.read_history(store, call.history_id))),
-            histories.response(store, call),
-        )
+        sent = list(map(lenient_json.decode, contents.read_history(store, call.history_id)))
+        response = histories.response(store, call)
         tools = [{"id": one.id, "name": one.name, "arguments": one.arguments} for one in response.tool_requests]
         text = response.text or response.refusal
         said = [{"role": "assistant", "content": text, "tool_calls": tools}] if text or tools else []

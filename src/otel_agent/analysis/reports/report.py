@@ -40,13 +40,9 @@ class Report(Struct):
 
 def report(session: Session, part: slice = slice(None)) -> Report:
     outside = sum(tool not in session.chat_of for tool in session.tools)
-    return Report(
-        session.id,
-        [_request(session, chat) for chat in session.requests[part]],
-        add_up(session, session.chats),
-        outside,
-        sum(bool(call.replayed) for call in session.calls),
-    )
+    rows = [_request(session, chat) for chat in session.requests[part]]
+    replayed = sum(bool(call.replayed) for call in session.calls)
+    return Report(session.id, rows, add_up(session, session.chats), outside, replayed)
 
 
 def add_up(session: Session, chats: Sequence[ChatNode]) -> Figures:
@@ -63,13 +59,6 @@ def add_up(session: Session, chats: Sequence[ChatNode]) -> Figures:
 
 def _request(session: Session, chat: ChatNode) -> ReceiptRow:
     record, family = chat.record, chat.family()
-    return ReceiptRow(
-        chat.request,
-        record.trace_id,
-        record.span_id,
-        record.ts,
-        next((member.record.user_message for member in family if member.record.user_message), None),
-        record.status,
-        len(family) - 1,
-        **structs.asdict(add_up(session, family)),
-    )
+    message = next((member.record.user_message for member in family if member.record.user_message), None)
+    own = (chat.request, record.trace_id, record.span_id, record.ts, message, record.status, len(family) - 1)
+    return ReceiptRow(*own, **structs.asdict(add_up(session, family)))

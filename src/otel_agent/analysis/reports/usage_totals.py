@@ -3,13 +3,16 @@
 import re
 from collections.abc import Sequence
 from datetime import UTC, date, datetime, timedelta
+from typing import get_args
 
 from msgspec import Struct
 
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import usage_sums as queries
-from otel_agent.store.read.usage_sums import By, Period, Sums, ToolSums
+from otel_agent.store.read.filters import Period
+from otel_agent.store.read.usage_sums import By, Sums, ToolSums
 
+GROUPINGS = get_args(By)
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _AGE = re.compile(
     r"(\d{1,9}(?:\.\d+)?) ?(s|(?-i:m)|h|d|w|(?:sec|second|min|minute|hour|day|week)s?)(?: ago)?", re.IGNORECASE
@@ -49,8 +52,8 @@ class UsageTotals(Struct):
     total: Group
 
 
-def usage(store: Snapshot, by: By, period: Period) -> UsageTotals:
-    return usages(store, [by], period)[0]
+def usage(store: Snapshot, by: By, since: str | None, until: str | None) -> UsageTotals:
+    return usages(store, [by], Period(since, until))[0]
 
 
 def usages(store: Snapshot, groupings: Sequence[By], period: Period) -> list[UsageTotals]:

@@ -22,20 +22,16 @@ def told_drops(session: Session) -> dict[SpanRecord, Drop | None]:
     drops = list(session.lineage.drops) if events else []
     told: dict[SpanRecord, Drop | None] = {}
     for event in events:
-        around = (
-            drop
-            for drop in drops
-            if drop.before.start_us <= event.start_us <= drop.after.end_us
-            and (
-                event.chat_span_id is None
-                or event.trace_id in (drop.before.trace_id, drop.after.trace_id)
-                or drop.before.trace_id != drop.after.trace_id
-            )
-        )
-        told[event] = drop = next(around, None)
+        drop = told[event] = next((drop for drop in drops if _is_told_by(event, drop)), None)
         if drop:
             drops.remove(drop)
     return told
+
+
+def _is_told_by(event: SpanRecord, drop: Drop) -> bool:
+    traces = {drop.before.trace_id, drop.after.trace_id}
+    is_related = event.chat_span_id is None or event.trace_id in traces or len(traces) > 1
+    return is_related and drop.before.start_us <= event.start_us <= drop.after.end_us
 
 
 def compressions(session: Session) -> list[Compression]:

@@ -1,6 +1,6 @@
 """Adding up tokens, money and time. None is unknown; a sum of which only a part is known says so."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from msgspec import Struct
@@ -8,6 +8,8 @@ from msgspec import Struct
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.store.read.records import Billed, CallRecord, ChatRecord, Record, ToolRecord
 
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
 N = TypeVar("N", int, float)
 Interval = tuple[int, int]  # in microseconds
 
@@ -40,7 +42,7 @@ def known_sum(values: Iterable[N | None]) -> N | None:
     return round(sum(known), 12) if known else None
 
 
-def billed(chats: Iterable[ChatNode]) -> list[Billed]:
+def billed(chats: Iterable[ChatNode]) -> list[CallRecord | ChatRecord]:
     """Their calls, or a chat itself where those were not recorded."""
     return [item for chat in chats for item in (chat.calls if chat.has_calls else (chat.record,))]
 
@@ -71,11 +73,8 @@ def bill_as_recorded(items: Sequence[Billed]) -> Bill:
 def tokens(items: Sequence[Billed]) -> Tokens:
     parts = [_parts(item) for item in items]
     sums = [known_sum(part[index] for part in parts) for index in range(5)]
-    unsplit = sum(
-        max(0, item.total_tokens - sum(filter(None, part)))
-        for item, part in zip(items, parts, strict=True)
-        if isinstance(item, ChatRecord) and item.total_tokens
-    )
+    totals = ((item.total_tokens or 0) if isinstance(item, ChatRecord) else 0 for item in items)
+    unsplit = sum(max(0, total - sum(filter(None, part))) for total, part in zip(totals, parts, strict=True))
     uncached, output, read, written, reasoning = sums
     return Tokens(known_sum([*sums, unsplit or None]), uncached, output, read, written, reasoning, unsplit)
 
@@ -138,3 +137,10 @@ def times(session: Session, chats: Sequence[ChatNode]) -> Times:
 
 def milliseconds(microseconds: int) -> int:
     return (microseconds + 500) // 1000
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

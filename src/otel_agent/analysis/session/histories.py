@@ -11,8 +11,9 @@ from typing import Any
 from msgspec import Struct
 
 from otel_agent.protocols import BY_NAME, lenient_json
+from otel_agent.protocols.interface import Protocol
 from otel_agent.protocols.reader import read_response
-from otel_agent.protocols.types import Message, Protocol, Response
+from otel_agent.protocols.types import Message, Response
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import contents
 from otel_agent.store.read.records import CallRecord
@@ -89,9 +90,7 @@ class Context(Struct):
 class Histories:
     def __init__(self, store: Snapshot, calls: Sequence[CallRecord]) -> None:
         self._store = store
-        self._links = contents.read_links(store, (call.history_id for call in calls))
-        parts = [part for call in calls for part in (call.system_id, call.tools_id)]
-        self._json = contents.read_messages(store, [*parts, *(link.message_id for link in self._links.values())])
+        self._links, self._json = contents.read_pieces(store, calls)
         self._said: dict[tuple[str, str], list[Said]] = {}
         self._systems: dict[str | None, tuple[Said, ...]] = {None: ()}
         self._built: dict[tuple[HistoryNode, str | None], Context] = {}
@@ -101,12 +100,8 @@ class Histories:
         self.of: dict[CallRecord, Context] = {}
         for call in calls:
             # Another library's span that ran out of room has lost messages that the model did see.
-            if (
-                call.history_id
-                and not (call.cut and call.protocol == "genai")
-                and call.operation != "embeddings"
-                and call.protocol in BY_NAME
-            ):
+            is_whole = call.history_id and not (call.cut and call.protocol == "genai")
+            if is_whole and call.operation != "embeddings" and call.protocol in BY_NAME:
                 self.of[call] = self._context(call, BY_NAME[call.protocol])
 
     def answer(self, call: CallRecord) -> Said:
@@ -124,9 +119,8 @@ class Histories:
         start = Context((), self.root, 0)
         # The provider keeps the earlier turns of a chained call, and bills them too.
         frame = self.frame(call) if protocol.chains else {}
-        conversation = lenient_json.name(frame.get("conversation")) or lenient_json.name(
-            lenient_json.obj(frame.get("conversation")).get("id")
-        )
+        given = frame.get("conversation")
+        conversation = lenient_json.name(given) or lenient_json.name(lenient_json.obj(given).get("id"))
         previous_id = lenient_json.name(frame.get("previous_response_id")) or conversation
         if previous_id and previous_id in self._by_response:
             previous, earlier = self._by_response[previous_id]

@@ -14,6 +14,8 @@ from otel_agent.capture import exchange
 from otel_agent.capture.exchange import Exchange
 from otel_agent.rules.replay import RecordedAnswer
 
+LIBRARIES = {"aiohttp": "aiohttp"}
+
 
 def install() -> None:
     patch("aiohttp.client", "ClientSession._request", _wrap)

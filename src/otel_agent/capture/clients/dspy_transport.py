@@ -7,10 +7,11 @@ from typing import Any
 from otel_agent.base.guard import guard
 from otel_agent.base.patching import Function, patch
 from otel_agent.capture import exchange
-from otel_agent.capture.exchange import Exchange
+from otel_agent.capture.exchange import AsyncChunks, Exchange
 from otel_agent.rules.replay import RecordedAnswer
 
 _PACKAGE = "dspy._vendor.lm15.transports"
+LIBRARIES: dict[str, str] = {}  # it is part of DSPy, which `frameworks` lists
 
 
 def install() -> None:
@@ -48,7 +49,9 @@ def _wrap_async(original: Function) -> Function:
             return await original(transport, request, *args, **kwargs)
         with started:
             if answer := started.recorded_answer():
-                response = _replayed("AsyncTransportResponse", answer, _one_chunk(answer), _release_nothing)
+                response = _replayed(
+                    "AsyncTransportResponse", answer, AsyncChunks([answer.body or b""]), _release_nothing
+                )
             else:
                 response = await original(transport, request, *args, **kwargs)
         with guard:
@@ -90,10 +93,6 @@ def _replayed(kind: str, answer: RecordedAnswer, chunks: object, release: Functi
     return response(
         status=answer.status, reason="", headers=headers, http_version="HTTP/1.1", chunks=chunks, release=release
     )
-
-
-async def _one_chunk(answer: RecordedAnswer) -> AsyncIterator[bytes]:
-    yield answer.body or b""
 
 
 async def _release_nothing(_: bool) -> None:

@@ -12,11 +12,12 @@ from otel_agent.base.guard import Refusal, guard
 from otel_agent.base.patching import Function, patch
 from otel_agent.capture import exchange
 from otel_agent.capture.clients import stainless
-from otel_agent.capture.exchange import Exchange
+from otel_agent.capture.exchange import AsyncChunks, Exchange
 from otel_agent.capture.stream_usage import UsageFilter
 from otel_agent.protocols.ollama_chat import OllamaChat
 
 _IN_PROCESS = ("ASGITransport", "WSGITransport", "_TestClientTransport")
+LIBRARIES = {"httpx2": "httpx2", "httpx": "httpx"}
 
 
 def install() -> None:
@@ -49,7 +50,9 @@ def _wrap_async(original: Function) -> Function:
             if request.method != "POST" or (started := _begin(client, request)) is None:
                 return await original(client, request)
             with started:
-                response = _replayed(started, request, _Recorded) or await original(client, _outgoing(started, request))
+                response = _replayed(started, request, AsyncChunks) or await original(
+                    client, _outgoing(started, request)
+                )
                 if started.takes_back_edit(response.status_code):
                     await response.aclose()
                     response = await original(client, request)
@@ -58,19 +61,6 @@ def _wrap_async(original: Function) -> Function:
         return _follow(started, request, response, _AsyncTee, "AsyncByteStream")
 
     return send
-
-
-class _Recorded:
-    def __init__(self, chunks: list[bytes]) -> None:
-        self._chunks = iter(chunks)
-
-    def __aiter__(self) -> "_Recorded":
-        return self
-
-    async def __anext__(self) -> bytes:
-        for chunk in self._chunks:
-            return chunk
-        raise StopAsyncIteration
 
 
 def _replayed(started: Exchange, request: Any, stream: Function) -> Any:
@@ -95,7 +85,8 @@ def _begin(client: Any, request: Any) -> Exchange | None:
         # A redirect has its bytes only in its stream. Any other stream can be read just once, and not by us.
         whole = type(request.stream).__name__ == "ByteStream"
         body = b"".join(request.stream) if whole else b""
-        return exchange.begin(protocol, url.host, url.port, path, url.query, request.headers.raw, body, can_edit=True)
+        sent = exchange.HttpRequest(url.host, url.port, path, url.query, request.headers.raw, body)
+        return exchange.begin(protocol, sent, can_edit=True)
     except Exception:
         with guard:
             raise

@@ -13,6 +13,8 @@ from otel_agent.capture import exchange
 from otel_agent.capture.exchange import Exchange
 from otel_agent.rules.replay import RecordedAnswer
 
+LIBRARIES = {"requests": "requests", "botocore": "botocore"}
+
 
 def install() -> None:
     patch("botocore.endpoint", "Endpoint._send", _wrap)

@@ -83,9 +83,7 @@ class Relay:
         except ReplayError as error:
             raise HTTPException(400, f"otel-agent: {error}") from None
         except httpx2.HTTPError as error:
-            reason = (
-                type(error).__name__ if isinstance(error, httpx2.LocalProtocolError) else error or type(error).__name__
-            )
+            reason = type(error).__name__ if isinstance(error, httpx2.LocalProtocolError) else error
             raise HTTPException(502, f"The upstream {outgoing.url.netloc.decode()} did not answer: {reason}") from None
         try:
             headers, body = _end_to_end(response.headers.raw), None
@@ -110,10 +108,8 @@ class Relay:
         if (encoding := request.headers.get("content-encoding")) and protocols.for_path(request.scope["path"]):
             if encoding.lower() != "gzip":
                 raise HTTPException(415, "Send the request plain, or with gzip.")
-            body, dropped = (
-                await asyncio.to_thread(inputs.gunzip, body, MOST_BODY_BYTES),
-                dropped | {b"content-encoding"},
-            )
+            body = await asyncio.to_thread(inputs.gunzip, body, MOST_BODY_BYTES)
+            dropped = dropped | {b"content-encoding"}
         if self._router.holds_keys:
             query, dropped = _KEY_IN_QUERY.sub(b"", query).lstrip(b"&"), dropped | _ON_THE_CLIENTS_ACCOUNT
         route = self._router.route(api, request.scope["raw_path"].decode("latin-1"), query, body)

@@ -7,16 +7,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from otel_agent.store.db.migrations.triggers import (
-    AROUND_THE_TABLE,
-    LoggedValues,
-    json_object,
-    literal,
-    loggable,
-    preview,
-    quoted,
-    triggers,
-)
+from otel_agent.store.db.migrations import triggers
+from otel_agent.store.db.migrations.triggers import LoggedValues, json_object, literal, loggable, preview, quoted
 from otel_agent.store.db.schema import logs
 
 _LABELS = ("title", "name", "label", "subject", "user_message", "summary", "description", "text", "content")
@@ -60,7 +52,7 @@ class _Application:
     def install(self, tables: Mapping[str, str | None]) -> None:
         if "logs" in self._tables and not {*logs.c.keys()} <= {*self._columns("logs")}:
             raise ValueError('the database has a "logs" table of its own, with other columns; rename it first')
-        for statement in (_TABLE, *AROUND_THE_TABLE):
+        for statement in (_TABLE, *triggers.AROUND_THE_TABLE):
             self._cursor.execute(statement)
         self._logged = {str(name).lower() for name in tables}
         for given, detail in tables.items():
@@ -68,7 +60,7 @@ class _Application:
                 others = ", ".join(sorted(self._tables.keys() - {"logs", "logs_labels"})) or "none"
                 raise ValueError(f'there is no table "{given}" to log; the tables are: {others}')
             try:
-                for statement in triggers(table, self._entry(table, detail)):
+                for statement in triggers.on_changes(table, self._entry(table, detail)):
                     self._cursor.execute(statement)
                 # SQLite checks a trigger only when a statement needs it, which would be the application's next write.
                 self._rows(f"EXPLAIN INSERT INTO {quoted(table)} DEFAULT VALUES")

@@ -66,12 +66,10 @@ def interrupted_chats(connection: sa.Connection) -> set[int]:
     """The ids of the rows that say `running` but will never end."""
     dead, now = set(dead_processes(connection)), time.time() * 1000
     query = sa.select(_chats.id, _chats.process, _chats.ts, _chats.trace_id).where(_chats.process.is_not(None))
-    return {
-        chat.id
-        for chat in connection.execute(query).all()
-        if chat.process in dead
-        or (not _is_here(chat.process) and _is_silent(connection, chat.ts, chat.trace_id, now - SILENCE_MS))
-    }
+    chats = connection.execute(query).all()
+    elsewhere = (chat for chat in chats if not _is_here(chat.process))
+    silent = {chat.id for chat in elsewhere if _is_silent(connection, chat.ts, chat.trace_id, now - SILENCE_MS)}
+    return silent | {chat.id for chat in chats if chat.process in dead}
 
 
 def _is_silent(connection: sa.Connection, ts: str, trace_id: str, since_ms: float) -> bool:

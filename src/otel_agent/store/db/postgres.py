@@ -1,4 +1,4 @@
-"""The store in PostgreSQL: connections, and the view and triggers that SQLite has in its own SQL."""
+"""The store in PostgreSQL: its connections, its transactions and its limits."""
 
 import functools
 import importlib
@@ -7,7 +7,6 @@ from typing import Any
 import sqlalchemy as sa
 
 from otel_agent.base.errors import StoreError
-from otel_agent.store.db.migrations import triggers
 from otel_agent.store.db.rows import Row
 
 # One writer at a time, as in SQLite: totals are derived from rows that other servers write, and readers that follow
@@ -74,34 +73,3 @@ def fit(row: Row) -> None:
     for name in (*_INDEXED, "response_id"):
         if (value := row.get(name)) and len(value) > _MOST_INDEXED_BYTES // 4:
             row[name] = value.encode()[:_MOST_INDEXED_BYTES].decode(errors="ignore")
-
-
-_NOW = """to_char(clock_timestamp() AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.MS"Z"')"""
-_PREVIEWS = {role: f"left(NEW.{role}_message, {triggers.PREVIEW})" for role in ("user", "assistant")}
-_SNAPSHOT = [f"'{name}', NEW.{name}" for name in triggers.CHAT_FIGURES]
-_SNAPSHOT += ["'tools_used', otel_agent_json(NEW.tools_used_json)"]
-_SNAPSHOT += [f"'{role}_preview', {value}" for role, value in _PREVIEWS.items()]
-_HELPER = f"COALESCE(left(NEW.helper_name, {triggers.PREVIEW}), 'chat')"
-
-AROUND_THE_TABLES = [
-    """CREATE FUNCTION otel_agent_json(value text) RETURNS json LANGUAGE plpgsql IMMUTABLE AS $$
-BEGIN RETURN value::json; EXCEPTION WHEN data_exception THEN RETURN to_json(value); END $$""",
-    f"ALTER TABLE logs ALTER ts SET DEFAULT {_NOW}",
-    "CREATE INDEX idx_logs_ts ON logs (ts)",
-    f"""CREATE FUNCTION otel_agent_prune_logs() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
-BEGIN DELETE FROM logs WHERE id <= (SELECT max(id) - {triggers.KEPT} FROM logs); RETURN NULL; END $$""",
-    "CREATE TRIGGER trg_logs_prune AFTER INSERT ON logs EXECUTE FUNCTION otel_agent_prune_logs()",
-    f"CREATE VIEW logs_v AS {triggers.VIEW}",
-    f"""CREATE FUNCTION otel_agent_log_chat() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
-BEGIN
-  INSERT INTO logs (table_name, action, row_id, summary, snapshot_json, enriched_summary)
-  VALUES ('llm_chats', TG_OP, NEW.id, {_HELPER} || COALESCE(' ' || NEW.status, ''),
-    json_build_object({", ".join(_SNAPSHOT)})::text,
-    {_HELPER} || COALESCE(': ' || {_PREVIEWS["user"]}, '') || COALESCE(' -> ' || {_PREVIEWS["assistant"]}, ''));
-  RETURN NULL;
-END $$""",
-    "CREATE TRIGGER trg_logs_llm_chats_insert AFTER INSERT ON llm_chats FOR EACH ROW "
-    "EXECUTE FUNCTION otel_agent_log_chat()",
-    "CREATE TRIGGER trg_logs_llm_chats_update AFTER UPDATE ON llm_chats FOR EACH ROW "
-    f"WHEN ({triggers.CHAT_HAS_ENDED.replace('IS NOT', 'IS DISTINCT FROM')}) EXECUTE FUNCTION otel_agent_log_chat()",
-]

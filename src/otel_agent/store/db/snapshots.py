@@ -1,4 +1,4 @@
-"""Opening a store to read it. Reading creates no file and changes none, not even an RA-H file."""
+"""Opening a store to read it. Reading creates no file and changes none, whatever the store's format."""
 
 import contextlib
 import functools
@@ -6,12 +6,14 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
 from otel_agent.base.errors import NoStore, StoreError, of_the_driver
 from otel_agent.settings import is_url
 from otel_agent.store.db import migrations, postgres, schema
+from otel_agent.store.db.statements import is_postgres
 
 Snapshot = sa.Connection  # to other packages, only something to hand back
 
@@ -36,7 +38,7 @@ def snapshot_or_empty(path: str) -> Iterator[Snapshot]:
             connection = stack.enter_context(snapshot(path))
         except NoStore:
             connection = stack.enter_context(sa.create_engine("sqlite://", poolclass=sa.NullPool).connect())
-            _fill_gaps(connection)
+            _fill_gaps(connection, 0)
         yield connection
 
 
@@ -50,9 +52,10 @@ def describe(path: str) -> tuple[int, int]:
 def _of_a_server(url: str) -> Iterator[Snapshot]:
     with postgres.engine(url).connect() as connection:
         connection.exec_driver_sql(postgres.BEGIN_READING)
-        if not migrations.version(connection):
+        if not (version := migrations.version(connection)):
             migrations.refuse_clashes(connection)
             raise NoStore("nothing has been written to it")
+        _fill_gaps(connection, version)
         yield connection
 
 
@@ -64,8 +67,8 @@ def _of_a_file(path: str, is_store: bool) -> Iterator[Snapshot]:
         raise StoreError("it is a folder; name the .sqlite file")
     with _engine(path).connect() as connection:
         connection.exec_driver_sql("BEGIN")
-        if is_store and not migrations.version(connection):
-            _fill_gaps(connection)
+        if is_store:
+            _fill_gaps(connection, migrations.version(connection))
         yield connection
 
 
@@ -85,15 +88,35 @@ def _connect(path: Path) -> sqlite3.Connection:
     return connection
 
 
-def _fill_gaps(connection: sa.Connection) -> None:
-    """Temporary views stand in front of RA-H's tables, with NULL for what they lack."""
-    migrations.refuse_clashes(connection)
-    inspector = sa.inspect(connection)
-    tables = inspector.get_table_names()
-    if tables and schema.llm_chats.name not in tables:
-        raise StoreError("it is another program's database, with no llm_chats table; choose another file")
-    for name, table in schema.metadata.tables.items():
-        present = {column["name"] for column in inspector.get_columns(name)} if name in tables else set()
-        columns = ", ".join(c.name if c.name in present else f"NULL AS {c.name}" for c in table.columns)
-        source = f"FROM main.{name}" if present else "WHERE 0"
-        connection.exec_driver_sql(f"CREATE TEMP VIEW {name} AS SELECT {columns} {source}")
+def _fill_gaps(connection: sa.Connection, version: int) -> None:
+    """Make an older format read like today's: a stand-in hides each table that lacks a column, and has NULL there."""
+    if version == len(migrations.STEPS):
+        return
+    present = {name: {*table.c.keys()} for name, table in migrations.tables_after(version).tables.items()}
+    if not version:  # an empty file, or one of RA-H's of any age
+        migrations.refuse_clashes(connection)
+        present = migrations.present_columns(connection, schema.tables)
+        if schema.llm_chats.name not in present and sa.inspect(connection).get_table_names():
+            raise StoreError("it is another program's database, with no llm_chats table; choose another file")
+    place = connection.scalar(sa.func.current_schema()) if is_postgres(connection) else "main"
+    lacking = [table for name, table in schema.tables.items() if {*table.c.keys()} - present.get(name, set())]
+    stand_ins = {table.name: _stand_in(table, present.get(table.name, set()), place) for table in lacking}
+    if not is_postgres(connection):
+        for name, query in stand_ins.items():
+            connection.exec_driver_sql(f"CREATE TEMP VIEW {name} AS {query.compile(connection)}")
+        return
+    # A read-only transaction cannot make a view, so each query brings the stand-ins along.
+    ctes = [query.cte(name).prefix_with("NOT MATERIALIZED") for name, query in stand_ins.items()]
+
+    def with_stand_ins(_: object, query: Any, many: object, values: object, options: object) -> tuple[object, ...]:
+        return query.add_cte(*ctes) if isinstance(query, sa.HasCTE) else query, many, values
+
+    sa.event.listen(connection, "before_execute", with_stand_ins, retval=True)
+
+
+def _stand_in(table: sa.Table, present: set[str], place: str | None) -> sa.Select[Any]:
+    columns: list[Any] = [
+        sa.column(c.name) if c.name in present else sa.null().cast(c.type).label(c.name) for c in table.c
+    ]
+    query = sa.select(*columns)
+    return query.select_from(sa.table(table.name, schema=place)) if present else query.where(sa.false())

@@ -1,4 +1,8 @@
-"""Bulk statements, built once: SQLAlchemy takes longer to build one than SQLite takes to run it."""
+"""Statements for many rows or many values at once.
+
+SQLAlchemy builds them all. Those that every batch of spans needs are compiled once and given straight to SQLite's
+driver: going through `Connection.execute` made recording a call a tenth dearer in `benchmarks/overhead.py`.
+"""
 
 import functools
 import importlib
@@ -14,40 +18,29 @@ from otel_agent.store.db.rows import Key, Row
 
 _MOST_VALUES = 10_000
 _ROWS_AT_ONCE = 16
-_VALUES = "<values>"
 
 
 @functools.lru_cache(maxsize=256)
-def _insert(table: sa.Table, dialect: sa.Dialect, keep_old: bool) -> tuple[str, Sequence[str]]:
+def _insert(table: sa.Table, dialect: sa.Dialect, keep_old: bool, rows: int) -> tuple[str, list[str]]:
     names = [column.name for column in table.columns if column is not table.autoincrement_column]
-    flavour = importlib.import_module(f"sqlalchemy.dialects.{dialect.name}")
-    statement = flavour.insert(table).on_conflict_do_nothing() if keep_old else table.insert()
-    compiled = statement.inline().compile(dialect=dialect, column_keys=names)
-    return str(compiled), compiled.positiontup or ()
-
-
-@functools.cache
-def _for_several_rows(sql: str, columns: int) -> str:
-    marks = f"({', '.join('?' * columns)})"
-    return sql.replace(marks, ", ".join([marks] * _ROWS_AT_ONCE))
+    statement = importlib.import_module(f"sqlalchemy.dialects.{dialect.name}").insert(table).inline()
+    statement = statement.values([dict.fromkeys(names, 0)] * rows)
+    return str((statement.on_conflict_do_nothing() if keep_old else statement).compile(dialect=dialect)), names
 
 
 def insert(connection: sa.Connection, table: sa.Table, rows: Iterable[Row], *, keep_old: bool = False) -> None:
     """Columns that a row lacks are NULL."""
-    sql, names = _insert(table, connection.dialect, keep_old)
+    sql, names = _insert(table, connection.dialect, keep_old, 1)
     values = [tuple(map(row.get, names)) for row in rows]
-    if not values:
-        return
-    if is_postgres(connection):
-        connection.exec_driver_sql(sql, values)
-        return
-    # The driver lets go of the interpreter for each statement, and a busy program then keeps it for 5 ms.
-    whole = len(values) - len(values) % _ROWS_AT_ONCE
+    # SQLite's driver lets go of the interpreter for each statement, and a busy program then keeps it for 5 ms.
+    whole = 0 if is_postgres(connection) else len(values) - len(values) % _ROWS_AT_ONCE
     for start in range(0, whole, _ROWS_AT_ONCE):
-        several = [*itertools.chain.from_iterable(values[start : start + _ROWS_AT_ONCE])]
-        _sqlite(connection).execute(_for_several_rows(sql, len(names)), several)
+        several = tuple(itertools.chain.from_iterable(values[start : start + _ROWS_AT_ONCE]))
+        _sqlite(connection).execute(_insert(table, connection.dialect, keep_old, _ROWS_AT_ONCE)[0], several)
     if values[whole:]:
-        _sqlite(connection).executemany(sql, values[whole:])
+        (connection.exec_driver_sql if is_postgres(connection) else _sqlite(connection).executemany)(
+            sql, values[whole:]
+        )
 
 
 insert_new = functools.partial(insert, keep_old=True)
@@ -72,7 +65,6 @@ def is_postgres(connection: sa.Connection) -> bool:
 
 
 def _sqlite(connection: sa.Connection) -> sqlite3.Connection:
-    """For the statements of every batch, where going through SQLAlchemy would cost more than they do."""
     return cast(sqlite3.Connection, connection.connection.driver_connection)
 
 
@@ -80,25 +72,27 @@ def execute(connection: sa.Connection, sql: str) -> None:
     (connection.exec_driver_sql if is_postgres(connection) else _sqlite(connection).execute)(sql)
 
 
+@functools.lru_cache(maxsize=128)
+def _for_json_values(statement: Any, column: sa.Column[Any], dialect: sa.Dialect) -> tuple[str, list[Any]]:
+    """The SQL, and its parameters with `...` in the place of the values."""
+    items = sa.func.json_each(sa.bindparam("values", ..., sa.Text)).table_valued("value")
+    compiled = statement.where(column.in_(sa.select(items))).compile(dialect=dialect)
+    return str(compiled), [compiled.params[name] for name in compiled.positiontup]
+
+
+def run_for(connection: sa.Connection, statement: Any, column: sa.Column[Any], values: Sequence[str]) -> list[Any]:
+    """Run a long-lived statement on the rows whose `column` has one of these values, and return what it selects."""
+    if is_postgres(connection):
+        results = (connection.execute(statement.where(column.in_(batch))) for batch in batches(values))
+        return [row for result in results if result.returns_rows for row in result]
+    sql, parameters = _for_json_values(statement, column, connection.dialect)
+    parameters = [lenient_json.encode(values) if one is ... else one for one in parameters]
+    return _sqlite(connection).execute(sql, parameters).fetchall()
+
+
 def among(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
     """`column IN (...)`, filled from the parameter `values`."""
-    return column.in_(sa.bindparam("values", [_VALUES], column.type, expanding=True, required=True))
-
-
-@functools.lru_cache(maxsize=128)
-def _as_text(statement: Any, dialect: sa.Dialect) -> str:
-    sql = str(statement.compile(dialect=dialect, compile_kwargs={"literal_binds": True}))
-    return sql.replace(f"'{_VALUES}'", "SELECT value FROM json_each(?)")
-
-
-def run_for(connection: sa.Connection, statement: Any, values: Sequence[str]) -> Sequence[Any]:
-    """Run a long-lived statement whose one parameter is that of `among`, and return its rows as tuples."""
-    if is_postgres(connection):
-        results = (connection.execute(statement, {"values": batch}) for batch in batches(values))
-        return [row for result in results if result.returns_rows for row in result]
-    return (
-        _sqlite(connection).execute(_as_text(statement, connection.dialect), (lenient_json.encode(values),)).fetchall()
-    )
+    return column.in_(sa.bindparam("values", type_=column.type, expanding=True))
 
 
 def in_batches(connection: sa.Connection, query: Any, values: Iterable[Any]) -> Iterator[Any]:
@@ -113,23 +107,16 @@ def batches(values: Iterable[Any]) -> list[list[Any]]:
 
 
 @functools.cache
-def _select_ids(table: sa.Table) -> sa.Select[Any]:
-    return sa.select(table.c.id).where(among(table.c.id))
+def _select(table: sa.Table, *names: str) -> Any:
+    return sa.select(*(table.c.get(name, sa.null()) for name in names))
 
 
-def existing_ids(connection: sa.Connection, table: sa.Table, ids: Sequence[str]) -> set[str]:
-    return {found for (found,) in run_for(connection, _select_ids(table), ids)}
-
-
-@functools.cache
-def _select_spans(table: sa.Table) -> Any:
-    revision = table.c.get("revision", sa.null())
-    return sa.select(table.c.trace_id, table.c.span_id, table.c.id, revision).where(among(table.c.span_id))
+def has_id(connection: sa.Connection, table: sa.Table, row_id: str) -> bool:
+    return bool(run_for(connection, _select(table, "id"), table.c.id, [row_id]))
 
 
 def existing_spans(connection: sa.Connection, table: sa.Table, keys: Collection[Key]) -> dict[Key, tuple[int, int]]:
     """The row id and the revision of those that are stored."""
-    if not keys:
-        return {}
-    found = run_for(connection, _select_spans(table), [span_id for _, span_id in keys])
+    query = _select(table, "trace_id", "span_id", "id", "revision")
+    found = run_for(connection, query, table.c.span_id, [span_id for _, span_id in keys]) if keys else ()
     return {(trace, span): (row_id, revision or 0) for trace, span, row_id, revision in found if (trace, span) in keys}

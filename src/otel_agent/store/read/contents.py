@@ -42,9 +42,14 @@ def read_links(connection: sa.Connection, history_ids: Iterable[str | None]) -> 
     return {row[0]: Link(row[1], row[2]) for row in in_batches(connection, sa.select(chain), history_ids)}
 
 
-def read_messages(connection: sa.Connection, message_ids: Iterable[str | None]) -> dict[str, str]:
+def read_pieces(connection: sa.Connection, calls: Sequence[Any]) -> tuple[dict[str, Link], dict[str, str]]:
+    """The links of these calls' histories, and the JSON of their messages, system prompts and tools, by id."""
+    links = read_links(connection, (call.history_id for call in calls))
+    ids = [part for call in calls for part in (call.system_id, call.tools_id)] + [
+        one.message_id for one in links.values()
+    ]
     query = sa.select(messages.c.id, messages.c.json).where(among(messages.c.id))
-    return {row[0]: row[1] for row in in_batches(connection, query, message_ids)}
+    return links, {row[0]: row[1] for row in in_batches(connection, query, ids)}
 
 
 def read_history(connection: sa.Connection, history_id: str | None) -> list[bytes]:
@@ -58,9 +63,7 @@ class Requests:
     """The pieces of these calls' requests. A call is a row of `llm_calls`."""
 
     def __init__(self, connection: sa.Connection, calls: Sequence[Any]) -> None:
-        self._links = read_links(connection, (call.history_id for call in calls))
-        parts = [part for call in calls for part in (call.system_id, call.tools_id)]
-        self._json = read_messages(connection, [*parts, *(link.message_id for link in self._links.values())])
+        self._links, self._json = read_pieces(connection, calls)
         self._frames = {frame: read_body(connection, frame) for frame in {call.request_frame_id for call in calls}}
 
     def body(self, call: Any) -> bytes:

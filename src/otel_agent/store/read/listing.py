@@ -10,7 +10,7 @@ from msgspec import Struct
 from otel_agent.store.db.schema import llm_calls, llm_chats
 from otel_agent.store.db.statements import among, is_postgres
 from otel_agent.store.read import search, sessions
-from otel_agent.store.read.usage_sums import Period
+from otel_agent.store.read.filters import Period, in_session
 
 Sort = Literal["time", "cost", "tools", "latency"]
 Status = Literal["running", "ok", "error", "limited", "interrupted", "unknown"]
@@ -49,7 +49,7 @@ class Listing:
         if chosen.source:
             self._where.append(_chats.scenario_id.is_(None) if chosen.source == "live" else _chats.scenario_id != "")
         if chosen.session:
-            self._where.append(sessions.in_session(llm_chats, chosen.session))
+            self._where.append(in_session(llm_chats, chosen.session))
         if chosen.status:
             self._where.append(sessions.status_now(connection) == chosen.status)
         index.keep_up(connection)

@@ -6,8 +6,8 @@ import sqlalchemy as sa
 
 from otel_agent.store.db.schema import llm_calls
 from otel_agent.store.read import records
+from otel_agent.store.read.filters import Period
 from otel_agent.store.read.records import CallRecord
-from otel_agent.store.read.usage_sums import Period
 
 _calls = llm_calls.c
 SUMMED = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "estimated_cost_usd", "unpriced")

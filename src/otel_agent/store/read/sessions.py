@@ -9,9 +9,11 @@ from otel_agent.store.db import liveness
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, in_batches
 from otel_agent.store.read import records
+from otel_agent.store.read.filters import in_session, starts_with
 from otel_agent.store.read.records import NO_SESSION, CallRecord, ChatRecord, R, Records, SpanRecord, ToolRecord
 
 _chats = llm_chats.c
+_TABLES: dict[Any, sa.Table] = {ChatRecord: llm_chats, CallRecord: llm_calls, ToolRecord: tool_calls, SpanRecord: spans}
 _MOST_MATCHES = 6
 
 # RA-H's rows have no status, and do not say how many calls their cost leaves out.
@@ -34,17 +36,10 @@ class SessionSummary(Struct):
     status: str
 
 
-def in_session(table: sa.Table, session_id: str) -> sa.ColumnElement[bool]:
-    named = table.c.session_id == session_id
-    return sa.or_(named, table.c.session_id.is_(None)) if session_id == NO_SESSION else named
-
-
 def status_now(connection: sa.Connection) -> sa.ColumnElement[str]:
     """A killed chat's row still says `running`."""
-    killed: sa.BindParameter[list[int]] = sa.bindparam(
-        "killed", sorted(liveness.interrupted_chats(connection)), literal_execute=True
-    )
-    return sa.case((_chats.id.in_(killed), "interrupted"), else_=STATUS)
+    killed = sorted(liveness.interrupted_chats(connection))
+    return sa.case((_chats.id.in_(sa.bindparam("killed", killed, literal_execute=True)), "interrupted"), else_=STATUS)
 
 
 def latest(connection: sa.Connection) -> str | None:
@@ -61,11 +56,6 @@ def matching(connection: sa.Connection, given: str) -> list[str]:
         if found := [session or NO_SESSION for session in connection.scalars(query)]:
             return found
     return matching(connection, NO_SESSION) if NO_SESSION.startswith(given) and given != NO_SESSION else []
-
-
-def starts_with(column: sa.Column[Any], prefix: str) -> sa.ColumnElement[bool]:
-    """Unlike LIKE it tells case, has no wildcards, and uses an index."""
-    return sa.and_(column >= prefix, column <= prefix + "\U0010ffff")
 
 
 def first_chat(connection: sa.Connection, trace_id: str) -> int | None:
@@ -95,17 +85,10 @@ def recent(connection: sa.Connection, limit: int | None) -> list[SessionSummary]
     rows = list(in_batches(connection, query.where(among(_chats.session_id)).group_by(_chats.session_id), chosen))
     if NO_SESSION in chosen:
         rows += connection.execute(query.where(in_session(llm_chats, NO_SESSION)))
-    found = {
-        name: SessionSummary(
-            name,
-            str(ts),
-            chats,
-            round(cost, 12) if cost else None if unpriced and cost is None else 0.0,
-            unpriced,
-            (*_WORST_FIRST, "unknown")[worst],
-        )
-        for name, ts, chats, cost, unpriced, worst in rows
-    }
+    found = {}
+    for name, ts, chats, cost, unpriced, worst in rows:
+        usd = round(cost, 12) if cost else None if unpriced and cost is None else 0.0
+        found[name] = SessionSummary(name, str(ts), chats, usd, unpriced, (*_WORST_FIRST, "unknown")[worst])
     return [found[name] for name in chosen]
 
 
@@ -118,7 +101,7 @@ class Marks(NamedTuple):
 
 def changed_since(connection: sa.Connection, marks: Marks | None) -> tuple[list[str] | None, Marks]:
     """The sessions that may have changed, and the marks for the next time."""
-    tables = (llm_chats, llm_calls, tool_calls, spans)
+    tables = _TABLES.values()
     running = sa.select(_chats.session_id).where(_chats.process.is_not(None), status_now(connection) == "running")
     now = Marks([connection.scalar(sa.func.max(t.c.id)) or 0 for t in tables], set(connection.scalars(running)))
     if marks is None:
@@ -128,12 +111,7 @@ def changed_since(connection: sa.Connection, marks: Marks | None) -> tuple[list[
 
 
 def read_session(connection: sa.Connection, session_id: str) -> Records:
-    return Records(
-        _read(connection, ChatRecord, llm_chats, in_session(llm_chats, session_id)),
-        _read(connection, CallRecord, llm_calls, in_session(llm_calls, session_id)),
-        _read(connection, ToolRecord, tool_calls, in_session(tool_calls, session_id)),
-        _read(connection, SpanRecord, spans, in_session(spans, session_id)),
-    )
+    return _read_all(connection, *(in_session(table, session_id) for table in _TABLES.values()))
 
 
 def read_run(connection: sa.Connection, run_id: str) -> Records:
@@ -154,8 +132,7 @@ def read_trace(connection: sa.Connection, trace_id: str) -> Records:
 
 
 def read_everything(connection: sa.Connection) -> Records:
-    tables = ((ChatRecord, llm_chats), (CallRecord, llm_calls), (ToolRecord, tool_calls), (SpanRecord, spans))
-    return Records(*(_read(connection, kind, table, sa.true()) for kind, table in tables))  # type: ignore[arg-type]
+    return _read_all(connection, *[sa.true()] * len(_TABLES))
 
 
 def statuses(connection: sa.Connection, trace_id: str) -> list[str]:
@@ -198,18 +175,18 @@ def read_request(connection: sa.Connection, chat_id: int) -> Records:
     family = [row.id for row in rows if row.llm_calls_count is None or root(row.id) == root(chat_id)]
     found = _read_chats(connection, _chats.id.in_(sa.bindparam("family", family, literal_execute=True)))
     if any(chat.llm_calls_count is None for chat in found.chats):
-        found.tools = _read(connection, ToolRecord, tool_calls, tool_calls.c.trace_id == trace) or found.tools
+        found.tools = _read(connection, ToolRecord, tool_calls.c.trace_id == trace) or found.tools
     return found
 
 
 def spans_outside_chats(connection: sa.Connection, trace_id: str | None) -> list[SpanRecord]:
     condition = sa.and_(spans.c.trace_id == (trace_id or ""), spans.c.chat_span_id.is_(None))
-    return _read(connection, SpanRecord, spans, condition)
+    return _read(connection, SpanRecord, condition)
 
 
 def events_named(connection: sa.Connection, name: str, since: str) -> list[SpanRecord]:
     condition = sa.and_(spans.c.kind == "event", spans.c.name == name, spans.c.ts >= since)
-    return _read(connection, SpanRecord, spans, condition)
+    return _read(connection, SpanRecord, condition)
 
 
 def has_calls(connection: sa.Connection, session_id: str | None) -> bool:
@@ -218,21 +195,23 @@ def has_calls(connection: sa.Connection, session_id: str | None) -> bool:
 
 def read_chats(connection: sa.Connection, ids: list[int]) -> list[ChatRecord]:
     """In the order of `ids`."""
-    found = {chat.id: chat for chat in _read(connection, ChatRecord, llm_chats, _chats.id.in_(ids))}
+    found = {chat.id: chat for chat in _read(connection, ChatRecord, _chats.id.in_(ids))}
     return [found[row_id] for row_id in ids if row_id in found]
 
 
 def _read_chats(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> Records:
     span_ids = sa.select(_chats.span_id).where(condition)
     traces = sa.select(_chats.trace_id).where(condition)
-    return Records(
-        _read(connection, ChatRecord, llm_chats, condition),
-        _read(connection, CallRecord, llm_calls, llm_calls.c.chat_span_id.in_(span_ids)),
-        _read(connection, ToolRecord, tool_calls, tool_calls.c.parent_span_id.in_(span_ids)),
-        _read(connection, SpanRecord, spans, spans.c.trace_id.in_(traces)),
-    )
+    members = (llm_calls.c.chat_span_id.in_(span_ids), tool_calls.c.parent_span_id.in_(span_ids))
+    return _read_all(connection, condition, *members, spans.c.trace_id.in_(traces))
 
 
-def _read(connection: sa.Connection, kind: type[R], table: sa.Table, condition: sa.ColumnElement[bool]) -> list[R]:
+def _read_all(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> Records:
+    """There is a condition for each of the tables."""
+    return Records(*(_read(connection, kind, condition) for kind, condition in zip(_TABLES, conditions, strict=True)))
+
+
+def _read(connection: sa.Connection, kind: type[R], condition: sa.ColumnElement[bool]) -> list[R]:
+    table = _TABLES[kind]
     columns = (status_now(connection) if name == "status" else table.c[name] for name in kind.__struct_fields__)
     return records.from_values(kind, connection.execute(sa.select(*columns).where(condition).order_by(table.c.id)))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import sqlalchemy as sa
 from msgspec import Struct
@@ -10,11 +10,11 @@ from msgspec import Struct
 from otel_agent.protocols import lenient_json
 from otel_agent.store.db.rows import text, whole
 from otel_agent.store.db.schema import llm_calls, llm_chats, tool_calls
+from otel_agent.store.read.filters import Period
 from otel_agent.store.read.records import NO_SESSION
 from otel_agent.store.read.sessions import UNPRICED
 
 By = Literal["helper", "session", "model", "tool", "hour", "day"]
-GROUPINGS: tuple[By, ...] = get_args(By)
 
 _chats, _calls, _tools = llm_chats.c, llm_calls.c, tool_calls.c
 _count, _sum = sa.func.count, sa.func.sum
@@ -27,16 +27,6 @@ _KEYS: dict[By, Any] = {
     "hour": sa.func.substr(_chats.ts, 1, 13).concat(":00Z"),
     "day": sa.func.substr(_chats.ts, 1, 10),
 }
-
-
-class Period(Struct, frozen=True):
-    """Timestamps as the store writes them. `until` is not included."""
-
-    since: str | None = None
-    until: str | None = None
-
-    def holds(self, table: sa.Table) -> list[sa.ColumnElement[bool]]:
-        return [*([table.c.ts >= self.since] if self.since else []), *([table.c.ts < self.until] if self.until else [])]
 
 
 class Sums(Struct):
@@ -123,13 +113,9 @@ def _tool_names(used: Any) -> list[str | None]:
 def _by_model_of_calls(*conditions: sa.ColumnElement[bool]) -> Any:
     model = sa.func.coalesce(_calls.response_model, _calls.request_model).label("model")
     summed = (*_TOKENS, "estimated_cost_usd", "unpriced", "cache_saved_usd")
-    each = (
-        sa.select(model, _count().label("calls"), *(_sum(_calls[name]).label(name) for name in summed))
-        .where(_calls.chat_span_id.in_(sa.select(_chats.span_id).where(*conditions)))
-        .group_by(_calls.chat_span_id, model)
-        .subquery()
-        .c
-    )
+    each: Any = sa.select(model, _count().label("calls"), *(_sum(_calls[name]).label(name) for name in summed))
+    each = each.where(_calls.chat_span_id.in_(sa.select(_chats.span_id).where(*conditions)))
+    each = each.group_by(_calls.chat_span_id, model).subquery().c
     priced = sa.case((each.unpriced == 0, sa.func.coalesce(each.estimated_cost_usd, 0.0)))
     total_tokens = each.input_tokens + each.output_tokens + each.cache_read_tokens + each.cache_write_tokens
     return sa.select(

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from otel_agent.protocols import BY_NAME
 from otel_agent.protocols.reader import read_response
 from otel_agent.protocols.types import Request, Response
-from otel_agent.store.db.migrations import triggers
+from otel_agent.store.change_log.entries import forget_chats
 from otel_agent.store.db.rows import BORROWS_ALL, Key, Origin, Row, Rows, text
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, update
@@ -49,7 +49,7 @@ class ChatAssignment:
             update(self._connection, table, moves)
         if self._emptied:
             self._connection.execute(_DELETE_CHATS, {"values": self._emptied})
-            triggers.forget_chats(self._connection, self._emptied)
+            forget_chats(self._connection, self._emptied)
 
     def _demote(self, repeat: StoredSpan, kept: StoredSpan | None) -> None:
         if repeat.table is spans or (kept and kept.table is spans):
@@ -157,15 +157,9 @@ class ChatAssignment:
 def _stand_in(key: Key, members: list[StoredSpan], session: str | None) -> Row:
     first, last = members[0], max(members, key=lambda node: node.end_us)
     latency_us = last.end_us - first.start_us + 500
-    return {
-        "trace_id": key[0],
-        "span_id": key[1],
-        "ts": first.ts,
-        "ts_extra_us": first.ts_extra_us,
-        "session_id": session,
-        "latency_ms": latency_us // 1000,
-        "latency_extra_us": latency_us % 1000 - 500,
-    }
+    start = {"trace_id": key[0], "span_id": key[1], "ts": first.ts, "ts_extra_us": first.ts_extra_us}
+    latency = {"latency_ms": latency_us // 1000, "latency_extra_us": latency_us % 1000 - 500}
+    return {**start, **latency, "session_id": session}
 
 
 def _ending(trace: Trace, members: list[StoredSpan]) -> Row:

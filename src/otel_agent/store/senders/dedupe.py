@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
-from otel_agent.store.db.migrations import triggers
+from otel_agent.store.change_log.entries import forget_chats
 from otel_agent.store.db.rows import Key, Origin, Row, epoch_ms, timestamp
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, in_batches, insert_new, run_for
@@ -35,7 +35,7 @@ Pair = tuple[StoredSpan, StoredSpan | None]  # the repeat, and the one that coun
 def _of_other_scopes(scope: str | None) -> list[Any]:
     """Two ranges, since `!=` would use no index."""
     ranges = (_calls.scope > scope, _calls.scope < scope) if scope else (_calls.scope > "",)
-    return [sa.select(*_IDENTITY).where(among(_calls.response_id), condition) for condition in ranges]
+    return [sa.select(*_IDENTITY).where(condition) for condition in ranges]
 
 
 def by_response(connection: sa.Connection, calls: list[Row]) -> list[tuple[Key, Key]]:
@@ -47,8 +47,7 @@ def by_response(connection: sa.Connection, calls: list[Row]) -> list[tuple[Key, 
             if row["scope"] == scope and row["response_id"]:
                 own.setdefault(tuple(map(row.get, _SAME)), []).append(row)
         for query in _of_other_scopes(scope) if own else ():
-            # Only a statement with no sender's text in it goes the quick way.
-            for found in (in_batches if scope else run_for)(connection, query, [same[0] for same in own]):
+            for found in run_for(connection, query, _calls.response_id, [same[0] for same in own]):
                 other = {column.name: value for column, value in zip(_IDENTITY, found, strict=True)}
                 for row in own.get(tuple(map(other.get, _SAME)), ()):
                     outer, inner = sorted((row, other), key=lambda call: (-call["latency_ms"], call["scope"]))
@@ -66,14 +65,9 @@ def _by_time(connection: sa.Connection, calls: list[Row]) -> list[tuple[Key, Key
     for row in calls:
         if Origin.of(row["scope"]) is Origin.LIBRARY and row.get("cut") and row.get("output_tokens") is None:
             end_ms = epoch_ms(row["ts"]) + row["latency_ms"] + _CLOCK_SLACK_MS
-            query = sa.select(*_IDENTITY).where(
-                *(_calls.session_id == row["session_id"], _calls.response_model == row["response_model"]),
-                *(
-                    _calls.ts >= row["ts"],
-                    _calls.ts <= timestamp(end_ms * 10**6),
-                    _calls.scope.not_in(("", row["scope"])),
-                ),
-            )
+            same = (_calls.session_id == row["session_id"], _calls.response_model == row["response_model"])
+            meanwhile = _calls.ts.between(row["ts"], timestamp(end_ms * 10**6))
+            query = sa.select(*_IDENTITY).where(*same, meanwhile, _calls.scope.not_in(("", row["scope"])))
             inside = connection.execute(query.order_by(_calls.latency_ms.desc())).all()
             keys = (tuple(one[:2]) for one in inside if epoch_ms(one.ts) + one.latency_ms <= end_ms)
             if inner := next((key for key in keys if key not in pairs), None):
@@ -121,7 +115,7 @@ def demote(connection: sa.Connection, repeat: StoredSpan, kept: StoredSpan | Non
     if repeat.id is not None:
         connection.execute(table.delete().where(table.c.id == repeat.id))
         if table is llm_chats:
-            triggers.forget_chats(connection, [repeat.id])
+            forget_chats(connection, [repeat.id])
     row = {name: getattr(repeat, name) for name in repeat.__struct_fields__}
     row |= {"name": repeat.name or "agent", "kind": "other", "parent_span_id": repeat.parent}
     insert_new(connection, spans, [row | {"attributes_json": lenient_json.encode({attr.REPEATS_CALL: True})}])

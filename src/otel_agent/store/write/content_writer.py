@@ -14,7 +14,7 @@ from otel_agent.protocols.types import Request
 from otel_agent.spans import CallContent
 from otel_agent.store.db.rows import Row
 from otel_agent.store.db.schema import bodies, histories, messages
-from otel_agent.store.db.statements import existing_ids, insert_new
+from otel_agent.store.db.statements import has_id, insert_new
 from otel_agent.store.read.contents import HISTORY, SYSTEM, TOOLS, WITHHELD, content_id, link_id
 
 _MOST_REMEMBERED_BYTES = 32 << 20
@@ -118,7 +118,7 @@ class ContentWriter:
         pairs = enumerate(zip(earlier.messages, sent, strict=False))
         links = earlier.links[: next((i for i, (old, new) in pairs if old != new), len(sent))]
         # They may have been rolled back, or deleted since.
-        if links and links[-1] not in self._links and not existing_ids(self._connection, histories, links[-1:]):
+        if links and links[-1] not in self._links and not has_id(self._connection, histories, links[-1]):
             return []
         return links
 

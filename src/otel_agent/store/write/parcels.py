@@ -12,7 +12,7 @@ from otel_agent.protocols import lenient_json
 from otel_agent.store.db import migrations, schema
 from otel_agent.store.db.rows import Key, Row, Rows, whole
 from otel_agent.store.db.statements import among, in_batches, insert, insert_new, update
-from otel_agent.store.read.sessions import in_session
+from otel_agent.store.read.filters import in_session
 from otel_agent.store.write import writer
 
 TABLES = {
@@ -64,15 +64,8 @@ def _typed(kind: str, row: Any) -> Row:
     for name, (expected, required) in COLUMNS[kind].items():
         value = row[name]
         if type(value) is not expected:  # SQLite lets another writer put anything anywhere
-            value = (
-                whole(value)
-                if expected is int
-                else lenient_json.money(value)
-                if expected is float
-                else ""
-                if required
-                else None
-            )
+            read = {int: whole, float: lenient_json.money}.get(expected)
+            value = read(value) if read else "" if required else None
         if value is not None:
             typed[name] = value
     return typed
@@ -92,9 +85,8 @@ def unpack(connection: sa.Connection, parcel: Parcel) -> int:
         blank = dict.fromkeys(COLUMNS[kind].keys() - {"parent_chat_id"})
         return {(row["trace_id"], row["span_id"]): {name: row.get(name) for name in blank} for row in ours}
 
-    rows = Rows(
-        keyed("chat", "llm_calls_count"), keyed("tool_call", "revision"), keyed("call", "ts"), keyed("span", "ts")
-    )
+    chats_and_tools = keyed("chat", "llm_calls_count"), keyed("tool_call", "revision")
+    rows = Rows(*chats_and_tools, keyed("call", "ts"), keyed("span", "ts"))
     writer.write(connection, rows)
     _add_ra_h_rows(
         connection, "tool_call", {n: row for n, row in enumerate(parcel.rows["tool_call"]) if "revision" not in row}

@@ -10,19 +10,10 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct
 
+from otel_agent.store.change_log.entries import forget_chats
+from otel_agent.store.db import schema
 from otel_agent.store.db.database import Database
-from otel_agent.store.db.migrations import triggers
-from otel_agent.store.db.schema import (
-    bodies,
-    eval_comments,
-    eval_results,
-    histories,
-    llm_calls,
-    llm_chats,
-    messages,
-    spans,
-    tool_calls,
-)
+from otel_agent.store.db.schema import bodies, histories, llm_calls, llm_chats, messages, spans, tool_calls
 from otel_agent.store.db.statements import among, batches, in_batches
 from otel_agent.store.read import contents, sessions
 from otel_agent.store.read.records import NO_SESSION
@@ -113,10 +104,10 @@ def _delete_chats(connection: sa.Connection, chats: list[tuple[int, str | None, 
     for column in _CHAT_COLUMNS.values():
         _delete(connection, column, span_ids)
     _delete(connection, _chats.id, ids)
-    triggers.forget_chats(connection, ids)
+    forget_chats(connection, ids)
     left = {row[0] for row in in_batches(connection, sa.select(_chats.trace_id).where(among(_chats.trace_id)), traces)}
-    _delete(connection, eval_comments.c.trace_id, set(traces) - left)
-    _delete(connection, eval_results.c.trace_id, set(traces) - left)
+    _delete(connection, schema.eval_comments.c.trace_id, set(traces) - left)
+    _delete(connection, schema.eval_results.c.trace_id, set(traces) - left)
 
 
 class _InUse:
@@ -127,13 +118,7 @@ class _InUse:
         self._last_call = 0
 
     def catch_up(self, connection: sa.Connection) -> None:
-        columns = (
-            _calls.history_id,
-            _calls.system_id,
-            _calls.tools_id,
-            _calls.request_frame_id,
-            _calls.response_body_id,
-        )
+        columns = _calls["history_id", "system_id", "tools_id", "request_frame_id", "response_body_id"]
         calls = connection.execute(sa.select(_calls.id, *columns).where(_calls.id > self._last_call)).all()
         links = contents.read_links(connection, (call.history_id for call in calls))
         self.ids[histories].update(links)

@@ -276,10 +276,6 @@ def _usage(attributes: Attributes) -> Usage | None:
     if (all_input := count(attr.INPUT_TOKENS)) is None:
         return None
     output = count(attr.OUTPUT_TOKENS)
-    return Usage(
-        all_input,
-        output or 0 if attributes.get(attr.OPERATION) == "embeddings" else output,
-        count(attr.CACHE_READ_TOKENS) or 0,
-        count(attr.CACHE_WRITE_TOKENS) or 0,
-        count(attr.REASONING_TOKENS) or 0,
-    )
+    output = output or 0 if attributes.get(attr.OPERATION) == "embeddings" else output
+    parts = (attr.CACHE_READ_TOKENS, attr.CACHE_WRITE_TOKENS, attr.REASONING_TOKENS)
+    return Usage(all_input, output, *(count(name) or 0 for name in parts))

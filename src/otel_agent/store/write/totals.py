@@ -7,26 +7,21 @@ import sqlalchemy as sa
 from otel_agent.protocols import lenient_json
 from otel_agent.store.db.rows import Key, Row
 from otel_agent.store.db.schema import llm_calls, tool_calls
-from otel_agent.store.db.statements import among, run_for
+from otel_agent.store.db.statements import run_for
 
 _calls, _tools = llm_calls.c, tool_calls.c
 _SUMMED = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
 _MONEY = ("estimated_cost_usd", "cache_saved_usd")
 _SAVING_UNKNOWN = sa.and_(_calls.cache_saved_usd.is_(None), _calls.cache_read_tokens + _calls.cache_write_tokens > 0)
 _MODEL = sa.func.coalesce(_calls.response_model, _calls.request_model)
-_BY_MODEL = (
-    sa.select(
-        *(_calls.trace_id, _calls.chat_span_id, _MODEL, _calls.provider, _calls.operation),
-        *(sa.func.count(), sa.func.sum(_calls.unpriced), sa.func.count(sa.case((_SAVING_UNKNOWN, 1)))),
-        sa.func.count(_calls.replayed),
-        *(sa.func.sum(_calls[name]) for name in (*_SUMMED, *_MONEY)),
-    )
-    .where(among(_calls.chat_span_id))
-    .group_by(_calls.chat_span_id, _calls.trace_id, _MODEL, _calls.provider, _calls.operation)
-)
+_BY_MODEL = sa.select(
+    *(_calls.trace_id, _calls.chat_span_id, _MODEL, _calls.provider, _calls.operation),
+    *(sa.func.count(), sa.func.sum(_calls.unpriced), sa.func.count(sa.case((_SAVING_UNKNOWN, 1)))),
+    sa.func.count(_calls.replayed),
+    *(sa.func.sum(_calls[name]) for name in (*_SUMMED, *_MONEY)),
+).group_by(_calls.chat_span_id, _calls.trace_id, _MODEL, _calls.provider, _calls.operation)
 _BY_TOOL = (
     sa.select(_tools.trace_id, _tools.parent_span_id, _tools.tool_name, sa.func.count())
-    .where(among(_tools.parent_span_id))
     .group_by(_tools.parent_span_id, _tools.trace_id, _tools.tool_name)
     .order_by(sa.func.min(_tools.ts), sa.func.min(_tools.id))
 )
@@ -42,7 +37,7 @@ def derive(connection: sa.Connection, chats: Collection[Key]) -> dict[Key, Row]:
     span_ids = [span_id for _, span_id in chats]
     weights: dict[Key, tuple[bool, int]] = {}
     saving_unknown = set()
-    groups = run_for(connection, _BY_MODEL, span_ids)
+    groups = run_for(connection, _BY_MODEL, _calls.chat_span_id, span_ids)
     for trace, span, model, provider, operation, calls, unpriced, unknown_savings, replayed, *sums in groups:
         if (row := totals.get(key := (trace, span))) is None:
             continue
@@ -64,7 +59,7 @@ def derive(connection: sa.Connection, chats: Collection[Key]) -> dict[Key, Row]:
     for row in totals.values():
         _complete(row)
     used: dict[Key, list[str]] = {}
-    for trace, span, tool, count in run_for(connection, _BY_TOOL, span_ids):
+    for trace, span, tool, count in run_for(connection, _BY_TOOL, _tools.parent_span_id, span_ids):
         if (trace, span) in totals:
             totals[trace, span]["tool_calls_count"] += count
             used.setdefault((trace, span), []).append(tool)

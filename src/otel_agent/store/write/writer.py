@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from otel_agent.store.db import postgres
 from otel_agent.store.db.rows import Key, Row, Rows
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
-from otel_agent.store.db.statements import among, existing_spans, insert, is_postgres, run_for, update
+from otel_agent.store.db.statements import existing_spans, insert, is_postgres, run_for, update
 from otel_agent.store.senders.assign_chats import ChatAssignment
 from otel_agent.store.write import totals
 from otel_agent.store.write.content_writer import ContentWriter
@@ -20,11 +20,8 @@ _PARENT_ID = (
     .where(_parent.c.span_id == llm_chats.c.parent_chat_span_id, _parent.c.trace_id.concat("") == llm_chats.c.trace_id)
     .scalar_subquery()
 )
-_LINK_SUB_AGENTS = (
-    llm_chats.update()
-    .where(among(llm_chats.c.parent_chat_span_id), llm_chats.c.parent_chat_id.is_(None), _PARENT_ID.is_not(None))
-    .values(parent_chat_id=_PARENT_ID)
-)
+_UNLINKED = sa.and_(llm_chats.c.parent_chat_id.is_(None), _PARENT_ID.is_not(None))
+_LINK_SUB_AGENTS = llm_chats.update().where(_UNLINKED).values(parent_chat_id=_PARENT_ID)
 
 
 def write(connection: sa.Connection, rows: Rows, contents: ContentWriter | None = None) -> None:
@@ -72,12 +69,8 @@ def _put(connection: sa.Connection, table: sa.Table, stored: Stored, rows: dict[
 
 def _write_chats(connection: sa.Connection, stored: Stored, changes: dict[Key, Row]) -> None:
     """Each row is written once, with its totals, so that no reader or trigger sees one without the other."""
-    _put(
-        connection,
-        llm_chats,
-        stored,
-        {key: changes[key] | sums for key, sums in totals.derive(connection, changes).items()},
-    )
+    rows = {key: changes[key] | sums for key, sums in totals.derive(connection, changes).items()}
+    _put(connection, llm_chats, stored, rows)
     parents = [row.get("parent_chat_span_id") for row in changes.values()]
     parents += [span_id for trace_id, span_id in changes if (trace_id, span_id) not in stored]
-    run_for(connection, _LINK_SUB_AGENTS, list(filter(None, parents)))
+    run_for(connection, _LINK_SUB_AGENTS, llm_chats.c.parent_chat_span_id, list(filter(None, parents)))

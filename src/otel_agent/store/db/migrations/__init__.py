@@ -1,55 +1,42 @@
-"""Numbered migrations. Once released, a step never changes: a change of format is a new step at the end."""
+"""The store's format, as numbered steps. A step only adds, and once it is released it never changes.
 
+A step is a module with `extend(metadata)`, which adds its tables, columns and indexes to those of the steps before.
+For views and triggers it may also have `statements(is_postgres)`, which returns SQL.
+"""
+
+import functools
 import time
-from collections.abc import Callable
+from collections.abc import Collection
 
 import sqlalchemy as sa
 from sqlalchemy.schema import CreateColumn
 
 from otel_agent.base.errors import StoreError
-from otel_agent.store.db import postgres, schema
-from otel_agent.store.db.migrations import triggers, views
+from otel_agent.store.db.migrations import step_1
 from otel_agent.store.db.rows import timestamp
 from otel_agent.store.db.statements import is_postgres
 
+STEPS = [
+    step_1,
+]
 
-def refuse_clashes(connection: sa.Connection) -> None:
-    """For a database that we have never written to."""
-    inspector = sa.inspect(connection)
-    ours = {"chats", *schema.metadata.tables} - {table.name for table in schema.RA_H_TABLES}
-    if clashes := sorted(ours & {*inspector.get_table_names(), *inspector.get_view_names()}):
-        raise StoreError(f'it is another program\'s database, with a "{clashes[0]}" of its own; choose another')
-
-
-def _adopt(connection: sa.Connection) -> None:
-    """From an empty file, or from RA-H's of any age. It only adds."""
-    refuse_clashes(connection)
-    inspector = sa.inspect(connection)
-    taken = inspector.get_table_names()
-    for table in schema.metadata.sorted_tables:
-        if table.name not in taken:
-            table.create(connection)
-            continue
-        present = {column["name"] for column in inspector.get_columns(table.name)}
-        for column in table.columns:
-            if column.name not in present:
-                definition = CreateColumn(column).compile(dialect=connection.dialect)
-                connection.exec_driver_sql(f"ALTER TABLE {table.name} ADD COLUMN {definition}")
-        for index in table.indexes:
-            index.create(connection, checkfirst=True)
-    own = postgres.AROUND_THE_TABLES if is_postgres(connection) else triggers.for_the_store()
-    for statement in (*own, views.chats(postgres=is_postgres(connection))):
-        connection.exec_driver_sql(statement)
+_VERSIONS = "otel_agent_migrations"
+_RA_H_TABLES = {"llm_chats", "tool_calls", "eval_comments"}
 
 
-STEPS: list[Callable[[sa.Connection], None]] = [_adopt]
+@functools.cache
+def tables_after(steps: int) -> sa.MetaData:
+    metadata = sa.MetaData()
+    for step in STEPS[:steps]:
+        step.extend(metadata)
+    return metadata
 
 
 def version(connection: sa.Connection) -> int:
-    """Raises StoreError if a newer release wrote the store."""
-    if not sa.inspect(connection).has_table(schema.versions.name):
+    """0 if we have never written to it. Raises StoreError if a newer release has."""
+    if not sa.inspect(connection).has_table(_VERSIONS):
         return 0
-    found = connection.scalar(sa.select(sa.func.max(schema.versions.c.version))) or 0
+    found = connection.scalar(sa.select(sa.func.max(tables_after(len(STEPS)).tables[_VERSIONS].c.version))) or 0
     if found > len(STEPS):
         raise StoreError(
             f"a newer otel-agent wrote it (format {found}; this one knows up to {len(STEPS)}), "
@@ -61,6 +48,39 @@ def version(connection: sa.Connection) -> int:
 def upgrade(connection: sa.Connection) -> None:
     """Inside a write transaction, so that of two processes only one migrates."""
     done = version(connection)
+    refuse_clashes(connection, done)
     for number, step in enumerate(STEPS[done:], start=done + 1):
-        step(connection)
-        connection.execute(schema.versions.insert().values(version=number, applied_at=timestamp(time.time_ns())))
+        tables = tables_after(number).tables
+        _add_what_is_missing(connection, tables.values())
+        for statement in getattr(step, "statements", lambda _: ())(is_postgres(connection)):
+            connection.exec_driver_sql(statement)
+        connection.execute(tables[_VERSIONS].insert().values(version=number, applied_at=timestamp(time.time_ns())))
+
+
+def refuse_clashes(connection: sa.Connection, done: int = 0) -> None:
+    """The names that the remaining steps need must be free."""
+    inspector = sa.inspect(connection)
+    needed = {*tables_after(len(STEPS)).tables, *(() if done else ["chats"])} - {*tables_after(done).tables}
+    if clashes := sorted((needed - _RA_H_TABLES) & {*inspector.get_table_names(), *inspector.get_view_names()}):
+        raise StoreError(f'it is another program\'s database, with a "{clashes[0]}" of its own; choose another')
+
+
+def present_columns(connection: sa.Connection, names: Collection[str]) -> dict[str, set[str]]:
+    """Of those of these tables that the database has."""
+    inspector = sa.inspect(connection)
+    taken = [name for name in inspector.get_table_names() if name in names]
+    return {name: {column["name"] for column in inspector.get_columns(name)} for name in taken}
+
+
+def _add_what_is_missing(connection: sa.Connection, tables: Collection[sa.Table]) -> None:
+    present = present_columns(connection, [table.name for table in tables])
+    for table in tables:
+        if table.name not in present:
+            table.create(connection)
+            continue
+        for column in table.columns:
+            if column.name not in present[table.name]:
+                definition = CreateColumn(column).compile(dialect=connection.dialect)
+                connection.exec_driver_sql(f"ALTER TABLE {table.name} ADD COLUMN {definition}")
+        for index in table.indexes:
+            index.create(connection, checkfirst=True)

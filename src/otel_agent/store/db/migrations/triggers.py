@@ -1,15 +1,10 @@
-"""The change log: triggers that write a `logs` table, in the store and in an application's own database.
+"""Pieces of SQL for the triggers that write a `logs` table, in the store and in an application's own database.
 
-It is all built-in SQL, so whichever client changes a table also logs the change.
+Step 1 is built from them, so what they return must never change.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
-
-import sqlalchemy as sa
-
-from otel_agent.store.db.schema import logs
-from otel_agent.store.db.statements import among, batches
 
 KEPT = 10_000
 PREVIEW, _MOST_TEXT, _MOST_JSON = 160, 2000, 20_000
@@ -17,13 +12,6 @@ _COLUMNS_AT_ONCE = 50  # a function takes 127 arguments
 VIEW = """SELECT id, ts, table_name, action, row_id,
   COALESCE(enriched_summary, summary, table_name || ' ' || row_id) AS detail, summary, enriched_summary, snapshot_json
 FROM logs"""
-CHAT_FIGURES = (
-    *("helper_name", "status", "model", "session_id", "trace_id", "input_tokens", "output_tokens", "total_tokens"),
-    *("estimated_cost_usd", "unpriced_calls", "tool_calls_count"),
-)
-# Spans from elsewhere can come after their chat's end.
-CHAT_HAS_ENDED = """OLD.status IS NOT NEW.status OR OLD.success IS NOT NEW.success OR (NEW.status != 'running' AND
-  (OLD.total_tokens IS NOT NEW.total_tokens OR OLD.tool_calls_count IS NOT NEW.tool_calls_count))"""
 AROUND_THE_TABLE = [
     "CREATE INDEX IF NOT EXISTS idx_logs_ts ON logs (ts)",
     f"""CREATE TRIGGER IF NOT EXISTS trg_logs_prune AFTER INSERT ON logs
@@ -53,7 +41,7 @@ def preview(value: str) -> str:
     return f"CASE WHEN typeof({value}) != 'blob' THEN substr({value}, 1, {PREVIEW}) END"
 
 
-def triggers(table: str, entry: LoggedValues, when: str = "") -> list[str]:
+def on_changes(table: str, entry: LoggedValues, when: str = "") -> list[str]:
     statements = []
     for action, condition in (("INSERT", ""), ("UPDATE", when)):
         trigger = quoted(f"trg_logs_{table}_{action.lower()}")
@@ -64,27 +52,6 @@ BEGIN
   VALUES (strftime('%Y-%m-%dT%H:%M:%fZ', 'now'), {literal(table)}, '{action}', {", ".join(entry)});
 END""")
     return statements
-
-
-def for_the_store() -> list[str]:
-    """A chat is logged when it starts and when it ends, and not at each of its calls."""
-    fields = {name: loggable(f"NEW.{name}") for name in CHAT_FIGURES}
-    fields["tools_used"] = loggable("NEW.tools_used_json")
-    fields |= {f"{role}_preview": preview(f"NEW.{role}_message") for role in ("user", "assistant")}
-    helper = f"COALESCE({preview('NEW.helper_name')}, 'chat')"
-    turns = f"COALESCE(': ' || {fields['user_preview']}, '') || COALESCE(' -> ' || {fields['assistant_preview']}, '')"
-    entry = LoggedValues(
-        "NEW.id", f"{helper} || COALESCE(' ' || NEW.status, '')", json_object(fields), f"{helper} || {turns}"
-    )
-    return [*AROUND_THE_TABLE, *triggers("llm_chats", entry, f"WHEN {CHAT_HAS_ENDED}")]
-
-
-def forget_chats(connection: sa.Connection, ids: Iterable[int]) -> None:
-    """Their entries hold some of their text."""
-    for batch in batches(ids):
-        connection.execute(
-            logs.delete().where(logs.c.table_name == "llm_chats", among(logs.c.row_id)), {"values": batch}
-        )
 
 
 def loggable(value: str) -> str:

@@ -1,6 +1,5 @@
 """What has been spent under a set of limits."""
 
-import dataclasses
 import logging
 import os
 import threading
@@ -94,9 +93,7 @@ class Ledger:
         """`around` are the budgets of its sessions."""
         limits = [given, *(self.for_each_chat if is_request else ())]
         limits += [
-            dataclasses.replace(one.limits, **dict.fromkeys(one.maxima))  # type: ignore[arg-type]
-            for one in around
-            if one.limits.max_repeats
+            Limits(max_repeats=n, warn_only=one.limits.warn_only) for one in around if (n := one.limits.max_repeats)
         ]
         return tuple(Budget(one) for one in limits if one)
 

@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING
 
 from otel_agent.base import attributes as attr
 from otel_agent.rules.limits import LimitExceeded, maxima
-from otel_agent.tracing import scope
-from otel_agent.tracing.enforcement import budgets, notices
+from otel_agent.tracing import budgets, notices, scope
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
 

@@ -1,0 +1,16 @@
+"""The tool runner of Anthropic's SDK."""
+
+from otel_agent.capture.frameworks.hooks import hook
+from otel_agent.tracing.state import Recorder
+from otel_agent.tracing.tool import begin_tool
+from otel_agent.tracing.wrappers import Arguments, Operation
+
+LIBRARIES = {"anthropic": "anthropic"}
+
+
+def install() -> None:
+    hook("anthropic.lib.tools._beta_functions", "BetaFunctionTool.call BetaAsyncFunctionTool.call", _tool)
+
+
+def _tool(recorder: Recorder, given: Arguments) -> Operation:
+    return begin_tool(recorder, given.self.name, given.get(1, "input"), "anthropic")

@@ -1,0 +1,28 @@
+"""What the hooks into frameworks share."""
+
+import functools
+
+from otel_agent.base.patching import patch
+from otel_agent.tracing import scope
+from otel_agent.tracing.chat import Chat
+from otel_agent.tracing.state import Recorder
+from otel_agent.tracing.wrappers import Arguments, Begin, wrap
+
+
+def hook(module: str, targets: str, begin: Begin) -> None:
+    """Run each of these functions or methods inside the chat or the tool call that `begin` returns, if any."""
+    for target in targets.split():
+        patch(module, target, functools.partial(wrap, begin=begin), optional=True)
+
+
+def begin_chat(recorder: Recorder, agent: object, *, is_graph: bool = False, task: object = None) -> Chat | None:
+    """A run is a chat, unless it is a step of the user's chat or a graph's sub-graph. In a tool it is a sub-agent."""
+    here = scope.current()
+    if here.chat and not here.tool and (is_graph or here.chat.declared):
+        return None
+    return Chat(recorder, {"helper": getattr(agent, "name", None), "user_message": task or None}, declared=False)
+
+
+def begin_task(recorder: Recorder, given: Arguments) -> Chat | None:
+    """For a method that takes the task first. The messages may not show it, as they wrap it in instructions."""
+    return begin_chat(recorder, given.self, task=given.get(1, "task"))

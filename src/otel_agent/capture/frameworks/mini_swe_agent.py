@@ -1,0 +1,9 @@
+"""mini-swe-agent."""
+
+from otel_agent.capture.frameworks.hooks import begin_task, hook
+
+LIBRARIES = {"mini-swe-agent": "minisweagent"}
+
+
+def install() -> None:
+    hook("minisweagent.agents.default", "DefaultAgent.run", begin_task)

@@ -1,1 +1,0 @@
-"""Holding a running program to its limits."""
