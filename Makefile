@@ -1,14 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench constraints
+.PHONY: demo test test-slow test-all docs lint bench constraints
 
 demo: .venv/.runtime
 	$(BIN)/otel-agent demo
 
+PYTEST := $(BIN)/python -m compileall -q src exporters && $(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+# The quick tier needs only Python.
 test: .venv/.dev
-	$(BIN)/python -m compileall -q src exporters
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+	$(PYTEST) -m "not slow"
+
+# It needs PostgreSQL, Jaeger, Chromium, npm and the frameworks' environments, which .ci/run installs.
+test-slow: .venv/.dev
+	$(PYTEST) -m slow
+
+test-all: test test-slow
+
+# Rewrite the pages that are generated from the code.
+docs: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python -m support.reference
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from otel_agent.tracing import state
 from support import jaegers
 from support.agent import Agent, Clock
 from support.postgres import running_postgres
+from support.processes import ROOT
 from support.provider import Provider
 from support.store import Store
 from support.web import Site, serve
@@ -44,21 +45,27 @@ class _Faults(logging.Handler):
 
 
 @pytest.fixture(autouse=True)
-def faults(tmp_path, monkeypatch):
-    """Each test gets a folder and an environment of its own, and fails if our guard had to hide an error."""
+def faults(tmp_path, tmp_path_factory, monkeypatch):
+    """Each test gets a folder and an environment of its own, and fails if our guard had to hide an error.
+
+    That holds for the processes that it starts too, such as servers.
+    """
     monkeypatch.chdir(tmp_path)
     for name in list(os.environ):
         if name.startswith(_FOREIGN_SETTINGS):
             monkeypatch.delenv(name)
     for name, value in _NO_TELEMETRY.items():
         monkeypatch.setenv(name, value)
+    (in_children := tmp_path_factory.getbasetemp() / "faults").write_text("")
+    monkeypatch.setenv("FAULTS_FILE", str(in_children))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests" / "support" / "in_children"), prepend=os.pathsep)
     handler = _Faults()
     logging.getLogger("otel_agent").addHandler(handler)
     yield handler.seen
     state.replay = None
     otel_agent.shutdown()
     logging.getLogger("otel_agent").removeHandler(handler)
-    assert not handler.seen
+    assert not [*handler.seen, *in_children.read_text().splitlines()]
 
 
 @pytest.fixture
@@ -71,7 +78,15 @@ def provider():
 def pytest_generate_tests(metafunc):
     is_marked = metafunc.definition.get_closest_marker
     if is_marked("both_stores") and not is_marked("sqlite_only") and "default_store" in metafunc.fixturenames:
-        metafunc.parametrize("default_store", ["sqlite", "postgresql"], indirect=True)
+        metafunc.parametrize(
+            "default_store", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)], indirect=True
+        )
+
+
+def pytest_itemcollected(item):
+    """The quick tier needs nothing but Python."""
+    if {"postgres", "jaeger", "browser"} & {*item.fixturenames}:
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,9 @@
 """Programs written against a release keep working, and what it stored opens whole."""
 
 import json
+import os
+import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,7 +11,9 @@ import pytest
 import otel_agent
 from otel_agent.base.compression import zstd
 from otel_agent.store.db import migrations
-from support import cli, release
+from otel_agent.store.db.database import open_database
+from support import cli, json_keys, release
+from support.processes import CALL, run, script
 from support.store import Store
 
 FORMATS = [release.FOLDER / str(number + 1) for number in range(len(migrations.STEPS))]
@@ -20,6 +25,19 @@ def test_the_public_surface():
     assert release.surface() == (release.FOLDER / "surface.txt").read_text().splitlines()
 
 
+def test_the_keys_of_all_json():
+    """A key may be added. None may go."""
+    outputs = json_keys.outputs()
+    offered = {
+        " ".join(line.split()[: 2 if line.startswith("command") else 3])
+        for line in release.surface()
+        if re.match(r"command .* --json$|route \w+ (/evals/api|/v1/admin)/", line)
+    }
+
+    assert [one for one in offered if not any(f"{source} ".startswith(f"{one} ") for source, _ in outputs)] == []
+    assert json_keys.lines(outputs) == (release.FOLDER / "json_keys.txt").read_text().splitlines()
+
+
 def as_in(old, new):
     """`new` without the keys that have been added since."""
     if isinstance(old, dict) and isinstance(new, dict):
@@ -29,42 +47,130 @@ def as_in(old, new):
     return new
 
 
-def unpacked(folder):
-    Path("evals.sqlite").write_bytes(zstd.decompress((folder / "evals.sqlite.zst").read_bytes()))
-    return Store("evals.sqlite")
+def unpacked(folder, name):
+    return zstd.decompress((folder / name).read_bytes())
 
 
-def shape(store):
-    columns = "SELECT t.name, c.name AS part, c.type FROM sqlite_master t LEFT JOIN pragma_table_info(t.name) c"
-    return {tuple(vars(row).values()) for row in store.query(columns)}
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
+def released(request, folder):
+    """A store as a release wrote it, with its `readings`, a `new` store, and the `definition` of either."""
+    if request.param == "sqlite":
+        Path("evals.sqlite").write_bytes(unpacked(folder, "evals.sqlite.zst"))
+        store, readings = Store("evals.sqlite"), "readings.json"
+        store.new = lambda: Store("new.sqlite")
+        store.definition = lambda one: {row.sql for row in one.query("SELECT sql FROM sqlite_master")}
+        store.tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND name != 'sqlite_sequence'"
+    else:
+        server = request.getfixturevalue("postgres")
+        store, readings = (
+            server.new_database(unpacked(folder, "postgresql.sql.zst").decode()),
+            "postgresql-readings.json",
+        )
+        store.new = server.new_database
+        store.definition = lambda one: server.dump(one, "--schema-only").splitlines()
+        store.tables = "SELECT tablename AS name FROM pg_tables WHERE schemaname = current_schema()"
+    store.readings = json.loads((folder / readings).read_text("utf-8"))
+    return store
+
+
+def rows(store):
+    names = {row.name for row in store.query(store.tables)} - {"otel_agent_migrations"}
+    return {name: list(map(vars, store.query(f"SELECT * FROM {name} ORDER BY 1"))) for name in names}
+
+
+def reads_as_released(store):
+    return as_in(store.readings, release.readings(store.address)) == store.readings
 
 
 @each_format
-def test_a_released_store_reads_the_same_and_takes_new_rows(provider, folder):
-    store, expected = unpacked(folder), json.loads((folder / "readings.json").read_text("utf-8"))
-    tables = [row.name for row in store.query("SELECT name FROM sqlite_master WHERE type = 'table'")]
-    tables = [name for name in tables if name not in ("sqlite_sequence", "otel_agent_migrations")]
-    before = {name: list(map(vars, store.query(f"SELECT * FROM {name}"))) for name in tables}
+def test_a_released_store_reads_the_same_and_takes_new_rows(provider, released):
+    before = rows(released)
     assert all(before.values())
-    assert as_in(expected, release.readings("evals.sqlite")) == expected
+    assert reads_as_released(released)
 
-    otel_agent.init(db="evals.sqlite")
+    otel_agent.init(db=released.address)
     assert otel_agent.flush()  # which migrates it
-    assert as_in(before, {name: list(map(vars, store.query(f"SELECT * FROM {name}"))) for name in tables}) == before
-    assert as_in(expected, release.readings("evals.sqlite")) == expected
+    assert as_in(before, rows(released)) == before
+    assert reads_as_released(released)
     provider.ask()
 
-    assert store.chats()[-1].total_tokens == 120
+    assert released.chats()[-1].total_tokens == 120
 
 
 @each_format
-def test_a_change_of_the_schema_comes_with_a_migration(folder):
-    old = unpacked(folder)
-    for db in (old.path, "new.sqlite"):
-        otel_agent.init(db=db)
-        otel_agent.shutdown()
+def test_the_steps_still_build_exactly_what_was_released(released, folder, monkeypatch):
+    monkeypatch.setattr(migrations, "STEPS", migrations.STEPS[: int(folder.name)])
+    new = released.new()
 
-    assert shape(old) == shape(Store("new.sqlite"))
+    with open_database(new.address) as database:
+        database.read(lambda _: None)
+
+    assert released.definition(new) == released.definition(released)
+
+
+# The next release, as docs/contributing.md would have it made: a field of a chat, and a table.
+NEXT_RELEASE = """
+import sys, types
+import sqlalchemy as sa
+from otel_agent import spans
+from otel_agent.store.db import migrations
+from otel_agent.store.db.migrations.step_1 import TEXT
+
+def extend(metadata):
+    metadata.tables["llm_chats"].append_column(sa.Column("aisle", TEXT))
+    metadata.tables["histories"].append_column(sa.Column("shelf", TEXT))
+    sa.Table("shelves", metadata, sa.Column("id", TEXT, primary_key=True))
+
+migrations.STEPS.append(types.SimpleNamespace(extend=extend))
+spans.CHAT_FIELDS.append(spans.ChatField("aisle", "otel_agent.aisle", "aisle"))
+"""
+READS = """
+import json
+from support import cli, release
+from support.web import Site
+import otel_agent
+from otel_agent.store.db import schema, snapshots
+
+db = sys.argv[1]
+site = Site(otel_agent.evals_app(db))
+for path in ("", "/chats/2", "/sessions/released", "/analytics", "/runs/1", "/logs"):
+    site.words(path, q="flaky", sort="cost", model="gpt-5")
+for command in ("sessions", "events", "export released -o -", "prune --keep 1 --dry-run", "doctor"):
+    cli.command(*command.split(), "--db", db)
+with snapshots.snapshot(db) as store:
+    assert store.execute(schema.tables["shelves"].select()).all() == []
+newest = site.data(f"/chats/{site.data('/chats')['chats'][0]['id']}")
+print(json.dumps([release.readings(db), newest["chat"]["attributes"]]))
+"""
+WRITES = """
+import otel_agent
+otel_agent.init(db=sys.argv[1])
+with otel_agent.chat():
+    otel_agent.annotate(aisle="seven")
+    call()
+"""
+
+
+@each_format
+def test_a_later_release_reads_it_without_writing_and_then_migrates_it(released, monkeypatch):
+    def next_release(*program):
+        return run(sys.executable, script(NEXT_RELEASE, *program), released.address).stdout
+
+    monkeypatch.setenv("PYTHONPATH", str(release.FOLDER.parent), prepend=os.pathsep)
+    untouched, before = (released.definition(released), released.dump()), rows(released)
+
+    readings, _ = json.loads(next_release(READS))
+    assert as_in(released.readings, readings) == released.readings
+    assert (released.definition(released), released.dump()) == untouched
+
+    next_release(CALL, WRITES)
+    assert [chat.aisle for chat in released.chats()] == [None] * len(before["llm_chats"]) + ["seven"]
+    readings, attributes = json.loads(next_release(READS))
+    assert (as_in(released.readings["report"], readings["report"]), attributes["aisle"]) == (
+        released.readings["report"],
+        "seven",
+    )
+    assert "a newer otel-agent wrote it" in cli.refusal("sessions", "--db", released.address)
 
 
 @each_format

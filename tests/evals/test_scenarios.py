@@ -52,7 +52,9 @@ def suite(*scenarios, program=AGENT):
 def application(name="shop_app:app", **variables):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         command = [sys.executable, "-m", "uvicorn", "--fd", str(listener.fileno()), "--log-level", "error", name]
-        environment = os.environ | {"PYTHONPATH": f"{SHOP}{os.pathsep}."} | variables
+        environment = (
+            os.environ | {"PYTHONPATH": os.pathsep.join([str(SHOP), ".", os.environ["PYTHONPATH"]])} | variables
+        )
         with subprocess.Popen(command, env=environment, pass_fds=[listener.fileno()]) as process:
             try:
                 url = f"http://127.0.0.1:{listener.getsockname()[1]}/chat"

@@ -1,4 +1,4 @@
-"""Real providers' traffic. It is under other licences, so it lives beside the checkout."""
+"""Whole exchanges: our own samples, and real traffic, which is under other licences and lives beside the checkout."""
 
 import base64
 import contextlib
@@ -13,6 +13,7 @@ import pytest
 
 from otel_agent import protocols
 from otel_agent.protocols.reader import BodyReader
+from support import samples
 from support.processes import shared
 from support.provider import Raw
 
@@ -20,7 +21,9 @@ PROTOCOLS = ["openai-chat", "openai-responses", "anthropic-messages", "openai-em
 COUNTS = ["input", "output", "cache_read", "cache_write", "reasoning"]
 
 
-def recordings(protocol):
+def recordings(source, protocol):
+    if source == "ours":
+        return samples.of(protocol)
     found = [json.loads(line) for line in shared(f"recordings/{protocol}.jsonl").read_bytes().splitlines()]
     assert found
     return found
@@ -37,10 +40,13 @@ def cut(data, rng):
 
 
 @pytest.mark.parametrize("encoding", ["", "gzip"])
-@pytest.mark.parametrize("name", PROTOCOLS)
-def test_every_recording_reads_as_expected(name, encoding):
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [*(("ours", name) for name in protocols.BY_NAME if name != "genai"), *(("shared", name) for name in PROTOCOLS)],
+)
+def test_every_recording_reads_as_expected(source, name, encoding):
     rng = random.Random(1)
-    for recording in recordings(name) * 3:
+    for recording in recordings(source, name) * 3:
         path, expected = unquote(urlsplit(recording["request"]["url"]).path), dict(recording["expect"])
         protocol = protocols.for_path(path)
         request = protocol.read_request(path, json.dumps(recording["request"]["body"]).encode())
@@ -67,8 +73,9 @@ def test_every_recording_reads_as_expected(name, encoding):
 
 
 @pytest.mark.parametrize("name", PROTOCOLS[:3])
-def test_every_recording_through_its_sdk_into_the_store(provider, store, name):
-    rng, recorded = random.Random(2), recordings(name)
+@pytest.mark.parametrize("source", ["ours", "shared"])
+def test_every_recording_through_its_sdk_into_the_store(provider, store, source, name):
+    rng, recorded = random.Random(2), recordings(source, name)
     method, required = {
         "openai-chat": (provider.openai().chat.completions.create, {"model": "", "messages": []}),
         "openai-responses": (provider.openai().responses.create, {}),

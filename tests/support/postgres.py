@@ -65,6 +65,21 @@ class Postgres:
     def stop(self):
         self._run("pg_ctl", "-m", "immediate", "stop")
 
+    def new_database(self, dump=""):
+        """For a dump, which names its schema."""
+        url, name = f"postgresql://agent:{PASSWORD}@127.0.0.1:{self._port}", f"test{next(self._schemas)}"
+        PostgresStore(f"{url}/postgres").query(f"CREATE DATABASE {name}")
+        store = PostgresStore(f"{url}/{name}")
+        with store.connect() as connection:
+            connection.execute(dump)
+        return store
+
+    def dump(self, store, *options):
+        """As plain SQL, without comments and psql's own commands."""
+        command = [self._programs / "pg_dump", "--inserts", "--no-owner", *options, store.address]
+        lines = subprocess.run(command, check=True, capture_output=True, encoding="utf-8").stdout.splitlines(True)
+        return "".join(line for line in lines if line.strip() and not line.startswith(("--", "\\")))
+
     def new_store(self):
         url, schema = f"postgresql://agent:{PASSWORD}@127.0.0.1:{self._port}/postgres", f"test{next(self._schemas)}"
         with psycopg.connect(url) as connection:

@@ -1,11 +1,12 @@
 """What a release promises: its public surface, and the files that it writes.
 
-`PYTHONPATH=tests python -m support.release` rewrites surface.txt. With a number, it also makes that format's fixtures.
+`PYTHONPATH=tests python -m support.release` rewrites surface.txt and json_keys.txt. With a number, it also makes
+that format's fixtures, which needs PostgreSQL.
 """
 
+import contextlib
 import inspect
 import json
-import os
 import re
 import sys
 import tempfile
@@ -27,6 +28,7 @@ from otel_agent_exporters.evals import EvalsExporter
 from otel_agent_exporters.jsonl import JsonlExporter
 from support import cli
 from support.agent import Agent, runaway
+from support.postgres import running_postgres
 from support.processes import ROOT
 from support.provider import HELLO, WITH_USAGE, Provider
 from support.web import Site
@@ -59,7 +61,7 @@ def _commands():
             yield f"command {name} {given} {'|'.join(getattr(one.type, 'choices', ()))}".strip()
 
 
-def _routes():
+def route_lines():
     for prefix, some in (("/evals", routes(settings.load())), ("", Admin(None, None).app.routes)):
         for route in some:
             methods = sorted(getattr(route, "methods", None) or {"GET"})
@@ -72,7 +74,7 @@ def _settings():
 
 
 def surface():
-    return sorted([*_api(), *_commands(), *_routes(), *_settings()])
+    return sorted([*_api(), *_commands(), *route_lines(), *_settings()])
 
 
 def readings(db):
@@ -80,9 +82,9 @@ def readings(db):
     return {name: cli.data(name, SESSION, "--db", db) for name in COMMANDS} | {"usage": cli.data("usage", "--db", db)}
 
 
-def _record():
+def record(db):
     provider = Provider()
-    otel_agent.init(db="evals.sqlite", session=SESSION)
+    otel_agent.init(db=db, session=SESSION)
     runaway(Agent(provider))
     with otel_agent.chat("lead", prompt_version="v2"), otel_agent.phase("tool_loop"):
         otel_agent.annotate(customer="Café 東京")
@@ -94,28 +96,38 @@ def _record():
             otel_agent.traced_tool(name="fetch")(lambda url: {"success": False, "error": "gone"})("/page")
             provider.anthropic().messages.create(model="claude-haiku-4-5", max_tokens=9, messages=[HELLO])
     otel_agent.shutdown()
-    Site(otel_agent.evals_app("evals.sqlite")).put("/evals/api/chats/1/comment", json={"comment": "a loop"})
-    with open_database("evals.sqlite") as database:
+    Site(otel_agent.evals_app(db)).put("/evals/api/chats/1/comment", json={"comment": "a loop"})
+    with open_database(db) as database:
         database.write(lambda store: proxy_keys.issue(store, "a key"))
     Path("agent.py").write_text("import otel_agent\ndef ask(message): otel_agent.record_call('gpt-5', text='ok')")
     Path("set.yaml").write_text(
         "dataset_id: set\ntarget: agent:ask\nscenarios: [{id: one, input: hello, expectations: {max_tool_calls: 0}}]"
     )
-    cli.command("evals", "set.yaml", "--db", "evals.sqlite")
+    cli.command("evals", "set.yaml", "--db", db)
+
+
+def _write_readings(path, db):
+    text = json.dumps(readings(db), ensure_ascii=False)
+    path.write_text(re.sub(r'(?<=\}), (?="\w+": \{")', ",\n", text) + "\n", "utf-8")
 
 
 def make_fixtures(folder):
     folder.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
-        _record()
-        cli.command("export", SESSION, "--db", "evals.sqlite", "--output", folder / "session.jsonl.zst")
-        text = json.dumps(readings("evals.sqlite"), ensure_ascii=False)
-        (folder / "readings.json").write_text(re.sub(r'(?<=\}), (?="\w+": \{")', ",\n", text) + "\n", "utf-8")
-        (folder / "evals.sqlite.zst").write_bytes(zstd.compress(Path("evals.sqlite").read_bytes(), 19))
+    record("evals.sqlite")
+    cli.command("export", SESSION, "--db", "evals.sqlite", "--output", folder / "session.jsonl.zst")
+    _write_readings(folder / "readings.json", "evals.sqlite")
+    (folder / "evals.sqlite.zst").write_bytes(zstd.compress(Path("evals.sqlite").read_bytes(), 19))
+    with running_postgres() as server:
+        record((store := server.new_database()).address)
+        _write_readings(folder / "postgresql-readings.json", store.address)
+        (folder / "postgresql.sql.zst").write_bytes(zstd.compress(server.dump(store).encode(), 19))
 
 
 if __name__ == "__main__":
+    from support import json_keys
+
     (FOLDER / "surface.txt").write_text("\n".join(surface()) + "\n")
-    for number in sys.argv[1:]:
-        make_fixtures(FOLDER / number)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        (FOLDER / "json_keys.txt").write_text("\n".join(json_keys.lines(json_keys.outputs())) + "\n")
+        for number in sys.argv[1:]:
+            make_fixtures(FOLDER / number)

@@ -1,0 +1,90 @@
+"""The keys of all the JSON that commands print and routes return, from a store that has something of everything."""
+
+import contextlib
+import json
+
+from starlette.testclient import TestClient
+
+import otel_agent
+from otel_agent import settings
+from otel_agent.server.proxy import gateway
+from otel_agent.server.proxy.routing import Router
+from support import cli, release
+from support.provider import HELLO, Provider
+from support.web import Site
+
+DB = "logs/evals.sqlite"
+_THE_USERS_OWN = {"attributes", "arguments", "result", "params", "content", "input", "phases", "growth"}
+
+
+def _commands():
+    session = release.SESSION
+    for command in (
+        *(f"{name} {session}" for name in (*release.COMMANDS, "check", "export")),
+        *(f"calls {session} --raw", "sessions", "usage", "usage --by tool", "logs", "logs 2", "doctor"),
+        *(f"import {session}.jsonl.zst", "prune --keep 1 --dry-run", "evals set.yaml --baseline last"),
+    ):
+        done = cli.command(*command.split(), "--json", status=int(command.startswith("check")))
+        yield f"command {command.replace(f' {session}', '', 'import' not in command)}", json.loads(done.stdout)
+    for event in cli.lines("events", session):
+        yield f"command events {event['type']}", event
+
+
+def _pages():
+    site = Site(otel_agent.evals_app())
+    lead = next(chat["id"] for chat in site.data("/chats")["chats"] if chat["helper"] == "lead")
+    examples = {"/chats/{id:int}": f"/chats/{lead}", "/sessions/{id:path}": f"/sessions/{release.SESSION}"}
+    examples |= {"/runs/{id:int}": "/runs/2"} | {path: path for path in ("/chats", "/analytics", "/runs", "/logs")}
+    for route, path in examples.items():
+        yield f"route GET /evals/api{route}", site.data(path)
+    route = "route GET /evals/api/chats/{id:int}"
+    yield route, site.data("/chats/2")
+    for step, view in (("call-1", "raw"), ("call-2", "context"), ("tool-1", "new")):
+        yield route, site.data("/chats/1", step=step, view=view)
+    yield route, site.data(f"/chats/{lead}", step="span-1")
+    yield "route PUT /evals/api/chats/{id:int}/comment", site.put("/api/chats/1/comment", json={"comment": "x"}).json()
+    yield "error of /evals/api", site.get("/api/chats/999").json()
+
+
+def _proxy():
+    chosen = settings.load({"admin_token": "a token"})
+    with contextlib.closing(Provider()) as provider:
+        app = gateway.build(chosen, Router({"only": settings.Upstream(provider.serve())}, {}))
+        client = TestClient(app, headers={"authorization": "Bearer a token"})
+        provider.call_tool("grep", {})
+        client.post("/v1/chat/completions", json={"model": "gpt-5", "messages": [HELLO]})
+    yield "route POST /v1/admin/keys", (key := client.post("/v1/admin/keys").json())
+    yield "route DELETE /v1/admin/keys/{id}", client.delete(f"/v1/admin/keys/{key['id']}").json()
+    for path in ("/health", "/v1/admin/keys", "/v1/admin/completions", "/v1/admin/usage"):
+        yield f"route GET {path}", client.get(path).json()
+    yield "error of /v1/admin", client.delete("/v1/admin/keys/none").json()
+
+
+def outputs():
+    """Pairs of a source and what it gave."""
+    release.record(DB)
+    otel_agent.init(session=release.SESSION)
+    with otel_agent.chat():
+        otel_agent.event("compression", messages_removed=2)
+    found = list(_proxy())
+    otel_agent.shutdown()
+    return [*found, *_commands(), *_pages()]
+
+
+def _objects(value, path=""):
+    if isinstance(value, list):
+        for item in value:
+            yield from _objects(item, f"{path}[]")
+    elif isinstance(value, dict):
+        yield path, value
+        for key in value.keys() - _THE_USERS_OWN:
+            yield from _objects(value[key], f"{path}.{key}".replace(".steps[].steps", ".steps"))
+
+
+def lines(outputs):
+    """A line for each kind of object: where it comes from, where it stands in that, and its keys."""
+    keys = {}
+    for source, output in outputs:
+        for path, found in _objects(output):
+            keys.setdefault(f"{source} {path or '.'}", set()).update(found)
+    return sorted(f"{place} = {' '.join(sorted(names))}" for place, names in keys.items())
