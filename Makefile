@@ -20,7 +20,7 @@ test-all: test test-slow
 
 # Rewrite the pages that are generated from the code.
 docs: .venv/.dev
-	PYTHONPATH=tests $(BIN)/python -m support.reference
+	PYTHONPATH=tests $(BIN)/python -m support.manual
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

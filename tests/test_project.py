@@ -1,16 +1,15 @@
 """The demo, the examples and the package, as a newcomer meets them."""
 
-import re
+import os
 import shutil
+import subprocess
 import sys
 import venv
 from pathlib import Path
 
 import pytest
 
-from otel_agent import settings
-from otel_agent.cli import demo_agent
-from support.processes import BIN, ROOT, run, run_python, script
+from support.processes import BIN, ROOT, run, script
 
 
 def assert_demo_ran(command, store):
@@ -21,10 +20,12 @@ def assert_demo_ran(command, store):
     assert f"{sum(chat.total_tokens for chat in store.chats()):,}" in output
 
 
+@pytest.mark.slow
 def test_the_demo(default_store):
     assert_demo_ran(BIN / "otel-agent", default_store)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sdk", ["openai", "anthropic"])
 def test_the_examples(provider, default_store, sdk):
     provider.call_tool("count_letters", {"word": "telemetry"})
@@ -39,6 +40,7 @@ def test_the_examples(provider, default_store, sdk):
     assert (tool.result_json, tool.tool_call_id) == ("9", "call_1")
 
 
+@pytest.mark.slow
 def test_the_example_that_acts_in_text(provider, default_store):
     provider.reply("Action: count_letters[telemetry]")
     provider.reply("Nine letters.")
@@ -51,6 +53,7 @@ def test_the_example_that_acts_in_text(provider, default_store):
     assert (tool.tool_name, tool.args_json, tool.result_json) == ("count_letters", '{"input":"telemetry"}', '"9"')
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_a_bare_install_of_the_wheel_runs_the_demo(default_store):
     ignored = shutil.ignore_patterns(".*", "logs", "__pycache__")
@@ -77,34 +80,11 @@ def test_a_bare_install_of_the_wheel_runs_the_demo(default_store):
     assert Path(run(python, "-c", check, OTEL_AGENT_ENABLED="1").stdout.strip(), "py.typed").exists()
 
 
-def blocks(language):
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    found = [code for page in pages for code in re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)]
-    assert found
-    return found
+def test_a_fault_that_the_guard_hides_in_another_process_is_noted():
+    program = script("from otel_agent.base.guard import guard\nwith guard: 1 / 0")
 
+    subprocess.run([sys.executable, program], check=True, capture_output=True)
 
-def test_the_docs_python_runs():
-    for code in blocks("python"):
-        assert run_python(code).stderr == ""
-
-
-def test_the_docs_toml_is_valid():
-    for text in blocks("toml"):
-        Path("otel-agent.toml").write_text(text)
-        assert settings.load().problems == []
-
-
-def test_the_docs_sql_finds_something_in_the_demo(store):
-    demo_agent.run()
-    for query in filter(str.strip, "".join(blocks("sql")).split(";")):
-        assert store.query(query)
-
-
-def test_the_docs_scenarios_pass(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "examples" / "shop"))
-    for text in blocks("yaml"):
-        Path("scenarios.yaml").write_text(text)
-        assert "1 of 1 scenario passed" in run(BIN / "otel-agent", "evals", "scenarios.yaml").stdout
-    (test,) = (code for code in blocks("python") if "agent_trace" in code)
-    assert "1 passed" in run(sys.executable, "-m", "pytest", script(test)).stdout
+    noted = Path(os.environ["FAULTS_FILE"])
+    assert "internal ZeroDivisionError" in noted.read_text()
+    noted.write_text("")  # or `conftest.faults` would fail this test

@@ -151,6 +151,7 @@ with otel_agent.chat():
 """
 
 
+@pytest.mark.slow
 @each_format
 def test_a_later_release_reads_it_without_writing_and_then_migrates_it(released, monkeypatch):
     def next_release(*program):

@@ -44,6 +44,7 @@ SUITE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["-n", "2"]], ids=["one process", "xdist"])
 def test_a_suite(default_store, flags):
     output = run(sys.executable, "-m", "pytest", "--basetemp", "tmp", script(CALL, SUITE), *flags, status=1).stdout
@@ -55,6 +56,7 @@ def test_a_suite(default_store, flags):
     assert type(default_store)("own.sqlite").only_chat().user_message == "recorded as before"
 
 
+@pytest.mark.slow
 def test_a_suite_that_does_not_use_it_loads_nothing_more():
     check = """
         import sys

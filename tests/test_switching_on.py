@@ -86,6 +86,7 @@ def test_the_log_says_what_was_hooked_and_skipped():
     assert (done.stdout, "otel_agent.bootstrap" in done.stderr) == ("", False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exporter", ["none", "evals"])
 def test_opentelemetry_instrument(default_store, exporter):
     variables = NO_OTLP | {"OTEL_TRACES_EXPORTER": exporter}
@@ -94,6 +95,7 @@ def test_opentelemetry_instrument(default_store, exporter):
     assert (default_store.only_chat().user_message, default_store.only_chat().total_tokens) == ("hello", 120)
 
 
+@pytest.mark.slow
 def test_the_exporter_by_name_without_our_capture(provider, default_store):
     program = script("""
         import anthropic
@@ -121,6 +123,7 @@ def test_run_passes_on_arguments_output_and_status():
     assert Store("x.db").only_chat().session_id == "s"
 
 
+@pytest.mark.slow
 def test_run_adds_up_every_session_of_the_program_and_no_other():
     run_python(CALL, "call()", OTEL_AGENT_SESSION="named", **ON)
     program = script(CALL, "import otel_agent\ncall()\nwith otel_agent.session('named'): call()")
@@ -136,6 +139,7 @@ def test_run_forwards_a_signal():
         assert process.wait() == 128 + signal.SIGTERM
 
 
+@pytest.mark.slow
 def test_run_explains_mistakes():
     assert "use: otel-agent run -- python app.py" in run(BIN / "otel-agent", "run", script(""), status=2).stderr
     assert "nothing was recorded" in run(BIN / "otel-agent", "run", sys.executable, "app.py").stderr

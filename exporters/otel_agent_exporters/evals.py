@@ -9,9 +9,9 @@ __all__ = ["EvalsExporter"]
 
 
 class EvalsExporter(OutputExporter):
-    """Writes spans in the GenAI conventions to the evals store, as chats, calls and tool calls.
+    """A span exporter that writes spans in the GenAI conventions to the store, as chats, calls and tool calls.
 
-    `db` is a path or a URL; by default that of OTEL_AGENT_DB or otel-agent.toml, else logs/evals.sqlite.
+    `db` is a path or a URL. It defaults to the `db` setting.
     """
 
     def __init__(self, db: str | os.PathLike[str] | None = None) -> None:

@@ -10,9 +10,9 @@ __all__ = ["JsonlExporter"]
 
 
 class JsonlExporter(OutputExporter):
-    """Appends the events that `otel-agent events` shows to a file, from spans in the GenAI conventions.
+    """A span exporter that appends the events that `otel-agent events` shows to a file.
 
-    `path` is by default that of OTEL_AGENT_EVENTS or otel-agent.toml, else logs/events.jsonl.
+    `path` defaults to the `events` setting, and else to logs/events.jsonl.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:

@@ -1,4 +1,8 @@
-"""OpenTelemetry tracing for LLM agents. The names here are the public API; every module below is private."""
+"""OpenTelemetry tracing for LLM agents.
+
+The names that `otel_agent` exports are the public API, together with the two exporters and the pytest fixture.
+Every other module is private. While recording is off, the decorators and blocks run your code and record nothing.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -30,7 +30,10 @@ def replay(session: Source, *, db: Source | None = None, by_order: bool = False)
 
 
 def load_messages(session: Source, *, db: Source | None = None) -> list[Any]:
-    """A session's last conversation, as its provider takes it, to go on from. Raises ReplayError."""
+    """Return the last conversation of a session or an exported file, as a list in its provider's format.
+
+    It raises ReplayError if there is nothing to load.
+    """
     from otel_agent.analysis.files import recordings
 
     return recordings.messages(os.fspath(session), _store(db))
@@ -44,9 +47,10 @@ def evals_app(
     token: str | None = None,
     guarded_elsewhere: bool = False,
 ) -> "ASGIApp":
-    """The pages, their JSON and the OTLP receiver, for `app.mount("/evals", evals_app())`.
+    """Return the pages, their JSON and the OTLP receiver as an ASGI app, for `app.mount("/evals", evals_app())`.
 
-    Without a token it answers only on loopback, unless your application checks who is asking: `guarded_elsewhere`.
+    The arguments default to the settings of the same names. Without a token, the app answers only on loopback.
+    Pass `guarded_elsewhere=True` if your own middleware checks who is asking.
     """
     from otel_agent.server.app import build
 
@@ -59,7 +63,8 @@ def evals_app(
 def install_change_log(engine: "Engine", tables: Iterable[str] | Mapping[str, str | None]) -> None:
     """Log every insert and update of these SQLite tables in a `logs` table. Call it again when their columns change.
 
-    A mapping gives, for each table, the SQL that describes the row `NEW`. Raises ValueError, and then changes nothing.
+    A mapping gives, for each table, a SQL expression that describes the row `NEW`.
+    A mistake raises ValueError and changes nothing.
     """
     from otel_agent.store.change_log import application_tables
 

@@ -147,10 +147,11 @@ def init(
     limits: Limits | None = None,
     tracer_provider: trace.TracerProvider | None = None,
 ) -> None:
-    """Start recording. An argument wins over the environment, and that over otel-agent.toml.
+    """Start recording. A bad argument raises ValueError.
 
-    Calling it again changes nothing. `db="none"` keeps no store. `tracer_provider` is for a provider of your own
-    that is not the global one, which is found by itself. `limits` are for each chat.
+    An argument overrides the environment, and the environment overrides otel-agent.toml. `db="none"` keeps no store.
+    `limits` apply to each request. Pass `tracer_provider` only if yours is not the global one.
+    A second call changes nothing, and warns if its arguments differ.
     """
     arguments = {"db": db, "otlp_endpoint": otlp_endpoint, "service_name": service_name}
     chosen = settings.load(arguments | {"session": session, "content": content})
@@ -167,9 +168,10 @@ def init(
 
 
 def flush(timeout: float = 10.0) -> bool:
-    """Wait at most `timeout` seconds. True if every span that has ended is committed to the store.
+    """Wait until every span that has ended is in the store, for at most `timeout` seconds.
 
-    It also sends what OTLP has queued. That decides the result only when there is no store.
+    It returns False at the timeout, or if the store cannot be written. It also gives OTLP up to 1.5 seconds to send
+    what it has queued. That decides the result only when there is no store.
     """
     with guard:
         deadline = time.monotonic() + timeout

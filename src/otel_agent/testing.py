@@ -25,7 +25,7 @@ from otel_agent.tracing import state
 
 
 class AgentTrace:
-    """Each attribute is read when it is asked for, so it has all that has ended by then."""
+    """What one test has recorded so far. `db` is the path of the test's own store."""
 
     def __init__(self, db: Path, limits: Limits) -> None:
         self.db, self._limits = db, limits
@@ -47,33 +47,38 @@ class AgentTrace:
 
     @property
     def chats(self) -> list[step_details.ChatStep]:
+        """Each has `helper`, `status`, `user_message`, `assistant_message`, `error`, `cost_usd` and `total_tokens`."""
         with self._session() as session:
             return [step_details.chat_step(session, chat) for chat in session.chats]
 
     @property
     def calls(self) -> list[call_list.CallSummary]:
+        """Each has `request_model`, `response_model`, the token counts, `cost_usd` and `outcome`."""
         with self._session() as session:
             return [call_list.describe(session, call) for call in session.calls]
 
     @property
     def tool_calls(self) -> list[step_details.ToolStep]:
+        """Each has `name`, `arguments`, `result`, `success` and `error`."""
         with self._session() as session:
             return list(map(step_details.tool_step, session.tools))
 
     @property
     def cost_usd(self) -> float | None:
-        """None if any call's is unknown. A replayed call counts for what it cost when it was recorded."""
+        """The total, or None if any call's cost is unknown. A replayed call counts for what it once cost."""
         with self._session() as session:
             bill = figures.bill_as_recorded(session.calls)
         return None if bill.unpriced_calls else bill.cost_usd
 
     @property
     def findings(self) -> list[Finding]:
+        """What `otel-agent diagnose` would report. Each has `kind` and `message`."""
         with self._session() as session:
             return diagnose(session, "test").findings
 
     @property
     def receipt(self) -> str:
+        """The text that a failed test prints."""
         with self._session() as session, contextlib.redirect_stdout(io.StringIO()) as output:
             out, found = Printer(), report(session)
             show_receipt(out, found.chats, found) if found.chats else out.say("Nothing was recorded.")

@@ -50,6 +50,7 @@ def test_the_store_and_the_exporter_tell_the_same(provider, monkeypatch):
     assert [json.loads(line) for line in Path("events.jsonl").read_text().splitlines()] == events
 
 
+@pytest.mark.slow
 def test_with_a_dash_stdout_holds_only_events():
     program = script(CALL, "import subprocess, sys\nprint('chatter')\ncall()")
     twice = ["sh", "-c", f"{sys.executable} {program} && {sys.executable} {program}"]
@@ -61,6 +62,7 @@ def test_with_a_dash_stdout_holds_only_events():
     assert (done.stderr.count("chatter"), "$0.000650" in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_events_to_a_file_need_no_store():
     done = run(BIN / "otel-agent", "run", "--db", "none", "--events", "e.jsonl", sys.executable, script(CALL, "call()"))
     assert (done.stdout, len(Path("e.jsonl").read_text().splitlines()), Path("logs").exists()) == ("", 2, False)

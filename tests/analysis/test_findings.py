@@ -29,6 +29,7 @@ def tools(*names):
     return [{"type": "function", "function": {"name": name, "parameters": {}}} for name in names]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--decorated"]])
 def test_the_runaway_story(flags):
     done = run(BIN / "otel-agent", "run", "--", sys.executable, shared("tools/story.py"), *flags)

@@ -46,6 +46,7 @@ def test_spans_that_go_elsewhere_than_ours_keep_their_tokens(provider, applicati
     assert total(application.spans(), key) == store.only_chat().input_tokens == 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("official", [False, True])
 def test_metrics(provider, official):
     provider.reply(input=1000, cached=800, output=100)

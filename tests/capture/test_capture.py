@@ -170,6 +170,7 @@ def test_an_error_reaches_the_program_as_itself(provider, store):
     assert (store.only_chat().status, store.only_chat().success) == ("error", 0)
 
 
+@pytest.mark.slow
 def test_a_truncated_response_is_retried_exactly_as_often_as_untraced(provider, default_store):
     def requests_made():
         provider.requests.clear()

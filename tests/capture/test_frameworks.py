@@ -236,6 +236,7 @@ def assert_mcp_tools(store):
     assert ("0.5" in good.result_json, good.success, bad.success, bad.server) == (True, 1, 0, "arithmetic")
 
 
+@pytest.mark.slow
 def test_an_mcp_client(provider, store):
     provider.reply("", tools=[("c1", "divide", {"a": 1, "b": 2}), ("c2", "divide", {"a": 1, "b": 0})])
 
@@ -251,6 +252,7 @@ def test_an_mcp_client(provider, store):
     assert_mcp_tools(store)
 
 
+@pytest.mark.slow
 def test_mcp_under_a_framework(provider, store):
     provider.reply("", tools=[("c1", "divide", {"a": 1, "b": 2}), ("c2", "divide", {"a": 1, "b": 0})])
 
@@ -264,6 +266,7 @@ def test_mcp_under_a_framework(provider, store):
     assert_mcp_tools(store)
 
 
+@pytest.mark.slow
 def test_an_mcp_tool_with_its_servers_name_in_front(provider, store):
     provider.call_tool("arithmetic__divide", {"a": 1, "b": 2})
 
@@ -277,6 +280,7 @@ def test_an_mcp_tool_with_its_servers_name_in_front(provider, store):
     assert (store.only_tool().tool_call_id, store.only_tool().inferred) == ("call_1", 0)
 
 
+@pytest.mark.slow
 def test_an_mcp_call_inside_another_tool_has_its_own_row(provider, store):
     provider.call_tool("ratio", {"a": 1, "b": 2})
 

@@ -56,6 +56,7 @@ def test_a_response_of_100_mb_keeps_its_usage(store, indent):
     assert len(store.bodies(call)[1]) == 32 << 20
 
 
+@pytest.mark.slow
 def test_a_request_of_100_mb(provider, store):
     provider.ask("x" * 100 * MB)
 
@@ -64,6 +65,7 @@ def test_a_request_of_100_mb(provider, store):
     assert (len(store.bodies(call)[0]), chat.user_message[10 * MB :]) == (32 << 20, "[cut: 90000000 more characters]")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["/chat/completions", "/messages"])
 def test_memory_does_not_grow_with_an_endless_stream(store, path):
     request = CHAT | WITH_USAGE | {"max_tokens": 1, "messages": [HELLO]}
@@ -82,6 +84,7 @@ def test_memory_does_not_grow_with_an_endless_stream(store, path):
     assert [(call.cut, call.outcome, call.output_tokens) for call in store.calls()] == [(1, "completed", 20)] * 2
 
 
+@pytest.mark.slow
 def test_a_cut_body_gives_no_figure_that_its_middle_could_change(store):
     (whole,) = replies.write(Reply("@"), "/responses", CHAT)[1]
     events = replies.write(Reply("one @ three"), "/messages", CHAT | WITH_USAGE)[1]

@@ -62,6 +62,7 @@ def test_a_stream_that_was_recorded_under_a_limit_replays_without_it(provider, s
         assert list(provider.ask(stream=True)) == recorded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("caught", ["Exception", "BaseException"])
 def test_a_stopped_program_that_keeps_trying_is_ended(default_store, caught):
     program = script(
@@ -84,6 +85,7 @@ def test_a_stopped_program_that_keeps_trying_is_ended(default_store, caught):
     assert [chat.status for chat in default_store.chats()][:3] == ["ok", "ok", "limited"]
 
 
+@pytest.mark.slow
 def test_a_program_that_goes_on_to_its_next_task_is_left_to_finish():
     program = """
         import time, otel_agent
@@ -97,6 +99,7 @@ def test_a_program_that_goes_on_to_its_next_task_is_left_to_finish():
     assert run(*RUN, "--max-llm-calls", 1, sys.executable, script(CALL, program), status=3).stdout == "finished\n"
 
 
+@pytest.mark.slow
 def test_one_stopped_worker_does_not_end_the_others():
     program = """
         import contextlib, multiprocessing, time, otel_agent
@@ -135,6 +138,7 @@ def unhooked(request, provider, monkeypatch):
     return request.param, script(CALL, f"call(); URL = {url!r}", UNHOOKED[request.param])
 
 
+@pytest.mark.slow
 def test_traffic_that_we_do_not_record_is_named(provider, unhooked):
     library, program = unhooked
 
@@ -145,6 +149,7 @@ def test_traffic_that_we_do_not_record_is_named(provider, unhooked):
     assert f"a program talked to it through {library}," in cli.command("doctor", status=1).stdout
 
 
+@pytest.mark.slow
 def test_a_replay_refuses_it(provider, unhooked):
     library, program = unhooked
     run(*RUN, "--session", "first", sys.executable, program)
@@ -168,6 +173,7 @@ def test_a_replay_refuses_a_known_host_before_looking_it_up(provider, monkeypatc
     otel_agent.shutdown()
 
 
+@pytest.mark.slow
 def test_another_api_of_a_model_host_is_named_only_if_nothing_was_recorded(provider):
     url = provider.serve()
     Path("otel-agent.toml").write_text(f'[providers]\n"{url}" = "openai"')

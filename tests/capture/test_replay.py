@@ -40,6 +40,7 @@ def test_every_sdk_gets_its_answer_and_nothing_is_sent(provider, store, recorded
     assert (again.outcome, again.output_tokens, store.bodies(again)) == ("completed", 20, store.bodies(first))
 
 
+@pytest.mark.slow
 @pytest.mark.sqlite_only
 def test_the_story_runs_offline_again_and_again_and_from_a_file(default_store):
     story = (sys.executable, shared("tools/story.py"), "--decorated")
@@ -202,6 +203,7 @@ def test_neither_init_nor_shutdown_lets_a_call_out(provider, store, recorded):
     assert (len(provider.requests), cli.data("report", "--db", "other.sqlite")["replayed_calls"]) == (2, 1)
 
 
+@pytest.mark.slow
 def test_run_tells_of_a_difference_that_the_program_hides():
     run(BIN / "otel-agent", "run", "--session", "old", sys.executable, script(CALL, "call('one')"))
     program = script(CALL, "try: call('two')\nexcept Exception: pass")

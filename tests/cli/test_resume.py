@@ -3,6 +3,8 @@
 import json
 import sys
 
+import pytest
+
 from support import cli
 from support.processes import BIN, run, script, shared
 from support.replies import Reply
@@ -20,6 +22,7 @@ def asked(provider):
     return "".join(json.loads(request.body)["messages"][0]["content"] for request in provider.requests)
 
 
+@pytest.mark.slow
 def test_the_story_goes_on_where_it_was_killed(default_store):
     story = (sys.executable, shared("tools/story.py"))
     run(*RUN, *story, "--kill", 9, status=137)
@@ -33,6 +36,7 @@ def test_the_story_goes_on_where_it_was_killed(default_store):
     assert len({chat.session_id for chat in default_store.chats()}) == 1
 
 
+@pytest.mark.slow
 def test_the_error_that_ended_the_run_is_not_replayed_and_a_second_resumption_has_both_runs(provider):
     program = (sys.executable, script(PROGRAM), provider.serve())
     provider.reply()
@@ -45,6 +49,7 @@ def test_the_error_that_ended_the_run_is_not_replayed_and_a_second_resumption_ha
     assert (asked(provider), "It never went live." in done.stderr) == ("abbc", True)
 
 
+@pytest.mark.slow
 def test_once_it_differs_it_stays_live(provider):
     program = (sys.executable, script(PROGRAM), provider.serve())
     run(*RUN, *program, *"abc")
@@ -55,6 +60,7 @@ def test_once_it_differs_it_stays_live(provider):
     assert "It went live at call 2, since this request differs from call 2" in said
 
 
+@pytest.mark.slow
 def test_by_order_again_and_again(provider, default_store):
     program = (sys.executable, script(PROGRAM), provider.serve())
     provider.model = lambda _: Reply(f"answer {len(provider.requests)}")

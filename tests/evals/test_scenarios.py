@@ -64,6 +64,7 @@ def application(name="shop_app:app", **variables):
                 process.terminate()
 
 
+@pytest.mark.slow
 def test_the_example_passes_and_fails_when_it_is_broken(default_store, site):
     assert "Run 1 of shop: 2 of 2 scenarios passed" in evals(SUITE).stdout
 
@@ -81,6 +82,7 @@ def test_the_example_passes_and_fails_when_it_is_broken(default_store, site):
     assert "2 shop shop_agent:ask failed 1 of 2" in site.words("/runs")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("broken", ["", "1"])
 def test_the_example_behind_fastapi(default_store, broken):
     with application(OTEL_AGENT_ENABLED="1", SHOP_BROKEN=broken) as url:
@@ -106,12 +108,14 @@ APPLICATION = """
 """
 
 
+@pytest.mark.slow
 def test_standard_instrumentation_and_work_that_comes_after_the_response():
     script(APPLICATION)
     with application("app:instrumented", OTEL_AGENT_ENABLED="1") as url:
         assert outcomes(SUITE, "--url", url)["order"]["tool_calls"] == 2
 
 
+@pytest.mark.slow
 def test_an_application_that_is_down_or_not_recording():
     def problem(url, timeout=3):
         return outcomes(SUITE, "--url", url, "--timeout", timeout, status=1)["order"]["problems"][0]
@@ -186,6 +190,7 @@ def test_async_and_undecorated_targets_run_together_and_keep_apart(default_store
     }
 
 
+@pytest.mark.slow
 def test_targets_that_fail_hang_or_do_nothing():
     program = """
         import time
@@ -205,6 +210,7 @@ def test_targets_that_fail_hang_or_do_nothing():
     ]
 
 
+@pytest.mark.slow
 def test_a_pass_rate():
     program = "import itertools\nwords = itertools.cycle('aaab')\ndef ask(message): return call() or next(words)"
     file = suite({"expectations": {"answer_contains": "a"}}, program=program)
@@ -213,6 +219,7 @@ def test_a_pass_rate():
     assert "passed 3/4" in evals(file, "--repeat", 4, "--min-pass-rate", 0.75).stdout
 
 
+@pytest.mark.slow
 def test_selecting():
     file = suite({"categories": "a"}, {"categories": ["a", "b"], "enabled": False}, {})
 
@@ -224,6 +231,7 @@ def test_selecting():
     assert "has no attribute 'asks'" in evals(file, "--target", "app:asks", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_suite_under_replay_is_judged_by_the_recorded_cost():
     file = suite({"expectations": {"max_cost_usd": 0.0003}})
     evals(file, status=1, OTEL_AGENT_SESSION="golden")
@@ -232,6 +240,7 @@ def test_a_suite_under_replay_is_judged_by_the_recorded_cost():
     assert cli.data("report")["replayed_calls"] == 1
 
 
+@pytest.mark.slow
 def test_a_copied_chat_passes_as_a_scenario(site):
     evals(suite({"input": "no: 'yes' # 007\nsecond line"}))
 

@@ -100,6 +100,7 @@ def test_otlp_alone(jaeger, provider, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 @TRANSPORTS
 @pytest.mark.parametrize("endpoint", ["refuses", "never answers"])
 def test_a_dead_endpoint_costs_no_row_and_is_not_waited_for(default_store, protocol, endpoint):

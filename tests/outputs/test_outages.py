@@ -33,6 +33,7 @@ def locked(store):
         yield
 
 
+@pytest.mark.slow
 def test_a_lock_of_30_seconds(provider, store, caplog):
     with locked(store):
         end, calls = time.monotonic() + 30, 0
@@ -44,6 +45,7 @@ def test_a_lock_of_30_seconds(provider, store, caplog):
     assert caplog.text.count("database is locked") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("next_one", ["command", "run", "page"])
 def test_a_program_that_exits_under_the_lock_leaves_its_spans_for_the_next(store, site, next_one):
     with locked(store):
@@ -63,6 +65,7 @@ def test_a_program_that_exits_under_the_lock_leaves_its_spans_for_the_next(store
     assert not list(Path("logs").glob("*pending"))
 
 
+@pytest.mark.slow
 def test_a_chat_whose_start_was_stored_before_the_lock_is_completed(provider, store):
     with contextlib.ExitStack() as stack:
         with otel_agent.chat():
@@ -87,6 +90,7 @@ def test_a_program_that_exits_while_postgresql_is_away(postgres):
     assert (chat["user_message"], chat["cost_usd"], chat["tool_calls"]) == ("meanwhile", 0.000325, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on file sizes")
 def test_a_full_disk(default_store):
     program = """
@@ -148,6 +152,7 @@ def test_a_full_queue_drops_text_first_and_counts_what_it_drops(provider, store,
     assert (len(store.query("SELECT * FROM spans")), "5 spans did not reach" in caplog.text) == (5, True)
 
 
+@pytest.mark.slow
 def test_flush_says_no_when_the_writer_is_dead(provider, store, monkeypatch):
     monkeypatch.setattr(span_queue.SpanQueue, "_work", lambda self: None)
     provider.ask()

@@ -23,6 +23,7 @@ def count(store, table):
     return row.n
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
 def test_a_killed_run_keeps_what_had_ended_and_reads_as_interrupted(default_store, name):
     program = f"""
@@ -142,6 +143,7 @@ def test_a_fork_in_mid_chat(default_store, leave):
     assert (count(default_store, "llm_chats"), count(default_store, "llm_calls")) == (3, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_worker_processes_store_their_spans_once(default_store, method):
     program = f"""
@@ -161,6 +163,7 @@ def test_worker_processes_store_their_spans_once(default_store, method):
     assert {chat.status for chat in default_store.chats()} == {"ok"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_pool_that_kills_its_workers_loses_nothing(default_store, method):
     program = f"""
@@ -176,6 +179,7 @@ def test_a_pool_that_kills_its_workers_loses_nothing(default_store, method):
     ]
 
 
+@pytest.mark.slow
 def test_eight_processes_write_while_the_server_reads(default_store, server):
     program = script(
         CALL,
@@ -202,6 +206,7 @@ def test_eight_processes_write_while_the_server_reads(default_store, server):
     assert {(chat.total_tokens, chat.tool_calls_count) for chat in default_store.chats()} == {(240, 1)}
 
 
+@pytest.mark.slow
 @pytest.mark.sqlite_only
 def test_a_burst_of_50000_spans(default_store):
     program = """

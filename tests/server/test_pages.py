@@ -230,12 +230,14 @@ def follow_every_link(site, root):
     return seen
 
 
+@pytest.mark.slow
 def test_every_link_leads_to_a_page(varied, site):
     seen = follow_every_link(site, "/evals")
     assert {"/evals/sessions/monday%2Fa%20b", "/evals/api/logs", "/evals/static/app.js"} < seen
     assert any(url.endswith("/response") for url in seen)
 
 
+@pytest.mark.slow
 def test_without_content_the_pages_still_open(provider, default_store, site):
     otel_agent.init(content=False)
     runaway(Agent(provider), greps=5)
@@ -244,6 +246,7 @@ def test_without_content_the_pages_still_open(provider, default_store, site):
     assert "Its messages are not stored." in site.words("/chats/1", step="call-1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tables", [ra_h.OLD_RA_H, ra_h.NEW_RA_H], ids=["old", "new"])
 def test_an_ra_h_file_shows_and_is_left_as_it_is(tables):
     before = Path(ra_h.write("theirs.sqlite", tables)).read_bytes()

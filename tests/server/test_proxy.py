@@ -47,6 +47,7 @@ def completion(*choices, **more):
     return json.dumps({"model": "gpt-3.5-turbo-instruct", "choices": choices, **more}).encode()
 
 
+@pytest.mark.slow
 def test_every_protocol_passes_and_is_recorded(provider, default_store):
     usage = {"prompt_tokens": 100, "completion_tokens": 20}
     provider.script.append(Raw([completion({"text": "ok"}, usage=usage)]))
@@ -160,6 +161,7 @@ def ask_each(url, *errors, **options):
 ERRORS = (openai.APIStatusError, anthropic.APIStatusError, genai.errors.APIError)
 
 
+@pytest.mark.slow
 def test_a_dead_upstream_is_a_502_in_each_shape():
     with proxy("--upstream", f"http://127.0.0.1:{free_ports(1)[0]}") as url:
         theirs, claudes, geminis = ask_each(url, *ERRORS, max_retries=0)
@@ -234,6 +236,7 @@ def test_a_request_cannot_choose_where_it_goes(provider):
     assert (other.requests, [request.url[:6] for request in provider.requests]) == ([], ["/team/"])
 
 
+@pytest.mark.slow
 @pytest.mark.both_stores
 def test_issued_keys_and_the_admin_api(provider, default_store):
     arguments = ("--upstream", provider.serve(), "--key-env", "PROVIDERS_KEY", "--alias", "gpt-5=gpt-5-mini")
@@ -295,6 +298,7 @@ def test_keys_while_the_store_is_down(provider, postgres):
             postgres.start()
 
 
+@pytest.mark.slow
 def test_an_error_does_not_give_the_providers_key_away(provider):
     provider.fail(401, f"bad key {PROVIDERS_KEY}")
 
@@ -304,6 +308,7 @@ def test_an_error_does_not_give_the_providers_key_away(provider):
             clients(url, key)[0].chat.completions.create(**CHAT)
 
 
+@pytest.mark.slow
 def test_an_outage_does_not_shut_a_question_out_for_ever(provider):
     for _ in range(2):
         provider.fail(503)
@@ -317,6 +322,7 @@ def test_an_outage_does_not_shut_a_question_out_for_ever(provider):
         eventually(lambda: status() == 200)
 
 
+@pytest.mark.slow
 def test_many_conversations_at_once_stay_apart(provider, default_store):
     def model(body):
         asked, steps = body["messages"][0]["content"], len(body["messages"]) // 2
@@ -340,6 +346,7 @@ def test_many_conversations_at_once_stay_apart(provider, default_store):
     }
 
 
+@pytest.mark.slow
 def test_the_openai_package_for_node(provider, default_store):
     if not shutil.which("npm"):
         missing_service("npm is not on PATH")

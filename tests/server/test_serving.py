@@ -19,6 +19,7 @@ TOKEN = "a-long-secret-for-tests"
 EMPTY = {"content": b"{}", "headers": {"content-type": "application/json"}}
 
 
+@pytest.mark.slow
 def test_the_demo_ends_by_serving():
     with serve(command=(BIN / "otel-agent", "demo")) as url:
         page = httpx2.get(url, follow_redirects=True)
@@ -48,6 +49,7 @@ def test_importing_the_package_loads_no_server():
     assert run_python(check).stdout == "set()\n"
 
 
+@pytest.mark.slow
 def test_only_a_local_host_is_answered(server):
     def status(host):
         return httpx2.get(f"{server}/evals/api/chats", headers={"host": host}).status_code
@@ -116,6 +118,7 @@ def test_files_that_cannot_be_shown():
     assert "no database at app.sqlite" in cli.refusal("serve", "--app-db", "app.sqlite")
 
 
+@pytest.mark.slow
 def test_sigterm_stops_it_quietly():
     command = [sys.executable, BIN / "otel-agent", "serve", "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:

@@ -175,6 +175,7 @@ def test_names_too_long_for_an_index_and_nul(provider, shared_store):
     assert shared_store.only_chat().total_tokens == 120
 
 
+@pytest.mark.slow
 def test_no_command_shows_the_password(shared_store):
     run_python(CALL, "call()", OTEL_AGENT_ENABLED="1")
     wrong = shared_store.address.replace("/postgres?", "/nowhere?")
@@ -205,6 +206,7 @@ def test_an_address_in_another_form_is_refused_unquoted(address):
     assert ("--db: write" in said, PASSWORD in said) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_database_that_cannot_hold_a_store_says_why(shared_store):
     shared_store.query("CREATE DATABASE latin ENCODING 'LATIN1' TEMPLATE template0")
     server = shared_store.address.partition("/postgres?")[0]

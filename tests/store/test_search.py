@@ -37,6 +37,7 @@ def test_any_script_and_no_operators(provider, store, site, query, expected):
     assert site.requests(q=query) == [TEXTS[number] for number in expected]
 
 
+@pytest.mark.slow
 def test_the_index_finds_what_reading_every_chat_finds(store, site, monkeypatch):
     chance = random.Random(1)
 

@@ -79,6 +79,7 @@ def test_openinference_for_anthropic(instrument, provider, default_store):
     assert (tokens(chat), chat.estimated_cost_usd) == ((5, 20, 128_955, 1253, 0), pytest.approx(0.04370025))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("also", [[], [OpenInference]], ids=["alone", "with the SDK's"])
 def test_openinference_for_langchain(instrument, provider, default_store, also):
     instrument(LangChainInstrumentor, *also)
@@ -94,6 +95,7 @@ def test_openinference_for_langchain(instrument, provider, default_store, also):
     assert (tool.tool_name, tool.result_json, tool.parent_span_id) == ("weather", '"sunny in Rome"', chat.span_id)
 
 
+@pytest.mark.slow
 def test_our_own_spans_give_the_same_receipt_and_findings(server, default_store):
     content = {"OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "true"}
 
@@ -103,6 +105,7 @@ def test_our_own_spans_give_the_same_receipt_and_findings(server, default_store)
     assert cli.findings() == cli.findings("--db", "local.sqlite") != []
 
 
+@pytest.mark.slow
 def test_sending_to_the_server_of_our_own_store_doubles_nothing(server, default_store):
     run_python(CALL, "call()", OTEL_AGENT_ENABLED="1", **to(server))
 
@@ -111,6 +114,7 @@ def test_sending_to_the_server_of_our_own_store_doubles_nothing(server, default_
     assert default_store.bodies(default_store.only_call())[1].startswith(b'{"model"')
 
 
+@pytest.mark.slow
 def test_a_sender_that_dies_leaves_its_calls_in_a_chat(server, default_store):
     program = """
         import os, otel_agent
@@ -126,6 +130,7 @@ def test_a_sender_that_dies_leaves_its_calls_in_a_chat(server, default_store):
     assert (chat.status, chat.estimated_cost_usd) == ("running", 0.000325)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("also", [[], [LangChainInstrumentor]], ids=["alone", "with LangChain's"])
 def test_a_run_too_long_for_a_spans_128_attributes(instrument, provider, application, default_store, also):
     instrument(OpenInference, *also)

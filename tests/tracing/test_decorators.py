@@ -89,6 +89,7 @@ def test_with_recording_off_they_are_the_same_function(tmp_path, decorator, orig
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_static_types_are_kept():
     program = script("""
         from otel_agent import traced_chat, traced_tool

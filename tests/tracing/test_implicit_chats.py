@@ -281,6 +281,7 @@ def test_a_streamed_loop(provider, store):
     assert summary(store) == [("hello", "ok", 2, 1)]
 
 
+@pytest.mark.slow
 def test_the_story_is_the_same_with_and_without_decorators():
     def story(db, *flags):
         run(sys.executable, shared("tools/story.py"), *flags, OTEL_AGENT_ENABLED="1", OTEL_AGENT_DB=db)

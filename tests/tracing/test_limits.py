@@ -236,6 +236,7 @@ def test_a_bad_limit(given):
         otel_agent.chat(limits={"max_tool_calls": given})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "arguments", "tools"), [(["--max-tool-calls", 20], ["--decorated"], 20), (["--max-repeats", 5], [], 6)]
 )
@@ -246,6 +247,7 @@ def test_the_story_is_stopped(default_store, flags, arguments, tools):
     assert json.loads(done.stdout)["tool_calls"] == 5 + tools
 
 
+@pytest.mark.slow
 def test_run_exits_3_even_if_the_program_hides_it():
     program = (sys.executable, script(CALL, "try: call(), call('again')\nexcept Exception: pass"))
     command = (BIN / "otel-agent", "run", "--db", "none", "--max-session-cost-usd", "0.0001")

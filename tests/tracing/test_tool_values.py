@@ -4,6 +4,8 @@ import dataclasses
 import json
 import weakref
 
+import pytest
+
 from otel_agent import traced_chat, traced_tool
 
 
@@ -28,6 +30,7 @@ def test_awkward_values_are_copied_and_never_consumed(store):
     assert values == [["[cut: it contains itself]"], "<1 bytes>", {"x": "nan"}, "<Hostile>", "é\0?", {"1": [2]}]
 
 
+@pytest.mark.slow
 def test_results_that_cannot_be_looked_at_or_only_once(store):
     class Queue(list):
         def __iter__(self):

@@ -13,13 +13,13 @@ from otel_agent.cli.terminal import Printer
 from otel_agent.rules.limits import Limits
 
 _LIMITS = {
-    "max_cost_usd": ("USD", "For each request, with its sub-agents, as are the next five."),
-    "max_tokens": ("N", "Input, cached and output together."),
-    "max_llm_calls": ("N", "Retries count too."),
-    "max_tool_calls": ("N", "Measured or inferred."),
-    "max_repeats": ("N", "Tool calls in a loop."),
-    "max_seconds": ("S", "From its start."),
-    "max_session_cost_usd": ("USD", "For the whole session."),
+    "max_cost_usd": ("USD", "The most that a request may cost, with its sub-agents."),
+    "max_tokens": ("N", "The most tokens for a request: input, cached and output together."),
+    "max_llm_calls": ("N", "The most model calls for a request. Retries count."),
+    "max_tool_calls": ("N", "The most tool calls for a request."),
+    "max_repeats": ("N", "The longest loop that a request may have."),
+    "max_seconds": ("S", "The longest that a request may run."),
+    "max_session_cost_usd": ("USD", "The most that a whole session may cost."),
 }
 
 

@@ -11,9 +11,10 @@ from otel_agent.cli.terminal import Printer, one_line
 @db_option
 @json_option
 def doctor(db: str | None, as_json: bool) -> None:
-    """Show the settings in force, the store's state, the libraries hooked, and whether OTLP answers.
+    """Find out why nothing is being recorded.
 
-    Exits 1 if something is wrong. It changes no file.
+    It shows the settings in force, the store's state, the libraries that can be hooked, and whether OTLP answers.
+    It changes no file, and exits with 1 if something is wrong.
     """
     from otel_agent.cli import checkup
 

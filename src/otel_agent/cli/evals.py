@@ -24,8 +24,8 @@ _MOST_PROBLEMS = 6
 @click.command()
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--target", metavar="MODULE:FUNCTION", help="The function to run.  [default: the file's target]")
-@click.option("--url", metavar="URL", help="Or an application to post to.  [default: OTEL_AGENT_EVALS_URL]")
-@click.option("--header", "headers", metavar="'NAME: VALUE'", multiple=True, help="For the application.")
+@click.option("--url", metavar="URL", help="An application to post the inputs to.  [default: OTEL_AGENT_EVALS_URL]")
+@click.option("--header", "headers", metavar="'NAME: VALUE'", multiple=True, help="A header to send it.")
 @click.option("--category", "categories", metavar="NAME", multiple=True, help="Only these categories.")
 @click.option("--id", "ids", metavar="ID", multiple=True, help="Only these scenarios, even if they are disabled.")
 @click.option("--repeat", type=click.IntRange(1, 10_000), default=1, metavar="N", help="Run each N times.")
@@ -34,11 +34,11 @@ _MOST_PROBLEMS = 6
     type=click.FloatRange(0, 1, min_open=True),
     default=1.0,
     metavar="SHARE",
-    help="Of each scenario's attempts, such as 0.8.  [default: all]",
+    help="The share of a scenario's attempts that must pass, such as 0.8.  [default: all]",
 )
 @click.option("--concurrency", type=click.IntRange(1, 1000), default=1, metavar="N", help="How many run at once.")
-@click.option("--timeout", metavar="SECONDS", help="For each.  [default: OTEL_AGENT_EVALS_TIMEOUT_MS, else 60]")
-@click.option("--baseline", metavar="RUN", help="Compare with this run's number, or with: last.")
+@click.option("--timeout", metavar="SECONDS", help="For each attempt.  [default: OTEL_AGENT_EVALS_TIMEOUT_MS, else 60]")
+@click.option("--baseline", metavar="RUN", help="Compare with an earlier run: its number, or last.")
 @click.option("--junit", type=click.File("wb", lazy=False), metavar="FILE", help="Also write JUnit XML.")
 @db_option
 @json_option

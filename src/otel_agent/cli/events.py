@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.2
 
 @click.command()
 @session_argument
-@click.option("--follow", "-f", is_flag=True, help="Keep going. Without SESSION, also follow the sessions that start.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing new events. Without SESSION, those of every session.")
 @db_option
 @click.option("--json", is_flag=True, expose_value=False, help="No effect: the output is always JSON.")
 def events(session: str | None, follow: bool, db: str | None) -> None:

@@ -22,7 +22,12 @@ def address_options(default_port: int, about_hosts: str) -> Callable[[Command], 
     host = click.option("--host", default="127.0.0.1", show_default=True, help=about_hosts)
     ports = click.IntRange(0, 65535)
     port = click.option(
-        "--port", type=ports, default=default_port, metavar="N", show_default=True, help="0 takes a free one."
+        "--port",
+        type=ports,
+        default=default_port,
+        metavar="N",
+        show_default=True,
+        help="With 0, a free port is chosen.",
     )
     return lambda command: host(port(command))
 

@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.3
 @click.option(
     "--limit", type=click.IntRange(1, 1 << 31), default=changes.LENGTH, metavar="N", show_default=True, help="How many."
 )
-@click.option("--follow", "-f", is_flag=True, help="Keep going, the oldest first. With --json, an object to a line.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing new entries. With --json, each is one line.")
 @click.option("--db", metavar="PATH", help="The store, or an application's database.  [default: the store]")
 @json_option
 def logs(

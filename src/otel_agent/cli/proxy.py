@@ -13,9 +13,9 @@ from otel_agent.settings import shown_path
 
 @click.command()
 @click.option("--upstream", metavar="BASE_URL", help="The provider.  [default: [upstreams] in otel-agent.toml]")
-@click.option("--key-env", metavar="NAME", help="The variable with its key. Clients then need issued keys.")
+@click.option("--key-env", metavar="NAME", help="The variable with the provider's key. Clients then need their own.")
 @click.option("--alias", "aliases", metavar="NAME=MODEL", multiple=True, help="Ask for MODEL in place of NAME.")
-@address_options(8080, "Any but loopback needs issued keys.")
+@address_options(8080, "To listen beyond loopback, give --key-env.")
 @limit_options
 @warn_only_option
 @db_option

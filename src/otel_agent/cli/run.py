@@ -60,7 +60,7 @@ def demo(db: str | None, no_serve: bool, host: str, port: int) -> None:
 @click.option(
     "--events",
     metavar="FILE",
-    help="Also write the events there. With -, they take stdout, and the program's goes to stderr.",
+    help="Also write the events to this file. With -, they go to stdout and the program's output to stderr.",
 )
 @limit_options
 @warn_only_option

@@ -8,7 +8,7 @@ from otel_agent.cli.common import BadInput, db_option, explained, load_settings
 from otel_agent.cli.terminal import Printer
 from otel_agent.settings import Settings, shown_path
 
-address_options = listening.address_options(3000, "Any but loopback needs OTEL_AGENT_TOKEN.")
+address_options = listening.address_options(3000, "To listen beyond loopback, set OTEL_AGENT_TOKEN.")
 
 
 @click.command()

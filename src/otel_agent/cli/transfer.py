@@ -90,9 +90,9 @@ def import_(file: io.BufferedReader, db: str | None, as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--older-than", metavar="WHEN", help="Requests that began before this: an age such as 30d, or a date.")
-@click.option("--keep", type=click.IntRange(0, 1 << 31), metavar="N", help="All but the latest N sessions.")
-@click.option("--dry-run", is_flag=True, help="Only say what would go.")
+@click.option("--older-than", metavar="WHEN", help="Delete requests from before an age, such as 30d, or a date.")
+@click.option("--keep", type=click.IntRange(0, 1 << 31), metavar="N", help="Keep the latest N sessions.")
+@click.option("--dry-run", is_flag=True, help="Only say what would be deleted.")
 @db_option
 @json_option
 def prune(older_than: str | None, keep: int | None, dry_run: bool, db: str | None, as_json: bool) -> None:

@@ -26,7 +26,7 @@ def moment(option: str, text: str | None, *, end: bool = False) -> str | None:
 
 @click.command()
 @click.option(
-    "--by", type=click.Choice(analysis.GROUPINGS), default="helper", show_default=True, help="What makes a row."
+    "--by", type=click.Choice(analysis.GROUPINGS), default="helper", show_default=True, help="What to group by."
 )
 @click.option(
     "--since", metavar="WHEN", help="From this time, in UTC: 2026-01-31, 2026-01-31T09:00, or an age such as 7d."

@@ -42,7 +42,10 @@ def describe(name: str, value: float, maximum: float) -> str:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
-    """The most that a chat, with its sub-agents, or a session may use. With `warn_only` nothing is stopped."""
+    """The most that a chat or a session may use. A chat's sub-agents count towards its limits.
+
+    With `warn_only`, reaching a limit logs a warning and stops nothing.
+    """
 
     max_cost_usd: float | None = None
     max_tokens: int | None = None
@@ -72,7 +75,10 @@ def checked(limits: object) -> Limits | None:
 
 
 class LimitExceeded(Refusal):
-    """Raised in place of a model call or a tool call. `limit` is a name such as "max_cost_usd"."""
+    """Raised in place of a model call or a tool call, once a limit is reached.
+
+    `limit` is the limit's name, such as "max_cost_usd". `value` is what was used, and `maximum` is what was allowed.
+    """
 
     def __init__(
         self, message: str, limit: str = "", value: float = 0, maximum: float = 0, trace_id: str | None = None

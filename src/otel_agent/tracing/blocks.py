@@ -29,14 +29,14 @@ def chat(
     session_id: str | None = None,
     limits: Limits | None = None,
 ) -> Block:
-    """Record a block as a chat, as `@traced_chat` does a function."""
+    """Record a `with` block as a chat. The arguments are those of `traced_chat`."""
     fields = dict(locals())  # the arguments
     own = checked(limits)
     return Block(needing_recording(lambda active, *_: Chat(active, fields, limits=own), own))
 
 
 def session(id: str, limits: Limits | None = None) -> Block:
-    """Put the chats that start in this block into the named session. `limits` are for all of them together."""
+    """Put the chats that start in this `with` block into the named session. `limits` apply to all of them together."""
     name, own = None if id is None else label(id), checked(limits)
 
     def ambient() -> Ambient:
@@ -53,7 +53,10 @@ def session(id: str, limits: Limits | None = None) -> Block:
 
 
 def continue_trace(headers: propagation.Headers) -> Block:
-    """Put what happens in this block into the trace that a request's `traceparent` names, with its baggage."""
+    """Put what happens in this `with` block into the trace that a request's `traceparent` header names.
+
+    The chats also take their dataset and scenario from the request's `baggage` header.
+    """
     pairs = propagation.read_headers(headers)
     return _Within(lambda: Ambient(Ambient.here().scope._replace(continues=True), propagation.adopted(pairs)))
 
@@ -74,10 +77,10 @@ class _Within(Block, Operation):
 
 
 def phase(name: str) -> Block:
-    """Time a step of the current chat.
+    """Time a `with` block as a step of the current chat.
 
-    prompt_build, tools_build, model_resolve, message_assembly, stream_setup and tool_loop also add up in
-    the chat's columns of those names.
+    The phases prompt_build, tools_build, model_resolve, message_assembly, stream_setup and tool_loop also add up in
+    columns of the chat, such as `tool_loop_ms`.
     """
     return Block(lambda active, *_: _Phase(active, label(name)))
 
@@ -118,7 +121,11 @@ def annotate(**fields: object) -> None:
 
 
 def event(type: str, /, **fields: object) -> None:
-    """Mark a moment in the current chat or session, such as `event("compression", messages_removed=40)`."""
+    """Mark a moment in the current chat or session, such as `event("compression", messages_removed=40)`.
+
+    The usual types are compression, checkpoint, knowledge, command, plan, schedule, injected and skill.
+    Any other name works too.
+    """
     with guard:
         if active := state.ready():
             type = label(type)

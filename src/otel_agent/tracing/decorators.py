@@ -50,7 +50,8 @@ def traced_chat(
 ) -> Any:
     """Record each run of a function as a chat: one user request, with all its model calls and tool calls.
 
-    `helper` names the agent, and is the function's name by default.
+    It goes on functions, methods, coroutines and generators, with or without arguments. `helper` names the agent,
+    and is the function's name by default. `limits` apply to the chat together with its sub-agents.
     """
 
     options = dict(locals())

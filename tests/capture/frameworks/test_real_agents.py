@@ -13,6 +13,8 @@ from support import cli
 from support.processes import BIN, missing_service, run
 from support.replies import Reply
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 OFFLINE = {
     "OPENAI_API_KEY": "mock",
