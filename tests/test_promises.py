@@ -10,7 +10,8 @@ import pytest
 
 import otel_agent
 from otel_agent.base.compression import zstd
-from otel_agent.store.db import migrations
+from otel_agent.spans import CHAT_FIELDS
+from otel_agent.store.db import migrations, schema
 from otel_agent.store.db.database import open_database
 from support import cli, json_keys, release
 from support.processes import CALL, run, script
@@ -106,6 +107,13 @@ def test_the_steps_still_build_exactly_what_was_released(released, folder, monke
         database.read(lambda _: None)
 
     assert released.definition(new) == released.definition(released)
+
+
+def test_each_field_of_a_chat_has_a_column_of_its_kind():
+    columns = schema.llm_chats.c
+    assert [(f.column, f.kind) for f in CHAT_FIELDS] == [
+        (f.column, columns[f.column].type.python_type) for f in CHAT_FIELDS
+    ]
 
 
 # The next release, as docs/contributing.md would have it made: a field of a chat, and a table.

@@ -1,12 +1,14 @@
 """What a program does through `trace.get_current_span()` inside a chat, a tool or a phase."""
 
+import contextlib
 import copy
 import json
 import pickle
 
 import pytest
 from opentelemetry import trace
-from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 from opentelemetry.trace import Status, StatusCode, get_current_span
 
 import otel_agent
@@ -138,6 +140,7 @@ def test_secrets_and_text_are_treated_as_everywhere(default_store, content):
     with otel_agent.chat():
         span = get_current_span()
         span.set_attributes({"note": f"canary {KEY}", "tries": 2})
+        span.add_event(f"the user said canary {KEY}")
         span.add_event("said", {"text": f"canary {KEY}"})
         span.record_exception(ValueError(f"canary {KEY}"))
         span.set_status(StatusCode.ERROR, f"canary {KEY}")
@@ -182,3 +185,31 @@ def test_it_can_be_copied_and_pickled_with_its_ids(store):
 
     assert isinstance(span, trace.Span)
     assert [f"{one.get_span_context().span_id:016x}" for one in copies] == [store.only_chat().span_id] * 2
+
+
+@pytest.mark.parametrize("sampled_out", [False, True])
+def test_without_an_exported_span_it_is_still_ours_alone_and_can_be_read(default_store, sampled_out):
+    otel_agent.init(tracer_provider=TracerProvider(ALWAYS_OFF, shutdown_on_exit=False) if sampled_out else None)
+
+    with otel_agent.chat():
+        span = get_current_span()
+        span.set_attribute("tenant", "acme")
+        with contextlib.suppress(KeyError), trace.NoOpTracer().start_as_current_span("a library's") as theirs:
+            theirs.set_attribute("url", "theirs")
+            raise KeyError
+        assert (span.is_recording(), span.attributes["tenant"], span.events) == (True, "acme", ())
+
+    assert (default_store.only_chat().status, default_store.only_chat().attributes_json) == ("ok", '{"tenant":"acme"}')
+
+
+def test_floods_of_events_and_of_one_attribute_cost_no_call(provider, store):
+    with otel_agent.chat():
+        for number in range(3000):
+            get_current_span().add_event("token")
+            get_current_span().set_attribute("draft", "x" * 1000)
+            otel_agent.annotate(draft=f"{number:1000}")
+        provider.ask()
+
+    chat = store.only_chat()
+    assert (chat.status, chat.llm_calls_count, json.loads(chat.attributes_json)["draft"].strip()) == ("ok", 1, "2999")
+    assert len(store.query("SELECT * FROM spans")) == 1000

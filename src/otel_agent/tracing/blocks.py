@@ -139,7 +139,7 @@ def _span(active: Recorder, name: str, attributes: Mapping[str, object]) -> Span
         here.chat.show()
     shared = scope.shared_attributes(active.session_in(here), here.chat)
     span = Span(active, name, {**attributes, **shared}, scope.parent_in(here.chat))
-    span.weigh(attributes)
+    span.annotate(attributes)
     return span
 
 

@@ -143,8 +143,7 @@ class Chat:
 
     def annotate(self, fields: Mapping[str, object], attributes: Mapping[str, object]) -> None:
         with self._lock:
-            self.span.recorded.update(attributes)
-            self.span.weigh(attributes)
+            self.span.annotate(attributes)
             self.span.name = self._apply(fields, self.span.recorded)
             self.publish()
 

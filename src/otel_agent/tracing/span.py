@@ -4,9 +4,10 @@ The store gets every span, whatever the sampler and the attribute limits say, si
 So what we record lives here, and a tracer provider, if there is one, gets a twin with the same ids.
 """
 
-import itertools
+import re
 import time
 import traceback
+import types
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +24,16 @@ from otel_agent.tracing.values import PlainCopy, clean, describe, label
 
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _MOST_ERROR_CHARACTERS = 4000
-_MOST_GIVEN_ATTRIBUTES = 1000
+_PLAIN_NAME = re.compile(r"[A-Za-z][\w.:-]{0,63}", re.ASCII)
+_MOST_GIVEN = 1000  # attributes of one span, and as many events
+# What programs read from a span that says it is recording, beyond the API
+_AS_IN_THE_SDK = {
+    "events": (),
+    "links": (),
+    "kind": SpanKind.INTERNAL,
+    "status": Status(),
+    "instrumentation_scope": None,
+}
 
 
 class Span(trace.Span):
@@ -32,9 +42,9 @@ class Span(trace.Span):
     twin: trace.Span | None = None
     end_ns: int | None = None
     own_error: str | None = None
-    given_error: str | None = None  # by the program, as are the next three
+    given_error: str | None = None  # by the program
     has_news = _is_declared_ok = False
-    given_size = 0
+    _annotated_size = _given_size = _events = 0
     _given: dict[str, Any] | None = None
 
     def __init__(
@@ -49,7 +59,7 @@ class Span(trace.Span):
         """`recorded` are our own attributes."""
         self.recorder, self.name, self.recorded = recorder, name, recorded
         self.parent = parent if parent.is_valid else None
-        self.start_ns, self._event_numbers = start_ns or time.time_ns(), itertools.count()
+        self.start_ns, self._forks = start_ns or time.time_ns(), recorder.forks
         if tracer := recorder.tracer():
             under = trace.set_span_in_context(trace.NonRecordingSpan(parent))
             twin = tracer.start_span(name, under, kind, dict(recorded), start_time=self.start_ns)
@@ -81,14 +91,17 @@ class Span(trace.Span):
         self.recorded.pop(attr.ERROR_TYPE, None)
         self.own_error = None
 
-    def weigh(self, attributes: Mapping[str, object]) -> None:
-        """Count attributes from the program, which can be long, against the size of the queue."""
-        self.given_size += sum(len(value) for value in attributes.values() if isinstance(value, str))
+    def annotate(self, attributes: Mapping[str, object]) -> None:
+        """Add the program's own attributes. They can be long, so they count against the size of the queue."""
+        self.recorded.update(attributes)
+        self._given = self._given and {key: value for key, value in self._given.items() if key not in attributes}
+        self._annotated_size = sum(len(value) for value in self.recorded.values() if isinstance(value, str))
 
     def publish(self, content: Content | None = None, revision: int = 0) -> None:
         """Give the store the span as it stands."""
         self.has_news = False
-        self.recorder.store(self._data(content if self.recorder.settings.content else None, revision), self.given_size)
+        size = self._annotated_size + self._given_size
+        self.recorder.store(self._data(content if self.recorder.settings.content else None, revision), size)
 
     def finish(
         self, content: Content | None = None, end_ns: int | None = None, revision: int = 0, *, store: bool = True
@@ -174,27 +187,44 @@ class Span(trace.Span):
         with guard:
             given = self._given = self._given or {}
             for key, value in attributes.items() if self.is_recording() else ():
-                if (key := label(key)) not in given and len(given) >= _MOST_GIVEN_ATTRIBUTES:
-                    return warn_once(f"the store keeps {_MOST_GIVEN_ATTRIBUTES:,} attributes of a span, and no more")
+                if (key := label(key)) not in given and len(given) >= _MOST_GIVEN:
+                    return warn_once(f"the store keeps {_MOST_GIVEN:,} attributes of a span, and no more")
                 copy = PlainCopy(value)
-                self.given_size += copy.size - (PlainCopy(given[key]).size if key in given else 0)
+                self._given_size += copy.size - (PlainCopy(given[key]).size if key in given else 0)
                 given[key], self.has_news = copy.value, True
         return None
 
     def _keep_event(self, name: str, attributes: Any, timestamp: int | None, **more: str) -> None:
         with guard:
-            if self.is_recording():
-                if chat := scope.current().chat:
-                    chat.show()
-                copy = PlainCopy(more | dict(attributes if isinstance(attributes, Mapping) else {}))
-                event = SpanEvent(label(name), copy.value, timestamp if type(timestamp) is int else time.time_ns())
-                self.recorder.store(self._data().event_as_span(next(self._event_numbers), event), copy.size)
+            if not self.is_recording() or self._forks != self.recorder.forks:  # the parent process stores this span
+                return None
+            if (number := self._events) >= _MOST_GIVEN:
+                return warn_once(f"the store keeps {_MOST_GIVEN:,} events of a span, and no more")
+            self._events += 1
+            if chat := scope.current().chat:
+                chat.show()
+            # Logging handlers put a whole message in the name.
+            name = label(name) if self.recorder.settings.content or _PLAIN_NAME.fullmatch(label(name)) else "event"
+            copy = PlainCopy(more | dict(attributes if isinstance(attributes, Mapping) else {}))
+            event = SpanEvent(name, copy.value, timestamp if type(timestamp) is int else time.time_ns())
+            self.recorder.store(self._data().event_as_span(number, event), copy.size + len(name))
+        return None
 
-    if not TYPE_CHECKING:  # Span processors take their parent for the SDK's span, and read its attributes.
-        __class__ = property(lambda self: type(self.twin or self))
+    def __exit__(self, *exception: Any) -> None:
+        self._exported.__exit__(*exception)
+
+    if not TYPE_CHECKING:  # Programs and span processors take the current span for the SDK's, and read from it.
+        __class__ = property(lambda self: type(self.twin if hasattr(self.twin, "attributes") else self))
 
         def __getattr__(self, name):
-            return getattr(self._exported, name)
+            if hasattr(self.twin, name):
+                return getattr(self.twin, name)
+            own = {
+                "attributes": self.recorded | (self._given or {}),
+                "start_time": self.start_ns,
+                "end_time": self.end_ns,
+            }
+            return getattr(types.SimpleNamespace(**own, **_AS_IN_THE_SDK), name)
 
         def __reduce__(self):
             return trace.NonRecordingSpan, (self.context,)
