@@ -71,9 +71,8 @@ def _hooked(name: str, package: str, version: str) -> DoctorLine:
             missing.append((target, optional))
     if missing:
         lacks = ", ".join(target for target, _ in missing)
-        return DoctorLine(
-            name, version, f"not fully hooked: it has no {lacks}", ok=all(optional for _, optional in missing)
-        )
+        is_harmless = all(optional for _, optional in missing)
+        return DoctorLine(name, version, f"not fully hooked: it has no {lacks}", ok=is_harmless)
     return DoctorLine(name, version, "hooked")
 
 

@@ -64,9 +64,8 @@ def _relay(spool: Path, output: IO[bytes], ended: threading.Event) -> None:
             while not last:
                 last = ended.wait(_POLL_SECONDS / 4)
                 *lines, rest = (rest + source.read()).split(b"\n")
-                output.writelines(
-                    _line(totals.stamp(event)) for event in lenient_json.objects([*map(lenient_json.decode, lines)])
-                )
+                events = lenient_json.objects([*map(lenient_json.decode, lines)])
+                output.writelines(_line(totals.stamp(event)) for event in events)
                 output.flush()
         except OSError as error:  # the program runs on
             os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())

@@ -20,15 +20,8 @@ Command = Callable[..., Any]
 
 def address_options(default_port: int, about_hosts: str) -> Callable[[Command], Command]:
     host = click.option("--host", default="127.0.0.1", show_default=True, help=about_hosts)
-    ports = click.IntRange(0, 65535)
-    port = click.option(
-        "--port",
-        type=ports,
-        default=default_port,
-        metavar="N",
-        show_default=True,
-        help="With 0, a free port is chosen.",
-    )
+    ports, about = click.IntRange(0, 65535), "With 0, a free port is chosen."
+    port = click.option("--port", type=ports, default=default_port, metavar="N", show_default=True, help=about)
     return lambda command: host(port(command))
 
 

@@ -47,9 +47,8 @@ def proxy(
             app, out = build(chosen, router), Printer()
             out.write(f"Proxying at {out.style(address, fg='cyan', bold=True)}")
             where = shown_path(chosen.db) if chosen.db else "no store"
-            out.say(
-                f"It records to {where}. Give OpenAI's SDK {address}/v1 as its base URL. Stop it with Ctrl-C.", dim=True
-            )
+            advice = f"Give OpenAI's SDK {address}/v1 as its base URL. Stop it with Ctrl-C."
+            out.say(f"It records to {where}. {advice}", dim=True)
             if router.holds_keys and not chosen.admin_token:
                 out.say("Clients need issued keys. To issue one, set OTEL_AGENT_ADMIN_TOKEN.", fg="yellow")
             serve_on(listener, app, date_header=False)

@@ -107,15 +107,8 @@ def run(
         status, notices = supervise(command, variables, ends_if_refused=refuses, keeps_stdout=events != "-")
     with contextlib.suppress(BrokenPipeError):  # the program's status is what counts
         if chosen.db:
-            _summarize(
-                Printer(err=True),
-                chosen.db,
-                run_id,
-                db,
-                notices,
-                killed=status < 0 or "ended" in notices,
-                resumed=resumes,
-            )
+            killed = status < 0 or "ended" in notices
+            _summarize(Printer(err=True), chosen.db, run_id, db, notices, killed=killed, resumed=resumes)
         _show_notices(Printer(err=True), notices)
     if "limit" in notices or ("replay" in notices and (not status or "ended" in notices)):
         raise SystemExit(3 if "limit" in notices else 1)
@@ -149,14 +142,7 @@ def _show_resumption(out: Printer, session: Session, reason: str | None) -> None
 
 
 def _summarize(
-    out: Printer,
-    path: str,
-    run_id: str,
-    db: str | None,
-    notices: Notices,
-    *,
-    killed: bool = False,
-    resumed: bool = False,
+    out: Printer, path: str, run_id: str, db: str | None, notices: Notices, killed: bool = False, resumed: bool = False
 ) -> None:
     if trouble := stores.catch_up(path, patience=1):
         return out.say(f"otel-agent: there is no receipt yet, since {trouble}")

@@ -50,9 +50,8 @@ def usage(by: Any, since: str | None, until: str | None, as_csv: bool, db: str |
     if as_csv:
         return _write_csv(found)
     if not found.groups:
-        return out.say(
-            f"There are no {'tool calls' if by == 'tool' else 'chats'}{' in that time' * bool(since or until)}."
-        )
+        what = "tool calls" if by == "tool" else "chats"
+        return out.say(f"There are no {what}{' in that time' * bool(since or until)}.")
     titles = ("runs", "failed", "time", "chats") if by == "tool" else ("chats", "calls", "tokens")
     rows = [[group.key or "(none)", *_cells(group)] for group in found.groups]
     columns = [f"~{by}", *titles, "their cost" if by == "tool" else "cost", "per chat"]

@@ -81,9 +81,8 @@ class Judge:
         yield from (f'"{text}" is in {self._shown()}' for text in texts if self._has(text))
 
     def _answer_matches(self, patterns: list[Any]) -> Iterator[str]:
-        yield from (
-            f"/{one.pattern}/ does not match {self._shown()}" for one in patterns if not one.search(self._answer)
-        )
+        missed = [one.pattern for one in patterns if not one.search(self._answer)]
+        yield from (f"/{pattern}/ does not match {self._shown()}" for pattern in missed)
 
     def _has(self, text: str) -> bool:
         return text.rstrip("\n").casefold() in (self._answer or "").casefold()

@@ -24,9 +24,8 @@ def write(run: Comparison, skipped: list[str]) -> bytes:
         lines = [f"{one.passes} of {one.attempts} passed", *(f"warning: {warning}" for warning in one.warnings)]
         ElementTree.SubElement(case, "system-out").text = "\n".join([*lines, f"trace {one.trace_id}"])
     for name in skipped:
-        ElementTree.SubElement(
-            ElementTree.SubElement(suite, "testcase", classname=run.dataset_id, name=name), "skipped"
-        )
+        case = ElementTree.SubElement(suite, "testcase", classname=run.dataset_id, name=name)
+        ElementTree.SubElement(case, "skipped")
     ElementTree.indent(root)
     text = _NOT_XML.sub(lambda match: ascii(match[0])[1:-1], ElementTree.tostring(root, "unicode"))
     return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'.encode()

@@ -100,9 +100,8 @@ class Runner:
                     await asyncio.sleep(_POLL_SECONDS)
         waited = f"{self._timeout:g} s"
         if reply is None or statuses:
-            return TargetReply(
-                failure=f"{'its chat had not finished' if statuses else 'it had not answered'} after {waited}"
-            )
+            what = "its chat had not finished" if statuses else "it had not answered"
+            return TargetReply(failure=f"{what} after {waited}")
         reply.failure = reply.failure or self._why_unrecorded(started, waited)
         return reply
 

@@ -133,9 +133,8 @@ class ApplicationTarget:
             body = {"message": given} if type(given) is str else given
             response = await self._client.post(self._url, json=body, headers=headers)
         except httpx2.ConnectError as error:
-            return TargetReply(
-                failure=f"the application is down: cannot connect to {self.name} ({error})", unreachable=True
-            )
+            failure = f"the application is down: cannot connect to {self.name} ({error})"
+            return TargetReply(failure=failure, unreachable=True)
         except httpx2.HTTPError as error:
             return TargetReply(failure=f"the request broke off: {error or type(error).__name__}")
         if response.is_success:

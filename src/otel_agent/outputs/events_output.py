@@ -37,9 +37,8 @@ class EventsOutput(Output):
             said, clean = content.response if content else Response(), self._redactor.text
             return Response(text=clean(said.text or said.refusal), reasoning=clean(said.reasoning))
 
-        events = self._stream.new(
-            Records(chats, calls, tools, from_rows(SpanRecord, rows.others.values())), response_of
-        )
+        others = from_rows(SpanRecord, rows.others.values())
+        events = self._stream.new(Records(chats, calls, tools, others), response_of)
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             # One unbuffered write, so that the lines of several processes do not mix.

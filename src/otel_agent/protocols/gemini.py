@@ -101,12 +101,9 @@ class _Fold(Fold):
 
         # Chunks carry running counts, so those of a cut stream are too low.
         complete = self.finished or response.finish_reason is not None
-        response.usage = Usage(
-            tokens("prompt") + tokens("toolUsePrompt"),
-            tokens("candidates") + tokens("thoughts") if complete else None,
-            cache_read=tokens("cachedContent"),
-            reasoning=tokens("thoughts"),
-        )
+        sent = tokens("prompt") + tokens("toolUsePrompt")
+        written = tokens("candidates") + tokens("thoughts") if complete else None
+        response.usage = Usage(sent, written, cache_read=tokens("cachedContent"), reasoning=tokens("thoughts"))
         units: dict[str, int] = {}
         for field, unit in _UNITS.items():
             for detail in objects(usage.get(field)):

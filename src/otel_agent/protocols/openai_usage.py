@@ -32,11 +32,8 @@ def read_usage(response: Response, usage: Object, units: dict[str, int] | None =
     elif gap >= 0 and output_tokens is None:
         output_tokens = gap
     response.usage = Usage(input_tokens, output_tokens, cache_read or 0, cache_write or 0, reasoning)
-    priced = {
-        "input_audio_tokens": count(into.get("audio_tokens")),
-        "output_audio_tokens": count(out.get("audio_tokens")),
-        **(units or {}),
-    }
+    heard, spoken = count(into.get("audio_tokens")), count(out.get("audio_tokens"))
+    priced = {"input_audio_tokens": heard, "output_audio_tokens": spoken, **(units or {})}
     if not input_tokens and not output_tokens and (response.text or response.tool_requests):
         return  # a server that does not count
     response.charges = [Charge(response.usage, units={unit: n for unit, n in priced.items() if n})]

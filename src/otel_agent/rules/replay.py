@@ -98,10 +98,8 @@ class Replay:
         nearest = max(candidates, key=lambda one: len(os.path.commonprefix([whole, _canonical(_recorded(one))])))
         place, before, now = next(_differences("", _recorded(nearest), sent), ("a number's form", "", ""))
         start = len(os.path.commonprefix([before, now])) if type(before) is type(now) is str else 0
-        return (
-            f"this request differs from call {nearest.number} of {self._name} at {place}: "
-            f"it was {_shown(before, start)}, and now is {_shown(now, start)}"
-        )
+        change = f"it was {_shown(before, start)}, and now is {_shown(now, start)}"
+        return f"this request differs from call {nearest.number} of {self._name} at {place}: {change}"
 
 
 def _recorded(answer: RecordedAnswer) -> lenient_json.Object:

@@ -165,9 +165,8 @@ def _is_echo(reply: Reply, echo: str, is_in_place: bool) -> bool:
 
 
 def text_of(message: Message) -> str:
-    return "\n".join(
-        filter(None, (*(lenient_json.arguments(one.content) for one in message.tool_results), message.text))
-    )
+    results = [lenient_json.arguments(one.content) for one in message.tool_results]
+    return "\n".join(filter(None, (*results, message.text)))
 
 
 def _inserted(reply: Reply, prompt: str) -> str | None:
@@ -209,9 +208,8 @@ def read(reply: Reply, follow: FollowUp, prompt: Prompt, habit: Habit | None, *,
         return Reading(frames.removed(text), is_rejection=True)
     reads_as_typed = frame < 2 and is_typed(text)
     is_usual = habit and (frame or not habit.frame)  # a program that frames its results always does
-    points = (
-        frame + _expectation(action, prompt, habit if is_usual else None) + follow.is_rewritten - 2 * reads_as_typed
-    )
+    expected = _expectation(action, prompt, habit if is_usual else None)
+    points = frame + expected + follow.is_rewritten - 2 * reads_as_typed
     if not is_declared and (points < _ENOUGH or _SPEAKER.match(text)):
         return None
     if frame and not reads_as_typed:

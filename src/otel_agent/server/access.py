@@ -87,9 +87,8 @@ class AccessControl:
         if not _same(form.get("token", [""])[0].strip().encode(), self._token or ""):
             return _sign_in_page(request, target, wrong=True)
         response, base = RedirectResponse(rendering.base(request) + target, 303), rendering.base(request)
-        response.set_cookie(
-            _COOKIE, self._cookie, path=base or "/", httponly=True, secure=request.url.scheme == "https"
-        )
+        is_secure = request.url.scheme == "https"
+        response.set_cookie(_COOKIE, self._cookie, path=base or "/", httponly=True, secure=is_secure)
         return response
 
 

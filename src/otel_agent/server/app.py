@@ -59,9 +59,8 @@ def build(chosen: Settings, *, guarded_elsewhere: bool = False, standalone: bool
             return rendering.error(request, 503, f"Cannot use the database: {error}.")
         return rendering.error(request, 404, str(error))
 
-    site = Starlette(
-        routes=routes(chosen), exception_handlers=dict.fromkeys((HTTPException, NotFound, StoreError), explain)
-    )
+    explained = (HTTPException, NotFound, StoreError)
+    site = Starlette(routes=routes(chosen), exception_handlers=dict.fromkeys(explained, explain))
 
     async def caught_up(scope: Scope, receive: Receive, send: Send) -> None:
         if chosen.db and pending.waiting(pending.folder_of(chosen.db)):

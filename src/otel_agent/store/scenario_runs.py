@@ -66,7 +66,6 @@ def results(connection: sa.Connection, run_ids: list[int]) -> dict[int, list[Res
         connection, eval_results.select().where(among(_results.run_id)).order_by(_results.id), run_ids
     ):
         lists = {name: lenient_json.decode(row._mapping[f"{name}_json"]) for name in _LISTS}
-        found[row.run_id].append(
-            Result(**{name: lists.get(name, row._mapping.get(name)) for name in Result.__struct_fields__})
-        )
+        fields = {name: lists.get(name, row._mapping.get(name)) for name in Result.__struct_fields__}
+        found[row.run_id].append(Result(**fields))
     return found

@@ -94,9 +94,8 @@ class RequestedTools:
         # Where it reuses them, the client may have put the response's id in front.
         candidates = candidates or [r for r in self._requested if (result.id or "").endswith(f":{r.request.id}")]
         candidates = candidates or [r for r in self._requested if not (r.request.id and result.id)]
-        candidates = [r for r in candidates if r.request.name == result.name] or (
-            candidates if not result.name or result.id else []
-        )
+        named = [r for r in candidates if r.request.name == result.name]
+        candidates = named or (candidates if not result.name or result.id else [])
         if not candidates:
             return None
         requested = max(candidates, key=lambda r: r.at_ns)

@@ -94,7 +94,8 @@ class Span(trace.Span):
     def annotate(self, attributes: Mapping[str, object]) -> None:
         """Add the program's own attributes. They can be long, so they count against the size of the queue."""
         self.recorded.update(attributes)
-        self._given = self._given and {key: value for key, value in self._given.items() if key not in attributes}
+        for key in attributes.keys() & (given := self._given or {}):
+            self._given_size -= PlainCopy(given.pop(key)).size
         self._annotated_size = sum(len(value) for value in self.recorded.values() if isinstance(value, str))
 
     def publish(self, content: Content | None = None, revision: int = 0) -> None:
@@ -219,12 +220,8 @@ class Span(trace.Span):
         def __getattr__(self, name):
             if hasattr(self.twin, name):
                 return getattr(self.twin, name)
-            own = {
-                "attributes": self.recorded | (self._given or {}),
-                "start_time": self.start_ns,
-                "end_time": self.end_ns,
-            }
-            return getattr(types.SimpleNamespace(**own, **_AS_IN_THE_SDK), name)
+            own = {"attributes": self.recorded | (self._given or {}), "start_time": self.start_ns}
+            return getattr(types.SimpleNamespace(end_time=self.end_ns, **own, **_AS_IN_THE_SDK), name)
 
         def __reduce__(self):
             return trace.NonRecordingSpan, (self.context,)

@@ -40,9 +40,8 @@ class Sent:
             while at > 0 and (before := request.message(at - 1)).role == "assistant":
                 echo.append(before.text)
                 at -= 1
-            self._ending = steps.RequestEnd(
-                steps.text_of(before), "\n".join(echo[::-1]), self.tail, len(request.messages)
-            )
+            echoed = "\n".join(echo[::-1])
+            self._ending = steps.RequestEnd(steps.text_of(before), echoed, self.tail, len(request.messages))
         return self._ending
 
     @property

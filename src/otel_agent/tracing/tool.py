@@ -89,9 +89,8 @@ class ToolCall:
             return False
         own = self.arguments.value
         passed_on = type(own) is dict and type(arguments) is dict and bool(own) and own.items() <= arguments.items()
-        renamed = "decorator" not in self.sources and (
-            (passed_on and source == "decorator") or self.name.endswith(f"_{name}")
-        )
+        is_the_same = (passed_on and source == "decorator") or self.name.endswith(f"_{name}")
+        renamed = "decorator" not in self.sources and is_the_same
         return name == self.name or renamed
 
     def open(self) -> scope.Ambient:
@@ -160,9 +159,8 @@ def record_inferred(chat: Chat, requested: Requested, result: ToolResult, end_ns
     """Its time is the whole gap between the response that asked for it and the request that answered."""
     request = requested.request
     span = _start(chat.recorder, chat, request.name, request.id, chat.span.context, requested.at_ns)
-    _end_unmeasured(
-        chat, span, lenient_json.structure(request.arguments), ToolOutcome(result.content, result.failed), end_ns
-    )
+    outcome = ToolOutcome(result.content, result.failed)
+    _end_unmeasured(chat, span, lenient_json.structure(request.arguments), outcome, end_ns)
 
 
 def record_step(chat: Chat, match: Match, reading: steps.Reading, end_ns: int) -> None:
@@ -220,9 +218,8 @@ def _content(name: str, arguments: PlainCopy, outcome: ToolOutcome) -> ToolConte
     copy = PlainCopy(outcome.result)
     result, error = copy.value, None
     # On its way to the model, a mapping has become JSON.
-    fields = (
-        lenient_json.decode(result) if type(result) is str and result[:1] == "{" and '"success"' in result else result
-    )
+    may_say = type(result) is str and result[:1] == "{" and '"success"' in result
+    fields = lenient_json.decode(result) if may_say else result
     says_so = type(outcome.result) is dict and outcome.result.get("success") is False  # the copy may be cut before it
     says_so = says_so or (isinstance(fields, Mapping) and fields.get("success") is False)
     if outcome.failed or says_so or has_failed(name, arguments.value, result):

@@ -124,11 +124,8 @@ class _SessionReader:
         columns = COLUMNS[kind]
         if unknown := given.keys() - columns.keys():
             raise ValueError(f'a {kind} has no field "{min(unknown)}"')
-        row = {
-            name: _field(given, name, expected)
-            for name, (expected, required) in columns.items()
-            if required or given.get(name) is not None
-        }
+        wanted = {name: kind for name, (kind, required) in columns.items() if required or given.get(name) is not None}
+        row = {name: _field(given, name, expected) for name, expected in wanted.items()}
         if kind == "call":
             for name in ("unpriced", *("cache_read_tokens", "cache_write_tokens") * ("input_tokens" in row)):
                 _field(row, name, int)

@@ -71,10 +71,10 @@ def cut_outputs(session: Session) -> Iterator[Finding]:
     # A program that allows a single token wants just that one.
     calls = [call for call in session.calls if (call.finish_reason or "").lower() in _CUT and call.output_tokens != 1]
     if calls:
-        evidence = (
-            f"{_named(session, call)} stopped after {number(call.output_tokens)} tokens ({call.finish_reason})"
-            for call in calls[:MOST_EXAMPLES]
+        ends = (
+            (_named(session, call), number(call.output_tokens), call.finish_reason) for call in calls[:MOST_EXAMPLES]
         )
+        evidence = (f"{name} stopped after {tokens} tokens ({reason})" for name, tokens, reason in ends)
         what = f"the model's output was cut off at its limit {times(len(calls))}"
         finding = about(session, calls, what, evidence, f"calls {session.call_numbers[calls[0]]} --raw")
         finding.cost_usd = cost_of(calls)

@@ -48,10 +48,8 @@ def large_messages(session: Session) -> Iterator[Finding]:
         resent = sent[biggest.said].times - 1
         what = f"{source} of {biggest.said.size:,} characters was {f'resent {times(resent)}' if resent else 'sent'}"
         what += f", and {len(found) - 1:,} more like it" if found[1:] else ""
-        evidence = (
-            f"{_origin(node)}, {node.said.size:,} characters: {excerpt(node.said.text, 40)}"
-            for node in found[:MOST_EXAMPLES]
-        )
+        shown = found[:MOST_EXAMPLES]
+        evidence = (f"{_origin(one)}, {one.said.size:,} characters: {excerpt(one.said.text, 40)}" for one in shown)
         records = [_record_of(session, node) for node in found]
         command = f"context --call {session.call_numbers[biggest.first_call]} --filter large"
         finding = about(session, records, what, evidence, command)
@@ -76,9 +74,8 @@ def _record_of(session: Session, node: HistoryNode) -> Record:
     """The tool call that a message is the result of, else the call that first sent it."""
     call, chat = node.first_call, session.chat_of.get(node.first_call)
     earlier = [tool for tool in (chat.tools if chat else ()) if tool.start_us <= call.start_us]
-    return next(
-        (tool for tool in reversed(earlier) if node.said.answers and tool.tool_call_id == node.said.answers), call
-    )
+    answered = node.said.answers
+    return next((tool for tool in reversed(earlier) if answered and tool.tool_call_id == answered), call)
 
 
 def _large_results(session: Session) -> Iterator[Finding]:
@@ -86,16 +83,14 @@ def _large_results(session: Session) -> Iterator[Finding]:
     tools = [tool for chat in session.chats if not chat.has_calls for tool in chat.tools]
     for name, runs in grouped(tools, lambda tool: tool.tool_name).items():
         sizes = {tool: len(as_text(tool.result)) for tool in runs}
-        found = [
-            tool for tool, size in sizes.items() if size >= _LARGE_CHARACTERS and _stands_out(size, [*sizes.values()])
-        ]
+        every = [*sizes.values()]
+        found = [tool for tool, size in sizes.items() if size >= _LARGE_CHARACTERS and _stands_out(size, every)]
         if found := sorted(found, key=lambda tool: -sizes[tool]):
             evidence = (
                 f"{name}({excerpt(tool.args_json, 50)}), {sizes[tool]:,} characters" for tool in found[:MOST_EXAMPLES]
             )
-            yield about(
-                session, found, f"{a_or_an(name)} result had {sizes[found[0]]:,} characters", evidence, "events"
-            )
+            what = f"{a_or_an(name)} result had {sizes[found[0]]:,} characters"
+            yield about(session, found, what, evidence, "events")
 
 
 def truncations(session: Session) -> Iterator[Finding]:
@@ -105,9 +100,8 @@ def truncations(session: Session) -> Iterator[Finding]:
         return
     dropped = [node for drop in drops for node in drop.dropped]
     roles = ", ".join(f"{n:,} {role}" for role, n in Counter(node.said.role for node in dropped).most_common())
-    what = f"the history lost {count(len(dropped), 'message')} ({roles})" + (
-        f" in {len(drops):,} steps" if drops[1:] else ""
-    )
+    when = f" in {len(drops):,} steps" if drops[1:] else ""
+    what = f"the history lost {count(len(dropped), 'message')} ({roles}){when}"
     # What the user said is what the model will miss most.
     telling = sorted(dropped, key=lambda node: (node.said.role != "user", node.said.role != "tool"))[:MOST_EXAMPLES]
     evidence = [f"dropped, {node.said.role}: {excerpt(node.said.content)}" for node in telling]

@@ -72,10 +72,8 @@ def unanswered_results(session: Session) -> Iterator[Finding]:
         tools += [tool] * is_unanswered
     if tools:
         what = f"the run ended on a result of {tools[0].tool_name}, which the model never answered"
-        evidence = (
-            f"{tool.tool_name}({excerpt(tool.args_json, 50)}) -> {excerpt(tool.error or as_text(tool.result))}"
-            for tool in tools[:MOST_EXAMPLES]
-        )
+        shown = ((one.tool_name, one.args_json, one.error or as_text(one.result)) for one in tools[:MOST_EXAMPLES])
+        evidence = (f"{name}({excerpt(arguments, 50)}) -> {excerpt(result)}" for name, arguments, result in shown)
         yield about(session, tools, what, evidence, "calls")
 
 

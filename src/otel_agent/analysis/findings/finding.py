@@ -35,9 +35,8 @@ class Finding(Struct, dict=True):
 def about(session: Session, records: Sequence[Record], what: str, evidence: Iterable[str], command: str) -> Finding:
     """`command` is a command's name and options."""
     requests = sorted({chat.request for record in records if (chat := session.chat_of.get(record))})
-    where = {0: "outside any chat", 1: "request {}", 2: "requests {} and {}"}.get(
-        len(requests), "{1:,} requests from {0} on"
-    )
+    wordings = {0: "outside any chat", 1: "request {}", 2: "requests {} and {}"}
+    where = wordings.get(len(requests), "{1:,} requests from {0} on")
     where = where.format(*requests) if len(requests) <= 2 else where.format(requests[0], len(requests))
     name, _, options = command.partition(" ")
     command = f"otel-agent {name} {session.handle} {options}".strip()

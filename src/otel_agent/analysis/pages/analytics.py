@@ -45,10 +45,8 @@ def analytics(store: Snapshot, period: Period) -> Analytics:
     # Sessions are many, and would multiply the groups of a single pass.
     timed, helpers, models, tools = usages(store, [bucket, "helper", "model", "tool"], period)
     (sessions,) = usages(store, ["session"], period)
-    breakdowns = [
-        Breakdown(one.by, one.groups[:_MOST_GROUPS], len(one.groups[_MOST_GROUPS:]))
-        for one in (helpers, models, sessions, tools)
-    ]
+    tables = (helpers, models, sessions, tools)
+    breakdowns = [Breakdown(one.by, one.groups[:_MOST_GROUPS], len(one.groups[_MOST_GROUPS:])) for one in tables]
     over_time = [point for point in _over_time(timed, first, last) if point.until > (period.since or "")]
     return Analytics(period.since, period.until, timed.total, bucket, over_time, breakdowns)
 

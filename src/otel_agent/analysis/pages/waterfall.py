@@ -134,13 +134,11 @@ class Waterfall:
         elif record.latency_ms is None and span and span[0] == span[1]:
             span = None
         start, ms = (record.start_us - self._zero_us) / 1000, span and (span[1] - span[0]) / 1000
-        step = Bar(
-            step_key(record), step_kind(record), "", start, ms, failed=bool(record.error), steps=self._steps(record)
-        )
+        steps = self._steps(record)
+        step = Bar(step_key(record), step_kind(record), "", start, ms, failed=bool(record.error), steps=steps)
         if isinstance(record, ChatRecord | CallRecord):
-            bill = figures.bill(
-                [record] if isinstance(record, CallRecord) else figures.billed(self._chats[record].family())
-            )
+            calls = [record] if isinstance(record, CallRecord) else figures.billed(self._chats[record].family())
+            bill = figures.bill(calls)
             step.cost_usd, step.unpriced_calls = bill.cost_usd, bill.unpriced_calls
         if isinstance(record, ChatRecord):
             step.label, step.note = record.helper_name or "chat", excerpt(record.user_message)

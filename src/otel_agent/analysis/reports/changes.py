@@ -71,9 +71,8 @@ def _figures(snapshot: lenient_json.Object) -> ChatFigures | None:
     fields = lenient_json.obj(lenient_json.structure(snapshot.get("metadata"))) | snapshot
     if fields.keys().isdisjoint(("total_tokens", "input_tokens", "estimated_cost_usd", "tools_used")):
         return None
-    parts = [
-        lenient_json.count(fields.get(f"{part}_tokens")) for part in ("input", "output", "cache_read", "cache_write")
-    ]
+    kinds = ("input", "output", "cache_read", "cache_write")
+    parts = [lenient_json.count(fields.get(f"{kind}_tokens")) for kind in kinds]
     total = lenient_json.count(fields.get("total_tokens"))
     tools = lenient_json.structure(fields.get("tools_used"))
     return ChatFigures(

@@ -73,9 +73,8 @@ def find(store: Snapshot, given: str, dataset_id: str | None = None, before: int
         found = scenario_runs.latest(store, 1, id=int(given)) if given.isdecimal() and len(given) < 19 else []
     if not found:
         others = ", ".join(str(run.id) for run in scenario_runs.latest(store, 5, before=before, dataset_id=dataset_id))
-        raise NotFound(
-            f'There is no run "{given}"' + (f"; the latest of this dataset are {others}." if others else ".")
-        )
+        advice = f"; the latest of this dataset are {others}." if others else "."
+        raise NotFound(f'There is no run "{given}"{advice}')
     return found[0]
 
 

@@ -52,9 +52,8 @@ def context(session: Session, call: CallRecord | None = None, only: Filter | Non
     if only == "large":
         chosen = sorted((message for message in messages if message.size > LARGE_CHARACTERS), key=lambda m: -m.size)
     size, at = sum(message.size for message in messages), call or CallRecord()
-    return Seen(
-        session.id, session.call_numbers.get(at), at.span_id, at.model, at.all_input, len(messages), size, chosen
-    )
+    number = session.call_numbers.get(at)
+    return Seen(session.id, number, at.span_id, at.model, at.all_input, len(messages), size, chosen)
 
 
 def from_rows(chat: ChatNode) -> Iterator[tuple[str, str | None, str]]:

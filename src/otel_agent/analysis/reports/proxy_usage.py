@@ -79,9 +79,8 @@ def usage(store: Snapshot, key_id: str | None, period: Period, bucket: Bucket | 
         groups.setdefault((_start(start, bucket), key, model), []).append(sums)
     totals = []
     for names in sorted(groups, key=lambda names: [name or "" for name in names]):
-        calls, uncached, output, read, written, cost, unpriced = map(
-            figures.known_sum, zip(*groups[names], strict=True)
-        )
+        columns = zip(*groups[names], strict=True)
+        calls, uncached, output, read, written, cost, unpriced = map(figures.known_sum, columns)
         all_input = figures.known_sum([uncached, read, written])
         tokens = (all_input, output, figures.known_sum([all_input, output]))
         totals.append(Total(*names, calls or 0, *tokens, cost if cost or unpriced else 0.0, unpriced or 0))

@@ -44,10 +44,8 @@ def compressions(session: Session) -> list[Compression]:
 def _compression(event: SpanRecord | None, drop: Drop | None) -> Compression:
     """What the program says wins."""
     fields = event.fields if event else {}
-    before, after, saved, removed = (
-        lenient_json.count(fields.get(name))
-        for name in ("tokens_before", "tokens_after", "tokens_saved", "messages_removed")
-    )
+    names = ("tokens_before", "tokens_after", "tokens_saved", "messages_removed")
+    before, after, saved, removed = (lenient_json.count(fields.get(name)) for name in names)
     if before is None and after is not None and saved is not None:
         before = after + saved
     if after is None and before is not None and saved is not None:

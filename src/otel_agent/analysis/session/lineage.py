@@ -87,10 +87,8 @@ class Lineage:
         if dropped and dropped[-1] is old[-1] and old[-1].said.role == "user" and len(history) >= len(old):
             dropped.pop()
         added = _missing(history, old)
-        new = sum(
-            1
-            for _ in itertools.takewhile(lambda pair: pair[0] is pair[1], zip(added[::-1], history[::-1], strict=False))
-        )
+        from_the_end = zip(added[::-1], history[::-1], strict=False)
+        new = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] is pair[1], from_the_end))
         stand_ins = added[: len(added) - new] if len(history) > len(old) else []
         edited = len(stand_ins) >= len(dropped) and 2 * _size(stand_ins) >= _size(dropped)
         if dropped and not edited:
@@ -117,9 +115,7 @@ class Lineage:
             is_telling = follows or same_chat or answer.size > 40 or answer.requests
             if is_newer and is_telling and _echoes(said[index], answer):
                 # The latest thing that the model said, or this is not the latest call.
-                return not any(
-                    one.role == "tool" and two.role == "assistant" for one, two in itertools.pairwise(said[index:])
-                )
+                return ("tool", "assistant") not in itertools.pairwise(one.role for one in said[index:])
             if follows and index > 1 and said[index - 2 : index] == old[-2:]:
                 return True
         return False

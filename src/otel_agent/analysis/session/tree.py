@@ -103,9 +103,8 @@ class Session:
         if len(found) == 1:
             return found[0]
         problem = "more than one call" if found else "no call"
-        raise NotFound(
-            f'Session {self.id} has {problem} "{given}"; list its calls with: otel-agent calls {self.handle}'
-        )
+        advice = f"list its calls with: otel-agent calls {self.handle}"
+        raise NotFound(f'Session {self.id} has {problem} "{given}"; {advice}')
 
     def _nest(self) -> None:
         by_row = {chat.record.id: chat for chat in self.chats}

@@ -90,9 +90,8 @@ async def _tee(started: Exchange, chunks: AsyncIterator[bytes]) -> AsyncIterator
 
 def _replayed(kind: str, answer: RecordedAnswer, chunks: object, release: Function) -> Any:
     response, headers = getattr(sys.modules[f"{_PACKAGE}._types"], kind), list(answer.headers.items())
-    return response(
-        status=answer.status, reason="", headers=headers, http_version="HTTP/1.1", chunks=chunks, release=release
-    )
+    line = {"status": answer.status, "reason": "", "http_version": "HTTP/1.1"}
+    return response(**line, headers=headers, chunks=chunks, release=release)
 
 
 async def _release_nothing(_: bool) -> None:

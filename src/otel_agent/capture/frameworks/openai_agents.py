@@ -62,9 +62,8 @@ def _tool(recorder: Recorder, given: Arguments) -> Operation:
         return ToolOutcome(result.output, failed=result.is_sdk_generated_error)
 
     name, call_id = given.keywords["function_tool"].name, getattr(given.keywords["context"], "tool_call_id", None)
-    return begin_tool(
-        recorder, name, lenient_json.structure(given.keywords["arguments"]), "agents", call_id=call_id, read=read
-    )
+    arguments = lenient_json.structure(given.keywords["arguments"])
+    return begin_tool(recorder, name, arguments, "agents", call_id=call_id, read=read)
 
 
 def _tool_run(original: Function) -> Function:

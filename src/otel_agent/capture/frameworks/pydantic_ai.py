@@ -21,9 +21,8 @@ def install() -> None:
 
 def _tool(recorder: Recorder, given: Arguments) -> Operation:
     call = given.get(1, "validated").call
-    return begin_tool(
-        recorder, call.tool_name, lenient_json.structure(call.args), "pydantic-ai", call_id=call.tool_call_id
-    )
+    arguments = lenient_json.structure(call.args)
+    return begin_tool(recorder, call.tool_name, arguments, "pydantic-ai", call_id=call.tool_call_id)
 
 
 def _iter(original: Function) -> Function:

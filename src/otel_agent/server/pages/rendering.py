@@ -49,9 +49,8 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {
-        name: getattr(words, name) for name in ("dollars", "number", "duration", "excerpt", "times", "mean", "growth")
-    }
+    _WORDINGS = ("dollars", "number", "duration", "excerpt", "times", "mean", "growth")
+    templates.filters |= {name: getattr(words, name) for name in _WORDINGS}
     templates.filters |= {
         "counted": words.count,
         "percent": lambda share: words.UNKNOWN if share is None else words.percent(share),

@@ -146,9 +146,8 @@ class Pages:
         step, part = request.path_params["step"], request.path_params["part"]
         with snapshot_or_empty(self._path) as store:
             session, _ = ChatInSession(store, chat_page.find_chat(store, _chat_id(request))).load()
-            body = next(
-                (call_list.bodies(session, c).parts.get(part) for c in session.calls if step_key(c) == step), None
-            )
+            calls = (call for call in session.calls if step_key(call) == step)
+            body = next((call_list.bodies(session, call).parts.get(part) for call in calls), None)
         if body is None:
             raise NotFound("There is no such body.")
         return Response(body, media_type="text/plain")

@@ -45,9 +45,8 @@ class Router:
             if not key or not (key.isascii() and key.isprintable()):
                 given = upstreams[name].key_env or ""  # which could be the key itself, by mistake
                 variable = given if re.fullmatch("[A-Z_][A-Z0-9_]*", given) else "The variable"
-                raise ValueError(
-                    f"{variable} should hold the key for {urlsplit(upstreams[name].url).hostname}, but holds none."
-                )
+                host = urlsplit(upstreams[name].url).hostname
+                raise ValueError(f"{variable} should hold the key for {host}, but holds none.")
         for name, alias in aliases.items():
             if alias.upstream and alias.upstream not in upstreams:
                 raise ValueError(f'The alias "{name}": {settings.unknown("upstream", alias.upstream, upstreams)}')

@@ -19,9 +19,8 @@ def exists(connection: sa.Connection) -> bool:
 def newest(connection: sa.Connection, limit: int | None, after: int = 0, **equal: object) -> list[Any]:
     """`equal` has values for columns; None is any."""
     conditions = (logs.c[name] == value for name, value in equal.items() if value is not None)
-    return list(
-        connection.execute(logs.select().where(logs.c.id > after, *conditions).order_by(logs.c.id.desc()).limit(limit))
-    )
+    newest_first = logs.select().where(logs.c.id > after, *conditions).order_by(logs.c.id.desc())
+    return list(connection.execute(newest_first.limit(limit)))
 
 
 def tables(connection: sa.Connection) -> list[str]:

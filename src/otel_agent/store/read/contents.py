@@ -45,9 +45,8 @@ def read_links(connection: sa.Connection, history_ids: Iterable[str | None]) -> 
 def read_pieces(connection: sa.Connection, calls: Sequence[Any]) -> tuple[dict[str, Link], dict[str, str]]:
     """The links of these calls' histories, and the JSON of their messages, system prompts and tools, by id."""
     links = read_links(connection, (call.history_id for call in calls))
-    ids = [part for call in calls for part in (call.system_id, call.tools_id)] + [
-        one.message_id for one in links.values()
-    ]
+    ids = [part for call in calls for part in (call.system_id, call.tools_id)]
+    ids += [one.message_id for one in links.values()]
     query = sa.select(messages.c.id, messages.c.json).where(among(messages.c.id))
     return links, {row[0]: row[1] for row in in_batches(connection, query, ids)}
 

@@ -107,9 +107,7 @@ class ChatAssignment:
         return next((above for above in trace.above(node) if above.table is llm_chats), None)
 
     def _is_named(self, session: str | None) -> bool:
-        return (
-            bool(session) and session != self._rows.unnamed_session and not _NAMED_AFTER_A_PROCESS.search(session or "")
-        )
+        return bool(session and session != self._rows.unnamed_session and not _NAMED_AFTER_A_PROCESS.search(session))
 
     def _session(self, trace: Trace, chat: StoredSpan, named: str | None) -> str | None:
         """Senders often put the session on one span only."""
@@ -136,11 +134,8 @@ class ChatAssignment:
         if not calls:
             return {}
         (request, _), (_, response) = self._said(calls[0]), self._said(calls[-1])
-        texts = {
-            "system": request and request.system_text(),
-            "user": request and request.newest_user_text(),
-            "assistant": response.text,
-        }
+        system, user = (request.system_text(), request.newest_user_text()) if request else (None, None)
+        texts = {"system": system, "user": user, "assistant": response.text}
         clean = self._rows.redact
         return {f"{role}_message": text(clean(said)) for role, said in texts.items() if said and role in wanted}
 

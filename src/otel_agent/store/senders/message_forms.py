@@ -49,9 +49,8 @@ def _with_parts(message: Object, default_role: str) -> Object:
         return {"role": role, "parts": [{"type": "tool_call_response", "id": call_id, "response": content}]}
     parts = genai.text_parts(lenient_json.joined_text(content, "\n"))
     for call in lenient_json.objects(message.get("tool_calls")) or numbered(message, "tool_calls.", "tool_call."):
-        function = lenient_json.obj(call.get("function")) or {
-            key.removeprefix("function."): v for key, v in call.items()
-        }
+        flat = {key.removeprefix("function."): value for key, value in call.items()}
+        function = lenient_json.obj(call.get("function")) or flat
         arguments = lenient_json.structure(function.get("arguments"))
         parts.append({"type": "tool_call", "id": call.get("id"), "name": function.get("name"), "arguments": arguments})
     finish = {"finish_reason": message["finish_reason"]} if "finish_reason" in message else {}

@@ -68,10 +68,8 @@ def _agent(given: Mapping[str, Any]) -> Object:
     """Its input and output are taken only as plain text. Otherwise those of its calls read better."""
     texts = {side: given.get(f"{side}.value") for side in ("input", "output")}
     plain = {side: text for side, text in texts.items() if type(structured(text)) is str}
-    return {
-        attr.INPUT_MESSAGES: with_parts(plain.get("input")) or None,
-        attr.OUTPUT_MESSAGES: with_parts(plain.get("output"), "assistant") or None,
-    }
+    sent, answered = with_parts(plain.get("input")), with_parts(plain.get("output"), "assistant")
+    return {attr.INPUT_MESSAGES: sent or None, attr.OUTPUT_MESSAGES: answered or None}
 
 
 def _call(given: Mapping[str, Any], is_cut: bool) -> Object:

@@ -88,9 +88,8 @@ def unpack(connection: sa.Connection, parcel: Parcel) -> int:
     chats_and_tools = keyed("chat", "llm_calls_count"), keyed("tool_call", "revision")
     rows = Rows(*chats_and_tools, keyed("call", "ts"), keyed("span", "ts"))
     writer.write(connection, rows)
-    _add_ra_h_rows(
-        connection, "tool_call", {n: row for n, row in enumerate(parcel.rows["tool_call"]) if "revision" not in row}
-    )
+    of_ra_h = {n: row for n, row in enumerate(parcel.rows["tool_call"]) if "revision" not in row}
+    _add_ra_h_rows(connection, "tool_call", of_ra_h)
     chats = {place: row for place, row in enumerate(parcel.rows["chat"], 1) if "llm_calls_count" not in row}
     ids = _add_ra_h_rows(connection, "chat", chats)
     parents = {ids[place]: ids.get(row["parent_chat_id"]) for place, row in chats.items() if "parent_chat_id" in row}

@@ -63,9 +63,8 @@ def plan(connection: sa.Connection, before: str | None, keep: int | None) -> Pla
 def carry_out(database: Database, chosen: Plan, progress: Progress) -> None:
     database.erase_what_is_deleted()
     shared = database.read(functools.partial(_shared_span_ids, chosen=chosen))
-    loose = {
-        t: database.read(functools.partial(_loose_rows, table=t, chosen=chosen, shared=shared)) for t in _CHAT_COLUMNS
-    }
+    find = functools.partial(_loose_rows, chosen=chosen, shared=shared)
+    loose = {table: database.read(functools.partial(find, table=table)) for table in _CHAT_COLUMNS}
     chats = [(row_id, trace, None if span in shared else span) for row_id, trace, span in chosen.chats]
     for start in range(0, len(chats), _AT_ONCE):
         progress(start, len(chats))

@@ -191,18 +191,14 @@ class RowMaker:
             quote = self._prices.quote(seller, call["request_model"], response, span.start_time)
             if quote.cost is not None:
                 return quote
-        return (
-            self._prices.quote("", call["request_model"], response, span.start_time)
-            if stated is None
-            else Quote(stated)
-        )
+        if stated is not None:
+            return Quote(stated)
+        return self._prices.quote("", call["request_model"], response, span.start_time)
 
     def _provider(self, named: str | None, attributes: Attributes, model: str | None) -> str | None:
         """A library names the maker of the SDK, also when that talks to another host."""
-        name, host = (
-            providers.usual_name(named) if named else None,
-            lenient_json.name(attributes.get(attr.SERVER_ADDRESS)),
-        )
+        name = providers.usual_name(named) if named else None
+        host = lenient_json.name(attributes.get(attr.SERVER_ADDRESS))
         if host and name in (None, "openai", "anthropic"):
             return text(self._providers.identify(host, whole(attributes.get("server.port")), "/", model))
         return name
@@ -262,9 +258,8 @@ def _awaited_chat(member: Row, span_id: str, attributes: Attributes) -> Row:
 
 
 def _quote(attributes: Attributes) -> Quote:
-    cost, *prices = (
-        lenient_json.money(attributes.get(key)) for key in (attr.COST, attr.INPUT_PRICE, attr.CACHE_READ_PRICE)
-    )
+    keys = (attr.COST, attr.INPUT_PRICE, attr.CACHE_READ_PRICE)
+    cost, *prices = (lenient_json.money(attributes.get(key)) for key in keys)
     saved = attributes.get(attr.CACHE_SAVED)
     return Quote(cost, saved if type(saved) is float and abs(saved) < 1e15 else None, *prices)
 
