@@ -3,10 +3,8 @@
 import atexit
 import contextlib
 import functools
-import logging
 import os
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -15,29 +13,29 @@ from typing import TYPE_CHECKING
 from opentelemetry import trace
 
 from otel_agent import capture, settings
-from otel_agent.base import patching
-from otel_agent.base.guard import configure_log, guard, warn_once
-from otel_agent.outputs.span_queue import SpanQueue
+from otel_agent.base import native, patching
+from otel_agent.base.guard import configure_log, guard, logger, warn_once
+from otel_agent.capture import exits
+from otel_agent.outputs.span_queue import Batching, SpanQueue
 from otel_agent.rules.limits import Limits, checked
 from otel_agent.rules.replay import RecordedAnswer, Replay, ReplayError
 from otel_agent.spans import SpanData
-from otel_agent.tracing import state
+from otel_agent.tracing import admission, state
 from otel_agent.tracing.implicit_chats import ImplicitChats
 from otel_agent.tracing.state import Recorder
 
 if TYPE_CHECKING:
-    from otel_agent.outputs.otlp import OtlpProcessor
+    from otel_agent.outputs.otlp.processor import OtlpProcessor
 
-log = logging.getLogger("otel_agent.bootstrap")
+log = logger("bootstrap")
 
 # How long an output may stand still before we stop waiting for it
 _STORE_PATIENCE = 12.0
 _EXPORT_PATIENCE = 1.5
 _WORKER_PATIENCE = 1.0
-_STORE_BATCH_BYTES = 16 << 20
 _LOCK_SECONDS = 3  # the queue tries again, but a program that is exiting should hear of it soon
 _FOR_THE_STORE = ["otel_agent.outputs.store_output", "sqlalchemy.dialects.sqlite"]
-_FOR_OTLP = ["otel_agent.outputs.otlp"]
+_FOR_OTLP = ["otel_agent.outputs.otlp.processor", "httpx2"]
 
 
 class _Recording:
@@ -54,7 +52,7 @@ class _Recording:
     def _connect(self, active: Recorder) -> None:
         chosen = self.settings
         setup = (chosen, active.redactor)
-        queue = functools.partial(SpanQueue, batch_bytes=_STORE_BATCH_BYTES, on_thread_start=self._in_worker)
+        queue = functools.partial(SpanQueue, batching=Batching(), on_thread_start=self._in_worker)
         if db := chosen.db:
             from otel_agent.outputs.store_output import StoreOutput
 
@@ -76,7 +74,7 @@ class _Recording:
 
             active.store = put
         if chosen.exports_otlp:
-            from otel_agent.outputs.otlp import OtlpProcessor
+            from otel_agent.outputs.otlp.processor import OtlpProcessor
 
             self.otlp = OtlpProcessor(chosen, self._in_worker)
             active.own_tracer = self.otlp.own_tracer(chosen)
@@ -103,8 +101,6 @@ class _Recording:
 
     def _in_worker(self) -> None:
         """A child process runs no atexit handlers, and a Pool kills its own once it has their results."""
-        if self.recorder.forks:
-            patching.patch("os", "_exit", _stopping_first)
         multiprocessing = sys.modules.get("multiprocessing")
         if multiprocessing and multiprocessing.parent_process():
             sys.modules["multiprocessing.util"].Finalize(None, _stop, exitpriority=-100)
@@ -122,19 +118,19 @@ class _Recording:
             self.opened = True
             self.store.put(None)
 
-
-def _stopping_first(original: patching.Function) -> patching.Function:
-    def _exit(status: int) -> None:
-        try:
-            _stop()
-        finally:
-            original(status)
-
-    return _exit
+    def close(self) -> None:
+        self.recorder.interrupt_all()
+        if self.store:
+            atexit.unregister(self.store.settle)
+            self.store.close(_STORE_PATIENCE)
+        if self.events:
+            self.events.close(_EXPORT_PATIENCE)
+        if self.otlp:
+            self.otlp.queue.close(_EXPORT_PATIENCE)
 
 
 _recording: _Recording | None = None
-_lock = threading.RLock()
+_lock = native.RLock()
 
 
 def init(
@@ -152,6 +148,7 @@ def init(
     An argument overrides the environment, and the environment overrides otel-agent.toml. `db="none"` keeps no store.
     `limits` apply to each request. Pass `tracer_provider` only if yours is not the global one.
     A second call changes nothing, and warns if its arguments differ.
+    With limits or a replay, it raises RuntimeError or ReplayError if an HTTP client's version cannot be hooked.
     """
     arguments = {"db": db, "otlp_endpoint": otlp_endpoint, "service_name": service_name}
     chosen = settings.load(arguments | {"session": session, "content": content})
@@ -165,6 +162,7 @@ def init(
             _start(chosen, tracer_provider, automatic=False)
         elif tracer_provider or limits or "argument" in chosen.sources.values():
             warn_once("init() was called again with other settings, which are ignored; call shutdown() first")
+    admission.require_hooks()
 
 
 def flush(timeout: float = 10.0) -> bool:
@@ -209,6 +207,7 @@ def start_automatically(*, anew: bool = False) -> None:
         if _recording is None or _recording.only_hooks:
             _stop()
             _start(settings.load(), None, automatic=True)
+    admission.require_hooks()
 
 
 @contextlib.contextmanager
@@ -235,6 +234,7 @@ def replaying(player: Replay) -> Iterator[None]:
             raise ReplayError("OTEL_SDK_DISABLED is true, so model calls cannot be answered; unset it")
         earlier, state.replay = state.replay, player
     try:
+        admission.require_hooks()
         yield
     finally:
         with _lock:
@@ -291,31 +291,44 @@ def _start(chosen: settings.Settings, provider: trace.TracerProvider | None, *, 
 def _resume(recording: _Recording) -> None:
     global _recording
     _recording, state.active = recording, recording.recorder
+    patching.on_missing = admission.require_hooks
     capture.install()
+    exits.install(_stopped)
     atexit.register(_stop)
 
 
 def _stop() -> None:
+    """A second signal can bring us here again in the middle. That call finishes the work."""
     global _recording
     with guard, _lock:
-        current, _recording, state.active = _recording, None, None
+        current, state.active = _recording, None
         if current is None:
             return
-        atexit.unregister(_stop)
-        patching.unpatch_all()
-        current.recorder.interrupt_all()
-        if current.store:
-            atexit.unregister(current.store.settle)
-            current.store.close(_STORE_PATIENCE)
-        if current.events:
-            current.events.close(_EXPORT_PATIENCE)
-        if current.otlp:
-            current.otlp.queue.close(_EXPORT_PATIENCE)
+        try:
+            current.close()
+        finally:
+            _recording = None
+            atexit.unregister(_stop)
+            patching.unpatch_all()
+
+
+@contextlib.contextmanager
+def _stopped() -> Iterator[None]:
+    """The process may live on after all, as the first one in a container does."""
+    current = _recording
+    with contextlib.suppress(KeyboardInterrupt, SystemExit):  # from a second signal, which must not cancel the exit
+        _stop()
+    try:
+        yield
+    finally:
+        with guard, _lock:
+            if current and _recording is None:
+                _start(current.settings, current.provider, automatic=current.automatic)
 
 
 def _after_fork() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = native.RLock()
     if current := _recording:
         current.recorder.after_fork()
         for queue in current.queues:

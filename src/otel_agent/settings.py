@@ -258,7 +258,7 @@ class Settings:
 
     @property
     def exports_otlp(self) -> bool:
-        named = "otlp" in (os.environ.get("OTEL_TRACES_EXPORTER", "").strip() or "otlp")
+        named = "otlp" in (os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower() or "otlp")
         return self.otlp_endpoint is not None and (named or self.sources["otlp_endpoint"] == "argument")
 
 

@@ -2,14 +2,16 @@ import contextlib
 import json
 import random
 import re
+from functools import partial
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 import httpx2
 import openai
 import pytest
 
 import otel_agent
-from otel_agent.base.redaction import Redactor
+from otel_agent.base.redaction import Redactor, known
 from otel_agent.protocols import for_path
 from otel_agent.protocols.reader import read_response
 from support.provider import HELLO, WITH_USAGE
@@ -114,6 +116,13 @@ def test_a_credential_that_errors_echo_is_nowhere(provider, everywhere, options)
         (f"https://{TAIL}@host/x.git", "https://[REDACTED:url-token]@host/x.git"),
         ("postgresql://app:hunter2@db/main", "postgresql://app:[REDACTED:url-password]@db/main"),
         (f"https://h/p?a=1&api_key={TAIL}&b=2", "https://h/p?a=1&api_key=[REDACTED:url-credential]&b=2"),
+        *(
+            (f"https://h/p?{name}={TAIL}", f"https://h/p?{name}=[REDACTED:url-credential]")
+            for name in ("refresh_token", "api_token", "private_token", "X-Goog-Signature", "idToken", "access_key")
+        ),
+        (f"next=%2Fp%3Ftoken%3D{TAIL}%26b", "next=%2Fp%3Ftoken%3D[REDACTED:url-credential]%26b"),
+        (f"curl -H 'X-API-Key: {TAIL}' h", "curl -H 'X-API-Key: [REDACTED:credential-header]' h"),
+        ("{'api-key': 'hunter', 'a': 1}", "{'api-key': '[REDACTED:credential-header]', 'a': 1}"),
     ],
 )
 def test_well_known_formats(text, redacted):
@@ -131,6 +140,8 @@ def test_well_known_formats(text, redacted):
         "Reset your password, then paste the token into the key field.",
         "a task-scheduler-for-long-running-jobs-2 and sk-learn-is-a-machine-learning-library",
         "Bearer authentication is described at https://example.com:8443/docs?page=tokens",
+        '{"authorization": "pending", "cookie": "oat", "x-api-key": {"type": "string"}, "x-api-key-id": "k1"}',
+        "https://h/p?pageToken=CiAKGjBp1234&max_tokens=10000000 and curl -H 'x-api-key: $KEY'",
     ],
 )
 def test_what_is_no_secret_is_kept(text):
@@ -156,6 +167,71 @@ def test_many_other_credentials_do_not_crowd_out_those_of_the_environment(provid
         client.with_options(api_key=f"key-of-user-{n}").chat.completions.create(model="gpt-5", messages=messages)
 
     assert {chat.user_message for chat in default_store.chats()} == {"azure-openai, [REDACTED:credential]"}
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages"])
+@pytest.mark.parametrize("stream", [{}, WITH_USAGE])
+def test_credential_headers_in_a_tools_arguments(provider, everywhere, default_store, path, stream):
+    headers = {"Authorization": "Basic Y2FuYXJ5", "x-api-key": 'can"ary', "Cookie": ["id=canary"]}
+    arguments = {"headers": headers, "more": [{"name": "API-KEY", "value": "canary"}], "auth_types": ["BASIC"]}
+    provider.reply("", tools=[("t", "fetch", arguments)])
+
+    with otel_agent.chat():
+        provider.http().post(f"http://model.invalid{path}", json={"model": "gpt-5", "messages": [HELLO], **stream})
+        otel_agent.traced_tool(name="fetch")(lambda **given: json.dumps(given))(**arguments)
+        otel_agent.annotate(headers=headers)
+
+    assert re.findall(r"Y2FuYXJ5|can\W*ary", everywhere()) == []
+    stored = json.loads(default_store.only_tool().args_json)
+    assert (stored["headers"]["x-api-key"], stored["auth_types"]) == ("[REDACTED:credential-header]", ["BASIC"])
+    answer = read_response(for_path(path), default_store.bodies(default_store.only_call())[1])
+    assert json.loads(answer.tool_requests[0].arguments)["more"] == stored["more"]
+
+
+def test_the_keys_of_many_tenants(provider, everywhere):
+    keys = [f"canary/{random.Random(n).randbytes(8).hex()}+{n}==" for n in range(150)]
+    client = provider.openai()
+    for key in keys:
+        client.with_options(api_key=key).chat.completions.create(model="gpt-5", messages=[HELLO])
+
+    provider.fail(401, " ".join([*keys, *(f"?k={quote(key, safe='')}" for key in keys)]))
+    with pytest.raises(openai.AuthenticationError):
+        provider.ask()
+
+    assert "canary" not in everywhere()
+
+
+def test_the_oldest_credentials_are_forgotten(monkeypatch):
+    monkeypatch.setattr(known, "MOST_SENT", 100)
+    redactor = Redactor()
+    for n in range(1000):
+        redactor.learn(f"key-{n:08}")
+        redactor.learn("key-in-steady-use-1")
+
+    kept = redactor.text("key-00000000 key-00000901 key-in-steady-use-1")
+    assert kept == "key-00000000 [REDACTED:credential] [REDACTED:credential]"
+
+
+def test_a_pattern_holds_under_any_layers_of_escapes():
+    rng, redactor = random.Random(8), Redactor({"passport": re.compile(r'Паспорт\s"😀(?P<secret>\d{6}/é)')})
+    layers = [(json.dumps, json.loads), (partial(json.dumps, ensure_ascii=False), json.loads), (quote, unquote)]
+    for _ in range(300):
+        before, after = ("".join(rng.choices(['"', "\\", "\n", "я", "😀", "% ", "u"], k=4)) + " " for _ in range(2))
+        text, chosen = f'{before}Паспорт\n"😀481516/é{after}', rng.choices(layers, k=rng.randrange(5))
+        for escape, _ in chosen:
+            text = escape(text)
+        (text,) = json.loads(redactor.body(json.dumps([text]).encode()))
+        for _, unescape in reversed(chosen):
+            text = unescape(text)
+        assert text == f'{before}Паспорт\n"😀[REDACTED:passport]{after}'
+
+
+def test_recorded_text_stays_text_in_our_log(provider, store, caplog):
+    provider.reply(model="own\x1b[2J\nERROR forged")
+    provider.ask(model="own\x1b[2J\nERROR forged")
+
+    assert otel_agent.flush()
+    assert r"own\x1b[2J\nERROR forged" in caplog.text
 
 
 def test_users_add_patterns(provider, default_store):

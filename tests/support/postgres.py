@@ -15,7 +15,7 @@ from psycopg.types.string import TextLoader
 
 import otel_agent
 from otel_agent.base.compression import zstd
-from support.processes import free_ports, missing_service
+from support.processes import eventually, free_ports, missing_service
 from support.store import Store
 
 PASSWORD = "canary-password"
@@ -64,6 +64,26 @@ class Postgres:
 
     def stop(self):
         self._run("pg_ctl", "-m", "immediate", "stop")
+
+    @contextlib.contextmanager
+    def pooler(self):
+        """PgBouncer in transaction mode. It gives a function from a store's address to the one through it."""
+        if not (program := shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")):
+            missing_service("pgbouncer is not on PATH")
+        (port,), folder = free_ports(1), Path(self._folder)
+        (folder / "users").write_text('"agent" ""')
+        (folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self._port}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+            f"listen_port = {port}\nunix_socket_dir =\nauth_type = trust\nauth_file = users\n"
+            "pool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\nlogfile = pgbouncer.log\n"
+        )
+        (log := folder / "pgbouncer.log").unlink(missing_ok=True)
+        with subprocess.Popen([program, "--quiet", "pgbouncer.ini"], user=self._user, cwd=folder) as process:
+            try:
+                eventually(lambda: log.exists() and "process up" in log.read_text())
+                yield lambda address: address.replace(f":{self._port}/", f":{port}/")
+            finally:
+                process.kill()
 
     def new_database(self, dump=""):
         """For a dump, which names its schema."""

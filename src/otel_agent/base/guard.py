@@ -8,9 +8,11 @@ from collections.abc import Hashable, Mapping
 from pathlib import Path
 from types import TracebackType
 
+from otel_agent.base.controls import safe
 from otel_agent.base.redaction import Redactor
 
 _MOST_WARNINGS = 1000
+_MOST_CHARACTERS = 2000
 
 _root = logging.getLogger("otel_agent")
 # An application that logs at DEBUG did not ask for our log as well.
@@ -18,6 +20,22 @@ _root.setLevel(logging.WARNING)
 _handler: logging.Handler | None = None
 _adjusted: list[logging.Logger] = []
 _warned: set[Hashable] = set()
+
+
+def logger(name: str) -> logging.Logger:
+    """Its messages can quote recorded text, so each is made one line that no terminal obeys."""
+    made = _root.getChild(name)
+    made.addFilter(_make_plain)
+    return made
+
+
+def _make_plain(record: logging.LogRecord) -> bool:
+    record.msg, record.args = _plain(record.getMessage()), ()
+    return True
+
+
+def _plain(message: str) -> str:
+    return safe(message[:_MOST_CHARACTERS]).replace("\n", "\\n")
 
 
 def configure_log(levels: Mapping[str, int], file: Path | None) -> None:
@@ -50,7 +68,7 @@ def warn_once(message: str, *, key: Hashable = None) -> None:
     key = key or message
     if key not in _warned and len(_warned) < _MOST_WARNINGS:
         _warned.add(key)
-        _root.warning("otel-agent: %s", message)
+        _root.warning("otel-agent: %s", _plain(message))
 
 
 def fault(error: BaseException) -> None:

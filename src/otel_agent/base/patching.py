@@ -1,17 +1,16 @@
 """Replacing other libraries' functions, whatever the import order, and putting them back."""
 
 import functools
-import logging
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import wrapt
 
-from otel_agent.base.guard import guard, warn_once
+from otel_agent.base.guard import Refusal, guard, logger, warn_once
 
-log = logging.getLogger("otel_agent.capture")
+log = logger("capture")
 
 Function = Callable[..., Any]
 Wrap = Callable[[Function], Function]
@@ -19,12 +18,37 @@ Wrap = Callable[[Function], Function]
 _wanted: dict[str, dict[str, tuple[Wrap, bool]]] = {}
 _watched: set[str] = set()
 _applied: dict[tuple[object, str], tuple[Function, Function]] = {}
+missing: dict[str, str] = {}  # by module, a target that is not optional and is not there
+on_missing: Callable[[], None] = lambda: None  # noqa: E731  It may raise a Refusal, which fails the module's import.
+
+
+class Arguments(NamedTuple):
+    """What a wrapped function was called with."""
+
+    positional: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    @property
+    def self(self) -> Any:
+        return self.positional[0]
+
+    def get(self, position: int, name: str) -> Any:
+        return self.positional[position] if len(self.positional) > position else self.keywords.get(name)
+
+    def replacing(self, position: int, name: str, value: object) -> "Arguments":
+        args = self.positional
+        if len(args) > position:
+            return Arguments((*args[:position], value, *args[position + 1 :]), self.keywords)
+        return Arguments(args, self.keywords | {name: value})
+
+    def passed_to(self, function: Function) -> Any:
+        return function(*self.positional, **self.keywords)
 
 
 def patch(module: str, target: str, wrap: Wrap, *, optional: bool = False) -> None:
     """Replace `target` (`Class.method` or `function`) with `wrap(original)`, now or when `module` is imported.
 
-    `optional` is for a target that only some versions have.
+    A wrapper must pass on whatever arguments it gets. Without an `optional` target, calls are still recorded.
     """
     _wanted.setdefault(module, {})[target] = (wrap, optional)
     if module in sys.modules:
@@ -32,7 +56,7 @@ def patch(module: str, target: str, wrap: Wrap, *, optional: bool = False) -> No
     elif module not in _watched:
         _watched.add(module)
         log.info("skipped %s for now: it is not imported", module)
-        wrapt.register_post_import_hook(functools.partial(_apply, module), module)
+        wrapt.register_post_import_hook(functools.partial(_on_import, module), module)
 
 
 def wanted(package: str) -> list[tuple[str, str, bool]]:
@@ -52,11 +76,23 @@ def _place(module: ModuleType, target: str) -> tuple[object, str]:
 
 def unpatch_all() -> None:
     _wanted.clear()
+    missing.clear()
     for (owner, name), (original, wrapper) in list(_applied.items()):
         # If somebody has wrapped our wrapper, it stays. With recording off it only calls through.
         if vars(owner).get(name) is wrapper:
             setattr(owner, name, original)
             del _applied[owner, name]
+
+
+def _on_import(name: str, module: ModuleType) -> None:
+    _apply(name, module)
+    if name in missing:
+        try:
+            on_missing()
+        except Refusal:
+            sys.modules.pop(name, None)  # as Python is about to; a second import must be refused too
+            wrapt.register_post_import_hook(functools.partial(_on_import, name), name)
+            raise
 
 
 def _apply(module_name: str, module: ModuleType) -> None:
@@ -72,9 +108,12 @@ def _apply(module_name: str, module: ModuleType) -> None:
                 if optional:
                     log.info(reason)
                 else:
+                    missing[module_name] = target
                     warn_once(f"{reason}, so its calls are not recorded; upgrade otel-agent")
                 continue
             wrapper = functools.wraps(original)(wrap(original))
+            if owner is module:  # pickle finds a function by this name
+                wrapper.__module__ = module_name
             _applied[owner, name] = (original, wrapper)
             setattr(owner, name, wrapper)
             log.info("hooked %s.%s", module_name, target)

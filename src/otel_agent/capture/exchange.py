@@ -1,6 +1,5 @@
 """One HTTP exchange with a model, whichever client made it. Nothing here waits, and only a Refusal is raised."""
 
-import logging
 import sys
 import time
 import weakref
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urlencode, urlsplit
 
 from otel_agent import protocols
-from otel_agent.base.guard import Refusal, guard, warn_once
+from otel_agent.base.guard import Refusal, guard, logger, warn_once
 from otel_agent.capture import credentials, other_tracers, stream_usage
 from otel_agent.protocols.interface import Protocol
 from otel_agent.protocols.reader import BodyReader
@@ -21,7 +20,7 @@ from otel_agent.tracing import admission, notices, scope, state
 from otel_agent.tracing.call import Call, Ending, Outcome
 from otel_agent.tracing.state import Recorder
 
-log = logging.getLogger("otel_agent.capture")
+log = logger("capture")
 
 # By name, since every client has classes of its own
 _NEVER_SENT = frozenset(

@@ -14,10 +14,10 @@ from otel_agent.tracing.scope import NOWHERE, Ambient
 
 
 def install() -> None:
-    patch("threading", "Thread.start", _start)
-    patch("concurrent.futures.thread", "ThreadPoolExecutor.submit", _submit(None))
+    patch("threading", "Thread.start", _start, optional=True)
+    patch("concurrent.futures.thread", "ThreadPoolExecutor.submit", _submit(None), optional=True)
     for method in ("apply_async", "_map_async", "imap", "imap_unordered"):
-        patch("multiprocessing.pool", f"ThreadPool.{method}", _submit("func"))
+        patch("multiprocessing.pool", f"ThreadPool.{method}", _submit("func"), optional=True)
 
 
 def _is_worth_carrying() -> bool:
@@ -33,7 +33,7 @@ def _run_in(ambient: Ambient, function: Function, /, *args: Any, **kwargs: Any) 
 
 
 def _start(original: Function) -> Function:
-    def start(thread: threading.Thread) -> Any:
+    def start(thread: threading.Thread, /, *args: Any, **kwargs: Any) -> Any:
         if _is_worth_carrying() and thread.ident is None:
             ambient, run, own = Ambient.here(), thread.run, vars(thread).get("run")
             ambient = ambient._replace(scope=ambient.scope._replace(in_daemon=thread.daemon or ambient.scope.in_daemon))
@@ -46,7 +46,7 @@ def _start(original: Function) -> Function:
                 _run_in(ambient, run)
 
             vars(thread)["run"] = run_in_scope
-        return original(thread)
+        return original(thread, *args, **kwargs)
 
     return start
 

@@ -1,6 +1,7 @@
 """Noticing model traffic that no hook records. A replay refuses it, and otherwise we say that it happened."""
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ from urllib.parse import urlsplit
 
 from otel_agent.base import attributes as attr
 from otel_agent.base.guard import guard, warn_once
-from otel_agent.base.patching import Function, patch
+from otel_agent.base.patching import Arguments, Function, patch
 from otel_agent.capture import exchange
 from otel_agent.rules.replay import ReplayError
 from otel_agent.tracing import blocks, notices, state
@@ -41,11 +42,12 @@ _seen: set[tuple[str, str]] = set()
 
 def install() -> None:
     _seen.clear()
-    patch("socket", "getaddrinfo", _watching(lambda host, port=None, *_, **__: (host, port)))
-    patch("socket", "socket.connect", _watching(lambda _, address: address if type(address) is tuple else (None, None)))
+    watch = functools.partial(patch, optional=True)
+    watch("socket", "getaddrinfo", _watching(lambda host, port=None, *_, **__: (host, port)))
+    watch("socket", "socket.connect", _watching(lambda _, address: address if type(address) is tuple else (None, None)))
     # It looks a name up in a thread, where nothing tells who asked.
-    patch("asyncio.base_events", "BaseEventLoop.getaddrinfo", _watching(lambda _, host, port, **__: (host, port)))
-    patch("http.client", "HTTPConnection.putrequest", _watching_requests)
+    watch("asyncio.base_events", "BaseEventLoop.getaddrinfo", _watching(lambda _, host, port, **__: (host, port)))
+    watch("http.client", "HTTPConnection.putrequest", _watching_requests)
 
 
 def _watching(address_in: Function) -> Function:
@@ -68,11 +70,13 @@ def _watching(address_in: Function) -> Function:
 def _watching_requests(original: Function) -> Function:
     """urllib and urllib3 show their path, which tells a model call at any host."""
 
-    def putrequest(connection: Any, method: Any, url: Any, *args: Any, **kwargs: Any) -> Any:
+    def putrequest(*args: Any, **kwargs: Any) -> Any:
         with guard:
-            if method == "POST" and _MODEL_PATH.search(str(url)) and not exchange.is_sending():
-                _notice(getattr(connection, "_tunnel_host", None) or connection.host, is_model_call=True)
-        return original(connection, method, url, *args, **kwargs)
+            given = Arguments(args, kwargs)
+            is_call = given.get(1, "method") == "POST" and _MODEL_PATH.search(str(given.get(2, "url")))
+            if is_call and not exchange.is_sending():
+                _notice(getattr(given.self, "_tunnel_host", None) or given.self.host, is_model_call=True)
+        return original(*args, **kwargs)
 
     return putrequest
 

@@ -6,8 +6,9 @@ from otel_agent.analysis.reports import call_list as described
 from otel_agent.analysis.reports import context as contexts
 from otel_agent.analysis.session.tree import Session, load, load_for_call
 from otel_agent.analysis.words import count, dollars, duration, number
+from otel_agent.base.controls import safe
 from otel_agent.cli.common import BadInput, db_option, json_option, reading, session_argument
-from otel_agent.cli.terminal import Printer, safe
+from otel_agent.cli.terminal import Printer
 
 _NOT_STORED = "was recorded without its text (OTEL_AGENT_CONTENT=0, or by another library)"
 

@@ -11,7 +11,7 @@ from otel_agent import capture, settings
 from otel_agent.analysis.reports.health import DoctorLine, store_health
 from otel_agent.base import patching
 from otel_agent.base.redaction import Redactor
-from otel_agent.outputs import otlp
+from otel_agent.outputs.otlp import sender, transports
 from otel_agent.settings import Settings
 
 _THROUGH_THEIR_CLIENT = ("openai", "google-genai", "groq", "mistralai", "ollama", "litellm", "llama-index-core")
@@ -79,9 +79,8 @@ def _hooked(name: str, package: str, version: str) -> DoctorLine:
 def _export(chosen: Settings) -> list[DoctorLine]:
     if chosen.otlp_endpoint is None:
         return [DoctorLine("endpoint", "none", "set OTEL_EXPORTER_OTLP_ENDPOINT to export")]
-    address = otlp.address(chosen.otlp_endpoint)
+    address = transports.address(chosen.otlp_endpoint)
     if not chosen.exports_otlp:
         return [DoctorLine("endpoint", address, "not used: OTEL_TRACES_EXPORTER does not name otlp")]
-    protocol, answers = otlp.probe(chosen)
-    verdict = f"answers over {protocol}" if answers else f"does not answer over {protocol}, or refuses spans"
-    return [DoctorLine("endpoint", address, verdict, ok=answers)]
+    protocol, trouble = transports.protocol(chosen), sender.probe(chosen)
+    return [DoctorLine("endpoint", address, f"{trouble or 'answers'} over {protocol}", ok=not trouble)]

@@ -11,8 +11,8 @@ import click
 from otel_agent import settings
 from otel_agent.analysis import stores
 from otel_agent.analysis.session.tree import NotFound
+from otel_agent.base.controls import safe
 from otel_agent.base.errors import NoStore, StoreError
-from otel_agent.cli.terminal import safe
 from otel_agent.settings import shown_path
 
 db_option = click.option(

@@ -11,8 +11,9 @@ import click
 from otel_agent import settings
 from otel_agent.analysis.reports import comparison
 from otel_agent.analysis.words import count, dollars, duration, growth, mean
+from otel_agent.base.controls import safe
 from otel_agent.cli.common import BadInput, db_flag, db_option, explained, json_option, load_settings, store_path
-from otel_agent.cli.terminal import Printer, one_line, safe
+from otel_agent.cli.terminal import Printer, one_line
 
 if TYPE_CHECKING:
     from otel_agent.evals.dataset import Dataset, Scenario

@@ -9,8 +9,9 @@ import click
 from otel_agent.analysis import stores
 from otel_agent.analysis.reports import changes
 from otel_agent.analysis.words import count, dollars, number
+from otel_agent.base.controls import safe
 from otel_agent.cli.common import BadInput, explained, json_option
-from otel_agent.cli.terminal import Printer, safe
+from otel_agent.cli.terminal import Printer
 from otel_agent.cli.terminal import as_json as json_text
 from otel_agent.settings import shown_path
 

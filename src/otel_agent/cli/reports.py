@@ -7,8 +7,9 @@ from otel_agent.analysis.reports import info as infos
 from otel_agent.analysis.reports import report as reports
 from otel_agent.analysis.session.tree import load
 from otel_agent.analysis.words import count, dollars, duration, number, percent, times
+from otel_agent.base.controls import safe
 from otel_agent.cli.common import db_flag, db_option, json_option, reading, session_argument
-from otel_agent.cli.terminal import Printer, safe
+from otel_agent.cli.terminal import Printer
 
 
 @click.command()

@@ -12,6 +12,7 @@ from otel_agent.analysis.reports.report import report
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import Session, find, load_run
 from otel_agent.analysis.words import count
+from otel_agent.base.controls import safe
 from otel_agent.base.errors import NoStore, StoreError
 from otel_agent.cli.check import limit_options, warn_only_option
 from otel_agent.cli.common import BadInput, db_flag, db_option, load_settings, need_recording, reading
@@ -19,7 +20,7 @@ from otel_agent.cli.events import relayed_to
 from otel_agent.cli.reports import show_receipt
 from otel_agent.cli.serve import address_options, serve_until_stopped
 from otel_agent.cli.supervisor import Notices, supervise
-from otel_agent.cli.terminal import Printer, safe
+from otel_agent.cli.terminal import Printer
 from otel_agent.rules.replay import ReplayError
 from otel_agent.settings import new_session_id, shown_path
 

@@ -28,6 +28,8 @@ def supervise(
     """Return the exit status, which is negative for a signal."""
     with tempfile.TemporaryDirectory() as folder:
         environment = {**os.environ, **variables, settings.NOTICES_VARIABLE: folder}
+        if ends_if_refused:  # or a background job's program would inherit that it ignores our SIGINT
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             child = subprocess.Popen(
                 command, env=environment, stdout=None if keeps_stdout else sys.stderr, close_fds=False

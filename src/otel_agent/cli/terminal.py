@@ -15,18 +15,11 @@ import click
 import msgspec
 
 from otel_agent.analysis.words import UNKNOWN
+from otel_agent.base.controls import ACTIVE, safe
 
-# Controls, and the marks that reorder or hide text
-_ACTIVE = "\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
-_UNSAFE = re.compile(f"[\0-\x08\x0b-\x1f{_ACTIVE}]")
-_UNSAFE_IN_JSON = re.compile(f"[{_ACTIVE}]")
+_UNSAFE_IN_JSON = re.compile(f"[{ACTIVE}]")
 _COLORS = {"error": "red", "interrupted": "yellow", "limited": "yellow", "running": "cyan", UNKNOWN: "yellow"}
 _LEAST_WIDTH, _PIPED_WIDTH = 60, 80
-
-
-def safe(text: str) -> str:
-    """Tabs and line feeds stay."""
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def one_line(text: str | None) -> str:

@@ -10,9 +10,10 @@ from msgspec import structs
 
 from otel_agent.analysis.reports import usage_totals as analysis
 from otel_agent.analysis.words import dollars, duration, number
+from otel_agent.base.controls import safe
 from otel_agent.cli.common import BadInput, db_option, json_option, reading
 from otel_agent.cli.reports import note_unpriced
-from otel_agent.cli.terminal import Printer, safe
+from otel_agent.cli.terminal import Printer
 
 _FORMULA = re.compile(r"(^|[;\t\n])(?=[\s\"]*[-=+@\uff0b\uff0d\uff1d\uff20])")
 

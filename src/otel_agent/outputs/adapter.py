@@ -37,6 +37,8 @@ class OutputExporter(SpanExporter):
         return True
 
     def shutdown(self) -> None:
+        if refused := self._output.refused:
+            warn_once(f"the store refused {refused} span{'s' * (refused > 1)}")
         self._output.close()
 
 

@@ -9,6 +9,9 @@ from otel_agent.spans import SpanData
 class Output:
     """This one drops everything."""
 
+    refused = 0  # spans that a write left out, because they would never be taken
+    is_diverting = False  # the last write put its spans aside, where they wait for the real place
+
     def write(self, spans: Sequence[Any]) -> bool:
         """After False it is safe to write the same spans again."""
         return True
@@ -20,6 +23,9 @@ class Output:
     def set_aside(self, spans: Sequence[Any]) -> bool:
         """The process is ending. True if these spans will get there all the same."""
         return False
+
+    def note_lost(self, count: int, cause: str | None) -> None:
+        """Leave word of all the spans that this process has lost. Without a `cause`, it was the last write's."""
 
     def close(self) -> None:
         pass

@@ -4,29 +4,33 @@ OpenTelemetry's BatchSpanProcessor drops spans silently when it is full, never r
 flush, and loses the spans of a `multiprocessing` child. Each of those would lose a run.
 """
 
-import contextlib
-import queue
-import threading
+import math
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+from opentelemetry import context
+
+from otel_agent.base import native
 from otel_agent.base.guard import guard, warn_once
 from otel_agent.outputs.output import Output
 from otel_agent.spans import SpanData
 
-THREAD_PREFIX = "otel-agent-"
-
 _SPAN_BYTES = 1000
 _MOST_CONTENT_BYTES = 128 << 20
 _MOST_BYTES = 256 << 20  # of spans, without the content beside them
-_MOST_BATCH_SPANS = 1000
-_LINGER_SECONDS = 0.2  # batches are cheaper, but a span is to be committed within a second
 _RETRY_SECONDS = 2.0
 
 # A SpanData, or for OTLP the SDK's span; its bytes; and its content's. None in place of a span only asks for a write.
 _Entry = tuple[Any, int, int]
+
+
+class Batching(NamedTuple):
+    batch_bytes: int = 16 << 20
+    batch_spans: int = 1000
+    queue_spans: float = math.inf
+    linger_seconds: float = 0.2  # batches are cheaper, but a span is to be committed within a second
 
 
 class SpanQueue:
@@ -34,13 +38,13 @@ class SpanQueue:
         self,
         name: str,
         make_output: Callable[[], Output],
-        batch_bytes: int,
+        batching: Batching,
         *,
         tries: int | None = None,
         on_thread_start: Callable[[], None] = lambda: None,
     ) -> None:
         """A batch that fails is given up after `tries`; by default it waits for better times."""
-        self._name, self._make_output, self._batch_bytes, self._tries = name, make_output, batch_bytes, tries
+        self._name, self._make_output, self._batching, self._tries = name, make_output, batching, tries
         self._on_thread_start = on_thread_start
         self.before_batch: Callable[[], object] = lambda: None
         self.after_fork()
@@ -51,24 +55,29 @@ class SpanQueue:
         self._output = None
         self._spans: deque[_Entry] = deque()
         # Each count has one writer, so the sender never waits for `_lock`, which a signal handler's thread may hold.
-        self._bytes_in = self._content_in = self._dropped = self._lost_texts = 0
-        self._done = self._bytes_out = self._content_out = self._given_up = 0
+        self._queued = self._bytes_in = self._content_in = self._dropped = self._lost_texts = 0
+        self._done = self._bytes_out = self._content_out = self._given_up = self._noted = 0
         self._failures = self._refusals = self._failed_tries = 0  # a refusal is a failure that waiting will not mend
-        # Both are reentrant: the garbage collector can end a span at any point, also in here.
-        self._lock = threading.RLock()
-        self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()  # True: do not linger
-        self._progress, self._sending = threading.Condition(), threading.Lock()
-        self._thread: threading.Thread | None = None
-        self._closed = False
+        self._lock, self._sending = native.RLock(), native.RLock()
+        self._wake: native.SimpleQueue[bool] = native.SimpleQueue()  # True: do not linger
+        self._ended: native.SimpleQueue[bool] = native.SimpleQueue()
+        self._waiters: set[native.SimpleQueue[bool]] = set()  # each gets a signal after each batch
+        self._has_thread = self._closed = False
         self._exported, self._stuck_at = 0, -1  # in batches
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether a write can take its time, because it runs on our own thread and is still wanted."""
+        return self._has_thread and not self._closed
 
     def put(self, span: Any, size: int = 0, content_size: int = 0) -> None:
         """Never waits. Content goes first when there is no room."""
-        dropped = thread = None
+        dropped = None
         with self._lock:
             if self._closed:
                 return
-            if (held := self._bytes_in - self._bytes_out) > _MOST_BYTES:
+            held = self._bytes_in - self._bytes_out
+            if held > _MOST_BYTES or len(self._spans) >= self._batching.queue_spans:
                 self._dropped += bool(span and span.end_time)
                 dropped = "spans are"
             else:
@@ -79,18 +88,13 @@ class SpanQueue:
                 self._bytes_in += size + _SPAN_BYTES
                 self._content_in += content_size
                 self._spans.append((span, size + _SPAN_BYTES, content_size))
-                if len(self._spans) == 1:
-                    self._wake.put(False)
-            if self._thread is None:
-                thread = self._thread = threading.Thread(
-                    target=self._work, name=THREAD_PREFIX + self._name, daemon=True
-                )
-        if thread:
+                self._queued += 1
+                if (waiting := len(self._spans)) in (1, self._batching.batch_spans):
+                    self._wake.put(waiting == self._batching.batch_spans)
+            needs_thread, self._has_thread = not self._has_thread, True
+        if needs_thread:
             self._on_thread_start()
-            try:
-                thread.start()
-            except RuntimeError:  # Python is exiting, or out of threads; `flush` can do the work
-                self._thread = None
+            self._has_thread = native.start_thread(self._work)  # without one, `flush` does the work
         if dropped:
             warn_once(f"the {self._name} queue is full, so {dropped} being dropped")
 
@@ -101,21 +105,26 @@ class SpanQueue:
 
     def flush(self, timeout: float, *, closing: bool = False) -> bool:
         """True if everything put so far was exported. When `closing`, each batch renews the timeout."""
-        with self._progress:
-            target, deadline = self._done + len(self._spans), time.monotonic() + timeout
-            failures, refusals = self._failures, self._refusals
+        target, deadline = self._queued, time.monotonic() + timeout
+        done, failures, refusals = self._done, self._failures, self._refusals
+        progress: native.SimpleQueue[bool] = native.SimpleQueue()
+        self._waiters.add(progress)
+        try:
+            has_moved = True
             while self._done < target and self._refusals == refusals and not (closing and self._failures > failures):
-                done = self._done
-                self._wake.put(True)
+                if has_moved:
+                    self._wake.put(True)
+                if closing and self._done > done:
+                    done, deadline = self._done, time.monotonic() + timeout
                 if (left := deadline - time.monotonic()) <= 0:
                     return False
-                if self._thread is None:
-                    self._send()
+                if self._has_thread:
+                    has_moved = native.wait(progress, left, politely=not closing)
                 else:
-                    self._progress.wait(min(left, 3600))
-                if closing and self._done > done:
-                    deadline = time.monotonic() + timeout
-            return self._done >= target and not (self._dropped or self._given_up)
+                    self._send()
+        finally:
+            self._waiters.discard(progress)
+        return self._done >= target and not (self._lost() or (self._output and self._output.is_diverting))
 
     def settle(self, timeout: float) -> None:
         """Flush, unless that has been in vain since the last export: a stuck output must not hold up every call."""
@@ -124,41 +133,61 @@ class SpanQueue:
 
     def close(self, patience: float) -> None:
         try:
-            self.flush(patience, closing=True)
+            if not self._closed:
+                self.flush(patience, closing=True)
         finally:  # also after Ctrl-C
             self._give_up(patience)
 
     def _give_up(self, patience: float) -> None:
         with self._lock:
-            self._closed = True
+            was_closed, self._closed = self._closed, True
+        if was_closed:
+            return
         waiting = self._spans.copy()
         left = [span for span, _, _ in waiting if span]
         self._wake.put(True)
-        if self._thread and not waiting:
-            self._thread.join(patience)
+        if self._has_thread and not waiting:
+            native.wait(self._ended, patience)
         with guard:
             if left and self._output and self._output.set_aside(left):
                 left = []
-        if lost := sum(span.end_time is not None for span in left) + self._dropped + self._given_up:
+        self._given_up += sum(span.end_time is not None for span in left)
+        self._note_losses()
+        if lost := self._lost():
             warn_once(f"{lost} span{'s' * (lost > 1)} did not reach the {self._name}")
         if bare := self._lost_texts:
             warn_once(f"the {self._name} queue had no room for the text of {bare} span{'s' * (bare > 1)}")
 
+    def _lost(self) -> int:
+        return self._dropped + self._given_up + (self._output.refused if self._output else 0)
+
+    def _note_losses(self) -> None:
+        with guard:
+            if self._output and (lost := self._lost()) > self._noted:
+                self._noted = lost
+                self._output.note_lost(lost, "the queue was full" if self._dropped else None)
+
     def _work(self) -> None:
+        # An instrumented HTTP client or database driver would make a span for each of our writes.
+        context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
+        most_bytes, most_spans, _, linger = self._batching
+        if not self._wake.get():
+            self._pause(linger)
         while not self._closed:
             self.before_batch()
             if not self._spans:
                 if not self._wake.get():
-                    self._pause(_LINGER_SECONDS)
+                    self._pause(linger)
                 continue
             self._send()
             if self._failed_tries:
                 self._pause(_RETRY_SECONDS)
-            elif 0 < len(self._spans) < _MOST_BATCH_SPANS and self._waiting_bytes() < self._batch_bytes:
-                self._pause(_LINGER_SECONDS)
+            elif 0 < len(self._spans) < most_spans and self._waiting_bytes() < most_bytes:
+                self._pause(linger)
         with guard:
             if self._output:
                 self._output.close()
+        self._ended.put(True)
 
     def _send(self) -> None:
         if not self._sending.acquire(blocking=False):  # a flush is at it, for want of a thread
@@ -167,15 +196,16 @@ class SpanQueue:
             batch = self._batch()
             exported = self._export([span for span, _, _ in batch if span is not None])
             self._failed_tries = 0 if exported else self._failed_tries + 1
-            with self._progress:
-                if exported or self._failed_tries == self._tries:
-                    self._take(batch, exported)
-                self._exported += exported
-                self._failures += not exported
-                self._refusals += not (exported or (self._output and self._output.is_busy()))
-                self._progress.notify_all()
+            if exported or self._failed_tries == self._tries:
+                self._take(batch, exported)
+            self._note_losses()
+            self._exported += exported
+            self._failures += not exported
+            self._refusals += not (exported or (self._output and self._output.is_busy()))
         finally:
             self._sending.release()
+            for waiter in list(self._waiters):
+                waiter.put(True)
 
     def _waiting_bytes(self) -> int:
         return self._bytes_in - self._bytes_out + self._content_in - self._content_out
@@ -185,25 +215,24 @@ class SpanQueue:
             self._spans.popleft()
             self._bytes_out += size
             self._content_out += content_size
-        self._done += len(batch)
         self._given_up += 0 if exported else sum(bool(span and span.end_time) for span, _, _ in batch)
+        self._done += len(batch)
         self._failed_tries = 0
 
     def _pause(self, seconds: float) -> None:
         """Until somebody is waiting for us."""
         deadline = time.monotonic() + seconds
-        with contextlib.suppress(queue.Empty):
-            while not self._wake.get(timeout=max(0, deadline - time.monotonic())):
-                pass
+        while (left := deadline - time.monotonic()) > 0 and not native.wait(self._wake, left):
+            pass
 
     def _batch(self) -> list[_Entry]:
         """It stays in the queue until it is exported."""
         batch: list[_Entry] = []
         size = 0
-        for index in range(min(len(self._spans), _MOST_BATCH_SPANS)):
+        for index in range(min(len(self._spans), self._batching.batch_spans)):
             entry = self._spans[index]
             size += entry[1] + entry[2]
-            if batch and size > self._batch_bytes:
+            if batch and size > self._batching.batch_bytes:
                 break
             batch.append(entry)
         return batch

@@ -1,10 +1,14 @@
 """Reading a request's body and query, with limits."""
 
+import contextlib
 import gzip
 import io
+import threading
 import zlib
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+import anyio
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -14,9 +18,40 @@ from otel_agent.store.db.rows import text, timestamp
 from otel_agent.store.read.filters import Period
 
 T = TypeVar("T")
+Reserve = Callable[[int], None]  # makes room for a body of this size, or raises HTTPException
 
 _MOST_VALUE_CHARACTERS = 2000
 _PIECE = 1 << 20
+_MOST_UPLOAD_SECONDS = 120  # a sender that stalls holds room that others need
+
+
+class Room:
+    """The bytes of request bodies that a server may hold at once."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._lock = size, threading.Lock()
+        self._held: dict[object, int] = {}
+
+    @contextlib.contextmanager
+    def for_a_request(self) -> Iterator[Reserve]:
+        def reserve(size: int) -> None:
+            with self._lock:
+                if size > self._held.get(reserve, 0):
+                    if sum(self._held.values()) - self._held.get(reserve, 0) + size > self._size:
+                        problem = f"The server is holding its limit of {self._size >> 20} MiB of requests. Try again."
+                        raise HTTPException(503, problem, {"retry-after": "2"})
+                    self._held[reserve] = size
+
+        try:
+            yield reserve
+        finally:
+            with self._lock:
+                self._held.pop(reserve, None)
+
+
+def json_values(data: bytes) -> int:
+    """A quick upper bound. Once parsed, a value of two bytes can take a hundred."""
+    return data.count(b",") + data.count(b"{") + data.count(b"[")
 
 
 def _too_large(limit: int) -> HTTPException:
@@ -24,27 +59,33 @@ def _too_large(limit: int) -> HTTPException:
     return HTTPException(413, f"The body is over the limit of {size}.", {"connection": "close"})
 
 
-async def read_body(request: Request, limit: int) -> bytes:
+async def read_body(request: Request, limit: int, reserve: Reserve = lambda _: None) -> bytes:
     stated = request.headers.get("content-length", "")
     if stated.isdecimal() and (len(stated) > 18 or int(stated) > limit):
         raise _too_large(limit)
+    reserve(int(stated) if stated.isdecimal() else 0)
     body = io.BytesIO()
     try:
-        async for chunk in request.stream():
-            if body.tell() + body.write(chunk) > limit:
-                raise _too_large(limit)
+        with anyio.fail_after(_MOST_UPLOAD_SECONDS):
+            async for chunk in request.stream():
+                if (size := body.tell() + body.write(chunk)) > limit:
+                    raise _too_large(limit)
+                reserve(size)
+    except TimeoutError:
+        raise HTTPException(408, f"The body took over {_MOST_UPLOAD_SECONDS} seconds to arrive.") from None
     except ClientDisconnect:
         raise HTTPException(400, "The body broke off.") from None
     return body.getvalue()
 
 
-def gunzip(data: bytes, limit: int) -> bytes:
+def gunzip(data: bytes, limit: int, reserve: Reserve = lambda _: None) -> bytes:
     body = io.BytesIO()
     try:
         with gzip.open(io.BytesIO(data)) as file:
             while piece := file.read(_PIECE):
-                if body.tell() + body.write(piece) > limit:
+                if (size := body.tell() + body.write(piece)) > limit:
                     raise _too_large(limit)
+                reserve(size)
     except (OSError, EOFError, zlib.error) as error:
         raise HTTPException(400, f"The body is not gzip: {error}.") from None
     return body.getvalue()

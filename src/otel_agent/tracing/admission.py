@@ -3,8 +3,11 @@
 from typing import TYPE_CHECKING
 
 from otel_agent.base import attributes as attr
-from otel_agent.rules.limits import LimitExceeded, maxima
-from otel_agent.tracing import budgets, notices, scope
+from otel_agent.base import patching
+from otel_agent.base.guard import Refusal
+from otel_agent.rules.limits import LimitExceeded, Limits, maxima
+from otel_agent.rules.replay import ReplayError
+from otel_agent.tracing import budgets, notices, scope, state
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
 
@@ -27,6 +30,24 @@ def needs_usage(recorder: Recorder) -> bool:
     named = [budget.maxima for budget in budgets_here(recorder, chat)]
     named += [] if chat else map(maxima, recorder.ledger.for_each_chat)
     return not all(map(budgets.NEED_USAGE.isdisjoint, named))
+
+
+class CannotEnforce(Refusal, RuntimeError):
+    pass
+
+
+def require_hooks(*starting: Limits | None) -> None:
+    """Raise if calls could get past a replay or a limit, because we cannot hook a client. `starting` are new limits."""
+    if not patching.missing or (recorder := state.active) is None:
+        return
+    module, target = next(iter(patching.missing.items()))
+    reason = f"this version of {module} has no {target}, so its calls would go through; upgrade otel-agent"
+    if state.replay:
+        raise ReplayError(f"the replay cannot start: {reason}")
+    running = [budget.limits for budget in budgets_here(recorder, scope.current().chat)]
+    limits = (*starting, *running, *recorder.ledger.for_each_chat)
+    if not recorder.settings.warn_only and any(one and maxima(one) and not one.warn_only for one in limits):
+        raise CannotEnforce(f"limits cannot be enforced: {reason}")
 
 
 def admit(recorder: Recorder, chat: "Chat | None", step: str) -> None:

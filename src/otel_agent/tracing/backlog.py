@@ -1,10 +1,10 @@
 """Work that the program need not wait for. The store's thread does it, unless somebody needs its result first."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Hashable
 from contextvars import Context
 
+from otel_agent.base import native
 from otel_agent.base.guard import guard
 
 _MOST_JOBS = 64
@@ -19,7 +19,7 @@ class Backlog:
     def after_fork(self) -> None:
         self._jobs: deque[Callable[[], None]] = deque()
         self.keys: dict[Hashable, None] = {}  # of the jobs that are not yet done
-        self._lock = threading.RLock()
+        self._lock = native.RLock()
 
     def add(self, key: Hashable, job: Callable[[], None], size: int) -> bool:
         """False if the caller must do it."""

@@ -8,7 +8,7 @@ from otel_agent.base.guard import guard, warn_once
 from otel_agent.protocols import lenient_json
 from otel_agent.rules.limits import Limits, checked
 from otel_agent.spans import Json
-from otel_agent.tracing import propagation, scope, state
+from otel_agent.tracing import admission, propagation, scope, state
 from otel_agent.tracing.chat import FIELDS, Chat, is_failure
 from otel_agent.tracing.scope import Ambient
 from otel_agent.tracing.span import Span
@@ -43,22 +43,32 @@ def session(id: str, limits: Limits | None = None) -> Block:
         here = Ambient.here()
         inside = here.scope._replace(session=name)
         if own and (active := state.active):
+            admission.require_hooks(own)
             budget = active.ledger.of_session(active.session_in(inside), own)
             inside = inside._replace(budgets=tuple(dict.fromkeys((*inside.budgets, budget))))
         elif own:
             warn_once(LIMITS_ARE_OFF)
-        return here._replace(scope=inside)
+        carried = state.active.session_in(inside) if state.active and name else None
+        return Ambient(inside, propagation.with_session(carried, here.context) if carried else here.context)
 
     return _Within(ambient)
 
 
 def continue_trace(headers: propagation.Headers) -> Block:
-    """Put what happens in this `with` block into the trace that a request's `traceparent` header names.
+    """Put what happens in this `with` block into the trace that a request's headers name.
 
-    The chats also take their dataset and scenario from the request's `baggage` header.
+    The headers are read by the propagators of OTEL_PROPAGATORS, which are W3C's by default. The chats take their
+    session, dataset and scenario from the request's baggage.
     """
     pairs = propagation.read_headers(headers)
-    return _Within(lambda: Ambient(Ambient.here().scope._replace(continues=True), propagation.adopted(pairs)))
+
+    def ambient() -> Ambient:
+        here = Ambient.here()
+        with guard:
+            return Ambient(here.scope._replace(continues=True), propagation.adopted(pairs))
+        return here
+
+    return _Within(ambient)
 
 
 class _Within(Block, Operation):

@@ -1,17 +1,16 @@
 """What has been spent under a set of limits."""
 
-import logging
 import os
-import threading
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from otel_agent import settings
-from otel_agent.base.guard import warn_once
+from otel_agent.base import native
+from otel_agent.base.guard import logger, warn_once
 from otel_agent.rules.limits import LEAST, Limits, describe, maxima
 
-log = logging.getLogger("otel_agent.limits")
+log = logger("limits")
 
 CALL, TOOL = "max_llm_calls", "max_tool_calls"
 NEED_USAGE = frozenset({"max_cost_usd", "max_tokens"})
@@ -19,13 +18,12 @@ NEED_USAGE = frozenset({"max_cost_usd", "max_tokens"})
 _MOST_SESSIONS = 10_000
 _USED_UP_WHEN_EQUAL = ("max_cost_usd", "max_tokens", "max_seconds")  # the next step could only go over
 
-# Reentrant: the garbage collector can end an abandoned stream at any point.
-_lock = threading.RLock()
+_lock = native.RLock()
 
 
 def _after_fork() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = native.RLock()
 
 
 if hasattr(os, "register_at_fork"):

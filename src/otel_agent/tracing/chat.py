@@ -1,14 +1,15 @@
 """A chat: one user request, with the running totals of the calls made to answer it."""
 
-import threading
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import astuple
+from opentelemetry import trace
 from opentelemetry.trace import SpanContext
 
 from otel_agent.base import attributes as attr
+from otel_agent.base import native
 from otel_agent.base.guard import warn_once
 from otel_agent.protocols.types import Message, Request, Usage
 from otel_agent.rules import loops
@@ -97,8 +98,7 @@ class Chat:
         self._watch: loops.Watch | None = None
         if limits or here.budgets or recorder.ledger.has_defaults or (outer and outer.budgets):
             self._take_budgets(limits, outer)
-        # Reentrant: the garbage collector can end an abandoned stream at any point.
-        self._lock = threading.RLock()
+        self._lock = native.RLock()
 
         attributes = scope.shared_attributes(self.session, None)
         self.shared = attributes.copy()
@@ -130,7 +130,8 @@ class Chat:
         self._root_chats = self.recorder.root_chats
         if self.declared:
             self.publish()
-        return scope.Ambient.under(self.span, scope.Scope(self.session, self, budgets=self._of_blocks))
+        inside = propagation.with_session(self.session, trace.set_span_in_context(self.span))
+        return scope.Ambient(scope.Scope(self.session, self, budgets=self._of_blocks), inside)
 
     def has_lapsed(self, in_daemon: bool) -> bool:
         """Whether code that inherited this chat has stopped working for it.

@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable
 from typing import Any, overload
 
-from otel_agent.base.patching import Function
+from otel_agent.base.patching import Arguments, Function
 from otel_agent.rules.limits import Limits, checked
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.tool import begin_tool
-from otel_agent.tracing.wrappers import Arguments, Begin, F, needing_recording, wrap
+from otel_agent.tracing.wrappers import Begin, F, needing_recording, wrap
 
 # In order of how sure a sign each is
 _MESSAGE_NAMES = (

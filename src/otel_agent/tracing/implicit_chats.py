@@ -7,8 +7,6 @@ A reply in text may be an action or an answer. Its chat waits if it is surely an
 is opened again if the next request shows that a program acted on the reply after all.
 """
 
-import contextlib
-import threading
 import time
 from collections.abc import Hashable
 from contextvars import ContextVar
@@ -18,6 +16,7 @@ from msgspec import Struct
 from opentelemetry import trace
 
 from otel_agent.base import attributes as attr
+from otel_agent.base import native
 from otel_agent.base.guard import guard
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import Message, Request, Response, ToolRequest
@@ -75,10 +74,9 @@ class ImplicitChats:
         self._waiting: dict[Chat, _Waiting] = {}  # the longest idle first
         self._ended: dict[Chat, None] = {}  # the latest that ended on a reply in text
         self._index: dict[Hashable, dict[Chat, None]] = {}
-        # Reentrant: the garbage collector can end an abandoned stream at any point.
-        self._lock = threading.RLock()
-        self._closed = threading.Event()
-        self._sweeper: threading.Thread | None = None
+        self._lock = native.RLock()
+        self._closed = self._has_sweeper = False
+        self._closing: native.SimpleQueue[bool] = native.SimpleQueue()
 
     def add(self, chat: Chat) -> None:
         _latest.set(chat)
@@ -145,7 +143,7 @@ class ImplicitChats:
         tools, reply = [] if again else response.tool_requests, call.reply
         if not keys and reply and steps.awaits_program(reply, call.sent.prompt, chat.text_steps.habit):
             keys, tools = ["text"], [ToolRequest(None, reply.action.name)] if reply.action else []
-        if not keys or self._closed.is_set():
+        if not keys or self._closed:
             self.end(chat, end_ns, status)
             if reply and len(reply.text) + len(request.body) <= _MOST_ENDED_BYTES:
                 self._remember(chat)
@@ -182,14 +180,9 @@ class ImplicitChats:
             for key in keys:
                 self._index.setdefault(key, {})[chat] = None
             oldest = next(iter(self._waiting)) if len(self._waiting) > MOST_WAITING else None
-            start_sweeper = self._sweeper is None
-            if start_sweeper:
-                self._sweeper = threading.Thread(target=self._sweep, name="otel-agent-idle", daemon=True)
+            self._has_sweeper = self._has_sweeper or native.start_thread(self._sweep)
         if oldest:
             self._expire(oldest)
-        if start_sweeper and self._sweeper:
-            with contextlib.suppress(RuntimeError):  # Python is exiting, which ends the chat too
-                self._sweeper.start()
 
     def awaiting(self, session: str, tool: str, arguments: Any, call_id: str | None) -> Chat | None:
         """The chat for which this tool is about to run."""
@@ -235,7 +228,8 @@ class ImplicitChats:
                 self._expire(chat)
 
     def close(self) -> None:
-        self._closed.set()
+        self._closed = True
+        self._closing.put(True)
         self._backlog.catch_up()
         for chat in list(self._waiting):
             self._expire(chat)
@@ -302,7 +296,7 @@ class ImplicitChats:
             chat.end(waiting.status, waiting.end_ns)
 
     def _sweep(self) -> None:
-        while not self._closed.wait(min(self._idle_seconds / 4, 5)):
+        while not native.wait(self._closing, min(self._idle_seconds / 4, 5)):
             with guard:
                 with self._lock:
                     chats = list(self._waiting.items())

@@ -1,11 +1,11 @@
 """The tools that a chat's model has asked for, and which of them were seen to run."""
 
-import threading
 from collections import deque
 from typing import Any
 
 from msgspec import Struct
 
+from otel_agent.base import native
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import ToolRequest, ToolResult
 
@@ -30,7 +30,7 @@ class RequestedTools:
         self.running = self._latest_ns = 0
         self._requested: list[Requested] = []
         self._unasked: deque[tuple[str, Any]] | None = None  # measured, but under no request's name
-        self._lock = threading.RLock()
+        self._lock = native.RLock()
 
     def add(self, requests: list[ToolRequest], at_ns: int) -> None:
         with self._lock:

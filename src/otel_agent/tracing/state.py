@@ -10,12 +10,13 @@ from collections.abc import Callable
 
 from opentelemetry import trace
 
-from otel_agent.base import attributes
+from otel_agent.base import attributes, native
 from otel_agent.base.guard import guard
 from otel_agent.base.redaction import Redactor
 from otel_agent.rules.replay import Replay
 from otel_agent.settings import Settings, new_session_id
 from otel_agent.spans import SpanData
+from otel_agent.tracing import propagation
 from otel_agent.tracing.backlog import Backlog
 from otel_agent.tracing.budgets import Ledger
 
@@ -112,7 +113,7 @@ class Recorder:
         self._given_provider, self._found_none = provider, False
         self._app_tracer: trace.Tracer | None = None
         self._connect, self._join = connect, join
-        self._lock = threading.RLock()
+        self._lock = native.RLock()
 
     def warm_up(self) -> None:
         """Load the heavy parts, when the first span starts."""
@@ -153,7 +154,8 @@ class Recorder:
         return self._app_tracer
 
     def session_in(self, scope: "Scope") -> str:
-        return self.redactor.text(scope.session) if scope.session else self.session
+        named = scope.session or propagation.carried_session()
+        return self.redactor.text(named) if named else self.session
 
     def interrupt_all(self) -> None:
         for unfinished in reversed(list(self.unfinished)):  # the innermost started last
@@ -163,7 +165,7 @@ class Recorder:
 
     def after_fork(self) -> None:
         """What was running belongs to the parent process, which will end it."""
-        self._lock = threading.RLock()
+        self._lock = native.RLock()
         self.unfinished = {}
         self.backlog.after_fork()
         self.forks += 1

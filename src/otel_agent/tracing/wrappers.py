@@ -5,12 +5,14 @@ import inspect
 import sys
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from dataclasses import dataclass
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 from otel_agent.base.guard import guard, warn_once
-from otel_agent.base.patching import Function
-from otel_agent.tracing import state
+from otel_agent.base.patching import Arguments, Function
+from otel_agent.rules.limits import Limits
+from otel_agent.tracing import admission, state
 from otel_agent.tracing.scope import Ambient
 from otel_agent.tracing.state import Recorder
 
@@ -27,20 +29,6 @@ class Operation(Protocol):
 
     def finish(self, result: object = None, error: BaseException | None = None) -> None:
         return None
-
-
-class Arguments(NamedTuple):
-    """What a wrapped function was called with."""
-
-    positional: tuple[Any, ...]
-    keywords: dict[str, Any]
-
-    @property
-    def self(self) -> Any:
-        return self.positional[0]
-
-    def get(self, position: int, name: str) -> Any:
-        return self.positional[position] if len(self.positional) > position else self.keywords.get(name)
 
 
 Begin = Callable[[Recorder, Arguments], Operation | None]
@@ -110,13 +98,21 @@ _Start = Callable[[tuple[Any, ...], dict[str, Any]], Execution | None]
 LIMITS_ARE_OFF = "limits have no effect while recording is off; call otel_agent.init(), or set OTEL_AGENT_ENABLED=1"
 
 
-class _Limited(functools.partial[Operation | None]):
+@dataclass
+class _Limited:
     """A `Begin` that comes with limits."""
 
+    begin: Begin
+    limits: Limits
 
-def needing_recording(begin: Begin, limits: object) -> Begin:
+    def __call__(self, recorder: Recorder, given: Arguments) -> Operation | None:
+        admission.require_hooks(self.limits)
+        return self.begin(recorder, given)
+
+
+def needing_recording(begin: Begin, limits: Limits | None) -> Begin:
     """Nobody should count on limits that do nothing."""
-    return _Limited(begin) if limits else begin
+    return _Limited(begin, limits) if limits else begin
 
 
 def start(begin: Begin, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Execution | None:

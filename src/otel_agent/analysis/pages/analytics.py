@@ -8,6 +8,7 @@ from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import usage_sums as queries
 from otel_agent.store.read.filters import Period
 from otel_agent.store.read.usage_sums import By
+from otel_agent.store.write.losses import Loss
 
 _HOUR_MS, _DAY_MS = 3_600_000, 86_400_000
 _MOST_HOURS = 72
@@ -37,6 +38,7 @@ class Analytics(Struct):
     bucket: By
     over_time: list[Point]
     breakdowns: list[Breakdown]
+    losses: list[Loss] = []
 
 
 def analytics(store: Snapshot, period: Period) -> Analytics:

@@ -9,6 +9,7 @@ from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import listing, sessions
 from otel_agent.store.read.listing import Listing
 from otel_agent.store.read.records import NO_SESSION, ChatRecord
+from otel_agent.store.write.losses import Loss
 
 _PREVIEW = 240
 
@@ -53,6 +54,7 @@ class ChatList(Struct):
     before: int | None  # for the page before this one, if there is one
     after: int | None
     choices: dict[str, list[str]]
+    losses: list[Loss] = []
 
 
 def summary(chat: ChatRecord) -> dict[str, object]:

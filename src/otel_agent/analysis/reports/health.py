@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from otel_agent import settings
+from otel_agent.analysis.words import count
 from otel_agent.base import attributes as attr
 from otel_agent.base.errors import NoStore, StoreError
 from otel_agent.settings import Settings
 from otel_agent.store.db.rows import timestamp
-from otel_agent.store.db.snapshots import describe, snapshot
+from otel_agent.store.db.snapshots import check_every_page, describe, is_on_a_full_disk, snapshot
 from otel_agent.store.read import sessions
-from otel_agent.store.write import pending
+from otel_agent.store.write import losses, pending
 
 _UNRECORDED_DAYS = 7
+_MOST_CHECKED_BYTES = 500_000_000
 
 
 class DoctorLine(NamedTuple):
@@ -25,25 +27,43 @@ class DoctorLine(NamedTuple):
 
 
 def store_health(chosen: Settings) -> list[DoctorLine]:
-    if chosen.db is None:
+    if (db := chosen.db) is None:
         return [DoctorLine("state", "none", "db is none")]
-    if not settings.is_url(chosen.db):
-        path = Path(chosen.db)
-        folder = next(parent for parent in path.parents if parent.exists())
-        if not folder.is_dir() or not all(os.access(place, os.W_OK) for place in (folder, path) if place.exists()):
-            return [DoctorLine("state", "unusable", f"cannot write to {path if path.exists() else folder}", ok=False)]
-    try:
-        version, chats = describe(chosen.db)
-    except NoStore:
-        return [DoctorLine("state", "not there yet", "it is created at the first span")]
-    except StoreError as error:
-        return [DoctorLine("state", "unusable", str(error), ok=False)]
-    state = DoctorLine("state", "ready", f"format {version}" if version else "it is migrated when it is first opened")
-    size = [] if settings.is_url(chosen.db) else [DoctorLine("size", f"{os.path.getsize(chosen.db) / 1e6:.1f} MB")]
-    folder = pending.folder_of(chosen.db)
+    folder = pending.folder_of(db)
     files = pending.waiting(folder)
-    late = [DoctorLine("pending", f"{len(files)} files", f"in {folder}")] if files else []
-    return [state, DoctorLine("chats", f"{chats:,}"), *size, *late, *_unrecorded(chosen.db)]
+    late = [DoctorLine("pending", count(len(files), "file"), f"in {folder}")] if files else []
+    try:
+        lines = _readable(db, is_suspect=bool(files))
+        with snapshot(db) as store:
+            lost = losses.recent(db, store)
+    except NoStore:
+        lines, lost = [DoctorLine("state", "not there yet", "it is created at the first span")], losses.recent(db, None)
+    except StoreError as error:
+        lines, lost = [DoctorLine("state", "unusable", str(error), ok=False)], losses.recent(db, None)
+    told = [DoctorLine("lost", count(one.spans, "span"), f"{one.cause}, last on {one.ts[:10]}", False) for one in lost]
+    return [_unwritable(db) or lines[0], *lines[1:], *late, *told]
+
+
+def _unwritable(db: str) -> DoctorLine | None:
+    if settings.is_url(db):
+        return None
+    path = Path(db)
+    folder = next(parent for parent in path.parents if parent.exists())
+    if not folder.is_dir() or not all(os.access(place, os.W_OK) for place in (folder, path) if place.exists()):
+        return DoctorLine("state", "unusable", f"cannot write to {path if path.exists() else folder}", ok=False)
+    advice = "its disk is full; make room, or run `otel-agent prune`"
+    return DoctorLine("state", "unusable", advice, ok=False) if is_on_a_full_disk(path) else None
+
+
+def _readable(db: str, is_suspect: bool) -> list[DoctorLine]:
+    """Raises StoreError."""
+    version, chats = describe(db)
+    state = DoctorLine("state", "ready", f"format {version}" if version else "it is migrated when it is first opened")
+    size = None if settings.is_url(db) else os.path.getsize(db)
+    if size and (is_suspect or size < _MOST_CHECKED_BYTES):
+        check_every_page(db)
+    sizes = [] if size is None else [DoctorLine("size", f"{size / 1e6:.1f} MB")]
+    return [state, DoctorLine("chats", f"{chats:,}"), *sizes, *_unrecorded(db)]
 
 
 def _unrecorded(db: str) -> list[DoctorLine]:

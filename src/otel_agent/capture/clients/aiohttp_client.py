@@ -9,7 +9,7 @@ from typing import Any
 import wrapt
 
 from otel_agent.base.guard import guard
-from otel_agent.base.patching import Function, patch
+from otel_agent.base.patching import Arguments, Function, patch
 from otel_agent.capture import exchange
 from otel_agent.capture.exchange import Exchange
 from otel_agent.rules.replay import RecordedAnswer
@@ -22,22 +22,21 @@ def install() -> None:
 
 
 def _wrap(original: Function) -> Function:
-    async def request(session: Any, method: str, str_or_url: Any, **options: Any) -> Any:
-        started = None
+    async def request(*args: Any, **options: Any) -> Any:
+        started, given = None, Arguments(args, options)
         with guard:
-            if str(method).upper() == "POST":
-                started = _begin(session, str_or_url, options)
+            if str(given.get(1, "method")).upper() == "POST":
+                started = _begin(session := given.self, given.get(2, "str_or_url"), options)
         if started is None:
-            return await original(session, method, str_or_url, **options)
+            return await original(*args, **options)
         with started:
             try:
                 if answer := started.recorded_answer():
                     raises = options.get("raise_for_status")
-                    response = await _replayed(
-                        answer, original, session._raise_for_status if raises is None else raises
-                    )
+                    raises = session._raise_for_status if raises is None else raises
+                    response = await _replayed(answer, original, raises)
                 else:
-                    response = await original(session, method, str_or_url, **options)
+                    response = await original(*args, **options)
             except Exception as error:
                 if isinstance(status := getattr(error, "status", None), int) and status >= 400:  # raise_for_status
                     started.whole(status, b"")
@@ -129,8 +128,8 @@ class _Tee(wrapt.ObjectProxy):  # type: ignore[type-arg]
     iter_chunks = functools.partialmethod(_self_iterate, "iter_chunks")
     __aiter__ = functools.partialmethod(_self_iterate, "__aiter__")
 
-    def read_nowait(self, n: int = -1) -> Any:
-        return self._self_seen(self.__wrapped__.read_nowait(n))
+    def read_nowait(self, *args: Any, **kwargs: Any) -> Any:
+        return self._self_seen(self.__wrapped__.read_nowait(*args, **kwargs))
 
     def set_exception(self, *args: Any, **kwargs: Any) -> None:
         """How a response tells its reader that it is closed."""

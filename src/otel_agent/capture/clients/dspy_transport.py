@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from otel_agent.base.guard import guard
-from otel_agent.base.patching import Function, patch
+from otel_agent.base.patching import Arguments, Function, patch
 from otel_agent.capture import exchange
 from otel_agent.capture.exchange import AsyncChunks, Exchange
 from otel_agent.rules.replay import RecordedAnswer
@@ -19,22 +19,22 @@ def install() -> None:
     patch(f"{_PACKAGE}._async", "StdlibAsyncTransport._do_stream", _wrap_async)
 
 
-def _begin(request: Any) -> Exchange | None:
+def _begin(given: Arguments) -> Exchange | None:
     with guard:
-        if request.method == "POST":
+        if (request := given.get(1, "request")).method == "POST":
             return exchange.begin_at(request.url, dict(request.headers), lambda: request.body)
     return None
 
 
 def _wrap_sync(original: Function) -> Function:
-    def stream(transport: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        if (started := _begin(request)) is None:
-            return original(transport, request, *args, **kwargs)
+    def stream(*args: Any, **kwargs: Any) -> Any:
+        if (started := _begin(Arguments(args, kwargs))) is None:
+            return original(*args, **kwargs)
         with started:
             if answer := started.recorded_answer():
                 response = _replayed("TransportResponse", answer, iter([answer.body]), lambda _: None)
             else:
-                response = original(transport, request, *args, **kwargs)
+                response = original(*args, **kwargs)
         with guard:
             response._chunks = started.tee(response._chunks)
             _follow(started, response)
@@ -44,16 +44,16 @@ def _wrap_sync(original: Function) -> Function:
 
 
 def _wrap_async(original: Function) -> Function:
-    async def stream(transport: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        if (started := _begin(request)) is None:
-            return await original(transport, request, *args, **kwargs)
+    async def stream(*args: Any, **kwargs: Any) -> Any:
+        if (started := _begin(Arguments(args, kwargs))) is None:
+            return await original(*args, **kwargs)
         with started:
             if answer := started.recorded_answer():
                 response = _replayed(
                     "AsyncTransportResponse", answer, AsyncChunks([answer.body or b""]), _release_nothing
                 )
             else:
-                response = await original(transport, request, *args, **kwargs)
+                response = await original(*args, **kwargs)
         with guard:
             response._chunks = _tee(started, response._chunks)
             _follow(started, response)

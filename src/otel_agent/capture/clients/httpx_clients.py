@@ -9,7 +9,7 @@ from typing import Any
 
 from otel_agent import protocols
 from otel_agent.base.guard import Refusal, guard
-from otel_agent.base.patching import Function, patch
+from otel_agent.base.patching import Arguments, Function, patch
 from otel_agent.capture import exchange
 from otel_agent.capture.clients import stainless
 from otel_agent.capture.exchange import AsyncChunks, Exchange
@@ -28,44 +28,45 @@ def install() -> None:
 
 
 def _wrap_sync(original: Function) -> Function:
-    def send(client: Any, request: Any) -> Any:
+    def send(*args: Any, **kwargs: Any) -> Any:
         try:
-            if request.method != "POST" or (started := _begin(client, request)) is None:
-                return original(client, request)
+            if (started := _begin(args, kwargs)) is None:
+                return original(*args, **kwargs)
+            given = Arguments(args, kwargs)
             with started:
-                response = _replayed(started, request, iter) or original(client, _outgoing(started, request))
+                response = _replayed(started, given, iter) or _outgoing(started, given).passed_to(original)
                 if started.takes_back_edit(response.status_code):
                     response.close()
-                    response = original(client, request)
+                    response = original(*args, **kwargs)
         except Refusal as refusal:
             raise stainless.carried(refusal) from None
-        return _follow(started, request, response, _Tee, "SyncByteStream")
+        return _follow(started, given.get(1, "request"), response, _Tee, "SyncByteStream")
 
     return send
 
 
 def _wrap_async(original: Function) -> Function:
-    async def send(client: Any, request: Any) -> Any:
+    async def send(*args: Any, **kwargs: Any) -> Any:
         try:
-            if request.method != "POST" or (started := _begin(client, request)) is None:
-                return await original(client, request)
+            if (started := _begin(args, kwargs)) is None:
+                return await original(*args, **kwargs)
+            given = Arguments(args, kwargs)
             with started:
-                response = _replayed(started, request, AsyncChunks) or await original(
-                    client, _outgoing(started, request)
-                )
+                response = _replayed(started, given, AsyncChunks) or await _outgoing(started, given).passed_to(original)
                 if started.takes_back_edit(response.status_code):
                     await response.aclose()
-                    response = await original(client, request)
+                    response = await original(*args, **kwargs)
         except Refusal as refusal:
             raise stainless.carried(refusal) from None
-        return _follow(started, request, response, _AsyncTee, "AsyncByteStream")
+        return _follow(started, given.get(1, "request"), response, _AsyncTee, "AsyncByteStream")
 
     return send
 
 
-def _replayed(started: Exchange, request: Any, stream: Function) -> Any:
+def _replayed(started: Exchange, given: Arguments, stream: Function) -> Any:
     if (answer := started.recorded_answer()) is None:
         return None
+    request = given.get(1, "request")
     library = sys.modules[type(request).__module__.partition(".")[0]]
     events = re.split(rb"(?<=\n\n)", answer.body or b"")
     response = library.Response(answer.status, headers=answer.headers, content=stream(events))
@@ -73,14 +74,17 @@ def _replayed(started: Exchange, request: Any, stream: Function) -> Any:
     return response
 
 
-def _begin(client: Any, request: Any) -> Exchange | None:
-    # The guard, spelled out: this runs for every POST of the program's.
+def _begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exchange | None:
+    # The guard and `Arguments`, spelled out: this runs for every request of the program's.
     try:
+        request = args[1] if len(args) > 1 else kwargs["request"]
+        if request.method != "POST":
+            return None
         url = request.url
         path = url.path
         if (protocol := protocols.for_path(path)) is None:
             return None
-        if type(protocol) is OllamaChat and type(client._transport_for_url(url)).__name__ in _IN_PROCESS:
+        if type(protocol) is OllamaChat and type(args[0]._transport_for_url(url)).__name__ in _IN_PROCESS:
             return None  # the application's own /api/chat, under test
         # A redirect has its bytes only in its stream. Any other stream can be read just once, and not by us.
         whole = type(request.stream).__name__ == "ByteStream"
@@ -93,13 +97,13 @@ def _begin(client: Any, request: Any) -> Exchange | None:
     return None
 
 
-def _outgoing(started: Exchange, request: Any) -> Any:
+def _outgoing(started: Exchange, given: Arguments) -> Arguments:
     if started.edited_body is None:
-        return request
+        return given
+    request = given.get(1, "request")
     headers = [pair for pair in request.headers.raw if pair[0].lower() != b"content-length"]
-    return type(request)(
-        "POST", request.url, headers=headers, content=started.edited_body, extensions=request.extensions
-    )
+    parts = {"headers": headers, "content": started.edited_body, "extensions": request.extensions}
+    return given.replacing(1, "request", type(request)("POST", request.url, **parts))
 
 
 def _follow(started: Exchange, request: Any, response: Any, tee: type, interface: str) -> Any:
@@ -148,18 +152,18 @@ class _Tee(_Stream):
         if self._hide:
             yield self._hide.finish()
 
-    def close(self) -> None:
+    def close(self, *args: Any, **kwargs: Any) -> Any:
         self._exchange.close()
-        self._stream.close()
+        return self._stream.close(*args, **kwargs)
 
 
 class _AsyncTee(_Stream):
     def __aiter__(self) -> "_Chunks":
         return _Chunks(self._stream.__aiter__(), self._exchange, self._hide)
 
-    async def aclose(self) -> None:
+    async def aclose(self, *args: Any, **kwargs: Any) -> Any:
         self._exchange.close()
-        await self._stream.aclose()
+        return await self._stream.aclose(*args, **kwargs)
 
 
 class _Chunks(AsyncGenerator[bytes, None]):

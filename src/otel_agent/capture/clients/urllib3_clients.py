@@ -8,7 +8,7 @@ from typing import Any
 import wrapt
 
 from otel_agent.base.guard import guard
-from otel_agent.base.patching import Function, patch
+from otel_agent.base.patching import Arguments, Function, patch
 from otel_agent.capture import exchange
 from otel_agent.capture.exchange import Exchange
 from otel_agent.rules.replay import RecordedAnswer
@@ -22,16 +22,16 @@ def install() -> None:
 
 
 def _wrap(original: Function) -> Function:
-    def send(sender: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    def send(*args: Any, **kwargs: Any) -> Any:
         started = None
         with guard:
-            if request.method == "POST":
+            if (request := Arguments(args, kwargs).get(1, "request")).method == "POST":
                 started = exchange.begin_at(request.url, request.headers, lambda: request.body)
         if started is None:
-            return original(sender, request, *args, **kwargs)
+            return original(*args, **kwargs)
         with started:
             answer = started.recorded_answer()
-            response = _replayed(answer, sender, request) if answer else original(sender, request, *args, **kwargs)
+            response = _replayed(answer, args[0], request) if answer else original(*args, **kwargs)
         with guard:
             if isinstance(response._content, bytes):  # botocore has read all that is not a stream
                 started.whole(response.status_code, response._content)
@@ -58,28 +58,29 @@ class _Tee(wrapt.ObjectProxy):  # type: ignore[type-arg]
         self._self_exchange = started
         self._self_begun = False
 
-    def stream(self, amt: int | None = 2**16, decode_content: bool | None = None) -> Iterator[bytes]:
-        self._self_begin(decode_content)
-        yield from self._self_exchange.tee(self.__wrapped__.stream(amt, decode_content))
+    def stream(self, *args: Any, **kwargs: Any) -> Iterator[bytes]:
+        self._self_begin(Arguments(args, kwargs).get(1, "decode_content"))
+        yield from self._self_exchange.tee(self.__wrapped__.stream(*args, **kwargs))
 
-    def read(self, amt: int | None = None, decode_content: bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        self._self_begin(decode_content)
+    def read(self, *args: Any, **kwargs: Any) -> Any:
+        given = Arguments(args, kwargs)
+        self._self_begin(given.get(1, "decode_content"))
         try:
-            data = self.__wrapped__.read(amt, decode_content, *args, **kwargs)
+            data = self.__wrapped__.read(*args, **kwargs)
         except BaseException as error:
             self._self_exchange.fail(error)
             raise
         self._self_exchange.chunk(data)
-        if amt is None or (amt and not data):
+        if (size := given.get(0, "amt")) is None or (size and not data):
             self._self_exchange.end()
         return data
 
     def __iter__(self) -> Any:
         return type(self.__wrapped__).__iter__(self)  # which reads through our `stream`
 
-    def close(self) -> None:
+    def close(self, *args: Any, **kwargs: Any) -> Any:
         self._self_exchange.close()
-        self.__wrapped__.close()
+        return self.__wrapped__.close(*args, **kwargs)
 
     def _self_begin(self, decode_content: bool | None) -> None:
         """Only the first read tells whether we get the bytes compressed."""

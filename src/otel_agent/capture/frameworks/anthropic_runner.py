@@ -1,9 +1,10 @@
 """The tool runner of Anthropic's SDK."""
 
+from otel_agent.base.patching import Arguments
 from otel_agent.capture.frameworks.hooks import hook
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.tool import begin_tool
-from otel_agent.tracing.wrappers import Arguments, Operation
+from otel_agent.tracing.wrappers import Operation
 
 LIBRARIES = {"anthropic": "anthropic"}
 

@@ -2,11 +2,11 @@
 
 import functools
 
-from otel_agent.base.patching import patch
+from otel_agent.base.patching import Arguments, patch
 from otel_agent.tracing import scope
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.state import Recorder
-from otel_agent.tracing.wrappers import Arguments, Begin, wrap
+from otel_agent.tracing.wrappers import Begin, wrap
 
 
 def hook(module: str, targets: str, begin: Begin) -> None:

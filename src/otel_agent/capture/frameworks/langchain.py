@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from otel_agent.base.patching import Arguments
 from otel_agent.capture.frameworks.hooks import begin_chat, hook
 from otel_agent.protocols import lenient_json
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.tool import ToolOutcome, begin_tool
-from otel_agent.tracing.wrappers import Arguments, Operation
+from otel_agent.tracing.wrappers import Operation
 
 LIBRARIES = {"langchain-core": "langchain_core", "langgraph": "langgraph"}
 

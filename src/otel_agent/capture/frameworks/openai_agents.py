@@ -5,14 +5,14 @@ import sys
 from typing import Any
 
 from otel_agent.base.guard import guard
-from otel_agent.base.patching import Function, patch
+from otel_agent.base.patching import Arguments, Function, patch
 from otel_agent.capture.frameworks.hooks import begin_chat, hook
 from otel_agent.protocols import lenient_json
 from otel_agent.rules.limits import LimitExceeded
 from otel_agent.tracing import scope, wrappers
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.tool import ToolOutcome, begin_tool
-from otel_agent.tracing.wrappers import Arguments, Operation
+from otel_agent.tracing.wrappers import Operation
 
 LIBRARIES = {"openai-agents": "agents"}
 

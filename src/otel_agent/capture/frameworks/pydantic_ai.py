@@ -3,13 +3,13 @@
 import contextlib
 from typing import Any
 
-from otel_agent.base.patching import Function, patch
+from otel_agent.base.patching import Arguments, Function, patch
 from otel_agent.capture.frameworks.hooks import begin_chat, hook
 from otel_agent.protocols import lenient_json
 from otel_agent.tracing import wrappers
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.tool import begin_tool
-from otel_agent.tracing.wrappers import Arguments, Operation
+from otel_agent.tracing.wrappers import Operation
 
 LIBRARIES = {"pydantic-ai-slim": "pydantic_ai"}
 

@@ -26,6 +26,7 @@ from otel_agent.store.db.database import open_database
 from otel_agent.store.db.snapshots import Snapshot, snapshot, snapshot_or_empty
 from otel_agent.store.read import search, sessions
 from otel_agent.store.read.listing import Listing, Selection
+from otel_agent.store.write import losses
 
 Id = Annotated[int, Meta(ge=1, le=1 << 62)]
 
@@ -86,7 +87,9 @@ class Pages:
         first_look = rendering.wants_page(request) and "x-refresh" not in request.headers
         with snapshot_or_empty(self._path) as store:
             most_spans = _SPANS_FOR_A_FIRST_LOOK if first_look else None
-            return chat_list.page(store, self._listing(request, store), self._cache, **paging, most_spans=most_spans)
+            page = chat_list.page(store, self._listing(request, store), self._cache, **paging, most_spans=most_spans)
+            page.losses = losses.recent(self._path, store)
+        return page
 
     def chat(self, request: Request) -> chat_page.ChatPage:
         focus = inputs.query(request, _Focus)
@@ -103,7 +106,9 @@ class Pages:
 
     def analytics(self, request: Request) -> analytics.Analytics:
         with snapshot_or_empty(self._path) as store:
-            return analytics.analytics(store, inputs.period(request))
+            page = analytics.analytics(store, inputs.period(request))
+            page.losses = losses.recent(self._path, store)
+        return page
 
     def logs(self, request: Request) -> Logs:
         chosen, app_db = inputs.query(request, _LogFilter), self._settings.app_db

@@ -11,8 +11,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import Send
 
-from otel_agent import protocols
+from otel_agent import bootstrap, protocols
 from otel_agent.base import attributes as attr
+from otel_agent.protocols.interface import Protocol
 from otel_agent.rules.limits import LimitExceeded
 from otel_agent.rules.replay import ReplayError
 from otel_agent.server import inputs
@@ -24,6 +25,10 @@ SESSION_HEADER = "x-otel-agent-session"
 KEY_HEADERS = (b"authorization", b"x-api-key", b"x-goog-api-key", b"api-key")
 MOST_BODY_BYTES = 64 << 20
 
+_MOST_BYTES_IN_FLIGHT = 96 << 20
+_MOST_JSON_VALUES, _BYTES_A_VALUE = 1_000_000, 64
+_MOST_MESSAGES = 100_000
+_HEAVY_BYTES, _STORE_SECONDS = 8 << 20, 5
 _MOST_SESSION_CHARACTERS = 200
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 _HOP_BY_HOP |= {b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"}
@@ -37,7 +42,7 @@ Headers = list[tuple[bytes, bytes]]
 
 class Relay:
     def __init__(self, router: Router) -> None:
-        self._router = router
+        self._router, self._room = router, inputs.Room(_MOST_BYTES_IN_FLIGHT)
         self._client = httpx2.AsyncClient(
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=4),
             cookies=http.cookiejar.CookieJar(http.cookiejar.DefaultCookiePolicy(allowed_domains=[])),
@@ -47,11 +52,16 @@ class Relay:
 
     async def __call__(self, request: Request, send: Send, api: Api, key_id: str | None) -> None:
         """Raises HTTPException, before anything is sent."""
-        outgoing, route = await self._outgoing(request, api)
+        with self._room.for_a_request() as reserve:
+            await self._relay(request, send, *await self._outgoing(request, api, reserve), key_id)
+
+    async def _relay(
+        self, request: Request, send: Send, outgoing: httpx2.Request, route: Route, key_id: str | None
+    ) -> None:
         # A header is bytes, and clients put UTF-8 there.
         named = request.headers.get(SESSION_HEADER, "").encode("latin-1").decode(errors="replace")
-        session = unquote(named)[:_MOST_SESSION_CHARACTERS] or key_id
         context = propagation.adopted(propagation.read_headers(request.scope["headers"]))
+        session = unquote(named)[:_MOST_SESSION_CHARACTERS] or propagation.carried_session(context) or key_id
         scope.Ambient(scope.Scope(session), context).enter()
         call.labels.set({attr.INPUT_MODEL: route.alias, attr.KEY_ID: key_id})
 
@@ -102,14 +112,16 @@ class Relay:
             await response.aclose()
         return True
 
-    async def _outgoing(self, request: Request, api: Api) -> tuple[httpx2.Request, Route]:
-        body, query = await inputs.read_body(request, MOST_BODY_BYTES), request.scope["query_string"]
+    async def _outgoing(self, request: Request, api: Api, reserve: inputs.Reserve) -> tuple[httpx2.Request, Route]:
+        body, query = await inputs.read_body(request, MOST_BODY_BYTES, reserve), request.scope["query_string"]
         dropped = _NOT_PASSED_ON
         if (encoding := request.headers.get("content-encoding")) and protocols.for_path(request.scope["path"]):
             if encoding.lower() != "gzip":
                 raise HTTPException(415, "Send the request plain, or with gzip.")
-            body = await asyncio.to_thread(inputs.gunzip, body, MOST_BODY_BYTES)
+            body = await asyncio.to_thread(inputs.gunzip, body, MOST_BODY_BYTES, reserve)
             dropped = dropped | {b"content-encoding"}
+        if protocol := protocols.for_path(request.scope["path"]):
+            await _make_room_to_record(protocol, request.scope["path"], body, reserve)
         if self._router.holds_keys:
             query, dropped = _KEY_IN_QUERY.sub(b"", query).lstrip(b"&"), dropped | _ON_THE_CLIENTS_ACCOUNT
         route = self._router.route(api, request.scope["raw_path"].decode("latin-1"), query, body)
@@ -121,6 +133,18 @@ class Relay:
             headers.append((name, route.key.encode()) if name else (b"authorization", f"Bearer {route.key}".encode()))
         options = {"headers": headers, "content": route.body, "extensions": self._extensions}
         return httpx2.Request(request.method, route.url, **options), route  # type: ignore[arg-type]
+
+
+async def _make_room_to_record(protocol: Protocol, path: str, body: bytes, reserve: inputs.Reserve) -> None:
+    """Recording a request takes several times its size, until the store has it."""
+    if (values := inputs.json_values(body)) > _MOST_JSON_VALUES:
+        raise HTTPException(413, f"The body is over the limit of {_MOST_JSON_VALUES:,} JSON values.")
+    read = protocol.read_request(path, body) if values > _MOST_MESSAGES else None
+    if read and len(read.messages) > _MOST_MESSAGES:
+        raise HTTPException(413, f"The body is over the limit of {_MOST_MESSAGES:,} messages.")
+    if (weight := max(len(body), values * _BYTES_A_VALUE)) > _HEAVY_BYTES:
+        reserve(weight)
+        await asyncio.to_thread(bootstrap.flush, _STORE_SECONDS)  # so that heavy ones do not pile up in its queue
 
 
 def _end_to_end(pairs: Iterable[tuple[bytes, bytes]]) -> Headers:

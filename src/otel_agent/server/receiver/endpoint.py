@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from otel_agent.store.write.ingest import Ingest
 
 MOST_BODY_BYTES = 64 << 20
+_MOST_BYTES_IN_FLIGHT = 96 << 20
 
 
 class Receiver:
@@ -24,31 +25,33 @@ class Receiver:
         self._ingest: Ingest | None = None
         # The store has one writer anyway, and senders that wait must not take the threads that pages need.
         self._one_at_a_time = anyio.CapacityLimiter(1)
+        self._room = inputs.Room(_MOST_BYTES_IN_FLIGHT)
 
     async def traces(self, request: Request) -> Response:
-        body = await inputs.read_body(request, MOST_BODY_BYTES)
-        return await anyio.to_thread.run_sync(self._store, request, body, limiter=self._one_at_a_time)
+        with self._room.for_a_request() as reserve:
+            body = await inputs.read_body(request, MOST_BODY_BYTES, reserve)
+            return await anyio.to_thread.run_sync(self._store, request, body, limiter=self._one_at_a_time)
 
     def _store(self, request: Request, body: bytes) -> Response:
         # These load protobuf and the price table, which a server that only shows pages does without.
-        from otel_agent.server.receiver import otlp_messages
+        from otel_agent.server.receiver import otlp_messages, splitting
         from otel_agent.store.write.ingest import Ingest
 
         form = otlp_messages.media_type(request.headers.get("content-type", ""))
         encoding = request.headers.get("content-encoding", "").strip().lower()
         if form not in (otlp_messages.PROTOBUF, otlp_messages.JSON) or encoding not in ("", "identity", "gzip"):
             raise HTTPException(415, f"Send {otlp_messages.PROTOBUF} or {otlp_messages.JSON}, plain or with gzip.")
-        try:
-            spans, rejected = otlp_messages.decode(
-                inputs.gunzip(body, MOST_BODY_BYTES) if encoding == "gzip" else body, form
-            )
-        except ValueError as error:
-            raise HTTPException(400, f"The body is not an OTLP export of traces: {str(error)[:300]}") from None
         if self._ingest is None:
             redactor = Redactor(self._settings.redact).learn_environment()
             self._ingest = Ingest(self._path, self._settings, redactor, None)
+        export = otlp_messages.Export(form)
         try:
-            rejected += self._ingest.write(spans) if spans else 0
+            for spans in export.batches(inputs.gunzip(body, MOST_BODY_BYTES) if encoding == "gzip" else body):
+                export.rejected += self._ingest.write(spans)
+        except splitting.TooMuch as error:
+            raise HTTPException(413, str(error)) from None
+        except ValueError as error:
+            raise HTTPException(400, f"The body is not an OTLP export of traces: {str(error)[:300]}") from None
         except StoreError as error:
             raise HTTPException(503, f"Cannot write the store: {error}.", {"retry-after": "2"}) from None
-        return Response(otlp_messages.success(form, rejected), media_type=form)
+        return Response(export.success(), media_type=form)

@@ -1,15 +1,20 @@
 """OTLP's messages, in protobuf and in JSON."""
 
-import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
 from google.protobuf.message import DecodeError
-from google.rpc.status_pb2 import Status as RpcStatus
+from google.protobuf.wrappers_pb2 import StringValue
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
-from opentelemetry.proto_json.collector.trace.v1 import trace_service
+from opentelemetry.proto.common.v1 import common_pb2
+from opentelemetry.proto.resource.v1 import resource_pb2
+from opentelemetry.proto.trace.v1 import trace_pb2
+from opentelemetry.proto_json.common.v1 import common
+from opentelemetry.proto_json.resource.v1 import resource
+from opentelemetry.proto_json.trace.v1 import trace
 
+from otel_agent.server.receiver import splitting
 from otel_agent.spans import SpanData, SpanEvent, library_name
 from otel_agent.tracing.values import clean
 
@@ -17,25 +22,121 @@ PROTOBUF, JSON = "application/x-protobuf", "application/json"
 
 _SCALARS = ("string_value", "int_value", "double_value", "bool_value")
 _ERROR = 2
-
-Kind = Callable[[Any], str | None]  # which field of a value is set
+_BATCH_BYTES, _BATCH_VALUES = 4 << 20, 200_000
+# The classes of a resource, a scope and a span
+_CLASSES: dict[str, tuple[Any, Any, Any]] = {
+    PROTOBUF: (resource_pb2.Resource, common_pb2.InstrumentationScope, trace_pb2.Span),
+    JSON: (resource.Resource, common.InstrumentationScope, trace.Span),
+}
+_INVALID = "they have no valid trace id and span id, or could not be stored"
+_TOO_LARGE = f"a span may have {splitting.MOST_SPAN_BYTES >> 20} MiB, and not hundreds of thousands of values"
 
 
 def media_type(content_type: str) -> str:
     return content_type.partition(";")[0].strip().lower()
 
 
-def decode(body: bytes, form: str) -> tuple[list[SpanData], int]:
-    """The spans, and how many had no valid ids. Raises ValueError."""
-    try:
-        if form == PROTOBUF:
-            return _spans(trace_service_pb2.ExportTraceServiceRequest.FromString(body), lambda v: v.WhichOneof("value"))
-        document = json.loads(body)  # msgspec refuses half a surrogate pair, which JavaScript leaves when it cuts text
-        if type(document) is not dict:
-            raise ValueError("expected an object")
-        return _spans(trace_service.ExportTraceServiceRequest.from_dict(document), _json_kind)
-    except (DecodeError, TypeError, RecursionError, OverflowError) as error:
-        raise ValueError(str(error)) from None
+class Export:
+    """One request's spans, read a batch at a time."""
+
+    def __init__(self, form: str) -> None:
+        self._form, self._values = form, 0
+        self.rejected, self._reason = 0, _INVALID
+
+    def batches(self, body: bytes) -> Iterator[list[SpanData]]:
+        """Raises ValueError or TooMuch."""
+        batch: list[SpanData] = []
+        size = values = 0
+        try:
+            for span, span_bytes in self._spans(body):
+                batch.append(span)
+                if (size := size + span_bytes) > _BATCH_BYTES or self._values - values > _BATCH_VALUES:
+                    yield batch
+                    batch, size, values = [], 0, self._values
+        except (DecodeError, TypeError, RecursionError, OverflowError) as error:
+            raise ValueError(str(error)) from None
+        if batch:
+            yield batch
+
+    def success(self) -> bytes:
+        if self._form == JSON:
+            partly = {"partialSuccess": {"rejectedSpans": str(self.rejected), "errorMessage": self._reason}}
+            return msgspec.json.encode(partly if self.rejected else {})
+        partial = {"rejected_spans": self.rejected, "error_message": self._reason} if self.rejected else None
+        return bytes(trace_service_pb2.ExportTraceServiceResponse(partial_success=partial).SerializeToString())  # type: ignore[arg-type]
+
+    def _spans(self, body: bytes) -> Iterator[tuple[SpanData, int]]:
+        resource_class, scope_class, span_class = _CLASSES[self._form]
+        for sender in (splitting.of_json if self._form == JSON else splitting.of_protobuf)(body):
+            about = self._parsed(resource_class, sender.resource)
+            given = self._attributes(about.attributes if about else ())
+            plain = {key: value for key, value in given.items() if type(value) in (str, int)}
+            for group in sender.groups:
+                scope = self._parsed(scope_class, group.scope)
+                library = library_name(scope and scope.name)
+                for piece in group.spans:
+                    if (span := self._parsed(span_class, piece)) and _has_ids(span):
+                        yield self._span(span, plain, library), len(piece)
+                    else:
+                        self.rejected += 1
+
+    def _parsed(self, kind: Any, piece: splitting.Piece | None) -> Any:
+        """None if it is absent or too large."""
+        if piece is None:
+            return None
+        if not splitting.is_light(piece, getattr(kind, "DESCRIPTOR", None)):
+            self._reason = _TOO_LARGE
+            return None
+        if self._form == PROTOBUF:
+            return kind.FromString(piece)
+        return None if (fields := msgspec.json.decode(piece)) is None else kind.from_dict(fields)
+
+    def _span(self, span: Any, resource: dict[str, Any], library: str) -> SpanData:
+        trace_id, span_id, parent_id = map(int.from_bytes, (span.trace_id, span.span_id, span.parent_span_id[:8]))
+        start, end = _time(span.start_time_unix_nano), _time(span.end_time_unix_nano)
+        events = self._counted(span.events)
+        return SpanData(
+            *(
+                span.name,
+                trace_id,
+                span_id,
+                parent_id,
+                self._attributes(span.attributes),
+                start or end,
+                max(start, end),
+            ),
+            error=span.status.message or "" if span.status is not None and span.status.code == _ERROR else None,
+            resource=resource,
+            library=library,
+            events=[SpanEvent(one.name, self._attributes(one.attributes), _time(one.time_unix_nano)) for one in events],
+            dropped_attributes=span.dropped_attributes_count,
+        )
+
+    def _counted(self, items: Any) -> Iterable[Any]:
+        self._values += len(items)
+        if self._values > splitting.MOST_VALUES:
+            raise splitting.TooMuch(splitting.MOST_VALUES, "values")
+        return items  # type: ignore[no-any-return]
+
+    def _attributes(self, pairs: Any) -> dict[str, Any]:
+        values = ((pair.key, self._value(pair.value)) for pair in self._counted(pairs))
+        return {clean(key): value for key, value in values if value is not None}
+
+    def _value(self, value: Any) -> Any:
+        name = value.WhichOneof("value") if self._form == PROTOBUF else _json_kind(value)
+        if name == "string_value":
+            return clean(value.string_value)
+        if name in _SCALARS:
+            return getattr(value, name)
+        if name == "array_value":
+            return [self._value(item) for item in self._counted(value.array_value.values)]
+        if name == "kvlist_value":
+            return {clean(pair.key): self._value(pair.value) for pair in self._counted(value.kvlist_value.values)}
+        return f"<{len(value.bytes_value)} bytes>" if name == "bytes_value" else None
+
+
+def _has_ids(span: Any) -> bool:
+    return (len(span.trace_id), len(span.span_id)) == (16, 8) and any(span.trace_id) and any(span.span_id)
 
 
 def _json_kind(value: Any) -> str | None:
@@ -43,78 +144,13 @@ def _json_kind(value: Any) -> str | None:
     return next((kind for kind in kinds if getattr(value, kind, None) is not None), None)
 
 
-def _spans(request: Any, kind: Kind) -> tuple[list[SpanData], int]:
-    spans: list[SpanData] = []
-    invalid = 0
-    for sender in request.resource_spans:
-        given = _attributes(sender.resource.attributes if sender.resource else (), kind)
-        resource = {key: value for key, value in given.items() if type(value) in (str, int)}
-        for group in sender.scope_spans:
-            library = library_name(group.scope and group.scope.name)
-            for span in group.spans:
-                if (len(span.trace_id), len(span.span_id)) == (16, 8) and any(span.trace_id) and any(span.span_id):
-                    spans.append(_span(span, resource, library, kind))
-                else:
-                    invalid += 1
-    return spans, invalid
-
-
-def _span(span: Any, resource: dict[str, Any], library: str, kind: Kind) -> SpanData:
-    ids = map(int.from_bytes, (span.trace_id, span.span_id, span.parent_span_id[:8]))
-    start, end = _time(span.start_time_unix_nano), _time(span.end_time_unix_nano)
-    return SpanData(
-        *(
-            span.name,
-            next(ids),
-            next(ids),
-            next(ids),
-            _attributes(span.attributes, kind),
-            start or end,
-            max(start, end),
-        ),
-        error=span.status.message or "" if span.status is not None and span.status.code == _ERROR else None,
-        resource=resource,
-        library=library,
-        events=[
-            SpanEvent(one.name, _attributes(one.attributes, kind), _time(one.time_unix_nano)) for one in span.events
-        ],
-        dropped_attributes=span.dropped_attributes_count,
-    )
-
-
 def _time(ns: int) -> int:
     return min(max(0, ns), (1 << 63) - 1)
-
-
-def _attributes(pairs: Iterable[Any], kind: Kind) -> dict[str, Any]:
-    return {clean(pair.key): value for pair in pairs if (value := _value(pair.value, kind)) is not None}
-
-
-def _value(value: Any, kind: Kind) -> Any:
-    if (name := kind(value)) == "string_value":
-        return clean(value.string_value)
-    if name in _SCALARS:
-        return getattr(value, name)
-    if name == "array_value":
-        return [_value(item, kind) for item in value.array_value.values]
-    if name == "kvlist_value":
-        return {clean(pair.key): _value(pair.value, kind) for pair in value.kvlist_value.values}
-    return f"<{len(value.bytes_value)} bytes>" if name == "bytes_value" else None
-
-
-def success(form: str, rejected: int) -> bytes:
-    reason = "they have no valid trace id and span id, or could not be stored"
-    if form == JSON:
-        partly = {"partialSuccess": {"rejectedSpans": str(rejected), "errorMessage": reason}}
-        return msgspec.json.encode(partly if rejected else {})
-    response = trace_service_pb2.ExportTraceServiceResponse()
-    if rejected:
-        response.partial_success.rejected_spans, response.partial_success.error_message = rejected, reason
-    return bytes(response.SerializeToString())
 
 
 def failure(content_type: str, message: str) -> tuple[bytes, str]:
     """The body and its type."""
     if media_type(content_type) == PROTOBUF:
-        return RpcStatus(message=message).SerializeToString(), PROTOBUF
+        # A google.rpc.Status has its message in field 2, where this has it in field 1.
+        return b"\x12" + StringValue(value=message).SerializeToString()[1:], PROTOBUF
     return msgspec.json.encode({"message": message}), JSON

@@ -1,20 +1,21 @@
 """Opening the store to write it, and transactions on it."""
 
 import contextlib
+import errno
 import logging
 import os
 import sqlite3
-import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 import sqlalchemy as sa
 
-from otel_agent.base.errors import Away, Busy, StoreError, of_the_driver
+from otel_agent.base import native
+from otel_agent.base.errors import Away, Busy, Full, StoreError, of_the_driver
 from otel_agent.settings import is_url
 from otel_agent.store.db import liveness, migrations, postgres
 from otel_agent.store.db.statements import execute
@@ -30,7 +31,7 @@ _MOST_WAITING_SECONDS = 30
 _LOGGING_NAME = "otel_agent"
 logging.getLogger(f"sqlalchemy.engine.Engine.{_LOGGING_NAME}").setLevel(logging.WARNING)
 
-_lock = threading.RLock()
+_lock = native.RLock()
 _open: "weakref.WeakSet[Database]" = weakref.WeakSet()
 _inherited: list[object] = []
 
@@ -41,8 +42,8 @@ def open_database(address: str, patience: float = 10) -> "Database":
 
 
 class Database(ABC):
-    _begin_writing: ClassVar[str]
-    _begin_reading: ClassVar[str]
+    _begin_writing: str
+    _begin_reading: str
 
     def __init__(self, address: str) -> None:
         self.address = address
@@ -67,6 +68,9 @@ class Database(ABC):
     def shrink(self, pages: int) -> None:  # noqa: B027
         """Give free space back. PostgreSQL sees to that itself."""
 
+    def empty_the_log(self) -> None:  # noqa: B027
+        """Move what is in SQLite's write-ahead log into the file, so that the log takes no room."""
+
     def close(self) -> None:
         connection, self._connection = self._connection, None
         if connection:
@@ -76,9 +80,9 @@ class Database(ABC):
     def _run(self, begin: str, work: Work[T]) -> T: ...
 
     def _prepare(self, connection: sa.Connection) -> None:
-        if migrations.version(connection) < len(migrations.STEPS):
+        if _transaction(connection, self._begin_reading, migrations.version) < len(migrations.STEPS):
             _transaction(connection, self._begin_writing, migrations.upgrade)
-        if dead := liveness.dead_processes(connection):
+        if dead := _transaction(connection, self._begin_reading, liveness.dead_processes):
             _transaction(connection, self._begin_writing, lambda _: liveness.mark_interrupted(connection, dead))
 
     def _connect(self, engine: sa.Engine) -> sa.Connection:
@@ -120,9 +124,17 @@ class _File(Database):
                 connection.exec_driver_sql("PRAGMA incremental_vacuum").close()
             return bool(0 < connection.exec_driver_sql("PRAGMA freelist_count").scalar_one() < free)
 
-        while self.write(step):
-            pass
-        with _lock:
+        has_more = True
+        while has_more:
+            try:
+                has_more = self.write(step)
+            except Full:  # moving pages takes room in the log
+                if not (pages := pages // 4):
+                    raise
+            self.empty_the_log()
+
+    def empty_the_log(self) -> None:
+        with _lock, contextlib.suppress(sa.exc.OperationalError):  # as on a full disk; the rows are safe in the log
             self._connected().exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").close()
 
     def close(self) -> None:
@@ -137,7 +149,7 @@ class _File(Database):
                 with _lock:
                     return _transaction(self._connected(), begin, work)
             except OSError as error:
-                raise StoreError(error.strerror or str(error)) from None
+                raise (Full if error.errno == errno.ENOSPC else StoreError)(error.strerror or str(error)) from None
             except (sa.exc.DatabaseError, sqlite3.DatabaseError) as error:
                 cause = getattr(error, "orig", error)
                 if type(cause) not in (sqlite3.OperationalError, sqlite3.DatabaseError):
@@ -178,22 +190,21 @@ class _File(Database):
 
 
 class _Server(Database):
-    _begin_writing, _begin_reading = postgres.BEGIN_WRITING, postgres.BEGIN_READING
-
     def __init__(self, address: str) -> None:
         super().__init__(address)
-        self._lock = threading.RLock()
+        self._begin_writing, self._begin_reading = (postgres.begin(address, writing=one) for one in (True, False))
+        self._lock = native.RLock()
         with contextlib.suppress(StoreError):  # its imports must not be left to another thread
             postgres.engine(address)
 
     def _prepare(self, connection: sa.Connection) -> None:
-        postgres.check(connection)
+        _transaction(connection, self._begin_reading, postgres.check)
         super()._prepare(connection)
 
     def after_fork(self) -> None:
         """The parent goes on using the socket, so the child must not even say goodbye on it."""
         _inherited.append(self._connection)
-        self._connection, self._lock = None, threading.RLock()
+        self._connection, self._lock = None, native.RLock()
 
     def _run(self, begin: str, work: Work[T]) -> T:
         with self._lock:
@@ -234,7 +245,7 @@ def _before_fork() -> None:
 
 def _after_fork_in_child() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = native.RLock()
     postgres.engine.cache_clear()  # it may be in the middle of its first connection
     for database in list(_open):
         if isinstance(database, _Server):

@@ -2,24 +2,51 @@
 
 import functools
 import importlib
+import os
+import re
 from typing import Any
+from urllib.parse import parse_qs
 
 import sqlalchemy as sa
 
 from otel_agent.base.errors import StoreError
 from otel_agent.store.db.rows import Row
 
+_BEGIN_WRITING = """BEGIN ISOLATION LEVEL READ COMMITTED;
+SET LOCAL lock_timeout = '10s'; SET LOCAL idle_in_transaction_session_timeout = '60s'; SET LOCAL jit = off"""
+_BEGIN_READING = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off; SET LOCAL lock_timeout = '10s'"
 # One writer at a time, as in SQLite: totals are derived from rows that other servers write, and readers that follow
 # the store count on ids coming in order. A writer that stalls is cut off.
-BEGIN_WRITING = """BEGIN ISOLATION LEVEL READ COMMITTED;
-SET LOCAL lock_timeout = '10s'; SET LOCAL idle_in_transaction_session_timeout = '60s'; SET LOCAL jit = off;
-SELECT pg_advisory_xact_lock(hashtext('otel_agent'), hashtext(COALESCE(current_schema(), '')))"""
-BEGIN_READING = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off; SET LOCAL lock_timeout = '10s'"
+_TAKE_TURN = "SELECT pg_advisory_xact_lock(hashtext('otel_agent'), hashtext(COALESCE(current_schema(), '')))"
+# As libpq writes one in `options`, where a backslash escapes a space
+_SETTING = re.compile(r"(?<!\S)(?:-c\s*|--(?=search[_-]path=))([\w.-]+)=((?:\\.|\S)*)")
 
 _DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "30000", "keepalives_idle": "30"}
 _FAULTS_OF_THE_DATA = ("22", "23", "54")  # classes of SQLSTATE
 _INDEXED = ("session_id", "helper_name", "model", "request_model", "response_model", "scenario_id", "tool_name")
 _MOST_INDEXED_BYTES = 600  # an index's entry holds about 2,700
+
+
+def begin(address: str, *, writing: bool) -> str:
+    """The SQL that starts a transaction.
+
+    It makes the settings of the URL's `options`, such as the search path. A pooler refuses those at connecting, and
+    may give each transaction to another connection.
+    """
+    settings = [
+        (name.replace("-", "_"), re.sub(r"\\(.)", r"\1", value)) for name, value in _SETTING.findall(_options(address))
+    ]
+    made = [f"SELECT set_config({_literal(name)}, {_literal(value)}, true)" for name, value in settings]
+    return "; ".join([_BEGIN_WRITING, *made, _TAKE_TURN] if writing else [_BEGIN_READING, *made])
+
+
+def _options(address: str) -> str:
+    return " ".join(parse_qs(address.partition("?")[2]).get("options") or [os.environ.get("PGOPTIONS", "")])
+
+
+def _literal(text: str) -> str:
+    """In hex, which neither the server nor the driver takes for anything else."""
+    return f"convert_from(decode('{text.encode().hex()}', 'hex'), 'UTF8')"
 
 
 @functools.lru_cache(maxsize=8)
@@ -38,12 +65,14 @@ def engine(address: str) -> sa.Engine:
 
     try:
         url = sa.make_url(address)
+        options = _SETTING.sub("", _options(address)).strip()  # some hosts find the database by the rest
         made = sa.create_engine(
             url.set(drivername="postgresql+psycopg", query=_DEFAULTS | dict(url.query)),
             poolclass=sa.NullPool,
             isolation_level="AUTOCOMMIT",
             paramstyle="format",
-            connect_args={"client_encoding": "utf8", "prepare_threshold": None},  # so that a pooler can stand between
+            # Nothing is prepared, so that a pooler can stand between.
+            connect_args={"client_encoding": "utf8", "prepare_threshold": None, "options": options},
             hide_parameters=True,
             logging_name="otel_agent",
             use_native_hstore=False,

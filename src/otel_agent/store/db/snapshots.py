@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import shutil
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from otel_agent.base.errors import NoStore, StoreError, of_the_driver
+from otel_agent.base.errors import Damaged, NoStore, StoreError, of_the_driver
 from otel_agent.settings import is_url
 from otel_agent.store.db import migrations, postgres, schema
 from otel_agent.store.db.statements import is_postgres
@@ -18,6 +19,7 @@ from otel_agent.store.db.statements import is_postgres
 Snapshot = sa.Connection  # to other packages, only something to hand back
 
 _BUSY_SECONDS = 10
+_LEAST_FREE_BYTES = 128 << 10
 
 
 @contextlib.contextmanager
@@ -48,10 +50,21 @@ def describe(path: str) -> tuple[int, int]:
         return migrations.version(connection), connection.scalar(sa.select(sa.func.count(schema.llm_chats.c.id))) or 0
 
 
+def is_on_a_full_disk(path: Path) -> bool:
+    return shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free < _LEAST_FREE_BYTES
+
+
+def check_every_page(path: str) -> None:
+    """For a file, all of which it reads. Raises StoreError."""
+    with snapshot(path) as connection:
+        if connection.exec_driver_sql("PRAGMA main.quick_check(1)").scalar() != "ok":
+            raise Damaged("some of its pages are damaged")
+
+
 @contextlib.contextmanager
 def _of_a_server(url: str) -> Iterator[Snapshot]:
     with postgres.engine(url).connect() as connection:
-        connection.exec_driver_sql(postgres.BEGIN_READING)
+        connection.exec_driver_sql(postgres.begin(url, writing=False))
         if not (version := migrations.version(connection)):
             migrations.refuse_clashes(connection)
             raise NoStore("nothing has been written to it")
@@ -84,6 +97,10 @@ def _connect(path: Path) -> sqlite3.Connection:
     uri = f"{path.absolute().as_uri()}?{'immutable=1' if frozen else 'mode=rw'}"
     connection = sqlite3.connect(uri, uri=True, timeout=_BUSY_SECONDS, isolation_level=None)
     connection.text_factory = lambda data: data.decode(errors="replace")
+    if is_on_a_full_disk(path) and not (os.path.exists(index := f"{path}-shm") and os.path.getsize(index) > 100):
+        connection.execute(
+            "PRAGMA locking_mode = EXCLUSIVE"
+        )  # so that the WAL's index, which has no room, is in memory
     connection.execute("PRAGMA temp_store = MEMORY")
     return connection
 

@@ -19,6 +19,7 @@ from otel_agent.store.read.contents import HISTORY, SYSTEM, TOOLS, WITHHELD, con
 
 _MOST_REMEMBERED_BYTES = 32 << 20
 _MOST_REMEMBERED = 256
+_LINK_BYTES = 150
 
 
 class _History(Struct):
@@ -101,7 +102,8 @@ class ContentWriter:
             link = link_id(parent, message_id)
             links.append(link)
             self._links[link] = {"id": link, "parent_id": parent, "message_id": message_id, "length": len(links)}
-        self._recent[opening] = _History(request.messages, links, len(request.body) + len(opening))
+        size = len(request.body) + len(opening) + _LINK_BYTES * len(links)
+        self._recent[opening] = _History(request.messages, links, size)
         self._recent_bytes += self._recent[opening].size
         while len(self._recent) > _MOST_REMEMBERED or self._recent_bytes > _MOST_REMEMBERED_BYTES:
             self._forget(next(iter(self._recent)))

@@ -12,11 +12,13 @@ from otel_agent.base.redaction import Redactor
 from otel_agent.settings import Settings
 from otel_agent.spans import SpanData
 from otel_agent.store.db.database import open_database
-from otel_agent.store.write import pending, writer
+from otel_agent.store.write import losses, pending, writer
 from otel_agent.store.write.content_writer import ContentWriter
 from otel_agent.store.write.row_maker import RowMaker
 
 _MOST_IN_A_TRANSACTION = 500
+_LOSSES_SECONDS = 30
+_MOST_ASIDE_BYTES = 16 << 20  # in one file, since it is moved in whole
 
 
 class Ingest:
@@ -29,6 +31,8 @@ class Ingest:
         self._maker = RowMaker(redactor, chosen, session)
         self._contents = ContentWriter(redactor)
         self._pending = pending.folder_of(path)
+        self._aside: Path | None = None
+        self._losses_due = 0.0
 
     def write(self, spans: Sequence[SpanData]) -> int:
         """Return how many could not be stored. After a StoreError it is safe to write them all again."""
@@ -36,21 +40,27 @@ class Ingest:
         refused = sum(self._write(spans[start : start + _MOST_IN_A_TRANSACTION]) for start in starts)
         with guard, contextlib.suppress(StoreError):  # they can wait
             pending.move_in(self._pending, self.database)
+            if (now := time.monotonic()) > self._losses_due:
+                self._losses_due = now + _LOSSES_SECONDS
+                losses.move_in(self.database)
         return refused
 
     def set_aside(self, spans: Sequence[SpanData]) -> Path:
         """Leave them for `pending.move_in`, and return the folder. Raises StoreError."""
         draft = self._pending / f"{time.time_ns()}-{os.getpid()}{pending.DRAFT}"
-        aside = Ingest(str(draft), *self._setup)
+        with contextlib.suppress(OSError):  # another process may have moved it in
+            if self._aside and self._aside.stat().st_size < _MOST_ASIDE_BYTES:
+                self._aside.rename(draft)
+        holds_spans, aside = draft.exists(), Ingest(str(draft), *self._setup)
         try:
             with aside.database:
                 with contextlib.suppress(StoreError):  # another process may just have removed the empty folder
                     aside.database.read(lambda _: None)
                 aside.write(spans)
-            draft.rename(draft.with_suffix(pending.SUFFIX))
+                holds_spans = True
         finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+            pending.finish(draft, keep=holds_spans)
+            self._aside = draft.with_suffix(pending.SUFFIX)
         return self._pending
 
     def _write(self, spans: Sequence[SpanData]) -> int:

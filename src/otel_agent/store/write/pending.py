@@ -1,4 +1,4 @@
-"""What a process could not store before it exited. It leaves a small store of its own, for the next one to move in."""
+"""What a process could not put into the store. It leaves a small store of its own, for the next one to move in."""
 
 import contextlib
 import hashlib
@@ -41,6 +41,15 @@ def waiting(folder: Path) -> list[Path]:
     return sorted([*folder.glob(f"*{SUFFIX}"), *stale])
 
 
+def finish(draft: Path, *, keep: bool) -> None:
+    for suffix in ("-wal", "-shm", ""):  # a full disk leaves the log behind
+        with contextlib.suppress(OSError):
+            if keep:
+                os.rename(f"{draft}{suffix}", f"{draft.with_suffix(SUFFIX)}{suffix}")
+            else:
+                os.unlink(f"{draft}{suffix}")
+
+
 def catch_up(address: str, patience: float) -> str | None:
     """For readers. Say what still waits, if anything does."""
     if not waiting(folder := folder_of(address)):
@@ -67,9 +76,7 @@ def move_in(folder: Path, database: Database) -> None:
                 warn_once(f"cannot read {path}, which is left as it is: {error}")
             continue
         database.write(lambda connection: _write(connection, tables))  # noqa: B023
-        for suffix in ("", "-wal", "-shm"):
-            with contextlib.suppress(OSError):
-                os.unlink(f"{path}{suffix}")
+        finish(path, keep=False)
     with contextlib.suppress(OSError):
         folder.rmdir()
 

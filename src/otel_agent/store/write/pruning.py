@@ -10,11 +10,12 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct
 
+from otel_agent.base.errors import Full
 from otel_agent.store.change_log.entries import forget_chats
 from otel_agent.store.db import schema
 from otel_agent.store.db.database import Database
 from otel_agent.store.db.schema import bodies, histories, llm_calls, llm_chats, messages, spans, tool_calls
-from otel_agent.store.db.statements import among, batches, in_batches
+from otel_agent.store.db.statements import among, in_batches
 from otel_agent.store.read import contents, sessions
 from otel_agent.store.read.records import NO_SESSION
 
@@ -66,14 +67,31 @@ def carry_out(database: Database, chosen: Plan, progress: Progress) -> None:
     find = functools.partial(_loose_rows, chosen=chosen, shared=shared)
     loose = {table: database.read(functools.partial(find, table=table)) for table in _CHAT_COLUMNS}
     chats = [(row_id, trace, None if span in shared else span) for row_id, trace, span in chosen.chats]
-    for start in range(0, len(chats), _AT_ONCE):
-        progress(start, len(chats))
-        database.write(functools.partial(_delete_chats, chats=chats[start : start + _AT_ONCE]))
+    _in_steps(database, chats, _delete_chats, progress)
     for table, rows in loose.items():
-        for ids in batches(rows):
-            database.write(functools.partial(_delete, column=table.c.id, values=ids))
+        _in_steps(database, rows, functools.partial(_delete_rows, table=table))
     _free_content(database)
     database.shrink(_PAGES_AT_ONCE)
+
+
+def _in_steps(
+    database: Database,
+    items: list[Any],
+    delete: Callable[[sa.Connection, list[Any]], None],
+    progress: Progress = lambda *_: None,
+) -> None:
+    """Deleting takes room in the log, so on a disk that is nearly full the steps get smaller. Raises Full."""
+    done, size = 0, _AT_ONCE
+    while step := items[done : done + size]:
+        progress(done, len(items))
+        try:
+            database.write(lambda connection: delete(connection, step))
+            done += len(step)
+        except Full:
+            if len(step) == 1:
+                raise
+            size = (len(step) + 3) // 4
+        database.empty_the_log()
 
 
 def _shared_span_ids(connection: sa.Connection, chosen: Plan) -> set[str]:
@@ -96,6 +114,10 @@ def _loose_rows(connection: sa.Connection, table: sa.Table, chosen: Plan, shared
 
 def _delete(connection: sa.Connection, column: sa.Column[Any], values: Iterable[Any]) -> None:
     connection.execute(column.table.delete().where(among(column)), {"values": list(values)})
+
+
+def _delete_rows(connection: sa.Connection, ids: list[int], table: sa.Table) -> None:
+    _delete(connection, table.c.id, ids)
 
 
 def _delete_chats(connection: sa.Connection, chats: list[tuple[int, str | None, str | None]]) -> None:
@@ -131,7 +153,7 @@ class _InUse:
         query = sa.select(table.c.id).order_by(table.c.length.desc()) if table is histories else sa.select(table.c.id)
         return [found for found in connection.scalars(query) if found not in self.ids[table]]
 
-    def free(self, connection: sa.Connection, table: sa.Table, ids: list[str]) -> None:
+    def free(self, connection: sa.Connection, ids: list[str], table: sa.Table) -> None:
         self.catch_up(connection)
         _delete(connection, table.c.id, set(ids) - self.ids[table])
 
@@ -139,5 +161,5 @@ class _InUse:
 def _free_content(database: Database) -> None:
     in_use = _InUse()
     for table in in_use.ids:
-        for ids in batches(database.read(functools.partial(in_use.unused, table=table))):
-            database.write(functools.partial(in_use.free, table=table, ids=ids))
+        unused = database.read(functools.partial(in_use.unused, table=table))
+        _in_steps(database, unused, functools.partial(in_use.free, table=table))

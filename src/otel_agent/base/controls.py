@@ -1,0 +1,12 @@
+"""Spelling out the characters that a terminal would obey."""
+
+import re
+
+# Controls beyond ASCII's, and the marks that reorder or hide text
+ACTIVE = "\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
+_UNSAFE = re.compile(f"[\0-\x08\x0b-\x1f{ACTIVE}]")
+
+
+def safe(text: str) -> str:
+    """Tabs and line feeds stay."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

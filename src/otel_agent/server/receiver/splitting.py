@@ -1,0 +1,122 @@
+"""Cutting an OTLP export into its spans without parsing them, so that we never hold more than one that is parsed."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw, Struct
+
+from otel_agent.base.protobuf_fields import fields
+from otel_agent.server.inputs import json_values
+
+MOST_SPANS = 50_000
+MOST_VALUES = 4_000_000
+MOST_SPAN_BYTES = 16 << 20
+_MOST_SPAN_FIELDS = 200_000  # in protobuf
+_MOST_SPAN_JSON_VALUES = 600_000  # also in JSON that is held in a string
+
+Piece = memoryview | Raw
+
+
+class TooMuch(Exception):
+    def __init__(self, limit: int, of_what: str) -> None:
+        super().__init__(f"The request is over the limit of {limit:,} {of_what}. Send smaller batches.")
+
+
+class Group(NamedTuple):
+    """The spans of one library."""
+
+    scope: Piece | None
+    spans: list[Any]
+
+
+class Sender(NamedTuple):
+    resource: Piece | None
+    groups: list[Group]
+
+
+def of_protobuf(body: bytes) -> list[Sender]:
+    """Raises ValueError or TooMuch."""
+    seen = itertools.count()
+
+    def numbered(message: memoryview) -> dict[int, list[memoryview]]:
+        found: dict[int, list[memoryview]] = {1: [], 2: []}
+        for number, value in fields(message):
+            if next(seen) > 6 * MOST_SPANS:  # each span may come with a resource and a scope of its own
+                raise TooMuch(MOST_SPANS, "spans")
+            if number in found and isinstance(value, memoryview):
+                found[number].append(value)
+        return found
+
+    def head_and_items(message: memoryview) -> tuple[memoryview | None, list[memoryview]]:
+        found = numbered(message)
+        return found[1][-1] if found[1] else None, found[2]
+
+    senders = map(head_and_items, numbered(memoryview(body))[1])
+    return _counted([Sender(head, [Group(*head_and_items(one)) for one in groups]) for head, groups in senders])
+
+
+_NULL = Raw(b"null")
+
+
+class _JsonGroup(Struct):
+    scope: Raw = _NULL
+    spans: list[Raw] | None = None
+
+
+class _JsonSender(Struct, rename="camel"):
+    resource: Raw = _NULL
+    scope_spans: list[_JsonGroup] | None = None
+
+
+class _JsonExport(Struct, rename="camel"):
+    resource_spans: list[_JsonSender] | None = None
+
+
+def of_json(body: bytes) -> list[Sender]:
+    """Raises ValueError or TooMuch."""
+    if json_values(body) > MOST_VALUES:
+        raise TooMuch(MOST_VALUES, "values")
+    try:
+        export = msgspec.json.decode(body, type=_JsonExport)
+    except msgspec.DecodeError as error:
+        if isinstance(error, msgspec.ValidationError) or not is_light(memoryview(body)):
+            raise
+        # msgspec refuses half a surrogate pair, which JavaScript leaves when it cuts text.
+        mended = json.dumps(json.loads(body, parse_constant=str), ensure_ascii=False).encode(errors="replace")
+        export = msgspec.json.decode(mended, type=_JsonExport)
+    senders = export.resource_spans or ()
+    if sum(1 + len(sender.scope_spans or ()) for sender in senders) > 2 * MOST_SPANS:
+        raise TooMuch(MOST_SPANS, "spans")
+    return _counted(
+        [Sender(one.resource, [Group(g.scope, g.spans or []) for g in one.scope_spans or ()]) for one in senders]
+    )
+
+
+def _counted(senders: list[Sender]) -> list[Sender]:
+    if sum(len(group.spans) for sender in senders for group in sender.groups) > MOST_SPANS:
+        raise TooMuch(MOST_SPANS, "spans")
+    return senders
+
+
+def is_light(piece: Piece, descriptor: Any = None) -> bool:
+    """Whether parsing it takes little memory. `descriptor` is its type in protobuf."""
+    if len(piece) <= 2 * _MOST_SPAN_FIELDS:  # since each takes two bytes or more
+        return True
+    if len(piece) > MOST_SPAN_BYTES or json_values(bytes(piece)) > _MOST_SPAN_JSON_VALUES:
+        return False
+    nested = _all_fields(memoryview(piece), descriptor) if descriptor else iter(())
+    return next(itertools.islice(nested, _MOST_SPAN_FIELDS, None), None) is None
+
+
+def _all_fields(message: memoryview, descriptor: Any) -> Iterator[int]:
+    waiting = [(message, descriptor)]
+    while waiting:
+        message, descriptor = waiting.pop()
+        for number, value in fields(message):
+            yield number
+            field = descriptor.fields_by_number.get(number)
+            if field and field.message_type and isinstance(value, memoryview):
+                waiting.append((value, field.message_type))

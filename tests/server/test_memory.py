@@ -1,0 +1,109 @@
+"""Input that is within the limit on its size, and would still exhaust a server's memory."""
+
+import contextlib
+import gzip
+import json
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx2
+import pytest
+
+from support.processes import BIN, until_ctrl_c
+from support.replies import Reply
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
+
+MIB = 1 << 20
+PROTOBUF, JSON = "application/x-protobuf", "application/json"
+
+
+@contextlib.contextmanager
+def under_500_mb(*arguments):
+    with until_ctrl_c(BIN / "otel-agent", *arguments, "--port", "0") as process:
+        url = re.search(r"http://\S+", process.stdout.readline())[0].removesuffix("/evals")
+        with httpx2.Client(base_url=url, timeout=200) as client:
+            yield client
+        peak_kb = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+    assert peak_kb < 500_000
+
+
+def field(number, content):
+    size, prefix = len(content), [number << 3 | 2]
+    while size > 127:
+        size, prefix = size >> 7, [*prefix, size & 127 | 128]
+    return bytes([*prefix, size]) + content
+
+
+def export(spans):
+    return field(1, field(2, spans))
+
+
+def span(number, rest=b""):
+    return field(2, field(1, number.to_bytes(16)) + field(2, number.to_bytes(8)) + field(5, b"span") + rest)
+
+
+def attribute(key, text):
+    return field(9, field(1, key) + field(2, field(1, text)))
+
+
+def json_export(spans):
+    return b'{"resourceSpans":[{"scopeSpans":[{"spans":[%s]}]}]}' % spans
+
+
+def call(number, messages):
+    return span(number, attribute(b"gen_ai.operation.name", b"chat") + attribute(b"gen_ai.input.messages", messages))
+
+
+def test_the_receiver(default_store):
+    def post(body, form=PROTOBUF):
+        headers = {"content-type": form, "content-encoding": "gzip"}
+        return client.post("/v1/traces", content=gzip.compress(body, 1), headers=headers)
+
+    with under_500_mb("serve") as client:
+        refused = [
+            post(export(field(2, b"") * 30 * MIB)),
+            post(field(1, b"") * 30 * MIB),
+            post(export(b"".join(span(n + 100, field(11, b"") * 190_000) for n in range(150)))),
+            post(json_export(b"{}," * 20 * MIB + b"{}"), JSON),
+            post(json_export(b"0," * 3_900_000 + b"0"), JSON),
+        ]
+        assert [one.status_code for one in refused] == [413] * 5
+        assert b"over the limit of 50,000 spans" in refused[0].content
+
+        too_heavy = [
+            span(1, field(9, b"") * 7 * MIB),
+            call(2, b"[%s{}]" % (b"{}," * 5 * MIB)),
+            call(3, b"x" * 20 * MIB),
+        ]
+        heavy = call(4, b"[%s{}]" % (b"{}," * 290_000))
+        assert b"a span may have 16 MiB" in post(export(b"".join([*too_heavy, heavy]))).content
+        assert "partialSuccess" in post(json_export(b'{"events":[%s{}]}' % (b"{}," * 290_000)), JSON).json()
+
+        text = json.dumps([{"role": "user", "parts": [{"type": "text", "content": "😀" + "x" * MIB}]}]).encode()
+        body = export(b"".join(call(10 + n, text) for n in range(60)))
+        with ThreadPoolExecutor(30) as pool:
+            send = lambda _: client.post("/v1/traces", content=body, headers={"content-type": PROTOBUF})  # noqa: E731
+            answers = {(one.status_code, one.headers.get("retry-after")) for one in pool.map(send, range(30))}
+
+    assert answers == {(200, None), (503, "2")}
+    assert len(default_store.calls()) == 61
+
+
+def test_the_proxy(provider, default_store):
+    def post(messages, **headers):
+        body = b'{"model":"gpt-5","messages":[%s]}' % messages
+        return client.post("/v1/chat/completions", content=gzip.compress(body, 1) if headers else body, headers=headers)
+
+    provider.model = lambda _: provider.requests.clear() or Reply()
+    large, packed = b'{"role":"user","content":"%s"}' % (b"x" * 60 * MIB), {"content-encoding": "gzip"}
+    with under_500_mb("proxy", "--upstream", provider.serve()) as client, ThreadPoolExecutor(15) as pool:
+        assert post(b"{}," * 20 * MIB + b"{}", **packed).status_code == 413
+        assert post(b"{}," * 490_000 + b"{}").status_code == 413
+        assert post(b"{}," * 99_000 + b"{}").status_code == 200
+        answers = list(pool.map(lambda n: post(large, **(packed if n % 2 else {})), range(30)))
+
+    assert {(one.status_code, one.headers.get("retry-after")) for one in answers} == {(200, None), (503, "2")}
+    assert len(default_store.calls()) == 1 + sum(one.status_code == 200 for one in answers)

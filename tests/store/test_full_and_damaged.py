@@ -1,0 +1,142 @@
+"""A store whose disk is full, or whose file is damaged: the loss shows, and there is a way out."""
+
+import contextlib
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import otel_agent
+from otel_agent.store.write import losses
+from support import cli
+from support.processes import BIN, CALL, run, run_python
+
+ON = {"OTEL_AGENT_ENABLED": "1"}
+SESSIONS = """
+    import os, otel_agent
+    for n in range({count}):
+        with otel_agent.session(f"run-{{n}}"):
+            call(os.urandom(40_000).hex())
+        otel_agent.flush()
+    otel_agent.shutdown()
+"""
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (folder := tmp_path / "logs").mkdir()
+    command = ["mount", "-t", "tmpfs", "-o", "size=8m", "none", folder]
+    if not shutil.which("mount") or subprocess.run(command, capture_output=True).returncode:
+        pytest.skip("needs the right to mount a tmpfs")
+    yield folder
+    otel_agent.shutdown()
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def fill(folder, leaving=0):
+    with contextlib.suppress(OSError), open(folder / "filler", "wb", buffering=0) as file:
+        file.write(bytes(shutil.disk_usage(folder).free - leaving))
+
+
+def sessions():
+    return [one["session_id"] for one in cli.data("sessions", "--limit", "100")["sessions"]]
+
+
+def doctor(status):
+    return {
+        line["name"]: line
+        for line in json.loads(run(BIN / "otel-agent", "doctor", "--json", status=status).stdout)["store"]
+    }
+
+
+@pytest.mark.slow
+def test_spans_lost_to_a_full_disk_are_reported_from_then_on(small_disk, default_store, site):
+    run_python(CALL, "call()", **ON)
+    fill(small_disk)
+    for _ in range(2):
+        assert "6 spans did not reach" in run_python(CALL, "call(), call(), call()", **ON).stderr
+
+    assert "its disk is full" in doctor(1)["state"]["note"]
+    assert "12 spans were lost because the disk was full" in site.words("")
+
+    (small_disk / "filler").unlink()
+    run_python(CALL, "call()", **ON)
+
+    assert (doctor(1)["state"]["value"], doctor(1)["lost"]["value"]) == ("ready", "12 spans")
+    assert "12 spans were lost" in site.words("/analytics")
+    assert (list(small_disk.glob("*lost*")), len(sessions())) == ([], 2)
+
+
+@pytest.mark.both_stores
+def test_a_process_that_goes_on_losing_counts_once(default_store, site, monkeypatch):
+    marker = losses.Marker(default_store.address)
+    for count in (9, 16, 300):
+        marker.note(count, "the queue was full")
+        otel_agent.init()
+        otel_agent.shutdown()
+    marker.note(301, "the queue was full")
+
+    assert [(loss["spans"], loss["cause"]) for loss in site.data("/chats")["losses"]] == [(301, "the queue was full")]
+    assert doctor(1)["lost"]["value"] == "301 spans"
+    monkeypatch.setattr(losses, "SHOWN_DAYS", 0)
+    assert site.data("/chats")["losses"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cause", ["the store", "another file", "another file, nearly"])
+def test_prune_on_a_full_disk(small_disk, default_store, cause, monkeypatch):
+    run_python(CALL, SESSIONS.format(count=45 if cause == "the store" else 20), **ON)
+    fill(small_disk, leaving=500_000 * cause.endswith("nearly"))
+    if cause.endswith("nearly"):
+        monkeypatch.setattr("tempfile.tempdir", str(small_disk))  # so that no copy can be made
+    before = sessions()
+
+    done = cli.data("prune", "--keep", "2")
+
+    assert (done["chats"], done["freed_bytes"] > 1_000_000) == (len(before) - 2, True)
+    assert sessions() == before[:2]
+    assert default_store.query("PRAGMA integrity_check")[0].integrity_check == "ok"
+    assert (os.path.islink(default_store.address), os.stat(default_store.address).st_mode & 0o777) == (False, 0o600)
+    assert run_python(CALL, "call()", **ON).stderr == ""
+
+
+@pytest.mark.slow
+def test_prune_with_no_room_anywhere_says_what_to_do(small_disk, default_store, monkeypatch):
+    run_python(CALL, SESSIONS.format(count=3), **ON)
+    fill(small_disk)
+    monkeypatch.setattr("tempfile.tempdir", str(small_disk))
+
+    assert "set TMPDIR to a folder on another disk" in cli.refusal("prune", "--keep", "1")
+    assert len(sessions()) == 3
+
+
+@pytest.mark.parametrize("table", ["sqlite_master", "llm_calls"])
+def test_a_damaged_store_loses_no_new_span(provider, default_store, caplog, table):
+    otel_agent.init()
+    provider.ask("before")
+    otel_agent.shutdown()
+    path = Path(default_store.address)
+    with contextlib.closing(sqlite3.connect(path)) as connection:
+        (page,) = connection.execute("SELECT rootpage FROM sqlite_master WHERE name = ?", [table]).fetchone() or [1]
+    with path.open("r+b") as file:
+        file.seek((page - 1) * 4096)
+        file.write(b"\xff" * 4096)
+
+    otel_agent.init()
+    for question in ("one", "two"):
+        provider.ask(question)
+        assert not otel_agent.flush()
+
+    assert len(list(Path("logs/evals.sqlite-pending").iterdir())) == 1  # already, in case the process is killed
+    assert ("move it away" in caplog.text, ".recover" in doctor(1)["state"]["note"]) == (True, True)
+
+    path.rename("damaged.sqlite")
+    provider.ask("three")
+
+    assert {(chat.user_message, chat.total_tokens) for chat in default_store.chats()} == {
+        (question, 120) for question in ("one", "two", "three")
+    }

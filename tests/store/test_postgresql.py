@@ -1,0 +1,46 @@
+"""What is particular to PostgreSQL: its JSON, and a pooler in front of it."""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import otel_agent
+from support import cli
+from support.processes import CALL, run, script
+from support.web import Site
+
+RESULTS = ["a\0\0b", {"\0": ["\\u0000", "\\\0"]}, "half \ud83d", "plain"]
+
+
+def test_no_result_breaks_a_query_of_the_chats_view(postgres):
+    store = postgres.new_store()
+    otel_agent.init(db=store.address)
+    for result in RESULTS:
+        with otel_agent.chat():
+            otel_agent.traced_tool(name="read")(lambda value: value)(result)
+    store.query("UPDATE tool_calls SET args_json = ?", r'"\ud83d"')  # as another writer may
+
+    rows = store.query("SELECT metadata::jsonb -> 'tool_calls' -> 0 ->> 'result' AS result FROM chats ORDER BY id")
+
+    assert [row.result for row in rows[::2]] == ["a␀␀b", "half ?"]
+    assert json.loads(rows[1].result) == {"␀": ["\\u0000", "\\␀"]}
+    assert store.query("SELECT result_json FROM tool_calls ORDER BY id")[0].result_json == r'"a\u0000\u0000b"'
+
+
+@pytest.mark.parametrize("has_options", [True, False])
+def test_behind_pgbouncer_in_transaction_mode(postgres, has_options):
+    stores = [postgres.new_store() if has_options else postgres.new_database() for _ in range(2)]
+    program = script(CALL, "import otel_agent\nfor _ in range(10): call(), otel_agent.flush()")
+    with postgres.pooler() as pooled, ThreadPoolExecutor(4) as pool:
+        addresses = [pooled(store.address) for store in stores]
+        runs = pool.map(
+            lambda db: run(sys.executable, program, OTEL_AGENT_ENABLED="1", OTEL_AGENT_DB=db), addresses * 2
+        )
+
+        assert [done.stderr for done in runs] == [""] * 4
+        assert len(Site(otel_agent.evals_app(addresses[0])).requests()) == 20
+        assert cli.data("prune", "--keep", "1", "--db", addresses[0])["chats"] == 10
+
+    assert [len(store.calls()) for store in stores] == [10, 20]
