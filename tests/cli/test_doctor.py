@@ -5,6 +5,7 @@ import httpx
 from click.testing import CliRunner
 
 import otel_agent
+from otel_agent.base.errors import Damaged
 from otel_agent.cli import main
 from support.processes import free_ports
 
@@ -46,7 +47,7 @@ def test_it_names_what_is_wrong_and_shows_no_password(monkeypatch):
     report = doctor(status=1)
 
     assert "OTEL_AGENT_CONTENT: expected true or false" in report["settings"]["mistake"][1]
-    assert report["store"]["state"] == ("unusable", "file is not a database")
+    assert report["store"]["state"] == ("unusable", str(Damaged("file is not a database")))
     assert "it has no Client._send_single_request" in report["libraries"]["httpx"][1]
-    assert report["otlp"]["endpoint"][1] == "does not answer over http/protobuf, or refuses spans"
+    assert report["otlp"]["endpoint"][1] == "does not answer (ConnectError) over http/protobuf"
     assert "hunter2" not in str(report)

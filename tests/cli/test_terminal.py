@@ -11,6 +11,7 @@ import pytest
 from wcwidth import wcswidth
 
 import otel_agent
+from otel_agent.base.errors import Damaged
 from support import cli
 from support.agent import runaway
 from support.processes import BIN
@@ -86,7 +87,8 @@ def test_a_missing_store_gets_one_sentence_and_no_file(name):
 def test_a_file_that_is_no_store_is_left_alone():
     Path("notes.txt").write_text("not a database, but long enough to have a header" * 9)
 
-    assert cli.refusal("report", "--db", "notes.txt") == "Error: Cannot use notes.txt: file is not a database.\n"
+    why = Damaged("file is not a database")
+    assert cli.refusal("report", "--db", "notes.txt") == f"Error: Cannot use notes.txt: {why}.\n"
     assert os.listdir() == ["notes.txt"]
 
 

@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from opentelemetry.attributes import BoundedAttributes
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExportResult
 
 import otel_agent
@@ -12,6 +13,8 @@ from support.store import Store, tokens
 
 pytestmark = pytest.mark.both_stores
 
+SAID = [{"role": "assistant", "parts": [{"type": "text", "content": "said"}]}]
+KEEPS_STRUCTURE = bool(BoundedAttributes(attributes={"a": SAID}))  # older SDKs drop such a value
 CALL = {
     "gen_ai.operation.name": "chat",
     "gen_ai.provider.name": "openai",
@@ -20,7 +23,7 @@ CALL = {
     "gen_ai.usage.cache_read.input_tokens": 800,
     "gen_ai.usage.output_tokens": 100,
     "gen_ai.input.messages": json.dumps([{"role": "user", "parts": [{"type": "text", "content": "asked"}]}]),
-    "gen_ai.output.messages": [{"role": "assistant", "parts": [{"type": "text", "content": "said"}]}],
+    "gen_ai.output.messages": SAID if KEEPS_STRUCTURE else json.dumps(SAID),
 }
 TOOL = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "grep", "gen_ai.tool.call.arguments": '{"q": 1}'}
 

@@ -190,7 +190,8 @@ def test_a_file_that_is_not_ours_to_write_is_left_alone(provider, caplog, make, 
     otel_agent.shutdown()
 
     assert caplog.text.count(reason) == 1
-    assert "4 spans did not reach the store" in caplog.text
+    # That one could be a store whose first page is damaged.
+    assert ("new spans wait in" if reason == "not a database" else "4 spans did not reach the store") in caplog.text
     assert path.read_bytes() == before
 
 
@@ -206,6 +207,8 @@ def test_one_span_that_cannot_be_stored_does_not_take_its_batch_along(provider, 
     with otel_agent.chat():
         for name in ("good", "bad", "fine"):
             otel_agent.traced_tool(name=name)(provider.ask)()
+    assert not otel_agent.flush()
+    otel_agent.shutdown()
 
     assert (store.only_chat().tools_used_json, len(store.calls())) == ('["good","fine"]', 3)
     assert sqlite3.IntegrityError.__name__ in faults.pop()
