@@ -30,7 +30,7 @@ INSTRUMENTORS = {
     "openllmetry": "opentelemetry.instrumentation.openai",
     "openinference": "openinference.instrumentation.openai",
 }
-SUBJECTS = ["none", *INSTRUMENTORS, "logfire", "otel_agent"]
+SUBJECTS = ["none", *INSTRUMENTORS, "logfire", "otel_agent", "otel_agent_exporting"]
 BATCH = {"short": 20, "agent": 5, "stream": 3}  # calls per round
 ENV = {
     "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "span_only",
@@ -64,12 +64,15 @@ def instrument(subject, tmp):
     """Switch the subject on; return (flush, count)."""
     if subject == "none":
         return lambda: None, dict
-    if subject == "otel_agent":
+    if subject.startswith("otel_agent"):
         import otel_agent
 
-        db = os.path.join(tmp, "spans.db")
-        otel_agent.init(db=db)
-        return otel_agent.flush, lambda: row_counts(db)
+        db, provider = os.path.join(tmp, "spans.db"), None
+        if subject == "otel_agent_exporting":  # as well as the store, the same pipeline as the peers', with content
+            provider = import_module("opentelemetry.sdk.trace").TracerProvider()
+            provider.add_span_processor(null_pipeline()[0])
+        otel_agent.init(db=db, tracer_provider=provider)
+        return provider.force_flush if provider else otel_agent.flush, lambda: row_counts(db)
     processor, counts = null_pipeline()
     if subject == "logfire":
         import logfire

@@ -1,6 +1,7 @@
 """`otel-agent serve` on the large store: `python benchmarks/server.py FILE`. Received spans go to an empty store."""
 
 import contextlib
+import itertools
 import json
 import sqlite3
 import statistics
@@ -75,8 +76,8 @@ def pages(db: Path) -> None:
         print(f"{'idle after all these':<30}{process.memory_info().rss / 1e6:8.0f} MB")
 
 
-def exports() -> list[bytes]:
-    """Each trace is an agent with five calls and four tool calls. Every span has 5 KB of text of its own."""
+def exports(traces: int, steps: int, batch: int) -> list[bytes]:
+    """Each trace is an agent whose steps are calls and tool calls in turn. Every span has 5 KB of text of its own."""
     provider, finished = TracerProvider(), InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(finished))
     tracer = provider.get_tracer("benchmark")
@@ -90,32 +91,32 @@ def exports() -> list[bytes]:
 
     call = {"gen_ai.operation.name": "chat", "gen_ai.provider.name": "openai", "gen_ai.request.model": "gpt-5"}
     tool = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "read_file"}
-    for _ in range(TRACES):
+    for _ in range(traces):
         with tracer.start_as_current_span("agent", attributes={"gen_ai.operation.name": "invoke_agent"} | said()):
-            for step in range(9):
+            for step in range(steps):
                 usage = {f"gen_ai.usage.{side}_tokens": chance.randrange(1, 5000) for side in ("input", "output")}
                 own = tool | {"gen_ai.tool.call.result": prose(780)} if step % 2 else call | usage | said()
                 tracer.start_span("step", attributes=own).end()
     spans = finished.get_finished_spans()
-    return [encode_spans(spans[n : n + BATCH]).SerializeToString() for n in range(0, len(spans), BATCH)]
+    return [encode_spans(spans[n : n + batch]).SerializeToString() for n in range(0, len(spans), batch)]
 
 
-def receiving() -> None:
-    bodies = exports()
+def receiving(name: str, traces: int, steps: int, batch: int) -> None:
+    """The rate is that of the second half."""
+    bodies, ends = exports(traces, steps, batch), []
     with tempfile.TemporaryDirectory() as folder, serving(f"{folder}/evals.sqlite") as (client, process):
-        milliseconds(client, "/")
-        start = time.perf_counter()
         for body in bodies:
             client.post("/v1/traces", content=body, headers={"content-type": "application/x-protobuf"})
-        seconds = time.perf_counter() - start
+            ends.append(time.perf_counter())
         with contextlib.closing(sqlite3.connect(f"{folder}/evals.sqlite")) as store:
             (stored,) = store.execute("SELECT sum(1 + llm_calls_count + tool_calls_count) FROM llm_chats").fetchone()
-        assert stored == TRACES * 10
-        print(f"{'received':<30}{stored / seconds:8.0f} spans/s, of {sum(map(len, bodies)) / stored / 1000:.1f} KB")
-        print(f"{'idle after receiving':<30}{process.memory_info().rss / 1e6:8.0f} MB")
+        assert stored == traces * (steps + 1)
+        rate = batch / statistics.median(after - before for before, after in itertools.pairwise(ends[len(ends) // 2 :]))
+        print(f"{name:<30}{rate:8.0f} spans/s, in batches of {batch}; {process.memory_info().rss / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":
     build(Path(sys.argv[1]))
     pages(Path(sys.argv[1]))
-    receiving()
+    receiving("received, 10 to a trace", TRACES, 9, BATCH)
+    receiving("received, all in one trace", 1, TRACES * 10 - 1, BATCH)

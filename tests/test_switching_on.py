@@ -48,11 +48,22 @@ def test_otel_sdk_disabled_is_obeyed():
     assert not Path("logs").exists()
 
 
-def test_import_and_init_load_nothing_heavy():
-    done = run_python("import json, sys, otel_agent; otel_agent.init(); print(json.dumps(list(sys.modules)))")
+def loaded_after(program, **variables):
+    return set(
+        json.loads(run_python(program, "import json, sys; print(json.dumps(list(sys.modules)))", **variables).stdout)
+    )
+
+
+def test_a_program_that_calls_no_model_loads_nothing_heavy():
     heavy = {"sqlalchemy", "genai_prices", "otel_agent.store", "httpx2", "openai", "grpc", "click"}
-    heavy |= {"opentelemetry.sdk.trace", "opentelemetry.metrics"}
-    assert heavy & set(json.loads(done.stdout)) == set()
+    heavy |= {"opentelemetry.sdk.trace", "opentelemetry.metrics", "asyncio", "ssl"}  # gevent must come before ssl
+    assert heavy & loaded_after("import otel_agent; otel_agent.traced_chat", **ON) == set()
+
+
+@pytest.mark.parametrize(("start", "variables"), [("import otel_agent; otel_agent.init()", {}), ("import groq", ON)])
+def test_the_first_call_has_nothing_heavy_left_to_load(default_store, start, variables):
+    assert {"sqlalchemy.dialects.sqlite", "genai_prices.data"} <= loaded_after(start, **variables)
+    assert not default_store.path.exists()
 
 
 @pytest.mark.parametrize("first", ["", "import httpx2", "import httpx2; httpx2.alias_httpx(); import httpx"])

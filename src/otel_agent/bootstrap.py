@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import importlib
 import os
 import sys
 import time
@@ -15,6 +16,7 @@ from opentelemetry import trace
 from otel_agent import capture, settings
 from otel_agent.base import native, patching
 from otel_agent.base.guard import configure_log, guard, logger, warn_once
+from otel_agent.base.import_hooks import after_import
 from otel_agent.capture import exits
 from otel_agent.outputs.span_queue import Batching, SpanQueue
 from otel_agent.rules.limits import Limits, checked
@@ -34,8 +36,11 @@ _STORE_PATIENCE = 12.0
 _EXPORT_PATIENCE = 1.5
 _WORKER_PATIENCE = 1.0
 _LOCK_SECONDS = 3  # the queue tries again, but a program that is exiting should hear of it soon
-_FOR_THE_STORE = ["otel_agent.outputs.store_output", "sqlalchemy.dialects.sqlite"]
-_FOR_OTLP = ["otel_agent.outputs.otlp.processor", "httpx2"]
+# A program that imports one of these is about to call a model.
+_MODEL_LIBRARIES = (
+    *("openai", "anthropic", "google.genai", "groq", "mistralai", "ollama", "litellm", "cohere", "together"),
+    *("cerebras.cloud.sdk", "langchain_core", "llama_index.core", "pydantic_ai", "smolagents", "dspy", "strands"),
+)
 
 
 class _Recording:
@@ -43,11 +48,21 @@ class _Recording:
         self.settings, self.provider, self.automatic = chosen, provider, automatic
         self.recorder = Recorder(chosen, provider, self._connect, self._join)
         self.recorder.implicit = ImplicitChats(chosen.idle_seconds, self.recorder.backlog)
-        self.recorder.heavy_outputs += _FOR_THE_STORE * bool(chosen.db) + _FOR_OTLP * chosen.exports_otlp
+        self.recorder.load_outputs = self._load_outputs
         self.store: SpanQueue | None = None
         self.events: SpanQueue | None = None
         self.otlp: OtlpProcessor | None = None
         self.opened = self.only_hooks = False
+
+    def _load_outputs(self) -> None:
+        if db := self.settings.db:
+            importlib.import_module("otel_agent.outputs.store_output")
+            importlib.import_module("otel_agent.store.db.database").open_database(db)  # its driver, but no file
+        if self.settings.events:
+            importlib.import_module("otel_agent.outputs.events_output")
+        if self.settings.exports_otlp:
+            importlib.import_module("otel_agent.outputs.otlp.processor")
+            importlib.import_module("otel_agent.outputs.otlp.transports").preload(self.settings)
 
     def _connect(self, active: Recorder) -> None:
         chosen = self.settings
@@ -163,6 +178,7 @@ def init(
         elif tracer_provider or limits or "argument" in chosen.sources.values():
             warn_once("init() was called again with other settings, which are ignored; call shutdown() first")
     admission.require_hooks()
+    _load()
 
 
 def flush(timeout: float = 10.0) -> bool:
@@ -208,6 +224,14 @@ def start_automatically(*, anew: bool = False) -> None:
             _stop()
             _start(settings.load(), None, automatic=True)
     admission.require_hooks()
+    for name in _MODEL_LIBRARIES:
+        after_import(name, _load)
+
+
+def _load(_: object = None) -> None:
+    with guard:
+        if active := state.active:
+            active.load()
 
 
 @contextlib.contextmanager

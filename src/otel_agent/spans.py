@@ -49,16 +49,41 @@ class ChatContent(Struct):
         return len(self.system or "") + len(self.user or "") + len(self.answer or "")
 
 
+class BodyChange(Struct):
+    """A request's body, as the first `shared` bytes of an earlier one and then the `rest`."""
+
+    earlier: "BodyChange | None"
+    shared: int
+    rest: bytes
+
+    def applied(self) -> bytes:
+        pieces: list[bytes] = [self.rest]
+        change, needed = self.earlier, self.shared
+        while change and needed:
+            if needed > change.shared:
+                pieces.append(change.rest[: needed - change.shared])
+                needed = change.shared
+            change = change.earlier
+        return b"".join(reversed(pieces))
+
+
 class CallContent(Struct):
     request: Request
     response: Response
     body: bytes  # the response's, decompressed
     streamed: bool = False
     cut: bool = False
+    change: BodyChange | None = None  # in place of the request's body, while it waits in a long queue
 
     @property
     def size(self) -> int:
-        return len(self.request.body) + 2 * len(self.body)
+        return len(self.change.rest if self.change else self.request.body) + 2 * len(self.body)
+
+    def whole_request(self) -> Request:
+        if self.change is None:
+            return self.request
+        protocol, body = self.request.protocol, self.change.applied()
+        return protocol.read_request("", body) or Request(protocol, body)
 
 
 class ToolContent(Struct):

@@ -118,10 +118,26 @@ def test_a_credential_that_errors_echo_is_nowhere(provider, everywhere, options)
         (f"https://h/p?a=1&api_key={TAIL}&b=2", "https://h/p?a=1&api_key=[REDACTED:url-credential]&b=2"),
         *(
             (f"https://h/p?{name}={TAIL}", f"https://h/p?{name}=[REDACTED:url-credential]")
-            for name in ("refresh_token", "api_token", "private_token", "X-Goog-Signature", "idToken", "access_key")
+            for name in (
+                "refresh_token",
+                "api_token",
+                "private_token",
+                "X-Goog-Signature",
+                "idToken",
+                "page_access_token",
+            )
         ),
         (f"next=%2Fp%3Ftoken%3D{TAIL}%26b", "next=%2Fp%3Ftoken%3D[REDACTED:url-credential]%26b"),
         (f"curl -H 'X-API-Key: {TAIL}' h", "curl -H 'X-API-Key: [REDACTED:credential-header]' h"),
+        ("Cookie: theme=dark; sid=abc ok", "Cookie: [REDACTED:credential-header] ok"),
+        (
+            'Authorization: Digest username="me", response="6629f" ok',
+            "Authorization: Digest [REDACTED:credential-header] ok",
+        ),
+        ("[(b'x-api-key', b'abc123')]", "[(b'x-api-key', b'[REDACTED:credential-header]')]"),
+        ('{"Set-Cookie": ["a=1", "b=2"]}', '{"Set-Cookie": ["[REDACTED:credential-header]"]}'),
+        ('{"value": "a1", "name": "x-api-key"}', '{"value": "[REDACTED:credential-header]", "name": "x-api-key"}'),
+        ('x-api-key:  "abcdefGHIJKL"', 'x-api-key:  "[REDACTED:credential-header]"'),
         ("{'api-key': 'hunter', 'a': 1}", "{'api-key': '[REDACTED:credential-header]', 'a': 1}"),
     ],
 )
@@ -141,6 +157,9 @@ def test_well_known_formats(text, redacted):
         "a task-scheduler-for-long-running-jobs-2 and sk-learn-is-a-machine-learning-library",
         "Bearer authentication is described at https://example.com:8443/docs?page=tokens",
         '{"authorization": "pending", "cookie": "oat", "x-api-key": {"type": "string"}, "x-api-key-id": "k1"}',
+        "Date of authorization: 2024-05-01, prior authorization: PA-2024-00123, Authorization: Key personnel",
+        '{"authorization": "Approved by Dr. Smith", "Authorization": "Bearer ${TOKEN}", "api-key": "YOUR_API_KEY"}',
+        '{"allowed": ["Authorization", "Content-Type"]} ?from_token=0x6B175474E89',
         "https://h/p?pageToken=CiAKGjBp1234&max_tokens=10000000 and curl -H 'x-api-key: $KEY'",
     ],
 )

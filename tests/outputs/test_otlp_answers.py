@@ -20,7 +20,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc
 
 import otel_agent
 from otel_agent.outputs.otlp import encoding, sender
-from support.processes import eventually
+from support.processes import eventually, run_python
 from support.provider import QuietHandler, serving
 
 PARTIAL = otlp.ExportTraceServiceResponse(partial_success={"rejected_spans": 1, "error_message": "too old \x1b[2J"})
@@ -186,6 +186,22 @@ def test_the_size_of_the_queue(back_end, monkeypatch, caplog):
 
     assert "6 spans did not reach" in caplog.text
     assert "OTEL_BSP_SCHEDULE_DELAY: expected a number above 0, not 'soon'" in caplog.text
+
+
+@over_http
+def test_the_sending_thread_imports_nothing(back_end):
+    """A child that is forked meanwhile would inherit the import's lock."""
+    program = """
+        import sys, threading, otel_agent
+        def note(event, arguments):
+            if event == "import" and threading.current_thread().name.startswith("Dummy"):
+                print(arguments[0])
+        sys.addaudithook(note)
+        otel_agent.init(db="evals.sqlite")
+        otel_agent.record_call("gpt-5", text="ok")
+        assert otel_agent.flush()
+    """
+    assert (run_python(program).stdout, len(back_end.requests)) == ("", 1)
 
 
 def test_our_encoding_is_the_official_one(application):

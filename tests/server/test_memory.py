@@ -92,6 +92,18 @@ def test_the_receiver(default_store):
     assert len(default_store.calls()) == 61
 
 
+def test_a_warning_of_the_proxy_comes_once(provider, capfd):
+    for _ in range(3):
+        provider.stream([b"data: {}\n\n", OSError()])
+    with under_500_mb("proxy", "--upstream", provider.serve()) as client:
+        for _ in range(3):
+            with pytest.raises(httpx2.RemoteProtocolError):
+                client.post("/v1/chat/completions", json={"model": "gpt-5", "messages": [], "stream": True})
+
+    (line,) = capfd.readouterr().err.splitlines()
+    assert "broke off a response" in line
+
+
 def test_the_proxy(provider, default_store):
     def post(messages, **headers):
         body = b'{"model":"gpt-5","messages":[%s]}' % messages

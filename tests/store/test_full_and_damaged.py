@@ -13,7 +13,7 @@ import pytest
 import otel_agent
 from otel_agent.store.write import losses
 from support import cli
-from support.processes import BIN, CALL, run, run_python
+from support.processes import BIN, CALL, eventually, run, run_python
 
 ON = {"OTEL_AGENT_ENABLED": "1"}
 SESSIONS = """
@@ -102,6 +102,23 @@ def test_prune_on_a_full_disk(small_disk, default_store, cause, monkeypatch):
     assert default_store.query("PRAGMA integrity_check")[0].integrity_check == "ok"
     assert (os.path.islink(default_store.address), os.stat(default_store.address).st_mode & 0o777) == (False, 0o600)
     assert run_python(CALL, "call()", **ON).stderr == ""
+
+
+@pytest.mark.slow
+def test_a_backlog_goes_in_as_far_as_there_is_room(small_disk, provider, default_store):
+    otel_agent.init()
+    assert otel_agent.flush()
+    fill(small_disk)
+    for _ in range(100):
+        provider.ask(os.urandom(40_000).hex())
+    (small_disk / "filler").unlink()
+
+    def stored():
+        otel_agent.flush(1)
+        with default_store.connect() as connection:
+            return connection.execute("SELECT COUNT(*) FROM llm_calls").fetchone()[0]
+
+    eventually(lambda: stored() > 10)
 
 
 @pytest.mark.slow

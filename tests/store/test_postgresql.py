@@ -2,11 +2,19 @@
 
 import json
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import otel_agent
+from otel_agent import settings
+from otel_agent.base.redaction import Redactor
+from otel_agent.spans import SpanData
+from otel_agent.store.db.snapshots import snapshot
+from otel_agent.store.read import sessions
+from otel_agent.store.write import writer
+from otel_agent.store.write.ingest import Ingest
 from support import cli
 from support.processes import CALL, run, script
 from support.web import Site
@@ -44,3 +52,46 @@ def test_behind_pgbouncer_in_transaction_mode(postgres, has_options):
         assert cli.data("prune", "--keep", "1", "--db", addresses[0])["chats"] == 10
 
     assert [len(store.calls()) for store in stores] == [10, 20]
+
+
+def received(trace_id, number, fields, parent=1):
+    return SpanData(
+        "step", trace_id, number, parent if number > 1 else None, fields, 10**18, 10**18 + 10**6, library="theirs"
+    )
+
+
+CALL_SPAN = {"gen_ai.operation.name": "chat", "gen_ai.usage.input_tokens": 100, "gen_ai.usage.output_tokens": 20}
+AGENT_SPAN = {"gen_ai.operation.name": "invoke_agent"}
+
+
+def test_a_writer_that_stalls_holds_up_only_its_own_trace_and_is_not_missed(postgres, monkeypatch):
+    store, has_written, may_commit = postgres.new_store(), threading.Event(), threading.Event()
+    slow, quick, write = (
+        *(Ingest(store.address, settings.load(), Redactor(), name) for name in ("slow", "quick")),
+        writer.write,
+    )
+    quick.write([])
+    store.query("INSERT INTO logs (table_name, action) SELECT 't', 'INSERT' FROM generate_series(1, 10001)")
+
+    def stalling(connection, rows, contents):
+        write(connection, rows, contents)
+        if rows.unnamed_session == "slow":
+            has_written.set()
+            may_commit.wait(60)
+
+    def changed(marks):
+        with snapshot(store.address) as connection:
+            return sessions.changed_since(connection, marks)
+
+    monkeypatch.setattr(writer, "write", stalling)
+    _, marks = changed(None)
+    with ThreadPoolExecutor(1) as pool, slow.database, quick.database:
+        pool.submit(slow.write, [received(1, 1, AGENT_SPAN), received(1, 2, CALL_SPAN)])
+        assert has_written.wait(60)
+        try:
+            quick.write([received(2, 1, AGENT_SPAN), received(2, 2, CALL_SPAN)])  # a wait would end in a StoreError
+            first, marks = changed(marks)
+        finally:
+            may_commit.set()
+
+    assert (first, changed(marks)[0]) == (["quick"], ["slow"])

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import wrapt
-
-from otel_agent.base.guard import Refusal, guard, logger, warn_once
+from otel_agent.base.guard import guard, logger, warn_once
+from otel_agent.base.import_hooks import after_import
 
 log = logger("capture")
 
@@ -16,7 +15,6 @@ Function = Callable[..., Any]
 Wrap = Callable[[Function], Function]
 
 _wanted: dict[str, dict[str, tuple[Wrap, bool]]] = {}
-_watched: set[str] = set()
 _applied: dict[tuple[object, str], tuple[Function, Function]] = {}
 missing: dict[str, str] = {}  # by module, a target that is not optional and is not there
 on_missing: Callable[[], None] = lambda: None  # noqa: E731  It may raise a Refusal, which fails the module's import.
@@ -53,10 +51,9 @@ def patch(module: str, target: str, wrap: Wrap, *, optional: bool = False) -> No
     _wanted.setdefault(module, {})[target] = (wrap, optional)
     if module in sys.modules:
         _apply(module, sys.modules[module])
-    elif module not in _watched:
-        _watched.add(module)
+    elif len(_wanted[module]) == 1:
         log.info("skipped %s for now: it is not imported", module)
-        wrapt.register_post_import_hook(functools.partial(_on_import, module), module)
+        after_import(module, _on_import(module))
 
 
 def wanted(package: str) -> list[tuple[str, str, bool]]:
@@ -84,20 +81,18 @@ def unpatch_all() -> None:
             del _applied[owner, name]
 
 
-def _on_import(name: str, module: ModuleType) -> None:
-    _apply(name, module)
-    if name in missing:
-        try:
+@functools.cache
+def _on_import(name: str) -> Callable[[ModuleType], None]:
+    def hook(module: ModuleType) -> None:
+        _apply(name, module)
+        if name in missing:
             on_missing()
-        except Refusal:
-            sys.modules.pop(name, None)  # as Python is about to; a second import must be refused too
-            wrapt.register_post_import_hook(functools.partial(_on_import, name), name)
-            raise
+
+    return hook
 
 
 def _apply(module_name: str, module: ModuleType) -> None:
     with guard:
-        _watched.discard(module_name)
         for target, (wrap, optional) in list(_wanted.get(module_name, {}).items()):
             owner, name = _place(module, target)
             if (owner, name) in _applied:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import signal
 import socket
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ import click
 from otel_agent.cli.common import BadInput
 
 _GRACE_SECONDS = 15
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 # Longer than clients keep an idle connection, so that none is closed just as it is used
 _KEEP_ALIVE_SECONDS = 120
 
@@ -52,6 +54,9 @@ def serve_on(listener: socket.socket, app: Any, **options: Any) -> None:
 
     options |= {"timeout_graceful_shutdown": _GRACE_SECONDS, "timeout_keep_alive": _KEEP_ALIVE_SECONDS}
     config = uvicorn.Config(app, log_level="warning", server_header=False, lifespan="off", ws="none", **options)
+    # Pages and batches of spans make many objects at once, and few cycles. Collecting took a third of their time.
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])

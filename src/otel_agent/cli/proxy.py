@@ -1,5 +1,7 @@
 """`proxy`."""
 
+import logging
+
 import click
 
 from otel_agent import settings
@@ -51,6 +53,8 @@ def proxy(
             out.say(f"It records to {where}. {advice}", dim=True)
             if router.holds_keys and not chosen.admin_token:
                 out.say("Clients need issued keys. To issue one, set OTEL_AGENT_ADMIN_TOKEN.", fg="yellow")
+            # That is how we cut a client off, and the relay says so once.
+            logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing" not in str(record.msg))
             serve_on(listener, app, date_header=False)
 
 

@@ -15,10 +15,12 @@ from opentelemetry import context
 from otel_agent.base import native
 from otel_agent.base.guard import guard, warn_once
 from otel_agent.outputs.output import Output
+from otel_agent.outputs.resent import ResentHistories
 from otel_agent.spans import SpanData
 
 _SPAN_BYTES = 1000
 _MOST_CONTENT_BYTES = 128 << 20
+_MOST_WHOLE_BYTES = 16 << 20  # of content, beyond which a resent history is kept only once
 _MOST_BYTES = 256 << 20  # of spans, without the content beside them
 _RETRY_SECONDS = 2.0
 
@@ -54,6 +56,7 @@ class SpanQueue:
         """The parent process writes what was queued, and keeps the output's connections."""
         self._output = None
         self._spans: deque[_Entry] = deque()
+        self._resent = ResentHistories()
         # Each count has one writer, so the sender never waits for `_lock`, which a signal handler's thread may hold.
         self._queued = self._bytes_in = self._content_in = self._dropped = self._lost_texts = 0
         self._done = self._bytes_out = self._content_out = self._given_up = self._noted = 0
@@ -64,6 +67,7 @@ class SpanQueue:
         self._waiters: set[native.SimpleQueue[bool]] = set()  # each gets a signal after each batch
         self._has_thread = self._closed = False
         self._exported, self._stuck_at = 0, -1  # in batches
+        self._at_once = self._batching.batch_spans
 
     @property
     def may_wait(self) -> bool:
@@ -81,6 +85,9 @@ class SpanQueue:
                 self._dropped += bool(span and span.end_time)
                 dropped = "spans are"
             else:
+                if content_size and (self._resent or self._content_in - self._content_out > _MOST_WHOLE_BYTES):
+                    span = self._resent.shortened(span)
+                    content_size = span.content.size
                 is_tight = self._content_in - self._content_out > _MOST_CONTENT_BYTES or held > _MOST_BYTES * 0.75
                 if is_tight and content_size > _SPAN_BYTES and isinstance(span, SpanData):  # less is not worth it
                     span, content_size, dropped = span.without_content(), 0, "text is"
@@ -170,19 +177,20 @@ class SpanQueue:
     def _work(self) -> None:
         # An instrumented HTTP client or database driver would make a span for each of our writes.
         context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
-        most_bytes, most_spans, _, linger = self._batching
+        most_bytes, _, _, linger = self._batching
         if not self._wake.get():
             self._pause(linger)
         while not self._closed:
             self.before_batch()
             if not self._spans:
+                self._resent.forget()
                 if not self._wake.get():
                     self._pause(linger)
                 continue
             self._send()
             if self._failed_tries:
                 self._pause(_RETRY_SECONDS)
-            elif 0 < len(self._spans) < most_spans and self._waiting_bytes() < most_bytes:
+            elif 0 < len(self._spans) < self._at_once and self._waiting_bytes() < most_bytes:
                 self._pause(linger)
         with guard:
             if self._output:
@@ -201,7 +209,11 @@ class SpanQueue:
             self._note_losses()
             self._exported += exported
             self._failures += not exported
-            self._refusals += not (exported or (self._output and self._output.is_busy()))
+            if exported:
+                self._at_once = min(2 * self._at_once, self._batching.batch_spans)
+            elif not (self._output and self._output.is_busy()):
+                self._refusals += 1
+                self._at_once = self._at_once if self._tries else max(1, len(batch) // 8)  # a disk may take a part
         finally:
             self._sending.release()
             for waiter in list(self._waiters):
@@ -229,7 +241,7 @@ class SpanQueue:
         """It stays in the queue until it is exported."""
         batch: list[_Entry] = []
         size = 0
-        for index in range(min(len(self._spans), self._batching.batch_spans)):
+        for index in range(min(len(self._spans), self._at_once)):
             entry = self._spans[index]
             size += entry[1] + entry[2]
             if batch and size > self._batching.batch_bytes:

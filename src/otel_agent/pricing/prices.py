@@ -3,6 +3,7 @@
 import fnmatch
 import functools
 import re
+import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -13,7 +14,7 @@ from genai_prices.data_snapshot import get_snapshot
 from genai_prices.types import ModelPrice, TieredPrices
 
 from otel_agent.base import attributes as attr
-from otel_agent.pricing.providers import price_id
+from otel_agent.pricing.providers import Providers, price_id
 from otel_agent.protocols.types import Charge, Response, Usage
 
 _SNAPSHOT_DATE = re.compile(r"[-@](\d{4}-\d\d-\d\d|\d{8})$")
@@ -33,6 +34,14 @@ class Quote(NamedTuple):
     def attributes(self) -> dict[str, float]:
         keys = (attr.COST, attr.CACHE_SAVED, attr.INPUT_PRICE, attr.CACHE_READ_PRICE)
         return {key: value for key, value in zip(keys, self, strict=True) if value is not None}
+
+
+@functools.cache
+def prepare() -> None:
+    """Load the table and compile its patterns, which the first call would otherwise wait for."""
+    Providers({}).identify("", None, "", "")
+    for provider, model in (("openai", "gpt-5"), ("anthropic", "claude-haiku-4-5")):
+        Prices({}).quote(provider, model, Response(charges=[Charge(Usage(1, 1))]), time.time_ns())
 
 
 class Prices:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from typing import Any, TypeVar
 
 import msgspec
@@ -10,11 +11,14 @@ Object = dict[str, Any]
 T = TypeVar("T")
 
 _ANY = msgspec.json.Decoder()
+_MAY_BE_JSON = re.compile(r'\s*(?:[-\d"{[]|true|false)')
 _NOTHING: Object = {}
 
 
 def decode(data: bytes | bytearray | msgspec.Raw | str) -> Any:
     """None if it is not JSON."""
+    if type(data) is str and not _MAY_BE_JSON.match(data):  # most tools' results, and failing to parse is slow
+        return None
     return decode_as(_ANY, data)
 
 

@@ -1,5 +1,6 @@
 """Whether a call or a tool call may start."""
 
+import logging
 from typing import TYPE_CHECKING
 
 from otel_agent.base import attributes as attr
@@ -57,7 +58,10 @@ def admit(recorder: Recorder, chat: "Chat | None", step: str) -> None:
         return
     breach, warnings = recorder.ledger.admit(shared, step)
     for warning in warnings:
-        budgets.log.warning("otel-agent: a limit would have stopped %s: %s", _name(chat), warning)
+        is_first = warning.limit not in recorder.ledger.warned_of
+        recorder.ledger.warned_of.add(warning.limit)
+        level = logging.WARNING if is_first else logging.INFO  # the store has an event for each
+        budgets.log.log(level, "otel-agent: a limit would have stopped %s: %s", _name(chat), warning)
         attributes = scope.shared_attributes(recorder.session_in(here), chat) | warning._asdict()
         event = Span(recorder, "event limit", attributes | {attr.EVENT: "limit"}, scope.parent_in(chat))
         event.finish(end_ns=event.start_ns)

@@ -69,6 +69,7 @@ class Ledger:
         cost = chosen.max_session_cost_usd
         self.for_each_session = None if cost is None else Limits(max_cost_usd=cost)
         self.has_defaults = bool(self.for_each_chat or self.for_each_session)
+        self.warned_of: set[str] = set()  # limits
         self._sessions: dict[tuple[str, bool], Budget] = {}  # the last used comes last
 
     def of_session(self, session: str, limits: Limits) -> Budget:

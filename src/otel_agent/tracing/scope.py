@@ -1,6 +1,6 @@
 """Which session and chat the running code belongs to."""
 
-import asyncio
+import sys
 import threading
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,6 +10,8 @@ from opentelemetry import context, trace
 from otel_agent.base import attributes as attr
 
 if TYPE_CHECKING:
+    import asyncio
+
     from otel_agent.tracing.budgets import Budget
     from otel_agent.tracing.chat import Chat
     from otel_agent.tracing.tool import ToolCall
@@ -36,11 +38,13 @@ def current() -> Scope:
 
 
 def task() -> "asyncio.Task[Any] | None":
-    return asyncio.current_task() if asyncio._get_running_loop() else None
+    tasks: Any = sys.modules.get("asyncio.tasks")  # a program without asyncio need not import it
+    return tasks.current_task() if hasattr(tasks, "current_task") and tasks.events._get_running_loop() else None
 
 
 def is_stop(error: BaseException | None) -> bool:
-    return isinstance(error, (KeyboardInterrupt, asyncio.CancelledError))
+    cancelled = getattr(sys.modules.get("asyncio.exceptions"), "CancelledError", KeyboardInterrupt)
+    return isinstance(error, (KeyboardInterrupt, cancelled))
 
 
 def worker() -> int:

@@ -18,7 +18,6 @@ from otel_agent.base import attributes as attr
 from otel_agent.base.guard import guard, warn_once
 from otel_agent.spans import Content, SpanData, SpanEvent
 from otel_agent.tracing import scope
-from otel_agent.tracing.exported_content import content_attributes
 from otel_agent.tracing.state import Recorder, ids
 from otel_agent.tracing.values import PlainCopy, clean, describe, label
 
@@ -127,7 +126,7 @@ class Span(trace.Span):
         exports_content = self.recorder.settings.export_content
         if content and exports_content:
             with guard:
-                twin.set_attributes(content_attributes(content, self.recorder.redactor))
+                twin.set_attributes(self.recorder.exported_content.attributes(content))
         twin.set_attributes(self.recorded)  # last, since a full span drops its oldest attributes
         if self.own_error:  # its message is content
             twin.set_status(StatusCode.ERROR, self.own_error if exports_content else self.recorded.get(attr.ERROR_TYPE))

@@ -19,6 +19,7 @@ from otel_agent.spans import SpanData
 from otel_agent.tracing import propagation
 from otel_agent.tracing.backlog import Backlog
 from otel_agent.tracing.budgets import Ledger
+from otel_agent.tracing.exported_content import ExportedContent
 
 if typing.TYPE_CHECKING:
     from otel_agent.pricing.prices import Prices
@@ -50,10 +51,9 @@ if hasattr(os, "register_at_fork"):
 
 
 _MOST_IMPORT_SECONDS = 10  # in case it needs a module that our caller is in the middle of importing
-_HEAVY = ("otel_agent.pricing.prices", "otel_agent.tracing.metrics")
 
 
-def _import_undisturbed(names: list[str]) -> None:
+def _undisturbed(imports: Callable[[], None]) -> None:
     """Ctrl-C in the middle of an import would leave that library broken, for the program too.
 
     So a thread does it, which gets no signals. We wait, or it could collide with a fork or the exit.
@@ -61,8 +61,7 @@ def _import_undisturbed(names: list[str]) -> None:
 
     def load() -> None:
         with contextlib.suppress(Exception):  # it will come up again
-            for name in names:
-                importlib.import_module(name)
+            imports()
 
     if threading.current_thread() is threading.main_thread():
         thread = threading.Thread(target=load, name="otel-agent-imports", daemon=True)
@@ -70,6 +69,8 @@ def _import_undisturbed(names: list[str]) -> None:
             thread.start()
         if thread.ident:
             thread.join(_MOST_IMPORT_SECONDS)
+    else:
+        load()
 
 
 class Unfinished(typing.Protocol):
@@ -97,14 +98,15 @@ class Recorder:
         """`connect` sets up the outputs on first use; `join` is told of each provider of the application's."""
         self.settings = settings
         self.redactor = Redactor(settings.redact)
+        self.exported_content = ExportedContent(self.redactor)
         self.session = settings.session or new_session_id()
         self.ledger = Ledger(settings)
         self.store: Callable[[SpanData, int], None] = lambda span, size: None
         self.own_tracer: trace.Tracer | None = None  # for OTLP while the application has no provider
         self.unfinished: dict[Unfinished, None] = {}
         self.backlog = Backlog()
-        self.heavy_outputs: list[str] = []  # modules that `connect` will import
-        self.ready = False
+        self.load_outputs: Callable[[], None] = lambda: None  # what `connect` will need
+        self.ready = self._is_loaded = False
         self.settle: Callable[[], None] | None = None  # called whenever nothing is running any more
         self.refused_at: float | None = None  # if no call has gone through since
         self.refuse_usage_option: set[tuple[str, int | None]] = set()  # hosts and ports
@@ -115,10 +117,21 @@ class Recorder:
         self._connect, self._join = connect, join
         self._lock = native.RLock()
 
+    def load(self) -> None:
+        """Import the heavy parts. This belongs at start-up, since later it would stall an event loop."""
+
+        def imports() -> None:
+            importlib.import_module("otel_agent.tracing.metrics")
+            importlib.import_module("otel_agent.pricing.prices").prepare()
+            self.load_outputs()
+
+        if not self._is_loaded:
+            self._is_loaded = True
+            _undisturbed(imports)
+
     def warm_up(self) -> None:
-        """Load the heavy parts, when the first span starts."""
-        if not self.ready:
-            _import_undisturbed([*_HEAVY, *self.heavy_outputs])
+        """When the first span starts. By then the program has set its environment variables."""
+        self.load()
         with self._lock:
             if self.ready:
                 return

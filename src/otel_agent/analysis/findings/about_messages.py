@@ -1,5 +1,6 @@
 """Findings about what was sent to the model."""
 
+import itertools
 import re
 import statistics
 from collections import Counter
@@ -167,6 +168,13 @@ def _lost(miss: _Miss) -> float | None:
     return miss.tokens * discount + rewritten * surcharge
 
 
+def _parted(old: HistoryNode, new: HistoryNode) -> list[tuple[HistoryNode, HistoryNode]]:
+    """Their messages side by side, from where the histories part. The old one's last is left out."""
+    length = min(old.length - 1, new.length)
+    lines = (itertools.islice(tip.upwards(), tip.length - length, None) for tip in (old, new))
+    return list(itertools.takewhile(lambda pair: pair[0] is not pair[1], zip(*lines, strict=True)))[::-1]
+
+
 def _miss(session: Session, before: CallRecord, call: CallRecord) -> _Miss | None:
     histories, read = session.histories, call.cache_read_tokens or 0
     old, new = histories.of[before], histories.of[call]
@@ -180,9 +188,11 @@ def _miss(session: Session, before: CallRecord, call: CallRecord) -> _Miss | Non
     if reusable - read < _LEAST_CACHEABLE_TOKENS or 2 * read >= reusable:
         return None
     names = [f"call {session.call_numbers[one]}" for one in (before, call)]
-    tools = [_CACHE_MARK.sub("", as_text(lenient_json.decode(histories.tools_json(one)))) for one in (before, call)]
-    pairs = [("the list of tools", "", *tools), ("the system prompt", "", *systems)]
-    for a, b in list(zip(old.tip.history(), new.tip.history(), strict=False))[: old.tip.length - 1]:
+    pairs = [("the system prompt", "", *systems)]
+    if before.tools_id != call.tools_id:
+        tools = [_CACHE_MARK.sub("", as_text(lenient_json.decode(histories.tools_json(one)))) for one in (before, call)]
+        pairs.insert(0, ("the list of tools", "", *tools))
+    for a, b in _parted(old.tip, new.tip):
         place = f" in message {len(new.system) + b.length} ({b.said.role})"
         pairs.append(("an earlier message", place, a.said.content, b.said.content))
     for part, place, was, now in pairs:

@@ -32,9 +32,10 @@ class Bar(Struct, omit_defaults=True):
     steps: list["Bar"] = []
 
     def walk(self) -> Iterator["Bar"]:
-        yield self
-        for step in self.steps:
-            yield from step.walk()
+        waiting = [self]
+        while waiting:
+            yield (step := waiting.pop())
+            waiting += step.steps[::-1]
 
 
 class Waterfall:
@@ -108,7 +109,6 @@ class Waterfall:
         return end
 
     def _fold(self, steps: list[Bar], tools: list[ToolRecord]) -> Bar:
-        inner = [step for outer in steps for step in outer.walk()]
         names = list(dict.fromkeys(tool.tool_name for tool in tools)) or [steps[0].label]
         label = f"{excerpt(', '.join(names))} x{len(tools or steps)}"
         vain = [step_of(tool, None).vain for tool in tools]
@@ -119,12 +119,9 @@ class Waterfall:
             label += ", all empty"
         elif tools and len({(tool.args_json, tool.result_json) for tool in tools}) == 1 and tools[0].result_json:
             label += ", all the same"
-        calls = [step for step in inner if step.kind == "call"]
-        start, end = steps[0].start_ms, max(step.start_ms + (step.ms or 0) for step in steps)
-        fold = Bar(f"fold-{steps[0].key}", "fold", label, start, round(end - start, 3), steps=steps)
-        fold.note = f"with {count(len(calls), 'call')}" if calls and tools else ""
-        fold.cost_usd = figures.known_sum(step.cost_usd for step in calls)
-        fold.unpriced_calls, fold.failed = sum(step.unpriced_calls for step in calls), bool(failures)
+        fold = fold_of(steps, label)
+        calls = sum(step.kind == "call" for step in fold.walk())
+        fold.note, fold.failed = f"with {count(calls, 'call')}" if calls and tools else "", bool(failures)
         return fold
 
     def _step(self, record: Record) -> Bar:
@@ -152,6 +149,15 @@ class Waterfall:
         elif isinstance(record, SpanRecord):
             step.label, step.kind = record.name, "span" if record.kind == "other" else record.kind
         return step
+
+
+def fold_of(steps: list[Bar], label: str) -> Bar:
+    start, end = steps[0].start_ms, max(step.start_ms + (step.ms or 0) for step in steps)
+    fold = Bar(f"fold-{steps[0].key}", "fold", label, start, round(end - start, 3), steps=steps)
+    calls = [step for step in fold.walk() if step.kind == "call"]
+    fold.cost_usd = figures.known_sum(step.cost_usd for step in calls)
+    fold.unpriced_calls = sum(step.unpriced_calls for step in calls)
+    return fold
 
 
 def _arguments(tool: ToolRecord) -> str:

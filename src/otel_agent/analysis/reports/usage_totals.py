@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import usage_sums as queries
+from otel_agent.store.read.day_cache import DayCache
 from otel_agent.store.read.filters import Period
 from otel_agent.store.read.usage_sums import By, Sums, ToolSums
 
@@ -36,6 +37,9 @@ class Group(Struct):
     unpriced_cache_chats: int  # which `cache_saved_usd` leaves out
 
 
+_COUNTS = [name for name in Group.__struct_fields__ if name != "key" and "_usd" not in name]
+
+
 class ToolGroup(Group):
     """Its tokens and cost are those of the chats that used the tool."""
 
@@ -56,14 +60,16 @@ def usage(store: Snapshot, by: By, since: str | None, until: str | None) -> Usag
     return usages(store, [by], Period(since, until))[0]
 
 
-def usages(store: Snapshot, groupings: Sequence[By], period: Period) -> list[UsageTotals]:
-    sums, whole = queries.by_groups(store, groupings, period)
-    return [_usage(store, by, period, sums[by], whole) for by in groupings]
+def usages(
+    store: Snapshot, groupings: Sequence[By], period: Period, cache: DayCache | None = None
+) -> list[UsageTotals]:
+    sums, whole = queries.by_groups(store, groupings, period, cache)
+    runs = queries.tool_runs(store, period, cache) if "tool" in groupings else {}
+    return [_usage(by, period, sums[by], whole, runs) for by in groupings]
 
 
-def _usage(store: Snapshot, by: By, period: Period, sums: dict[str | None, Sums], whole: Sums) -> UsageTotals:
+def _usage(by: By, period: Period, sums: dict[str | None, Sums], whole: Sums, runs: dict[str, ToolSums]) -> UsageTotals:
     if by == "tool":
-        runs = queries.tool_runs(store, period)
         groups: list[Group] = [_tool_group(name, sums.get(name, Sums()), [one]) for name, one in runs.items()]
         groups.sort(key=lambda group: (-(group.tool_calls or 0), group.key))
         return UsageTotals(by, period.since, period.until, groups, _tool_group(None, whole, list(runs.values())))
@@ -77,7 +83,7 @@ def _group(key: str | None, sums: Sums) -> Group:
     cost = 0.0 if sums.cost_usd is None and not sums.unpriced_calls else sums.cost_usd
     mean = (sums.priced_cost_usd or 0) / sums.priced_chats if sums.priced_chats and cost is not None else None
     cost, mean, saved = (None if usd is None else round(usd, 12) for usd in (cost, mean, sums.cache_saved_usd))
-    counts = {name: getattr(sums, name) for name in Group.__struct_fields__ if name != "key" and "_usd" not in name}
+    counts = {name: getattr(sums, name) for name in _COUNTS}
     return Group(key, **counts, cost_usd=cost, mean_cost_usd=mean, cache_saved_usd=saved)
 
 

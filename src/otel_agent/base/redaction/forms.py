@@ -1,6 +1,9 @@
 """The well-known forms of secrets."""
 
+import functools
 import re
+from collections.abc import Callable
+from typing import Any
 
 # A key starts a word, also after an escape such as \n in JSON that is held in a string, or %20 in a URL.
 _START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
@@ -8,6 +11,7 @@ _TOKEN = r"[A-Za-z0-9_-]"
 _HAS_DIGIT = rf"(?={_TOKEN}{{0,200}}\d)"
 _NOT_PROSE = rf"(?={_TOKEN}{{0,200}}[\dA-Z])"  # spares "sk-learn-is-a-machine-learning-library"
 
+_LONG = 200  # characters, from which a few searches beat one for each hint
 HEADER_RULE = "credential-header"
 HEADERS = (
     *("authorization", "proxy-authorization", "cookie", "set-cookie", "api-key", "x-api-key", "x-goog-api-key"),
@@ -15,22 +19,40 @@ HEADERS = (
 )
 _HEADER_HINTS = ("orization", "ORIZATION", "ookie", "OOKIE", "-key", "-Key", "-KEY", "-token", "-Token", "-TOKEN")
 _HEADER = rf"(?i:{'|'.join(HEADERS)})"
-_SCHEME = r"(?i:(?:bearer|basic|token|digest|apikey|bot) )?+"
-# "authorization" and "cookie" are also plain words, as in {"authorization": "pending"}.
-_NO_PLAIN_FIELD = r"""(?!(?i:authorization["']\s*:\s*["'][a-z_]{1,16}["']|cookie["']\s*:\s*["'][^="']*["']))"""
+_SCHEME = r"(?i:(?:bearer|basic|token|digest|apikey|key|bot|aws4-hmac-sha256) )"
+# What stands for a secret in code or in a manual
+_NO_PLACEHOLDER = r"(?!\[REDACTED:|[$<{]|(?i:your[_ -]))"
 
 
-def _header_field(quote: str) -> str:
-    """`"name": "value"`, also with the value in a list, or under a key of its own."""
-    between = rf"{quote}\s*(?::\s*(?:\[\s*)?|,\s*{quote}value{quote}\s*:\s*){quote}"
-    value = rf"(?P<secret>(?!\[REDACTED:)(?:[^{quote}\\]|\\.)++)"
-    return rf"{quote}{_NO_PLAIN_FIELD}{_HEADER}{between}{_SCHEME}{value}"
+def _header_fields(quote: str) -> list[str]:
+    """`"name": "value"`, also as a pair, with a list of values, or as a "name" and a "value" in either order."""
+    q, text = quote, rf"(?:[^{quote}\\]|\\.)"
+    # "authorization" and "cookie" are also plain words, as in {"authorization": "approved by phone"}.
+    plain = (
+        rf"authorization{q}\s*[:,]\s*{q}(?!{_SCHEME})(?:[a-z_]{{1,16}}{q}|\S+ \S+ )|cookie{q}\s*[:,]\s*{q}[^={q}]*{q}"
+    )
+    name, value = rf"{q}(?!(?i:{plain})){_HEADER}{q}", rf"{q}{_SCHEME}?+{_NO_PLACEHOLDER}(?P<secret>{text}++)"
+    return [
+        rf"{name}\s*(?::|,\s*{q}value{q}\s*:)\s*b?{value}",
+        rf"{name}\s*:\s*\[\s*{q}{_SCHEME}?+{_NO_PLACEHOLDER}(?P<secret>{text}++(?:{q}\s*,\s*{q}{text}++)*+)",
+        rf"[\[(]\s*b?{name}\s*,\s*b?(?!{q}{_HEADER}{q}|{q}[A-Za-z-]+{q}){value}(?={q}\s*[\])])",
+        rf"{q}value{q}\s*:\s*{value}(?={q}\s*,\s*{q}name{q}\s*:\s*{name})",
+    ]
 
 
-HEADER_IN_JSON = re.compile(_header_field('"').encode())
-_NOT_FOR_PAGING = r"(?![\w.-]{0,40}?(?:page|next|continuation|cursor|sync))"
+# As HTTP and curl write them
+_HEADER_LINES = [
+    rf"""(?<![\w-])(?i:authorization):[ \t]*["']?{_SCHEME}{_NO_PLACEHOLDER}(?=[^\n]{{0,200}}[\d=])"""
+    r"""(?P<secret>[\w.~+/=;-]{8,}(?:"[^"\n]*")?(?:, ?\w+=(?:"[^"\n]*"|[\w.~+/=;-]*))*)""",
+    rf"(?<![\w-])(?i:authorization):[ \t]*(?P<secret>{_HAS_DIGIT}[\w.~+/=-]{{16,}})",
+    r"""(?<![\w-])(?i:(?:set-)?cookie):[ \t]*["']?(?P<secret>[\w.-]+=[^\s;"'\\]+(?:; ?[\w.-]+=[^\s;"'\\]*)*)""",
+    rf"""(?<![\w-])(?i:{"|".join(HEADERS[4:])}):[ \t]*["']?{_NO_PLACEHOLDER}(?![A-Z_]+\b|[a-z_.]{{1,15}}\b)"""
+    r"(?P<secret>[\w.~+/=-]{8,})",
+]
+# A token for paging, or a currency's, opens nothing.
+_HARMLESS = r"(?:[\w.-]{0,40}?[_.-])?(?:page|next|nextpage|continuation|cursor|sync|from|to)[_-]?token="
 _SECRET_PARAMETER = (
-    rf"key|sig|{_NOT_FOR_PAGING}[\w.-]{{0,40}}?"
+    rf"key|sig|(?!{_HARMLESS})[\w.-]{{0,40}}?"
     r"(?:(?:api|access|private|secret|subscription)[_-]?key|token|signature|secret|password)"
 )
 
@@ -70,32 +92,37 @@ _RULES: dict[str, tuple[tuple[str, ...], str]] = {
     ),
 }
 # They come last, so that a value of a known form keeps that form's name.
-_HEADER_PATTERNS = (
-    _header_field('"'),
-    _header_field("'"),
-    rf"(?<![\w-]){_HEADER}: ?{_SCHEME}(?P<secret>(?=[\w.~+/=-]{{0,200}}\d)[\w.~+/=-]{{8,}})",  # as curl takes it
-)
-_COMPILED = [(name, hints, re.compile(pattern)) for name, (hints, pattern) in _RULES.items()]
-_COMPILED += [(HEADER_RULE, _HEADER_HINTS, re.compile(pattern)) for pattern in _HEADER_PATTERNS]
+_HEADER_PATTERNS = (*_header_fields('"'), *_header_fields("'"), *_HEADER_LINES)
+_ALL = [(name, hints, pattern) for name, (hints, pattern) in _RULES.items()]
+_ALL += [(HEADER_RULE, _HEADER_HINTS, pattern) for pattern in _HEADER_PATTERNS]
 
 
+_compiled: Callable[[Any], re.Pattern[Any]] = functools.cache(re.compile)  # only those that are needed
+
+
+@functools.cache
 def _scanners() -> list[tuple[bytes, re.Pattern[bytes]]]:
     """All hints in a few passes: a search is quick only from one literal character, so hints share theirs."""
     by_anchor: dict[str, set[str]] = {}
-    for hint in (hint for _, hints, _ in _COMPILED for hint in hints):
+    for hint in (hint for _, hints, _ in _ALL for hint in hints):
         anchor = next(character for character in "=_-.%zZA/BbkK" if character in hint)
         before, _, after = map(re.escape, hint.partition(anchor))
         by_anchor.setdefault(anchor, set()).add(f"(?<={before}{re.escape(anchor)}){after}")
     return [(a.encode(), re.compile(f"{re.escape(a)}(?:{'|'.join(rest)})".encode())) for a, rest in by_anchor.items()]
 
 
-_SCANNERS = _scanners()
-
-
 def may_be_in(data: bytes) -> bool:
-    return any(anchor in data and scanner.search(data) for anchor, scanner in _SCANNERS)
+    return any(anchor in data and scanner.search(data) for anchor, scanner in _scanners())
+
+
+def headers_in_json(data: bytes) -> list[re.Pattern[bytes]]:
+    """The patterns that could find a header's value in it."""
+    names_one = any(hint.encode() in data for hint in _HEADER_HINTS)
+    return [_compiled(pattern.encode()) for pattern in _header_fields('"')] if names_one else []
 
 
 def candidates(text: str) -> list[tuple[str, re.Pattern[str]]]:
     """The rules that could match, by name."""
-    return [(name, pattern) for name, hints, pattern in _COMPILED for hint in hints if hint in text]
+    if len(text) > _LONG and not may_be_in(text.encode(errors="replace")):
+        return []
+    return [(name, _compiled(pattern)) for name, hints, pattern in _ALL for hint in hints if hint in text]

@@ -1,9 +1,10 @@
 """Removing secrets from text and from JSON, leaving every other byte as it was."""
 
+import itertools
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from otel_agent.base.redaction import escapes, forms
@@ -49,9 +50,11 @@ class Redactor:
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, dict):
-            return _without_headers({self.value(key): self.value(item) for key, item in value.items()})
+            return _checked(
+                {self.value(key): self.value(item) for key, item in value.items()}, itertools.chain(*value.items())
+            )
         if isinstance(value, list | tuple):
-            return [self.value(item) for item in value]
+            return _checked([self.value(item) for item in value], value[:1])
         return value
 
     def body(self, data: bytes) -> bytes:
@@ -63,7 +66,7 @@ class Redactor:
             pieces += [self._between(data[position : string.start()]), self._string(string[0])]
             position = string.end()
         # A header's name and its value are two strings.
-        return forms.HEADER_IN_JSON.sub(_without_value, b"".join([*pieces, self._between(data[position:])]))
+        return _without_headers(b"".join([*pieces, self._between(data[position:])]))
 
     def stream(self, data: bytes, texts: Sequence[str]) -> bytes | None:
         """Redact a streamed body that spells out `texts`, where a secret can be spread over many events.
@@ -135,11 +138,18 @@ def _without_repeats(stream: bytes) -> bytes:
     return opening + stream.replace(opening, b'\n"')
 
 
-def _without_headers(fields: dict[Any, Any]) -> Any:
-    names = (name.lower() for pair in fields.items() for name in pair if isinstance(name, str) and len(name) < 40)
-    if not any(name in forms.HEADERS for name in names):
-        return fields
-    return json.loads(forms.HEADER_IN_JSON.sub(_without_value, json.dumps(fields, default=str).encode()))
+def _checked(plain: Any, parts: Iterable[object]) -> Any:
+    """Without the values of headers, if one of its `parts` names a header."""
+    if not any(type(part) is str and len(part) < 40 and part.lower() in forms.HEADERS for part in parts):
+        return plain
+    redacted = _without_headers(written := json.dumps(plain, default=str, skipkeys=True).encode())
+    return plain if redacted == written else json.loads(redacted)
+
+
+def _without_headers(data: bytes) -> bytes:
+    for pattern in forms.headers_in_json(data):
+        data = pattern.sub(_without_value, data)
+    return data
 
 
 def _without_value(field: re.Match[bytes]) -> bytes:

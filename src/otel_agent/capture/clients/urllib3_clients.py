@@ -2,15 +2,11 @@
 
 import io
 import sys
-from collections.abc import Iterator
 from typing import Any
-
-import wrapt
 
 from otel_agent.base.guard import guard
 from otel_agent.base.patching import Arguments, Function, patch
 from otel_agent.capture import exchange
-from otel_agent.capture.exchange import Exchange
 from otel_agent.rules.replay import RecordedAnswer
 
 LIBRARIES = {"requests": "requests", "botocore": "botocore"}
@@ -22,6 +18,8 @@ def install() -> None:
 
 
 def _wrap(original: Function) -> Function:
+    from otel_agent.capture.clients.urllib3_body import Tee  # with wrapt, which is slow to import
+
     def send(*args: Any, **kwargs: Any) -> Any:
         started = None
         with guard:
@@ -37,7 +35,7 @@ def _wrap(original: Function) -> Function:
                 started.whole(response.status_code, response._content)
             else:
                 started.respond(response.status_code)
-                response.raw = _Tee(response.raw, started)
+                response.raw = Tee(response.raw, started)
                 started.watch(response.raw)
         return response
 
@@ -50,41 +48,3 @@ def _replayed(answer: RecordedAnswer, sender: Any, request: Any) -> Any:
     if hasattr(sender, "build_response"):
         return sender.build_response(request, raw)
     return sys.modules["botocore.awsrequest"].AWSResponse(request.url, answer.status, answer.headers, raw)
-
-
-class _Tee(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    def __init__(self, raw: Any, started: Exchange) -> None:
-        super().__init__(raw)
-        self._self_exchange = started
-        self._self_begun = False
-
-    def stream(self, *args: Any, **kwargs: Any) -> Iterator[bytes]:
-        self._self_begin(Arguments(args, kwargs).get(1, "decode_content"))
-        yield from self._self_exchange.tee(self.__wrapped__.stream(*args, **kwargs))
-
-    def read(self, *args: Any, **kwargs: Any) -> Any:
-        given = Arguments(args, kwargs)
-        self._self_begin(given.get(1, "decode_content"))
-        try:
-            data = self.__wrapped__.read(*args, **kwargs)
-        except BaseException as error:
-            self._self_exchange.fail(error)
-            raise
-        self._self_exchange.chunk(data)
-        if (size := given.get(0, "amt")) is None or (size and not data):
-            self._self_exchange.end()
-        return data
-
-    def __iter__(self) -> Any:
-        return type(self.__wrapped__).__iter__(self)  # which reads through our `stream`
-
-    def close(self, *args: Any, **kwargs: Any) -> Any:
-        self._self_exchange.close()
-        return self.__wrapped__.close(*args, **kwargs)
-
-    def _self_begin(self, decode_content: bool | None) -> None:
-        """Only the first read tells whether we get the bytes compressed."""
-        with guard:
-            raw, begun, self._self_begun = self.__wrapped__, self._self_begun, True
-            if not begun and not (raw.decode_content if decode_content is None else decode_content):
-                self._self_exchange.respond(raw.status, raw.headers.get("content-encoding", ""))

@@ -1,6 +1,5 @@
 """OpenAI's Agents SDK."""
 
-import asyncio
 import sys
 from typing import Any
 
@@ -34,8 +33,8 @@ def _streamed_run(original: Function) -> Function:
             return original(*args, **kwargs)
         result = run.call(lambda: original(*args, **kwargs))
 
-        def finish(task: "asyncio.Task[Any]") -> None:
-            error = asyncio.CancelledError() if task.cancelled() else task.exception()
+        def finish(task: Any) -> None:
+            error = sys.modules["asyncio"].CancelledError() if task.cancelled() else task.exception()
             with guard:
                 error = _raised_to_the_reader(result) or error
             run.finish(error=error)

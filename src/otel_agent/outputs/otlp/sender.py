@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import ssl
 import time
 from collections.abc import Callable, Sequence
 
@@ -53,13 +54,16 @@ class OtlpOutput(Output):
         self._settings, self._may_wait = chosen, may_wait
         self._address = transports.address(chosen.otlp_endpoint or "")
         self._transport: transports.Http | transports.Grpc | None = None
+        self._tls_class = ssl.SSLContext
+        transports.preload(chosen)
         log.info("exporting OTLP to %s over %s", self._address, transports.protocol(chosen))
 
     def write(self, spans: Sequence[ReadableSpan]) -> bool:
         try:
             answer = self._send_patiently(encoding.request(spans))
         except NotSent as error:
-            warn_once(f"the {NAME} at {self._address} {error}")
+            if self._may_wait() or not error.may_pass:  # otherwise the queue has given up, and has said so
+                warn_once(f"the {NAME} at {self._address} {error}")
             return False
         log.debug("sent %d spans to %s", len(spans), self._address)
         with contextlib.suppress(DecodeError):  # some answer in JSON, or with a page
@@ -72,6 +76,8 @@ class OtlpOutput(Output):
         return True
 
     def _send_patiently(self, body: bytes) -> bytes:
+        if self._tls_class is not ssl.SSLContext:  # gevent has patched since, and our connections no longer work
+            self._tls_class, self._transport = ssl.SSLContext, None
         self._transport = self._transport or transports.connect(self._settings, _timeout())
         backoff, deadline = iter(_BACKOFF_SECONDS), time.monotonic() + _MOST_WAITING_SECONDS
         while True:

@@ -2,10 +2,12 @@
 
 import email.utils
 import gzip
+import importlib
 import logging
 import os
 import re
 import ssl
+import sys
 import time
 import zlib
 from collections.abc import Callable
@@ -61,6 +63,15 @@ def protocol(chosen: Settings) -> str:
     return "grpc" if is_grpc else "http/protobuf"
 
 
+def preload(chosen: Settings) -> None:
+    """On the caller's thread. A child that is forked while our thread imports would inherit a lock for ever."""
+    if protocol(chosen) == "grpc":
+        importlib.import_module("grpc")
+    else:
+        importlib.import_module("httpx2").Client().close()
+        importlib.import_module("encodings.idna")
+
+
 def connect(chosen: Settings, timeout: float) -> "Http | Grpc":
     """Raises NotSent."""
     is_whole = chosen.sources["otlp_endpoint"] == "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
@@ -90,7 +101,8 @@ class Http:
         headers |= {"content-encoding": compression} if self._compress else {}
         authority, key, certificate = map(option, _TLS_FILES)
         authority = authority or os.environ.get("REQUESTS_CA_BUNDLE", "")  # as OpenTelemetry's own exporter does
-        tls = ssl.create_default_context(cafile=authority) if authority else httpx2.create_ssl_context()
+        is_plain = authority or "gevent" in sys.modules  # which cannot patch httpx2's own kind of context
+        tls = ssl.create_default_context(cafile=authority or None) if is_plain else httpx2.create_ssl_context()
         if certificate:
             tls.load_cert_chain(certificate, key or None)
         self._client = httpx2.Client(headers=headers, timeout=endpoint.timeout, verify=tls, follow_redirects=True)

@@ -14,7 +14,7 @@ from starlette.responses import HTMLResponse, Response
 
 from otel_agent.analysis import words
 from otel_agent.protocols import lenient_json
-from otel_agent.server.pages import charts
+from otel_agent.server.pages import charts, outline
 
 View = Callable[[Request], Any]
 
@@ -60,7 +60,7 @@ def _templates() -> jinja2.Environment:
         "twice": lambda values: [(value, value) for value in values],
         "segment": functools.partial(quote, safe=""),
     }
-    templates.globals["charts"] = charts
+    templates.globals |= {"charts": charts, "outline": outline}
     return templates
 
 

@@ -25,6 +25,7 @@ from otel_agent.store import comments
 from otel_agent.store.db.database import open_database
 from otel_agent.store.db.snapshots import Snapshot, snapshot, snapshot_or_empty
 from otel_agent.store.read import search, sessions
+from otel_agent.store.read.day_cache import DayCache
 from otel_agent.store.read.listing import Listing, Selection
 from otel_agent.store.write import losses
 
@@ -80,7 +81,7 @@ class RunPage(Struct):
 class Pages:
     def __init__(self, chosen: Settings, path: str) -> None:
         self._settings, self._path = chosen, path
-        self._cache, self._index = FindingCache(), search.Index(path)
+        self._cache, self._index, self._days = FindingCache(), search.Index(path), DayCache()
 
     def chats(self, request: Request) -> chat_list.ChatList:
         paging = msgspec.structs.asdict(inputs.query(request, _Paging))
@@ -106,7 +107,7 @@ class Pages:
 
     def analytics(self, request: Request) -> analytics.Analytics:
         with snapshot_or_empty(self._path) as store:
-            page = analytics.analytics(store, inputs.period(request))
+            page = analytics.analytics(store, inputs.period(request), self._days)
             page.losses = losses.recent(self._path, store)
         return page
 

@@ -13,6 +13,7 @@ from starlette.types import Send
 
 from otel_agent import bootstrap, protocols
 from otel_agent.base import attributes as attr
+from otel_agent.base.guard import warn_once
 from otel_agent.protocols.interface import Protocol
 from otel_agent.rules.limits import LimitExceeded
 from otel_agent.rules.replay import ReplayError
@@ -107,6 +108,7 @@ class Relay:
             else:
                 await send({"type": "http.response.body", "body": body, "more_body": True})
         except httpx2.HTTPError:
+            warn_once(f"the upstream {outgoing.url.netloc.decode()} broke off a response, so we cut its client off too")
             return False
         finally:
             await response.aclose()

@@ -43,7 +43,9 @@ def open_database(address: str, patience: float = 10) -> "Database":
 
 class Database(ABC):
     _begin_writing: str
+    _begin_writing_spans: str
     _begin_reading: str
+    most_spans: int  # in a transaction
 
     def __init__(self, address: str) -> None:
         self.address = address
@@ -58,6 +60,10 @@ class Database(ABC):
     def write(self, work: Work[T]) -> T:
         """Run `work` in one transaction. Raises StoreError when the trouble is the store's, not the work's."""
         return self._run(self._begin_writing, work)
+
+    def write_spans(self, work: Work[T]) -> T:
+        """Like `write`, but on a server others may write spans meanwhile. `work` must lock what it changes."""
+        return self._run(self._begin_writing_spans, work)
 
     def read(self, work: Work[T]) -> T:
         return self._run(self._begin_reading, work)
@@ -98,7 +104,8 @@ class Database(ABC):
 
 
 class _File(Database):
-    _begin_writing, _begin_reading = "BEGIN IMMEDIATE", "BEGIN"
+    _begin_writing = _begin_writing_spans = "BEGIN IMMEDIATE"
+    _begin_reading, most_spans = "BEGIN", 1000
 
     def __init__(self, address: str, patience: float) -> None:
         super().__init__(address)
@@ -190,9 +197,12 @@ class _File(Database):
 
 
 class _Server(Database):
+    most_spans = 250  # each may need two locks, and by default the server has 6,400
+
     def __init__(self, address: str) -> None:
         super().__init__(address)
-        self._begin_writing, self._begin_reading = (postgres.begin(address, writing=one) for one in (True, False))
+        self._begin_writing, self._begin_reading = postgres.begin(address, "write"), postgres.begin(address, "read")
+        self._begin_writing_spans = postgres.begin(address, "spans")
         self._lock = native.RLock()
         with contextlib.suppress(StoreError):  # its imports must not be left to another thread
             postgres.engine(address)
@@ -215,6 +225,8 @@ class _Server(Database):
                 except sa.exc.DBAPIError as error:
                     if postgres.is_about_the_data(error):
                         raise
+                    if postgres.is_deadlock(error):  # the other one has gone ahead
+                        continue
                     self.close()
                     if not (was_open and error.connection_invalidated):  # as after a restart
                         kind = Away if isinstance(error, sa.exc.OperationalError) else StoreError

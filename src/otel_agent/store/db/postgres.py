@@ -4,7 +4,8 @@ import functools
 import importlib
 import os
 import re
-from typing import Any
+from collections.abc import Collection
+from typing import Any, Literal
 from urllib.parse import parse_qs
 
 import sqlalchemy as sa
@@ -12,12 +13,18 @@ import sqlalchemy as sa
 from otel_agent.base.errors import StoreError
 from otel_agent.store.db.rows import Row
 
+Access = Literal["read", "spans", "write"]
+
+# A writer that stalls is cut off.
 _BEGIN_WRITING = """BEGIN ISOLATION LEVEL READ COMMITTED;
 SET LOCAL lock_timeout = '10s'; SET LOCAL idle_in_transaction_session_timeout = '60s'; SET LOCAL jit = off"""
 _BEGIN_READING = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off; SET LOCAL lock_timeout = '10s'"
-# One writer at a time, as in SQLite: totals are derived from rows that other servers write, and readers that follow
-# the store count on ids coming in order. A writer that stalls is cut off.
-_TAKE_TURN = "SELECT pg_advisory_xact_lock(hashtext('otel_agent'), hashtext(COALESCE(current_schema(), '')))"
+# Writers of spans share this lock, and then lock their traces. Any other writer has the store to itself.
+_LOCK_STORE = "SELECT pg_advisory_xact_lock{}(hashtext('otel_agent'), hashtext(COALESCE(current_schema(), '')))"
+_LOCK_EACH = """SELECT CASE WHEN shared THEN pg_advisory_xact_lock_shared(key) ELSE pg_advisory_xact_lock(key) END
+FROM (SELECT hashtextextended(current_schema() || name, 0) AS key, shared
+  FROM unnest(%s::text[], %s::boolean[]) AS wanted (name, shared) ORDER BY 1) AS in_order"""
+_DEADLOCK = "40P01"
 # As libpq writes one in `options`, where a backslash escapes a space
 _SETTING = re.compile(r"(?<!\S)(?:-c\s*|--(?=search[_-]path=))([\w.-]+)=((?:\\.|\S)*)")
 
@@ -27,7 +34,7 @@ _INDEXED = ("session_id", "helper_name", "model", "request_model", "response_mod
 _MOST_INDEXED_BYTES = 600  # an index's entry holds about 2,700
 
 
-def begin(address: str, *, writing: bool) -> str:
+def begin(address: str, access: Access) -> str:
     """The SQL that starts a transaction.
 
     It makes the settings of the URL's `options`, such as the search path. A pooler refuses those at connecting, and
@@ -37,7 +44,14 @@ def begin(address: str, *, writing: bool) -> str:
         (name.replace("-", "_"), re.sub(r"\\(.)", r"\1", value)) for name, value in _SETTING.findall(_options(address))
     ]
     made = [f"SELECT set_config({_literal(name)}, {_literal(value)}, true)" for name, value in settings]
-    return "; ".join([_BEGIN_WRITING, *made, _TAKE_TURN] if writing else [_BEGIN_READING, *made])
+    lock = _LOCK_STORE.format("_shared" if access == "spans" else "")
+    return "; ".join([_BEGIN_READING, *made] if access == "read" else [_BEGIN_WRITING, *made, lock])
+
+
+def lock(connection: sa.Connection, names: Collection[str], shared: Collection[str] = ()) -> None:
+    """Until the transaction ends. All writers take them in one order, so that none waits for another in a circle."""
+    if connection.dialect.name == "postgresql" and (names or shared):
+        connection.exec_driver_sql(_LOCK_EACH, ([*names, *shared], [False] * len(names) + [True] * len(shared)))
 
 
 def _options(address: str) -> str:
@@ -96,6 +110,10 @@ def check(connection: sa.Connection) -> None:
 def is_about_the_data(error: sa.exc.DBAPIError) -> bool:
     state = getattr(error.orig, "sqlstate", None) or ""
     return isinstance(error, sa.exc.DataError) or state.startswith(_FAULTS_OF_THE_DATA)
+
+
+def is_deadlock(error: sa.exc.DBAPIError) -> bool:
+    return getattr(error.orig, "sqlstate", None) == _DEADLOCK
 
 
 def fit(row: Row) -> None:

@@ -60,7 +60,7 @@ def epoch_ms(ts: str) -> int:
         moment = datetime.fromisoformat(ts)
     except (TypeError, ValueError):
         return 0
-    return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
+    return round((moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp() * 1000)
 
 
 def text(value: object) -> str | None:

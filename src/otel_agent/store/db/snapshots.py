@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import os
 import shutil
 import sqlite3
@@ -64,7 +65,7 @@ def check_every_page(path: str) -> None:
 @contextlib.contextmanager
 def _of_a_server(url: str) -> Iterator[Snapshot]:
     with postgres.engine(url).connect() as connection:
-        connection.exec_driver_sql(postgres.begin(url, writing=False))
+        connection.exec_driver_sql(postgres.begin(url, "read"))
         if not (version := migrations.version(connection)):
             migrations.refuse_clashes(connection)
             raise NoStore("nothing has been written to it")
@@ -96,7 +97,7 @@ def _connect(path: Path) -> sqlite3.Connection:
     frozen = not os.access(path.parent, os.W_OK) and not os.path.exists(f"{path}-wal")
     uri = f"{path.absolute().as_uri()}?{'immutable=1' if frozen else 'mode=rw'}"
     connection = sqlite3.connect(uri, uri=True, timeout=_BUSY_SECONDS, isolation_level=None)
-    connection.text_factory = lambda data: data.decode(errors="replace")
+    connection.text_factory = operator.methodcaller("decode", "utf-8", "replace")
     if is_on_a_full_disk(path) and not (os.path.exists(index := f"{path}-shm") and os.path.getsize(index) > 100):
         connection.execute(
             "PRAGMA locking_mode = EXCLUSIVE"

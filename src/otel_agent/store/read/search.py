@@ -8,12 +8,14 @@ import re
 import sqlite3
 import threading
 import unicodedata
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from otel_agent.base.errors import StoreError
+from otel_agent.settings import is_url
 from otel_agent.store.db.schema import llm_chats
 from otel_agent.store.db.snapshots import snapshot
 
@@ -74,6 +76,7 @@ class Index:
         self._index: sqlite3.Connection | None = None
         self._last: tuple[Any, ...] = (0,)  # the id, start and span id of the last chat in it
         self._running: list[int] = []
+        self._gaps: deque[int] = deque(maxlen=_AT_ONCE)
 
     def keep_up(self, connection: sa.Connection) -> None:
         """Start indexing in the background, if there is enough that is new."""
@@ -95,7 +98,9 @@ class Index:
                 return None
             found = self._index.execute("SELECT rowid FROM words(?) LIMIT ?", (expression, _MOST_CANDIDATES))
             ids = [row_id for (row_id,) in found]
-            return None if len(ids) == _MOST_CANDIDATES else Candidates(ids + self._running, self._last[0])
+            return (
+                None if len(ids) == _MOST_CANDIDATES else Candidates([*ids, *self._running, *self._gaps], self._last[0])
+            )
 
     def _build(self) -> None:
         try:
@@ -124,5 +129,8 @@ class Index:
             with self._index:
                 self._index.executemany("INSERT INTO words (rowid, text) VALUES (?, ?)", words)
             self._running += [row.id for row in rows if row.process]
+            if is_url(self._path):  # a writer may still commit the ids that are missing
+                expected = range(last[0] + 1, rows[-1].id)[-2 * _AT_ONCE :]
+                self._gaps.extend(sorted({*expected} - {row.id for row in rows}))
             self._last = tuple(rows[-1][:3])
         return True

@@ -1,5 +1,6 @@
 """Finding sessions, and reading their rows."""
 
+import time
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -15,6 +16,7 @@ from otel_agent.store.read.records import NO_SESSION, CallRecord, ChatRecord, R,
 _chats = llm_chats.c
 _TABLES: dict[Any, sa.Table] = {ChatRecord: llm_chats, CallRecord: llm_calls, ToolRecord: tool_calls, SpanRecord: spans}
 _MOST_MATCHES = 6
+_MOST_COMMIT_SECONDS = 120
 
 # RA-H's rows have no status, and do not say how many calls their cost leaves out.
 STATUS = sa.case(
@@ -97,17 +99,29 @@ class Marks(NamedTuple):
 
     last_ids: list[int]
     unfinished: set[str | None]  # sessions with rows that will be written again
+    gaps: list[dict[int, float]]  # lower ids that a writer on a server may still commit, and when we saw that
 
 
 def changed_since(connection: sa.Connection, marks: Marks | None) -> tuple[list[str] | None, Marks]:
     """The sessions that may have changed, and the marks for the next time."""
-    tables = _TABLES.values()
+    tables, clock = _TABLES.values(), time.monotonic()
     running = sa.select(_chats.session_id).where(_chats.process.is_not(None), status_now(connection) == "running")
-    now = Marks([connection.scalar(sa.func.max(t.c.id)) or 0 for t in tables], set(connection.scalars(running)))
+    last_ids = [connection.scalar(sa.func.max(t.c.id)) or 0 for t in tables]
+    now = Marks(last_ids, set(connection.scalars(running)), [{} for _ in tables])
     if marks is None:
         return None, now
-    new = (sa.select(t.c.session_id).where(t.c.id > last) for t, last in zip(tables, marks.last_ids, strict=True))
-    return sorted({name or NO_SESSION for name in (*connection.scalars(sa.union_all(*new)), *marks.unfinished)}), now
+    changed = set(marks.unfinished)
+    for table, last, top, earlier, gaps in zip(tables, marks.last_ids, last_ids, marks.gaps, now.gaps, strict=True):
+        query = sa.select(table.c.id, table.c.session_id)
+        new = [
+            *connection.execute(query.where(table.c.id > last)),
+            *in_batches(connection, query.where(among(table.c.id)), earlier),
+        ]
+        changed.update(row.session_id for row in new)
+        for row_id in {*earlier, *range(last + 1, top)} - {row.id for row in new}:
+            if (since := earlier.get(row_id, clock)) > clock - _MOST_COMMIT_SECONDS:
+                gaps[row_id] = since
+    return sorted({name or NO_SESSION for name in changed}), now
 
 
 def read_session(connection: sa.Connection, session_id: str) -> Records:
@@ -125,6 +139,10 @@ def last_run(connection: sa.Connection, session_id: str, span_ids: set[str | Non
     runs = dict(connection.execute(query).tuples().all())
     last = next((run_id for span_id, run_id in reversed(runs.items()) if span_id in span_ids), None)
     return last, {span_id for span_id, run_id in runs.items() if run_id == last}
+
+
+def read_with_steps(connection: sa.Connection, chat_ids: list[int]) -> Records:
+    return _read_chats(connection, _chats.id.in_(sa.bindparam("chats", chat_ids, literal_execute=True)))
 
 
 def read_trace(connection: sa.Connection, trace_id: str) -> Records:
@@ -173,7 +191,7 @@ def read_request(connection: sa.Connection, chat_id: int) -> Records:
 
     # RA-H's tool calls are shared out among all the chats of their trace.
     family = [row.id for row in rows if row.llm_calls_count is None or root(row.id) == root(chat_id)]
-    found = _read_chats(connection, _chats.id.in_(sa.bindparam("family", family, literal_execute=True)))
+    found = read_with_steps(connection, family)
     if any(chat.llm_calls_count is None for chat in found.chats):
         found.tools = _read(connection, ToolRecord, tool_calls.c.trace_id == trace) or found.tools
     return found

@@ -1,15 +1,18 @@
 """Adding up the whole store."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
+import msgspec
 import sqlalchemy as sa
 from msgspec import Struct
 
 from otel_agent.protocols import lenient_json
 from otel_agent.store.db.rows import text, whole
 from otel_agent.store.db.schema import llm_calls, llm_chats, tool_calls
+from otel_agent.store.read.day_cache import DayCache
 from otel_agent.store.read.filters import Period
 from otel_agent.store.read.records import NO_SESSION
 from otel_agent.store.read.sessions import UNPRICED
@@ -29,7 +32,7 @@ _KEYS: dict[By, Any] = {
 }
 
 
-class Sums(Struct):
+class Sums(Struct, array_like=True):
     """None is unknown; otherwise a figure adds up what is known."""
 
     chats: int = 0
@@ -49,6 +52,9 @@ class Sums(Struct):
 
     @staticmethod
     def of(rows: Sequence[Sequence[Any]]) -> "Sums":
+        with contextlib.suppress(msgspec.ValidationError):
+            if len(rows) == 1:  # as for most of many thousand sessions
+                return msgspec.convert(tuple(rows[0]), Sums)
         sums = Sums()
         for name, column in zip(Sums.__struct_fields__, zip(*rows, strict=True), strict=False):
             if known := [value for value in column if value is not None]:
@@ -78,7 +84,7 @@ _OF_CHATS = (
 
 
 def by_groups(
-    connection: sa.Connection, groupings: Sequence[By], period: Period
+    connection: sa.Connection, groupings: Sequence[By], period: Period, cache: DayCache | None = None
 ) -> tuple[dict[By, dict[str | None, Sums]], Sums]:
     """The groups of each kind, from one pass, and the total.
 
@@ -86,18 +92,30 @@ def by_groups(
     """
     mixed = sa.func.coalesce(_chats.models_count, 1) > 1 if "model" in groupings else sa.false()
     keys = [mixed.label("mixed"), *(_KEYS[by].label(f"by_{by}") for by in groupings)]
-    query = sa.select(*keys, *_OF_CHATS).where(*period.holds(llm_chats)).group_by(*(key.name for key in keys))
+    query = sa.select(*keys, *_OF_CHATS).group_by(*(key.name for key in keys))
     parts: dict[By, dict[str | None, list[Any]]] = {by: defaultdict(list) for by in groupings}
-    rows = connection.execute(query).all()
+    rows = _rows(connection, (*groupings,), lambda part: query.where(*part.holds(llm_chats)), period, cache)
     for row in rows:
         for by, key in zip(groupings, row[1:], strict=False):
             for name in _tool_names(key) if by == "tool" else [] if by == "model" and row[0] else [text(key)]:
                 parts[by][name].append(row[len(keys) :])
     if any(row[0] for row in rows):
-        for row in connection.execute(_by_model_of_calls(mixed, *period.holds(llm_chats))):
+        of_calls = lambda part: _by_model_of_calls(mixed, *part.holds(llm_chats))  # noqa: E731
+        for row in _rows(connection, "calls", of_calls, period, cache):
             parts["model"][row[0]].append(row[1:])
     groups = {by: {name: Sums.of(some) for name, some in named.items()} for by, named in parts.items()}
     return groups, Sums.of([row[len(keys) :] for row in rows])
+
+
+def _rows(
+    connection: sa.Connection, name: Hashable, query: Callable[[Period], Any], period: Period, cache: DayCache | None
+) -> list[Any]:
+    """With a cache, a group may come in several rows."""
+
+    def run(part: Period) -> list[Any]:
+        return list(map(tuple, connection.execute(query(part)).all()))
+
+    return cache.rows(connection, name, run, period) if cache else run(period)
 
 
 def first_and_last(connection: sa.Connection, period: Period) -> list[str | None]:
@@ -126,14 +144,27 @@ def _by_model_of_calls(*conditions: sa.ColumnElement[bool]) -> Any:
     ).group_by(each.model)
 
 
-def tool_runs(connection: sa.Connection, period: Period) -> dict[str, ToolSums]:
+def tool_runs(connection: sa.Connection, period: Period, cache: DayCache | None = None) -> dict[str, ToolSums]:
     query = sa.select(
         *(_tools.tool_name, _count(), _count(sa.case((_tools.success == 0, 1)))),
         *(_count(_tools.latency_ms), _sum(_tools.latency_ms), _sum(_tools.latency_extra_us)),
         _count(sa.case((_tools.inferred == 1, 1))),
     )
-    rows = connection.execute(query.where(*period.holds(tool_calls)).group_by(_tools.tool_name))
+    query = query.group_by(_tools.tool_name)
+    query = query.where(_tools.tool_name.in_(_tool_names_by_index())) if cache else query
+    parts = defaultdict(list)
+    for name, *sums in _rows(connection, "tools", lambda part: query.where(*part.holds(tool_calls)), period, cache):
+        parts[str(name)].append([value or 0 for value in sums])
+    totals = {name: list(map(sum, zip(*rows, strict=True))) for name, rows in parts.items()}
     return {
-        str(name): ToolSums(runs, failed, timed, None if ms is None else whole(ms + (us or 0) / 1000), inferred)
-        for name, runs, failed, timed, ms, us, inferred in rows
+        name: ToolSums(runs, failed, timed, whole(ms + us / 1000) if timed else None, inferred)
+        for name, (runs, failed, timed, ms, us, inferred) in totals.items()
     }
+
+
+def _tool_names_by_index() -> sa.Select[Any]:
+    """With the names given, the index on name and time finds a day's rows without reading the others."""
+    other = tool_calls.alias().c.tool_name
+    names = sa.select(sa.func.min(other).label("name")).cte(recursive=True)
+    following = sa.select(sa.func.min(other)).where(other > names.c.name).scalar_subquery()
+    return sa.select(names.union_all(sa.select(following).where(names.c.name.is_not(None))))

@@ -4,6 +4,7 @@ Children end before their parents, so that span usually comes later, and many se
 Meanwhile the trace's calls and tool calls belong to a stand-in chat.
 """
 
+import functools
 import re
 from collections import defaultdict
 
@@ -13,6 +14,7 @@ from otel_agent.protocols import BY_NAME
 from otel_agent.protocols.reader import read_response
 from otel_agent.protocols.types import Request, Response
 from otel_agent.store.change_log.entries import forget_chats
+from otel_agent.store.db import postgres
 from otel_agent.store.db.rows import BORROWS_ALL, Key, Origin, Row, Rows, text
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, update
@@ -36,7 +38,8 @@ class ChatAssignment:
 
     def run(self, new_calls: list[Row]) -> None:
         pairs = dedupe.by_response(self._connection, new_calls)
-        trace_ids = self._rows.received_traces | {trace_id for pair in pairs for trace_id, _ in pair}
+        postgres.lock(self._connection, paired := {trace_id for pair in pairs for trace_id, _ in pair})
+        trace_ids = self._rows.received_traces | paired
         traces = trace_tree.load(self._connection, trace_ids, self._chats) if trace_ids else {}
         for trace in traces.values():
             for repeat, kept in dedupe.within(trace):
@@ -68,14 +71,17 @@ class ChatAssignment:
             stand_in_id += "0"
         stand_in = trace.pop(stand_in_id, None)
         nodes = sorted(trace.values(), key=lambda node: node.start_us)
-        named = next(filter(self._is_named, (node.session_id for node in nodes)), None)
+        named = next(filter(self._is_named, dict.fromkeys(node.session_id for node in nodes)), None)
         members: dict[str | None, list[StoredSpan]] = defaultdict(list)
+        chats: dict[object, StoredSpan | None] = {}  # siblings have the same
+        session_of = functools.cache(lambda chat: self._session(trace, chat, named))
         for node in nodes:
-            chat = self._chat_of(trace, node)
+            alike = node if node.table is llm_chats else (node.parent, node.from_library or node.chat)
+            chat = chats[alike] if alike in chats else chats.setdefault(alike, self._chat_of(trace, node))
             if node.table is llm_chats:
                 self._place(node, chat.span_id if chat else None, self._session(trace, node, named))
             elif chat:
-                self._place(node, chat.span_id, self._session(trace, chat, named))
+                self._place(node, chat.span_id, session_of(chat))
                 members[chat.span_id].append(node)
             elif node.table is not spans:
                 members[None].append(node)
@@ -141,7 +147,7 @@ class ChatAssignment:
 
     def _said(self, node: StoredSpan) -> tuple[Request | None, Response]:
         if content := self._rows.contents.get(node.key):
-            return content.request, content.response
+            return content.whole_request(), content.response
         call = self._connection.execute(_CALL, {"id": node.id}).one()
         if (protocol := BY_NAME.get(call.protocol)) is None:
             return None, Response()
@@ -159,7 +165,8 @@ def _stand_in(key: Key, members: list[StoredSpan], session: str | None) -> Row:
 
 def _ending(trace: Trace, members: list[StoredSpan]) -> Row:
     """That of the span around them all. Until it has come, the work may go on, or have been killed."""
-    top, *others = {[member, *trace.above(member)][-1] for member in members}
+    siblings = {member.parent if member.parent in trace else member: member for member in members}
+    top, *others = {[member, *trace.above(member)][-1] for member in siblings.values()}
     if others or (top.parent and top.table is not spans):
         return {"error": None, "status": "unknown", "success": None}
     return {"error": top.error, "status": "error" if top.error else "ok", "success": int(not top.error)}

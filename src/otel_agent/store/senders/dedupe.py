@@ -79,7 +79,9 @@ def within(trace: Trace) -> Iterator[Pair]:
     if sums := [call for call in trace.of(llm_calls) if call.name == attr.INVOKE_AGENT]:
         above = {node.span_id for call in trace.of(llm_calls) for node in list(trace.above(call))[call in sums :]}
         yield from ((call, None) for call in sums if call.parent in above)
-    for inner in sorted(trace.of(llm_calls, tool_calls), key=lambda node: -node.start_us):
+    steps = trace.of(llm_calls, tool_calls)
+    nested = [node for node in steps if (parent := trace.get(node.parent or "")) and parent.table is not llm_chats]
+    for inner in sorted(nested, key=lambda node: -node.start_us):
         outer = next((node for node in trace.above(inner) if node.table is not spans), None)
         if outer is None or outer.table is not inner.table:
             continue

@@ -41,6 +41,10 @@ class StoredSpan(Struct, eq=False):
     error: str | None
     scope: str | None
     borrows: str | None
+    start_us: int = 0
+
+    def __post_init__(self) -> None:
+        self.start_us = epoch_ms(self.ts) * 1000 + (self.ts_extra_us or 0)
 
     @property
     def origin(self) -> Origin:
@@ -48,15 +52,11 @@ class StoredSpan(Struct, eq=False):
 
     @property
     def from_library(self) -> bool:
-        return self.origin is Origin.LIBRARY
+        return bool(self.scope)
 
     @property
     def key(self) -> Key:
         return self.trace_id, self.span_id
-
-    @property
-    def start_us(self) -> int:
-        return epoch_ms(self.ts) * 1000 + (self.ts_extra_us or 0)
 
     @property
     def end_us(self) -> int:

@@ -47,14 +47,13 @@ class ContentWriter:
         try:
             for row, content in calls:
                 self._call(row, content)
-            insert_new(connection, messages, self._messages.values())
-            insert_new(connection, histories, self._links.values())
-            insert_new(connection, bodies, self._bodies.values())
+            for table, rows in ((messages, self._messages), (histories, self._links), (bodies, self._bodies)):
+                insert_new(connection, table, (rows[key] for key in sorted(rows)))  # in order, against deadlocks
         finally:
             self._messages, self._links, self._bodies, self._done = {}, {}, {}, {}
 
     def _call(self, row: Row, content: CallContent) -> None:
-        request, response = content.request, content.response
+        request, response = content.whole_request(), content.response
         row["protocol"], row["cut"] = request.protocol.name, int(content.cut)
         if len(request.body) > MOST_BODY_BYTES:
             row["cut"], row["request_frame_id"] = 1, self._frame(request.body[:MOST_BODY_BYTES])

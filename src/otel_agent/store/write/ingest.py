@@ -16,7 +16,6 @@ from otel_agent.store.write import losses, pending, writer
 from otel_agent.store.write.content_writer import ContentWriter
 from otel_agent.store.write.row_maker import RowMaker
 
-_MOST_IN_A_TRANSACTION = 500
 _LOSSES_SECONDS = 30
 _MOST_ASIDE_BYTES = 16 << 20  # in one file, since it is moved in whole
 
@@ -36,8 +35,9 @@ class Ingest:
 
     def write(self, spans: Sequence[SpanData]) -> int:
         """Return how many could not be stored. After a StoreError it is safe to write them all again."""
-        starts = range(0, len(spans) or 1, _MOST_IN_A_TRANSACTION)
-        refused = sum(self._write(spans[start : start + _MOST_IN_A_TRANSACTION]) for start in starts)
+        most = self.database.most_spans
+        starts = range(0, len(spans) or 1, most)
+        refused = sum(self._write(spans[start : start + most]) for start in starts)
         with guard, contextlib.suppress(StoreError):  # they can wait
             pending.move_in(self._pending, self.database)
             if (now := time.monotonic()) > self._losses_due:
@@ -68,7 +68,7 @@ class Ingest:
             rows = self._maker.batch()
             for span in spans:
                 self._maker.add(rows, span)
-            self.database.write(lambda connection: writer.write(connection, rows, self._contents))
+            self.database.write_spans(lambda connection: writer.write(connection, rows, self._contents))
         except StoreError:
             raise
         except Exception as error:

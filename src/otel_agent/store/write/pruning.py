@@ -138,17 +138,18 @@ class _InUse:
         self.ids: dict[sa.Table, set[str | None]] = {histories: set(), messages: set(), bodies: set()}
         self._last_call = 0
 
-    def catch_up(self, connection: sa.Connection) -> None:
+    def catch_up(self, connection: sa.Connection, until: int = 1 << 62) -> None:
         columns = _calls["history_id", "system_id", "tools_id", "request_frame_id", "response_body_id"]
-        calls = connection.execute(sa.select(_calls.id, *columns).where(_calls.id > self._last_call)).all()
+        query = sa.select(_calls.id, *columns).where(_calls.id > self._last_call, _calls.id <= until)
+        calls = connection.execute(query).all()
         links = contents.read_links(connection, (call.history_id for call in calls))
         self.ids[histories].update(links)
         self.ids[messages].update((link.message_id for link in links.values()), *(call[2:4] for call in calls))
         self.ids[bodies].update(*(call[4:] for call in calls))
         self._last_call = max([self._last_call, *(call.id for call in calls)])
 
-    def unused(self, connection: sa.Connection, table: sa.Table) -> list[str]:
-        self.catch_up(connection)
+    def unused(self, connection: sa.Connection, table: sa.Table, until: int) -> list[str]:
+        self.catch_up(connection, until)
         # A writer takes a link that it finds as proof of those before it, so the last ones go first.
         query = sa.select(table.c.id).order_by(table.c.length.desc()) if table is histories else sa.select(table.c.id)
         return [found for found in connection.scalars(query) if found not in self.ids[table]]
@@ -159,7 +160,8 @@ class _InUse:
 
 
 def _free_content(database: Database) -> None:
-    in_use = _InUse()
+    # On a server, ids are committed out of order. Only a writer that is alone knows how far they are all there.
+    in_use, settled = _InUse(), database.write(lambda connection: connection.scalar(sa.func.max(_calls.id))) or 0
     for table in in_use.ids:
-        unused = database.read(functools.partial(in_use.unused, table=table))
+        unused = database.read(functools.partial(in_use.unused, table=table, until=settled))
         _in_steps(database, unused, functools.partial(in_use.free, table=table))

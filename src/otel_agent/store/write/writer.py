@@ -29,6 +29,7 @@ def write(connection: sa.Connection, rows: Rows, contents: ContentWriter | None 
     if is_postgres(connection):
         for row in (*chats.values(), *calls.values(), *tools.values(), *rows.others.values()):
             postgres.fit(row)
+        _lock(connection, rows)
     if rows.received_traces:
         repeats = existing_spans(connection, spans, {*chats, *calls, *tools})
         chats, calls, tools = ({k: v for k, v in some.items() if k not in repeats} for some in (chats, calls, tools))
@@ -52,6 +53,14 @@ def write(connection: sa.Connection, rows: Rows, contents: ContentWriter | None 
     changes: dict[Key, Row] = chats | {key: {} for key in touched if key not in chats}  # new ones keep their order
     changes |= {key: changes.get(key, {}) | values for key, values in assignment.amended.items()}
     _write_chats(connection, stored, {key: row for key, row in changes.items() if key in stored or "ts" in row})
+
+
+def _lock(connection: sa.Connection, rows: Rows) -> None:
+    """Their traces, and their responses, which another library may have recorded in another trace."""
+    traces = {key[0] for table in (rows.chats, rows.calls, rows.tools, rows.others) for key in table}
+    answered = [row for row in rows.calls.values() if row["response_id"]]
+    theirs = {row["response_id"] for row in answered if row["scope"]}
+    postgres.lock(connection, traces | theirs, shared={row["response_id"] for row in answered} - theirs)
 
 
 def _news(

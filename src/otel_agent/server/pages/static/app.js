@@ -64,10 +64,14 @@ function markStep() {
   if (top < step.offsetHeight || top > list.clientHeight - step.offsetHeight) list.scrollBy(0, top - list.clientHeight / 2);
 }
 
+// A long chat's list holds only the steps around the chosen one.
+const loadStep = () => load(location.href, document.querySelector("[data-partial]") ? "#steps, #detail" : "#detail");
+
 async function showStep(link, byKey) {
   visit(link.getAttribute("href"), byKey);
-  await load(location.href, "#detail");
+  await loadStep();
   markStep();
+  if (byKey) byId(byId("detail").dataset.shows)?.focus({ preventScroll: true });
   if (!byKey) byId("detail").firstElementChild.scrollIntoView({ block: "nearest" });
 }
 
@@ -168,7 +172,7 @@ addEventListener("beforeunload", (event) => {
 });
 
 addEventListener("popstate", () => {
-  if (byId("detail")) load(location.href, "#detail").then(markStep);
+  if (byId("detail")) loadStep().then(markStep);
   else if (!location.hash) location.reload(); // a hash is the skip link's
 });
 

@@ -1,0 +1,50 @@
+"""Keeping a query's result for each day, until a chat or a tool call of that day changes."""
+
+import contextlib
+from collections.abc import Callable, Hashable
+from datetime import date, timedelta
+from typing import Any
+
+import sqlalchemy as sa
+
+from otel_agent.store.read.filters import Period
+
+Query = Callable[[Period], list[Any]]
+
+_DAYS = sa.table("otel_agent_days", sa.column("day"), sa.column("mark"))
+_MOST_DAYS = 2000
+
+
+class DayCache:
+    """For one store. PostgreSQL has no marks, since writers would wait for each other to set them."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[Hashable, str], tuple[int, list[Any]]] = {}
+
+    @staticmethod
+    def works_on(connection: sa.Connection) -> bool:
+        return sa.inspect(connection).has_table(_DAYS.name)
+
+    def rows(self, connection: sa.Connection, name: Hashable, query: Query, period: Period) -> list[Any]:
+        """The rows of `query` for stretches of time that together make up the period."""
+        rows, since = [], period.since
+        latest = connection.execute(_DAYS.select().order_by(_DAYS.c.day.desc()).limit(_MOST_DAYS)).all()
+        for day, mark in reversed(latest):
+            start, end = _edges(day)
+            if not start or start < (since or "") or (period.until and end > period.until):
+                continue
+            if start != since:
+                rows += query(Period(since, start))
+            if (kept := self._kept.get((name, day))) is None or kept[0] != mark:
+                kept = self._kept[name, day] = (mark, query(Period(start, end)))
+            rows += kept[1]
+            since = end
+        return rows + query(Period(since, period.until))
+
+
+def _edges(day: str) -> tuple[str, str]:
+    """Empty if another writer left something that is no date."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if (found := date.fromisoformat(day)).isoformat() == day:
+            return day, (found + timedelta(days=1)).isoformat()
+    return "", ""
