@@ -223,3 +223,21 @@ def test_two_runs_side_by_side_and_a_chat_copied_as_a_scenario(page):
 
     expect(page.get_by_text("Copied")).to_be_visible()
     assert "input: Can I still return the helmet?" in page.evaluate("navigator.clipboard.readText()")
+
+
+def test_a_long_chat_loads_its_steps_as_they_are_opened(page, provider, store):
+    with otel_agent.chat():
+        for number in range(450):
+            otel_agent.traced_tool(name=f"tool{number}")(str)(number)
+    assert otel_agent.flush()
+    page.goto("/evals/chats/1")
+    steps = page.locator("#steps")
+    expect(steps.get_by_text("tool449")).to_have_count(0)
+
+    steps.locator("a.closed").last.click()
+    steps.get_by_text("tool449").click()
+
+    expect(page.locator("#detail")).to_contain_text("tool449")
+    expect(steps.locator("[aria-current]")).to_contain_text("tool449")
+    page.go_back()
+    expect(page.locator("#detail")).to_contain_text("tool400")

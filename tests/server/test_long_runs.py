@@ -73,7 +73,7 @@ def test_a_long_session_has_the_figures_of_a_short_one(provider, default_store, 
 
 def test_kept_sums_of_days_follow_every_change(agent, store, clock, site, monkeypatch):
     def check():
-        for period in ({}, {"since": "30h"}, {"until": store.chats()[-1].ts}):
+        for period in ({}, {"since": "30h"}, {"until": last_start}):
             found = site.data("/analytics", **period)
             with monkeypatch.context() as patched:
                 patched.setattr(DayCache, "works_on", lambda *_: False)
@@ -84,6 +84,7 @@ def test_kept_sums_of_days_follow_every_change(agent, store, clock, site, monkey
     for day in range(5):
         agent.user(f"day {day}").use("grep", {"day": day}, "found", seconds=1, model="gpt-4o-mini").answer()
         clock.wait(86_400)
+    last_start = store.chats()[-1].ts
     check()
     for change in (
         "UPDATE llm_chats SET estimated_cost_usd = 7, helper_name = 'renamed' WHERE id = 2",

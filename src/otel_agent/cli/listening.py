@@ -54,7 +54,7 @@ def serve_on(listener: socket.socket, app: Any, **options: Any) -> None:
 
     options |= {"timeout_graceful_shutdown": _GRACE_SECONDS, "timeout_keep_alive": _KEEP_ALIVE_SECONDS}
     config = uvicorn.Config(app, log_level="warning", server_header=False, lifespan="off", ws="none", **options)
-    # Pages and batches of spans make many objects at once, and few cycles. Collecting took a third of their time.
+    # Pages and batches of spans make many objects at once, and few cycles. Frequent collections would only walk them.
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -26,6 +26,7 @@ Work = Callable[[sa.Connection], T]
 # SQLite waits only briefly and we try again, since a fork has to wait for whatever SQLite is doing.
 _BUSY_SECONDS = 0.05
 _MOST_WAITING_SECONDS = 30
+_TIGHT_SECONDS = 60  # how long after a full disk the log is kept empty, so that the room goes to rows
 
 # A program that logs its own SQL did not ask for ours.
 _LOGGING_NAME = "otel_agent"
@@ -110,6 +111,7 @@ class _File(Database):
     def __init__(self, address: str, patience: float) -> None:
         super().__init__(address)
         self._path, self._patience, self._inode = Path(address), patience, 0
+        self._tight_until = 0.0
         self._engine = sa.create_engine(
             sa.URL.create("sqlite", database=address),
             poolclass=sa.NullPool,
@@ -154,6 +156,8 @@ class _File(Database):
         while True:
             try:
                 with _lock:
+                    if started < self._tight_until:
+                        self.empty_the_log()
                     return _transaction(self._connected(), begin, work)
             except OSError as error:
                 raise (Full if error.errno == errno.ENOSPC else StoreError)(error.strerror or str(error)) from None
@@ -169,7 +173,9 @@ class _File(Database):
                 if not busy or now > min(moved + self._patience, started + _MOST_WAITING_SECONDS):
                     if not busy:
                         self.close()
-                    raise of_the_driver(error, Busy if busy else StoreError) from None
+                    if isinstance(trouble := of_the_driver(error, Busy if busy else StoreError), Full):
+                        self._tight_until = now + _TIGHT_SECONDS
+                    raise trouble from None
             time.sleep(0.005)
 
     def _connected(self) -> sa.Connection:
