@@ -19,7 +19,17 @@ FILE = "otel-agent.toml"
 RUN_VARIABLE = "_OTEL_AGENT_RUN"  # set by `otel-agent run`, to find its chats whatever their sessions
 NOTICES_VARIABLE = "_OTEL_AGENT_NOTICES"  # likewise: a folder in which to say what we refused or missed
 RESUME_VARIABLE = "_OTEL_AGENT_RESUME"  # likewise: go live where the replay ends
-RATES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
+RA_H_URL_VARIABLE, RA_H_PATH = "RAH_EVALS_BASE_URL", "/api/rah/chat"
+RATES = (
+    "input",
+    "output",
+    "cache_read",
+    "cache_write",
+    "cache_write_1h",
+    "input_audio",
+    "output_audio",
+    "output_image",
+)
 YES, NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _MOST_FILE_BYTES = 1 << 20
 _OTLP_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
@@ -226,8 +236,8 @@ class Settings:
     warn_only: bool = _setting(boolean, False)
     replay: str | None = _setting(_recording)
     replay_by_order: bool = _setting(boolean, False)
-    evals_url: str | None = _setting(_text)
-    evals_timeout_ms: float = _setting(seconds, 60_000)
+    evals_url: str | None = _setting(_text, None, "OTEL_AGENT_EVALS_URL", RA_H_URL_VARIABLE)
+    evals_timeout_ms: float = _setting(seconds, 60_000, "OTEL_AGENT_EVALS_TIMEOUT_MS", "RAH_EVALS_TIMEOUT_MS")
     token: str | None = _setting(_text)
     admin_token: str | None = _setting(_text)
     jaeger_url: str | None = _setting(web_address)
@@ -343,6 +353,12 @@ def _read_file(settings: Settings) -> int:
 
 def new_session_id() -> str:
     return os.urandom(6).hex()
+
+
+@functools.lru_cache(maxsize=64)
+def is_made_up(session: str) -> bool:
+    """Whether it has the form of our ids for a process or a proxy's key. It may have come from another process."""
+    return re.fullmatch("(key_)?[0-9a-f]{12}", session) is not None
 
 
 def sdk_disabled() -> bool:

@@ -1,5 +1,7 @@
 """All that crosses from recording to storing: one type of span, the content beside it, and the fields of a chat."""
 
+import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +10,8 @@ from msgspec.structs import replace
 
 from otel_agent.base import attributes as attr
 from otel_agent.protocols.types import Request, Response
+
+_PLAIN_NAME = re.compile(r"[A-Za-z][\w.:-]{0,63}", re.ASCII)
 
 
 class ChatField(NamedTuple):
@@ -24,7 +28,7 @@ CHAT_FIELDS = [
     ChatField("helper_name", attr.AGENT_NAME, "helper"),
     ChatField("prompt_version", "otel_agent.prompt_version", "prompt_version"),
     ChatField("mode", "otel_agent.mode", "mode"),
-    ChatField("workflow_key", "otel_agent.workflow_key", "workflow_key"),
+    ChatField("workflow_key", attr.WORKFLOW_KEY, "workflow_key"),
     ChatField("workflow_node_id", "otel_agent.workflow_node_id", "workflow_node_id", int),
     ChatField("dataset_id", attr.DATASET_ID, "dataset_id"),
     ChatField("scenario_id", attr.SCENARIO_ID, "scenario_id"),
@@ -123,7 +127,7 @@ class SpanData(Struct):
     resource: Mapping[str, Any] | None = None
     library: str = ""  # the instrumentation that made it; empty for otel-agent
     events: Sequence[SpanEvent] = ()
-    dropped_attributes: int = 0
+    dropped: int = 0  # attributes and events, because of the sender's limits
 
     @property
     def is_received(self) -> bool:
@@ -143,7 +147,40 @@ class SpanData(Struct):
         attributes = {attr.SESSION: self.attributes.get(attr.SESSION), attr.CHAT: chat, attr.EVENT: event.name}
         ids = (self.trace_id, (self.span_id + (number + 1) * 0x9E3779B97F4A7C15) % (1 << 64), self.span_id)
         times = (event.time or self.start_time,) * 2
-        return SpanData(event.name, *ids, attributes, *times, given=event.attributes, resource=self.resource)
+        span = SpanData(event.name, *ids, attributes, *times, given=event.attributes)
+        return replace(span, resource=self.resource, library=self.library)
+
+
+class LogRecord(Struct):
+    """One that came over OTLP. The ids are those of the span in which it was made, or 0."""
+
+    name: str
+    trace_id: int
+    span_id: int
+    time: int
+    attributes: Mapping[str, Any]
+    body: Any
+    resource: Mapping[str, Any]
+    library: str
+
+    def as_span(
+        self, name: str, ids: tuple[int, int, int | None], attributes: Mapping[str, Any], took_ms: float | None
+    ) -> SpanData:
+        """A record is made when the work ends."""
+        start, end = max(0, self.time - int((took_ms or 0) * 1e6)), None if took_ms is None else self.time
+        return SpanData(
+            name, *ids, attributes, start, end, resource=self.resource, library=attr.LOG_SCOPE + self.library
+        )
+
+
+def derived_id(*parts: object, size: int = 8) -> int:
+    """For a span that we make up. It is the same however often its source arrives."""
+    return int.from_bytes(hashlib.blake2b(ascii(parts).encode(), digest_size=size).digest()) or 1
+
+
+def plain_name(event: str) -> str:
+    """For an event while content is off. Logging handlers put a whole message in the name."""
+    return event if _PLAIN_NAME.fullmatch(event) else "event"
 
 
 def library_name(instrumentation_scope: str | None) -> str:

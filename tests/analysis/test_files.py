@@ -8,6 +8,8 @@ import pytest
 
 import otel_agent
 from otel_agent.base.compression import zstd
+from otel_agent.store import proxy_keys, scenario_runs
+from otel_agent.store.db.database import open_database
 from support import cli, ra_h
 from support.agent import Agent, runaway
 from support.store import Store
@@ -167,3 +169,25 @@ def test_prune_must_be_told_what_to_delete(three_days):
     assert '"30" is not an age' in cli.refusal("prune", "--older-than", "30")
     assert "for months give days" in cli.refusal("prune", "--older-than", "6m")
     assert len(names()) == 3
+
+
+@pytest.mark.both_stores
+def test_moving_a_store_takes_its_scenario_runs_and_its_keys(default_store):
+    def fill(connection):
+        run_id = scenario_runs.begin(connection, "shop", "app:answer", 1.0, 1)
+        scenario_runs.add(connection, run_id, scenario_runs.Result("order", None, 1, "ab" * 16, "failed", ["too dear"]))
+        proxy_keys.revoke(connection, proxy_keys.issue(connection, "gone")[0].id)
+        proxy_keys.issue(connection, "in use")
+
+    def rest(store):
+        tables = ("eval_runs", "eval_results", "proxy_keys")
+        return [sorted(sorted(vars(row).items()) for row in store.query(f"SELECT * FROM {table}")) for table in tables]
+
+    with open_database("old.sqlite") as database:
+        database.write(fill)
+    cli.command("export", "--all", "--db", "old.sqlite")
+
+    first, second = (cli.data("import", "sessions.jsonl.zst") for _ in range(2))
+
+    assert [(done["new_runs"], done["new_keys"]) for done in (first, second)] == [(1, 2), (0, 0)]
+    assert rest(default_store) == rest(Store("old.sqlite"))

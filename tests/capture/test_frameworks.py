@@ -16,8 +16,10 @@ import pydantic_ai
 import pytest
 from agents.mcp import MCPServerStdio
 from langchain_openai import ChatOpenAI
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.config import get_stream_writer
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Command, interrupt
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
@@ -364,3 +366,53 @@ def test_an_agent_still_takes_its_name_from_its_variable(provider, store):
         return my_agent.name
 
     assert (asyncio.run(main()), store.only_chat().status) == ("my_agent", "ok")
+
+
+def pause_in_langgraph(url):
+    def weather(city: str) -> str:
+        """The weather in a city."""
+        return interrupt("May I?")
+
+    graph = langchain.agents.create_agent(chat_openai(url), [weather], checkpointer=InMemorySaver())
+    graph.invoke({"messages": [HELLO]}, config := {"configurable": {"thread_id": 1}})
+    return lambda: graph.invoke(Command(resume="sunny"), config)
+
+
+def pause_in_pydantic_ai(url):
+    tool, outputs = pydantic_ai.Tool(weather, requires_approval=True), [str, pydantic_ai.DeferredToolRequests]
+    agent = pydantic_ai.Agent(pydantic_model(url), tools=[tool], output_type=outputs)
+    history = asyncio.run(agent.run("hello")).all_messages()
+    approved = pydantic_ai.DeferredToolResults(approvals={"call_1": True})
+    agent.model = pydantic_model(url)  # for another event loop
+    return lambda: asyncio.run(agent.run(message_history=history, deferred_tool_results=approved))
+
+
+def pause_in_openai_agents(url):
+    def model():
+        return agents.OpenAIChatCompletionsModel("gpt-5", openai.AsyncOpenAI(base_url=url, api_key="mock"))
+
+    agent = agents.Agent("forecaster", tools=[agents.function_tool(weather, needs_approval=True)], model=model())
+    state = asyncio.run(agents.Runner.run(agent, "hello")).to_state()
+    state.approve(state.get_interruptions()[0])
+    agent.model = model()
+    return lambda: asyncio.run(agents.Runner.run(agent, state))
+
+
+@pytest.mark.parametrize("pause", [pause_in_langgraph, pause_in_pydantic_ai, pause_in_openai_agents])
+def test_a_run_that_waits_for_approval_and_resumes_is_one_chat(provider, default_store, pause):
+    otel_agent.init(limits=otel_agent.Limits(max_llm_calls=2))
+    provider.call_tool("weather", {"city": "Rome"})
+    provider.reply("Sunny.")
+    resume = pause(provider.serve())
+    assert default_store.only_chat().status == "ok"
+
+    resume()
+
+    chat = default_store.only_chat()
+    assert (chat.status, chat.user_message, chat.assistant_message, chat.llm_calls_count) == (
+        "ok",
+        "hello",
+        "Sunny.",
+        2,
+    )
+    assert [tool.success for tool in default_store.tools() if tool.success is not None] == [1]

@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import httpx2
 import pytest
 
+from otel_agent import settings
 from support import cli
 from support.processes import BIN, CALL, ROOT, free_ports, run, script
 
@@ -316,3 +317,21 @@ def test_what_a_target_does_out_of_sight_does_not_pass():
     file = suite(*({"input": name, "expectations": one} for name, one in wanted.items()), program=program)
 
     assert [one["verdict"] for one in outcomes(file, "--baseline", "last", status=1).values()] == ["failed"] * 4
+
+
+def test_ra_hs_variables(provider, monkeypatch):
+    Path("ra-h.yaml").write_text(
+        "dataset_id: ra-h\nscenarios:\n  - id: one\n    input: hello\n    expect: {max_tool_calls: 1}\n"
+    )
+    provider.fail(500)
+    monkeypatch.setenv("RAH_EVALS_BASE_URL", provider.serve())
+    monkeypatch.setenv("RAH_EVALS_TIMEOUT_MS", "2500")
+
+    cli.command("evals", "ra-h.yaml", status=1)
+
+    (request,) = provider.requests
+    assert (request.url, json.loads(request.body)["messages"]) == (
+        "/api/rah/chat",
+        [{"role": "user", "content": "hello"}],
+    )
+    assert settings.load().evals_timeout_ms == 2500

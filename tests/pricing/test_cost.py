@@ -200,6 +200,8 @@ def test_our_multiplication_equals_genai_prices(seed):
         uncached, read, write = (rng.choice([0, 1, 100_000, 200_000, rng.randrange(400_000)]) for _ in range(3))
         output, at = rng.randrange(5000), rng.randrange(1_740_000_000, 1_800_000_000)
         one_hour, reasoning = rng.randint(0, write), rng.randint(0, output)
+        listed = get_snapshot().find_provider_model(model, None, seller, None)[1].prices
+        one_hour *= "1h" in str(listed)  # where the list lacks that rate, genai-prices bills the ordinary one
         usage = Usage(uncached + read + write, output, read, write, reasoning)
         theirs = genai_prices.Usage(
             input_tokens=usage.input,
@@ -212,6 +214,8 @@ def test_our_multiplication_equals_genai_prices(seed):
         when = datetime.fromtimestamp(at, UTC)
         expected = genai_prices.calc_price(theirs, model, provider_id=seller, genai_request_timestamp=when)
 
-        ours = prices.quote(seller, model, Response(charges=[Charge(usage, cache_write_1h=one_hour)]), at * 10**9).cost
+        ours = prices.quote(
+            seller, model, Response(charges=[Charge(usage, long_cache_write=one_hour)]), at * 10**9
+        ).cost
 
         assert ours == pytest.approx(float(expected.total_price), abs=1e-11), model

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from otel_agent import protocols
+from otel_agent.protocols import BY_NAME
 from otel_agent.protocols.framing import AwsEventStream, JsonLines, ServerSentEvents
 from otel_agent.protocols.lenient_json import obj
 from otel_agent.protocols.reader import BodyReader, read_response
@@ -183,3 +184,32 @@ def test_other_providers_places_for_usage(fields):
 def test_a_gateways_error_page():
     assert read_response(CHAT, b"<h1>Bad gateway</h1>", 502).error == "<h1>Bad gateway</h1>"
     assert read_response(CHAT, b"<h1>Please log in</h1>", 200).error == "the body is not JSON"
+
+
+def chat_stream(*deltas):
+    body = b"".join(b"data: %s\n\n" % json.dumps({"choices": [{"index": 0, "delta": one}]}).encode() for one in deltas)
+    return read_response(BY_NAME["openai-chat"], body + b"data: [DONE]\n\n")
+
+
+@pytest.mark.parametrize(
+    ("pieces", "asked"),
+    [
+        ([("a", "{}"), ("b", "{}")], [("a", "{}"), ("b", "{}")]),
+        ([("a", '{"n":1}'), ("a", '{"n":2}')], [("a", '{"n":1}'), ("a", '{"n":2}')]),
+        ([("a", ""), ("", "{}"), ("a", ""), ("", '{"n"'), ("", ":2}")], [("a", "{}"), ("a", '{"n":2}')]),
+        ([("a", ""), ("b", "")], [("a", ""), ("b", "")]),
+        ([("a", '{"n":"{}'), ("a", '{}"}')], [("a", '{"n":"{}{}"}')]),
+    ],
+)
+def test_streamed_tool_calls_with_one_index_and_no_ids(pieces, asked):
+    calls = [{"index": 0, "id": "", "type": "function", "function": {"name": n, "arguments": a}} for n, a in pieces]
+    response = chat_stream(*({"tool_calls": [call]} for call in calls))
+    assert [(one.name, one.arguments) for one in response.tool_requests] == asked
+
+
+def test_a_spoken_answer_shows_its_transcript():
+    whole = json.dumps({"choices": [{"message": {"audio": {"data": "UklGRg==", "transcript": "It will rain."}}}]})
+    streamed = chat_stream(
+        {"audio": {"transcript": "It will"}}, {"audio": {"data": "Ukl"}}, {"audio": {"transcript": " rain."}}
+    )
+    assert (read_response(BY_NAME["openai-chat"], whole.encode()).text, streamed.text) == ("It will rain.",) * 2

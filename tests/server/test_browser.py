@@ -241,3 +241,9 @@ def test_a_long_chat_loads_its_steps_as_they_are_opened(page, provider, store):
     expect(steps.locator("[aria-current]")).to_contain_text("tool449")
     page.go_back()
     expect(page.locator("#detail")).to_contain_text("tool400")
+
+
+def test_times_are_in_the_browsers_zone(browser, server, landed):
+    with browser.new_context(base_url=server, timezone_id="Asia/Tokyo") as context:
+        (page := context.new_page()).goto("/evals/analytics")
+        expect(page.get_by_role("heading", name="Cost by hour (Asia/Tokyo)")).to_be_visible()

@@ -19,20 +19,15 @@ from google import genai
 import otel_agent
 from support import cli, replies
 from support.agent import Agent, runaway
-from support.processes import BIN, eventually, free_ports, missing_service, run, until_ctrl_c
+from support.processes import eventually, free_ports, missing_service, run
 from support.provider import HELLO, WITH_USAGE, Provider, Raw
 from support.replies import Reply
 from support.sdks import CHAT, CLAUDE, GEMINI
+from support.web import proxy
 
 CLIENTS_KEY, PROVIDERS_KEY, TOKEN = "canary-of-the-client-1", "canary-of-the-provider-2", "a-long-admin-token"
 ADMIN = {"authorization": f"Bearer {TOKEN}"}
 HOLDING = {"OTEL_AGENT_ADMIN_TOKEN": TOKEN, "PROVIDERS_KEY": PROVIDERS_KEY}
-
-
-@contextlib.contextmanager
-def proxy(*arguments, **variables):
-    with until_ctrl_c(BIN / "otel-agent", "proxy", "--port", "0", *arguments, **variables) as process:
-        yield process.stdout.readline().split()[-1]
 
 
 def clients(url, key=CLIENTS_KEY, **options):

@@ -286,11 +286,11 @@ def test_half_a_surrogate_pair_in_a_key(site, default_store):
 def test_a_slow_statistics_query_holds_up_neither_ingest_nor_other_pages(site, monkeypatch):
     begun, go_on, real = threading.Event(), threading.Event(), analytics.analytics
 
-    def slow(store, period):
-        real(store, period)
+    def slow(*arguments):
+        real(*arguments)
         begun.set()
         assert go_on.wait(60)
-        return real(store, period)
+        return real(*arguments)
 
     monkeypatch.setattr(analytics, "analytics", slow)
     post(site, export(span(1, "chat", CALL)))

@@ -1,6 +1,8 @@
 """Real instrumentations and the real OTLP exporter, sending to a real `serve`."""
 
 import contextlib
+import shutil
+from pathlib import Path
 
 import langchain.agents
 import pytest
@@ -15,7 +17,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 from support import cli
 from support.agent import Agent
-from support.processes import BIN, CALL, run, run_python
+from support.processes import BIN, CALL, missing_service, run, run_python
 from support.provider import HELLO, WITH_USAGE
 from support.store import Store, tokens
 
@@ -117,11 +119,11 @@ def test_sending_to_the_server_of_our_own_store_doubles_nothing(server, default_
 @pytest.mark.slow
 def test_a_sender_that_dies_leaves_its_calls_in_a_chat(server, default_store):
     program = """
-        import os, otel_agent
+        import ctypes, otel_agent
         with otel_agent.chat("worker"):
             call()
             otel_agent.flush()
-            os._exit(0)
+            ctypes.CDLL(None)._exit(0)  # which no hook sees
     """
     run_python(CALL, program, OTEL_AGENT_ENABLED="1", OTEL_AGENT_DB="local.sqlite", **to(server))
 
@@ -145,3 +147,36 @@ def test_a_run_too_long_for_a_spans_128_attributes(instrument, provider, applica
     assert any(span.dropped_attributes for span in application.spans())
     chat = default_store.only_chat()
     assert (chat.llm_calls_count, chat.estimated_cost_usd, chat.assistant_message) == (31, 0.010075, "Sunny.")
+
+
+@pytest.mark.slow
+def test_a_node_program_with_the_vercel_ai_sdk(provider, server, site):
+    if not shutil.which("npm"):
+        missing_service("npm is not on PATH")
+    tracing = ("@opentelemetry/sdk-trace-node@2", "@opentelemetry/exporter-trace-otlp-http")
+    run(
+        "npm",
+        "install",
+        "--no-audit",
+        "--no-fund",
+        "--ignore-scripts",
+        "--prefix",
+        ".",
+        "ai@6",
+        "@ai-sdk/openai@3",
+        "zod@4",
+        *tracing,
+    )
+    shutil.copy(Path(__file__).parent / "sent" / "vercel.mjs", ".")
+    provider.call_tool("weather", {"city": "Oslo"}, input=1000, output=100)
+    provider.reply("Yes.", input=2000, cached=800, output=50)
+
+    run(
+        "node",
+        "vercel.mjs",
+        OPENAI_API_KEY="mock",
+        OPENAI_BASE_URL=provider.serve(),
+        OTEL_EXPORTER_OTLP_ENDPOINT=server,
+    )
+
+    assert all(words in site.words("/") for words in ("Rain in Oslo?", "forecaster", "$0.00435"))

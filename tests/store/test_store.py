@@ -69,6 +69,7 @@ def test_the_chats_view(provider, store):
         "cache_write_tokens": 0,
         "cache_read_tokens": 250,
         "estimated_cost_usd": 0.00116875,
+        "cost": 0.00116875,
         "model_used": "gpt-5",
         "provider": "openai",
         "tools_used": ["grep"],

@@ -46,3 +46,9 @@ def outline(steps):
 def serve(*arguments, command=(BIN / "otel-agent", "serve"), **variables):
     with until_ctrl_c(*command, "--port", "0", *arguments, **variables) as process:
         yield next(line.split()[1] for line in process.stdout if line.startswith("Serving ")).removesuffix("/evals")
+
+
+@contextlib.contextmanager
+def proxy(*arguments, **variables):
+    with until_ctrl_c(BIN / "otel-agent", "proxy", "--port", "0", *arguments, **variables) as process:
+        yield process.stdout.readline().split()[-1]

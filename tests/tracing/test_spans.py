@@ -6,7 +6,7 @@ import pytest
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
 
 import otel_agent
-from support.provider import HELLO
+from support.provider import HELLO, Raw
 
 CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 CLAUDE = {"model": "claude-haiku-4-5", "max_tokens": 10, "messages": [HELLO]}
@@ -50,6 +50,7 @@ def test_whole_spans(provider, application, default_store):
         "otel_agent.price.input": 1.25,
         "otel_agent.price.cache_read": 0.125,
         "server.address": "api.openai.com",
+        "server.port": 443,
         "http.response.status_code": 200,
         "otel_agent.attempt": 1,
         "otel_agent.outcome": "completed",
@@ -156,3 +157,22 @@ def test_anthropics_own_span_doubles_no_count(provider, application, default_sto
     assert spans["anthropic.messages.create"]["gen_ai.aggregated_usage.input_tokens"] == 100
     assert default_store.only_chat().total_tokens == 120
     assert "traceparent" in provider.requests[0].headers  # as it is without us
+
+
+def test_options_tools_and_several_choices(provider, application, default_store, monkeypatch):
+    monkeypatch.setenv(CONTENT, "true")
+    otel_agent.init(tracer_provider=application)
+    choices = [{"message": {"content": text}, "finish_reason": why} for text, why in (("A", "stop"), ("B", "length"))]
+    provider.script.append(Raw([json.dumps({"choices": choices}).encode()]))
+    function = {"name": "grep", "description": "Search.", "parameters": {"type": "object"}}
+
+    provider.ask(
+        temperature=1, max_completion_tokens=9, seed=7, n=2, tools=[{"type": "function", "function": function}]
+    )
+
+    call, chat = (span.attributes for span in application.spans())
+    options = [call[f"gen_ai.request.{name}"] for name in ("temperature", "max_tokens", "seed", "choice.count")]
+    assert (options, call["gen_ai.response.finish_reasons"]) == ([1.0, 9, 7, 2], ("stop", "length"))
+    assert [one["parts"][0]["content"] for one in json.loads(call["gen_ai.output.messages"])] == ["A", "B"]
+    assert json.loads(call["gen_ai.tool.definitions"]) == [{"type": "function", **function}]
+    assert ("session.id" in call, "gen_ai.conversation.id" in {*call, *chat}) == (True, False)

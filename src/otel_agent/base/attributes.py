@@ -1,6 +1,7 @@
 """Span attribute names. The GenAI constants in OpenTelemetry's package are deprecated, so ours live here."""
 
 SCOPE = "otel_agent"
+LOG_SCOPE = "log:"  # before the scope of a span that was made from a log record
 ANTHROPIC_SCOPE = "com.anthropic.sdk.python"
 
 OPERATION = "gen_ai.operation.name"
@@ -23,6 +24,8 @@ REASONING_TOKENS = "reasoning.output_tokens"
 
 # Chats
 AGENT_NAME = "gen_ai.agent.name"
+WORKFLOW_NAME = "gen_ai.workflow.name"
+WORKFLOW_KEY = "otel_agent.workflow_key"
 AGGREGATED_COST = "gen_ai.aggregated_usage.cost"
 PARENT_CHAT = "otel_agent.parent_chat.span_id"
 STATUS = "otel_agent.status"
@@ -50,6 +53,7 @@ FINISH_REASONS = "gen_ai.response.finish_reasons"
 FIRST_CHUNK = "gen_ai.response.time_to_first_chunk"
 FIRST_TOKEN = "otel_agent.time_to_first_token"
 SERVER_ADDRESS = "server.address"
+SERVER_PORT = "server.port"
 HTTP_STATUS = "http.response.status_code"
 OUTCOME = "otel_agent.outcome"
 ATTEMPT = "otel_agent.attempt"
@@ -59,6 +63,11 @@ CACHE_READ_PRICE = "otel_agent.price.cache_read"
 REJECTED = "otel_agent.rejected"  # the model never ran, so a missing cost is not an unknown one
 INPUT_MODEL = "otel_agent.proxy.input_model"
 KEY_ID = "otel_agent.proxy.key_id"
+COMPLETION_ID = "otel_agent.proxy.completion_id"
+PROXY_CALL = "otel_agent.proxy.call"  # the ids of the proxy's trace, chat and span, on its span and on its client's
+IN_PROXY = "otel_agent.proxy"  # on every span that the proxy makes
+PROXY_CALL_HEADER = "x-otel-agent-call"
+FETCHED = "otel_agent.fetched"  # the end of a background response that another process may have started
 REPLAYED = "otel_agent.replayed"
 REPLAYED_COST = "otel_agent.replayed_cost"  # what it cost when it was recorded
 TOOL_REQUESTS = "otel_agent.tool_requests"

@@ -1,5 +1,6 @@
 """One HTTP exchange with a model, whichever client made it. Nothing here waits, and only a Refusal is raised."""
 
+import re
 import sys
 import time
 import weakref
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urlencode, urlsplit
 
 from otel_agent import protocols
+from otel_agent.base import attributes as attr
 from otel_agent.base.guard import Refusal, guard, logger, warn_once
 from otel_agent.capture import credentials, other_tracers, stream_usage
 from otel_agent.protocols.interface import Protocol
@@ -18,6 +20,7 @@ from otel_agent.rules.replay import RecordedAnswer, ReplayError
 from otel_agent.spans import CallContent
 from otel_agent.tracing import admission, notices, scope, state
 from otel_agent.tracing.call import Call, Ending, Outcome
+from otel_agent.tracing.fetches import Fetch
 from otel_agent.tracing.state import Recorder
 
 log = logger("capture")
@@ -33,6 +36,8 @@ _NO_USAGE = (
     "(in LangChain, stream_usage=True), or set OTEL_AGENT_STREAM_USAGE=1 to have that done for you"
 )
 
+_OF_A_RESPONSE = re.compile(r"/responses/(resp_[^/]+)(/cancel)?$")
+_PROXY_CALL = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{16}){2}")
 _sending: ContextVar["list[scope.Scope] | None"] = ContextVar("otel_agent.sending", default=None)
 
 
@@ -43,6 +48,7 @@ class HttpRequest(NamedTuple):
     query: bytes
     headers: Sequence[tuple[bytes, bytes]]
     body: bytes
+    scheme: str
 
 
 def is_sending() -> bool:
@@ -59,7 +65,9 @@ def begin_at(
     parts, content = urlsplit(url), body()
     query = "&".join((parts.query, urlencode(params) if isinstance(params, dict) else ""))
     pairs = [(_bytes(name), _bytes(value)) for name, value in headers.items()]
-    sent = HttpRequest(parts.hostname or "", parts.port, unquote(parts.path), _bytes(query), pairs, _bytes(content))
+    sent = HttpRequest(
+        parts.hostname or "", parts.port, unquote(parts.path), _bytes(query), pairs, _bytes(content), parts.scheme
+    )
     return begin(protocol, sent)
 
 
@@ -89,8 +97,17 @@ def begin(protocol: Protocol, sent: HttpRequest, *, can_edit: bool = False) -> "
         raise
 
 
+def begin_fetch(host: str, port: int | None, path: str) -> "Exchange | None":
+    """For a request that may get, resume or cancel a background response."""
+    found, outer = _OF_A_RESPONSE.search(path), _sending.get()
+    if not found or (outer and outer[0] is scope.current()) or (active := state.ready()) is None:
+        return None
+    request = Request(protocols.BY_NAME["openai-responses"], b"")
+    return Exchange(active, Fetch(active, request, found[1], host, port), None)
+
+
 def _begin(active: Recorder, request: Request, sent: HttpRequest, can_edit: bool) -> "Exchange":
-    host, port, path, query, headers, _ = sent
+    host, port, path, query, headers, _, scheme = sent
     credentials.learn(active.redactor, headers, query)
     provider = active.providers.identify(host, port, path, request.model)
     edited, given, server = None, request, (host, port)
@@ -104,7 +121,8 @@ def _begin(active: Recorder, request: Request, sent: HttpRequest, can_edit: bool
     retries = by_name.get(b"x-stainless-retry-count") or by_name.get(b"X-Stainless-Retry-Count", b"")
     parent, has_metrics = other_tracers.take_over(active)
     attempt = int(retries) + 1 if retries.isdigit() else 1
-    call = Call(active, request, provider, host=host, attempt=attempt, parent=parent, has_metrics=has_metrics)
+    address = (host, port or (80 if scheme == "http" else 443))
+    call = Call(active, request, provider, server=address, attempt=attempt, parent=parent, has_metrics=has_metrics)
     return Exchange(active, call, _Edit(edited, given, server) if edited else None)
 
 
@@ -137,7 +155,7 @@ class _Edit(NamedTuple):
 class Exchange:
     is_busy = True
 
-    def __init__(self, active: Recorder, call: Call, edit: _Edit | None) -> None:
+    def __init__(self, active: Recorder, call: Call | Fetch, edit: _Edit | None) -> None:
         self._edit, self.edited_body = edit, edit.body if edit else None
         self._call, self._recorder = call, active
         self._ending = Ending()
@@ -164,7 +182,7 @@ class Exchange:
         """Under replay, what to hand back in place of sending. Raises ReplayError."""
         active = self._recorder
         try:
-            if replay := state.replay:
+            if (replay := state.replay) and isinstance(self._call, Call):
                 self._ending.replayed = replay.answer(self._call.request, active.redactor.body)
                 if replay.went_live:
                     notices.tell("live", replay.went_live)
@@ -192,15 +210,17 @@ class Exchange:
         request = self._call.request
         return stream_usage.lacks_usage(request, self._call.provider) and b'"include_usage"' not in request.body
 
-    def respond(self, status: int, content_encoding: str = "") -> None:
+    def respond(self, status: int, content_encoding: str = "", headers: Mapping[str, str] = {}) -> None:
         self._ending.http_status, request = status, self._call.request
+        if (named := headers.get(attr.PROXY_CALL_HEADER)) and _PROXY_CALL.fullmatch(named):
+            self._ending.proxy_call = named
         if self._edit and self.edited_body is None and status == 200:
             self._recorder.refuse_usage_option.add(self._edit.server)
         self._reader = BodyReader(request.protocol, status, content_encoding, eager=request.stream)
 
-    def whole(self, status: int, body: bytes) -> None:
+    def whole(self, status: int, body: bytes, headers: Mapping[str, str] = {}) -> None:
         """For a response that has been read and decompressed already."""
-        self.respond(status)
+        self.respond(status, "", headers)
         self.chunk(body)
         self.end()
 

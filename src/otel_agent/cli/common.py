@@ -4,12 +4,13 @@ import contextlib
 import re
 import shlex
 from collections.abc import Iterator
+from datetime import UTC, tzinfo
 from typing import IO, Any
 
 import click
 
 from otel_agent import settings
-from otel_agent.analysis import stores
+from otel_agent.analysis import stores, times
 from otel_agent.analysis.session.tree import NotFound
 from otel_agent.base.controls import safe
 from otel_agent.base.errors import NoStore, StoreError
@@ -27,6 +28,32 @@ class BadInput(click.ClickException):
 
     def show(self, file: IO[Any] | None = None) -> None:
         click.echo(f"Error: {safe(self.message)}", err=True)
+
+
+def _zone(context: click.Context, option: object, given: str | None) -> tzinfo | None:
+    try:
+        return None if given is None else times.zone_named(given)
+    except ValueError as error:
+        raise BadInput(f"--tz: {error}.") from None
+
+
+tz_option = click.option(
+    "--tz",
+    metavar="ZONE",
+    callback=_zone,
+    help="The zone of days and times.  [default: this machine's; UTC in JSON and CSV]",
+)
+
+
+def zone_for(given: tzinfo | None, is_for_a_program: bool) -> tzinfo:
+    return given or (UTC if is_for_a_program else times.machine_zone())
+
+
+def moment(option: str, text: str | None, zone: tzinfo, *, end: bool = False) -> str | None:
+    try:
+        return None if text is None else times.moment(text, zone, end=end)
+    except ValueError as error:
+        raise BadInput(f"{option}: {error}.") from None
 
 
 def load_settings(**arguments: object) -> settings.Settings:

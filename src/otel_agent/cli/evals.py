@@ -72,7 +72,7 @@ def evals(
         try:
             dataset = datasets.load(file)
             selected, skipped = _select(dataset, categories, ids)
-            url = None if target else url or chosen.evals_url
+            url = None if target else url or _configured_url(chosen, dataset.target)
             subject, chosen = _target(url, headers, target or dataset.target, file, chosen, stack)
         except datasets.Mistake as error:
             raise BadInput(str(error)) from None
@@ -115,6 +115,13 @@ def _select(
     if not (selected := [one for one in named if one.enabled or one.id in ids]):
         raise BadInput("There is nothing to run: these scenarios are all disabled.")
     return selected, [one.id for one in named if not (one.enabled or one.id in ids)]
+
+
+def _configured_url(chosen: settings.Settings, files_target: str | None) -> str | None:
+    if chosen.evals_url is None or chosen.sources["evals_url"] != settings.RA_H_URL_VARIABLE:
+        return chosen.evals_url
+    has_path = "/" in chosen.evals_url.rstrip("/").partition("//")[2]
+    return None if files_target else chosen.evals_url if has_path else chosen.evals_url.rstrip("/") + settings.RA_H_PATH
 
 
 def _target(

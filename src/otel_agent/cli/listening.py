@@ -28,7 +28,7 @@ def address_options(default_port: int, about_hosts: str) -> Callable[[Command], 
 
 
 @contextlib.contextmanager
-def listening(host: str, port: int, danger: str | None) -> Iterator[tuple[socket.socket, str]]:
+def listening(host: str, port: int, danger: str | None, option: str = "--port") -> Iterator[tuple[socket.socket, str]]:
     """Gives the socket and its URL. `danger` is why it must stay on loopback."""
     from otel_agent.server.access import is_loopback
 
@@ -40,7 +40,7 @@ def listening(host: str, port: int, danger: str | None) -> Iterator[tuple[socket
         listener = socket.create_server(address[:2], family=family, backlog=1024)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise BadInput(f"Port {port} is in use; stop what is using it, or choose another with --port.") from None
+            raise BadInput(f"Port {port} is in use; stop what is using it, or choose another with {option}.") from None
         raise BadInput(f"Cannot listen at {host}, port {port}: {getattr(error, 'strerror', None) or error}.") from None
     with listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -1,33 +1,48 @@
 """`sessions`, `report`, `diagnose` and `info`: a session at a glance."""
 
+from datetime import tzinfo
+
 import click
 
 from otel_agent.analysis import findings as checks
 from otel_agent.analysis.reports import info as infos
 from otel_agent.analysis.reports import report as reports
 from otel_agent.analysis.session.tree import load
+from otel_agent.analysis.times import clock, localized
 from otel_agent.analysis.words import count, dollars, duration, number, percent, times
 from otel_agent.base.controls import safe
-from otel_agent.cli.common import db_flag, db_option, json_option, reading, session_argument
+from otel_agent.cli.common import (
+    db_flag,
+    db_option,
+    json_option,
+    reading,
+    session_argument,
+    tz_option,
+    zone_for,
+)
 from otel_agent.cli.terminal import Printer
 
 
 @click.command()
 @click.option("--limit", type=click.IntRange(1, 1 << 31), default=20, metavar="N", show_default=True, help="How many.")
 @db_option
+@tz_option
 @json_option
-def sessions(limit: int, db: str | None, as_json: bool) -> None:
+def sessions(limit: int, tz: tzinfo | None, db: str | None, as_json: bool) -> None:
     """List the recent sessions, the latest first."""
     with reading(db) as store:
         found = infos.recent_sessions(store, limit + 1)
-    out, shown = Printer(), found[:limit]
+    out, shown, zone = Printer(), found[:limit], zone_for(tz, as_json)
     if as_json:
-        return out.json({"sessions": shown})
+        return out.json({"sessions": localized(shown, zone)})
     if not found:
         return out.say("The store has no chats yet; record some with: otel-agent run -- python app.py")
     costs = {one.session_id: dollars(one.cost_usd, one.unpriced_calls) for one in shown}
-    rows = [[one.session_id, minute(one.ts), number(one.chats), costs[one.session_id], one.status] for one in shown]
-    out.table(["~session", "<start (UTC)", "chats", "cost", "<state"], rows)
+    rows = [
+        [one.session_id, clock(one.ts, zone)[:16], number(one.chats), costs[one.session_id], one.status]
+        for one in shown
+    ]
+    out.table(["~session", f"<start ({zone})", "chats", "cost", "<state"], rows)
     note_unpriced(out, sum(one.unpriced_calls for one in shown if one.cost_usd is not None))
     if found[limit:]:
         out.say("There are more; raise --limit to see them.", dim=True)
@@ -80,15 +95,17 @@ def diagnose(session: str | None, with_minor: bool, db: str | None, as_json: boo
 @click.command()
 @session_argument
 @db_option
+@tz_option
 @json_option
-def info(session: str | None, db: str | None, as_json: bool) -> None:
+def info(session: str | None, tz: tzinfo | None, db: str | None, as_json: bool) -> None:
     """Show a session's models, tokens, cache use and sub-agents."""
     with reading(db) as store:
         found = infos.info(load(store, session))
-    out = Printer()
+    out, zone = Printer(), zone_for(tz, as_json)
     if as_json:
-        return out.json(found)
-    out.say(f"Session {found.session_id}: {count(found.requests, 'request')}, from {minute(found.ts)} UTC", bold=True)
+        return out.json(localized(found, zone))
+    start = f"{clock(found.ts, zone)[:16]} {zone}"
+    out.say(f"Session {found.session_id}: {count(found.requests, 'request')}, from {start}", bold=True)
     _show_use(out, found)
     for agent in found.sub_agents:
         out.write()
@@ -157,7 +174,3 @@ def show_receipt(out: Printer, requests: list[reports.ReceiptRow], whole: report
 def note_unpriced(out: Printer, calls: int) -> None:
     if calls:
         out.say(f"+ Leaves out {count(calls, 'call')} of unknown cost.", dim=True)
-
-
-def minute(ts: str) -> str:
-    return ts[:16].replace("T", " ")

@@ -5,6 +5,7 @@ import io
 import re
 import tempfile
 from collections.abc import Iterator
+from datetime import tzinfo
 from pathlib import Path
 from typing import IO, cast
 
@@ -12,13 +13,22 @@ import click
 
 from otel_agent.analysis.files import exporting, importing, retention
 from otel_agent.analysis.session.tree import find, load
+from otel_agent.analysis.times import clock, localized
 from otel_agent.analysis.words import count
 from otel_agent.base.compression import zstd
 from otel_agent.cli import terminal
-from otel_agent.cli.common import BadInput, db_option, explained, json_option, reading, session_argument
-from otel_agent.cli.reports import minute
+from otel_agent.cli.common import (
+    BadInput,
+    db_option,
+    explained,
+    json_option,
+    moment,
+    reading,
+    session_argument,
+    tz_option,
+    zone_for,
+)
 from otel_agent.cli.terminal import Printer, progress
-from otel_agent.cli.usage import moment
 from otel_agent.settings import is_url, shown_path
 
 # The window reaches back to a long message's readable copy.
@@ -30,7 +40,7 @@ _PACKING: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1, zstd.Com
 @click.option(
     "--output", "-o", metavar="FILE", help="A .jsonl.zst or .jsonl file, or - for stdout.  [default: SESSION.jsonl.zst]"
 )
-@click.option("--all", "everything", is_flag=True, help="Every session, one after another.")
+@click.option("--all", "everything", is_flag=True, help="Every session, with the scenario runs and the proxy's keys.")
 @db_option
 @json_option
 def export(session: str | None, output: str | None, everything: bool, db: str | None, as_json: bool) -> None:
@@ -38,7 +48,8 @@ def export(session: str | None, output: str | None, everything: bool, db: str | 
     if everything and session:
         raise BadInput("Name a session or give --all, not both.")
     with reading(db) as store:
-        names = exporting.all_sessions(store) if everything else [find(store, session)]
+        rest = list(exporting.rest_of_the_store(store)) if everything else []
+        names = exporting.all_sessions(store, may_be_none=bool(rest)) if everything else [find(store, session)]
         output = output or ("sessions" if everything else re.sub(r"[^\w.-]|^[.-]", "_", names[0])[:60]) + ".jsonl.zst"
         if output != "-" and not output.lower().endswith((".jsonl", ".zst")):
             raise BadInput(f"Cannot tell how to write {output}; end its name with .jsonl.zst or .jsonl.")
@@ -47,6 +58,7 @@ def export(session: str | None, output: str | None, everything: bool, db: str | 
                 for number, line in enumerate(exporting.lines(load(store, name))):
                     file.write(f"{terminal.as_json(line)}\n".encode())
                     show(*((done, len(names)) if everything else (number,)))
+            file.writelines(f"{terminal.as_json(line)}\n".encode() for line in rest)
     if output != "-" and as_json:
         Printer().json({"output": output, "sessions": names})
     elif output != "-":
@@ -86,7 +98,9 @@ def import_(file: io.BufferedReader, db: str | None, as_json: bool) -> None:
         return Printer().json(done)
     what = f"session {done.sessions[0]}" if len(done.sessions) == 1 else count(len(done.sessions), "session")
     known = f", and {done.chats - done.new_chats:,} that it had" * (done.chats > done.new_chats)
-    return Printer().say(f"Imported {what} into {shown_path(path)}: {count(done.new_chats, 'new chat')}{known}.")
+    more = f" It also got {count(done.new_runs, 'scenario run')} and {count(done.new_keys, 'proxy key')}."
+    more *= bool(done.new_runs or done.new_keys)
+    return Printer().say(f"Imported {what} into {shown_path(path)}: {count(done.new_chats, 'new chat')}{known}.{more}")
 
 
 @click.command()
@@ -94,8 +108,11 @@ def import_(file: io.BufferedReader, db: str | None, as_json: bool) -> None:
 @click.option("--keep", type=click.IntRange(0, 1 << 31), metavar="N", help="Keep the latest N sessions.")
 @click.option("--dry-run", is_flag=True, help="Only say what would be deleted.")
 @db_option
+@tz_option
 @json_option
-def prune(older_than: str | None, keep: int | None, dry_run: bool, db: str | None, as_json: bool) -> None:
+def prune(
+    older_than: str | None, keep: int | None, dry_run: bool, tz: tzinfo | None, db: str | None, as_json: bool
+) -> None:
     """Delete old chats, and the messages that only they used.
 
     With both options, a chat goes only if both say so. A running chat always stays.
@@ -104,12 +121,13 @@ def prune(older_than: str | None, keep: int | None, dry_run: bool, db: str | Non
         raise BadInput("Say what to delete, with --older-than 30d or --keep 10.")
     if re.fullmatch(r"[\d.]+ ?m(o|onths?)?", (older_than or "").strip(), re.IGNORECASE):
         raise BadInput("--older-than: for minutes write 30min, and for months give days, such as 180d.")
-    before = moment("--older-than", older_than)
+    zone = zone_for(tz, False)  # what is deleted must not depend on --json
+    before = moment("--older-than", older_than, zone)
     with explained(db) as path, progress("Chats deleted:") as show:
         done = retention.prune(path, before, keep, dry_run, show)
     if as_json:
-        return Printer().json(done)
+        return Printer().json(localized(done, zone_for(tz, as_json)))
     what = f"{count(done.chats, 'chat')} from {count(done.sessions, 'session')}"
-    what += f", begun before {minute(before)} UTC" if before else ""
+    what += f", begun before {clock(before, zone)[:16]} {zone}" if before else ""
     space = "" if is_url(path) else f", and freed {done.freed_bytes / 1e6:,.2f} MB"
     return Printer().say(f"Would delete {what}." if dry_run else f"Deleted {what}{space}.")

@@ -3,51 +3,48 @@
 import csv
 import io
 import re
+from datetime import tzinfo
 from typing import Any
 
 import click
 from msgspec import structs
 
 from otel_agent.analysis.reports import usage_totals as analysis
+from otel_agent.analysis.times import localized
 from otel_agent.analysis.words import dollars, duration, number
 from otel_agent.base.controls import safe
-from otel_agent.cli.common import BadInput, db_option, json_option, reading
+from otel_agent.cli.common import BadInput, db_option, json_option, moment, reading, tz_option, zone_for
 from otel_agent.cli.reports import note_unpriced
 from otel_agent.cli.terminal import Printer
 
 _FORMULA = re.compile(r"(^|[;\t\n])(?=[\s\"]*[-=+@\uff0b\uff0d\uff1d\uff20])")
 
 
-def moment(option: str, text: str | None, *, end: bool = False) -> str | None:
-    try:
-        return None if text is None else analysis.moment(text, end=end)
-    except ValueError as error:
-        raise BadInput(f"{option}: {error}.") from None
-
-
 @click.command()
 @click.option(
     "--by", type=click.Choice(analysis.GROUPINGS), default="helper", show_default=True, help="What to group by."
 )
-@click.option(
-    "--since", metavar="WHEN", help="From this time, in UTC: 2026-01-31, 2026-01-31T09:00, or an age such as 7d."
-)
+@click.option("--since", metavar="WHEN", help="From this time: 2026-01-31, 2026-01-31T09:00, or an age such as 7d.")
 @click.option("--until", metavar="WHEN", help="Up to this time. A date includes its day.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@tz_option
 @db_option
 @json_option
-def usage(by: Any, since: str | None, until: str | None, as_csv: bool, db: str | None, as_json: bool) -> None:
+def usage(
+    by: Any, since: str | None, until: str | None, as_csv: bool, tz: tzinfo | None, db: str | None, as_json: bool
+) -> None:
     """Add up tokens and cost over all sessions."""
-    since, until = moment("--since", since), moment("--until", until, end=True)
+    zone = zone_for(tz, as_json or as_csv)
+    since, until = moment("--since", since, zone), moment("--until", until, zone, end=True)
     if as_csv and as_json:
         raise BadInput("Choose one of --csv and --json.")
     if since and until and since >= until:
         raise BadInput("--since is not before --until.")
     with reading(db) as store:
-        found = analysis.usage(store, by, since, until)
+        found = analysis.usage(store, by, analysis.Period(since, until, zone))
     out = Printer()
     if as_json:
-        return out.json(found)
+        return out.json(localized(found, zone))
     if as_csv:
         return _write_csv(found)
     if not found.groups:
@@ -58,6 +55,8 @@ def usage(by: Any, since: str | None, until: str | None, as_csv: bool, db: str |
     columns = [f"~{by}", *titles, "their cost" if by == "tool" else "cost", "per chat"]
     out.table(columns, [*rows, ["total", *_cells(found.total)]], has_total=True)
     note_unpriced(out, found.total.unpriced_calls if found.total.cost_usd is not None else 0)
+    if by in ("hour", "day") or since or until:
+        out.say(f"Days and times are in {zone}.", dim=True)
     if by == "tool":
         out.say("A chat counts for each tool that it used. The total is that of all chats.", dim=True)
     return None

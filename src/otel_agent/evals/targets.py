@@ -21,6 +21,7 @@ from otel_agent.analysis.words import excerpt
 from otel_agent.evals.dataset import Mistake
 from otel_agent.protocols import lenient_json
 from otel_agent.rules.limits import Limits
+from otel_agent.settings import RA_H_PATH
 from otel_agent.tracing import blocks, scope, state
 from otel_agent.tracing.budgets import Budget
 from otel_agent.tracing.values import PlainCopy, describe
@@ -131,6 +132,8 @@ class ApplicationTarget:
     async def ask(self, given: Any, headers: dict[str, str], timeout: float) -> TargetReply:
         try:
             body = {"message": given} if type(given) is str else given
+            if self.name.endswith(RA_H_PATH) and "message" in lenient_json.obj(body):
+                body = {"messages": [{"role": "user", "content": body["message"]}], **body}
             response = await self._client.post(self._url, json=body, headers=headers)
         except httpx2.ConnectError as error:
             failure = f"the application is down: cannot connect to {self.name} ({error})"

@@ -13,7 +13,7 @@ from otel_agent.base.guard import warn_once
 from otel_agent.base.redaction import Redactor
 from otel_agent.outputs.output import Output
 from otel_agent.spans import SpanData, SpanEvent, library_name
-from otel_agent.store import senders
+from otel_agent.store.senders import translation
 from otel_agent.tracing import state
 
 
@@ -50,11 +50,11 @@ def span_data(span: Any) -> SpanData:
         resource=span.resource.attributes,
         library=library_name(span.instrumentation_scope and span.instrumentation_scope.name),
         events=[SpanEvent(event.name, event.attributes or {}, event.timestamp) for event in span.events],
-        dropped_attributes=span.dropped_attributes,
+        dropped=span.dropped_attributes + span.dropped_events,
     )
 
 
 def _is_second_copy(span: SpanData) -> bool:
     """We know agents and tools from the traffic. Another library's call is marked as repeating ours, or is news."""
-    operation = senders.current_attributes(span).get(attr.OPERATION)
+    operation = translation.current_attributes(span).get(attr.OPERATION)
     return not span.library or operation in (attr.INVOKE_AGENT, attr.EXECUTE_TOOL)

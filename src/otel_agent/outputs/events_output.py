@@ -25,7 +25,7 @@ class EventsOutput(Output):
         self._redactor, self._stream = redactor, Stream(_MOST_REMEMBERED)
 
     def write(self, spans: Sequence[SpanData]) -> bool:
-        rows = self._rows.batch()
+        rows = self._rows.rows(())
         for span in newest(spans):
             with guard:
                 self._rows.add(rows, span)

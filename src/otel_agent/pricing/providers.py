@@ -34,6 +34,15 @@ _OTHER_NAMES = {
     "az.ai.inference": "azure.ai.inference",
     "amazon-bedrock": "aws.bedrock",
     "bedrock": "aws.bedrock",
+    "bedrock_converse": "aws.bedrock",
+    "together_ai": "together",
+    "togetherai": "together",
+    "fireworks_ai": "fireworks",
+    "google.vertex": "gcp.vertex_ai",
+    "google-vertex": "gcp.vertex_ai",
+    "google-gla": "gcp.gemini",
+    "vertex.anthropic": "gcp.vertex_ai",
+    "ollama_chat": "ollama",
     "gemini": "gcp.gemini",
     "google": "gcp.gemini",
     "google_genai": "gcp.gemini",
@@ -46,11 +55,28 @@ _OTHER_NAMES = {
 # Only its maker can serve a closed model, so behind a gateway the name still tells the price.
 # An open model at an unknown host may well be running on the user's own machine.
 _CLOSED_MODELS = {
-    r"(gpt-(?!oss)[3-9]|chatgpt-|o[1-9]\b|codex-|text-embedding-(3|ada))": "openai",
+    r"(gpt-([3-9]|audio|realtime|image)|chatgpt-|o[1-9]\b|codex-|text-embedding-(3|ada))": "openai",
     r"claude-": "anthropic",
     r"gemini-": "gcp.gemini",
-    r"grok-[3-9]": "x_ai",
+    r"grok-(?![12]\b)": "x_ai",
+    # Open models have such names too, so these count only with their maker's prefix.
+    r"deepseek[/:]deepseek-(chat|reasoner)$": "deepseek",
+    r"mistral(ai)?[/:].*-latest$": "mistral_ai",
+    r"perplexity[/:]sonar": "perplexity",
+    r"([a-z-]{2,6}\.)?(anthropic|amazon|meta|mistral|cohere|deepseek|qwen|openai)\.": "aws.bedrock",  # its own ids
 }
+# In front of a model's name, these say who serves it. A maker's name there, as in google/gemma, does not.
+_RESELLERS = {
+    "aws.bedrock",
+    "azure.ai.openai",
+    "gcp.vertex_ai",
+    "openrouter",
+    "groq",
+    "cerebras",
+    "together",
+    "fireworks",
+}
+_PREFIX = re.compile(r"@?([a-z][\w.-]*)(?:/|:(?=[a-z]+\d?[-./]|o\d))", re.I)
 
 
 # Behind a gateway, the path still shows these.
@@ -79,7 +105,7 @@ class Providers:
             (name for pattern, name in _PATHS.items() if re.search(pattern, path)),
             ["ollama"] if port == _OLLAMA_PORT else [],
         )
-        name = next(names, None) or maker(model) or host
+        name = next(names, None) or seller(model) or host
         return _NAMES.get(name, name)
 
 
@@ -88,8 +114,25 @@ def usual_name(given: str) -> str:
     return _OTHER_NAMES.get(name) or _NAMES.get(name, name)
 
 
-def maker(model: str | None) -> str | None:
-    return next((name for pattern, name in _CLOSED_MODELS.items() if re.match(pattern, model or "", re.I)), None)
+def spellings(model: str) -> list[str]:
+    """The name, and then the name without each prefix that a gateway or an SDK has put before it."""
+    names = [model]
+    while len(names) < 5 and (prefix := _PREFIX.match(names[-1])):
+        names.append(names[-1][prefix.end() :])
+    return names
+
+
+def seller(model: str | None) -> str | None:
+    """Who serves a model, where its name alone tells."""
+    names = spellings(model or "")
+    prefixes = [usual_name(longer.removesuffix(name)[:-1]) for longer, name in itertools.pairwise(names)]
+    named = (prefix for prefix in prefixes if prefix in _RESELLERS or prefix == "ollama")
+    makers = (name for pattern, name in _CLOSED_MODELS.items() for one in names if re.match(pattern, one, re.I))
+    return next(named, None) or next(makers, None)
+
+
+def is_listed(provider: str | None) -> bool:
+    return provider is not None and any(one.id == price_id(provider) for one in get_snapshot().providers)
 
 
 def price_id(provider: str) -> str:

@@ -1,5 +1,6 @@
 """Anthropic Messages."""
 
+import itertools
 from typing import Any
 
 from otel_agent.protocols import lenient_json
@@ -16,7 +17,12 @@ _DELTAS = {
 }
 
 
+# A refusal before any output is free, unless it is in one of these categories.
+_BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
+
+
 class _Fields(RequestFields):
+    thread: Any = None
     anthropic_version: Any = None  # on Bedrock and Vertex, where the model is in the path
 
 
@@ -63,12 +69,27 @@ def _charge(usage: Object) -> Charge | None:
     return Charge(tokens, name(usage.get("model")), write_1h)
 
 
+def is_free_refusal(category: object, output_tokens: int | None) -> bool:
+    return output_tokens == 0 and category not in _BILLED_REFUSALS
+
+
+def _billed(runs: list[Object], refusals: list[object]) -> list[Charge]:
+    """`refusals` has the category of each model that declined, in the order in which they were tried."""
+    charges = [(run.get("type", "message"), charge) for run in runs if (charge := _charge(run))]
+    tried = (charge for kind, charge in charges if kind in ("message", "fallback_message"))
+    for category, (_, same_model) in zip(refusals, itertools.groupby(tried, lambda one: one.model), strict=False):
+        if is_free_refusal(category, (first := next(same_model)).usage.output):
+            first.usage = Usage(0, 0)
+    return [charge for _, charge in charges]
+
+
 class _Fold(Fold):
     def __init__(self) -> None:
         super().__init__()
         self._blocks: dict[int | None, Object] = {}
         self._pieces: dict[tuple[int | None, str], list[str]] = {}
         self._usage: Object = {}
+        self._stop_details: Object = {}
 
     def document(self, document: Object) -> None:
         response = self.response
@@ -77,7 +98,7 @@ class _Fold(Fold):
         error = lenient_json.error(document.get("error"))
         response.error = error or name(document.get("message"))  # the latter on Bedrock
         self._blocks = dict(enumerate(objects(document.get("content"))))
-        self._usage = dict(obj(document.get("usage")))
+        self._usage, self._stop_details = dict(obj(document.get("usage"))), obj(document.get("stop_details"))
 
     def event(self, event: Object) -> None:
         kind = event.get("type")
@@ -93,6 +114,7 @@ class _Fold(Fold):
             self._usage.pop("output_tokens", None)  # a placeholder until message_delta
         elif kind == "message_delta":
             self.response.finish_reason = name(obj(event.get("delta")).get("stop_reason"))
+            self._stop_details = obj(obj(event.get("delta")).get("stop_details"))
             self._usage.update((key, value) for key, value in obj(event.get("usage")).items() if value is not None)
         elif kind == "message_stop":
             self.finished = True
@@ -107,11 +129,18 @@ class _Fold(Fold):
         response = self.response.saying(_read_blocks(Message("assistant"), blocks))
         response.provider_tools = _provider_tools(blocks)
         response.continues = response.finish_reason in ("pause_turn", "compaction")
+        fallbacks = [block for block in blocks if block.get("type") == "fallback"]
+        iterations = objects(self._usage.get("iterations"))
+        # A stream names its model before it knows that another one will take over.
+        served = [obj(block.get("to")) for block in fallbacks]
+        served += [one for one in iterations if one.get("type") == "fallback_message"]
+        response.model = name(served[-1].get("model") if served else None) or response.model
         if total := _charge(self._usage):
+            refusals = [obj(block.get("trigger")).get("category") for block in fallbacks]
+            refusals += [self._stop_details.get("category")] * (response.finish_reason == "refusal")
             response.usage = total.usage
             # The totals leave out advisors and compactions. Each iteration has its own model and context size.
-            iterations = [_charge(iteration) for iteration in objects(self._usage.get("iterations"))]
-            response.charges = [charge for charge in iterations if charge] or [total]
+            response.charges = _billed(iterations, refusals) or _billed([self._usage], refusals[len(fallbacks) :])
             if searches := count(obj(self._usage.get("server_tool_use")).get("web_search_requests")):
                 response.charges.append(Charge(Usage(0, 0), units={"web_searches": searches}))
             context = {key: name(self._usage.get(key)) for key in ("service_tier", "speed", "inference_geo")}
@@ -122,6 +151,7 @@ class _Fold(Fold):
 class AnthropicMessages(Protocol):
     name = "anthropic-messages"
     fold = _Fold
+    chains = keeps_instructions = True
 
     def read_request(self, path: str, body: bytes) -> Request | None:
         fields = _Fields.of(body)
@@ -137,7 +167,19 @@ class AnthropicMessages(Protocol):
                 return None
         elif "/model/" in path:
             model, stream = bedrock_model(path), path.endswith("-stream")
-        return Request(self, body, model, stream, fields.messages, fields.system, fields.tools)
+        earlier = self.earlier({"thread": fields.thread})
+        return Request(self, body, model, stream, fields.messages, fields.system, fields.tools, *earlier)
+
+    def earlier(self, request: Object) -> tuple[str | None, str | None]:
+        return name(obj(request.get("thread")).get("previous_message_id")), None
+
+    def write_answer(self, response: Response) -> list[Object]:
+        blocks: list[Object] = [
+            {"type": "tool_use", "id": one.id, "name": one.name, "input": lenient_json.structure(one.arguments)}
+            for one in response.tool_requests
+        ]
+        said = [{"type": "text", "text": response.text}] * bool(response.text)
+        return [{"role": "assistant", "content": said + blocks}] if blocks else super().write_answer(response)
 
     def read_message(self, message: Any) -> Message:
         role, content = obj(message).get("role"), obj(message).get("content")

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Raw
 
 from otel_agent.protocols import lenient_json
-from otel_agent.protocols.interface import Fold, Protocol, RequestFields, split
+from otel_agent.protocols.interface import MOST_CHOICES, Fold, Protocol, RequestFields, split
 from otel_agent.protocols.lenient_json import Object, count, name, obj, objects, text
 from otel_agent.protocols.types import Charge, Message, ProviderTool, Request, Response, ToolRequest, ToolResult, Usage
 
@@ -67,6 +67,7 @@ class _Fold(Fold):
         self._usage: Object = {}
         self._queries: dict[str, None] = {}
         self._sources: list[Object] = []
+        self._others: dict[int, _Fold] = {}  # candidates, by index
 
     def document(self, event: Object) -> None:
         response = self.response
@@ -77,6 +78,9 @@ class _Fold(Fold):
         usage = obj(event.get("usageMetadata"))
         if any(key.endswith("TokenCount") for key in usage):
             self._usage = usage
+        for other in objects(event.get("candidates")):
+            if 0 < (index := count(other.get("index")) or 0) < MOST_CHOICES:
+                self._others.setdefault(index, _Fold()).document({"candidates": [other | {"index": 0}]})
         for candidate in [c for c in objects(event.get("candidates")) if not c.get("index")][:1]:
             self._parts += _parts(candidate.get("content"))
             self.has_token = bool(self._parts)
@@ -89,6 +93,10 @@ class _Fold(Fold):
 
     def result(self) -> Response:
         response = self.response.saying(_read_parts(Message("assistant"), self._parts))
+        response.text = response.text or lenient_json.joined_text(
+            [part.get("audioTranscription") for part in self._parts]
+        )
+        response.other_choices = [self._others[index].result() for index in sorted(self._others)]
         response.provider_tools = self._provider_tools()
         response.continues = response.finish_reason == "CONTINUATION"
         if self._usage:

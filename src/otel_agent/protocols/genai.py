@@ -14,6 +14,8 @@ from otel_agent.protocols.interface import Fold, Protocol, RequestFields, split
 from otel_agent.protocols.lenient_json import Object, name, obj, objects, text
 from otel_agent.protocols.types import Message, Request, ToolRequest, ToolResult
 
+_SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
+
 
 class _Fields(RequestFields):
     messages: Raw = Raw()  # type: ignore[assignment]  # a sender may have put anything there
@@ -31,6 +33,22 @@ def write_message(message: Message) -> Object:
 
 def text_parts(content: str | None) -> list[Object]:
     return [{"type": "text", "content": content}] if content else []
+
+
+def tool_definitions(tools: Any) -> list[Object]:
+    """From the tools of a request in any protocol."""
+    found = []
+    for tool in objects(obj(tools).get("tools", tools)):  # Bedrock has them one level down
+        declared = objects(tool.get("functionDeclarations") or tool.get("function_declarations"))
+        for one in declared or [obj(tool.get("function") or tool.get("toolSpec") or tool.get("custom")) or tool]:
+            schema = next((one[key] for key in _SCHEMA_FIELDS if key in one), None)
+            kind = (
+                "function" if one is not tool or schema is not None else name(tool.get("type")) or next(iter(tool), "")
+            )
+            fields = {"description": one.get("description"), "parameters": obj(schema).get("json", schema)}
+            if kind != "cachePoint":
+                found.append({"type": kind, "name": one.get("name") or kind} | {k: v for k, v in fields.items() if v})
+    return found
 
 
 def request_body(messages: Any, system: Any = None, tools: Any = None) -> bytes:

@@ -13,6 +13,7 @@ from otel_agent.protocols.lenient_json import Object
 from otel_agent.protocols.types import Message, Request, Response
 
 _decoder: Any = functools.cache(msgspec.json.Decoder)
+MOST_CHOICES = 128
 _ITEMS = msgspec.json.Decoder(list[Raw] | None)
 
 
@@ -76,6 +77,7 @@ class Protocol(ABC):
     operation: ClassVar[str] = "chat"
     fold: ClassVar[type[Fold]]
     chains: ClassVar[bool] = False  # a request may continue an earlier response, in place of resending its history
+    keeps_instructions: ClassVar[bool] = False  # and then it does not resend its system prompt and tools either
     bills_output: ClassVar[bool] = False  # some fees show in the output, and not in the usage
     json_framing: ClassVar[type[Framing] | None] = None  # for a body that starts like a JSON object
     user_hint: ClassVar[bytes] = b'"user"'  # in every user message but the first, which spares decoding the others
@@ -86,6 +88,10 @@ class Protocol(ABC):
 
     @abstractmethod
     def read_message(self, message: Any) -> Message: ...
+
+    def earlier(self, request: Object) -> tuple[str | None, str | None]:
+        """If it `chains`: the response and the conversation that these fields of a request continue."""
+        return None, None
 
     def write_answer(self, response: Response) -> list[Object]:
         """The text, as the next request would hold it."""

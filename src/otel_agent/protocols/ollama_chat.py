@@ -34,7 +34,9 @@ class _Fold(Fold):
             self.finished, response.finish_reason = True, name(document.get("done_reason"))
             counts = count(document.get("prompt_eval_count")), count(document.get("eval_count"))
             if counts != (None, None):  # a count of zero is left out
-                response.usage = Usage(counts[0] or 0, counts[1] or 0)
+                response.usage = Usage(
+                    counts[0] or 0, counts[1] or 0, count(document.get("prompt_eval_cached_count")) or 0
+                )
                 response.charges = [Charge(response.usage)]
 
     def result(self) -> Response:

@@ -6,7 +6,7 @@ import msgspec
 
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.framing import DONE
-from otel_agent.protocols.interface import Fold, Protocol, RequestFields
+from otel_agent.protocols.interface import MOST_CHOICES, Fold, Protocol, RequestFields
 from otel_agent.protocols.lenient_json import Object, name, obj, objects, text
 from otel_agent.protocols.openai_usage import read_usage
 from otel_agent.protocols.types import Message, ProviderTool, Request, Response, ToolRequest, ToolResult
@@ -53,12 +53,13 @@ class ChatFold(Fold):
         self._usage: Object = {}
         self._tier: str | None = None
         self._executed: dict[str, ProviderTool] = {}
+        self._transcript: list[str] = []
+        self._others: dict[int, ChatFold] = {}  # choices, by index
 
     def document(self, document: Object) -> None:
         self._envelope(document)
-        for choice in objects(document.get("choices"))[:1]:
-            self._choice_end(choice)
-            self.add(obj(choice.get("message")), whole=True)
+        for index, choice in enumerate(objects(document.get("choices"))):
+            self._choice(index, choice, whole=True)
 
     def events(self, payloads: list[bytes]) -> None:
         for payload in payloads:
@@ -76,13 +77,13 @@ class ChatFold(Fold):
     def event(self, event: Object) -> None:
         self._envelope(event)
         for choice in objects(event.get("choices")):
-            if not choice.get("index"):
-                self._choice_end(choice)
-                self.add(obj(choice.get("delta")), whole=False)
+            self._choice(lenient_json.count(choice.get("index")) or 0, choice, whole=False)
 
     def result(self) -> Response:
         response = self.response
-        response.text, response.reasoning = "".join(self._text), "".join(self._reasoning)
+        response.text, response.reasoning = "".join(self._text) or "".join(self._transcript), "".join(self._reasoning)
+        if self._others:
+            response.other_choices = [self._others[index].result() for index in sorted(self._others)]
         response.tool_requests = [ToolRequest(r.id, r.name, "".join(pieces)) for r, pieces in self._requests if r.name]
         response.provider_tools = list(self._executed.values())
         response.price_context = (("service_tier", self._tier),) if self._tier else ()
@@ -106,6 +107,9 @@ class ChatFold(Fold):
         if reasoning := text(message.get("reasoning_content") or message.get("reasoning")):
             self._reasoning.append(reasoning)
             self.has_token = True
+        if audio := obj(message.get("audio")):
+            self._transcript.append(text(audio.get("transcript")))
+            self.has_token = True
         self.response.refusal += text(message.get("refusal"))
         for call in objects(message.get("tool_calls")):
             self._tool_call(call, whole)
@@ -123,7 +127,12 @@ class ChatFold(Fold):
         self._usage = obj(event.get("usage")) or obj(obj(event.get("x_groq")).get("usage")) or self._usage
         self._tier = name(event.get("service_tier")) or self._tier
 
-    def _choice_end(self, choice: Object) -> None:
+    def _choice(self, index: int, choice: Object, *, whole: bool) -> None:
+        if index:
+            if index < MOST_CHOICES:
+                self._others.setdefault(index, ChatFold())._choice(0, choice, whole=whole)
+            return
+        self.add(obj(choice.get("message" if whole else "delta")), whole=whole)
         self.response.finish_reason = name(choice.get("finish_reason")) or self.response.finish_reason
         self.response.error = self.response.error or lenient_json.error(choice.get("error"))
 
@@ -131,12 +140,13 @@ class ChatFold(Fold):
         self.has_token = True
         function = obj(call.get("function") or call.get("custom"))
         index, call_id, tool = lenient_json.count(call.get("index")), name(call.get("id")), text(function.get("name"))
+        piece = lenient_json.arguments(function.get("arguments", function.get("input")))
         entry = None if whole else self._by_index.get(index)
         # Without a usable index, a new call shows by its id, or else by its name.
         if entry and call_id and entry[0].id:
             entry = None if tool and call_id != entry[0].id else entry
-        elif entry and index is None and tool and entry[0].name:
-            entry = None
+        elif entry and entry[0].name and (bool(tool) if index is None else _starts_anew(entry, tool, piece, call)):
+            tool, entry = tool or entry[0].name, None
         if entry is None:
             entry = self._by_index[index] = (ToolRequest(call_id, ""), [])
             self._requests.append(entry)
@@ -144,7 +154,17 @@ class ChatFold(Fold):
         request.id = request.id or call_id
         if tool != request.name:
             request.name += tool
-        pieces.append(lenient_json.arguments(function.get("arguments", function.get("input"))))
+        if piece:
+            pieces.append(piece)
+
+
+def _starts_anew(entry: tuple[ToolRequest, list[str]], tool: str, piece: str, call: Object) -> bool:
+    """Some hosts give every call the same index, and no id. Others send a name in pieces, or again with each piece."""
+    request, pieces = entry
+    if tool and tool != request.name:
+        return bool(pieces) or "type" in call
+    is_between_objects = piece.lstrip()[:1] == "{" and bool(pieces) and pieces[-1].rstrip()[-1:] == "}"
+    return is_between_objects and not request.id and lenient_json.decode("".join(pieces)) is not None
 
 
 class OpenAIChat(Protocol):

@@ -10,11 +10,13 @@ from otel_agent.protocols.lenient_json import Object, count, joined_text, name, 
 from otel_agent.protocols.openai_usage import read_usage
 from otel_agent.protocols.types import Charge, Message, ProviderTool, Request, Response, ToolRequest, ToolResult, Usage
 
+UNFINISHED = ("queued", "in_progress")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _RUN_BY_THE_PROGRAM = ("computer_call", "local_shell_call", "shell_call", "apply_patch_call")
 # Event type: the part that it adds to
 _DELTAS = {
     "response.output_text.delta": "text",
+    "response.audio.transcript.delta": "transcript",
     "response.reasoning_text.delta": "reasoning",
     "response.reasoning_summary_text.delta": "reasoning",
     "response.function_call_arguments.delta": "arguments",
@@ -25,6 +27,7 @@ _DELTAS = {
 class _Fields(RequestFields):
     instructions: Raw = Raw()
     previous_response_id: Any = None
+    conversation: Any = None
 
 
 def _read_output(items: list[Object]) -> Message:
@@ -32,7 +35,10 @@ def _read_output(items: list[Object]) -> Message:
     for item in items:
         kind = item.get("type", "message")
         if kind == "message":
-            message.text += joined_text(item.get("content"))
+            spoken = (text(part.get("transcript")) for part in objects(item.get("content")))
+            message.text += joined_text(item.get("content")) or "".join(spoken)
+        elif kind == "output_audio":
+            message.text += text(item.get("transcript"))
         elif kind == "reasoning":
             message.reasoning += joined_text(item.get("content")) or joined_text(item.get("summary"))
         elif kind in ("function_call", "custom_tool_call"):
@@ -78,7 +84,7 @@ class _Fold(Fold):
         super().__init__()
         self._document: Object = {}
         self._items: dict[int | None, Object] = {}
-        self._pieces: dict[str, list[str]] = {"text": [], "reasoning": []}
+        self._pieces: dict[str, list[str]] = {"text": [], "transcript": [], "reasoning": []}
         self._arguments: dict[int | None, list[str]] = {}
 
     def document(self, document: Object) -> None:
@@ -107,6 +113,9 @@ class _Fold(Fold):
         response.error = lenient_json.error(document.get("error")) or response.error
         if document.get("status") == "failed":
             response.error = response.error or "the response failed"
+        response.is_background = document.get("background") is True or (
+            self.finished and document.get("status") in UNFINISHED
+        )
         if self.finished:
             reason = obj(document.get("incomplete_details")).get("reason")
             response.finish_reason = name(reason) or name(document.get("status"))
@@ -119,6 +128,7 @@ class _Fold(Fold):
         if streamed:
             response.text = "".join(self._pieces["text"]) or response.text
             response.reasoning = "".join(self._pieces["reasoning"]) or response.reasoning
+        response.text = response.text or "".join(self._pieces["transcript"])
         response.refusal = "".join(text(part.get("refusal")) for item in items for part in objects(item.get("content")))
         response.provider_tools = _provider_tools(items)
         response.continues = any(item.get("type") == "mcp_approval_request" for item in items)
@@ -163,8 +173,15 @@ class OpenAIResponses(Protocol):
         # Surveys and forms have /responses too. A stored prompt brings its own model.
         if not model and "id" not in obj(lenient_json.decode(fields.prompt)) and not (fields.input and "/v1/" in path):
             return None
-        messages, previous = split(fields.input), name(fields.previous_response_id)
-        return Request(self, body, model, fields.stream is True, messages, fields.instructions, fields.tools, previous)
+        parts = (split(fields.input), fields.instructions, fields.tools)
+        earlier = self.earlier(
+            {"previous_response_id": fields.previous_response_id, "conversation": fields.conversation}
+        )
+        return Request(self, body, model, fields.stream is True, *parts, *earlier)
+
+    def earlier(self, request: Object) -> tuple[str | None, str | None]:
+        conversation = request.get("conversation")
+        return name(request.get("previous_response_id")), name(conversation) or name(obj(conversation).get("id"))
 
     def write_answer(self, response: Response) -> list[Object]:
         requests: list[Object] = [

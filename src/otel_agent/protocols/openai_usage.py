@@ -4,6 +4,7 @@ from otel_agent.protocols.lenient_json import Object, count, money, obj
 from otel_agent.protocols.types import Charge, Response, Usage
 
 _XAI_TICKS_PER_USD = 1e10
+_MODALITIES = [(kind, f"{kind}_tokens") for kind in ("audio", "image", "video")]
 
 
 def read_usage(response: Response, usage: Object, units: dict[str, int] | None = None) -> None:
@@ -17,12 +18,18 @@ def read_usage(response: Response, usage: Object, units: dict[str, int] | None =
     reasoning = count(out.get("reasoning_tokens") or usage.get("reasoning_tokens")) or 0
     cache_read = count(
         into.get("cached_tokens")
+        or into.get("cache_read_input_tokens")  # Perplexity
         or usage.get("prompt_cache_hit_tokens")  # DeepSeek
         or usage.get("num_cached_tokens")  # Mistral
         or usage.get("cached_tokens")  # Moonshot, Together
         or usage.get("cache_read_input_tokens")  # gateways to Anthropic
     )
-    cache_write = count(into.get("cache_write_tokens") or usage.get("cache_creation_input_tokens"))
+    cache_write = count(
+        into.get("cache_write_tokens")
+        or into.get("cache_creation_input_tokens")  # Perplexity
+        or into.get("cache_creation_tokens")  # LiteLLM
+        or usage.get("cache_creation_input_tokens")
+    )
     gap = (count(usage.get("total_tokens")) or 0) - input_tokens - (output_tokens or 0)
     if gap > 0 and gap == (cache_read or 0) + (cache_write or 0) and output_tokens is not None and gap != reasoning:
         input_tokens += gap  # some gateways leave the cache out of the input, as Anthropic does
@@ -32,11 +39,23 @@ def read_usage(response: Response, usage: Object, units: dict[str, int] | None =
     elif gap >= 0 and output_tokens is None:
         output_tokens = gap
     response.usage = Usage(input_tokens, output_tokens, cache_read or 0, cache_write or 0, reasoning)
-    heard, spoken = count(into.get("audio_tokens")), count(out.get("audio_tokens"))
-    priced = {"input_audio_tokens": heard, "output_audio_tokens": spoken, **(units or {})}
     if not input_tokens and not output_tokens and (response.text or response.tool_requests):
         return  # a server that does not count
-    response.charges = [Charge(response.usage, units={unit: n for unit, n in priced.items() if n})]
+    priced = {unit: n for unit, n in (units or {}).items() if n}
+    for unit, details in (("input_{}_tokens", into), ("output_{}_tokens", out)):
+        priced |= _modalities(unit, details)
+    priced |= _modalities("cache_{}_read_tokens", obj(into.get("cached_tokens_details")))
+    response.charges = [Charge(response.usage, None, _long_cache_write(into) if cache_write else 0, priced)]
+
+
+def _modalities(unit: str, details: Object) -> dict[str, int]:
+    return {unit.format(kind): n for kind, key in _MODALITIES if key in details and (n := count(details[key]))}
+
+
+def _long_cache_write(details: Object) -> int:
+    openais = obj(details.get("cache_write_tokens_details")).get("ttl_12h_tokens")
+    anthropics = obj(details.get("cache_creation_token_details")).get("ephemeral_1h_input_tokens")  # through LiteLLM
+    return count(openais or anthropics) or 0
 
 
 def _read_stated_cost(response: Response, usage: Object) -> None:

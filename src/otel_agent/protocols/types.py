@@ -33,7 +33,7 @@ class Charge(Struct):
 
     usage: Usage
     model: str | None = None  # None: the call's own
-    cache_write_1h: int = 0
+    long_cache_write: int = 0  # of the cache writes: those for an hour at Anthropic, or for 12 hours at OpenAI
     units: dict[str, int] = {}  # anything else that has a price, by its name in genai-prices
 
 
@@ -85,7 +85,9 @@ class Response(Struct):
     refusal: str = ""
     provider_tools: list[ProviderTool] = []
     finish_reason: str | None = None
+    other_choices: list["Response"] = []  # after the first, where several were asked for
     continues: bool = False  # the turn is not over, though no tool was asked for
+    is_background: bool = False  # the provider works on it whether or not anybody is connected
     error: str | None = None
     usage: Usage | None = None
     charges: list[Charge] = []
@@ -117,6 +119,12 @@ class Request(Struct):
     system: Raw = Raw()
     tools: Raw = Raw()
     previous_response_id: str | None = None
+    conversation: str | None = None  # which the provider keeps under this id
+
+    @property
+    def continues(self) -> str | None:
+        """What it names in place of resending its history."""
+        return self.previous_response_id or self.conversation
 
     def message(self, index: int) -> Message:
         return self.protocol.read_message(lenient_json.decode(self.messages[index]))

@@ -10,6 +10,8 @@ from otel_agent.protocols import lenient_json
 Vain = Literal["empty", "bare", "failed"]
 Purpose = Literal["searches", "reads", "runs", "changes", "undoes", "checks", "thinks", "other"]
 
+# The exceptions by which LangGraph, pydantic-ai and Strands stop to wait for a person
+PAUSES = ("GraphInterrupt", "NodeInterrupt", "ApprovalRequired", "CallDeferred", "InterruptException")
 _MOST_SHORT_CHARACTERS, _MOST_ERROR_CHARACTERS, _MOST_JSON_CHARACTERS = 300, 1000, 200_000
 _MOST_COMMAND_CHARACTERS = 4000
 
@@ -100,6 +102,18 @@ def purpose(name: str, arguments: Any = None) -> Purpose:
 def runs_code(name: str) -> bool:
     """Whether the model writes what this tool does, so that a failure is the model's and not the tool's."""
     return _purpose_by_name(name) == "runs"
+
+
+def error_in(name: str, arguments: Any, result: Any, is_marked: bool = False) -> str | None:
+    """What went wrong, if the result `is_marked` as a failure or reads as one."""
+    # On its way to the model, a mapping has become JSON.
+    may_say = type(result) is str and result[:1] == "{" and '"success"' in result
+    fields = lenient_json.obj(lenient_json.decode(result) if may_say else result)
+    if not (is_marked or fields.get("success") is False or has_failed(name, arguments, result)):
+        return None
+    return (
+        lenient_json.arguments(fields.get("error") or fields.get("message") or result) or "the tool reported a failure"
+    )
 
 
 def has_failed(name: str, arguments: Any, result: Any) -> bool | None:

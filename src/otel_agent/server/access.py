@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from otel_agent.server.inputs import read_body
+from otel_agent.server.inputs import read_body, wants_page
 from otel_agent.server.pages import rendering
 
 CHALLENGE = {"www-authenticate": "Bearer"}
@@ -77,7 +77,7 @@ class AccessControl:
             return await self._sign_in(request)
         if has_bearer(request, self._token) or _same(request.cookies.get(_COOKIE, "").encode(), self._cookie):
             return None
-        if rendering.wants_page(request):
+        if wants_page(request):
             return _sign_in_page(request, f"{quote(path)}?{request.url.query}".rstrip("?"), wrong=False)
         raise HTTPException(401, "Send the token, as `Authorization: Bearer TOKEN`.", CHALLENGE)
 
@@ -101,7 +101,11 @@ def _same(given: bytes, expected: str) -> bool:
 
 
 def has_bearer(request: Request, token: str) -> bool:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    return is_bearer(request.headers.get("authorization", ""), token)
+
+
+def is_bearer(authorization: str, token: str) -> bool:
+    scheme, _, given = authorization.partition(" ")
     return scheme.lower() == "bearer" and _same(given.strip().encode("latin-1"), token)
 
 

@@ -25,10 +25,10 @@ from otel_agent.store.write import pending
 PREFIX = "/evals"
 
 
-def routes(chosen: Settings) -> list[BaseRoute]:
+def routes(chosen: Settings, receiver: Receiver | None = None) -> list[BaseRoute]:
     if chosen.db is None:
         raise ValueError("db: the store is switched off, so there is nothing to show")
-    pages = Pages(chosen, chosen.db)
+    pages, receiver = Pages(chosen, chosen.db), receiver or Receiver(chosen, chosen.db)
     views = [
         ("/", "/api/chats", pages.chats),
         ("/chats/{id:int}", "/api/chats/{id:int}", pages.chat),
@@ -46,12 +46,15 @@ def routes(chosen: Settings) -> list[BaseRoute]:
         Route("/chats/{id:int}/{step}/{part}", pages.body),
         Route("/chats/{id:int}/scenario", pages.scenario),
         Route("/traces/{id:path}", pages.trace),
-        Route("/v1/traces", Receiver(chosen, chosen.db).traces, methods=["POST"]),
+        Route("/v1/traces", receiver.post, methods=["POST"]),
+        Route("/v1/logs", receiver.post, methods=["POST"]),
         Mount("/static", StaticFiles(directory=Path(__file__).parent / "pages" / "static")),
     ]
 
 
-def build(chosen: Settings, *, guarded_elsewhere: bool = False, standalone: bool = False) -> ASGIApp:
+def build(
+    chosen: Settings, *, guarded_elsewhere: bool = False, standalone: bool = False, receiver: Receiver | None = None
+) -> ASGIApp:
     def explain(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             return rendering.error(request, error.status_code, error.detail, error.headers)
@@ -60,7 +63,7 @@ def build(chosen: Settings, *, guarded_elsewhere: bool = False, standalone: bool
         return rendering.error(request, 404, str(error))
 
     explained = (HTTPException, NotFound, StoreError)
-    site = Starlette(routes=routes(chosen), exception_handlers=dict.fromkeys(explained, explain))
+    site = Starlette(routes=routes(chosen, receiver), exception_handlers=dict.fromkeys(explained, explain))
 
     async def caught_up(scope: Scope, receive: Receive, send: Send) -> None:
         if chosen.db and pending.waiting(pending.folder_of(chosen.db)):

@@ -6,6 +6,7 @@ import io
 import threading
 import zlib
 from collections.abc import Callable, Iterator
+from datetime import UTC, tzinfo
 from typing import TypeVar
 
 import anyio
@@ -13,7 +14,7 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from otel_agent.analysis.reports.usage_totals import moment
+from otel_agent.analysis.times import moment, zone_named
 from otel_agent.store.db.rows import text, timestamp
 from otel_agent.store.read.filters import Period
 
@@ -103,6 +104,22 @@ def query(request: Request, kind: type[T]) -> T:
         raise HTTPException(400, f"{name.rstrip('`')}: {problem.replace('enum value', 'value')}.") from None
 
 
+def wants_page(request: Request) -> bool:
+    return not request.scope["path"].removeprefix(request.scope.get("root_path", "")).startswith(("/api/", "/v1/"))
+
+
+def zone(request: Request) -> tzinfo:
+    """The one that was asked for. Otherwise a page has the browser's, which `app.js` puts in a cookie."""
+    if asked := request.query_params.get("tz"):
+        try:
+            return zone_named(asked)
+        except ValueError as error:
+            raise HTTPException(400, f"tz: {error}.") from None
+    with contextlib.suppress(ValueError):
+        return zone_named(request.cookies.get("otel_agent_tz", "UTC")) if wants_page(request) else UTC
+    return UTC
+
+
 def period(request: Request) -> Period:
     ends: list[str | None] = []
     for name in ("since", "until"):
@@ -111,7 +128,7 @@ def period(request: Request) -> Period:
             if given.isascii() and given.isdecimal() and len(given) != 8 and len(given) <= 10:  # Unix seconds
                 ends.append(timestamp(int(given) * 10**9))
             else:
-                ends.append(moment(given, end=name == "until") if given else None)
+                ends.append(moment(given, zone(request), end=name == "until") if given else None)
         except ValueError as error:
             raise HTTPException(400, f"{name}: {error}.") from None
-    return Period(*ends)
+    return Period(ends[0], ends[1], zone(request))

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,24 +12,23 @@ from opentelemetry.trace import SpanContext, SpanKind
 
 from otel_agent.base import attributes as attr
 from otel_agent.base.guard import warn_once
-from otel_agent.protocols import lenient_json
+from otel_agent.protocols import lenient_json, request_options
+from otel_agent.protocols.openai_responses import UNFINISHED
 from otel_agent.protocols.types import Charge, Message, Request, Response, Usage
 from otel_agent.rules import frames, steps
 from otel_agent.rules.limits import LimitExceeded
 from otel_agent.rules.replay import RecordedAnswer
+from otel_agent.rules.sent import Sent
 from otel_agent.spans import CallContent
 from otel_agent.tracing import admission, budgets, scope
 from otel_agent.tracing.chat import Chat, usage_counts
 from otel_agent.tracing.implicit_chats import retry_key
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
-from otel_agent.tracing.text_steps import Sent
 from otel_agent.tracing.tool import record_inferred, record_provider_tool, record_step
 
 Outcome = Literal["completed", "error", "closed", "cancelled", "abandoned"]
 
-# What the proxy knows of the call that it is about to make
-labels: ContextVar[dict[str, str | None] | None] = ContextVar("otel_agent.call_labels", default=None)
 
 _WORTH_RETRYING = (408, 409, 429)
 _CHARACTERS_A_TOKEN = 4
@@ -50,6 +49,33 @@ class Ending(Struct):
     first_token_ns: int | None = None
     end_ns: int | None = None
     replayed: RecordedAnswer | None = None
+    proxy_call: str | None = None  # if it went through our proxy, which has recorded it too
+
+
+class Proxied(Struct):
+    """What the proxy knows of the call that it is about to make, and then that call."""
+
+    labels: dict[str, str | None]
+    call: "Call | None" = None
+
+
+proxied: ContextVar[Proxied | None] = ContextVar("otel_agent.proxied", default=None)
+
+
+def response_attributes(response: Response, ending: Ending) -> dict[str, Any]:
+    tools, choices = response.function_requests, (response, *response.other_choices)
+    attributes: dict[str, Any] = {
+        attr.OUTCOME: ending.outcome,
+        attr.HTTP_STATUS: ending.http_status,
+        attr.RESPONSE_ID: response.id,
+        attr.RESPONSE_MODEL: response.model,
+        attr.FINISH_REASONS: response.finish_reason and tuple([one.finish_reason or "error" for one in choices]),
+        attr.TOOL_REQUESTS: lenient_json.encode(tools) if tools else None,
+        attr.PROXY_CALL: ending.proxy_call,
+    }
+    for name, count in usage_counts(response.usage).items() if response.usage else ():
+        attributes[attr.USAGE + name] = count
+    return {key: value for key, value in attributes.items() if value is not None}
 
 
 def _is_from_the_user(request: Request, last: Message) -> bool:
@@ -71,7 +97,7 @@ class Call:
         request: Request,
         provider: str,
         *,
-        host: str | None = None,
+        server: tuple[str, int] | None = None,
         attempt: int = 1,
         parent: SpanContext | None = None,
         start_ns: int | None = None,
@@ -114,14 +140,24 @@ class Call:
             attributes[attr.REQUEST_MODEL] = request.model
         if request.stream:
             attributes[attr.REQUEST_STREAM] = True
-        if host:
-            attributes[attr.SERVER_ADDRESS] = host
-        if given := labels.get():
-            attributes[attr.INPUT_MODEL] = request.model or ""
-            attributes |= {key: value for key, value in given.items() if value}
+        if server:
+            attributes[attr.SERVER_ADDRESS], attributes[attr.SERVER_PORT] = server
+        if request.conversation:
+            attributes.setdefault(attr.CONVERSATION, request.conversation)
         name = f"{operation} {request.model}" if request.model else operation
         parent = chat.span.context if self._implicit else scope.parent_in(chat, parent)
         self.span = Span(recorder, name, attributes, parent, SpanKind.CLIENT, start_ns)
+        if self.span.twin:  # the store has the whole request
+            attributes |= request_options.attributes(request.body)
+        if in_proxy := proxied.get():
+            self._label(in_proxy)
+
+    def _label(self, in_proxy: Proxied) -> None:
+        in_proxy.call, span, chat = self, self.span, self._chat
+        chat.shared[attr.IN_PROXY] = chat.span.recorded[attr.IN_PROXY] = span.recorded[attr.IN_PROXY] = True
+        span.recorded[attr.PROXY_CALL] = f"{span.context.trace_id:032x}-{chat.span.id}-{span.id}"
+        span.recorded[attr.INPUT_MODEL] = self.request.model or ""
+        span.recorded |= {key: value for key, value in in_proxy.labels.items() if value}
 
     def _take_results(
         self, recorder: Recorder, session: str, chat: Chat | None, now_ns: int
@@ -169,6 +205,19 @@ class Call:
         budgets.spend(self._budgets, "max_cost_usd", cost, estimated=is_estimate)
 
     def finish(self, content: CallContent, ending: Ending) -> None:
+        """The exchange is over. So is the call, unless the provider goes on with it in the background."""
+        span, response = self.span, content.response
+        if attr.PROXY_CALL in span.recorded:
+            ending.proxy_call = None  # one proxy behind another
+        if not (response.is_background and response.id and response.finish_reason in (None, *UNFINISHED)):
+            return self.end(content, ending)
+        response.usage, response.charges = None, []  # a gateway may say zero meanwhile
+        span.recorded |= response_attributes(response, ending)
+        span.end_ns = ending.end_ns
+        span.publish(content)
+        return span.recorder.background.add(response.id, self, content, replace(ending))
+
+    def end(self, content: CallContent, ending: Ending, revision: int = 0) -> None:
         span, chat, response = self.span, self._chat, content.response
         recorder, attributes = span.recorder, span.recorded
         end_ns = ending.end_ns or time.time_ns()
@@ -182,23 +231,11 @@ class Call:
             attributes |= quote.attributes
             cost = spent = quote.cost
         counts = usage_counts(response.usage) if response.usage else {}
-        for name, count in counts.items():
-            attributes[attr.USAGE + name] = count
-        rejected = ending.rejected and not counts
+        attributes |= response_attributes(response, ending)
+        if rejected := ending.rejected and not counts:
+            attributes[attr.REJECTED] = True
         if self._budgets and not rejected:
             self._spend(response, spent)
-        tools = response.function_requests
-        for key, value in (
-            (attr.OUTCOME, ending.outcome),
-            (attr.HTTP_STATUS, ending.http_status),
-            (attr.RESPONSE_ID, response.id),
-            (attr.RESPONSE_MODEL, response.model),
-            (attr.FINISH_REASONS, (response.finish_reason,) if response.finish_reason else None),
-            (attr.TOOL_REQUESTS, lenient_json.encode(tools) if tools else None),
-            (attr.REJECTED, rejected or None),
-        ):
-            if value is not None:
-                attributes[key] = value
         firsts = {}
         for key, chat_key, at_ns in (
             (attr.FIRST_CHUNK, attr.CHAT_FIRST_CHUNK_MS, ending.first_chunk_ns),
@@ -214,7 +251,7 @@ class Call:
         elif cost is None and response.charges and ending.outcome == "completed" and attr.OUTPUT_TOKENS in counts:
             model = response.model or self.request.model or "an unnamed model"
             warn_once(f"no price for {model!r} at {self.provider}, so its cost is unknown; see [prices] in the docs")
-        span.finish(content, end_ns)
+        span.finish(content, end_ns, revision)
 
         for tool in response.provider_tools:
             record_provider_tool(chat, tool, self.provider, span)

@@ -14,6 +14,7 @@ from otel_agent.base.guard import warn_once
 from otel_agent.protocols.types import Message, Request, Usage
 from otel_agent.rules import loops
 from otel_agent.rules.limits import LimitExceeded, Limits
+from otel_agent.rules.tool_results import PAUSES
 from otel_agent.spans import CHAT_FIELDS, ChatContent, ToolContent
 from otel_agent.tracing import budgets, propagation, scope
 from otel_agent.tracing.requested_tools import RequestedTools
@@ -40,8 +41,7 @@ def usage_counts(usage: Usage) -> dict[str, int]:
 
 
 def is_pause(error: BaseException) -> bool:
-    """How LangGraph and pydantic-ai stop to wait for a person."""
-    return any(kind.__name__ in ("GraphInterrupt", "ApprovalRequired", "CallDeferred") for kind in type(error).__mro__)
+    return any(kind.__name__ in PAUSES for kind in type(error).__mro__)
 
 
 def is_failure(error: BaseException) -> bool:
@@ -58,6 +58,7 @@ def _cut(text: str | None) -> str | None:
 
 class Chat:
     is_busy = False  # its calls and tools say so for themselves
+    thread: str | None = None  # by which a framework would resume it
 
     def __init__(
         self,
@@ -235,6 +236,8 @@ class Chat:
             self._given.answer = clean(answer)
         if error is None or not is_failure(error):
             self.end("ok")
+            if not self.declared and attr.PARENT_CHAT not in self.span.recorded:
+                self.recorder.paused.add(self, {*self.tools.missing_ids(), self.thread} - {None})
         elif not self.ended:
             self.span.fail_with(error)
             status = "limited" if isinstance(error, LimitExceeded) else "error"
@@ -266,6 +269,13 @@ class Chat:
             self.span.recover()
             self.span.recorded.pop(attr.STATUS, None)
             self.publish()
+
+    def resume(self) -> "Chat":
+        """After a pause for a person. The wait must not count against a limit, so its own limits start again."""
+        self._of_blocks = scope.current().budgets
+        self._take_budgets(None, None)
+        self.reopen()
+        return self
 
     def publish(self) -> None:
         outer, self._outer = self._outer, None

@@ -21,10 +21,11 @@ from otel_agent.base.guard import guard
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import Message, Request, Response, ToolRequest
 from otel_agent.rules import steps
+from otel_agent.rules.sent import Sent
 from otel_agent.tracing import scope
 from otel_agent.tracing.backlog import Backlog
 from otel_agent.tracing.chat import Chat
-from otel_agent.tracing.text_steps import Match, Sent
+from otel_agent.tracing.text_steps import Match
 
 if TYPE_CHECKING:
     from otel_agent.tracing.call import Call, Outcome
@@ -56,7 +57,8 @@ def _fingerprint(request: Request, length: int) -> int:
 def retry_key(request: Request) -> Hashable:
     """Without the model, since a program may fall back on another."""
     length = len(request.messages)
-    return "retry", length, _fingerprint(request, length) or hash(request.body), hash(bytes(request.system))
+    last = _fingerprint(request, length) or hash(request.body)
+    return "retry", length, last, hash(bytes(request.system)), request.continues
 
 
 def _asks_anew(tail: list[Message]) -> bool:
@@ -140,6 +142,7 @@ class ImplicitChats:
             keys = [retry_key(request)]
         elif status == "ok" and (response.tool_requests or response.continues):
             keys = [("response", response.id), *(("tool", r.id) for r in response.tool_requests if r.id)]
+            keys += [("response", request.conversation)] if request.conversation else []
         tools, reply = [] if again else response.tool_requests, call.reply
         if not keys and reply and steps.awaits_program(reply, call.sent.prompt, chat.text_steps.habit):
             keys, tools = ["text"], [ToolRequest(None, reply.action.name)] if reply.action else []
@@ -238,9 +241,11 @@ class ImplicitChats:
         results = [result for message in tail for result in message.tool_results]
         new_question = _asks_anew(tail)
         keys: list[Hashable] = [("tool", r.id) for r in (results if tail else request.results_before(tail, 2))]
-        if request.previous_response_id and not new_question:
-            keys.insert(0, ("response", request.previous_response_id))
-        candidates = self._lookup(session, keys) or self._lookup(session, [retry_key(request)])
+        if request.continues and not new_question:
+            keys.insert(0, ("response", request.continues))
+        # Tool requests' ids may repeat across conversations, where that of a response does not.
+        candidates = self._lookup(session, keys[:1]) if request.continues else []
+        candidates = candidates or self._lookup(session, keys) or self._lookup(session, [retry_key(request)])
         if len(candidates) == 1:
             return candidates[0]
         if new_question and not candidates:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from opentelemetry import context, trace
 
 from otel_agent.base import attributes as attr
+from otel_agent.settings import is_made_up
 
 if TYPE_CHECKING:
     import asyncio
@@ -99,6 +100,6 @@ def parent_in(chat: "Chat | None", span: trace.SpanContext | None = None) -> tra
 
 def shared_attributes(session: str, chat: "Chat | None") -> dict[str, object]:
     """What every span carries, so that each one makes sense alone."""
-    if chat is None:
-        return {attr.SESSION: session, attr.CONVERSATION: session}
-    return chat.shared.copy()
+    if chat:
+        return chat.shared.copy()
+    return {attr.SESSION: session} | ({} if is_made_up(session) else {attr.CONVERSATION: session})

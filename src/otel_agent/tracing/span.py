@@ -4,7 +4,6 @@ The store gets every span, whatever the sampler and the attribute limits say, si
 So what we record lives here, and a tracer provider, if there is one, gets a twin with the same ids.
 """
 
-import re
 import time
 import traceback
 import types
@@ -16,14 +15,13 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 
 from otel_agent.base import attributes as attr
 from otel_agent.base.guard import guard, warn_once
-from otel_agent.spans import Content, SpanData, SpanEvent
+from otel_agent.spans import Content, SpanData, SpanEvent, plain_name
 from otel_agent.tracing import scope
 from otel_agent.tracing.state import Recorder, ids
 from otel_agent.tracing.values import PlainCopy, clean, describe, label
 
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _MOST_ERROR_CHARACTERS = 4000
-_PLAIN_NAME = re.compile(r"[A-Za-z][\w.:-]{0,63}", re.ASCII)
 _MOST_GIVEN = 1000  # attributes of one span, and as many events
 # What programs read from a span that says it is recording, beyond the API
 _AS_IN_THE_SDK = {
@@ -203,8 +201,7 @@ class Span(trace.Span):
             self._events += 1
             if chat := scope.current().chat:
                 chat.show()
-            # Logging handlers put a whole message in the name.
-            name = label(name) if self.recorder.settings.content or _PLAIN_NAME.fullmatch(label(name)) else "event"
+            name = label(name) if self.recorder.settings.content else plain_name(label(name))
             copy = PlainCopy(more | dict(attributes if isinstance(attributes, Mapping) else {}))
             event = SpanEvent(name, copy.value, timestamp if type(timestamp) is int else time.time_ns())
             self.recorder.store(self._data().event_as_span(number, event), copy.size + len(name))

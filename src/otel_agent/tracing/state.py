@@ -17,9 +17,11 @@ from otel_agent.rules.replay import Replay
 from otel_agent.settings import Settings, new_session_id
 from otel_agent.spans import SpanData
 from otel_agent.tracing import propagation
+from otel_agent.tracing.background import BackgroundCalls
 from otel_agent.tracing.backlog import Backlog
 from otel_agent.tracing.budgets import Ledger
 from otel_agent.tracing.exported_content import ExportedContent
+from otel_agent.tracing.paused_chats import PausedChats
 
 if typing.TYPE_CHECKING:
     from otel_agent.pricing.prices import Prices
@@ -105,6 +107,7 @@ class Recorder:
         self.own_tracer: trace.Tracer | None = None  # for OTLP while the application has no provider
         self.unfinished: dict[Unfinished, None] = {}
         self.backlog = Backlog()
+        self.background, self.paused = BackgroundCalls(settings.idle_seconds), PausedChats()
         self.load_outputs: Callable[[], None] = lambda: None  # what `connect` will need
         self.ready = self._is_loaded = False
         self.settle: Callable[[], None] | None = None  # called whenever nothing is running any more
@@ -174,6 +177,8 @@ class Recorder:
         for unfinished in reversed(list(self.unfinished)):  # the innermost started last
             with guard:
                 unfinished.interrupt()
+        self.backlog.catch_up()
+        self.background.close()
         self.implicit.close()
 
     def after_fork(self) -> None:
@@ -181,6 +186,7 @@ class Recorder:
         self._lock = native.RLock()
         self.unfinished = {}
         self.backlog.after_fork()
+        self.background, self.paused = BackgroundCalls(self.settings.idle_seconds), PausedChats()
         self.forks += 1
         self.settle = None
         self.session = self.settings.session or new_session_id()

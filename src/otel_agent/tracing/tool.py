@@ -1,6 +1,6 @@
 """A tool call: measured around the function, inferred from the traffic, or run by the provider."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from opentelemetry.trace import SpanContext
@@ -11,7 +11,7 @@ from otel_agent.protocols.types import ProviderTool, ToolResult
 from otel_agent.rules import steps
 from otel_agent.rules.actions import GENERIC, Action
 from otel_agent.rules.limits import LimitExceeded
-from otel_agent.rules.tool_results import has_failed
+from otel_agent.rules.tool_results import error_in, has_failed
 from otel_agent.spans import ToolContent
 from otel_agent.tracing import admission, budgets, scope
 from otel_agent.tracing.chat import Chat, is_failure, is_pause
@@ -216,14 +216,8 @@ def _end_unmeasured(chat: Chat, span: Span, arguments: object, outcome: ToolOutc
 
 def _content(name: str, arguments: PlainCopy, outcome: ToolOutcome) -> ToolContent:
     copy = PlainCopy(outcome.result)
-    result, error = copy.value, None
-    # On its way to the model, a mapping has become JSON.
-    may_say = type(result) is str and result[:1] == "{" and '"success"' in result
-    fields = lenient_json.decode(result) if may_say else result
     says_so = type(outcome.result) is dict and outcome.result.get("success") is False  # the copy may be cut before it
-    says_so = says_so or (isinstance(fields, Mapping) and fields.get("success") is False)
-    if outcome.failed or says_so or has_failed(name, arguments.value, result):
-        reason = (fields.get("error") or fields.get("message")) if isinstance(fields, Mapping) else None
-        error = lenient_json.arguments(reason or result) or "the tool reported a failure"
-        error = error if len(error) <= _MOST_ERROR_CHARACTERS else cut(error, _MOST_ERROR_CHARACTERS)
-    return ToolContent(arguments.value, result, True, error, arguments.size + copy.size)
+    error = error_in(name, arguments.value, copy.value, outcome.failed or says_so)
+    if error and len(error) > _MOST_ERROR_CHARACTERS:
+        error = cut(error, _MOST_ERROR_CHARACTERS)
+    return ToolContent(arguments.value, copy.value, True, error, arguments.size + copy.size)

@@ -118,3 +118,12 @@ def test_a_runaway_is_stopped(framework, run_agent, provider, default_store, fla
     assert (len(provider.requests), default_store.only_chat().status) == (calls, "limited")
     # Once the money is spent, a tool that we measure is refused too.
     assert re.search(f"{framework.tool} ran (4|{calls}) times with the same arguments", cli.findings()[0]["message"])
+
+
+def test_a_streamed_run_of_openai_agents_0_6_ends_its_chat(provider, default_store):
+    if not (python := Path(os.environ.get("FRAMEWORK_ENVIRONMENTS", ""), "openai-agents-0.6/bin/python")).exists():
+        missing_service("FRAMEWORK_ENVIRONMENTS does not name the folder that .ci/install-frameworks prints")
+
+    run(python, HERE / "run_openai_agents.py", OTEL_AGENT_ENABLED="1", OPENAI_BASE_URL=provider.serve(), **OFFLINE)
+
+    assert [(chat.user_message, chat.status) for chat in default_store.chats()] == [("one", "ok"), ("two", "ok")]

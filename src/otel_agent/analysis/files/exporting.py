@@ -19,9 +19,17 @@ FORMAT, VERSION = "otel-agent-session", 1
 Line = dict[str, Any]
 
 
-def all_sessions(store: Snapshot) -> list[str]:
-    """The oldest first. Raises NotFound if there is none."""
-    return sessions.names(store)[::-1] or [find(store, None)]
+def all_sessions(store: Snapshot, *, may_be_none: bool) -> list[str]:
+    """The oldest first. Raises NotFound."""
+    return sessions.names(store)[::-1] or ([] if may_be_none else [find(store, None)])
+
+
+def rest_of_the_store(store: Snapshot) -> Iterator[Line]:
+    """What belongs to no session, if there is any. It is framed as a session is."""
+    if rows := parcels.read_rest(store):
+        yield {"type": "store", "format": FORMAT, "version": VERSION}
+        yield from ({"type": kind, "row": row} for kind, row in rows)
+        yield {"type": "end", "lines": len(rows) + 1}
 
 
 def lines(session: Session) -> Iterator[Line]:

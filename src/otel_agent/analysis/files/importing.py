@@ -15,7 +15,7 @@ from otel_agent.store.db.database import open_database
 from otel_agent.store.db.rows import epoch_ms
 from otel_agent.store.read.contents import content_id, link_id
 from otel_agent.store.read.records import NO_SESSION
-from otel_agent.store.write.parcels import COLUMNS, Parcel, unpack
+from otel_agent.store.write.parcels import COLUMNS, REST, TABLES, Parcel, unpack, unpack_rest
 
 MOST_LINE_BYTES = 256 << 20
 MOST_BYTES = 2 << 30
@@ -32,12 +32,21 @@ class Imported(msgspec.Struct):
     sessions: list[str]
     chats: int
     new_chats: int
+    new_runs: int
+    new_keys: int
 
 
 def into_store(path: str, parcels: list[Parcel]) -> Imported:
+    sessions = [parcel for parcel in parcels if parcel.session_id is not None]
+
+    def write(connection: Any) -> Imported:
+        new = sum(unpack(connection, parcel) for parcel in sessions)
+        rest = [unpack_rest(connection, parcel) for parcel in parcels if parcel.session_id is None]
+        names, chats = [str(one.session_id) for one in sessions], sum(len(one.rows["chat"]) for one in sessions)
+        return Imported(names, chats, new, sum(runs for runs, _ in rest), sum(keys for _, keys in rest))
+
     with open_database(path) as database:
-        new = database.write(lambda connection: sum(unpack(connection, parcel) for parcel in parcels))
-    return Imported([parcel.session_id for parcel in parcels], sum(len(parcel.rows["chat"]) for parcel in parcels), new)
+        return database.write(write)
 
 
 def read(file: io.BufferedReader, progress: Callable[[int], None] = lambda _: None) -> list[Parcel]:
@@ -80,11 +89,12 @@ class _SessionReader:
     """Its methods raise ValueError."""
 
     def __init__(self, header: Line) -> None:
-        if (header.get("type"), header.get("format")) != ("session", FORMAT):
+        if header.get("type") not in ("session", "store") or header.get("format") != FORMAT:
             raise ValueError("it is not the start of a session that `otel-agent export` wrote")
         if (version := _field(header, "version", int)) > VERSION:
             raise ValueError(f"its format is version {version}, and this otel-agent reads up to {VERSION}; upgrade it")
-        self.parcel = Parcel(_field(header, "session_id", str), {kind: [] for kind in COLUMNS})
+        session_id = _field(header, "session_id", str) if header["type"] == "session" else None
+        self.parcel = Parcel(session_id, {kind: [] for kind in (REST if session_id is None else TABLES)})
         self._lines = 1
         self._lengths: dict[str | None, int] = {None: 0}
         self._messages: set[str | None] = {None}
@@ -96,11 +106,11 @@ class _SessionReader:
         if kind == "end":
             if (written := _field(line, "lines", int)) != self._lines:
                 raise ValueError(f"the session was written with {written} lines before this one, but has {self._lines}")
-            if not parcel.rows["chat"]:
+            if parcel.rows.get("chat") == []:
                 raise ValueError("the session has no chat")
             return True
         self._lines += 1
-        if kind in COLUMNS:
+        if kind in parcel.rows:
             parcel.rows[kind].append(self._row(kind, lenient_json.obj(line.get("row"))))
         elif kind == "wire_message":
             text = _field(line, "json", str)
@@ -133,7 +143,7 @@ class _SessionReader:
             _field(row, "trace_id", str), _field(row, "span_id", str)
             if not epoch_ms(row["ts"]) and not row["ts"].startswith("1970-"):
                 raise ValueError('"ts" should be a time')
-        if kind != "comment" and row.get("session_id", NO_SESSION) != self.parcel.session_id:
+        if "session_id" in columns and row.get("session_id", NO_SESSION) != self.parcel.session_id:
             raise ValueError(f"this {kind} belongs to another session")
         _need(row.get("history_id") in self._lengths and self._messages >= {row.get("system_id"), row.get("tools_id")})
         _need(self._bodies >= {row.get("request_frame_id"), row.get("response_body_id")})

@@ -32,7 +32,7 @@ def _opened(source: str, db: str | None) -> Iterator[list[Session]]:
     """Raises ReplayError."""
     try:
         if is_file(source):
-            with open(source, "rb") as file, parcels.in_memory(found := importing.read(file)) as store:
+            with open(source, "rb") as file, parcels.in_memory(found := _sessions(file)) as store:
                 yield [load(store, parcel.session_id) for parcel in found]
         elif db is None:
             raise NotFound(f'there is no store to find session "{source}" in; name an exported file')
@@ -46,6 +46,12 @@ def _opened(source: str, db: str | None) -> Iterator[list[Session]]:
     except (OSError, StoreError) as error:
         where = source if is_file(source) else f'session "{source}" from ' + without_password(db or "")
         raise ReplayError(f"cannot read {where}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _sessions(file: Any) -> list[parcels.Parcel]:
+    if found := [parcel for parcel in importing.read(file) if parcel.session_id is not None]:
+        return found
+    raise NotFound("the file has no session")
 
 
 def answers(source: str, db: str | None, *, only_whole: bool = False) -> list[RecordedAnswer]:
@@ -100,13 +106,12 @@ def messages(source: str, db: str | None) -> list[Any]:
 
 def _history(session: Session, call: CallRecord) -> list[Any]:
     """With the earlier turns of a chained call, which the provider keeps."""
-    protocol, by_response = BY_NAME[call.protocol or ""], {one.response_id: one for one in session.calls}
+    protocol = BY_NAME[call.protocol or ""]
     history: list[Any] = []
     while True:
         sent = map(lenient_json.decode, contents.read_history(session.store, call.history_id))
         history[:0] = [{"role": "user", "content": one} if type(one) is str else one for one in sent]
-        earlier = protocol.chains and lenient_json.name(session.histories.frame(call).get("previous_response_id"))
-        if not earlier or earlier not in by_response:
+        if call not in session.histories.continues:
             return history
-        call = by_response.pop(earlier)
+        call = session.histories.continues[call]
         history[:0] = protocol.write_answer(histories.response(session.store, call))

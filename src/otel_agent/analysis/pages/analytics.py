@@ -1,5 +1,7 @@
 """Usage over the whole store, by every grouping at once."""
 
+from datetime import datetime
+
 from msgspec import Struct
 
 from otel_agent.analysis.reports.usage_totals import Group, UsageTotals, usages
@@ -11,7 +13,9 @@ from otel_agent.store.read.filters import Period
 from otel_agent.store.read.usage_sums import By
 from otel_agent.store.write.losses import Loss
 
-_HOUR_MS, _DAY_MS = 3_600_000, 86_400_000
+_HOUR_MS = 3_600_000
+_LONGEST_MS = {"hour": _HOUR_MS, "day": 25 * _HOUR_MS}
+_LAST_MS = 253_370_764_800_000  # the start of the year 9999
 _MOST_HOURS = 72
 _LEAST_POINTS, _MOST_POINTS = 24, 1100
 _MOST_GROUPS = 15
@@ -39,6 +43,7 @@ class Analytics(Struct):
     bucket: By
     over_time: list[Point]
     breakdowns: list[Breakdown]
+    tz: str
     losses: list[Loss] = []
 
 
@@ -51,19 +56,28 @@ def analytics(store: Snapshot, period: Period, days: DayCache) -> Analytics:
     (sessions,) = usages(store, ["session"], period, cache)
     tables = (helpers, models, sessions, tools)
     breakdowns = [Breakdown(one.by, one.groups[:_MOST_GROUPS], len(one.groups[_MOST_GROUPS:])) for one in tables]
-    over_time = [point for point in _over_time(timed, first, last) if point.until > (period.since or "")]
-    return Analytics(period.since, period.until, timed.total, bucket, over_time, breakdowns)
+    over_time = [point for point in _over_time(timed, period, first, last) if point.until > (period.since or "")]
+    return Analytics(period.since, period.until, timed.total, bucket, over_time, breakdowns, timed.tz)
 
 
-def _over_time(timed: UsageTotals, first_ms: int, last_ms: int) -> list[Point]:
+def _over_time(timed: UsageTotals, period: Period, first_ms: int, last_ms: int) -> list[Point]:
     """Quiet hours and days have a point too, and there are enough of them to make a chart."""
-    step, length, ending = (_HOUR_MS, 13, ":00Z") if timed.by == "hour" else (_DAY_MS, 10, "")
-    last, groups = last_ms // step, {group.key: group for group in timed.groups}
-    first = max(0, last - _MOST_POINTS, min(first_ms // step, last - _LEAST_POINTS + 1))
-    points = []
-    for number in range(first, last + 1) if groups else ():
-        since, until = (timestamp(edge * step * 10**6) for edge in (number, number + 1))
-        group = groups.get(key := since[:length] + ending)
+    groups = {group.key: group for group in timed.groups}
+    points: list[Point] = []
+    until_ms = (
+        _start_ms(_start_ms(last_ms, timed.by, period) + _LONGEST_MS[timed.by], timed.by, period) if groups else 0
+    )
+    while until_ms > 0 and len(points) <= _MOST_POINTS and (until_ms > first_ms or len(points) < _LEAST_POINTS):
+        since_ms = max(0, _start_ms(until_ms - 1, timed.by, period))
+        since, until = timestamp(since_ms * 10**6), timestamp(until_ms * 10**6)
+        group = groups.get(key := period.name_of(since, timed.by))
         figures = (group.chats, group.cost_usd, group.unpriced_calls) if group else (0, 0.0, 0)
         points.append(Point(key, since, until, *figures))
-    return points
+        until_ms = since_ms
+    return points[::-1]
+
+
+def _start_ms(at_ms: int, by: By, period: Period) -> int:
+    """Of the day or the hour in the period's zone."""
+    local = datetime.fromtimestamp(min(max(0, at_ms), _LAST_MS) // 1000, period.zone).replace(minute=0, second=0)
+    return int((local.replace(hour=0, fold=0) if by == "day" else local).timestamp()) * 1000

@@ -11,7 +11,7 @@ from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.histories import as_text
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import count, excerpt
-from otel_agent.base.attributes import INVOKE_AGENT, REPEATS_CALL
+from otel_agent.base.attributes import INFERRED, INVOKE_AGENT, REPEATS_CALL
 from otel_agent.store.read.records import CallRecord, ChatRecord, Record, SpanRecord, ToolRecord
 
 _LEAST_FOLDED = 4
@@ -38,6 +38,10 @@ class Bar(Struct, omit_defaults=True):
             waiting += step.steps[::-1]
 
 
+def _adds_nothing(span: SpanRecord) -> bool:
+    return REPEATS_CALL in span.fields and (span.name == INVOKE_AGENT or INFERRED in span.fields)
+
+
 class Waterfall:
     def __init__(self, session: Session, chat: ChatNode, outside: Sequence[SpanRecord]) -> None:
         """`outside` are the spans of its trace that belong to no chat."""
@@ -48,7 +52,7 @@ class Waterfall:
         owners: dict[Record, Record | None] = dict.fromkeys(outside)
         for member in self._chats.values():
             owners[member.record] = member.parent.record if member.parent and member is not chat else None
-            spans = [span for span in member.spans if span.name != INVOKE_AGENT or REPEATS_CALL not in span.fields]
+            spans = [span for span in member.spans if not _adds_nothing(span)]
             owners |= dict.fromkeys([*member.calls, *member.tools, *spans], member.record)
         self.records = {step_key(record): record for record in owners}
         self._below: dict[Record | None, list[Record]] = {}

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from otel_agent.analysis.session import figures, histories
+from otel_agent.analysis.times import moment
 from otel_agent.protocols import lenient_json
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import contents, proxy_calls
@@ -66,7 +67,14 @@ def _completion(store: Snapshot, call: CallRecord) -> Completion:
         said = [{"role": "assistant", "content": text, "tool_calls": tools}] if text or tools else []
     total = None if call.all_input is None or call.output_tokens is None else call.all_input + call.output_tokens
     return Completion(
-        *(call.span_id, call.session_id, call.trace_id, call.key_id, call.input_model or None, call.model),
+        *(
+            call.completion_id or call.span_id,
+            call.session_id,
+            call.trace_id,
+            call.key_id,
+            call.input_model or None,
+            call.model,
+        ),
         *(call.provider, call.outcome, call.http_status, call.error),
         CompletionUsage(call.all_input, call.output_tokens, total, figures.bill([call]).cost_usd, call.latency_ms),
         *(sent, said, call.start_us // 10**6),
@@ -75,8 +83,8 @@ def _completion(store: Snapshot, call: CallRecord) -> Completion:
 
 def usage(store: Snapshot, key_id: str | None, period: Period, bucket: Bucket | None) -> list[Total]:
     groups: dict[tuple[str | None, str | None, str | None], list[Any]] = {}
-    for start, key, model, *sums in proxy_calls.sums(store, key_id, period, 13 if bucket == "hour" else 10):
-        groups.setdefault((_start(start, bucket), key, model), []).append(sums)
+    for start, key, model, *sums in proxy_calls.sums(store, key_id, period, "hour" if bucket == "hour" else "day"):
+        groups.setdefault((_start(start, bucket, period), key, model), []).append(sums)
     totals = []
     for names in sorted(groups, key=lambda names: [name or "" for name in names]):
         columns = zip(*groups[names], strict=True)
@@ -87,8 +95,11 @@ def usage(store: Snapshot, key_id: str | None, period: Period, bucket: Bucket | 
     return totals
 
 
-def _start(start: str, bucket: Bucket | None) -> str | None:
-    if bucket in (None, "hour"):
-        return bucket and f"{start}:00:00Z"
-    day = date.fromisoformat(start)
-    return f"{day - timedelta({'week': day.weekday(), 'month': day.day - 1}.get(str(bucket), 0))}T00:00:00Z"
+def _start(piece: str, bucket: Bucket | None, period: Period) -> str | None:
+    if bucket is None:
+        return None
+    start = period.name_of(piece, "hour" if bucket == "hour" else "day")
+    if bucket != "hour":
+        day = date.fromisoformat(start)
+        start = str(day - timedelta({"week": day.weekday(), "month": day.day - 1}.get(bucket, 0)))
+    return moment(start, period.zone).replace(".000", "")

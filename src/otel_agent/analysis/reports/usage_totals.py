@@ -1,23 +1,20 @@
 """Usage over the whole store, in groups."""
 
-import re
 from collections.abc import Sequence
-from datetime import UTC, date, datetime, timedelta
 from typing import get_args
 
 from msgspec import Struct
 
+from otel_agent.store.db.rows import epoch_ms
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import usage_sums as queries
 from otel_agent.store.read.day_cache import DayCache
 from otel_agent.store.read.filters import Period
 from otel_agent.store.read.usage_sums import By, Sums, ToolSums
 
+__all__ = ["GROUPINGS", "Group", "Period", "ToolGroup", "UsageTotals", "usage", "usages"]
+
 GROUPINGS = get_args(By)
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-_AGE = re.compile(
-    r"(\d{1,9}(?:\.\d+)?) ?(s|(?-i:m)|h|d|w|(?:sec|second|min|minute|hour|day|week)s?)(?: ago)?", re.IGNORECASE
-)
 
 
 class Group(Struct):
@@ -54,10 +51,11 @@ class UsageTotals(Struct):
     until: str | None
     groups: list[Group]
     total: Group
+    tz: str
 
 
-def usage(store: Snapshot, by: By, since: str | None, until: str | None) -> UsageTotals:
-    return usages(store, [by], Period(since, until))[0]
+def usage(store: Snapshot, by: By, period: Period) -> UsageTotals:
+    return usages(store, [by], period)[0]
 
 
 def usages(
@@ -72,11 +70,15 @@ def _usage(by: By, period: Period, sums: dict[str | None, Sums], whole: Sums, ru
     if by == "tool":
         groups: list[Group] = [_tool_group(name, sums.get(name, Sums()), [one]) for name, one in runs.items()]
         groups.sort(key=lambda group: (-(group.tool_calls or 0), group.key))
-        return UsageTotals(by, period.since, period.until, groups, _tool_group(None, whole, list(runs.values())))
+        return UsageTotals(
+            by, period.since, period.until, groups, _tool_group(None, whole, list(runs.values())), str(period.zone)
+        )
     groups = sorted((_group(key, one) for key, one in sums.items()), key=lambda group: group.key or "")
-    if by not in ("hour", "day"):
+    if by == "hour":  # one comes twice when the clocks go back
+        groups.sort(key=lambda group: epoch_ms(group.key or ""))
+    elif by != "day":
         groups.sort(key=lambda group: (-(group.cost_usd or 0), -(group.total_tokens or 0)))
-    return UsageTotals(by, period.since, period.until, groups, _group(None, whole))
+    return UsageTotals(by, period.since, period.until, groups, _group(None, whole), str(period.zone))
 
 
 def _group(key: str | None, sums: Sums) -> Group:
@@ -98,24 +100,3 @@ def _tool_group(name: str | None, sums: Sums, runs: list[ToolSums]) -> ToolGroup
         tool_ms=sum(timed) if timed else None,
         inferred_tools=any(one.inferred_runs for one in runs),
     )
-
-
-def moment(text: str, *, end: bool = False) -> str:
-    """A timestamp from an age, a date or a time; UTC unless it says otherwise. Raises ValueError.
-
-    As an `end`, a date includes its day.
-    """
-    text = text.strip()
-    try:
-        if age := _AGE.fullmatch(text):
-            found = datetime.now(UTC) - timedelta(**{_UNITS[age[2][0].lower()]: float(age[1])})
-        elif len(text) <= 10:
-            found = datetime.combine(date.fromisoformat(text), datetime.min.time()) + timedelta(days=end)
-        else:
-            found = datetime.fromisoformat(text.upper())
-        found = found.replace(tzinfo=found.tzinfo or UTC).astimezone(UTC)
-    except (ValueError, OverflowError):
-        raise ValueError(
-            f'"{text}" is not an age such as 7d or 12h, or a time such as 2026-01-31 or 2026-01-31T09:00'
-        ) from None
-    return found.isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -95,6 +95,8 @@ class Histories:
         self._systems: dict[str | None, tuple[Said, ...]] = {None: ()}
         self._built: dict[tuple[HistoryNode, str | None], Context] = {}
         self._by_response: dict[str | None, tuple[CallRecord, Context]] = {}
+        self._earlier_by_frame: dict[str | None, tuple[str | None, str | None]] = {}
+        self.continues: dict[CallRecord, CallRecord] = {}  # the call whose turns the provider has kept
         self.root = HistoryNode(None, Said("", ""), CallRecord())
         self.nodes: list[HistoryNode] = []  # each after its parent
         self.of: dict[CallRecord, Context] = {}
@@ -118,12 +120,12 @@ class Histories:
     def _context(self, call: CallRecord, protocol: Protocol) -> Context:
         start = Context((), self.root, 0)
         # The provider keeps the earlier turns of a chained call, and bills them too.
-        frame = self.frame(call) if protocol.chains else {}
-        given = frame.get("conversation")
-        conversation = lenient_json.name(given) or lenient_json.name(lenient_json.obj(given).get("id"))
-        previous_id = lenient_json.name(frame.get("previous_response_id")) or conversation
-        if previous_id and previous_id in self._by_response:
-            previous, earlier = self._by_response[previous_id]
+        previous_id, conversation = self._earlier(call, protocol)
+        if (continued := previous_id or conversation) and continued in self._by_response:
+            previous, earlier = self._by_response[continued]
+            self.continues[call] = previous
+            if protocol.keeps_instructions:
+                call.system_id, call.tools_id = call.system_id or previous.system_id, call.tools_id or previous.tools_id
             answer = self.answer(previous)
             start = self._extend(earlier, [answer], answer.size, call)
         link, new = call.history_id, []
@@ -146,6 +148,11 @@ class Histories:
             self._systems[call.system_id] = (Said("system", text),) if text else ()
         size = context.size + len(system) + len(self.tools_json(call))
         return Context(self._systems[call.system_id] + context.system, context.tip, size)
+
+    def _earlier(self, call: CallRecord, protocol: Protocol) -> tuple[str | None, str | None]:
+        if protocol.chains and call.request_frame_id not in self._earlier_by_frame:
+            self._earlier_by_frame[call.request_frame_id] = protocol.earlier(self.frame(call))
+        return self._earlier_by_frame.get(call.request_frame_id, (None, None))
 
     def _extend(self, context: Context, sayings: list[Said], size: int, call: CallRecord) -> Context:
         system, tip = context.system, context.tip

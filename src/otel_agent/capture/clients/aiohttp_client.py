@@ -42,7 +42,8 @@ def _wrap(original: Function) -> Function:
         with guard:
             decompressed = options.get("auto_decompress")
             decompressed = session.auto_decompress if decompressed is None else decompressed
-            started.respond(response.status, "" if decompressed else response.headers.get("content-encoding", ""))
+            encoding = "" if decompressed else response.headers.get("content-encoding", "")
+            started.respond(response.status, encoding, response.headers)
             response.content = Tee(response.content, started)
             started.watch(response.content)
         return response

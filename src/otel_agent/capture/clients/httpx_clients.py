@@ -78,18 +78,17 @@ def _begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exchange | None:
     # The guard and `Arguments`, spelled out: this runs for every request of the program's.
     try:
         request = args[1] if len(args) > 1 else kwargs["request"]
-        if request.method != "POST":
-            return None
         url = request.url
         path = url.path
-        if (protocol := protocols.for_path(path)) is None:
-            return None
+        if request.method != "POST" or (protocol := protocols.for_path(path)) is None:
+            is_fetch = "/responses/resp_" in path and request.method in ("GET", "POST")
+            return exchange.begin_fetch(url.host, url.port, path) if is_fetch else None
         if type(protocol) is OllamaChat and type(args[0]._transport_for_url(url)).__name__ in _IN_PROCESS:
             return None  # the application's own /api/chat, under test
         # A redirect has its bytes only in its stream. Any other stream can be read just once, and not by us.
         whole = type(request.stream).__name__ == "ByteStream"
         body = b"".join(request.stream) if whole else b""
-        sent = exchange.HttpRequest(url.host, url.port, path, url.query, request.headers.raw, body)
+        sent = exchange.HttpRequest(url.host, url.port, path, url.query, request.headers.raw, body, url.scheme)
         return exchange.begin(protocol, sent, can_edit=True)
     except Exception:
         with guard:
@@ -118,11 +117,11 @@ def _follow(started: Exchange, request: Any, response: Any, tee: type, interface
                 for name in ("content-encoding", "content-length"):
                     headers.pop(name, None)
         if whole:
-            started.whole(response.status_code, response.content)
+            started.whole(response.status_code, response.content, headers)
             if hide:
                 response._content = hide.feed(response.content) + hide.finish()
         else:
-            started.respond(response.status_code, encoding)
+            started.respond(response.status_code, encoding, headers)
             stream: type = type(response.stream)
             response.stream = _tee_class(tee, stream, interface)(response.stream, started, hide)
             started.watch(response.stream)

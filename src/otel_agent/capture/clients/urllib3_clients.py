@@ -32,9 +32,9 @@ def _wrap(original: Function) -> Function:
             response = _replayed(answer, args[0], request) if answer else original(*args, **kwargs)
         with guard:
             if isinstance(response._content, bytes):  # botocore has read all that is not a stream
-                started.whole(response.status_code, response._content)
+                started.whole(response.status_code, response._content, response.headers)
             else:
-                started.respond(response.status_code)
+                started.respond(response.status_code, "", response.headers)
                 response.raw = Tee(response.raw, started)
                 started.watch(response.raw)
         return response

@@ -1,6 +1,7 @@
 """What the hooks into frameworks share."""
 
 import functools
+from collections.abc import Iterable
 
 from otel_agent.base.patching import Arguments, patch
 from otel_agent.tracing import scope
@@ -15,11 +16,18 @@ def hook(module: str, targets: str, begin: Begin) -> None:
         patch(module, target, functools.partial(wrap, begin=begin), optional=True)
 
 
-def begin_chat(recorder: Recorder, agent: object, *, is_graph: bool = False, task: object = None) -> Chat | None:
-    """A run is a chat, unless it is a step of the user's chat or a graph's sub-graph. In a tool it is a sub-agent."""
+def begin_chat(
+    recorder: Recorder, agent: object, *, is_graph: bool = False, task: object = None, resumes: Iterable[object] = ()
+) -> Chat | None:
+    """A run is a chat, unless it is a step of the user's chat or a graph's sub-graph. In a tool it is a sub-agent.
+
+    `resumes` has the keys of a paused chat that this run goes on with.
+    """
     here = scope.current()
     if here.chat and not here.tool and (is_graph or here.chat.declared):
         return None
+    if here.chat is None and (paused := recorder.paused.take(recorder.session_in(here), resumes)):
+        return paused.resume()
     return Chat(recorder, {"helper": getattr(agent, "name", None), "user_message": task or None}, declared=False)
 
 

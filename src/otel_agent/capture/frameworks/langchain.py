@@ -18,7 +18,12 @@ def install() -> None:
 
 
 def _graph(recorder: Recorder, given: Arguments) -> Operation | None:
-    return begin_chat(recorder, given.self, is_graph=True)
+    thread = ((given.get(2, "config") or {}).get("configurable") or {}).get("thread_id")
+    key = None if thread is None else f"thread {thread}"
+    is_resumed = getattr(given.get(1, "input"), "resume", None) is not None  # a `Command`
+    if chat := begin_chat(recorder, given.self, is_graph=True, resumes=[key] * is_resumed):
+        chat.thread = key
+    return chat
 
 
 def _tool(recorder: Recorder, given: Arguments) -> Operation:

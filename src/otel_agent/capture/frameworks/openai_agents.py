@@ -24,7 +24,8 @@ def install() -> None:
 
 
 def _run(recorder: Recorder, given: Arguments) -> Operation | None:
-    return begin_chat(recorder, given.get(1, "starting_agent"))
+    waiting: list[Any] = getattr(given.get(2, "input"), "get_interruptions", list)()  # of a `RunState`
+    return begin_chat(recorder, given.get(1, "starting_agent"), resumes=[item.call_id for item in waiting])
 
 
 def _streamed_run(original: Function) -> Function:
@@ -40,7 +41,10 @@ def _streamed_run(original: Function) -> Function:
             run.finish(error=error)
 
         with guard:
-            result.run_loop_task.add_done_callback(finish)
+            if task := getattr(result, "run_loop_task", None) or getattr(result, "_run_impl_task", None):  # until 0.6
+                task.add_done_callback(finish)
+            else:
+                run.finish()
         return result
 
     return run_streamed
@@ -51,7 +55,8 @@ def _raised_to_the_reader(result: Any) -> BaseException | None:
     errors, error = sys.modules["agents.exceptions"], result._stored_exception
     if tripped := [found for found in result.input_guardrail_results if found.output.tripwire_triggered]:
         error = error or errors.InputGuardrailTripwireTriggered(tripped[0])
-    if result.max_turns is not None and result.current_turn > result.max_turns and not result._max_turns_handled:
+    is_handled = getattr(result, "_max_turns_handled", False)
+    if result.max_turns is not None and result.current_turn > result.max_turns and not is_handled:
         error = error or errors.MaxTurnsExceeded(f"more than {result.max_turns} turns")
     return error if isinstance(error, BaseException) else None
 

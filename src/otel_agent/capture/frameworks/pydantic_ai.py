@@ -25,17 +25,21 @@ def _tool(recorder: Recorder, given: Arguments) -> Operation:
     return begin_tool(recorder, call.tool_name, arguments, "pydantic-ai", call_id=call.tool_call_id)
 
 
+def _answered(results: Any) -> list[str]:
+    return [*results.approvals, *results.calls] if results else []
+
+
 def _iter(original: Function) -> Function:
     def iterate(self: object, /, *args: Any, **kwargs: Any) -> _AgentRun:
-        return _AgentRun(self, original(self, *args, **kwargs))
+        return _AgentRun(self, original(self, *args, **kwargs), kwargs.get("deferred_tool_results"))
 
     return iterate
 
 
 class _AgentRun(contextlib.AbstractAsyncContextManager[Any]):
-    def __init__(self, agent: object, run: Any) -> None:
+    def __init__(self, agent: object, run: Any, results: Any) -> None:
         self._agent, self._run = agent, run
-        self._block = wrappers.Block(lambda recorder, *_: begin_chat(recorder, agent))
+        self._block = wrappers.Block(lambda recorder, *_: begin_chat(recorder, agent, resumes=_answered(results)))
 
     def __aenter__(self) -> Any:
         return _enter(self._agent, self._block, self._run)

@@ -4,6 +4,8 @@ import functools
 import re
 import time
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from datetime import UTC, tzinfo
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -12,10 +14,12 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from otel_agent.analysis import words
+from otel_agent.analysis import times, words
 from otel_agent.protocols import lenient_json
+from otel_agent.server import inputs
 from otel_agent.server.pages import charts, outline
 
+_zone: ContextVar[tzinfo] = ContextVar("otel_agent.zone")  # of the page that is being rendered, for its macros too
 View = Callable[[Request], Any]
 
 # A page drops these or obeys them, so they are spelled out.
@@ -34,7 +38,7 @@ def _pretty(value: Any) -> str:
 
 def _clock(ts: str, short: bool) -> str:
     """A short one leaves out this year, or else the time."""
-    whole = ts[:19].replace("T", " ")
+    whole = times.clock(ts, _zone.get())
     return (whole[5:16] if whole[:4] == str(time.gmtime().tm_year) else whole[:10]) if short else whole
 
 
@@ -60,16 +64,12 @@ def _templates() -> jinja2.Environment:
         "twice": lambda values: [(value, value) for value in values],
         "segment": functools.partial(quote, safe=""),
     }
-    templates.globals |= {"charts": charts, "outline": outline}
+    templates.globals |= {"charts": charts, "outline": outline, "zone": _zone.get}
     return templates
 
 
 def base(request: Request) -> str:
     return quote(request.scope.get("root_path", ""))
-
-
-def wants_page(request: Request) -> bool:
-    return not request.scope["path"].removeprefix(request.scope.get("root_path", "")).startswith(("/api/", "/v1/"))
 
 
 def page(
@@ -79,11 +79,13 @@ def page(
 
     def link(path: str, keep: tuple[str, ...] | None = (), **changes: object) -> str:
         """`keep` names the parameters to carry over; None is all of them."""
-        kept = given if keep is None else {key: given[key] for key in keep if key in given}
+        kept = given if keep is None else {key: given[key] for key in (*keep, "tz") if key in given}
+        kept = {} if path.startswith("/static/") else kept
         query = urlencode({key: value for key, value in (kept | changes).items() if value})
         return f"{root}{path}?{query}" if query else root + path
 
     origin = f"{request.scope['scheme']}://{request.headers.get('host', '')}"
+    _zone.set(inputs.zone(request) if status == 200 else UTC)
     html = _templates().get_template(f"{name}.html").render(values, link=link, given=given, page=name, origin=origin)
     return HTMLResponse(html, status, headers)
 
@@ -97,13 +99,13 @@ def as_page(view: View, request: Request) -> Response:
 
 
 def as_json(view: View, request: Request) -> Response:
-    return json(view(request))
+    return json(times.localized(view(request), inputs.zone(request)))
 
 
 def error(request: Request, status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
-    if wants_page(request):
+    if inputs.wants_page(request):
         return page(request, "error", status, headers, code=status, message=message)
-    if request.scope["path"].endswith("/v1/traces"):
+    if request.scope["path"].endswith(("/v1/traces", "/v1/logs")):
         from otel_agent.server.receiver import otlp_messages
 
         body, media_type = otlp_messages.failure(request.headers.get("content-type", ""), message)

@@ -85,7 +85,7 @@ class Pages:
 
     def chats(self, request: Request) -> chat_list.ChatList:
         paging = msgspec.structs.asdict(inputs.query(request, _Paging))
-        first_look = rendering.wants_page(request) and "x-refresh" not in request.headers
+        first_look = inputs.wants_page(request) and "x-refresh" not in request.headers
         with snapshot_or_empty(self._path) as store:
             most_spans = _SPANS_FOR_A_FIRST_LOOK if first_look else None
             page = chat_list.page(store, self._listing(request, store), self._cache, **paging, most_spans=most_spans)
@@ -161,7 +161,7 @@ class Pages:
     async def comment(self, request: Request) -> Response:
         body = await inputs.read_body(request, _MOST_COMMENT_BYTES)
         try:
-            if rendering.wants_page(request):
+            if inputs.wants_page(request):
                 form = {name: values[0] for name, values in parse_qs(body.decode(), keep_blank_values=True).items()}
                 text = msgspec.convert(form, _Comment).comment
             else:
@@ -170,7 +170,7 @@ class Pages:
             raise HTTPException(400, f"Expected a comment: {error}.") from None
         text = text.replace("\r\n", "\n").strip()
         await run_in_threadpool(self._save_comment, _chat_id(request), text)
-        if rendering.wants_page(request):
+        if inputs.wants_page(request):
             return RedirectResponse(f"{rendering.base(request)}/chats/{_chat_id(request)}", 303)
         return rendering.json(_Comment(text))
 

@@ -14,6 +14,7 @@ from starlette.routing import Route
 
 from otel_agent import bootstrap
 from otel_agent.analysis.reports import proxy_usage
+from otel_agent.analysis.times import localized
 from otel_agent.base.errors import StoreError
 from otel_agent.server import inputs
 from otel_agent.server.access import CHALLENGE, has_bearer
@@ -65,7 +66,9 @@ class Admin:
 
     async def _usage(self, request: Request) -> Response:
         asked, period = inputs.query(request, _Listing), inputs.period(request)
-        return await self._data(lambda store: proxy_usage.usage(store, asked.key_id, period, asked.bucket))
+        return await self._data(
+            lambda store: localized(proxy_usage.usage(store, asked.key_id, period, asked.bucket), period.zone)
+        )
 
     async def _keys(self, request: Request) -> Response:
         if request.method != "POST":
@@ -84,8 +87,12 @@ class Admin:
         return rendering.json(key)
 
     async def _data(self, read: Callable[[Snapshot], Any]) -> Response:
+        return rendering.json({"data": await self.read_latest(read)}, headers={"cache-control": "no-store"})
+
+    async def read_latest(self, work: Callable[[Snapshot], T]) -> T:
+        """With the calls that have just ended."""
         await run_in_threadpool(bootstrap.flush, 2)
-        return rendering.json({"data": await self._read(read)}, headers={"cache-control": "no-store"})
+        return await self._read(work)
 
     async def _read(self, work: Callable[[Snapshot], T]) -> T:
         def read(db: str) -> T:

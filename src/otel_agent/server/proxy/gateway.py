@@ -24,7 +24,8 @@ _KINDS = {
 
 
 def build(chosen: Settings, router: Router) -> ASGIApp:
-    admin, relay = Admin(chosen.db, chosen.admin_token), Relay(router)
+    admin = Admin(chosen.db, chosen.admin_token)
+    relay = Relay(router, admin.read_latest)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         request, path = Request(scope, receive), scope["path"]

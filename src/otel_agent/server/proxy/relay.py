@@ -3,10 +3,12 @@
 import asyncio
 import http.cookiejar
 import re
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
 from urllib.parse import unquote
 
 import httpx2
+import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import Send
@@ -18,6 +20,7 @@ from otel_agent.protocols.interface import Protocol
 from otel_agent.rules.limits import LimitExceeded
 from otel_agent.rules.replay import ReplayError
 from otel_agent.server import inputs
+from otel_agent.server.proxy import octohub
 from otel_agent.server.proxy.routing import Route, Router
 from otel_agent.settings import Api
 from otel_agent.tracing import call, propagation, scope
@@ -35,6 +38,7 @@ _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encod
 _HOP_BY_HOP |= {b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"}
 _NOT_PASSED_ON = {b"host", b"content-length", b"expect", b"accept-encoding", SESSION_HEADER.encode()}
 _ON_THE_CLIENTS_ACCOUNT = {*KEY_HEADERS, b"cookie", b"openai-organization", b"openai-project"}
+_CALL_HEADER, _JSON = attr.PROXY_CALL_HEADER.encode(), (b"content-type", b"application/json")
 _READABLE = ("gzip", "deflate", "zstd")
 _KEY_IN_QUERY = re.compile(rb"(^|&)key=[^&]*")
 
@@ -42,7 +46,8 @@ Headers = list[tuple[bytes, bytes]]
 
 
 class Relay:
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router, read_store: Callable[[Callable[[Any], Any]], Awaitable[Any]]) -> None:
+        self._read_store = read_store
         self._router, self._room = router, inputs.Room(_MOST_BYTES_IN_FLIGHT)
         self._client = httpx2.AsyncClient(
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=4),
@@ -54,17 +59,37 @@ class Relay:
     async def __call__(self, request: Request, send: Send, api: Api, key_id: str | None) -> None:
         """Raises HTTPException, before anything is sent."""
         with self._room.for_a_request() as reserve:
-            await self._relay(request, send, *await self._outgoing(request, api, reserve), key_id)
+            body, dropped = await _body(request, reserve)
+            labels, session = {attr.KEY_ID: key_id}, key_id
+            if asked := octohub.read(request.scope["path"], body):
+                earlier, labels[attr.COMPLETION_ID] = [], octohub.new_id()
+                if previous := asked.previous_completion_id:
+                    earlier, session = await self._read_store(
+                        lambda store: octohub.conversation(store, previous, key_id)
+                    )
+                route, api = octohub.route(self._router, asked, earlier), "openai"
+            else:
+                query = request.scope["query_string"]
+                query = _KEY_IN_QUERY.sub(b"", query).lstrip(b"&") if self._router.holds_keys else query
+                route = self._router.route(api, request.scope["raw_path"].decode("latin-1"), query, body)
+            proxied = call.Proxied(labels | {attr.INPUT_MODEL: route.alias})
+            await self._relay(request, send, self._outgoing(request, api, route, dropped), route, proxied, session)
 
     async def _relay(
-        self, request: Request, send: Send, outgoing: httpx2.Request, route: Route, key_id: str | None
+        self,
+        request: Request,
+        send: Send,
+        outgoing: httpx2.Request,
+        route: Route,
+        proxied: call.Proxied,
+        session: str | None,
     ) -> None:
         # A header is bytes, and clients put UTF-8 there.
         named = request.headers.get(SESSION_HEADER, "").encode("latin-1").decode(errors="replace")
         context = propagation.adopted(propagation.read_headers(request.scope["headers"]))
-        session = unquote(named)[:_MOST_SESSION_CHARACTERS] or propagation.carried_session(context) or key_id
+        session = unquote(named)[:_MOST_SESSION_CHARACTERS] or propagation.carried_session(context) or session
         scope.Ambient(scope.Scope(session), context).enter()
-        call.labels.set({attr.INPUT_MODEL: route.alias, attr.KEY_ID: key_id})
+        call.proxied.set(proxied)
 
         task = asyncio.current_task()
         assert task
@@ -75,7 +100,7 @@ class Relay:
 
         leaving.add_done_callback(cancel)
         try:
-            is_whole = await self._exchange(outgoing, route.key, send)
+            is_whole = await self._exchange(outgoing, route.key, proxied, send)
         except asyncio.CancelledError:
             if not leaving.done() or task.uncancel():
                 raise
@@ -86,7 +111,7 @@ class Relay:
         if is_whole:  # otherwise the connection is cut, as the upstream's was
             await send({"type": "http.response.body"})
 
-    async def _exchange(self, outgoing: httpx2.Request, key: str | None, send: Send) -> bool:
+    async def _exchange(self, outgoing: httpx2.Request, key: str | None, proxied: call.Proxied, send: Send) -> bool:
         try:
             response = await self._client.send(outgoing, stream=True)
         except LimitExceeded as error:
@@ -101,6 +126,11 @@ class Relay:
             if key and response.status_code in (400, 401, 403):  # it may quote the key, which is not the client's
                 body = (await response.aread()).replace(key.encode(), b"[REDACTED:credential]")
                 headers = [pair for pair in headers if pair[0] not in (b"content-length", b"content-encoding")]
+            elif response.status_code == 200 and (completion_id := proxied.labels.get(attr.COMPLETION_ID)):
+                body, headers = await _as_completion(response, completion_id, proxied), [_JSON]
+            if proxied.call:  # so that a client that records the call too can say that it is the same
+                headers = [pair for pair in headers if pair[0] != _CALL_HEADER]
+                headers.append((_CALL_HEADER, proxied.call.span.recorded[attr.PROXY_CALL].encode()))
             await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
             if body is None:
                 async for chunk in response.aiter_raw():
@@ -114,19 +144,8 @@ class Relay:
             await response.aclose()
         return True
 
-    async def _outgoing(self, request: Request, api: Api, reserve: inputs.Reserve) -> tuple[httpx2.Request, Route]:
-        body, query = await inputs.read_body(request, MOST_BODY_BYTES, reserve), request.scope["query_string"]
-        dropped = _NOT_PASSED_ON
-        if (encoding := request.headers.get("content-encoding")) and protocols.for_path(request.scope["path"]):
-            if encoding.lower() != "gzip":
-                raise HTTPException(415, "Send the request plain, or with gzip.")
-            body = await asyncio.to_thread(inputs.gunzip, body, MOST_BODY_BYTES, reserve)
-            dropped = dropped | {b"content-encoding"}
-        if protocol := protocols.for_path(request.scope["path"]):
-            await _make_room_to_record(protocol, request.scope["path"], body, reserve)
-        if self._router.holds_keys:
-            query, dropped = _KEY_IN_QUERY.sub(b"", query).lstrip(b"&"), dropped | _ON_THE_CLIENTS_ACCOUNT
-        route = self._router.route(api, request.scope["raw_path"].decode("latin-1"), query, body)
+    def _outgoing(self, request: Request, api: Api, route: Route, dropped: set[bytes]) -> httpx2.Request:
+        dropped = dropped | _ON_THE_CLIENTS_ACCOUNT if self._router.holds_keys else dropped
         headers = [pair for pair in _end_to_end(request.scope["headers"]) if pair[0] not in dropped]
         accepted = [one for one in _READABLE if one in request.headers.get("accept-encoding", "")]
         headers.append((b"accept-encoding", (", ".join(accepted) or "identity").encode()))
@@ -134,7 +153,29 @@ class Relay:
             name = {"anthropic": b"x-api-key", "gemini": b"x-goog-api-key"}.get(api)
             headers.append((name, route.key.encode()) if name else (b"authorization", f"Bearer {route.key}".encode()))
         options = {"headers": headers, "content": route.body, "extensions": self._extensions}
-        return httpx2.Request(request.method, route.url, **options), route  # type: ignore[arg-type]
+        return httpx2.Request(request.method, route.url, **options)  # type: ignore[arg-type]
+
+
+async def _body(request: Request, reserve: inputs.Reserve) -> tuple[bytes, set[bytes]]:
+    """With the headers that are not to be passed on."""
+    body, dropped = await inputs.read_body(request, MOST_BODY_BYTES, reserve), _NOT_PASSED_ON
+    if protocol := protocols.for_path(request.scope["path"]):
+        if encoding := request.headers.get("content-encoding"):
+            if encoding.lower() != "gzip":
+                raise HTTPException(415, "Send the request plain, or with gzip.")
+            body = await asyncio.to_thread(inputs.gunzip, body, MOST_BODY_BYTES, reserve)
+            dropped = dropped | {b"content-encoding"}
+        await _make_room_to_record(protocol, request.scope["path"], body, reserve)
+    return body, dropped
+
+
+async def _as_completion(response: httpx2.Response, completion_id: str, proxied: call.Proxied) -> bytes:
+    try:
+        body = await response.aread()
+    except httpx2.HTTPError as error:
+        raise HTTPException(502, f"The upstream broke off its answer: {type(error).__name__}") from None
+    await asyncio.to_thread(bootstrap.flush, 2)  # so that it can be continued, even if the proxy is killed now
+    return msgspec.json.encode(octohub.answer(completion_id, body, proxied.call))
 
 
 async def _make_room_to_record(protocol: Protocol, path: str, body: bytes, reserve: inputs.Reserve) -> None:

@@ -53,6 +53,12 @@ class Router:
         self._by_api = {one.api or _guess(one.url): name for name, one in reversed(list(upstreams.items()))}
         self.holds_keys = bool(self._keys)
 
+    def named(self, model: str) -> settings.Alias:
+        """What an alias, a plain name or `upstream:model` stands for."""
+        upstream, _, rest = model.partition(":")
+        plain = settings.Alias(rest, upstream) if rest and upstream in self._upstreams else settings.Alias(model)
+        return self._aliases.get(model, plain)
+
     def route(self, api: Api, path: str, query: bytes, body: bytes) -> Route:
         """`path` is as it was sent, with its escapes."""
         if not path.startswith("/") or {".", ".."} & {*re.split(r"[/\\;]", unquote(path))}:
@@ -67,11 +73,15 @@ class Router:
                 path = path[: in_path.start()] + quote(alias.model, safe="") + path[in_path.end() :]
             elif alias:
                 body = msgspec.json.encode(fields | {"model": alias.model})
-        name = (alias and alias.upstream) or self._by_api.get(api)
+        return Route(*self.upstream(api, alias.upstream if alias else None, path, query), body, alias and asked)
+
+    def upstream(self, api: Api, name: str | None, path: str, query: bytes = b"") -> tuple[httpx2.URL, str | None]:
+        """The URL, and the key for it."""
+        name = name or self._by_api.get(api)
         name = name or (next(iter(self._upstreams)) if len(self._upstreams) == 1 else None)
         if name is None:
             raise HTTPException(404, f'No upstream has api = "{api}".')
-        return Route(_joined(self._upstreams[name].url, path, query), self._keys.get(name), body, alias and asked)
+        return _joined(self._upstreams[name].url, path, query), self._keys.get(name)
 
 
 def _guess(url: str) -> Api:

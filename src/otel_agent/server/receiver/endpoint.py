@@ -1,5 +1,6 @@
-"""`POST /v1/traces`."""
+"""`POST /v1/traces` and `POST /v1/logs`."""
 
+import threading
 from typing import TYPE_CHECKING
 
 import anyio
@@ -13,6 +14,7 @@ from otel_agent.server import inputs
 from otel_agent.settings import Settings
 
 if TYPE_CHECKING:
+    from otel_agent.server.receiver.splitting import Signal
     from otel_agent.store.write.ingest import Ingest
 
 MOST_BODY_BYTES = 64 << 20
@@ -25,33 +27,43 @@ class Receiver:
         self._ingest: Ingest | None = None
         # The store has one writer anyway, and senders that wait must not take the threads that pages need.
         self._one_at_a_time = anyio.CapacityLimiter(1)
-        self._room = inputs.Room(_MOST_BYTES_IN_FLIGHT)
+        self._lock = threading.Lock()  # against the threads of gRPC
+        self.room = inputs.Room(_MOST_BYTES_IN_FLIGHT)
 
-    async def traces(self, request: Request) -> Response:
-        with self._room.for_a_request() as reserve:
+    async def post(self, request: Request) -> Response:
+        with self.room.for_a_request() as reserve:
             body = await inputs.read_body(request, MOST_BODY_BYTES, reserve)
-            return await anyio.to_thread.run_sync(self._store, request, body, limiter=self._one_at_a_time)
+            return await anyio.to_thread.run_sync(self._answer, request, body, limiter=self._one_at_a_time)
 
-    def _store(self, request: Request, body: bytes) -> Response:
-        # These load protobuf and the price table, which a server that only shows pages does without.
-        from otel_agent.server.receiver import otlp_messages, splitting
-        from otel_agent.store.write.ingest import Ingest
+    def _answer(self, request: Request, body: bytes) -> Response:
+        # This loads protobuf, which a server that only shows pages does without.
+        from otel_agent.server.receiver import otlp_messages
 
         form = otlp_messages.media_type(request.headers.get("content-type", ""))
         encoding = request.headers.get("content-encoding", "").strip().lower()
         if form not in (otlp_messages.PROTOBUF, otlp_messages.JSON) or encoding not in ("", "identity", "gzip"):
             raise HTTPException(415, f"Send {otlp_messages.PROTOBUF} or {otlp_messages.JSON}, plain or with gzip.")
-        if self._ingest is None:
-            redactor = Redactor(self._settings.redact).learn_environment()
-            self._ingest = Ingest(self._path, self._settings, redactor, None)
-        export = otlp_messages.Export(form)
+        signal: Signal = "logs" if request.scope["path"].endswith("/logs") else "traces"
+        body = inputs.gunzip(body, MOST_BODY_BYTES) if encoding == "gzip" else body
+        return Response(self.store(signal, form, body), media_type=form)
+
+    def store(self, signal: "Signal", form: str, body: bytes) -> bytes:
+        """Return the body of the answer. Raises HTTPException."""
+        from otel_agent.server.receiver import otlp_messages, splitting
+        from otel_agent.store.write.ingest import Ingest
+
+        export = otlp_messages.Export(form, signal)
         try:
-            for spans in export.batches(inputs.gunzip(body, MOST_BODY_BYTES) if encoding == "gzip" else body):
-                export.rejected += self._ingest.write(spans)
+            with self._lock:
+                if self._ingest is None:
+                    redactor = Redactor(self._settings.redact).learn_environment()
+                    self._ingest = Ingest(self._path, self._settings, redactor, None)
+                for batch in export.batches(body):
+                    export.rejected += (self._ingest.write if signal == "traces" else self._ingest.write_logs)(batch)
         except splitting.TooMuch as error:
             raise HTTPException(413, str(error)) from None
         except ValueError as error:
-            raise HTTPException(400, f"The body is not an OTLP export of traces: {str(error)[:300]}") from None
+            raise HTTPException(400, f"The body is not an OTLP export of {signal}: {str(error)[:300]}") from None
         except StoreError as error:
             raise HTTPException(503, f"Cannot write the store: {error}.", {"retry-after": "2"}) from None
-        return Response(export.success(), media_type=form)
+        return export.success()

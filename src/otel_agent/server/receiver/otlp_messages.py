@@ -1,21 +1,24 @@
 """OTLP's messages, in protobuf and in JSON."""
 
+import base64
+import re
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
+from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 from google.protobuf.wrappers_pb2 import StringValue
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
-from opentelemetry.proto.common.v1 import common_pb2
-from opentelemetry.proto.resource.v1 import resource_pb2
+from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
+from opentelemetry.proto.logs.v1 import logs_pb2
+from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1 import trace_pb2
-from opentelemetry.proto_json.common.v1 import common
-from opentelemetry.proto_json.resource.v1 import resource
-from opentelemetry.proto_json.trace.v1 import trace
 
 from otel_agent.server.receiver import splitting
-from otel_agent.spans import SpanData, SpanEvent, library_name
+from otel_agent.spans import LogRecord, SpanData, SpanEvent, library_name
+from otel_agent.store.db.rows import epoch_ms
 from otel_agent.tracing.values import clean
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
@@ -23,11 +26,8 @@ PROTOBUF, JSON = "application/x-protobuf", "application/json"
 _SCALARS = ("string_value", "int_value", "double_value", "bool_value")
 _ERROR = 2
 _BATCH_BYTES, _BATCH_VALUES = 4 << 20, 200_000
-# The classes of a resource, a scope and a span
-_CLASSES: dict[str, tuple[Any, Any, Any]] = {
-    PROTOBUF: (resource_pb2.Resource, common_pb2.InstrumentationScope, trace_pb2.Span),
-    JSON: (resource.Resource, common.InstrumentationScope, trace.Span),
-}
+_BASE64_ID = re.compile(r"[\w+/-]{11}=?|[\w+/-]{22}(==)?")
+_ID_FIELDS = ("traceId", "trace_id", "spanId", "span_id", "parentSpanId", "parent_span_id")
 _INVALID = "they have no valid trace id and span id, or could not be stored"
 _TOO_LARGE = f"a span may have {splitting.MOST_SPAN_BYTES >> 20} MiB, and not hundreds of thousands of values"
 
@@ -37,15 +37,15 @@ def media_type(content_type: str) -> str:
 
 
 class Export:
-    """One request's spans, read a batch at a time."""
+    """One request's spans or log records, read a batch at a time."""
 
-    def __init__(self, form: str) -> None:
-        self._form, self._values = form, 0
+    def __init__(self, form: str, signal: splitting.Signal) -> None:
+        self._form, self._signal, self._values = form, signal, 0
         self.rejected, self._reason = 0, _INVALID
 
-    def batches(self, body: bytes) -> Iterator[list[SpanData]]:
+    def batches(self, body: bytes) -> Iterator[list[Any]]:
         """Raises ValueError or TooMuch."""
-        batch: list[SpanData] = []
+        batch: list[Any] = []
         size = values = 0
         try:
             for span, span_bytes in self._spans(body):
@@ -53,29 +53,32 @@ class Export:
                 if (size := size + span_bytes) > _BATCH_BYTES or self._values - values > _BATCH_VALUES:
                     yield batch
                     batch, size, values = [], 0, self._values
-        except (DecodeError, TypeError, RecursionError, OverflowError) as error:
+        except (DecodeError, json_format.Error, TypeError, RecursionError, OverflowError) as error:
             raise ValueError(str(error)) from None
         if batch:
             yield batch
 
     def success(self) -> bytes:
         if self._form == JSON:
-            partly = {"partialSuccess": {"rejectedSpans": str(self.rejected), "errorMessage": self._reason}}
+            counted = "rejectedSpans" if self._signal == "traces" else "rejectedLogRecords"
+            partly = {"partialSuccess": {counted: str(self.rejected), "errorMessage": self._reason}}
             return msgspec.json.encode(partly if self.rejected else {})
+        # The answer to logs has the same fields.
         partial = {"rejected_spans": self.rejected, "error_message": self._reason} if self.rejected else None
         return bytes(trace_service_pb2.ExportTraceServiceResponse(partial_success=partial).SerializeToString())  # type: ignore[arg-type]
 
-    def _spans(self, body: bytes) -> Iterator[tuple[SpanData, int]]:
-        resource_class, scope_class, span_class = _CLASSES[self._form]
-        for sender in (splitting.of_json if self._form == JSON else splitting.of_protobuf)(body):
-            about = self._parsed(resource_class, sender.resource)
+    def _spans(self, body: bytes) -> Iterator[tuple[SpanData | LogRecord, int]]:
+        for sender in splitting.of_json(body, self._signal) if self._form == JSON else splitting.of_protobuf(body):
+            about = self._parsed(Resource, sender.resource)
             given = self._attributes(about.attributes if about else ())
             plain = {key: value for key, value in given.items() if type(value) in (str, int)}
             for group in sender.groups:
-                scope = self._parsed(scope_class, group.scope)
+                scope = self._parsed(InstrumentationScope, group.scope)
                 library = library_name(scope and scope.name)
                 for piece in group.spans:
-                    if (span := self._parsed(span_class, piece)) and _has_ids(span):
+                    if self._signal == "logs" and (record := self._parsed(logs_pb2.LogRecord, piece)):
+                        yield self._record(record, plain, library), len(piece)
+                    elif self._signal == "traces" and (span := self._parsed(trace_pb2.Span, piece)) and _has_ids(span):
                         yield self._span(span, plain, library), len(piece)
                     else:
                         self.rejected += 1
@@ -84,12 +87,25 @@ class Export:
         """None if it is absent or too large."""
         if piece is None:
             return None
-        if not splitting.is_light(piece, getattr(kind, "DESCRIPTOR", None)):
+        if not splitting.is_light(piece, kind.DESCRIPTOR if self._form == PROTOBUF else None):
             self._reason = _TOO_LARGE
             return None
         if self._form == PROTOBUF:
             return kind.FromString(piece)
-        return None if (fields := msgspec.json.decode(piece)) is None else kind.from_dict(fields)
+        if (fields := msgspec.json.decode(piece, type=dict[str, Any] | None)) is None:
+            return None
+        fields.pop("links", None)  # they are not stored
+        for name in _ID_FIELDS:  # OTLP writes them in hex, where protobuf's JSON has base64
+            if type(given := fields.get(name)) is str and not _BASE64_ID.fullmatch(given):
+                fields[name] = base64.b64encode(bytes.fromhex(given)).decode()
+        return json_format.ParseDict(fields, kind(), ignore_unknown_fields=True)
+
+    def _record(self, record: Any, resource: dict[str, Any], library: str) -> LogRecord:
+        ids = (int.from_bytes(record.trace_id[:16]), int.from_bytes(record.span_id[:8]))
+        attributes = self._attributes(record.attributes)
+        told_ns = epoch_ms(attributes.get("event.timestamp", "")) * 10**6
+        at = _time(record.time_unix_nano or record.observed_time_unix_nano or told_ns or time.time_ns())
+        return LogRecord(record.event_name, *ids, at, attributes, self._value(record.body), resource, library)
 
     def _span(self, span: Any, resource: dict[str, Any], library: str) -> SpanData:
         trace_id, span_id, parent_id = map(int.from_bytes, (span.trace_id, span.span_id, span.parent_span_id[:8]))
@@ -105,11 +121,11 @@ class Export:
                 start or end,
                 max(start, end),
             ),
-            error=span.status.message or "" if span.status is not None and span.status.code == _ERROR else None,
+            error=span.status.message or "" if span.status.code == _ERROR else None,
             resource=resource,
             library=library,
             events=[SpanEvent(one.name, self._attributes(one.attributes), _time(one.time_unix_nano)) for one in events],
-            dropped_attributes=span.dropped_attributes_count,
+            dropped=span.dropped_attributes_count + span.dropped_events_count,
         )
 
     def _counted(self, items: Any) -> Iterable[Any]:
@@ -123,7 +139,7 @@ class Export:
         return {clean(key): value for key, value in values if value is not None}
 
     def _value(self, value: Any) -> Any:
-        name = value.WhichOneof("value") if self._form == PROTOBUF else _json_kind(value)
+        name = value.WhichOneof("value")
         if name == "string_value":
             return clean(value.string_value)
         if name in _SCALARS:
@@ -137,11 +153,6 @@ class Export:
 
 def _has_ids(span: Any) -> bool:
     return (len(span.trace_id), len(span.span_id)) == (16, 8) and any(span.trace_id) and any(span.span_id)
-
-
-def _json_kind(value: Any) -> str | None:
-    kinds = (*_SCALARS, "array_value", "kvlist_value", "bytes_value")
-    return next((kind for kind in kinds if getattr(value, kind, None) is not None), None)
 
 
 def _time(ns: int) -> int:

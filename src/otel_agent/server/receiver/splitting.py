@@ -2,11 +2,12 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from otel_agent.base.protobuf_fields import fields
 from otel_agent.server.inputs import json_values
@@ -18,6 +19,7 @@ _MOST_SPAN_FIELDS = 200_000  # in protobuf
 _MOST_SPAN_JSON_VALUES = 600_000  # also in JSON that is held in a string
 
 Piece = memoryview | Raw
+Signal = Literal["traces", "logs"]
 
 
 class TooMuch(Exception):
@@ -61,38 +63,43 @@ def of_protobuf(body: bytes) -> list[Sender]:
 _NULL = Raw(b"null")
 
 
-class _JsonGroup(Struct):
-    scope: Raw = _NULL
-    spans: list[Raw] | None = None
+def _json_form(senders: str, groups: str, items: str) -> Any:
+    """The type of an export. Protobuf's JSON may spell each name in two ways."""
+
+    def struct(name: str, item: Any, head: str | None = None) -> Any:
+        names = dict.fromkeys((name, re.sub("_(.)", lambda found: found[1].upper(), name)))
+        fields: list[Any] = [(head, Raw, _NULL)] if head else []
+        return msgspec.defstruct(name, fields + [(one, list[item] | None, None) for one in names])
+
+    return struct(senders, struct(groups, struct(items, Raw, "scope"), "resource"))
 
 
-class _JsonSender(Struct, rename="camel"):
-    resource: Raw = _NULL
-    scope_spans: list[_JsonGroup] | None = None
+_JSON_FORMS = {
+    "traces": _json_form("resource_spans", "scope_spans", "spans"),
+    "logs": _json_form("resource_logs", "scope_logs", "log_records"),
+}
 
 
-class _JsonExport(Struct, rename="camel"):
-    resource_spans: list[_JsonSender] | None = None
+def _items(message: Any) -> list[Any]:
+    return next((value for value in msgspec.structs.astuple(message) if type(value) is list), [])
 
 
-def of_json(body: bytes) -> list[Sender]:
+def of_json(body: bytes, signal: Signal) -> list[Sender]:
     """Raises ValueError or TooMuch."""
     if json_values(body) > MOST_VALUES:
         raise TooMuch(MOST_VALUES, "values")
     try:
-        export = msgspec.json.decode(body, type=_JsonExport)
+        export = msgspec.json.decode(body, type=_JSON_FORMS[signal])
     except msgspec.DecodeError as error:
         if isinstance(error, msgspec.ValidationError) or not is_light(memoryview(body)):
             raise
         # msgspec refuses half a surrogate pair, which JavaScript leaves when it cuts text.
         mended = json.dumps(json.loads(body, parse_constant=str), ensure_ascii=False).encode(errors="replace")
-        export = msgspec.json.decode(mended, type=_JsonExport)
-    senders = export.resource_spans or ()
-    if sum(1 + len(sender.scope_spans or ()) for sender in senders) > 2 * MOST_SPANS:
+        export = msgspec.json.decode(mended, type=_JSON_FORMS[signal])
+    senders = _items(export)
+    if sum(1 + len(_items(sender)) for sender in senders) > 2 * MOST_SPANS:
         raise TooMuch(MOST_SPANS, "spans")
-    return _counted(
-        [Sender(one.resource, [Group(g.scope, g.spans or []) for g in one.scope_spans or ()]) for one in senders]
-    )
+    return _counted([Sender(one.resource, [Group(g.scope, _items(g)) for g in _items(one)]) for one in senders])
 
 
 def _counted(senders: list[Sender]) -> list[Sender]:

@@ -40,6 +40,8 @@ class Rows(Struct):
     contents: dict[Key, CallContent] = {}
     received_traces: set[str] = set()  # those with spans that were not recorded here
     awaited_chats: dict[Key, Row] = {}  # named by such spans, and perhaps still running
+    proxy_chats: set[Key] = set()  # the chats of spans that our proxy made
+    fetched: list[tuple[Row, CallContent | None]] = []  # the ends of background responses
     unnamed_session: str | None = None  # given to spans that name none
     redact: Callable[[str], str] = str
 
@@ -71,6 +73,10 @@ def text(value: object) -> str | None:
     if not string.isascii():
         string = string.encode(errors="replace").decode()
     return string.replace("\0", "\N{SYMBOL FOR NULL}")
+
+
+def latency(us: int) -> Row:
+    return {"latency_ms": (us + 500) // 1000, "latency_extra_us": (us + 500) % 1000 - 500}
 
 
 def whole(value: object, scale: int = 1) -> int | None:

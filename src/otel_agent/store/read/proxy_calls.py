@@ -4,6 +4,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from otel_agent.store.db.rows import text
 from otel_agent.store.db.schema import llm_calls
 from otel_agent.store.read import records
 from otel_agent.store.read.filters import Period
@@ -24,9 +25,15 @@ def calls(connection: sa.Connection, key_id: str | None, period: Period, limit: 
     return records.from_values(CallRecord, connection.execute(query))[::-1]
 
 
-def sums(connection: sa.Connection, key_id: str | None, period: Period, ts_characters: int) -> list[Any]:
+def sums(connection: sa.Connection, key_id: str | None, period: Period, by: str) -> list[Any]:
     """The start of the time, the key and the model; then the number of calls, and SUMMED."""
     model = sa.func.coalesce(_calls.response_model, _calls.request_model).label("model")
-    keys = (sa.func.substr(_calls.ts, 1, ts_characters).label("start"), _calls.key_id.label("key"), model)
+    keys = (period.piece(_calls.ts, by).label("start"), _calls.key_id.label("key"), model)
     query = sa.select(*keys, sa.func.count(), *(sa.func.sum(_calls[name]) for name in SUMMED))
     return list(connection.execute(query.where(*_where(key_id, period)).group_by(*(key.name for key in keys))))
+
+
+def completion(connection: sa.Connection, completion_id: str, key_id: str | None) -> Any:
+    """Its row, if it succeeded and this key made it."""
+    same = (_calls.completion_id == text(completion_id), _calls.key_id == key_id, _calls.outcome == "completed")
+    return connection.execute(llm_calls.select().where(*same)).first()

@@ -95,6 +95,7 @@ class CallRecord(Billed):
     unpriced: int | None = None
     tool_requests_json: str | None = None
     outcome: str | None = None
+    completion_id: str | None = None
     finish_reason: str | None = None
     http_status: int | None = None
     attempt: int | None = None

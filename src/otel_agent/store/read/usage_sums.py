@@ -27,8 +27,6 @@ _KEYS: dict[By, Any] = {
     "session": sa.func.coalesce(_chats.session_id, NO_SESSION),
     "model": _chats.model,
     "tool": _chats.tools_used_json,
-    "hour": sa.func.substr(_chats.ts, 1, 13).concat(":00Z"),
-    "day": sa.func.substr(_chats.ts, 1, 10),
 }
 
 
@@ -91,12 +89,13 @@ def by_groups(
     A chat is in the group of each model and tool that it used, but once in the total.
     """
     mixed = sa.func.coalesce(_chats.models_count, 1) > 1 if "model" in groupings else sa.false()
-    keys = [mixed.label("mixed"), *(_KEYS[by].label(f"by_{by}") for by in groupings)]
+    keys = [mixed.label("mixed"), *(_key(by, period).label(f"by_{by}") for by in groupings)]
     query = sa.select(*keys, *_OF_CHATS).group_by(*(key.name for key in keys))
     parts: dict[By, dict[str | None, list[Any]]] = {by: defaultdict(list) for by in groupings}
-    rows = _rows(connection, (*groupings,), lambda part: query.where(*part.holds(llm_chats)), period, cache)
+    rows = _rows(connection, (*groupings, period.zone), lambda part: query.where(*part.holds(llm_chats)), period, cache)
     for row in rows:
         for by, key in zip(groupings, row[1:], strict=False):
+            key = period.name_of(str(key), by) if by not in _KEYS else key
             for name in _tool_names(key) if by == "tool" else [] if by == "model" and row[0] else [text(key)]:
                 parts[by][name].append(row[len(keys) :])
     if any(row[0] for row in rows):
@@ -105,6 +104,10 @@ def by_groups(
             parts["model"][row[0]].append(row[1:])
     groups = {by: {name: Sums.of(some) for name, some in named.items()} for by, named in parts.items()}
     return groups, Sums.of([row[len(keys) :] for row in rows])
+
+
+def _key(by: By, period: Period) -> Any:
+    return _KEYS[by] if by in _KEYS else period.piece(_chats.ts, by)
 
 
 def _rows(

@@ -15,15 +15,16 @@ from otel_agent.protocols.reader import read_response
 from otel_agent.protocols.types import Request, Response
 from otel_agent.store.change_log.entries import forget_chats
 from otel_agent.store.db import postgres
-from otel_agent.store.db.rows import BORROWS_ALL, Key, Origin, Row, Rows, text
+from otel_agent.store.db.rows import BORROWS_ALL, Key, Origin, Row, Rows, latency, text
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, update
 from otel_agent.store.read import contents
-from otel_agent.store.senders import dedupe, trace_tree
+from otel_agent.store.senders import dedupe, resumed_chats, trace_tree
 from otel_agent.store.senders.trace_tree import StoredSpan, Trace
 
 _DELETE_CHATS = llm_chats.delete().where(among(llm_chats.c.id))
 _CALL = sa.select(llm_calls).where(llm_calls.c.id == sa.bindparam("id"))
+_MOST_SIDE_CALLS = 4  # after the answer, such as for a title
 _NAMED_AFTER_A_PROCESS = re.compile(r"@[0-9a-f]{8}$")  # see `row_maker._session_of`
 
 
@@ -37,6 +38,7 @@ class ChatAssignment:
         self._emptied: list[int] = []
 
     def run(self, new_calls: list[Row]) -> None:
+        self._new_calls = {(row["trace_id"], row["span_id"]) for row in new_calls}
         pairs = dedupe.by_response(self._connection, new_calls)
         postgres.lock(self._connection, paired := {trace_id for pair in pairs for trace_id, _ in pair})
         trace_ids = self._rows.received_traces | paired
@@ -44,6 +46,8 @@ class ChatAssignment:
         for trace in traces.values():
             for repeat, kept in dedupe.within(trace):
                 self._demote(repeat, kept)
+            for first, second in resumed_chats.find(trace):
+                self._merge(first, second)
         for pair in pairs:
             self._demote(*(traces[trace_id][span_id] for trace_id, span_id in pair))
         for trace_id, trace in traces.items():
@@ -62,6 +66,13 @@ class ChatAssignment:
                 self.amended[node.trace_id, node.chat] |= {}
         self._chats.pop(repeat.key, None)
         dedupe.demote(self._connection, repeat, kept)
+
+    def _merge(self, first: StoredSpan, second: StoredSpan) -> None:
+        stored = llm_chats.select().where(llm_chats.c.id == second.id)
+        row = self._chats.get(second.key) or dict(self._connection.execute(stored).one()._mapping)
+        self.amended[first.key] |= resumed_chats.merged(first, second, row | self.amended.pop(second.key, {}))
+        second.parent = first.span_id
+        self._demote(second, None)
 
     def _adopt(self, trace_id: str, trace: Trace) -> None:
         stand_in_id = trace_id[16:][::-1]  # any id will do, as long as it is the same each time
@@ -101,11 +112,15 @@ class ChatAssignment:
             else:
                 self._emptied.append(stand_in.id or 0)
         for chat in trace.of(llm_chats):
+            if chat.from_log and members[chat.span_id]:  # only its start is told
+                self.amended[chat.key] |= latency(
+                    max(0, *(one.end_us - chat.start_us for one in members[chat.span_id]))
+                )
             if chat.borrows and (chat.id is None or chat.key in self.amended or self._has_news(members[chat.span_id])):
                 self.amended[chat.key] |= self._texts(members[chat.span_id], chat.borrows)
 
     def _has_news(self, members: list[StoredSpan]) -> bool:
-        return any(node.key in self._rows.calls for node in members)
+        return any(node.key in self._new_calls for node in members)
 
     def _chat_of(self, trace: Trace, node: StoredSpan) -> StoredSpan | None:
         if not node.from_library and (named := trace.get(node.chat or "")) and named.table is llm_chats:
@@ -113,7 +128,7 @@ class ChatAssignment:
         return next((above for above in trace.above(node) if above.table is llm_chats), None)
 
     def _is_named(self, session: str | None) -> bool:
-        return bool(session and session != self._rows.unnamed_session and not _NAMED_AFTER_A_PROCESS.search(session))
+        return is_named(self._rows, session)
 
     def _session(self, trace: Trace, chat: StoredSpan, named: str | None) -> str | None:
         """Senders often put the session on one span only."""
@@ -135,38 +150,45 @@ class ChatAssignment:
             self.amended[node.trace_id, span_id] |= {}
 
     def _texts(self, members: list[StoredSpan], wanted: str) -> Row:
-        """The request from the first call, and the answer from the last."""
+        """The request from the first call, and the answer from the last that has one."""
         calls = [node for node in members if node.table is llm_calls and node.name != "embeddings"]
         if not calls:
             return {}
-        (request, _), (_, response) = self._said(calls[0]), self._said(calls[-1])
+        request, answers = self._said(calls[0])[0], (self._said(call)[1].text for call in calls[:-_MOST_SIDE_CALLS:-1])
         system, user = (request.system_text(), request.newest_user_text()) if request else (None, None)
-        texts = {"system": system, "user": user, "assistant": response.text}
+        texts = {"system": system, "user": user, "assistant": next(filter(None, answers), None)}
         clean = self._rows.redact
         return {f"{role}_message": text(clean(said)) for role, said in texts.items() if said and role in wanted}
 
     def _said(self, node: StoredSpan) -> tuple[Request | None, Response]:
         if content := self._rows.contents.get(node.key):
             return content.whole_request(), content.response
-        call = self._connection.execute(_CALL, {"id": node.id}).one()
-        if (protocol := BY_NAME.get(call.protocol)) is None:
-            return None, Response()
-        request = protocol.read_request("", contents.read_request_body(self._connection, call) or b"")
-        return request, read_response(protocol, contents.read_body(self._connection, call.response_body_id) or b"")
+        return stored_content(self._connection, node.id or 0)
+
+
+def is_named(rows: Rows, session: str | None) -> bool:
+    return bool(session and session != rows.unnamed_session and not _NAMED_AFTER_A_PROCESS.search(session))
+
+
+def stored_content(connection: sa.Connection, call_id: int) -> tuple[Request | None, Response]:
+    call = connection.execute(_CALL, {"id": call_id}).one()
+    if (protocol := BY_NAME.get(call.protocol)) is None:
+        return None, Response()
+    request = protocol.read_request("", contents.read_request_body(connection, call) or b"")
+    return request, read_response(protocol, contents.read_body(connection, call.response_body_id) or b"")
 
 
 def _stand_in(key: Key, members: list[StoredSpan], session: str | None) -> Row:
     first, last = members[0], max(members, key=lambda node: node.end_us)
-    latency_us = last.end_us - first.start_us + 500
     start = {"trace_id": key[0], "span_id": key[1], "ts": first.ts, "ts_extra_us": first.ts_extra_us}
-    latency = {"latency_ms": latency_us // 1000, "latency_extra_us": latency_us % 1000 - 500}
-    return {**start, **latency, "session_id": session}
+    return {**start, **latency(last.end_us - first.start_us), "session_id": session}
 
 
 def _ending(trace: Trace, members: list[StoredSpan]) -> Row:
     """That of the span around them all. Until it has come, the work may go on, or have been killed."""
     siblings = {member.parent if member.parent in trace else member: member for member in members}
-    top, *others = {[member, *trace.above(member)][-1] for member in siblings.values()}
-    if others or (top.parent and top.table is not spans):
+    *others, top = sorted({[one, *trace.above(one)][-1] for one in siblings.values()}, key=lambda one: one.start_us)
+    is_in_parts = others and any(one.parent for one in (*others, top))  # as opposed to traces that were joined
+    if is_in_parts or (top.parent and top.table is not spans):
         return {"error": None, "status": "unknown", "success": None}
     return {"error": top.error, "status": "error" if top.error else "ok", "success": int(not top.error)}

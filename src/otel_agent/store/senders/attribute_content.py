@@ -4,9 +4,10 @@ from typing import Any
 
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import genai
+from otel_agent.protocols.lenient_json import objects
 from otel_agent.protocols.reader import read_response
 from otel_agent.spans import CallContent, ChatContent, Content, SpanData, ToolContent
-from otel_agent.store.senders.message_forms import structured
+from otel_agent.store.senders.dialects.message_forms import CUT, structured
 
 
 def content_of(span: SpanData) -> Content | None:
@@ -21,8 +22,8 @@ def content_of(span: SpanData) -> Content | None:
         return None
     sent = map(value, (attr.INPUT_MESSAGES, attr.SYSTEM_INSTRUCTIONS, attr.TOOL_DEFINITIONS))
     request = genai.GENAI.read_request("", genai.request_body(*sent))
+    if operation == attr.INVOKE_AGENT:  # its output may be all the run's messages
+        said = (genai.GENAI.read_message(message).text for message in reversed(objects(value(attr.OUTPUT_MESSAGES))))
+        return ChatContent(request.system_text(), request.newest_user_text(), next(filter(None, said), None))
     body = genai.response_body(value(attr.OUTPUT_MESSAGES))
-    response = read_response(genai.GENAI, body)
-    if operation == attr.INVOKE_AGENT:
-        return ChatContent(request.system_text(), request.newest_user_text(), response.text or None)
-    return CallContent(request, response, body, cut=bool(span.dropped_attributes))
+    return CallContent(request, read_response(genai.GENAI, body), body, cut=bool(span.dropped) or CUT in attributes)

@@ -6,6 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct
 
+from otel_agent.base import attributes as attr
 from otel_agent.store.db.rows import Key, Origin, Row, epoch_ms
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, in_batches
@@ -18,7 +19,18 @@ COLUMNS = {
     spans: ("parent_span_id", "chat_span_id", "name"),
 }
 _SHARED = ("id", "trace_id", "span_id", "ts", "ts_extra_us", "latency_ms", "latency_extra_us", "session_id", "error")
-_NAMES = {table: (*own, *_SHARED, "scope", "borrows") for table, own in COLUMNS.items()}
+_OF_SOME = (
+    "scope",
+    "borrows",
+    "asks_key",
+    "answers_key",
+    "tool_call_id",
+    "server",
+    "inferred",
+    "success",
+    "workflow_key",
+)
+_NAMES = {table: (*own, *_SHARED, *_OF_SOME) for table, own in COLUMNS.items()}
 _QUERIES = {
     table: sa.select(*(table.c.get(name, sa.null()) for name in names)).where(among(table.c.trace_id))
     for table, names in _NAMES.items()
@@ -41,6 +53,13 @@ class StoredSpan(Struct, eq=False):
     error: str | None
     scope: str | None
     borrows: str | None
+    asks_key: str | None
+    answers_key: str | None
+    tool_call_id: str | None
+    server: str | None
+    inferred: int | None
+    success: int | None
+    workflow_key: str | None
     start_us: int = 0
 
     def __post_init__(self) -> None:
@@ -53,6 +72,15 @@ class StoredSpan(Struct, eq=False):
     @property
     def from_library(self) -> bool:
         return bool(self.scope)
+
+    @property
+    def from_log(self) -> bool:
+        return (self.scope or "").startswith(attr.LOG_SCOPE)
+
+    @property
+    def is_made_up(self) -> bool:
+        """Whether no span stands behind it."""
+        return self.from_log or bool(self.inferred)
 
     @property
     def key(self) -> Key:

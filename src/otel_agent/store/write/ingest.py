@@ -6,12 +6,16 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import sqlalchemy as sa
+
 from otel_agent.base.errors import StoreError
 from otel_agent.base.guard import fault, guard
 from otel_agent.base.redaction import Redactor
 from otel_agent.settings import Settings
-from otel_agent.spans import SpanData
+from otel_agent.spans import LogRecord, SpanData
 from otel_agent.store.db.database import open_database
+from otel_agent.store.db.rows import Rows
+from otel_agent.store.senders import continuations, joined_traces, log_records
 from otel_agent.store.write import losses, pending, writer
 from otel_agent.store.write.content_writer import ContentWriter
 from otel_agent.store.write.row_maker import RowMaker
@@ -45,6 +49,11 @@ class Ingest:
                 losses.move_in(self.database)
         return refused
 
+    def write_logs(self, records: Sequence[LogRecord]) -> int:
+        """Like `write`."""
+        with_content = self._setup[0].content
+        return self.write(self.database.read(lambda store: log_records.as_spans(store, records, with_content)))
+
     def set_aside(self, spans: Sequence[SpanData]) -> Path:
         """Leave them for `pending.move_in`, and return the folder. Raises StoreError."""
         draft = self._pending / f"{time.time_ns()}-{os.getpid()}{pending.DRAFT}"
@@ -65,10 +74,8 @@ class Ingest:
 
     def _write(self, spans: Sequence[SpanData]) -> int:
         try:
-            rows = self._maker.batch()
-            for span in spans:
-                self._maker.add(rows, span)
-            self.database.write_spans(lambda connection: writer.write(connection, rows, self._contents))
+            rows = self._maker.rows(spans)
+            self.database.write_spans(lambda connection: self._store(connection, rows))
         except StoreError:
             raise
         except Exception as error:
@@ -81,3 +88,17 @@ class Ingest:
                 return self._write([spans[0].without_content()])  # its counts and cost may still go in
             return 1
         return 0
+
+    def _store(self, connection: sa.Connection, rows: Rows) -> None:
+        rows = joined_traces.moved(connection, rows)
+        writer.write(connection, rows, self._contents)
+        if not rows.received_traces:
+            return
+        # What follows from other libraries' spans, together with those that came before
+        if told := log_records.take_messages(connection, rows):
+            self._store(connection, self._maker.rows(told))
+        grown, tools = continuations.follow(connection, rows)
+        if grown or tools:
+            inferred = self._maker.rows(tools)
+            inferred.received_traces |= grown
+            writer.write(connection, inferred, self._contents)

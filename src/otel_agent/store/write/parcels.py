@@ -22,18 +22,20 @@ TABLES = {
     "span": schema.spans,
     "comment": schema.eval_comments,
 }
+# What belongs to no session. A run's id is only there for its results to refer to.
+REST = {"scenario_run": schema.eval_runs, "scenario_result": schema.eval_results, "proxy_key": schema.proxy_keys}
 _LOCAL = ("id", "process", "run_id")  # they mean nothing in another store
 # For each kind of row: the type of each column, and whether it must have a value
 COLUMNS = {
-    kind: {c.name: (c.type.python_type, not c.nullable) for c in table.columns if c.name not in _LOCAL}
-    for kind, table in TABLES.items()
+    kind: {c.name: (c.type.python_type, not c.nullable) for c in table.columns if kind in REST or c.name not in _LOCAL}
+    for kind, table in (TABLES | REST).items()
 }
 
 
 class Parcel(Struct):
-    """One session. A chat's `parent_chat_id` is its parent's place among the chats, from 1."""
+    """One session, or without an id the `REST`. A chat's `parent_chat_id` is its parent's place, counted from 1."""
 
-    session_id: str
+    session_id: str | None
     rows: dict[str, list[Row]]
     messages: list[Row] = []
     links: list[Row] = []
@@ -59,6 +61,34 @@ def read_rows(connection: sa.Connection, session_id: str) -> dict[str, dict[Any,
     return found
 
 
+def read_rest(connection: sa.Connection) -> list[tuple[str, Row]]:
+    rows = (
+        (kind, row) for kind, table in REST.items() for row in connection.execute(table.select().order_by(table.c.id))
+    )
+    return [(kind, _typed(kind, row._mapping)) for kind, row in rows]
+
+
+def unpack_rest(connection: sa.Connection, parcel: Parcel) -> tuple[int, int]:
+    """Add what the store lacks, and return the numbers of new runs and new keys. A revoked key stays revoked."""
+    runs, results, keys = REST.values()
+    known = {(run.ts, run.dataset_id, run.target): run.id for run in connection.execute(runs.select())}
+    ids, runs_before = {}, len(known)
+    for row in parcel.rows["scenario_run"]:
+        if (same := (row["ts"], row["dataset_id"], row["target"])) not in known:
+            values = {name: value for name, value in row.items() if name != "id"}
+            known[same] = connection.scalar(runs.insert().values(values).returning(runs.c.id))
+        ids[row["id"]] = known[same]
+    had = {tuple(row) for row in connection.execute(sa.select(*results.c["run_id", "trace_id"]))}
+    mapped = (row | {"run_id": ids[row["run_id"]]} for row in parcel.rows["scenario_result"] if row["run_id"] in ids)
+    insert(connection, results, (row for row in mapped if (row["run_id"], row["trace_id"]) not in had))
+    new_keys = {row["id"] for row in parcel.rows["proxy_key"]} - set(connection.scalars(sa.select(keys.c.id)))
+    insert_new(connection, keys, parcel.rows["proxy_key"])
+    for row in parcel.rows["proxy_key"]:
+        active = keys.update().where(keys.c.id == row["id"], keys.c.revoked_ts.is_(None))
+        connection.execute(active.values(revoked_ts=row.get("revoked_ts")))
+    return len(known) - runs_before, len(new_keys)
+
+
 def _typed(kind: str, row: Any) -> Row:
     typed = {}
     for name, (expected, required) in COLUMNS[kind].items():
@@ -77,7 +107,7 @@ def unpack(connection: sa.Connection, parcel: Parcel) -> int:
     insert_new(connection, schema.histories, parcel.links)
     insert_new(connection, schema.bodies, parcel.bodies)
     insert_new(connection, schema.eval_comments, parcel.rows["comment"])
-    count = sa.select(sa.func.count()).where(in_session(schema.llm_chats, parcel.session_id))
+    count = sa.select(sa.func.count()).where(in_session(schema.llm_chats, parcel.session_id or ""))
     before = connection.scalars(count).one()
 
     def keyed(kind: str, mark: str) -> dict[Key, Row]:

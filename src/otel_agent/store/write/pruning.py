@@ -127,6 +127,7 @@ def _delete_chats(connection: sa.Connection, chats: list[tuple[int, str | None, 
     _delete(connection, _chats.id, ids)
     forget_chats(connection, ids)
     left = {row[0] for row in in_batches(connection, sa.select(_chats.trace_id).where(among(_chats.trace_id)), traces)}
+    _delete(connection, schema.joined_traces.c.into_trace_id, set(traces) - left)
     _delete(connection, schema.eval_comments.c.trace_id, set(traces) - left)
     _delete(connection, schema.eval_results.c.trace_id, set(traces) - left)
 

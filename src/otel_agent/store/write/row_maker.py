@@ -1,23 +1,23 @@
 """Spans to rows."""
 
 import os
+import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
 from otel_agent.base import attributes as attr
 from otel_agent.base.redaction import Redactor
-from otel_agent.pricing import providers
-from otel_agent.pricing.prices import Prices, Quote
 from otel_agent.protocols import lenient_json
-from otel_agent.protocols.types import Charge, Response, Usage
 from otel_agent.settings import RUN_VARIABLE, Settings
-from otel_agent.spans import CHAT_FIELDS, CallContent, ChatContent, Json, SpanData, ToolContent
-from otel_agent.store import senders
+from otel_agent.spans import CHAT_FIELDS, CallContent, ChatContent, Json, SpanData, ToolContent, plain_name
 from otel_agent.store.db import liveness
-from otel_agent.store.db.rows import BORROWS_ALL, Row, Rows, text, timestamp, whole
+from otel_agent.store.db.rows import BORROWS_ALL, Row, Rows, latency, text, timestamp, whole
+from otel_agent.store.senders import billing, continuations, translation
+from otel_agent.store.senders.dialects.message_forms import structured
+from otel_agent.store.senders.dialects.older_genai import DETAILS_EVENT, MESSAGE_EVENTS
 
 Attributes = Mapping[str, Any]
 
@@ -38,7 +38,12 @@ _CALL_TEXTS = {
     "response_id": attr.RESPONSE_ID,
     "input_model": attr.INPUT_MODEL,
     "key_id": attr.KEY_ID,
+    "proxy_call": attr.PROXY_CALL,
+    "completion_id": attr.COMPLETION_ID,
 }
+_AGENT_SPAN = re.compile(r"^(invoke_(agent|workflow)|ai\.\w+$)")
+_READ_EVENTS = (*MESSAGE_EVENTS, DETAILS_EVENT, "gen_ai.content.", "ai.stream.")  # into the content, or a column
+_NO_LATENCY = dict.fromkeys(latency(0))
 _OTHER_ID = 0xA5A5A5A5A5A5A5A5
 _OURS = ("otel_agent.", attr.SESSION, attr.ERROR_TYPE)
 _IN_COLUMNS = (*_OURS, "gen_ai.", attr.COST)
@@ -47,22 +52,30 @@ _IN_COLUMNS = (*_OURS, "gen_ai.", attr.COST)
 class RowMaker:
     def __init__(self, redactor: Redactor, chosen: Settings, session: str | None) -> None:
         self._redactor, self._content, self._session = redactor, chosen.content, session
-        self._prices, self._providers = Prices(chosen.prices), providers.Providers(chosen.providers)
+        self._billing = billing.Billing(chosen)
         self._run = os.environ.get(RUN_VARIABLE)
 
-    def batch(self) -> Rows:
-        return Rows(unnamed_session=self._session, redact=self._redactor.text)
+    def rows(self, spans: Iterable[SpanData]) -> Rows:
+        rows = Rows(unnamed_session=self._session, redact=self._redactor.text)
+        for span in spans:
+            self.add(rows, span)
+        return rows
 
     def add(self, rows: Rows, span: SpanData) -> None:
-        span = senders.translated(span) if span.is_received else span
+        span = translation.translated(span) if span.is_received else span
         row, operation = self._shared(span), span.operation
         key = (row["trace_id"], row["span_id"])
-        if operation == attr.INVOKE_AGENT:
+        if attr.IN_PROXY in span.attributes:
+            rows.proxy_chats.add((key[0], text(span.attributes.get(attr.CHAT)) or key[1]))
+        if attr.FETCHED in span.attributes and not span.is_received:
+            content = span.content if isinstance(span.content, CallContent) else None
+            rows.fetched.append((row | self._call(row, span), content))
+        elif operation == attr.INVOKE_AGENT:
             rows.chats[key] = row | self._chat(row, span)
         elif operation == attr.EXECUTE_TOOL:
             rows.tools[key] = row | self._tool(row, span)
         elif operation in attr.CALL_OPERATIONS:
-            rows.calls[key] = row | self._call(row, span) | {"revision": int(not span.is_received)}
+            rows.calls[key] = row | self._call(row, span) | {"revision": int(not span.is_received) + span.revision}
             if self._content and isinstance(span.content, CallContent):
                 rows.contents[key] = span.content
             elif span.lost_content:
@@ -75,18 +88,19 @@ class RowMaker:
     def _add_received(self, rows: Rows, row: Row, span: SpanData) -> None:
         trace_id, span_id = row["trace_id"], row["span_id"]
         rows.received_traces.add(trace_id)
-        if not span.library:
-            if chat_id := text(span.attributes.get(attr.CHAT)):
-                rows.awaited_chats.setdefault((trace_id, chat_id), _awaited_chat(row, chat_id, span.attributes))
-            for number, event in enumerate(span.events):
-                self.add(rows, span.event_as_span(number, event))
+        if not span.library and (chat_id := text(span.attributes.get(attr.CHAT))):
+            rows.awaited_chats.setdefault((trace_id, chat_id), _awaited_chat(row, chat_id, span.attributes))
+        for number, event in enumerate(span.events):
+            if not (span.library and event.name.startswith(_READ_EVENTS)):
+                named = event if self._content else event._replace(name=plain_name(event.name))
+                self.add(rows, span.event_as_span(number, named))
         if span.operation != attr.INVOKE_AGENT:
             return
         chat = rows.chats[trace_id, span_id]
         chat["borrows"] = " ".join(role for role in BORROWS_ALL.split() if not chat[f"{role}_message"])
         if span.library and attr.AGENT_NAME not in span.attributes:
-            chat["helper_name"] = self._text(span.name.removeprefix(attr.INVOKE_AGENT).strip() or None)
-        if span.library and _usage(span.attributes):
+            chat["helper_name"] = self._text(_AGENT_SPAN.sub("", span.name).strip() or None)
+        if span.library and billing.usage(span):
             # A hosted agent reports no calls. If some do come, `dedupe` drops this one.
             ids = {"span_id": f"{span.span_id ^ _OTHER_ID:016x}", "parent_span_id": span_id}
             rows.calls[trace_id, ids["span_id"]] = row | ids | self._call(row, span)
@@ -94,7 +108,6 @@ class RowMaker:
     def _shared(self, span: SpanData) -> Row:
         """The columns that every table of spans has."""
         start, end, attributes = span.start_time, span.end_time, span.attributes
-        latency_us = None if end is None else max(0, end // 1000 - start // 1000)
         session = attributes.get(attr.SESSION) or attributes.get(attr.CONVERSATION) or self._session
         return {
             "ts": timestamp(start),
@@ -104,8 +117,7 @@ class RowMaker:
             "parent_span_id": f"{span.parent_id:016x}" if span.parent_id else None,
             "session_id": text(session or _session_of(span)),
             "scope": text(span.library),
-            "latency_ms": None if latency_us is None else (latency_us + 500) // 1000,
-            "latency_extra_us": None if latency_us is None else (latency_us + 500) % 1000 - 500,
+            **(_NO_LATENCY if end is None else latency(max(0, end // 1000 - start // 1000))),
             "error": self._error(span),
         }
 
@@ -149,22 +161,20 @@ class RowMaker:
     def _call(self, row: Row, span: SpanData) -> Row:
         attributes, content = span.attributes, span.content
         call: Row = {column: text(attributes.get(key)) for column, key in _CALL_TEXTS.items()}
-        provider, usage, quote = text(attributes.get(attr.PROVIDER)), _usage(attributes), _quote(attributes)
+        provider, usage, quote = text(attributes.get(attr.PROVIDER)), billing.usage(span), billing.our_quote(attributes)
         if span.library:
-            provider = self._provider(provider, attributes, call["response_model"] or call["request_model"])
-            if usage and usage.input < (cached := usage.cache_read + usage.cache_write):  # Anthropic's own way to count
-                usage = msgspec.structs.replace(usage, input=usage.input + cached)
+            provider = self._billing.provider(attributes)
+            quote = self._billing.quote(span, provider, usage)
+            call |= continuations.keys(content) if isinstance(content, CallContent) else {}
         if usage:
             # The one place where the spans' count, which includes cached tokens, becomes the tables'.
             call["input_tokens"], call["output_tokens"] = usage.uncached_input, usage.output
             call["cache_read_tokens"], call["cache_write_tokens"] = usage.cache_read, usage.cache_write
             call["reasoning_tokens"] = None if usage.output is None else usage.reasoning
-        if usage and span.library:
-            quote = self._price(call, provider, usage, quote.cost, span)
         tools = attributes.get(attr.TOOL_REQUESTS)
         if tools is None:
             tools = lenient_json.encode(content.response.function_requests if isinstance(content, CallContent) else [])
-        reasons, status = attributes.get(attr.FINISH_REASONS), whole(attributes.get(attr.HTTP_STATUS))
+        reasons, status = structured(attributes.get(attr.FINISH_REASONS)), whole(attributes.get(attr.HTTP_STATUS))
         return call | {
             "provider": provider,
             "estimated_cost_usd": quote.cost,
@@ -182,26 +192,6 @@ class RowMaker:
             "first_chunk_latency_ms": whole(attributes.get(attr.FIRST_CHUNK), 1000),
             "first_token_latency_ms": whole(attributes.get(attr.FIRST_TOKEN), 1000),
         }
-
-    def _price(self, call: Row, provider: str | None, usage: Usage, stated: float | None, span: SpanData) -> Quote:
-        model = call["response_model"] or call["request_model"]
-        one_hour = lenient_json.count(span.attributes.get("anthropic.usage.cache_creation.ephemeral_1h_input_tokens"))
-        response = Response(model=call["response_model"], charges=[Charge(usage, cache_write_1h=one_hour or 0)])
-        for seller in filter(None, (provider, providers.maker(model))):
-            quote = self._prices.quote(seller, call["request_model"], response, span.start_time)
-            if quote.cost is not None:
-                return quote
-        if stated is not None:
-            return Quote(stated)
-        return self._prices.quote("", call["request_model"], response, span.start_time)
-
-    def _provider(self, named: str | None, attributes: Attributes, model: str | None) -> str | None:
-        """A library names the maker of the SDK, also when that talks to another host."""
-        name = providers.usual_name(named) if named else None
-        host = lenient_json.name(attributes.get(attr.SERVER_ADDRESS))
-        if host and name in (None, "openai", "anthropic"):
-            return text(self._providers.identify(host, whole(attributes.get("server.port")), "/", model))
-        return name
 
     def _other(self, span: SpanData) -> Row:
         attributes = span.attributes
@@ -255,22 +245,3 @@ def _awaited_chat(member: Row, span_id: str, attributes: Attributes) -> Row:
         "borrows": BORROWS_ALL,
         "revision": -1,
     }
-
-
-def _quote(attributes: Attributes) -> Quote:
-    keys = (attr.COST, attr.INPUT_PRICE, attr.CACHE_READ_PRICE)
-    cost, *prices = (lenient_json.money(attributes.get(key)) for key in keys)
-    saved = attributes.get(attr.CACHE_SAVED)
-    return Quote(cost, saved if type(saved) is float and abs(saved) < 1e15 else None, *prices)
-
-
-def _usage(attributes: Attributes) -> Usage | None:
-    def count(name: str) -> int | None:
-        return lenient_json.count(attributes.get(attr.USAGE + name))
-
-    if (all_input := count(attr.INPUT_TOKENS)) is None:
-        return None
-    output = count(attr.OUTPUT_TOKENS)
-    output = output or 0 if attributes.get(attr.OPERATION) == "embeddings" else output
-    parts = (attr.CACHE_READ_TOKENS, attr.CACHE_WRITE_TOKENS, attr.REASONING_TOKENS)
-    return Usage(all_input, output, *(count(name) or 0 for name in parts))

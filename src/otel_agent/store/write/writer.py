@@ -9,7 +9,7 @@ from otel_agent.store.db.rows import Key, Row, Rows
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import existing_spans, insert, is_postgres, run_for, update
 from otel_agent.store.senders.assign_chats import ChatAssignment
-from otel_agent.store.write import totals
+from otel_agent.store.write import fetched_calls, proxied_calls, totals
 from otel_agent.store.write.content_writer import ContentWriter
 
 Stored = dict[Key, tuple[int, int]]  # row id and revision
@@ -36,6 +36,8 @@ def write(connection: sa.Connection, rows: Rows, contents: ContentWriter | None 
     stored, calls = _news(connection, llm_calls, calls)
     if contents:
         contents.write(connection, [(row, rows.contents[key]) for key, row in calls.items() if key in rows.contents])
+    for key in calls.keys() & stored.keys():  # a later revision does not know what the store has added
+        calls[key] = {n: v for n, v in calls[key].items() if v is not None or n not in proxied_calls.FROM_THE_PROXY}
     _put(connection, llm_calls, stored, calls)
     _put(connection, spans, *_news(connection, spans, rows.others))
     stored, tools = _news(connection, tool_calls, tools)
@@ -45,19 +47,31 @@ def write(connection: sa.Connection, rows: Rows, contents: ContentWriter | None 
     touched |= {
         (key[0], row["parent_span_id"]) for key, row in tools.items() if row["parent_span_id"] and key not in stored
     }
+    if rows.proxy_chats or any(row.get("proxy_call") for row in calls.values()):
+        touched |= (merged := proxied_calls.count_once(connection, calls.values()))
+        emptied = proxied_calls.delete_emptied(connection, rows.proxy_chats | merged)
+        chats = {key: row for key, row in chats.items() if key not in emptied}
+    answered = fetched_calls.complete(connection, rows, contents)
+    touched |= answered.keys()
     stored, chats = _news(connection, llm_chats, chats, touched)
+    for key in chats.keys() & stored.keys():
+        if chats[key]["assistant_message"] is None and chats[key]["status"] == "ok":  # another process may have set it
+            chats[key] = {name: value for name, value in chats[key].items() if name != "assistant_message"}
     assignment = ChatAssignment(connection, rows, chats)
     assignment.run(list(calls.values()))
     if rows.received_traces or assignment.amended:
         stored = existing_spans(connection, llm_chats, {*chats, *touched, *assignment.amended})
     changes: dict[Key, Row] = chats | {key: {} for key in touched if key not in chats}  # new ones keep their order
-    changes |= {key: changes.get(key, {}) | values for key, values in assignment.amended.items()}
+    for key, values in (*assignment.amended.items(), *answered.items()):
+        changes[key] = changes.get(key, {}) | values
     _write_chats(connection, stored, {key: row for key, row in changes.items() if key in stored or "ts" in row})
 
 
 def _lock(connection: sa.Connection, rows: Rows) -> None:
     """Their traces, and their responses, which another library may have recorded in another trace."""
     traces = {key[0] for table in (rows.chats, rows.calls, rows.tools, rows.others) for key in table}
+    traces |= {proxied_calls.proxys_chat(row)[0] for row in rows.calls.values() if row.get("proxy_call")}
+    traces |= rows.received_traces
     answered = [row for row in rows.calls.values() if row["response_id"]]
     theirs = {row["response_id"] for row in answered if row["scope"]}
     postgres.lock(connection, traces | theirs, shared={row["response_id"] for row in answered} - theirs)

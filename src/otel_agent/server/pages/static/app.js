@@ -182,5 +182,13 @@ document.addEventListener("DOMContentLoaded", () => {
   setTimeout(poll, document.querySelector("[data-live=now]") ? 0 : POLL_MS);
 });
 
+// The server counts days and shows times in the zone that this cookie names.
+const zone = Intl.DateTimeFormat().resolvedOptions().timeZone, zoneCookie = `otel_agent_tz=${zone}`;
+const hasZoneCookie = () => document.cookie.split("; ").includes(zoneCookie);
+if (!hasZoneCookie()) {
+  document.cookie = `${zoneCookie}; path=/; max-age=31536000; samesite=lax`;
+  if (hasZoneCookie() && root.dataset.zone !== zone) location.reload();
+}
+
 // Last, since a browser may refuse storage.
 if (localStorage["otel-agent theme"]) root.dataset.theme = localStorage["otel-agent theme"];

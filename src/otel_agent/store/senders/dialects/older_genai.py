@@ -1,12 +1,13 @@
-"""Earlier versions of the GenAI conventions, which many libraries still follow."""
+"""The GenAI conventions as libraries really follow them: in earlier versions, with events, and with slips."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
 from otel_agent.spans import SpanData, SpanEvent
-from otel_agent.store.senders.message_forms import numbered, structured, with_parts
+from otel_agent.store.senders.dialects.message_forms import CUT, has_lost_messages, numbered, structured, with_parts
 
 _USAGE = {
     "prompt_tokens": attr.INPUT_TOKENS,
@@ -16,11 +17,20 @@ _USAGE = {
     "details.cache_read_tokens": attr.CACHE_READ_TOKENS,
     "cache_creation.input_tokens": attr.CACHE_WRITE_TOKENS,
     "cache_creation_input_tokens": attr.CACHE_WRITE_TOKENS,
+    "cache_write_input_tokens": attr.CACHE_WRITE_TOKENS,
     "details.cache_write_tokens": attr.CACHE_WRITE_TOKENS,
     "reasoning_tokens": attr.REASONING_TOKENS,
     "details.reasoning_tokens": attr.REASONING_TOKENS,
 }
-_RENAMED = {attr.USAGE + old: attr.USAGE + new for old, new in _USAGE.items()} | {"gen_ai.system": attr.PROVIDER}
+_RENAMED = {attr.USAGE + old: attr.USAGE + new for old, new in _USAGE.items()} | {
+    "gen_ai.system": attr.PROVIDER,
+    "gen_ai.client.operation.time_to_first_chunk": attr.FIRST_CHUNK,
+    attr.WORKFLOW_NAME: attr.WORKFLOW_KEY,
+}
+DETAILS_EVENT = "gen_ai.client.inference.operation.details"
+MESSAGE_EVENTS = (*(f"gen_ai.{role}.message" for role in ("system", "user", "assistant", "tool")), "gen_ai.choice")
+# A span with such a name is only around the tools that run side by side.
+_GROUP = re.compile(r"(execute_tool |running |execute[_ ])?(\(merged( tools)?\)|(\d+ )?tools)")
 _OPERATIONS = {
     "invoke_workflow": attr.INVOKE_AGENT,
     "completion": "text_completion",
@@ -37,13 +47,35 @@ def translate(span: SpanData) -> Mapping[str, Any] | None:
         return None
     attributes = {new: given[old] for old, new in _RENAMED.items() if old in given} | dict(given)
     operation = attributes[attr.OPERATION] = _operation(attributes)
+    if operation == attr.EXECUTE_TOOL:
+        return _tool(span, attributes)
     if operation not in attr.CALL_OPERATIONS and operation != attr.INVOKE_AGENT:
         return attributes
     told = _from_events(span.events)
+    attributes = told | attributes | ({CUT: True} if has_lost_messages(span, "gen_ai.prompt.") else {})
+    if reason := lenient_json.name(given.get("gen_ai.response.finish_reason")):
+        attributes.setdefault(attr.FINISH_REASONS, reason.removeprefix("FinishReason.").lower())
+    if attr.WORKFLOW_NAME in given and given.get(attr.OPERATION) == "invoke_workflow":
+        attributes.setdefault(attr.AGENT_NAME, given[attr.WORKFLOW_NAME])
     for key, old, role in _SIDES:
         messages = attributes.get(key) or numbered(given, f"{old}.") or given.get(old) or told.get(old)
+        attributes.pop(old, None)
         if messages:
             attributes[key] = with_parts(messages, role)
+    return attributes
+
+
+def _tool(span: SpanData, attributes: dict[str, Any]) -> dict[str, Any]:
+    name = attributes.get(attr.TOOL_NAME)
+    if name == "(merged tools)" or (name is None and _GROUP.fullmatch(span.name)):
+        return attributes | {attr.OPERATION: None}
+    for event in span.events:  # Strands
+        if event.name == "gen_ai.tool.message":
+            attributes.setdefault(attr.TOOL_ARGUMENTS, event.attributes.get("content"))
+        elif event.name == "gen_ai.choice":
+            attributes.setdefault(attr.TOOL_RESULT, event.attributes.get("message"))
+    if span.library.startswith("strands") and attr.TOOL_RESULT in attributes:
+        attributes[attr.TOOL_RESULT] = lenient_json.text_if_plain(structured(attributes[attr.TOOL_RESULT]))
     return attributes
 
 
@@ -63,13 +95,15 @@ def _from_events(events: Sequence[SpanEvent]) -> dict[str, Any]:
     prompt, completion = [], []
     for event in events:
         fields, words = dict(event.attributes), event.name.split(".")
-        if event.name.startswith("gen_ai.content."):
+        if event.name.startswith("gen_ai.content.") or event.name == DETAILS_EVENT:
             told |= fields
             continue
         fields = lenient_json.obj(structured(fields.get("gen_ai.event.content"))) or fields
         if event.name == "gen_ai.choice":
-            message = structured(fields.get("message"))
-            completion.append(fields | (message if type(message) is dict else {"content": message}))
+            message = fields.get("message", fields.get("content"))
+            is_whole = not {"role", "content", "tool_calls"}.isdisjoint(lenient_json.obj(structured(message)))
+            is_whole = is_whole and "parts" not in structured(message)
+            completion.append(fields | (structured(message) if is_whole else {"content": message}))
         elif (words[0], words[2:]) == ("gen_ai", ["message"]):
             prompt.append({"role": words[1], **fields, "tool_calls": structured(fields.get("tool_calls"))})
     return {"gen_ai.prompt": prompt, "gen_ai.completion": completion} | told

@@ -3,15 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
-
 from otel_agent.base import attributes as attr
-from otel_agent.protocols import BY_NAME, genai, lenient_json
+from otel_agent.protocols import genai, lenient_json
 from otel_agent.protocols.lenient_json import Object
-from otel_agent.protocols.reader import read_response
-from otel_agent.protocols.types import Response
 from otel_agent.spans import SpanData
-from otel_agent.store.senders.message_forms import numbered, structured, with_parts
+from otel_agent.store.senders import billing
+from otel_agent.store.senders.dialects.message_forms import CUT, has_lost_messages, numbered, structured, with_parts
 
 KIND = "openinference.span.kind"
 
@@ -30,7 +27,9 @@ _RENAMED = {f"llm.token_count.{old}": attr.USAGE + new for old, new in _COUNTS.i
     "llm.model_name": attr.RESPONSE_MODEL,
     "embedding.model_name": attr.RESPONSE_MODEL,
     "llm.finish_reason": attr.FINISH_REASONS,
-    "llm.cost.total": attr.COST,
+    "llm.token_count.prompt_details.audio": attr.USAGE + "audio.input_tokens",
+    "llm.token_count.completion_details.audio": attr.USAGE + "audio.output_tokens",
+    "llm.cost.total": billing.STATED_COST,
     "agent.name": attr.AGENT_NAME,
     "tool.name": attr.TOOL_NAME,
     "tool.id": attr.TOOL_CALL_ID,
@@ -51,7 +50,7 @@ def translate(span: SpanData) -> Mapping[str, Any] | None:
     if operation == attr.EXECUTE_TOOL:
         found |= _tool(given)
     else:
-        found |= _agent(given) if operation == attr.INVOKE_AGENT else _call(given, bool(span.dropped_attributes))
+        found |= _agent(given) if operation == attr.INVOKE_AGENT else _call(span)
     rest = {key: value for key, value in given.items() if not key.startswith(_TRANSLATED)}
     return {key: value for key, value in found.items() if value is not None} | rest | {attr.OPERATION: operation}
 
@@ -72,7 +71,8 @@ def _agent(given: Mapping[str, Any]) -> Object:
     return {attr.INPUT_MESSAGES: sent or None, attr.OUTPUT_MESSAGES: answered or None}
 
 
-def _call(given: Mapping[str, Any], is_cut: bool) -> Object:
+def _call(span: SpanData) -> Object:
+    given, is_cut = span.attributes, bool(span.dropped) or has_lost_messages(span, "llm.input_messages.")
     parameters = given.get("llm.invocation_parameters", given.get("embedding.invocation_parameters"))
     request, response = (lenient_json.obj(structured(given.get(f"{side}.value"))) for side in ("input", "output"))
     sent, said = (_messages(given, side) for side in ("input", "output"))
@@ -89,22 +89,16 @@ def _call(given: Mapping[str, Any], is_cut: bool) -> Object:
         attr.INPUT_MESSAGES: with_parts(sent) or None,
         attr.OUTPUT_MESSAGES: with_parts(said, "assistant") or None,
         attr.TOOL_DEFINITIONS: request.get("tools") or tools or None,
+        CUT: is_cut or None,
     }
-    return found | _from_the_response(response) if is_cut else found
-
-
-def _from_the_response(document: Object) -> Object:
-    """A full span drops its oldest attributes, the counts among them, but the copy of the response comes late."""
-    name = next((name for key, name in _SHAPES.items() if type(document.get(key)) is list), None)
-    response = read_response(BY_NAME[name], msgspec.json.encode(document)) if name else Response()
-    if (usage := response.usage) is None:
-        return {}
-    counts = (usage.input, usage.output, usage.cache_read, usage.cache_write, usage.reasoning)
-    return {attr.USAGE + name: count for name, count in zip(_COUNTS.values(), counts, strict=True)} | {
-        attr.RESPONSE_MODEL: response.model,
-        attr.FINISH_REASONS: response.finish_reason,
-        attr.OUTPUT_MESSAGES: [genai.write_message(response.message)],
-    }
+    name = next((name for key, name in _SHAPES.items() if type(response.get(key)) is list), None)
+    copy = billing.read_copy(name, response) if name else None
+    if copy is None or not is_cut:
+        return found | {billing.COPY: copy}
+    # A full span drops its oldest attributes, the counts among them, but the copy of the response comes late.
+    said = [genai.write_message(copy.message)]
+    lost = {attr.RESPONSE_MODEL: copy.model, attr.FINISH_REASONS: copy.finish_reason, attr.OUTPUT_MESSAGES: said}
+    return found | billing.usage_of(copy) | lost
 
 
 def _messages(given: Mapping[str, Any], side: str) -> list[Object]:

@@ -1,0 +1,50 @@
+"""OTLP in JSON, as a sender in another language writes it."""
+
+import json
+
+START = 1_790_000_000_000_000_000
+
+
+def value(given):
+    if type(given) is dict:
+        return {"kvlistValue": {"values": pairs(given)}}
+    if type(given) is list:
+        return {"arrayValue": {"values": list(map(value, given))}}
+    return {{bool: "boolValue", int: "intValue", float: "doubleValue", str: "stringValue"}[type(given)]: given}
+
+
+def pairs(attributes):
+    return [{"key": key, "value": value(given)} for key, given in attributes.items()]
+
+
+def span(number, attributes, parent=None, *, name="span", trace=1, until=None, **fields):
+    """It starts at second `number`, and takes half a second or lasts `until` that second."""
+    return {
+        "traceId": f"{trace:032x}",
+        "spanId": f"{number:016x}",
+        "parentSpanId": f"{parent:016x}" if parent else "",
+        "name": name,
+        "startTimeUnixNano": START + number * 10**9,
+        "endTimeUnixNano": START + int((until or number + 0.5) * 10**9),
+        "attributes": pairs(attributes),
+        **fields,
+    }
+
+
+def record(second, attributes, body=None, **fields):
+    told = {"body": value(body)} if body else {}
+    return {"timeUnixNano": START + int(second * 10**9), "attributes": pairs(attributes), **told, **fields}
+
+
+def post(site, export):
+    path = "/v1/logs" if "resourceLogs" in export else "/v1/traces"
+    response = site.post(path, content=json.dumps(export), headers={"content-type": "application/json"})
+    assert (response.status_code, response.json()) == (200, {})
+
+
+def send(site, *spans, scope="theirs"):
+    post(site, {"resourceSpans": [{"scopeSpans": [{"scope": {"name": scope}, "spans": spans}]}]})
+
+
+def log(site, *records, scope="theirs"):
+    post(site, {"resourceLogs": [{"scopeLogs": [{"scope": {"name": scope}, "logRecords": records}]}]})
