@@ -109,6 +109,7 @@ class Providers:
         return _NAMES.get(name, name)
 
 
+@functools.lru_cache(maxsize=512)
 def usual_name(given: str) -> str:
     name = re.sub(r"\.(chat|messages|responses|completion|embedding|generative-ai)$", "", given.lower())
     return _OTHER_NAMES.get(name) or _NAMES.get(name, name)
@@ -122,6 +123,7 @@ def spellings(model: str) -> list[str]:
     return names
 
 
+@functools.lru_cache(maxsize=512)
 def seller(model: str | None) -> str | None:
     """Who serves a model, where its name alone tells."""
     names = spellings(model or "")
@@ -131,6 +133,7 @@ def seller(model: str | None) -> str | None:
     return next(named, None) or next(makers, None)
 
 
+@functools.lru_cache(maxsize=512)
 def is_listed(provider: str | None) -> bool:
     return provider is not None and any(one.id == price_id(provider) for one in get_snapshot().providers)
 

@@ -137,7 +137,8 @@ def _models(attributes: Attributes) -> list[str]:
 
 
 def _server(attributes: Attributes) -> tuple[str | None, int | None]:
-    address = name(attributes.get(attr.SERVER_ADDRESS)) or ""
+    if (address := name(attributes.get(attr.SERVER_ADDRESS))) is None:
+        return None, None
     try:
         url = urlsplit(address if "//" in address else f"//{address}")  # some give a whole URL
         return url.hostname, url.port or whole(attributes.get(attr.SERVER_PORT))
