@@ -6,10 +6,12 @@ import re
 import httpx2
 
 
-def _next_step(question: str, results: list[str]) -> str | tuple[str, dict[str, str]]:
+def _next_step(prompt: str, question: str, results: list[str]) -> str | tuple[str, dict[str, str]]:
     if order := re.search(r"order (\d+)", question):
         if not results:
             return "find_order", {"number": order[1]}
+        if results[0] == "no such order" and "does not exist" in prompt:
+            return f"I cannot find order {order[1]}. Please check the number."
         return f"{results[1]}." if results[1:] else ("track_parcel", {"code": results[0]})
     if results and results[-1]:
         return f"{results[-1]}."
@@ -17,8 +19,12 @@ def _next_step(question: str, results: list[str]) -> str | tuple[str, dict[str, 
 
 
 def answer(request: httpx2.Request) -> httpx2.Response:
-    question, *rest = json.loads(request.content)["messages"]
-    step = _next_step(question["content"], [message["content"] for message in rest if message["role"] == "tool"])
+    messages = json.loads(request.content)["messages"]
+    prompt = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
+    question, *rest = messages
+    step = _next_step(
+        prompt, question["content"], [message["content"] for message in rest if message["role"] == "tool"]
+    )
     message = {"role": "assistant", "content": step}
     if isinstance(step, tuple):
         function = {"name": step[0], "arguments": json.dumps(step[1])}

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from otel_agent.tracing.blocks import annotate, chat, continue_trace, event, phase, session
     from otel_agent.tracing.decorators import traced_chat, traced_tool
     from otel_agent.tracing.manual_calls import record_call
+    from otel_agent.tracing.scoring import score, trace_id
 else:
 
     def __getattr__(name: str) -> object:
@@ -21,9 +22,9 @@ else:
         if name in __all__:
             from otel_agent import api, bootstrap
             from otel_agent.rules import limits
-            from otel_agent.tracing import blocks, decorators, manual_calls
+            from otel_agent.tracing import blocks, decorators, manual_calls, scoring
 
-            for module in (bootstrap, blocks, decorators, manual_calls, limits, api):
+            for module in (bootstrap, blocks, decorators, manual_calls, scoring, limits, api):
                 globals().update({key: value for key, value in vars(module).items() if key in __all__})
             return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -48,8 +49,10 @@ __all__ = [
     "phase",
     "record_call",
     "replay",
+    "score",
     "session",
     "shutdown",
+    "trace_id",
     "traced_chat",
     "traced_tool",
 ]

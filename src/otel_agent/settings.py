@@ -250,6 +250,7 @@ class Settings:
     upstreams: dict[str, Upstream] = _table(_upstream)
     aliases: dict[str, Alias] = _table(lambda value: Alias(**_parts(value, Alias)))
     loops: dict[str, list[str]] = _table(_tool_names)
+    judge: dict[str, str] = _table(_text)
     sources: dict[str, str] = field(default_factory=dict, compare=False)
     problems: list[str] = field(default_factory=list, compare=False)
     own_limits: Limits | None = None  # those of `init`, which replace the settings that they name
@@ -275,7 +276,7 @@ class Settings:
 _HOW = {one.name: one.metadata for one in fields(Settings) if one.metadata}
 NAMES = tuple(_HOW)
 VARIABLES = {name: how["variables"] or (f"OTEL_AGENT_{name.upper()}",) for name, how in _HOW.items() if "read" in how}
-_ONLY_ENTRIES = {"loops": ("ignore",)}  # other tables take any name
+_ONLY_ENTRIES = {"loops": ("ignore",), "judge": ("model", "url", "key_env")}  # other tables take any name
 
 
 def load(arguments: Mapping[str, object] | None = None, *, outputs: bool = True) -> Settings:

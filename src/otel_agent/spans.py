@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from otel_agent.base import attributes as attr
 from otel_agent.protocols.types import Request, Response
 
+MOST_INHERITED_CHARACTERS = 1000  # a longer attribute stays on its own chat
+
 _PLAIN_NAME = re.compile(r"[A-Za-z][\w.:-]{0,63}", re.ASCII)
 
 
@@ -26,6 +28,7 @@ class ChatField(NamedTuple):
 # A line here, with a migration for its column, is all that a new field needs.
 CHAT_FIELDS = [
     ChatField("helper_name", attr.AGENT_NAME, "helper"),
+    ChatField("user_id", attr.USER, "user"),
     ChatField("prompt_version", "otel_agent.prompt_version", "prompt_version"),
     ChatField("mode", "otel_agent.mode", "mode"),
     ChatField("workflow_key", attr.WORKFLOW_KEY, "workflow_key"),
@@ -43,14 +46,26 @@ class Json(str):
     """A list or a mapping of the user's. To exporters it is text, as an attribute must be; the store keeps its form."""
 
 
+class Invocation(Struct, omit_defaults=True):
+    """How a decorated function was called, so that a scenario can call it again."""
+
+    target: str | None = None  # module:function
+    message: str | None = None  # the parameter that took the user's message; "" if that was all it got
+    arguments: dict[str, Any] = {}  # the others
+    left_out: list[str] = []
+    size: int = 0
+
+
 class ChatContent(Struct):
     system: str | None = None
     user: str | None = None
     answer: str | None = None
+    invocation: Invocation | None = None
 
     @property
     def size(self) -> int:
-        return len(self.system or "") + len(self.user or "") + len(self.answer or "")
+        texts = len(self.system or "") + len(self.user or "") + len(self.answer or "")
+        return texts + (self.invocation.size if self.invocation else 0)
 
 
 class BodyChange(Struct):

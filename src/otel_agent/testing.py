@@ -10,28 +10,27 @@ from typing import Any
 
 from otel_agent import bootstrap, settings
 from otel_agent.analysis.findings import diagnose
-from otel_agent.analysis.findings.finding import Finding
-from otel_agent.analysis.pages import step_details
-from otel_agent.analysis.reports import call_list, offences
+from otel_agent.analysis.reports import offences
 from otel_agent.analysis.reports.report import report
-from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import Session
 from otel_agent.cli.reports import show_receipt
 from otel_agent.cli.terminal import Printer
+from otel_agent.evals.recorded_trace import RecordedTrace
 from otel_agent.rules.limits import Limits, maxima
 from otel_agent.store.db.snapshots import snapshot_or_empty
 from otel_agent.store.read import sessions
 from otel_agent.tracing import state
 
 
-class AgentTrace:
+class AgentTrace(RecordedTrace):
     """What one test has recorded so far. `db` is the path of the test's own store."""
 
     def __init__(self, db: Path, limits: Limits) -> None:
+        super().__init__(self._so_far)
         self.db, self._limits = db, limits
 
     @contextlib.contextmanager
-    def _session(self) -> Iterator[Session]:
+    def _so_far(self) -> Iterator[Session]:
         if not bootstrap.flush():
             raise RuntimeError(f"the trace could not be written to {self.db}")
         with snapshot_or_empty(str(self.db)) as store:
@@ -44,37 +43,6 @@ class AgentTrace:
         with self._session() as session:
             found = offences.check(session, self._limits, None, ["limited"]).offences
         return next((f"agent_limits: {one.message}" for one in found if one.kind != "empty"), None)
-
-    @property
-    def chats(self) -> list[step_details.ChatStep]:
-        """Each has `helper`, `status`, `user_message`, `assistant_message`, `error`, `cost_usd` and `total_tokens`."""
-        with self._session() as session:
-            return [step_details.chat_step(session, chat) for chat in session.chats]
-
-    @property
-    def calls(self) -> list[call_list.CallSummary]:
-        """Each has `request_model`, `response_model`, the token counts, `cost_usd` and `outcome`."""
-        with self._session() as session:
-            return [call_list.describe(session, call) for call in session.calls]
-
-    @property
-    def tool_calls(self) -> list[step_details.ToolStep]:
-        """Each has `name`, `arguments`, `result`, `success` and `error`."""
-        with self._session() as session:
-            return list(map(step_details.tool_step, session.tools))
-
-    @property
-    def cost_usd(self) -> float | None:
-        """The total, or None if any call's cost is unknown. A replayed call counts for what it once cost."""
-        with self._session() as session:
-            bill = figures.bill_as_recorded(session.calls)
-        return None if bill.unpriced_calls else bill.cost_usd
-
-    @property
-    def findings(self) -> list[Finding]:
-        """What `otel-agent diagnose` would report. Each has `kind` and `message`."""
-        with self._session() as session:
-            return diagnose(session, "test").findings
 
     @property
     def receipt(self) -> str:

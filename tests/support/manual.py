@@ -68,7 +68,7 @@ def api():
     ).items():
         parts += [f"## {title}", f"```text\n{_signature(value.__name__, value)}\n```", inspect.getdoc(value)]
     parts += ["## The agent_trace fixture", inspect.getdoc(AgentTrace)]
-    properties = {name: one for name, one in vars(AgentTrace).items() if isinstance(one, property)}
+    properties = {name: one for name, one in inspect.getmembers(AgentTrace) if isinstance(one, property)}
     parts.append("\n".join(f"- `{name}`: {inspect.getdoc(one)}" for name, one in properties.items()))
     return "\n\n".join(parts) + "\n"
 

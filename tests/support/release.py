@@ -50,7 +50,7 @@ def _api():
         yield f"python {value.__name__}{_signature(value) if has_own else ''}"
         if inspect.isclass(value) and not issubclass(value, SpanExporter):
             yield from (f"python {value.__name__}.{name}" for name in vars(value) if not name.startswith("_"))
-    yield from (f"fixture agent_trace.{name}" for name in vars(AgentTrace) if not name.startswith("_"))
+    yield from (f"fixture agent_trace.{name}" for name in dir(AgentTrace) if not name.startswith("_"))
 
 
 def _commands():

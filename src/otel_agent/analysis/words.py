@@ -20,6 +20,10 @@ def mean(value: float | None) -> str:
     return UNKNOWN if value is None else f"{value:,.{int(value < 100)}f}".removesuffix(".0")
 
 
+def score(value: float) -> str:
+    return f"{value:,.2f}" if abs(value) >= 0.005 or not value else f"{value:.1g}"
+
+
 def growth(share: float) -> str:
     """Nothing for less than half a percent."""
     return f"{share:+,.0%}" if abs(share) >= 0.005 else ""

@@ -11,6 +11,7 @@ CALL_OPERATIONS = frozenset({"chat", "generate_content", "text_completion", "emb
 
 SESSION = "session.id"
 CONVERSATION = "gen_ai.conversation.id"
+USER = "user.id"
 ERROR_TYPE = "error.type"
 COST = "operation.cost"
 
@@ -87,6 +88,14 @@ INFERRED = "otel_agent.inferred"
 PHASE = "otel_agent.phase"
 EVENT = "otel_agent.event"
 UNRECORDED_EVENT = "unrecorded_traffic"
+
+# Scores
+SCORE = "otel_agent.score"  # on a span that only carries the event
+EVALUATION_EVENT = "gen_ai.evaluation.result"
+EVALUATION_NAME = "gen_ai.evaluation.name"
+EVALUATION_VALUE = "gen_ai.evaluation.score.value"
+EVALUATION_LABEL = "gen_ai.evaluation.score.label"
+EVALUATION_COMMENT = "gen_ai.evaluation.explanation"
 
 # Metrics
 TOKEN_USAGE_METRIC = "gen_ai.client.token.usage"

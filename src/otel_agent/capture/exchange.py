@@ -1,5 +1,6 @@
 """One HTTP exchange with a model, whichever client made it. Nothing here waits, and only a Refusal is raised."""
 
+import contextlib
 import re
 import sys
 import time
@@ -54,6 +55,16 @@ class HttpRequest(NamedTuple):
 def is_sending() -> bool:
     """Whether the running code is sending a request that is being recorded."""
     return bool(_sending.get())
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """For a model call of our own, which must not be recorded, limited or replayed."""
+    token = _sending.set([scope.current()])
+    try:
+        yield
+    finally:
+        _sending.reset(token)
 
 
 def begin_at(

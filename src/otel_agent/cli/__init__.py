@@ -7,14 +7,28 @@ from typing import Any
 
 import click
 
-from otel_agent.cli import calls, check, doctor, evals, events, logs, proxy, reports, run, serve, transfer, usage
+from otel_agent.cli import (
+    calls,
+    check,
+    doctor,
+    evals,
+    events,
+    logs,
+    proxy,
+    reports,
+    run,
+    scoring,
+    serve,
+    transfer,
+    usage,
+)
 
 GROUPS = {
     "Record a run": (run.demo, run.run, proxy.proxy, doctor.doctor),
     "Find out what happened in it": (reports.diagnose, reports.report, reports.info, calls.calls, calls.context),
     "Look across runs": (serve.serve, reports.sessions, usage.usage, events.events, logs.logs),
-    "Keep a problem from coming back": (check.check, evals.evals),
-    "Move or delete sessions": (transfer.export, transfer.import_, transfer.prune),
+    "Keep a problem from coming back": (check.check, scoring.scenarios, evals.evals, scoring.judge),
+    "Move or delete sessions": (transfer.export, transfer.import_, transfer.prune, transfer.forget),
 }
 
 
@@ -22,7 +36,7 @@ class _Commands(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, commands in GROUPS.items():
             with formatter.section(title):
-                formatter.write_dl([(f"{command.name:<8}", command.get_short_help_str(200)) for command in commands])
+                formatter.write_dl([(f"{command.name:<9}", command.get_short_help_str(200)) for command in commands])
 
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):

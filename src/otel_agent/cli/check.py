@@ -1,17 +1,37 @@
 """`check`, and the flags for limits that it shares with `run`."""
 
+import contextlib
+import time
 from collections.abc import Callable
+from datetime import tzinfo
 from typing import Any
 
 import click
 
 from otel_agent import settings
+from otel_agent.analysis import stores
 from otel_agent.analysis.reports import offences
+from otel_agent.analysis.reports.alerts import Watch
+from otel_agent.analysis.reports.usage_totals import Condition, Period
 from otel_agent.analysis.words import count, excerpt
-from otel_agent.cli.common import BadInput, db_option, explained, json_option, load_settings, session_argument
-from otel_agent.cli.terminal import Printer
+from otel_agent.base.errors import StoreError
+from otel_agent.cli.common import (
+    BadInput,
+    db_option,
+    explained,
+    json_option,
+    load_settings,
+    moment,
+    session_argument,
+    tz_option,
+    where_option,
+    zone_for,
+)
+from otel_agent.cli.terminal import Printer, one_line
+from otel_agent.cli.terminal import as_json as json_text
 from otel_agent.rules.limits import Limits
 
+_POLL_SECONDS = 1
 _LIMITS = {
     "max_cost_usd": ("USD", "The most that a request may cost, with its sub-agents."),
     "max_tokens": ("N", "The most tokens for a request: input, cached and output together."),
@@ -42,30 +62,99 @@ def limit_options(command: Callable[..., Any]) -> Callable[..., Any]:
     help="A kind of finding, or any; or the status error, limited or interrupted. Repeat it, or use commas.  "
     "[default: any, if no limit is set]",
 )
+@click.option("--since", metavar="WHEN", help="Check every request from this time, or from an age such as 1h.")
+@where_option
+@click.option("--watch", is_flag=True, help="Keep running, and report each offending request once.")
+@click.option("--notify", metavar="URL", help="With --watch, also post each alert to this webhook.")
+@click.option(
+    "--pages-url", metavar="URL", default="http://localhost:3000/evals", show_default=True, help="For an alert's link."
+)
 @db_option
+@tz_option
 @json_option
-def check(session: str | None, fail_on: tuple[str, ...], db: str | None, as_json: bool, **flags: str | None) -> None:
-    """Judge a recorded session, for CI. Exits 1 if it fails, or is empty."""
+def check(
+    session: str | None,
+    fail_on: tuple[str, ...],
+    since: str | None,
+    where: tuple[Condition, ...],
+    watch: bool,
+    notify: str | None,
+    pages_url: str,
+    tz: tzinfo | None,
+    db: str | None,
+    as_json: bool,
+    **flags: str | None,
+) -> None:
+    """Check a session or a period for CI, or watch for trouble. Exits 1 if it fails.
+
+    An empty session fails, and a quiet period passes.
+    """
+    if session and (since or where or watch):
+        raise BadInput("Name a session, or give --since, --where or --watch, but not both.")
+    if notify and not watch:
+        raise BadInput("--notify needs --watch.")
     chosen = load_settings(db=db, **flags)
     kinds = {kind.strip().lower().replace("-", "_") for given in fail_on for kind in given.split(",")} - {""}
     for kind in kinds - {*offences.FAIL_ON}:
         raise BadInput(f"--fail-on: {settings.unknown('kind', kind, offences.FAIL_ON)}")
     limits, session_cost = next(iter(chosen.limits), Limits()), chosen.max_session_cost_usd
     kinds = kinds if kinds or chosen.limits or session_cost is not None else {"any"}
+    rules, period = (
+        offences.Rules(limits, session_cost, kinds),
+        Period(moment("--since", since, zone_for(tz, False)), where=where),
+    )
     with explained(db) as path:
-        judged = offences.check_stored(path, session, limits, session_cost, kinds)
+        if watch:
+            return _watch(path, Watch(path, period, rules, pages_url.rstrip("/")), notify, as_json)
+        judged = (
+            offences.check_period(path, period, rules)
+            if since or where
+            else offences.check_stored(path, session, rules)
+        )
     Printer().json(judged) if as_json else _show(Printer(), judged)
     raise SystemExit(0 if judged.passed else 1)
 
 
+def _watch(path: str, watch: Watch, url: str | None, as_json: bool) -> None:
+    from otel_agent.cli.webhook import Webhook
+
+    try:
+        webhook = Webhook(url) if url and settings.web_address(url.partition("?")[0]) else None
+    except ValueError:
+        raise BadInput("--notify: expected an address that starts with http:// or https://.") from None
+    out, err, warned, is_first = Printer(), Printer(err=True), set[str](), True
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            try:
+                stores.catch_up(path, patience=1)
+                alerts, problems = watch.look(), watch.gaps
+            except StoreError as error:
+                alerts, problems = [], {str(error): f"the store cannot be read: {error}"}
+            for kind in problems.keys() - warned:
+                err.say(f"Warning: {problems[kind]}.")
+            warned = set(problems)
+            if is_first:
+                err.say(f"Watching {settings.shown_path(path)}. Press Ctrl-C to stop.")
+            for alert in alerts:
+                if webhook:
+                    webhook.post(alert)
+                out.write(json_text(alert) if as_json else one_line(alert.text))
+            is_first = False
+            time.sleep(_POLL_SECONDS)
+    if webhook:
+        webhook.close()
+
+
 def _show(out: Printer, judged: offences.Judgement) -> None:
-    shown = None
+    shown: tuple[object, ...] = (None, None, None)
     for offence in judged.offences:
-        if offence.request and offence.request != shown:
+        if offence.session_id and offence.session_id != shown[0]:
+            out.say(f"Session {offence.session_id}", bold=True)
+        if offence.request and (offence.session_id, offence.request, offence.trace_id) != shown:
             trace = f" (trace {offence.trace_id[:12]})" if offence.trace_id else ""
             out.say(f"request {offence.request}: {excerpt(offence.user_message) or '(no text)'}{trace}", bold=True)
         out.say(offence.message, "  " * bool(offence.request), fg="red")
-        shown = offence.request
-    what = f"Session {judged.session_id}" if judged.requests else "The check"
+        shown = (offence.session_id, offence.request, offence.trace_id)
+    what = f"Session {judged.session_id}" if judged.requests and judged.session_id else "The check"
     outcome = f"passed: {count(judged.requests, 'request')} checked" if judged.passed else "failed"
     out.say(f"{what} {outcome}.", fg="green" if judged.passed else "red")

@@ -11,6 +11,7 @@ import click
 
 from otel_agent import settings
 from otel_agent.analysis import stores, times
+from otel_agent.analysis.reports.usage_totals import Condition
 from otel_agent.analysis.session.tree import NotFound
 from otel_agent.base.controls import safe
 from otel_agent.base.errors import NoStore, StoreError
@@ -42,6 +43,25 @@ tz_option = click.option(
     metavar="ZONE",
     callback=_zone,
     help="The zone of days and times.  [default: this machine's; UTC in JSON and CSV]",
+)
+
+
+def _conditions(context: click.Context, option: object, given: tuple[str, ...]) -> tuple[Condition, ...]:
+    try:
+        return tuple(map(Condition.parse, given))
+    except ValueError as error:
+        raise BadInput(f"--where: {error}.") from None
+
+
+where_option = click.option(
+    "--where",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_conditions,
+    help="Only chats with this user, field, attribute or score, as in customer=acme or score:thumbs=0. Repeat it.",
+)
+since_option = click.option(
+    "--since", metavar="WHEN", help="From this time: 2026-01-31, 2026-01-31T09:00, or an age such as 7d."
 )
 
 

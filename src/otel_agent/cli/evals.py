@@ -10,16 +10,15 @@ import click
 
 from otel_agent import settings
 from otel_agent.analysis.reports import comparison
-from otel_agent.analysis.words import count, dollars, duration, growth, mean
+from otel_agent.analysis.words import count, dollars, duration, excerpt, growth, mean, score
 from otel_agent.base.controls import safe
 from otel_agent.cli.common import BadInput, db_flag, db_option, explained, json_option, load_settings, store_path
 from otel_agent.cli.terminal import Printer, one_line
 
 if TYPE_CHECKING:
     from otel_agent.evals.dataset import Dataset, Scenario
+    from otel_agent.evals.expectations import Examiners
     from otel_agent.evals.targets import Target
-
-_MOST_PROBLEMS = 6
 
 
 @click.command()
@@ -39,7 +38,8 @@ _MOST_PROBLEMS = 6
 )
 @click.option("--concurrency", type=click.IntRange(1, 1000), default=1, metavar="N", help="How many run at once.")
 @click.option("--timeout", metavar="SECONDS", help="For each attempt.  [default: OTEL_AGENT_EVALS_TIMEOUT_MS, else 60]")
-@click.option("--baseline", metavar="RUN", help="Compare with an earlier run: its number, or last.")
+@click.option("--label", metavar="TEXT", help="A name for this run, such as that of its prompt or model.")
+@click.option("--baseline", metavar="RUN", help="Compare with an earlier run: its number or label, or last.")
 @click.option("--junit", type=click.File("wb", lazy=False), metavar="FILE", help="Also write JUnit XML.")
 @db_option
 @json_option
@@ -54,6 +54,7 @@ def evals(
     min_pass_rate: float,
     concurrency: int,
     timeout: str | None,
+    label: str | None,
     baseline: str | None,
     junit: IO[bytes] | None,
     db: str | None,
@@ -72,13 +73,16 @@ def evals(
         try:
             dataset = datasets.load(file)
             selected, skipped = _select(dataset, categories, ids)
-            url = None if target else url or _configured_url(chosen, dataset.target)
-            subject, chosen = _target(url, headers, target or dataset.target, file, chosen, stack)
+            functions = {one.id: target or one.target or dataset.target for one in selected}
+            url = None if target else url or _configured_url(chosen, all(functions.values()))
+            sys.path[:0] = [os.getcwd(), str(file.parent.absolute())]
+            subjects, chosen = _targets(url, headers, functions, file, chosen, stack)
+            examiners = _examiners(selected, chosen)
         except datasets.Mistake as error:
             raise BadInput(str(error)) from None
-        runner = Runner(subject, dataset.id, chosen, seconds, _show_progress)
+        runner = Runner(subjects, examiners, dataset.id, chosen, seconds, _show_progress)
         with explained(chosen.db):
-            found = runner.run(selected, repeat, concurrency, min_pass_rate, baseline)
+            found = runner.run(selected, repeat, concurrency, min_pass_rate, baseline, label)
     order = {scenario.id: place for place, scenario in enumerate(dataset.scenarios)}
     found.scenarios.sort(key=lambda pair: order.get(pair.scenario_id, len(order)))
     if junit:
@@ -117,22 +121,31 @@ def _select(
     return selected, [one.id for one in named if not (one.enabled or one.id in ids)]
 
 
-def _configured_url(chosen: settings.Settings, files_target: str | None) -> str | None:
+def _configured_url(chosen: settings.Settings, has_target: bool) -> str | None:
     if chosen.evals_url is None or chosen.sources["evals_url"] != settings.RA_H_URL_VARIABLE:
         return chosen.evals_url
     has_path = "/" in chosen.evals_url.rstrip("/").partition("//")[2]
-    return None if files_target else chosen.evals_url if has_path else chosen.evals_url.rstrip("/") + settings.RA_H_PATH
+    return None if has_target else chosen.evals_url if has_path else chosen.evals_url.rstrip("/") + settings.RA_H_PATH
 
 
-def _target(
+def _examiners(scenarios: "list[Scenario]", chosen: settings.Settings) -> "Examiners":
+    from otel_agent.evals.expectations import Examiners
+    from otel_agent.evals.judge import Judge
+    from otel_agent.evals.users_code import UsersCheck
+
+    checks = {name: UsersCheck(name) for name in {name for one in scenarios for name in one.expects("check")}}
+    return Examiners(Judge(chosen) if any(one.expects("judge") for one in scenarios) else None, checks)
+
+
+def _targets(
     url: str | None,
     headers: tuple[str, ...],
-    function: str | None,
+    functions: dict[str, str | None],
     file: Path,
     chosen: settings.Settings,
     stack: contextlib.ExitStack,
-) -> "tuple[Target, settings.Settings]":
-    """Also the settings in force, since a module may call `init` when it is imported."""
+) -> "tuple[dict[str, Target], settings.Settings]":
+    """By scenario. Also the settings in force, since a module may call `init` when it is imported."""
     from otel_agent import bootstrap
     from otel_agent.evals import targets
     from otel_agent.tracing import state
@@ -143,24 +156,33 @@ def _target(
         pairs = [header.partition(":") for header in headers]
         if not all(name.strip() and colon and f"{name}{value}".isascii() for name, colon, value in pairs):
             raise BadInput("--header: write it as 'Name: value', in ASCII.")
-        return targets.ApplicationTarget(url, {name.strip(): value.strip() for name, _, value in pairs}), chosen
-    if not function:
+        application = targets.ApplicationTarget(url, {name.strip(): value.strip() for name, _, value in pairs})
+        return dict.fromkeys(functions, application), chosen
+    if not all(functions.values()):
         raise BadInput(f"Say what to run: --target module:function, --url URL, or a target in {file}.")
-    sys.path[:0] = [os.getcwd(), str(file.parent.absolute())]
     os.environ["OTEL_AGENT_DB"] = chosen.db or ""
     os.environ["OTEL_AGENT_SESSION"] = chosen.session or f"evals-{settings.new_session_id()[:6]}"
     bootstrap.start_automatically(anew=True)
     stack.callback(bootstrap.shutdown)
-    subject = targets.FunctionTarget(function)
+    subjects: dict[str, Target] = {name: targets.FunctionTarget(str(one)) for name, one in functions.items()}
     if (active := state.ready()) is None or not active.settings.db:
         raise BadInput("Recording or its store is switched off, so nothing could be judged.")
-    return subject, active.settings
+    return subjects, active.settings
+
+
+def _name(run: comparison.RunSummary) -> str:
+    return f"{run.run_id} ({run.label})" if run.label else str(run.run_id)
+
+
+def _answer(outcome: comparison.ScenarioOutcome) -> str:
+    return excerpt(outcome.answer, 300) + "".join(f" [{one.name} {score(one.mean)}]" for one in outcome.scores)
 
 
 def _show(out: Printer, run: comparison.Comparison, skipped: int, db: str | None, replayed: bool) -> None:
     rows = []
     for pair in run.scenarios:
         if (one := pair.now) is None:
+            rows.append([pair.scenario_id, "missing", *[""] * len(comparison.FIGURES)])
             continue
         figures = (dollars(one.cost_usd, one.unpriced_calls), mean(one.total_tokens), mean(one.tool_calls))
         cells = dict(zip(comparison.FIGURES, (*figures, duration(one.latency_ms)), strict=True))
@@ -170,20 +192,29 @@ def _show(out: Printer, run: comparison.Comparison, skipped: int, db: str | None
         rows.append([one.scenario_id, verdict, *(f"{cell} {changes.get(name, '')}" for name, cell in cells.items())])
     out.write()
     out.table(["~scenario", "<verdict", "cost", "tokens", "tools", "time"], rows)
-    for one in (pair.now for pair in run.scenarios if pair.now and (pair.now.problems or pair.now.warnings)):
+    for pair in run.scenarios:
+        if (one := pair.now) is None:
+            continue
+        answers = [_answer(pair.before), _answer(one)] if pair.before and pair.before.answer and one.answer else []
+        if not (one.problems or one.warnings or len({*answers}) == 2):
+            continue
         out.write()
         out.say(f"{one.scenario_id}{f': {one.name}' if one.name else ''}", bold=True)
-        for problem in one.problems[:_MOST_PROBLEMS]:
+        if len({*answers}) == 2:
+            out.facts(list(zip(("was", "now"), answers, strict=True)), "  ")
+        for problem in one.problems:
             out.say(problem, "  ", "    ", fg="red")
-        for warning in one.warnings[:_MOST_PROBLEMS]:
+        for warning in one.warnings:
             out.say(f"warning: {warning}", "  ", "    ", fg="yellow")
         if one.problems and one.tool_calls is not None:
             out.write(f"  next: {out.style(safe(f'otel-agent report {one.trace_id[:12]}{db_flag(db)}'), fg='cyan')}")
     out.write()
     scenarios = count(run.scenarios_run, "scenario")
-    words = f"Run {run.run_id} of {run.dataset_id}: {run.scenarios_passed:,} of {scenarios} passed"
+    words = f"Run {_name(run)} of {run.dataset_id}: {run.scenarios_passed:,} of {scenarios} passed"
     words += f", {skipped:,} disabled" * bool(skipped)
     words += f", for {dollars(run.cost_usd, run.unpriced_calls)}" if run.cost_usd is not None else ""
     words += " when it was recorded" * (replayed and run.cost_usd is not None)
-    words += f"; compared with run {run.baseline.run_id}" if run.baseline else ""
+    words += f"; compared with run {_name(run.baseline)}" if run.baseline else ""
+    missing = sum(pair.now is None for pair in run.scenarios)
+    words += f", of which {count(missing, 'scenario')} did not run this time" * bool(missing)
     out.say(f"{words}.", fg="green" if run.passed else "red")

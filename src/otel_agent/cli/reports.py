@@ -7,6 +7,7 @@ import click
 from otel_agent.analysis import findings as checks
 from otel_agent.analysis.reports import info as infos
 from otel_agent.analysis.reports import report as reports
+from otel_agent.analysis.reports.usage_totals import Condition, Period
 from otel_agent.analysis.session.tree import load
 from otel_agent.analysis.times import clock, localized
 from otel_agent.analysis.words import count, dollars, duration, number, percent, times
@@ -15,9 +16,12 @@ from otel_agent.cli.common import (
     db_flag,
     db_option,
     json_option,
+    moment,
     reading,
     session_argument,
+    since_option,
     tz_option,
+    where_option,
     zone_for,
 )
 from otel_agent.cli.terminal import Printer
@@ -25,16 +29,23 @@ from otel_agent.cli.terminal import Printer
 
 @click.command()
 @click.option("--limit", type=click.IntRange(1, 1 << 31), default=20, metavar="N", show_default=True, help="How many.")
+@since_option
+@where_option
 @db_option
 @tz_option
 @json_option
-def sessions(limit: int, tz: tzinfo | None, db: str | None, as_json: bool) -> None:
+def sessions(
+    limit: int, since: str | None, where: tuple[Condition, ...], tz: tzinfo | None, db: str | None, as_json: bool
+) -> None:
     """List the recent sessions, the latest first."""
+    zone = zone_for(tz, as_json)
     with reading(db) as store:
-        found = infos.recent_sessions(store, limit + 1)
-    out, shown, zone = Printer(), found[:limit], zone_for(tz, as_json)
+        found = infos.recent_sessions(store, limit + 1, Period(moment("--since", since, zone), where=where))
+    out, shown = Printer(), found[:limit]
     if as_json:
         return out.json({"sessions": localized(shown, zone)})
+    if not found and (since or where):
+        return out.say("No session has a chat that matches.")
     if not found:
         return out.say("The store has no chats yet; record some with: otel-agent run -- python app.py")
     costs = {one.session_id: dollars(one.cost_usd, one.unpriced_calls) for one in shown}
@@ -51,12 +62,13 @@ def sessions(limit: int, tz: tzinfo | None, db: str | None, as_json: bool) -> No
 
 @click.command()
 @session_argument
+@where_option
 @db_option
 @json_option
-def report(session: str | None, db: str | None, as_json: bool) -> None:
+def report(session: str | None, where: tuple[Condition, ...], db: str | None, as_json: bool) -> None:
     """Print a receipt, with a row for each user request."""
     with reading(db) as store:
-        found = reports.report(load(store, session))
+        found = reports.of_matching(load(store, session), where) if where else reports.report(load(store, session))
     out = Printer()
     if as_json:
         out.json(found)

@@ -1,4 +1,4 @@
-"""`export`, `import` and `prune`: moving and deleting sessions."""
+"""`export`, `import`, `prune` and `forget`: moving and deleting sessions."""
 
 import contextlib
 import io
@@ -130,4 +130,37 @@ def prune(
     what = f"{count(done.chats, 'chat')} from {count(done.sessions, 'session')}"
     what += f", begun before {clock(before, zone)[:16]} {zone}" if before else ""
     space = "" if is_url(path) else f", and freed {done.freed_bytes / 1e6:,.2f} MB"
-    return Printer().say(f"Would delete {what}." if dry_run else f"Deleted {what}{space}.")
+    runs = f" That includes the last chats of {count(done.runs, 'scenario run')}, whose results go too." * bool(
+        done.runs
+    )
+    return Printer().say(f"Would delete {what}.{runs}" if dry_run else f"Deleted {what}{space}.{runs}")
+
+
+@click.command()
+@click.option("--user", metavar="ID", help="Everything about this user.")
+@click.option("--session", metavar="ID", help="Everything in this session. Give its whole id.")
+@click.option("--dry-run", is_flag=True, help="Only say what would be deleted.")
+@db_option
+@json_option
+def forget(user: str | None, session: str | None, dry_run: bool, db: str | None, as_json: bool) -> None:
+    """Delete everything about one user or session. Exits 1 if there was no chat.
+
+    That is their chats and sub-agents, with all calls, scores, comments and the messages that nothing else uses.
+    """
+    if bool(user) == bool(session):
+        raise BadInput("Say whom to forget, with either --user or --session.")
+    with explained(db) as path, progress("Chats deleted:") as show:
+        done = retention.forget(path, "user_id" if user else "session_id", user or session or "", dry_run, show)
+    what = f"{count(done.chats, 'chat')} from {count(done.sessions, 'session')}"
+    what += f", and {count(done.scenario_results, 'scenario result')}" * bool(done.scenario_results)
+    if as_json:
+        Printer().json(done)
+    elif done.chats:
+        Printer().say(f"{'Would delete' if dry_run else 'Deleted'} {what}.")
+    else:
+        Printer().say(f'No chat belongs to the {"user" if user else "session"} "{user or session}".')
+    if done.running_chats:
+        Printer(err=True).say(
+            "Some of them are still running, and will write more. Run this again when they have ended."
+        )
+    raise SystemExit(0 if done.chats else 1)

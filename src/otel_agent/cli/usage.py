@@ -7,33 +7,62 @@ from datetime import tzinfo
 from typing import Any
 
 import click
-from msgspec import structs
 
+from otel_agent.analysis import words
 from otel_agent.analysis.reports import usage_totals as analysis
 from otel_agent.analysis.times import localized
 from otel_agent.analysis.words import dollars, duration, number
 from otel_agent.base.controls import safe
-from otel_agent.cli.common import BadInput, db_option, json_option, moment, reading, tz_option, zone_for
+from otel_agent.cli.common import (
+    BadInput,
+    db_option,
+    json_option,
+    moment,
+    reading,
+    since_option,
+    tz_option,
+    where_option,
+    zone_for,
+)
 from otel_agent.cli.reports import note_unpriced
-from otel_agent.cli.terminal import Printer
+from otel_agent.cli.terminal import Printer, clipped, one_line
 
+_MOST_SCORES = 3
 _FORMULA = re.compile(r"(^|[;\t\n])(?=[\s\"]*[-=+@\uff0b\uff0d\uff1d\uff20])")
+
+
+class _Grouping(click.Choice[str]):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        is_attribute = value.startswith(analysis.ATTRIBUTE) and value != analysis.ATTRIBUTE
+        return str(value) if is_attribute else super().convert(value, param, ctx)
 
 
 @click.command()
 @click.option(
-    "--by", type=click.Choice(analysis.GROUPINGS), default="helper", show_default=True, help="What to group by."
+    "--by",
+    type=_Grouping([*analysis.GROUPINGS, f"{analysis.ATTRIBUTE}NAME"]),
+    default="helper",
+    show_default=True,
+    help="What to group by. Agent and helper are the same.",
 )
-@click.option("--since", metavar="WHEN", help="From this time: 2026-01-31, 2026-01-31T09:00, or an age such as 7d.")
+@since_option
 @click.option("--until", metavar="WHEN", help="Up to this time. A date includes its day.")
+@where_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @tz_option
 @db_option
 @json_option
 def usage(
-    by: Any, since: str | None, until: str | None, as_csv: bool, tz: tzinfo | None, db: str | None, as_json: bool
+    by: Any,
+    since: str | None,
+    until: str | None,
+    where: tuple[analysis.Condition, ...],
+    as_csv: bool,
+    tz: tzinfo | None,
+    db: str | None,
+    as_json: bool,
 ) -> None:
-    """Add up tokens and cost over all sessions."""
+    """Add up tokens, cost and scores over all sessions."""
     zone = zone_for(tz, as_json or as_csv)
     since, until = moment("--since", since, zone), moment("--until", until, zone, end=True)
     if as_csv and as_json:
@@ -41,7 +70,7 @@ def usage(
     if since and until and since >= until:
         raise BadInput("--since is not before --until.")
     with reading(db) as store:
-        found = analysis.usage(store, by, analysis.Period(since, until, zone))
+        found = analysis.usage(store, by, analysis.Period(since, until, zone, where))
     out = Printer()
     if as_json:
         return out.json(localized(found, zone))
@@ -49,11 +78,18 @@ def usage(
         return _write_csv(found)
     if not found.groups:
         what = "tool calls" if by == "tool" else "chats"
-        return out.say(f"There are no {what}{' in that time' * bool(since or until)}.")
+        return out.say(f"There are no {what}{' that match' * bool(where)}{' in that time' * bool(since or until)}.")
     titles = ("runs", "failed", "time", "chats") if by == "tool" else ("chats", "calls", "tokens")
-    rows = [[group.key or "(none)", *_cells(group)] for group in found.groups]
-    columns = [f"~{by}", *titles, "their cost" if by == "tool" else "cost", "per chat"]
-    out.table(columns, [*rows, ["total", *_cells(found.total)]], has_total=True)
+    scores = [score.name for score in found.total.scores[:_MOST_SCORES]]
+    rows = [[group.key or "(none)", *_cells(group), *_score_cells(group, scores)] for group in found.groups]
+    columns = [f"~{one_line(by)}", *titles, "their cost" if by == "tool" else "cost", "per chat"]
+    columns += [clipped(one_line(name), 20) for name in scores]
+    out.table(columns, [*rows, ["total", *_cells(found.total), *_score_cells(found.total, scores)]], has_total=True)
+    if scores:
+        more = " --json and --csv have the other scores." * (len(found.total.scores) > len(scores))
+        out.say(f"A score is a mean, with the number of rated traces in brackets.{more}", dim=True)
+    if found.judge_cost_usd:
+        out.say(f"Judging them cost {dollars(found.judge_cost_usd, found.unpriced_verdicts)} more.", dim=True)
     note_unpriced(out, found.total.unpriced_calls if found.total.cost_usd is not None else 0)
     if by in ("hour", "day") or since or until:
         out.say(f"Days and times are in {zone}.", dim=True)
@@ -70,11 +106,21 @@ def _cells(group: analysis.Group) -> list[str]:
     return [*map(number, (group.chats, group.llm_calls, group.total_tokens)), *money]
 
 
+def _score_cells(group: analysis.Group, names: list[str]) -> list[str]:
+    known = {one.name: f"{words.score(one.mean)} ({one.count:,})" for one in group.scores}
+    return [known.get(name, "-") for name in names]
+
+
 def _write_csv(found: analysis.UsageTotals) -> None:
     """Unknown is an empty cell. There is no row for the total, which a spreadsheet would add in again."""
     writer = csv.writer(text := io.StringIO())
-    writer.writerow([found.by, *found.total.__struct_fields__[1:]])
-    writer.writerows(map(_csv_cell, structs.astuple(group)) for group in found.groups)
+    fields, scores = [name for name in found.total.__struct_fields__ if name != "scores"], found.total.scores
+    titles = [f"{part}:{score.name}" for score in scores for part in ("score", "rated")]
+    writer.writerow(map(_csv_cell, [found.by, *fields[1:], *titles]))
+    for group in found.groups:
+        known = {one.name: (one.mean, one.count) for one in group.scores}
+        means = (cell for score in scores for cell in known.get(score.name, (None, 0)))
+        writer.writerow(map(_csv_cell, [*(getattr(group, name) for name in fields), *means]))
     click.echo(text.getvalue().encode(), nl=False)
 
 

@@ -13,10 +13,17 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from otel_agent import settings
 from otel_agent.analysis.findings import KINDS
+from otel_agent.evals import slips
 
 MOST_BYTES = 8 << 20
 _MOST_VALUES = 1_000_000  # with aliases spelled out
 _MOST_ID_CHARACTERS = 200
+# Where a slip could let a scenario pass. A shorter text only makes `answer_not_contains` stricter, for example.
+_SLIPS: dict[str, tuple[Callable[[Node], str | None], ...]] = {
+    **dict.fromkeys(("input", "answer_contains", "answer_matches", "judge", "arguments"), (slips.cut_short,)),
+    **dict.fromkeys(("categories", "answer_not_contains", "unwanted tool"), (slips.several_in_one,)),
+    "unwanted arguments": (slips.cut_short, slips.not_a_bool),
+}
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
@@ -29,14 +36,28 @@ class ToolUse(Struct):
     arguments: dict[str, Any] = {}  # the call may have more
 
 
+class Turn(Struct):
+    input: Any
+    expectations: dict[str, Any] = {}
+    soft: dict[str, Any] = {}
+
+
 class Scenario(Struct):
     id: str
     name: str | None
     categories: list[str]
     enabled: bool
-    input: Any
-    expectations: dict[str, Any]
+    target: str | None
+    turns: list[Turn]
+    is_conversation: bool  # it was written with `turns`
+    expectations: dict[str, Any]  # of the whole trace, and the last answer
     soft: dict[str, Any]
+
+    def expects(self, name: str) -> list[Any]:
+        """Every item of this expectation, in any turn."""
+        parts: list[Scenario | Turn] = [self, *self.turns]
+        everywhere = (some for part in parts for some in (part.expectations, part.soft))
+        return [item for some in everywhere for item in some.get(name, ())]
 
 
 class Dataset(Struct):
@@ -104,6 +125,8 @@ class _Reader:
             "max_cost_usd": self._amount("max_cost_usd"),
             "max_latency_ms": self._amount("max_tokens"),
             "no_findings": self._kinds,
+            "judge": self._each(self._text),
+            "check": self._each(self._text),
         }
 
     def dataset(self, root: Node) -> Dataset:
@@ -124,19 +147,58 @@ class _Reader:
         return dataset
 
     def _one(self, node: Node) -> Scenario:
-        names = ("id", "name", "categories", "enabled", "input", "expectations")
-        fields = self._fields(node, "field", names, ("id", "input"))
-        given = fields["input"]
-        hard = self._fields(fields.get("expectations"), "expectation", (*self._expectations, "soft"))
-        soft = self._fields(hard.pop("soft", None), "expectation", self._expectations)
+        names = ("id", "name", "categories", "enabled", "target", "input", "turns", "expectations")
+        fields = self._fields(node, "field", names, ("id",))
+        if ("input" in fields) == ("turns" in fields):
+            raise self._mistake(
+                node, 'give "input" or "turns", not both' if "input" in fields else '"input" is missing'
+            )
+        turns = [Turn(self._input(fields["input"]))] if "input" in fields else self._turns(fields["turns"])
         return Scenario(
             self._id(fields["id"]),
             self._optional(fields, "name"),
             [name.strip() for name in self._each(self._text)(fields["categories"])] if "categories" in fields else [],
             self._read(settings.boolean, fields["enabled"]) if "enabled" in fields else True,
-            given.value if isinstance(given, ScalarNode) else self._data(given),
-            *({name: self._expectations[name](value) for name, value in some.items()} for some in (hard, soft)),
+            *(self._optional(fields, "target"), turns, "turns" in fields),
+            *self._hard_and_soft(fields.get("expectations")),
         )
+
+    def _turns(self, listed: Node) -> list[Turn]:
+        if not isinstance(listed, SequenceNode) or not listed.value:
+            raise self._mistake(listed, 'expected a list of turns, each a text or starting with "- input:"')
+        self._question("input", listed, deep=False)
+        turns = []
+        for node in listed.value:
+            if isinstance(node, ScalarNode):
+                self._question("input", node)
+                turns.append(Turn(self._text(node)))
+            else:
+                fields = self._fields(node, "field", ("input", "expectations"), ("input",))
+                turns.append(Turn(self._input(fields["input"]), *self._hard_and_soft(fields.get("expectations"))))
+        return turns
+
+    def _input(self, node: Node) -> Any:
+        return node.value if isinstance(node, ScalarNode) else self._data(node)
+
+    def _hard_and_soft(self, node: Node | None) -> tuple[dict[str, Any], dict[str, Any]]:
+        hard = self._fields(node, "expectation", (*self._expectations, "soft"))
+        soft = self._fields(hard.pop("soft", None), "expectation", self._expectations)
+        read = [{name: self._expectations[name](value) for name, value in some.items()} for some in (hard, soft)]
+        for name, value in hard.items():
+            self._question(name, value)
+            for tool in self._items(value) if name.startswith("tools_") else ():
+                if name == "tools_not_called":
+                    self._question("unwanted arguments" if isinstance(tool, MappingNode) else "unwanted tool", tool)
+                elif isinstance(tool, MappingNode):
+                    self._question("arguments", tool)
+        return read[0], read[1]
+
+    def _question(self, name: str, node: Node, *, deep: bool = True) -> None:
+        for slip in _SLIPS.get(name, ()):
+            if problem := slip(node):
+                raise self._mistake(node, problem)
+        for inner in _children(node) if deep and name in _SLIPS else ():
+            self._question(name, inner)
 
     def _fields(
         self, node: Node | None, kind: str, known: Iterable[str], needed: Iterable[str] = ()
@@ -161,6 +223,8 @@ class _Reader:
                 raise self._mistake(key, f'"{name}" has no value; text that starts with # needs quotes')
             elif value.tag != _NULL or kind == "expectation":
                 fields[name] = value
+            if kind == "field":
+                self._question(key.value if key.tag != _MERGE else "", value)
         fields = merged | fields
         for name in needed:
             if name not in fields:
@@ -213,8 +277,8 @@ class _Reader:
 
     def _tool(self, node: Node) -> ToolUse:
         if not isinstance(node, MappingNode):
-            if "," in (name := self._text(node).strip()):
-                raise self._mistake(node, f"for several tools, write a list: [{name}]")
+            if "," in (name := self._text(node).strip()) and (slips.is_unquoted(node) or not node.start_mark):
+                raise self._mistake(node, f'for several tools, write a list: [{name}]; for one, write "{name}"')
             return ToolUse(name)
         fields = self._fields(node, "part of a tool", ("name", "arguments"), ("name",))
         if type(arguments := self._data(fields["arguments"]) if "arguments" in fields else {}) is not dict:

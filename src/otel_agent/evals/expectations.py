@@ -1,25 +1,53 @@
 """What a scenario did, against what it should have done."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec import Struct
+
 from otel_agent.analysis.findings import KINDS, diagnose, lacks_text_for
 from otel_agent.analysis.reports.offences import Figure, measure
 from otel_agent.analysis.session import figures
-from otel_agent.analysis.session.tree import Session
+from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import excerpt
 from otel_agent.evals.dataset import ToolUse
+from otel_agent.evals.judge import Judge, Verdict
+from otel_agent.evals.recorded_trace import RecordedTrace
+from otel_agent.evals.users_code import UsersCheck
 from otel_agent.protocols import lenient_json
 from otel_agent.store.read.records import ToolRecord
 
 _MOST_NAMED = 8
 
 
-class Judge:
-    def __init__(self, session: Session, answer: str | None, waited_ms: int, *, quotes: bool) -> None:
-        """`session` is the scenario's trace. Without `quotes`, messages repeat none of its text."""
+class Examiners(Struct):
+    """What a dataset's `judge` and `check` expectations need."""
+
+    judge: Judge | None
+    checks: dict[str, UsersCheck]
+
+
+class Checker:
+    def __init__(
+        self,
+        session: Session,
+        answer: str | None,
+        waited_ms: int,
+        examiners: Examiners,
+        earlier: list[ChatNode],
+        *,
+        quotes: bool,
+    ) -> None:
+        """`session` is the scenario's trace, or one turn after the `earlier` requests.
+
+        Without `quotes`, messages repeat none of its text.
+        """
         self._session, self._answer, self._quotes = session, answer, quotes
+        self._examiners, self._earlier = examiners, earlier
+        self.verdicts: list[Verdict] = []
+        self.undecided = 0  # problems that are the judge's or a check's, and not the agent's
         self.latency_ms = max(waited_ms, figures.times(session, session.chats).task_ms or 0)
         self.figures = measure(session, session.chats)
         self.figures["max_latency_ms"] = Figure(self.latency_ms)
@@ -30,7 +58,7 @@ class Judge:
     def _of(self, name: str, wanted: Any) -> Iterator[str]:
         if name in self.figures:
             yield from self._bound(self.figures[name], wanted)
-        elif name.startswith("answer_") and self._answer is None:
+        elif name.startswith(("answer_", "judge", "check")) and self._answer is None:
             yield "cannot be checked, since no answer was recorded"
         elif name.startswith("tools_") and any(_lacks_arguments(use, t) for use in wanted for t in self._session.tools):
             yield "cannot be checked, since the arguments were not recorded"
@@ -89,6 +117,28 @@ class Judge:
 
     def _shown(self) -> str:
         return f'the answer "{excerpt(self._answer, 120)}"' if self._quotes else "the answer"
+
+    def _judge(self, criteria: list[str]) -> Iterator[str]:
+        assert self._examiners.judge
+        for criterion in criteria:
+            verdict = self._examiners.judge.verdict(
+                criterion, self._earlier + self._session.requests, self._answer or ""
+            )
+            if not self._quotes and verdict.call:
+                verdict.reason = "the verdict cannot be read" if verdict.passed is None else "the reason is not kept"
+            self.verdicts.append(verdict)
+            self.undecided += verdict.passed is None
+            if not verdict.passed:
+                outcome = "cannot be checked" if verdict.passed is None else "is not met"
+                yield f'"{criterion}" {outcome}: {verdict.reason}'
+
+    def _check(self, names: list[str]) -> Iterator[str]:
+        trace = RecordedTrace(lambda: contextlib.nullcontext(self._session))
+        for name in names:
+            passed, how, said = self._examiners.checks[name](self._answer or "", trace)
+            self.undecided += passed is None
+            if not passed:
+                yield f"{name} {how}" + f": {said}" * bool(said and self._quotes)
 
     def _no_findings(self, kinds: list[str]) -> Iterator[str]:
         named = () if set(kinds) == set(KINDS) else kinds  # whoever names a kind wants its minor findings too

@@ -4,12 +4,9 @@ import asyncio
 import concurrent.futures
 import contextlib
 import inspect
-import pkgutil
 import threading
 import time
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
@@ -18,13 +15,14 @@ from msgspec import Struct
 
 from otel_agent import bootstrap
 from otel_agent.analysis.words import excerpt
+from otel_agent.evals import users_code
 from otel_agent.evals.dataset import Mistake
 from otel_agent.protocols import lenient_json
 from otel_agent.rules.limits import Limits
 from otel_agent.settings import RA_H_PATH
 from otel_agent.tracing import blocks, scope, state
 from otel_agent.tracing.budgets import Budget
-from otel_agent.tracing.values import PlainCopy, describe
+from otel_agent.tracing.values import PlainCopy
 
 
 class TargetReply(Struct):
@@ -47,15 +45,7 @@ class FunctionTarget:
 
     def __init__(self, name: str) -> None:
         """Raises Mistake."""
-        self.name = name
-        if ":" not in name or name.partition(":")[0].endswith(".py"):
-            raise Mistake(f'the target "{name}" should be module:function, such as app.agent:ask')
-        try:
-            self._function: Callable[..., Any] = pkgutil.resolve_name(name)
-        except (Exception, SystemExit) as error:
-            raise Mistake(f"cannot load the target {name}: {_failure(error)}") from None
-        if not callable(self._function):
-            raise Mistake(f"the target {name} is a {type(self._function).__name__}, not a function")
+        self.name, self._function = name, users_code.load("target", name)
 
     async def ask(self, given: Any, headers: dict[str, str], timeout: float) -> TargetReply:
         arguments, keywords = ((), given) if type(given) is dict else ((given,), {})
@@ -74,7 +64,7 @@ class FunctionTarget:
         except BaseException as error:
             if (task := asyncio.current_task()) and task.cancelling():  # by us, at the timeout or at Ctrl-C
                 raise
-            return TargetReply(failure=f"it raised {_failure(error)}")
+            return TargetReply(failure=f"it raised {users_code.failure(error)}")
         finally:
             here.enter()
             if active := state.active:
@@ -104,16 +94,6 @@ async def _in_a_thread(work: Callable[[], Any]) -> Any:
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(future)
-
-
-def _failure(error: BaseException) -> str:
-    own = (f for f in reversed(traceback.extract_tb(error.__traceback__)) if _is_the_users(Path(f.filename)))
-    place = next((f" ({Path(frame.filename).name}:{frame.lineno})" for frame in own), "")
-    return f"{type(error).__name__}: {excerpt(describe(error, str), 400)}{place}"
-
-
-def _is_the_users(path: Path) -> bool:
-    return path.is_relative_to(Path.cwd()) and {"site-packages", "otel_agent"}.isdisjoint(path.parts)
 
 
 class ApplicationTarget:

@@ -16,6 +16,7 @@ from otel_agent.analysis.session.tree import NotFound
 from otel_agent.base.errors import StoreError
 from otel_agent.server.access import AccessControl, route_path
 from otel_agent.server.pages import rendering
+from otel_agent.server.pages.feedback import Feedback
 from otel_agent.server.pages.views import Pages
 from otel_agent.server.receiver.endpoint import Receiver
 from otel_agent.settings import Settings
@@ -29,6 +30,7 @@ def routes(chosen: Settings, receiver: Receiver | None = None) -> list[BaseRoute
     if chosen.db is None:
         raise ValueError("db: the store is switched off, so there is nothing to show")
     pages, receiver = Pages(chosen, chosen.db), receiver or Receiver(chosen, chosen.db)
+    feedback = Feedback(chosen, chosen.db)
     views = [
         ("/", "/api/chats", pages.chats),
         ("/chats/{id:int}", "/api/chats/{id:int}", pages.chat),
@@ -41,8 +43,11 @@ def routes(chosen: Settings, receiver: Receiver | None = None) -> list[BaseRoute
     return [
         *(Route(page, functools.partial(rendering.as_page, view)) for page, _, view in views),
         *(Route(api, functools.partial(rendering.as_json, view)) for _, api, view in views),
-        Route("/chats/{id:int}/comment", pages.comment, methods=["POST"]),
-        Route("/api/chats/{id:int}/comment", pages.comment, methods=["PUT"]),
+        Route("/chats/{id:int}/comment", feedback.comment, methods=["POST"]),
+        Route("/chats/{id:int}/thumb", feedback.thumb, methods=["POST"]),
+        Route("/api/scores", feedback.score, methods=["POST"]),
+        Route("/scenarios", pages.scenarios),
+        Route("/api/chats/{id:int}/comment", feedback.comment, methods=["PUT"]),
         Route("/chats/{id:int}/{step}/{part}", pages.body),
         Route("/chats/{id:int}/scenario", pages.scenario),
         Route("/traces/{id:path}", pages.trace),

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from datetime import UTC, tzinfo
 from typing import TypeVar
+from urllib.parse import parse_qs
 
 import anyio
 import msgspec
@@ -16,12 +17,14 @@ from starlette.requests import ClientDisconnect, Request
 
 from otel_agent.analysis.times import moment, zone_named
 from otel_agent.store.db.rows import text, timestamp
-from otel_agent.store.read.filters import Period
+from otel_agent.store.read.filters import Condition, Period
 
 T = TypeVar("T")
 Reserve = Callable[[int], None]  # makes room for a body of this size, or raises HTTPException
 
+_MOST_POSTED_BYTES = 1 << 20
 _MOST_VALUE_CHARACTERS = 2000
+_MOST_CONDITIONS = 20
 _PIECE = 1 << 20
 _MOST_UPLOAD_SECONDS = 120  # a sender that stalls holds room that others need
 
@@ -104,6 +107,18 @@ def query(request: Request, kind: type[T]) -> T:
         raise HTTPException(400, f"{name.rstrip('`')}: {problem.replace('enum value', 'value')}.") from None
 
 
+async def posted(request: Request, kind: type[T], what: str) -> T:
+    """From a page's form, or as JSON."""
+    body = await read_body(request, _MOST_POSTED_BYTES)
+    try:
+        if not wants_page(request):
+            return msgspec.json.decode(body, type=kind)
+        form = {name: values[0] for name, values in parse_qs(body.decode(), keep_blank_values=True).items()}
+        return msgspec.convert(form, kind, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise HTTPException(400, f"Expected {what}: {error}.") from None
+
+
 def wants_page(request: Request) -> bool:
     return not request.scope["path"].removeprefix(request.scope.get("root_path", "")).startswith(("/api/", "/v1/"))
 
@@ -131,4 +146,15 @@ def period(request: Request) -> Period:
                 ends.append(moment(given, zone(request), end=name == "until") if given else None)
         except ValueError as error:
             raise HTTPException(400, f"{name}: {error}.") from None
-    return Period(ends[0], ends[1], zone(request))
+    try:
+        given_conditions = filter(str.strip, request.query_params.getlist("where")[: _MOST_CONDITIONS + 1])
+        where = tuple(Condition.parse(one) for one in given_conditions)
+    except ValueError as error:
+        raise HTTPException(400, f"where: {error}.") from None
+    if len(where) > _MOST_CONDITIONS:
+        raise HTTPException(400, f"where: the limit is {_MOST_CONDITIONS} conditions.")
+    return Period(ends[0], ends[1], zone(request), where)
+
+
+def row_id(request: Request) -> int:
+    return min(int(request.path_params["id"]), 1 << 62)

@@ -22,6 +22,7 @@ class ScenarioRun(Struct):
     target: str
     min_pass_rate: float
     planned: int  # attempts; a run that was stopped has fewer results
+    label: str | None
 
 
 class Result(Struct):
@@ -39,16 +40,23 @@ class Result(Struct):
     total_tokens: int | None = None
     tool_calls: int | None = None
     latency_ms: int | None = None
+    answer: str | None = None
 
 
-def begin(connection: sa.Connection, dataset_id: str, target: str, min_pass_rate: float, planned: int) -> int:
+def begin(
+    connection: sa.Connection, dataset_id: str, target: str, min_pass_rate: float, planned: int, label: str | None
+) -> int:
     values = {"dataset_id": dataset_id, "target": text(target), "min_pass_rate": min_pass_rate, "planned": planned}
-    done = connection.execute(eval_runs.insert().values(ts=timestamp(time.time_ns()), **values))
+    done = connection.execute(eval_runs.insert().values(ts=timestamp(time.time_ns()), label=text(label), **values))
     return int((done.inserted_primary_key or [0])[0])
 
 
 def add(connection: sa.Connection, run_id: int, result: Result) -> None:
-    row: Row = msgspec.structs.asdict(result) | {"run_id": run_id, "name": text(result.name)}
+    row: Row = msgspec.structs.asdict(result) | {
+        "run_id": run_id,
+        "name": text(result.name),
+        "answer": text(result.answer),
+    }
     row |= {f"{name}_json": lenient_json.encode(list(map(text, row[name]))) for name in _LISTS}
     insert(connection, eval_results, [row])
 

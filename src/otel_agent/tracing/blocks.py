@@ -35,8 +35,13 @@ def chat(
     return Block(needing_recording(lambda active, *_: Chat(active, fields, limits=own), own))
 
 
-def session(id: str, limits: Limits | None = None) -> Block:
-    """Put the chats that start in this `with` block into the named session. `limits` apply to all of them together."""
+def session(
+    id: str, limits: Limits | None = None, *, user: str | None = None, attributes: Mapping[str, object] | None = None
+) -> Block:
+    """Put the chats that start in this `with` block into the named session. `limits` apply to all of them together.
+
+    `user` and `attributes`, such as {"customer": "acme"}, say whom the work is for. Every chat in the block gets them.
+    """
     name, own = None if id is None else label(id), checked(limits)
 
     def ambient() -> Ambient:
@@ -49,9 +54,24 @@ def session(id: str, limits: Limits | None = None) -> Block:
         elif own:
             warn_once(LIMITS_ARE_OFF)
         carried = state.active.session_in(inside) if state.active and name else None
-        return Ambient(inside, propagation.with_session(carried, here.context) if carried else here.context)
+        around = propagation.with_session(carried, here.context) if carried else here.context
+        with guard:
+            if user is not None or attributes is not None:
+                around = propagation.with_labels(_labels(user, attributes), around)
+        return Ambient(inside, around)
 
     return _Within(ambient)
+
+
+def _labels(user: object, attributes: object) -> dict[str, object]:
+    if not isinstance(attributes, Mapping | None):
+        warn_once("the attributes of session() must be a mapping, so they were left out")
+    given = {label(name): value for name, value in attributes.items()} if isinstance(attributes, Mapping) else {}
+    active = state.ready()
+    own = _own_attributes(active, given) if active else {}
+    if user is not None:
+        own[attr.USER] = active.redactor.text(label(user)) if active else label(user)
+    return {**scope.labels(scope.current().chat), **own}
 
 
 def continue_trace(headers: propagation.Headers) -> Block:
@@ -115,8 +135,8 @@ class _Phase(Operation):
 def annotate(**fields: object) -> None:
     """Set fields of the current chat. Any other name becomes an attribute of your own on its span.
 
-    The fields are helper, prompt_version, mode, workflow_key, workflow_node_id, dataset_id, scenario_id,
-    system_message, user_message and assistant_message.
+    The fields are helper, user, prompt_version, mode, workflow_key, workflow_node_id, dataset_id, scenario_id,
+    system_message, user_message and assistant_message. Sub-agents inherit the user and your attributes.
     """
     with guard:
         if (active := state.active) is None:

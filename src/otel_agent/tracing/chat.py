@@ -4,7 +4,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec.structs import astuple
 from opentelemetry import trace
 from opentelemetry.trace import SpanContext
 
@@ -15,7 +14,7 @@ from otel_agent.protocols.types import Message, Request, Usage
 from otel_agent.rules import loops
 from otel_agent.rules.limits import LimitExceeded, Limits
 from otel_agent.rules.tool_results import PAUSES
-from otel_agent.spans import CHAT_FIELDS, ChatContent, ToolContent
+from otel_agent.spans import CHAT_FIELDS, MOST_INHERITED_CHARACTERS, ChatContent, Invocation, ToolContent
 from otel_agent.tracing import budgets, propagation, scope
 from otel_agent.tracing.requested_tools import RequestedTools
 from otel_agent.tracing.span import Span
@@ -27,7 +26,7 @@ _GIVEN = {field.keyword: field for field in CHAT_FIELDS if field.keyword}
 _TEXTS = {"system_message": "system", "user_message": "user", "assistant_message": "answer"}
 FIELDS = frozenset({*_GIVEN, *_TEXTS})
 # What the chat's calls and tool calls repeat, under these names
-_HANDED_DOWN = {attr.AGENT_NAME: attr.HELPER, attr.DATASET_ID: attr.DATASET_ID, attr.SCENARIO_ID: attr.SCENARIO_ID}
+_HANDED_DOWN = {attr.AGENT_NAME: attr.HELPER} | {key: key for key in (attr.DATASET_ID, attr.SCENARIO_ID, attr.USER)}
 
 _MOST_MESSAGE_CHARACTERS = 10 * MOST_CHARACTERS
 
@@ -69,6 +68,7 @@ class Chat:
         *,
         declared: bool = True,
         limits: Limits | None = None,
+        invocation: Invocation | None = None,
     ) -> None:
         """A sub-agent, if there is a current chat.
 
@@ -87,7 +87,7 @@ class Chat:
         self.seen = ChatContent()  # in its calls
         self.failed_request: tuple[int, int] | None = None  # the body's hash and the attempt
         self.refused_at: float | None = None
-        self._given = ChatContent()  # by the program, which wins
+        self._given = ChatContent(invocation=invocation)  # by the program, which wins
         self._yielded: list[str] = []
         self._yielded_size = 0
         self._revision = 0
@@ -109,7 +109,9 @@ class Chat:
             attributes |= {key: outer.shared[key] for key in (attr.DATASET_ID, attr.SCENARIO_ID) if key in outer.shared}
         else:
             attributes |= propagation.scenario_labels(recorder.redactor)
-        is_plain = not fields and attr.SCENARIO_ID not in attributes and attr.DATASET_ID not in attributes
+        self.block_labels, self.labels = propagation.block_labels(), scope.labels(outer)
+        attributes |= self.labels
+        is_plain = not (fields or self.labels or attr.SCENARIO_ID in attributes or attr.DATASET_ID in attributes)
         name = attr.INVOKE_AGENT if is_plain else self._apply(fields, attributes)
         self.span: Span = Span(recorder, name, attributes, scope.parent_in(outer, parent), start_ns=start_ns)
         self.shared[attr.CHAT] = self.span.id
@@ -147,6 +149,11 @@ class Chat:
         with self._lock:
             self.span.annotate(attributes)
             self.span.name = self._apply(fields, self.span.recorded)
+            user = {key: value for key, value in self.shared.items() if key == attr.USER}
+            kept = {key: value for key, value in self.labels.items() if key not in attributes}
+            self.labels = (
+                kept | user | {k: v for k, v in attributes.items() if len(str(v)) <= MOST_INHERITED_CHARACTERS}
+            )
             self.publish()
 
     def add_phase(self, name: str, ms: float) -> None:
@@ -288,8 +295,9 @@ class Chat:
     def _content(self) -> ChatContent:
         given, seen = self._given, self.seen
         answer = given.answer or (seen.answer if self.span.end_ns else None)
-        content = ChatContent(given.system or seen.system, given.user or seen.user, answer)
-        return content if content.size <= _MOST_MESSAGE_CHARACTERS else ChatContent(*map(_cut, astuple(content)))
+        return ChatContent(
+            _cut(given.system or seen.system), _cut(given.user or seen.user), _cut(answer), given.invocation
+        )
 
     def _apply(self, fields: Mapping[str, Any], attributes: dict[str, Any]) -> str:
         """Return the span's name."""

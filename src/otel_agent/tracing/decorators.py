@@ -1,26 +1,16 @@
 """`@traced_chat` and `@traced_tool`."""
 
 import inspect
-import re
 from collections.abc import Callable
 from typing import Any, overload
 
 from otel_agent.base.patching import Arguments, Function
 from otel_agent.rules.limits import Limits, checked
+from otel_agent.tracing import invocations
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.tool import begin_tool
 from otel_agent.tracing.wrappers import Begin, F, needing_recording, wrap
-
-# In order of how sure a sign each is
-_MESSAGE_NAMES = (
-    *("user_message", "user_input", "user_prompt", "user_query", "message", "question", "query", "prompt"),
-    *("request", "task", "input", "text", "msg"),
-)
-_NO_MESSAGE = re.compile(
-    r"(^|_)(id|uuid|user|name|username|email|model|provider|session|thread|tenant|system|instructions|key|token"
-    r"|secret|password|cookie|auth|authorization|path|file|filename|dir|url|mode|role|lang|language|locale|version|format)(_|$)"
-)
 
 
 @overload
@@ -58,9 +48,14 @@ def traced_chat(
 
     def prepare(function: Function, parameters: "_Parameters") -> Begin:
         fields = options | {"helper": helper or _name(function)}
+        target = invocations.target_of(function)
 
         def begin(recorder: Recorder, given: Arguments) -> Chat:
-            return Chat(recorder, fields | {"user_message": _user_message(parameters.named(*given))}, limits=limits)
+            message = invocations.message_name(named := parameters.named(*given))
+            called = invocations.invocation(target, named, message, parameters.first)
+            return Chat(
+                recorder, fields | {"user_message": message and named[message]}, limits=limits, invocation=called
+            )
 
         return needing_recording(begin, checked(limits))
 
@@ -113,6 +108,7 @@ class _Parameters:
         except (ValueError, TypeError, NameError):  # some built-in functions have no signature
             parameters = []
         self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self.first = next((name for name in self._positional if name not in ("self", "cls")), None)
         self._rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -123,13 +119,3 @@ class _Parameters:
         if rest := args[len(self._positional) :]:
             named[self._rest] = rest
         return named | kwargs
-
-
-def _user_message(arguments: dict[str, Any]) -> str | None:
-    texts = {name: value for name, value in arguments.items() if isinstance(value, str)}
-    if name := next((name for name in _MESSAGE_NAMES if name in texts), None):
-        return texts[name]
-    if isinstance(arguments.get("messages"), list):
-        return None
-    possible = [text for name, text in texts.items() if not _NO_MESSAGE.search(name)]
-    return possible[0] if len(possible) == 1 else None

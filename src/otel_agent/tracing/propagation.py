@@ -17,6 +17,7 @@ from otel_agent.tracing.values import label
 Headers = Mapping[Any, Any] | Iterable[tuple[Any, Any]]
 
 _MOST_LABEL_CHARACTERS = 200
+_LABELS = context.create_key("otel_agent.labels")
 
 
 def scenario_labels(redactor: Redactor) -> dict[str, str]:
@@ -71,8 +72,20 @@ def carried_session(inside: context.Context | None = None) -> str | None:
     return label(carried)[:_MOST_LABEL_CHARACTERS] if carried else None
 
 
-def scenario_headers(trace_id: str, span_id: str, dataset_id: str, scenario_id: str) -> dict[str, str]:
+def with_labels(labels: Mapping[str, object], inside: context.Context) -> context.Context:
+    """The user and the attributes of a `session` block. They are not baggage, which would reach third parties."""
+    return context.set_value(_LABELS, labels, inside)
+
+
+def block_labels() -> Any:
+    return context.get_value(_LABELS)
+
+
+def scenario_headers(
+    trace_id: str, span_id: str, dataset_id: str, scenario_id: str, session: str | None
+) -> dict[str, str]:
     headers = {"traceparent": f"00-{trace_id}-{span_id}-01"}
     carried = baggage.set_baggage(attr.DATASET_ID, dataset_id, context.Context())
+    carried = with_session(session, carried) if session else carried
     W3CBaggagePropagator().inject(headers, baggage.set_baggage(attr.SCENARIO_ID, scenario_id, carried))
     return headers

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,6 +10,7 @@ from opentelemetry import context, trace
 
 from otel_agent.base import attributes as attr
 from otel_agent.settings import is_made_up
+from otel_agent.tracing import propagation
 
 if TYPE_CHECKING:
     import asyncio
@@ -102,4 +104,13 @@ def shared_attributes(session: str, chat: "Chat | None") -> dict[str, object]:
     """What every span carries, so that each one makes sense alone."""
     if chat:
         return chat.shared.copy()
-    return {attr.SESSION: session} | ({} if is_made_up(session) else {attr.CONVERSATION: session})
+    shared: dict[str, object] = {attr.SESSION: session} | ({} if is_made_up(session) else {attr.CONVERSATION: session})
+    if (given := propagation.block_labels()) and attr.USER in given:
+        shared[attr.USER] = given[attr.USER]
+    return shared
+
+
+def labels(chat: "Chat | None") -> Mapping[str, object]:
+    """The user and the attributes that a new chat inherits, from this chat or from a `session` block inside it."""
+    block = propagation.block_labels()
+    return chat.labels if chat and (block is None or block is chat.block_labels) else block or {}

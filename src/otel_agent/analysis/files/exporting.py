@@ -68,8 +68,8 @@ class _Export:
             yield {"type": kind, "row": self._rows[kind][record.id]}
             if kind != "tool_call":
                 yield from self._events(Records(**{f"{kind}s": [record]}))  # type: ignore[arg-type]
-        for row in self._rows["comment"].values():
-            yield {"type": "comment", "row": row}
+        for kind in ("comment", "score"):
+            yield from ({"type": kind, "row": row} for row in self._rows[kind].values())
 
     def _events(self, records: Records) -> Iterator[Line]:
         for event in self._stream.new(records, lambda _: Response()):

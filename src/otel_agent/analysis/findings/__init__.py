@@ -33,6 +33,8 @@ CHECKS = (
     Check("unknown_cost", about_calls.unknown_costs),
 )
 KINDS = tuple(check.kind for check in CHECKS)
+# The others depend on shares of the whole, or on what the request does next.
+SURE_WHILE_RUNNING = ("loop", "model_mismatch", "unknown_tool")
 
 
 class Diagnosis(Struct):

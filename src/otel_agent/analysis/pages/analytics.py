@@ -9,7 +9,7 @@ from otel_agent.store.db.rows import epoch_ms, timestamp
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import usage_sums as queries
 from otel_agent.store.read.day_cache import DayCache
-from otel_agent.store.read.filters import Period
+from otel_agent.store.read.filters import ATTRIBUTE, Period
 from otel_agent.store.read.usage_sums import By
 from otel_agent.store.write.losses import Loss
 
@@ -47,14 +47,24 @@ class Analytics(Struct):
     losses: list[Loss] = []
 
 
-def analytics(store: Snapshot, period: Period, days: DayCache) -> Analytics:
+def analytics(store: Snapshot, period: Period, days: DayCache, attribute: str | None) -> Analytics:
     cache = days if days.works_on(store) else None
     first, last = (epoch_ms(ts or "") for ts in queries.first_and_last(store, period))
     bucket: By = "hour" if last - first <= _MOST_HOURS * _HOUR_MS else "day"
     # Sessions are many, and would multiply the groups of a single pass.
-    timed, helpers, models, tools = usages(store, [bucket, "helper", "model", "tool"], period, cache)
-    (sessions,) = usages(store, ["session"], period, cache)
-    tables = (helpers, models, sessions, tools)
+    timed, helpers, models, tools, versions = usages(
+        store, [bucket, "helper", "model", "tool", "prompt_version"], period, cache
+    )
+    sessions, users = usages(store, ["session", "user"], period, cache)
+    asked = usages(store, [ATTRIBUTE + attribute.strip().removeprefix(ATTRIBUTE)], period) if attribute else []
+    tables = (
+        *asked,
+        helpers,
+        models,
+        sessions,
+        tools,
+        *(one for one in (versions, users) if any(group.key for group in one.groups)),
+    )
     breakdowns = [Breakdown(one.by, one.groups[:_MOST_GROUPS], len(one.groups[_MOST_GROUPS:])) for one in tables]
     over_time = [point for point in _over_time(timed, period, first, last) if point.until > (period.since or "")]
     return Analytics(period.since, period.until, timed.total, bucket, over_time, breakdowns, timed.tz)

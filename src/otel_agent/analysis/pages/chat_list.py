@@ -1,14 +1,18 @@
 """The list of chats."""
 
+from typing import Any
+
 from msgspec import Struct
 
-from otel_agent.analysis.pages.finding_cache import ChatFinding, ChatInSession, Diagnosed, FindingCache
+from otel_agent.analysis.pages.finding_cache import ChatFinding, Diagnosed, FindingCache
+from otel_agent.analysis.session.chat_in_session import ChatInSession
 from otel_agent.analysis.words import excerpt
-from otel_agent.store import comments
+from otel_agent.store import comments, scores
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import listing, sessions
 from otel_agent.store.read.listing import Listing
 from otel_agent.store.read.records import NO_SESSION, ChatRecord
+from otel_agent.store.scores import Score
 from otel_agent.store.write.losses import Loss
 
 _PREVIEW = 240
@@ -41,12 +45,14 @@ class ChatSummary(Struct, kw_only=True):
     tool_calls: int | None
     latency_ms: int | None
     replayed_calls: int
+    user: str | None
 
 
 class ChatRow(ChatSummary):
     user_message: str  # its start
     has_comment: bool
     findings: list[Badge] | None  # None: not looked at yet
+    scores: list[Score]
 
 
 class ChatList(Struct):
@@ -57,7 +63,7 @@ class ChatList(Struct):
     losses: list[Loss] = []
 
 
-def summary(chat: ChatRecord) -> dict[str, object]:
+def summary(chat: ChatRecord) -> dict[str, Any]:
     """The fields of a `Summary`."""
     unpriced = int(chat.estimated_cost_usd is None) if chat.unpriced_calls is None else chat.unpriced_calls
     read, all_input = chat.cache_read_tokens, chat.all_input
@@ -65,6 +71,7 @@ def summary(chat: ChatRecord) -> dict[str, object]:
     return {name: getattr(chat, name) for name in (*same, "latency_ms")} | {
         "session_id": chat.session_id or NO_SESSION,
         "helper": chat.helper_name,
+        "user": chat.user_id,
         "cost_usd": 0.0 if chat.estimated_cost_usd is None and not unpriced else chat.estimated_cost_usd,
         "unpriced_calls": unpriced,
         "cache_read_share": round(read / all_input, 6) if read is not None and all_input else None,
@@ -89,6 +96,7 @@ def page(
     more, ids = len(ids) > limit, ids[:limit][:: -1 if before else 1]
     records = sessions.read_chats(store, ids)
     commented = comments.read(store, (chat.trace_id for chat in records))
+    rated = scores.read(store, (chat.trace_id for chat in records))
     extents: dict[str, sessions.Extent] = {}
     seen: dict[object, Diagnosed] = {}
     rows = []
@@ -98,7 +106,8 @@ def page(
         if found is None and (most_spans is None or around.spans <= most_spans):
             found = seen[around.key] = cache.of(around)
             most_spans = most_spans and most_spans - around.spans
-        row = ChatRow(excerpt(chat.user_message, _PREVIEW), chat.trace_id in commented, None, **summary(chat))  # type: ignore[arg-type]
+        preview, given = excerpt(chat.user_message, _PREVIEW), rated.get(chat.trace_id, [])
+        row = ChatRow(preview, chat.trace_id in commented, None, given, **summary(chat))
         if found:
             row.findings = _badges(found.by_chat.get(chat.id, []))
             row.tool_calls = found.tool_counts.get(chat.id, row.tool_calls)

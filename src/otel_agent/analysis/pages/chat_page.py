@@ -2,16 +2,18 @@
 
 from msgspec import Struct
 
-from otel_agent.analysis.pages.finding_cache import ChatFinding, ChatInSession, FindingCache, step_key
+from otel_agent.analysis.pages.finding_cache import ChatFinding, FindingCache, step_key
 from otel_agent.analysis.pages.step_details import ChatStep, Detail, MessageView, chat_step, detail
 from otel_agent.analysis.pages.waterfall import Bar, Waterfall
 from otel_agent.analysis.session import figures
+from otel_agent.analysis.session.chat_in_session import ChatInSession
 from otel_agent.analysis.session.tree import NotFound
-from otel_agent.store import comments
+from otel_agent.store import comments, scores
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import sessions
 from otel_agent.store.read.listing import Listing
 from otel_agent.store.read.records import ChatRecord
+from otel_agent.store.scores import Score
 
 
 class CallPoint(Struct):
@@ -35,6 +37,7 @@ class ChatPage(Struct):
     comment: str | None
     previous_chat: int | None
     next_chat: int | None
+    scores: list[Score]
     jaeger_url: str | None = None
 
 
@@ -70,4 +73,5 @@ def chat_page(
         comments.read(store, [chat.record.trace_id]).get(chat.record.trace_id),
         next(iter(among.after(chat_id, 1, backwards=True)), None),
         next(iter(among.after(chat_id, 1)), None),
+        scores.read(store, [chat.record.trace_id]).get(chat.record.trace_id, []),
     )

@@ -3,10 +3,11 @@
 from msgspec import Struct
 
 from otel_agent.analysis.findings import diagnose
-from otel_agent.analysis.pages.finding_cache import MOST_CHATS, step_key
+from otel_agent.analysis.pages.finding_cache import step_key
 from otel_agent.analysis.pages.long_session import LongSession
 from otel_agent.analysis.reports.info import Info, info
 from otel_agent.analysis.reports.report import Report, report
+from otel_agent.analysis.session.chat_in_session import MOST_CHATS
 from otel_agent.analysis.session.tree import find, load
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import sessions

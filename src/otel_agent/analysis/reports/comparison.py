@@ -1,14 +1,19 @@
 """A run of scenarios, alone or beside an earlier one."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from msgspec import Struct, structs
 
+from otel_agent.analysis.reports.usage_totals import MeanScore, mean_scores
 from otel_agent.analysis.session.figures import grouped, known_sum
 from otel_agent.analysis.session.tree import NotFound
-from otel_agent.store import scenario_runs
+from otel_agent.store import scenario_runs, scores
+from otel_agent.store.db.rows import text
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.scenario_runs import Result, ScenarioRun
+
+Rated = dict[str | None, list[scores.Score]]
 
 _MOST_RUNS = 100
 FIGURES = ("cost_usd", "total_tokens", "tool_calls", "latency_ms")
@@ -30,13 +35,15 @@ class ScenarioOutcome(Struct):
     total_tokens: float | None
     tool_calls: float | None
     latency_ms: float | None
+    answer: str | None  # of that attempt
+    scores: list[MeanScore]
 
 
 class Pair(Struct):
     scenario_id: str
     now: ScenarioOutcome | None
     before: ScenarioOutcome | None
-    change: str | None  # regressed, fixed, new or not run
+    change: str | None  # regressed, fixed, new, or not run if only the baseline has it
     growth: dict[str, float]  # of the figures that are known both times: 0.5 is half as much again
 
 
@@ -51,6 +58,7 @@ class RunSummary(Struct):
     scenarios_passed: int
     cost_usd: float | None  # of all attempts
     unpriced_calls: int
+    label: str | None
 
 
 class Comparison(RunSummary):
@@ -66,11 +74,12 @@ def recent(store: Snapshot, **equal: object) -> list[RunSummary]:
 
 
 def find(store: Snapshot, given: str, dataset_id: str | None = None, before: int | None = None) -> ScenarioRun:
-    """By its number, or "last" for the latest of this dataset."""
+    """By its number or its label, or "last" for the latest of this dataset."""
     if given.lower() == "last":
         found = scenario_runs.latest(store, 1, before=before, dataset_id=dataset_id)
     else:
         found = scenario_runs.latest(store, 1, id=int(given)) if given.isdecimal() and len(given) < 19 else []
+        found = found or scenario_runs.latest(store, 1, dataset_id=dataset_id, label=text(given))
     if not found:
         others = ", ".join(str(run.id) for run in scenario_runs.latest(store, 5, before=before, dataset_id=dataset_id))
         advice = f"; the latest of this dataset are {others}." if others else "."
@@ -80,7 +89,11 @@ def find(store: Snapshot, given: str, dataset_id: str | None = None, before: int
 
 def compare(store: Snapshot, run: ScenarioRun, baseline: ScenarioRun | None) -> Comparison:
     results = scenario_runs.results(store, [run.id, baseline.id] if baseline else [run.id])
-    now, before = _outcomes(run, results[run.id]), _outcomes(baseline, results[baseline.id]) if baseline else {}
+    rated = scores.read(store, (one.trace_id for some in results.values() for one in some))
+    now, before = (
+        _outcomes(run, results[run.id], rated),
+        _outcomes(baseline, results[baseline.id], rated) if baseline else {},
+    )
     pairs = [_pair(name, now.get(name), before.get(name), bool(baseline)) for name in now | before]
     own = _summary(run, results[run.id])
     earlier = _summary(baseline, results[baseline.id]) if baseline else None
@@ -98,29 +111,34 @@ def _pair(name: str, now: ScenarioOutcome | None, before: ScenarioOutcome | None
 
 
 def _summary(run: ScenarioRun, results: list[Result]) -> RunSummary:
-    verdicts = [outcome.verdict for outcome in _outcomes(run, results).values()]
+    verdicts = [outcome.verdict for outcome in _outcomes(run, results, {}).values()]
     complete, passes = len(results) == run.planned, verdicts.count("passed")
     return RunSummary(
         *(run.id, run.ts, run.dataset_id, run.target, complete and passes == len(verdicts), complete, len(verdicts)),
         *(passes, known_sum(one.cost_usd for one in results), sum(one.unpriced_calls for one in results)),
+        run.label,
     )
 
 
-def _outcomes(run: ScenarioRun, results: list[Result]) -> dict[str, ScenarioOutcome]:
-    return {name: _outcome(run, some) for name, some in grouped(results, lambda one: one.scenario_id).items()}
+def _outcomes(run: ScenarioRun, results: list[Result], rated: Rated) -> dict[str, ScenarioOutcome]:
+    return {name: _outcome(run, some, rated) for name, some in grouped(results, lambda one: one.scenario_id).items()}
 
 
-def _outcome(run: ScenarioRun, attempts: list[Result]) -> ScenarioOutcome:
+def _outcome(run: ScenarioRun, attempts: list[Result], rated: Rated) -> ScenarioOutcome:
     bad = [one for one in attempts if one.verdict != "passed"]
     passes, shown = len(attempts) - len(bad), (bad or attempts)[0]
     verdict = "error" if all(one.verdict == "error" for one in bad) else "failed"
+    means: dict[str, Any] = {figure: _mean(getattr(one, figure) for one in attempts) for figure in FIGURES}
+    given = (score for one in attempts for score in rated.get(one.trace_id, ()))
     return ScenarioOutcome(
         *(shown.scenario_id, shown.name, "passed" if passes / len(attempts) >= run.min_pass_rate else verdict),
         *(len(attempts), passes, shown.trace_id),
         list(dict.fromkeys(problem for one in attempts for problem in one.problems)),
         list(dict.fromkeys(warning for one in attempts for warning in one.warnings)),
         sum(one.unpriced_calls for one in attempts),
-        *(_mean(getattr(one, figure) for one in attempts) for figure in FIGURES),
+        answer=shown.answer,
+        scores=mean_scores((score.name, score.value) for score in given if score.value is not None),
+        **means,
     )
 
 

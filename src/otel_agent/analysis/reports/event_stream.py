@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+from otel_agent.analysis.findings import SURE_WHILE_RUNNING, diagnose
 from otel_agent.analysis.session import histories, tree
 from otel_agent.protocols.types import Response
 from otel_agent.store.db.rows import timestamp
@@ -15,6 +16,7 @@ from otel_agent.store.read.records import NO_SESSION, CallRecord, ChatRecord, Re
 Event = dict[str, Any]
 ResponseOf = Callable[[CallRecord], Response]
 
+_OF_A_FINDING = ("kind", "message", "cost_usd", "ms")
 _COUNTS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 
 
@@ -56,6 +58,18 @@ class Stream:
                     ids = {"session_id": session, "trace_id": record.trace_id, "span_id": record.span_id}
                     ours = {"type": event["type"], "ts": timestamp(at_us * 1000), **ids}
                     yield self._totals.stamp(ours | event | ours)
+
+    def findings(self, session: tree.Session) -> Iterator[Event]:
+        """Each is told once, as soon as it is sure."""
+        for one in diagnose(session).findings:
+            is_sure = one.kind in SURE_WHILE_RUNNING or not any(
+                session.requests[n - 1].is_running for n in one.requests
+            )
+            keys = [(one.kind, record.trace_id, record.span_id, record.id) for record in one.records]
+            if is_sure and not any(key in self._told for key in keys) and all(map(self._is_new, dict.fromkeys(keys))):
+                at = timestamp(1000 * max(record.end_us for record in one.records))
+                ids = {"session_id": session.id, "trace_id": one.trace_id, "span_id": one.records[0].span_id}
+                yield {"type": "finding", "ts": at, **ids} | {name: getattr(one, name) for name in _OF_A_FINDING}
 
     def _is_new(self, key: Hashable) -> bool:
         if key in self._told:
@@ -105,7 +119,9 @@ def stored_events(path: str, given: str | None, poll_seconds: float | None) -> I
             changed, marks = sessions.changed_since(store, marks)
             chosen = [first] if changed is None else [name for name in changed if name == first or not given]
             for name in filter(None, chosen):
-                yield from stream.new(sessions.read_session(store, name), functools.partial(histories.response, store))
+                records = sessions.read_session(store, name)
+                yield from stream.new(records, functools.partial(histories.response, store))
+                yield from stream.findings(tree.Session(store, name, records))
         if not poll_seconds:
             return
         time.sleep(poll_seconds)

@@ -10,6 +10,7 @@ from otel_agent.analysis.session.figures import Tokens, known_sum
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import sessions
+from otel_agent.store.read.filters import Period
 from otel_agent.store.read.records import Billed, CallRecord
 
 
@@ -57,8 +58,8 @@ class Info(Use):
     compression: Compressions | None
 
 
-def recent_sessions(store: Snapshot, limit: int) -> list[sessions.SessionSummary]:
-    return sessions.recent(store, limit)
+def recent_sessions(store: Snapshot, limit: int, period: Period) -> list[sessions.SessionSummary]:
+    return sessions.recent(store, limit, period)
 
 
 def info(session: Session) -> Info:

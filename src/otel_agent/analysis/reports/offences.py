@@ -3,12 +3,14 @@
 import contextlib
 import math
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from otel_agent.analysis.findings import KINDS, diagnose, lacks_text_for
+from otel_agent.analysis.findings import KINDS, SURE_WHILE_RUNNING, diagnose, lacks_text_for
 from otel_agent.analysis.findings.about_loops import most_repeats
 from otel_agent.analysis.session import figures
+from otel_agent.analysis.session.chat_in_session import requests_in_sessions
 from otel_agent.analysis.session.tree import ChatNode, Session, load
 from otel_agent.analysis.words import count
 from otel_agent.base.errors import NoStore
@@ -16,10 +18,12 @@ from otel_agent.rules.limits import Limits, describe, maxima
 from otel_agent.settings import shown_path
 from otel_agent.store.db.snapshots import snapshot
 from otel_agent.store.read import sessions
+from otel_agent.store.read.filters import Period
 from otel_agent.store.write import pending
 
 STATUSES = ("error", "limited", "interrupted")
 FAIL_ON = ("any", *KINDS, *STATUSES)
+_UNCHECKED = "cannot be checked"
 
 
 class Offence(Struct):
@@ -28,6 +32,7 @@ class Offence(Struct):
     request: int | None = None
     trace_id: str | None = None
     user_message: str | None = None
+    session_id: str | None = None
 
 
 class Judgement(Struct):
@@ -35,6 +40,13 @@ class Judgement(Struct):
     passed: bool
     requests: int
     offences: list[Offence]
+    sessions: int = 1
+
+
+class Rules(NamedTuple):
+    limits: Limits
+    session_cost: float | None
+    fail_on: Collection[str]
 
 
 class Figure(Struct):
@@ -69,23 +81,69 @@ def _gap(how_many: int, noun: str, lack: str) -> str:
 def _over(name: str, figure: Figure, maximum: float, who: str) -> str | None:
     if figure.value is not None and figure.value > maximum:
         return f"{who} {describe(name, figure.value, maximum)}"
-    return f"{name} cannot be checked, since {figure.gap}" if figure.gap else None
+    return f"{name} {_UNCHECKED}, since {figure.gap}" if figure.gap else None
 
 
 def check(session: Session, limits: Limits, session_cost: float | None, fail_on: Collection[str]) -> Judgement:
-    offences = sorted(_offences(session, limits, session_cost, fail_on), key=lambda one: one.request or math.inf)
+    offences = sorted(_offences(session, limits, session_cost, fail_on), key=_by_request)
     return Judgement(session.id, not offences, len(session.requests), offences)
 
 
-def check_stored(
-    path: str, given: str | None, limits: Limits, session_cost: float | None, fail_on: Collection[str]
-) -> Judgement:
+def _by_request(offence: Offence) -> float:
+    return offence.request or math.inf
+
+
+def check_stored(path: str, given: str | None, rules: Rules) -> Judgement:
     """A missing session fails, and so does a store that spans have yet to reach."""
     what = f'no session "{given}"' if given else "no chat"
     judged = Judgement(given, False, 0, [Offence("empty", f"{shown_path(path)} has {what}")])
     with contextlib.suppress(NoStore), snapshot(path) as store:
         if sessions.matching(store, given) if given else sessions.latest(store):
-            judged = check(load(store, given), limits, session_cost, fail_on)
+            judged = check(load(store, given), *rules)
+    return _with_waiting_spans(path, judged)
+
+
+def check_period(path: str, period: Period, rules: Rules) -> Judgement:
+    """The requests that began in it. A quiet period passes. A running request is judged as far as it has come."""
+    judged = Judgement(None, True, 0, [], 0)
+    with snapshot(path) as store:
+        wanted = dict(sessions.matching_requests(store, period))
+        for session, requests in requests_in_sessions(store, list(wanted)):
+            found = so_far(session, requests, rules)
+            judged.offences += [one for one in found if one.request or one not in judged.offences]
+            judged.requests += len(requests)
+        judged.sessions = len(sessions.names(store, None, period))
+    judged.passed = not judged.offences
+    return _with_waiting_spans(path, judged)
+
+
+def so_far(session: Session, requests: list[ChatNode], rules: Rules) -> list[Offence]:
+    """The offences of these requests and of their session, less those that a running request may yet undo."""
+    chosen = {chat.request: chat for chat in requests}
+    found = []
+    for one in _offences(session, rules.limits, None, rules.fail_on, chosen):
+        chat, is_sure = chosen.get(one.request or 0), one.kind in SURE_WHILE_RUNNING or one.kind in STATUSES
+        is_sure = is_sure or (one.kind in maxima(rules.limits) and not is_gap(one))
+        if (chat and (is_sure or not chat.is_running)) or (one.request is None and one.kind != "empty"):
+            found.append(one)
+    if rules.session_cost is not None:
+        cost, unpriced = sessions.cost(session.store, session.id)
+        if message := _session_over(Figure(cost, _gap(unpriced, "call", "no known cost")), rules.session_cost):
+            found.append(Offence("max_session_cost_usd", message))
+    return [structs.replace(one, session_id=session.id) for one in sorted(found, key=_by_request)]
+
+
+def is_gap(offence: Offence) -> bool:
+    """Whether it only says that something cannot be checked."""
+    return offence.kind == "unknown" or offence.message.startswith(f"{offence.kind} {_UNCHECKED}")
+
+
+def _session_over(cost: Figure, maximum: float) -> str | None:
+    message = _over("max_cost_usd", cost, maximum, "the session")
+    return message and message.replace("max_cost_usd", "max_session_cost_usd")
+
+
+def _with_waiting_spans(path: str, judged: Judgement) -> Judgement:
     if pending.waiting(pending.folder_of(path)):
         judged.passed = False
         judged.offences.append(Offence("unknown", "some spans have not reached the store yet"))
@@ -93,15 +151,17 @@ def check_stored(
 
 
 def _offences(
-    session: Session, limits: Limits, session_cost: float | None, fail_on: Collection[str]
+    session: Session, limits: Limits, session_cost: float | None, fail_on: Collection[str], only: Collection[int] = ()
 ) -> Iterator[Offence]:
+    """A finding about several requests counts against the first of them, or the first of those in `only`."""
+
     def of(request: ChatNode, kind: str, message: str) -> Offence:
         return Offence(kind, message, request.request, request.record.trace_id, request.record.user_message)
 
     statuses = {*fail_on, "limited"} if "any" in fail_on else fail_on
     if not session.tools and not figures.billed(session.chats):
         yield Offence("empty", "the session has no model call and no tool call")
-    for request in session.requests:
+    for request in (chat for chat in session.requests if not only or chat.request in only):
         measured = measure(session, request.family()) if maxima(limits) else {}
         for name, maximum in maxima(limits).items():
             if message := _over(name, measured[name], maximum, "it"):
@@ -112,11 +172,15 @@ def _offences(
     if lacks_text_for(session, KINDS if "any" in fail_on else fail_on):
         yield Offence("unknown", "findings cannot be checked in full, since the calls' text was not recorded")
     if session_cost is not None and (
-        message := _over("max_cost_usd", measure(session, session.chats)["max_cost_usd"], session_cost, "the session")
+        message := _session_over(measure(session, session.chats)["max_cost_usd"], session_cost)
     ):
-        yield Offence("max_session_cost_usd", message.replace("max_cost_usd", "max_session_cost_usd"))
+        yield Offence("max_session_cost_usd", message)
     for finding in diagnose(session, with_minor=fail_on).findings if {*fail_on} - {*STATUSES} else ():
         if "any" in fail_on or finding.kind in fail_on:
-            first = session.requests[finding.requests[0] - 1] if finding.requests else None
+            first = (
+                session.requests[min({*finding.requests} & {*only} or finding.requests) - 1]
+                if finding.requests
+                else None
+            )
             message = finding.message.partition(": ")[2] if len(finding.requests) == 1 else finding.message
             yield of(first, finding.kind, message) if first else Offence(finding.kind, message)

@@ -6,6 +6,8 @@ from msgspec import Struct, structs
 
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import ChatNode, Session
+from otel_agent.store.read import sessions
+from otel_agent.store.read.filters import Condition, Period
 
 
 class Figures(Struct, kw_only=True):
@@ -43,6 +45,16 @@ def report(session: Session, part: slice = slice(None)) -> Report:
     rows = [_request(session, chat) for chat in session.requests[part]]
     replayed = sum(bool(call.replayed) for call in session.calls)
     return Report(session.id, rows, add_up(session, session.chats), outside, replayed)
+
+
+def of_matching(session: Session, where: tuple[Condition, ...]) -> Report:
+    """Of the requests that have a chat which matches."""
+    period = Period(where=(*where, Condition("session", session.id)))
+    ids = dict(sessions.matching_requests(session.store, period))
+    requests = [chat for chat in session.requests if any(member.record.id in ids for member in chat.family())]
+    chats = [member for chat in requests for member in chat.family()]
+    replayed = sum(bool(call.replayed) for chat in chats for call in chat.calls)
+    return Report(session.id, [_request(session, chat) for chat in requests], add_up(session, chats), 0, replayed)
 
 
 def add_up(session: Session, chats: Sequence[ChatNode]) -> Figures:

@@ -1,20 +1,26 @@
 """Usage over the whole store, in groups."""
 
-from collections.abc import Sequence
-from typing import get_args
+import math
+import operator
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
+from otel_agent.analysis.session.figures import grouped
 from otel_agent.store.db.rows import epoch_ms
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import usage_sums as queries
 from otel_agent.store.read.day_cache import DayCache
-from otel_agent.store.read.filters import Period
-from otel_agent.store.read.usage_sums import By, Sums, ToolSums
+from otel_agent.store.read.filters import ATTRIBUTE, Condition, Period
+from otel_agent.store.read.usage_sums import GROUPINGS, By, Sums, ToolSums
 
-__all__ = ["GROUPINGS", "Group", "Period", "ToolGroup", "UsageTotals", "usage", "usages"]
+__all__ = ["ATTRIBUTE", "GROUPINGS", "Condition", "Group", "Period", "ToolGroup", "UsageTotals", "usage", "usages"]
 
-GROUPINGS = get_args(By)
+
+class MeanScore(Struct):
+    name: str
+    mean: float
+    count: int
 
 
 class Group(Struct):
@@ -32,9 +38,10 @@ class Group(Struct):
     mean_cost_usd: float | None  # of the chats whose whole cost is known
     cache_saved_usd: float | None
     unpriced_cache_chats: int  # which `cache_saved_usd` leaves out
+    scores: list[MeanScore]  # the most frequent first
 
 
-_COUNTS = [name for name in Group.__struct_fields__ if name != "key" and "_usd" not in name]
+_COUNTS = [name for name in Group.__struct_fields__ if name not in ("key", "scores") and "_usd" not in name]
 
 
 class ToolGroup(Group):
@@ -52,10 +59,14 @@ class UsageTotals(Struct):
     groups: list[Group]
     total: Group
     tz: str
+    judge_cost_usd: float | None = None  # which no other figure includes
+    unpriced_verdicts: int = 0
 
 
 def usage(store: Snapshot, by: By, period: Period) -> UsageTotals:
-    return usages(store, [by], period)[0]
+    (found,) = usages(store, [by], period)
+    found.judge_cost_usd, found.unpriced_verdicts = queries.judging_cost(store, period)
+    return found
 
 
 def usages(
@@ -63,7 +74,22 @@ def usages(
 ) -> list[UsageTotals]:
     sums, whole = queries.by_groups(store, groupings, period, cache)
     runs = queries.tool_runs(store, period, cache) if "tool" in groupings else {}
-    return [_usage(by, period, sums[by], whole, runs) for by in groupings]
+    found = [_usage(by, period, sums[by], whole, runs) for by in groupings]
+    rated = queries.scores_by_groups(store, groupings, period)
+    of_all = mean_scores(rated.total.values())
+    for totals in found if of_all else ():
+        totals.total.scores = of_all
+        for group in totals.groups:
+            group.scores = mean_scores(rated.groups[totals.by].get(group.key, {}).values())
+    return found
+
+
+def mean_scores(scores: Iterable[tuple[str, float]]) -> list[MeanScore]:
+    named = grouped(scores, operator.itemgetter(0)).items()
+    means = (
+        MeanScore(name, round(math.fsum(one[1] for one in some) / len(some), 6), len(some)) for name, some in named
+    )
+    return sorted(means, key=lambda score: (-score.count, score.name))
 
 
 def _usage(by: By, period: Period, sums: dict[str | None, Sums], whole: Sums, runs: dict[str, ToolSums]) -> UsageTotals:
@@ -86,7 +112,7 @@ def _group(key: str | None, sums: Sums) -> Group:
     mean = (sums.priced_cost_usd or 0) / sums.priced_chats if sums.priced_chats and cost is not None else None
     cost, mean, saved = (None if usd is None else round(usd, 12) for usd in (cost, mean, sums.cache_saved_usd))
     counts = {name: getattr(sums, name) for name in _COUNTS}
-    return Group(key, **counts, cost_usd=cost, mean_cost_usd=mean, cache_saved_usd=saved)
+    return Group(key, **counts, cost_usd=cost, mean_cost_usd=mean, cache_saved_usd=saved, scores=[])
 
 
 def _tool_group(name: str | None, sums: Sums, runs: list[ToolSums]) -> ToolGroup:

@@ -35,6 +35,10 @@ class ChatNode:
         return self.record.llm_calls_count is not None
 
     @property
+    def is_running(self) -> bool:
+        return any(chat.record.status == "running" for chat in self.family())
+
+    @property
     def tool_count(self) -> int:
         return max(len(self.tools), self.record.tool_calls_count or 0)
 

@@ -53,7 +53,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    _WORDINGS = ("dollars", "number", "duration", "excerpt", "times", "mean", "growth")
+    _WORDINGS = ("dollars", "number", "duration", "excerpt", "times", "mean", "growth", "score")
     templates.filters |= {name: getattr(words, name) for name in _WORDINGS}
     templates.filters |= {
         "counted": words.count,
@@ -76,17 +76,25 @@ def page(
     request: Request, name: str, status: int = 200, headers: Mapping[str, str] | None = None, **values: Any
 ) -> Response:
     given, root = {key: value for key, value in request.query_params.items() if value}, base(request)
+    conditions = [one for one in request.query_params.getlist("where") if one]
 
     def link(path: str, keep: tuple[str, ...] | None = (), **changes: object) -> str:
         """`keep` names the parameters to carry over; None is all of them."""
-        kept = given if keep is None else {key: given[key] for key in (*keep, "tz") if key in given}
+        kept: Mapping[str, object] = (
+            given if keep is None else {key: given[key] for key in (*keep, "tz") if key in given}
+        )
+        kept = {**kept, "where": conditions} if "where" in kept else kept
         kept = {} if path.startswith("/static/") else kept
-        query = urlencode({key: value for key, value in (kept | changes).items() if value})
+        query = urlencode({key: value for key, value in {**kept, **changes}.items() if value}, doseq=True)
         return f"{root}{path}?{query}" if query else root + path
 
     origin = f"{request.scope['scheme']}://{request.headers.get('host', '')}"
     _zone.set(inputs.zone(request) if status == 200 else UTC)
-    html = _templates().get_template(f"{name}.html").render(values, link=link, given=given, page=name, origin=origin)
+    html = (
+        _templates()
+        .get_template(f"{name}.html")
+        .render(values, link=link, given=given, conditions=conditions, page=name, origin=origin)
+    )
     return HTMLResponse(html, status, headers)
 
 

@@ -1,37 +1,33 @@
 """What each page shows. The same data is its JSON."""
 
 import contextlib
-import functools
 import re
 from typing import Annotated, Literal
-from urllib.parse import parse_qs
 
 import msgspec
 from msgspec import Meta, Struct
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from otel_agent.analysis.pages import analytics, chat_list, chat_page, session_page, step_details
-from otel_agent.analysis.pages.finding_cache import ChatInSession, FindingCache, step_key
-from otel_agent.analysis.reports import call_list, changes, comparison
+from otel_agent.analysis.pages.finding_cache import FindingCache, step_key
+from otel_agent.analysis.reports import call_list, changes, comparison, scenario_draft
+from otel_agent.analysis.session.chat_in_session import ChatInSession
 from otel_agent.analysis.session.tree import NotFound
 from otel_agent.base.errors import NoStore
 from otel_agent.server import inputs
 from otel_agent.server.pages import rendering
 from otel_agent.settings import Settings
-from otel_agent.store import comments
-from otel_agent.store.db.database import open_database
 from otel_agent.store.db.snapshots import Snapshot, snapshot, snapshot_or_empty
 from otel_agent.store.read import search, sessions
 from otel_agent.store.read.day_cache import DayCache
+from otel_agent.store.read.filters import ALWAYS
 from otel_agent.store.read.listing import Listing, Selection
 from otel_agent.store.write import losses
 
 Id = Annotated[int, Meta(ge=1, le=1 << 62)]
 
-_MOST_COMMENT_BYTES = 1 << 20
 _SPANS_FOR_A_FIRST_LOOK = 600  # the page fetches the other badges afterwards
 
 
@@ -46,6 +42,10 @@ class _Focus(Struct):
     view: step_details.MessageView = "new"
 
 
+class _Split(Struct):
+    by: str | None = None  # an attribute, for one more table
+
+
 class _Part(Struct):
     page: Id = 1
 
@@ -54,10 +54,6 @@ class _LogFilter(Struct):
     source: Literal["store", "app"] | None = None
     table: str | None = None
     action: changes.ChangeAction | None = None
-
-
-class _Comment(Struct):
-    comment: str
 
 
 class Logs(changes.Feed):
@@ -96,7 +92,7 @@ class Pages:
         focus = inputs.query(request, _Focus)
         with snapshot_or_empty(self._path) as store:
             among = self._listing(request, store)
-            found = chat_page.chat_page(store, _chat_id(request), focus.step, focus.view, self._cache, among)
+            found = chat_page.chat_page(store, inputs.row_id(request), focus.step, focus.view, self._cache, among)
         if self._settings.jaeger_url and re.fullmatch("[0-9a-f]{32}", found.chat.trace_id or ""):
             found.jaeger_url = f"{self._settings.jaeger_url}/trace/{found.chat.trace_id}"
         return found
@@ -107,7 +103,7 @@ class Pages:
 
     def analytics(self, request: Request) -> analytics.Analytics:
         with snapshot_or_empty(self._path) as store:
-            page = analytics.analytics(store, inputs.period(request), self._days)
+            page = analytics.analytics(store, inputs.period(request), self._days, inputs.query(request, _Split).by)
             page.losses = losses.recent(self._path, store)
         return page
 
@@ -135,11 +131,19 @@ class Pages:
             return RunPage(comparison.compare(store, run, baseline), others)
 
     def scenario(self, request: Request) -> Response:
-        from otel_agent.analysis.pages import scenario_draft
-
         with snapshot_or_empty(self._path) as store:
-            around = ChatInSession(store, chat_page.find_chat(store, _chat_id(request)))
-            return Response(scenario_draft.scenario(*around.load()), media_type="text/plain")
+            around = ChatInSession(store, chat_page.find_chat(store, inputs.row_id(request)))
+            return Response(scenario_draft.of_chat(*around.load()).yaml, media_type="text/plain")
+
+    def scenarios(self, request: Request) -> Response:
+        """Of a whole session, or of what the list's filters match."""
+        with snapshot_or_empty(self._path) as store:
+            if {name for name, value in request.query_params.items() if value} - {"tz", "sort"} == {"session"}:
+                draft = scenario_draft.of_matching(store, request.query_params["session"], ALWAYS)
+            else:
+                ids = self._listing(request, store).after(None, scenario_draft.MOST_REQUESTS + 1)
+                draft = scenario_draft.of_chats(store, ids[::-1])
+        return Response(draft.yaml, media_type="text/plain")
 
     def trace(self, request: Request) -> Response:
         """A link that stays good when the chat is imported elsewhere."""
@@ -151,41 +155,15 @@ class Pages:
     def body(self, request: Request) -> Response:
         step, part = request.path_params["step"], request.path_params["part"]
         with snapshot_or_empty(self._path) as store:
-            session, _ = ChatInSession(store, chat_page.find_chat(store, _chat_id(request))).load()
+            session, _ = ChatInSession(store, chat_page.find_chat(store, inputs.row_id(request))).load()
             calls = (call for call in session.calls if step_key(call) == step)
             body = next((call_list.bodies(session, call).parts.get(part) for call in calls), None)
         if body is None:
             raise NotFound("There is no such body.")
         return Response(body, media_type="text/plain")
 
-    async def comment(self, request: Request) -> Response:
-        body = await inputs.read_body(request, _MOST_COMMENT_BYTES)
-        try:
-            if inputs.wants_page(request):
-                form = {name: values[0] for name, values in parse_qs(body.decode(), keep_blank_values=True).items()}
-                text = msgspec.convert(form, _Comment).comment
-            else:
-                text = msgspec.json.decode(body, type=_Comment).comment
-        except ValueError as error:
-            raise HTTPException(400, f"Expected a comment: {error}.") from None
-        text = text.replace("\r\n", "\n").strip()
-        await run_in_threadpool(self._save_comment, _chat_id(request), text)
-        if inputs.wants_page(request):
-            return RedirectResponse(f"{rendering.base(request)}/chats/{_chat_id(request)}", 303)
-        return rendering.json(_Comment(text))
-
-    def _save_comment(self, chat_id: int, text: str) -> None:
-        with snapshot_or_empty(self._path) as store:
-            chat = chat_page.find_chat(store, chat_id)
-        if not chat.trace_id:
-            raise HTTPException(400, "This chat has no trace id, which a comment is stored under.")
-        with open_database(self._path) as database:
-            save = functools.partial(comments.write, trace_id=chat.trace_id, scenario_id=chat.scenario_id, comment=text)
-            database.write(save)
-
     def _listing(self, request: Request, store: Snapshot) -> Listing:
-        return Listing(store, inputs.query(request, Selection), inputs.period(request), self._index)
-
-
-def _chat_id(request: Request) -> int:
-    return min(int(request.path_params["id"]), 1 << 62)
+        try:
+            return Listing(store, inputs.query(request, Selection), inputs.period(request), self._index)
+        except ValueError as error:
+            raise HTTPException(400, f"score: {error}.") from None

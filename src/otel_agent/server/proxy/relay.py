@@ -23,9 +23,9 @@ from otel_agent.server import inputs
 from otel_agent.server.proxy import octohub
 from otel_agent.server.proxy.routing import Route, Router
 from otel_agent.settings import Api
-from otel_agent.tracing import call, propagation, scope
+from otel_agent.tracing import call, propagation, scope, state
 
-SESSION_HEADER = "x-otel-agent-session"
+SESSION_HEADER, USER_HEADER = "x-otel-agent-session", "x-otel-agent-user"
 KEY_HEADERS = (b"authorization", b"x-api-key", b"x-goog-api-key", b"api-key")
 MOST_BODY_BYTES = 64 << 20
 
@@ -33,10 +33,17 @@ _MOST_BYTES_IN_FLIGHT = 96 << 20
 _MOST_JSON_VALUES, _BYTES_A_VALUE = 1_000_000, 64
 _MOST_MESSAGES = 100_000
 _HEAVY_BYTES, _STORE_SECONDS = 8 << 20, 5
-_MOST_SESSION_CHARACTERS = 200
+_MOST_NAME_CHARACTERS = 200
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 _HOP_BY_HOP |= {b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"}
-_NOT_PASSED_ON = {b"host", b"content-length", b"expect", b"accept-encoding", SESSION_HEADER.encode()}
+_NOT_PASSED_ON = {
+    b"host",
+    b"content-length",
+    b"expect",
+    b"accept-encoding",
+    SESSION_HEADER.encode(),
+    USER_HEADER.encode(),
+}
 _ON_THE_CLIENTS_ACCOUNT = {*KEY_HEADERS, b"cookie", b"openai-organization", b"openai-project"}
 _CALL_HEADER, _JSON = attr.PROXY_CALL_HEADER.encode(), (b"content-type", b"application/json")
 _READABLE = ("gzip", "deflate", "zstd")
@@ -84,10 +91,10 @@ class Relay:
         proxied: call.Proxied,
         session: str | None,
     ) -> None:
-        # A header is bytes, and clients put UTF-8 there.
-        named = request.headers.get(SESSION_HEADER, "").encode("latin-1").decode(errors="replace")
         context = propagation.adopted(propagation.read_headers(request.scope["headers"]))
-        session = unquote(named)[:_MOST_SESSION_CHARACTERS] or propagation.carried_session(context) or session
+        session = _named(request, SESSION_HEADER) or propagation.carried_session(context) or session
+        if (user := _named(request, USER_HEADER)) and (active := state.active):
+            context = propagation.with_labels({attr.USER: active.redactor.text(user)}, context)
         scope.Ambient(scope.Scope(session), context).enter()
         call.proxied.set(proxied)
 
@@ -154,6 +161,11 @@ class Relay:
             headers.append((name, route.key.encode()) if name else (b"authorization", f"Bearer {route.key}".encode()))
         options = {"headers": headers, "content": route.body, "extensions": self._extensions}
         return httpx2.Request(request.method, route.url, **options)  # type: ignore[arg-type]
+
+
+def _named(request: Request, header: str) -> str:
+    """A header is bytes, and clients put UTF-8 there."""
+    return unquote(request.headers.get(header, "").encode("latin-1").decode(errors="replace"))[:_MOST_NAME_CHARACTERS]
 
 
 async def _body(request: Request, reserve: inputs.Reserve) -> tuple[bytes, set[bytes]]:

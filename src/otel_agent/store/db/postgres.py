@@ -30,7 +30,16 @@ _SETTING = re.compile(r"(?<!\S)(?:-c\s*|--(?=search[_-]path=))([\w.-]+)=((?:\\.|
 
 _DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "30000", "keepalives_idle": "30"}
 _FAULTS_OF_THE_DATA = ("22", "23", "54")  # classes of SQLSTATE
-_INDEXED = ("session_id", "helper_name", "model", "request_model", "response_model", "scenario_id", "tool_name")
+_INDEXED = (
+    "session_id",
+    "user_id",
+    "helper_name",
+    "model",
+    "request_model",
+    "response_model",
+    "scenario_id",
+    "tool_name",
+)
 _MOST_INDEXED_BYTES = 600  # an index's entry holds about 2,700
 
 

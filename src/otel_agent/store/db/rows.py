@@ -37,6 +37,7 @@ class Rows(Struct):
     tools: dict[Key, Row] = {}
     calls: dict[Key, Row] = {}
     others: dict[Key, Row] = {}
+    scores: dict[Key, Row] = {}
     contents: dict[Key, CallContent] = {}
     received_traces: set[str] = set()  # those with spans that were not recorded here
     awaited_chats: dict[Key, Row] = {}  # named by such spans, and perhaps still running

@@ -1,21 +1,117 @@
 """Conditions that many queries share."""
 
+import contextlib
 import functools
+import math
+import operator
+import re
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Any
 
 import sqlalchemy as sa
 from msgspec import Struct
 
+from otel_agent.spans import CHAT_FIELDS
+from otel_agent.store.db import liveness
+from otel_agent.store.db.rows import text
+from otel_agent.store.db.schema import llm_calls, llm_chats, scores, tool_calls
+from otel_agent.store.db.statements import is_postgres
 from otel_agent.store.read.records import NO_SESSION
+from otel_agent.store.scores import COUNTS
+
+_chats = llm_chats.c
+# RA-H's rows have no status.
+_STATUS = sa.case(
+    (_chats.status.is_not(None), _chats.status),
+    (sa.or_(_chats.success == 0, sa.and_(_chats.success.is_(None), _chats.error != "")), "error"),
+    (_chats.success.is_(None), "unknown"),
+    else_="ok",
+)
+# What chats can be grouped and filtered by, besides `attr:NAME`
+FIELDS = {field.keyword: _chats[field.column] for field in CHAT_FIELDS if field.keyword and field.kind is str}
+FIELDS |= {"agent": _chats.helper_name, "model": _chats.model, "session": _chats.session_id}
+ATTRIBUTE, SCORE = "attr:", "score:"
+_COMPARISONS = {"=": operator.eq, "<": operator.lt, ">": operator.gt, "<=": operator.le, ">=": operator.ge}
+
+
+class Condition(Struct, frozen=True):
+    name: str
+    value: str  # empty for none
+    comparison: str = "="
+
+    @staticmethod
+    def parse(given: str) -> "Condition":
+        """Raises ValueError."""
+        if not (found := re.fullmatch(r"\s*([^=<>!]*[^=<>!:\s])\s*(==?|[<>]=?)\s*(.*?)\s*", text(given) or "", re.S)):
+            raise ValueError(f'"{given[:60]}" is not NAME=VALUE, such as customer=acme, user=ann or score:thumbs=0')
+        name, comparison, value = found[1], found[2].replace("==", "="), found[3]
+        if comparison != "=" and not (name.startswith(SCORE) and _number(value) is not None):
+            raise ValueError(f"{comparison} compares only a score with a number, as in score:helpful{comparison}0.5")
+        return Condition("user" if name in ("user_id", "user.id") else name, value, comparison)
+
+    def holds(self, connection: sa.Connection) -> sa.ColumnElement[bool]:
+        if self.name.startswith(SCORE):
+            return self._of_scores()
+        if self.name == "status":
+            return status_now(connection) == self.value
+        if self.name == "session":
+            return in_session(llm_chats, self.value or NO_SESSION)
+        column = value_of(connection, self.name)
+        if self.name == "model" and self.value:
+            return sa.or_(column == self.value, _chats.id.in_(_also_used(self.value)))
+        if self.value in ("True", "False"):  # as Python spells what JSON has in lower case
+            return column.in_([self.value, self.value.lower()])
+        return column == self.value if self.value else sa.func.coalesce(column, "") == ""
+
+    def _of_scores(self) -> sa.ColumnElement[bool]:
+        rated = sa.select(scores.c.trace_id).where(scores.c.name == self.name.removeprefix(SCORE).strip(), COUNTS)
+        if not self.value:
+            return _chats.trace_id.not_in(rated)
+        fits = [scores.c.label == self.value] * (self.comparison == "=")
+        if (number := _number(self.value)) is not None:
+            fits.append(_COMPARISONS[self.comparison](scores.c.value, number))
+        return _chats.trace_id.in_(rated.where(sa.or_(*fits)))
+
+
+def _number(value: str) -> float | None:
+    with contextlib.suppress(ValueError):
+        number = float({"true": "1", "false": "0"}.get(value.lower(), value))
+        return number if math.isfinite(number) else None
+    return None
+
+
+def _also_used(model: str) -> Any:
+    mixed, calls = llm_chats.alias("mixed").c, llm_calls.c
+    same = (calls.chat_span_id == mixed.span_id, sa.func.coalesce(calls.response_model, calls.request_model) == model)
+    return sa.select(mixed.id).where(mixed.models_count > sa.literal_column("1"), sa.exists().where(*same))
+
+
+def value_of(connection: sa.Connection, name: str) -> sa.ColumnElement[Any]:
+    """A chat's field or attribute, as text."""
+    if name in FIELDS:
+        return FIELDS[name]
+    name, stored = name.removeprefix(ATTRIBUTE), _chats.attributes_json
+    if is_postgres(connection):  # which cannot read a NUL out of JSON
+        parsed = sa.func.otel_agent_json(sa.func.replace(stored, r"\u0000", r"\u2400"))
+        return sa.case((stored.is_not(None), sa.func.json_extract_path_text(parsed, sa.cast(name, sa.Text))))
+    each = sa.func.json_each(stored).table_valued("key", "value", "type")
+    value = sa.case((each.c.type.in_(["true", "false"]), each.c.type), else_=sa.cast(each.c.value, sa.Text))
+    return sa.case((sa.func.json_valid(stored) == 1, sa.select(value).where(each.c.key == name).scalar_subquery()))
+
+
+def status_now(connection: sa.Connection) -> sa.ColumnElement[str]:
+    """A killed chat's row still says `running`."""
+    killed: Any = sa.bindparam("killed", sorted(liveness.interrupted_chats(connection)), literal_execute=True)
+    return sa.case((_chats.id.in_(killed), "interrupted"), else_=_STATUS)
 
 
 class Period(Struct, frozen=True):
-    """Timestamps as the store writes them. `until` is not included."""
+    """A stretch of time, and conditions on its chats. Times are as the store writes them. `until` is not included."""
 
     since: str | None = None
     until: str | None = None
     zone: tzinfo = UTC  # of its days and hours
+    where: tuple[Condition, ...] = ()
 
     def piece(self, ts: sa.Column[Any], by: str) -> sa.ColumnElement[str]:
         """The start of a stretch of a UTC day or hour that lies within one day or hour of the zone.
@@ -36,7 +132,18 @@ class Period(Struct, frozen=True):
         return hour[:10] if by == "day" else hour.replace("+00:00", "Z") if self.zone is UTC else hour
 
     def holds(self, table: sa.Table) -> list[sa.ColumnElement[bool]]:
+        """Of its times alone."""
         return [*([table.c.ts >= self.since] if self.since else []), *([table.c.ts < self.until] if self.until else [])]
+
+    def chats(self, connection: sa.Connection) -> list[sa.ColumnElement[bool]]:
+        return [*self.holds(llm_chats), *(one.holds(connection) for one in self.where)]
+
+    def tools(self, connection: sa.Connection) -> list[sa.ColumnElement[bool]]:
+        chats = sa.select(_chats.span_id).where(*(one.holds(connection) for one in self.where))
+        return self.holds(tool_calls) + [tool_calls.c.parent_span_id.in_(chats)] * bool(self.where)
+
+
+ALWAYS = Period()
 
 
 def in_zone(ts: str, zone: tzinfo) -> datetime | None:

@@ -1,18 +1,20 @@
 """The list of chats: filtered, searched and sorted."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
 import sqlalchemy as sa
 from msgspec import Struct
 
-from otel_agent.store.db.schema import llm_calls, llm_chats
+from otel_agent.store.db.schema import llm_chats, scores
 from otel_agent.store.db.statements import among, is_postgres
-from otel_agent.store.read import search, sessions
-from otel_agent.store.read.filters import Period, in_session
+from otel_agent.store.read import search
+from otel_agent.store.read.filters import SCORE, Condition, Period
+from otel_agent.store.scores import COUNTS, names
 
-Sort = Literal["time", "cost", "tools", "latency"]
+Sort = Literal["time", "cost", "tools", "latency", "score"]
 Status = Literal["running", "ok", "error", "limited", "interrupted", "unknown"]
 
 _chats = llm_chats.c
@@ -36,22 +38,25 @@ class Selection(Struct):
     helper: str | None = None
     model: str | None = None
     status: Status | None = None
+    user: str | None = None
+    score: str | None = None  # a name, or a condition such as thumbs=0
     sort: Sort = "time"
 
 
 class Listing:
     def __init__(self, connection: sa.Connection, chosen: Selection, period: Period, index: search.Index) -> None:
-        self._connection, self._key, self._query = connection, _SORTED[chosen.sort], search.Query(chosen.q)
-        equal = {_chats.scenario_id: chosen.scenario, _chats.helper_name: chosen.helper}
-        self._where = period.holds(llm_chats) + [column == value for column, value in equal.items() if value]
-        if chosen.model:
-            self._where.append(sa.or_(_chats.model == chosen.model, _chats.id.in_(_also_used(chosen.model))))
+        """Raises ValueError."""
+        self._connection, self._query = connection, search.Query(chosen.q)
+        self._key = _lowest_score(chosen.score) if chosen.sort == "score" else _SORTED[chosen.sort]
+        equal = {name: getattr(chosen, name) for name in ("session", "helper", "model", "status", "user")}
+        equal["scenario_id"] = chosen.scenario
+        self._where = period.chats(connection) + [Condition(*one).holds(connection) for one in equal.items() if one[1]]
         if chosen.source:
             self._where.append(_chats.scenario_id.is_(None) if chosen.source == "live" else _chats.scenario_id != "")
-        if chosen.session:
-            self._where.append(in_session(llm_chats, chosen.session))
-        if chosen.status:
-            self._where.append(sessions.status_now(connection) == chosen.status)
+        if chosen.score:
+            is_compared = _score_name(chosen.score) != chosen.score
+            holds = Condition.parse(SCORE + chosen.score + "=" * (not is_compared)).holds(connection)
+            self._where.append(holds if is_compared else ~holds)
         index.keep_up(connection)
         self._candidates = index.candidates(self._query) if self._query else None
 
@@ -77,15 +82,22 @@ class Listing:
             yield from (row_id for row_id in some if self._query.matches(texts[row_id]))
 
 
-def _also_used(model: str) -> Any:
-    mixed, calls = llm_chats.alias("mixed").c, llm_calls.c
-    same = (calls.chat_span_id == mixed.span_id, sa.func.coalesce(calls.response_model, calls.request_model) == model)
-    return sa.select(mixed.id).where(mixed.models_count > sa.literal_column("1"), sa.exists().where(*same))
+def _score_name(given: str) -> str:
+    return re.split("[=<>]", given)[0]
+
+
+def _lowest_score(given: str | None) -> Any:
+    """The worst come first, and chats without a score last."""
+    named = [scores.c.name == _score_name(given).strip()] if given else []
+    lowest = sa.select(sa.func.min(scores.c.value)).where(scores.c.trace_id == _chats.trace_id, COUNTS, *named)
+    return sa.func.coalesce(-lowest.scalar_subquery(), -1e300)
 
 
 def choices(connection: sa.Connection) -> dict[str, list[str]]:
     """Values to filter by: those of the latest chats."""
     columns = {"helper": _chats.helper_name, "model": _chats.model, "session": _chats.session_id}
+    latest_users = sa.select(_chats.user_id).order_by(_chats.id.desc()).limit(_LATEST // 10)
+    users = [user for user in dict.fromkeys(connection.scalars(latest_users)) if user][:_MOST_CHOICES]
     found = {}
     for name, column in columns.items():
         query = sa.select(column).where(column != "").distinct().order_by(_chats.ts.desc()).limit(_MOST_CHOICES)
@@ -94,4 +106,9 @@ def choices(connection: sa.Connection) -> dict[str, list[str]]:
             query = sa.select(latest.value).where(latest.value != "").group_by(latest.value)
             query = query.order_by(sa.func.max(latest.ts).desc()).limit(_MOST_CHOICES)
         found[name] = [str(value) for value in connection.scalars(query)]
-    return found | {"helper": sorted(found["helper"]), "model": sorted(found["model"])}
+    return found | {
+        "helper": sorted(found["helper"]),
+        "model": sorted(found["model"]),
+        "user": sorted(users),
+        "score": names(connection),
+    }

@@ -66,6 +66,8 @@ class ChatRecord(_WithChatFields):
     """It has all of `CHAT_FIELDS`. Those that code reads by name stand here again, for the type checker."""
 
     helper_name: str | None = None
+    user_id: str | None = None
+    prompt_version: str | None = None
     scenario_id: str | None = None
     model: str | None = None
     status: str | None = None
@@ -82,6 +84,7 @@ class ChatRecord(_WithChatFields):
     system_message: str | None = None
     user_message: str | None = None
     assistant_message: str | None = None
+    invocation_json: str | None = None
 
 
 class CallRecord(Billed):

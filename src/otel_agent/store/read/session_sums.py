@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from otel_agent.store.db.rows import epoch_ms
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
-from otel_agent.store.read.sessions import status_now
+from otel_agent.store.read.filters import status_now
 
 _chats, _calls, _tools = llm_chats.c, llm_calls.c, tool_calls.c
 

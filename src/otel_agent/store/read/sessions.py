@@ -1,16 +1,16 @@
 """Finding sessions, and reading their rows."""
 
 import time
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 from msgspec import Struct
 
-from otel_agent.store.db import liveness
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, in_batches
 from otel_agent.store.read import records
-from otel_agent.store.read.filters import in_session, starts_with
+from otel_agent.store.read.filters import ALWAYS, Period, in_session, starts_with, status_now
 from otel_agent.store.read.records import NO_SESSION, CallRecord, ChatRecord, R, Records, SpanRecord, ToolRecord
 
 _chats = llm_chats.c
@@ -18,13 +18,7 @@ _TABLES: dict[Any, sa.Table] = {ChatRecord: llm_chats, CallRecord: llm_calls, To
 _MOST_MATCHES = 6
 _MOST_COMMIT_SECONDS = 120
 
-# RA-H's rows have no status, and do not say how many calls their cost leaves out.
-STATUS = sa.case(
-    (_chats.status.is_not(None), _chats.status),
-    (sa.or_(_chats.success == 0, sa.and_(_chats.success.is_(None), _chats.error != "")), "error"),
-    (_chats.success.is_(None), "unknown"),
-    else_="ok",
-)
+# RA-H's rows do not say how many calls their cost leaves out.
 UNPRICED = sa.func.coalesce(_chats.unpriced_calls, sa.case((_chats.estimated_cost_usd.is_(None), 1), else_=0))
 _WORST_FIRST = ("running", "interrupted", "limited", "error", "ok")
 
@@ -36,12 +30,6 @@ class SessionSummary(Struct):
     cost_usd: float | None
     unpriced_calls: int
     status: str
-
-
-def status_now(connection: sa.Connection) -> sa.ColumnElement[str]:
-    """A killed chat's row still says `running`."""
-    killed = sorted(liveness.interrupted_chats(connection))
-    return sa.case((_chats.id.in_(sa.bindparam("killed", killed, literal_execute=True)), "interrupted"), else_=STATUS)
 
 
 def latest(connection: sa.Connection) -> str | None:
@@ -72,15 +60,15 @@ def with_call(connection: sa.Connection, given: str) -> list[str]:
     return list(connection.scalars(query.limit(_MOST_MATCHES)))
 
 
-def names(connection: sa.Connection, limit: int | None = None, since: str = "") -> list[str]:
-    """The one whose last chat started latest comes first."""
+def names(connection: sa.Connection, limit: int | None = None, period: Period = ALWAYS) -> list[str]:
+    """Those with a chat in the period. The one whose last such chat started latest comes first."""
     query = sa.select(_chats.session_id).group_by(_chats.session_id).order_by(sa.func.max(_chats.ts).desc())
-    found = connection.scalars((query.where(_chats.ts >= since) if since else query).limit(limit))
+    found = connection.scalars(query.where(*period.chats(connection)).limit(limit))
     return list(dict.fromkeys(session or NO_SESSION for session in found))
 
 
-def recent(connection: sa.Connection, limit: int | None) -> list[SessionSummary]:
-    chosen, status = names(connection, limit), status_now(connection)
+def recent(connection: sa.Connection, limit: int | None, period: Period) -> list[SessionSummary]:
+    chosen, status = names(connection, limit, period), status_now(connection)
     rank = sa.case({name: place for place, name in enumerate(_WORST_FIRST)}, value=status, else_=len(_WORST_FIRST))
     figures = (sa.func.min(_chats.ts), sa.func.count(), sa.func.sum(_chats.estimated_cost_usd), sa.func.sum(UNPRICED))
     query = sa.select(sa.func.coalesce(_chats.session_id, NO_SESSION), *figures, sa.func.min(rank))
@@ -94,34 +82,74 @@ def recent(connection: sa.Connection, limit: int | None) -> list[SessionSummary]
     return [found[name] for name in chosen]
 
 
+def cost(connection: sa.Connection, session_id: str) -> tuple[float | None, int]:
+    """As far as it is known, and the number of calls that it leaves out."""
+    query = sa.select(sa.func.sum(_chats.estimated_cost_usd), sa.func.sum(UNPRICED)).where(
+        in_session(llm_chats, session_id)
+    )
+    usd, unpriced = connection.execute(query).one()
+    return usd and round(usd, 12), unpriced or 0
+
+
+def chats_of_traces(connection: sa.Connection, trace_ids: Iterable[str | None], period: Period) -> list[int]:
+    query = sa.select(_chats.id).where(among(_chats.trace_id), *period.chats(connection))
+    return [row.id for row in in_batches(connection, query, trace_ids)]
+
+
 class Marks(NamedTuple):
     """How far the store had come."""
 
     last_ids: list[int]
-    unfinished: set[str | None]  # sessions with rows that will be written again
+    unfinished: set[str | None]  # sessions or traces with rows that will be written again
     gaps: list[dict[int, float]]  # lower ids that a writer on a server may still commit, and when we saw that
 
 
-def changed_since(connection: sa.Connection, marks: Marks | None) -> tuple[list[str] | None, Marks]:
-    """The sessions that may have changed, and the marks for the next time."""
+def changed_since(
+    connection: sa.Connection, marks: Marks | None, by: Literal["session_id", "trace_id"] = "session_id"
+) -> tuple[list[str] | None, Marks]:
+    """The sessions or traces that may have changed, and the marks for the next time."""
     tables, clock = _TABLES.values(), time.monotonic()
-    running = sa.select(_chats.session_id).where(_chats.process.is_not(None), status_now(connection) == "running")
+    running = sa.select(_chats[by]).where(_chats.process.is_not(None), status_now(connection) == "running")
     last_ids = [connection.scalar(sa.func.max(t.c.id)) or 0 for t in tables]
     now = Marks(last_ids, set(connection.scalars(running)), [{} for _ in tables])
     if marks is None:
         return None, now
     changed = set(marks.unfinished)
     for table, last, top, earlier, gaps in zip(tables, marks.last_ids, last_ids, marks.gaps, now.gaps, strict=True):
-        query = sa.select(table.c.id, table.c.session_id)
+        query = sa.select(table.c.id, table.c[by])
         new = [
             *connection.execute(query.where(table.c.id > last)),
             *in_batches(connection, query.where(among(table.c.id)), earlier),
         ]
-        changed.update(row.session_id for row in new)
+        changed.update(row[1] for row in new)
         for row_id in {*earlier, *range(last + 1, top)} - {row.id for row in new}:
             if (since := earlier.get(row_id, clock)) > clock - _MOST_COMMIT_SECONDS:
                 gaps[row_id] = since
     return sorted({name or NO_SESSION for name in changed}), now
+
+
+def matching_requests(connection: sa.Connection, period: Period) -> list[tuple[int, str | None]]:
+    """The row id and the trace of each request that has a chat in the period, the oldest first."""
+    query = sa.select(_chats.id, _chats.trace_id, _chats.parent_chat_id).where(*period.chats(connection))
+    rows, found = connection.execute(query.order_by(_chats.ts, _chats.id)).all(), {}
+    parents = sa.select(_chats.id, _chats.trace_id, _chats.parent_chat_id).where(among(_chats.id))
+    known = {row.id: row for row in rows}
+    wanted = {row.parent_chat_id for row in rows} - known.keys()
+    while above := list(in_batches(connection, parents, wanted)):
+        known |= {row.id: row for row in above}
+        wanted = {row.parent_chat_id for row in above} - known.keys()
+    for row in rows:
+        line = [row]
+        while (parent := known.get(line[-1].parent_chat_id)) and parent not in line:
+            line.append(parent)
+        found[line[-1].id] = line[-1].trace_id
+    return list(found.items())
+
+
+def with_an_answer(connection: sa.Connection, trace_ids: Iterable[str | None]) -> set[str]:
+    answered = (_chats.assistant_message != "", _chats.parent_chat_id.is_(None), _chats.process.is_(None))
+    query = sa.select(_chats.trace_id).where(among(_chats.trace_id), *answered)
+    return {row.trace_id for row in in_batches(connection, query, trace_ids)}
 
 
 def read_session(connection: sa.Connection, session_id: str) -> Records:
@@ -153,8 +181,10 @@ def read_everything(connection: sa.Connection) -> Records:
     return _read_all(connection, *[sa.true()] * len(_TABLES))
 
 
-def statuses(connection: sa.Connection, trace_id: str) -> list[str]:
-    return list(connection.scalars(sa.select(status_now(connection)).where(_chats.trace_id == trace_id)))
+def statuses(connection: sa.Connection, trace_id: str) -> dict[int, str]:
+    """Of its chats, by row id, in order of start."""
+    query = sa.select(_chats.id, status_now(connection)).where(_chats.trace_id == trace_id)
+    return dict(connection.execute(query.order_by(_chats.ts, _chats.ts_extra_us, _chats.id)).tuples().all())
 
 
 class Extent(NamedTuple):

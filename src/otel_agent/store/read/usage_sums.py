@@ -1,9 +1,10 @@
 """Adding up the whole store."""
 
 import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 import msgspec
 import sqlalchemy as sa
@@ -11,23 +12,21 @@ from msgspec import Struct
 
 from otel_agent.protocols import lenient_json
 from otel_agent.store.db.rows import text, whole
-from otel_agent.store.db.schema import llm_calls, llm_chats, tool_calls
+from otel_agent.store.db.schema import llm_calls, llm_chats, scores, tool_calls
 from otel_agent.store.read.day_cache import DayCache
-from otel_agent.store.read.filters import Period
+from otel_agent.store.read.filters import Period, value_of
 from otel_agent.store.read.records import NO_SESSION
 from otel_agent.store.read.sessions import UNPRICED
+from otel_agent.store.scores import COUNTS
 
-By = Literal["helper", "session", "model", "tool", "hour", "day"]
+By = str  # one of these, or attr:NAME
+GROUPINGS = ("helper", "session", "model", "tool", "hour", "day", "agent", "user", "prompt_version", "mode")
+TIMES = ("hour", "day")
 
 _chats, _calls, _tools = llm_chats.c, llm_calls.c, tool_calls.c
 _count, _sum = sa.func.count, sa.func.sum
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
-_KEYS: dict[By, Any] = {
-    "helper": _chats.helper_name,
-    "session": sa.func.coalesce(_chats.session_id, NO_SESSION),
-    "model": _chats.model,
-    "tool": _chats.tools_used_json,
-}
+_KEYS: dict[By, Any] = {"session": sa.func.coalesce(_chats.session_id, NO_SESSION), "tool": _chats.tools_used_json}
 
 
 class Sums(Struct, array_like=True):
@@ -60,6 +59,14 @@ class Sums(Struct, array_like=True):
         return sums
 
 
+Rated = dict[int, tuple[str, float]]  # a score's name and value, by its row id
+
+
+class ScoreSums(Struct):
+    groups: dict[By, dict[str | None, Rated]]
+    total: Rated
+
+
 class ToolSums(Struct):
     runs: int = 0
     failures: int = 0
@@ -89,25 +96,67 @@ def by_groups(
     A chat is in the group of each model and tool that it used, but once in the total.
     """
     mixed = sa.func.coalesce(_chats.models_count, 1) > 1 if "model" in groupings else sa.false()
-    keys = [mixed.label("mixed"), *(_key(by, period).label(f"by_{by}") for by in groupings)]
+    keys = [mixed.label("mixed"), *_keys(connection, groupings, period)]
     query = sa.select(*keys, *_OF_CHATS).group_by(*(key.name for key in keys))
     parts: dict[By, dict[str | None, list[Any]]] = {by: defaultdict(list) for by in groupings}
-    rows = _rows(connection, (*groupings, period.zone), lambda part: query.where(*part.holds(llm_chats)), period, cache)
+    rows = _rows(
+        connection, (*groupings, period.zone), lambda part: query.where(*part.chats(connection)), period, cache
+    )
     for row in rows:
         for by, key in zip(groupings, row[1:], strict=False):
-            key = period.name_of(str(key), by) if by not in _KEYS else key
-            for name in _tool_names(key) if by == "tool" else [] if by == "model" and row[0] else [text(key)]:
+            for name in () if by == "model" and row[0] else _names(by, key, period):
                 parts[by][name].append(row[len(keys) :])
     if any(row[0] for row in rows):
-        of_calls = lambda part: _by_model_of_calls(mixed, *part.holds(llm_chats))  # noqa: E731
+        of_calls = lambda part: _by_model_of_calls(mixed, *part.chats(connection))  # noqa: E731
         for row in _rows(connection, "calls", of_calls, period, cache):
             parts["model"][row[0]].append(row[1:])
     groups = {by: {name: Sums.of(some) for name, some in named.items()} for by, named in parts.items()}
     return groups, Sums.of([row[len(keys) :] for row in rows])
 
 
-def _key(by: By, period: Period) -> Any:
-    return _KEYS[by] if by in _KEYS else period.piece(_chats.ts, by)
+def _keys(connection: sa.Connection, groupings: Sequence[By], period: Period) -> Iterator[Any]:
+    for number, by in enumerate(groupings):
+        key = _KEYS[by] if by in _KEYS else period.piece(_chats.ts, by) if by in TIMES else value_of(connection, by)
+        yield key.label(f"by_{number}")
+
+
+def _names(by: By, key: Any, period: Period) -> list[str | None]:
+    """Of the groups that a chat with this key is in."""
+    return _tool_names(key) if by == "tool" else [period.name_of(str(key), by) if by in TIMES else text(key)]
+
+
+def scores_by_groups(connection: sa.Connection, groupings: Sequence[By], period: Period) -> ScoreSums:
+    """A trace's score counts once in each group that has a chat of the trace."""
+    found = ScoreSums({by: defaultdict(dict) for by in groupings}, {})
+    rated = (scores.c.trace_id == _chats.trace_id, scores.c.value.is_not(None), COUNTS, *period.chats(connection))
+    columns = (scores.c.id, scores.c.name, scores.c.value)
+    if not connection.scalar(sa.select(sa.exists().where(scores.c.id > 0))):
+        return found
+    query = sa.select(*columns, *_keys(connection, groupings, period)).where(*rated)
+    names = functools.cache(functools.partial(_names, period=period))
+    for row_id, name, value, *keys in connection.execute(query).all():
+        found.total[row_id] = score = (name, value)
+        for by, key in zip(groupings, keys, strict=True):
+            for group in names(by, key):
+                found.groups[by][group][row_id] = score
+    if "model" in groupings:
+        model = sa.func.coalesce(_calls.response_model, _calls.request_model)
+        mixed = (_chats.models_count > sa.literal_column("1"), _calls.chat_span_id == _chats.span_id)
+        for row_id, name, value, key in connection.execute(sa.select(*columns, model).where(*rated, *mixed).distinct()):
+            found.groups["model"][key][row_id] = (name, value)
+    return found
+
+
+def judging_cost(connection: sa.Connection, period: Period) -> tuple[float | None, int]:
+    """What the judge cost for these chats, and how many of its verdicts have no known cost."""
+    judged = (
+        scores.c.judge_model.is_not(None),
+        sa.exists().where(_chats.trace_id == scores.c.trace_id, *period.chats(connection)),
+    )
+    cost, unpriced = connection.execute(
+        sa.select(_sum(scores.c.judge_cost_usd), _count() - _count(scores.c.judge_cost_usd)).where(*judged)
+    ).one()
+    return cost and round(cost, 12), unpriced
 
 
 def _rows(
@@ -118,11 +167,11 @@ def _rows(
     def run(part: Period) -> list[Any]:
         return list(map(tuple, connection.execute(query(part)).all()))
 
-    return cache.rows(connection, name, run, period) if cache else run(period)
+    return cache.rows(connection, name, run, period) if cache and not period.where else run(period)
 
 
 def first_and_last(connection: sa.Connection, period: Period) -> list[str | None]:
-    ends = (sa.select(end(_chats.ts)).where(*period.holds(llm_chats)) for end in (sa.func.min, sa.func.max))
+    ends = (sa.select(end(_chats.ts)).where(*period.chats(connection)) for end in (sa.func.min, sa.func.max))
     return [connection.scalar(query) for query in ends]
 
 
@@ -156,7 +205,7 @@ def tool_runs(connection: sa.Connection, period: Period, cache: DayCache | None 
     query = query.group_by(_tools.tool_name)
     query = query.where(_tools.tool_name.in_(_tool_names_by_index())) if cache else query
     parts = defaultdict(list)
-    for name, *sums in _rows(connection, "tools", lambda part: query.where(*part.holds(tool_calls)), period, cache):
+    for name, *sums in _rows(connection, "tools", lambda part: query.where(*part.tools(connection)), period, cache):
         parts[str(name)].append([value or 0 for value in sums])
     totals = {name: list(map(sum, zip(*rows, strict=True))) for name, rows in parts.items()}
     return {

@@ -83,6 +83,7 @@ class ChatAssignment:
         stand_in = trace.pop(stand_in_id, None)
         nodes = sorted(trace.values(), key=lambda node: node.start_us)
         named = next(filter(self._is_named, dict.fromkeys(node.session_id for node in nodes)), None)
+        users = {node.user_id for node in nodes} - {None}
         members: dict[str | None, list[StoredSpan]] = defaultdict(list)
         chats: dict[object, StoredSpan | None] = {}  # siblings have the same
         session_of = functools.cache(lambda chat: self._session(trace, chat, named))
@@ -104,6 +105,7 @@ class ChatAssignment:
             is_news = stand_in is None or key in self.amended
             self.amended[key] |= _stand_in(key, orphans, session) | _ending(trace, orphans)
             self.amended[key] |= self._texts(orphans, BORROWS_ALL) if is_news else {}
+            self.amended[key]["user_id"] = _user([*orphans, *trace.above(orphans[0])], users)
         elif stand_in:
             self.amended.pop(stand_in.key, None)
             if heir := next((chat for chat in nodes if chat.table is llm_chats and chat.id is None), None):
@@ -112,6 +114,8 @@ class ChatAssignment:
             else:
                 self._emptied.append(stand_in.id or 0)
         for chat in trace.of(llm_chats):
+            if users and not chat.user_id and (user := _user([*members[chat.span_id], *trace.above(chat)], users)):
+                self.amended[chat.key]["user_id"] = user
             if chat.from_log and members[chat.span_id]:  # only its start is told
                 self.amended[chat.key] |= latency(
                     max(0, *(one.end_us - chat.start_us for one in members[chat.span_id]))
@@ -176,6 +180,12 @@ def stored_content(connection: sa.Connection, call_id: int) -> tuple[Request | N
         return None, Response()
     request = protocol.read_request("", contents.read_request_body(connection, call) or b"")
     return request, read_response(protocol, contents.read_body(connection, call.response_body_id) or b"")
+
+
+def _user(near: list[StoredSpan], of_the_trace: set[str | None]) -> str | None:
+    """Senders often put the user on one span only."""
+    only = next(iter(of_the_trace)) if len(of_the_trace) == 1 else None
+    return next((node.user_id for node in near if node.user_id), only)
 
 
 def _stand_in(key: Key, members: list[StoredSpan], session: str | None) -> Row:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from otel_agent.store.change_log.entries import forget_chats
 from otel_agent.store.db import postgres
 from otel_agent.store.db.rows import Key, Row, Rows
-from otel_agent.store.db.schema import joined_traces, llm_chats
+from otel_agent.store.db.schema import joined_traces, llm_chats, scores
 from otel_agent.store.db.statements import insert_new, run_for
 from otel_agent.store.senders.trace_tree import COLUMNS
 
@@ -34,7 +34,8 @@ def moved(connection: sa.Connection, rows: Rows) -> Rows:
     def table(old: dict[Key, Row]) -> dict[Key, Row]:
         return {key(one): row | {"trace_id": key(one)[0]} for one, row in old.items()}
 
-    tables = {name: table(getattr(rows, name)) for name in ("chats", "tools", "calls", "others", "awaited_chats")}
+    names = ("chats", "tools", "calls", "others", "scores", "awaited_chats")
+    tables = {name: table(getattr(rows, name)) for name in names}
     contents = {key(one): content for one, content in rows.contents.items()}
     return replace(rows, **tables, contents=contents, received_traces={into.get(t, t) for t in rows.received_traces})
 
@@ -52,7 +53,7 @@ def join(connection: sa.Connection, trace_id: str, into: str) -> bool:
     stand_in = (llm_chats.c.trace_id == trace_id, llm_chats.c.scope.is_(None))
     forget_chats(connection, connection.scalars(sa.select(llm_chats.c.id).where(*stand_in)).all())
     connection.execute(llm_chats.delete().where(*stand_in))
-    for table in COLUMNS:
+    for table in (*COLUMNS, scores):
         connection.execute(table.update().where(table.c.trace_id == trace_id).values(trace_id=into))
     connection.execute(joined_traces.update().where(_joined.into_trace_id == trace_id).values(into_trace_id=into))
     insert_new(connection, joined_traces, [{"trace_id": trace_id, "into_trace_id": into}])

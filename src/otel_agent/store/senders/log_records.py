@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
@@ -24,12 +25,27 @@ def as_spans(connection: sa.Connection, records: Sequence[LogRecord], with_conte
     seen: Counter[int] = Counter()
     found = []
     for record in records:
-        span = coding_agents.span_of(record) if coding_agents.is_theirs(record) else _of_the_conventions(record, seen)
+        if (record.attributes.get("event.name") or record.name) == attr.EVALUATION_EVENT:
+            span = _of_a_score(connection, record)
+        else:
+            span = (
+                coding_agents.span_of(record) if coding_agents.is_theirs(record) else _of_the_conventions(record, seen)
+            )
         if span and (with_content or span.name not in MESSAGE_EVENTS):
             found.append(span)
     for session in {span.attributes.get(attr.SESSION) for span in found if not span.trace_id}:
         _find_prompts(connection, session, [span for span in found if span.attributes.get(attr.SESSION) == session])
     return found
+
+
+def _of_a_score(connection: sa.Connection, record: LogRecord) -> SpanData | None:
+    """It names its trace, or else the response that it rates."""
+    fields = {**lenient_json.obj(structured(record.body)), **record.attributes}
+    rated = sa.select(llm_calls.c.trace_id).where(llm_calls.c.response_id == (text(fields.get(attr.RESPONSE_ID)) or ""))
+    if not (trace_id := record.trace_id or int(connection.scalar(rated) or "0", 16)):
+        return None
+    ids = (trace_id, derived_id(record.span_id, record.time, fields), record.span_id)
+    return replace(record.as_span(attr.EVALUATION_EVENT, ids, {attr.EVENT: attr.EVALUATION_EVENT}, 0), given=fields)
 
 
 def _of_the_conventions(record: LogRecord, seen: Counter[int]) -> SpanData | None:

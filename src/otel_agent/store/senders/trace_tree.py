@@ -29,6 +29,7 @@ _OF_SOME = (
     "inferred",
     "success",
     "workflow_key",
+    "user_id",
 )
 _NAMES = {table: (*own, *_SHARED, *_OF_SOME) for table, own in COLUMNS.items()}
 _QUERIES = {
@@ -60,6 +61,7 @@ class StoredSpan(Struct, eq=False):
     inferred: int | None
     success: int | None
     workflow_key: str | None
+    user_id: str | None
     start_us: int = 0
 
     def __post_init__(self) -> None:

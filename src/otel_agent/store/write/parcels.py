@@ -21,6 +21,7 @@ TABLES = {
     "tool_call": schema.tool_calls,
     "span": schema.spans,
     "comment": schema.eval_comments,
+    "score": schema.scores,
 }
 # What belongs to no session. A run's id is only there for its results to refer to.
 REST = {"scenario_run": schema.eval_runs, "scenario_result": schema.eval_results, "proxy_key": schema.proxy_keys}
@@ -45,12 +46,13 @@ class Parcel(Struct):
 def read_rows(connection: sa.Connection, session_id: str) -> dict[str, dict[Any, Row]]:
     """By kind and row id, without what is NULL. A chat that still runs will never end in another store."""
     found: dict[str, dict[Any, Row]] = {}
+    traces = sa.select(schema.llm_chats.c.trace_id).where(in_session(schema.llm_chats, session_id))
     for kind, table in TABLES.items():
         if kind == "comment":
-            traces = sa.select(schema.llm_chats.c.trace_id).where(in_session(schema.llm_chats, session_id))
             query = sa.select(table.c.trace_id.label("id"), table).where(table.c.trace_id.in_(traces))
         else:
-            query = sa.select(table).where(in_session(table, session_id)).order_by(table.c.id)
+            belongs = table.c.trace_id.in_(traces) if kind == "score" else in_session(table, session_id)
+            query = sa.select(table).where(belongs).order_by(table.c.id)
         found[kind] = {row["id"]: _typed(kind, row) for row in connection.execute(query).mappings()}
     places = {row_id: place for place, row_id in enumerate(found["chat"], 1)}
     for chat in found["chat"].values():
@@ -107,6 +109,7 @@ def unpack(connection: sa.Connection, parcel: Parcel) -> int:
     insert_new(connection, schema.histories, parcel.links)
     insert_new(connection, schema.bodies, parcel.bodies)
     insert_new(connection, schema.eval_comments, parcel.rows["comment"])
+    insert_new(connection, schema.scores, parcel.rows["score"])
     count = sa.select(sa.func.count()).where(in_session(schema.llm_chats, parcel.session_id or ""))
     before = connection.scalars(count).one()
 

@@ -21,7 +21,7 @@ from otel_agent.store.write import writer
 SUFFIX, DRAFT = ".sqlite", ".draft"
 _DRAFT_SECONDS = 3600
 _CONTENT = (schema.messages, schema.histories, schema.bodies)
-_SPANS = (schema.llm_chats, schema.tool_calls, schema.llm_calls, schema.spans)
+_SPANS = (schema.llm_chats, schema.tool_calls, schema.llm_calls, schema.spans, schema.scores)
 
 
 def folder_of(address: str) -> Path:

@@ -1,11 +1,11 @@
-"""Deleting old chats, and the content that nothing uses any more.
+"""Deleting old chats, or those of one user or session, and the content that nothing uses any more.
 
 It works in short transactions, so that running programs can write in between. If it is stopped, what is left is whole.
 """
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 import sqlalchemy as sa
 from msgspec import Struct
@@ -14,12 +14,23 @@ from otel_agent.base.errors import Full
 from otel_agent.store.change_log.entries import forget_chats
 from otel_agent.store.db import schema
 from otel_agent.store.db.database import Database
-from otel_agent.store.db.schema import bodies, histories, llm_calls, llm_chats, messages, spans, tool_calls
+from otel_agent.store.db.schema import (
+    bodies,
+    eval_runs,
+    histories,
+    llm_calls,
+    llm_chats,
+    messages,
+    scores,
+    spans,
+    tool_calls,
+)
 from otel_agent.store.db.statements import among, in_batches
 from otel_agent.store.read import contents, sessions
+from otel_agent.store.read.filters import in_session, status_now
 from otel_agent.store.read.records import NO_SESSION
 
-_chats, _calls = llm_chats.c, llm_calls.c
+_chats, _calls, _results = llm_chats.c, llm_calls.c, schema.eval_results.c
 _CHAT_COLUMNS = {llm_calls: _calls.chat_span_id, tool_calls: tool_calls.c.parent_span_id, spans: spans.c.chat_span_id}
 _AT_ONCE = 500
 _PAGES_AT_ONCE = 2000
@@ -28,10 +39,15 @@ Progress = Callable[[int, int], None]
 
 
 class Plan(Struct):
-    before: str | None
-    kept: set[str]  # sessions
+    before: str | None = None
+    kept: set[str] = set()  # sessions
+    whose: tuple[str, str] | None = None  # a column and its value, if all of one user or session is to go
     chats: list[tuple[int, str | None, str | None]] = []  # row id, trace id, span id; sub-agents before their parents
     sessions: int = 0  # that lose a chat
+    running: int = 0  # of those chats
+    traces: set[str | None] = set()  # that lose all their chats
+    runs: list[int] = []  # of scenarios, which go whole
+    results: int = 0  # that go from other runs
 
     def is_old(self, ts: object, session_id: str | None) -> bool:
         return (self.before is None or str(ts) < self.before) and (session_id or NO_SESSION) not in self.kept
@@ -43,7 +59,7 @@ def plan(connection: sa.Connection, before: str | None, keep: int | None) -> Pla
     nested = sa.select(_chats.id, _chats.parent_chat_id).where(_chats.parent_chat_id.is_not(None))
     parents = {row_id: parent for row_id, parent in connection.execute(nested)}  # noqa: C416
     query = sa.select(_chats.id, _chats.trace_id, _chats.span_id, _chats.session_id, _chats.ts)
-    query = query.where(sessions.status_now(connection) != "running", *([_chats.ts < before] if before else []))
+    query = query.where(status_now(connection) != "running", *([_chats.ts < before] if before else []))
     old = {row[0]: row for row in connection.execute(query).all() if chosen.is_old(row[4], row[3])}
 
     def line(row_id: int) -> list[int]:
@@ -58,15 +74,66 @@ def plan(connection: sa.Connection, before: str | None, keep: int | None) -> Pla
     going = [row for row_id, row in old.items() if row_id not in lines or lines[row_id][-1] not in staying]
     chosen.chats = sorted((row[:3] for row in going), key=lambda row: -len(lines.get(row[0], ())))
     chosen.sessions = len({row[3] for row in going})
+    chosen.traces = _emptied_traces(connection, chosen)
+    chosen.runs = _old_runs(connection, chosen)
     return chosen
+
+
+def plan_to_forget(connection: sa.Connection, column: Literal["user_id", "session_id"], value: str) -> Plan:
+    """Their chats go, with the sub-agents of those, whether they run or not."""
+    chosen = Plan(whose=(column, value))
+    query = sa.select(*_chats["id", "trace_id", "span_id", "session_id"], status_now(connection).label("status"))
+    going: dict[int, Any] = {}
+    found = connection.execute(query.where(_is_theirs(llm_chats, column, value))).all()
+    while found:
+        going |= {row.id: row for row in found}
+        below = in_batches(connection, query.where(among(_chats.parent_chat_span_id)), (row.span_id for row in found))
+        traces = {row.trace_id for row in found}
+        found = [row for row in below if row.id not in going and row.trace_id in traces]
+    chosen.chats = [tuple(row[:3]) for row in reversed(going.values())]
+    chosen.sessions = len({row.session_id for row in going.values()})
+    chosen.running = sum(row.status == "running" for row in going.values())
+    chosen.traces = _emptied_traces(connection, chosen)
+    chosen.results = len(
+        list(in_batches(connection, sa.select(_results.id).where(among(_results.trace_id)), chosen.traces))
+    )
+    return chosen
+
+
+def _is_theirs(table: sa.Table, column: str, value: str) -> sa.ColumnElement[bool]:
+    return in_session(table, value) if column == "session_id" else table.c[column] == value
+
+
+def _emptied_traces(connection: sa.Connection, chosen: Plan) -> set[str | None]:
+    going = {row_id: trace_id for row_id, trace_id, _ in chosen.chats}
+    rows = in_batches(connection, sa.select(_chats.id, _chats.trace_id).where(among(_chats.trace_id)), going.values())
+    return {*going.values()} - {trace_id for row_id, trace_id in rows if row_id not in going}
+
+
+def _old_runs(connection: sa.Connection, chosen: Plan) -> list[int]:
+    """A run's results stay as they are until the last of its chats goes."""
+    has_chat = sa.exists().where(_chats.trace_id == _results.trace_id)
+    query = sa.select(_results.run_id, eval_runs.c.ts, _results.trace_id, has_chat).where(
+        eval_runs.c.id == _results.run_id
+    )
+    going, staying = set(), set()
+    for run_id, ts, trace_id, is_there in connection.execute(query):
+        if trace_id in chosen.traces or (not is_there and ts < (chosen.before or "")):
+            going.add(run_id)
+        elif is_there:
+            staying.add(run_id)
+    return sorted(going - staying)
 
 
 def carry_out(database: Database, chosen: Plan, progress: Progress) -> None:
     database.erase_what_is_deleted()
     shared = database.read(functools.partial(_shared_span_ids, chosen=chosen))
     find = functools.partial(_loose_rows, chosen=chosen, shared=shared)
-    loose = {table: database.read(functools.partial(find, table=table)) for table in _CHAT_COLUMNS}
+    loose = {table: database.read(functools.partial(find, table=table)) for table in (*_CHAT_COLUMNS, scores)}
     chats = [(row_id, trace, None if span in shared else span) for row_id, trace, span in chosen.chats]
+    _in_steps(database, chosen.runs, _delete_runs)
+    if chosen.whose:
+        _in_steps(database, list(chosen.traces), lambda connection, some: _delete(connection, _results.trace_id, some))
     _in_steps(database, chats, _delete_chats, progress)
     for table, rows in loose.items():
         _in_steps(database, rows, functools.partial(_delete_rows, table=table))
@@ -103,8 +170,18 @@ def _shared_span_ids(connection: sa.Connection, chosen: Plan) -> set[str]:
 
 def _loose_rows(connection: sa.Connection, table: sa.Table, chosen: Plan, shared: set[str]) -> list[int]:
     """Rows that belong to no chat, or to several, go by their own time."""
+    if table is scores:  # whose chat has not come, or is in another store
+        orphans = sa.select(scores.c.id).where(~sa.exists().where(_chats.trace_id == scores.c.trace_id))
+        return list(connection.scalars(orphans.where(scores.c.ts < (chosen.before or ""))))
     chat = _CHAT_COLUMNS[table]
     query = sa.select(table.c.id, table.c.ts, table.c.session_id)
+    if chosen.whose:
+        theirs = connection.execute(
+            query.where(_is_theirs(table, *chosen.whose), ~sa.exists().where(_chats.span_id == chat))
+        )
+        return [
+            row.id for row in (*theirs, *in_batches(connection, query.where(among(table.c.trace_id)), chosen.traces))
+        ]
     rows = [
         *connection.execute(query.where(~sa.exists().where(_chats.span_id == chat))),
         *in_batches(connection, query.where(among(chat)), shared),
@@ -120,6 +197,11 @@ def _delete_rows(connection: sa.Connection, ids: list[int], table: sa.Table) -> 
     _delete(connection, table.c.id, ids)
 
 
+def _delete_runs(connection: sa.Connection, ids: list[int]) -> None:
+    _delete(connection, _results.run_id, ids)
+    _delete(connection, eval_runs.c.id, ids)
+
+
 def _delete_chats(connection: sa.Connection, chats: list[tuple[int, str | None, str | None]]) -> None:
     ids, traces, span_ids = zip(*chats, strict=True)
     for column in _CHAT_COLUMNS.values():
@@ -129,7 +211,7 @@ def _delete_chats(connection: sa.Connection, chats: list[tuple[int, str | None, 
     left = {row[0] for row in in_batches(connection, sa.select(_chats.trace_id).where(among(_chats.trace_id)), traces)}
     _delete(connection, schema.joined_traces.c.into_trace_id, set(traces) - left)
     _delete(connection, schema.eval_comments.c.trace_id, set(traces) - left)
-    _delete(connection, schema.eval_results.c.trace_id, set(traces) - left)
+    _delete(connection, scores.c.trace_id, set(traces) - left)
 
 
 class _InUse:

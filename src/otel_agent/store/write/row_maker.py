@@ -7,10 +7,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from otel_agent.base import attributes as attr
 from otel_agent.base.redaction import Redactor
 from otel_agent.protocols import lenient_json
+from otel_agent.rules import scores
 from otel_agent.settings import RUN_VARIABLE, Settings
 from otel_agent.spans import CHAT_FIELDS, CallContent, ChatContent, Json, SpanData, ToolContent, plain_name
 from otel_agent.store.db import liveness
@@ -43,6 +45,9 @@ _CALL_TEXTS = {
 }
 _AGENT_SPAN = re.compile(r"^(invoke_(agent|workflow)|ai\.\w+$)")
 _READ_EVENTS = (*MESSAGE_EVENTS, DETAILS_EVENT, "gen_ai.content.", "ai.stream.")  # into the content, or a column
+_OTHER_NAMES_FOR_USER = (
+    *("enduser.id", "langfuse.user.id", "traceloop.association.properties.user_id", "ai.telemetry.metadata.userId"),
+)
 _NO_LATENCY = dict.fromkeys(latency(0))
 _OTHER_ID = 0xA5A5A5A5A5A5A5A5
 _OURS = ("otel_agent.", attr.SESSION, attr.ERROR_TYPE)
@@ -67,7 +72,11 @@ class RowMaker:
         key = (row["trace_id"], row["span_id"])
         if attr.IN_PROXY in span.attributes:
             rows.proxy_chats.add((key[0], text(span.attributes.get(attr.CHAT)) or key[1]))
-        if attr.FETCHED in span.attributes and not span.is_received:
+        if span.attributes.get(attr.EVENT) == attr.EVALUATION_EVENT and (score := self._score(row, span)):
+            rows.scores[key] = score
+        elif attr.SCORE in span.attributes:
+            pass  # it only carries its event
+        elif attr.FETCHED in span.attributes and not span.is_received:
             content = span.content if isinstance(span.content, CallContent) else None
             rows.fetched.append((row | self._call(row, span), content))
         elif operation == attr.INVOKE_AGENT:
@@ -116,6 +125,7 @@ class RowMaker:
             "span_id": f"{span.span_id:016x}",
             "parent_span_id": f"{span.parent_id:016x}" if span.parent_id else None,
             "session_id": text(session or _session_of(span)),
+            "user_id": self._text(_user_of(span)),
             "scope": text(span.library),
             **(_NO_LATENCY if end is None else latency(max(0, end // 1000 - start // 1000))),
             "error": self._error(span),
@@ -127,6 +137,7 @@ class RowMaker:
         texts = span.content if self._content and isinstance(span.content, ChatContent) else ChatContent()
         return {
             **{column: read(attributes[key]) if key in attributes else None for column, key, read in _CHAT_COLUMNS},
+            "user_id": row["user_id"],
             "status": "running" if running else text(status),
             "run_id": self._run,
             "borrows": None,
@@ -135,6 +146,7 @@ class RowMaker:
             "system_message": self._text(texts.system),
             "user_message": self._text(texts.user),
             "assistant_message": self._text(texts.answer),
+            "invocation_json": texts.invocation and self._json(replace(texts.invocation, size=0)),
             "attributes_json": self._own_attributes(span),
             "revision": span.revision,
         }
@@ -204,6 +216,23 @@ class RowMaker:
             "attributes_json": self._own_attributes(span, _IN_COLUMNS if is_ours else _OURS),
         }
 
+    def _score(self, row: Row, span: SpanData) -> Row | None:
+        """None if the event has no score, as when the evaluation failed. Then it stays an event."""
+        given = span.given or {}
+        value, label = given.get(attr.EVALUATION_VALUE), given.get(attr.EVALUATION_LABEL)
+        try:
+            rating = scores.rating(given.get(attr.EVALUATION_NAME), label if value is None else value)
+        except ValueError:
+            return None
+        comment = self._text(text(given.get(attr.EVALUATION_COMMENT))) if self._content else None
+        return {name: row[name] for name in ("ts", "ts_extra_us", "trace_id", "span_id")} | {
+            "name": self._text(rating.name),
+            "value": rating.value,
+            "label": self._text(rating.label or (label if type(label) is str and label else None)),
+            "comment": comment and comment[: scores.MOST_COMMENT_CHARACTERS],
+            "source": "otlp" if span.library else "python",
+        }
+
     def _error(self, span: SpanData) -> str | None:
         if span.error is None:
             return None
@@ -215,6 +244,8 @@ class RowMaker:
     def _own_attributes(self, span: SpanData, known: tuple[str, ...] = _IN_COLUMNS) -> str | None:
         own = {key: value for key, value in span.attributes.items() if not key.startswith(known)}
         own.update(span.given or ())
+        if known is _IN_COLUMNS:
+            own.pop(attr.USER, None)
         if not self._content:
             own = {key: value for key, value in own.items() if isinstance(value, int | float)}
         own |= {key: msgspec.Raw(value.encode()) for key, value in own.items() if type(value) is Json}
@@ -227,6 +258,14 @@ class RowMaker:
         return self._redactor.body(msgspec.json.encode(value, enc_hook=str)).decode()
 
 
+def _user_of(span: SpanData) -> str | None:
+    attributes = span.attributes
+    user = attributes.get(attr.USER, (span.given or {}).get(attr.USER))
+    if user is None and span.library:
+        user = next((attributes[key] for key in _OTHER_NAMES_FOR_USER if key in attributes), None)
+    return text(user) or None
+
+
 def _session_of(span: SpanData) -> object:
     """One for each process, or for each day where the sender does not tell its processes apart."""
     given = span.resource or {}
@@ -237,7 +276,7 @@ def _session_of(span: SpanData) -> object:
 
 def _awaited_chat(member: Row, span_id: str, attributes: Attributes) -> Row:
     """Another process sends a chat's span when it ends, which a killed one never does."""
-    return {name: member[name] for name in ("ts", "ts_extra_us", "trace_id", "session_id", "scope")} | {
+    return {name: member[name] for name in ("ts", "ts_extra_us", "trace_id", "session_id", "user_id", "scope")} | {
         **{name: text(attributes.get(_TOOL_TEXTS[name])) for name in ("helper_name", "dataset_id", "scenario_id")},
         "span_id": span_id,
         "status": "running",

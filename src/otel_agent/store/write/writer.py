@@ -6,10 +6,10 @@ import sqlalchemy as sa
 
 from otel_agent.store.db import postgres
 from otel_agent.store.db.rows import Key, Row, Rows
-from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
-from otel_agent.store.db.statements import existing_spans, insert, is_postgres, run_for, update
+from otel_agent.store.db.schema import llm_calls, llm_chats, scores, spans, tool_calls
+from otel_agent.store.db.statements import existing_spans, insert, insert_new, is_postgres, run_for, update
 from otel_agent.store.senders.assign_chats import ChatAssignment
-from otel_agent.store.write import fetched_calls, proxied_calls, totals
+from otel_agent.store.write import fetched_calls, inheritance, proxied_calls, totals
 from otel_agent.store.write.content_writer import ContentWriter
 
 Stored = dict[Key, tuple[int, int]]  # row id and revision
@@ -30,6 +30,8 @@ def write(connection: sa.Connection, rows: Rows, contents: ContentWriter | None 
         for row in (*chats.values(), *calls.values(), *tools.values(), *rows.others.values()):
             postgres.fit(row)
         _lock(connection, rows)
+    if rows.scores:
+        insert_new(connection, scores, rows.scores.values())
     if rows.received_traces:
         repeats = existing_spans(connection, spans, {*chats, *calls, *tools})
         chats, calls, tools = ({k: v for k, v in some.items() if k not in repeats} for some in (chats, calls, tools))
@@ -97,3 +99,4 @@ def _write_chats(connection: sa.Connection, stored: Stored, changes: dict[Key, R
     parents = [row.get("parent_chat_span_id") for row in changes.values()]
     parents += [span_id for trace_id, span_id in changes if (trace_id, span_id) not in stored]
     run_for(connection, _LINK_SUB_AGENTS, llm_chats.c.parent_chat_span_id, list(filter(None, parents)))
+    inheritance.hand_down(connection, changes)

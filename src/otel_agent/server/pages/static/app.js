@@ -128,7 +128,7 @@ document.addEventListener("click", (event) => {
 });
 
 document.addEventListener("input", ({ target }) => {
-  if (target.form?.matches("[data-filters]")) {
+  if (target.form?.matches("[data-filters]") && target.type !== "text") { // a condition is applied with Enter
     const isTyped = target.type === "search";
     clearTimeout(typing);
     typing = setTimeout(filter, isTyped ? TYPING_MS : 0, target.form, isTyped);
@@ -148,7 +148,7 @@ document.addEventListener("submit", (event) => {
 document.addEventListener("keydown", (event) => {
   const { key, target } = event, isCommand = (event.ctrlKey && !event.altKey) || event.metaKey;
   if (target.matches("input, textarea, select")) {
-    if (key === "Enter" && isCommand) target.form.requestSubmit();
+    if (key === "Enter" && (isCommand || target.type === "text")) target.form.requestSubmit();
     if (key === "Escape" && !event.isComposing) {
       event.preventDefault(); // or a search field would be emptied
       target.blur();

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.schema import CreateColumn
 
 from otel_agent.base.errors import StoreError
-from otel_agent.store.db.migrations import step_1, step_2, step_3, step_4
+from otel_agent.store.db.migrations import step_1, step_2, step_3, step_4, step_5
 from otel_agent.store.db.rows import timestamp
 from otel_agent.store.db.statements import is_postgres
 
@@ -21,6 +21,7 @@ STEPS = [
     step_2,
     step_3,
     step_4,
+    step_5,
 ]
 
 _VERSIONS = "otel_agent_migrations"
