@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import otel_agent
-from otel_agent.cli import demo_agent
+from otel_agent.demo import agent as demo_agent
 from otel_agent.store.db import schema
 from otel_agent.store.db.database import Database, open_database
 from otel_agent.store.db.rows import Row, Rows, epoch_ms, timestamp

@@ -56,6 +56,7 @@ def faults(tmp_path, tmp_path_factory, monkeypatch):
             monkeypatch.delenv(name)
     for name, value in _NO_TELEMETRY.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
     (in_children := tmp_path_factory.getbasetemp() / "faults").write_text("")
     monkeypatch.setenv("FAULTS_FILE", str(in_children))
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests" / "support" / "in_children"), prepend=os.pathsep)

@@ -8,7 +8,7 @@ import pytest
 
 from otel_agent import settings
 from otel_agent.analysis.findings import KINDS
-from otel_agent.cli import demo_agent
+from otel_agent.demo import agent as demo_agent
 from support import manual
 from support.processes import BIN, ROOT, run, run_python, script
 

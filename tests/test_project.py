@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import otel_agent
+from support import cli
 from support.processes import BIN, ROOT, run, script
 
 
@@ -88,3 +90,11 @@ def test_a_fault_that_the_guard_hides_in_another_process_is_noted():
     noted = Path(os.environ["FAULTS_FILE"])
     assert "internal ZeroDivisionError" in noted.read_text()
     noted.write_text("")  # or `conftest.faults` would fail this test
+
+
+def test_the_demo_adds_no_made_up_cost_to_a_real_store(provider, store):
+    provider.ask()
+    otel_agent.shutdown()
+
+    assert "no week was added" in cli.text("demo", "--week", "--no-serve")
+    assert len(store.chats()) == 4

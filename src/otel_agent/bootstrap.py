@@ -99,6 +99,8 @@ class _Recording:
         if add_span_processor := getattr(provider, "add_span_processor", None):
             from opentelemetry.sdk.trace import SpanProcessor
 
+            from otel_agent.tracing.application_spans import ApplicationSpans
+
             class FlushWithProvider(SpanProcessor):
                 """Serverless handlers end by flushing their provider."""
 
@@ -106,6 +108,8 @@ class _Recording:
                     return flush(timeout_millis / 1000)
 
             add_span_processor(FlushWithProvider())
+            if self.settings.db:
+                add_span_processor(ApplicationSpans(self.recorder))
             if self.otlp:
                 self.otlp.provider = provider
                 add_span_processor(self.otlp)

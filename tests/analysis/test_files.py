@@ -174,7 +174,7 @@ def test_prune_must_be_told_what_to_delete(three_days):
 @pytest.mark.both_stores
 def test_moving_a_store_takes_its_scenario_runs_and_its_keys(default_store):
     def fill(connection):
-        run_id = scenario_runs.begin(connection, "shop", "app:answer", 1.0, 1)
+        run_id = scenario_runs.begin(connection, "shop", "app:answer", 1.0, 1, "first")
         scenario_runs.add(connection, run_id, scenario_runs.Result("order", None, 1, "ab" * 16, "failed", ["too dear"]))
         proxy_keys.revoke(connection, proxy_keys.issue(connection, "gone")[0].id)
         proxy_keys.issue(connection, "in use")

@@ -378,6 +378,12 @@ def pause_in_langgraph(url):
     return lambda: graph.invoke(Command(resume="sunny"), config)
 
 
+def stop_before_the_tools_in_langgraph(url):
+    graph = langchain.agents.create_agent(chat_openai(url), [weather], checkpointer=InMemorySaver())
+    graph.invoke({"messages": [HELLO]}, config := {"configurable": {"thread_id": 1}}, interrupt_before=["tools"])
+    return lambda: graph.invoke(None, config)
+
+
 def pause_in_pydantic_ai(url):
     tool, outputs = pydantic_ai.Tool(weather, requires_approval=True), [str, pydantic_ai.DeferredToolRequests]
     agent = pydantic_ai.Agent(pydantic_model(url), tools=[tool], output_type=outputs)
@@ -398,7 +404,9 @@ def pause_in_openai_agents(url):
     return lambda: asyncio.run(agents.Runner.run(agent, state))
 
 
-@pytest.mark.parametrize("pause", [pause_in_langgraph, pause_in_pydantic_ai, pause_in_openai_agents])
+@pytest.mark.parametrize(
+    "pause", [pause_in_langgraph, stop_before_the_tools_in_langgraph, pause_in_pydantic_ai, pause_in_openai_agents]
+)
 def test_a_run_that_waits_for_approval_and_resumes_is_one_chat(provider, default_store, pause):
     otel_agent.init(limits=otel_agent.Limits(max_llm_calls=2))
     provider.call_tool("weather", {"city": "Rome"})

@@ -1,6 +1,7 @@
 """Work that the provider keeps between requests: background responses, conversations and threads."""
 
 import json
+from pathlib import Path
 
 import httpx2
 import openai
@@ -99,6 +100,19 @@ def test_one_that_a_later_process_fetches(store):
     chat = store.only_chat()
     assert (chat.llm_calls_count, chat.estimated_cost_usd, chat.assistant_message) == (1, 0.00225, "The report.")
     assert json.loads(store.bodies(store.only_call())[1])["status"] == "completed"
+
+
+def test_the_later_process_uses_the_users_own_price(default_store):
+    Path("otel-agent.toml").write_text('[prices."gpt-5"]\ninput = 1\noutput = 1')
+    otel_agent.init()
+    responses = answering(QUEUED, done() | {"model": "gpt-5-2025-08-07"})
+    responses.create(model="gpt-5", input="Write a report", background=True)
+    otel_agent.shutdown()
+    otel_agent.init()
+
+    responses.retrieve("resp_1")
+
+    assert default_store.only_chat().estimated_cost_usd == 0.0011
 
 
 def contents():

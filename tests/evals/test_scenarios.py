@@ -321,7 +321,7 @@ def test_what_a_target_does_out_of_sight_does_not_pass():
 
 def test_ra_hs_variables(provider, monkeypatch):
     Path("ra-h.yaml").write_text(
-        "dataset_id: ra-h\nscenarios:\n  - id: one\n    input: hello\n    expect: {max_tool_calls: 1}\n"
+        "dataset_id: ra-h\nscenarios:\n  - id: one\n    input: hello\n    expectations: {max_tool_calls: 1}\n"
     )
     provider.fail(500)
     monkeypatch.setenv("RAH_EVALS_BASE_URL", provider.serve())

@@ -173,8 +173,9 @@ def test_a_limit_is_an_error_that_is_not_retried(provider, default_store):
     assert ([chat.status for chat in default_store.chats()], provider.requests) == (["limited"] * 3, [])
 
 
-def test_the_session_and_the_trace_come_from_headers(provider, default_store):
+def test_the_session_the_user_and_the_trace_come_from_headers(provider, default_store):
     headers = {"x-otel-agent-session": "café".encode(), "traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
+    headers["x-otel-agent-user"] = "ann"
 
     with proxy("--upstream", provider.serve()) as url, httpx2.Client(base_url=url) as client:
         client.post("/v1/chat/completions", json=CHAT, headers=headers)
@@ -183,7 +184,8 @@ def test_the_session_and_the_trace_come_from_headers(provider, default_store):
     named, plain = default_store.chats()
     assert (named.session_id, named.trace_id, named.parent_span_id) == ("café", "ab" * 16, "cd" * 8)
     assert (plain.session_id != "café", plain.parent_span_id) == (True, None)
-    assert "x-otel-agent-session" not in provider.requests[0].headers
+    assert (named.user_id, plain.user_id) == ("ann", None)
+    assert not {"x-otel-agent-session", "x-otel-agent-user"} & {*provider.requests[0].headers}
 
 
 def test_several_upstreams_and_aliases(provider, default_store):

@@ -156,6 +156,16 @@ def test_codex(site, default_store):
     assert "shell" in site.words(f"/chats/{first.id}")
 
 
+def test_an_event_of_codex_that_is_sent_again_after_its_prompt_counts_once(site, default_store):
+    told = {"conversation.id": "c", "model": "gpt-5"}
+    call = record(2, told | {"event.name": "codex.sse_event", "input_token_count": "1000", "output_token_count": "100"})
+
+    otlp.log(site, call)
+    otlp.log(site, record(1, told | {"event.name": "codex.user_prompt", "prompt": "Hi"}), call)
+
+    assert default_store.only_call().estimated_cost_usd == 0.00225
+
+
 def test_gemini_cli_counts_its_call_once_though_it_tells_it_twice(site, default_store):
     def gemini(second, event, **fields):
         return record(second, {"event.name": event, "session.id": "g", "prompt_id": "g########0", **fields}, "words")

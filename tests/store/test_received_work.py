@@ -207,3 +207,40 @@ def test_with_content_off_no_text_of_a_log_or_an_event_is_stored(default_store, 
     otlp.send(site, span(1, call(says("user", "canary"), asks("c0")), events=[{"name": "the canary sang"}]))
 
     assert (len(default_store.chats()), b"canary" in default_store.every_byte()) == (2, False)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_log_record_that_names_only_the_response_repeats_its_call(site, default_store, order):
+    told = CALL | {"gen_ai.response.id": "chatcmpl-1", "installation.id": "of another program"}
+    details = record(2, told, eventName="gen_ai.client.inference.operation.details")
+
+    for send in [lambda: otlp.send(site, span(1, told)), lambda: otlp.log(site, details)][::order]:
+        send()
+
+    assert (default_store.only_call().latency_ms, cli.data("usage")["total"]["cost_usd"]) == (500, 0.00225)
+
+
+def test_fetching_a_response_again_is_no_new_call(site, default_store):
+    fetched = {key: value for key, value in CALL.items() if key != "gen_ai.request.model"}
+    same = {"gen_ai.response.id": "resp_1", "gen_ai.response.model": "gpt-5"}
+
+    for number, attributes in enumerate([CALL, fetched, fetched], 1):
+        otlp.send(site, span(number, attributes | same, trace=number))
+
+    assert default_store.only_call().request_model == "gpt-5"
+
+
+@pytest.mark.parametrize(
+    ("model", "more", "cost"),
+    [
+        ("my-gateway/gpt-5", {}, 0.00225),
+        ("openai/gpt-oss-20b", {}, None),
+        ("someone/claude-4.5-opus-distill-qwen3", {}, None),
+        ("models/gemini-2.5-pro", {"gen_ai.provider.name": "gcp.gemini", "operation.cost": 9.0}, 0.00225),
+        ("gpt-5", {"openinference.span.kind": "LLM", "llm.invocation_parameters": '{"service_tier":"flex"}'}, 0.001125),
+    ],
+)
+def test_what_a_name_or_an_option_does_to_the_price(site, default_store, model, more, cost):
+    otlp.send(site, span(1, CALL | {"gen_ai.request.model": model} | more))
+
+    assert default_store.only_call().estimated_cost_usd == cost

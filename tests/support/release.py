@@ -87,7 +87,8 @@ def record(db):
     otel_agent.init(db=db, session=SESSION)
     runaway(Agent(provider))
     with otel_agent.chat("lead", prompt_version="v2"), otel_agent.phase("tool_loop"):
-        otel_agent.annotate(customer="Café 東京")
+        otel_agent.annotate(customer="Café 東京", user="ann")
+        otel_agent.score("thumbs", False, comment="too slow")
         otel_agent.event("checkpoint", step=1)
         provider.fail(429)
         provider.reply("streamed", input=1000, cached=800)
@@ -103,7 +104,7 @@ def record(db):
     Path("set.yaml").write_text(
         "dataset_id: set\ntarget: agent:ask\nscenarios: [{id: one, input: hello, expectations: {max_tool_calls: 0}}]"
     )
-    cli.command("evals", "set.yaml", "--db", db)
+    cli.command("evals", "set.yaml", "--label", "first", "--db", db)
 
 
 def _write_readings(path, db):

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import zoneinfo
-from datetime import UTC, date, datetime, timedelta, tzinfo
+from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 from typing import Any
 
 from msgspec import Struct, structs
@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 from otel_agent.store.read.filters import in_zone
 
 _TIME_FIELDS = ("ts", "since", "until", "before", "bucket")
+_DAYS_BACK = {"today": 0, "yesterday": 1}
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _AGE = re.compile(
     r"(\d{1,9}(?:\.\d+)?) ?(s|(?-i:m)|h|d|w|(?:sec|second|min|minute|hour|day|week)s?)(?: ago)?", re.IGNORECASE
@@ -30,12 +31,13 @@ def zone_named(name: str) -> tzinfo:
 
 
 def machine_zone() -> tzinfo:
-    """UTC if the machine does not name one."""
+    """If the machine does not name one, as with TZ=JST-9, its offset of today."""
     import tzlocal
 
     with contextlib.suppress(LookupError, ValueError, OSError):
-        return zone_named(tzlocal.get_localzone_name() or "UTC")
-    return UTC
+        return zone_named(tzlocal.get_localzone_name() or "")
+    local = datetime.now().astimezone()
+    return timezone(offset) if (offset := local.utcoffset()) else UTC
 
 
 def clock(ts: str, zone: tzinfo) -> str:
@@ -67,12 +69,14 @@ def moment(text: str, zone: tzinfo = UTC, *, end: bool = False) -> str:
         if age := _AGE.fullmatch(text):
             found = datetime.now(UTC) - timedelta(**{_UNITS[age[2][0].lower()]: float(age[1])})
         elif len(text) <= 10:
-            found = datetime.combine(date.fromisoformat(text), datetime.min.time()) + timedelta(days=end)
+            back = _DAYS_BACK.get(text.lower())
+            day = date.fromisoformat(text) if back is None else datetime.now(zone).date() - timedelta(days=back)
+            found = datetime.combine(day, datetime.min.time()) + timedelta(days=end)
         else:
             found = datetime.fromisoformat(text.upper())
         found = found.replace(tzinfo=found.tzinfo or zone).astimezone(UTC)
     except (ValueError, OverflowError):
         raise ValueError(
-            f'"{text}" is not an age such as 7d or 12h, or a time such as 2026-01-31 or 2026-01-31T09:00'
+            f'"{text}" is not an age such as 7d or 12h, or a time such as today, 2026-01-31 or 2026-01-31T09:00'
         ) from None
     return found.isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -40,6 +40,21 @@ def duration(ms: float | None) -> str:
     return f"{minutes}m{seconds:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
 
 
+def size(length: int) -> str:
+    return (
+        count(length, "byte")
+        if length < 1000
+        else f"{length / 1000:,.1f} kB"
+        if length < 999_950
+        else f"{length / 1e6:,.1f} MB"
+    )
+
+
+def change(name: str, value: float) -> str:
+    """A rate's is in percentage points."""
+    return f"{100 * value:+.1f} pt" if name.endswith("_rate") else growth(value) or "0%"
+
+
 def percent(share: float) -> str:
     """Only all is 100%, and only nothing is 0%."""
     rounded = round(100 * share)

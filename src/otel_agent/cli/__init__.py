@@ -8,12 +8,15 @@ from typing import Any
 import click
 
 from otel_agent.cli import (
+    across_sessions,
     calls,
     check,
+    compare,
     doctor,
     evals,
     events,
     logs,
+    mcp,
     proxy,
     reports,
     run,
@@ -25,8 +28,23 @@ from otel_agent.cli import (
 
 GROUPS = {
     "Record a run": (run.demo, run.run, proxy.proxy, doctor.doctor),
-    "Find out what happened in it": (reports.diagnose, reports.report, reports.info, calls.calls, calls.context),
-    "Look across runs": (serve.serve, reports.sessions, usage.usage, events.events, logs.logs),
+    "Find out what happened in it": (
+        reports.diagnose,
+        reports.report,
+        reports.info,
+        calls.calls,
+        calls.context,
+        compare.compare,
+    ),
+    "Look across runs": (
+        serve.serve,
+        reports.sessions,
+        usage.usage,
+        across_sessions.trends,
+        events.events,
+        logs.logs,
+        mcp.mcp,
+    ),
     "Keep a problem from coming back": (check.check, scoring.scenarios, evals.evals, scoring.judge),
     "Move or delete sessions": (transfer.export, transfer.import_, transfer.prune, transfer.forget),
 }

@@ -5,7 +5,7 @@ import click
 from otel_agent.analysis.reports import call_list as described
 from otel_agent.analysis.reports import context as contexts
 from otel_agent.analysis.session.tree import Session, load, load_for_call
-from otel_agent.analysis.words import count, dollars, duration, number
+from otel_agent.analysis.words import count, dollars, duration, number, size
 from otel_agent.base.controls import safe
 from otel_agent.cli.common import BadInput, db_option, json_option, reading, session_argument
 from otel_agent.cli.terminal import Printer
@@ -41,7 +41,9 @@ def context(session: str | None, only: contexts.Filter | None, call: str | None,
     rows = []
     for one in seen.messages:
         sizes = [one.size, one.resent] if only == "large" else [one.size]
-        rows.append([str(one.position), one.role, one.name or "", *map(number, sizes), one.content or "(empty)"])
+        files = [f"[{a.media_type or a.kind}{f', {size(a.bytes)}' if a.bytes else ''}] " for a in one.attachments]
+        content = "".join(files) + one.content or "(empty)"
+        rows.append([str(one.position), one.role, one.name or "", *map(number, sizes), content])
     out.write()
     return out.table(["#", "<role", "~tool", "size", *["resent"] * (only == "large"), "~content"], rows)
 

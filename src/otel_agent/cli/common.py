@@ -11,7 +11,7 @@ import click
 
 from otel_agent import settings
 from otel_agent.analysis import stores, times
-from otel_agent.analysis.reports.usage_totals import Condition
+from otel_agent.analysis.reports.usage_totals import Condition, Period
 from otel_agent.analysis.session.tree import NotFound
 from otel_agent.base.controls import safe
 from otel_agent.base.errors import NoStore, StoreError
@@ -61,8 +61,10 @@ where_option = click.option(
     help="Only chats with this user, field, attribute or score, as in customer=acme or score:thumbs=0. Repeat it.",
 )
 since_option = click.option(
-    "--since", metavar="WHEN", help="From this time: 2026-01-31, 2026-01-31T09:00, or an age such as 7d."
+    "--since", metavar="WHEN", help="From this time: today, 2026-01-31, 2026-01-31T09:00, or an age such as 7d."
 )
+
+until_option = click.option("--until", metavar="WHEN", help="Up to this time. A date includes its day.")
 
 
 def zone_for(given: tzinfo | None, is_for_a_program: bool) -> tzinfo:
@@ -74,6 +76,13 @@ def moment(option: str, text: str | None, zone: tzinfo, *, end: bool = False) ->
         return None if text is None else times.moment(text, zone, end=end)
     except ValueError as error:
         raise BadInput(f"{option}: {error}.") from None
+
+
+def period(since: str | None, until: str | None, where: tuple[Condition, ...], zone: tzinfo) -> Period:
+    start, end = moment("--since", since, zone), moment("--until", until, zone, end=True)
+    if start and end and start >= end:
+        raise BadInput("--since is not before --until.")
+    return Period(start, end, zone, where)
 
 
 def load_settings(**arguments: object) -> settings.Settings:

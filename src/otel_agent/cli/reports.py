@@ -1,63 +1,89 @@
 """`sessions`, `report`, `diagnose` and `info`: a session at a glance."""
 
 from datetime import tzinfo
+from typing import get_args
 
 import click
 
 from otel_agent.analysis import findings as checks
 from otel_agent.analysis.reports import info as infos
 from otel_agent.analysis.reports import report as reports
+from otel_agent.analysis.reports import session_list
 from otel_agent.analysis.reports.usage_totals import Condition, Period
 from otel_agent.analysis.session.tree import load
 from otel_agent.analysis.times import clock, localized
 from otel_agent.analysis.words import count, dollars, duration, number, percent, times
 from otel_agent.base.controls import safe
+from otel_agent.cli import across_sessions
 from otel_agent.cli.common import (
+    BadInput,
     db_flag,
     db_option,
     json_option,
     moment,
+    period,
     reading,
     session_argument,
     since_option,
+    store_path,
     tz_option,
+    until_option,
     where_option,
     zone_for,
 )
 from otel_agent.cli.terminal import Printer
 
+_CHECKING_SECONDS = 0.4  # the next command goes on from there
+
 
 @click.command()
 @click.option("--limit", type=click.IntRange(1, 1 << 31), default=20, metavar="N", show_default=True, help="How many.")
+@click.option("--search", metavar="WORDS", default="", help="Only sessions with a chat that has these words.")
+@click.option("--sort", type=click.Choice(get_args(session_list.Sort)), default="time", help="The most comes first.")
 @since_option
 @where_option
 @db_option
 @tz_option
 @json_option
 def sessions(
-    limit: int, since: str | None, where: tuple[Condition, ...], tz: tzinfo | None, db: str | None, as_json: bool
+    limit: int,
+    search: str,
+    sort: session_list.Sort,
+    since: str | None,
+    where: tuple[Condition, ...],
+    tz: tzinfo | None,
+    db: str | None,
+    as_json: bool,
 ) -> None:
     """List the recent sessions, the latest first."""
     zone = zone_for(tz, as_json)
     with reading(db) as store:
-        found = infos.recent_sessions(store, limit + 1, Period(moment("--since", since, zone), where=where))
-    out, shown = Printer(), found[:limit]
+        among = session_list.matching(store, search, Period(moment("--since", since, zone), where=where))
+        found = session_list.sessions(store, store_path(db), among, sort, slice(0, limit), _CHECKING_SECONDS)
+    out, shown = Printer(), found.sessions
     if as_json:
         return out.json({"sessions": localized(shown, zone)})
-    if not found and (since or where):
+    if not shown and (since or where or search):
         return out.say("No session has a chat that matches.")
-    if not found:
+    if not shown:
         return out.say("The store has no chats yet; record some with: otel-agent run -- python app.py")
     costs = {one.session_id: dollars(one.cost_usd, one.unpriced_calls) for one in shown}
     rows = [
         [one.session_id, clock(one.ts, zone)[:16], number(one.chats), costs[one.session_id], one.status]
         for one in shown
     ]
-    out.table(["~session", f"<start ({zone})", "chats", "cost", "<state"], rows)
+    titles = ["~session", f"<start ({zone})", "chats", "cost", "<state"]
+    out.table(titles, rows, notes=[_about(one) for one in shown])
     note_unpriced(out, sum(one.unpriced_calls for one in shown if one.cost_usd is not None))
-    if found[limit:]:
+    if found.has_more:
         out.say("There are more; raise --limit to see them.", dim=True)
     return None
+
+
+def _about(one: session_list.SessionSummary) -> str:
+    kinds = "not checked yet" if one.findings is None else ", ".join(one.findings)
+    facts = (one.user, duration(one.duration_ms) if one.duration_ms is not None else None, kinds)
+    return f"{'; '.join(filter(None, facts))}: {one.user_message or '(no text)'}".removeprefix(": ")
 
 
 @click.command()
@@ -80,10 +106,30 @@ def report(session: str | None, where: tuple[Condition, ...], db: str | None, as
 @click.command()
 @session_argument
 @click.option("--all", "with_minor", is_flag=True, help="Also list minor findings, which are true but change little.")
+@since_option
+@until_option
+@where_option
 @db_option
+@tz_option
 @json_option
-def diagnose(session: str | None, with_minor: bool, db: str | None, as_json: bool) -> None:
-    """Find what wasted money or time, the worst first."""
+def diagnose(
+    session: str | None,
+    with_minor: bool,
+    since: str | None,
+    until: str | None,
+    where: tuple[Condition, ...],
+    tz: tzinfo | None,
+    db: str | None,
+    as_json: bool,
+) -> None:
+    """Find what wasted money or time, the worst first.
+
+    With --since or --where, it groups the findings of all sessions by their cause.
+    """
+    if since or until or where:
+        if session or with_minor:
+            raise BadInput("--since, --until and --where look across sessions, so they take no SESSION and no --all.")
+        return across_sessions.show_problems(period(since, until, where, zone_for(tz, as_json)), db, as_json)
     with reading(db) as store:
         found = checks.diagnose(load(store, session), with_minor=checks.KINDS if with_minor else ())
     out = Printer()

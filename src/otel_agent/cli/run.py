@@ -15,7 +15,7 @@ from otel_agent.analysis.words import count
 from otel_agent.base.controls import safe
 from otel_agent.base.errors import NoStore, StoreError
 from otel_agent.cli.check import limit_options, warn_only_option
-from otel_agent.cli.common import BadInput, db_flag, db_option, load_settings, need_recording, reading
+from otel_agent.cli.common import BadInput, db_flag, db_option, explained, load_settings, need_recording, reading
 from otel_agent.cli.events import relayed_to
 from otel_agent.cli.reports import show_receipt
 from otel_agent.cli.serve import address_options, serve_until_stopped
@@ -31,15 +31,28 @@ _MOST_FINDINGS = 3
 @click.command()
 @db_option
 @click.option("--no-serve", is_flag=True, help="Stop after the receipt.")
+@click.option(
+    "--week/--no-week",
+    "with_week",
+    default=None,
+    help="Add a made-up week to a store that has no real chats.  [default: when it serves]",
+)
 @address_options
-def demo(db: str | None, no_serve: bool, host: str, port: int) -> None:
+def demo(db: str | None, no_serve: bool, with_week: bool | None, host: str, port: int) -> None:
     """Trace a small agent against a scripted model, and serve the pages. Needs no key and no network."""
     from otel_agent import bootstrap
-    from otel_agent.cli import demo_agent as agent
+    from otel_agent.demo import agent, week
 
     chosen, session = load_settings(db=db), f"demo-{new_session_id()[:6]}"
     need_recording()
     click.echo(f"The model is scripted: no key, no network, no charge. Its costs are what\n{agent.MODEL} would bill.\n")
+    if chosen.db and (not no_serve if with_week is None else with_week):
+        with explained(db):
+            chats = week.add(chosen, chosen.db)
+        added = (
+            f"Added a made-up week of {chats:,} chats." if chats else "The store has other chats, so no week was added."
+        )
+        click.echo(f"{added}\n")
     os.environ[settings.RUN_VARIABLE] = session
     bootstrap.init(db=db, session=session, service_name=chosen.service_name or "otel-agent-demo")
     agent.run()

@@ -92,10 +92,11 @@ class Printer:
         rows: Sequence[Sequence[str]],
         has_total: bool = False,
         headings: Mapping[int, str] = {},
+        notes: Sequence[str] = (),
     ) -> None:
         """A column aligns right, unless its title starts with < or with ~, which also lets it be cut to fit.
 
-        `headings` stand above the rows that have their index.
+        `headings` stand above the rows that have their index. `notes` has a line to stand below each row.
         """
         cells = [[title.lstrip("<~") for title in titles], *([one_line(cell) for cell in row] for row in rows)]
         widths = [max(width_of(row[index]) for row in cells) for index in range(len(titles))]
@@ -116,6 +117,8 @@ class Printer:
                 cell = self.style(cell, dim=not number or None, bold=is_total or None, fg=color if number else None)
                 parts.append(cell + gap if title[0] in "<~" else gap + cell)
             lines.append("  ".join(parts).rstrip())
+            if number and notes:
+                lines.append(self.style(f"  {clipped(one_line(notes[number - 1]), self.width - 2)}", dim=True))
         self.write("\n".join(lines))
 
 

@@ -17,10 +17,11 @@ from otel_agent.cli.common import (
     BadInput,
     db_option,
     json_option,
-    moment,
+    period,
     reading,
     since_option,
     tz_option,
+    until_option,
     where_option,
     zone_for,
 )
@@ -46,7 +47,7 @@ class _Grouping(click.Choice[str]):
     help="What to group by. Agent and helper are the same.",
 )
 @since_option
-@click.option("--until", metavar="WHEN", help="Up to this time. A date includes its day.")
+@until_option
 @where_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @tz_option
@@ -64,13 +65,11 @@ def usage(
 ) -> None:
     """Add up tokens, cost and scores over all sessions."""
     zone = zone_for(tz, as_json or as_csv)
-    since, until = moment("--since", since, zone), moment("--until", until, zone, end=True)
+    chosen = period(since, until, where, zone)
     if as_csv and as_json:
         raise BadInput("Choose one of --csv and --json.")
-    if since and until and since >= until:
-        raise BadInput("--since is not before --until.")
     with reading(db) as store:
-        found = analysis.usage(store, by, analysis.Period(since, until, zone, where))
+        found = analysis.usage(store, by, chosen)
     out = Printer()
     if as_json:
         return out.json(localized(found, zone))

@@ -65,6 +65,8 @@ _CLOSED_MODELS = {
     r"perplexity[/:]sonar": "perplexity",
     r"([a-z-]{2,6}\.)?(anthropic|amazon|meta|mistral|cohere|deepseek|qwen|openai)\.": "aws.bedrock",  # its own ids
 }
+# An open model that is named after the closed one whose answers it was trained on
+_IMITATION = re.compile(r"(gpt|o\d|claude|gemini|grok)\b.*(distill|qwen|llama|gemma|gguf|mlx|[-:]\d{2,3}b\b)", re.I)
 # In front of a model's name, these say who serves it. A maker's name there, as in google/gemma, does not.
 _RESELLERS = {
     "aws.bedrock",
@@ -130,7 +132,7 @@ def seller(model: str | None) -> str | None:
     prefixes = [usual_name(longer.removesuffix(name)[:-1]) for longer, name in itertools.pairwise(names)]
     named = (prefix for prefix in prefixes if prefix in _RESELLERS or prefix == "ollama")
     makers = (name for pattern, name in _CLOSED_MODELS.items() for one in names if re.match(pattern, one, re.I))
-    return next(named, None) or next(makers, None)
+    return next(named, None) or (None if _IMITATION.match(names[-1]) else next(makers, None))
 
 
 @functools.lru_cache(maxsize=512)

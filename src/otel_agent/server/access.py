@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+from typing import Any
 from urllib.parse import parse_qs, quote
 
 from starlette.datastructures import MutableHeaders
@@ -10,12 +11,11 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from otel_agent.server.inputs import read_body, wants_page
+from otel_agent.server.inputs import is_over_tls, public_host, read_body, wants_page
 from otel_agent.server.pages import rendering
 
 CHALLENGE = {"www-authenticate": "Bearer"}
 
-_COOKIE = "otel_agent"
 _MOST_SIGN_IN_BYTES = 4096
 _HEADERS = {
     "content-security-policy": (
@@ -72,10 +72,18 @@ class AccessControl:
             raise HTTPException(403, "Another site may not write here.")
         path = route_path(request.scope)
         if not self._token or path.startswith("/static/"):
-            return None
+            return _to(request, "/") if path in ("/sign-in", "/sign-out") else None
         if (request.method, path) == ("POST", "/sign-in"):
             return await self._sign_in(request)
-        if has_bearer(request, self._token) or _same(request.cookies.get(_COOKIE, "").encode(), self._cookie):
+        if (request.method, path) == ("POST", "/sign-out"):
+            response = _to(request, "/sign-in")
+            response.delete_cookie(self._cookie_name(request), **_cookie_options(request))
+            return response
+        has_cookie = _same(request.cookies.get(self._cookie_name(request), "").encode(), self._cookie)
+        request.state.signed_in = has_cookie
+        if path in ("/sign-in", "/sign-out"):
+            return _to(request, "/") if has_cookie else rendering.page(request, "sign_in", target="/", wrong=False)
+        if has_cookie or has_bearer(request, self._token):
             return None
         if wants_page(request):
             return _sign_in_page(request, f"{quote(path)}?{request.url.query}".rstrip("?"), wrong=False)
@@ -86,10 +94,21 @@ class AccessControl:
         target = "/" + form.get("next", [""])[0].lstrip("/\\")
         if not _same(form.get("token", [""])[0].strip().encode(), self._token or ""):
             return _sign_in_page(request, target, wrong=True)
-        response, base = RedirectResponse(rendering.base(request) + target, 303), rendering.base(request)
-        is_secure = request.url.scheme == "https"
-        response.set_cookie(_COOKIE, self._cookie, path=base or "/", httponly=True, secure=is_secure)
+        response = _to(request, target)
+        response.set_cookie(self._cookie_name(request), self._cookie, **_cookie_options(request))
         return response
+
+    def _cookie_name(self, request: Request) -> str:
+        """Each server on a host has its own."""
+        return f"otel_agent_{hmac.new(self._cookie.encode(), public_host(request).encode(), 'sha256').hexdigest()[:12]}"
+
+
+def _cookie_options(request: Request) -> dict[str, Any]:
+    return {"path": rendering.base(request) or "/", "httponly": True, "secure": is_over_tls(request)}
+
+
+def _to(request: Request, path: str) -> Response:
+    return RedirectResponse(rendering.base(request) + path, 303)
 
 
 def _sign_in_page(request: Request, target: str, *, wrong: bool) -> Response:
@@ -122,4 +141,4 @@ def is_cross_site(request: Request) -> bool:
     if site := request.headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")
     origin = request.headers.get("origin")
-    return origin is not None and origin.partition("://")[2].lower() != request.headers.get("host", "").lower()
+    return origin is not None and origin.partition("://")[2].lower() != public_host(request)

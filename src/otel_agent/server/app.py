@@ -34,6 +34,9 @@ def routes(chosen: Settings, receiver: Receiver | None = None) -> list[BaseRoute
     views = [
         ("/", "/api/chats", pages.chats),
         ("/chats/{id:int}", "/api/chats/{id:int}", pages.chat),
+        ("/problems", "/api/problems", pages.problems),
+        ("/compare", "/api/compare", pages.compare),
+        ("/sessions", "/api/sessions", pages.sessions),
         ("/sessions/{id:path}", "/api/sessions/{id:path}", pages.session),
         ("/analytics", "/api/analytics", pages.analytics),
         ("/runs", "/api/runs", pages.runs),
@@ -49,6 +52,7 @@ def routes(chosen: Settings, receiver: Receiver | None = None) -> list[BaseRoute
         Route("/scenarios", pages.scenarios),
         Route("/api/chats/{id:int}/comment", feedback.comment, methods=["PUT"]),
         Route("/chats/{id:int}/{step}/{part}", pages.body),
+        Route("/chats/{id:int}/{step}/attachments/{attachment}", pages.attachment),
         Route("/chats/{id:int}/scenario", pages.scenario),
         Route("/traces/{id:path}", pages.trace),
         Route("/v1/traces", receiver.post, methods=["POST"]),

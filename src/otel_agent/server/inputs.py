@@ -95,9 +95,9 @@ def gunzip(data: bytes, limit: int, reserve: Reserve = lambda _: None) -> bytes:
     return body.getvalue()
 
 
-def query(request: Request, kind: type[T]) -> T:
+def query(request: Request, kind: type[T], **fixed: str) -> T:
     """An empty value, as a form sends for "any", is none."""
-    given = {name: text(value) or "" for name, value in request.query_params.items() if value}
+    given = {name: text(value) or "" for name, value in request.query_params.items() if value} | fixed
     if long := [name for name, value in given.items() if len(value) > _MOST_VALUE_CHARACTERS]:
         raise HTTPException(400, f"{long[0][:40]} is over the limit of {_MOST_VALUE_CHARACTERS:,} characters.")
     try:
@@ -121,6 +121,16 @@ async def posted(request: Request, kind: type[T], what: str) -> T:
 
 def wants_page(request: Request) -> bool:
     return not request.scope["path"].removeprefix(request.scope.get("root_path", "")).startswith(("/api/", "/v1/"))
+
+
+def public_host(request: Request) -> str:
+    """As the browser has it, also behind a reverse proxy. It is the client's word, so it grants nothing."""
+    return (request.headers.get("x-forwarded-host") or request.headers.get("host", "")).split(",")[0].strip().lower()
+
+
+def is_over_tls(request: Request) -> bool:
+    told = (request.scope["scheme"], request.headers.get("x-forwarded-proto", ""), request.headers.get("origin", ""))
+    return any(one.lower().startswith("https") for one in told)
 
 
 def zone(request: Request) -> tzinfo:

@@ -58,6 +58,7 @@ def _cut(text: str | None) -> str | None:
 class Chat:
     is_busy = False  # its calls and tools say so for themselves
     thread: str | None = None  # by which a framework would resume it
+    application_spans = 0
 
     def __init__(
         self,

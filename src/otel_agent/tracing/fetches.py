@@ -1,5 +1,6 @@
 """A request that asks how a background response is doing. It is no call, but it may bring the end of one."""
 
+import re
 import time
 from collections.abc import Callable
 
@@ -38,7 +39,10 @@ class Fetch:
         recorder, response, now_ns = self._recorder, content.response, time.time_ns()
         provider = recorder.providers.identify(*self._server, "/", response.model)
         attributes = response_attributes(response, ending) | {attr.FETCHED: True, attr.PROVIDER: provider}
-        attributes |= recorder.prices.quote(provider, None, response, now_ns).attributes
+        asked_for = response.model and re.sub(
+            r"-\d{4}-\d\d-\d\d$", "", response.model
+        )  # as a user's own price names it
+        attributes |= recorder.prices.quote(provider, asked_for, response, now_ns).attributes
         span = SpanData("fetch", ids.generate_trace_id(), ids.generate_span_id(), None, attributes, now_ns, now_ns)
         span.error, span.content = response.error, content if recorder.settings.content else None
         recorder.store(span, 0)

@@ -15,22 +15,62 @@ from otel_agent.analysis.session.tree import Session
 class Check(NamedTuple):
     kind: str
     find: Callable[[Session], Iterable[Finding]]
+    advice: str
     needs_text: bool = False  # so without stored text, finding nothing proves nothing
 
 
 CHECKS = (
-    Check("loop", about_loops.loops, needs_text=True),
-    Check("unanswered_result", about_tools.unanswered_results),
-    Check("large_message", about_messages.large_messages, needs_text=True),
-    Check("context_truncated", about_messages.truncations, needs_text=True),
-    Check("cache_miss", about_messages.cache_misses, needs_text=True),
-    Check("model_mismatch", about_calls.model_mismatches),
-    Check("unknown_tool", about_tools.unknown_tools, needs_text=True),
-    Check("tool_errors", about_tools.tool_errors),
-    Check("slow_tools", about_tools.slow_tools),
-    Check("retries", about_calls.retries),
-    Check("output_cut", about_calls.cut_outputs),
-    Check("unknown_cost", about_calls.unknown_costs),
+    Check(
+        "loop",
+        about_loops.loops,
+        "Have the tool say what to try instead, tell the agent when to give up, and set max_repeats.",
+        needs_text=True,
+    ),
+    Check(
+        "unanswered_result",
+        about_tools.unanswered_results,
+        "Allow one more step, or ask for an answer before the last step.",
+    ),
+    Check(
+        "large_message",
+        about_messages.large_messages,
+        "Shorten it or split it into pages, and drop it from the history once it is used.",
+        needs_text=True,
+    ),
+    Check(
+        "context_truncated",
+        about_messages.truncations,
+        "Keep the user's request when you shorten the history, and summarize the rest.",
+        needs_text=True,
+    ),
+    Check(
+        "cache_miss",
+        about_messages.cache_misses,
+        "Keep the start of the prompt the same. Move what changes, such as the time, to its end.",
+        needs_text=True,
+    ),
+    Check("model_mismatch", about_calls.model_mismatches, "Check the gateway's routes and fallbacks."),
+    Check(
+        "unknown_tool",
+        about_tools.unknown_tools,
+        "Offer the tool, or take its name out of the prompt.",
+        needs_text=True,
+    ),
+    Check(
+        "tool_errors", about_tools.tool_errors, "Read the errors. Fix the tool, or describe its arguments more exactly."
+    ),
+    Check("slow_tools", about_tools.slow_tools, "Cache its results, give it a timeout, or run it beside other work."),
+    Check(
+        "retries",
+        about_calls.retries,
+        "After a 429, send less at once or raise your quota. Otherwise add a fallback model.",
+    ),
+    Check("output_cut", about_calls.cut_outputs, "Allow more output tokens, or ask for a shorter answer."),
+    Check(
+        "unknown_cost",
+        about_calls.unknown_costs,
+        "Give the price under [prices] in otel-agent.toml, or ask streams for their usage.",
+    ),
 )
 KINDS = tuple(check.kind for check in CHECKS)
 # The others depend on shares of the whole, or on what the request does next.

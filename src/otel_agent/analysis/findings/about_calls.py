@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, cost_of
+from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, agent_of, cost_of
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.figures import grouped
 from otel_agent.analysis.session.tree import Session
@@ -28,7 +28,8 @@ def model_mismatches(session: Session) -> Iterator[Finding]:
         # At Azure the request names a deployment, which can be called anything.
         if asked and served and not (provider or "").startswith("azure") and not is_same_model(asked, served):
             what = f"{asked} was asked for, but {served} answered {times(len(calls))}"
-            finding = about(session, calls, what, [f"at {provider}, first in {_named(session, calls[0])}"], "calls")
+            evidence = [f"at {provider}, first in {_named(session, calls[0])}"]
+            finding = about(session, calls, what, evidence, "calls", f"{served} answers in place of {asked}")
             finding.cost_usd = cost_of(calls)
             yield finding
 
@@ -62,9 +63,14 @@ def retries(session: Session) -> Iterator[Finding]:
         errors = Counter(excerpt(call.error, 120) for call in failed)
         evidence = (f"{times(n)}: {error}" for error, n in errors.most_common(MOST_EXAMPLES))
         what = f"{count(len(failed), 'attempt')} failed and had to be repeated"
-        finding = about(session, failed, what, evidence, f"calls {session.call_numbers[failed[0]]}")
+        causes = [f"Calls to {one.request_model} are repeated after {_failure(one)}" for one in failed]
+        finding = about(session, failed, what, evidence, f"calls {session.call_numbers[failed[0]]}", causes)
         finding.cost_usd, finding.ms = cost_of(failed), ms
         yield finding
+
+
+def _failure(call: CallRecord) -> str:
+    return f"HTTP {call.http_status}" if (call.http_status or 0) >= 400 else "a broken response"
 
 
 def cut_outputs(session: Session) -> Iterator[Finding]:
@@ -76,7 +82,8 @@ def cut_outputs(session: Session) -> Iterator[Finding]:
         )
         evidence = (f"{name} stopped after {tokens} tokens ({reason})" for name, tokens, reason in ends)
         what = f"the model's output was cut off at its limit {times(len(calls))}"
-        finding = about(session, calls, what, evidence, f"calls {session.call_numbers[calls[0]]} --raw")
+        causes = [f"The output of {agent_of(session, call)} is cut off" for call in calls]
+        finding = about(session, calls, what, evidence, f"calls {session.call_numbers[calls[0]]} --raw", causes)
         finding.cost_usd = cost_of(calls)
         yield finding
 
@@ -84,10 +91,12 @@ def cut_outputs(session: Session) -> Iterator[Finding]:
 def unknown_costs(session: Session) -> Iterator[Finding]:
     for (reason, advice), calls in grouped((call for call in session.calls if call.unpriced), _why_unpriced).items():
         what = f"the cost of {count(len(calls), 'call')} is unknown, since {reason}"
-        yield about(session, calls, what, [advice], "calls")
+        yield about(session, calls, what, [advice], "calls", f"The cost is unknown, since {reason}")
     if chats := [chat.record for chat in session.chats if not chat.has_calls and figures.is_unpriced(chat.record)]:
         what = f"the cost of {count(len(chats), 'chat')} is unknown, since none was recorded"
-        yield about(session, chats, what, ["the program that wrote them stored no cost"], "info")
+        yield about(
+            session, chats, what, ["the program that wrote them stored no cost"], "info", "No cost was recorded"
+        )
 
 
 def _why_unpriced(call: CallRecord) -> tuple[str, str]:

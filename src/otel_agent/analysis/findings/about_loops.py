@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, cost_of, see_tools, time_of
+from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, agent_of, cost_of, see_tools, time_of
 from otel_agent.analysis.session.figures import grouped
 from otel_agent.analysis.session.histories import as_text
 from otel_agent.analysis.session.tree import ChatNode, Session
@@ -139,7 +139,12 @@ def _finding(session: Session, loop: Loop) -> Finding:
     if len(examples) > MOST_EXAMPLES + 1:
         examples[MOST_EXAMPLES:] = [f"and {len(examples) - MOST_EXAMPLES:,} other forms"]
     command = see_tools(session, calls[-1] if calls else None, records[-1])
-    finding = about(session, records, _describe([one.step for one in loop]), examples, command)
+    taken = [one.step for one in loop if one.step.purpose != "thinks"] or [one.step for one in loop]
+    names = sorted({step.name for step in taken} - {REJECTED, REPEATED})
+    cause = (
+        f"A loop of {' and '.join(names[:5])}" if names else f"The replies of {agent_of(session, records[0])} repeat"
+    )
+    finding = about(session, records, _describe(taken), examples, command, cause)
     spent = list(calls)
     for sub_agent in (sub for member in {one.chat for one in loop} for sub in member.sub_agents):
         if any(record.start_us <= sub_agent.record.start_us <= record.end_us for record in records):
@@ -160,7 +165,6 @@ def _calls_for(loop: Loop) -> list[CallRecord]:
 
 
 def _describe(loop: Sequence[Step]) -> str:
-    loop = [step for step in loop if step.purpose != "thinks"] or loop
     if not (ran := [step for step in loop if step.name not in (REJECTED, REPEATED)]):
         if all(step.name == REJECTED for step in loop):
             return f"the program rejected the model's reply {times(len(loop))}, for its format"

@@ -3,11 +3,12 @@
 import itertools
 import re
 import statistics
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about
+from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, agent_of
 from otel_agent.analysis.session.compressions import told_drops
 from otel_agent.analysis.session.figures import grouped, known_sum
 from otel_agent.analysis.session.histories import HistoryNode, Said, as_text
@@ -24,6 +25,7 @@ _TIMES_THE_MEDIAN, _SHARE_OF_CONTEXT = 5, 0.5
 _SHARE_THAT_MATTERS = 0.25  # of all that was sent
 _DROPS_OF_A_WINDOW = 3
 _LEAST_CACHEABLE_TOKENS = 1024
+_MARKED_CHARACTERS = 80
 _NOT_USED = "the provider did not use it"
 _CACHE_LIFETIME_US = 300_000_000
 _CACHE_MARK = re.compile(r',?"cache_control":\{[^{}]*\}|,?\{"cachePoint":\{[^{}]*\}\}')
@@ -53,7 +55,8 @@ def large_messages(session: Session) -> Iterator[Finding]:
         evidence = (f"{_origin(one)}, {one.said.size:,} characters: {excerpt(one.said.text, 40)}" for one in shown)
         records = [_record_of(session, node) for node in found]
         command = f"context --call {session.call_numbers[biggest.first_call]} --filter large"
-        finding = about(session, records, what, evidence, command)
+        kind = f"results of {name or 'a tool'}" if role == "tool" else f"messages to {agent_of(session, records[0])}"
+        finding = about(session, records, what, evidence, command, f"Large {kind}")
         rates = ((node.said.size, sent[node.said].usd_a_character) for node in found)
         finding.cost_usd, finding.estimated = known_sum(rate and size * rate for size, rate in rates), True
         characters = sum(node.said.size * sent[node.said].times for node in found)
@@ -91,7 +94,7 @@ def _large_results(session: Session) -> Iterator[Finding]:
                 f"{name}({excerpt(tool.args_json, 50)}), {sizes[tool]:,} characters" for tool in found[:MOST_EXAMPLES]
             )
             what = f"{a_or_an(name)} result had {sizes[found[0]]:,} characters"
-            yield about(session, found, what, evidence, "events")
+            yield about(session, found, what, evidence, "events", f"Large results of {name}")
 
 
 def truncations(session: Session) -> Iterator[Finding]:
@@ -108,7 +111,8 @@ def truncations(session: Session) -> Iterator[Finding]:
     evidence = [f"dropped, {node.said.role}: {excerpt(node.said.content)}" for node in telling]
     numbers = [session.call_numbers[call] for call in (drops[0].before, drops[0].after)]
     evidence.insert(0, "first between calls {} and {}".format(*numbers))
-    finding = about(session, [drop.after for drop in drops], what, evidence, f"context --call {numbers[0]}")
+    causes = [f"The history of {agent_of(session, drop.after)} loses messages" for drop in drops]
+    finding = about(session, [drop.after for drop in drops], what, evidence, f"context --call {numbers[0]}", causes)
     # A window that slides is the program's design, unless it slides past the request that is being worked on.
     slides = len(drops) >= _DROPS_OF_A_WINDOW or not any(_is_shorter(session, drop) for drop in drops)
     finding.minor = slides and not any(_loses_the_request(session, drop) for drop in drops)
@@ -131,6 +135,7 @@ class _Miss(NamedTuple):
     tokens: int
     cause: str
     evidence: list[str]
+    prompt: str = ""  # a mark of the part of a changing system prompt that stays
 
 
 def cache_misses(session: Session) -> Iterator[Finding]:
@@ -151,10 +156,19 @@ def cache_misses(session: Session) -> Iterator[Finding]:
         first, calls = found[0], [miss.call for miss in found]
         tokens = sum(miss.tokens for miss in found)
         what = f"{count(len(found), 'call')} missed the cache for about {tokens:,} tokens, since {cause}"
-        finding = about(session, calls, what, first.evidence, f"calls {session.call_numbers[first.call]} --raw")
+        causes = [f"{agent_of(session, one.call)} misses the cache, since {cause}\n{one.prompt}" for one in found]
+        command = f"calls {session.call_numbers[first.call]} --raw"
+        finding = about(session, calls, what, first.evidence, command, causes)
         finding.cost_usd, finding.estimated = known_sum(map(_lost, found)), True
         finding.minor = cause == _NOT_USED  # nothing in the program would change that
         yield finding
+
+
+def _mark(was: str, now: str) -> str:
+    """Of the end that two versions of a prompt share more of. Digits are left out, as a date there changes too."""
+    at_start = shared_start(was, now) > shared_start(was[::-1], now[::-1])
+    letters = re.sub(r"\d+", "", now[:_MARKED_CHARACTERS] if at_start else now[-_MARKED_CHARACTERS:])
+    return f"{zlib.crc32(ascii(letters).encode()):08x}"
 
 
 def _lost(miss: _Miss) -> float | None:
@@ -200,7 +214,8 @@ def _miss(session: Session, before: CallRecord, call: CallRecord) -> _Miss | Non
             at = shared_start(was, now)
             shown = [f"{'...' * (at > 20)}{excerpt(text[max(0, at - 20) :], 56)}" for text in (was, now)]
             evidence = [f"the first difference is{place or f' in {part}'}, at character {at + 1:,}"]
-            return _Miss(call, reusable - read, f"{part} changed", [*evidence, *map("{}: {}".format, names, shown)])
+            evidence += map("{}: {}".format, names, shown)
+            return _Miss(call, reusable - read, f"{part} changed", evidence, _mark(was, now) * (now is systems[1]))
     # With nothing changed, only a cache that has been working can be said to miss.
     cached = min(reusable, (before.cache_read_tokens or 0) + (before.cache_write_tokens or 0))
     if cached - read < _LEAST_CACHEABLE_TOKENS or 2 * read >= cached:

@@ -35,7 +35,7 @@ def tool_errors(session: Session) -> Iterator[Finding]:
         around = [_calls_around(session, tool) for tool in failures]
         what = f"{name} failed {len(failures):,} of {len(tools):,} times"
         command = see_tools(session, around[-1][-1] if around[-1] else None, failures[-1])
-        finding = about(session, failures, what, evidence, command)
+        finding = about(session, failures, what, evidence, command, f"{name} keeps failing")
         finding.cost_usd = cost_of({call for calls in around for call in calls[:1]})
         finding.ms = time_of(session, failures)
         # Trying code and reading its errors is how an agent works, and a failure that it got past was noticed.
@@ -74,7 +74,8 @@ def unanswered_results(session: Session) -> Iterator[Finding]:
         what = f"the run ended on a result of {tools[0].tool_name}, which the model never answered"
         shown = ((one.tool_name, one.args_json, one.error or as_text(one.result)) for one in tools[:MOST_EXAMPLES])
         evidence = (f"{name}({excerpt(arguments, 50)}) -> {excerpt(result)}" for name, arguments, result in shown)
-        yield about(session, tools, what, evidence, "calls")
+        causes = [f"Runs end on a result of {one.tool_name}, without an answer" for one in tools]
+        yield about(session, tools, what, evidence, "calls", causes)
 
 
 def _has_answer(session: Session, call: CallRecord) -> bool:
@@ -108,7 +109,7 @@ def slow_tools(session: Session) -> Iterator[Finding]:
         ]
         roughly = "about " if any(tool.inferred for tool in tools) else ""
         what = f"{name} took {roughly}{duration(ms)} in {count(len(tools), 'slow run')}"
-        finding = about(session, tools, what, evidence, "report")
+        finding = about(session, tools, what, evidence, "report", f"{name} is slow")
         finding.ms = ms
         yield finding
 
@@ -129,7 +130,8 @@ def unknown_tools(session: Session) -> Iterator[Finding]:
         evidence = [f"offered: {excerpt(', '.join(names), 200)}"]
         evidence += [f"the nearest is {near}" for near in difflib.get_close_matches(name, names, n=1)]
         what = f"the model asked {times(len(calls))} for {name}, a tool that it was not offered"
-        finding = about(session, calls, what, evidence, f"calls {session.call_numbers[calls[0]]} --raw")
+        cause = f"The model asks for {excerpt(name)}, which it was not offered"
+        finding = about(session, calls, what, evidence, f"calls {session.call_numbers[calls[0]]} --raw", cause)
         finding.cost_usd, finding.ms = cost_of(calls), time_of(session, calls)
         yield finding
 

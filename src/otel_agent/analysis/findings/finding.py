@@ -31,9 +31,21 @@ class Finding(Struct, dict=True):
         """What it is about. No field, since it is not for JSON."""
         return []
 
+    @functools.cached_property
+    def causes(self) -> list[str]:
+        """For each record, what ties it to findings in other sessions: a title, and maybe a mark on a second line."""
+        return []
 
-def about(session: Session, records: Sequence[Record], what: str, evidence: Iterable[str], command: str) -> Finding:
-    """`command` is a command's name and options."""
+
+def about(
+    session: Session,
+    records: Sequence[Record],
+    what: str,
+    evidence: Iterable[str],
+    command: str,
+    cause: str | Sequence[str],
+) -> Finding:
+    """`command` is a command's name and options. `cause` is for all the records or for each, and quotes no message."""
     requests = sorted({chat.request for record in records if (chat := session.chat_of.get(record))})
     wordings = {0: "outside any chat", 1: "request {}", 2: "requests {} and {}"}
     where = wordings.get(len(requests), "{1:,} requests from {0} on")
@@ -43,7 +55,13 @@ def about(session: Session, records: Sequence[Record], what: str, evidence: Iter
     span_ids = [record.span_id for record in records if record.span_id]
     finding = Finding("", records[0].trace_id, f"{where}: {what}", span_ids, requests, list(evidence), command)
     finding.records.extend(records)
+    finding.causes.extend([cause] * len(records) if isinstance(cause, str) else cause)
     return finding
+
+
+def agent_of(session: Session, record: Record) -> str:
+    chat = session.chat_of.get(record)
+    return (chat.record.helper_name if chat else None) or "an unnamed agent"
 
 
 def see_tools(session: Session, call: CallRecord | None, result: Record) -> str:

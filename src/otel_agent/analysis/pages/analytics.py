@@ -1,33 +1,26 @@
 """Usage over the whole store, by every grouping at once."""
 
-from datetime import datetime
+from typing import Literal
 
 from msgspec import Struct
 
+from otel_agent.analysis.reports import buckets, trends
 from otel_agent.analysis.reports.usage_totals import Group, UsageTotals, usages
-from otel_agent.store.db.rows import epoch_ms, timestamp
 from otel_agent.store.db.snapshots import Snapshot
-from otel_agent.store.read import usage_sums as queries
 from otel_agent.store.read.day_cache import DayCache
 from otel_agent.store.read.filters import ATTRIBUTE, Period
 from otel_agent.store.read.usage_sums import By
 from otel_agent.store.write.losses import Loss
 
-_HOUR_MS = 3_600_000
-_LONGEST_MS = {"hour": _HOUR_MS, "day": 25 * _HOUR_MS}
-_LAST_MS = 253_370_764_800_000  # the start of the year 9999
-_MOST_HOURS = 72
-_LEAST_POINTS, _MOST_POINTS = 24, 1100
 _MOST_GROUPS = 15
+_TOOL_ORDERS = {"calls": "tool_calls", "failures": "failures", "time": "tool_ms", "cost": "cost_usd"}
 
 
-class Point(Struct):
-    key: str
-    since: str
-    until: str
-    chats: int
-    cost_usd: float | None
-    unpriced_calls: int
+class Choices(Struct):
+    by: str | None = None  # an attribute, for one more table
+    split: trends.Split | None = None
+    bucket: buckets.Size | None = None
+    tools: Literal["calls", "failures", "time", "cost"] = "calls"  # the order of their table
 
 
 class Breakdown(Struct):
@@ -41,53 +34,31 @@ class Analytics(Struct):
     until: str | None
     total: Group
     bucket: By
-    over_time: list[Point]
+    over_time: list[trends.Point]
     breakdowns: list[Breakdown]
     tz: str
+    trends: trends.Trends
     losses: list[Loss] = []
 
 
-def analytics(store: Snapshot, period: Period, days: DayCache, attribute: str | None) -> Analytics:
+def analytics(store: Snapshot, period: Period, days: DayCache, chosen: Choices) -> Analytics:
     cache = days if days.works_on(store) else None
-    first, last = (epoch_ms(ts or "") for ts in queries.first_and_last(store, period))
-    bucket: By = "hour" if last - first <= _MOST_HOURS * _HOUR_MS else "day"
+    found = trends.trends(store, period, chosen.split, chosen.bucket, cache)
     # Sessions are many, and would multiply the groups of a single pass.
-    timed, helpers, models, tools, versions = usages(
-        store, [bucket, "helper", "model", "tool", "prompt_version"], period, cache
-    )
+    helpers, models, tools, versions = usages(store, ["helper", "model", "tool", "prompt_version"], period, cache)
     sessions, users = usages(store, ["session", "user"], period, cache)
-    asked = usages(store, [ATTRIBUTE + attribute.strip().removeprefix(ATTRIBUTE)], period) if attribute else []
-    tables = (
-        *asked,
-        helpers,
-        models,
-        sessions,
-        tools,
-        *(one for one in (versions, users) if any(group.key for group in one.groups)),
-    )
-    breakdowns = [Breakdown(one.by, one.groups[:_MOST_GROUPS], len(one.groups[_MOST_GROUPS:])) for one in tables]
-    over_time = [point for point in _over_time(timed, period, first, last) if point.until > (period.since or "")]
-    return Analytics(period.since, period.until, timed.total, bucket, over_time, breakdowns, timed.tz)
+    asked = usages(store, [ATTRIBUTE + chosen.by.strip().removeprefix(ATTRIBUTE)], period) if chosen.by else []
+    named = [one for one in (versions, users) if any(group.key for group in one.groups)]
+    daily = usages(store, ["day"], period, cache) if found.bucket == "hour" else []
+    tools.groups.sort(key=lambda group: -(getattr(group, _TOOL_ORDERS[chosen.tools]) or 0))
+    breakdowns = list(map(_breakdown, (*asked, helpers, models, sessions, tools, *named, *daily)))
+    totals = (period.since, period.until, helpers.total)
+    return Analytics(*totals, found.bucket, found.total.over_time, breakdowns, helpers.tz, found)
 
 
-def _over_time(timed: UsageTotals, period: Period, first_ms: int, last_ms: int) -> list[Point]:
-    """Quiet hours and days have a point too, and there are enough of them to make a chart."""
-    groups = {group.key: group for group in timed.groups}
-    points: list[Point] = []
-    until_ms = (
-        _start_ms(_start_ms(last_ms, timed.by, period) + _LONGEST_MS[timed.by], timed.by, period) if groups else 0
-    )
-    while until_ms > 0 and len(points) <= _MOST_POINTS and (until_ms > first_ms or len(points) < _LEAST_POINTS):
-        since_ms = max(0, _start_ms(until_ms - 1, timed.by, period))
-        since, until = timestamp(since_ms * 10**6), timestamp(until_ms * 10**6)
-        group = groups.get(key := period.name_of(since, timed.by))
-        figures = (group.chats, group.cost_usd, group.unpriced_calls) if group else (0, 0.0, 0)
-        points.append(Point(key, since, until, *figures))
-        until_ms = since_ms
-    return points[::-1]
-
-
-def _start_ms(at_ms: int, by: By, period: Period) -> int:
-    """Of the day or the hour in the period's zone."""
-    local = datetime.fromtimestamp(min(max(0, at_ms), _LAST_MS) // 1000, period.zone).replace(minute=0, second=0)
-    return int((local.replace(hour=0, fold=0) if by == "day" else local).timestamp()) * 1000
+def _breakdown(totals: UsageTotals) -> Breakdown:
+    """The tool that fails most is always there."""
+    shown = totals.groups[: None if totals.by == "day" else _MOST_GROUPS]
+    worst = max(totals.groups, key=lambda group: getattr(group, "failures", 0), default=None)
+    shown += [worst] if worst and worst not in shown else []
+    return Breakdown(totals.by, shown, len(totals.groups) - len(shown))

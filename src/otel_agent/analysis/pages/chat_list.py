@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from otel_agent.analysis.pages.finding_cache import ChatFinding, Diagnosed, FindingCache
 from otel_agent.analysis.session.chat_in_session import ChatInSession
+from otel_agent.analysis.session.figures import Bill, known_sum
 from otel_agent.analysis.words import excerpt
 from otel_agent.store import comments, scores
 from otel_agent.store.db.snapshots import Snapshot
@@ -53,6 +54,7 @@ class ChatRow(ChatSummary):
     has_comment: bool
     findings: list[Badge] | None  # None: not looked at yet
     scores: list[Score]
+    with_sub_agents: Bill | None = None
 
 
 class ChatList(Struct):
@@ -91,15 +93,22 @@ def page(
     before: int | None,
     most_spans: int | None,
 ) -> ChatList:
-    """So that it answers quickly, it reads only `most_spans` for findings that are not known yet."""
     ids = chosen.after(before or after, limit + 1, backwards=bool(before))
     more, ids = len(ids) > limit, ids[:limit][:: -1 if before else 1]
+    has_before, has_after = (more, True) if before else (bool(after), more)
+    earlier, later = ids[0] if ids and has_before else None, ids[-1] if ids and has_after else None
+    return ChatList(rows(store, ids, cache, most_spans), earlier, later, listing.choices(store))
+
+
+def rows(store: Snapshot, ids: list[int], cache: FindingCache, most_spans: int | None) -> list[ChatRow]:
+    """So that it answers quickly, it reads only `most_spans` for findings that are not known yet."""
     records = sessions.read_chats(store, ids)
     commented = comments.read(store, (chat.trace_id for chat in records))
     rated = scores.read(store, (chat.trace_id for chat in records))
+    below = listing.cost_of_sub_agents(store, [chat.span_id for chat in records])
     extents: dict[str, sessions.Extent] = {}
     seen: dict[object, Diagnosed] = {}
-    rows = []
+    listed = []
     for chat in records:
         around = ChatInSession(store, chat, extents)
         found = seen.get(around.key) or cache.known(around)
@@ -108,13 +117,14 @@ def page(
             most_spans = most_spans and most_spans - around.spans
         preview, given = excerpt(chat.user_message, _PREVIEW), rated.get(chat.trace_id, [])
         row = ChatRow(preview, chat.trace_id in commented, None, given, **summary(chat))
+        if chat.id in below:
+            usd, unpriced = below[chat.id]
+            row.with_sub_agents = Bill(known_sum([row.cost_usd, usd]), row.unpriced_calls + unpriced)
         if found:
             row.findings = _badges(found.by_chat.get(chat.id, []))
             row.tool_calls = found.tool_counts.get(chat.id, row.tool_calls)
-        rows.append(row)
-    has_before, has_after = (more, True) if before else (bool(after), more)
-    earlier, later = ids[0] if ids and has_before else None, ids[-1] if ids and has_after else None
-    return ChatList(rows, earlier, later, listing.choices(store))
+        listed.append(row)
+    return listed
 
 
 def _badges(findings: list[ChatFinding]) -> list[Badge]:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from otel_agent.analysis.pages.finding_cache import ChatFinding, FindingCache, step_key
+from otel_agent.analysis.pages.finding_cache import ChatFinding, FindingCache
 from otel_agent.analysis.pages.step_details import ChatStep, Detail, MessageView, chat_step, detail
 from otel_agent.analysis.pages.waterfall import Bar, Waterfall
 from otel_agent.analysis.session import figures
@@ -12,7 +12,7 @@ from otel_agent.store import comments, scores
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import sessions
 from otel_agent.store.read.listing import Listing
-from otel_agent.store.read.records import ChatRecord
+from otel_agent.store.read.records import ChatRecord, step_key
 from otel_agent.store.scores import Score
 
 

@@ -7,18 +7,9 @@ from msgspec import Struct
 from otel_agent.analysis.findings import diagnose
 from otel_agent.analysis.session.chat_in_session import ChatInSession
 from otel_agent.analysis.session.tree import Session
-from otel_agent.store.read.records import CallRecord, ChatRecord, Record, SpanRecord, ToolRecord
+from otel_agent.store.read.records import step_key
 
 _MOST_KEPT = 2000
-_STEP_KINDS = {ChatRecord: "chat", CallRecord: "call", ToolRecord: "tool", SpanRecord: "span"}
-
-
-def step_kind(record: Record) -> str:
-    return _STEP_KINDS[type(record)]
-
-
-def step_key(record: Record) -> str:
-    return f"{step_kind(record)}-{record.id}"
 
 
 class ChatFinding(Struct):

@@ -1,20 +1,22 @@
 """One session: its figures, its findings and its receipt."""
 
+from collections import Counter
+
 from msgspec import Struct
 
 from otel_agent.analysis.findings import diagnose
-from otel_agent.analysis.pages.finding_cache import step_key
 from otel_agent.analysis.pages.long_session import LongSession
 from otel_agent.analysis.reports.info import Info, info
 from otel_agent.analysis.reports.report import Report, report
 from otel_agent.analysis.session.chat_in_session import MOST_CHATS
-from otel_agent.analysis.session.tree import find, load
+from otel_agent.analysis.session.tree import ChatNode, find, load
+from otel_agent.store import scores
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import sessions
-from otel_agent.store.read.records import NO_SESSION
+from otel_agent.store.read.records import NO_SESSION, step_key
 
 _REQUESTS_ON_A_PAGE = 200
-_MOST_FINDINGS = 20
+_MOST_FINDINGS, _MOST_CHARACTERS = 20, 4000
 
 
 class SessionFinding(Struct):
@@ -22,6 +24,20 @@ class SessionFinding(Struct):
     message: str
     chat_id: int | None
     step: str
+
+
+class Turn(Struct):
+    """A request and its answer. Long texts are cut."""
+
+    chat_id: int | None
+    request: int
+    ts: str
+    helper: str | None
+    user_message: str | None
+    assistant_message: str | None
+    error: str | None
+    tools: dict[str, int]  # how often each ran, also in sub-agents
+    scores: list[scores.Score]
 
 
 class SessionPage(Struct):
@@ -33,6 +49,7 @@ class SessionPage(Struct):
     chat_ids: list[int | None]  # for those rows
     page: int
     has_more: bool
+    conversation: list[Turn]  # for those rows too
     is_whole: bool = True  # otherwise the findings are about this page's requests, and compression is left out
 
 
@@ -55,5 +72,18 @@ def session_page(store: Snapshot, given: str, page: int) -> SessionPage:
         findings.append(SessionFinding(finding.kind, finding.message, chat_id, step_key(first)))
     return SessionPage(
         *(whole, is_running, findings[:_MOST_FINDINGS], len(findings[_MOST_FINDINGS:]), receipt),
-        *([chat.record.id for chat in shown], page, whole.requests > part.stop, not is_long),
+        *([chat.record.id for chat in shown], page, whole.requests > part.stop, _turns(store, shown), not is_long),
     )
+
+
+def _turns(store: Snapshot, requests: list[ChatNode]) -> list[Turn]:
+    def cut(text: str | None) -> str | None:
+        return f"{text[:_MOST_CHARACTERS]}..." if text and len(text) > _MOST_CHARACTERS else text
+
+    rated, turns = scores.read(store, (chat.record.trace_id for chat in requests)), []
+    for chat in requests:
+        record, tools = chat.record, Counter(tool.tool_name for member in chat.family() for tool in member.tools)
+        texts = (cut(record.user_message), cut(record.assistant_message), cut(record.error))
+        own = (record.id, chat.request, record.ts, record.helper_name)
+        turns.append(Turn(*own, *texts, dict(tools), rated.get(record.trace_id, [])))
+    return turns

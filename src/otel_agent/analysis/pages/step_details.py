@@ -6,7 +6,6 @@ from msgspec import Struct, structs
 
 from otel_agent.analysis.findings.about_tools import failed
 from otel_agent.analysis.pages.chat_list import ChatSummary, summary
-from otel_agent.analysis.pages.finding_cache import step_key
 from otel_agent.analysis.reports import call_list
 from otel_agent.analysis.reports.context import SeenMessage, context
 from otel_agent.analysis.session import figures, histories
@@ -14,7 +13,7 @@ from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
 from otel_agent.spans import CHAT_FIELDS
-from otel_agent.store.read.records import CallRecord, ChatRecord, Record, SpanRecord, ToolRecord
+from otel_agent.store.read.records import CallRecord, ChatRecord, Record, SpanRecord, ToolRecord, step_key
 
 MessageView = Literal["new", "context", "size", "raw"]
 

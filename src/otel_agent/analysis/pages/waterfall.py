@@ -6,13 +6,12 @@ from msgspec import Struct
 
 from otel_agent.analysis.findings.about_loops import loops_in, step_of
 from otel_agent.analysis.findings.about_tools import failed
-from otel_agent.analysis.pages.finding_cache import step_key, step_kind
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.histories import as_text
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import count, excerpt
 from otel_agent.base.attributes import INFERRED, INVOKE_AGENT, REPEATS_CALL
-from otel_agent.store.read.records import CallRecord, ChatRecord, Record, SpanRecord, ToolRecord
+from otel_agent.store.read.records import CallRecord, ChatRecord, Record, SpanRecord, ToolRecord, step_key, step_kind
 
 _LEAST_FOLDED = 4
 _MOST_DEPTH = 24  # deeper steps stand beside their parent

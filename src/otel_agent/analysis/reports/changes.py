@@ -45,10 +45,11 @@ def feed(
     action: ChangeAction | None = None,
     limit: int | None = LENGTH,
     after: int = 0,
+    before: int | None = None,
 ) -> Feed:
     if not queries.exists(database):
         return Feed(False, [], [])
-    rows = queries.newest(database, limit, after, table_name=table, action=action)
+    rows = queries.newest(database, limit, after, before, table_name=table, action=action)
     return Feed(True, queries.tables(database), list(map(_entry, rows)))
 
 

@@ -8,11 +8,20 @@ from msgspec import Struct
 from otel_agent.analysis.session.histories import as_text
 from otel_agent.analysis.session.sendings import sendings
 from otel_agent.analysis.session.tree import ChatNode, Session
+from otel_agent.analysis.words import excerpt
 from otel_agent.store.read.records import CallRecord
 
 Filter = Literal["large", "tool", "assistant", "user", "system"]
 FILTERS: tuple[Filter, ...] = get_args(Filter)
 LARGE_CHARACTERS = 1000
+
+
+class SeenAttachment(Struct):
+    kind: str
+    media_type: str | None
+    name: str | None
+    bytes: int | None  # None if it is not stored, as when the message only has its address
+    id: str | None
 
 
 class SeenMessage(Struct):
@@ -22,6 +31,7 @@ class SeenMessage(Struct):
     size: int  # in characters
     resent: int | None  # by later calls, in the whole session
     content: str
+    attachments: list[SeenAttachment] = []
 
 
 class Seen(Struct):
@@ -45,6 +55,12 @@ def context(session: Session, call: CallRecord | None = None, only: Filter | Non
             SeenMessage(position, said.role, name, said.size, sent[said].times - 1, said.content)
             for position, (said, name) in enumerate(named, 1)
         ]
+        for message, some in zip(reversed(messages), session.histories.attachments(call), strict=False):
+            for one in some:
+                stored = (len(one.data), one.id) if one.data else (None, None)
+                message.attachments.append(
+                    SeenAttachment(one.kind, one.media_type, excerpt(one.name, 200) or None, *stored)
+                )
     else:
         rows = () if call else from_rows(session.requests[-1])
         messages = [SeenMessage(n, role, name, len(text), None, text) for n, (role, name, text) in enumerate(rows, 1)]

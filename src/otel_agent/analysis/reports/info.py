@@ -8,9 +8,6 @@ from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.compressions import compressions
 from otel_agent.analysis.session.figures import Tokens, known_sum
 from otel_agent.analysis.session.tree import ChatNode, Session
-from otel_agent.store.db.snapshots import Snapshot
-from otel_agent.store.read import sessions
-from otel_agent.store.read.filters import Period
 from otel_agent.store.read.records import Billed, CallRecord
 
 
@@ -56,10 +53,6 @@ class Info(Use):
     requests: int
     sub_agents: list[SubAgent]
     compression: Compressions | None
-
-
-def recent_sessions(store: Snapshot, limit: int, period: Period) -> list[sessions.SessionSummary]:
-    return sessions.recent(store, limit, period)
 
 
 def info(session: Session) -> Info:

@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from otel_agent.protocols import BY_NAME, lenient_json
+from otel_agent.protocols.attachments import Attachment, found_in
 from otel_agent.protocols.interface import Protocol
 from otel_agent.protocols.reader import read_response
 from otel_agent.protocols.types import Message, Response
@@ -109,6 +110,21 @@ class Histories:
     def answer(self, call: CallRecord) -> Said:
         return _said(response(self._store, call).message)[0]
 
+    def attachments(self, call: CallRecord) -> list[list[Attachment]]:
+        """For each message of its history, from the last one backwards."""
+        found: list[list[Attachment]] = []
+        current: CallRecord | None = call
+        while current:
+            protocol, link = BY_NAME[current.protocol or ""], current.history_id
+            while link in self._links:
+                message_id, link = self._links[link].message_id, self._links[link].parent_id
+                sayings = self._said[protocol.name, message_id]
+                kept = [said for said in sayings if said.size or said.role != "assistant"]
+                found += reversed(_attachments(protocol, self._json.get(message_id, ""), len(sayings))[: len(kept)])
+            if (current := self.continues.get(current)) and self.answer(current).size:
+                found.append([])
+        return found
+
     def tools_json(self, call: CallRecord) -> str:
         return self._json.get(call.tools_id or "", "")
 
@@ -176,6 +192,17 @@ def response(store: Snapshot, call: CallRecord) -> Response:
 
 def as_text(value: Any) -> str:
     return value if type(value) is str else "" if value is None else _BINARY.sub("[binary]", lenient_json.encode(value))
+
+
+def _attachments(protocol: Protocol, text: str, sayings: int) -> list[list[Attachment]]:
+    """Of a message, for each of its sayings. One that no tool's result holds goes with the last."""
+    message, shares = lenient_json.decode(text), [list[Attachment]() for _ in range(sayings)]
+    if rest := list(found_in(message)):
+        for share, result in zip(shares, protocol.read_message(message).tool_results, strict=False):
+            for one in found_in(result.content):
+                share += [rest.pop(rest.index(one))] if one in rest else []
+        shares[-1] += rest
+    return shares
 
 
 def _said(message: Message) -> list[Said]:

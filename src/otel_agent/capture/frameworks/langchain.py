@@ -20,7 +20,8 @@ def install() -> None:
 def _graph(recorder: Recorder, given: Arguments) -> Operation | None:
     thread = ((given.get(2, "config") or {}).get("configurable") or {}).get("thread_id")
     key = None if thread is None else f"thread {thread}"
-    is_resumed = getattr(given.get(1, "input"), "resume", None) is not None  # a `Command`
+    sent = given.get(1, "input")
+    is_resumed = sent is None or getattr(sent, "resume", None) is not None  # a `Command` has that
     if chat := begin_chat(recorder, given.self, is_graph=True, resumes=[key] * is_resumed):
         chat.thread = key
     return chat

@@ -27,8 +27,8 @@ def stacked(values: Sequence[float | None]) -> list[Box]:
     return [Box(round(end - size, 2), size) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
 
 
-def slot(index: int, count: int) -> Box:
-    width = 100 / max(count, _LEAST_BARS)
+def slot(index: int, count: int, least: int = _LEAST_BARS) -> Box:
+    width = 100 / max(count, least)
     return Box(round(index * width, 3), round(width, 3))
 
 
@@ -42,3 +42,25 @@ def extent_ms(steps: Sequence[Bar]) -> float:
 def bar(step: Bar, whole_ms: float) -> Box:
     start, end = (share(ms, whole_ms) for ms in (step.start_ms, step.start_ms + (step.ms or 0)))
     return Box(min(start, 99), round(max(1, end - start), 2))
+
+
+class Dot(NamedTuple):
+    x: float
+    y: float
+    joins: "Dot | None"  # the one before, unless there is a gap
+
+
+def dots(values: Sequence[float | None], whole: float | None) -> list[Dot]:
+    found: list[Dot | None] = []
+    for index, value in enumerate(values):
+        box, before = slot(index, len(values), 1), found[-1] if found else None
+        x, y = round(box.start + box.size / 2, 2), round(97 - 0.94 * share(value, whole), 2)
+        found.append(None if value is None else Dot(x, y, before and before._replace(joins=None)))
+    return [dot for dot in found if dot]
+
+
+def layers(total: float | None, parts: Sequence[float | None], whole: float | None) -> list[tuple[str, float]]:
+    """The colours and heights of a stacked bar. Each is drawn over the one before, so the highest comes first."""
+    heights = itertools.accumulate(part or 0 for part in parts)
+    stack = [(f"series-{number}", share(height, whole)) for number, height in enumerate(heights, 1)]
+    return [("other" if parts else "input", share(total, whole)), *reversed(stack)]

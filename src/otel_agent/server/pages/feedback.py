@@ -24,6 +24,7 @@ THUMBS = "thumbs"
 
 class _Comment(Struct):
     comment: str
+    previous: str | None = None  # the one that its writer started from
 
 
 class _Score(Struct):
@@ -43,9 +44,14 @@ class Feedback:
         self._redactor = Redactor(chosen.redact).learn_environment()
 
     async def comment(self, request: Request) -> Response:
-        said = (await inputs.posted(request, _Comment, "a comment")).comment.replace("\r\n", "\n").strip()
-        await run_in_threadpool(self._save_comment, inputs.row_id(request), said)
-        return _back_to_the_chat(request) if inputs.wants_page(request) else rendering.json(_Comment(said))
+        given, chat_id = await inputs.posted(request, _Comment, "a comment"), inputs.row_id(request)
+        said = given.comment.replace("\r\n", "\n").strip()
+        newer = await run_in_threadpool(self._save_comment, chat_id, said, given.previous)
+        if newer is None:
+            return _back_to_the_chat(request) if inputs.wants_page(request) else rendering.json({"comment": said})
+        if inputs.wants_page(request):
+            return rendering.page(request, "conflict", 409, chat_id=chat_id, said=said, newer=newer)
+        return rendering.json({"error": "Somebody has changed this comment meanwhile.", "comment": newer}, 409)
 
     async def score(self, request: Request) -> Response:
         return rendering.json(
@@ -67,10 +73,11 @@ class Feedback:
             raise HTTPException(400, "This chat has no trace id, which comments and scores are stored under.")
         return chat
 
-    def _save_comment(self, chat_id: int, said: str) -> None:
+    def _save_comment(self, chat_id: int, said: str, previous: str | None) -> str | None:
         chat = self._chat(chat_id)
         with open_database(self._path) as database:
-            database.write(lambda store: comments.write(store, str(chat.trace_id), chat.scenario_id, said))
+            trace_id = str(chat.trace_id)
+            return database.write(lambda store: comments.write(store, trace_id, chat.scenario_id, said, previous))
 
     def _save_score(self, given: _Score, source: str) -> scores.Score:
         """Its chat may still be on its way."""

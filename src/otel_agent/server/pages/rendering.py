@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shlex
 import time
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -16,6 +17,7 @@ from starlette.responses import HTMLResponse, Response
 
 from otel_agent.analysis import times, words
 from otel_agent.protocols import lenient_json
+from otel_agent.protocols.attachments import PLAIN_IMAGES
 from otel_agent.server import inputs
 from otel_agent.server.pages import charts, outline
 
@@ -53,7 +55,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    _WORDINGS = ("dollars", "number", "duration", "excerpt", "times", "mean", "growth", "score")
+    _WORDINGS = ("dollars", "number", "duration", "excerpt", "times", "mean", "growth", "score", "size")
     templates.filters |= {name: getattr(words, name) for name in _WORDINGS}
     templates.filters |= {
         "counted": words.count,
@@ -61,10 +63,17 @@ def _templates() -> jinja2.Environment:
         "pretty": _pretty,
         "clock": _clock,
         "saving": lambda usd: f"saved {words.dollars(usd)}" if usd >= 0 else f"cost {words.dollars(-usd)} extra",
+        "shell": shlex.quote,
         "twice": lambda values: [(value, value) for value in values],
         "segment": functools.partial(quote, safe=""),
     }
-    templates.globals |= {"charts": charts, "outline": outline, "zone": _zone.get}
+    templates.globals |= {
+        "charts": charts,
+        "outline": outline,
+        "change": words.change,
+        "plain_images": PLAIN_IMAGES,
+        "zone": _zone.get,
+    }
     return templates
 
 
@@ -83,12 +92,13 @@ def page(
         kept: Mapping[str, object] = (
             given if keep is None else {key: given[key] for key in (*keep, "tz") if key in given}
         )
-        kept = {**kept, "where": conditions} if "where" in kept else kept
+        kept = {**kept, "where": conditions} if conditions and (keep is None or "where" in keep) else kept
         kept = {} if path.startswith("/static/") else kept
         query = urlencode({key: value for key, value in {**kept, **changes}.items() if value}, doseq=True)
         return f"{root}{path}?{query}" if query else root + path
 
-    origin = f"{request.scope['scheme']}://{request.headers.get('host', '')}"
+    origin = f"http{'s' * inputs.is_over_tls(request)}://{inputs.public_host(request)}"
+    values |= {name: getattr(request.state, name, None) for name in ("signed_in", "setup")}
     _zone.set(inputs.zone(request) if status == 200 else UTC)
     html = (
         _templates()

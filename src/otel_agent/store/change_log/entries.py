@@ -16,10 +16,14 @@ def exists(connection: sa.Connection) -> bool:
     return {*logs.c.keys()} <= {*names}
 
 
-def newest(connection: sa.Connection, limit: int | None, after: int = 0, **equal: object) -> list[Any]:
+def newest(
+    connection: sa.Connection, limit: int | None, after: int = 0, before: int | None = None, **equal: object
+) -> list[Any]:
     """`equal` has values for columns; None is any."""
     conditions = (logs.c[name] == value for name, value in equal.items() if value is not None)
-    newest_first = logs.select().where(logs.c.id > after, *conditions).order_by(logs.c.id.desc())
+    newest_first = (
+        logs.select().where(logs.c.id > after, logs.c.id < (before or 1 << 62), *conditions).order_by(logs.c.id.desc())
+    )
     return list(connection.execute(newest_first.limit(limit)))
 
 

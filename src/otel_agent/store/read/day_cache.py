@@ -44,6 +44,17 @@ class DayCache:
         return rows + query(Period(since, period.until))
 
 
+def rows_of(
+    connection: sa.Connection, name: Hashable, query: Callable[[Period], Any], period: Period, cache: DayCache | None
+) -> list[Any]:
+    """With a cache, a group may come in several rows."""
+
+    def run(part: Period) -> list[Any]:
+        return list(map(tuple, connection.execute(query(part)).all()))
+
+    return cache.rows(connection, name, run, period) if cache and not period.where else run(period)
+
+
 def _edges(day: str) -> tuple[str, str]:
     """Empty if another writer left something that is no date."""
     with contextlib.suppress(TypeError, ValueError, OverflowError):

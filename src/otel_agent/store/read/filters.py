@@ -5,6 +5,7 @@ import functools
 import math
 import operator
 import re
+from collections.abc import Collection
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Any
 
@@ -13,7 +14,7 @@ from msgspec import Struct
 
 from otel_agent.spans import CHAT_FIELDS
 from otel_agent.store.db import liveness
-from otel_agent.store.db.rows import text
+from otel_agent.store.db.rows import text, timestamp
 from otel_agent.store.db.schema import llm_calls, llm_chats, scores, tool_calls
 from otel_agent.store.db.statements import is_postgres
 from otel_agent.store.read.records import NO_SESSION
@@ -21,7 +22,7 @@ from otel_agent.store.scores import COUNTS
 
 _chats = llm_chats.c
 # RA-H's rows have no status.
-_STATUS = sa.case(
+STORED_STATUS = sa.case(
     (_chats.status.is_not(None), _chats.status),
     (sa.or_(_chats.success == 0, sa.and_(_chats.success.is_(None), _chats.error != "")), "error"),
     (_chats.success.is_(None), "unknown"),
@@ -54,6 +55,10 @@ class Condition(Struct, frozen=True):
             return self._of_scores()
         if self.name == "status":
             return status_now(connection) == self.value
+        if self.name in ("tool", "failed_tool"):
+            tools = tool_calls.c
+            ran = (tools.tool_name == self.value, *[tools.success == 0] * (self.name == "failed_tool"))
+            return _chats.span_id.in_(sa.select(tools.parent_span_id).where(*ran))
         if self.name == "session":
             return in_session(llm_chats, self.value or NO_SESSION)
         column = value_of(connection, self.name)
@@ -102,7 +107,7 @@ def value_of(connection: sa.Connection, name: str) -> sa.ColumnElement[Any]:
 def status_now(connection: sa.Connection) -> sa.ColumnElement[str]:
     """A killed chat's row still says `running`."""
     killed: Any = sa.bindparam("killed", sorted(liveness.interrupted_chats(connection)), literal_execute=True)
-    return sa.case((_chats.id.in_(killed), "interrupted"), else_=_STATUS)
+    return sa.case((_chats.id.in_(killed), "interrupted"), else_=STORED_STATUS)
 
 
 class Period(Struct, frozen=True):
@@ -130,6 +135,19 @@ class Period(Struct, frozen=True):
             return piece[:10]  # another writer left something that is no time
         hour = found.replace(minute=0).isoformat(timespec="minutes")
         return hour[:10] if by == "day" else hour.replace("+00:00", "Z") if self.zone is UTC else hour
+
+    def before(self, now: datetime) -> "Period | None":
+        """As long a stretch just before it. If it starts at midnight, that is the same hours of earlier days."""
+        if (start := in_zone(self.since or "", self.zone)) is None or start.year < 1970:
+            return None
+        end = min(filter(None, (in_zone(self.until or "", self.zone), now.astimezone(self.zone))))
+        if start.time() == datetime.min.time():
+            shift = timedelta(days=math.ceil((end - start) / timedelta(days=1)))  # by the clock, also when that changes
+        else:
+            start, end = start.astimezone(UTC), end.astimezone(UTC)
+            shift = end - start
+        since, until = (timestamp(max(0, round((one - shift).timestamp() * 1000)) * 10**6) for one in (start, end))
+        return Period(since, until, self.zone, self.where) if since < until else None
 
     def holds(self, table: sa.Table) -> list[sa.ColumnElement[bool]]:
         """Of its times alone."""
@@ -165,6 +183,11 @@ def _edges(zone: tzinfo, minutes: int) -> list[int]:
 def in_session(table: sa.Table, session_id: str) -> sa.ColumnElement[bool]:
     named = table.c.session_id == session_id
     return sa.or_(named, table.c.session_id.is_(None)) if session_id == NO_SESSION else named
+
+
+def in_sessions(table: sa.Table, names: Collection[str]) -> sa.ColumnElement[bool]:
+    named = table.c.session_id.in_(list(names))
+    return sa.or_(named, table.c.session_id.is_(None)) if NO_SESSION in names else named
 
 
 def starts_with(column: sa.Column[Any], prefix: str) -> sa.ColumnElement[bool]:

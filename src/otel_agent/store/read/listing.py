@@ -9,24 +9,43 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from otel_agent.store.db.schema import llm_chats, scores
-from otel_agent.store.db.statements import among, is_postgres
+from otel_agent.store.db.statements import is_postgres
 from otel_agent.store.read import search
-from otel_agent.store.read.filters import SCORE, Condition, Period
+from otel_agent.store.read.filters import SCORE, Condition, Period, in_session
+from otel_agent.store.read.records import NO_SESSION
 from otel_agent.store.scores import COUNTS, names
 
 Sort = Literal["time", "cost", "tools", "latency", "score"]
 Status = Literal["running", "ok", "error", "limited", "interrupted", "unknown"]
 
 _chats = llm_chats.c
+_MOST_DEPTH = 100  # which also ends a circle of parents
+
+
+def _of_sub_agents() -> sa.Subquery:
+    """For each chat that has sub-agents, what they and theirs cost."""
+    child, above = llm_chats.alias("child").c, llm_chats.alias("above").c
+    unpriced = sa.func.coalesce(child.unpriced_calls, 0).label("unpriced")
+    own = (child.parent_chat_id.label("id"), child.estimated_cost_usd.label("usd"), unpriced)
+    first: Any = sa.select(*own, sa.literal_column("1").label("depth")).where(child.parent_chat_span_id.is_not(None))
+    line = first.cte("line", recursive=True, nesting=True)
+    further = sa.select(above.parent_chat_id, line.c.usd, line.c.unpriced, line.c.depth + sa.literal_column("1"))
+    further = further.where(above.id == line.c.id, above.parent_chat_id.is_not(None), line.c.depth < _MOST_DEPTH)
+    line = line.union_all(further)
+    sums = (sa.func.sum(line.c.usd).label("usd"), sa.func.sum(line.c.unpriced).label("unpriced"))
+    return sa.select(line.c.id, *sums).group_by(line.c.id).subquery("below")
+
+
+_BELOW = _of_sub_agents()
+_WITH_SUB_AGENTS = llm_chats.outerjoin(_BELOW, _BELOW.c.id == _chats.id)
 _SORTED: dict[Sort, Any] = {
     "time": _chats.ts,
     # The unknown come last.
-    "cost": sa.func.coalesce(_chats.estimated_cost_usd, -1),
+    "cost": sa.func.coalesce(_chats.estimated_cost_usd + _BELOW.c.usd, _chats.estimated_cost_usd, _BELOW.c.usd, -1),
     "tools": sa.func.coalesce(_chats.tool_calls_count, -1),
     "latency": sa.func.coalesce(_chats.latency_ms, -1),
 }
-_TEXTS = sa.select(_chats.id, *search.SEARCHED).where(among(_chats.id))
-_CHECKED_AT_ONCE = 200
+_CHECKED_AT_ONCE = 100
 _MOST_CHOICES, _LATEST = 200, 20_000
 
 
@@ -44,10 +63,13 @@ class Selection(Struct):
 
 
 class Listing:
-    def __init__(self, connection: sa.Connection, chosen: Selection, period: Period, index: search.Index) -> None:
+    def __init__(
+        self, connection: sa.Connection, chosen: Selection, period: Period, index: search.Index | None
+    ) -> None:
         """Raises ValueError."""
         self._connection, self._query = connection, search.Query(chosen.q)
         self._key = _lowest_score(chosen.score) if chosen.sort == "score" else _SORTED[chosen.sort]
+        self._rows = _WITH_SUB_AGENTS if chosen.sort == "cost" else llm_chats
         equal = {name: getattr(chosen, name) for name in ("session", "helper", "model", "status", "user")}
         equal["scenario_id"] = chosen.scenario
         self._where = period.chats(connection) + [Condition(*one).holds(connection) for one in equal.items() if one[1]]
@@ -57,29 +79,56 @@ class Listing:
             is_compared = _score_name(chosen.score) != chosen.score
             holds = Condition.parse(SCORE + chosen.score + "=" * (not is_compared)).holds(connection)
             self._where.append(holds if is_compared else ~holds)
-        index.keep_up(connection)
-        self._candidates = index.candidates(self._query) if self._query else None
+        if index:
+            index.keep_up(connection)
+        self._candidates = index.candidates(connection, self._query) if index and self._query else None
 
     def after(self, chat_id: int | None, limit: int, *, backwards: bool = False) -> list[int]:
         """The ids that follow this chat in the list, or else come first. The nearest is first."""
-        query = sa.select(_chats.id, self._key.label("key")).where(*self._where)
-        key = self._connection.scalar(sa.select(self._key).where(_chats.id == chat_id)) if chat_id else None
+        query = sa.select(_chats.id, self._key.label("key")).select_from(self._rows).where(*self._where)
+        own = sa.select(self._key).select_from(self._rows).where(_chats.id == chat_id)
+        key = self._connection.scalar(own) if chat_id else None
         if key is not None:
             place = sa.tuple_(self._key, _chats.id)
             query = query.where(place > (key, chat_id) if backwards else place < (key, chat_id))
-        chosen: Any = query
-        if found := self._candidates:
-            known = _chats.id.in_(sa.bindparam("found", found.ids, literal_execute=True))
-            newer = sa.and_(_chats.id > found.and_after, _chats.id < 1 << 62)  # two bounds make SQLite go by the id
-            chosen = sa.union(query.where(known), query.where(newer))
-        chosen = chosen.order_by(*(sa.asc(name) if backwards else sa.desc(name) for name in ("key", "id")))
+        chosen = self._narrowed(query).order_by(
+            *(sa.asc(name) if backwards else sa.desc(name) for name in ("key", "id"))
+        )
         with self._connection.scalars(chosen if self._query else chosen.limit(limit)) as ids:
             return list(itertools.islice(self._matching(ids) if self._query else ids, limit))
 
+    def possible_sessions(self) -> Any:
+        """A query for those that may have a matching chat, or None for all."""
+        query = sa.select(sa.func.coalesce(_chats.session_id, NO_SESSION)).where(*self._where).correlate(None)
+        return self._narrowed(query) if self._where or self._candidates else None
+
+    def has_match_in(self, session_id: str) -> bool:
+        """For one of the possible sessions."""
+        if not self._query:
+            return True
+        query = self._narrowed(sa.select(_chats.id).where(in_session(llm_chats, session_id), *self._where))
+        with self._connection.scalars(query) as ids:
+            return next(self._matching(ids), None) is not None
+
+    def _narrowed(self, query: sa.Select[Any]) -> Any:
+        if (found := self._candidates) is None:
+            return query
+        known = _chats.id.in_(sa.bindparam("found", found.ids, literal_execute=True))
+        newer = sa.and_(_chats.id > found.and_after, _chats.id < 1 << 62)  # two bounds make SQLite go by the id
+        return sa.union(query.where(known), query.where(newer))
+
     def _matching(self, ids: sa.ScalarResult[int]) -> Iterator[int]:
         for some in ids.partitions(_CHECKED_AT_ONCE):
-            texts = {row[0]: row for row in self._connection.execute(_TEXTS, {"values": some}).all()}
+            texts = search.texts(self._connection, some)
             yield from (row_id for row_id in some if self._query.matches(texts[row_id]))
+
+
+def cost_of_sub_agents(connection: sa.Connection, span_ids: list[str | None]) -> dict[int, tuple[float | None, int]]:
+    """For those of these chats that have any: the cost, and the number of calls that it leaves out."""
+    has_any = sa.select(_chats.parent_chat_id).where(_chats.parent_chat_span_id.in_(span_ids))
+    parents = [parent for parent in set(connection.scalars(has_any)) if parent]
+    rows = connection.execute(sa.select(_BELOW).where(_BELOW.c.id.in_(parents))) if parents else ()
+    return {row.id: (row.usd, int(row.unpriced)) for row in rows}
 
 
 def _score_name(given: str) -> str:

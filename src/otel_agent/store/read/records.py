@@ -172,6 +172,16 @@ class Records(Struct):
 
 
 R = TypeVar("R", bound=Record)
+_STEP_KINDS = {ChatRecord: "chat", CallRecord: "call", ToolRecord: "tool", SpanRecord: "span"}
+
+
+def step_kind(record: Record) -> str:
+    return _STEP_KINDS[type(record)]
+
+
+def step_key(record: Record) -> str:
+    """What names it in a page's URL."""
+    return f"{step_kind(record)}-{record.id}"
 
 
 def from_values(kind: type[R], rows: Iterable[Sequence[Any]]) -> list[R]:

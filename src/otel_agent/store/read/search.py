@@ -9,19 +9,30 @@ import sqlite3
 import threading
 import unicodedata
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from otel_agent.base.errors import StoreError
 from otel_agent.settings import is_url
-from otel_agent.store.db.schema import llm_chats
+from otel_agent.store import comments
+from otel_agent.store.db.schema import eval_comments, llm_chats, tool_calls
 from otel_agent.store.db.snapshots import snapshot
+from otel_agent.store.db.statements import among, in_batches, run_for
 
 _chats = llm_chats.c
-_TEXTS = "user_message assistant_message error helper_name tools_used_json scenario_id trace_id"
-SEARCHED = [_chats[name] for name in _TEXTS.split()]
+_TEXTS = "user_message assistant_message error helper_name tools_used_json scenario_id trace_id session_id user_id"
+_MOST_TOOL_CHARACTERS = 200_000
+_tools = tool_calls.c
+_OF_CHATS = sa.select(
+    _chats.id, _chats.span_id, _chats.trace_id, *(_chats[name].label(None) for name in _TEXTS.split())
+)
+_OF_TOOLS = sa.select(
+    _tools.parent_span_id,
+    _tools.trace_id,
+    *(sa.func.substr(_tools[name], 1, _MOST_TOOL_CHARACTERS) for name in ("args_json", "result_json", "error")),
+)
 
 _RECENT = 1000  # chats that may still change, and are always checked
 _AT_ONCE = 1000
@@ -33,8 +44,40 @@ _UNSPACED = "\u0900-\u1dff\u2600-\u2fff\u3040-\ud7ff\uf900-\U0010ffff"
 _WORD, _PAIR = re.compile(f"[{_SPACED}]+"), re.compile(f"(?=([{_UNSPACED}]{{1,2}}))")
 
 
-def _folded(texts: Sequence[Any]) -> str:
-    return unicodedata.normalize("NFKC", "\n".join(text for text in texts if type(text) is str)).casefold()
+_ACCENT = re.compile("(?<=[a-z\u0435])[\u0300-\u036f]+")  # on a Latin letter, or the dots of the Russian yo
+_HUMP = re.compile(r"[A-Z](?:(?<=[a-z0-9].)|(?<=[A-Z].)(?=[a-z]))")
+_TAIL = re.compile("[A-Za-z0-9]{1,60}")
+_ESCAPE = re.compile(r"\\+(?:u([0-9a-fA-F]{4})|[nrt])")
+_ENCODED = re.compile("[A-Za-z0-9+/=]{300,}")
+
+
+def texts(connection: sa.Connection, chat_ids: Sequence[int]) -> dict[int, str]:
+    """All that is searched of each chat, folded."""
+    chats = list(in_batches(connection, _OF_CHATS.where(among(_chats.id)), chat_ids))
+    commented = comments.read(connection, (chat[2] for chat in chats))
+    of_tools: dict[tuple[Any, ...], dict[Any, None]] = {}
+    for row in run_for(connection, _OF_TOOLS, _tools.parent_span_id, [chat[1] for chat in chats if chat[1]]):
+        of_tools.setdefault((row[0], row[1]), {}).update(dict.fromkeys(row[2:]))
+    found = {}
+    for chat in chats:
+        as_json = _joined(of_tools.get((chat[1], chat[2]), ()))
+        plain = _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else " ", as_json)
+        text = _joined([*chat[3:], commented.get(chat[2]), _ENCODED.sub(" ", plain)])
+        # Each hump of a camelCase name starts a word too.
+        humps = {tail[0] for hump in _HUMP.finditer(text) if (tail := _TAIL.match(text, hump.start()))}
+        found[chat[0]] = _folded("\n.".join([text, *humps]))
+    return found
+
+
+def _joined(values: Iterable[Any]) -> str:
+    return "\n".join(value for value in values if type(value) is str)
+
+
+def _folded(text: str) -> str:
+    if text.isascii():
+        return text.lower()
+    apart = unicodedata.normalize("NFKD", unicodedata.normalize("NFKC", text).casefold())
+    return unicodedata.normalize("NFC", _ACCENT.sub("", apart))
 
 
 def _tokens(folded: str) -> set[str]:
@@ -45,7 +88,7 @@ class Query:
     """Every term must be there, at the start of a word. Quotes make several words one term."""
 
     def __init__(self, text: str) -> None:
-        folded = re.sub("[\u201c\u201d\u201e]", '"', _folded([text]))
+        folded = re.sub("[\u201c\u201d\u201e]", '"', _folded(text))
         terms = [words for found in re.findall(r'"([^"]*)"|([^\s"]+)', folded) if (words := "".join(found).split())]
         self.tokens = _tokens(" ".join(word for words in terms for word in words))
         self._patterns = [re.compile(_pattern(words)) for words in terms]
@@ -53,8 +96,7 @@ class Query:
     def __bool__(self) -> bool:
         return bool(self._patterns)
 
-    def matches(self, texts: Sequence[Any]) -> bool:
-        folded = _folded(texts)
+    def matches(self, folded: str) -> bool:
         return all(pattern.search(folded) for pattern in self._patterns)
 
 
@@ -89,8 +131,8 @@ class Index:
                 self._builder = threading.Thread(target=self._build, name="otel-agent search", daemon=True)
                 self._builder.start()
 
-    def candidates(self, query: Query) -> Candidates | None:
-        """None if every chat has to be checked."""
+    def candidates(self, connection: sa.Connection, query: Query) -> Candidates | None:
+        """None if every chat has to be checked. A comment can change at any time, so those that have one always are."""
         # A single letter starts too many words to be worth looking up.
         expression = " ".join(f'"{token}"*' for token in query.tokens if len(token) > 1 or not token.isascii())
         with self._lock:
@@ -98,9 +140,10 @@ class Index:
                 return None
             found = self._index.execute("SELECT rowid FROM words(?) LIMIT ?", (expression, _MOST_CANDIDATES))
             ids = [row_id for (row_id,) in found]
-            return (
-                None if len(ids) == _MOST_CANDIDATES else Candidates([*ids, *self._running, *self._gaps], self._last[0])
-            )
+            known = Candidates([*ids, *self._running, *self._gaps], self._last[0])
+        commented = sa.select(_chats.id).where(_chats.trace_id.in_(sa.select(eval_comments.c.trace_id)))
+        known.ids.extend(connection.scalars(commented))
+        return None if len(ids) == _MOST_CANDIDATES else known
 
     def _build(self) -> None:
         try:
@@ -113,11 +156,14 @@ class Index:
     def _add_some(self) -> bool:
         last = self._last
         settled = sa.select(sa.func.max(_chats.id) - _RECENT).correlate(None).scalar_subquery()
-        query = sa.select(_chats.id, _chats.ts, _chats.span_id, _chats.process, *SEARCHED)
+        query = sa.select(_chats.id, _chats.ts, _chats.span_id, _chats.process)
         with snapshot(self._path) as connection:
             query = query.where(_chats.id > last[0], _chats.id <= settled).order_by(_chats.id).limit(_AT_ONCE)
             rows = connection.execute(query).all()
-        words = [(row[0], " ".join(_tokens(_folded(row[4:])))) for row in rows]
+            words = []
+            for start in range(0, len(rows), 100):  # tools' results may be large
+                read = texts(connection, [row.id for row in rows[start : start + 100]])
+                words += [(row_id, " ".join(_tokens(text))) for row_id, text in read.items()]
         with self._lock:
             if not rows or self._last is not last:
                 return False

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
-from msgspec import Struct
 
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, in_batches
@@ -15,21 +14,11 @@ from otel_agent.store.read.records import NO_SESSION, CallRecord, ChatRecord, R,
 
 _chats = llm_chats.c
 _TABLES: dict[Any, sa.Table] = {ChatRecord: llm_chats, CallRecord: llm_calls, ToolRecord: tool_calls, SpanRecord: spans}
-_MOST_MATCHES = 6
+_MOST_MATCHES, _NEAR = 6, 10_000
 _MOST_COMMIT_SECONDS = 120
 
 # RA-H's rows do not say how many calls their cost leaves out.
 UNPRICED = sa.func.coalesce(_chats.unpriced_calls, sa.case((_chats.estimated_cost_usd.is_(None), 1), else_=0))
-_WORST_FIRST = ("running", "interrupted", "limited", "error", "ok")
-
-
-class SessionSummary(Struct):
-    session_id: str
-    ts: str
-    chats: int
-    cost_usd: float | None
-    unpriced_calls: int
-    status: str
 
 
 def latest(connection: sa.Connection) -> str | None:
@@ -54,6 +43,20 @@ def first_chat(connection: sa.Connection, trace_id: str) -> int | None:
     return next(iter(connection.scalars(query)), None)
 
 
+def first_chats(connection: sa.Connection, prefix: str) -> list[int]:
+    """Of a few traces whose id starts so."""
+    query = sa.select(_chats.trace_id).where(starts_with(_chats.trace_id, prefix)).distinct().limit(_MOST_MATCHES)
+    return [first_chat(connection, trace_id) or 0 for trace_id in connection.scalars(query).all()]
+
+
+def alike(connection: sa.Connection, chat: ChatRecord, limit: int) -> list[int]:
+    """Other chats of its agent from around its time: first those with the same request, and then the nearest."""
+    near = (_chats.id != chat.id, _chats.id.between((chat.id or 0) - _NEAR, (chat.id or 0) + _NEAR))
+    query = sa.select(_chats.id).where(*near, _chats.helper_name.is_not_distinct_from(chat.helper_name))
+    is_same = sa.case((_chats.user_message == (chat.user_message or ""), 0), else_=1)
+    return list(connection.scalars(query.order_by(is_same, sa.func.abs(_chats.id - chat.id)).limit(limit)))
+
+
 def with_call(connection: sa.Connection, given: str) -> list[str]:
     """The sessions with a call whose span id starts so."""
     query = sa.select(llm_calls.c.session_id).where(starts_with(llm_calls.c.span_id, given)).distinct()
@@ -65,21 +68,6 @@ def names(connection: sa.Connection, limit: int | None = None, period: Period = 
     query = sa.select(_chats.session_id).group_by(_chats.session_id).order_by(sa.func.max(_chats.ts).desc())
     found = connection.scalars(query.where(*period.chats(connection)).limit(limit))
     return list(dict.fromkeys(session or NO_SESSION for session in found))
-
-
-def recent(connection: sa.Connection, limit: int | None, period: Period) -> list[SessionSummary]:
-    chosen, status = names(connection, limit, period), status_now(connection)
-    rank = sa.case({name: place for place, name in enumerate(_WORST_FIRST)}, value=status, else_=len(_WORST_FIRST))
-    figures = (sa.func.min(_chats.ts), sa.func.count(), sa.func.sum(_chats.estimated_cost_usd), sa.func.sum(UNPRICED))
-    query = sa.select(sa.func.coalesce(_chats.session_id, NO_SESSION), *figures, sa.func.min(rank))
-    rows = list(in_batches(connection, query.where(among(_chats.session_id)).group_by(_chats.session_id), chosen))
-    if NO_SESSION in chosen:
-        rows += connection.execute(query.where(in_session(llm_chats, NO_SESSION)))
-    found = {}
-    for name, ts, chats, cost, unpriced, worst in rows:
-        usd = round(cost, 12) if cost else None if unpriced and cost is None else 0.0
-        found[name] = SessionSummary(name, str(ts), chats, usd, unpriced, (*_WORST_FIRST, "unknown")[worst])
-    return [found[name] for name in chosen]
 
 
 def cost(connection: sa.Connection, session_id: str) -> tuple[float | None, int]:
@@ -171,6 +159,24 @@ def last_run(connection: sa.Connection, session_id: str, span_ids: set[str | Non
 
 def read_with_steps(connection: sa.Connection, chat_ids: list[int]) -> Records:
     return _read_chats(connection, _chats.id.in_(sa.bindparam("chats", chat_ids, literal_execute=True)))
+
+
+def with_their_traces(connection: sa.Connection, chat_ids: list[int]) -> list[int]:
+    """These chats, and the others of their traces."""
+    traces = sa.select(_chats.trace_id).where(_chats.id.in_(chat_ids))
+    return list({*chat_ids, *connection.scalars(sa.select(_chats.id).where(_chats.trace_id.in_(traces)))})
+
+
+def before(connection: sa.Connection, session_id: str, ts: str, limit: int) -> list[int]:
+    query = sa.select(_chats.id).where(in_session(llm_chats, session_id), _chats.ts < ts)
+    return list(connection.scalars(query.order_by(_chats.ts.desc()).limit(limit)))
+
+
+def cost_and_time(connection: sa.Connection, period: Period) -> tuple[float, int]:
+    """Of its chats, as far as they are known. They are only for ranking, so a sub-agent's time counts twice."""
+    sums = sa.select(sa.func.sum(_chats.estimated_cost_usd), sa.func.sum(_chats.latency_ms))
+    usd, ms = connection.execute(sums.where(*period.chats(connection))).one()
+    return usd or 0.0, int(ms or 0)
 
 
 def read_trace(connection: sa.Connection, trace_id: str) -> Records:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -13,7 +13,7 @@ from msgspec import Struct
 from otel_agent.protocols import lenient_json
 from otel_agent.store.db.rows import text, whole
 from otel_agent.store.db.schema import llm_calls, llm_chats, scores, tool_calls
-from otel_agent.store.read.day_cache import DayCache
+from otel_agent.store.read.day_cache import DayCache, rows_of
 from otel_agent.store.read.filters import Period, value_of
 from otel_agent.store.read.records import NO_SESSION
 from otel_agent.store.read.sessions import UNPRICED
@@ -99,7 +99,7 @@ def by_groups(
     keys = [mixed.label("mixed"), *_keys(connection, groupings, period)]
     query = sa.select(*keys, *_OF_CHATS).group_by(*(key.name for key in keys))
     parts: dict[By, dict[str | None, list[Any]]] = {by: defaultdict(list) for by in groupings}
-    rows = _rows(
+    rows = rows_of(
         connection, (*groupings, period.zone), lambda part: query.where(*part.chats(connection)), period, cache
     )
     for row in rows:
@@ -108,7 +108,7 @@ def by_groups(
                 parts[by][name].append(row[len(keys) :])
     if any(row[0] for row in rows):
         of_calls = lambda part: _by_model_of_calls(mixed, *part.chats(connection))  # noqa: E731
-        for row in _rows(connection, "calls", of_calls, period, cache):
+        for row in rows_of(connection, "calls", of_calls, period, cache):
             parts["model"][row[0]].append(row[1:])
     groups = {by: {name: Sums.of(some) for name, some in named.items()} for by, named in parts.items()}
     return groups, Sums.of([row[len(keys) :] for row in rows])
@@ -159,17 +159,6 @@ def judging_cost(connection: sa.Connection, period: Period) -> tuple[float | Non
     return cost and round(cost, 12), unpriced
 
 
-def _rows(
-    connection: sa.Connection, name: Hashable, query: Callable[[Period], Any], period: Period, cache: DayCache | None
-) -> list[Any]:
-    """With a cache, a group may come in several rows."""
-
-    def run(part: Period) -> list[Any]:
-        return list(map(tuple, connection.execute(query(part)).all()))
-
-    return cache.rows(connection, name, run, period) if cache and not period.where else run(period)
-
-
 def first_and_last(connection: sa.Connection, period: Period) -> list[str | None]:
     ends = (sa.select(end(_chats.ts)).where(*period.chats(connection)) for end in (sa.func.min, sa.func.max))
     return [connection.scalar(query) for query in ends]
@@ -205,7 +194,7 @@ def tool_runs(connection: sa.Connection, period: Period, cache: DayCache | None 
     query = query.group_by(_tools.tool_name)
     query = query.where(_tools.tool_name.in_(_tool_names_by_index())) if cache else query
     parts = defaultdict(list)
-    for name, *sums in _rows(connection, "tools", lambda part: query.where(*part.tools(connection)), period, cache):
+    for name, *sums in rows_of(connection, "tools", lambda part: query.where(*part.tools(connection)), period, cache):
         parts[str(name)].append([value or 0 for value in sums])
     totals = {name: list(map(sum, zip(*rows, strict=True))) for name, rows in parts.items()}
     return {

@@ -103,7 +103,7 @@ class Billing:
         if host and named in (None, "openai", "anthropic"):
             return text(self._providers.identify(host, port, "/", model))
         if named in ("openai", "anthropic") and len(providers.spellings(model or "")) > 1:
-            return providers.seller(model) or named
+            return providers.seller(model)  # neither has a prefix in its own names
         return named if named == "ollama" or providers.is_listed(named) else providers.seller(model) or named
 
     def quote(self, span: SpanData, provider: str | None, tokens: Usage | None) -> Quote:
@@ -128,7 +128,7 @@ class Billing:
 
     def _is_through_a_gateway(self, attributes: Attributes) -> bool:
         host, port = _server(attributes)
-        has_prefix = any(len(providers.spellings(model)) > 1 for model in _models(attributes))
+        has_prefix = any(len(providers.spellings(model.removeprefix("models/"))) > 1 for model in _models(attributes))
         return has_prefix or bool(host and self._providers.identify(host, port, "/", None) == host)
 
 

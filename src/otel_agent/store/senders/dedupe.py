@@ -18,7 +18,7 @@ from otel_agent.store.senders.trace_tree import StoredSpan, Trace
 _calls = llm_calls.c
 _CLOCK_SLACK_MS, _LOG_SLACK_MS = 2, 1000
 _SAME = ("response_id", "input_tokens", "output_tokens")
-_IDENTITY = [_calls[name] for name in ("trace_id", "span_id", "scope", "ts", "latency_ms", *_SAME)]
+_IDENTITY = [_calls[name] for name in ("trace_id", "span_id", "scope", "ts", "latency_ms", "request_model", *_SAME)]
 # What the copy that counts takes over, if it lacks the first column
 _INHERITED = {
     llm_calls: [
@@ -35,9 +35,10 @@ Pair = tuple[StoredSpan, StoredSpan | None]  # the repeat, and the one that coun
 
 
 @functools.lru_cache(maxsize=64)
-def _of_other_scopes(scope: str | None) -> list[Any]:
-    """Two ranges, since `!=` would use no index."""
-    ranges = (_calls.scope > scope, _calls.scope < scope) if scope else (_calls.scope > "",)
+def _may_repeat(scope: str | None, has_fetches: bool) -> list[Any]:
+    """Other scopes are two ranges, since `!=` would use no index. A fetch of an earlier response names no model."""
+    fetches = sa.and_(_calls.scope == scope, sa.true() if has_fetches else _calls.request_model.is_(None))
+    ranges = (_calls.scope > scope, _calls.scope < scope, fetches) if scope else (_calls.scope > "",)
     return [sa.select(*_IDENTITY).where(condition) for condition in ranges]
 
 
@@ -49,7 +50,8 @@ def by_response(connection: sa.Connection, calls: list[Row]) -> list[tuple[Key, 
         for row in calls:
             if row["scope"] == scope and row["response_id"]:
                 own.setdefault(tuple(map(row.get, _SAME)), []).append(row)
-        for query in _of_other_scopes(scope) if own else ():
+        has_fetches = any(_is_a_fetch(row) for same in own.values() for row in same)
+        for query in _may_repeat(scope, has_fetches) if own else ():
             for found in run_for(connection, query, _calls.response_id, [same[0] for same in own]):
                 other = {column.name: value for column, value in zip(_IDENTITY, found, strict=True)}
                 for row in own.get(tuple(map(other.get, _SAME)), ()):
@@ -60,13 +62,20 @@ def by_response(connection: sa.Connection, calls: list[Row]) -> list[tuple[Key, 
     return pairs + _by_time(connection, calls)
 
 
+def _is_a_fetch(call: Row) -> bool:
+    return call["request_model"] is None and str(call["response_id"]).startswith("resp_")
+
+
 def _repeat_and_kept(*calls: Row) -> tuple[Row, Row] | None:
+    if calls[0]["scope"] == calls[1]["scope"]:
+        first, second = sorted(calls, key=lambda call: (_is_a_fetch(call), call["ts"], call["span_id"]))
+        return (second, first) if _is_a_fetch(second) and first["span_id"] != second["span_id"] else None
     outer, inner = sorted(
         calls, key=lambda call: (call["latency_ms"] is None, -(call["latency_ms"] or 0), call["scope"])
     )
     lead, slack_ms = epoch_ms(inner["ts"]) - epoch_ms(outer["ts"]), _CLOCK_SLACK_MS
     if inner["latency_ms"] is None:  # a log record, made a little after the call
-        slack_ms = _LOG_SLACK_MS if Origin.of(outer["scope"]) is Origin.OTEL_AGENT else 0
+        slack_ms = _LOG_SLACK_MS if outer["latency_ms"] is not None else 0
     if not -_CLOCK_SLACK_MS <= lead <= (outer["latency_ms"] or 0) - (inner["latency_ms"] or 0) + slack_ms:
         return None
     # The outer one is a framework's, and has its place among the tools.

@@ -11,13 +11,14 @@ from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
 from otel_agent.spans import LogRecord, SpanData, SpanEvent, derived_id
 from otel_agent.store.db.rows import Key, Rows, epoch_ms, text
-from otel_agent.store.db.schema import llm_calls, llm_chats, spans
+from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, in_batches, run_for
 from otel_agent.store.senders.dialects import coding_agents
 from otel_agent.store.senders.dialects.message_forms import structured
 from otel_agent.store.senders.dialects.older_genai import DETAILS_EVENT, MESSAGE_EVENTS
 
 _MESSAGES = sa.select(spans).where(among(spans.c.trace_id), spans.c.name.in_(MESSAGE_EVENTS), spans.c.kind == "other")
+_STORED = [sa.select(*one.c["span_id", "trace_id"]).where(among(one.c.span_id)) for one in (llm_calls, tool_calls)]
 _CALLS = sa.select(*llm_calls.c["trace_id", "span_id", "error", "protocol", "ts", "session_id", "scope"])
 
 
@@ -69,10 +70,13 @@ def _find_prompts(connection: sa.Connection, session: object, of_session: list[S
     prompts = [(epoch_ms(ts), int(trace_id, 16)) for ts, trace_id in connection.execute(query)]
     prompts += [(span.start_time // 10**6, span.trace_id) for span in of_session if span.parent_id is None]
     prompts = [(0, derived_id(session, size=16)), *sorted(prompts)]
+    ids = [f"{span.span_id:016x}" for span in of_session if not span.trace_id]
+    resent = {row.span_id: row.trace_id for query in _STORED for row in in_batches(connection, query, ids)}
     for span in of_session:
         if not span.trace_id:
             at_ms = (span.end_time or span.start_time) // 10**6
-            span.trace_id = prompts[bisect.bisect(prompts, at_ms, key=lambda prompt: prompt[0]) - 1][1]
+            latest = prompts[bisect.bisect(prompts, at_ms, key=lambda prompt: prompt[0]) - 1][1]
+            span.trace_id = int(resent.get(f"{span.span_id:016x}", "0"), 16) or latest
             span.parent_id = span.parent_id or coding_agents.chat_id(span.trace_id)
 
 

@@ -243,9 +243,9 @@ class RowMaker:
 
     def _own_attributes(self, span: SpanData, known: tuple[str, ...] = _IN_COLUMNS) -> str | None:
         own = {key: value for key, value in span.attributes.items() if not key.startswith(known)}
-        own.update(span.given or ())
         if known is _IN_COLUMNS:
             own.pop(attr.USER, None)
+        own.update(span.given or ())
         if not self._content:
             own = {key: value for key, value in own.items() if isinstance(value, int | float)}
         own |= {key: msgspec.Raw(value.encode()) for key, value in own.items() if type(value) is Json}

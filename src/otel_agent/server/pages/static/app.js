@@ -1,57 +1,17 @@
-// The pages work without this. It keeps them current, swaps parts in place, and adds keys.
+// Steps, filters, comments, charts and keys. The pages work without this.
 "use strict";
 
-const POLL_MS = 2000, TYPING_MS = 200;
-const root = document.documentElement;
-const all = (selector, within = document) => [...within.querySelectorAll(selector)];
-const byId = (id) => document.getElementById(id);
-
-const served = new Map(); // each region as the server last sent it
-let latest = 0, waiting = 0, typing;
-
-// Fetch a page, and take over those of its regions that `selector` names. The newest request wins.
-async function load(url, selector) {
-  const ticket = ++latest;
-  waiting++;
-  try {
-    const response = await fetch(url, { headers: { "x-refresh": "1" } });
-    const page = new DOMParser().parseFromString(await response.text(), "text/html");
-    if (!response.ok) throw new Error(page.querySelector("h1")?.textContent ?? response.statusText);
-    if (ticket === latest) all(selector, page).forEach(replace);
-    document.querySelector(".top a.plain").search = location.search;
-    byId("trouble").textContent = "";
-  } catch (error) {
-    byId("trouble").textContent = error instanceof TypeError ? "The server does not answer" : error.message;
-  } finally {
-    waiting--;
-  }
-}
-
-// What is open, focused or scrolled stays so.
-function replace(fresh) {
-  const old = byId(fresh.id), html = fresh.outerHTML;
-  if (!old || served.get(fresh.id) === html) return;
-  served.set(fresh.id, html);
-  const open = new Map(all("details[id]", old).map((one) => [one.id, one.open]));
-  const focused = old.contains(document.activeElement) && document.activeElement.id;
-  const isSame = old.dataset.shows === fresh.dataset.shows;
-  const scrolled = isSame ? [old, ...all("[id]", old)].map((one) => [one.id, one.scrollTop]) : [];
-  for (const one of all("details[id]", fresh)) one.open = open.get(one.id) ?? one.open;
-  old.replaceWith(fresh);
-  for (const [id, top] of scrolled) if (top) byId(id)?.scrollTo(0, top);
-  if (focused) byId(focused)?.focus({ preventScroll: true });
-}
-
-async function poll() {
-  const isReading = !getSelection().isCollapsed && !document.activeElement.matches("input, textarea");
-  if (document.querySelector("[data-live]") && !document.hidden && !waiting && !isReading) {
-    await load(location.href, "[data-region]");
-  }
-  setTimeout(poll, POLL_MS);
-}
+const TYPING_MS = 200, TOLD_MS = 4000;
+let typing, isTouch;
 
 function visit(url, isSmallStep) {
   history[isSmallStep ? "replaceState" : "pushState"](null, "", url);
+}
+
+// The list of steps is one stop for Tab. The arrow keys move within it.
+function oneStop() {
+  const steps = all("#waterfall [data-item]"), stop = steps.find((one) => one.ariaCurrent && one.checkVisibility()) ?? steps[0];
+  for (const one of steps) one.tabIndex = one === stop ? 0 : -1;
 }
 
 function markStep() {
@@ -62,6 +22,7 @@ function markStep() {
   for (let fold = step; (fold = fold.parentElement.closest("details")); ) fold.open = true;
   const top = step.getBoundingClientRect().top - list.getBoundingClientRect().top;
   if (top < step.offsetHeight || top > list.clientHeight - step.offsetHeight) list.scrollBy(0, top - list.clientHeight / 2);
+  oneStop();
 }
 
 // A long chat's list holds only the steps around the chosen one.
@@ -72,6 +33,7 @@ async function showStep(link, byKey) {
   await loadStep();
   markStep();
   if (byKey) byId(byId("detail").dataset.shows)?.focus({ preventScroll: true });
+  else if (link.id.startsWith("view-")) byId(link.id)?.focus({ preventScroll: true });
   if (!byKey) byId("detail").firstElementChild.scrollIntoView({ block: "nearest" });
 }
 
@@ -85,10 +47,17 @@ function filter(form, isTyped) {
 }
 
 async function saveComment(form) {
-  const { comment } = form.elements, said = form.querySelector("output"), text = comment.value;
+  const { comment, previous } = form.elements, said = form.querySelector("output"), text = comment.value;
   try {
-    const response = await fetch(form.dataset.api, { method: "PUT", body: JSON.stringify({ comment: text }) });
-    if (!response.ok) throw new Error((await response.json()).error);
+    const body = JSON.stringify({ comment: text, previous: previous.value });
+    const response = await fetch(form.dataset.api, { method: "PUT", body }), answer = await response.json();
+    const isConflict = response.status === 409;
+    if (response.ok || isConflict) {
+      previous.value = answer.comment;
+      byId("conflict").hidden = !isConflict;
+      byId("conflict").lastElementChild.textContent = answer.comment || "(They deleted it.)";
+    }
+    if (!response.ok) throw new Error(answer.error);
     comment.defaultValue = text;
     said.textContent = "Saved";
   } catch (error) {
@@ -97,12 +66,31 @@ async function saveComment(form) {
 }
 
 async function copy(link) {
+  const label = (link.dataset.copying ??= link.textContent);
   try {
-    await navigator.clipboard.writeText(await (await fetch(link.href)).text());
+    const response = await fetch(link.href), text = await response.text();
+    const heading = () => new DOMParser().parseFromString(text, "text/html").querySelector("main h1")?.textContent;
+    if (!response.ok) throw new Error(heading() ?? `Error ${response.status}`);
+    await navigator.clipboard.writeText(text).catch(() => {
+      location.assign(link.href); // to be copied by hand
+      throw new Error("The browser did not allow it");
+    });
     link.textContent = "Copied";
-  } catch {
-    location.assign(link.href); // to be copied by hand
+    setTimeout(() => ((link.textContent = label), delete link.dataset.copying), TOLD_MS);
+  } catch (error) {
+    link.textContent = `Not copied: ${error instanceof TypeError ? "The server does not answer" : error.message}`;
   }
+}
+
+function readOut(column) {
+  if (!column) return;
+  const chart = column.closest(".chart"), link = document.createElement("a");
+  all("[data-read]", chart).forEach((one) => one.removeAttribute("data-read"));
+  column.setAttribute("data-read", "");
+  link.href = column.getAttribute("href");
+  link.textContent = column.querySelector("title").textContent;
+  link.toggleAttribute("data-step", column.matches("[data-step]"));
+  chart.nextElementSibling.replaceChildren(link);
 }
 
 function move(by) {
@@ -114,8 +102,11 @@ function move(by) {
 }
 
 document.addEventListener("click", (event) => {
-  const link = event.target.closest("a[data-step]");
-  if (link && !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey)) {
+  const link = event.target.closest("a[data-step]"), column = event.target.closest(".chart a");
+  if (column && isTouch && !column.matches("[data-read]")) { // a finger cannot hover, so the first tap only reads
+    event.preventDefault();
+    readOut(column);
+  } else if (link && !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey)) {
     event.preventDefault();
     showStep(link, false);
   } else if (event.target.matches("[data-copy]") && navigator.clipboard) {
@@ -126,6 +117,8 @@ document.addEventListener("click", (event) => {
     localStorage["otel-agent theme"] = root.dataset.theme = isDark ? "light" : "dark";
   }
 });
+
+document.addEventListener("pointerdown", (event) => (isTouch = event.pointerType === "touch"));
 
 document.addEventListener("input", ({ target }) => {
   if (target.form?.matches("[data-filters]") && target.type !== "text") { // a condition is applied with Enter
@@ -155,8 +148,14 @@ document.addEventListener("keydown", (event) => {
     }
   } else if (isCommand) {
     return;
-  } else if (key === "j" || key === "k") {
-    move(key === "j" ? 1 : -1);
+  } else if (target.matches(".chart") && ["ArrowLeft", "ArrowRight", "Enter"].includes(key)) {
+    const columns = all("a", target), at = columns.findIndex((one) => one.matches("[data-read]"));
+    event.preventDefault();
+    if (key === "Enter") target.nextElementSibling.querySelector("a")?.click();
+    else readOut(at < 0 ? columns.at(key === "ArrowLeft" ? -1 : 0) : columns[at + (key === "ArrowLeft" ? -1 : 1)]);
+  } else if (key === "j" || key === "k" || (target.closest("#waterfall") && ["ArrowDown", "ArrowUp"].includes(key))) {
+    event.preventDefault();
+    move(key === "j" || key === "ArrowDown" ? 1 : -1);
   } else {
     const bound = all("[data-key]").find((one) => one.dataset.key === key);
     if (!bound) return;
@@ -176,11 +175,8 @@ addEventListener("popstate", () => {
   else if (!location.hash) location.reload(); // a hash is the skip link's
 });
 
-document.addEventListener("DOMContentLoaded", () => {
-  all("[data-region]").forEach((one) => served.set(one.id, one.outerHTML));
-  markStep();
-  setTimeout(poll, document.querySelector("[data-live=now]") ? 0 : POLL_MS);
-});
+document.addEventListener("DOMContentLoaded", markStep);
+document.addEventListener("loaded", oneStop);
 
 // The server counts days and shows times in the zone that this cookie names.
 const zone = Intl.DateTimeFormat().resolvedOptions().timeZone, zoneCookie = `otel_agent_tz=${zone}`;

@@ -16,21 +16,29 @@ from otel_agent.store.senders import billing
 
 # By how their events' names begin
 _AGENTS = {"claude_code": "claude-code", "codex": "codex", "gemini_cli": "gemini-cli"}
+_CODEX = (
+    "codex_cli_rs",
+    "codex_exec",
+    "codex_tui",
+    "codex_vscode",
+    "codex_sdk_ts",
+    "codex_mcp_server",
+    "codex_app_server",
+)
 _WITHHELD = ("<REDACTED>", "[REDACTED]")
 
 
 def translate(span: SpanData) -> Mapping[str, Any] | None:
     """Their spans repeat what their events say."""
-    is_theirs = span.name.startswith("claude_code.") or str((span.resource or {}).get("service.name")).startswith(
-        "codex_"
-    )
+    is_theirs = span.name.startswith("claude_code.") or (span.resource or {}).get("service.name") in _CODEX
     return (
         {**span.attributes, attr.OPERATION: None} if is_theirs and not span.library.startswith(attr.LOG_SCOPE) else None
     )
 
 
 def is_theirs(record: LogRecord) -> bool:
-    return record.library == "gemini-cli" or "installation.id" in record.attributes or _event(record) is not None
+    is_gemini_cli = "gemini-cli" in (record.library, record.resource.get("service.name"))
+    return is_gemini_cli or _event(record) is not None
 
 
 def span_of(record: LogRecord) -> SpanData | None:

@@ -81,11 +81,12 @@ def _call(span: SpanData) -> Object:
     if type(whole) is list and len(lenient_json.objects(whole)) >= len(sent):
         sent = whole
     tools = [structured(tool.get("json_schema")) for tool in numbered(given, "llm.tools.", "tool.")]
+    options, of_langchain = lenient_json.obj(structured(parameters)), lenient_json.obj(response.get("llm_output"))
     found = {
-        attr.REQUEST_MODEL: given.get("llm.request.model_name")
-        or lenient_json.obj(structured(parameters)).get("model"),
-        attr.RESPONSE_ID: lenient_json.name(response.get("id"))
-        or lenient_json.name(lenient_json.obj(response.get("llm_output")).get("id")),
+        attr.REQUEST_MODEL: given.get("llm.request.model_name") or options.get("model"),
+        "gen_ai.request.service_tier": lenient_json.name(options.get("service_tier")),
+        "gen_ai.response.service_tier": lenient_json.name(of_langchain.get("service_tier")),
+        attr.RESPONSE_ID: lenient_json.name(response.get("id")) or lenient_json.name(of_langchain.get("id")),
         attr.INPUT_MESSAGES: with_parts(sent) or None,
         attr.OUTPUT_MESSAGES: with_parts(said, "assistant") or None,
         attr.TOOL_DEFINITIONS: request.get("tools") or tools or None,

@@ -1,0 +1,19 @@
+"""`mcp`."""
+
+import importlib.util
+
+import click
+
+from otel_agent.cli.common import BadInput, db_option, store_path
+
+
+@click.command()
+@db_option
+def mcp(db: str | None) -> None:
+    """Let a coding agent read the store, as an MCP server over stdio."""
+    path = store_path(db)
+    if not (importlib.util.find_spec("mcp") and importlib.util.find_spec("mcp.server.mcpserver")):
+        raise BadInput("This needs version 2 of the mcp package; install it with: pip install 'otel-agent[mcp]'")
+    from otel_agent.server.mcp_server import build
+
+    build(path).run()

@@ -1,0 +1,113 @@
+// Keeps a page current. It fetches the page again, and changes only what differs, so nothing moves under the reader.
+"use strict";
+
+const POLL_MS = 2000, MOST_KEPT = 1000;
+const root = document.documentElement;
+const all = (selector, within = document) => [...within.querySelectorAll(selector)];
+const byId = (id) => document.getElementById(id);
+
+const served = new Map(); // each region as the server last sent it
+let latest = 0, waiting = 0, tookMs = 0;
+
+// Fetch a page, and take over those of its regions that `selector` names. The newest request wins.
+async function load(url, selector, isRefresh) {
+  const ticket = ++latest, start = performance.now();
+  waiting++;
+  try {
+    const response = await fetch(url, { headers: { "x-refresh": "1" } });
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    if (!response.ok) throw new Error(page.querySelector("main h1")?.textContent ?? `Error ${response.status}`);
+    if (ticket === latest) {
+      const place = isRefresh && readersPlace();
+      for (const fresh of all(selector, page)) takeOver(fresh, Boolean(place));
+      if (place) returnTo(place);
+      document.dispatchEvent(new Event("loaded"));
+    }
+    const json = document.querySelector(".top a.plain");
+    if (json) json.search = location.search;
+    byId("trouble").textContent = "";
+  } catch (error) {
+    byId("trouble").textContent = error instanceof TypeError ? "The server does not answer" : error.message;
+  } finally {
+    waiting--;
+    tookMs = performance.now() - start;
+  }
+}
+
+function takeOver(fresh, isBeingRead) {
+  const old = byId(fresh.id), html = fresh.outerHTML;
+  if (!old || served.get(fresh.id) === html) return;
+  served.set(fresh.id, html);
+  if (old.dataset.shows === fresh.dataset.shows) morph(old, fresh, isBeingRead);
+  else old.replaceWith(fresh);
+}
+
+// Make `old` like `fresh`. Nodes that stay keep their focus, their scrolling and whether they are open.
+function morph(old, fresh, isBeingRead) {
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return;
+  }
+  if (old.matches(".readout, [data-copying]")) return;
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    if (name === "open" || old.getAttribute(name) === fresh.getAttribute(name)) continue;
+    if (fresh.hasAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
+    else if (name !== "tabindex" && name !== "data-read") old.removeAttribute(name);
+  }
+  const keyOf = (node) => `${node.nodeName} ${node.id || (node.nodeName === "OPTION" ? node.value : "")}`;
+  const unused = Map.groupBy(old.childNodes, keyOf);
+  const pairs = [...fresh.childNodes].map((node) => [unused.get(keyOf(node))?.shift(), node]);
+  // Rows that new ones push off the page stay for as long as somebody reads the list.
+  const keeps = isBeingRead && "keeps" in old.dataset && old.children.length < MOST_KEPT;
+  const last = pairs.findLast(([kept]) => kept?.id)?.[0];
+  for (const node of [...unused.values()].flat()) {
+    const isPushedOff = node.id && (!last || last.compareDocumentPosition(node) & Node.DOCUMENT_POSITION_FOLLOWING);
+    if (!(keeps && isPushedOff)) node.remove();
+  }
+  let next = old.firstChild;
+  for (const [kept, node] of pairs) {
+    if (kept) morph(kept, node, isBeingRead);
+    if (kept && kept === next) next = next.nextSibling;
+    else if (kept?.contains(document.activeElement)) {
+      // Moving it would lose the focus, so what stands before it moves instead.
+      const after = kept.nextSibling;
+      while (next !== kept) {
+        const skipped = next;
+        next = next.nextSibling;
+        old.insertBefore(skipped, after);
+      }
+      next = kept.nextSibling;
+    } else old.insertBefore(kept ?? node, next);
+  }
+}
+
+// What the reader is at, and how high it stands. Somebody who is at the top of a list wants to see what comes in.
+function readersPlace() {
+  const isInView = (one) => one.getBoundingClientRect().bottom > 0 && one.getBoundingClientRect().top < innerHeight;
+  const inUse = all("[data-region] :focus, [data-keeps] > [open]").filter(isInView);
+  const whole = scrollY ? all("[data-region] [id]").filter((one) => one.getBoundingClientRect().top >= 0 && isInView(one)) : [];
+  const found = [...inUse, ...whole.slice(0, 5)].map((one) => [one, one.getBoundingClientRect().top]);
+  return found.length ? found : null;
+}
+
+function returnTo(place) {
+  const [one, top] = place.find(([one]) => one.isConnected) ?? [];
+  if (!one) return;
+  const wanted = scrollY + one.getBoundingClientRect().top - top;
+  if (wanted + innerHeight > root.scrollHeight) document.body.style.minHeight = `${wanted + innerHeight}px`;
+  scrollTo(scrollX, wanted);
+}
+
+// A page that takes long to make is fetched less often.
+async function poll() {
+  const isReading = !getSelection().isCollapsed && !document.activeElement.matches("input, textarea");
+  const isDue = document.querySelector("[data-live]") || byId("trouble").textContent;
+  if (isDue && !document.hidden && !waiting && !isReading) await load(location.href, "[data-region]", true);
+  const isBehind = document.querySelector("[data-live=now]") && !byId("trouble").textContent;
+  setTimeout(poll, isBehind ? 100 : Math.max(POLL_MS, Math.min(5 * tookMs, 30_000)));
+}
+
+document.addEventListener("DOMContentLoaded", () => {
+  all("[data-region]").forEach((one) => served.set(one.id, one.outerHTML));
+  setTimeout(poll, document.querySelector("[data-live=now]") ? 0 : POLL_MS);
+});

@@ -1,0 +1,120 @@
+"""Findings across sessions, grouped by their cause."""
+
+from pathlib import Path
+
+import pytest
+
+import otel_agent
+from otel_agent.analysis.findings import occurrences
+from support import cli
+from support.agent import Agent
+
+pytestmark = pytest.mark.both_stores
+
+DAY, CALL_USD = 86_400, 0.000325
+
+
+def loop(provider, session, tool="grep", times=7, **fields):
+    with otel_agent.session(session, user=f"user of {session}"), otel_agent.chat("coder", **fields):
+        agent = Agent(provider).user(f"a private question in {session}")
+        for _ in range(times):
+            agent.use(tool, {"pattern": "x"}, [])
+        agent.answer()
+
+
+def problems(*arguments):
+    return cli.data("diagnose", *(arguments or ("--since", "7d")))["problems"]
+
+
+def ranking(*arguments):
+    return [(one["title"], one["requests"], round(one["cost_usd"] / CALL_USD)) for one in problems(*arguments)]
+
+
+def test_they_are_grouped_ranked_and_dated(provider, store, site, clock):
+    clock.wait(-10 * DAY)
+    loop(provider, "old", prompt_version="v1")
+    clock.wait(8 * DAY)
+    loop(provider, "a", prompt_version="v2")
+    loop(provider, "b", "fetch", 20)
+    clock.wait(DAY)
+    loop(provider, "c", prompt_version="v2")
+    provider.ask("a healthy one")
+    clock.wait(DAY)
+
+    fetch, grep = problems()
+
+    assert ranking() == [("A loop of fetch", 1, 21), ("A loop of grep", 2, 16)]
+    assert (grep["sessions"], grep["requests_before"], fetch["requests_before"]) == (2, 1, 0)
+    assert (grep["first_seen"]["prompt_version"], grep["first_seen"]["model"]) == ("v1", "gpt-5")
+    assert [point["requests"] for point in grep["trend"]][-3:] == [1, 1, 0]
+    assert {example["session_id"] for example in grep["examples"]} == {"a", "c"}
+    assert grep["cost_usd"] == sum(cli.findings(name)[0]["cost_usd"] for name in "ac")
+    assert ranking("--where", "user=user of a") == [("A loop of grep", 1, 8)]
+    assert [one["title"] for one in site.data("/problems", since="7d")["problems"]] == [fetch["title"], grep["title"]]
+    assert "max_repeats" in cli.text("diagnose", "--since", "7d")
+
+
+def test_a_finished_chat_is_read_once_and_a_change_is_noticed(provider, store, monkeypatch):
+    read, real = [], occurrences.diagnose
+    monkeypatch.setattr(occurrences, "diagnose", lambda session: (read.append(session.id), real(session))[1])
+    loop(provider, "a")
+    with otel_agent.session("b"), otel_agent.chat():
+        agent = Agent(provider).user("go").use("grep", {}, [])
+        assert ranking() == [("A loop of grep", 1, 8)]
+        for _ in range(6):
+            agent.use("grep", {}, [])
+        agent.answer()
+
+    assert ranking() == ranking() == [("A loop of grep", 2, 16)]
+    assert sorted(read) == ["a", "b", "b"]
+    cli.command("forget", "--session", "a")
+    assert ranking() == [("A loop of grep", 1, 8)]
+    Path("otel-agent.toml").write_text('[loops]\nignore = ["grep"]')
+    assert problems() == []
+
+
+def test_two_prompts_that_break_the_cache_are_two_problems(provider, store):
+    for session, prompt in enumerate(["You sell bicycles. ", "You sell bicycles. ", "You mend boats. "]):
+        with otel_agent.session(str(session)):
+            for second in range(3):
+                provider.reply(input=5000)
+                provider.ask({"role": "system", "content": f"It is {session}:{second}. {prompt * 500}"}, f"{second}?")
+
+    assert [(one["kind"], one["sessions"], one["requests"]) for one in problems()] == [
+        ("cache_miss", 2, 4),
+        ("cache_miss", 1, 2),
+    ]
+
+
+def test_a_long_session_is_checked_in_parts(provider, store, monkeypatch):
+    monkeypatch.setattr(occurrences, "MOST_CHATS", 2)
+    monkeypatch.setattr(occurrences, "_CHATS_AT_ONCE", 2)
+    for count in (3, 5):
+        while len(provider.requests) < 8 * count:
+            loop(provider, "server")
+        assert ranking() == [("A loop of grep", count, 8 * count)]
+
+
+def test_a_page_that_is_not_done_says_so_and_goes_on(provider, store, site, monkeypatch):
+    monkeypatch.setattr("otel_agent.server.pages.views._seconds", lambda _: 1e-9)
+    for name in "abc":
+        loop(provider, name)
+
+    looks = [site.words("/problems") for _ in range(3)]
+
+    assert ["2 chats of this period are still" in looks[0], "still being checked" in looks[2]] == [True, False]
+    assert "3 requests in 3 sessions" in looks[2]
+
+
+@pytest.mark.sqlite_only
+def test_it_leaves_the_store_alone_and_keeps_no_text(provider, store, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    loop(provider, "private-session")
+    before = (store.chats(), store.dump())
+
+    assert len(problems()) == 1
+
+    (kept,) = (tmp_path / "cache").rglob("*.sqlite")
+    assert ((store.chats(), store.dump()), b"private" in kept.read_bytes()) == (before, False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(kept))  # where no folder can be made
+    assert len(problems()) == 1

@@ -1,0 +1,74 @@
+"""`check` over a period, and as a watch that posts alerts."""
+
+import contextlib
+import json
+from types import SimpleNamespace
+
+import pytest
+
+import otel_agent
+from support import cli
+from support.agent import Agent, runaway
+from support.processes import BIN, eventually, until_ctrl_c
+from support.provider import QuietHandler, serving
+
+
+@pytest.fixture
+def webhook():
+    """It is down for the first two posts."""
+    seen = SimpleNamespace(tries=0, alerts=[])
+
+    class Handler(QuietHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["content-length"]))
+            seen.tries += 1
+            seen.alerts += [json.loads(body)] * (seen.tries > 2)
+            self.send_response(200 if seen.tries > 2 else 503)
+            self.send_header("content-length", "0")
+            self.end_headers()
+
+    with serving(Handler) as seen.url:
+        yield seen
+
+
+def test_a_period_has_every_session_in_it(provider, store, clock):
+    clock.wait(-7200)
+    for name in ("old", "recent", "last"):
+        with otel_agent.session(name):
+            provider.ask() if name == "last" else runaway(Agent(provider))
+        clock.wait(7000 * (name == "old"))
+
+    judged = json.loads(cli.command("check", "--since", "1h", "--json", status=1).stdout)
+
+    assert ({one["session_id"] for one in judged["offences"]}, judged["requests"]) == ({"recent"}, 3)
+    assert cli.data("check", "--since", "1s")["passed"]
+
+
+@pytest.mark.both_stores
+def test_a_loop_is_posted_once_while_it_runs(provider, store, webhook):
+    def loop(agent, times):
+        for _ in range(times):
+            agent.use("grep", {"pattern": "a private word"}, [])
+        assert otel_agent.flush()
+
+    watch = (BIN / "otel-agent", "check", "--watch", "--fail-on", "loop", "--notify", webhook.url)
+    with contextlib.ExitStack() as watching:
+        for number in (1, 2):
+            with otel_agent.chat("<!channel>"):
+                loop(agent := Agent(provider).user("a private question"), 7)
+                if number == 1:
+                    watching.enter_context(until_ctrl_c(*watch))
+                eventually(lambda: len(webhook.alerts) >= number)  # noqa: B023
+                loop(agent, 3)
+
+    assert [alert["trace_id"] for alert in webhook.alerts] == [chat.trace_id for chat in store.chats()]
+    alert, first = webhook.alerts[0], store.chats()[0].trace_id
+    assert (alert["status"], alert["kinds"], alert["link"].endswith(f"/traces/{first}")) == ("running", ["loop"], True)
+    assert (alert["cost_usd"], "still running" in alert["text"]) == (pytest.approx(7 * 0.000325), True)
+    assert ("private" in json.dumps(alert), "<!channel>" in alert["text"]) == (False, False)
+
+
+def test_events_tell_a_finding_once(agent):
+    runaway(agent)
+
+    assert [event["kind"] for event in cli.lines("events") if event["type"] == "finding"] == ["loop"]

@@ -1,0 +1,64 @@
+"""`otel-agent mcp`, with the real client."""
+
+import asyncio
+import json
+import os
+
+import mcp
+
+import otel_agent
+from support.agent import Agent, runaway
+from support.processes import BIN
+
+
+def session_with_the_server(work):
+    async def main():
+        command = mcp.StdioServerParameters(command=str(BIN / "otel-agent"), args=["mcp"], env=dict(os.environ))
+        async with mcp.Client(command) as client:
+
+            async def ask(tool, **arguments):
+                result = await client.call_tool(tool, arguments)
+                assert len(text := result.content[0].text) < 10_000
+                return text if result.is_error else json.loads(text)
+
+            await work(client, ask)
+
+    asyncio.run(main())
+
+
+def test_a_coding_agent_finds_the_loop_and_reads_its_call(provider, store):
+    with otel_agent.session("night", user="ann"):
+        runaway(Agent(provider, system="Long. " * 3000), greps=40)
+    otel_agent.shutdown()
+    before = store.dump()
+
+    async def work(client, ask):
+        tools = (await client.list_tools()).tools
+        assert {tool.name: tool.annotations.read_only_hint for tool in tools} == dict.fromkeys(
+            ["list_sessions", "diagnose", "read_call", "usage"], True
+        )
+        (session,) = (await ask("list_sessions", search="flaky"))["sessions"]
+        (finding,) = (await ask("diagnose", session=session["session_id"]))["findings"]
+        call = await ask("read_call", call=finding["first_call"])
+        assert (finding["kind"], call["answer"]) == ("loop", 'grep({"pattern": "flaky0"})')
+        assert (await ask("diagnose", since="1d"))["problems"][0]["title"] == "A loop of grep"
+        assert (await ask("usage", by="user", where=["user=ann"]))["groups"][0]["cost_usd"] == 0.013975
+        pages = [await ask("read_call", page=page) for page in (1, 2, 3)]
+        assert [(len(page["calls"]), page.get("next_page")) for page in pages] == [(20, 2), (20, 3), (3, None)]
+        body = [(await ask("read_call", call=1, part="request", page=page))["text"] for page in (1, 2, 3, 4)]
+        assert "".join(body).encode() == provider.requests[0].body
+        assert 'no session "nope"' in await ask("diagnose", session="nope")
+        assert "is not an age" in await ask("usage", since="soon")
+
+    session_with_the_server(work)
+
+    assert store.dump() == before
+
+
+def test_without_a_store_it_says_so_and_makes_none(default_store):
+    async def work(client, ask):
+        assert "There is no store" in await ask("list_sessions")
+
+    session_with_the_server(work)
+
+    assert not default_store.path.exists()
