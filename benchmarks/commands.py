@@ -11,7 +11,8 @@ from large_store import build
 RUNS = 5
 COMMANDS = [
     *("sessions", "report", "info", "diagnose", "context", "calls", "events", "export -o -"),
-    *(f"usage --by {by}" for by in ("helper", "session", "model", "tool", "hour", "day")),
+    *(f"usage --by {by}" for by in ("helper", "session", "model", "tool", "hour", "day", "user", "attr:customer")),
+    *("usage --where customer=customer-7", "trends --since 7d", "diagnose --since 7d"),
     "prune --older-than 80d --dry-run",
 ]
 
@@ -26,4 +27,4 @@ if __name__ == "__main__":
     build(Path(sys.argv[1]))
     for command in COMMANDS:
         times = [seconds(*command.split(), "--db", sys.argv[1]) for _ in range(RUNS)]
-        print(f"{command:<34}{statistics.median(times):6.2f} s")
+        print(f"{command:<34}{statistics.median(times):6.2f} s, at first {times[0]:.2f}")

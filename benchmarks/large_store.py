@@ -1,7 +1,8 @@
 """A store of 100,000 chats and a million spans: `python benchmarks/large_store.py FILE`.
 
 The demo is recorded once. Its chats are then written again and again by the store's own writer, with new ids, times
-and wording, in sessions of 50 over 90 days. The copies share the demo's request and response bodies.
+and wording, in sessions of 50 over 90 days. They have 500 users and 40 customers, and a tenth has a score.
+The copies share the demo's request and response bodies.
 """
 
 import functools
@@ -67,7 +68,12 @@ def sessions(template: dict[str, list[Row]]) -> Iterator[Rows]:
                 "helper_name": f"helper-{number % 12}",
                 "user_message": f"{chat['user_message']} {prose(15)}",
                 "assistant_message": prose(80),
+                "user_id": f"user-{first // IN_A_SESSION % 500}",
+                "attributes_json": f'{{"customer":"customer-{first // IN_A_SESSION % 40}"}}',
             }
+            if number % 10 == 0:
+                own = {"trace_id": trace_id, "span_id": ids[chat["span_id"]], "ts": rows.chats[trace_id, ids[chat["span_id"]]]["ts"]}
+                rows.scores[trace_id, own["span_id"]] = own | {"name": "thumbs", "value": number % 30 > 0}
         yield rows
 
 

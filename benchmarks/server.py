@@ -33,13 +33,24 @@ PAGES = {
     "session": lambda n: f"/sessions/session-{n % 2000:04}",
     "logs": lambda n: "/logs",
     "analytics": lambda n: "/analytics",
+    "analytics of a week, by agent": lambda n: "/analytics?since=7d&split=agent",
+    "analytics of a customer": lambda n: f"/analytics?where=customer=customer-{n % 40}",
+    "list of a user": lambda n: f"/?user=user-{n % 500}",
+    "list of a customer": lambda n: f"/?where=customer=customer-{n % 40}",
+    "list by score": lambda n: "/?sort=score",
+    "sessions": lambda n: "/sessions",
+    "sessions by cost, searched": lambda n: f"/sessions?sort=cost&q={WORDS[n % 5000]}",
+    "compare": lambda n: f"/compare?a={n}&b={CHATS - n}",
+    "problems, while it checks": lambda n: "/problems?since=7d",
+    "problems of all time, as JSON": lambda n: "/api/problems",  # the first request checks all chats
+    "problems": lambda n: "/problems?since=7d",
 }
 
 
 @contextlib.contextmanager
 def serving(db: object) -> Iterator[tuple[httpx2.Client, psutil.Process]]:
     command = [Path(sys.executable).with_name("otel-agent"), "serve", "--port", "0", "--db", str(db)]
-    with httpx2.Client(timeout=60) as client, psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with httpx2.Client(timeout=600) as client, psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             client.base_url = process.stdout.readline().split()[1]
             yield client, process

@@ -16,7 +16,7 @@ DAY, CALL_USD = 86_400, 0.000325
 
 def loop(provider, session, tool="grep", times=7, **fields):
     with otel_agent.session(session, user=f"user of {session}"), otel_agent.chat("coder", **fields):
-        agent = Agent(provider).user(f"a private question in {session}")
+        agent = Agent(provider).user(f"a private question {len(provider.requests)}")
         for _ in range(times):
             agent.use(tool, {"pattern": "x"}, [])
         agent.answer()

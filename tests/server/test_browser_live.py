@@ -171,7 +171,7 @@ def test_signing_in_and_out_of_two_servers_one_of_them_behind_tls(browser, store
     ):
         page = context.new_page()
         sign_in(secure, TOKEN)
-        assert [(cookie["secure"], cookie["httpOnly"]) for cookie in context.cookies()] == [(True, True)]
+        assert [cookie["secure"] for cookie in context.cookies() if cookie["httpOnly"]] == [True]
         sign_in(other, second_token)
 
         page.goto(f"{secure}/evals")

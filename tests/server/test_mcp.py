@@ -18,7 +18,8 @@ def session_with_the_server(work):
 
             async def ask(tool, **arguments):
                 result = await client.call_tool(tool, arguments)
-                assert len(text := result.content[0].text) < 10_000
+                text = result.content[0].text
+                assert len(text) < 10_000
                 return text if result.is_error else json.loads(text)
 
             await work(client, ask)

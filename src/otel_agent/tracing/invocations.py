@@ -22,7 +22,7 @@ _NO_MESSAGE = re.compile(
     rf"(^|_)(id|uuid|user|name|username|email|model|provider|session|thread|tenant|system|instructions|{_SECRETS}"
     r"|path|file|filename|dir|url|mode|role|lang|language|locale|version|format)(_|$)"
 )
-_MOST_CHARACTERS, _ITEM_CHARACTERS, _MOST_DEPTH = 20_000, 16, 10
+_MOST_CHARACTERS, _ITEM_CHARACTERS, _MOST_DEPTH = 4000, 16, 10
 
 
 def target_of(function: Function) -> str | None:
