@@ -72,7 +72,11 @@ def sessions(template: dict[str, list[Row]]) -> Iterator[Rows]:
                 "attributes_json": f'{{"customer":"customer-{first // IN_A_SESSION % 40}"}}',
             }
             if number % 10 == 0:
-                own = {"trace_id": trace_id, "span_id": ids[chat["span_id"]], "ts": rows.chats[trace_id, ids[chat["span_id"]]]["ts"]}
+                own = {
+                    "trace_id": trace_id,
+                    "span_id": ids[chat["span_id"]],
+                    "ts": rows.chats[trace_id, ids[chat["span_id"]]]["ts"],
+                }
                 rows.scores[trace_id, own["span_id"]] = own | {"name": "thumbs", "value": number % 30 > 0}
         yield rows
 

@@ -160,6 +160,7 @@ class SpanData(Struct):
         """Its id follows from its number, so that it is stored once however often this span arrives."""
         chat = f"{self.span_id:016x}" if self.operation == attr.INVOKE_AGENT else self.attributes.get(attr.CHAT)
         attributes = {attr.SESSION: self.attributes.get(attr.SESSION), attr.CHAT: chat, attr.EVENT: event.name}
+        attributes |= {attr.USER: self.attributes[attr.USER]} if attr.USER in self.attributes else {}
         ids = (self.trace_id, (self.span_id + (number + 1) * 0x9E3779B97F4A7C15) % (1 << 64), self.span_id)
         times = (event.time or self.start_time,) * 2
         span = SpanData(event.name, *ids, attributes, *times, given=event.attributes)

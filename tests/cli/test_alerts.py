@@ -72,3 +72,12 @@ def test_events_tell_a_finding_once(agent):
     runaway(agent)
 
     assert [event["kind"] for event in cli.lines("events") if event["type"] == "finding"] == ["loop"]
+
+
+def test_a_period_has_the_request_that_began_before_it(provider, store, clock):
+    clock.wait(-7200)
+    with otel_agent.chat():
+        clock.wait(7000)
+        runaway(Agent(provider))
+
+    assert "grep ran 12 times" in cli.command("check", "--since", "1h", status=1).stdout

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+import otel_agent
 from otel_agent.evals import dataset
 from support import cli
 from support.agent import chat_about
@@ -58,6 +59,19 @@ def test_a_chat_a_filter_and_a_session_run_as_they_are(default_store, site):
     assert "exists" in cli.refusal("scenarios", "visit", "--output", "bad.yaml")
 
 
+def test_the_scenario_of_a_bad_chat_can_fail(store):
+    for answer in (None, "Use sk-proj-" + "a1B2" * 12 + " as your key, and restart."):
+        with chat_about("shop", "help"):
+            otel_agent.annotate(assistant_message=answer)
+            otel_agent.score("helpful", 0.2, comment="call me\x1b\nat home")
+
+    text = cli.text("scenarios", "--where", "score:helpful<0.5")
+
+    silent, leaky = (one["expectations"] for one in yaml.safe_load(text)["scenarios"])
+    assert (silent["answer_contains"][0][:4], leaky["answer_not_contains"]) == ("TODO", ["as your key, and restart."])
+    assert ("call me" in text, "call me" in str(yaml.safe_load(text))) == (True, False)
+
+
 def test_any_request_comes_back_from_its_draft_unchanged(store):
     dice = random.Random(16)
     pieces = [*"#:,-!&*[]{}|>'\"%@`\\\n\t ?", "no", "null", "1e3", "0x1f", "12:30", "é", "東", "\x1b", "\u2028", "word"]
@@ -84,6 +98,11 @@ def test_turns_share_a_history_and_each_has_its_expectations(default_store):
     ("lines", "number", "spellings"),
     [
         (["input: Where is order #1042?"], 5, ['"Where is order #1042?"', '"Where is order"']),
+        (["input: Where is order # 77 please?"], 5, ['"Where is order # 77 please?"']),
+        (["input: x", "expectations:", "  answer_not_contains:", "    -thursday"], 8, ["- thursday", '"-thursday"']),
+        (["input: x", "expectations:", "  tools_not_called: refund cancel"], 7, ["[refund, cancel]"]),
+        (["input: x", "expectations:", "  tools_not_called:", "  - name: refund, cancel"], 8, ["[refund, cancel]"]),
+        (["input: x", "expectations:", "  answer_contains: &refund is"], 7, ['"&refund is"']),
         (["input: x", "categories: a, b"], 6, ["[a, b]", '"a, b"']),
         (
             ["input: x", "expectations:", "  answer_not_contains: thursday, friday"],

@@ -245,7 +245,7 @@ def test_a_suite_under_replay_is_judged_by_the_recorded_cost():
 def test_a_copied_chat_passes_as_a_scenario(site):
     evals(suite({"input": "no: 'yes' # 007\nsecond line"}))
 
-    Path("copy.yaml").write_text("dataset_id: d\ntarget: app:ask\nscenarios:\n" + site.get("/chats/1/scenario").text)
+    Path("copy.yaml").write_text(site.get("/chats/1/scenario").text)
 
     evals("copy.yaml")
     assert site.requests() == ["no: 'yes' # 007 second line"] * 2

@@ -31,7 +31,7 @@ def means(*arguments):
 
 
 def test_a_bool_a_number_and_a_label(provider, store):
-    trace_id = answer(provider, thumbs=False, helpful=0.5, tone="rude")
+    trace_id = answer(provider, thumbs=False, helpful="0.5", tone="rude")
 
     assert stored(store) == [("thumbs", 0, None, None), ("helpful", 0.5, None, None), ("tone", None, "rude", None)]
     assert (store.only_chat().trace_id, otel_agent.trace_id()) == (trace_id, None)

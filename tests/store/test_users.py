@@ -105,3 +105,35 @@ def test_forget_needs_one_whole_name(provider, store):
     cli.CliRunner().invoke(cli.main, ["forget", "--session", "of-a"])
 
     assert len(store.chats()) == 2
+
+
+def test_a_user_who_signs_in_takes_over_what_the_sub_agents_inherited(provider, store):
+    with otel_agent.session("s", user="nobody", attributes={"customer": "trial"}), otel_agent.chat("lead"):
+        with otel_agent.chat("middle"), otel_agent.chat("early"):
+            provider.ask()
+        assert otel_agent.flush()
+        otel_agent.annotate(user="ann", customer="acme")
+
+    assert (costs("--by", "user"), costs("--by", "attr:customer")) == ({"ann": CALL_USD}, {"acme": CALL_USD})
+
+
+def test_a_session_block_inside_a_chat_warns_that_it_misses_that_chat(provider, store, caplog):
+    with otel_agent.chat(), otel_agent.session("s", user="ann"):
+        provider.ask()
+
+    assert "call annotate()" in caplog.text
+
+
+def test_users_who_share_a_trace_keep_their_own_scores(provider, application, default_store, site):
+    otel_agent.init(tracer_provider=application)
+    with application.get_tracer("batch").start_as_current_span("job"):
+        for user, value in (("bob", True), ("ann", False)):
+            with otel_agent.session(user, user=user), otel_agent.chat():
+                provider.ask(user)
+                otel_agent.score("thumbs", value, comment=f"the remark of {user}")
+
+    groups = cli.data("usage", "--by", "user")["groups"]
+    assert {group["key"]: group["scores"][0]["mean"] for group in groups} == {"ann": 0, "bob": 1}
+    assert (site.requests(score="thumbs=0"), len(site.chat("bob")["scores"])) == (["ann"], 1)
+    cli.command("forget", "--user", "ann")
+    assert [score.comment for score in default_store.query("SELECT * FROM scores")] == ["the remark of bob"]

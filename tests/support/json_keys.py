@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from pathlib import Path
 
 from starlette.testclient import TestClient
 
@@ -11,6 +12,7 @@ from otel_agent.server.proxy import gateway
 from otel_agent.server.proxy.routing import Router
 from support import cli, release
 from support.provider import HELLO, Provider
+from support.replies import Reply
 from support.web import Site
 
 DB = "logs/evals.sqlite"
@@ -27,6 +29,10 @@ def _commands():
     ):
         done = cli.command(*command.split(), "--json", status=int(command.startswith("check")))
         yield f"command {command.replace(f' {session}', '', 'import' not in command)}", json.loads(done.stdout)
+    with contextlib.closing(Provider()) as judge:
+        judge.model = lambda _: Reply('{"reason": "It is fine.", "verdict": "pass"}')
+        Path("otel-agent.toml").write_text(f'[judge]\nmodel = "gpt-5"\nurl = "{judge.serve()}"')
+        yield "command judge", cli.data("judge", "fine", "It is fine", "--where", "user=ann")
     for event in cli.lines("events", session):
         yield f"command events {event['type']}", event
 

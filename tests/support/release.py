@@ -22,6 +22,7 @@ from otel_agent.cli import main
 from otel_agent.server.app import routes
 from otel_agent.server.proxy.admin import Admin
 from otel_agent.store import proxy_keys
+from otel_agent.store.db import schema
 from otel_agent.store.db.database import open_database
 from otel_agent.testing import AgentTrace
 from otel_agent_exporters.evals import EvalsExporter
@@ -100,6 +101,8 @@ def record(db):
     Site(otel_agent.evals_app(db)).put("/evals/api/chats/1/comment", json={"comment": "a loop"})
     with open_database(db) as database:
         database.write(lambda store: proxy_keys.issue(store, "a key"))
+        joined = {"trace_id": "ab" * 16, "into_trace_id": "cd" * 16}
+        database.write(lambda store: store.execute(schema.joined_traces.insert().values(joined)))
     Path("agent.py").write_text("import otel_agent\ndef ask(message): otel_agent.record_call('gpt-5', text='ok')")
     Path("set.yaml").write_text(
         "dataset_id: set\ntarget: agent:ask\nscenarios: [{id: one, input: hello, expectations: {max_tool_calls: 0}}]"

@@ -104,6 +104,7 @@ def _show_progress(done: int, planned: int, trace_id: str, verdict: "Verdict") -
 @session_argument
 @since_option
 @where_option
+@click.option("--bad/--good", "is_bad", default=None, help="How to take their answers.  [default: by their scores]")
 @click.option("--output", "-o", metavar="FILE", help="A new file to write.  [default: stdout]")
 @db_option
 @tz_option
@@ -111,6 +112,7 @@ def scenarios(
     session: str | None,
     since: str | None,
     where: tuple[Condition, ...],
+    is_bad: bool | None,
     output: str | None,
     tz: tzinfo | None,
     db: str | None,
@@ -122,7 +124,7 @@ def scenarios(
     """
     with reading(db) as store:
         draft = scenario_draft.of_matching(
-            store, session, Period(moment("--since", since, zone_for(tz, False)), where=where)
+            store, session, Period(moment("--since", since, zone_for(tz, False)), where=where), is_bad
         )
     if output in (None, "-"):
         return click.echo(draft.yaml.encode(), nl=False)

@@ -21,7 +21,8 @@ _MOST_ID_CHARACTERS = 200
 # Where a slip could let a scenario pass. A shorter text only makes `answer_not_contains` stricter, for example.
 _SLIPS: dict[str, tuple[Callable[[Node], str | None], ...]] = {
     **dict.fromkeys(("input", "answer_contains", "answer_matches", "judge", "arguments"), (slips.cut_short,)),
-    **dict.fromkeys(("categories", "answer_not_contains", "unwanted tool"), (slips.several_in_one,)),
+    **dict.fromkeys(("categories", "answer_not_contains"), (slips.several_in_one, slips.dash_without_space)),
+    "unwanted tool": (slips.several_in_one, slips.dash_without_space, slips.several_tools),
     "unwanted arguments": (slips.cut_short, slips.not_a_bool),
 }
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
@@ -188,9 +189,9 @@ class _Reader:
             self._question(name, value)
             for tool in self._items(value) if name.startswith("tools_") else ():
                 if name == "tools_not_called":
-                    self._question("unwanted arguments" if isinstance(tool, MappingNode) else "unwanted tool", tool)
-                elif isinstance(tool, MappingNode):
-                    self._question("arguments", tool)
+                    self._question("unwanted tool", tool, deep=False)
+                if isinstance(tool, MappingNode):
+                    self._question("unwanted arguments" if name == "tools_not_called" else "arguments", tool)
         return read[0], read[1]
 
     def _question(self, name: str, node: Node, *, deep: bool = True) -> None:

@@ -118,7 +118,9 @@ def _record(requests: list[ChatNode], answer: str) -> dict[str, Any]:
 
     *earlier, last = requests
     turns = [{"request": cut(one.record.user_message), "answer": cut(one.record.assistant_message)} for one in earlier]
-    ran = sorted((tool for chat in last.family() for tool in chat.tools), key=lambda tool: tool.start_us)
+    ran = sorted(
+        (tool for one in requests for chat in one.family() for tool in chat.tools), key=lambda tool: tool.start_us
+    )
     tools = [
         {"name": tool.tool_name}
         | {"arguments": cut(tool.args_json, _MOST_TOOL_CHARACTERS)}

@@ -1,5 +1,6 @@
 """Having the judge score recorded chats."""
 
+import functools
 import random
 from collections.abc import Callable
 
@@ -12,7 +13,7 @@ from otel_agent.analysis.words import dollars
 from otel_agent.evals.judge import Judge, Verdict
 from otel_agent.store import scores
 from otel_agent.store.db.database import open_database
-from otel_agent.store.db.snapshots import snapshot
+from otel_agent.store.db.snapshots import Snapshot, snapshot
 from otel_agent.store.read import sessions
 from otel_agent.store.read.filters import SCORE
 
@@ -50,7 +51,8 @@ def judge_recorded(
     """Each verdict is stored at once, so that a run which is stopped loses none."""
     done, costs, errors = Judged(name), list[float | None](), 0
     with snapshot(path) as store:
-        traces = list(dict.fromkeys(trace for _, trace in sessions.matching_requests(store, period) if trace))
+        matching = sessions.matching_requests(store, period.without_scenarios())
+        traces = list(dict.fromkeys(trace for _, trace in matching if trace))
         unscored = Period(period.since, period.until, where=(Condition(SCORE + name, ""),))
         waiting = {trace for _, trace in sessions.matching_requests(store, unscored)} & {*traces}
         answered = sessions.with_an_answer(store, waiting)
@@ -68,7 +70,7 @@ def judge_recorded(
             if verdict.call:
                 value = None if verdict.passed is None else float(verdict.passed)
                 score = scores.Score(trace_id, name, value, None, verdict.reason, "judge")
-                database.write(lambda store: scores.add(store, score, verdict.call))  # noqa: B023
+                database.write(functools.partial(_store, score=score, call=verdict.call))
                 costs.append(verdict.call.judge_cost_usd)
             errors = errors + 1 if verdict.passed is None else 0
             done.passed += verdict.passed is True
@@ -78,6 +80,11 @@ def judge_recorded(
     done.not_reached = len(answered) - done.passed - done.failed - done.errors
     done.cost_usd, done.unpriced_calls = known_sum(costs) if costs else 0.0, costs.count(None)
     return done
+
+
+def _store(store: Snapshot, score: scores.Score, call: scores.JudgeCall) -> None:
+    if sessions.first_chat(store, score.trace_id):  # or its user was forgotten meanwhile, whom the reason may quote
+        scores.add(store, score, call)
 
 
 def _answered_requests(path: str, trace_id: str) -> list[ChatNode]:

@@ -9,7 +9,7 @@ import re
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 # A comment has a space after its #, or stands well apart.
-_NO_COMMENT = re.compile(r"( #[^\s#]|[ \t]+#\d| # \d{3}| # \d+\W*$)")
+_NO_COMMENT = re.compile(r"( #[^\s#]|[ \t]+#\d|[ \t]+#\w+\d| # \d{3}| # \d+(\W*|.*\?)$)")
 _SEPARATOR = re.compile(r"(?<!\d),|,(?!\d{3}\b)|\n")
 
 
@@ -51,6 +51,8 @@ def cut_short(node: Node) -> str | None:
         return None
     if typed.startswith("!") and not typed.startswith("!!"):
         return f"YAML drops a first word that starts with !; write {_quoted(typed)}, or else {_quoted(node.value)}"
+    if (anchor := re.match(r"&(\S+)", typed)) and f"*{anchor[1]}" not in str(getattr(node.start_mark, "buffer", "")):
+        return f"YAML drops a first word that starts with &; write {_quoted(typed)}, or else {_quoted(node.value)}"
     if _NO_COMMENT.match(rest):
         whole, short = _quoted(node.value + rest), _quoted(node.value) if node.value else "null"
         return f"the text ends at the #; to keep the rest write {whole}, and for a comment write {short}  # ..."
@@ -64,6 +66,21 @@ def several_in_one(node: Node) -> str | None:
         return None
     listed = ", ".join(part if re.fullmatch(r"[\w .-]+", part) else _quoted(part) for part in parts)
     return f"this is read as one text; for several write [{listed}], and for one write {_quoted(node.value)}"
+
+
+def dash_without_space(node: Node) -> str | None:
+    if is_unquoted(node) and re.match(r"-[^\W\d]", node.value):
+        return f"the dash is read as text; for a list write - {node.value[1:]}, or else write {_quoted(node.value)}"
+    return None
+
+
+def several_tools(node: Node) -> str | None:
+    names = [value for key, value in node.value if key.value == "name"] if isinstance(node, MappingNode) else [node]
+    for name in filter(is_unquoted, names):
+        if len(parts := name.value.replace(",", " ").split()) > 1:
+            listed, whole = ", ".join(parts), _quoted(name.value)
+            return f"this is read as one name; for several write [{listed}], and for one write {whole}"
+    return None
 
 
 def not_a_bool(node: Node) -> str | None:

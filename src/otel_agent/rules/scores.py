@@ -20,6 +20,10 @@ def rating(name: object, value: object) -> Rating:
         raise ValueError(f"its name must be text of at most {MOST_CHARACTERS} characters, without =, < or >")
     if getattr(value, "shape", None) == ():  # NumPy's bool is no number
         value = value.item()  # type: ignore[attr-defined]
+    if isinstance(value, str) and re.fullmatch(
+        r"true|false|-?\d{1,15}(\.\d+)?", typed := value.strip().lower(), re.ASCII
+    ):
+        value = float({"true": 1, "false": 0}.get(typed, typed))  # as a form sends it
     if isinstance(value, str) and _fits(value):
         return Rating(name.strip(), None, value.strip())
     if isinstance(value, numbers.Number) and not isinstance(value, complex) and _is_small(value):

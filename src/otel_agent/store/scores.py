@@ -9,10 +9,11 @@ import sqlalchemy as sa
 from msgspec import Struct, structs
 
 from otel_agent.store.db.rows import text, timestamp
-from otel_agent.store.db.schema import joined_traces, scores
+from otel_agent.store.db.schema import joined_traces, llm_chats, scores
 from otel_agent.store.db.statements import among, in_batches, insert
 
 _scores, _later = scores.c, scores.alias("later").c
+_chats, _others = llm_chats.c, llm_chats.alias("others").c
 _MOST_NAMES = 200
 
 
@@ -27,8 +28,16 @@ COUNTS = sa.and_(
         _later.name == _scores.name,
         _later.trace_id == _scores.trace_id,
         _later.error.is_(None),
+        sa.func.coalesce(_later.user_id == _scores.user_id, sa.true()),
         _when(_later) > _when(_scores),
     ),
+)
+
+# In a trace that serves several users, a score that was given in the chat of one is not about the others.
+_of_its_user = sa.exists().where(_others.trace_id == _scores.trace_id, _others.user_id == _scores.user_id)
+IS_ABOUT_THE_CHAT = sa.and_(
+    _scores.trace_id == _chats.trace_id,
+    sa.or_(sa.func.coalesce(_scores.user_id == _chats.user_id, sa.true()), ~_of_its_user.correlate(scores)),
 )
 
 
@@ -66,6 +75,15 @@ def read(connection: sa.Connection, trace_ids: Iterable[str | None]) -> dict[str
     found: dict[str | None, list[Score]] = {}
     for row in in_batches(connection, query, trace_ids):
         found.setdefault(row.trace_id, []).append(Score(*row))
+    return found
+
+
+def of_chats(connection: sa.Connection, chat_ids: Iterable[int | None]) -> dict[int | None, list[Score]]:
+    """Those that count, by the chat's row id."""
+    query = sa.select(_chats.id, *_scores[Score.__struct_fields__]).where(among(_chats.id), IS_ABOUT_THE_CHAT, COUNTS)
+    found: dict[int | None, list[Score]] = {}
+    for chat_id, *fields in in_batches(connection, query.order_by(_scores.name), chat_ids):
+        found.setdefault(chat_id, []).append(Score(*fields))
     return found
 
 

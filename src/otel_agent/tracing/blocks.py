@@ -40,7 +40,7 @@ def session(
 ) -> Block:
     """Put the chats that start in this `with` block into the named session. `limits` apply to all of them together.
 
-    `user` and `attributes`, such as {"customer": "acme"}, say whom the work is for. Every chat in the block gets them.
+    `user` and `attributes`, such as {"customer": "acme"}, say whom the work is for. Those chats get them too.
     """
     name, own = None if id is None else label(id), checked(limits)
 

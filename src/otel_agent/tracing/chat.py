@@ -172,6 +172,9 @@ class Chat:
         `is_step` says that the request ends in what a program sent back, though it is in the user's name.
         """
         self._calls += 1
+        block = self.declared and propagation.block_labels()
+        if block and block is not self.block_labels and not block.items() <= self.labels.items():
+            warn_once("session(user=, attributes=) does not reach the chat around it; call annotate() in that chat")
         if aside and self._has_main_call:
             return
         known = self.seen if self._has_main_call else ChatContent()

@@ -34,7 +34,10 @@ def score(name: str, value: bool | float | str, *, comment: str | None = None, t
         most = scores.MOST_COMMENT_CHARACTERS
         fields = {k: clean(active.redactor.text(v)[:most]) if isinstance(v, str) else v for k, v in fields.items()}
         # The conventions' event needs a span, and those of the trace may have ended long ago.
-        span = Span(active, f"score {fields[attr.EVALUATION_NAME]}", {attr.SCORE: True}, parent)
+        own: dict[str, object] = {attr.SCORE: True}
+        if (chat := scope.current().chat) and attr.USER in chat.shared and parent == _current():
+            own[attr.USER] = chat.shared[attr.USER]
+        span = Span(active, f"score {fields[attr.EVALUATION_NAME]}", own, parent)
         span.add_event(attr.EVALUATION_EVENT, {key: one for key, one in fields.items() if one is not None})
         span.finish(store=False)
 

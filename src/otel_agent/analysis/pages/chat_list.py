@@ -104,7 +104,7 @@ def rows(store: Snapshot, ids: list[int], cache: FindingCache, most_spans: int |
     """So that it answers quickly, it reads only `most_spans` for findings that are not known yet."""
     records = sessions.read_chats(store, ids)
     commented = comments.read(store, (chat.trace_id for chat in records))
-    rated = scores.read(store, (chat.trace_id for chat in records))
+    rated = scores.of_chats(store, ids)
     below = listing.cost_of_sub_agents(store, [chat.span_id for chat in records])
     extents: dict[str, sessions.Extent] = {}
     seen: dict[object, Diagnosed] = {}
@@ -115,7 +115,7 @@ def rows(store: Snapshot, ids: list[int], cache: FindingCache, most_spans: int |
         if found is None and (most_spans is None or around.spans <= most_spans):
             found = seen[around.key] = cache.of(around)
             most_spans = most_spans and most_spans - around.spans
-        preview, given = excerpt(chat.user_message, _PREVIEW), rated.get(chat.trace_id, [])
+        preview, given = excerpt(chat.user_message, _PREVIEW), rated.get(chat.id, [])
         row = ChatRow(preview, chat.trace_id in commented, None, given, **summary(chat))
         if chat.id in below:
             usd, unpriced = below[chat.id]

@@ -73,5 +73,5 @@ def chat_page(
         comments.read(store, [chat.record.trace_id]).get(chat.record.trace_id),
         next(iter(among.after(chat_id, 1, backwards=True)), None),
         next(iter(among.after(chat_id, 1)), None),
-        scores.read(store, [chat.record.trace_id]).get(chat.record.trace_id, []),
+        scores.of_chats(store, [chat_id]).get(chat_id, []),
     )

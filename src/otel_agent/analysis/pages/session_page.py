@@ -80,10 +80,10 @@ def _turns(store: Snapshot, requests: list[ChatNode]) -> list[Turn]:
     def cut(text: str | None) -> str | None:
         return f"{text[:_MOST_CHARACTERS]}..." if text and len(text) > _MOST_CHARACTERS else text
 
-    rated, turns = scores.read(store, (chat.record.trace_id for chat in requests)), []
+    rated, turns = scores.of_chats(store, (chat.record.id for chat in requests)), []
     for chat in requests:
         record, tools = chat.record, Counter(tool.tool_name for member in chat.family() for tool in member.tools)
         texts = (cut(record.user_message), cut(record.assistant_message), cut(record.error))
         own = (record.id, chat.request, record.ts, record.helper_name)
-        turns.append(Turn(*own, *texts, dict(tools), rated.get(record.trace_id, [])))
+        turns.append(Turn(*own, *texts, dict(tools), rated.get(record.id, [])))
     return turns

@@ -104,11 +104,11 @@ def check_stored(path: str, given: str | None, rules: Rules) -> Judgement:
 
 
 def check_period(path: str, period: Period, rules: Rules) -> Judgement:
-    """The requests that began in it. A quiet period passes. A running request is judged as far as it has come."""
+    """The requests that ran in it. A quiet period passes. A running request is judged as far as it has come."""
     judged = Judgement(None, True, 0, [], 0)
     with snapshot(path) as store:
         wanted = dict(sessions.matching_requests(store, period))
-        for session, requests in requests_in_sessions(store, list(wanted)):
+        for session, requests in requests_in_sessions(store, [*sessions.lasting_into(store, period), *wanted]):
             found = so_far(session, requests, rules)
             judged.offences += [one for one in found if one.request or one not in judged.offences]
             judged.requests += len(requests)

@@ -90,10 +90,10 @@ def problems(
         older = waiting[len(own) :]
         if older and time.monotonic() < deadline and (seconds or len(older) <= _MOST_OLDER_CHATS):
             older = occurrences.check(store, cache, older, deadline, progress)
-        found = cache.found()
-    if period.where:
-        matching = dict(sessions.matching_requests(store, Period(where=period.where)))
-        found = [one for one in found if one.chat_id in matching]
+        if period.where:
+            found = cache.found_in(dict(sessions.matching_requests(store, Period(where=period.where))))
+        else:
+            found = cache.found_since((before or period).since or "")
     before = None if before and older and older[0].ts >= (before.since or "") else before
     whole_usd, whole_ms = sessions.cost_and_time(store, period)
 

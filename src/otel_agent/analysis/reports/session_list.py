@@ -36,7 +36,7 @@ def sessions(store: Snapshot, path: str, among: Listing, sort: Sort, part: slice
             chats, waiting = cache.of_sessions(shown)
             unchecked = {chat.session_id or NO_SESSION for chat in occurrences.check(store, cache, waiting, deadline)}
             names = {chat.id: chat.session_id or NO_SESSION for chat in chats}
-            kinds = {(one.chat_id, one.kind) for one in cache.found(names) if one.kind != occurrences.FAILED}
+            kinds = {(one.chat_id, one.kind) for one in cache.found_in(names) if one.kind != occurrences.FAILED}
         counts: dict[str, Counter[str]] = {name: Counter() for name in shown.keys() - unchecked}
         for chat_id, kind in sorted(kinds):
             counts.get(names[chat_id], Counter())[kind] += 1

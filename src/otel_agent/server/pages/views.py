@@ -33,7 +33,7 @@ from otel_agent.settings import Settings, without_password
 from otel_agent.store.db.snapshots import Snapshot, snapshot, snapshot_or_empty
 from otel_agent.store.read import listing, search, sessions
 from otel_agent.store.read.day_cache import DayCache
-from otel_agent.store.read.filters import ALWAYS
+from otel_agent.store.read.filters import ALWAYS, SCORE, Condition
 from otel_agent.store.read.listing import Listing, Selection
 from otel_agent.store.read.records import step_key
 from otel_agent.store.write import losses
@@ -208,7 +208,10 @@ class Pages:
                 draft = scenario_draft.of_matching(store, request.query_params["session"], ALWAYS)
             else:
                 ids = self._listing(request, store).after(None, scenario_draft.MOST_REQUESTS + 1)
-                draft = scenario_draft.of_chats(store, ids[::-1])
+                score = request.query_params.get("score", "")
+                scored = [Condition.parse(SCORE + score)] if re.search("[=<>]", score) else []
+                is_bad = scenario_draft.asks_for_low_scores([*inputs.period(request).where, *scored])
+                draft = scenario_draft.of_chats(store, ids[::-1], None, is_bad)
         return Response(draft.yaml, media_type="text/plain")
 
     def trace(self, request: Request) -> Response:

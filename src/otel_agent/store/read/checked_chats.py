@@ -131,10 +131,14 @@ class CheckedChats:
             self._cache.executemany("INSERT INTO checked VALUES (?, ?, ?, ?)", ((c.ts[:10], *c[:3]) for c in chats))
             self._cache.executemany("INSERT INTO found VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", found)
 
-    def found(self, chat_ids: Collection[int] | None = None) -> list[Occurrence]:
-        """The oldest first."""
-        query = "SELECT * FROM found"
-        rows = self._cache.execute(query) if chat_ids is None else self._for(f"{query} WHERE chat_id", chat_ids)
+    def found_since(self, ts: str) -> list[Occurrence]:
+        """Those from then on, and the first of each cause before. The oldest comes first."""
+        earliest = ", ".join("min(ts)" if name == "ts" else name for name in Occurrence._fields)  # SQLite takes its row
+        query = f"SELECT * FROM found WHERE ts >= ?1 UNION ALL SELECT {earliest} FROM found WHERE ts < ?1"
+        return list(map(Occurrence._make, self._cache.execute(f"{query} GROUP BY kind, cause ORDER BY 2, 1", (ts,))))
+
+    def found_in(self, chat_ids: Collection[int]) -> list[Occurrence]:
+        rows = self._for("SELECT * FROM found WHERE chat_id", chat_ids)
         return sorted(map(Occurrence._make, rows), key=lambda one: (one.ts, one.chat_id))
 
     def _drop(self, ids: Collection[int]) -> None:

@@ -18,7 +18,7 @@ from otel_agent.store.db.rows import text, timestamp
 from otel_agent.store.db.schema import llm_calls, llm_chats, scores, tool_calls
 from otel_agent.store.db.statements import is_postgres
 from otel_agent.store.read.records import NO_SESSION
-from otel_agent.store.scores import COUNTS
+from otel_agent.store.scores import COUNTS, IS_ABOUT_THE_CHAT
 
 _chats = llm_chats.c
 # RA-H's rows have no status.
@@ -69,13 +69,14 @@ class Condition(Struct, frozen=True):
         return column == self.value if self.value else sa.func.coalesce(column, "") == ""
 
     def _of_scores(self) -> sa.ColumnElement[bool]:
-        rated = sa.select(scores.c.trace_id).where(scores.c.name == self.name.removeprefix(SCORE).strip(), COUNTS)
+        named = scores.c.name == self.name.removeprefix(SCORE).strip()
+        rated = sa.select(_chats.id).where(named, IS_ABOUT_THE_CHAT, COUNTS).correlate(None)
         if not self.value:
-            return _chats.trace_id.not_in(rated)
+            return _chats.id.not_in(rated)
         fits = [scores.c.label == self.value] * (self.comparison == "=")
         if (number := _number(self.value)) is not None:
             fits.append(_COMPARISONS[self.comparison](scores.c.value, number))
-        return _chats.trace_id.in_(rated.where(sa.or_(*fits)))
+        return _chats.id.in_(rated.where(sa.or_(*fits)))
 
 
 def _number(value: str) -> float | None:
@@ -135,6 +136,15 @@ class Period(Struct, frozen=True):
             return piece[:10]  # another writer left something that is no time
         hour = found.replace(minute=0).isoformat(timespec="minutes")
         return hour[:10] if by == "day" else hour.replace("+00:00", "Z") if self.zone is UTC else hour
+
+    def without_scenarios(self) -> "Period":
+        """Tests are no traffic, unless a condition asks for them."""
+        is_asked_for = any(one.name in ("dataset_id", "scenario_id", "session") for one in self.where)
+        return (
+            self
+            if is_asked_for
+            else Period(self.since, self.until, self.zone, (*self.where, Condition("scenario_id", "")))
+        )
 
     def before(self, now: datetime) -> "Period | None":
         """As long a stretch just before it. If it starts at midnight, that is the same hours of earlier days."""

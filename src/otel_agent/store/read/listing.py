@@ -13,7 +13,7 @@ from otel_agent.store.db.statements import is_postgres
 from otel_agent.store.read import search
 from otel_agent.store.read.filters import SCORE, Condition, Period, in_session
 from otel_agent.store.read.records import NO_SESSION
-from otel_agent.store.scores import COUNTS, names
+from otel_agent.store.scores import COUNTS, IS_ABOUT_THE_CHAT, names
 
 Sort = Literal["time", "cost", "tools", "latency", "score"]
 Status = Literal["running", "ok", "error", "limited", "interrupted", "unknown"]
@@ -138,7 +138,7 @@ def _score_name(given: str) -> str:
 def _lowest_score(given: str | None) -> Any:
     """The worst come first, and chats without a score last."""
     named = [scores.c.name == _score_name(given).strip()] if given else []
-    lowest = sa.select(sa.func.min(scores.c.value)).where(scores.c.trace_id == _chats.trace_id, COUNTS, *named)
+    lowest = sa.select(sa.func.min(scores.c.value)).where(IS_ABOUT_THE_CHAT, COUNTS, *named)
     return sa.func.coalesce(-lowest.scalar_subquery(), -1e300)
 
 

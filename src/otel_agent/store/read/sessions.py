@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 
+from otel_agent.store.db.rows import epoch_ms, timestamp, whole
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, in_batches
 from otel_agent.store.read import records
@@ -132,6 +133,17 @@ def matching_requests(connection: sa.Connection, period: Period) -> list[tuple[i
             line.append(parent)
         found[line[-1].id] = line[-1].trace_id
     return list(found.items())
+
+
+def lasting_into(connection: sa.Connection, period: Period) -> list[int]:
+    """The chats that began in the day before it, and had not ended at its start."""
+    if not period.since:
+        return []
+    start_ms = epoch_ms(period.since)
+    day_before = Period(timestamp(max(0, start_ms - 86_400_000) * 10**6), period.since, where=period.where)
+    query = sa.select(_chats.id, _chats.ts, _chats.latency_ms, status_now(connection) == "running")
+    rows = connection.execute(query.where(*day_before.chats(connection)))
+    return [row_id for row_id, ts, ms, runs in rows if runs or epoch_ms(ts) + (whole(ms) or 0) >= start_ms]
 
 
 def with_an_answer(connection: sa.Connection, trace_ids: Iterable[str | None]) -> set[str]:

@@ -17,7 +17,7 @@ from otel_agent.store.read.day_cache import DayCache, rows_of
 from otel_agent.store.read.filters import Period, value_of
 from otel_agent.store.read.records import NO_SESSION
 from otel_agent.store.read.sessions import UNPRICED
-from otel_agent.store.scores import COUNTS
+from otel_agent.store.scores import COUNTS, IS_ABOUT_THE_CHAT
 
 By = str  # one of these, or attr:NAME
 GROUPINGS = ("helper", "session", "model", "tool", "hour", "day", "agent", "user", "prompt_version", "mode")
@@ -128,7 +128,7 @@ def _names(by: By, key: Any, period: Period) -> list[str | None]:
 def scores_by_groups(connection: sa.Connection, groupings: Sequence[By], period: Period) -> ScoreSums:
     """A trace's score counts once in each group that has a chat of the trace."""
     found = ScoreSums({by: defaultdict(dict) for by in groupings}, {})
-    rated = (scores.c.trace_id == _chats.trace_id, scores.c.value.is_not(None), COUNTS, *period.chats(connection))
+    rated = (IS_ABOUT_THE_CHAT, scores.c.value.is_not(None), COUNTS, *period.chats(connection))
     columns = (scores.c.id, scores.c.name, scores.c.value)
     if not connection.scalar(sa.select(sa.exists().where(scores.c.id > 0))):
         return found

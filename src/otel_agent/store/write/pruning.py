@@ -170,6 +170,8 @@ def _shared_span_ids(connection: sa.Connection, chosen: Plan) -> set[str]:
 
 def _loose_rows(connection: sa.Connection, table: sa.Table, chosen: Plan, shared: set[str]) -> list[int]:
     """Rows that belong to no chat, or to several, go by their own time."""
+    if table is scores and chosen.whose and chosen.whose[0] == "user_id":
+        return list(connection.scalars(sa.select(scores.c.id).where(_is_theirs(scores, *chosen.whose))))
     if table is scores:  # whose chat has not come, or is in another store
         orphans = sa.select(scores.c.id).where(~sa.exists().where(_chats.trace_id == scores.c.trace_id))
         return list(connection.scalars(orphans.where(scores.c.ts < (chosen.before or ""))))

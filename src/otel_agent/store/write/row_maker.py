@@ -225,7 +225,7 @@ class RowMaker:
         except ValueError:
             return None
         comment = self._text(text(given.get(attr.EVALUATION_COMMENT))) if self._content else None
-        return {name: row[name] for name in ("ts", "ts_extra_us", "trace_id", "span_id")} | {
+        return {name: row[name] for name in ("ts", "ts_extra_us", "trace_id", "span_id", "user_id")} | {
             "name": self._text(rating.name),
             "value": rating.value,
             "label": self._text(rating.label or (label if type(label) is str and label else None)),

@@ -95,8 +95,9 @@ def _put(connection: sa.Connection, table: sa.Table, stored: Stored, rows: dict[
 def _write_chats(connection: sa.Connection, stored: Stored, changes: dict[Key, Row]) -> None:
     """Each row is written once, with its totals, so that no reader or trigger sees one without the other."""
     rows = {key: changes[key] | sums for key, sums in totals.derive(connection, changes).items()}
+    labels = inheritance.labels_of(connection, inheritance.givers(changes) & stored.keys())
     _put(connection, llm_chats, stored, rows)
     parents = [row.get("parent_chat_span_id") for row in changes.values()]
     parents += [span_id for trace_id, span_id in changes if (trace_id, span_id) not in stored]
     run_for(connection, _LINK_SUB_AGENTS, llm_chats.c.parent_chat_span_id, list(filter(None, parents)))
-    inheritance.hand_down(connection, changes)
+    inheritance.hand_down(connection, changes, labels)

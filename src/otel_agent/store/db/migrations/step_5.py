@@ -21,6 +21,7 @@ def extend(metadata: sa.MetaData) -> None:
         *(sa.Column(name, TEXT, nullable=False) for name in ("ts", "trace_id", "name")),
         sa.Column("value", REAL),
         *(sa.Column(name, TEXT) for name in ("label", "comment", "source")),
+        sa.Column("user_id", TEXT),  # of the chat in which it was given, since a trace may serve several
         sa.Column("span_id", TEXT, nullable=False),  # by which it is stored once, however often it arrives
         sa.Column("ts_extra_us", INTEGER),
         *(sa.Column(name, TEXT) for name in ("judge_model", "error")),
