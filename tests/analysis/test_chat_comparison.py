@@ -56,3 +56,12 @@ def test_steps_line_up_again_after_a_detour(provider, store, site):
     assert "first differ at step 6" in cli.text("compare", 1, second)
     assert [chat["id"] for chat in site.data("/compare", a=1)["alike"]] == [1, 2]
     assert "is no chat" in cli.refusal("compare", 1, 99)
+
+
+def test_a_tool_that_never_ran_differs_by_its_arguments(provider, store):
+    for path in "ab":
+        provider.call_tool("delete", {"path": path})
+        with otel_agent.chat():
+            provider.ask()
+
+    assert first_difference() == ("call", "a", "b")

@@ -118,3 +118,29 @@ def test_it_leaves_the_store_alone_and_keeps_no_text(provider, store, monkeypatc
     assert ((store.chats(), store.dump()), b"private" in kept.read_bytes()) == (before, False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(kept))  # where no folder can be made
     assert len(problems()) == 1
+
+
+def test_unknown_costs_are_flagged_and_a_sub_agent_is_not_blamed(provider, store):
+    with otel_agent.chat("lead"):
+        agent = Agent(provider).user("go")
+        for _ in range(7):
+            agent.use("grep", {}, [])
+        agent.options["model"] = "home-made"
+        agent.answer()
+        with otel_agent.chat("innocent"):
+            provider.ask()
+
+    (found,) = (one for one in problems() if one["kind"] == "loop")
+    assert (found["unpriced_requests"], problems("--where", "agent=innocent")) == (1, [])
+
+
+@pytest.mark.sqlite_only
+def test_a_damaged_cache_is_made_again(provider, store, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    loop(provider, "a")
+    before = ranking()
+    (kept,) = (tmp_path / "cache").rglob("*.sqlite")
+
+    kept.write_bytes(kept.read_bytes()[:5000])
+
+    assert ranking() == ranking() == before

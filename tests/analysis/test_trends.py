@@ -62,7 +62,7 @@ def test_yesterday_against_the_day_before(two_days, site):
 def test_a_short_period_has_its_spend_per_day(two_days, site):
     found = site.data("/analytics")
 
-    (days,) = (part["groups"] for part in found["breakdowns"] if part["by"] == "day")
+    days = found["days"]["groups"]
     assert (found["bucket"], [day["cost_usd"] for day in days]) == ("hour", [0.000325, 0.0009275])
 
 

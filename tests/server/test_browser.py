@@ -179,7 +179,7 @@ def test_signing_in(page):
         page.get_by_label("token").fill("a-long-secret-for-tests")
         page.keyboard.press("Enter")
 
-        expect(page.get_by_label("Any time")).to_have_value("7d")
+        expect(page.get_by_role("link", name="7 days")).to_have_attribute("aria-current", "true")
 
 
 def test_two_runs_side_by_side_and_a_chat_copied_as_a_scenario(page):

@@ -101,9 +101,9 @@ def test_an_old_tab_does_not_overwrite_a_newer_comment(browser, server, store, h
     with browser.new_context(java_script_enabled=has_scripts) as context:
         page = context.new_page()
         page.goto(f"{server}/evals/chats/1")
+        page.get_by_label("Comment").fill("mine")
         httpx2.put(f"{server}/evals/api/chats/1/comment", json={"comment": "theirs,\nin two lines"})
 
-        page.get_by_label("Comment").fill("mine")
         page.get_by_role("button", name="Save").click()
 
         expect(page.locator("#conflict")).to_contain_text("theirs, in two lines")
@@ -112,6 +112,19 @@ def test_an_old_tab_does_not_overwrite_a_newer_comment(browser, server, store, h
         page.get_by_role("button", name="Save").click()
         expect(page.locator("#conflict")).to_be_hidden()
         assert store.query("SELECT * FROM eval_comments")[0].comment == "mine"
+
+
+def test_an_untouched_comment_and_a_charts_readout_follow_the_data(page, server, store):
+    record("hello")
+    page.goto("/evals/chats/1")
+    httpx2.put(f"{server}/evals/api/chats/1/comment", json={"comment": "theirs"})
+    expect(page.get_by_label("Comment")).to_have_value("theirs")
+
+    page.goto("/evals/analytics?bucket=day")
+    page.locator("#chart-cost_usd .chart").press("ArrowLeft")
+    record("again")
+
+    expect(page.locator("#chart-cost_usd output")).to_contain_text("$0.000650, 2 chats")
 
 
 @contextlib.contextmanager

@@ -73,18 +73,18 @@ def test_a_long_session_has_the_figures_of_a_short_one(provider, default_store, 
 
 def test_kept_sums_of_days_follow_every_change(agent, store, clock, site, monkeypatch):
     def check():
-        for period in ({}, {"since": "30h"}, {"until": last_start}):
+        for period in ({}, {"since": since, "until": "yesterday"}, {"until": last_start}):
             found = site.data("/analytics", **period)
             with monkeypatch.context() as patched:
                 patched.setattr(DayCache, "works_on", lambda *_: False)
                 expected = site.data("/analytics", **period)
-            assert found | {"since": None} == expected | {"since": None}
+            assert found == expected
 
     clock.wait(-5 * 86_400)
     for day in range(5):
         agent.user(f"day {day}").use("grep", {"day": day}, "found", seconds=1, model="gpt-4o-mini").answer()
         clock.wait(86_400)
-    last_start = store.chats()[-1].ts
+    last_start, since = store.chats()[-1].ts, store.chats()[2].ts
     check()
     for change in (
         "UPDATE llm_chats SET estimated_cost_usd = 7, helper_name = 'renamed' WHERE id = 2",

@@ -96,7 +96,7 @@ def test_paging_and_next_follow_the_lists_order(varied, site, sort):
     [
         ("/chats?sort=size", 400, "sort: Invalid value 'size'"),
         ("/chats?limit=0", 400, "limit: Expected `int` >= 1"),
-        ("/chats?since=yesterday", 400, 'since: "yesterday" is not an age'),
+        ("/chats?since=tuesday", 400, 'since: "tuesday" is not an age'),
         ("/chats?q=" + "x" * 2001, 400, "over the limit of 2,000"),
         ("/chats/" + "9" * 30, 404, "There is no chat"),
         ("/chats/1?step=call-77", 404, 'no step "call-77"'),

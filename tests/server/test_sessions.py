@@ -83,7 +83,7 @@ def test_a_request_ranks_by_its_whole_cost(provider, store, site):
 @pytest.mark.parametrize("is_indexed", [False, True])
 def test_search_finds_results_comments_accents_and_humps(provider, store, site, monkeypatch, is_indexed):
     with otel_agent.chat():
-        Agent(provider).user("tools").use("read", {"path": "needle.txt"}, {"text": "one\nhaystack Zürich"}).answer()
+        Agent(provider).user("tools").use("read", {"path": "C:\\needle.txt"}, {"text": "one\nhaystack Zürich"}).answer()
     for request in ("ёлка", "его", "мой", "call getHTTPResponse", "plain"):
         provider.ask(request)
     if is_indexed:
@@ -94,8 +94,10 @@ def test_search_finds_results_comments_accents_and_humps(provider, store, site, 
             if thread.name == "otel-agent search":
                 thread.join()
     site.put(f"/evals/api/chats/{store.chats()[-1].id}/comment", json={"comment": "Dreadful"})
+    otel_agent.score("thumbs", False, comment="ужасноПлохо", trace_id=store.chats()[-1].trace_id)
 
     wanted = dict.fromkeys(("haystack", "needle", "zurich"), "tools") | {"елка": "ёлка", "ёго": "его", "dread": "plain"}
+    wanted["плохо"] = "plain"
     wanted |= dict.fromkeys(("response", "httpresponse", "getHTTPResponse"), "call getHTTPResponse")
     assert {words: site.requests(q=words) for words in wanted} == {words: [one] for words, one in wanted.items()}
     assert [site.requests(q=words) for words in ("esponse", "мои", "nhaystack")] == [[], [], []]

@@ -12,6 +12,7 @@ import httpx2
 import pytest
 
 import otel_agent
+from otel_agent.store.db import migrations
 from otel_agent.store.db.database import open_database
 from support import cli, jaegers
 from support.agent import Agent, runaway
@@ -133,7 +134,9 @@ def test_writers_that_start_at_once_migrate_once(shared_store):
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         list(pool.map(start, range(6)))
 
-    assert [row.version for row in shared_store.query("SELECT * FROM otel_agent_migrations")] == [1]
+    assert [row.version for row in shared_store.query("SELECT * FROM otel_agent_migrations")] == list(
+        range(1, len(migrations.STEPS) + 1)
+    )
 
 
 def test_a_history_moves_over(provider, shared_store):

@@ -34,7 +34,7 @@ def compare(a: str, b: str, db: str | None, as_json: bool) -> None:
     ]
     out.table(["#", " ", "~A", "~B"], rows)
     if first is None:
-        return out.say("No step differs.")
+        return out.say("Nothing that could be compared differs.")
     out.say(f"They first differ at step {first + 1}:", bold=True)
     for letter, side in (("A", found.rows[first].a), ("B", found.rows[first].b)):
         out.say(_cell(side) or "no such step", f"{letter}: ")

@@ -1,4 +1,5 @@
-"""A made-up week of a bicycle shop's agents, with the week before for comparison. It has three recurring problems.
+"""A made-up week of a bicycle shop's agents, with the week before for comparison. It has three recurring problems,
+and now and then a timeout.
 
 The support agent's prompt v8 makes it search in circles, the refunds agent's prompt starts with the time and so breaks
 the cache, and the supplier's stock service is failing.
@@ -127,7 +128,7 @@ def _refund(talk: Conversation, days_ago: float) -> None:
     checker.hear(f"Rate the refund of order {order}.")
     checker.use("refund_history", {"order": order}, {"refunds_this_year": chance.randint(0, 1)})
     checker.answer("The risk is low.")
-    if chance.random() < 0.15:
+    if chance.random() < 0.3:
         return chat.fail("TimeoutError: the payment service did not answer", 30)
     chat.use("issue_refund", {"order": order, "amount": 59.0}, {"state": "sent"}, 1.5)
     chat.answer("I have refunded $59.00. It reaches your card within five working days.")

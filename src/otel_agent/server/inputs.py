@@ -163,6 +163,8 @@ def period(request: Request) -> Period:
         raise HTTPException(400, f"where: {error}.") from None
     if len(where) > _MOST_CONDITIONS:
         raise HTTPException(400, f"where: the limit is {_MOST_CONDITIONS} conditions.")
+    if wants_page(request) and ends[0] and ends[1] and ends[0] > ends[1]:
+        raise HTTPException(400, "The period ends before it starts.")
     return Period(ends[0], ends[1], zone(request), where)
 
 

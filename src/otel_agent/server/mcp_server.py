@@ -1,6 +1,7 @@
 """The store as tools for a coding agent. They only read, and their answers are short pages of JSON."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
@@ -138,7 +139,9 @@ class _Tools:
         except StoreError as error:
             raise ToolError(f"Cannot read {shown_path(self._path)}: {error}.") from None
         except tree.NotFound as error:
-            raise ToolError(str(error)) from None
+            problem = re.sub(r"; [^;]* with: .*", ".", str(error))  # its advice names a command
+            advice = "Call list_sessions for the sessions, and read_call without a call for a session's calls."
+            raise ToolError(f"{problem} {advice}") from None
 
 
 def _first_call(session: tree.Session, finding: Finding) -> int | None:

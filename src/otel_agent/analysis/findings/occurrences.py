@@ -101,5 +101,6 @@ def _occurrence(
 ) -> Occurrence:
     version = next(filter(None, (chat.record.prompt_version for chat in owner.ancestors())), None)
     who = (owner.record.helper_name, owner.record.model, version)
+    unpriced = figures.bill(figures.billed(request.family())).unpriced_calls
     session_hash = zlib.crc32(ascii(session.id).encode())
-    return Occurrence(request.record.id or 0, request.record.ts, *what, session_hash, *who, step_key(at))
+    return Occurrence(request.record.id or 0, request.record.ts, *what, unpriced, session_hash, *who, step_key(at))

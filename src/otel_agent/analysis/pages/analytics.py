@@ -38,6 +38,7 @@ class Analytics(Struct):
     breakdowns: list[Breakdown]
     tz: str
     trends: trends.Trends
+    days: Breakdown | None  # where the charts are by the hour
     losses: list[Loss] = []
 
 
@@ -49,11 +50,11 @@ def analytics(store: Snapshot, period: Period, days: DayCache, chosen: Choices) 
     sessions, users = usages(store, ["session", "user"], period, cache)
     asked = usages(store, [ATTRIBUTE + chosen.by.strip().removeprefix(ATTRIBUTE)], period) if chosen.by else []
     named = [one for one in (versions, users) if any(group.key for group in one.groups)]
-    daily = usages(store, ["day"], period, cache) if found.bucket == "hour" else []
+    daily = _breakdown(*usages(store, ["day"], period, cache)) if found.bucket == "hour" else None
     tools.groups.sort(key=lambda group: -(getattr(group, _TOOL_ORDERS[chosen.tools]) or 0))
-    breakdowns = list(map(_breakdown, (*asked, helpers, models, sessions, tools, *named, *daily)))
+    breakdowns = list(map(_breakdown, (*asked, helpers, models, sessions, tools, *named)))
     totals = (period.since, period.until, helpers.total)
-    return Analytics(*totals, found.bucket, found.total.over_time, breakdowns, helpers.tz, found)
+    return Analytics(*totals, found.bucket, found.total.over_time, breakdowns, helpers.tz, found, daily)
 
 
 def _breakdown(totals: UsageTotals) -> Breakdown:

@@ -126,10 +126,13 @@ def _steps(session: Session, chat: ChatNode) -> Iterator[_Step]:
         elif isinstance(member, CallRecord):
             yield from _prompt(session, member, last) if member in session.histories.of else ()
             said = session.histories.answer(member)
-            asks = f"asks for {said.asks_for}" if said.requests else ""
-            yield _Step(
-                "call", member.model or "model", member.error or "\n".join(filter(None, (said.text, asks))), member
+            has_run = chat.tools and chat.tools[-1].start_us >= member.start_us  # then their own steps have the rest
+            text = (
+                "\n".join(filter(None, (said.text, f"asks for {said.asks_for}")))
+                if said.requests and has_run
+                else said.content
             )
+            yield _Step("call", member.model or "model", member.error or text, member)
     if not has_messages:
         yield from _unless_empty("call", "answer", record.assistant_message, record)
 

@@ -20,6 +20,8 @@ from otel_agent.store.read.records import NO_SESSION
 
 _ADVICE = {check.kind: check.advice for check in CHECKS}
 _ADVICE[occurrences.FAILED] = "Read the error in an example, and handle it where it is raised."
+# Conditions that the chat with the problem must meet itself, and not just another one of its request
+_OF_ITS_OWN_CHAT = {"agent": "helper", "helper": "helper", "model": "model"}
 _EXAMPLES, _MOST_HELPERS = 3, 5
 _MOST_OLDER_CHATS = 5000  # that are checked only to learn when a problem began
 _LEAST_MS = 1000  # for a request; less is not worth ranking by
@@ -34,6 +36,7 @@ class Example(Struct):
     user_message: str
     cost_usd: float | None  # that the problem wasted there
     ms: int | None
+    unpriced_calls: int
 
 
 class FirstSeen(Struct):
@@ -55,7 +58,7 @@ class Problem(Struct):
     sessions: int
     helpers: list[str]
     cost_usd: float | None
-    unpriced_requests: int  # which that leaves out
+    unpriced_requests: int  # that have calls of unknown cost, so it may be more
     ms: int | None
     requests_before: int | None  # in as long a period just before; None if there is none, or it is not checked
     trend: list[TrendPoint]
@@ -92,6 +95,10 @@ def problems(
             older = occurrences.check(store, cache, older, deadline, progress)
         if period.where:
             found = cache.found_in(dict(sessions.matching_requests(store, Period(where=period.where))))
+            for condition in (one for one in period.where if one.name in _OF_ITS_OWN_CHAT):
+                found = [
+                    one for one in found if (getattr(one, _OF_ITS_OWN_CHAT[condition.name]) or "") == condition.value
+                ]
         else:
             found = cache.found_since((before or period).since or "")
     before = None if before and older and older[0].ts >= (before.since or "") else before
@@ -135,7 +142,7 @@ def _problem(
         *(first.kind, first.cause.partition("\n")[0], _ADVICE[first.kind]),
         *(_requests(now), len({one.session for one in now}), [name for name, _ in helpers]),
         cost_usd=cost,
-        unpriced_requests=0 if cost is None else _requests([one for one in now if one.cost_usd is None]),
+        unpriced_requests=0 if cost is None else _requests([one for one in now if one.unpriced_calls]),
         ms=known_sum(one.ms for one in now),
         requests_before=_requests(_within(ever, before)) if before else None,
         trend=[TrendPoint(step.key, step.since, step.until, _requests(_within(now, step))) for step in steps],
@@ -154,5 +161,5 @@ def _examples(store: Snapshot, now: list[Occurrence]) -> list[Example]:
         own = [one for one in now if one.chat_id == chat.id]
         place = (own[0].chat_id, own[0].step, chat.ts, chat.session_id or NO_SESSION, chat.trace_id)
         wasted = (known_sum(one.cost_usd for one in own), known_sum(one.ms for one in own))
-        examples.append(Example(*place, excerpt(chat.user_message, 120), *wasted))
+        examples.append(Example(*place, excerpt(chat.user_message, 120), *wasted, own[0].unpriced_calls))
     return examples

@@ -29,7 +29,7 @@ _TABLES = """
 CREATE TABLE IF NOT EXISTS checked (day TEXT, id INTEGER, ts TEXT, mark INTEGER, PRIMARY KEY (day, id)) WITHOUT ROWID;
 CREATE UNIQUE INDEX IF NOT EXISTS checked_id ON checked (id);
 CREATE TABLE IF NOT EXISTS found (
-  chat_id INTEGER, ts TEXT, kind TEXT, cause TEXT, cost_usd REAL, ms INTEGER,
+  chat_id INTEGER, ts TEXT, kind TEXT, cause TEXT, cost_usd REAL, ms INTEGER, unpriced_calls INTEGER,
   session INTEGER, helper TEXT, model TEXT, prompt_version TEXT, step TEXT);
 CREATE INDEX IF NOT EXISTS found_chat ON found (chat_id);
 """
@@ -51,6 +51,7 @@ class Occurrence(NamedTuple):
     cause: str
     cost_usd: float | None
     ms: int | None
+    unpriced_calls: int  # of its request
     session: int  # a hash of its id
     helper: str | None
     model: str | None
@@ -61,18 +62,30 @@ class Occurrence(NamedTuple):
 @contextlib.contextmanager
 def opened(store: sa.Connection, address: str, rules: str) -> Iterator["CheckedChats"]:
     """Other `rules` get another file. Raises StoreError."""
-    name = hashlib.sha256(ascii((address if is_url(address) else os.path.realpath(address), rules)).encode())
+    name = hashlib.sha256(ascii((address if is_url(address) else os.path.realpath(address), rules, _TABLES)).encode())
     path = platformdirs.user_cache_path("otel-agent") / "findings" / f"{name.hexdigest()[:24]}.sqlite"
     try:
-        place = str(_prepared(path))
-    except OSError:  # as in a read-only container; then nothing is kept
-        place = ":memory:"
+        cache = _connect(str(_prepared(path)))
+    except (OSError, sqlite3.DatabaseError) as error:  # as in a read-only container; then nothing is kept
+        _delete_if_damaged(path, error)
+        cache = _connect(":memory:")
     try:
-        with contextlib.closing(sqlite3.connect(place, timeout=10)) as cache:
-            cache.executescript(_TABLES)
+        with contextlib.closing(cache):
             yield CheckedChats(store, cache)
     except sqlite3.DatabaseError as error:
-        raise StoreError(f"its cache of findings failed ({error}); you can delete {path}") from None
+        _delete_if_damaged(path, error)
+        raise StoreError(f"the cache of findings at {path} failed ({error}); try again") from None
+
+
+def _connect(place: str) -> sqlite3.Connection:
+    cache = sqlite3.connect(place, timeout=10)
+    cache.executescript(_TABLES)
+    return cache
+
+
+def _delete_if_damaged(path: Path, error: Exception) -> None:
+    if type(error) is sqlite3.DatabaseError:
+        path.unlink(missing_ok=True)
 
 
 def _prepared(path: Path) -> Path:
@@ -129,7 +142,7 @@ class CheckedChats:
         with self._cache:
             self._drop([chat.id for chat in chats])
             self._cache.executemany("INSERT INTO checked VALUES (?, ?, ?, ?)", ((c.ts[:10], *c[:3]) for c in chats))
-            self._cache.executemany("INSERT INTO found VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", found)
+            self._cache.executemany("INSERT INTO found VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", found)
 
     def found_since(self, ts: str) -> list[Occurrence]:
         """Those from then on, and the first of each cause before. The oldest comes first."""

@@ -26,18 +26,18 @@ def _of_sub_agents() -> sa.Subquery:
     """For each chat that has sub-agents, what they and theirs cost."""
     child, above = llm_chats.alias("child").c, llm_chats.alias("above").c
     unpriced = sa.func.coalesce(child.unpriced_calls, 0).label("unpriced")
-    own = (child.parent_chat_id.label("id"), child.estimated_cost_usd.label("usd"), unpriced)
+    own = (child.parent_chat_id.label("owner"), child.estimated_cost_usd.label("usd"), unpriced)
     first: Any = sa.select(*own, sa.literal_column("1").label("depth")).where(child.parent_chat_span_id.is_not(None))
     line = first.cte("line", recursive=True, nesting=True)
     further = sa.select(above.parent_chat_id, line.c.usd, line.c.unpriced, line.c.depth + sa.literal_column("1"))
-    further = further.where(above.id == line.c.id, above.parent_chat_id.is_not(None), line.c.depth < _MOST_DEPTH)
+    further = further.where(above.id == line.c.owner, above.parent_chat_id.is_not(None), line.c.depth < _MOST_DEPTH)
     line = line.union_all(further)
     sums = (sa.func.sum(line.c.usd).label("usd"), sa.func.sum(line.c.unpriced).label("unpriced"))
-    return sa.select(line.c.id, *sums).group_by(line.c.id).subquery("below")
+    return sa.select(line.c.owner, *sums).group_by(line.c.owner).subquery("below")
 
 
 _BELOW = _of_sub_agents()
-_WITH_SUB_AGENTS = llm_chats.outerjoin(_BELOW, _BELOW.c.id == _chats.id)
+_WITH_SUB_AGENTS = llm_chats.outerjoin(_BELOW, _BELOW.c.owner == _chats.id)
 _SORTED: dict[Sort, Any] = {
     "time": _chats.ts,
     # The unknown come last.
@@ -127,8 +127,8 @@ def cost_of_sub_agents(connection: sa.Connection, span_ids: list[str | None]) ->
     """For those of these chats that have any: the cost, and the number of calls that it leaves out."""
     has_any = sa.select(_chats.parent_chat_id).where(_chats.parent_chat_span_id.in_(span_ids))
     parents = [parent for parent in set(connection.scalars(has_any)) if parent]
-    rows = connection.execute(sa.select(_BELOW).where(_BELOW.c.id.in_(parents))) if parents else ()
-    return {row.id: (row.usd, int(row.unpriced)) for row in rows}
+    rows = connection.execute(sa.select(_BELOW).where(_BELOW.c.owner.in_(parents))) if parents else ()
+    return {row.owner: (row.usd, int(row.unpriced)) for row in rows}
 
 
 def _score_name(given: str) -> str:

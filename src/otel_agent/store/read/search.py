@@ -17,7 +17,7 @@ import sqlalchemy as sa
 from otel_agent.base.errors import StoreError
 from otel_agent.settings import is_url
 from otel_agent.store import comments
-from otel_agent.store.db.schema import eval_comments, llm_chats, tool_calls
+from otel_agent.store.db.schema import eval_comments, llm_chats, scores, tool_calls
 from otel_agent.store.db.snapshots import snapshot
 from otel_agent.store.db.statements import among, in_batches, run_for
 
@@ -28,6 +28,7 @@ _tools = tool_calls.c
 _OF_CHATS = sa.select(
     _chats.id, _chats.span_id, _chats.trace_id, *(_chats[name].label(None) for name in _TEXTS.split())
 )
+_OF_SCORES = sa.select(scores.c.trace_id, scores.c.comment)
 _OF_TOOLS = sa.select(
     _tools.parent_span_id,
     _tools.trace_id,
@@ -45,9 +46,10 @@ _WORD, _PAIR = re.compile(f"[{_SPACED}]+"), re.compile(f"(?=([{_UNSPACED}]{{1,2}
 
 
 _ACCENT = re.compile("(?<=[a-z\u0435])[\u0300-\u036f]+")  # on a Latin letter, or the dots of the Russian yo
-_HUMP = re.compile(r"[A-Z](?:(?<=[a-z0-9].)|(?<=[A-Z].)(?=[a-z]))")
-_TAIL = re.compile("[A-Za-z0-9]{1,60}")
-_ESCAPE = re.compile(r"\\+(?:u([0-9a-fA-F]{4})|[nrt])")
+_UPPER, _LOWER = "A-Z\u00c0-\u00de\u0391-\u03a9\u0400-\u042f", "a-z\u00df-\u00ff\u03b1-\u03c9\u0430-\u045f"
+_HUMP = re.compile(f"[{_UPPER}](?:(?<=[{_LOWER}0-9].)|(?<=[{_UPPER}].)(?=[{_LOWER}]))")
+_TAIL = re.compile(r"[^\W_]{1,60}")
+_ESCAPE = re.compile(r'\\(?:u([0-9a-fA-F]{4})|(["\\/])|[bfnrt])')
 _ENCODED = re.compile("[A-Za-z0-9+/=]{300,}")
 
 
@@ -55,18 +57,25 @@ def texts(connection: sa.Connection, chat_ids: Sequence[int]) -> dict[int, str]:
     """All that is searched of each chat, folded."""
     chats = list(in_batches(connection, _OF_CHATS.where(among(_chats.id)), chat_ids))
     commented = comments.read(connection, (chat[2] for chat in chats))
+    remarks: dict[str, list[str]] = {}
+    for trace_id, remark in run_for(connection, _OF_SCORES, scores.c.trace_id, [chat[2] for chat in chats if chat[2]]):
+        remarks.setdefault(trace_id, []).append(remark)
     of_tools: dict[tuple[Any, ...], dict[Any, None]] = {}
     for row in run_for(connection, _OF_TOOLS, _tools.parent_span_id, [chat[1] for chat in chats if chat[1]]):
         of_tools.setdefault((row[0], row[1]), {}).update(dict.fromkeys(row[2:]))
     found = {}
     for chat in chats:
-        as_json = _joined(of_tools.get((chat[1], chat[2]), ()))
-        plain = _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else " ", as_json)
-        text = _joined([*chat[3:], commented.get(chat[2]), _ENCODED.sub(" ", plain)])
+        plain = _unescaped(_ENCODED.sub(" ", _joined(of_tools.get((chat[1], chat[2]), ()))))
+        nested = _unescaped(plain) if "\\" in plain else None  # a backslash is part of a path, or of JSON in JSON
+        text = _joined([*chat[3:], commented.get(chat[2]), *remarks.get(chat[2], ()), plain, nested])
         # Each hump of a camelCase name starts a word too.
         humps = {tail[0] for hump in _HUMP.finditer(text) if (tail := _TAIL.match(text, hump.start()))}
         found[chat[0]] = _folded("\n.".join([text, *humps]))
     return found
+
+
+def _unescaped(text: str) -> str:
+    return _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else escape[2] or " ", text)
 
 
 def _joined(values: Iterable[Any]) -> str:
@@ -117,6 +126,7 @@ class Index:
         self._builder: threading.Thread | None = None
         self._index: sqlite3.Connection | None = None
         self._last: tuple[Any, ...] = (0,)  # the id, start and span id of the last chat in it
+        self._last_score = 0  # when it was begun
         self._running: list[int] = []
         self._gaps: deque[int] = deque(maxlen=_AT_ONCE)
 
@@ -142,7 +152,10 @@ class Index:
             ids = [row_id for (row_id,) in found]
             known = Candidates([*ids, *self._running, *self._gaps], self._last[0])
         commented = sa.select(_chats.id).where(_chats.trace_id.in_(sa.select(eval_comments.c.trace_id)))
-        known.ids.extend(connection.scalars(commented))
+        rated = sa.select(scores.c.trace_id).where(scores.c.id > self._last_score, scores.c.comment != "")
+        known.ids.extend(
+            connection.scalars(sa.union(commented, sa.select(_chats.id).where(_chats.trace_id.in_(rated))))
+        )
         return None if len(ids) == _MOST_CANDIDATES else known
 
     def _build(self) -> None:
@@ -160,7 +173,7 @@ class Index:
         with snapshot(self._path) as connection:
             query = query.where(_chats.id > last[0], _chats.id <= settled).order_by(_chats.id).limit(_AT_ONCE)
             rows = connection.execute(query).all()
-            words = []
+            words, last_score = [], connection.scalar(sa.func.max(scores.c.id)) or 0
             for start in range(0, len(rows), 100):  # tools' results may be large
                 read = texts(connection, [row.id for row in rows[start : start + 100]])
                 words += [(row_id, " ".join(_tokens(text))) for row_id, text in read.items()]
@@ -168,7 +181,7 @@ class Index:
             if not rows or self._last is not last:
                 return False
             if self._index is None:
-                self._index = sqlite3.connect("", check_same_thread=False)
+                self._index, self._last_score = sqlite3.connect("", check_same_thread=False), last_score
                 self._index.execute(
                     "CREATE VIRTUAL TABLE words USING fts5(text, content='', detail=none, columnsize=0, tokenize=ascii)"
                 )

@@ -59,6 +59,9 @@ async function saveComment(form) {
     }
     if (!response.ok) throw new Error(answer.error);
     comment.defaultValue = text;
+    latest++; // a refresh that is on its way has the comment from before
+    byId("stored-comment")?.replaceChildren(text);
+    served.delete("stored-comment");
     said.textContent = "Saved";
   } catch (error) {
     said.textContent = `Not saved: ${error.message}`;
@@ -176,7 +179,19 @@ addEventListener("popstate", () => {
 });
 
 document.addEventListener("DOMContentLoaded", markStep);
-document.addEventListener("loaded", oneStop);
+document.addEventListener("loaded", () => {
+  oneStop();
+  for (const chart of all(".chart")) {
+    const column = chart.querySelector("[data-read]"), shown = chart.nextElementSibling.firstChild;
+    if (!column) shown?.remove();
+    else if (shown?.textContent !== column.querySelector("title").textContent) readOut(column);
+    else shown.href = column.getAttribute("href");
+  }
+  const comment = byId("comment"), stored = byId("stored-comment")?.textContent;
+  if (stored !== undefined && comment.value === comment.defaultValue && comment !== document.activeElement) {
+    comment.value = comment.defaultValue = comment.form.elements.previous.value = stored;
+  }
+});
 
 // The server counts days and shows times in the zone that this cookie names.
 const zone = Intl.DateTimeFormat().resolvedOptions().timeZone, zoneCookie = `otel_agent_tz=${zone}`;
