@@ -7,8 +7,8 @@ import otel_agent
 VISITS = [
     ("acme", "ann", "Where is order 1042?"),
     ("acme", "bob", "Can I still return the helmet?"),
-    ("globex", "cho", "Where is order 7?"),
-    ("initech", "dev", "Has order 2001 left yet?"),
+    ("globex", "cho", "Track order 7"),
+    ("initech", "dev", "Find order 9"),
 ]
 
 otel_agent.init()
