@@ -100,4 +100,4 @@ def test_search_finds_results_comments_accents_and_humps(provider, store, site, 
     wanted["плохо"] = "plain"
     wanted |= dict.fromkeys(("response", "httpresponse", "getHTTPResponse"), "call getHTTPResponse")
     assert {words: site.requests(q=words) for words in wanted} == {words: [one] for words, one in wanted.items()}
-    assert [site.requests(q=words) for words in ("esponse", "мои", "nhaystack")] == [[], [], []]
+    assert [site.requests(q=words) for words in ("esponse", "мои", "stack")] == [[], [], []]

@@ -243,7 +243,8 @@ class RowMaker:
 
     def _own_attributes(self, span: SpanData, known: tuple[str, ...] = _IN_COLUMNS) -> str | None:
         own = {key: value for key, value in span.attributes.items() if not key.startswith(known)}
-        if known is _IN_COLUMNS:
+        may_be_the_programs = span.library or (span.is_received and span.operation == attr.INVOKE_AGENT)
+        if known is _IN_COLUMNS and not may_be_the_programs:
             own.pop(attr.USER, None)
         own.update(span.given or ())
         if not self._content:
