@@ -25,10 +25,10 @@ HOSTS = [
     "opentelemetry-sdk==1.45.*",
     "opentelemetry-sdk==1.46.*",
 ]
-FOR_THE_TESTS = """aiohttp anthropic boto3 brotli fastapi google-genai groq httpx mistralai ollama openai
-opentelemetry-exporter-otlp opentelemetry-propagator-b3 pytest pytest-timeout"""
+FOR_THE_TESTS = """aiohttp anthropic boto3 brotli fastapi google-genai groq httpx ollama openai
+opentelemetry-exporter-otlp opentelemetry-propagator-b3 playwright pytest pytest-timeout"""
 # Their frameworks and instrumentations ask for newer versions, or they have only slow tests.
-NEED_MORE = ("capture/test_frameworks", "capture/test_alongside_others", "store/test_senders", "server/test_browser")
+NEED_MORE = ("capture/test_frameworks", "capture/test_alongside_others", "store/test_senders", "server/test_mcp")
 
 
 def environment():
@@ -48,7 +48,8 @@ def test_beside_opentelemetry_and_protobuf_5_nothing_is_upgraded_and_spans_go_ou
         pip("install", "--no-compile", host, "protobuf==5.29.*")
         before = installed()
 
-        pip("install", "--no-compile", ROOT)
+        # As the manual says: left alone, pip takes the newest SDK, and with it the newest API.
+        pip("install", "--no-compile", ROOT, *[host] * host.startswith("opentelemetry-api"))
 
         assert before.items() <= installed().items(), host
         pip("check")
@@ -64,6 +65,8 @@ def test_the_quick_tests_pass_with_every_lower_bound():
     oldest = [requirement.replace(">=", "==", 1) for requirement in needed]
 
     pip("install", *oldest, "protobuf==5.*", *FOR_THE_TESTS.split(), "--editable", ROOT)
+    # It asks for newer OpenTelemetry packages than it needs.
+    pip("install", "--no-deps", "mistralai>=3", "eval-type-backport", "jsonpath-python")
 
     left_out = [f"--ignore={ROOT}/tests/{name}.py" for name in NEED_MORE]
     run(python, "-m", "pytest", ROOT / "tests", "-q", "-m", "not slow", "-p", "no:cacheprovider", *left_out)

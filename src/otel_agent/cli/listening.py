@@ -1,8 +1,10 @@
 """A socket and a server on it, for `serve` and `proxy`."""
 
 import contextlib
+import ctypes
 import errno
 import gc
+import platform
 import signal
 import socket
 from collections.abc import Callable, Iterator
@@ -18,6 +20,8 @@ _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 _KEEP_ALIVE_SECONDS = 120
 
 Command = Callable[..., Any]
+
+_MMAP_THRESHOLD = -3  # as malloc.h numbers it
 
 
 def address_options(default_port: int, about_hosts: str) -> Callable[[Command], Command]:
@@ -52,6 +56,8 @@ def serve_on(listener: socket.socket, app: Any, **options: Any) -> None:
     """Until Ctrl-C or SIGTERM."""
     import uvicorn
 
+    if platform.libc_ver()[0] == "glibc":  # which would keep the memory of large bodies, a fifth of the peak
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 20)
     options |= {"timeout_graceful_shutdown": _GRACE_SECONDS, "timeout_keep_alive": _KEEP_ALIVE_SECONDS}
     config = uvicorn.Config(app, log_level="warning", server_header=False, lifespan="off", ws="none", **options)
     # Pages and batches of spans make many objects at once, and few cycles. Frequent collections would only walk them.

@@ -81,6 +81,8 @@ class Relay:
                 route = self._router.route(api, request.scope["raw_path"].decode("latin-1"), query, body)
             proxied = call.Proxied(labels | {attr.INPUT_MODEL: route.alias})
             await self._relay(request, send, self._outgoing(request, api, route, dropped), route, proxied, session)
+            if len(body) > _HEAVY_BYTES:  # it keeps its room until the store has it
+                await asyncio.to_thread(bootstrap.flush, _STORE_SECONDS)
 
     async def _relay(
         self,

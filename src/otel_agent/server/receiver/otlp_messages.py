@@ -25,6 +25,7 @@ PROTOBUF, JSON = "application/x-protobuf", "application/json"
 
 _SCALARS = ("string_value", "int_value", "double_value", "bool_value")
 _ERROR = 2
+_MOST_EVENTS = 1000  # of a span, since each becomes a row
 _BATCH_BYTES, _BATCH_VALUES = 4 << 20, 200_000
 _BASE64_ID = re.compile(r"[\w+/-]{11}=?|[\w+/-]{22}(==)?")
 _ID_FIELDS = ("traceId", "trace_id", "spanId", "span_id", "parentSpanId", "parent_span_id")
@@ -110,7 +111,7 @@ class Export:
     def _span(self, span: Any, resource: dict[str, Any], library: str) -> SpanData:
         trace_id, span_id, parent_id = map(int.from_bytes, (span.trace_id, span.span_id, span.parent_span_id[:8]))
         start, end = _time(span.start_time_unix_nano), _time(span.end_time_unix_nano)
-        events = self._counted(span.events)
+        events = list(self._counted(span.events))[-_MOST_EVENTS:]
         return SpanData(
             *(
                 span.name,
@@ -125,7 +126,7 @@ class Export:
             resource=resource,
             library=library,
             events=[SpanEvent(one.name, self._attributes(one.attributes), _time(one.time_unix_nano)) for one in events],
-            dropped=span.dropped_attributes_count + span.dropped_events_count,
+            dropped=span.dropped_attributes_count + span.dropped_events_count + len(span.events) - len(events),
         )
 
     def _counted(self, items: Any) -> Iterable[Any]:

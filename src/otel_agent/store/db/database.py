@@ -106,7 +106,7 @@ class Database(ABC):
 
 class _File(Database):
     _begin_writing = _begin_writing_spans = "BEGIN IMMEDIATE"
-    _begin_reading, most_spans = "BEGIN", 1000
+    _begin_reading = "BEGIN"
 
     def __init__(self, address: str, patience: float) -> None:
         super().__init__(address)
@@ -120,6 +120,11 @@ class _File(Database):
             hide_parameters=True,
             logging_name=_LOGGING_NAME,
         )
+
+    @property
+    def most_spans(self) -> int:  # type: ignore[override]
+        """A transaction needs its room twice, in the log and in the file. A large one can leave both stuck."""
+        return 4 if time.monotonic() < self._tight_until else 1000
 
     def erase_what_is_deleted(self) -> None:
         self.read(lambda connection: connection.exec_driver_sql("PRAGMA secure_delete = ON").close())
