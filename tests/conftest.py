@@ -148,3 +148,8 @@ def application():
     tracer_provider.add_span_processor(SimpleSpanProcessor(exporter))
     tracer_provider.spans = exporter.get_finished_spans
     return tracer_provider
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests start first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name != "test_dependencies.py")

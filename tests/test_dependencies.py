@@ -69,4 +69,16 @@ def test_the_quick_tests_pass_with_every_lower_bound():
     pip("install", "--no-deps", "mistralai>=3", "eval-type-backport", "jsonpath-python")
 
     left_out = [f"--ignore={ROOT}/tests/{name}.py" for name in NEED_MORE]
-    run(python, "-m", "pytest", ROOT / "tests", "-q", "-m", "not slow", "-p", "no:cacheprovider", *left_out)
+    run(
+        python,
+        "-m",
+        "pytest",
+        ROOT / "tests",
+        "-q",
+        "-m",
+        "not slow",
+        "-p",
+        "no:cacheprovider",
+        *left_out,
+        PYTHONPATH="",
+    )

@@ -143,7 +143,7 @@ db = sys.argv[1]
 site = Site(otel_agent.evals_app(db))
 for path in ("", "/chats/2", "/sessions/released", "/analytics", "/runs/1", "/logs"):
     site.words(path, q="flaky", sort="cost", model="gpt-5")
-for command in ("sessions", "events", "export released -o -", "prune --keep 1 --dry-run", "doctor"):
+for command in ("sessions", "events", "export released -o -", "prune --keep 1 --dry-run", *sys.argv[2:]):
     cli.command(*command.split(), "--db", db)
 with snapshots.snapshot(db) as store:
     assert store.execute(schema.tables["shelves"].select()).all() == []
@@ -162,13 +162,13 @@ with otel_agent.chat():
 @pytest.mark.slow
 @each_format
 def test_a_later_release_reads_it_without_writing_and_then_migrates_it(released, monkeypatch):
-    def next_release(*program):
-        return run(sys.executable, script(NEXT_RELEASE, *program), released.address).stdout
+    def next_release(*program, also=()):
+        return run(sys.executable, script(NEXT_RELEASE, *program), released.address, *also).stdout
 
     monkeypatch.setenv("PYTHONPATH", str(release.FOLDER.parent), prepend=os.pathsep)
     untouched, before = (released.definition(released), released.dump()), rows(released)
 
-    readings, _ = json.loads(next_release(READS))
+    readings, _ = json.loads(next_release(READS, also=["doctor", "diagnose --since 2020-01-01", "trends"]))
     assert as_in(released.readings, readings) == released.readings
     assert (released.definition(released), released.dump()) == untouched
 

@@ -40,6 +40,9 @@ class ApplicationSpans(SpanProcessor):
             if chat and is_inside and not any(key in (span.attributes or ()) for key in _OF_AN_AGENT):
                 _store(chat, span)
 
+    def force_flush(self, timeout_millis: int = 30000) -> bool:
+        return True  # in older SDKs the default is None, which ends the provider's flush as a failure
+
 
 def _library_of(span: ReadableSpan) -> str:
     return library_name(span.instrumentation_scope.name if span.instrumentation_scope else None)
