@@ -90,6 +90,8 @@ def test_kept_sums_of_days_follow_every_change(agent, store, clock, site, monkey
         "UPDATE llm_chats SET estimated_cost_usd = 7, helper_name = 'renamed' WHERE id = 2",
         "UPDATE llm_chats SET ts = '2020-01-01T00:00:00.000Z' WHERE id = 3",
         "UPDATE tool_calls SET success = 0 WHERE id = 1",
+        "INSERT INTO scores (ts, trace_id, span_id, name, value) SELECT ts, trace_id, '1', 'good', id FROM llm_chats",
+        "DELETE FROM scores WHERE id = 2",
         "DELETE FROM llm_chats WHERE id = 1",
         "INSERT INTO llm_chats (ts, estimated_cost_usd) VALUES ('2021-02-30 is no date', 1)",
     ):

@@ -75,7 +75,7 @@ def usages(
     sums, whole = queries.by_groups(store, groupings, period, cache)
     runs = queries.tool_runs(store, period, cache) if "tool" in groupings else {}
     found = [_usage(by, period, sums[by], whole, runs) for by in groupings]
-    rated = queries.scores_by_groups(store, groupings, period)
+    rated = queries.scores_by_groups(store, groupings, period, cache)
     of_all = mean_scores(rated.total.values())
     for totals in found if of_all else ():
         totals.total.scores = of_all

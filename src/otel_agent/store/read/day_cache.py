@@ -19,14 +19,14 @@ class DayCache:
     """For one store. PostgreSQL has no marks, since writers would wait for each other to set them."""
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[Hashable, str], tuple[int, list[Any]]] = {}
+        self._kept: dict[tuple[Hashable, str], tuple[object, list[Any]]] = {}
 
     @staticmethod
     def works_on(connection: sa.Connection) -> bool:
         return sa.inspect(connection).has_table(_DAYS.name)
 
-    def rows(self, connection: sa.Connection, name: Hashable, query: Query, period: Period) -> list[Any]:
-        """The rows of `query` for stretches of time that together make up the period."""
+    def rows(self, connection: sa.Connection, name: Hashable, query: Query, period: Period, also: object) -> list[Any]:
+        """The rows of `query` for stretches of time that together make up the period. They hold while `also` stays."""
         rows, since = [], period.since
         if len(self._kept) > _MOST_KEPT:  # each zone has its own
             self._kept = {}
@@ -37,22 +37,27 @@ class DayCache:
                 continue
             if start != since:
                 rows += query(Period(since, start))
-            if (kept := self._kept.get((name, day))) is None or kept[0] != mark:
-                kept = self._kept[name, day] = (mark, query(Period(start, end)))
+            if (kept := self._kept.get((name, day))) is None or kept[0] != (mark, also):
+                kept = self._kept[name, day] = ((mark, also), query(Period(start, end)))
             rows += kept[1]
             since = end
         return rows + query(Period(since, period.until))
 
 
 def rows_of(
-    connection: sa.Connection, name: Hashable, query: Callable[[Period], Any], period: Period, cache: DayCache | None
+    connection: sa.Connection,
+    name: Hashable,
+    query: Callable[[Period], Any],
+    period: Period,
+    cache: DayCache | None,
+    also: object = None,
 ) -> list[Any]:
     """With a cache, a group may come in several rows."""
 
     def run(part: Period) -> list[Any]:
         return list(map(tuple, connection.execute(query(part)).all()))
 
-    return cache.rows(connection, name, run, period) if cache and not period.where else run(period)
+    return cache.rows(connection, name, run, period, also) if cache and not period.where else run(period)
 
 
 def _edges(day: str) -> tuple[str, str]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -125,16 +125,24 @@ def _names(by: By, key: Any, period: Period) -> list[str | None]:
     return _tool_names(key) if by == "tool" else [period.name_of(str(key), by) if by in TIMES else text(key)]
 
 
-def scores_by_groups(connection: sa.Connection, groupings: Sequence[By], period: Period) -> ScoreSums:
+def scores_by_groups(
+    connection: sa.Connection, groupings: Sequence[By], period: Period, cache: DayCache | None
+) -> ScoreSums:
     """A trace's score counts once in each group that has a chat of the trace."""
     found = ScoreSums({by: defaultdict(dict) for by in groupings}, {})
-    rated = (IS_ABOUT_THE_CHAT, scores.c.value.is_not(None), COUNTS, *period.chats(connection))
-    columns = (scores.c.id, scores.c.name, scores.c.value)
-    if not connection.scalar(sa.select(sa.exists().where(scores.c.id > 0))):
+    state = tuple(connection.execute(sa.select(_count(), sa.func.max(scores.c.id), _sum(scores.c.value))).one())
+    if not state[0]:
         return found
-    query = sa.select(*columns, *_keys(connection, groupings, period)).where(*rated)
+
+    def rated(name: Hashable, *keys: Any, where: Sequence[Any] = ()) -> list[Any]:
+        query = sa.select(*scores.c["id", "name", "value"], *keys)
+        query = query.where(IS_ABOUT_THE_CHAT, scores.c.value.is_not(None), COUNTS, *where)
+        return rows_of(
+            connection, ("scores", name), lambda part: query.where(*part.chats(connection)), period, cache, state
+        )
+
     names = functools.cache(functools.partial(_names, period=period))
-    for row_id, name, value, *keys in connection.execute(query).all():
+    for row_id, name, value, *keys in rated((*groupings, period.zone), *_keys(connection, groupings, period)):
         found.total[row_id] = score = (name, value)
         for by, key in zip(groupings, keys, strict=True):
             for group in names(by, key):
@@ -142,7 +150,7 @@ def scores_by_groups(connection: sa.Connection, groupings: Sequence[By], period:
     if "model" in groupings:
         model = sa.func.coalesce(_calls.response_model, _calls.request_model)
         mixed = (_chats.models_count > sa.literal_column("1"), _calls.chat_span_id == _chats.span_id)
-        for row_id, name, value, key in connection.execute(sa.select(*columns, model).where(*rated, *mixed).distinct()):
+        for row_id, name, value, key in rated("calls", model, where=mixed):
             found.groups["model"][key][row_id] = (name, value)
     return found
 
