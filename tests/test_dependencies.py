@@ -54,7 +54,9 @@ def test_beside_opentelemetry_and_protobuf_5_nothing_is_upgraded_and_spans_go_ou
         assert before.items() <= installed().items(), host
         pip("check")
         with serve("--db", received := f"{number}.sqlite", command=(python.with_name("otel-agent"), "serve")) as url:
-            done = run(python, script(CALL, "call()"), OTEL_AGENT_ENABLED="1", OTEL_EXPORTER_OTLP_ENDPOINT=url)
+            # At exit it would wait only briefly, and this server has yet to compile its code.
+            program = script(CALL, "import otel_agent; call(); assert otel_agent.flush(60)")
+            done = run(python, program, OTEL_AGENT_ENABLED="1", OTEL_AGENT_DB="none", OTEL_EXPORTER_OTLP_ENDPOINT=url)
         assert (done.stderr, Store(received).only_chat().total_tokens) == ("", 120), host
 
 

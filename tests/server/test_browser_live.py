@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 
 import otel_agent
 from support.agent import Agent, chat_about
-from support.processes import BIN, CALL, run, script
+from support.processes import BIN, CALL, eventually, run, script
 from support.provider import QuietHandler, serving
 from support.web import serve
 
@@ -212,4 +212,4 @@ def test_the_recipes_of_an_empty_store_work_when_pasted_elsewhere(browser, defau
         run("python", script(program, "answer('hello')"))
         run("sh", "-c", f"{variables}\notel-agent run --db none -- python agent.py", OTEL_AGENT_TOKEN=TOKEN)
 
-        assert len(default_store.chats()) == 3
+        eventually(lambda: len(default_store.chats()) == 3)
