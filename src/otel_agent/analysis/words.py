@@ -41,13 +41,9 @@ def duration(ms: float | None) -> str:
 
 
 def size(length: int) -> str:
-    return (
-        count(length, "byte")
-        if length < 1000
-        else f"{length / 1000:,.1f} kB"
-        if length < 999_950
-        else f"{length / 1e6:,.1f} MB"
-    )
+    if length < 1000:
+        return count(length, "byte")
+    return f"{length / 1000:,.1f} kB" if length < 999_950 else f"{length / 1e6:,.1f} MB"
 
 
 def change(name: str, value: float) -> str:
@@ -76,3 +72,8 @@ def times(how_many: int) -> str:
 def excerpt(text: str | None, most: int = 60) -> str:
     line = " ".join((text or "")[: 20 * most].split())
     return line if len(line) <= most else f"{line[: most - 3]}..."
+
+
+def shortened(text: str, most: int) -> str:
+    """Unlike an excerpt, it keeps its lines."""
+    return text if len(text) <= most else f"{text[:most]}..."

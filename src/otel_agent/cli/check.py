@@ -12,7 +12,7 @@ from otel_agent import settings
 from otel_agent.analysis import stores
 from otel_agent.analysis.reports import offences
 from otel_agent.analysis.reports.alerts import Watch
-from otel_agent.analysis.reports.usage_totals import Condition, Period
+from otel_agent.analysis.reports.usage_totals import Condition
 from otel_agent.analysis.words import count, excerpt
 from otel_agent.base.errors import StoreError
 from otel_agent.cli.common import (
@@ -21,7 +21,7 @@ from otel_agent.cli.common import (
     explained,
     json_option,
     load_settings,
-    moment,
+    period,
     session_argument,
     tz_option,
     where_option,
@@ -99,17 +99,12 @@ def check(
         raise BadInput(f"--fail-on: {settings.unknown('kind', kind, offences.FAIL_ON)}")
     limits, session_cost = next(iter(chosen.limits), Limits()), chosen.max_session_cost_usd
     kinds = kinds if kinds or chosen.limits or session_cost is not None else {"any"}
-    rules, period = (
-        offences.Rules(limits, session_cost, kinds),
-        Period(moment("--since", since, zone_for(tz, False)), where=where),
-    )
+    rules, when = offences.Rules(limits, session_cost, kinds), period(since, None, where, zone_for(tz, False))
     with explained(db) as path:
         if watch:
-            return _watch(path, Watch(path, period, rules, pages_url.rstrip("/")), notify, as_json)
+            return _watch(path, Watch(path, when, rules, pages_url.rstrip("/")), notify, as_json)
         judged = (
-            offences.check_period(path, period, rules)
-            if since or where
-            else offences.check_stored(path, session, rules)
+            offences.check_period(path, when, rules) if since or where else offences.check_stored(path, session, rules)
         )
     Printer().json(judged) if as_json else _show(Printer(), judged)
     raise SystemExit(0 if judged.passed else 1)

@@ -9,7 +9,7 @@ from otel_agent.analysis import findings as checks
 from otel_agent.analysis.reports import info as infos
 from otel_agent.analysis.reports import report as reports
 from otel_agent.analysis.reports import session_list
-from otel_agent.analysis.reports.usage_totals import Condition, Period
+from otel_agent.analysis.reports.usage_totals import Condition
 from otel_agent.analysis.session.tree import load
 from otel_agent.analysis.times import clock, localized
 from otel_agent.analysis.words import count, dollars, duration, number, percent, times
@@ -20,7 +20,6 @@ from otel_agent.cli.common import (
     db_flag,
     db_option,
     json_option,
-    moment,
     period,
     reading,
     session_argument,
@@ -58,7 +57,7 @@ def sessions(
     """List the recent sessions, the latest first."""
     zone = zone_for(tz, as_json)
     with reading(db) as store:
-        among = session_list.matching(store, search, Period(moment("--since", since, zone), where=where))
+        among = session_list.matching(store, search, period(since, None, where, zone))
         found = session_list.sessions(store, store_path(db), among, sort, slice(0, limit), _CHECKING_SECONDS)
     out, shown = Printer(), found.sessions
     if as_json:

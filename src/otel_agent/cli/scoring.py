@@ -7,7 +7,7 @@ import click
 
 from otel_agent import settings
 from otel_agent.analysis.reports import scenario_draft
-from otel_agent.analysis.reports.usage_totals import Condition, Period
+from otel_agent.analysis.reports.usage_totals import Condition
 from otel_agent.analysis.words import count, dollars, excerpt
 from otel_agent.cli.common import (
     BadInput,
@@ -15,7 +15,7 @@ from otel_agent.cli.common import (
     explained,
     json_option,
     load_settings,
-    moment,
+    period,
     reading,
     session_argument,
     since_option,
@@ -70,9 +70,9 @@ def judge(
         raise BadInput(f"--max-cost-usd: {error}") from None
     if not criterion.strip():
         raise BadInput('The criterion is empty; write one such as "The answer names a delivery day".')
-    period = Period(moment("--since", since, zone_for(tz, False)), where=where)
+    when = period(since, None, where, zone_for(tz, False))
     with explained(db) as path:
-        done = judging.judge_recorded(path, examiner, name, criterion, period, sample, cap, _show_progress)
+        done = judging.judge_recorded(path, examiner, name, criterion, when, sample, cap, _show_progress)
     out = Printer()
     if as_json:
         out.json(done)
@@ -123,9 +123,7 @@ def scenarios(
     scenario with several turns.
     """
     with reading(db) as store:
-        draft = scenario_draft.of_matching(
-            store, session, Period(moment("--since", since, zone_for(tz, False)), where=where), is_bad
-        )
+        draft = scenario_draft.of_matching(store, session, period(since, None, where, zone_for(tz, False)), is_bad)
     if output in (None, "-"):
         return click.echo(draft.yaml.encode(), nl=False)
     try:

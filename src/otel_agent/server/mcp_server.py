@@ -15,7 +15,7 @@ from otel_agent.analysis import findings, times
 from otel_agent.analysis.findings.finding import Finding
 from otel_agent.analysis.reports import call_list, context, problems, session_list, usage_totals
 from otel_agent.analysis.session import histories, tree
-from otel_agent.analysis.words import excerpt
+from otel_agent.analysis.words import excerpt, shortened
 from otel_agent.base.errors import NoStore, StoreError
 from otel_agent.settings import shown_path
 from otel_agent.store.db.snapshots import Snapshot, snapshot
@@ -167,8 +167,8 @@ def _answer(page: int, has_more: bool, /, *left_out: str, **fields: Any) -> str:
     def short(value: Any) -> Any:
         if type(value) is dict:
             return {key: short(one) for key, one in value.items() if one is not None and key not in left_out}
-        if type(value) is str and len(value) > _CHARACTERS:
-            return f"{value[:_CHARACTERS]}..."
+        if type(value) is str:
+            return shortened(value, _CHARACTERS)
         return list(map(short, value)) if type(value) is list else value
 
     return msgspec.json.encode(

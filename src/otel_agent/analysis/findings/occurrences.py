@@ -11,7 +11,7 @@ from pathlib import Path
 from otel_agent import rules, settings
 from otel_agent.analysis.findings import SURE_WHILE_RUNNING, diagnose
 from otel_agent.analysis.session import figures
-from otel_agent.analysis.session.chat_in_session import MOST_CHATS, MOST_SPANS
+from otel_agent.analysis.session.chat_in_session import MOST_CHATS, can_be_read_whole
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import checked_chats, sessions
@@ -37,21 +37,21 @@ def check(
 ) -> list[ChatState]:
     """In their order, until that moment of `time.monotonic`. Return those that still wait."""
     done: set[int] = set()
-    chats: list[ChatState] = []
+    chats: dict[int, ChatState] = {}  # the parts of a long session may overlap
     found: list[Occurrence] = []
     for session, checked in _sessions(store, cache, waiting):
-        ids = {chat.id for chat in checked}
-        chats += checked
-        found += (one for one in _occurrences(session) if one.chat_id in ids)
-        done |= ids
+        settled = {chat.id: chat for chat in checked}
+        chats |= settled
+        found += (one for one in _occurrences(session) if one.chat_id in settled)
+        done.update(settled)
         if time.monotonic() > deadline:
             break
         if len(chats) >= _KEPT_AT_ONCE:
-            cache.keep(list({chat.id: chat for chat in chats}.values()), dict.fromkeys(found))
-            chats, found = [], []
+            cache.keep(chats.values(), dict.fromkeys(found))
+            chats, found = {}, []
         if progress:
             progress(min(len(done), len(waiting)), len(waiting))
-    cache.keep(list({chat.id: chat for chat in chats}.values()), dict.fromkeys(found))
+    cache.keep(chats.values(), dict.fromkeys(found))
     return [chat for chat in waiting if chat.id not in done]
 
 
@@ -60,8 +60,7 @@ def _sessions(
 ) -> Iterator[tuple[Session, list[ChatState]]]:
     """Each comes with the chats that it settles. A long session comes in parts."""
     for name, own in figures.grouped(waiting, lambda chat: chat.session_id or NO_SESSION).items():
-        extent = sessions.extent(store, name, MOST_CHATS + 1)
-        if extent.chats <= MOST_CHATS and extent.spans <= MOST_SPANS:
+        if can_be_read_whole(sessions.extent(store, name, MOST_CHATS + 1)):
             yield Session(store, name, sessions.read_session(store, name)), cache.states(name)
             continue
         left = {chat.id for chat in own}

@@ -10,6 +10,7 @@ from otel_agent.analysis.reports.info import Info, info
 from otel_agent.analysis.reports.report import Report, report
 from otel_agent.analysis.session.chat_in_session import MOST_CHATS
 from otel_agent.analysis.session.tree import ChatNode, find, load
+from otel_agent.analysis.words import shortened
 from otel_agent.store import scores
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import sessions
@@ -78,7 +79,7 @@ def session_page(store: Snapshot, given: str, page: int) -> SessionPage:
 
 def _turns(store: Snapshot, requests: list[ChatNode]) -> list[Turn]:
     def cut(text: str | None) -> str | None:
-        return f"{text[:_MOST_CHARACTERS]}..." if text and len(text) > _MOST_CHARACTERS else text
+        return text and shortened(text, _MOST_CHARACTERS)
 
     rated, turns = scores.of_chats(store, (chat.record.id for chat in requests)), []
     for chat in requests:

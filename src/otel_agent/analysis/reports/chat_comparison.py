@@ -11,7 +11,7 @@ from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.chat_in_session import ChatInSession
 from otel_agent.analysis.session.histories import as_text
 from otel_agent.analysis.session.tree import ChatNode, NotFound, Session
-from otel_agent.analysis.words import excerpt
+from otel_agent.analysis.words import excerpt, shortened
 from otel_agent.protocols import genai, lenient_json
 from otel_agent.rules.steps import shared_start
 from otel_agent.store.db.snapshots import Snapshot
@@ -184,13 +184,13 @@ def _row(a: _Step | None, b: _Step | None) -> Row:
 
     def side(step: _Step) -> Side:
         if a and b and a.text == b.text:
-            return Side(step.label, step_key(step.record), _cut(step.text))
+            return Side(step.label, step_key(step.record), shortened(step.text, _SHOWN))
         start, until = max(0, at - _AROUND), len(step.text) - shared_end
-        parts = ("..." * (start > 0) + step.text[start:at], _cut(step.text[at:until]), _cut(step.text[until:], _AROUND))
+        parts = (
+            "..." * (start > 0) + step.text[start:at],
+            shortened(step.text[at:until], _SHOWN),
+            shortened(step.text[until:], _AROUND),
+        )
         return Side(step.label, step_key(step.record), *parts)
 
     return Row(either.kind, same, a and side(a), b and side(b))
-
-
-def _cut(text: str, most: int = _SHOWN) -> str:
-    return text if len(text) <= most else f"{text[:most]}..."

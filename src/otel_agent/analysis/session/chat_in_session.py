@@ -12,6 +12,10 @@ MOST_CHATS, MOST_SPANS = 500, 4000
 _AT_ONCE = 2000
 
 
+def can_be_read_whole(extent: sessions.Extent) -> bool:
+    return extent.chats <= MOST_CHATS and extent.spans <= MOST_SPANS
+
+
 class ChatInSession:
     def __init__(self, store: Snapshot, chat: ChatRecord, extents: dict[str, sessions.Extent] | None = None) -> None:
         self._store, self._chat_id, self._session_id = store, chat.id or 0, chat.session_id or NO_SESSION
@@ -19,7 +23,7 @@ class ChatInSession:
         if self._session_id not in extents:
             extents[self._session_id] = sessions.extent(store, self._session_id, MOST_CHATS + 1)
         extent = extents[self._session_id]
-        self.is_whole = extent.chats <= MOST_CHATS and extent.spans <= MOST_SPANS
+        self.is_whole = can_be_read_whole(extent)
         own = (chat.id, chat.ts, chat.status, chat.llm_calls_count or 0, chat.tool_calls_count or 0)
         self.key: Hashable = (self._session_id, extent) if self.is_whole else own
         self.spans = extent.spans if self.is_whole else 10 + own[3] + own[4]
