@@ -42,7 +42,7 @@ def test_every_link_leads_somewhere():
 def test_every_setting_and_finding_is_described():
     for page, names in (("settings", settings.NAMES), ("findings", KINDS)):
         text = (ROOT / "docs" / "reference" / f"{page}.md").read_text("utf-8")
-        assert [one for one in names if not re.search(rf"`\[?{one}\]?`", text)] == []
+        assert [one for one in names if not re.search(rf"`\[{{0,2}}{one}\]{{0,2}}`", text)] == []
 
 
 def blocks(language):

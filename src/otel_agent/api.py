@@ -29,14 +29,15 @@ def replay(session: Source, *, db: Source | None = None, by_order: bool = False)
         yield
 
 
-def load_messages(session: Source, *, db: Source | None = None) -> list[Any]:
+def load_messages(session: Source, *, db: Source | None = None, allow_redacted: bool = False) -> list[Any]:
     """Return the last conversation of a session or an exported file, as a list in its provider's format.
 
-    It raises ReplayError if there is nothing to load.
+    It raises ReplayError if there is nothing to load, or if a secret was redacted from a message. With
+    `allow_redacted`, such a message comes with `[REDACTED:rule]` in the secret's place.
     """
     from otel_agent.analysis.files import recordings
 
-    return recordings.messages(os.fspath(session), _store(db))
+    return recordings.messages(os.fspath(session), _store(db), allow_redacted=allow_redacted)
 
 
 def evals_app(

@@ -2,13 +2,14 @@
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import importlib
 import os
 import sys
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from opentelemetry import trace
@@ -19,11 +20,13 @@ from otel_agent.base.guard import configure_log, guard, logger, warn_once
 from otel_agent.base.import_hooks import after_import
 from otel_agent.capture import exits
 from otel_agent.outputs.span_queue import Batching, SpanQueue
+from otel_agent.rules.budget_rules import Reading
 from otel_agent.rules.limits import Limits, checked
-from otel_agent.rules.replay import RecordedAnswer, Replay, ReplayError
+from otel_agent.rules.replay import RecordedAnswer, Replay
 from otel_agent.spans import SpanData
-from otel_agent.tracing import admission, state
+from otel_agent.tracing import admission, run_budgets, state
 from otel_agent.tracing.implicit_chats import ImplicitChats
+from otel_agent.tracing.period_budgets import PeriodBudgets
 from otel_agent.tracing.state import Recorder
 
 if TYPE_CHECKING:
@@ -36,6 +39,7 @@ _STORE_PATIENCE = 12.0
 _EXPORT_PATIENCE = 1.5
 _WORKER_PATIENCE = 1.0
 _LOCK_SECONDS = 3  # the queue tries again, but a program that is exiting should hear of it soon
+_LINGER_UNDER_BUDGETS = 0.01
 # A program that imports one of these is about to call a model.
 _MODEL_LIBRARIES = (
     *("openai", "anthropic", "google.genai", "groq", "mistralai", "ollama", "litellm", "cohere", "together"),
@@ -46,8 +50,9 @@ _MODEL_LIBRARIES = (
 class _Recording:
     def __init__(self, chosen: settings.Settings, provider: trace.TracerProvider | None, automatic: bool) -> None:
         self.settings, self.provider, self.automatic = chosen, provider, automatic
-        self.recorder = Recorder(chosen, provider, self._connect, self._join)
-        self.recorder.implicit = ImplicitChats(chosen.idle_seconds, self.recorder.backlog)
+        periods = PeriodBudgets(chosen.budgets, self._open_spending) if chosen.budgets else None
+        recorder = self.recorder = Recorder(chosen, provider, self._connect, self._join, periods)
+        recorder.implicit = ImplicitChats(chosen.idle_seconds, recorder.backlog, recorder.note_lost_tool_call)
         self.recorder.load_outputs = self._load_outputs
         self.store: SpanQueue | None = None
         self.events: SpanQueue | None = None
@@ -64,14 +69,22 @@ class _Recording:
             importlib.import_module("otel_agent.outputs.otlp.processor")
             importlib.import_module("otel_agent.outputs.otlp.transports").preload(self.settings)
 
+    def _open_spending(self) -> Callable[[str], Reading]:
+        from otel_agent.analysis.reports.budgets import LiveSpending
+
+        return LiveSpending(self.settings.db, self.settings.budgets, _LOCK_SECONDS).read
+
     def _connect(self, active: Recorder) -> None:
         chosen = self.settings
         setup = (chosen, active.redactor)
-        queue = functools.partial(SpanQueue, batching=Batching(), on_thread_start=self._in_worker)
+        # Other programs learn from the store what this one has spent of the budgets.
+        batching = Batching(linger_seconds=_LINGER_UNDER_BUDGETS) if chosen.budgets else Batching()
+        queue = functools.partial(SpanQueue, batching=batching, on_thread_start=self._in_worker)
         if db := chosen.db:
             from otel_agent.outputs.store_output import StoreOutput
 
             self.store = queue("store", lambda: StoreOutput(db, *setup, active.session, _LOCK_SECONDS))
+            active.count_loss = self.store.count_loss
             self.store.before_batch = active.backlog.catch_up
             active.backlog.wake = None if chosen.events else self.store.nudge
             # Python's finalizers fail at exit if another thread adds one meanwhile, as connecting does.
@@ -128,7 +141,7 @@ class _Recording:
 
     def _settle(self) -> None:
         for queue in self.queues:
-            queue.settle(_WORKER_PATIENCE)
+            queue.secure(_WORKER_PATIENCE)
 
     def open_store(self) -> None:
         """A program that flushes expects a store, even with nothing in it."""
@@ -166,8 +179,9 @@ def init(
 
     An argument overrides the environment, and the environment overrides otel-agent.toml. `db="none"` keeps no store.
     `limits` apply to each request. Pass `tracer_provider` only if yours is not the global one.
-    A second call changes nothing, and warns if its arguments differ.
-    With limits or a replay, it raises RuntimeError or ReplayError if an HTTP client's version cannot be hooked.
+    A second call can add limits or switch `content` off. It changes nothing else, and warns if its arguments differ.
+    It raises RuntimeError if a limit that you set cannot be read. With limits or a replay, it raises RuntimeError
+    or ReplayError if an HTTP client's version cannot be hooked.
     """
     arguments = {"db": db, "otlp_endpoint": otlp_endpoint, "service_name": service_name}
     chosen = settings.load(arguments | {"session": session, "content": content})
@@ -180,9 +194,20 @@ def init(
             _stop()
             _start(chosen, tracer_provider, automatic=False)
         elif tracer_provider or limits or "argument" in chosen.sources.values():
-            warn_once("init() was called again with other settings, which are ignored; call shutdown() first")
+            warn_once("init() was called again; only its limits and content=False apply. Call shutdown() first")
+            _add_protection(current.recorder, chosen)
     admission.require_hooks()
+    if state.active:
+        admission.require_readable_limits(state.active)
     _load()
+
+
+def _add_protection(recorder: Recorder, later: settings.Settings) -> None:
+    """Apply the part of a second `init` that must not be ignored."""
+    if later.own_limits:
+        recorder.ledger.add_for_each_chat(later.own_limits)
+    if not later.content:
+        recorder.settings.content = recorder.settings.export_content = False
 
 
 def flush(timeout: float = 10.0) -> bool:
@@ -256,10 +281,9 @@ def apart(chosen: settings.Settings) -> Iterator[None]:
 @contextlib.contextmanager
 def replaying(player: Replay) -> Iterator[None]:
     with _lock:
-        if _recording is None:
+        is_hooked_for_it = _recording is None
+        if is_hooked_for_it:
             _only_hooks()
-        if _recording is None:
-            raise ReplayError("OTEL_SDK_DISABLED is true, so model calls cannot be answered; unset it")
         earlier, state.replay = state.replay, player
     try:
         admission.require_hooks()
@@ -267,14 +291,23 @@ def replaying(player: Replay) -> Iterator[None]:
     finally:
         with _lock:
             state.replay = earlier
-            if earlier is None and _recording and _recording.only_hooks:
+            if is_hooked_for_it and _recording and _recording.only_hooks:
                 _stop()
 
 
-def _only_hooks() -> None:
-    _start(settings.load({"db": "none"}, outputs=False), None, automatic=True)
-    if _recording:
-        _recording.only_hooks = True
+def _only_hooks(chosen: settings.Settings | None = None) -> None:
+    """Follow the program's calls for the sake of limits or a replay, and record them nowhere."""
+    if chosen is None:
+        chosen = settings.load()
+        chosen.budgets = []  # they are for programs that record
+    unrecorded = dataclasses.replace(chosen, db=None, otlp_endpoint=None, events=None)
+    _begin(unrecorded, trace.NoOpTracerProvider(), automatic=True).only_hooks = True
+
+
+def _hook_for_limits() -> None:
+    with _lock:
+        if _recording is None:
+            _only_hooks()
 
 
 def replay_of(source: str, db: str | None, by_order: bool, *, goes_live: bool = False) -> Replay:
@@ -300,20 +333,26 @@ class Instrumentor:
 
 def _start(chosen: settings.Settings, provider: trace.TracerProvider | None, *, automatic: bool) -> None:
     configure_log(chosen.log or {}, chosen.log_file)
-    if settings.sdk_disabled():
-        log.info("not recording: OTEL_SDK_DISABLED is true")
-        if chosen.limits or chosen.replay:
-            warn_once("OTEL_SDK_DISABLED is true, so limits and replay have no effect")
+    if chosen.replay and state.replay is None:
+        resumes = bool(os.environ.get(settings.RESUME_VARIABLE))
+        state.replay = replay_of(chosen.replay, chosen.db, chosen.replay_by_order, goes_live=resumes)
+    if not settings.sdk_disabled():
+        _begin(chosen, provider, automatic=automatic)
         return
+    log.info("not recording: OTEL_SDK_DISABLED is true")
+    if chosen.has_limits or state.replay or run_budgets.inherited():
+        _only_hooks(chosen)
+
+
+def _begin(chosen: settings.Settings, provider: trace.TracerProvider | None, *, automatic: bool) -> _Recording:
     for problem in chosen.problems:
         warn_once(problem)
     log.info("recording to %s", settings.without_password(chosen.db or "no store"))
     if not chosen.exports_otlp:
         log.info("skipped OTLP: %s", "OTEL_TRACES_EXPORTER omits it" if chosen.otlp_endpoint else "no endpoint is set")
-    if chosen.replay and state.replay is None:
-        resumes = bool(os.environ.get(settings.RESUME_VARIABLE))
-        state.replay = replay_of(chosen.replay, chosen.db, chosen.replay_by_order, goes_live=resumes)
-    _resume(_Recording(chosen, provider, automatic))
+    recording = _Recording(chosen, provider, automatic)
+    _resume(recording)
+    return recording
 
 
 def _resume(recording: _Recording) -> None:
@@ -363,5 +402,6 @@ def _after_fork() -> None:
             queue.after_fork()
 
 
+state.hook_for_limits = _hook_for_limits
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import io
 import logging
 import math
 import os
@@ -13,11 +14,13 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 from urllib.parse import urlsplit
 
-from otel_agent.rules.limits import LEAST, Limits, amount, maxima
+from otel_agent.rules.budget_rules import ATTRIBUTE, GROUPS, PERIODS, BudgetRule
+from otel_agent.rules.limits import LEAST, Limits, amount, is_meant_as_a_limit, maxima
 
 FILE = "otel-agent.toml"
 RUN_VARIABLE = "_OTEL_AGENT_RUN"  # set by `otel-agent run`, to find its chats whatever their sessions
 NOTICES_VARIABLE = "_OTEL_AGENT_NOTICES"  # likewise: a folder in which to say what we refused or missed
+FILE_VARIABLE = "_OTEL_AGENT_FILE"  # likewise: its settings file, for a process in a directory that has none
 RESUME_VARIABLE = "_OTEL_AGENT_RESUME"  # likewise: go live where the replay ends
 RA_H_URL_VARIABLE, RA_H_PATH = "RAH_EVALS_BASE_URL", "/api/rah/chat"
 RATES = (
@@ -32,6 +35,10 @@ RATES = (
 )
 YES, NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _MOST_FILE_BYTES = 1 << 20
+_VARIABLE_PREFIX = "OTEL_AGENT_"
+_COMMENT = re.compile(r"#.*")
+# A name that opens a line or a table, or stands before an equals sign
+_NAME_IN_FILE = re.compile(r"""^[^\w\n]*+([\w-]+)|(?<![\w-])([\w-]++)["']?[ \t]*=""", re.MULTILINE)
 _OTLP_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 
 
@@ -197,6 +204,36 @@ def _tool_names(value: object) -> list[str]:
     return list(map(_text, value if isinstance(value, list) else [value]))
 
 
+def _budgets(value: object) -> list[BudgetRule]:
+    entries = value if isinstance(value, list) else [value]  # [budgets] with single brackets is one budget
+    return list(dict.fromkeys(map(_budget, entries)))
+
+
+def _budget(entry: object) -> BudgetRule:
+    if not isinstance(entry, dict):
+        raise ValueError("expected a table, [[budgets]], with max_cost_usd and period")
+    for name in entry.keys() - BudgetRule._fields:
+        if name in VARIABLES:
+            raise ValueError(f"{name} is a setting, and no part of a budget; move it above [[budgets]]")
+        raise ValueError(unknown("entry", name, BudgetRule._fields))
+    if "max_cost_usd" not in entry or "period" not in entry:
+        raise ValueError('each budget needs max_cost_usd, and a period of "day" or "month"')
+    period: Any = _text(entry["period"]).lower()
+    if period not in PERIODS:
+        raise ValueError(unknown("period", period, PERIODS))
+    per = _budget_group(entry["per"]) if "per" in entry else None
+    return BudgetRule(limit("max_cost_usd", entry["max_cost_usd"]), period, per)
+
+
+def _budget_group(value: object) -> str:
+    per = _text(value)
+    if per.lower().startswith(ATTRIBUTE) and (name := per[len(ATTRIBUTE) :].strip()):
+        return ATTRIBUTE + name
+    if per.lower() not in GROUPS:
+        raise ValueError(f'per is "user", "key", "agent" or an attribute such as "attr:customer", not "{per}"')
+    return per.lower()
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name.lower(), list(known), n=1)
     return f'unknown {kind} "{name}"; ' + (f'did you mean "{close[0]}"?' if close else f"use {', '.join(known)}")
@@ -251,8 +288,11 @@ class Settings:
     aliases: dict[str, Alias] = _table(lambda value: Alias(**_parts(value, Alias)))
     loops: dict[str, list[str]] = _table(_tool_names)
     judge: dict[str, str] = _table(_text)
+    budgets: list[BudgetRule] = field(default_factory=list, metadata={"read": _budgets})
     sources: dict[str, str] = field(default_factory=dict, compare=False)
     problems: list[str] = field(default_factory=list, compare=False)
+    # The problems that have cost a limit, by its name, or by the problem itself where that is not known
+    lost_limits: dict[str, str] = field(default_factory=dict, compare=False)
     own_limits: Limits | None = None  # those of `init`, which replace the settings that they name
     test_limits: Limits | None = None
 
@@ -262,6 +302,24 @@ class Settings:
         named = maxima(self.own_limits or Limits())
         rest = Limits(**{name: getattr(self, name) for name in LEAST if name not in named})
         return [limits for limits in (self.own_limits, rest, self.test_limits) if limits and maxima(limits)]
+
+    @property
+    def has_limits(self) -> bool:
+        """Whether the user has set any limit or budget, or has tried to."""
+        return bool(self.limits or self.budgets or self.lost_limits) or self.max_session_cost_usd is not None
+
+    @property
+    def unreadable_limit(self) -> str | None:
+        """The mistake that keeps us from reading a limit, unless the same limit was given in another way too."""
+        if self.warn_only:
+            return None
+        replaced = maxima(self.own_limits or Limits())
+        return next((problem for name, problem in self.lost_limits.items() if name not in replaced), None)
+
+    @property
+    def budget_attributes(self) -> set[str]:
+        """The attributes whose values each have a budget. Like a user's id, they are kept while content is off."""
+        return {rule.attribute for rule in self.budgets if rule.attribute}
 
     @property
     def ignored_in_loops(self) -> list[str]:
@@ -275,12 +333,14 @@ class Settings:
 
 _HOW = {one.name: one.metadata for one in fields(Settings) if one.metadata}
 NAMES = tuple(_HOW)
-VARIABLES = {name: how["variables"] or (f"OTEL_AGENT_{name.upper()}",) for name, how in _HOW.items() if "read" in how}
+VARIABLES = {
+    name: how["variables"] or (_VARIABLE_PREFIX + name.upper(),) for name, how in _HOW.items() if "variables" in how
+}
 _ONLY_ENTRIES = {"loops": ("ignore",), "judge": ("model", "url", "key_env")}  # other tables take any name
 
 
 def load(arguments: Mapping[str, object] | None = None, *, outputs: bool = True) -> Settings:
-    """Raises ValueError for a bad argument. Mistakes elsewhere must not stop a program: they go to `problems`.
+    """Read the settings. A bad argument raises ValueError, and any other mistake goes to `problems`.
 
     Without `outputs`, spans go nowhere but to the store.
     """
@@ -289,6 +349,7 @@ def load(arguments: Mapping[str, object] | None = None, *, outputs: bool = True)
     for name, variables in VARIABLES.items():
         if variable := next((v for v in variables if os.environ.get(v, "").strip()), None):
             _try_set(settings, name, os.environ[variable], variable, variable)
+    _note_mistyped_variables(settings)
     for name, value in (arguments or {}).items():
         if value is not None:
             try:
@@ -296,6 +357,9 @@ def load(arguments: Mapping[str, object] | None = None, *, outputs: bool = True)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
             settings.sources[name] = "argument"
+            settings.lost_limits.pop(name, None)
+    if not settings.budgets:  # which would be counted in the wrong store
+        settings.lost_limits.pop("db", None)
     if not outputs:
         settings.otlp_endpoint = settings.events = None
     if rules_lost:
@@ -310,46 +374,95 @@ def _try_set(settings: Settings, name: str, value: object, source: str, place: s
     try:
         setattr(settings, name, _HOW[name]["read"](value))
         settings.sources[name] = source
+        settings.lost_limits.pop(name, None)
     except ValueError as error:
         settings.problems.append(f"{place}: {error}")
         if name == "content":
             settings.content = False
+        if is_meant_as_a_limit(name) or name == "db":
+            settings.lost_limits[name] = settings.problems[-1]
+
+
+def _note_mistyped_variables(settings: Settings) -> None:
+    known = [variable for variables in VARIABLES.values() for variable in variables]
+    for variable, value in os.environ.items():
+        name = variable.removeprefix(_VARIABLE_PREFIX)
+        if name != variable and variable not in known and value.strip() and is_meant_as_a_limit(name):
+            limits = [one for one in known if one.startswith(f"{_VARIABLE_PREFIX}MAX_")]
+            problem = f"unknown variable {variable}; the limits are {', '.join(limits)}"
+            settings.problems.append(problem)
+            settings.lost_limits[problem] = problem
+
+
+def file_path() -> str:
+    """Return the settings file that applies here, whether it exists or not."""
+    of_the_run = os.environ.get(FILE_VARIABLE)
+    return of_the_run if of_the_run and not os.path.exists(FILE) else os.path.abspath(FILE)
 
 
 def _read_file(settings: Settings) -> int:
     """If the user's redaction rules may have been lost, return the number of the problem that says why."""
-    path, problems, rules_lost = Path(FILE), settings.problems, 0
+    problems, rules_lost, content = settings.problems, 0, b""
     try:
-        if path.stat().st_size > _MOST_FILE_BYTES:
+        with open(file_path(), "rb") as file:
+            content = file.read(_MOST_FILE_BYTES + 1)
+        if len(content) > _MOST_FILE_BYTES:
             raise ValueError("it is larger than 1 MiB")
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        document = tomllib.loads(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read())
     except FileNotFoundError:
         return 0
     except (OSError, ValueError) as error:
         problems.append(f"{FILE}: {'save it as UTF-8' if isinstance(error, UnicodeDecodeError) else error}")
+        if _seems_to_set_a_limit(content):
+            settings.lost_limits[FILE] = problems[-1]
         return len(problems)
     for name, value in document.items():
         before = len(problems)
-        if name in VARIABLES:
-            _try_set(settings, name, value, FILE, f"{FILE}, {name}")
-        elif name not in NAMES:
-            problems.append(f"{FILE}: {unknown('setting', name, NAMES)}")
-        elif not isinstance(value, dict):
-            problems.append(f"{FILE}, {name}: expected a table, [{name}], with a name for each entry")
-        else:
-            settings.sources[name] = FILE
-            for key, entry in value.items():
-                try:
-                    if key in VARIABLES and not isinstance(entry, dict):
-                        raise ValueError(f"this is a setting; move it above [{name}]")
-                    if key not in _ONLY_ENTRIES.get(name, (key,)):
-                        raise ValueError(unknown("entry", key, _ONLY_ENTRIES[name]))
-                    getattr(settings, name)[key] = _HOW[name]["read_entry"](entry)
-                except ValueError as error:
-                    problems.append(f'{FILE}, {name} "{key}": {error}')
-        if len(problems) > before and difflib.get_close_matches(name.lower(), ["redact"]):
+        _read_entry(settings, name, value)
+        if len(problems) == before:
+            continue
+        if name not in VARIABLES and _names_a_limit({name: value}):
+            settings.lost_limits[problems[-1]] = problems[-1]
+        if difflib.get_close_matches(name.lower(), ["redact"]):
             rules_lost = len(problems)
     return rules_lost
+
+
+def _read_entry(settings: Settings, name: str, value: object) -> None:
+    problems = settings.problems
+    if name in VARIABLES or name == "budgets":
+        _try_set(settings, name, value, FILE, f"{FILE}, {name}")
+    elif name not in NAMES:
+        problems.append(f"{FILE}: {unknown('setting', name, NAMES)}")
+    elif not isinstance(value, dict):
+        problems.append(f"{FILE}, {name}: expected a table, [{name}], with a name for each entry")
+    else:
+        settings.sources[name] = FILE
+        for key, entry in value.items():
+            try:
+                if key in VARIABLES and not isinstance(entry, dict):
+                    raise ValueError(f"this is a setting; move it above [{name}]")
+                if key not in _ONLY_ENTRIES.get(name, (key,)):
+                    raise ValueError(unknown("entry", key, _ONLY_ENTRIES[name]))
+                getattr(settings, name)[key] = _HOW[name]["read_entry"](entry)
+            except ValueError as error:
+                problems.append(f'{FILE}, {name} "{key}": {error}')
+
+
+def _names_a_limit(value: object) -> bool:
+    """Whether a part of the file has the name of a limit among its keys, at any depth."""
+    if isinstance(value, list):
+        return any(map(_names_a_limit, value))
+    if isinstance(value, dict):
+        return any(is_meant_as_a_limit(name) or _names_a_limit(part) for name, part in value.items())
+    return False
+
+
+def _seems_to_set_a_limit(content: bytes) -> bool:
+    """Whether a file that is not valid TOML names a limit outside its comments."""
+    text = content.decode("ascii", errors="ignore").replace("\0", "")  # which also reads UTF-16
+    names = {"".join(groups) for groups in _NAME_IN_FILE.findall(_COMMENT.sub("", text))}
+    return any(map(is_meant_as_a_limit, names))
 
 
 def new_session_id() -> str:

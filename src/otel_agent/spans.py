@@ -138,6 +138,7 @@ class SpanData(Struct):
     revision: int = 0  # a chat is published again as more becomes known, and the highest revision wins
     given: Mapping[str, Any] | None = None  # attributes that the program set, which never fill a column
     lost_content: bool = False
+    calls_made: int | None = None  # by a chat, so that the store can tell if the row of one is lost
     # The rest is only for spans that were received, and not recorded in this process.
     resource: Mapping[str, Any] | None = None
     library: str = ""  # the instrumentation that made it; empty for otel-agent

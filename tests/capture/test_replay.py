@@ -211,3 +211,39 @@ def test_run_tells_of_a_difference_that_the_program_hides():
     done = run(BIN / "otel-agent", "run", "--replay", "old", sys.executable, program, status=1)
 
     assert "the replay failed: this request differs" in done.stderr
+
+
+SECRET_LINE = "DATABASE_URL=postgresql://app:devpassword@db:5432/app"
+
+
+@pytest.mark.parametrize("options", [{}, WITH_USAGE], ids=["whole", "streamed"])
+@pytest.mark.parametrize("reply", [{"text": SECRET_LINE}, {"tools": [("t", "write", {"text": SECRET_LINE})]}])
+def test_a_replay_stops_at_a_reply_that_was_redacted(provider, recorded, reply, options):
+    provider.reply(**reply)
+    with recorded:
+        list(provider.ask(**options))
+
+    with replay("recorded"), pytest.raises(ReplayError, match=r"call 1 .* was redacted \(url-password\)"):
+        provider.ask(**options)
+
+
+def test_a_secret_in_the_request_does_not_stop_it_even_under_a_newer_rule(provider, recorded):
+    with recorded:
+        provider.ask(f"{SECRET_LINE} of CUST-123456")
+    otel_agent.shutdown()
+    Path("otel-agent.toml").write_text("[redact]\ncustomer = 'CUST-\\d+'")
+
+    with replay("recorded"):
+        assert provider.ask(f"{SECRET_LINE} of CUST-123456").choices[0].message.content == "ok"
+
+    assert len(provider.requests) == 1
+
+
+def test_load_messages_hands_over_redacted_text_only_on_request(provider, recorded):
+    provider.reply(SECRET_LINE)
+    with recorded:
+        provider.ask()
+
+    with pytest.raises(ReplayError, match=r"message 2 of recorded held a secret.*allow_redacted=True"):
+        load_messages("recorded")
+    assert "app:[REDACTED:url-password]@" in load_messages("recorded", allow_redacted=True)[1]["content"]

@@ -177,7 +177,7 @@ def test_responses_keep_their_partial_text(provider, store):
 def test_a_chat_that_returns_its_stream_gets_the_totals_later(provider, store):
     provider.stream(CHUNKS)
     stream = otel_agent.traced_chat(lambda: provider.ask(**WITH_USAGE))()
-    assert store.only_chat().llm_calls_count == 0
+    assert (store.only_call().outcome, store.only_chat().total_tokens) == ("running", None)
 
     list(stream)
 

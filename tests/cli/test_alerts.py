@@ -7,6 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 import otel_agent
+from otel_agent import Limits
+from otel_agent.analysis.reports.alerts import Watch
+from otel_agent.analysis.reports.offences import Rules
+from otel_agent.store.read.filters import Period
 from support import cli
 from support.agent import Agent, runaway
 from support.processes import BIN, eventually, until_ctrl_c
@@ -66,6 +70,22 @@ def test_a_loop_is_posted_once_while_it_runs(provider, store, webhook):
     assert (alert["status"], alert["kinds"], alert["link"].endswith(f"/traces/{first}")) == ("running", ["loop"], True)
     assert (alert["cost_usd"], "still running" in alert["text"]) == (pytest.approx(7 * 0.000325), True)
     assert ("private" in json.dumps(alert), "<!channel>" in alert["text"]) == (False, False)
+
+
+@pytest.mark.parametrize("users", [("ann", "bob", "cy", "di", "ed"), (None,) * 5])
+def test_each_of_five_who_loop_on_the_same_question_gets_an_alert(provider, store, users):
+    watch = Watch(store.address, Period(), Rules(Limits(), None, {"loop"}), [], "")
+    assert watch.look() == []
+
+    for user in users:
+        with otel_agent.session("shop", user=user):
+            agent = Agent(provider).user("where is my parcel")
+            for _ in range(6):
+                agent.use("track", {"parcel": 7}, {"success": False, "error": "no such parcel"})
+            agent.answer()
+    chats = store.chats()
+
+    assert [alert.trace_id for alert in watch.look()] == [chat.trace_id for chat in chats]
 
 
 def test_events_tell_a_finding_once(agent):

@@ -72,6 +72,19 @@ def test_by_order_again_and_again(provider, default_store):
     assert [chat.assistant_message for chat in default_store.chats()[-5:]] == [f"answer {n}" for n in range(1, 6)]
 
 
+@pytest.mark.slow
+def test_it_goes_live_at_a_reply_that_was_redacted(provider):
+    program = (sys.executable, script(PROGRAM), provider.serve())
+    provider.reply()
+    provider.reply("postgresql://app:devpassword@db/app")
+    run(*RUN, *program, *"abc")
+
+    said = " ".join(run(*RUN, "--resume-recent", *program, *"abc").stderr.split())
+
+    assert asked(provider) == "abcbc"
+    assert "It went live at call 2, since the reply to call 2" in said
+
+
 def test_mistakes(provider, store):
     provider.ask()
     assert 'There is no session "nope"' in cli.refusal("run", "--resume", "nope", "true")

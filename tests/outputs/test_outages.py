@@ -34,6 +34,19 @@ def locked(store):
 
 
 @pytest.mark.slow
+def test_a_pools_workers_lose_nothing_when_they_are_killed_during_a_lock(store):
+    program = """
+        import multiprocessing
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            pool.map(call, "abcdef")
+    """
+    with locked(store):
+        run_python(CALL, program, **ON)
+
+    assert cli.data("usage")["total"]["llm_calls"] == 6
+
+
+@pytest.mark.slow
 def test_a_lock_of_30_seconds(provider, store, caplog):
     with locked(store):
         end, calls = time.monotonic() + 30, 0

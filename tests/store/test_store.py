@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import otel_agent
+from support import cli
 from support.processes import eventually
 from support.provider import HELLO, Raw
 from support.ra_h import NEW_RA_H, OLD_RA_H, RA_H_INSERTS
@@ -191,9 +192,23 @@ def test_a_file_that_is_not_ours_to_write_is_left_alone(provider, caplog, make, 
     otel_agent.shutdown()
 
     assert caplog.text.count(reason) == 1
-    # That one could be a store whose first page is damaged.
-    assert ("new spans wait in" if reason == "not a database" else "4 spans did not reach the store") in caplog.text
+    # What is not a database could be a store whose first page is damaged.
+    assert ("4 spans did not reach the store" if make is foreign_database else "new spans wait in") in caplog.text
     assert path.read_bytes() == before
+
+
+@pytest.mark.sqlite_only
+def test_spans_for_a_newer_store_wait_until_a_release_that_knows_it_comes(provider):
+    newer_store(path := Path("newer.sqlite"))
+    otel_agent.init(db=path)
+    provider.ask("kept")
+    otel_agent.shutdown()
+
+    assert "newer.sqlite-pending" in cli.command("doctor", "--db", path, status=1).stdout
+    with Store(path).connect() as connection:
+        connection.execute("DELETE FROM otel_agent_migrations WHERE version = 999")
+
+    assert cli.data("report", "--db", path)["chats"][0]["user_message"] == "kept"
 
 
 @pytest.mark.sqlite_only

@@ -156,10 +156,10 @@ def test_odd_values_and_too_many_do_no_harm(store, caplog):
         span.set_attributes({7: object(), "half": "\ud83d", "nan": float("nan"), "none": None})
         span.add_event("odd", "no mapping", timestamp="no time")
         span.set_status("no status")
-        span.set_attributes({f"key{number}": number for number in range(2000)})
+        span.set_attributes({f"key{number}": number for number in range(11_000)})
 
-    assert len(json.loads(store.only_chat().attributes_json)) == 1000
-    assert "keeps 1,000 attributes" in caplog.text
+    assert len(json.loads(store.only_chat().attributes_json)) == 10_000
+    assert "a span had too many attributes" in caplog.text
 
 
 def test_a_span_processor_still_reads_its_parent_as_the_sdks_span(default_store, application):
@@ -212,4 +212,4 @@ def test_floods_of_events_and_of_one_attribute_cost_no_call(provider, store):
 
     chat = store.only_chat()
     assert (chat.status, chat.llm_calls_count, json.loads(chat.attributes_json)["draft"].strip()) == ("ok", 1, "2999")
-    assert len(store.query("SELECT * FROM spans")) == 1000
+    assert len(store.query("SELECT * FROM spans")) == 3000

@@ -197,14 +197,6 @@ def test_from_the_environment_with_no_store_and_nothing_sampled(provider, monkey
     assert calls_until_stopped(provider) == 2
 
 
-def test_an_unknown_cost_warns_once(provider, store, caplog):
-    with otel_agent.chat(limits=Limits(max_cost_usd=1)):
-        for _ in range(3):
-            provider.ask(model="home-made")
-
-    assert caplog.text.count("cost is unknown, so max_cost_usd does not count it") == 1
-
-
 def test_a_call_that_is_over_is_counted_and_never_refused(store):
     with otel_agent.chat(limits=Limits(max_cost_usd=1)):
         for _ in range(2):
@@ -221,11 +213,6 @@ def test_only_warning(store, caplog):
     assert (store.only_chat().status, store.only_chat().tool_calls_count) == ("ok", 5)
     assert caplog.text.count("a limit would have stopped the chat") == 1
     assert json.loads(store.query("SELECT * FROM spans WHERE name = 'limit'")[0].attributes_json)["value"] == 2
-
-
-def test_limits_with_recording_off_say_so(caplog):
-    traced_chat(limits=Limits(max_tool_calls=0))(lambda: read(1))()
-    assert "limits have no effect while recording is off" in caplog.text
 
 
 @pytest.mark.parametrize("given", [-1, 1.5, float("nan"), True, "20"])

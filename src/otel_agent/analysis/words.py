@@ -77,3 +77,8 @@ def excerpt(text: str | None, most: int = 60) -> str:
 def shortened(text: str, most: int) -> str:
     """Unlike an excerpt, it keeps its lines."""
     return text if len(text) <= most else f"{text[:most]}..."
+
+
+def whole_percent(share: float) -> str:
+    """Write a share that may be over 1. It is rounded down, so that 100% means all of it."""
+    return f"{int(round(100 * share, 6)):,}%"

@@ -71,6 +71,8 @@ PROXY_CALL_HEADER = "x-otel-agent-call"
 FETCHED = "otel_agent.fetched"  # the end of a background response that another process may have started
 REPLAYED = "otel_agent.replayed"
 REPLAYED_COST = "otel_agent.replayed_cost"  # what it cost when it was recorded
+RECORDER = "otel_agent.recorder"  # by which a process tells its own calls from others', under [[budgets]]
+BUDGET_ESTIMATE = "otel_agent.budget_estimate"  # what counts against those while the cost is unknown
 TOOL_REQUESTS = "otel_agent.tool_requests"
 REPEATS_CALL = "otel_agent.repeats_call"  # on another library's span for a call that we record too
 

@@ -21,6 +21,14 @@ class Full(StoreError):
     pass
 
 
+class Foreign(StoreError):
+    """It is another program's database, so it will never take our spans."""
+
+
+class Newer(StoreError):
+    """A newer otel-agent has migrated it."""
+
+
 class Damaged(StoreError):
     def __init__(self, symptom: str) -> None:
         super().__init__(

@@ -1,4 +1,4 @@
-"""One HTTP exchange with a model, whichever client made it. Nothing here waits, and only a Refusal is raised."""
+"""One HTTP exchange with a model, whichever client made it. Only `start` waits, and only a Refusal is raised."""
 
 import contextlib
 import re
@@ -36,6 +36,8 @@ _NO_USAGE = (
     'a stream came without usage, so its tokens and cost are unknown; pass stream_options={"include_usage": True} '
     "(in LangChain, stream_usage=True), or set OTEL_AGENT_STREAM_USAGE=1 to have that done for you"
 )
+
+_LEAST_PAUSE, _TRIES_A_SECOND = 0.005, 500  # of calls that wait for room in a budget
 
 _OF_A_RESPONSE = re.compile(r"/responses/(resp_[^/]+)(/cancel)?$")
 _PROXY_CALL = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{16}){2}")
@@ -98,6 +100,7 @@ def begin(protocol: Protocol, sent: HttpRequest, *, can_edit: bool = False) -> "
     if request is None:
         log.debug("skipped a POST to %s: its body is not a %s request", sent.host, protocol.name)
         return None
+    admission.require_readable_limits(active)
     try:
         return _begin(state.ready() or active, request, sent, can_edit)
     except Refusal:
@@ -175,7 +178,57 @@ class Exchange:
         self._finalizer: weakref.finalize[..., object] | None = None
         task = scope.task()
         self._task = weakref.ref(task) if task else None
-        active.unfinished[self] = None
+
+    def start(self) -> None:
+        """Return when the limits let the call start. Raises LimitExceeded or CannotEnforce."""
+        if not self._try_start(blocks_thread=True):
+            with self._waiting():
+                while not self._try_start(blocks_thread=True):
+                    time.sleep(self._pause())
+
+    async def start_async(self) -> None:
+        """Like `start`, but other tasks run while the call waits."""
+        if not self._try_start(blocks_thread=False):
+            import anyio  # it takes long to import, and few calls ever wait
+
+            with self._waiting():
+                while not self._try_start(blocks_thread=False):
+                    await anyio.sleep(self._pause())
+
+    def _try_start(self, *, blocks_thread: bool) -> bool:
+        with guard:
+            if not self._call.try_start(blocks_thread=blocks_thread):
+                return False
+            self._recorder.unfinished[self] = None
+        return True
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        waiting_calls = self._recorder.ledger.waiting_calls
+        waiting_calls.add(self)
+        try:
+            yield
+        except BaseException as error:
+            with guard:
+                if isinstance(self._call, Call) and not isinstance(error, Refusal):
+                    self._call.give_up_waiting()
+            raise
+        finally:
+            waiting_calls.discard(self)
+
+    def _pause(self) -> float:
+        """Return the seconds until the next try. However many calls wait, together they try only so often."""
+        mean = max(_LEAST_PAUSE, len(self._recorder.ledger.waiting_calls) / _TRIES_A_SECOND)
+        return mean * state.ids.random.uniform(0.1, 1.9)
+
+    def await_chunk(self) -> None:
+        """Note that the program is reading the response, so other calls may wait for this one to end."""
+        if reservation := self._call.reservation:
+            reservation.unread_since = None
+
+    def _await_program(self) -> None:
+        if reservation := self._call.reservation:
+            reservation.unread_since = time.monotonic()
 
     def __enter__(self) -> None:
         """Around the client's own sending."""
@@ -228,6 +281,7 @@ class Exchange:
         if self._edit and self.edited_body is None and status == 200:
             self._recorder.refuse_usage_option.add(self._edit.server)
         self._reader = BodyReader(request.protocol, status, content_encoding, eager=request.stream)
+        self._await_program()
 
     def whole(self, status: int, body: bytes, headers: Mapping[str, str] = {}) -> None:
         """For a response that has been read and decompressed already."""
@@ -237,9 +291,11 @@ class Exchange:
 
     def tee(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         try:
+            self.await_chunk()
             for chunk in chunks:
                 self.chunk(chunk)
                 yield chunk
+                self.await_chunk()
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -253,6 +309,7 @@ class Exchange:
         self._finalizer.atexit = False
 
     def chunk(self, data: bytes) -> None:
+        self._await_program()
         reader, ending = self._reader, self._ending
         if reader is None:
             return

@@ -46,25 +46,33 @@ _LIMITS = {
 warn_only_option = click.option("--warn-only", is_flag=True, default=None, help="At a limit, warn and go on.")
 
 
-def limit_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for name, (metavar, text) in reversed(_LIMITS.items()):
-        command = click.option(f"--{name.replace('_', '-')}", metavar=metavar, help=text)(command)
-    return command
+def limit_options(**own_help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Add a flag for each limit. `own_help` is for those that mean something else in this command."""
+
+    def add(command: Callable[..., Any]) -> Callable[..., Any]:
+        for name, (metavar, text) in reversed(_LIMITS.items()):
+            flag = f"--{name.replace('_', '-')}"
+            command = click.option(flag, metavar=metavar, help=own_help.get(name, text))(command)
+        return command
+
+    return add
 
 
 @click.command()
 @session_argument
-@limit_options
+@limit_options()
 @click.option(
     "--fail-on",
     metavar="KIND",
     multiple=True,
     help="A kind of finding, or any; or the status error, limited or interrupted. Repeat it, or use commas.  "
-    "[default: any, if no limit is set]",
+    "[default: any, or limited if a limit is set]",
 )
 @click.option("--since", metavar="WHEN", help="Check every request from this time, or from an age such as 1h.")
 @where_option
-@click.option("--watch", is_flag=True, help="Keep running, and report each offending request once.")
+@click.option(
+    "--watch", is_flag=True, help="Keep running. Report each offending request once, and each budget at 80% and 100%."
+)
 @click.option("--notify", metavar="URL", help="With --watch, also post each alert to this webhook.")
 @click.option(
     "--pages-url", metavar="URL", default="http://localhost:3000/evals", show_default=True, help="For an alert's link."
@@ -98,11 +106,12 @@ def check(
     for kind in kinds - {*offences.FAIL_ON}:
         raise BadInput(f"--fail-on: {settings.unknown('kind', kind, offences.FAIL_ON)}")
     limits, session_cost = next(iter(chosen.limits), Limits()), chosen.max_session_cost_usd
-    kinds = kinds if kinds or chosen.limits or session_cost is not None else {"any"}
+    if not kinds:
+        kinds = {"limited"} if chosen.limits or session_cost is not None else {"any"}
     rules, when = offences.Rules(limits, session_cost, kinds), period(since, None, where, zone_for(tz, False))
     with explained(db) as path:
         if watch:
-            return _watch(path, Watch(path, when, rules, pages_url.rstrip("/")), notify, as_json)
+            return _watch(path, Watch(path, when, rules, chosen.budgets, pages_url.rstrip("/")), notify, as_json)
         judged = (
             offences.check_period(path, when, rules) if since or where else offences.check_stored(path, session, rules)
         )

@@ -37,7 +37,7 @@ def _settings(chosen: Settings) -> list[DoctorLine]:
             value = value and "set"
         if name == "log" and value:
             value = [f"{module}={logging.getLevelName(level).lower()}" for module, level in value.items()]
-        text = ", ".join(value) if isinstance(value, dict | list) else str(value)
+        text = ", ".join(map(str, value)) if isinstance(value, dict | list) else str(value)
         text = text.lower() if isinstance(value, bool) else "-" if value is None or not text else text
         shown = settings.without_password(text) if name == "db" else Redactor().text(text)
         lines.append(DoctorLine(name, shown, chosen.sources.get(name, "default")))

@@ -102,6 +102,11 @@ def need_recording() -> None:
         raise BadInput("OTEL_SDK_DISABLED is true, so nothing can be recorded; unset it")
 
 
+def need_store_for_budgets(chosen: settings.Settings) -> None:
+    if chosen.budgets and not chosen.db:
+        raise BadInput(f"The [[budgets]] in {settings.FILE} are counted in the store, and db is none.")
+
+
 def store_path(db: str | None) -> str:
     if (path := load_settings(db=db).db) is None:
         raise BadInput("The store is switched off (db is none); name one with --db.")

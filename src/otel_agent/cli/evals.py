@@ -13,12 +13,23 @@ from otel_agent.analysis.reports import comparison
 from otel_agent.analysis.words import count, dollars, duration, excerpt, growth, mean, score
 from otel_agent.base.controls import safe
 from otel_agent.cli.common import BadInput, db_flag, db_option, explained, json_option, load_settings, store_path
+from otel_agent.cli.private_files import open_private
 from otel_agent.cli.terminal import Printer, one_line
 
 if TYPE_CHECKING:
     from otel_agent.evals.dataset import Dataset, Scenario
     from otel_agent.evals.expectations import Examiners
     from otel_agent.evals.targets import Target
+
+
+def _junit_file(context: click.Context, option: object, path: str | None) -> IO[bytes] | None:
+    """Open the file before the scenarios run, so that a bad path wastes no run."""
+    if path is None:
+        return None
+    try:
+        return context.with_resource(open_private(path, "wb"))
+    except OSError as error:
+        raise BadInput(f"--junit: cannot write {path}: {error.strerror}.") from None
 
 
 @click.command()
@@ -40,7 +51,7 @@ if TYPE_CHECKING:
 @click.option("--timeout", metavar="SECONDS", help="For each attempt.  [default: OTEL_AGENT_EVALS_TIMEOUT_MS, else 60]")
 @click.option("--label", metavar="TEXT", help="A name for this run, such as that of its prompt or model.")
 @click.option("--baseline", metavar="RUN", help="Compare with an earlier run: its number or label, or last.")
-@click.option("--junit", type=click.File("wb", lazy=False), metavar="FILE", help="Also write JUnit XML.")
+@click.option("--junit", callback=_junit_file, metavar="FILE", help="Also write JUnit XML.")
 @db_option
 @json_option
 def evals(

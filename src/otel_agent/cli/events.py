@@ -12,6 +12,7 @@ import click
 
 from otel_agent.analysis.reports.event_stream import Event, Totals, stored_events
 from otel_agent.cli.common import BadInput, db_option, explained, session_argument
+from otel_agent.cli.private_files import open_private
 from otel_agent.cli.terminal import as_json
 from otel_agent.protocols import lenient_json
 
@@ -38,7 +39,7 @@ def _line(event: Event) -> bytes:
 def relayed_to(target: str) -> Iterator[str]:
     """Gives a file for a program's processes to append their events to, and passes them on with one running total."""
     try:
-        output = click.open_file(target, "wb") if target == "-" else open(target, "wb", opener=_private)  # noqa: SIM115
+        output = open_private(target, "wb")
     except OSError as error:
         raise BadInput(f"Cannot write {target}: {error.strerror}.") from None
     ended = threading.Event()
@@ -51,10 +52,6 @@ def relayed_to(target: str) -> Iterator[str]:
         finally:
             ended.set()
             thread.join()
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
 
 
 def _relay(spool: Path, output: IO[bytes], ended: threading.Event) -> None:

@@ -7,7 +7,7 @@ import click
 from otel_agent import settings
 from otel_agent.analysis import stores
 from otel_agent.cli.check import limit_options, warn_only_option
-from otel_agent.cli.common import BadInput, db_option, explained, load_settings, need_recording
+from otel_agent.cli.common import BadInput, db_option, explained, load_settings, need_recording, need_store_for_budgets
 from otel_agent.cli.listening import address_options, listening, serve_on
 from otel_agent.cli.terminal import Printer
 from otel_agent.settings import shown_path
@@ -18,7 +18,7 @@ from otel_agent.settings import shown_path
 @click.option("--key-env", metavar="NAME", help="The variable with the provider's key. Clients then need their own.")
 @click.option("--alias", "aliases", metavar="NAME=MODEL", multiple=True, help="Ask for MODEL in place of NAME.")
 @address_options(8080, "To listen beyond loopback, give --key-env.")
-@limit_options
+@limit_options()
 @warn_only_option
 @db_option
 def proxy(
@@ -38,6 +38,7 @@ def proxy(
         raise BadInput(str(error)) from None
     if router.holds_keys and not chosen.db:
         raise BadInput("Issued keys are kept in the store, which is switched off; name one with --db.")
+    need_store_for_budgets(chosen)
     need_recording()
     refusal = "anybody on the network could use it. Have it hold the provider's key, with --key-env"
     with listening(host, port, None if router.holds_keys else refusal) as (listener, address):

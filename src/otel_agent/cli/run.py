@@ -15,17 +15,27 @@ from otel_agent.analysis.words import count
 from otel_agent.base.controls import safe
 from otel_agent.base.errors import NoStore, StoreError
 from otel_agent.cli.check import limit_options, warn_only_option
-from otel_agent.cli.common import BadInput, db_flag, db_option, explained, load_settings, need_recording, reading
+from otel_agent.cli.common import (
+    BadInput,
+    db_flag,
+    db_option,
+    explained,
+    load_settings,
+    need_recording,
+    need_store_for_budgets,
+    reading,
+)
 from otel_agent.cli.events import relayed_to
 from otel_agent.cli.reports import show_receipt
 from otel_agent.cli.serve import address_options, serve_until_stopped
 from otel_agent.cli.supervisor import Notices, supervise
-from otel_agent.cli.terminal import Printer
+from otel_agent.cli.terminal import Printer, one_line
 from otel_agent.rules.replay import ReplayError
 from otel_agent.settings import new_session_id, shown_path
 
 _MOST_REQUESTS = 20
 _MOST_FINDINGS = 3
+_NOTICE_OPENINGS = {"unrecorded": "", "overrun": "", "limit": "a limit ", "replay": "the replay failed: ", "ended": ""}
 
 
 @click.command()
@@ -76,7 +86,7 @@ def demo(db: str | None, no_serve: bool, with_week: bool | None, host: str, port
     metavar="FILE",
     help="Also write the events to this file. With -, they go to stdout and the program's output to stderr.",
 )
-@limit_options
+@limit_options(max_cost_usd="The most that the whole run may cost, with all its threads and processes.")
 @warn_only_option
 @click.option("--replay", metavar="SESSION", help="Answer model calls from this session, or exported file.")
 @click.option("--by-order", "replay_by_order", is_flag=True, default=None, help="Replay in order, whatever is asked.")
@@ -89,6 +99,7 @@ def run(
     events: str | None,
     resume: str | None,
     resume_recent: bool,
+    max_cost_usd: str | None,
     command: tuple[str, ...],
     **flags: object,
 ) -> None:
@@ -96,7 +107,7 @@ def run(
 
     For example: otel-agent run -- python app.py
 
-    It exits with the program's status, or 3 if a limit stopped it.
+    It exits with the program's status, or with 3 if a limit stopped it or the run cost more than --max-cost-usd.
     """
     if resumes := resume is not None or resume_recent:
         if session or flags["replay"] or (resume is not None and resume_recent):
@@ -104,9 +115,9 @@ def run(
         with reading(db) as store:
             session = flags["replay"] = find(store, resume)
     chosen = load_settings(db=db, session=session, **flags)
-    refuses = bool(chosen.replay or chosen.limits or chosen.max_session_cost_usd is not None)
-    if settings.sdk_disabled() and refuses:
-        raise BadInput("OTEL_SDK_DISABLED is true, so limits and replay would have no effect; unset it")
+    run_cost = None if max_cost_usd is None else load_settings(max_cost_usd=max_cost_usd).max_cost_usd
+    refuses = bool(chosen.replay) or chosen.has_limits or run_cost is not None
+    need_store_for_budgets(chosen)
     if chosen.replay and not resumes:
         _check_recording(chosen.replay, chosen.db)
     if events and chosen.db and os.path.realpath(events) == os.path.realpath(chosen.db):
@@ -115,10 +126,13 @@ def run(
     session = chosen.session or run_id
     variables = {"OTEL_AGENT_ENABLED": "1", "OTEL_AGENT_DB": chosen.db or "none", "OTEL_AGENT_SESSION": session}
     variables |= {settings.RUN_VARIABLE: run_id, settings.RESUME_VARIABLE: "1" * resumes}
+    variables[settings.FILE_VARIABLE] = settings.file_path()
     variables |= {settings.VARIABLES[name][0]: str(getattr(chosen, name)) for name in flags if flags[name] is not None}
     with relayed_to(events) if events else contextlib.nullcontext() as spool:
         variables |= {"OTEL_AGENT_EVENTS": spool} if spool else {}
-        status, notices = supervise(command, variables, ends_if_refused=refuses, keeps_stdout=events != "-")
+        status, notices = supervise(command, variables, run_cost, ends_if_refused=refuses, keeps_stdout=events != "-")
+    if "overrun" in notices and not chosen.warn_only:
+        notices.setdefault("limit", f"was passed: {notices.pop('overrun')}")
     with contextlib.suppress(BrokenPipeError):  # the program's status is what counts
         if chosen.db:
             killed = status < 0 or "ended" in notices
@@ -139,9 +153,12 @@ def _check_recording(source: str, db: str | None) -> None:
 
 
 def _show_notices(out: Printer, notices: Notices) -> None:
-    for kind, opening in (("unrecorded", ""), ("limit", "a limit "), ("replay", "the replay failed: "), ("ended", "")):
+    for kind, opening in _NOTICE_OPENINGS.items():
         if kind in notices:
-            out.say(f"otel-agent: {opening}{notices[kind]}", fg="red")
+            sentence, *lines_to_copy = notices[kind].split("\n")
+            out.say(f"otel-agent: {opening}{sentence}", fg="red")
+            for line in lines_to_copy:
+                out.write(f"  {one_line(line)}")
 
 
 def _show_resumption(out: Printer, session: Session, reason: str | None) -> None:

@@ -23,6 +23,7 @@ from otel_agent.cli.common import (
     where_option,
     zone_for,
 )
+from otel_agent.cli.private_files import open_private
 from otel_agent.cli.terminal import Printer, one_line
 from otel_agent.rules import scores
 
@@ -127,8 +128,8 @@ def scenarios(
     if output in (None, "-"):
         return click.echo(draft.yaml.encode(), nl=False)
     try:
-        with open(str(output), "x", encoding="utf-8") as file:
-            file.write(draft.yaml)
+        with open_private(str(output), "xb") as file:
+            file.write(draft.yaml.encode())
     except OSError as error:
         raise BadInput(f"Cannot write {output}: {error.strerror}.") from None
     for line in (f"Wrote {count(draft.scenarios, 'scenario')} to {output}.", *draft.notes):

@@ -13,9 +13,10 @@ import psutil
 
 from otel_agent import settings
 from otel_agent.cli.common import BadInput
+from otel_agent.tracing import run_budgets
 from otel_agent.tracing.notices import OVERDUE, PROCESS
 
-# What the program's processes have told us, by the kinds in `tracing.notices`. "ended" is our own.
+# What the program's processes have told us, by the kinds in `tracing.notices`. "ended" and "overrun" are our own.
 Notices = dict[str, str]
 
 _POLL_SECONDS, _SECONDS_TO_EXIT = 0.2, 2.0
@@ -23,12 +24,20 @@ _ENDED = "the program did not exit after that, so it was ended"
 
 
 def supervise(
-    command: Sequence[str], variables: Mapping[str, str], *, ends_if_refused: bool, keeps_stdout: bool
+    command: Sequence[str],
+    variables: Mapping[str, str],
+    max_cost_usd: float | None,
+    *,
+    ends_if_refused: bool,
+    keeps_stdout: bool,
 ) -> tuple[int, Notices]:
-    """Return the exit status, which is negative for a signal."""
-    with tempfile.TemporaryDirectory() as folder:
+    """Run the program. Return its exit status, which is negative for a signal, and its notices."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as budgets_folder:
+        run_file = run_budgets.RunFile(os.path.join(budgets_folder, "spending.sqlite"), max_cost_usd)
         environment = {**os.environ, **variables, settings.NOTICES_VARIABLE: folder}
-        if ends_if_refused:  # or a background job's program would inherit that it ignores our SIGINT
+        if ends_if_refused:
+            environment |= run_budgets.create(run_file)
+            # Or a background job's program would inherit that it ignores our SIGINT
             signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             child = subprocess.Popen(
@@ -39,6 +48,8 @@ def supervise(
             raise BadInput(f"cannot run {command[0]}: {error.strerror}{hint}") from None
         was_ended = _wait(child, Path(folder) if ends_if_refused else None)
         notices = {file.name: file.read_text("utf-8", "replace") for file in Path(folder).iterdir()}
+        if overrun := run_budgets.overrun(run_file):
+            notices["overrun"] = overrun
     return child.returncode, notices | ({"ended": _ENDED} if was_ended else {})
 
 

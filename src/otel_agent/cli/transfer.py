@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from datetime import tzinfo
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Literal, cast
 
 import click
 
@@ -16,12 +16,14 @@ from otel_agent.analysis.session.tree import find, load
 from otel_agent.analysis.times import clock, localized
 from otel_agent.analysis.words import count
 from otel_agent.base.compression import zstd
+from otel_agent.base.redaction import Redactor
 from otel_agent.cli import terminal
 from otel_agent.cli.common import (
     BadInput,
     db_option,
     explained,
     json_option,
+    load_settings,
     moment,
     reading,
     session_argument,
@@ -115,7 +117,8 @@ def prune(
 ) -> None:
     """Delete old chats, and the messages that only they used.
 
-    With both options, a chat goes only if both say so. A running chat always stays.
+    With both options, a chat goes only if both say so. A running chat always stays, and so does one that the
+    [[budgets]] still count.
     """
     if older_than is None and keep is None:
         raise BadInput("Say what to delete, with --older-than 30d or --keep 10.")
@@ -124,16 +127,19 @@ def prune(
     zone = zone_for(tz, False)  # what is deleted must not depend on --json
     before = moment("--older-than", older_than, zone)
     with explained(db) as path, progress("Chats deleted:") as show:
-        done = retention.prune(path, before, keep, dry_run, show)
+        done = retention.prune(path, before, keep, load_settings(db=db).budgets, dry_run, show)
     if as_json:
         return Printer().json(localized(done, zone_for(tz, as_json)))
     what = f"{count(done.chats, 'chat')} from {count(done.sessions, 'session')}"
-    what += f", begun before {clock(before, zone)[:16]} {zone}" if before else ""
+    what += f", begun before {clock(done.before, zone)[:16]} {zone}" if done.before else ""
     space = "" if is_url(path) else f", and freed {done.freed_bytes / 1e6:,.2f} MB"
     runs = f" That includes the last chats of {count(done.runs, 'scenario run')}, whose results go too." * bool(
         done.runs
     )
-    return Printer().say(f"Would delete {what}.{runs}" if dry_run else f"Deleted {what}{space}.{runs}")
+    Printer().say(f"Would delete {what}.{runs}" if dry_run else f"Deleted {what}{space}.{runs}")
+    if done.held_back_by_budgets:
+        Printer().say("Later chats stay, because the [[budgets]] still count them.")
+    return None
 
 
 @click.command()
@@ -143,14 +149,20 @@ def prune(
 @db_option
 @json_option
 def forget(user: str | None, session: str | None, dry_run: bool, db: str | None, as_json: bool) -> None:
-    """Delete everything about one user or session. Exits 1 if there was no chat.
+    """Erase everything about one user or session. Exits 1 if there was no chat, and 2 if it could not be erased.
 
     That is their chats and sub-agents, with all calls, scores, comments and the messages that nothing else uses.
+    It also lists the copies that it cannot reach.
     """
     if bool(user) == bool(session):
         raise BadInput("Say whom to forget, with either --user or --session.")
-    with explained(db) as path, progress("Chats deleted:") as show:
-        done = retention.forget(path, "user_id" if user else "session_id", user or session or "", dry_run, show)
+    redact = Redactor(load_settings(db=db).redact).text
+    column: Literal["user_id", "session_id"] = "user_id" if user else "session_id"
+    try:
+        with explained(db) as path, progress("Chats deleted:") as show:
+            done = retention.forget(path, column, user or session or "", redact, dry_run, show)
+    except retention.NotErased as error:
+        raise BadInput(str(error)) from None
     what = f"{count(done.chats, 'chat')} from {count(done.sessions, 'session')}"
     what += f", and {count(done.scenario_results, 'scenario result')}" * bool(done.scenario_results)
     if as_json:
@@ -159,6 +171,10 @@ def forget(user: str | None, session: str | None, dry_run: bool, db: str | None,
         Printer().say(f"{'Would delete' if dry_run else 'Deleted'} {what}.")
     else:
         Printer().say(f'No chat belongs to the {"user" if user else "session"} "{user or session}".')
+    if not as_json:
+        Printer(err=True).say("This command does not reach:")
+        for place in done.not_reached:
+            Printer(err=True).say(place, "- ")
     if done.running_chats:
         Printer(err=True).say(
             "Some of them are still running, and will write more. Run this again when they have ended."

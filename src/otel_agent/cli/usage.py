@@ -10,6 +10,7 @@ import click
 
 from otel_agent.analysis import words
 from otel_agent.analysis.reports import usage_totals as analysis
+from otel_agent.analysis.reports.budgets import BudgetUse, most_used
 from otel_agent.analysis.times import localized
 from otel_agent.analysis.words import dollars, duration, number
 from otel_agent.base.controls import safe
@@ -17,6 +18,7 @@ from otel_agent.cli.common import (
     BadInput,
     db_option,
     json_option,
+    load_settings,
     period,
     reading,
     since_option,
@@ -63,21 +65,33 @@ def usage(
     db: str | None,
     as_json: bool,
 ) -> None:
-    """Add up tokens, cost and scores over all sessions."""
+    """Add up tokens, cost and scores over all sessions.
+
+    It also shows how much of each budget is used.
+    """
     zone = zone_for(tz, as_json or as_csv)
     chosen = period(since, until, where, zone)
     if as_csv and as_json:
         raise BadInput("Choose one of --csv and --json.")
     with reading(db) as store:
-        found = analysis.usage(store, by, chosen)
+        found = analysis.usage(store, by, chosen, load_settings(db=db).budgets)
     out = Printer()
     if as_json:
         return out.json(localized(found, zone))
     if as_csv:
         return _write_csv(found)
-    if not found.groups:
+    if found.groups:
+        _show_groups(out, found, has_period=bool(since or until))
+    else:
         what = "tool calls" if by == "tool" else "chats"
-        return out.say(f"There are no {what}{' that match' * bool(where)}{' in that time' * bool(since or until)}.")
+        out.say(f"There are no {what}{' that match' * bool(where)}{' in that time' * bool(since or until)}.")
+    if found.budgets:
+        _show_budgets(out, found.budgets)
+    return None
+
+
+def _show_groups(out: Printer, found: analysis.UsageTotals, *, has_period: bool) -> None:
+    by = found.by
     titles = ("runs", "failed", "time", "chats") if by == "tool" else ("chats", "calls", "tokens")
     scores = [score.name for score in found.total.scores[:_MOST_SCORES]]
     rows = [[group.key or "(none)", *_cells(group), *_score_cells(group, scores)] for group in found.groups]
@@ -90,11 +104,24 @@ def usage(
     if found.judge_cost_usd:
         out.say(f"Judging them cost {dollars(found.judge_cost_usd, found.unpriced_verdicts)} more.", dim=True)
     note_unpriced(out, found.total.unpriced_calls if found.total.cost_usd is not None else 0)
-    if by in ("hour", "day") or since or until:
-        out.say(f"Days and times are in {zone}.", dim=True)
+    if by in ("hour", "day") or has_period:
+        out.say(f"Days and times are in {found.tz}.", dim=True)
     if by == "tool":
         out.say("A chat counts for each tool that it used. The total is that of all chats.", dim=True)
-    return None
+
+
+def _show_budgets(out: Printer, budgets: list[BudgetUse]) -> None:
+    shown, more = most_used(budgets)
+    rows = []
+    for use in shown:
+        spent = dollars(use.cost_usd, use.unpriced_calls)
+        rows.append([use.title, spent, dollars(use.max_cost_usd), words.whole_percent(use.share)])
+    out.write()
+    out.table(["~budget", "spent", "of", "used"], rows)
+    if more:
+        out.say(f"And {more:,} more, which --json lists.", dim=True)
+    if estimated := sum(use.estimated_calls for use in shown):
+        out.say(f"That includes estimates, for {words.count(estimated, 'call')} of unknown cost.", dim=True)
 
 
 def _cells(group: analysis.Group) -> list[str]:

@@ -7,7 +7,7 @@ import time
 import httpx2
 import msgspec
 
-from otel_agent.analysis.reports.alerts import Alert
+from otel_agent.analysis.reports.alerts import Alert, BudgetAlert
 from otel_agent.analysis.words import count
 from otel_agent.cli.terminal import Printer
 
@@ -18,10 +18,10 @@ _SECONDS, _FIRST_PAUSE, _LONGEST_PAUSE = 10, 0.5, 30
 class Webhook:
     def __init__(self, url: str) -> None:
         """Its URL is a secret, so no message repeats it."""
-        self._url, self._waiting = url, queue.Queue[Alert]()
+        self._url, self._waiting = url, queue.Queue[Alert | BudgetAlert]()
         threading.Thread(target=self._send_all, name="otel-agent webhook", daemon=True).start()
 
-    def post(self, alert: Alert) -> None:
+    def post(self, alert: Alert | BudgetAlert) -> None:
         if self._waiting.qsize() < _MOST_WAITING:
             self._waiting.put(alert)
         else:
@@ -41,7 +41,7 @@ class Webhook:
             pause = min(2 * pause, _LONGEST_PAUSE) if trouble else _FIRST_PAUSE
             self._waiting.task_done()
 
-    def _send(self, alert: Alert) -> str | None:
+    def _send(self, alert: Alert | BudgetAlert) -> str | None:
         try:
             response = httpx2.post(self._url, json=msgspec.to_builtins(alert), timeout=_SECONDS)
         except httpx2.HTTPError as error:

@@ -1,6 +1,6 @@
 """What a queue writes to."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from otel_agent.spans import SpanData
@@ -26,6 +26,9 @@ class Output:
 
     def note_lost(self, count: int, cause: str | None) -> None:
         """Leave word of all the spans that this process has lost. Without a `cause`, it was the last write's."""
+
+    def note_left_out(self, counts: Mapping[str, int]) -> None:
+        """Leave word of all that this process has had no room to record, by cause."""
 
     def close(self) -> None:
         pass

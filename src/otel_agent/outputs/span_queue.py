@@ -6,17 +6,18 @@ flush, and loses the spans of a `multiprocessing` child. Each of those would los
 
 import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
 from opentelemetry import context
 
 from otel_agent.base import native
 from otel_agent.base.guard import guard, warn_once
 from otel_agent.outputs.output import Output
 from otel_agent.outputs.resent import ResentHistories
-from otel_agent.spans import SpanData
+from otel_agent.spans import CallContent, SpanData
 
 _SPAN_BYTES = 1000
 _MOST_CONTENT_BYTES = 128 << 20
@@ -61,12 +62,15 @@ class SpanQueue:
         self._queued = self._bytes_in = self._content_in = self._dropped = self._lost_texts = 0
         self._done = self._bytes_out = self._content_out = self._given_up = self._noted = 0
         self._failures = self._refusals = self._failed_tries = 0  # a refusal is a failure that waiting will not mend
+        self._left_out: Counter[str] = Counter()  # before they reached the queue, by cause
+        self._noted_left_out = 0
         self._lock, self._sending = native.RLock(), native.RLock()
         self._wake: native.SimpleQueue[bool] = native.SimpleQueue()  # True: do not linger
         self._ended: native.SimpleQueue[bool] = native.SimpleQueue()
         self._waiters: set[native.SimpleQueue[bool]] = set()  # each gets a signal after each batch
         self._has_thread = self._closed = False
         self._exported, self._stuck_at = 0, -1  # in batches
+        self._secured = 0  # of the spans that were queued
         self._at_once = self._batching.batch_spans
 
     @property
@@ -85,6 +89,8 @@ class SpanQueue:
                 self._dropped += bool(span and span.end_time)
                 dropped = "spans are"
             else:
+                if content_size and self._is_too_early_for(span, content_size):
+                    span, content_size = replace(span, content=None), 0
                 if content_size and (self._resent or self._content_in - self._content_out > _MOST_WHOLE_BYTES):
                     span = self._resent.shortened(span)
                     content_size = span.content.size
@@ -104,6 +110,16 @@ class SpanQueue:
             self._has_thread = native.start_thread(self._work)  # without one, `flush` does the work
         if dropped:
             warn_once(f"the {self._name} queue is full, so {dropped} being dropped")
+
+    def _is_too_early_for(self, span: Any, content_size: int) -> bool:
+        """Whether a running call should go without its request, which comes again at its end and needs the room."""
+        is_running_call = span.end_time is None and isinstance(span.content, CallContent)
+        return is_running_call and self._content_in - self._content_out + content_size > _MOST_CONTENT_BYTES // 16
+
+    def count_loss(self, cause: str) -> None:
+        """Count something that was dropped before it reached the queue. It is reported with the next batch."""
+        with self._lock:
+            self._left_out[cause] += 1
 
     def nudge(self) -> None:
         """Have `before_batch` called soon."""
@@ -137,6 +153,17 @@ class SpanQueue:
         """Flush, unless that has been in vain since the last export: a stuck output must not hold up every call."""
         if self._stuck_at != self._exported and not self.flush(timeout):
             self._stuck_at = self._exported
+
+    def secure(self, timeout: float) -> None:
+        """Settle, and set aside a copy of what has still not gone out. The process may be killed at any moment."""
+        self.settle(timeout)
+        with self._lock:
+            waiting, queued = list(self._spans), self._queued
+        new = queued - self._secured
+        spans = [span for span, _, _ in waiting[-new:] if span] if new else []
+        with guard:
+            if spans and (self._output or self._make_output()).set_aside(spans):
+                self._secured = queued
 
     def close(self, patience: float) -> None:
         try:
@@ -173,6 +200,10 @@ class SpanQueue:
             if self._output and (lost := self._lost()) > self._noted:
                 self._noted = lost
                 self._output.note_lost(lost, "the queue was full" if self._dropped else None)
+            left_out = self._left_out.copy()
+            if self._output and left_out.total() > self._noted_left_out:
+                self._noted_left_out = left_out.total()
+                self._output.note_left_out(left_out)
 
     def _work(self) -> None:
         # An instrumented HTTP client or database driver would make a span for each of our writes.

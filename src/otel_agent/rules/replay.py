@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -17,6 +18,9 @@ from otel_agent.protocols.types import Request
 _MOST_COMPARED = 50
 _SHOWN = 40  # characters, on each side of a difference
 _NOTHING = object()
+_REDACTED = re.compile(rb"\[REDACTED:([^\]]{1,200})\]")
+
+Redact = Callable[[bytes], bytes]
 
 
 class ReplayError(Refusal):
@@ -51,19 +55,24 @@ class Replay:
         self._name, self._load, self._by_order, self.goes_live = name, load, by_order, goes_live
         self.went_live: str | None = None  # why
         self._left: dict[RecordedAnswer, None] | None = None
-        self._by_key: dict[bytes, deque[RecordedAnswer]] = {}
+        self._by_key: dict[bytes, deque[RecordedAnswer]] | None = None
         self._lock = threading.Lock()
 
     def prepare(self) -> dict[RecordedAnswer, None]:
         """Raises ReplayError."""
         if self._left is None:
-            answers = self._load()
-            for one in () if self._by_order else answers:
-                self._by_key.setdefault(_key(_recorded(one)), deque()).append(one)
-            self._left = dict.fromkeys(answers)
+            self._left = dict.fromkeys(self._load())
         return self._left
 
-    def answer(self, request: Request, redact: Callable[[bytes], bytes]) -> RecordedAnswer | None:
+    def _answers_by_key(self, redact: Redact) -> dict[bytes, deque[RecordedAnswer]]:
+        if self._by_key is None:
+            by_key: dict[bytes, deque[RecordedAnswer]] = {}
+            for one in () if self._by_order else self.prepare():
+                by_key.setdefault(_key(_recorded(one, redact)), deque()).append(one)
+            self._by_key = by_key
+        return self._by_key
+
+    def answer(self, request: Request, redact: Redact) -> RecordedAnswer | None:
         """Each is given once. None says to send the request. Raises ReplayError."""
         try:
             return None if self.went_live else self._find(request, redact)
@@ -73,37 +82,50 @@ class Replay:
             self.went_live = str(error)
             return None
 
-    def _find(self, request: Request, redact: Callable[[bytes], bytes]) -> RecordedAnswer:
+    def _find(self, request: Request, redact: Redact) -> RecordedAnswer:
         sent = _fields(request.protocol.name, request.model, redact(request.body))
         with self._lock:
             left = self.prepare()
-            same = self._by_key.get(_key(sent))
+            same = self._answers_by_key(redact).get(_key(sent))
             found = same.popleft() if same else next(iter(left), None) if self._by_order else None
             if found is None and same is not None:
                 raise ReplayError(f"this request comes more often than it did in {self._name}")
             if found is None:
-                raise ReplayError(self._mismatch(sent, list(left)[:_MOST_COMPARED]))
+                raise ReplayError(self._mismatch(sent, list(left)[:_MOST_COMPARED], redact))
             del left[found]
         if found.protocol != request.protocol.name or (found.status < 300 and found.streamed != request.stream):
             form = f"{'a streamed' if found.streamed else 'a whole'} {found.protocol} response"
             raise ReplayError(f"call {found.number} of {self._name} has {form}, which does not fit this request")
+        if found.body is not None and found.status < 400 and (rule := redaction_rule_in(found.body)):
+            raise ReplayError(
+                f"the reply to call {found.number} of {self._name} held a secret, which was redacted ({rule}), "
+                "so the recording does not have the model's words"
+            )
         if found.body is None:
             raise ReplayError(f"the response to call {found.number} of {self._name} was not stored whole")
         return found
 
-    def _mismatch(self, sent: lenient_json.Object, candidates: list[RecordedAnswer]) -> str:
+    def _mismatch(self, sent: lenient_json.Object, candidates: list[RecordedAnswer], redact: Redact) -> str:
         if not candidates:
             return f"{self._name} has no more calls to answer this request with"
         whole = _canonical(sent)
-        nearest = max(candidates, key=lambda one: len(os.path.commonprefix([whole, _canonical(_recorded(one))])))
-        place, before, now = next(_differences("", _recorded(nearest), sent), ("a number's form", "", ""))
+        recorded = {one: _recorded(one, redact) for one in candidates}
+        nearest = max(recorded, key=lambda one: len(os.path.commonprefix([whole, _canonical(recorded[one])])))
+        place, before, now = next(_differences("", recorded[nearest], sent), ("a number's form", "", ""))
         start = len(os.path.commonprefix([before, now])) if type(before) is type(now) is str else 0
         change = f"it was {_shown(before, start)}, and now is {_shown(now, start)}"
         return f"this request differs from call {nearest.number} of {self._name} at {place}: {change}"
 
 
-def _recorded(answer: RecordedAnswer) -> lenient_json.Object:
-    return _fields(answer.protocol, answer.model, answer.request())
+def redaction_rule_in(stored: bytes) -> str | None:
+    """Return the name of a rule that has taken a secret out of this stored text, if any has."""
+    found = _REDACTED.search(stored)
+    return found[1].decode(errors="replace") if found else None
+
+
+def _recorded(answer: RecordedAnswer, redact: Redact) -> lenient_json.Object:
+    """Return a recorded request, redacted again. Today's rules may find more than those that it was stored with."""
+    return _fields(answer.protocol, answer.model, redact(answer.request()))
 
 
 def _fields(protocol: str, model: str | None, body: bytes) -> lenient_json.Object:

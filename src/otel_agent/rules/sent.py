@@ -20,6 +20,19 @@ class Sent:
         self.results = [result for message in self.tail for result in message.tool_results]
 
     @property
+    def asks_anew(self) -> bool:
+        """Whether it ends in a user's message, and brings no result of a tool."""
+        return not self.results and any(message.role == "user" for message in self.tail)
+
+    @property
+    def reply_start(self) -> int:
+        """The index of the model's latest reply, which some protocols resend as several messages."""
+        start = len(self.request.messages) - len(self.tail)
+        while start > 0 and self.request.message(start - 1).role == "assistant":
+            start -= 1
+        return start
+
+    @property
     def may_follow_a_reply(self) -> bool:
         """False for a first question of one line, and for the results of the protocol's own tool calls."""
         tail = self.tail

@@ -1,24 +1,28 @@
 """Whether a call or a tool call may start."""
 
 import logging
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from otel_agent.base import attributes as attr
 from otel_agent.base import patching
-from otel_agent.base.guard import Refusal
-from otel_agent.rules.limits import LimitExceeded, Limits, maxima
+from otel_agent.base.guard import logger
+from otel_agent.rules.limits import CannotEnforce, LimitExceeded, Limits, maxima
 from otel_agent.rules.replay import ReplayError
 from otel_agent.tracing import budgets, notices, scope, state
+from otel_agent.tracing.budgets import Breach, Budget, Reservation
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
 
 if TYPE_CHECKING:
     from otel_agent.tracing.chat import Chat
 
+log = logger("limits")
+
 _MOST_QUOTED = 50
 
 
-def budgets_here(recorder: Recorder, chat: "Chat | None") -> tuple[budgets.Budget, ...]:
+def budgets_here(recorder: Recorder, chat: "Chat | None") -> tuple[Budget, ...]:
     here = scope.current()
     if chat is None:
         return recorder.ledger.around(recorder.session_in(here), here.budgets)
@@ -30,11 +34,7 @@ def needs_usage(recorder: Recorder) -> bool:
     chat = scope.current().chat
     named = [budget.maxima for budget in budgets_here(recorder, chat)]
     named += [] if chat else map(maxima, recorder.ledger.for_each_chat)
-    return not all(map(budgets.NEED_USAGE.isdisjoint, named))
-
-
-class CannotEnforce(Refusal, RuntimeError):
-    pass
+    return bool(recorder.ledger.periods) or not all(map(budgets.NEED_USAGE.isdisjoint, named))
 
 
 def require_hooks(*starting: Limits | None) -> None:
@@ -47,31 +47,51 @@ def require_hooks(*starting: Limits | None) -> None:
         raise ReplayError(f"the replay cannot start: {reason}")
     running = [budget.limits for budget in budgets_here(recorder, scope.current().chat)]
     limits = (*starting, *running, *recorder.ledger.for_each_chat)
-    if not recorder.settings.warn_only and any(one and maxima(one) and not one.warn_only for one in limits):
+    can_stop = recorder.ledger.periods or any(one and maxima(one) and not one.warn_only for one in limits)
+    if can_stop and not recorder.settings.warn_only:
         raise CannotEnforce(f"limits cannot be enforced: {reason}")
 
 
-def admit(recorder: Recorder, chat: "Chat | None", step: str) -> None:
-    """Raises LimitExceeded."""
-    here, shared = scope.current(), budgets_here(recorder, chat)
-    if not shared:
-        return
-    breach, warnings = recorder.ledger.admit(shared, step)
-    for warning in warnings:
-        is_first = warning.limit not in recorder.ledger.warned_of
-        recorder.ledger.warned_of.add(warning.limit)
-        level = logging.WARNING if is_first else logging.INFO  # the store has an event for each
-        budgets.log.log(level, "otel-agent: a limit would have stopped %s: %s", _name(chat), warning)
-        attributes = scope.shared_attributes(recorder.session_in(here), chat) | warning._asdict()
-        event = Span(recorder, "event limit", attributes | {attr.EVENT: "limit"}, scope.parent_in(chat))
-        event.finish(end_ns=event.start_ns)
-    if breach:
-        trace_id = f"{chat.span.context.trace_id:032x}" if chat else None
-        error = LimitExceeded(f"stopped {_name(chat)}: {breach}", *breach[:3], trace_id)
-        notices.refused(recorder, "limit", str(error))
-        if chat:
-            chat.was_refused(str(error))
+def require_readable_limits(recorder: Recorder) -> None:
+    """Raise if the user has set a limit that we could not read, so that the program does not run without it."""
+    if problem := recorder.settings.unreadable_limit:
+        error = CannotEnforce(f"a limit cannot be kept, so no model call is allowed: {problem}")
+        notices.refused(recorder, "limit", f"cannot be kept: {problem}")
         raise error
+
+
+def admit(
+    recorder: Recorder, chat: "Chat | None", shared: Sequence[Budget], step: str, call: Reservation | None = None
+) -> bool:
+    """Count a step against these budgets. Return False if it must wait for calls in flight. Raises LimitExceeded."""
+    if not shared:
+        return True
+    verdict = budgets.admit(shared, step, call, warn_only=recorder.ledger.warn_only)
+    for warning in verdict.warnings:
+        _warn(recorder, chat, warning)
+    if breach := verdict.breach:
+        trace_id = f"{chat.span.context.trace_id:032x}" if chat else None
+        error = LimitExceeded(f"stopped {_name(chat)}: {breach}", breach.limit, breach.value, breach.maximum, trace_id)
+        note_refusal(recorder, chat, str(error))
+        raise error
+    return not verdict.must_wait
+
+
+def note_refusal(recorder: Recorder, chat: "Chat | None", message: str) -> None:
+    notices.refused(recorder, "limit", message)
+    if chat:
+        chat.was_refused(message)
+
+
+def _warn(recorder: Recorder, chat: "Chat | None", warning: Breach) -> None:
+    is_first = warning.limit not in recorder.ledger.warned_of
+    recorder.ledger.warned_of.add(warning.limit)
+    level = logging.WARNING if is_first else logging.INFO  # the store has an event for each
+    log.log(level, "otel-agent: a limit would have stopped %s: %s", _name(chat), warning)
+    attributes = scope.shared_attributes(recorder.session_in(scope.current()), chat)
+    attributes |= {name: value for name, value in warning._asdict().items() if value != ""}
+    event = Span(recorder, "event limit", attributes | {attr.EVENT: "limit"}, scope.parent_in(chat))
+    event.finish(end_ns=event.start_ns)
 
 
 def _name(chat: "Chat | None") -> str:

@@ -7,13 +7,13 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.trace import StatusCode
 
 from otel_agent.base import attributes as attr
-from otel_agent.base.guard import guard, warn_once
+from otel_agent.base.guard import guard
 from otel_agent.spans import SpanData, library_name
 from otel_agent.tracing import scope, state
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.values import PlainCopy, label
 
-_MOST_IN_A_CHAT = 5000
+MAX_IN_A_CHAT = 100_000
 # Such a span is about a model, an agent or a tool, which we record ourselves.
 _OF_AN_AGENT = (attr.OPERATION, attr.REPEATS_CALL, "gen_ai.system", "openinference.span.kind", "traceloop.span.kind")
 
@@ -29,7 +29,7 @@ class ApplicationSpans(SpanProcessor):
             if (active := state.active) is None or active is not self._recorder() or not _library_of(span):
                 return
             here, ids = scope.current(), span.get_span_context()
-            chat = here.chat or (active.implicit.in_a_tool(active.session_in(here)) if span.parent else None)
+            chat = here.chat or (active.implicit.in_a_tool(active.owner_in(here)) if span.parent else None)
             if chat and ids and chat.span.context.trace_id == ids.trace_id:
                 self._chats[ids.span_id] = (chat, weakref.ref(span, lambda _: self._chats.pop(ids.span_id, None)))
 
@@ -50,8 +50,8 @@ def _library_of(span: ReadableSpan) -> str:
 
 def _store(chat: Chat, span: ReadableSpan) -> None:
     chat.application_spans += 1
-    if chat.application_spans > _MOST_IN_A_CHAT:
-        return warn_once(f"the store keeps {_MOST_IN_A_CHAT:,} of the application's spans in a chat, and no more")
+    if chat.application_spans > MAX_IN_A_CHAT:
+        return chat.recorder.note_loss("a chat had too many spans of the application")
     chat.show()
     name, given = label(span.name), PlainCopy(dict(span.attributes or {}))
     name = name if chat.recorder.settings.content else name.partition(" ")[0]  # the rest may be a query or a path

@@ -10,7 +10,7 @@ from otel_agent.spans import CallContent
 if TYPE_CHECKING:
     from otel_agent.tracing.call import Call, Ending
 
-_MOST_WAITING = 256
+_MAX_WAITING = 10_000
 
 
 class _Waiting(NamedTuple):
@@ -32,8 +32,8 @@ class BackgroundCalls:
         self._give_up(response_id)
         self._waiting[response_id] = _Waiting(call, content, ending, time.monotonic())
         self._has_sweeper = self._has_sweeper or native.start_thread(self._sweep)
-        for oldest in list(self._waiting)[:-_MOST_WAITING]:
-            self._give_up(oldest)
+        if len(self._waiting) > _MAX_WAITING:
+            self._give_up(next(iter(self._waiting)))
 
     def is_still_wanted(self, response_id: str) -> None:
         if waiting := self._waiting.pop(response_id, None):
@@ -51,7 +51,7 @@ class BackgroundCalls:
     def _give_up(self, response_id: str) -> None:
         if waiting := self._waiting.pop(response_id, None):
             with guard:
-                waiting.call.end(waiting.content, waiting.ending)
+                waiting.call.end(waiting.content, waiting.ending, has_answer=False)
 
     def _sweep(self) -> None:
         while not native.wait(self._closing, min(self._idle_seconds / 4, 5)):

@@ -14,7 +14,7 @@ from otel_agent.tracing.scope import Ambient
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.values import PlainCopy, label
-from otel_agent.tracing.wrappers import LIMITS_ARE_OFF, Block, Execution, Operation, needing_recording
+from otel_agent.tracing.wrappers import Block, Execution, Operation, with_limits
 
 _RESERVED = ("gen_ai.", "otel_agent.", attr.SESSION, attr.COST, attr.ERROR_TYPE)
 
@@ -32,7 +32,7 @@ def chat(
     """Record a `with` block as a chat. The arguments are those of `traced_chat`."""
     fields = dict(locals())  # the arguments
     own = checked(limits)
-    return Block(needing_recording(lambda active, *_: Chat(active, fields, limits=own), own))
+    return Block(with_limits(lambda active, *_: Chat(active, fields, limits=own), own))
 
 
 def session(
@@ -47,12 +47,10 @@ def session(
     def ambient() -> Ambient:
         here = Ambient.here()
         inside = here.scope._replace(session=name)
-        if own and (active := state.active):
+        if own and (active := state.ready_for_limits()):
             admission.require_hooks(own)
             budget = active.ledger.of_session(active.session_in(inside), own)
             inside = inside._replace(budgets=tuple(dict.fromkeys((*inside.budgets, budget))))
-        elif own:
-            warn_once(LIMITS_ARE_OFF)
         carried = state.active.session_in(inside) if state.active and name else None
         around = propagation.with_session(carried, here.context) if carried else here.context
         with guard:
@@ -70,7 +68,7 @@ def _labels(user: object, attributes: object) -> dict[str, object]:
     active = state.ready()
     own = _own_attributes(active, given) if active else {}
     if user is not None:
-        own[attr.USER] = active.redactor.text(label(user)) if active else label(user)
+        own[attr.USER] = active.stored_id(label(user)) if active else label(user)
     return {**scope.labels(scope.current().chat), **own}
 
 
@@ -179,7 +177,9 @@ def _own_attributes(active: Recorder, fields: Mapping[str, object]) -> dict[str,
         if name.startswith(_RESERVED):
             warn_once(f"the attribute {name} is one of otel-agent's own, so it was left out")
             continue
-        value = active.redactor.value(PlainCopy(given).value)
-        if isinstance(value, bool | int | float) or (value is not None and active.settings.content):
+        value, has_a_budget = PlainCopy(given).value, name in active.settings.budget_attributes
+        value = active.stored_id(value) if has_a_budget and isinstance(value, str) else active.redactor.value(value)
+        keeps_text = active.settings.content or has_a_budget
+        if isinstance(value, bool | int | float) or (value is not None and keeps_text):
             attributes[label(name)] = Json(lenient_json.encode(value)) if isinstance(value, dict | list) else value
     return attributes

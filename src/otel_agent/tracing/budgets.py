@@ -1,22 +1,22 @@
-"""What has been spent under a set of limits."""
+"""What has been spent under a set of limits, and what the calls in flight may yet spend."""
 
+import contextlib
 import os
+import threading
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from otel_agent import settings
 from otel_agent.base import native
-from otel_agent.base.guard import logger, warn_once
 from otel_agent.rules.limits import LEAST, Limits, describe, maxima
 
-log = logger("limits")
+CALL, TOOL, COST, TOKENS = "max_llm_calls", "max_tool_calls", "max_cost_usd", "max_tokens"
+NEED_USAGE = frozenset({COST, TOKENS})
 
-CALL, TOOL = "max_llm_calls", "max_tool_calls"
-NEED_USAGE = frozenset({"max_cost_usd", "max_tokens"})
-
-_MOST_SESSIONS = 10_000
-_USED_UP_WHEN_EQUAL = ("max_cost_usd", "max_tokens", "max_seconds")  # the next step could only go over
+MAX_AWAITED_SECONDS = 120  # for one call in flight, which could itself be waiting for its waiter
+_UNREAD_SECONDS = 1  # after which a response that the program is not reading is no longer waited for
+_USED_UP_WHEN_EQUAL = (COST, TOKENS, "max_seconds")  # the next step could only go over
 
 _lock = native.RLock()
 
@@ -27,7 +27,43 @@ def _after_fork() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    # A budget that processes share is in SQLite, whose transactions must not cross a fork.
+    os.register_at_fork(
+        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_after_fork
+    )
+
+
+class Amount(NamedTuple):
+    cost_usd: float | None
+    tokens: int
+
+    def of(self, limit: str) -> float:
+        return (self.cost_usd or 0) if limit == COST else self.tokens
+
+
+class Estimate(NamedTuple):
+    """Of a call that has not ended."""
+
+    likely: Amount
+    most: Amount
+    unpriced: str | None = None  # why a cost limit cannot be kept with its model
+
+
+class Spending(NamedTuple):
+    """What a call that has ended counts for."""
+
+    amount: Amount
+    is_estimate: bool = False
+    unpriced: str | None = None  # why a cost limit cannot be kept after it
+    is_replayed: bool = False
+
+
+class Elsewhere(NamedTuple):
+    """What other processes have used of a budget, in USD."""
+
+    spent: float = 0
+    in_flight: float = 0  # reserved for calls that are worth waiting for
+    stalled: float = 0  # the likely cost of their other calls that have not ended
 
 
 class Breach(NamedTuple):
@@ -36,96 +72,190 @@ class Breach(NamedTuple):
     maximum: float
     owner: str
     estimated: bool = False
+    reason: str = ""  # in place of the usual wording
 
     def __str__(self) -> str:
-        caveat = ", by an estimate for calls that came without usage" * self.estimated
-        return f"{self.owner} {describe(self.limit, self.value, self.maximum)}{caveat}"
+        text = self.reason or f"{self.owner} {describe(self.limit, self.value, self.maximum)}"
+        if self.estimated:
+            return f"{text}, by an estimate for calls that came without usage"
+        return text
+
+
+class Reservation:
+    """The room that a call holds in its budgets while it is in flight."""
+
+    def __init__(self, estimate: Estimate, *, blocks_thread: bool) -> None:
+        """`blocks_thread` says that nothing else can run in the call's thread while it waits for room."""
+        self.estimate = estimate
+        self.blocks_thread = blocks_thread
+        self.unread_since: float | None = None  # set while its response waits for the program to read on
+        self._started = time.monotonic()
+        self._worker = (os.getpid(), threading.get_ident())
+
+    def may_end_while(self, waiter: "Reservation") -> bool:
+        """Whether this call can end while the other one waits. If not, waiting would hang the program."""
+        is_the_parents = self._worker[0] != waiter._worker[0]  # it was in flight at a fork
+        if is_the_parents or (waiter.blocks_thread and self._worker == waiter._worker):
+            return False
+        now, unread_since = time.monotonic(), self.unread_since
+        if unread_since is not None and now - unread_since > _UNREAD_SECONDS:
+            return False
+        return now - self._started < MAX_AWAITED_SECONDS
 
 
 class Budget:
+    """One count against one set of limits, such as a chat's or a session's."""
+
+    stays_breached = True
+    counts_replays = True
+    elsewhere = Elsewhere()
+    unpriced: str | None = None
+    breach: Breach | None = None
+    likely_cost_in_flight: float = 0
+
     def __init__(self, limits: Limits, owner: str = "it") -> None:
-        self.limits, self.owner = limits, owner
+        self.limits = limits
+        self.owner = owner
         self.maxima = maxima(limits)
         self.spent: dict[str, float] = dict.fromkeys(LEAST, 0)
-        self.estimated: set[str] = set()
+        self.estimated: frozenset[str] = frozenset()
         self.started = time.monotonic()
-        self.breach: Breach | None = None  # once there is one, it stays
+        self.in_flight: dict[Reservation, None] = {}
+        self.reserved: dict[str, float] = dict.fromkeys(NEED_USAGE & self.maxima.keys(), 0)
 
-    def check(self, step: str) -> Breach | None:
+    def synchronized(self) -> AbstractContextManager[None]:
+        """Bring `elsewhere` up to date for the length of a block, and then tell other processes what it changed."""
+        return contextlib.nullcontext()
+
+    def take_over(self, earlier: "Budget") -> None:
+        """Go on with the count of an earlier budget for the same work."""
+        with _lock:
+            for name, value in earlier.spent.items():
+                self.spent[name] = max(self.spent[name], value) if name == "max_repeats" else self.spent[name] + value
+            self.estimated |= earlier.estimated
+            self.unpriced = self.unpriced or earlier.unpriced
+            self.started = min(self.started, earlier.started)
+
+    def check(self, step: str, call: Reservation | None) -> Breach | None:
+        """Return the limit that the next step would break."""
         self.spent["max_seconds"] = time.monotonic() - self.started
         for name, maximum in self.maxima.items():
-            value = self.spent[name]
+            value = self._used(name)
             if value > maximum or (value == maximum and (name == step or name in _USED_UP_WHEN_EQUAL)):
-                return Breach(name, value, maximum, self.owner, name in self.estimated)
+                return self.breach_of(name, value, name in self.estimated)
+        unpriced = self.unpriced or (call.estimate.unpriced if call else None)
+        if unpriced and COST in self.maxima:
+            return Breach(COST, self._used(COST), self.maxima[COST], self.owner, reason=unpriced)
         return None
 
+    def room_for(self, call: Reservation) -> Breach | bool:
+        """Return whether a call may start beside those in flight, or a breach if waiting for them cannot help."""
+        for name, reserved in self.reserved.items():
+            maximum, elsewhere = self.maxima[name], self.elsewhere if name == COST else Elsewhere()
+            used = self._used(name) + elsewhere.stalled
+            if used + reserved + elsewhere.in_flight < maximum:
+                continue
+            awaited = elsewhere.in_flight
+            for other in list(self.in_flight):
+                if other.may_end_while(call):
+                    awaited += other.estimate.most.of(name)
+                else:
+                    used += other.estimate.likely.of(name)
+            if used + awaited >= maximum:
+                return False if awaited else self.breach_of(name, used, estimated=True)
+        return True
 
-class Ledger:
-    """A recorder's budgets for sessions, which last from one `session` block to the next."""
+    def breach_of(self, limit: str, value: float, estimated: bool) -> Breach:
+        return Breach(limit, value, self.maxima[limit], self.owner, estimated)
 
-    def __init__(self, chosen: settings.Settings) -> None:
-        self._warn_only = chosen.warn_only
-        self.for_each_chat = chosen.limits
-        cost = chosen.max_session_cost_usd
-        self.for_each_session = None if cost is None else Limits(max_cost_usd=cost)
-        self.has_defaults = bool(self.for_each_chat or self.for_each_session)
-        self.warned_of: set[str] = set()  # limits
-        self._sessions: dict[tuple[str, bool], Budget] = {}  # the last used comes last
+    def reserve(self, call: Reservation) -> None:
+        self.in_flight[call] = None
+        self._change_reserved(call, 1)
 
-    def of_session(self, session: str, limits: Limits) -> Budget:
-        with _lock:
-            budget = self._sessions.pop(key := (session, limits is self.for_each_session), None)
-            if budget is None or budget.limits != limits:
-                earlier, budget = budget, Budget(limits, f'its session "{session}"')
-                budget.maxima.pop("max_repeats", None)  # a loop stops only the chat that it is in
-                if earlier:
-                    budget.spent, budget.estimated, budget.started = earlier.spent, earlier.estimated, earlier.started
-            self._sessions[key] = budget
-            if len(self._sessions) > _MOST_SESSIONS:
-                del self._sessions[next(iter(self._sessions))]
-            return budget
+    def release(self, call: Reservation) -> None:
+        if call in self.in_flight:
+            del self.in_flight[call]
+            self._change_reserved(call, -1)
 
-    def around(self, session: str, of_blocks: tuple[Budget, ...]) -> tuple[Budget, ...]:
-        return (*of_blocks, self.of_session(session, self.for_each_session)) if self.for_each_session else of_blocks
+    def spend(self, spending: Spending) -> None:
+        if spending.is_replayed and not self.counts_replays:
+            return
+        for name in NEED_USAGE:
+            self.spent[name] = round(self.spent[name] + spending.amount.of(name), 12)
+        if spending.is_estimate:
+            self.estimated |= NEED_USAGE
+        if self.stays_breached:
+            self.unpriced = self.unpriced or spending.unpriced
 
-    def of_chat(self, given: Limits | None, around: Sequence[Budget], is_request: bool) -> tuple[Budget, ...]:
-        """`around` are the budgets of its sessions."""
-        limits = [given, *(self.for_each_chat if is_request else ())]
-        limits += [
-            Limits(max_repeats=n, warn_only=one.limits.warn_only) for one in around if (n := one.limits.max_repeats)
-        ]
-        return tuple(Budget(one) for one in limits if one)
+    def _used(self, limit: str) -> float:
+        return round(self.spent[limit] + self.elsewhere.spent, 12) if limit == COST else self.spent[limit]
 
-    def admit(self, budgets: Sequence[Budget], step: str) -> tuple[Breach | None, list[Breach]]:
-        """Count a call or a tool call that is about to start, unless it must not. Also return new warnings."""
-        warnings = []
-        with _lock:
-            for budget in budgets:
-                is_soft = self._warn_only or budget.limits.warn_only
-                if budget.breach is None and (found := budget.check(step)):
+    def _change_reserved(self, call: Reservation, sign: int) -> None:
+        likely = self.likely_cost_in_flight + sign * call.estimate.likely.of(COST)
+        self.likely_cost_in_flight = likely if self.in_flight else 0  # exactly, whatever was rounded
+        for name, reserved in self.reserved.items():
+            held = min(call.estimate.most.of(name), self.maxima[name])  # an estimate may be infinite
+            self.reserved[name] = reserved + sign * held if self.in_flight else 0
+
+
+class Verdict(NamedTuple):
+    breach: Breach | None
+    warnings: list[Breach]  # the limits that only warn, and have just been reached
+    must_wait: bool = False
+
+
+def admit(budgets: Sequence[Budget], step: str, call: Reservation | None, *, warn_only: bool) -> Verdict:
+    """Count a call or a tool call that is about to start, unless it must not start now."""
+    warnings = []
+    must_wait = False
+    with _lock, _synchronized(budgets if call else ()):
+        for budget in budgets:
+            found = budget.breach if budget.stays_breached else None
+            found = found or budget.check(step, call)
+            if warn_only or budget.limits.warn_only:
+                if found and budget.breach is None:
                     budget.breach = found
-                    warnings += [found] * is_soft
-                if budget.breach and not is_soft:
-                    return budget.breach, warnings
-            spend(budgets, step, 1)
-        return None, warnings
+                    warnings.append(found)
+                continue
+            room = found or call is None or budget.room_for(call)
+            if isinstance(room, Breach):
+                budget.breach = room
+                return Verdict(room, warnings)
+            must_wait = must_wait or not room
+        if must_wait:
+            return Verdict(None, warnings, must_wait=True)
+        count(budgets, step)
+        if call:
+            for budget in budgets:
+                budget.reserve(call)
+    return Verdict(None, warnings)
 
-    def has_stopped(self, budget: Budget) -> bool:
-        return bool(budget.breach) and not (self._warn_only or budget.limits.warn_only)
+
+def settle(budgets: Sequence[Budget], call: Reservation | None, spending: Spending | None) -> None:
+    """Replace a call's reservation by what it spent. That is None if the model never ran."""
+    with _lock, _synchronized(budgets):
+        for budget in budgets:
+            if call:
+                budget.release(call)
+            if spending:
+                budget.spend(spending)
 
 
-def spend(budgets: Sequence[Budget], name: str, how_much: float | None, *, estimated: bool = False) -> None:
-    """None is unknown."""
+def count(budgets: Sequence[Budget], step: str) -> None:
+    """Count a call or a tool call."""
     with _lock:
         for budget in budgets:
-            budget.spent[name] = round(budget.spent[name] + (how_much or 0), 12)
-            if estimated:
-                budget.estimated.add(name)
-    if how_much is None and any(name in budget.maxima for budget in budgets):
-        warn_once(f"a call's cost is unknown, so {name} does not count it; set max_tokens as well, or see [prices]")
+            budget.spent[step] += 1
 
 
 def note_repeats(budgets: Sequence[Budget], repeats: int) -> None:
     with _lock:
         for budget in budgets:
             budget.spent["max_repeats"] = max(budget.spent["max_repeats"], repeats)
+
+
+def _synchronized(budgets: Sequence[Budget]) -> contextlib.ExitStack:
+    with contextlib.ExitStack() as stack:
+        for budget in budgets:
+            stack.enter_context(budget.synchronized())
+        return stack.pop_all()

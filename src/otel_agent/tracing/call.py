@@ -1,6 +1,5 @@
 """A call: one attempt at a model."""
 
-import re
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -8,34 +7,31 @@ from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
+from opentelemetry import trace
 from opentelemetry.trace import SpanContext, SpanKind
 
 from otel_agent.base import attributes as attr
-from otel_agent.base.guard import warn_once
+from otel_agent.base.guard import Refusal, guard, warn_once
 from otel_agent.protocols import lenient_json, request_options
 from otel_agent.protocols.openai_responses import UNFINISHED
-from otel_agent.protocols.types import Charge, Message, Request, Response, Usage
-from otel_agent.rules import frames, steps
-from otel_agent.rules.limits import LimitExceeded
+from otel_agent.protocols.types import Request, Response
 from otel_agent.rules.replay import RecordedAnswer
 from otel_agent.rules.sent import Sent
 from otel_agent.spans import CallContent
-from otel_agent.tracing import admission, budgets, scope
-from otel_agent.tracing.chat import Chat, usage_counts
-from otel_agent.tracing.implicit_chats import retry_key
+from otel_agent.tracing import admission, placement, retries, scope
+from otel_agent.tracing.budgets import Reservation
+from otel_agent.tracing.call_budgets import CallBudgets
+from otel_agent.tracing.chat import usage_counts
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
-from otel_agent.tracing.tool import record_inferred, record_provider_tool, record_step
+from otel_agent.tracing.text_steps import Kept
+from otel_agent.tracing.tool import record_provider_tool
 
 Outcome = Literal["completed", "error", "closed", "cancelled", "abandoned"]
 
-
-_WORTH_RETRYING = (408, 409, 429)
-_CHARACTERS_A_TOKEN = 4
-_ENCODED_FILE = re.compile(rb'[",][A-Za-z0-9+/=_-]{1000,}')  # which is not billed by its characters
-_ATTACHMENT = re.compile(
-    rb'"(?:image_url|images?|file|file_id|file_data|fileData|inline_data|inlineData|source)": ?[\[{"]'
-)
+_RETRIED_CLIENT_ERRORS = (408, 409, 429)
+# The revisions of a call's row
+_STARTED, _IN_THE_BACKGROUND, _ENDED = range(3)
 
 
 class Ending(Struct):
@@ -56,6 +52,7 @@ class Proxied(Struct):
     """What the proxy knows of the call that it is about to make, and then that call."""
 
     labels: dict[str, str | None]
+    credential: int = 0  # a hash of the client's own key, if that passes through
     call: "Call | None" = None
 
 
@@ -78,19 +75,21 @@ def response_attributes(response: Response, ending: Ending) -> dict[str, Any]:
     return {key: value for key, value in attributes.items() if value is not None}
 
 
-def _is_from_the_user(request: Request, last: Message) -> bool:
-    """Few protocols let a tool's result hold an image or a file, so programs send it in the user's name."""
-    is_plain = last.role == "user" and bool(last.text) and not frames.is_unmistakable(last.text)
-    return is_plain and not _ATTACHMENT.search(bytes(request.messages[-1]))
-
-
-def _estimate(request: Request, response: Response) -> Usage:
-    said = len(response.text) + len(response.reasoning) + sum(len(one.arguments) for one in response.tool_requests)
-    known = response.usage or Usage(len(_ENCODED_FILE.sub(b"", request.body)) // _CHARACTERS_A_TOKEN, None)
-    return replace(known, output=said // _CHARACTERS_A_TOKEN)
+def _will_be_retried(status: int, *, failed: bool) -> bool:
+    """Whether an SDK sends the request again after this response."""
+    if 300 <= status < 400:  # it follows the redirect
+        return True
+    if not failed:
+        return False
+    is_client_error = 400 <= status < 500
+    return status in _RETRIED_CLIENT_ERRORS or not is_client_error
 
 
 class Call:
+    """Finds its chat when it is made. Its span begins when its limits let it start."""
+
+    span: Span
+
     def __init__(
         self,
         recorder: Recorder,
@@ -102,55 +101,80 @@ class Call:
         parent: SpanContext | None = None,
         start_ns: int | None = None,
         has_metrics: bool = False,
-        is_over: bool = False,
     ) -> None:
-        """`has_metrics` says that another library records this call's tokens and duration.
+        """`has_metrics` says that another library records this call's tokens and duration."""
+        self.request, self.provider = request, provider
+        self.sent = Sent(request)
+        self.reply: Kept | None = None
+        self._server, self._parent, self._has_metrics = server, parent, has_metrics
+        self._start_ns: int | None = start_ns or time.time_ns()
 
-        Raises LimitExceeded, unless the call `is_over` already.
-        """
-        self.request, self.provider, self._has_metrics = request, provider, has_metrics
-        start_ns = start_ns or time.time_ns()
-        here, self.sent = scope.current(), Sent(request)
-        self.reply: steps.Reply | None = None
-        session, operation, tail = recorder.session_in(here), request.protocol.operation, self.sent.tail
-        chat = here.chat or (recorder.implicit.in_a_tool(session) if operation == "embeddings" else None)
-        self._implicit = chat is None
-        self._aside = not self._implicit and (here.tool is not None or operation == "embeddings")
-        chat, is_step = self._take_results(recorder, session, chat, start_ns)
-        if chat is None:
-            chat = Chat(recorder, {}, parent, start_ns, declared=False)
-            recorder.implicit.add(chat)
-        chat.note_request(request, tail, self._aside, is_step)
-        self._budgets = admission.budgets_here(recorder, chat)
-        if is_over:
-            budgets.spend(self._budgets, budgets.CALL, 1)
-        elif self._budgets:
-            try:
-                admission.admit(recorder, chat, budgets.CALL)
-            except LimitExceeded:
-                if self._implicit:
-                    recorder.implicit.after_refusal(chat, request, tail)
-                raise
+        around = trace.get_current_span().get_span_context() if parent is None else parent
+        in_proxy = proxied.get()
+        sender = retries.Sender(scope.worker_token(), around.trace_id, attempt, in_proxy.credential if in_proxy else 0)
+        chat, self._implicit, self._aside = placement.place(recorder, self.sent, sender, parent, self._start_ns)
         if chat.failed_request and chat.failed_request[0] == hash(request.body):
             attempt = max(attempt, chat.failed_request[1] + 1)
         self._chat, self._attempt = chat, attempt
+        is_limited = recorder.ledger.periods or admission.budgets_here(recorder, chat)
+        self._budgets = CallBudgets(chat, request, provider) if is_limited else None
 
-        attributes = chat.shared | {attr.OPERATION: operation, attr.PROVIDER: provider, attr.ATTEMPT: attempt}
+    @property
+    def reservation(self) -> Reservation | None:
+        return self._budgets.reservation if self._budgets else None
+
+    def try_start(self, *, blocks_thread: bool) -> bool:
+        """Start the call, or return False if it must wait for others. Raises LimitExceeded or CannotEnforce."""
+        try:
+            with guard:
+                if self._budgets and not self._budgets.try_to_reserve(blocks_thread=blocks_thread):
+                    self._start_ns = None  # the wait is not the model's time
+                    return False
+        except Refusal:
+            if self._implicit:
+                self._chat.recorder.implicit.after_refusal(self._chat, self.sent)
+            raise
+        self._begin_span()
+        # It has a row from now on, so that a run that hangs or is killed shows what it was waiting for.
+        self.span.publish(CallContent(self.request, Response(), b""), _STARTED)
+        return True
+
+    def start_in_the_past(self) -> None:
+        """Start a call that is over already, and so cannot be refused."""
+        if self._budgets:
+            self._budgets.count_finished_call()
+        self._begin_span()
+
+    def give_up_waiting(self) -> None:
+        """The program was interrupted before the call could start."""
+        if self._implicit:
+            self._chat.show()
+            self._chat.recorder.implicit.end(self._chat, time.time_ns(), "interrupted")
+
+    def _begin_span(self) -> None:
+        chat, request, operation = self._chat, self.request, self.request.protocol.operation
+        attributes = chat.shared | {attr.OPERATION: operation, attr.PROVIDER: self.provider}
+        attributes[attr.ATTEMPT] = self._attempt
+        if user := chat.user_here():
+            attributes[attr.USER] = user
         if request.model:
             attributes[attr.REQUEST_MODEL] = request.model
         if request.stream:
             attributes[attr.REQUEST_STREAM] = True
-        if server:
-            attributes[attr.SERVER_ADDRESS], attributes[attr.SERVER_PORT] = server
+        if self._server:
+            attributes[attr.SERVER_ADDRESS], attributes[attr.SERVER_PORT] = self._server
         if request.conversation:
             attributes.setdefault(attr.CONVERSATION, request.conversation)
         name = f"{operation} {request.model}" if request.model else operation
-        parent = chat.span.context if self._implicit else scope.parent_in(chat, parent)
-        self.span = Span(recorder, name, attributes, parent, SpanKind.CLIENT, start_ns)
+        parent = chat.span.context if self._implicit else scope.parent_in(chat, self._parent)
+        self.span = Span(chat.recorder, name, attributes, parent, SpanKind.CLIENT, self._start_ns)
         if self.span.twin:  # the store has the whole request
             attributes |= request_options.attributes(request.body)
+        if self._budgets:
+            attributes |= self._budgets.attributes
         if in_proxy := proxied.get():
             self._label(in_proxy)
+        chat.note_call_started()
 
     def _label(self, in_proxy: Proxied) -> None:
         in_proxy.call, span, chat = self, self.span, self._chat
@@ -159,50 +183,23 @@ class Call:
         span.recorded[attr.INPUT_MODEL] = self.request.model or ""
         span.recorded |= {key: value for key, value in in_proxy.labels.items() if value}
 
-    def _take_results(
-        self, recorder: Recorder, session: str, chat: Chat | None, now_ns: int
-    ) -> tuple[Chat | None, bool]:
-        """Record the tools whose results the request brings. Return its chat, and whether they came as text."""
-        request, sent, tail = self.request, self.sent, self.sent.tail
-        if request.protocol.operation == "embeddings":
-            return chat or recorder.implicit.resume(session, request, tail), False
-        if (chat := chat or recorder.implicit.resume(session, request, tail)) is None:
-            if found := recorder.implicit.resume_by_text(session, sent):
-                record_step(*found, now_ns)
-            return (found[0], True) if found else (None, False)
-        answered = chat.tools.answer(sent.results)
-        if (sent.results or not tail) and (missing := chat.tools.missing_ids()):
-            earlier = request.results_before(tail, 3 * len(missing))
-            answered[:0] = chat.tools.answer([result for result in earlier if result.id in missing])
-        for requested, result in answered:
-            record_inferred(chat, requested, result, now_ns)
-        match = chat.text_steps.match(sent)
-        if match and (reading := chat.text_steps.read(match, sent, is_declared=True)):
-            record_step(chat, match, reading, now_ns)
-            return chat, bool(reading.action or reading.is_rejection or not reading.result)
-        # The user has cut in, and the results only close the books on the request before.
-        if self._implicit and sent.results and _is_from_the_user(request, tail[-1]):
-            recorder.implicit.end(chat, now_ns)
-            return None, False
-        return chat, False
-
     def leave(self, finish: Callable[[], None], response_bytes: int) -> bool:
         """Have it finished later, if no limit, tool, decorator or exporter of the program's is waiting for it."""
         recorder, request = self.span.recorder, self.request
         if not self._implicit or request.tools or self._budgets or self.span.twin or recorder.settle:
             return False
         size = len(request.body) + response_bytes
-        return recorder.metrics.are_off and recorder.backlog.add(retry_key(request), finish, size)
+        return recorder.metrics.are_off and recorder.backlog.add(retries.text_key(request), finish, size)
 
-    def _spend(self, response: Response, cost: float | None) -> None:
-        """A limit cannot wait for usage that never comes. The estimate counts against it, and is never stored."""
-        is_known = response.usage is not None and response.usage.output is not None
-        usage = response.usage if is_known and response.usage else _estimate(self.request, response)
-        budgets.spend(self._budgets, "max_tokens", usage.input + (usage.output or 0), estimated=not is_known)
-        if is_estimate := cost is None and not is_known:
-            guess = Response(model=response.model, charges=[Charge(usage)])
-            cost = self.span.recorder.prices.quote(self.provider, self.request.model, guess, self.span.start_ns).cost
-        budgets.spend(self._budgets, "max_cost_usd", cost, estimated=is_estimate)
+    def _settle(self, response: Response | None, cost: float | None, ending: Ending) -> None:
+        """Count the call against its limits. They cannot wait for usage that never comes, so they take an estimate."""
+        if self._budgets is None:
+            return
+        counted = self._budgets.settle(response, cost, is_replayed=ending.replayed is not None)
+        attributes = self.span.recorded
+        attributes.pop(attr.BUDGET_ESTIMATE, None)
+        if attr.RECORDER in attributes and attr.COST not in attributes and counted is not None:
+            attributes[attr.BUDGET_ESTIMATE] = counted
 
     def finish(self, content: CallContent, ending: Ending) -> None:
         """The exchange is over. So is the call, unless the provider goes on with it in the background."""
@@ -214,10 +211,13 @@ class Call:
         response.usage, response.charges = None, []  # a gateway may say zero meanwhile
         span.recorded |= response_attributes(response, ending)
         span.end_ns = ending.end_ns
-        span.publish(content)
+        span.publish(content, _IN_THE_BACKGROUND)
+        if self.reservation:
+            self.reservation.unread_since = time.monotonic()
         return span.recorder.background.add(response.id, self, content, replace(ending))
 
-    def end(self, content: CallContent, ending: Ending, revision: int = 0) -> None:
+    def end(self, content: CallContent, ending: Ending, *, has_answer: bool = True) -> None:
+        """Record how the call ended. Without its answer, a background call keeps the row that it has."""
         span, chat, response = self.span, self._chat, content.response
         recorder, attributes = span.recorder, span.recorded
         end_ns = ending.end_ns or time.time_ns()
@@ -234,8 +234,7 @@ class Call:
         attributes |= response_attributes(response, ending)
         if rejected := ending.rejected and not counts:
             attributes[attr.REJECTED] = True
-        if self._budgets and not rejected:
-            self._spend(response, spent)
+        self._settle(None if rejected else response, spent, ending)
         firsts = {}
         for key, chat_key, at_ns in (
             (attr.FIRST_CHUNK, attr.CHAT_FIRST_CHUNK_MS, ending.first_chunk_ns),
@@ -251,13 +250,13 @@ class Call:
         elif cost is None and response.charges and ending.outcome == "completed" and attr.OUTPUT_TOKENS in counts:
             model = response.model or self.request.model or "an unnamed model"
             warn_once(f"no price for {model!r} at {self.provider}, so its cost is unknown; see [prices] in the docs")
-        span.finish(content, end_ns, revision)
+        span.finish(content, end_ns, _ENDED if has_answer else _IN_THE_BACKGROUND)
 
         for tool in response.provider_tools:
             record_provider_tool(chat, tool, self.provider, span)
         chat.note_answer(response.text or response.refusal, self._aside)
         chat.note_response(counts, cost, cost is None and not rejected, firsts)
-        again = 300 <= status < 400 or (failed and (status in _WORTH_RETRYING or not 400 <= status < 500))
+        again = _will_be_retried(status, failed=failed)
         chat.failed_request = (hash(self.request.body), self._attempt) if failed or again else None
         if response.tool_requests and not failed:
             chat.tools.add(response.tool_requests, end_ns)

@@ -1,7 +1,7 @@
 """A chat: one user request, with the running totals of the calls made to answer it."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opentelemetry import trace
@@ -13,9 +13,11 @@ from otel_agent.base.guard import warn_once
 from otel_agent.protocols.types import Message, Request, Usage
 from otel_agent.rules import loops
 from otel_agent.rules.limits import LimitExceeded, Limits
+from otel_agent.rules.sent import Sent
 from otel_agent.rules.tool_results import PAUSES
 from otel_agent.spans import CHAT_FIELDS, MOST_INHERITED_CHARACTERS, ChatContent, Invocation, ToolContent
-from otel_agent.tracing import budgets, propagation, scope
+from otel_agent.tracing import budgets, propagation, scope, tool_callers
+from otel_agent.tracing.nudges import Interjections
 from otel_agent.tracing.requested_tools import RequestedTools
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
@@ -28,6 +30,7 @@ FIELDS = frozenset({*_GIVEN, *_TEXTS})
 # What the chat's calls and tool calls repeat, under these names
 _HANDED_DOWN = {attr.AGENT_NAME: attr.HELPER} | {key: key for key in (attr.DATASET_ID, attr.SCENARIO_ID, attr.USER)}
 
+_BYTES_WITHOUT_TEXT = 6000
 _MOST_MESSAGE_CHARACTERS = 10 * MOST_CHARACTERS
 
 
@@ -59,6 +62,10 @@ class Chat:
     is_busy = False  # its calls and tools say so for themselves
     thread: str | None = None  # by which a framework would resume it
     application_spans = 0
+    agent: int | None = None  # see `tool_callers.agent_of`
+    interjections = Interjections()
+    _interrupted: "Chat | None" = None
+    _has_new_texts = False
 
     def __init__(
         self,
@@ -70,6 +77,7 @@ class Chat:
         declared: bool = True,
         limits: Limits | None = None,
         invocation: Invocation | None = None,
+        first_request: Sent | None = None,
     ) -> None:
         """A sub-agent, if there is a current chat.
 
@@ -80,10 +88,11 @@ class Chat:
         outer = here.chat
         session = fields.get("session_id")
         self.session = recorder.session_in(here if session is None else scope.Scope(label(session)))
+        self.owner = recorder.owner_in(here)._replace(session=self.session)
         self.recorder = recorder
         self.ended = False
         self._forks, self._root_chats = recorder.forks, recorder.root_chats
-        self.tools = RequestedTools()
+        self.tools = RequestedTools(recorder.note_lost_tool_call)
         self.text_steps = TextSteps()
         self.seen = ChatContent()  # in its calls
         self.failed_request: tuple[int, int] | None = None  # the body's hash and the attempt
@@ -98,7 +107,9 @@ class Chat:
         self.budgets: tuple[budgets.Budget, ...] = ()
         self._own_budgets: tuple[budgets.Budget, ...] = ()
         self._watch: loops.Watch | None = None
-        if limits or here.budgets or recorder.ledger.has_defaults or (outer and outer.budgets):
+        # The implicit chat in whose undecorated tool this one runs
+        self.asked_by = None if outer else tool_callers.find(recorder, self.owner, first_request)
+        if limits or here.budgets or recorder.ledger.has_defaults or (outer and outer.budgets) or self.asked_by:
             self._take_budgets(limits, outer)
         self._lock = native.RLock()
 
@@ -119,12 +130,39 @@ class Chat:
         self.owns_trace: bool = outer.owns_trace if outer else self.span.parent is None
 
     def _take_budgets(self, limits: Limits | None, outer: "Chat | None") -> None:
-        ledger, above = self.recorder.ledger, outer.budgets if outer else ()
+        ledger, payer = self.recorder.ledger, outer or self.asked_by
+        above = payer.budgets if payer else ()
         around = [budget for budget in ledger.around(self.session, self._of_blocks) if budget not in above]
         self._own_budgets = ledger.of_chat(limits, around, outer is None)
         self.budgets = (*self._own_budgets, *above, *around)
         if any("max_repeats" in budget.maxima for budget in self.budgets):
             self._watch = loops.Watch(self.recorder.settings.ignored_in_loops)
+
+    def _take_over(self, earlier_budgets: Sequence[budgets.Budget]) -> None:
+        """Go on counting from where the budgets of an earlier part of the same task stand."""
+        for earlier in earlier_budgets:
+            for budget in self._own_budgets:
+                if budget.limits == earlier.limits:
+                    budget.take_over(earlier)
+                    break
+
+    @property
+    def bytes_held(self) -> int:
+        """About how much memory it takes."""
+        return _BYTES_WITHOUT_TEXT + self.seen.size + self.text_steps.characters + self.tools.characters
+
+    def cuts_in_on(self, earlier: "Chat", text: str) -> None:
+        """Note that this chat began with a message right after the earlier one's tool results."""
+        self.interjections = earlier.interjections.after_message(text)
+        self._interrupted, earlier._interrupted = earlier, None
+
+    def was_nudged(self, text: str) -> None:
+        """Note a program's message after tool results. The one that began this chat was then no person's either."""
+        self.interjections = self.interjections.after_message(text)
+        earlier, self._interrupted = self._interrupted, None
+        if earlier:
+            self._take_over(earlier._own_budgets)
+            self.seen.user, self._has_new_texts = earlier.seen.user, True
 
     def open(self) -> scope.Ambient:
         """For a chat that the program begins and ends itself."""
@@ -184,7 +222,18 @@ class Chat:
         user = (user or known.user) if self.declared and not is_step else (known.user or user)
         user, system = user or request.newest_user_text(), known.system or request.system_text(tail)
         if user != self.seen.user or system != self.seen.system or not self._revision or self.span.has_news:
-            self.seen.user, self.seen.system = user, system
+            self.seen.user, self.seen.system, self._has_new_texts = user, system, True
+
+    def user_here(self) -> object:
+        """Return the user of a call that starts now. A `session` block inside the chat may name another."""
+        return scope.labels(self).get(attr.USER) or self.span.attribute(attr.USER)
+
+    def note_call_started(self) -> None:
+        """Count the call on the chat's span, so that the store can tell if its row is lost."""
+        with self._lock:
+            self.span.calls_made = (self.span.calls_made or 0) + 1
+        if self._has_new_texts:
+            self._has_new_texts = False
             self.publish()
 
     def note_answer(self, text: str, aside: bool) -> None:
@@ -282,9 +331,13 @@ class Chat:
             self.publish()
 
     def resume(self) -> "Chat":
-        """After a pause for a person. The wait must not count against a limit, so its own limits start again."""
+        """Go on after a pause for a person. What was spent still counts against its limits, but the wait does not."""
+        before_pause, paused_seconds = self._own_budgets, (time.time_ns() - (self.span.end_ns or 0)) / 1e9
+        for budget in before_pause:
+            budget.started += paused_seconds
         self._of_blocks = scope.current().budgets
         self._take_budgets(None, None)
+        self._take_over(before_pause)
         self.reopen()
         return self
 
@@ -310,6 +363,8 @@ class Chat:
                 continue
             if keyword in _TEXTS:
                 setattr(self._given, _TEXTS[keyword], label(value))
+            elif keyword == "user":
+                attributes[attr.USER] = self.recorder.stored_id(label(value))
             elif (field := _GIVEN.get(keyword)) and field.kind is str:
                 attributes[field.attribute] = self.recorder.redactor.text(label(value))
             elif field and (number := label(value)).removeprefix("-").isdecimal() and len(number) < 19:

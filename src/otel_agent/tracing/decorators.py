@@ -10,7 +10,7 @@ from otel_agent.tracing import invocations
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.tool import begin_tool
-from otel_agent.tracing.wrappers import Begin, F, needing_recording, wrap
+from otel_agent.tracing.wrappers import Begin, F, with_limits, wrap
 
 
 @overload
@@ -57,7 +57,7 @@ def traced_chat(
                 recorder, fields | {"user_message": message and named[message]}, limits=limits, invocation=called
             )
 
-        return needing_recording(begin, checked(limits))
+        return with_limits(begin, checked(limits))
 
     return _decorate(function, prepare, "traced_chat(helper=...)", follow_generators=True)
 

@@ -17,9 +17,14 @@ from otel_agent.tracing.state import Recorder, ids
 class Fetch:
     """It stands where an exchange has its `Call`."""
 
+    reservation = None
+
     def __init__(self, recorder: Recorder, request: Request, response_id: str, host: str, port: int | None) -> None:
         self.request, self.provider = request, ""
         self._recorder, self._id, self._server = recorder, response_id, (host, port)
+
+    def try_start(self, *, blocks_thread: bool) -> bool:
+        return True
 
     def leave(self, finish: Callable[[], None], response_bytes: int) -> bool:
         return False
@@ -31,7 +36,7 @@ class Fetch:
             return recorder.background.is_still_wanted(self._id)
         ending.outcome = "cancelled" if response.finish_reason == "cancelled" else ending.outcome
         if call := recorder.background.take(self._id):
-            return call.end(replace(content, request=call.request), ending, revision=1)
+            return call.end(replace(content, request=call.request), ending)
         return self._tell_the_store(content, ending)
 
     def _tell_the_store(self, content: CallContent, ending: Ending) -> None:

@@ -55,7 +55,9 @@ def record_call(
         content = CallContent(request, response, genai.response_body([genai.write_message(response.message)]))
         exception = error if isinstance(error, BaseException) else None
         ending = Ending("completed" if error is None else "error", exception=exception, end_ns=end_ns)
-        Call(active, request, seller, start_ns=start_ns, is_over=True).finish(content, ending)
+        call = Call(active, request, seller, start_ns=start_ns)
+        call.start_in_the_past()
+        call.finish(content, ending)
 
 
 def _read(messages: object) -> list[Message]:

@@ -3,24 +3,33 @@
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
+from otel_agent.base.indexed import Indexed
+from otel_agent.tracing.scope import Owner
+
 if TYPE_CHECKING:
     from otel_agent.tracing.chat import Chat
 
-_MOST_KEYS = 1000
+_MAX_CHATS = 10_000
+_MAX_BYTES = 64 << 20
 
 
 class PausedChats:
-    """A key is the id of a tool request that has no result yet, or that of a graph's thread."""
+    """Finds a paused chat by the id of a tool request that has no result yet, or by that of its graph's thread."""
 
     def __init__(self) -> None:
-        self._chats: dict[tuple[str, object], Chat] = {}
+        self._chats: Indexed[Chat] = Indexed()
 
     def add(self, chat: "Chat", keys: Collection[object]) -> None:
-        for key in keys:
-            self._chats[chat.session, key] = chat
-            if len(self._chats) > _MOST_KEYS:
-                self._chats.pop(next(iter(self._chats.copy())), None)
+        if not keys:
+            return
+        self.take(chat.owner, keys)  # an earlier run of the same thread is over
+        self._chats.add(chat, [(chat.owner, key) for key in keys], chat.bytes_held)
+        self._chats.trim(_MAX_CHATS, _MAX_BYTES)
 
-    def take(self, session: str, keys: Iterable[object]) -> "Chat | None":
-        found = [self._chats.pop((session, key), None) for key in keys]
-        return next((chat for chat in found if chat and chat.ended), None)
+    def take(self, owner: Owner, keys: Iterable[object]) -> "Chat | None":
+        """Remove and return the chat that a run with one of these keys resumes."""
+        for key in keys:
+            for chat in self._chats.newest((owner, key), 1):
+                if self._chats.remove(chat) and chat.ended:
+                    return chat
+        return None

@@ -1,115 +1,193 @@
 """The tools that a chat's model has asked for, and which of them were seen to run."""
 
+import functools
+import itertools
 from collections import deque
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from msgspec import Struct
-
 from otel_agent.base import native
+from otel_agent.base.indexed import Indexed
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import ToolRequest, ToolResult
 
-_MOST_REMEMBERED = 1000
+MAX_UNANSWERED = 100_000
+_MAX_UNANSWERED_CHARACTERS = 128 << 20
+_MAX_COMPARED = 1000
+
+_ANY = "any"
 
 
-class Requested(Struct, eq=False):
-    request: ToolRequest
-    at_ns: int
-    measured: bool = False
+class Requested:
+    """A request for a tool that has had no result yet."""
+
+    def __init__(self, request: ToolRequest, at_ns: int) -> None:
+        self.request = request
+        self.at_ns = at_ns
+        self.measured = False
+        self.is_answered = False
+
+    @functools.cached_property
+    def arguments(self) -> Any:
+        return lenient_json.decode(self.request.arguments)
 
     def fits(self, arguments: Any) -> bool:
-        """The function may take more than the model gave it, such as defaults or a context."""
-        asked = lenient_json.decode(self.request.arguments)
-        return type(asked) is dict and type(arguments) is dict and all(arguments.get(k) == v for k, v in asked.items())
+        """Whether a function got these arguments. It may take more, such as defaults or a context."""
+        if type(self.arguments) is not dict or type(arguments) is not dict:
+            return False
+        return all(arguments.get(name) == value for name, value in self.arguments.items())
 
 
 class RequestedTools:
-    __slots__ = ("_latest_ns", "_lock", "_requested", "_unasked", "running")
+    """Matches one chat's tool requests with the functions that run, and with the results that are sent back."""
 
-    def __init__(self) -> None:
-        self.running = self._latest_ns = 0
-        self._requested: list[Requested] = []
+    def __init__(self, on_lost: Callable[[], None]) -> None:
+        """`on_lost` is called for each result whose request there was no room to keep."""
+        self.running = 0
+        self._on_lost = on_lost
+        self._unanswered = Indexed[Requested]()
+        self._of_latest_response: list[Requested] = []
+        self._dropped = 0
         self._unasked: deque[tuple[str, Any]] | None = None  # measured, but under no request's name
         self._lock = native.RLock()
 
+    @property
+    def characters(self) -> int:
+        return self._unanswered.size
+
     def add(self, requests: list[ToolRequest], at_ns: int) -> None:
         with self._lock:
-            self._requested += [Requested(request, at_ns) for request in requests]
-            self._latest_ns = at_ns
-            del self._requested[:-_MOST_REMEMBERED]
+            self._of_latest_response = [Requested(request, at_ns) for request in requests]
+            # The newest is found first, and that should be the first request of the latest response.
+            for requested in reversed(self._of_latest_response):
+                request = requested.request
+                keys = [_ANY, ("id", request.id or None), *_keys_until_measured(request)]
+                self._unanswered.add(requested, keys, len(request.arguments))
+            self._dropped += self._unanswered.trim(MAX_UNANSWERED, _MAX_UNANSWERED_CHARACTERS)
 
     def find(self, name: str, arguments: Any, call_id: str | None) -> Requested | None:
-        """The request that a run of this tool answers."""
-        if call_id and (named := [r for r in self._requested if not r.measured and r.request.id == call_id]):
-            return named[-1]
-        named = [r for r in self._requested if not r.measured and r.request.name == name]
+        """Return the request that a run of this tool answers."""
+        if call_id:
+            for requested in self._under(("unmeasured id", call_id)):
+                return requested
+        first = None
+        for requested in self._under(("unmeasured name", name)):
+            if requested.fits(arguments):
+                return requested
+            first = first or requested
+        if first:
+            return first
         # The tools of several MCP servers go to the model with the server's name in front.
-        prefixed = (r for r in self._requested if not r.measured and r.request.name.endswith(f"_{name}"))
-        named = named or [r for r in prefixed if r.fits(arguments)]
-        # An older response's request that is still here was never answered.
-        named.sort(key=lambda requested: -requested.at_ns)
-        return next((r for r in named if len(named) > 1 and r.fits(arguments)), named[0] if named else None)
+        for requested in self._under(_ANY):
+            is_prefixed = requested.request.name.endswith(f"_{name}")
+            if is_prefixed and not requested.measured and requested.fits(arguments):
+                return requested
+        return None
 
     def started(self, name: str, arguments: Any, call_id: str | None) -> Requested | None:
         with self._lock:
             self.running += 1
-            if requested := self.find(name, arguments, call_id):
-                requested.measured = True
-            return requested
+            return self._claim(name, arguments, call_id)
 
     def refused(self, name: str, arguments: Any, call_id: str | None) -> None:
-        """It never ran, whatever the program tells the model."""
+        """Note that a tool never ran, whatever the program tells the model."""
         with self._lock:
-            if requested := self.find(name, arguments, call_id):
-                requested.measured = True
+            self._claim(name, arguments, call_id)
 
     def ended(self, name: str, requested: Requested | None, result: Any) -> None:
         with self._lock:
             self.running -= 1
-            if requested is None:
-                self._unasked = self._unasked or deque(maxlen=64)
-                self._unasked.append((name, result))
+            if requested is not None:
+                return
+            if self._unasked is None:
+                self._unasked = deque(maxlen=MAX_UNANSWERED)
+            # A result may be large, and is needed only to match the run with a request.
+            self._unasked.append((name, result if self._unanswered else None))
 
     def answer(self, results: list[ToolResult]) -> list[tuple[Requested, ToolResult]]:
         """Take the requests that these results answer, and return those that nothing measured."""
+        unmeasured = []
+        has_answered = False
         with self._lock:
-            answered = [(requested, result) for result in results if (requested := self._take(result))]
-            unmeasured = [pair for pair in answered if not pair[0].measured and not self._ran_unasked(*pair)]
-            if answered:
+            for result in results:
+                requested = self._request_for(result)
+                if requested is None:
+                    self._note_unknown_result()
+                    continue
+                self._unanswered.remove(requested)
+                requested.is_answered = has_answered = True
+                if not requested.measured and not self._ran_unasked(requested, result):
+                    unmeasured.append((requested, result))
+            if has_answered:
                 self._unasked = None
-            return unmeasured
+        return unmeasured
 
     def take_unasked(self) -> list[str]:
-        """The names of the tools that were measured since the last time, and that no tool request names."""
+        """Return the names of the tools that were measured since the last time, and that no tool request names."""
         unasked, self._unasked = self._unasked, None
-        return [name for name, _ in unasked] if unasked else []
+        return [name for name, _ in unasked or ()]
 
     def missing_ids(self) -> set[str]:
-        """Of the latest response's requests, those that have had no result."""
-        return {r.request.id for r in self._requested if r.request.id and r.at_ns == self._latest_ns}
+        """Return the ids of the latest response's requests that have had no result."""
+        return {one.request.id for one in self._of_latest_response if one.request.id and not one.is_answered}
 
-    def _take(self, result: ToolResult) -> Requested | None:
-        # Where the provider gave no ids, the client may have made some up.
-        candidates = [r for r in self._requested if r.request.id == result.id] if result.id else []
-        # Where it reuses them, the client may have put the response's id in front.
-        candidates = candidates or [r for r in self._requested if (result.id or "").endswith(f":{r.request.id}")]
-        candidates = candidates or [r for r in self._requested if not (r.request.id and result.id)]
-        named = [r for r in candidates if r.request.name == result.name]
-        candidates = named or (candidates if not result.name or result.id else [])
-        if not candidates:
-            return None
-        requested = max(candidates, key=lambda r: r.at_ns)
-        self._requested.remove(requested)
+    def _claim(self, name: str, arguments: Any, call_id: str | None) -> Requested | None:
+        requested = self.find(name, arguments, call_id)
+        if requested:
+            requested.measured = True
+            self._unanswered.remove_keys(requested, _keys_until_measured(requested.request))
         return requested
 
+    def _under(self, key: Hashable) -> Iterator[Requested]:
+        """Yield the requests under a key. The first is nearly always the right one, so the rest are fetched later."""
+        yield from self._unanswered.newest(key, 1)
+        yield from self._unanswered.newest(key, _MAX_COMPARED)[1:]
+
+    def _request_for(self, result: ToolResult) -> Requested | None:
+        for key in _keys_for(result):
+            first = next(self._under(key), None)
+            if first is None:
+                continue
+            if not result.name:
+                return first
+            named = (requested for requested in self._under(key) if requested.request.name == result.name)
+            return next(named, first if result.id else None)
+        return None
+
+    def _note_unknown_result(self) -> None:
+        if self._dropped:
+            self._dropped -= 1
+            self._on_lost()
+
     def _ran_unasked(self, requested: Requested, result: ToolResult) -> bool:
-        """A function with another name than the model's tool shows by its result."""
-        sent = (result.content, lenient_json.decode(result.content) if type(result.content) is str else result.content)
-        for entry in self._unasked or ():
-            if entry[0] == requested.request.name or (
-                entry[1] is not None and (entry[1] in sent or str(entry[1]) in sent)
-            ):
-                assert self._unasked is not None
-                self._unasked.remove(entry)
+        """Whether a function with another name than the model's tool has run for it, as its result shows."""
+        if not self._unasked:
+            return False
+        sent = [result.content]
+        if type(result.content) is str:
+            sent.append(lenient_json.decode(result.content))
+        for place, (name, returned) in enumerate(itertools.islice(self._unasked, _MAX_COMPARED)):
+            has_the_result = returned is not None and (returned in sent or str(returned) in sent)
+            if name == requested.request.name or has_the_result:
+                del self._unasked[place]
                 return True
         return False
+
+
+def _keys_until_measured(request: ToolRequest) -> list[Hashable]:
+    return [("unmeasured id", request.id), ("unmeasured name", request.name)]
+
+
+def _keys_for(result: ToolResult) -> Iterator[Hashable]:
+    """Yield the keys under which a result's request may be filed, the most likely first."""
+    if not result.id:
+        yield _ANY
+        return
+    yield ("id", result.id)
+    # Where the provider reuses its ids, the client may have put the response's id in front.
+    rest = result.id
+    while ":" in rest:
+        rest = rest.partition(":")[2]
+        yield ("id", rest)
+    # Where the provider gave no ids, the client may have made some up.
+    yield ("id", None)

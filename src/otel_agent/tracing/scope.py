@@ -27,10 +27,20 @@ class Scope(NamedTuple):
     in_daemon: bool = False  # a thread that is meant to run for ever
     budgets: "tuple[Budget, ...]" = ()  # of the `session` blocks around
     continues: bool = False  # a trace from elsewhere
+    key: str | None = None  # the id of the key that the proxy issued to this client
+
+
+class Owner(NamedTuple):
+    """Whom a chat works for. A request joins only a chat with the same owner."""
+
+    session: str
+    user: str | None
+    key: str | None
 
 
 NOWHERE = Scope()
 _scope = ContextVar("otel_agent.scope", default=NOWHERE)
+latest_implicit_chat: "ContextVar[Chat | None]" = ContextVar("otel_agent.latest_implicit_chat", default=None)
 
 
 def current() -> Scope:
@@ -54,6 +64,23 @@ def worker() -> int:
     """The task or thread that is running."""
     running = task()
     return id(running) if running else threading.get_ident()
+
+
+class _WorkerToken:
+    def __init__(self, worker_id: int) -> None:
+        self.worker_id = worker_id
+
+
+_worker_token: ContextVar[_WorkerToken | None] = ContextVar("otel_agent.worker", default=None)
+
+
+def worker_token() -> object:
+    """Return an object that stands for the running task or thread. Unlike an id, a later one never gets the same."""
+    token, worker_id = _worker_token.get(), worker()
+    if token is None or token.worker_id != worker_id:
+        token = _WorkerToken(worker_id)
+        _worker_token.set(token)
+    return token
 
 
 class Ambient(NamedTuple):

@@ -53,7 +53,7 @@ def trace_id() -> str | None:
 def _current() -> trace.SpanContext:
     here, active = scope.current(), state.active
     parent = scope.parent_in(here.chat)
-    chat = active.implicit.in_a_tool(active.session_in(here)) if active and not parent.is_valid else None
+    chat = active.implicit.in_a_tool(active.owner_in(here)) if active and not parent.is_valid else None
     return chat.span.context if chat else parent
 
 

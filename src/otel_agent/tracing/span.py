@@ -14,7 +14,7 @@ from opentelemetry import trace
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from otel_agent.base import attributes as attr
-from otel_agent.base.guard import guard, warn_once
+from otel_agent.base.guard import guard
 from otel_agent.spans import Content, SpanData, SpanEvent, plain_name
 from otel_agent.tracing import scope
 from otel_agent.tracing.state import Recorder, ids
@@ -22,7 +22,7 @@ from otel_agent.tracing.values import PlainCopy, clean, describe, label
 
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _MOST_ERROR_CHARACTERS = 4000
-_MOST_GIVEN = 1000  # attributes of one span, and as many events
+MAX_GIVEN = 10_000  # attributes of one span, and as many events
 # What programs read from a span that says it is recording, beyond the API
 _AS_IN_THE_SDK = {
     "events": (),
@@ -40,6 +40,7 @@ class Span(trace.Span):
     end_ns: int | None = None
     own_error: str | None = None
     given_error: str | None = None  # by the program
+    calls_made: int | None = None  # of a chat
     has_news = _is_declared_ok = False
     _annotated_size = _given_size = _events = 0
     _given: dict[str, Any] | None = None
@@ -75,6 +76,12 @@ class Span(trace.Span):
     @property
     def error(self) -> str | None:
         return self.own_error or self.given_error
+
+    def attribute(self, name: str) -> Any:
+        """Return the value that the store will have for an attribute, whether we or the program set it."""
+        if self._given and name in self._given:
+            return self.recorder.redactor.value(self._given[name])
+        return self.recorded.get(name)
 
     def fail(self, kind: str, message: str | None = None) -> None:
         self.recorded[attr.ERROR_TYPE] = self.own_error = kind
@@ -115,7 +122,9 @@ class Span(trace.Span):
     def _data(self, content: Content | None = None, revision: int = 0) -> SpanData:
         ids = (self.context.trace_id, self.context.span_id, self.parent.span_id if self.parent else None)
         recorded, given = self.recorded.copy(), self._given and self._given.copy()
-        return SpanData(self.name, *ids, recorded, self.start_ns, self.end_ns, self.error, content, revision, given)
+        data = SpanData(self.name, *ids, recorded, self.start_ns, self.end_ns, self.error, content, revision, given)
+        data.calls_made = self.calls_made
+        return data
 
     def _shortened(self, message: str) -> str:
         return clean(self.recorder.redactor.text(message)[:_MOST_ERROR_CHARACTERS])
@@ -185,8 +194,8 @@ class Span(trace.Span):
         with guard:
             given = self._given = self._given or {}
             for key, value in attributes.items() if self.is_recording() else ():
-                if (key := label(key)) not in given and len(given) >= _MOST_GIVEN:
-                    return warn_once(f"the store keeps {_MOST_GIVEN:,} attributes of a span, and no more")
+                if (key := label(key)) not in given and len(given) >= MAX_GIVEN:
+                    return self.recorder.note_loss("a span had too many attributes")
                 copy = PlainCopy(value)
                 self._given_size += copy.size - (PlainCopy(given[key]).size if key in given else 0)
                 given[key], self.has_news = copy.value, True
@@ -196,8 +205,8 @@ class Span(trace.Span):
         with guard:
             if not self.is_recording() or self._forks != self.recorder.forks:  # the parent process stores this span
                 return None
-            if (number := self._events) >= _MOST_GIVEN:
-                return warn_once(f"the store keeps {_MOST_GIVEN:,} events of a span, and no more")
+            if (number := self._events) >= MAX_GIVEN:
+                return self.recorder.note_loss("a span had too many events")
             self._events += 1
             if chat := scope.current().chat:
                 chat.show()

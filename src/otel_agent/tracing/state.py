@@ -10,25 +10,27 @@ from collections.abc import Callable
 
 from opentelemetry import trace
 
-from otel_agent.base import attributes, native
-from otel_agent.base.guard import guard
+from otel_agent.base import attributes, native, pseudonyms
+from otel_agent.base.guard import guard, warn_once
 from otel_agent.base.redaction import Redactor
 from otel_agent.rules.replay import Replay
-from otel_agent.settings import Settings, new_session_id
+from otel_agent.settings import Settings, is_made_up, new_session_id
 from otel_agent.spans import SpanData
 from otel_agent.tracing import propagation
 from otel_agent.tracing.background import BackgroundCalls
 from otel_agent.tracing.backlog import Backlog
-from otel_agent.tracing.budgets import Ledger
+from otel_agent.tracing.estimates import Estimator
 from otel_agent.tracing.exported_content import ExportedContent
+from otel_agent.tracing.ledger import Ledger
 from otel_agent.tracing.paused_chats import PausedChats
+from otel_agent.tracing.period_budgets import PeriodBudgets
+from otel_agent.tracing.scope import Owner, Scope
 
 if typing.TYPE_CHECKING:
     from otel_agent.pricing.prices import Prices
     from otel_agent.pricing.providers import Providers
     from otel_agent.tracing.implicit_chats import ImplicitChats
     from otel_agent.tracing.metrics import Metrics
-    from otel_agent.tracing.scope import Scope
 
 
 class Ids:
@@ -89,6 +91,7 @@ class Recorder:
     implicit: "ImplicitChats"  # `bootstrap` sets it, since that module imports this one
     providers: "Providers"
     metrics: "Metrics"
+    estimator: Estimator
 
     def __init__(
         self,
@@ -96,14 +99,16 @@ class Recorder:
         provider: trace.TracerProvider | None,
         connect: Callable[["Recorder"], None],
         join: Callable[[trace.TracerProvider], None],
+        periods: PeriodBudgets | None,
     ) -> None:
         """`connect` sets up the outputs on first use; `join` is told of each provider of the application's."""
         self.settings = settings
         self.redactor = Redactor(settings.redact)
         self.exported_content = ExportedContent(self.redactor)
         self.session = settings.session or new_session_id()
-        self.ledger = Ledger(settings)
+        self.ledger = Ledger(settings, periods)
         self.store: Callable[[SpanData, int], None] = lambda span, size: None
+        self.count_loss: Callable[[str], None] = lambda cause: None
         self.own_tracer: trace.Tracer | None = None  # for OTLP while the application has no provider
         self.unfinished: dict[Unfinished, None] = {}
         self.backlog = Backlog()
@@ -131,6 +136,8 @@ class Recorder:
         if not self._is_loaded:
             self._is_loaded = True
             _undisturbed(imports)
+        if self.ledger.periods:
+            self.ledger.periods.start()
 
     def warm_up(self) -> None:
         """When the first span starts. By then the program has set its environment variables."""
@@ -142,6 +149,7 @@ class Recorder:
             from otel_agent.tracing.metrics import Metrics
 
             self.prices = prices.Prices(self.settings.prices)
+            self.estimator = Estimator(self.prices)
             self.providers = providers.Providers(self.settings.providers)
             self.metrics = Metrics()
             self.redactor.learn_environment()
@@ -169,9 +177,30 @@ class Recorder:
                     self._app_tracer = tracer
         return self._app_tracer
 
-    def session_in(self, scope: "Scope") -> str:
+    def stored_id(self, identifier: str) -> str:
+        """Return a user's or a session's id as it is recorded: without secrets, and yet apart from all others."""
+        return pseudonyms.stored_id(identifier, self.redactor.text)
+
+    def session_in(self, scope: Scope) -> str:
         named = scope.session or propagation.carried_session()
-        return self.redactor.text(named) if named else self.session
+        return self.stored_id(named) if named else self.session
+
+    def owner_in(self, scope: Scope) -> Owner:
+        labels = propagation.block_labels()
+        return Owner(self.session_in(scope), labels.get(attributes.USER) if labels else None, scope.key)
+
+    def is_named(self, owner: Owner) -> bool:
+        """Whether the program has said whose work this is. Strangers may share a process's session, or a key."""
+        has_own_session = owner.session != self.session and not is_made_up(owner.session)
+        return has_own_session or owner.user is not None
+
+    def note_loss(self, cause: str) -> None:
+        """Count a span or an attribute that there was no room for, so that `doctor` and `check` report it."""
+        warn_once(f"a part of the trace is not stored, because {cause}")
+        self.count_loss(cause)
+
+    def note_lost_tool_call(self) -> None:
+        self.note_loss("too many tool calls were waiting for their results")
 
     def interrupt_all(self) -> None:
         for unfinished in reversed(list(self.unfinished)):  # the innermost started last
@@ -180,6 +209,8 @@ class Recorder:
         self.backlog.catch_up()
         self.background.close()
         self.implicit.close()
+        if self.ledger.periods:
+            self.ledger.periods.close()
 
     def after_fork(self) -> None:
         """What was running belongs to the parent process, which will end it."""
@@ -190,12 +221,15 @@ class Recorder:
         self.forks += 1
         self.settle = None
         self.session = self.settings.session or new_session_id()
-        self.implicit = type(self.implicit)(self.settings.idle_seconds, self.backlog)
+        self.implicit = type(self.implicit)(self.settings.idle_seconds, self.backlog, self.note_lost_tool_call)
+        self.ledger.after_fork()
 
 
 active: Recorder | None = None
 # Not the recorder's, since no `init` or `shutdown` may let a call out
 replay: Replay | None = None
+# `bootstrap` sets it. It makes a recorder that has no outputs, if there is none.
+hook_for_limits: Callable[[], None] | None = None
 
 
 def ready() -> Recorder | None:
@@ -204,3 +238,10 @@ def ready() -> Recorder | None:
     if recorder and not recorder.ready:
         recorder.warm_up()
     return recorder
+
+
+def ready_for_limits() -> Recorder | None:
+    """Like `ready`, for code that has limits. They must hold while recording is off too."""
+    if active is None and hook_for_limits:
+        hook_for_limits()
+    return ready()

@@ -1,14 +1,22 @@
 """Following an agent that acts in text: its replies are kept until the request that answers them comes."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from msgspec import Struct
 
+from otel_agent.base.indexed import Indexed
 from otel_agent.protocols.types import Response
 from otel_agent.rules import frames, steps
 from otel_agent.rules.sent import Sent
 
-_MOST_REPLIES = 16  # of conversations that run side by side in one declared chat
+# Of conversations that run side by side in one declared chat
+_MAX_REPLIES = 20_000
+_MAX_CHARACTERS = 32 << 20
+_MAX_COMPARED = 16
+_KEY_CHARACTERS = 200
+
+_ANY = "any"
 
 
 class Kept(Struct, eq=False):
@@ -23,29 +31,61 @@ class Match(NamedTuple):
     follow: steps.FollowUp
 
 
-class TextSteps:
-    """One chat's."""
+def keys_of_reply(kept: Kept) -> list[Hashable]:
+    """Return the keys by which the request that answers a reply can find it among many."""
+    asked = hash(kept.reply.asked)
+    keys: list[Hashable] = [("asked", asked), ("said", asked, kept.reply.text.strip()[:_KEY_CHARACTERS])]
+    return keys + [("response", name) for name in kept.known_as if name]
 
-    __slots__ = ("_kept", "habit")
+
+def keys_of_follow_up(sent: Sent) -> list[Hashable]:
+    """Return the keys of the replies that a request may answer, the most telling first."""
+    if sent.request.continues:
+        return [("response", sent.request.continues)]
+    asked = hash(sent.ending.before)
+    return [("said", asked, sent.ending.echo.strip()[:_KEY_CHARACTERS]), ("asked", asked)]
+
+
+class TextSteps:
+    """Tracks the replies of one chat, to match each result that comes back as text to its action."""
+
+    __slots__ = ("_kept", "habit", "latest")
 
     def __init__(self) -> None:
-        self._kept: list[Kept] = []
+        self._kept = Indexed[Kept]()
+        self.latest: Kept | None = None
         self.habit: steps.Habit | None = None
 
-    def keep(self, sent: Sent, response: Response, at_ns: int) -> steps.Reply:
+    @property
+    def characters(self) -> int:
+        return self._kept.size
+
+    def keep(self, sent: Sent, response: Response, at_ns: int) -> Kept:
         asked = steps.text_of(sent.tail[-1]) if sent.tail else sent.ending.echo
         reply = steps.Reply(response.text, response.tool_requests, asked, len(sent.request.messages))
-        unanswered = [kept for kept in self._kept[1 - _MOST_REPLIES :] if not kept.is_answered]
-        self._kept = [*unanswered, Kept(reply, (response.id, sent.request.conversation), at_ns)]
-        return reply
+        for answered in self._kept.newest(_ANY, _MAX_COMPARED):
+            if answered.is_answered:
+                self._kept.remove(answered)
+        kept = self.latest = Kept(reply, (response.id, sent.request.conversation), at_ns)
+        self._kept.add(kept, [_ANY, *keys_of_reply(kept)], len(asked) + len(reply.text))
+        self._kept.trim(_MAX_REPLIES, _MAX_CHARACTERS)
+        return kept
+
+    def _candidates(self, sent: Sent) -> list[Kept]:
+        """Return the replies that this request may go on from, the most likely first."""
+        if len(self._kept) <= _MAX_COMPARED:
+            return self._kept.newest(_ANY, _MAX_COMPARED)
+        keys = [*keys_of_follow_up(sent), _ANY]
+        candidates = (kept for key in keys for kept in self._kept.newest(key, _MAX_COMPARED))
+        return sorted(dict.fromkeys(candidates), key=lambda kept: kept.is_answered)
 
     def match(self, sent: Sent, *, has_ended: bool = False) -> Match | None:
         """The reply that this request goes on from, unless it answers tool requests in the protocol's own way."""
-        if sent.results and self._kept and self._kept[-1].reply.requests:
-            self._kept[-1].is_answered = True
+        if sent.results and self.latest and self.latest.reply.requests:
+            self.latest.is_answered = True
             return None
         chained, found = sent.request.continues, None
-        for kept in reversed(self._kept):
+        for kept in self._candidates(sent):
             # Long prompts are dear to compare, and a batch job sends many that are alike.
             if has_ended and kept.reply.length == len(sent.request.messages) and not (self.habit or kept.reply.action):
                 continue

@@ -59,10 +59,9 @@ def begin_tool(
 class ToolCall:
     def __init__(self, recorder: Recorder, name: str, arguments: PlainCopy, call_id: str | None, read: Read) -> None:
         here = scope.current()
-        session = recorder.session_in(here)
-        chat = here.chat or recorder.implicit.awaiting(session, name, arguments.value, call_id)
+        chat = here.chat or recorder.implicit.awaiting(recorder.owner_in(here), name, arguments.value, call_id)
         try:
-            admission.admit(recorder, chat, budgets.TOOL)
+            admission.admit(recorder, chat, admission.budgets_here(recorder, chat), budgets.TOOL)
         except LimitExceeded:
             if chat:
                 chat.tools.refused(name, arguments.value, call_id)
@@ -210,7 +209,7 @@ def _end_unmeasured(chat: Chat, span: Span, arguments: object, outcome: ToolOutc
     if content.error:
         span.fail(_FAILED)
     span.finish(content, end_ns, revision=1)
-    budgets.spend(admission.budgets_here(chat.recorder, chat), budgets.TOOL, 1)
+    budgets.count(admission.budgets_here(chat.recorder, chat), budgets.TOOL)
     chat.note_tool(span.recorded[attr.TOOL_NAME], content, content.error)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Protocol, TypeVar, cast
 
-from otel_agent.base.guard import guard, warn_once
+from otel_agent.base.guard import guard
 from otel_agent.base.patching import Arguments, Function
 from otel_agent.rules.limits import Limits
 from otel_agent.tracing import admission, state
@@ -95,9 +95,6 @@ class Execution:
 _Start = Callable[[tuple[Any, ...], dict[str, Any]], Execution | None]
 
 
-LIMITS_ARE_OFF = "limits have no effect while recording is off; call otel_agent.init(), or set OTEL_AGENT_ENABLED=1"
-
-
 @dataclass
 class _Limited:
     """A `Begin` that comes with limits."""
@@ -110,17 +107,16 @@ class _Limited:
         return self.begin(recorder, given)
 
 
-def needing_recording(begin: Begin, limits: Limits | None) -> Begin:
-    """Nobody should count on limits that do nothing."""
+def with_limits(begin: Begin, limits: Limits | None) -> Begin:
+    """Return a `Begin` whose limits hold even while recording is off."""
     return _Limited(begin, limits) if limits else begin
 
 
 def start(begin: Begin, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Execution | None:
     with guard:
-        if (active := state.ready()) and (operation := begin(active, Arguments(args, kwargs))):
+        active = state.ready_for_limits() if type(begin) is _Limited else state.ready()
+        if active and (operation := begin(active, Arguments(args, kwargs))):
             return Execution(operation)
-        if active is None and type(begin) is _Limited:
-            warn_once(LIMITS_ARE_OFF)
     return None
 
 

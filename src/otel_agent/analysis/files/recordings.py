@@ -14,7 +14,7 @@ from otel_agent.base.errors import StoreError
 from otel_agent.protocols import BY_NAME, lenient_json
 from otel_agent.protocols.genai import GENAI
 from otel_agent.protocols.reader import MOST_BODY_BYTES
-from otel_agent.rules.replay import RecordedAnswer, ReplayError
+from otel_agent.rules.replay import RecordedAnswer, ReplayError, redaction_rule_in
 from otel_agent.settings import without_password
 from otel_agent.store.db.snapshots import snapshot
 from otel_agent.store.read import contents
@@ -92,8 +92,19 @@ def _answers(session: Session, only_whole: bool) -> Iterator[RecordedAnswer]:
         )
 
 
-def messages(source: str, db: str | None) -> list[Any]:
-    """Raises ReplayError."""
+def messages(source: str, db: str | None, *, allow_redacted: bool) -> list[Any]:
+    """Return a session's last conversation. Raises ReplayError."""
+    conversation = _last_conversation(source, db)
+    for number, message in enumerate(conversation, 1):
+        if not allow_redacted and (rule := redaction_rule_in(lenient_json.encode(message).encode())):
+            raise ReplayError(
+                f"message {number} of {source} held a secret, which was redacted ({rule}); "
+                "pass allow_redacted=True to get it with [REDACTED:...] in its place"
+            )
+    return conversation
+
+
+def _last_conversation(source: str, db: str | None) -> list[Any]:
     with _opened(source, db) as sessions:
         session = sessions[-1]
         if (last := last_call(session)) is None:

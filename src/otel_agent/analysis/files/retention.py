@@ -1,16 +1,21 @@
 """Deleting from a store, and saying what went."""
 
 import os
+import time
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from otel_agent.base.errors import Full
+from otel_agent.analysis.words import count
+from otel_agent.base.errors import Busy, Full
+from otel_agent.rules.budget_rules import BudgetRule
+from otel_agent.settings import is_url
 from otel_agent.store.db import elsewhere, migrations
-from otel_agent.store.db.database import open_database
-from otel_agent.store.db.rows import text
-from otel_agent.store.db.snapshots import snapshot
-from otel_agent.store.write import pruning
+from otel_agent.store.db.database import Database, open_database
+from otel_agent.store.db.rows import text, timestamp
+from otel_agent.store.db.snapshots import Snapshot, snapshot
+from otel_agent.store.write import pending, pruning
 
 
 class Pruned(Struct):
@@ -20,6 +25,7 @@ class Pruned(Struct):
     sessions: int
     freed_bytes: int
     runs: int  # of scenarios
+    held_back_by_budgets: bool  # so `before` is the start of their period
 
 
 class Forgotten(Struct):
@@ -28,36 +34,107 @@ class Forgotten(Struct):
     sessions: int
     running_chats: int
     scenario_results: int
+    not_reached: list[str]  # where their text may still be
 
 
-def prune(path: str, before: str | None, keep: int | None, dry_run: bool, progress: pruning.Progress) -> Pruned:
+class NotErased(Exception):
+    """The text may still be on the disk. The message says why, and what to do."""
+
+
+def prune(
+    path: str,
+    before: str | None,
+    keep: int | None,
+    budgets: Sequence[BudgetRule],
+    dry_run: bool,
+    progress: pruning.Progress,
+) -> Pruned:
+    """Delete old chats, but none that a budget still counts."""
+    counted_since = min((timestamp(rule.start_ns(time.time_ns())) for rule in budgets), default=None)
+    is_held_back = counted_since is not None and (before is None or counted_since < before)
+    if is_held_back:
+        before = counted_since
     with snapshot(path) as store:
         plan, is_ours = pruning.plan(store, before, keep), bool(migrations.version(store))
     size = _size(path)
     if not dry_run and (plan.chats or is_ours):
-        _carry_out(path, plan, progress)
-    return Pruned(dry_run, before, len(plan.chats), plan.sessions, max(0, size - _size(path)), len(plan.runs))
+        _change(path, lambda database: pruning.carry_out(database, plan, progress))
+    freed = max(0, size - _size(path))
+    return Pruned(dry_run, before, len(plan.chats), plan.sessions, freed, len(plan.runs), is_held_back)
 
 
 def forget(
-    path: str, column: Literal["user_id", "session_id"], value: str, dry_run: bool, progress: pruning.Progress
+    path: str,
+    column: Literal["user_id", "session_id"],
+    value: str,
+    redact: Callable[[str], str],
+    dry_run: bool,
+    progress: pruning.Progress,
 ) -> Forgotten:
+    """Erase a user or a session from the store. Raises NotErased."""
+    value = text(value) or ""
+    if pending.waiting(folder := pending.folder_of(path)):
+        raise NotErased(f"Nothing was deleted, because the spans that wait in {folder} may be theirs too.")
     with snapshot(path) as store:
-        plan, is_ours = pruning.plan_to_forget(store, column, text(value) or ""), bool(migrations.version(store))
+        plan, is_ours = pruning.plan_to_forget(store, column, value), bool(migrations.version(store))
+        not_reached = [*_merged_ids(store, column, value, redact), *_scenario_runs(store, plan), *_copies(path)]
     if not dry_run and (plan.chats or is_ours):
-        _carry_out(path, plan, progress)
-    return Forgotten(dry_run, len(plan.chats), plan.sessions, plan.running, plan.results)
+        _change(path, lambda database: _erase(database, plan, progress))
+    return Forgotten(dry_run, len(plan.chats), plan.sessions, plan.running, plan.results, not_reached)
 
 
-def _carry_out(path: str, plan: pruning.Plan, progress: pruning.Progress) -> None:
-    def carry_out(address: str) -> None:
+def _erase(database: Database, plan: pruning.Plan, progress: pruning.Progress) -> None:
+    try:
+        database.require_no_reader()
+    except Busy as error:
+        raise NotErased(f"Nothing was deleted, because {error}. Close that program, and run this again.") from None
+    pruning.carry_out(database, plan, progress)
+    try:
+        database.rewrite()
+    except Busy as error:
+        problem = f"The rows are deleted, but their text is still on the disk, because {error}."
+        raise NotErased(f"{problem} Close that program, and run this again.") from None
+
+
+def _merged_ids(
+    store: Snapshot, column: Literal["user_id", "session_id"], value: str, redact: Callable[[str], str]
+) -> list[str]:
+    """Name the chats that were stored in format 5 or older under a redacted id, which several people may share."""
+    redacted = redact(value)
+    chats = len(pruning.plan_to_forget(store, column, redacted).chats) if redacted != value else 0
+    if not chats:
+        return []
+    return [f'{count(chats, "chat")} stored as "{redacted}", which may be anybody\'s; give that id to delete them all']
+
+
+def _scenario_runs(store: Snapshot, plan: pruning.Plan) -> list[str]:
+    runs = pruning.runs_with_their_words(store, plan)
+    if not runs:
+        return []
+    numbers = ", ".join(map(str, runs))
+    return [f"{count(len(runs), 'scenario run')} that asked what they asked (number {numbers}); `prune` deletes runs"]
+
+
+def _copies(path: str) -> list[str]:
+    copies = [
+        "scenario files that were made from their chats, and runs that reword them",
+        "exports, events files, backups, and spans that left over OTLP",
+        "the search index of a server that is running, until it is restarted",
+    ]
+    if is_url(path):
+        copies.append("old row versions and the write-ahead log in PostgreSQL; VACUUM FULL removes the row versions")
+    return copies
+
+
+def _change(path: str, work: Callable[[Database], None]) -> None:
+    def change(address: str) -> None:
         with open_database(address) as database:
-            pruning.carry_out(database, plan, progress)
+            work(database)
 
     try:
-        carry_out(path)
+        change(path)
     except Full:
-        elsewhere.shrink_a_copy(path, carry_out)
+        elsewhere.shrink_a_copy(path, change)
 
 
 def _size(path: str) -> int:

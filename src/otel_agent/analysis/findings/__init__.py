@@ -102,7 +102,7 @@ def diagnose(session: Session, called: str = "session", with_minor: Collection[s
 
 def lacks_text_for(session: Session, kinds: Collection[str]) -> bool:
     needed = any(check.needs_text and check.kind in kinds for check in CHECKS)
-    return needed and any(call.request_frame_id is None for call in session.calls)
+    return needed and any(call.request_frame_id is None and call.has_ending for call in session.calls)
 
 
 def _weigh(finding: Finding, whole: figures.Bill, whole_ms: int | None, called: str) -> None:

@@ -89,9 +89,15 @@ def cut_outputs(session: Session) -> Iterator[Finding]:
 
 
 def unknown_costs(session: Session) -> Iterator[Finding]:
-    for (reason, advice), calls in grouped((call for call in session.calls if call.unpriced), _why_unpriced).items():
+    unpriced = (call for call in session.calls if call.unpriced and not call.is_running)
+    for (reason, advice), calls in grouped(unpriced, _why_unpriced).items():
         what = f"the cost of {count(len(calls), 'call')} is unknown, since {reason}"
         yield about(session, calls, what, [advice], "calls", f"The cost is unknown, since {reason}")
+    if with_gaps := [chat for chat in session.chats if chat.lost_calls]:
+        lost = count(sum(chat.lost_calls for chat in with_gaps), "call")
+        what = f"the cost of {lost} is unknown, since the store never got the rows"
+        records = [chat.record for chat in with_gaps]
+        yield about(session, records, what, ["`otel-agent doctor` says why"], "info", "Calls were not stored")
     if chats := [chat.record for chat in session.chats if not chat.has_calls and figures.is_unpriced(chat.record)]:
         what = f"the cost of {count(len(chats), 'chat')} is unknown, since none was recorded"
         yield about(
@@ -104,6 +110,8 @@ def _why_unpriced(call: CallRecord) -> tuple[str, str]:
         return f"there is no price for {call.model} at {call.provider}", "give one under [prices] in otel-agent.toml"
     if call.cut and call.protocol == "genai":
         return "the sender's span had no room for its usage", "raise OTEL_ATTRIBUTE_COUNT_LIMIT there, to 10000"
+    if not call.has_ending:
+        return "the program ended while it waited for the model", "the provider may have billed the call"
     if call.outcome == "completed":
         return "no usage came back", "for a stream, ask for it with stream_options, or set OTEL_AGENT_STREAM_USAGE=1"
     return "the response broke off before its usage", "the provider may have billed what it had produced"

@@ -117,10 +117,15 @@ def _conversations(session: Session) -> Iterator[list[ChatNode]]:
         owner = session.chat_of.get(earlier) if earlier else None
         if owner is None and previous and previous.calls and chat.calls:  # a growing prompt has no history
             owner = previous if _words_between(session, previous.calls[-1], chat.calls[0]) else None
-        goes_on = owner in of_chat and owner and owner.parent is chat.parent and of_chat[owner][-1] is owner
+        goes_on = owner in of_chat and owner and _may_go_on(owner, chat) and of_chat[owner][-1] is owner
         of_chat[chat] = of_chat[owner] if owner and goes_on else []
         of_chat[chat].append(chat)
     return (chats for chat, chats in of_chat.items() if chats[0] is chat)
+
+
+def _may_go_on(earlier: ChatNode, chat: ChatNode) -> bool:
+    """Whether two chats can be one conversation. Strangers who ask the same question have the same history."""
+    return earlier.parent is chat.parent and earlier.record.user_id == chat.record.user_id
 
 
 def all_loops(session: Session) -> Iterator[Loop]:

@@ -79,7 +79,7 @@ def unanswered_results(session: Session) -> Iterator[Finding]:
 
 
 def _has_answer(session: Session, call: CallRecord) -> bool:
-    if call.outcome == "error":
+    if call.outcome == "error" or not call.has_ending:
         return False
     return bool(call.tool_requests or not call.response_body_id or session.histories.answer(call).size)
 

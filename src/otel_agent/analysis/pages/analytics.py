@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from otel_agent.analysis.reports import buckets, trends
+from otel_agent.analysis.reports.budgets import BudgetUse
 from otel_agent.analysis.reports.usage_totals import Group, UsageTotals, usages
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read.day_cache import DayCache
@@ -40,6 +41,8 @@ class Analytics(Struct):
     trends: trends.Trends
     days: Breakdown | None  # where the charts are by the hour
     losses: list[Loss] = []
+    budgets: list[BudgetUse] = []  # the most used of each rule, as they stand now
+    more_budgets: int = 0
 
 
 def analytics(store: Snapshot, period: Period, days: DayCache, chosen: Choices) -> Analytics:

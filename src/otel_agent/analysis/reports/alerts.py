@@ -1,23 +1,27 @@
 """Watching a store for requests that offend. An alert has figures and ids, and none of the recorded text."""
 
 import html
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from urllib.parse import quote
 
 from msgspec import Struct
 
 from otel_agent.analysis.findings.about_loops import most_repeats
 from otel_agent.analysis.reports import offences
+from otel_agent.analysis.reports.budgets import BudgetUse, describe
 from otel_agent.analysis.reports.report import add_up
 from otel_agent.analysis.session.chat_in_session import requests_in_sessions
 from otel_agent.analysis.session.figures import grouped
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import count, dollars, duration, excerpt
+from otel_agent.rules.budget_rules import BudgetRule
 from otel_agent.store.db.snapshots import snapshot_or_empty
 from otel_agent.store.read import sessions
+from otel_agent.store.read.budget_spending import Spending
 from otel_agent.store.read.filters import Period
 
 _MOST_REMEMBERED = 100_000
+_BUDGET_MARKS = (80, 100)  # percent
 _FIGURES = ("cost_usd", "unpriced_calls", "total_tokens", "llm_calls", "tool_calls")
 
 
@@ -38,18 +42,31 @@ class Alert(Struct):
     latency_ms: int | None
 
 
+class BudgetAlert(Struct):
+    text: str
+    kinds: list[str]
+    link: str
+    percent: int  # the mark that it has reached
+    budget: BudgetUse
+
+
 class Watch:
-    def __init__(self, path: str, period: Period, rules: offences.Rules, pages_url: str) -> None:
+    def __init__(
+        self, path: str, period: Period, rules: offences.Rules, budgets: Sequence[BudgetRule], pages_url: str
+    ) -> None:
         """It starts with the requests that are running, and those of the period if that has a start."""
         self._path, self._period, self._rules, self._pages_url = path, period, rules, pages_url
+        self._budgets, self._spending = budgets, Spending(budgets)
         self._marks: sessions.Marks | None = None
         self._told: dict[Hashable, None] = {}
         self.gaps: dict[str, str] = {}  # what could not be checked, by kind
 
-    def look(self) -> list[Alert]:
-        """Those that are new. Raises StoreError."""
-        alerts: dict[Hashable, Alert] = {}
+    def look(self) -> list[Alert | BudgetAlert]:
+        """Return the alerts that are new. Raises StoreError."""
+        alerts: dict[Hashable, Alert | BudgetAlert] = {}
         with snapshot_or_empty(self._path) as store:
+            if self._budgets:
+                alerts |= self._budget_alerts(describe(self._spending.read(store), self._budgets))
             changed, now = sessions.changed_since(store, self._marks, "trace_id")
             ids = sessions.chats_of_traces(store, changed or now.unfinished, Period(where=self._period.where))
             if self._marks is None and self._period.since:
@@ -68,6 +85,20 @@ class Watch:
         if len(self._told) > _MOST_REMEMBERED:
             self._told = dict.fromkeys(list(self._told)[_MOST_REMEMBERED // 2 :])
         return list(alerts.values())
+
+    def _budget_alerts(self, uses: list[BudgetUse]) -> dict[Hashable, BudgetAlert]:
+        """Return an alert for each mark that a budget has newly reached in its period."""
+        alerts: dict[Hashable, BudgetAlert] = {}
+        link = f"{self._pages_url}/analytics#budgets"
+        for use in uses:
+            percent = max((mark for mark in _BUDGET_MARKS if use.share >= mark / 100), default=None)
+            key = (use.title, use.key, use.max_cost_usd, use.since, percent)
+            if percent and key not in self._told:
+                title = html.escape(excerpt(use.title, 200), quote=False)
+                spent = f"{dollars(use.cost_usd, use.unpriced_calls)} of {dollars(use.max_cost_usd)}"
+                text = f"{percent}% of {title} is used: {spent}. {link}"
+                alerts[key] = BudgetAlert(text, ["budget"], link, percent, use)
+        return alerts
 
     def _alert(self, session: Session, chat: ChatNode, found: list[offences.Offence]) -> Alert:
         record, sums = chat.record, add_up(session, chat.family())

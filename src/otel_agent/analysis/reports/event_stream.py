@@ -46,7 +46,8 @@ class Stream:
 
     def new(self, records: Records, response_of: ResponseOf) -> Iterator[Event]:
         """In order of time."""
-        moments: list[tuple[int, int, Record]] = [(call.end_us, 0, call) for call in records.calls]
+        ended_calls = [call for call in records.calls if not call.is_running]
+        moments: list[tuple[int, int, Record]] = [(call.end_us, 0, call) for call in ended_calls]
         moments += [(tool.start_us, 1, tool) for tool in records.tools]
         moments += [(tool.end_us, 2, tool) for tool in records.tools if tool.ended]
         moments += [(span.start_us, 3, span) for span in records.spans if span.kind == "event"]

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from otel_agent.analysis.findings import KINDS, SURE_WHILE_RUNNING, diagnose, lacks_text_for
-from otel_agent.analysis.findings.about_loops import most_repeats
+from otel_agent.analysis.findings.about_loops import loops_in, most_repeats
+from otel_agent.analysis.findings.finding import Finding
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.chat_in_session import requests_in_sessions
 from otel_agent.analysis.session.tree import ChatNode, Session, load
@@ -16,10 +17,11 @@ from otel_agent.analysis.words import count
 from otel_agent.base.errors import NoStore
 from otel_agent.rules.limits import Limits, describe, maxima
 from otel_agent.settings import shown_path
+from otel_agent.store.db.rows import timestamp
 from otel_agent.store.db.snapshots import snapshot
 from otel_agent.store.read import sessions
 from otel_agent.store.read.filters import Period
-from otel_agent.store.write import pending
+from otel_agent.store.write import losses, pending
 
 STATUSES = ("error", "limited", "interrupted")
 FAIL_ON = ("any", *KINDS, *STATUSES)
@@ -99,7 +101,11 @@ def check_stored(path: str, given: str | None, rules: Rules) -> Judgement:
     judged = Judgement(given, False, 0, [Offence("empty", f"{shown_path(path)} has {what}")])
     with contextlib.suppress(NoStore), snapshot(path) as store:
         if sessions.matching(store, given) if given else sessions.latest(store):
-            judged = check(load(store, given), *rules)
+            session = load(store, given)
+            judged = check(session, *rules)
+            # Without a name, the run that is meant may be a later one that never reached the store.
+            end = timestamp(1000 * max(chat.record.end_us for chat in session.chats)) if given else None
+            _add_losses(judged, losses.between(path, store, session.chats[0].record.ts, end))
     return _with_waiting_spans(path, judged)
 
 
@@ -113,6 +119,7 @@ def check_period(path: str, period: Period, rules: Rules) -> Judgement:
             judged.offences += [one for one in found if one.request or one not in judged.offences]
             judged.requests += len(requests)
         judged.sessions = len(sessions.names(store, None, period))
+        _add_losses(judged, losses.between(path, store, period.since, period.until))
     judged.passed = not judged.offences
     return _with_waiting_spans(path, judged)
 
@@ -143,6 +150,12 @@ def _session_over(cost: Figure, maximum: float) -> str | None:
     return message and message.replace("max_cost_usd", "max_session_cost_usd")
 
 
+def _add_losses(judged: Judgement, lost: list[losses.Loss]) -> None:
+    for loss in lost:
+        judged.passed = False
+        judged.offences.append(Offence("unknown", f"the record lacks {count(loss.spans, 'span')}, since {loss.cause}"))
+
+
 def _with_waiting_spans(path: str, judged: Judgement) -> Judgement:
     if pending.waiting(pending.folder_of(path)):
         judged.passed = False
@@ -153,8 +166,6 @@ def _with_waiting_spans(path: str, judged: Judgement) -> Judgement:
 def _offences(
     session: Session, limits: Limits, session_cost: float | None, fail_on: Collection[str], only: Collection[int] = ()
 ) -> Iterator[Offence]:
-    """A finding about several requests counts against the first of them, or the first of those in `only`."""
-
     def of(request: ChatNode, kind: str, message: str) -> Offence:
         return Offence(kind, message, request.request, request.record.trace_id, request.record.user_message)
 
@@ -177,10 +188,23 @@ def _offences(
         yield Offence("max_session_cost_usd", message)
     for finding in diagnose(session, with_minor=fail_on).findings if {*fail_on} - {*STATUSES} else ():
         if "any" in fail_on or finding.kind in fail_on:
-            first = (
-                session.requests[min({*finding.requests} & {*only} or finding.requests) - 1]
-                if finding.requests
-                else None
-            )
             message = finding.message.partition(": ")[2] if len(finding.requests) == 1 else finding.message
-            yield of(first, finding.kind, message) if first else Offence(finding.kind, message)
+            offenders = _offenders(session, finding, only)
+            yield from (of(request, finding.kind, message) for request in offenders)
+            if not offenders:
+                yield Offence(finding.kind, message)
+
+
+def _offenders(session: Session, finding: Finding, only: Collection[int]) -> list[ChatNode]:
+    """Return the requests that a finding counts against, preferring those in `only`.
+
+    That is the first of each user, and any other request that has a whole loop of its own.
+    """
+    numbers = sorted({*finding.requests} & {*only} or finding.requests)
+    offenders, seen = [], set()
+    for request in (session.requests[number - 1] for number in numbers):
+        has_own_loop = finding.kind == "loop" and any(loops_in(session, [chat]) for chat in request.family())
+        if has_own_loop or request.record.user_id not in seen:
+            offenders.append(request)
+        seen.add(request.record.user_id)
+    return offenders

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
+from otel_agent.analysis.reports.budgets import BudgetUse, budget_use
 from otel_agent.analysis.session.figures import grouped
+from otel_agent.rules.budget_rules import BudgetRule
 from otel_agent.store.db.rows import epoch_ms
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import usage_sums as queries
@@ -61,10 +63,12 @@ class UsageTotals(Struct):
     tz: str
     judge_cost_usd: float | None = None  # which no other figure includes
     unpriced_verdicts: int = 0
+    budgets: list[BudgetUse] = []  # as they stand now, whatever the period
 
 
-def usage(store: Snapshot, by: By, period: Period) -> UsageTotals:
+def usage(store: Snapshot, by: By, period: Period, budgets: Sequence[BudgetRule] = ()) -> UsageTotals:
     (found,) = usages(store, [by], period)
+    found.budgets = budget_use(store, budgets)
     found.judge_cost_usd, found.unpriced_verdicts = queries.judging_cost(store, period)
     return found
 

@@ -43,8 +43,12 @@ def known_sum(values: Iterable[N | None]) -> N | None:
 
 
 def billed(chats: Iterable[ChatNode]) -> list[CallRecord | ChatRecord]:
-    """Their calls, or a chat itself where those were not recorded."""
-    return [item for chat in chats for item in (chat.calls if chat.has_calls else (chat.record,))]
+    """Return their calls, or a chat itself where those were not recorded. A lost call is one of unknown cost."""
+    items: list[CallRecord | ChatRecord] = []
+    for chat in chats:
+        items += chat.calls if chat.has_calls else [chat.record]
+        items += [CallRecord(ts=chat.record.ts, unpriced=1) for _ in range(chat.lost_calls)]
+    return items
 
 
 def is_unpriced(item: Billed) -> bool:
@@ -108,6 +112,7 @@ def interval(session: Session, record: Record) -> Interval:
     """What still runs has lasted until now."""
     chat = session.chat_of.get(record)
     running = isinstance(record, ToolRecord) and not record.ended and chat and chat.record.status == "running"
+    running = running or (isinstance(record, CallRecord) and record.is_running)
     return record.start_us, max(record.start_us, session.now_us) if running else record.end_us
 
 

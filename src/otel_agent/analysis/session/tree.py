@@ -10,6 +10,8 @@ from typing import Any
 from otel_agent import settings
 from otel_agent.analysis.session.histories import Histories
 from otel_agent.analysis.session.lineage import Lineage
+from otel_agent.store.db.liveness import SILENCE_MS
+from otel_agent.store.db.rows import INTERRUPTED
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import sessions
 from otel_agent.store.read.records import CallRecord, ChatRecord, Record, Records, SpanRecord, ToolRecord
@@ -42,6 +44,13 @@ class ChatNode:
     def tool_count(self) -> int:
         return max(len(self.tools), self.record.tool_calls_count or 0)
 
+    @property
+    def lost_calls(self) -> int:
+        """How many of its calls have no row, as after a full disk."""
+        if not self.record.calls_made:
+            return 0
+        return max(0, (self.record.llm_calls_count or 0) - len(self.calls))
+
     def family(self) -> list["ChatNode"]:
         """Itself and all its sub-agents."""
         found = [self]
@@ -72,6 +81,8 @@ class Session:
         for call in self.calls:
             if owner := self._own(call, call.chat_span_id):
                 owner.calls.append(call)
+            if call.is_running and self._has_no_process(call, owner):
+                call.outcome = INTERRUPTED
         for tool in self.tools:
             if owner := self._own(tool, tool.parent_span_id):
                 owner.tools.append(tool)
@@ -109,6 +120,12 @@ class Session:
         problem = "more than one call" if found else "no call"
         advice = f"list its calls with: otel-agent calls {self.handle}"
         raise NotFound(f'Session {self.id} has {problem} "{given}"; {advice}')
+
+    def _has_no_process(self, call: CallRecord, chat: ChatNode | None) -> bool:
+        """Whether a call whose row says that it runs will never end. A stream may outlast its chat for a while."""
+        status = chat.record.status if chat else None
+        is_old = self.now_us - call.start_us > SILENCE_MS * 1000
+        return status == "interrupted" or (status != "running" and is_old)
 
     def _nest(self) -> None:
         by_row = {chat.record.id: chat for chat in self.chats}

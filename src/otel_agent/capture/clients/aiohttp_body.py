@@ -16,6 +16,7 @@ class Tee(wrapt.ObjectProxy):  # type: ignore[type-arg]
         self._self_exchange = started
 
     async def _self_read(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        self._self_exchange.await_chunk()
         try:
             return self._self_seen(await getattr(self.__wrapped__, method)(*args, **kwargs))
         except EOFError as error:  # readexactly, at the end

@@ -27,6 +27,7 @@ def _wrap(original: Function) -> Function:
                 started = _begin(session := given.self, given.get(2, "str_or_url"), options)
         if started is None:
             return await original(*args, **options)
+        await started.start_async()
         with started:
             try:
                 if answer := started.recorded_answer():

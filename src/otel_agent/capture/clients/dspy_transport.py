@@ -30,6 +30,7 @@ def _wrap_sync(original: Function) -> Function:
     def stream(*args: Any, **kwargs: Any) -> Any:
         if (started := _begin(Arguments(args, kwargs))) is None:
             return original(*args, **kwargs)
+        started.start()
         with started:
             if answer := started.recorded_answer():
                 response = _replayed("TransportResponse", answer, iter([answer.body]), lambda _: None)
@@ -47,6 +48,7 @@ def _wrap_async(original: Function) -> Function:
     async def stream(*args: Any, **kwargs: Any) -> Any:
         if (started := _begin(Arguments(args, kwargs))) is None:
             return await original(*args, **kwargs)
+        await started.start_async()
         with started:
             if answer := started.recorded_answer():
                 response = _replayed(
@@ -77,9 +79,11 @@ def _follow(started: Exchange, response: Any) -> None:
 
 async def _tee(started: Exchange, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     try:
+        started.await_chunk()
         async for chunk in chunks:
             started.chunk(chunk)
             yield chunk
+            started.await_chunk()
     except GeneratorExit:
         raise
     except BaseException as error:

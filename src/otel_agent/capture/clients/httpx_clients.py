@@ -33,6 +33,7 @@ def _wrap_sync(original: Function) -> Function:
             if (started := _begin(args, kwargs)) is None:
                 return original(*args, **kwargs)
             given = Arguments(args, kwargs)
+            started.start()
             with started:
                 response = _replayed(started, given, iter) or _outgoing(started, given).passed_to(original)
                 if started.takes_back_edit(response.status_code):
@@ -51,6 +52,7 @@ def _wrap_async(original: Function) -> Function:
             if (started := _begin(args, kwargs)) is None:
                 return await original(*args, **kwargs)
             given = Arguments(args, kwargs)
+            await started.start_async()
             with started:
                 response = _replayed(started, given, AsyncChunks) or await _outgoing(started, given).passed_to(original)
                 if started.takes_back_edit(response.status_code):
@@ -172,6 +174,7 @@ class _Chunks(AsyncGenerator[bytes, None]):
         self._chunks, self._exchange, self._hide = chunks, started, hide
 
     async def __anext__(self) -> bytes:
+        self._exchange.await_chunk()
         try:
             chunk: bytes = await self._chunks.__anext__()
         except StopAsyncIteration:

@@ -23,6 +23,7 @@ class Tee(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def read(self, *args: Any, **kwargs: Any) -> Any:
         given = Arguments(args, kwargs)
         self._self_begin(given.get(1, "decode_content"))
+        self._self_exchange.await_chunk()
         try:
             data = self.__wrapped__.read(*args, **kwargs)
         except BaseException as error:

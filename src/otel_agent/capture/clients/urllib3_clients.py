@@ -27,6 +27,7 @@ def _wrap(original: Function) -> Function:
                 started = exchange.begin_at(request.url, request.headers, lambda: request.body)
         if started is None:
             return original(*args, **kwargs)
+        started.start()
         with started:
             answer = started.recorded_answer()
             response = _replayed(answer, args[0], request) if answer else original(*args, **kwargs)

@@ -26,9 +26,10 @@ def begin_chat(
     here = scope.current()
     if here.chat and not here.tool and (is_graph or here.chat.declared):
         return None
-    if here.chat is None and (paused := recorder.paused.take(recorder.session_in(here), resumes)):
+    if here.chat is None and (paused := recorder.paused.take(recorder.owner_in(here), resumes)):
         return paused.resume()
-    return Chat(recorder, {"helper": getattr(agent, "name", None), "user_message": task or None}, declared=False)
+    fields = {"helper": getattr(agent, "name", None), "user_message": task or None}
+    return Chat(recorder, fields, declared=False)
 
 
 def begin_task(recorder: Recorder, given: Arguments) -> Chat | None:

@@ -60,6 +60,7 @@ def _templates() -> jinja2.Environment:
     templates.filters |= {
         "counted": words.count,
         "percent": lambda share: words.UNKNOWN if share is None else words.percent(share),
+        "whole_percent": words.whole_percent,
         "pretty": _pretty,
         "clock": _clock,
         "saving": lambda usd: f"saved {words.dollars(usd)}" if usd >= 0 else f"cost {words.dollars(-usd)} extra",

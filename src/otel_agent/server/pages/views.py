@@ -15,6 +15,7 @@ from starlette.responses import RedirectResponse, Response
 from otel_agent.analysis.pages import analytics, chat_list, chat_page, session_page, step_details
 from otel_agent.analysis.pages.finding_cache import FindingCache
 from otel_agent.analysis.reports import (
+    budgets,
     call_list,
     changes,
     chat_comparison,
@@ -169,6 +170,7 @@ class Pages:
                 store, inputs.period(request), self._days, inputs.query(request, analytics.Choices)
             )
             page.losses = losses.recent(self._path, store)
+            page.budgets, page.more_budgets = budgets.most_used(budgets.budget_use(store, self._settings.budgets))
         return page
 
     def logs(self, request: Request) -> Logs:

@@ -14,6 +14,7 @@ from otel_agent.protocols import BY_NAME, lenient_json
 from otel_agent.protocols.lenient_json import Object, joined_text
 from otel_agent.protocols.reader import read_response
 from otel_agent.protocols.types import Response
+from otel_agent.rules.replay import redaction_rule_in
 from otel_agent.server.proxy.routing import Route, Router
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import contents, proxy_calls
@@ -69,7 +70,11 @@ def conversation(store: Snapshot, completion_id: str, key_id: str | None) -> tup
             (call_id, {"name": one.name, "arguments": one.arguments}) for call_id, one in _asked(said, completion_id)
         ]
         answer["tool_calls"] = [{"id": call_id, "type": "function", "function": one} for call_id, one in functions]
-    return [*map(lenient_json.decode, contents.read_history(store, call.history_id)), answer], call.session_id
+    messages = [*map(lenient_json.decode, contents.read_history(store, call.history_id)), answer]
+    if rule := redaction_rule_in(msgspec.json.encode(messages)):
+        problem = f'a secret was redacted from "{completion_id}" ({rule}), so send the conversation in input'
+        raise HTTPException(400, f"previous_completion_id: {problem}.")
+    return messages, call.session_id
 
 
 def route(router: Router, asked: Completion, earlier: list[Any]) -> Route:

@@ -17,7 +17,7 @@ from otel_agent import bootstrap, protocols
 from otel_agent.base import attributes as attr
 from otel_agent.base.guard import warn_once
 from otel_agent.protocols.interface import Protocol
-from otel_agent.rules.limits import LimitExceeded
+from otel_agent.rules.limits import CannotEnforce, LimitExceeded
 from otel_agent.rules.replay import ReplayError
 from otel_agent.server import inputs
 from otel_agent.server.proxy import octohub
@@ -79,7 +79,7 @@ class Relay:
                 query = request.scope["query_string"]
                 query = _KEY_IN_QUERY.sub(b"", query).lstrip(b"&") if self._router.holds_keys else query
                 route = self._router.route(api, request.scope["raw_path"].decode("latin-1"), query, body)
-            proxied = call.Proxied(labels | {attr.INPUT_MODEL: route.alias})
+            proxied = call.Proxied(labels | {attr.INPUT_MODEL: route.alias}, _credential(request))
             await self._relay(request, send, self._outgoing(request, api, route, dropped), route, proxied, session)
             if len(body) > _HEAVY_BYTES:  # it keeps its room until the store has it
                 await asyncio.to_thread(bootstrap.flush, _STORE_SECONDS)
@@ -96,8 +96,8 @@ class Relay:
         context = propagation.adopted(propagation.read_headers(request.scope["headers"]))
         session = _named(request, SESSION_HEADER) or propagation.carried_session(context) or session
         if (user := _named(request, USER_HEADER)) and (active := state.active):
-            context = propagation.with_labels({attr.USER: active.redactor.text(user)}, context)
-        scope.Ambient(scope.Scope(session), context).enter()
+            context = propagation.with_labels({attr.USER: active.stored_id(user)}, context)
+        scope.Ambient(scope.Scope(session, key=proxied.labels[attr.KEY_ID]), context).enter()
         call.proxied.set(proxied)
 
         task = asyncio.current_task()
@@ -125,6 +125,8 @@ class Relay:
             response = await self._client.send(outgoing, stream=True)
         except LimitExceeded as error:
             raise HTTPException(402, f"otel-agent {error}") from None
+        except CannotEnforce as error:
+            raise HTTPException(503, f"otel-agent: {error}") from None
         except ReplayError as error:
             raise HTTPException(400, f"otel-agent: {error}") from None
         except httpx2.HTTPError as error:
@@ -163,6 +165,12 @@ class Relay:
             headers.append((name, route.key.encode()) if name else (b"authorization", f"Bearer {route.key}".encode()))
         options = {"headers": headers, "content": route.body, "extensions": self._extensions}
         return httpx2.Request(request.method, route.url, **options)  # type: ignore[arg-type]
+
+
+def _credential(request: Request) -> int:
+    """Hash the key that a client sends, which tells its retries from other clients' requests."""
+    in_headers = tuple(value for name, value in request.scope["headers"] if name in KEY_HEADERS)
+    return hash((in_headers, request.query_params.get("key")))
 
 
 def _named(request: Request, header: str) -> str:

@@ -27,6 +27,7 @@ Work = Callable[[sa.Connection], T]
 _BUSY_SECONDS = 0.05
 _MOST_WAITING_SECONDS = 30
 _TIGHT_SECONDS = 60  # how long after a full disk the log is kept empty, so that the room goes to rows
+_TRUNCATE_LOG = "PRAGMA wal_checkpoint(TRUNCATE)"  # its first column is 1 if it was kept from finishing
 
 # A program that logs its own SQL did not ask for ours.
 _LOGGING_NAME = "otel_agent"
@@ -71,6 +72,12 @@ class Database(ABC):
 
     def erase_what_is_deleted(self) -> None:  # noqa: B027
         pass
+
+    def require_no_reader(self) -> None:  # noqa: B027
+        """Raise Busy if another program's open transaction would keep deleted rows on the disk."""
+
+    def rewrite(self) -> None:  # noqa: B027
+        """Write the file anew, so that no byte of a deleted row or of its old versions is left. Raises StoreError."""
 
     def shrink(self, pages: int) -> None:  # noqa: B027
         """Give free space back. PostgreSQL sees to that itself."""
@@ -129,6 +136,26 @@ class _File(Database):
     def erase_what_is_deleted(self) -> None:
         self.read(lambda connection: connection.exec_driver_sql("PRAGMA secure_delete = ON").close())
 
+    def require_no_reader(self) -> None:
+        def touch(connection: sa.Connection) -> None:
+            version = connection.exec_driver_sql("PRAGMA user_version").scalar_one()
+            connection.exec_driver_sql(f"PRAGMA user_version = {version:d}")
+
+        self.write(touch)  # an empty log would not show a reader
+        self._truncate_log()
+
+    def rewrite(self) -> None:
+        # `secure_delete` misses what was overwritten earlier, by a program whose SQLite had it off.
+        self._run(None, lambda connection: connection.exec_driver_sql("VACUUM").close())
+        self._truncate_log()
+
+    def _truncate_log(self) -> None:
+        deadline = time.monotonic() + self._patience
+        while self._run(None, lambda connection: connection.exec_driver_sql(_TRUNCATE_LOG).one()[0]):
+            if time.monotonic() > deadline:
+                raise Busy("another program keeps a transaction open on the store")
+            time.sleep(_BUSY_SECONDS)
+
     def shrink(self, pages: int) -> None:
         """Some at a time. A file that we did not create keeps them, for new rows."""
 
@@ -149,13 +176,14 @@ class _File(Database):
 
     def empty_the_log(self) -> None:
         with _lock, contextlib.suppress(sa.exc.OperationalError):  # as on a full disk; the rows are safe in the log
-            self._connected().exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").close()
+            self._connected().exec_driver_sql(_TRUNCATE_LOG).close()
 
     def close(self) -> None:
         with _lock:
             super().close()
 
-    def _run(self, begin: str, work: Work[T]) -> T:
+    def _run(self, begin: str | None, work: Work[T]) -> T:
+        """Without `begin`, the work runs outside any transaction."""
         started = moved = time.monotonic()
         written = None
         while True:
@@ -163,7 +191,8 @@ class _File(Database):
                 with _lock:
                     if started < self._tight_until:
                         self.empty_the_log()
-                    return _transaction(self._connected(), begin, work)
+                    connection = self._connected()
+                    return _transaction(connection, begin, work) if begin else work(connection)
             except OSError as error:
                 raise (Full if error.errno == errno.ENOSPC else StoreError)(error.strerror or str(error)) from None
             except (sa.exc.DatabaseError, sqlite3.DatabaseError) as error:

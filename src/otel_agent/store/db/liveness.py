@@ -9,7 +9,7 @@ import time
 
 import sqlalchemy as sa
 
-from otel_agent.store.db.rows import epoch_ms
+from otel_agent.store.db.rows import INTERRUPTED, RUNNING, epoch_ms
 from otel_agent.store.db.schema import llm_calls, llm_chats, tool_calls
 
 # A process on another machine, or in another container, cannot be asked.
@@ -17,6 +17,7 @@ SILENCE_MS = 3_600_000
 _CLOCK_SLACK_MS = 60_000
 
 _chats = llm_chats.c
+CALL_IS_RUNNING = llm_calls.c.outcome == sa.literal_column(f"'{RUNNING}'")  # a parameter would not use the index
 
 
 @functools.cache
@@ -58,6 +59,9 @@ def dead_processes(connection: sa.Connection) -> list[str]:
 
 def mark_interrupted(connection: sa.Connection, processes: list[str]) -> None:
     """For those who read the tables themselves."""
+    their_chats = sa.select(_chats.span_id).where(_chats.process.in_(processes))
+    waiting = llm_calls.update().where(CALL_IS_RUNNING, llm_calls.c.chat_span_id.in_(their_chats))
+    connection.execute(waiting.values(outcome=INTERRUPTED))
     left = llm_chats.update().where(_chats.process.in_(processes))
     connection.execute(left.values(status="interrupted", success=0, process=None))
 

@@ -16,6 +16,8 @@ Key = tuple[str, str]  # trace id, span id
 
 # The messages that a chat takes from its calls, as `llm_chats.borrows` lists them
 BORROWS_ALL = "system user assistant"
+# The outcomes of a call that has not ended, and of one that never will
+RUNNING, INTERRUPTED = "running", "interrupted"
 
 
 class Origin(enum.Enum):

@@ -12,6 +12,8 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct
 
+from otel_agent.base.pseudonyms import spellings
+from otel_agent.rules.budget_rules import ATTRIBUTE as ATTRIBUTE
 from otel_agent.spans import CHAT_FIELDS
 from otel_agent.store.db import liveness
 from otel_agent.store.db.rows import text, timestamp
@@ -31,7 +33,7 @@ STORED_STATUS = sa.case(
 # What chats can be grouped and filtered by, besides `attr:NAME`
 FIELDS = {field.keyword: _chats[field.column] for field in CHAT_FIELDS if field.keyword and field.kind is str}
 FIELDS |= {"agent": _chats.helper_name, "model": _chats.model, "session": _chats.session_id}
-ATTRIBUTE, SCORE = "attr:", "score:"
+SCORE = "score:"
 _COMPARISONS = {"=": operator.eq, "<": operator.lt, ">": operator.gt, "<=": operator.le, ">=": operator.ge}
 
 
@@ -60,13 +62,13 @@ class Condition(Struct, frozen=True):
             ran = (tools.tool_name == self.value, *[tools.success == 0] * (self.name == "failed_tool"))
             return _chats.span_id.in_(sa.select(tools.parent_span_id).where(*ran))
         if self.name == "session":
-            return in_session(llm_chats, self.value or NO_SESSION)
+            return in_sessions(llm_chats, spellings(self.value or NO_SESSION))
         column = value_of(connection, self.name)
         if self.name == "model" and self.value:
             return sa.or_(column == self.value, _chats.id.in_(_also_used(self.value)))
         if self.value in ("True", "False"):  # as Python spells what JSON has in lower case
             return column.in_([self.value, self.value.lower()])
-        return column == self.value if self.value else sa.func.coalesce(column, "") == ""
+        return column.in_(spellings(self.value)) if self.value else sa.func.coalesce(column, "") == ""
 
     def _of_scores(self) -> sa.ColumnElement[bool]:
         named = scores.c.name == self.name.removeprefix(SCORE).strip()

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from otel_agent.protocols import lenient_json
 from otel_agent.spans import CHAT_FIELDS
-from otel_agent.store.db.rows import Row, epoch_ms, whole
+from otel_agent.store.db.rows import INTERRUPTED, RUNNING, Row, epoch_ms, whole
 
 NO_SESSION = "no-session"  # stands for the rows that have none, as RA-H's
 
@@ -76,6 +76,7 @@ class ChatRecord(_WithChatFields):
     parent_chat_span_id: str | None = None
     total_tokens: int | None = None
     llm_calls_count: int | None = None  # None: another program wrote the row, and there are no calls
+    calls_made: int | None = None
     unpriced_calls: int | None = None
     tool_calls_count: int | None = None
     replayed_calls: int | None = None
@@ -117,6 +118,15 @@ class CallRecord(Billed):
     @property
     def model(self) -> str | None:
         return self.response_model or self.request_model
+
+    @property
+    def is_running(self) -> bool:
+        return self.outcome == RUNNING
+
+    @property
+    def has_ending(self) -> bool:
+        """False while it runs, and for ever if its process was killed meanwhile."""
+        return self.outcome not in (RUNNING, INTERRUPTED)
 
     @functools.cached_property
     def tool_requests(self) -> list[lenient_json.Object]:

@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 
+from otel_agent.base.pseudonyms import spellings
+from otel_agent.store.db import liveness
 from otel_agent.store.db.rows import epoch_ms, timestamp, whole
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, in_batches
@@ -29,8 +31,9 @@ def latest(connection: sa.Connection) -> str | None:
 
 def matching(connection: sa.Connection, given: str) -> list[str]:
     """The session of this name, else a few whose names start so, else those with a trace whose id does."""
-    if connection.scalar(sa.select(sa.exists().where(in_session(llm_chats, given)))):
-        return [given]
+    for name in spellings(given):
+        if connection.scalar(sa.select(sa.exists().where(in_session(llm_chats, name)))):
+            return [name]
     for column in (_chats.session_id, _chats.trace_id):
         query = sa.select(_chats.session_id).where(starts_with(column, given)).distinct().limit(_MOST_MATCHES)
         if found := [session or NO_SESSION for session in connection.scalars(query)]:
@@ -99,8 +102,11 @@ def changed_since(
     """The sessions or traces that may have changed, and the marks for the next time."""
     tables, clock = _TABLES.values(), time.monotonic()
     running = sa.select(_chats[by]).where(_chats.process.is_not(None), status_now(connection) == "running")
+    # A stream may be read after its chat has ended.
+    lately = timestamp(time.time_ns() - liveness.SILENCE_MS * 10**6)
+    streaming = sa.select(llm_calls.c[by]).where(liveness.CALL_IS_RUNNING, llm_calls.c.ts > lately)
     last_ids = [connection.scalar(sa.func.max(t.c.id)) or 0 for t in tables]
-    now = Marks(last_ids, set(connection.scalars(running)), [{} for _ in tables])
+    now = Marks(last_ids, {*connection.scalars(running), *connection.scalars(streaming)}, [{} for _ in tables])
     if marks is None:
         return None, now
     changed = set(marks.unfinished)

@@ -27,7 +27,8 @@ _calls, _tools = llm_calls.c, tool_calls.c
 _SHORTEST_UNIQUE_ID = 16  # some providers count their tool calls from 0 in each conversation
 _MOST_ERROR_CHARACTERS = 4000  # the result has the rest
 _LINKED = sa.select(
-    *_calls["id", "trace_id", "span_id", "parent_span_id", "session_id", "scope", "asks_key", "answers_key"],
+    *_calls["id", "trace_id", "span_id", "parent_span_id", "session_id", "scope", "user_id"],
+    *_calls["asks_key", "answers_key"],
     *_calls["ts", "ts_extra_us", "latency_ms", "latency_extra_us", "tool_requests_json"],
 )
 _PAUSED = sa.select(*_tools["trace_id", "tool_call_id", "tool_name", "session_id", "ts"]).where(
@@ -124,10 +125,19 @@ def _pairs(connection: sa.Connection, rows: Rows) -> Iterator[tuple[Any, Any]]:
     for call in in_batches(connection, _LINKED.where(among(_calls.answers_key)), wanted):
         for place in (call.trace_id, _named(rows, call.session_id)):
             candidates = askers[call.answers_key, place]
-            if before := bisect.bisect_left(candidates, _start_us(call), key=_start_us):
-                if not rows.received_traces.isdisjoint((call.trace_id, candidates[before - 1].trace_id)):
-                    yield candidates[before - 1], call
+            if asker := _latest_before(candidates, call):
+                if not rows.received_traces.isdisjoint((call.trace_id, asker.trace_id)):
+                    yield asker, call
                 break
+
+
+def _latest_before(askers: list[Any], call: Any) -> Any:
+    """Return the last of these calls that began before the other one, and was not made for another user."""
+    for place in reversed(range(bisect.bisect_left(askers, _start_us(call), key=_start_us))):
+        user = askers[place].user_id
+        if user is None or call.user_id is None or user == call.user_id:
+            return askers[place]
+    return None
 
 
 def _resumed_tools(connection: sa.Connection, rows: Rows) -> Iterator[tuple[str, str, str]]:

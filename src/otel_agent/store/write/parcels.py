@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from otel_agent.protocols import lenient_json
 from otel_agent.store.db import migrations, schema
-from otel_agent.store.db.rows import Key, Row, Rows, whole
+from otel_agent.store.db.rows import INTERRUPTED, RUNNING, Key, Row, Rows, whole
 from otel_agent.store.db.statements import among, in_batches, insert, insert_new, update
 from otel_agent.store.read.filters import in_session
 from otel_agent.store.write import writer
@@ -25,7 +25,7 @@ TABLES = {
 }
 # What belongs to no session. A run's id is only there for its results to refer to.
 REST = {"scenario_run": schema.eval_runs, "scenario_result": schema.eval_results, "proxy_key": schema.proxy_keys}
-_LOCAL = ("id", "process", "run_id")  # they mean nothing in another store
+_LOCAL = ("id", "process", "run_id", "recorder", "proxy_recorder")  # they mean nothing in another store
 # For each kind of row: the type of each column, and whether it must have a value
 COLUMNS = {
     kind: {c.name: (c.type.python_type, not c.nullable) for c in table.columns if kind in REST or c.name not in _LOCAL}
@@ -60,6 +60,9 @@ def read_rows(connection: sa.Connection, session_id: str) -> dict[str, dict[Any,
             chat["parent_chat_id"] = parent
         if chat.get("status") == "running":
             chat |= {"status": "interrupted", "success": 0}
+    for call in found["call"].values():
+        if call.get("outcome") == RUNNING:
+            call["outcome"] = INTERRUPTED
     return found
 
 

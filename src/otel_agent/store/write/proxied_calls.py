@@ -12,7 +12,7 @@ from otel_agent.store.db.statements import among, in_batches
 from otel_agent.store.read.filters import starts_with
 
 _calls = llm_calls.c
-FROM_THE_PROXY = ("key_id", "input_model", "completion_id")
+FROM_THE_PROXY = ("key_id", "input_model", "completion_id", "proxy_recorder")
 # Only the proxy knows who really served the call.
 _PRICE = """provider input_tokens output_tokens cache_read_tokens cache_write_tokens reasoning_tokens estimated_cost_usd
 cache_saved_usd input_price cache_read_price unpriced replayed replayed_cost_usd""".split()  # noqa: SIM905
@@ -40,12 +40,18 @@ def count_once(connection: sa.Connection, new_calls: Iterable[Row]) -> set[Key]:
     return touched
 
 
+def count_moved(connection: sa.Connection, chat: Key) -> int:
+    """Return how many calls of a chat of the proxy's are stored in their clients' chats instead."""
+    of_the_chat = starts_with(_calls.proxy_call, f"{chat[0]}-{chat[1]}-")
+    return connection.scalar(sa.select(sa.func.count()).where(of_the_chat, _calls.chat_span_id != chat[1])) or 0
+
+
 def delete_emptied(connection: sa.Connection, chats: set[Key]) -> set[Key]:
     """Of these chats, delete and return those of the proxy's whose calls all count elsewhere."""
     query = sa.select(_calls.trace_id, _calls.chat_span_id).where(among(_calls.chat_span_id)).distinct()
     emptied = set()
     for trace_id, chat_id in chats - {tuple(row) for row in in_batches(connection, query, (key[1] for key in chats))}:
-        if connection.scalar(sa.exists().where(starts_with(_calls.proxy_call, f"{trace_id}-{chat_id}-")).select()):
+        if count_moved(connection, (trace_id, chat_id)):
             same = (llm_chats.c.span_id == chat_id, llm_chats.c.trace_id == trace_id)
             forget_chats(connection, connection.scalars(sa.select(llm_chats.c.id).where(*same)).all())
             connection.execute(llm_chats.delete().where(*same))

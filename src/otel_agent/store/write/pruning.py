@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from otel_agent.base.errors import Full
+from otel_agent.base.pseudonyms import spellings
 from otel_agent.store.change_log.entries import forget_chats
 from otel_agent.store.db import schema
 from otel_agent.store.db.database import Database
@@ -27,7 +28,7 @@ from otel_agent.store.db.schema import (
 )
 from otel_agent.store.db.statements import among, in_batches
 from otel_agent.store.read import contents, sessions
-from otel_agent.store.read.filters import in_session, status_now
+from otel_agent.store.read.filters import in_sessions, status_now
 from otel_agent.store.read.records import NO_SESSION
 
 _chats, _calls, _results = llm_chats.c, llm_calls.c, schema.eval_results.c
@@ -84,7 +85,10 @@ def plan_to_forget(connection: sa.Connection, column: Literal["user_id", "sessio
     chosen = Plan(whose=(column, value))
     query = sa.select(*_chats["id", "trace_id", "span_id", "session_id"], status_now(connection).label("status"))
     going: dict[int, Any] = {}
-    found = connection.execute(query.where(_is_theirs(llm_chats, column, value))).all()
+    found = [*connection.execute(query.where(_is_theirs(llm_chats, column, value)))]
+    if column == "user_id":  # a block inside a chat names the user of its calls, but not of the chat
+        their_calls = sa.select(_calls.chat_span_id).where(_is_theirs(llm_calls, column, value))
+        found += connection.execute(query.where(_chats.user_id.is_(None), _chats.span_id.in_(their_calls)))
     while found:
         going |= {row.id: row for row in found}
         below = in_batches(connection, query.where(among(_chats.parent_chat_span_id)), (row.span_id for row in found))
@@ -100,8 +104,18 @@ def plan_to_forget(connection: sa.Connection, column: Literal["user_id", "sessio
     return chosen
 
 
+def runs_with_their_words(connection: sa.Connection, chosen: Plan) -> list[int]:
+    """Return the runs of scenarios that asked the same as a chat that goes, and so were probably made from it."""
+    asked = sa.select(_chats.user_message).where(among(_chats.id))
+    messages = {row[0] for row in in_batches(connection, asked, (chat[0] for chat in chosen.chats))} - {None}
+    query = sa.select(_results.run_id, _results.trace_id, _chats.user_message)
+    results = connection.execute(query.where(_chats.trace_id == _results.trace_id))
+    return sorted({run for run, trace, message in results if message in messages and trace not in chosen.traces})
+
+
 def _is_theirs(table: sa.Table, column: str, value: str) -> sa.ColumnElement[bool]:
-    return in_session(table, value) if column == "session_id" else table.c[column] == value
+    names = spellings(value)
+    return in_sessions(table, names) if column == "session_id" else table.c[column].in_(names)
 
 
 def _emptied_traces(connection: sa.Connection, chosen: Plan) -> set[str | None]:

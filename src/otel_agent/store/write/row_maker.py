@@ -10,13 +10,14 @@ import msgspec
 from msgspec.structs import replace
 
 from otel_agent.base import attributes as attr
+from otel_agent.base import pseudonyms
 from otel_agent.base.redaction import Redactor
 from otel_agent.protocols import lenient_json
 from otel_agent.rules import scores
 from otel_agent.settings import RUN_VARIABLE, Settings
 from otel_agent.spans import CHAT_FIELDS, CallContent, ChatContent, Json, SpanData, ToolContent, plain_name
 from otel_agent.store.db import liveness
-from otel_agent.store.db.rows import BORROWS_ALL, Row, Rows, latency, text, timestamp, whole
+from otel_agent.store.db.rows import BORROWS_ALL, RUNNING, Row, Rows, latency, text, timestamp, whole
 from otel_agent.store.senders import billing, continuations, translation
 from otel_agent.store.senders.dialects.message_forms import structured
 from otel_agent.store.senders.dialects.older_genai import DETAILS_EVENT, MESSAGE_EVENTS
@@ -57,6 +58,7 @@ _IN_COLUMNS = (*_OURS, "gen_ai.", attr.COST)
 class RowMaker:
     def __init__(self, redactor: Redactor, chosen: Settings, session: str | None) -> None:
         self._redactor, self._content, self._session = redactor, chosen.content, session
+        self._budget_attributes = chosen.budget_attributes
         self._billing = billing.Billing(chosen)
         self._run = os.environ.get(RUN_VARIABLE)
 
@@ -117,15 +119,16 @@ class RowMaker:
     def _shared(self, span: SpanData) -> Row:
         """The columns that every table of spans has."""
         start, end, attributes = span.start_time, span.end_time, span.attributes
-        session = attributes.get(attr.SESSION) or attributes.get(attr.CONVERSATION) or self._session
+        named = attributes.get(attr.SESSION) or attributes.get(attr.CONVERSATION)
+        session = text(named or self._session or _session_of(span))
         return {
             "ts": timestamp(start),
             "ts_extra_us": start // 1000 % 1000,
             "trace_id": f"{span.trace_id:032x}",
             "span_id": f"{span.span_id:016x}",
             "parent_span_id": f"{span.parent_id:016x}" if span.parent_id else None,
-            "session_id": text(session or _session_of(span)),
-            "user_id": self._text(_user_of(span)),
+            "session_id": self._id(session) if span.is_received else session,
+            "user_id": self._id(_user_of(span)),
             "scope": text(span.library),
             **(_NO_LATENCY if end is None else latency(max(0, end // 1000 - start // 1000))),
             "error": self._error(span),
@@ -140,6 +143,7 @@ class RowMaker:
             "user_id": row["user_id"],
             "status": "running" if running else text(status),
             "run_id": self._run,
+            "calls_made": span.calls_made,
             "borrows": None,
             "process": liveness.this_process() if running else None,
             "success": None if running else int(status == "ok"),
@@ -187,7 +191,10 @@ class RowMaker:
         if tools is None:
             tools = lenient_json.encode(content.response.function_requests if isinstance(content, CallContent) else [])
         reasons, status = structured(attributes.get(attr.FINISH_REASONS)), whole(attributes.get(attr.HTTP_STATUS))
+        recorder_column = "proxy_recorder" if attr.IN_PROXY in attributes else "recorder"
         return call | {
+            recorder_column: text(attributes.get(attr.RECORDER)),
+            "budget_estimate_usd": lenient_json.money(attributes.get(attr.BUDGET_ESTIMATE)),
             "provider": provider,
             "estimated_cost_usd": quote.cost,
             "cache_saved_usd": quote.cache_saved,
@@ -197,7 +204,7 @@ class RowMaker:
             "replayed": 1 if attributes.get(attr.REPLAYED) else None,
             "replayed_cost_usd": lenient_json.money(attributes.get(attr.REPLAYED_COST)),
             "tool_requests_json": text(tools),
-            "outcome": text(attributes.get(attr.OUTCOME)) or ("error" if row["error"] else "completed"),
+            "outcome": _outcome(span),
             "finish_reason": text(reasons[0] if isinstance(reasons, tuple | list) and reasons else reasons or None),
             "http_status": status,
             "attempt": whole(attributes.get(attr.ATTEMPT)) or 1,
@@ -248,15 +255,26 @@ class RowMaker:
             own.pop(attr.USER, None)
         own.update(span.given or ())
         if not self._content:
-            own = {key: value for key, value in own.items() if isinstance(value, int | float)}
+            own = {k: v for k, v in own.items() if isinstance(v, int | float) or k in self._budget_attributes}
         own |= {key: msgspec.Raw(value.encode()) for key, value in own.items() if type(value) is Json}
         return self._json(own) if own else None
 
     def _text(self, value: str | None) -> str | None:
         return None if value is None else text(self._redactor.text(value))
 
+    def _id(self, value: str | None) -> str | None:
+        return None if value is None else pseudonyms.stored_id(value, self._redactor.text)
+
     def _json(self, value: object) -> str:
         return self._redactor.body(msgspec.json.encode(value, enc_hook=str)).decode()
+
+
+def _outcome(call: SpanData) -> str | None:
+    if outcome := text(call.attributes.get(attr.OUTCOME)):
+        return outcome
+    if call.end_time is None and not call.is_received:
+        return RUNNING
+    return "completed" if call.error is None else "error"
 
 
 def _user_of(span: SpanData) -> str | None:

@@ -1,13 +1,14 @@
 """A chat's totals, derived from its stored calls and tool calls, so that they are right for a killed run too."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
 import sqlalchemy as sa
 
 from otel_agent.protocols import lenient_json
 from otel_agent.store.db.rows import Key, Row
-from otel_agent.store.db.schema import llm_calls, tool_calls
+from otel_agent.store.db.schema import llm_calls, llm_chats, tool_calls
 from otel_agent.store.db.statements import run_for
+from otel_agent.store.write import proxied_calls
 
 _calls, _tools = llm_calls.c, tool_calls.c
 _SUMMED = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
@@ -25,12 +26,14 @@ _BY_TOOL = (
     .group_by(_tools.parent_span_id, _tools.trace_id, _tools.tool_name)
     .order_by(sa.func.min(_tools.ts), sa.func.min(_tools.id))
 )
+_CALLS_MADE = sa.select(*llm_chats.c["trace_id", "span_id", "calls_made"])
 _NONE_YET: Row = dict.fromkeys(
     (*_SUMMED, *_MONEY, "total_tokens", "cache_hit", "cache_savings_pct", "model", "provider", "replayed_calls")
 ) | {"llm_calls_count": 0, "unpriced_calls": 0, "models_count": 0, "tool_calls_count": 0, "tools_used_json": "[]"}
 
 
-def derive(connection: sa.Connection, chats: Collection[Key]) -> dict[Key, Row]:
+def derive(connection: sa.Connection, chats: Mapping[Key, Row]) -> dict[Key, Row]:
+    """Return the totals of these chats, which come with the values that are about to be written."""
     totals = {key: _NONE_YET.copy() for key in chats}
     if not totals:
         return totals
@@ -56,6 +59,8 @@ def derive(connection: sa.Connection, chats: Collection[Key]) -> dict[Key, Row]:
             weights[key], row["model"], row["provider"] = weight, model, provider
     for key in saving_unknown:
         totals[key]["cache_saved_usd"] = None
+    for key, made in _calls_made(connection, chats).items():
+        _add_lost_calls(connection, key, totals[key], made)
     for row in totals.values():
         _complete(row)
     used: dict[Key, list[str]] = {}
@@ -66,6 +71,24 @@ def derive(connection: sa.Connection, chats: Collection[Key]) -> dict[Key, Row]:
     for key, names in used.items():
         totals[key]["tools_used_json"] = lenient_json.encode(names)
     return totals
+
+
+def _calls_made(connection: sa.Connection, chats: Mapping[Key, Row]) -> dict[Key, int]:
+    """Return how many calls each chat says that it has started."""
+    made = {key: row["calls_made"] or 0 for key, row in chats.items() if "calls_made" in row}
+    if stored := chats.keys() - made.keys():
+        rows = run_for(connection, _CALLS_MADE, llm_chats.c.span_id, [span_id for _, span_id in stored])
+        made |= {(trace, span): count or 0 for trace, span, count in rows if (trace, span) in stored}
+    return made
+
+
+def _add_lost_calls(connection: sa.Connection, chat: Key, totals: Row, made: int) -> None:
+    """Count the calls whose rows never came, as on a full disk. Their cost is unknown, and not zero."""
+    missing = made - totals["llm_calls_count"]
+    if missing > 0:
+        lost = max(0, missing - proxied_calls.count_moved(connection, chat))
+        totals["llm_calls_count"] += lost
+        totals["unpriced_calls"] += lost
 
 
 def _complete(row: Row) -> None:

@@ -11,8 +11,8 @@ from collections.abc import Collection
 import sqlalchemy as sa
 from sqlalchemy.schema import CreateColumn
 
-from otel_agent.base.errors import StoreError
-from otel_agent.store.db.migrations import step_1, step_2, step_3, step_4, step_5
+from otel_agent.base.errors import Foreign, Newer
+from otel_agent.store.db.migrations import step_1, step_2, step_3, step_4, step_5, step_6
 from otel_agent.store.db.rows import timestamp
 from otel_agent.store.db.statements import is_postgres
 
@@ -22,6 +22,7 @@ STEPS = [
     step_3,
     step_4,
     step_5,
+    step_6,
 ]
 
 _VERSIONS = "otel_agent_migrations"
@@ -42,7 +43,7 @@ def version(connection: sa.Connection) -> int:
         return 0
     found = connection.scalar(sa.select(sa.func.max(tables_after(len(STEPS)).tables[_VERSIONS].c.version))) or 0
     if found > len(STEPS):
-        raise StoreError(
+        raise Newer(
             f"a newer otel-agent wrote it (format {found}; this one knows up to {len(STEPS)}), "
             "so it is left alone; upgrade otel-agent or choose another"
         )
@@ -66,7 +67,7 @@ def refuse_clashes(connection: sa.Connection, done: int = 0) -> None:
     inspector = sa.inspect(connection)
     needed = {*tables_after(len(STEPS)).tables, *(() if done else ["chats"])} - {*tables_after(done).tables}
     if clashes := sorted((needed - _RA_H_TABLES) & {*inspector.get_table_names(), *inspector.get_view_names()}):
-        raise StoreError(f'it is another program\'s database, with a "{clashes[0]}" of its own; choose another')
+        raise Foreign(f'it is another program\'s database, with a "{clashes[0]}" of its own; choose another')
 
 
 def present_columns(connection: sa.Connection, names: Collection[str]) -> dict[str, set[str]]:
