@@ -22,6 +22,7 @@ def _secret_places(names: tuple[bytes, ...]) -> list[int]:
 
 
 def learn(redactor: Redactor, headers: Sequence[tuple[bytes, bytes]], query: bytes) -> None:
+    redactor.learn_new_variables()
     for place in _secret_places(tuple(map(operator.itemgetter(0), headers))):
         scheme, _, credential = headers[place][1].decode("latin-1").strip().rpartition(" ")
         if scheme.startswith("AWS4-"):

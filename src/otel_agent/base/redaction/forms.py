@@ -2,8 +2,11 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from otel_agent.base.redaction import values
+from otel_agent.base.redaction.matches import Span
 
 # A key starts a word, also after an escape such as \n in JSON that is held in a string, or %20 in a URL.
 _START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
@@ -11,7 +14,6 @@ _TOKEN = r"[A-Za-z0-9_-]"
 _HAS_DIGIT = rf"(?={_TOKEN}{{0,200}}\d)"
 _NOT_PROSE = rf"(?={_TOKEN}{{0,200}}[\dA-Z])"  # spares "sk-learn-is-a-machine-learning-library"
 
-_LONG = 200  # characters, from which a few searches beat one for each hint
 HEADER_RULE = "credential-header"
 HEADERS = (
     *("authorization", "proxy-authorization", "cookie", "set-cookie", "api-key", "x-api-key", "x-goog-api-key"),
@@ -56,6 +58,31 @@ _SECRET_PARAMETER = (
     r"(?:(?:api|access|private|secret|subscription)[_-]?key|token|signature|secret|password)"
 )
 
+_PRIVATE_KEY = r"""(?x)
+    -----BEGIN\ [A-Z0-9 ]{0,20}PRIVATE\ KEY(?:\ BLOCK)?-----
+    # Code that only names the first line has no key after it.
+    (?! ["'][,;)\]] ) (?= (?:(?!-----)[\s\S]){0,400}? [A-Za-z0-9+/]{16} )
+    (?:
+        # Up to the last line: with headers, with what grep or diff puts before each line, or as joined literals
+        (?: [^"'\\-] | \\[nrt/] | -(?!----[BE]) | ["'][ +]*+\r?\n[\s+]*+["'] | (?<=\w)'(?=\w) )*+
+        -----END\ [A-Z0-9 ]{1,40}-----
+      | # A key that was cut off
+        (?: (?:Version|Comment):[^\n"\\]{0,200} | [\w\s+/=:,] | \\[nr/] | -(?!-) )*+
+    )
+"""
+
+URL_PASSWORD_RULE = "url-password"
+_IN_PASSWORD = r"""(?: (?! :// | [?&]\w{1,40}= ) [^\s"'\\] )"""
+_URL_PASSWORD = rf"""(?x)
+    :// [^\s/:"'\\\[?\#]{{0,256}}+ (?<!://[A-Z]) :                     # the user, and not a drive of Windows
+    (?! (?: [0-9]{{1,5}} | \$?\{{\w*\}} | \$\w+ | <\w+> | %[sd] | (?i:port) ) [,;/?\#] )  # a port
+    (?P<secret>
+        # Up to the first @ that a host surely follows, since a path may hold an @ too
+        {_IN_PASSWORD}{{1,256}}? (?= @ (?: [\w-]++\.[\w.-]++ | localhost | [\w-]++:[0-9]++ ) (?![^\s"'\\/:?,;)]) )
+      | {_IN_PASSWORD}{{1,256}} (?= @ (?!sha256:) )
+    )@
+"""
+
 # Rule: (literals of which a match holds one, pattern). A group named `secret` narrows what is replaced.
 _RULES: dict[str, tuple[tuple[str, ...], str]] = {
     "anthropic-key": (("sk-",), rf"{_START}sk-ant-{_TOKEN}{{16,}}"),
@@ -77,13 +104,10 @@ _RULES: dict[str, tuple[tuple[str, ...], str]] = {
     ),
     "stripe-key": (("k_live_", "k_test_"), rf"{_START}[sr]k_(?:live|test)_[A-Za-z0-9]{{16,}}"),
     "jwt": ((".eyJ",), rf"(?:(?<!{_TOKEN})|(?<=\\[nrt]))eyJ{_TOKEN}{{8,}}\.eyJ{_TOKEN}{{8,}}\.{_TOKEN}{{8,}}"),
-    "private-key": (
-        ("PRIVATE KEY-----",),
-        r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:[\w\s+/=:,]|\\[nr/]|-(?!-))*(?:-----END [A-Z ]+-----)?",
-    ),
+    "private-key": (("PRIVATE KEY-----", "KEY BLOCK-----"), _PRIVATE_KEY),
     "bearer-token": (("Bearer ", "bearer "), rf"[Bb]earer (?P<secret>{_HAS_DIGIT}[A-Za-z0-9._~+/=-]{{16,}})"),
     "basic-auth": (("Basic ",), r"(?i:authorization)\W{1,8}Basic (?P<secret>[A-Za-z0-9+/]{8,}=*)"),
-    "url-password": (("://",), r"://[^\s/:@\"'\\]{0,256}:(?!\d{1,5},)(?P<secret>[^\s/@\"'\\\[]{1,256})@"),
+    URL_PASSWORD_RULE: (("://",), _URL_PASSWORD),
     "url-token": (("://",), rf"://(?P<secret>{_HAS_DIGIT}{_TOKEN}{{20,256}})@"),
     "url-credential": (
         ("key=", "Key=", "KEY=", "token=", "Token=", "TOKEN=", "sig=", "ignature=", "ecret=", "assword=", "%3D"),
@@ -95,6 +119,7 @@ _RULES: dict[str, tuple[tuple[str, ...], str]] = {
 _HEADER_PATTERNS = (*_header_fields('"'), *_header_fields("'"), *_HEADER_LINES)
 _ALL = [(name, hints, pattern) for name, (hints, pattern) in _RULES.items()]
 _ALL += [(HEADER_RULE, _HEADER_HINTS, pattern) for pattern in _HEADER_PATTERNS]
+_HINTS = sorted({hint for _, hints, _ in _ALL for hint in hints})
 
 
 _compiled: Callable[[Any], re.Pattern[Any]] = functools.cache(re.compile)  # only those that are needed
@@ -104,7 +129,7 @@ _compiled: Callable[[Any], re.Pattern[Any]] = functools.cache(re.compile)  # onl
 def _scanners() -> list[tuple[bytes, re.Pattern[bytes]]]:
     """All hints in a few passes: a search is quick only from one literal character, so hints share theirs."""
     by_anchor: dict[str, set[str]] = {}
-    for hint in (hint for _, hints, _ in _ALL for hint in hints):
+    for hint in _HINTS:
         anchor = next(character for character in "=_-.%zZA/BbkK" if character in hint)
         before, _, after = map(re.escape, hint.partition(anchor))
         by_anchor.setdefault(anchor, set()).add(f"(?<={before}{re.escape(anchor)}){after}")
@@ -123,6 +148,24 @@ def headers_in_json(data: bytes) -> list[re.Pattern[bytes]]:
 
 def candidates(text: str) -> list[tuple[str, re.Pattern[str]]]:
     """The rules that could match, by name."""
-    if len(text) > _LONG and not may_be_in(text.encode(errors="replace")):
+    if not may_be_in(text.encode(errors="replace")):
         return []
-    return [(name, _compiled(pattern)) for name, hints, pattern in _ALL for hint in hints if hint in text]
+    present = {hint for hint in _HINTS if hint in text}
+    return [(name, _compiled(pattern)) for name, hints, pattern in _ALL if not present.isdisjoint(hints)]
+
+
+def secret_spans(rule: str, pattern: re.Pattern[str], text: str) -> Iterator[Span]:
+    """Yield what a rule replaces: its group named `secret`, or else the whole match."""
+    for match in pattern.finditer(text):
+        start, end = match.span(pattern.groupindex.get("secret", 0))
+        if start == end:
+            continue
+        if rule == URL_PASSWORD_RULE and values.is_placeholder(text[start:end]):
+            continue
+        yield start, end
+
+
+def url_passwords(text: str) -> list[Span]:
+    if "://" not in text or "@" not in text:
+        return []
+    return list(secret_spans(URL_PASSWORD_RULE, _compiled(_URL_PASSWORD), text))

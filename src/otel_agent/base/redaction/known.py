@@ -2,6 +2,8 @@
 
 import re
 
+from otel_agent.base.redaction import values
+
 MOST_SENT = 10_000
 _MOST_SEARCHED_ONE_BY_ONE = 32
 _MARK_BYTES = 12
@@ -59,4 +61,7 @@ def _mark(credential: str) -> bytes:
 
 def _is_placeholder(credential: str) -> bool:
     """Such as "ollama" or "not-needed", which must not vanish from prompts."""
-    return len(credential) < (16 if credential.replace("-", "").isalpha() else 8)
+    if len(credential) < 8:
+        return True
+    is_plain_words = credential.replace("-", "").isalpha() and not values.looks_generated(credential)
+    return is_plain_words and len(credential) < 16

@@ -7,119 +7,113 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from otel_agent.base.redaction import escapes, forms
+from otel_agent.base.redaction import environment, escapes, forms, json_strings, named, streams
 from otel_agent.base.redaction.known import KnownCredentials
+from otel_agent.base.redaction.matches import Match, marker_for, outside_markers, replace
 
-_JSON_STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
-_STRINGS = re.compile(_JSON_STRING)
-# The fields in which streams of every protocol carry their pieces of text.
-_DELTAS = re.compile(
-    rb'"(?:content|text|delta|thinking|reasoning|reasoning_content|arguments|partial_json)": ?(' + _JSON_STRING + b")"
-)
-
-_MOST_LAYERS = 8  # of escapes
-_HEADER_MARKER = f"[REDACTED:{forms.HEADER_RULE}]".encode()
-_SECRET_VARIABLES = ("_API_KEY", "_AUTH_TOKEN", "_SECRET_ACCESS_KEY", "OTEL_AGENT_TOKEN", "OTEL_AGENT_ADMIN_TOKEN")
-
-_Secret = tuple[int, int, str]
+_HEADER_MARKER = marker_for(forms.HEADER_RULE).encode()
+# These rules go by what is around a value, so they can be wrong about a piece of a text.
+_NEED_THE_WHOLE_TEXT = (named.MARKER, marker_for(forms.URL_PASSWORD_RULE))
 
 
 class Redactor:
-    """Knows well-known key formats, the user's patterns, and the credentials that this process has sent."""
+    """Knows well-known key formats, the names of secrets, the user's patterns, and this process's credentials."""
 
     def __init__(self, patterns: Mapping[str, re.Pattern[str]] | None = None) -> None:
         self._patterns = dict(patterns or {})
         self._known = KnownCredentials()
+        self._variable_count = 0
 
     def learn(self, credential: str) -> None:
         """Redact this exact value from now on."""
         self._known.add(credential)
 
     def learn_environment(self) -> "Redactor":
-        for name, value in list(os.environ.items()):
-            if name.endswith(_SECRET_VARIABLES):
-                self._known.add(value.strip(), lasting=True)
+        """Redact the secrets in the process's variables from now on."""
+        variables = dict(os.environ)
+        self._variable_count = len(variables)
+        for secret in environment.secrets_in(variables):
+            self._known.add(secret, lasting=True)
         return self
+
+    def learn_new_variables(self) -> None:
+        """Read the environment again if its size has changed, as it does when a program loads a `.env` file late."""
+        if len(os.environ) != self._variable_count:
+            self.learn_environment()
 
     def text(self, text: str) -> str:
         matches = self._matches(text)
-        return _replace(text, matches) if matches else text
+        return replace(text, matches) if matches else text
 
     def value(self, value: Any) -> Any:
         """Redact the strings in plain data."""
-        if isinstance(value, str):
-            return self.text(value)
-        if isinstance(value, dict):
-            return _checked(
-                {self.value(key): self.value(item) for key, item in value.items()}, itertools.chain(*value.items())
-            )
-        if isinstance(value, list | tuple):
-            return _checked([self.value(item) for item in value], value[:1])
-        return value
+        redacted = self._strings_of(value)
+        if not isinstance(redacted, dict | list):
+            return redacted
+        written = json.dumps(redacted, default=str, skipkeys=True).encode()
+        without_fields = _without_named_fields(written)
+        return redacted if without_fields == written else json.loads(without_fields)
 
     def body(self, data: bytes) -> bytes:
         """Redact JSON, or events that hold JSON, string by string so that it stays valid."""
-        if not self._patterns and not self._suspect(data):
-            return data
-        pieces, position = [], 0
-        for string in _STRINGS.finditer(data):
-            pieces += [self._between(data[position : string.start()]), self._string(string[0])]
-            position = string.end()
-        # A header's name and its value are two strings.
-        return _without_headers(b"".join([*pieces, self._between(data[position:])]))
+        return self._body(data, searched=data, judged=None)
 
     def stream(self, data: bytes, texts: Sequence[str]) -> bytes | None:
         """Redact a streamed body that spells out `texts`, where a secret can be spread over many events.
 
         None if the pieces of a secret cannot all be found.
         """
-        secrets = {
-            text[at:end]: marker for text in filter(None, texts) for at, end, marker in self._matches(text)[::-1]
-        }
+        texts = [text for text in texts if text]
+        secrets = [secret for text in texts for secret in streams.secrets_of(text, self._matches(text))]
+        judged = streams.JudgedTexts(texts)
         if not secrets:
-            return self.body(data) if self._patterns or self._suspect(_without_repeats(data)) else data
-        deltas = [(found.span(1), _decode(found[1])) for found in _DELTAS.finditer(data)]
-        whole = "".join(text for _, text in deltas)
-        if any(secret not in whole and secret.encode() not in data for secret in secrets):
+            return self._body(data, searched=streams.without_repeats(data), judged=judged)
+        redacted = streams.without_secrets(data, list(dict.fromkeys(secrets)))
+        if redacted is None:
             return None
-        found = [(*m.span(), secrets[secret]) for secret in secrets for m in re.finditer(re.escape(secret), whole)]
-        pieces, position, offset = [], 0, 0
-        for (start, end), text in deltas:
-            within = [
-                (max(first - offset, 0), last - offset, marker if first >= offset else "")
-                for first, last, marker in found
-                if first < offset + len(text) and last > offset
-            ]
-            if within:
-                pieces += [data[position:start], _encode(_replace(text, within))]
-                position = end
-            offset += len(text)
-        return self.body(b"".join([*pieces, data[position:]]))
+        return self._body(redacted, searched=redacted, judged=judged)
 
-    def _suspect(self, data: bytes) -> bool:
-        return forms.may_be_in(data) or bool(self._known.candidates(data))
+    def _strings_of(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, dict):
+            plain = {self._strings_of(key): self._strings_of(item) for key, item in value.items()}
+            return _checked(plain, itertools.chain(*value.items()))
+        if isinstance(value, list | tuple):
+            return _checked([self._strings_of(item) for item in value], value[:1])
+        return value
 
-    def _matches(self, text: str, layers: int = _MOST_LAYERS) -> list[_Secret]:
-        rules, known = dict.fromkeys([*forms.candidates(text), *self._patterns.items()]), self._known.candidates(text)
-        if not rules and not known:
-            return []
-        rules |= dict.fromkeys(("credential", re.compile(re.escape(one))) for one in known if one in text)
-        found = [
-            (*span, f"[REDACTED:{name}]")
-            for name, pattern in sorted(rules, key=lambda rule: rule[0] == forms.HEADER_RULE)
-            for match in pattern.finditer(text)
-            if (span := match.span(pattern.groupindex.get("secret", 0)))[0] < span[1]
-        ]
-        plain = escapes.unescaped(text) if layers and ("\\" in text or "%" in text) else text
-        if len(plain) < len(text) and (hidden := self._matches(plain, layers - 1)):
-            place = escapes.places_in(text)
-            found += [(place(start), place(end), marker) for start, end, marker in hidden]
-        return found
+    def _body(self, data: bytes, *, searched: bytes, judged: streams.JudgedTexts | None) -> bytes:
+        """Redact a body, with only the rules for which a quick search of `searched` finds a reason."""
+        by_form = bool(self._patterns) or forms.may_be_in(searched) or bool(self._known.candidates(searched))
+        by_name = named.may_be_in(searched)
+        if not by_form and not by_name:
+            return data
+        pieces = []
+        position = 0
+        for string in json_strings.IN_BYTES.finditer(data):
+            if not string["closed"]:
+                continue
+            literal = self._string(string, by_form=by_form, by_name=by_name, judged=judged)
+            pieces += [self._between(data[position : string.start()]), literal]
+            position = string.end()
+        # A field's name and its value are two strings.
+        redacted = _without_headers(b"".join([*pieces, self._between(data[position:])]))
+        return _without_named_fields(redacted) if by_name else redacted
 
-    def _string(self, literal: bytes) -> bytes:
-        text = _decode(literal)
-        redacted = self.text(text)
-        return literal if redacted is text else _encode(redacted)
+    def _string(
+        self, string: re.Match[bytes], *, by_form: bool, by_name: bool, judged: streams.JudgedTexts | None
+    ) -> bytes:
+        text = json_strings.decode(string[0])
+        matches = self._form_matches(text) if by_form else []
+        if by_name:
+            matches += named.find(text)
+        if matches and judged and judged.hold(string, text):
+            matches = [match for match in matches if match.marker not in _NEED_THE_WHOLE_TEXT]
+        matches = outside_markers(text, matches)
+        if not matches:
+            return string[0]
+        return json_strings.encode(replace(text, matches))
 
     def _between(self, data: bytes) -> bytes:
         """What stands outside strings: punctuation and numbers, unless the body is not JSON or was cut off."""
@@ -127,15 +121,30 @@ class Redactor:
             return data
         return self.text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
+    def _matches(self, text: str) -> list[Match]:
+        # Names come last, so that a value of a known form keeps that form's marker.
+        return outside_markers(text, [*self._form_matches(text), *named.find(text)])
 
-def _without_repeats(stream: bytes) -> bytes:
-    """Most of a stream is the same opening of each event, which needs searching only once."""
-    delta = _DELTAS.search(stream, len(stream) // 2)
-    start = stream.rfind(b"\n", 0, delta.start()) if delta else -1
-    if delta is None or start < 0:
-        return stream
-    opening = stream[start : delta.start(1) + 1]  # no secret reaches over the newline or the quote
-    return opening + stream.replace(opening, b'\n"')
+    def _form_matches(self, text: str, layers: int = escapes.MAX_LAYERS) -> list[Match]:
+        """Find well-known forms, the user's patterns and known credentials, also under layers of escapes."""
+        rules = dict.fromkeys([*forms.candidates(text), *self._patterns.items()])
+        known = self._known.candidates(text)
+        if not rules and not known:
+            return []
+        rules |= dict.fromkeys(("credential", re.compile(re.escape(one))) for one in known if one in text)
+        found = [
+            Match(start, end, marker_for(name))
+            for name, pattern in sorted(rules, key=lambda rule: rule[0] == forms.HEADER_RULE)
+            for start, end in forms.secret_spans(name, pattern, text)
+        ]
+        if not layers or ("\\" not in text and "%" not in text):
+            return found
+        plain = escapes.unescaped(text)
+        hidden = self._form_matches(plain, layers - 1) if len(plain) < len(text) else []
+        if hidden:
+            place = escapes.places_in(text)
+            found += [Match(place(start), place(end), marker) for start, end, marker in hidden]
+        return found
 
 
 def _checked(plain: Any, parts: Iterable[object]) -> Any:
@@ -156,22 +165,9 @@ def _without_value(field: re.Match[bytes]) -> bytes:
     return field[0][: field.start("secret") - field.start()] + _HEADER_MARKER
 
 
-def _replace(text: str, matches: list[_Secret]) -> str:
-    pieces, position = [], 0
-    for start, end, marker in sorted(matches, key=lambda match: match[0]):
-        if start >= position:
-            pieces += [text[position:start], marker]
-        position = max(position, end)
-    return "".join([*pieces, text[position:]])
-
-
-def _decode(literal: bytes) -> str:
-    text = literal.decode(errors="replace")
-    try:
-        return str(json.loads(text, strict=False))
-    except ValueError:
-        return text[1:-1]
-
-
-def _encode(text: str) -> bytes:
-    return json.dumps(text, ensure_ascii=False).encode(errors="replace")
+def _without_named_fields(data: bytes) -> bytes:
+    text = data.decode(errors="surrogateescape")
+    matches = named.find_in_fields(text)
+    if not matches:
+        return data
+    return replace(text, matches).encode(errors="surrogateescape")
