@@ -223,3 +223,13 @@ def test_any_json_stays_valid_and_is_redacted_only_once():
 
         assert len(json.loads(json.loads(body)["arguments"])["list"]) == 2
         assert redactor.body(body) == body
+
+
+def test_an_attribute_with_a_secrets_name_is_not_exported(application, default_store):
+    otel_agent.init(tracer_provider=application)
+
+    with otel_agent.chat():
+        otel_agent.annotate(db_password="Zq8vN2xLk4Tr", customer="acme")
+
+    attributes = application.spans()[0].attributes
+    assert (attributes["db_password"], attributes["customer"]) == ("[REDACTED:named-secret]", "acme")

@@ -113,7 +113,7 @@ def test_it_lists_the_scenario_runs_that_it_cannot_reach_and_their_files_are_pri
 
     not_reached = cli.data("forget", "--user", "ann")["not_reached"]
 
-    assert not_reached[0].startswith("1 scenario run that asked what they asked (number 1)")
+    assert not_reached[0].startswith("1 scenario run with one of their questions (run 1)")
     assert [Path(name).stat().st_mode & 0o777 for name in ("ann.yaml", "junit.xml")] == [0o600, 0o600]
     assert Path("junit.xml").read_text().endswith("</testsuites>\n")
 

@@ -178,7 +178,10 @@ def _own_attributes(active: Recorder, fields: Mapping[str, object]) -> dict[str,
             warn_once(f"the attribute {name} is one of otel-agent's own, so it was left out")
             continue
         value, has_a_budget = PlainCopy(given).value, name in active.settings.budget_attributes
-        value = active.stored_id(value) if has_a_budget and isinstance(value, str) else active.redactor.value(value)
+        if has_a_budget and isinstance(value, str):
+            value = active.stored_id(value)
+        else:
+            (value,) = active.redactor.value({name: value}).values()  # its name may say that it is a secret
         keeps_text = active.settings.content or has_a_budget
         if isinstance(value, bool | int | float) or (value is not None and keeps_text):
             attributes[label(name)] = Json(lenient_json.encode(value)) if isinstance(value, dict | list) else value

@@ -112,7 +112,7 @@ def _scenario_runs(store: Snapshot, plan: pruning.Plan) -> list[str]:
     if not runs:
         return []
     numbers = ", ".join(map(str, runs))
-    return [f"{count(len(runs), 'scenario run')} that asked what they asked (number {numbers}); `prune` deletes runs"]
+    return [f"{count(len(runs), 'scenario run')} with one of their questions (run {numbers}), which `prune` can delete"]
 
 
 def _copies(path: str) -> list[str]:
