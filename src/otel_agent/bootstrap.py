@@ -9,7 +9,7 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from opentelemetry import trace
@@ -20,13 +20,12 @@ from otel_agent.base.guard import configure_log, guard, logger, warn_once
 from otel_agent.base.import_hooks import after_import
 from otel_agent.capture import exits
 from otel_agent.outputs.span_queue import Batching, SpanQueue
-from otel_agent.rules.budget_rules import Reading
 from otel_agent.rules.limits import Limits, checked
 from otel_agent.rules.replay import RecordedAnswer, Replay
 from otel_agent.spans import SpanData
 from otel_agent.tracing import admission, run_budgets, state
 from otel_agent.tracing.implicit_chats import ImplicitChats
-from otel_agent.tracing.period_budgets import PeriodBudgets
+from otel_agent.tracing.period_budgets import PeriodBudgets, Reader
 from otel_agent.tracing.state import Recorder
 
 if TYPE_CHECKING:
@@ -69,10 +68,10 @@ class _Recording:
             importlib.import_module("otel_agent.outputs.otlp.processor")
             importlib.import_module("otel_agent.outputs.otlp.transports").preload(self.settings)
 
-    def _open_spending(self) -> Callable[[str], Reading]:
+    def _open_spending(self) -> Reader:
         from otel_agent.analysis.reports.budgets import LiveSpending
 
-        return LiveSpending(self.settings.db, self.settings.budgets, _LOCK_SECONDS).read
+        return LiveSpending(self.settings.db, self.settings.budgets, _LOCK_SECONDS)
 
     def _connect(self, active: Recorder) -> None:
         chosen = self.settings

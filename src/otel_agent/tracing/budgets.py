@@ -46,6 +46,7 @@ class Estimate(NamedTuple):
 
     likely: Amount
     most: Amount
+    if_killed_usd: float | None = None  # what it counts for in the store, should its process never say more
     unpriced: str | None = None  # why a cost limit cannot be kept with its model
 
 

@@ -16,7 +16,9 @@ _DENSEST_INPUT = 1.5  # code and other scripts have so many times the tokens of 
 _ENCODED_FILE = re.compile(rb'[",][A-Za-z0-9+/=_-]{1000,}')  # which is not billed by its characters
 # In tokens, until a model has answered once
 _FIRST_LIKELY_OUTPUT = 100
+_FIRST_KILLED_OUTPUT = 2000
 _FIRST_MAX_OUTPUT = 8192
+
 _LEAST_MAX_OUTPUT = 1024
 _MAX_MODELS = 10_000
 
@@ -68,7 +70,11 @@ class Estimator:
             most = Amount(math.inf, most.tokens)  # so it runs alone, and its response may name a model with a price
         elif history.latest:  # a request does not show its images, or a history that the provider keeps
             most = Amount(max(most.cost_usd, history.latest.cost_usd or 0), max(most.tokens, history.latest.tokens))
-        return Estimate(likely, most, self._unpriced.get((provider, model)))
+        if_killed = likely
+        if history.latest is None:  # a worker that is killed in each of its calls never learns what they cost
+            long_answer = Usage(size.input, min(_FIRST_KILLED_OUTPUT, max_output) * size.choices)
+            if_killed = self._amount(provider, model, history, long_answer, now_ns)
+        return Estimate(likely, most, if_killed.cost_usd, self._unpriced.get((provider, model)))
 
     def after(self, provider: str, request: Request, response: Response, cost: float | None, at_ns: int) -> Spending:
         """Return what a call that has ended counts for. `cost` is its real cost, if that is known."""

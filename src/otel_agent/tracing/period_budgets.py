@@ -8,6 +8,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 from otel_agent.base import native
 from otel_agent.base.errors import StoreError
@@ -20,18 +21,22 @@ _IDLE_SECONDS = 1.0  # between two readings
 _BUSY_SECONDS = 0.05  # between two readings while this process makes calls
 _REST = 10  # times the last query's time, which bounds the load on the store
 
-# Gives what was spent without the calls of the recorder with this id. Raises StoreError.
-Read = Callable[[str], Reading]
+
+class Reader(Protocol):
+    def read(self, recorder_id: str) -> Reading:
+        """Return what was spent, without the calls of this recorder. Raises StoreError."""
+
+    def close(self) -> None: ...
 
 
 class PeriodBudgets:
-    def __init__(self, rules: Sequence[BudgetRule], open_reader: Callable[[], Read]) -> None:
+    def __init__(self, rules: Sequence[BudgetRule], open_reader: Callable[[], Reader]) -> None:
         """`open_reader` is called again after a fork."""
         self.recorder_id = os.urandom(8).hex()  # it marks our own calls in the store
         self.reading: Reading | None = None
         self._rules = rules
         self._open_reader = open_reader
-        self._read: Read | None = None
+        self._reader: Reader | None = None
         self._trouble = "it has not been read"
         self._budgets: dict[BudgetRule, tuple[int, dict[str | None, _PeriodBudget]]] = {}
         self._wake: native.SimpleQueue[bool] = native.SimpleQueue()
@@ -41,10 +46,10 @@ class PeriodBudgets:
     def start(self) -> None:
         """Read the store once, and then keep reading it on a thread."""
         with self._lock:
-            if self._read is None:
-                self._read = self._open_reader()
-                self._refresh(self._read)
-                native.start_thread(self._follow)
+            if self._reader is None:
+                reader = self._reader = self._open_reader()
+                self._refresh(reader)
+                native.start_thread(lambda: self._follow(reader))
 
     def close(self) -> None:
         self._is_closed = True
@@ -58,9 +63,9 @@ class PeriodBudgets:
         if self.reading:
             self.reading = self.reading._replace(parts=[*self.reading.parts, self._own_spending()])
         self._budgets = {}
-        if self._read:
-            self._read = self._open_reader()
-            native.start_thread(self._follow)
+        if self._reader:
+            reader = self._reader = self._open_reader()
+            native.start_thread(lambda: self._follow(reader))
 
     def of_call(self, value_of: Callable[[BudgetRule], str | None], *, must_hold: bool) -> list[Budget]:
         """Return the budgets of a call, given its user, key, agent or attribute. Raises CannotEnforce."""
@@ -87,20 +92,21 @@ class PeriodBudgets:
             for value, budget in by_value.items()
         }
 
-    def _follow(self) -> None:
-        while not self._is_closed and self._read:
-            native.wait(self._wake, _IDLE_SECONDS)
+    def _follow(self, reader: Reader) -> None:
+        never_signalled: native.SimpleQueue[bool] = native.SimpleQueue()  # gevent cannot patch a wait on it
+        native.wait(self._wake, _IDLE_SECONDS)
+        while not self._is_closed:
             started = time.monotonic()
             with guard:
-                self._refresh(self._read)
-            rest = max(_BUSY_SECONDS, _REST * min(time.monotonic() - started, _IDLE_SECONDS))
-            native.wait(native.SimpleQueue(), rest)
+                self._refresh(reader)
+            took = min(time.monotonic() - started, _IDLE_SECONDS)
+            native.wait(never_signalled, max(_BUSY_SECONDS, _REST * took))
+            native.wait(self._wake, _IDLE_SECONDS)
+        reader.close()
 
-    def _refresh(self, read: Read) -> None:
-        if self._is_closed:
-            return
+    def _refresh(self, reader: Reader) -> None:
         try:
-            self.reading = read(self.recorder_id)
+            self.reading = reader.read(self.recorder_id)
         except StoreError as error:
             self._trouble = str(error)
             warn_once(f"cannot read what other programs have spent of the [[budgets]]: {error}")

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from otel_agent.analysis.findings.about_loops import most_repeats
 from otel_agent.analysis.reports import offences
-from otel_agent.analysis.reports.budgets import BudgetUse, describe
+from otel_agent.analysis.reports.budgets import BudgetUse, budget_use
 from otel_agent.analysis.reports.report import add_up
 from otel_agent.analysis.session.chat_in_session import requests_in_sessions
 from otel_agent.analysis.session.figures import grouped
@@ -56,7 +56,7 @@ class Watch:
     ) -> None:
         """It starts with the requests that are running, and those of the period if that has a start."""
         self._path, self._period, self._rules, self._pages_url = path, period, rules, pages_url
-        self._budgets, self._spending = budgets, Spending(budgets)
+        self._spending = Spending(budgets)
         self._marks: sessions.Marks | None = None
         self._told: dict[Hashable, None] = {}
         self.gaps: dict[str, str] = {}  # what could not be checked, by kind
@@ -65,8 +65,7 @@ class Watch:
         """Return the alerts that are new. Raises StoreError."""
         alerts: dict[Hashable, Alert | BudgetAlert] = {}
         with snapshot_or_empty(self._path) as store:
-            if self._budgets:
-                alerts |= self._budget_alerts(describe(self._spending.read(store), self._budgets))
+            alerts |= self._budget_alerts(budget_use(store, self._spending))
             changed, now = sessions.changed_since(store, self._marks, "trace_id")
             ids = sessions.chats_of_traces(store, changed or now.unfinished, Period(where=self._period.where))
             if self._marks is None and self._period.since:

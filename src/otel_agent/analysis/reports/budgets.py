@@ -30,15 +30,14 @@ class BudgetUse(Struct):
     estimated_calls: int  # for which `cost_usd` has an estimate, as their cost is unknown
 
 
-def budget_use(store: Snapshot, rules: Sequence[BudgetRule]) -> list[BudgetUse]:
+def budget_use(store: Snapshot, spending: Spending) -> list[BudgetUse]:
     """Return the budgets in the order of their rules, and those of one rule with the most used first."""
-    return describe(Spending(rules).read(store), rules) if rules else []
-
-
-def describe(reading: Reading, rules: Sequence[BudgetRule]) -> list[BudgetUse]:
+    if not spending.rules:
+        return []
     found = []
+    reading = spending.read(store)
     in_use = reading.budgets()
-    for rule in rules:
+    for rule in spending.rules:
         keys = [key for key in in_use if key[0] == rule]
         uses = [_use(key, reading.of(key)) for key in keys]
         found += sorted(uses, key=lambda use: (-use.cost_usd, use.key or ""))
@@ -91,3 +90,7 @@ class LiveSpending:
         reading = self._database.read(lambda connection: self._spending.read(connection, recorder_id))
         self._has_read = True
         return reading
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()

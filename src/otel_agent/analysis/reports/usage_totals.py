@@ -12,6 +12,7 @@ from otel_agent.rules.budget_rules import BudgetRule
 from otel_agent.store.db.rows import epoch_ms
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import usage_sums as queries
+from otel_agent.store.read.budget_spending import Spending
 from otel_agent.store.read.day_cache import DayCache
 from otel_agent.store.read.filters import ATTRIBUTE, Condition, Period
 from otel_agent.store.read.usage_sums import GROUPINGS, By, Sums, ToolSums
@@ -68,7 +69,7 @@ class UsageTotals(Struct):
 
 def usage(store: Snapshot, by: By, period: Period, budgets: Sequence[BudgetRule] = ()) -> UsageTotals:
     (found,) = usages(store, [by], period)
-    found.budgets = budget_use(store, budgets)
+    found.budgets = budget_use(store, Spending(budgets))
     found.judge_cost_usd, found.unpriced_verdicts = queries.judging_cost(store, period)
     return found
 

@@ -33,6 +33,7 @@ from otel_agent.server.pages import rendering
 from otel_agent.settings import Settings, without_password
 from otel_agent.store.db.snapshots import Snapshot, snapshot, snapshot_or_empty
 from otel_agent.store.read import listing, search, sessions
+from otel_agent.store.read.budget_spending import Spending
 from otel_agent.store.read.day_cache import DayCache
 from otel_agent.store.read.filters import ALWAYS, SCORE, Condition
 from otel_agent.store.read.listing import Listing, Selection
@@ -110,6 +111,7 @@ class Pages:
     def __init__(self, chosen: Settings, path: str) -> None:
         self._settings, self._path = chosen, path
         self._cache, self._index, self._days = FindingCache(), search.Index(path), DayCache()
+        self._spending = Spending(chosen.budgets)
         is_secret = without_password(path) != path
         place = '"${OTEL_AGENT_DB:?set it to the URL of the store}"' if is_secret else shlex.quote(path)
         self._setup = {
@@ -170,7 +172,7 @@ class Pages:
                 store, inputs.period(request), self._days, inputs.query(request, analytics.Choices)
             )
             page.losses = losses.recent(self._path, store)
-            page.budgets, page.more_budgets = budgets.most_used(budgets.budget_use(store, self._settings.budgets))
+            page.budgets, page.more_budgets = budgets.most_used(budgets.budget_use(store, self._spending))
         return page
 
     def logs(self, request: Request) -> Logs:

@@ -34,13 +34,13 @@ class Spending:
     """Reads the budgets' use again and again. The older calls seldom change, so they are added up only now and then."""
 
     def __init__(self, rules: Sequence[BudgetRule]) -> None:
-        self._rules = rules
+        self.rules = rules
         self._older: _Older | None = None
 
     def read(self, connection: sa.Connection, without_recorder: str | None = None) -> Reading:
         """Add up the current periods. A process that counts its own calls leaves them out by `without_recorder`."""
         now_ns = time.time_ns()
-        starts_ns = [rule.start_ns(now_ns) for rule in self._rules]
+        starts_ns = [rule.start_ns(now_ns) for rule in self.rules]
         older = self._older
         if older is None or older.starts_ns != starts_ns or time.monotonic() > older.good_until:
             began, until_ns = time.monotonic(), now_ns - _RECENT_NS
@@ -62,12 +62,12 @@ class Spending:
             conditions.append(_calls.recorder.is_distinct_from(without_recorder))
             conditions.append(_calls.proxy_recorder.is_distinct_from(without_recorder))
         used: dict[BudgetKey, Used] = {}
-        for rule in self._rules:
+        for rule in self.rules:
             start_ns = rule.start_ns(now_ns)
             query = _sums(connection, rule, now_ns).where(_calls.ts >= timestamp(max(start_ns, since_ns)), *conditions)
             for value, spent, in_flight, unknown, estimated in connection.execute(query):
                 used[rule, start_ns, value] = Used(spent or 0, in_flight or 0, unknown, estimated)
-        earliest_ns = max(since_ns, min(rule.start_ns(now_ns) for rule in self._rules))
+        earliest_ns = max(since_ns, min(rule.start_ns(now_ns) for rule in self.rules))
         models = _UNPRICED_MODELS.where(_calls.ts >= timestamp(earliest_ns), *conditions)
         return Reading([used], frozenset(map(UnpricedModel._make, connection.execute(models))))
 

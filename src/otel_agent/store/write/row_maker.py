@@ -119,15 +119,16 @@ class RowMaker:
     def _shared(self, span: SpanData) -> Row:
         """The columns that every table of spans has."""
         start, end, attributes = span.start_time, span.end_time, span.attributes
-        named = attributes.get(attr.SESSION) or attributes.get(attr.CONVERSATION)
-        session = text(named or self._session or _session_of(span))
+        named = text(attributes.get(attr.SESSION) or attributes.get(attr.CONVERSATION) or None)
+        if span.is_received:  # our own are redacted already
+            named = self._id(named)
         return {
             "ts": timestamp(start),
             "ts_extra_us": start // 1000 % 1000,
             "trace_id": f"{span.trace_id:032x}",
             "span_id": f"{span.span_id:016x}",
             "parent_span_id": f"{span.parent_id:016x}" if span.parent_id else None,
-            "session_id": self._id(session) if span.is_received else session,
+            "session_id": text(named or self._session or _session_of(span)),
             "user_id": self._id(_user_of(span)),
             "scope": text(span.library),
             **(_NO_LATENCY if end is None else latency(max(0, end // 1000 - start // 1000))),
