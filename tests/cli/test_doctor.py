@@ -2,17 +2,17 @@ import json
 from pathlib import Path
 
 import httpx
-from click.testing import CliRunner
 
 import otel_agent
 from otel_agent.base.errors import Damaged
 from otel_agent.cli import main
+from support import cli
 from support.processes import free_ports
 
 
 def doctor(status=0):
-    result = CliRunner().invoke(main, ["doctor", "--json"], catch_exceptions=False)
-    assert result.exit_code == status, result.output
+    result = cli.runner().invoke(main, ["doctor", "--json"], catch_exceptions=False)
+    assert result.exit_code == status, result.stdout + result.stderr
     report = json.loads(result.stdout)
     return {part: {line["name"]: (line["value"], line["note"]) for line in lines} for part, lines in report.items()}
 

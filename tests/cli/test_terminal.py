@@ -12,6 +12,7 @@ from wcwidth import wcswidth
 
 import otel_agent
 from otel_agent.base.errors import Damaged
+from otel_agent.cli.terminal import wrapped
 from support import cli
 from support.agent import runaway
 from support.processes import BIN
@@ -101,3 +102,17 @@ def test_reading_loads_nothing_that_only_recording_needs(agent):
 
     assert "loop" in loaded
     assert not {"genai_prices", "opentelemetry.sdk.trace", "httpx2", "starlette"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        ("café au lait for two", ["café au", "lait for", "two"]),
+        ("a 宽字符 很长", ["a 宽字符", "很长"]),
+        ("ab 很长很长很长很长 x", ["ab 很长很", "长很长很长", "x"]),
+        ("123456789 很长很长很长", ["123456789", "很长很长很", "长"]),
+        ("e\u0301" * 11, ["e\u0301" * 10, "e\u0301"]),
+    ],
+)
+def test_text_is_wrapped_by_the_columns_that_it_takes(text, lines):
+    assert wrapped(text, 10) == lines

@@ -8,10 +8,17 @@ import otel_agent
 from otel_agent.cli import main
 
 
+def runner():
+    """Make a runner that keeps stderr apart from stdout, which click 8.1 does only when asked."""
+    made = CliRunner()
+    made.mix_stderr = False  # later versions refuse it as an argument
+    return made
+
+
 def command(*arguments, status=0):
     assert otel_agent.flush()
-    done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert done.exit_code == status, done.output
+    done = runner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert done.exit_code == status, done.stdout + done.stderr
     return done
 
 

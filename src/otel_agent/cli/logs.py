@@ -23,7 +23,12 @@ _POLL_SECONDS = 0.3
 @click.command()
 @click.argument("entry", type=click.IntRange(1, 1 << 62), required=False)
 @click.option("--table", metavar="NAME", help="Only this table.")
-@click.option("--action", type=click.Choice(["INSERT", "UPDATE"], case_sensitive=False), help="Only this action.")
+@click.option(
+    "--action",
+    type=click.Choice(["INSERT", "UPDATE"], case_sensitive=False),
+    metavar="[insert|update]",  # click 8.1 would show the choices in capitals
+    help="Only this action.",
+)
 @click.option(
     "--limit", type=click.IntRange(1, 1 << 31), default=changes.LENGTH, metavar="N", show_default=True, help="How many."
 )

@@ -37,9 +37,39 @@ def width_of(text: str) -> int:
 def wrapped(text: str, width: int) -> list[str]:
     if text.isascii():  # a long path or id stays whole, to be copied
         return textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=False)
-    from wcwidth import wrap
+    return _wrapped_by_columns(text, width)
 
-    return wrap(text, width, break_on_hyphens=False)
+
+def _wrapped_by_columns(text: str, width: int) -> list[str]:
+    """Wrap text whose characters may take two columns or none. A word that is wider than a line is split.
+
+    wcwidth has a function for this only in its releases of 2026, and many programs pin an older one.
+    """
+    lines: list[str] = []
+    line = ""
+    for word in filter(None, text.split(" ")):
+        joined = f"{line} {word}" if line else word
+        if width_of(joined) <= width:
+            line = joined
+        elif width_of(word) <= width:
+            lines.append(line)
+            line = word
+        else:
+            *full_lines, line = _split_by_columns(joined, width)
+            lines.extend(full_lines)
+    if line:
+        lines.append(line)
+    return lines
+
+
+def _split_by_columns(text: str, width: int) -> list[str]:
+    """Cut text into pieces of at most `width` columns. An accent takes no column, so it stays with its letter."""
+    pieces = [""]
+    for character in text:
+        if pieces[-1] and width_of(pieces[-1] + character) > width:
+            pieces.append("")
+        pieces[-1] += character
+    return [piece.strip(" ") for piece in pieces]
 
 
 def clipped(text: str, width: int) -> str:

@@ -34,7 +34,7 @@ _MOST_SCORES = 3
 _FORMULA = re.compile(r"(^|[;\t\n])(?=[\s\"]*[-=+@\uff0b\uff0d\uff1d\uff20])")
 
 
-class _Grouping(click.Choice[str]):
+class _Grouping(click.Choice):  # type: ignore[type-arg]  # it takes no type argument in click 8.1
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         is_attribute = value.startswith(analysis.ATTRIBUTE) and value != analysis.ATTRIBUTE
         return str(value) if is_attribute else super().convert(value, param, ctx)
