@@ -27,14 +27,14 @@ def decode_as(decoder: "msgspec.json.Decoder[T]", data: bytes | bytearray | msgs
         return decoder.decode(data)
     except (msgspec.ValidationError, RecursionError):
         return None
-    except ValueError:
+    except (msgspec.DecodeError, ValueError):  # before msgspec 0.21, the first is not a ValueError
         pass
     # The SDKs accept NaN and half a surrogate pair, so such a call succeeds and is billed.
     try:
         text = data if isinstance(data, str) else bytes(data).decode("utf-8-sig", errors="replace")
         value = json.loads(text, parse_constant=lambda _: None, strict=False)
         return decoder.decode(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return None
 
 

@@ -65,7 +65,7 @@ class ChatFold(Fold):
         for payload in payloads:
             try:
                 chunk = _WORDS.decode(payload)
-            except (ValueError, RecursionError):
+            except (msgspec.DecodeError, ValueError, RecursionError):
                 self.finished |= payload.startswith(DONE)
             else:
                 if self.has_token and chunk.model == self.response.model and chunk.service_tier == self._tier:

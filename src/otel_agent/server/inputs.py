@@ -115,7 +115,7 @@ async def posted(request: Request, kind: type[T], what: str) -> T:
             return msgspec.json.decode(body, type=kind)
         form = {name: values[0] for name, values in parse_qs(body.decode(), keep_blank_values=True).items()}
         return msgspec.convert(form, kind, strict=False)
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise HTTPException(400, f"Expected {what}: {error}.") from None
 
 

@@ -75,7 +75,7 @@ class Admin:
             return await self._data(proxy_keys.listed)
         try:
             name = msgspec.json.decode(await inputs.read_body(request, _MOST_BODY_BYTES) or b"{}", type=_NewKey).name
-        except ValueError as error:
+        except (msgspec.DecodeError, ValueError) as error:
             raise HTTPException(400, f'Expected {{"name": "..."}}: {error}.') from None
         key, secret = await self._write(lambda store: proxy_keys.issue(store, name))
         return rendering.json(msgspec.structs.asdict(key) | {"key": secret}, 201, {"cache-control": "no-store"})

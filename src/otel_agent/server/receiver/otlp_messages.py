@@ -16,7 +16,7 @@ from opentelemetry.proto.logs.v1 import logs_pb2
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1 import trace_pb2
 
-from otel_agent.server.receiver import splitting
+from otel_agent.server.receiver import event_names, splitting
 from otel_agent.spans import LogRecord, SpanData, SpanEvent, library_name
 from otel_agent.store.db.rows import epoch_ms
 from otel_agent.tracing.values import clean
@@ -54,7 +54,7 @@ class Export:
                 if (size := size + span_bytes) > _BATCH_BYTES or self._values - values > _BATCH_VALUES:
                     yield batch
                     batch, size, values = [], 0, self._values
-        except (DecodeError, json_format.Error, TypeError, RecursionError, OverflowError) as error:
+        except (DecodeError, msgspec.DecodeError, json_format.Error, TypeError, RecursionError, OverflowError) as error:
             raise ValueError(str(error)) from None
         if batch:
             yield batch
@@ -78,7 +78,7 @@ class Export:
                 library = library_name(scope and scope.name)
                 for piece in group.spans:
                     if self._signal == "logs" and (record := self._parsed(logs_pb2.LogRecord, piece)):
-                        yield self._record(record, plain, library), len(piece)
+                        yield self._record(record, self._event_name(piece), plain, library), len(piece)
                     elif self._signal == "traces" and (span := self._parsed(trace_pb2.Span, piece)) and _has_ids(span):
                         yield self._span(span, plain, library), len(piece)
                     else:
@@ -101,12 +101,17 @@ class Export:
                 fields[name] = base64.b64encode(bytes.fromhex(given)).decode()
         return json_format.ParseDict(fields, kind(), ignore_unknown_fields=True)
 
-    def _record(self, record: Any, resource: dict[str, Any], library: str) -> LogRecord:
+    def _event_name(self, record: splitting.Piece) -> str:
+        if self._form == PROTOBUF:
+            return event_names.from_protobuf(record)
+        return event_names.from_json(record)
+
+    def _record(self, record: Any, name: str, resource: dict[str, Any], library: str) -> LogRecord:
         ids = (int.from_bytes(record.trace_id[:16]), int.from_bytes(record.span_id[:8]))
         attributes = self._attributes(record.attributes)
         told_ns = epoch_ms(attributes.get("event.timestamp", "")) * 10**6
         at = _time(record.time_unix_nano or record.observed_time_unix_nano or told_ns or time.time_ns())
-        return LogRecord(record.event_name, *ids, at, attributes, self._value(record.body), resource, library)
+        return LogRecord(name, *ids, at, attributes, self._value(record.body), resource, library)
 
     def _span(self, span: Any, resource: dict[str, Any], library: str) -> SpanData:
         trace_id, span_id, parent_id = map(int.from_bytes, (span.trace_id, span.span_id, span.parent_span_id[:8]))

@@ -85,7 +85,7 @@ def _items(message: Any) -> list[Any]:
 
 
 def of_json(body: bytes, signal: Signal) -> list[Sender]:
-    """Raises ValueError or TooMuch."""
+    """Raises msgspec.DecodeError, ValueError or TooMuch."""
     if json_values(body) > MOST_VALUES:
         raise TooMuch(MOST_VALUES, "values")
     try:
