@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx2
 import pytest
 
 from support.processes import BIN, CALL, run, run_python, script
@@ -66,7 +67,13 @@ def test_the_first_call_has_nothing_heavy_left_to_load(default_store, start, var
     assert not default_store.path.exists()
 
 
-@pytest.mark.parametrize("first", ["", "import httpx2", "import httpx2; httpx2.alias_httpx(); import httpx"])
+ALIASED = pytest.param(
+    "import httpx2; httpx2.alias_httpx(); import httpx",
+    marks=pytest.mark.skipif(not hasattr(httpx2, "alias_httpx"), reason="this httpx2 has no alias_httpx"),
+)
+
+
+@pytest.mark.parametrize("first", ["", "import httpx2", ALIASED])
 def test_import_order_does_not_matter(default_store, first):
     run_python(first, "import otel_agent; otel_agent.init()", CALL, "call()")
     assert len(default_store.calls()) == 1

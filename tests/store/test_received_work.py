@@ -162,7 +162,7 @@ def test_a_history_that_the_attribute_limit_cut_is_not_truncated(site, default_s
 
 
 def test_every_spelling_of_protobufs_json(site, default_store):
-    reads_exponents = not version("protobuf").startswith("5.")
+    reads_exponents = not version("protobuf").startswith(("4.", "5."))
     attributes = [{"key": "gen_ai.operation.name", "value": {"string_value": "chat"}}, {"key": "empty", "value": None}]
     attributes += [{"key": "gen_ai.usage.input_tokens", "value": {"intValue": "1e3" if reads_exponents else "1000"}}]
     attributes += [{"key": "gen_ai.usage.output_tokens", "value": {"int_value": 100.0}}]

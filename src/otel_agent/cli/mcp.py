@@ -4,6 +4,7 @@ import importlib.util
 
 import click
 
+from otel_agent.base.installation import how_to_install
 from otel_agent.cli.common import BadInput, db_option, store_path
 
 
@@ -13,7 +14,7 @@ def mcp(db: str | None) -> None:
     """Let a coding agent read the store, as an MCP server over stdio."""
     path = store_path(db)
     if not (importlib.util.find_spec("mcp") and importlib.util.find_spec("mcp.server.mcpserver")):
-        raise BadInput("This needs version 2 of the mcp package; install it with: pip install 'otel-agent[mcp]'")
+        raise BadInput(f"This needs version 2 of the mcp package. {how_to_install('mcp')}")
     from otel_agent.server.mcp_server import build
 
     build(path).run()

@@ -11,6 +11,7 @@ from urllib.parse import parse_qs
 import sqlalchemy as sa
 
 from otel_agent.base.errors import StoreError
+from otel_agent.base.installation import how_to_install
 from otel_agent.store.db.rows import Row
 
 Access = Literal["read", "spans", "write"]
@@ -78,7 +79,7 @@ def engine(address: str) -> sa.Engine:
     try:
         from psycopg.adapt import Loader
     except ImportError:
-        raise StoreError("PostgreSQL needs a driver: pip install 'otel-agent[postgres]'") from None
+        raise StoreError(f"PostgreSQL needs a driver. {how_to_install('postgres')}") from None
 
     class Number(Loader):
         """Sums come as `numeric`."""

@@ -1,0 +1,9 @@
+"""What our messages say about installing an extra."""
+
+
+def how_to_install(extra: str) -> str:
+    """Give the README's install command, which replaces none of the program's packages, for one extra."""
+    return (
+        "In your clone of otel-agent, run: pip list --format=freeze --exclude otel-agent > installed.txt && "
+        f"pip install --constraint installed.txt '.[{extra}]'"
+    )
