@@ -1,60 +1,17 @@
 """Input that is within the limit on its size, and would still exhaust a server's memory."""
 
-import contextlib
 import gzip
 import json
-import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx2
 import pytest
 
-from support.processes import BIN, until_ctrl_c
+from support.memory import JSON, MIB, PROTOBUF, call, export, field, json_export, span, under_500_mb
 from support.replies import Reply
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
-
-MIB = 1 << 20
-PROTOBUF, JSON = "application/x-protobuf", "application/json"
-
-
-@contextlib.contextmanager
-def under_500_mb(*arguments):
-    with until_ctrl_c(BIN / "otel-agent", *arguments, "--port", "0") as process:
-        url = re.search(r"http://\S+", process.stdout.readline())[0].removesuffix("/evals")
-        with httpx2.Client(base_url=url, timeout=200) as client:
-            yield client
-        peak_kb = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
-    assert peak_kb < 500_000
-
-
-def field(number, content):
-    size, prefix = len(content), [number << 3 | 2]
-    while size > 127:
-        size, prefix = size >> 7, [*prefix, size & 127 | 128]
-    return bytes([*prefix, size]) + content
-
-
-def export(spans):
-    return field(1, field(2, spans))
-
-
-def span(number, rest=b""):
-    return field(2, field(1, number.to_bytes(16)) + field(2, number.to_bytes(8)) + field(5, b"span") + rest)
-
-
-def attribute(key, text):
-    return field(9, field(1, key) + field(2, field(1, text)))
-
-
-def json_export(spans):
-    return b'{"resourceSpans":[{"scopeSpans":[{"spans":[%s]}]}]}' % spans
-
-
-def call(number, messages):
-    return span(number, attribute(b"gen_ai.operation.name", b"chat") + attribute(b"gen_ai.input.messages", messages))
 
 
 def test_the_receiver(default_store):

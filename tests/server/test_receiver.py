@@ -302,3 +302,26 @@ def test_a_slow_statistics_query_holds_up_neither_ingest_nor_other_pages(site, m
         go_on.set()
 
         assert statistics.result()["total"]["chats"] == 1
+
+
+def test_events_beyond_the_limit_are_reported_to_the_sender_and_in_the_store(site, default_store):
+    answer = post(site, export(span(1, "busy", events=[{"name": "tick"}] * 1200))).json()
+
+    message = "a span keeps only its last 1,000 events, so 200 were dropped"
+    assert answer == {"partialSuccess": {"rejectedSpans": "0", "errorMessage": message}}
+    assert len(default_store.query("SELECT id FROM spans WHERE name = 'tick'")) == 1000
+    (note,) = default_store.query("SELECT attributes_json FROM spans WHERE name = 'otel_agent.events_dropped'")
+    assert json.loads(note.attributes_json) == {"count": 200, "limit": 1000}
+
+
+@pytest.mark.both_stores
+def test_a_large_message_with_an_emoji_is_stored_as_text(site, default_store):
+    messages = [{"role": "user", "parts": [{"type": "text", "content": "😀" + "x" * 2_000_000}]}]
+    attributes = {"gen_ai.operation.name": "chat", "gen_ai.input.messages": json.dumps(messages)}
+
+    post(site, export(span(1, "chat", attributes)))
+    post(site, export(span(2, "chat", attributes)))
+
+    (stored,) = default_store.query("SELECT json FROM messages")
+    assert type(stored.json) is str
+    assert [json.loads(stored.json)] == messages

@@ -2,7 +2,7 @@
 
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -11,20 +11,35 @@ else:
 
 __all__ = ["decompressor", "zstd"]
 
+_PIECE_BYTES = 1 << 20
 
-def decompressor(content_encoding: str) -> Callable[[bytes], bytes] | None:
-    """A function from each piece of a body to its plain bytes; None if the body is plain already."""
+
+def decompressor(content_encoding: str) -> Callable[[bytes], Iterator[bytes]] | None:
+    """Return a function from each chunk of a body to its plain bytes, or None if the body is plain already.
+
+    The plain bytes come in pieces of about 1 MiB, since a chunk can grow to thousands of times its size.
+    """
     match content_encoding.strip().lower():
         case "gzip" | "deflate":
-            return zlib.decompressobj(zlib.MAX_WBITS | 32).decompress
+            return _Zlib().decompress
         case "zstd":
             return _Frames().decompress
         case "br":
-            import brotli  # HTTP clients only ask for this encoding when it is installed
-
-            process: Callable[[bytes], bytes] = brotli.Decompressor().process
-            return process
+            return _Brotli().decompress
     return None
+
+
+class _Zlib:
+    def __init__(self) -> None:
+        self._stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
+
+    def decompress(self, data: bytes) -> Iterator[bytes]:
+        while not self._stream.eof:
+            piece = self._stream.decompress(data, _PIECE_BYTES)
+            if not piece:
+                return
+            data = self._stream.unconsumed_tail
+            yield piece
 
 
 class _Frames:
@@ -33,9 +48,25 @@ class _Frames:
     def __init__(self) -> None:
         self._frame = zstd.ZstdDecompressor()
 
-    def decompress(self, data: bytes) -> bytes:
-        plain = self._frame.decompress(data)
-        while self._frame.eof:
-            rest, self._frame = self._frame.unused_data, zstd.ZstdDecompressor()
-            plain += self._frame.decompress(rest)
-        return plain
+    def decompress(self, data: bytes) -> Iterator[bytes]:
+        while data or not self._frame.needs_input:
+            yield self._frame.decompress(data, _PIECE_BYTES)
+            data = b""
+            if self._frame.eof:
+                data = self._frame.unused_data
+                self._frame = zstd.ZstdDecompressor()
+
+
+class _Brotli:
+    def __init__(self) -> None:
+        import brotli  # HTTP clients only ask for this encoding when it is installed
+
+        self._stream = brotli.Decompressor()
+
+    def decompress(self, data: bytes) -> Iterator[bytes]:
+        if not hasattr(self._stream, "can_accept_more_data"):  # before 1.2 it cannot limit its output
+            yield self._stream.process(data)
+            return
+        while piece := self._stream.process(data, output_buffer_limit=_PIECE_BYTES):
+            data = b""
+            yield piece

@@ -15,7 +15,7 @@ from otel_agent.base import attributes as attr
 from otel_agent.base.guard import Refusal, guard, logger, warn_once
 from otel_agent.capture import credentials, other_tracers, stream_usage
 from otel_agent.protocols.interface import Protocol
-from otel_agent.protocols.reader import BodyReader
+from otel_agent.protocols.reader import BodyReader, reader_for
 from otel_agent.protocols.types import Request, Response
 from otel_agent.rules.replay import RecordedAnswer, ReplayError
 from otel_agent.spans import CallContent
@@ -280,7 +280,7 @@ class Exchange:
             self._ending.proxy_call = named
         if self._edit and self.edited_body is None and status == 200:
             self._recorder.refuse_usage_option.add(self._edit.server)
-        self._reader = BodyReader(request.protocol, status, content_encoding, eager=request.stream)
+        self._reader = reader_for(request.protocol, status, content_encoding, eager=request.stream)
         self._await_program()
 
     def whole(self, status: int, body: bytes, headers: Mapping[str, str] = {}) -> None:

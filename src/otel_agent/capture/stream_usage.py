@@ -40,7 +40,7 @@ class UsageFilter:
         self._rest = b""
 
     def feed(self, chunk: bytes) -> bytes:
-        data = self._rest + (self._decompress(chunk) if self._decompress else chunk)
+        data = self._rest + (b"".join(self._decompress(chunk)) if self._decompress else chunk)
         events = []
         while event := _EVENT.match(data):
             events.append(event[0])

@@ -43,7 +43,8 @@ class Webhook:
 
     def _send(self, alert: Alert | BudgetAlert) -> str | None:
         try:
-            response = httpx2.post(self._url, json=msgspec.to_builtins(alert), timeout=_SECONDS)
+            with httpx2.stream("POST", self._url, json=msgspec.to_builtins(alert), timeout=_SECONDS) as response:
+                pass  # only the status matters, and the body could be of any size
         except httpx2.HTTPError as error:
             return f"did not answer ({type(error).__name__})"
         return None if response.is_success else f"answered {response.status_code}"

@@ -12,6 +12,7 @@ from msgspec import Struct
 from otel_agent import protocols, settings
 from otel_agent.analysis.session.tree import ChatNode
 from otel_agent.analysis.words import excerpt
+from otel_agent.base import response_bodies
 from otel_agent.base.redaction import Redactor
 from otel_agent.capture import exchange
 from otel_agent.evals.dataset import Mistake
@@ -37,6 +38,12 @@ _WRAPPING = re.compile(r"\s*(?:<think>.*?</think>\s*)?(?:```\w*)?(.*?)(?:```)?",
 _OPENAI = "https://api.openai.com/v1"
 _SECONDS, _PAUSES = 120, (1, 4)
 _MOST_ANSWER_CHARACTERS, _MOST_CHARACTERS, _MOST_TOOL_CHARACTERS, _MOST_TOOLS = 200_000, 20_000, 1000, 20
+_MAX_REPLY_BYTES = 1 << 20  # after decompression; a verdict is one sentence, even after long reasoning
+
+
+class _Reply(Struct):
+    status: int
+    body: response_bodies.Body
 
 
 class Verdict(Struct):
@@ -79,27 +86,33 @@ class Judge:
             response = self._post([*messages, {"role": "user", "content": record}])
         except httpx2.HTTPError as error:
             return Verdict(None, f"the judge at {self.host} did not answer ({type(error).__name__})", None)
-        if not response.is_success:
-            said = excerpt(self._redactor.text(response.text), 200)
-            return Verdict(None, f"the judge answered {response.status_code}: {said}", None)
-        reply = read_response(protocols.BY_NAME["openai-chat"], response.content)
+        if not httpx2.codes.is_success(response.status):
+            said = excerpt(self._redactor.text(response.body.text), 200)
+            return Verdict(None, f"the judge answered {response.status}: {said}", None)
+        if response.body.is_cut:  # the model ran, at a cost that the unread part states
+            reason = f"the judge's reply is over the limit of {_MAX_REPLY_BYTES >> 20} MiB"
+            return Verdict(None, reason, JudgeCall(self.model, None, None, "unreadable"))
+        reply = read_response(protocols.BY_NAME["openai-chat"], response.body.data)
         cost = self._prices.quote(self._provider, self.model, reply, time.time_ns()).cost
         tokens = reply.usage.input + (reply.usage.output or 0) if reply.usage else None
         passed, reason = read_verdict(self._redactor.text(reply.text or reply.refusal))
         return Verdict(passed, reason, JudgeCall(self.model, tokens, cost, "unreadable" if passed is None else None))
 
-    def _post(self, messages: list[dict[str, str]]) -> httpx2.Response:
+    def _post(self, messages: list[dict[str, str]]) -> _Reply:
         pauses = list(_PAUSES)
         while True:
             body = {"model": self.model, "messages": messages, **(options := self._options)}
-            with exchange.unrecorded():
-                response = httpx2.post(self._url, json=body, headers=self._headers, timeout=_SECONDS)
-            if response.status_code in (400, 422) and options:  # not every model takes them
+            with (
+                exchange.unrecorded(),
+                httpx2.stream("POST", self._url, json=body, headers=self._headers, timeout=_SECONDS) as response,
+            ):
+                reply = _Reply(response.status_code, response_bodies.read(response, _MAX_REPLY_BYTES))
+            if reply.status in (400, 422) and options:  # not every model takes them
                 self._options = {}
-            elif response.status_code in (429, 500, 502, 503, 529) and pauses:
+            elif reply.status in (429, 500, 502, 503, 529) and pauses:
                 time.sleep(pauses.pop(0))
             else:
-                return response
+                return reply
 
 
 def read_verdict(reply: str) -> tuple[bool | None, str]:

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from otel_agent import bootstrap
 from otel_agent.analysis.words import excerpt
+from otel_agent.base import response_bodies
 from otel_agent.evals import users_code
 from otel_agent.evals.dataset import Mistake
 from otel_agent.protocols import lenient_json
@@ -23,6 +24,8 @@ from otel_agent.settings import RA_H_PATH
 from otel_agent.tracing import blocks, scope, state
 from otel_agent.tracing.budgets import Budget
 from otel_agent.tracing.values import PlainCopy
+
+_MAX_ERROR_BYTES = 64 << 10
 
 
 class TargetReply(Struct):
@@ -114,7 +117,8 @@ class ApplicationTarget:
             body = {"message": given} if type(given) is str else given
             if self.name.endswith(RA_H_PATH) and "message" in lenient_json.obj(body):
                 body = {"messages": [{"role": "user", "content": body["message"]}], **body}
-            response = await self._client.post(self._url, json=body, headers=headers)
+            async with self._client.stream("POST", self._url, json=body, headers=headers) as response:
+                error_text = await _drain(response)
         except httpx2.ConnectError as error:
             failure = f"the application is down: cannot connect to {self.name} ({error})"
             return TargetReply(failure=failure, unreachable=True)
@@ -122,8 +126,17 @@ class ApplicationTarget:
             return TargetReply(failure=f"the request broke off: {error or type(error).__name__}")
         if response.is_success:
             return TargetReply(ms=round(1000 * response.elapsed.total_seconds()))
-        said = f"see {response.headers.get('location')}" if response.is_redirect else excerpt(response.text, 200)
+        said = f"see {response.headers.get('location')}" if response.is_redirect else excerpt(error_text, 200)
         return TargetReply(failure=f"the application answered {response.status_code}: {said}")
 
     async def close(self) -> None:
         await self._client.aclose()
+
+
+async def _drain(response: httpx2.Response) -> str:
+    """Wait for the end of a successful response, or return the start of a failed one. The store has the answer."""
+    if not response.is_success:
+        return (await response_bodies.aread(response, _MAX_ERROR_BYTES)).text
+    async for _ in response.aiter_raw():
+        pass
+    return ""

@@ -1,11 +1,14 @@
 """Reading JSON in which any field may be missing, null or of another type, as it is among compatible providers."""
 
-import json
+import codecs
+import io
 import math
 import re
 from typing import Any, TypeVar
 
 import msgspec
+
+from otel_agent.base import json_text
 
 Object = dict[str, Any]
 T = TypeVar("T")
@@ -13,6 +16,11 @@ T = TypeVar("T")
 _ANY = msgspec.json.Decoder()
 _MAY_BE_JSON = re.compile(r'\s*(?:[-\d"{[]|true|false)')
 _NOTHING: Object = {}
+_STRING_OR_CONSTANT = re.compile(json_text.STRING.pattern + rb"|NaN|-?Infinity", re.S)
+_CONTROL_CHARACTER = re.compile(rb"[\x00-\x1f]")
+_UP_TO_HALF_A_PAIR = re.compile(
+    rb"(?:[^\\]++|\\[^u]|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u(?![dD][89a-fA-F]))*+(\\u[dD][89a-fA-F][0-9a-fA-F]{2})"
+)
 
 
 def decode(data: bytes | bytearray | msgspec.Raw | str) -> Any:
@@ -31,11 +39,49 @@ def decode_as(decoder: "msgspec.json.Decoder[T]", data: bytes | bytearray | msgs
         pass
     # The SDKs accept NaN and half a surrogate pair, so such a call succeeds and is billed.
     try:
-        text = data if isinstance(data, str) else bytes(data).decode("utf-8-sig", errors="replace")
-        value = json.loads(text, parse_constant=lambda _: None, strict=False)
-        return decoder.decode(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+        return decoder.decode(mended(data.encode(errors="replace") if isinstance(data, str) else bytes(data)))
     except (msgspec.DecodeError, ValueError, RecursionError):
         return None
+
+
+def mended(data: bytes, *, quote_constants: bool = False) -> bytes:
+    """Turn what Python's `json` accepts into strict JSON, without decoding it.
+
+    NaN and Infinity become null, or with `quote_constants` strings, as protobuf's JSON has them.
+    """
+    data = json_text.as_valid_utf8(data.removeprefix(codecs.BOM_UTF8))
+    data = _without_half_pairs(data)
+    view = memoryview(data)
+    result = io.BytesIO()
+    position = 0
+    for token in _STRING_OR_CONSTANT.finditer(data):
+        start, end = token.span()
+        if not data.startswith(b'"', start):
+            constant = b'"%s"' % token[0] if quote_constants else b"null"
+            result.writelines((view[position:start], constant))
+            position = end
+            continue
+        for control in _CONTROL_CHARACTER.finditer(data, start, end):
+            result.writelines((view[position : control.start()], b"\\u%04x" % ord(control[0])))
+            position = control.end()
+    if not position:
+        return data
+    result.write(view[position:])
+    return result.getvalue()
+
+
+def _without_half_pairs(data: bytes) -> bytes:
+    """Replace each escaped half of a surrogate pair with a question mark."""
+    view = memoryview(data)
+    result = io.BytesIO()
+    position = 0
+    while found := _UP_TO_HALF_A_PAIR.match(data, position):
+        result.writelines((view[position : found.start(1)], b"?"))
+        position = found.end()
+    if not position:
+        return data
+    result.write(view[position:])
+    return result.getvalue()
 
 
 def encode(value: Any) -> str:

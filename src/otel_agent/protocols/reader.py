@@ -1,10 +1,12 @@
 """Reading a response body as it arrives, in any protocol."""
 
+import io
 import re
 from collections import deque
 
-from otel_agent.base.compression import decompressor
-from otel_agent.protocols import lenient_json
+from otel_agent.base import json_text
+from otel_agent.base.compression import decompressor, zstd
+from otel_agent.protocols import excerpts, lenient_json
 from otel_agent.protocols.framing import AwsEventStream, Framing, ServerSentEvents
 from otel_agent.protocols.interface import Protocol
 from otel_agent.protocols.types import Response
@@ -20,6 +22,14 @@ _MOST_FIELDS = 100
 _NEXT_FIELD = re.compile(rb',\s*"')
 _SSE_STARTS = dict.fromkeys((b"d", b"e", b"i", b"r", b":"), ServerSentEvents)  # data, event, id, retry, a comment
 
+# For a metered reader
+_MAX_VALUES = 2_000_000
+_TEXT_FIELD = re.compile(
+    rb'"(?:content|text|delta|thinking|reasoning|reasoning_content|refusal|transcript|arguments|partial_json)": ?(%s)'
+    % json_text.STRING.pattern
+)
+_BYTES_A_CHARACTER = 4
+
 
 class BodyReader:
     def __init__(
@@ -34,6 +44,8 @@ class BodyReader:
         self._broken: str | None = None
         self.size = self._taken = 0
         self._kept: list[bytes] = []
+        self._max_kept_bytes = MOST_BODY_BYTES
+        self._max_event_bytes = _MOST_READ_BYTES
         self._end = b""  # of a body that is cut
         self._last_events: deque[bytes] = deque(maxlen=_LAST_EVENTS)
         self._waiting: list[bytes] = []
@@ -48,21 +60,28 @@ class BodyReader:
     @property
     def cut(self) -> bool:
         """Whether the body is longer than what is kept of it."""
-        return self._taken > MOST_BODY_BYTES
+        return self._taken > self._max_kept_bytes
 
     @property
     def body(self) -> bytes:
         return b"".join(self._kept)
 
     def feed(self, chunk: bytes) -> None:
-        if self._decompress:
-            if self._broken:
-                return
+        if self._decompress is None:
+            self._add(chunk)
+            return
+        pieces = self._decompress(chunk)
+        while not self._broken:
             try:
-                chunk = self._decompress(chunk)
+                piece = next(pieces, None)
             except Exception as error:  # each library has an exception of its own
                 self._broken = f"the body could not be decompressed: {error}"
                 return
+            if piece is None:
+                return
+            self._add(piece)
+
+    def _add(self, chunk: bytes) -> None:
         self.size += len(chunk)
         self._waiting.append(chunk)
         if (self._eager and not self.fold.has_token) or self.size - self._taken > _BULK_BYTES:
@@ -73,11 +92,11 @@ class BodyReader:
         self._catch_up()
         understood = True
         if self._events:
-            self.fold.events([*self._last_events, *self._events.finish()])
+            self._fold_events([*self._last_events, *self._events.finish()])
             if at_end:
                 self.fold.end_of_body()
         else:
-            understood = self.fold.whole(_outer_fields(self.body[:_END_BYTES], self._end) if self.cut else self.body)
+            understood = self.fold.whole(self._document())
         response = self.fold.result()
         if self.cut and not self._events and self._protocol.bills_output:
             response.charges = []
@@ -95,8 +114,8 @@ class BodyReader:
             self._take(data[start : start + _PIECE_BYTES])
 
     def _take(self, data: bytes) -> None:
-        if (room := MOST_BODY_BYTES - self._taken) > 0:
-            self._kept.append(data[:room])
+        if (room := self._max_kept_bytes - self._taken) > 0:
+            self._keep(data[:room])
         self._taken += len(data)
         if self._taken > MOST_BODY_BYTES - _END_BYTES:
             self._end = (self._end + data)[-_END_BYTES:]
@@ -106,10 +125,124 @@ class BodyReader:
             if framing := self._framings.get(first):
                 self._events, data = framing(), self.body
         if self._events:
-            # Of an endless stream only the end matters, which has the usage.
-            (self._last_events.extend if self._taken > _MOST_READ_BYTES else self.fold.events)(self._events.feed(data))
-            if self._events.held > _MOST_READ_BYTES:
+            self._read_events(self._events.feed(data))
+            if self._events.held > self._max_event_bytes:
                 self._events, self._skipped = type(self._events)(), True
+
+    def _keep(self, data: bytes) -> None:
+        self._kept.append(data)
+
+    def _document(self) -> bytes:
+        """Return what to read of a body that is not a stream."""
+        if self.cut:
+            return _outer_fields(self.body[:_END_BYTES], self._end)
+        return self.body
+
+    def _read_events(self, payloads: list[bytes]) -> None:
+        # Of an endless stream only the end matters, which has the usage.
+        if self._taken > _MOST_READ_BYTES:
+            self._last_events.extend(payloads)
+        else:
+            self._fold_events(payloads)
+
+    def _fold_events(self, payloads: list[bytes]) -> None:
+        self.fold.events(payloads)
+
+
+class MeteredReader(BodyReader):
+    """Reads a response in the proxy or the receiver, which serve many programs at once.
+
+    It keeps a large body compressed, decodes only excerpts of very long texts, and reports the memory that it holds.
+    """
+
+    def __init__(
+        self, meter: excerpts.Meter, protocol: Protocol, status: int, content_encoding: str, *, eager: bool
+    ) -> None:
+        super().__init__(protocol, status, content_encoding, eager=eager)
+        self._meter = meter
+        self._max_event_bytes = MOST_BODY_BYTES
+        self._compressed: list[bytes] = []  # what follows `_kept`
+        self._kept_bytes = 0
+        self._text_bytes = 0
+        self._read_bytes = 0  # of the stream, up to the end of the last event that was read whole
+        self._has_too_many_values = False
+
+    @property
+    def cut(self) -> bool:
+        return super().cut or self._has_too_many_values
+
+    @property
+    def body(self) -> bytes:
+        if self._compressed:
+            whole = io.BytesIO()
+            whole.writelines(self._kept)
+            whole.writelines(map(zstd.decompress, self._compressed))
+            self._kept = [whole.getvalue()[: self._max_kept_bytes]]
+            self._compressed = []
+        return super().body[: self._max_kept_bytes]
+
+    def finish(self, *, at_end: bool = True) -> Response:
+        self._catch_up()
+        self._meter.before_recording(self._meter.body_bytes)
+        return super().finish(at_end=at_end)
+
+    def _take(self, data: bytes) -> None:
+        super()._take(data)
+        framing_bytes = self._events.held if self._events else 0
+        self._meter.held_bytes = self._kept_bytes + framing_bytes + _BYTES_A_CHARACTER * self._text_bytes
+        self._meter.body_bytes = min(self._taken, self._max_kept_bytes)
+
+    def _keep(self, data: bytes) -> None:
+        if self._taken < _BULK_BYTES:
+            self._kept.append(data)
+        else:
+            data = zstd.compress(data, level=1)
+            self._compressed.append(data)
+        self._kept_bytes += len(data)
+
+    def _document(self) -> bytes:
+        if self.cut or self._protocol.operation == "embeddings":  # whose vectors are never decoded
+            return super()._document()
+        return self._excerpt(self.body, excerpts.MAX_TEXT_BYTES)
+
+    def _read_events(self, payloads: list[bytes]) -> None:
+        if self._text_bytes > excerpts.MAX_TEXT_BYTES or self._taken > _MOST_READ_BYTES:
+            self._last_events.extend(self._excerpt(payload, _BULK_BYTES) for payload in payloads[-_LAST_EVENTS:])
+            return
+        if self._taken > _BULK_BYTES:  # which spares most streams the counting
+            self._count_text(payloads)
+        if self._events and self._text_bytes <= excerpts.MAX_TEXT_BYTES:
+            self._read_bytes = self._taken - self._events.held
+        self._fold_events(payloads)
+
+    def _count_text(self, payloads: list[bytes]) -> None:
+        fields = _TEXT_FIELD.finditer(b"".join(payloads))
+        text_bytes = self._text_bytes + sum(field.end(1) - field.start(1) for field in fields)
+        self._text_bytes = min(text_bytes, excerpts.MAX_TEXT_BYTES + 1)
+        if text_bytes > excerpts.MAX_TEXT_BYTES:
+            # A secret that is spread over events is found only in text that was read, so the rest cannot be stored.
+            self._max_kept_bytes = min(self._max_kept_bytes, self._read_bytes)
+
+    def _fold_events(self, payloads: list[bytes]) -> None:
+        if self._taken > excerpts.MAX_TEXT_BYTES:
+            payloads = [self._excerpt(payload, excerpts.MAX_TEXT_BYTES) for payload in payloads]
+        self.fold.events(payloads)
+
+    def _excerpt(self, document: bytes, max_bytes: int) -> bytes:
+        if len(document) <= max_bytes:
+            return document
+        if json_text.count_values_up_to(document, _MAX_VALUES) > _MAX_VALUES:
+            self._has_too_many_values = True
+            return _outer_fields(document[:_END_BYTES], document[-_END_BYTES:])
+        return bytes(excerpts.shortened(document, max_bytes))
+
+
+def reader_for(protocol: Protocol, status: int, content_encoding: str, *, eager: bool) -> BodyReader:
+    """Return a reader for a response. It is metered if this context reads excerpts."""
+    meter = excerpts.meter.get()
+    if meter is None:
+        return BodyReader(protocol, status, content_encoding, eager=eager)
+    return MeteredReader(meter, protocol, status, content_encoding, eager=eager)
 
 
 def _outer_fields(head: bytes, end: bytes) -> bytes:
@@ -121,6 +254,6 @@ def _outer_fields(head: bytes, end: bytes) -> bytes:
 
 
 def read_response(protocol: Protocol, body: bytes, status: int = 200) -> Response:
-    reader = BodyReader(protocol, status)
+    reader = reader_for(protocol, status, "", eager=True)
     reader.feed(body)
     return reader.finish()

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Raw, Struct
 
-from otel_agent.protocols import lenient_json
+from otel_agent.protocols import excerpts, lenient_json
 
 if TYPE_CHECKING:
     from otel_agent.protocols.interface import Protocol
+
+_OUTLINE_BYTES = 64 << 10  # of a message, to read its role
 
 
 class Usage(Struct, frozen=True):
@@ -120,6 +122,7 @@ class Request(Struct):
     tools: Raw = Raw()
     previous_response_id: str | None = None
     conversation: str | None = None  # which the provider keeps under this id
+    _excerpt_bytes: list[int] | None = None  # for each message, once a server has needed them
 
     @property
     def continues(self) -> str | None:
@@ -127,16 +130,47 @@ class Request(Struct):
         return self.previous_response_id or self.conversation
 
     def message(self, index: int) -> Message:
-        return self.protocol.read_message(lenient_json.decode(self.messages[index]))
+        return self._read(self._document(index))
+
+    def _read(self, document: Any) -> Message:
+        message = self.protocol.read_message(document)
+        if self._excerpt_bytes is not None:
+            message.text = excerpts.without_excess_parts(message.text)
+        return message
+
+    def _document(self, index: int) -> Any:
+        """Decode a message. A server reads only an excerpt of a very long turn."""
+        if not self._reads_excerpts():
+            return lenient_json.decode(self.messages[index])
+        if self._excerpt_bytes is None:
+            self._excerpt_bytes = self._share_out_excerpts()
+        return lenient_json.decode(excerpts.shortened(self.messages[index], self._excerpt_bytes[index]))
+
+    def _reads_excerpts(self) -> bool:
+        # The body is empty in a request that stands for a part of another.
+        may_be_long = not self.body or len(self.body) > excerpts.MAX_TEXT_BYTES
+        return may_be_long and excerpts.meter.get() is not None
+
+    def _share_out_excerpts(self) -> list[int]:
+        """Return how much to read of each message. Those of one turn share the limit, as they are read together."""
+        shares = []
+        for _, turn in itertools.groupby(self.messages, key=self._is_the_models):
+            lengths = [len(message) for message in turn]
+            shares += [excerpts.common_length(lengths, excerpts.MAX_TEXT_BYTES)] * len(lengths)
+        return shares
+
+    def _is_the_models(self, message: Raw) -> bool:
+        outline = lenient_json.decode(excerpts.shortened(message, _OUTLINE_BYTES))
+        return self.protocol.read_message(outline).role == "assistant"
 
     def tail(self) -> list[Message]:
         """The messages since the model last spoke."""
         tail = []
         for index in reversed(range(len(self.messages))):
-            document = lenient_json.decode(self.messages[index])
+            document = self._document(index)
             if type(document) is dict and document.get("role") == "assistant":  # which spares reading it
                 break
-            if (message := self.protocol.read_message(document)).role == "assistant":
+            if (message := self._read(document)).role == "assistant":
                 break
             tail.append(message)
         return tail[::-1]
@@ -156,7 +190,8 @@ class Request(Struct):
 
     def system_text(self, tail: Sequence[Message] = ()) -> str | None:
         """A `tail` that is all the messages spares reading them again."""
-        texts = [self.protocol.read_system(lenient_json.decode(self.system))] if self.system else []
+        system = excerpts.shortened(self.system) if self._reads_excerpts() else self.system
+        texts = [self.protocol.read_system(lenient_json.decode(system))] if system else []
         for message in tail if len(tail) == len(self.messages) else map(self.message, range(len(self.messages))):
             if message.role != "system":
                 break

@@ -53,11 +53,6 @@ class Room:
                 self._held.pop(reserve, None)
 
 
-def json_values(data: bytes) -> int:
-    """A quick upper bound. Once parsed, a value of two bytes can take a hundred."""
-    return data.count(b",") + data.count(b"{") + data.count(b"[")
-
-
 def _too_large(limit: int) -> HTTPException:
     size = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
     return HTTPException(413, f"The body is over the limit of {size}.", {"connection": "close"})

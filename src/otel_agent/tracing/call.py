@@ -21,7 +21,7 @@ from otel_agent.spans import CallContent
 from otel_agent.tracing import admission, placement, retries, scope
 from otel_agent.tracing.budgets import Reservation
 from otel_agent.tracing.call_budgets import CallBudgets
-from otel_agent.tracing.chat import usage_counts
+from otel_agent.tracing.chat import Chat, usage_counts
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.text_steps import Kept
@@ -105,7 +105,7 @@ class Call:
         """`has_metrics` says that another library records this call's tokens and duration."""
         self.request, self.provider = request, provider
         self.sent = Sent(request)
-        self.reply: Kept | None = None
+        self.kept_reply: Kept | None = None
         self._server, self._parent, self._has_metrics = server, parent, has_metrics
         self._start_ns: int | None = start_ns or time.time_ns()
 
@@ -175,6 +175,10 @@ class Call:
         if in_proxy := proxied.get():
             self._label(in_proxy)
         chat.note_call_started()
+
+    @property
+    def chat(self) -> Chat:
+        return self._chat
 
     def _label(self, in_proxy: Proxied) -> None:
         in_proxy.call, span, chat = self, self.span, self._chat
@@ -261,7 +265,7 @@ class Call:
         if response.tool_requests and not failed:
             chat.tools.add(response.tool_requests, end_ns)
         if (response.text or response.tool_requests) and ending.outcome in ("completed", "closed"):
-            self.reply = chat.text_steps.keep(self.sent, response, end_ns)
+            self.kept_reply = chat.text_steps.keep(self.sent, response, end_ns)
             if not response.tool_requests:
                 chat.tools.take_unasked()  # they ran before this reply, so not for it
         if self._implicit:

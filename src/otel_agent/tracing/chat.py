@@ -236,6 +236,14 @@ class Chat:
             self._has_new_texts = False
             self.publish()
 
+    def shorten_texts(self, length: int) -> None:
+        """Keep only the start of the texts that its calls showed, to free memory. The store has those calls whole."""
+        for name in _TEXTS.values():
+            text = getattr(self.seen, name)
+            if text and len(text) > length:
+                setattr(self.seen, name, cut(text, length))
+        self.text_steps = TextSteps()
+
     def note_answer(self, text: str, aside: bool) -> None:
         if text and not (aside and self._has_main_call):
             self.seen.answer = text

@@ -139,8 +139,8 @@ class ImplicitChats:
         keys, tools = self._what_is_awaited(chat, call, response, status, again)
         if not keys or self._closed:
             self.end(chat, end_ns, status)
-            if call.reply:
-                self._remember(chat, call.reply)
+            if call.kept_reply:
+                self._remember(chat, call.kept_reply)
             return
         if status != "ok" and not chat.ended:
             # No retry may ever come, and until one does the chat has failed.
@@ -156,7 +156,7 @@ class ImplicitChats:
             return self._retry_keys(chat, call.sent), []
         if status == "ok" and (response.tool_requests or response.continues):
             return waiting_chats.keys_of_response(call.request, response), response.tool_requests
-        reply = call.reply.reply if call.reply else None
+        reply = call.kept_reply.reply if call.kept_reply else None
         if reply and steps.awaits_program(reply, call.sent.prompt, chat.text_steps.habit):
             return [_ANY_REPLY], [ToolRequest(None, reply.action.name)] if reply.action else []
         return [], []

@@ -6,6 +6,7 @@ import decimal
 import enum
 import math
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -13,6 +14,8 @@ from typing import Any
 MOST_CHARACTERS = 1_000_000
 _MOST_DEPTH = 32
 _ITEM_CHARACTERS = 16  # what an item counts for, so that a huge list of small things is bounded too
+_CUT_NOTE = re.compile(r"\[cut: ([0-9]+) more characters]\Z")
+_CUT_NOTE_CHARACTERS = 50
 _READ_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID, os.PathLike)
 
 
@@ -22,7 +25,12 @@ def clean(text: str) -> str:
 
 
 def cut(text: str, length: int) -> str:
-    return f"{text[:length]}[cut: {len(text) - length} more characters]"
+    """Keep the start of a text, and say how much is missing, with what an earlier cut has taken."""
+    earlier = _CUT_NOTE.search(text, max(0, len(text) - _CUT_NOTE_CHARACTERS))
+    if earlier is None:
+        return f"{text[:length]}[cut: {len(text) - length} more characters]"
+    length = min(length, earlier.start())
+    return f"{text[:length]}[cut: {earlier.start() - length + int(earlier[1])} more characters]"
 
 
 def describe(value: object, how: Callable[[object], str] = repr) -> str:

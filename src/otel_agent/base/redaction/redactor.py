@@ -10,6 +10,7 @@ from typing import Any
 from otel_agent.base.redaction import environment, escapes, forms, json_strings, named, streams
 from otel_agent.base.redaction.known import KnownCredentials
 from otel_agent.base.redaction.matches import Match, marker_for, outside_markers, replace
+from otel_agent.base.redaction.pieces import PIECE_BYTES, redact_in_pieces
 
 _HEADER_MARKER = marker_for(forms.HEADER_RULE).encode()
 # These rules go by what is around a value, so they can be wrong about a piece of a text.
@@ -56,6 +57,11 @@ class Redactor:
 
     def body(self, data: bytes) -> bytes:
         """Redact JSON, or events that hold JSON, string by string so that it stays valid."""
+        if len(data) > PIECE_BYTES:
+            return redact_in_pieces(data, self._whole_body)
+        return self._whole_body(data)
+
+    def _whole_body(self, data: bytes) -> bytes:
         return self._body(data, searched=data, judged=None)
 
     def stream(self, data: bytes, texts: Sequence[str]) -> bytes | None:

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 
 from otel_agent.analysis.reports.proxy_usage import CompletionUsage
 from otel_agent.base import attributes as attr
-from otel_agent.protocols import BY_NAME, lenient_json
+from otel_agent.protocols import BY_NAME, excerpts, lenient_json
 from otel_agent.protocols.lenient_json import Object, joined_text
 from otel_agent.protocols.reader import read_response
 from otel_agent.protocols.types import Response
@@ -20,6 +20,12 @@ from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import contents, proxy_calls
 from otel_agent.tracing.call import Call
 
+UPSTREAM_PATH = "/v1/chat/completions"
+# A conversation and its answer are only text, and are decoded whole.
+MAX_ANSWER_BYTES = excerpts.MAX_TEXT_BYTES
+_MAX_CONVERSATION_BYTES = 8 << 20
+
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _CHAT = BY_NAME["openai-chat"]
 _ONLY_NEW_NAME = ("openai.com", "azure.com")  # for the limit on output; many other hosts know only `max_tokens`
 
@@ -46,11 +52,19 @@ def read(path: str, body: bytes) -> Completion | None:
     """None for any other request, such as one in OpenAI's form."""
     if path != "/v1/completions":
         return None
-    fields = lenient_json.obj(lenient_json.decode(body))
+    fields = lenient_json.decode_as(_FIELDS, body) or {}
+    if "input" not in fields or "prompt" in fields:
+        return None
+    _check_size(body)
     try:
-        return msgspec.convert(fields, Completion) if "input" in fields and "prompt" not in fields else None
+        return msgspec.convert(lenient_json.decode(body), Completion)
     except msgspec.ValidationError as error:
         raise HTTPException(400, f"The completion request is malformed: {error}.") from None
+
+
+def _check_size(body: bytes) -> None:
+    if len(body) > _MAX_CONVERSATION_BYTES:
+        raise HTTPException(413, f"The conversation is over the limit of {_MAX_CONVERSATION_BYTES >> 20} MiB.")
 
 
 def new_id() -> str:
@@ -79,7 +93,7 @@ def conversation(store: Snapshot, completion_id: str, key_id: str | None) -> tup
 
 def route(router: Router, asked: Completion, earlier: list[Any]) -> Route:
     model, upstream = router.named(asked.model)
-    url, key = router.upstream("openai", upstream, "/v1/chat/completions")
+    url, key = router.upstream("openai", upstream, UPSTREAM_PATH)
     if asked.instructions:  # they replace the earlier ones
         earlier = [
             {"role": "system", "content": asked.instructions},
@@ -93,7 +107,9 @@ def route(router: Router, asked: Completion, earlier: list[Any]) -> Route:
         "tools": [{"type": "function", "function": tool} for tool in tools] or None,
     }
     body = {"model": model, "messages": earlier + list(map(_message, items))}
-    return Route(url, key, msgspec.json.encode(body | {n: v for n, v in options.items() if v is not None}), asked.model)
+    encoded = msgspec.json.encode(body | {name: value for name, value in options.items() if value is not None})
+    _check_size(encoded)
+    return Route(url, key, encoded, asked.model)
 
 
 def _message(item: _Item) -> Object:

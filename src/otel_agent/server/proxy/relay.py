@@ -1,6 +1,7 @@
 """Passing one request on, and its response back. The hook in our HTTP client records it, as it would in the client."""
 
 import asyncio
+import contextlib
 import http.cookiejar
 import re
 from collections.abc import Awaitable, Callable, Iterable
@@ -15,12 +16,12 @@ from starlette.types import Send
 
 from otel_agent import bootstrap, protocols
 from otel_agent.base import attributes as attr
+from otel_agent.base import response_bodies
 from otel_agent.base.guard import warn_once
-from otel_agent.protocols.interface import Protocol
 from otel_agent.rules.limits import CannotEnforce, LimitExceeded
 from otel_agent.rules.replay import ReplayError
 from otel_agent.server import inputs
-from otel_agent.server.proxy import octohub
+from otel_agent.server.proxy import memory, octohub
 from otel_agent.server.proxy.routing import Route, Router
 from otel_agent.settings import Api
 from otel_agent.tracing import call, propagation, scope, state
@@ -29,10 +30,7 @@ SESSION_HEADER, USER_HEADER = "x-otel-agent-session", "x-otel-agent-user"
 KEY_HEADERS = (b"authorization", b"x-api-key", b"x-goog-api-key", b"api-key")
 MOST_BODY_BYTES = 64 << 20
 
-_MOST_BYTES_IN_FLIGHT = 96 << 20
-_MOST_JSON_VALUES, _BYTES_A_VALUE = 1_000_000, 64
-_MOST_MESSAGES = 100_000
-_HEAVY_BYTES, _STORE_SECONDS = 8 << 20, 5
+_MAX_ERROR_BYTES = 1 << 20
 _MOST_NAME_CHARACTERS = 200
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 _HOP_BY_HOP |= {b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"}
@@ -55,7 +53,9 @@ Headers = list[tuple[bytes, bytes]]
 class Relay:
     def __init__(self, router: Router, read_store: Callable[[Callable[[Any], Any]], Awaitable[Any]]) -> None:
         self._read_store = read_store
-        self._router, self._room = router, inputs.Room(_MOST_BYTES_IN_FLIGHT)
+        self._router, self._room = router, inputs.Room(memory.MAX_BYTES_IN_FLIGHT)
+        self._responses = memory.ResponseRoom()
+        self._chat_texts = memory.ChatTexts()
         self._client = httpx2.AsyncClient(
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=4),
             cookies=http.cookiejar.CookieJar(http.cookiejar.DefaultCookiePolicy(allowed_domains=[])),
@@ -65,8 +65,9 @@ class Relay:
 
     async def __call__(self, request: Request, send: Send, api: Api, key_id: str | None) -> None:
         """Raises HTTPException, before anything is sent."""
-        with self._room.for_a_request() as reserve:
+        with self._room.for_a_request() as reserve, self._responses.for_a_response():
             body, dropped = await _body(request, reserve)
+            weight = await _make_room_to_record(request.scope["path"], body, reserve)
             labels, session = {attr.KEY_ID: key_id}, key_id
             if asked := octohub.read(request.scope["path"], body):
                 earlier, labels[attr.COMPLETION_ID] = [], octohub.new_id()
@@ -75,14 +76,21 @@ class Relay:
                         lambda store: octohub.conversation(store, previous, key_id)
                     )
                 route, api = octohub.route(self._router, asked, earlier), "openai"
+                weight = await _make_room_to_record(octohub.UPSTREAM_PATH, route.body, reserve)
             else:
                 query = request.scope["query_string"]
                 query = _KEY_IN_QUERY.sub(b"", query).lstrip(b"&") if self._router.holds_keys else query
                 route = self._router.route(api, request.scope["raw_path"].decode("latin-1"), query, body)
             proxied = call.Proxied(labels | {attr.INPUT_MODEL: route.alias}, _credential(request))
-            await self._relay(request, send, self._outgoing(request, api, route, dropped), route, proxied, session)
-            if len(body) > _HEAVY_BYTES:  # it keeps its room until the store has it
-                await asyncio.to_thread(bootstrap.flush, _STORE_SECONDS)
+            del body  # an alias has put a copy in the route
+            try:
+                await self._relay(request, send, self._outgoing(request, api, route, dropped), route, proxied, session)
+            finally:
+                if proxied.call:
+                    self._chat_texts.note(proxied.call)
+                if weight > memory.HEAVY_BYTES:
+                    with contextlib.suppress(asyncio.CancelledError):  # at shutdown, which writes what is left
+                        await memory.wait_for_store()
 
     async def _relay(
         self,
@@ -135,7 +143,8 @@ class Relay:
         try:
             headers, body = _end_to_end(response.headers.raw), None
             if key and response.status_code in (400, 401, 403):  # it may quote the key, which is not the client's
-                body = (await response.aread()).replace(key.encode(), b"[REDACTED:credential]")
+                refusal = await response_bodies.aread(response, _MAX_ERROR_BYTES)
+                body = refusal.data.replace(key.encode(), b"[REDACTED:credential]")
                 headers = [pair for pair in headers if pair[0] not in (b"content-length", b"content-encoding")]
             elif response.status_code == 200 and (completion_id := proxied.labels.get(attr.COMPLETION_ID)):
                 body, headers = await _as_completion(response, completion_id, proxied), [_JSON]
@@ -145,6 +154,7 @@ class Relay:
             await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
             if body is None:
                 async for chunk in response.aiter_raw():
+                    await self._responses.wait()
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
             else:
                 await send({"type": "http.response.body", "body": body, "more_body": True})
@@ -181,35 +191,36 @@ def _named(request: Request, header: str) -> str:
 async def _body(request: Request, reserve: inputs.Reserve) -> tuple[bytes, set[bytes]]:
     """With the headers that are not to be passed on."""
     body, dropped = await inputs.read_body(request, MOST_BODY_BYTES, reserve), _NOT_PASSED_ON
-    if protocol := protocols.for_path(request.scope["path"]):
-        if encoding := request.headers.get("content-encoding"):
-            if encoding.lower() != "gzip":
-                raise HTTPException(415, "Send the request plain, or with gzip.")
-            body = await asyncio.to_thread(inputs.gunzip, body, MOST_BODY_BYTES, reserve)
-            dropped = dropped | {b"content-encoding"}
-        await _make_room_to_record(protocol, request.scope["path"], body, reserve)
+    encoding = request.headers.get("content-encoding")
+    if encoding and protocols.for_path(request.scope["path"]):
+        if encoding.lower() != "gzip":
+            raise HTTPException(415, "Send the request plain, or with gzip.")
+        body = await asyncio.to_thread(inputs.gunzip, body, MOST_BODY_BYTES, reserve)
+        dropped = dropped | {b"content-encoding"}
     return body, dropped
 
 
 async def _as_completion(response: httpx2.Response, completion_id: str, proxied: call.Proxied) -> bytes:
     try:
-        body = await response.aread()
+        body = await response_bodies.aread(response, octohub.MAX_ANSWER_BYTES)
     except httpx2.HTTPError as error:
         raise HTTPException(502, f"The upstream broke off its answer: {type(error).__name__}") from None
+    if body.is_cut:
+        raise HTTPException(502, f"The upstream's answer is over the limit of {octohub.MAX_ANSWER_BYTES >> 20} MiB.")
     await asyncio.to_thread(bootstrap.flush, 2)  # so that it can be continued, even if the proxy is killed now
-    return msgspec.json.encode(octohub.answer(completion_id, body, proxied.call))
+    return msgspec.json.encode(octohub.answer(completion_id, body.data, proxied.call))
 
 
-async def _make_room_to_record(protocol: Protocol, path: str, body: bytes, reserve: inputs.Reserve) -> None:
-    """Recording a request takes several times its size, until the store has it."""
-    if (values := inputs.json_values(body)) > _MOST_JSON_VALUES:
-        raise HTTPException(413, f"The body is over the limit of {_MOST_JSON_VALUES:,} JSON values.")
-    read = protocol.read_request(path, body) if values > _MOST_MESSAGES else None
-    if read and len(read.messages) > _MOST_MESSAGES:
-        raise HTTPException(413, f"The body is over the limit of {_MOST_MESSAGES:,} messages.")
-    if (weight := max(len(body), values * _BYTES_A_VALUE)) > _HEAVY_BYTES:
-        reserve(weight)
-        await asyncio.to_thread(bootstrap.flush, _STORE_SECONDS)  # so that heavy ones do not pile up in its queue
+async def _make_room_to_record(path: str, body: bytes, reserve: inputs.Reserve) -> int:
+    """Reserve the memory that recording a request takes, and return it."""
+    protocol = protocols.for_path(path)
+    if protocol is None:
+        return 0
+    weight = memory.weigh_request(protocol, path, body)
+    reserve(weight)
+    if weight > 2 * memory.HEAVY_BYTES:  # so that it is not read while the store works on another
+        await memory.wait_for_store()
+    return weight
 
 
 def _end_to_end(pairs: Iterable[tuple[bytes, bytes]]) -> Headers:

@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from otel_agent.base.errors import StoreError
 from otel_agent.base.redaction import Redactor
+from otel_agent.protocols import excerpts
 from otel_agent.server import inputs
 from otel_agent.settings import Settings
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from otel_agent.store.write.ingest import Ingest
 
 MOST_BODY_BYTES = 64 << 20
-_MOST_BYTES_IN_FLIGHT = 96 << 20
+_MOST_BYTES_IN_FLIGHT = 64 << 20
 
 
 class Receiver:
@@ -54,7 +55,7 @@ class Receiver:
 
         export = otlp_messages.Export(form, signal)
         try:
-            with self._lock:
+            with self._lock, excerpts.enabled():
                 if self._ingest is None:
                     redactor = Redactor(self._settings.redact).learn_environment()
                     self._ingest = Ingest(self._path, self._settings, redactor, None)

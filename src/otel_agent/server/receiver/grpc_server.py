@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 from starlette.exceptions import HTTPException
 
-from otel_agent.server.receiver.endpoint import MOST_BODY_BYTES, Receiver
+from otel_agent.server.receiver.endpoint import Receiver
 from otel_agent.server.receiver.otlp_messages import PROTOBUF
 from otel_agent.server.receiver.splitting import Signal
 
@@ -20,7 +20,14 @@ _SIGNALS: dict[str, Signal] = {
 }
 # A sender tries again only after UNAVAILABLE.
 _CODES = {413: grpc.StatusCode.RESOURCE_EXHAUSTED, 503: grpc.StatusCode.UNAVAILABLE}
-_WORKERS = 4  # each reads one request, and the others stay unread
+_WORKERS = 2  # each reads one request, and the others stay unread
+# gRPC holds a message about three times over before we see it. OpenTelemetry's Collector takes 4 MiB by default.
+_MAX_MESSAGE_BYTES = 16 << 20
+_OPTIONS = [
+    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+    ("grpc.http2.bdp_probe", 0),  # or it would widen the window, and buffer the requests that wait for a worker
+    ("grpc.so_reuseport", 0),
+]
 _GRACE_SECONDS = 15
 
 
@@ -52,8 +59,7 @@ def _refuse(requests: object, context: Any) -> None:
 @contextlib.contextmanager
 def serving(receiver: Receiver, admits: Admits, address: str) -> Iterator[int]:
     """Gives the port. Raises RuntimeError if it cannot listen there."""
-    options = [("grpc.max_receive_message_length", MOST_BODY_BYTES), ("grpc.so_reuseport", 0)]
-    server = grpc.server(ThreadPoolExecutor(_WORKERS), [_Service(receiver, admits)], options=options)
+    server = grpc.server(ThreadPoolExecutor(_WORKERS), [_Service(receiver, admits)], options=_OPTIONS)
     port = server.add_insecure_port(address)
     server.start()
     try:

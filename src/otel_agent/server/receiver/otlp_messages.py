@@ -16,17 +16,24 @@ from opentelemetry.proto.logs.v1 import logs_pb2
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1 import trace_pb2
 
+from otel_agent.protocols import excerpts
 from otel_agent.server.receiver import event_names, splitting
 from otel_agent.spans import LogRecord, SpanData, SpanEvent, library_name
 from otel_agent.store.db.rows import epoch_ms
-from otel_agent.tracing.values import clean
+from otel_agent.tracing.values import cut
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 
 _SCALARS = ("string_value", "int_value", "double_value", "bool_value")
 _ERROR = 2
-_MOST_EVENTS = 1000  # of a span, since each becomes a row
+_MAX_EVENTS = 1000  # of a span, since each becomes a row
+_EVENTS_DROPPED = "otel_agent.events_dropped"
 _BATCH_BYTES, _BATCH_VALUES = 4 << 20, 200_000
+# Python keeps a text with an emoji in four bytes a character, and translating a span makes several copies of it.
+_MAX_EMOJI_SPAN_BYTES = 8 << 20
+_EMOJI = re.compile(r"[\U00010000-\U0010ffff]|\\u[dD][89abAB]")
+_JSON_START = re.compile(r'\s*(?:\[\s*[{\["]|{\s*"|")')
+_SHORT_TEXT_CHARACTERS = 1000
 _BASE64_ID = re.compile(r"[\w+/-]{11}=?|[\w+/-]{22}(==)?")
 _ID_FIELDS = ("traceId", "trace_id", "spanId", "span_id", "parentSpanId", "parent_span_id")
 _INVALID = "they have no valid trace id and span id, or could not be stored"
@@ -43,29 +50,48 @@ class Export:
     def __init__(self, form: str, signal: splitting.Signal) -> None:
         self._form, self._signal, self._values = form, signal, 0
         self.rejected, self._reason = 0, _INVALID
+        self._dropped_events = 0
+        self._cut_texts = 0
+        self._share_to_keep = 1.0  # of each text with an emoji, in the span that is being read
 
     def batches(self, body: bytes) -> Iterator[list[Any]]:
-        """Raises ValueError or TooMuch."""
+        """Yield the spans or records in batches, each valid until the next. Raises ValueError or TooMuch."""
         batch: list[Any] = []
         size = values = 0
         try:
             for span, span_bytes in self._spans(body):
                 batch.append(span)
+                del span  # a large one must be freed before the next is parsed
                 if (size := size + span_bytes) > _BATCH_BYTES or self._values - values > _BATCH_VALUES:
                     yield batch
-                    batch, size, values = [], 0, self._values
+                    batch.clear()
+                    size, values = 0, self._values
         except (DecodeError, msgspec.DecodeError, json_format.Error, TypeError, RecursionError, OverflowError) as error:
             raise ValueError(str(error)) from None
         if batch:
             yield batch
 
+    def _warning(self) -> str:
+        """Say what was not stored. OTLP allows such a message even if no span was rejected."""
+        problems = []
+        if self.rejected:
+            problems.append(self._reason)
+        if self._cut_texts:
+            problems.append(f"in spans of over {_MAX_EMOJI_SPAN_BYTES >> 20} MiB, texts that hold an emoji were cut")
+        if self._dropped_events:
+            problems.append(
+                f"a span keeps only its last {_MAX_EVENTS:,} events, so {self._dropped_events:,} were dropped"
+            )
+        return "; ".join(problems)
+
     def success(self) -> bytes:
+        warning = self._warning()
         if self._form == JSON:
             counted = "rejectedSpans" if self._signal == "traces" else "rejectedLogRecords"
-            partly = {"partialSuccess": {counted: str(self.rejected), "errorMessage": self._reason}}
-            return msgspec.json.encode(partly if self.rejected else {})
+            partly = {"partialSuccess": {counted: str(self.rejected), "errorMessage": warning}}
+            return msgspec.json.encode(partly if warning else {})
         # The answer to logs has the same fields.
-        partial = {"rejected_spans": self.rejected, "error_message": self._reason} if self.rejected else None
+        partial = {"rejected_spans": self.rejected, "error_message": warning} if warning else None
         return bytes(trace_service_pb2.ExportTraceServiceResponse(partial_success=partial).SerializeToString())  # type: ignore[arg-type]
 
     def _spans(self, body: bytes) -> Iterator[tuple[SpanData | LogRecord, int]]:
@@ -91,6 +117,7 @@ class Export:
         if not splitting.is_light(piece, kind.DESCRIPTOR if self._form == PROTOBUF else None):
             self._reason = _TOO_LARGE
             return None
+        self._share_to_keep = _MAX_EMOJI_SPAN_BYTES / max(len(piece), _MAX_EMOJI_SPAN_BYTES)
         if self._form == PROTOBUF:
             return kind.FromString(piece)
         if (fields := msgspec.json.decode(piece, type=dict[str, Any] | None)) is None:
@@ -116,23 +143,33 @@ class Export:
     def _span(self, span: Any, resource: dict[str, Any], library: str) -> SpanData:
         trace_id, span_id, parent_id = map(int.from_bytes, (span.trace_id, span.span_id, span.parent_span_id[:8]))
         start, end = _time(span.start_time_unix_nano), _time(span.end_time_unix_nano)
-        events = list(self._counted(span.events))[-_MOST_EVENTS:]
+        earlier_cuts = self._cut_texts
+        attributes = self._attributes(span.attributes)
+        dropped_events = max(0, len(span.events) - _MAX_EVENTS)
+        events = [self._event(event) for event in list(self._counted(span.events))[dropped_events:]]
+        if dropped_events:  # the store says so too, since most exporters ignore a warning in the answer
+            self._dropped_events += dropped_events
+            events.append(SpanEvent(_EVENTS_DROPPED, {"count": dropped_events, "limit": _MAX_EVENTS}, start))
+        dropped_by_sender = span.dropped_attributes_count + span.dropped_events_count
         return SpanData(
             *(
                 span.name,
                 trace_id,
                 span_id,
                 parent_id,
-                self._attributes(span.attributes),
+                attributes,
                 start or end,
                 max(start, end),
             ),
             error=span.status.message or "" if span.status.code == _ERROR else None,
             resource=resource,
             library=library,
-            events=[SpanEvent(one.name, self._attributes(one.attributes), _time(one.time_unix_nano)) for one in events],
-            dropped=span.dropped_attributes_count + span.dropped_events_count + len(span.events) - len(events),
+            events=events,
+            dropped=dropped_by_sender + dropped_events + self._cut_texts - earlier_cuts,
         )
+
+    def _event(self, event: Any) -> SpanEvent:
+        return SpanEvent(event.name, self._attributes(event.attributes), _time(event.time_unix_nano))
 
     def _counted(self, items: Any) -> Iterable[Any]:
         self._values += len(items)
@@ -142,19 +179,30 @@ class Export:
 
     def _attributes(self, pairs: Any) -> dict[str, Any]:
         values = ((pair.key, self._value(pair.value)) for pair in self._counted(pairs))
-        return {clean(key): value for key, value in values if value is not None}
+        return {key: value for key, value in values if value is not None}
 
     def _value(self, value: Any) -> Any:
         name = value.WhichOneof("value")
-        if name == "string_value":
-            return clean(value.string_value)
+        if name == "string_value" and self._share_to_keep < 1:
+            return self._shortened(value.string_value)
         if name in _SCALARS:
             return getattr(value, name)
         if name == "array_value":
             return [self._value(item) for item in self._counted(value.array_value.values)]
         if name == "kvlist_value":
-            return {clean(pair.key): self._value(pair.value) for pair in self._counted(value.kvlist_value.values)}
+            return {pair.key: self._value(pair.value) for pair in self._counted(value.kvlist_value.values)}
         return f"<{len(value.bytes_value)} bytes>" if name == "bytes_value" else None
+
+    def _shortened(self, text: str) -> str:
+        """Cut a text of a large span if it holds an emoji. JSON stays valid."""
+        if len(text) <= _SHORT_TEXT_CHARACTERS or not _EMOJI.search(text):
+            return text
+        self._cut_texts += 1
+        if not _JSON_START.match(text):
+            return cut(text, int(len(text) * self._share_to_keep))
+        data = text.encode()
+        del text
+        return bytes(excerpts.shortened(data, int(len(data) * self._share_to_keep))).decode()
 
 
 def _has_ids(span: Any) -> bool:

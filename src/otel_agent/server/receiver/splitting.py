@@ -1,7 +1,6 @@
 """Cutting an OTLP export into its spans without parsing them, so that we never hold more than one that is parsed."""
 
 import itertools
-import json
 import re
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
@@ -9,8 +8,9 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec import Raw
 
+from otel_agent.base import json_text
 from otel_agent.base.protobuf_fields import fields
-from otel_agent.server.inputs import json_values
+from otel_agent.protocols import lenient_json
 
 MOST_SPANS = 50_000
 MOST_VALUES = 4_000_000
@@ -86,15 +86,15 @@ def _items(message: Any) -> list[Any]:
 
 def of_json(body: bytes, signal: Signal) -> list[Sender]:
     """Raises msgspec.DecodeError, ValueError or TooMuch."""
-    if json_values(body) > MOST_VALUES:
+    if json_text.count_values_up_to(body, MOST_VALUES) > MOST_VALUES:
         raise TooMuch(MOST_VALUES, "values")
     try:
         export = msgspec.json.decode(body, type=_JSON_FORMS[signal])
     except msgspec.DecodeError as error:
-        if isinstance(error, msgspec.ValidationError) or not is_light(memoryview(body)):
+        if isinstance(error, msgspec.ValidationError):
             raise
         # msgspec refuses half a surrogate pair, which JavaScript leaves when it cuts text.
-        mended = json.dumps(json.loads(body, parse_constant=str), ensure_ascii=False).encode(errors="replace")
+        mended = lenient_json.mended(body, quote_constants=True)
         export = msgspec.json.decode(mended, type=_JSON_FORMS[signal])
     senders = _items(export)
     if sum(1 + len(_items(sender)) for sender in senders) > 2 * MOST_SPANS:
@@ -112,7 +112,7 @@ def is_light(piece: Piece, descriptor: Any = None) -> bool:
     """Whether parsing it takes little memory. `descriptor` is its type in protobuf."""
     if len(piece) <= 2 * _MOST_SPAN_FIELDS:  # since each takes two bytes or more
         return True
-    if len(piece) > MOST_SPAN_BYTES or json_values(bytes(piece)) > _MOST_SPAN_JSON_VALUES:
+    if len(piece) > MOST_SPAN_BYTES or json_text.count_values(bytes(piece)) > _MOST_SPAN_JSON_VALUES:
         return False
     nested = _all_fields(memoryview(piece), descriptor) if descriptor else iter(())
     return next(itertools.islice(nested, _MOST_SPAN_FIELDS, None), None) is None

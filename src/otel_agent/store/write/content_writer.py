@@ -2,10 +2,12 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import sqlalchemy as sa
 from msgspec import Raw, Struct
 
+from otel_agent.base import json_text
 from otel_agent.base.compression import zstd
 from otel_agent.base.redaction import Redactor
 from otel_agent.protocols import lenient_json
@@ -14,12 +16,13 @@ from otel_agent.protocols.types import Request
 from otel_agent.spans import CallContent
 from otel_agent.store.db.rows import Row
 from otel_agent.store.db.schema import bodies, histories, messages
-from otel_agent.store.db.statements import has_id, insert_new
+from otel_agent.store.db.statements import has_id, insert_new, is_postgres
 from otel_agent.store.read.contents import HISTORY, SYSTEM, TOOLS, WITHHELD, content_id, link_id
 
 _MOST_REMEMBERED_BYTES = 32 << 20
 _MOST_REMEMBERED = 256
 _LINK_BYTES = 150
+_MAX_DECODED_BYTES = 1 << 20
 
 
 class _History(Struct):
@@ -47,7 +50,8 @@ class ContentWriter:
         try:
             for row, content in calls:
                 self._call(row, content)
-            for table, rows in ((messages, self._messages), (histories, self._links), (bodies, self._bodies)):
+            _insert_messages(connection, [self._messages[key] for key in sorted(self._messages)])
+            for table, rows in ((histories, self._links), (bodies, self._bodies)):
                 insert_new(connection, table, (rows[key] for key in sorted(rows)))  # in order, against deadlocks
         finally:
             self._messages, self._links, self._bodies, self._done = {}, {}, {}, {}
@@ -73,9 +77,10 @@ class ContentWriter:
             row["response_body_id"] = self._body(self._redactor.body(content.body))
 
     def _message(self, data: bytes) -> str:
-        if (message_id := self._done.get((True, data))) is None:
-            redacted = self._redactor.body(data).decode(errors="replace")
-            message_id = self._done[True, data] = content_id(redacted.encode())
+        message_id = self._done.get((True, data))
+        if message_id is None:
+            redacted = json_text.as_valid_utf8(self._redactor.body(data))
+            message_id = self._done[True, data] = content_id(redacted)
             self._messages[message_id] = {"id": message_id, "json": redacted}
         return message_id
 
@@ -122,6 +127,21 @@ class ContentWriter:
         if links and links[-1] not in self._links and not has_id(self._connection, histories, links[-1]):
             return []
         return links
+
+
+def _insert_messages(connection: sa.Connection, rows: list[Row]) -> None:
+    """Insert messages whose JSON is bytes. With an emoji, Python's text of them would take five times the memory."""
+    if sum(len(row["json"]) for row in rows) <= _MAX_DECODED_BYTES:  # the quicker way
+        insert_new(connection, messages, ({"id": row["id"], "json": row["json"].decode()} for row in rows))
+        return
+    from sqlalchemy.dialects import postgresql, sqlite  # most programs never need the first, which is slow to load
+
+    data = sa.bindparam("data", type_=sa.LargeBinary)
+    if is_postgres(connection):
+        statement: Any = postgresql.insert(messages).values(json=sa.func.convert_from(data, "UTF8"))
+    else:
+        statement = sqlite.insert(messages).values(json=sa.cast(data, sa.Text))
+    connection.execute(statement.on_conflict_do_nothing(), [{"id": row["id"], "data": row["json"]} for row in rows])
 
 
 def _cut_out(request: Request) -> bytes:
