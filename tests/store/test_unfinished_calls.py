@@ -64,6 +64,7 @@ def test_a_run_that_is_killed_in_its_first_call(default_store):
 
     total = cli.data("report")["total"]
     assert (total["llm_calls"], total["cost_usd"], total["unpriced_calls"]) == (1, None, 1)
+    assert total["ai_ms"] is None
     assert [call["outcome"] for call in cli.data("calls")["calls"]] == ["interrupted"]
     assert "the program ended while it waited for the model" in cli.findings()[0]["message"]
     otel_agent.init()

@@ -52,7 +52,7 @@ class Used(NamedTuple):
 
     spent: float = 0  # it includes the estimates for calls that ended without a cost
     in_flight: float = 0  # the estimates for calls that are running
-    unknown_calls: int = 0  # ended with neither a cost nor an estimate
+    unknown_calls: int = 0  # which `spent` leaves out: they are running, or have no estimate
     estimated_calls: int = 0
 
     def plus(self, other: "Used") -> "Used":

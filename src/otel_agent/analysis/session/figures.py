@@ -6,6 +6,7 @@ from typing import TypeVar
 from msgspec import Struct
 
 from otel_agent.analysis.session.tree import ChatNode, Session
+from otel_agent.store.db.rows import INTERRUPTED
 from otel_agent.store.read.records import Billed, CallRecord, ChatRecord, Record, ToolRecord
 
 T = TypeVar("T")
@@ -133,9 +134,11 @@ def times(session: Session, chats: Sequence[ChatNode]) -> Times:
     tools = [tool for chat in chats for tool in chat.tools]
     timed = [interval(session, tool) for tool in tools if tool.latency_ms is not None or tool.revision is not None]
     ai = covered(calls)
+    was_killed_in_a_call = any(call.outcome == INTERRUPTED for chat in chats for call in chat.calls)
+    knows_model_time = all(chat.has_calls for chat in chats) and not was_killed_in_a_call
     return Times(
         milliseconds(covered(lives)) if lives else None,
-        milliseconds(ai) if all(chat.has_calls for chat in chats) else None,
+        milliseconds(ai) if knows_model_time else None,
         milliseconds(covered([*calls, *timed]) - ai) if timed or not any(chat.tool_count for chat in chats) else None,
     )
 

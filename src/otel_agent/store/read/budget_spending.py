@@ -83,12 +83,12 @@ def _sums(connection: sa.Connection, rule: BudgetRule, now_ns: int) -> Any:
     """Select the user, key, agent or value, and then the fields of `Used`."""
     in_flight = sa.and_(_calls.outcome == RUNNING, _calls.ts > timestamp(now_ns - _IN_FLIGHT_NS))
     cost = sa.func.coalesce(_calls.estimated_cost_usd, _calls.budget_estimate_usd)
-    has_no_cost = sa.case((in_flight, sa.false()), else_=_calls.unpriced == 1)
+    is_spent = sa.and_(cost.is_not(None), sa.case((in_flight, sa.false()), else_=sa.true()))
     sums = (
-        sa.func.sum(sa.case((in_flight, None), else_=cost)),
+        sa.func.sum(sa.case((is_spent, cost))),
         sa.func.sum(sa.case((in_flight, cost))),
-        sa.func.count(sa.case((sa.and_(has_no_cost, cost.is_(None)), 1))),
-        sa.func.count(sa.case((sa.and_(has_no_cost, cost.is_not(None)), 1))),
+        sa.func.count(sa.case((sa.and_(_calls.unpriced == 1, sa.not_(is_spent)), 1))),
+        sa.func.count(sa.case((sa.and_(_calls.unpriced == 1, is_spent), 1))),
     )
     if rule.per is None:
         return sa.select(sa.null(), *sums).select_from(llm_calls)
