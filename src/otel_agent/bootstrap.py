@@ -22,6 +22,7 @@ from otel_agent.capture import exits
 from otel_agent.outputs.span_queue import Batching, SpanQueue
 from otel_agent.rules.limits import Limits, checked
 from otel_agent.rules.replay import RecordedAnswer, Replay
+from otel_agent.settings import values
 from otel_agent.spans import SpanData
 from otel_agent.tracing import admission, run_budgets, state
 from otel_agent.tracing.implicit_chats import ImplicitChats
@@ -193,7 +194,7 @@ def init(
             _stop()
             _start(chosen, tracer_provider, automatic=False)
         elif tracer_provider or limits or "argument" in chosen.sources.values():
-            warn_once("init() was called again; only its limits and content=False apply. Call shutdown() first")
+            warn_once("of a second init(), only limits and content=False apply; for the rest, call shutdown() first")
             _add_protection(current.recorder, chosen)
     admission.require_hooks()
     if state.active:
@@ -323,7 +324,7 @@ class Instrumentor:
     """What `opentelemetry-instrument` loads. Its base class would pin the version of the user's SDK."""
 
     def instrument(self, **_: object) -> None:
-        if os.environ.get("OTEL_AGENT_ENABLED", "").strip().lower() not in settings.NO:
+        if os.environ.get("OTEL_AGENT_ENABLED", "").strip().lower() not in values.NO:
             start_automatically()
 
     def uninstrument(self, **_: object) -> None:

@@ -120,9 +120,10 @@ def test_it_lists_the_scenario_runs_that_it_cannot_reach_and_their_files_are_pri
 
 @pytest.mark.both_stores
 def test_a_user_who_is_named_inside_a_chat_is_forgotten_too(provider, store):
-    with otel_agent.chat():
+    with otel_agent.session("batch", user="bob"), otel_agent.chat():
+        provider.ask()
         ask_as(provider, "ann", "my diagnosis")
 
-    cli.command("forget", "--user", "ann")
+    assert "includes 1 chat with calls of other users too" in " ".join(cli.text("forget", "--user", "ann").split())
 
     assert b"my diagnosis" not in store.every_byte()

@@ -10,6 +10,7 @@ import otel_agent
 from otel_agent import settings
 from otel_agent.server.proxy import gateway
 from otel_agent.server.proxy.routing import Router
+from otel_agent.settings import values
 from support import cli, release
 from support.provider import HELLO, Provider
 from support.replies import Reply
@@ -60,7 +61,7 @@ def _pages():
 def _proxy():
     chosen = settings.load({"admin_token": "a token"})
     with contextlib.closing(Provider()) as provider:
-        app = gateway.build(chosen, Router({"only": settings.Upstream(provider.serve())}, {}))
+        app = gateway.build(chosen, Router({"only": values.Upstream(provider.serve())}, {}))
         client = TestClient(app, headers={"authorization": "Bearer a token"})
         provider.call_tool("grep", {})
         client.post("/v1/chat/completions", json={"model": "gpt-5", "messages": [HELLO]})

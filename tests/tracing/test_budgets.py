@@ -197,7 +197,7 @@ def test_a_running_program_hears_of_what_another_spends(provider, default_store)
 
 @pytest.mark.slow
 def test_a_worker_that_is_killed_in_each_call_is_stopped(default_store):
-    set_budget(100)  # each counts for 2,000 tokens of output, which is $0.02
+    set_budget(50)  # each counts for 1,000 tokens of output, which is $0.01
     program = """
         import os, signal, time
         def answer(request):

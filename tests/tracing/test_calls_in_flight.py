@@ -2,10 +2,13 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import random
 import threading
 import time
 
+import httpx2
+import openai
 import pytest
 
 import otel_agent
@@ -106,11 +109,39 @@ def test_a_call_does_not_wait_for_ever_for_a_stream_that_nobody_reads(provider, 
 
 def test_streams_that_are_opened_and_not_read_count_too(provider, store):
     streams = []
-    with pytest.raises(LimitExceeded, match="by an estimate"), otel_agent.chat(limits=Limits(max_cost_usd=0.01)):
+    with pytest.raises(LimitExceeded, match="by an estimate"), otel_agent.chat(limits=Limits(max_cost_usd=0.1)):
         for _ in range(300):
-            streams.append(provider.ask(**WITH_USAGE))
+            streams.append(provider.ask(**WITH_USAGE, max_completion_tokens=3000))
 
-    assert len(streams) == 10
+    assert len(streams) == 4  # each may cost $0.03
+
+
+def test_calls_that_time_out_count_for_the_answers_that_the_provider_went_on_with(provider, store):
+    provider.model = lambda _: httpx2.ReadTimeout("too slow")
+
+    with pytest.raises(LimitExceeded), otel_agent.chat(limits=Limits(max_cost_usd=0.1)):
+        for _ in range(40):
+            with contextlib.suppress(openai.APITimeoutError):
+                provider.ask(max_completion_tokens=3000)
+
+    assert len(provider.requests) == 4
+
+
+def test_a_call_does_not_wait_for_one_in_the_event_loop_that_it_blocks(provider, store):
+    async def main():
+        provider.pause = (may_answer := asyncio.Event()).wait
+        first = asyncio.create_task(provider.async_openai().chat.completions.create(**CHAT))
+        while not provider.requests:
+            await asyncio.sleep(0.001)
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            pool.submit(provider.ask).result()
+        may_answer.set()
+        await first
+
+    with otel_agent.chat(limits=Limits(max_cost_usd=0.05)):
+        asyncio.run(main())
+
+    assert [call.outcome for call in store.calls()] == ["completed"] * 2
 
 
 def test_a_call_that_is_cancelled_while_it_waits_leaves_no_row(provider, store):

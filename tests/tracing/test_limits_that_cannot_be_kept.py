@@ -85,6 +85,7 @@ def test_run_shows_the_lines_even_after_a_single_call():
         "max_cost_usd = 0,5",
         "max_cost = 5",
         "maxCostUsd = 5",
+        "cost_limit = 5",
         "max_repeats = 5\nsession = unquoted",
         "[limits]\nmax_llm_calls = 5",
         '[prices."mine"]\ninput = 1\noutput = 2\nmax_cost_usd = 5',

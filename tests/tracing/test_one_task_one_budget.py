@@ -43,6 +43,7 @@ def test_a_nudge_after_each_result_does_not_start_a_chat(provider, store):
         (NUDGES["a count"], 6),
         (lambda step: "Keep going." if step % 2 else None, 6),
         (NUDGES["other words"], 7),
+        (lambda step: NUDGES["other words"](step) if step % 2 else None, 8),
     ],
 )
 def test_a_nudged_task_has_one_budget(provider, default_store, nudge, calls):
@@ -52,6 +53,16 @@ def test_a_nudged_task_has_one_budget(provider, default_store, nudge, calls):
         nudged_task(provider, nudge)
 
     assert len(provider.requests) == calls
+
+
+def test_a_nudge_after_the_programs_own_acknowledgement(provider, store):
+    agent = Agent(provider).user("read the book")
+    for step in range(6):
+        agent.use("read", {"page": step}, f"Page {step}").messages.append({"role": "assistant", "content": "Noted."})
+        agent.user("Continue.")
+    agent.answer()
+
+    assert [(chat.llm_calls_count, chat.tool_calls_count) for chat in store.chats()] == [(1, 1), (6, 5)]
 
 
 def test_a_person_who_cuts_in_twice_gets_a_new_chat_each_time(provider, store):
@@ -111,9 +122,10 @@ def test_calls_inside_a_tool_spend_the_budget_of_the_chat_that_asked(provider, d
     [
         ("research", {"tools": TOOLS}, {"tools": TOOLS}),
         ("research", {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "research"}}}, {}),
+        ("research", {"tools": TOOLS, "tool_choice": "required"}, {}),
         ("final_answer", {"tools": TOOLS}, {}),
     ],
-    ids=["the same agent", "structured output", "a final answer"],
+    ids=["the same agent", "structured output", "the only tool is required", "a final answer"],
 )
 def test_after_a_tool_request_that_is_never_answered_each_task_has_its_own(
     provider, default_store, tool, options, next_options

@@ -1,6 +1,7 @@
 """A request joins only a chat of its own user, key and session. Equal text alone does not make a retry."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import threading
 
@@ -10,7 +11,7 @@ import pytest
 
 import otel_agent
 from otel_agent import LimitExceeded, Limits
-from support.agent import Agent
+from support.agent import Agent, TextAgent
 from support.provider import HELLO
 from support.sdks import CHAT
 from support.web import proxy
@@ -61,6 +62,37 @@ def test_strangers_in_an_outage_do_not_lock_out_the_next(provider, default_store
         in_a_new_thread(try_to_ask, provider)
 
     assert summary(default_store) == [(None, "error", 1)] * 6 + [(None, "ok", 1)]
+
+
+def test_strangers_in_the_jobs_of_one_thread_stay_apart(provider, store):
+    provider.fail(503)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        for _ in range(2):
+            pool.submit(try_to_ask, provider).result()
+
+    assert summary(store) == [(None, "error", 1), (None, "ok", 1)]
+
+
+def test_users_whom_only_the_request_names_stay_apart(provider, store):
+    provider.fail(503)
+
+    for user in ("ann", "bob"):
+        with contextlib.suppress(openai.APIStatusError):
+            provider.ask(user=user)
+
+    assert summary(store) == [(None, "error", 1), (None, "ok", 1)]
+
+
+def test_a_stopped_chat_does_not_refuse_a_stranger_whose_conversation_opens_alike(provider, default_store):
+    otel_agent.init(limits=Limits(max_llm_calls=1))
+    agent = TextAgent(provider).user("hi").step("Action: search[hi]", "Observation: nothing")
+    with pytest.raises(LimitExceeded):
+        agent.answer()
+
+    in_a_new_thread(try_to_ask, provider, *agent.messages[:-1], "Observation: something else")
+
+    assert summary(default_store) == [(None, "limited", 1), (None, "ok", 1)]
 
 
 def test_strangers_in_tasks_stay_apart(provider, store):

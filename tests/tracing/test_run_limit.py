@@ -1,12 +1,14 @@
 """`run --max-cost-usd` bounds the whole run."""
 
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from support import cli
 from support.processes import BIN, CALL, run, script
+from support.replies import Reply
 
 pytestmark = pytest.mark.slow
 
@@ -91,9 +93,43 @@ def test_a_process_that_was_killed_in_a_call_holds_nobody_up(default_store):
         os.waitpid(child, 0)
         call()
     """
-    run(*RUN, "--max-cost-usd", 0.01, sys.executable, script(CALL, program))
+    run(*RUN, "--max-cost-usd", 0.05, sys.executable, script(CALL, program))
 
     assert [call.outcome for call in default_store.calls()][-1] == "completed"
+
+
+def test_a_child_does_not_wait_for_a_stream_that_its_parent_reads_afterwards(provider, default_store):
+    program = f"""
+        import os
+        body = {{"model": "gpt-5", "stream": True, "messages": [{{"role": "user", "content": "hello"}}]}}
+        with httpx2.stream("POST", "{provider.serve()}/chat/completions", json=body) as response:
+            if not os.fork():
+                call()
+                os._exit(0)
+            os.wait()
+            response.read()
+    """
+    run(*RUN, "--max-cost-usd", 0.05, sys.executable, script(CALL, program))
+
+    assert [call.outcome for call in default_store.calls()] == ["completed"] * 2
+
+
+def test_a_child_waits_for_its_parents_slow_call(provider, default_store):
+    provider.model = lambda _: Path("asked").touch() or time.sleep(6) or Reply(output=8000)
+    program = f"""
+        import os, time, otel_agent
+        otel_agent.flush()
+        if not os.fork():
+            while not os.path.exists("asked"): time.sleep(0.05)
+            call()
+            os._exit(0)
+        body = {{"model": "gpt-5", "messages": [{{"role": "user", "content": "hello"}}]}}
+        httpx2.post("{provider.serve()}/chat/completions", json=body, timeout=60)
+        os.wait()
+    """
+    run(*RUN, "--max-cost-usd", 0.05, sys.executable, script(CALL, program), status=3)
+
+    assert default_store.only_call().output_tokens == 8000
 
 
 def test_it_holds_while_the_sdk_is_disabled():

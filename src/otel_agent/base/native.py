@@ -16,7 +16,7 @@ from typing import Any
 
 from otel_agent.base.guard import guard
 
-__all__ = ["RLock", "SimpleQueue", "start_thread", "wait"]
+__all__ = ["RLock", "SimpleQueue", "sleep", "start_thread", "wait"]
 
 _TURN_SECONDS = 0.005
 
@@ -47,6 +47,11 @@ def start_thread(work: Callable[[], object]) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def sleep(seconds: float) -> None:
+    """Pause one of our own threads. gevent may have patched `time.sleep`."""
+    wait(SimpleQueue(), seconds)
 
 
 def wait(signals: "SimpleQueue[bool]", seconds: float, *, politely: bool = False) -> bool:

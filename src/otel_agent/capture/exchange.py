@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlencode, urlsplit
 from otel_agent import protocols
 from otel_agent.base import attributes as attr
 from otel_agent.base.guard import Refusal, guard, logger, warn_once
-from otel_agent.capture import credentials, other_tracers, stream_usage
+from otel_agent.capture import credentials, other_tracers, stream_usage, waiting
 from otel_agent.protocols.interface import Protocol
 from otel_agent.protocols.reader import BodyReader, reader_for
 from otel_agent.protocols.types import Request, Response
@@ -36,8 +36,6 @@ _NO_USAGE = (
     'a stream came without usage, so its tokens and cost are unknown; pass stream_options={"include_usage": True} '
     "(in LangChain, stream_usage=True), or set OTEL_AGENT_STREAM_USAGE=1 to have that done for you"
 )
-
-_LEAST_PAUSE, _TRIES_A_SECOND = 0.005, 500  # of calls that wait for room in a budget
 
 _OF_A_RESPONSE = re.compile(r"/responses/(resp_[^/]+)(/cancel)?$")
 _PROXY_CALL = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{16}){2}")
@@ -182,18 +180,18 @@ class Exchange:
     def start(self) -> None:
         """Return when the limits let the call start. Raises LimitExceeded or CannotEnforce."""
         if not self._try_start(blocks_thread=True):
-            with self._waiting():
+            with waiting.for_room(self._recorder, self._call) as pause:
                 while not self._try_start(blocks_thread=True):
-                    time.sleep(self._pause())
+                    time.sleep(pause())
 
     async def start_async(self) -> None:
         """Like `start`, but other tasks run while the call waits."""
         if not self._try_start(blocks_thread=False):
             import anyio  # it takes long to import, and few calls ever wait
 
-            with self._waiting():
+            with waiting.for_room(self._recorder, self._call) as pause:
                 while not self._try_start(blocks_thread=False):
-                    await anyio.sleep(self._pause())
+                    await anyio.sleep(pause())
 
     def _try_start(self, *, blocks_thread: bool) -> bool:
         with guard:
@@ -201,25 +199,6 @@ class Exchange:
                 return False
             self._recorder.unfinished[self] = None
         return True
-
-    @contextlib.contextmanager
-    def _waiting(self) -> Iterator[None]:
-        waiting_calls = self._recorder.ledger.waiting_calls
-        waiting_calls.add(self)
-        try:
-            yield
-        except BaseException as error:
-            with guard:
-                if isinstance(self._call, Call) and not isinstance(error, Refusal):
-                    self._call.give_up_waiting()
-            raise
-        finally:
-            waiting_calls.discard(self)
-
-    def _pause(self) -> float:
-        """Return the seconds until the next try. However many calls wait, together they try only so often."""
-        mean = max(_LEAST_PAUSE, len(self._recorder.ledger.waiting_calls) / _TRIES_A_SECOND)
-        return mean * state.ids.random.uniform(0.1, 1.9)
 
     def await_chunk(self) -> None:
         """Note that the program is reading the response, so other calls may wait for this one to end."""

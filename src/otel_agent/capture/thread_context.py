@@ -69,6 +69,8 @@ def _submit(keyword: str | None) -> Wrap:
         def submit(pool: object, /, *args: Any, **kwargs: Any) -> Any:
             # Even a job from outside any chat gets its ambient, as the pool may have been made inside one.
             ambient, chat = Ambient.here(), _limited_implicit_chat()
+            if args:
+                args = (functools.partial(scope.as_new_worker, args[0]), *args[1:])
             if not _is_worth_carrying() and not keyword:
                 return original(pool, *args, **kwargs)
             if ambient.scope == NOWHERE and not _is_worth_carrying():

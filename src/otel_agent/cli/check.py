@@ -30,6 +30,7 @@ from otel_agent.cli.common import (
 from otel_agent.cli.terminal import Printer, one_line
 from otel_agent.cli.terminal import as_json as json_text
 from otel_agent.rules.limits import Limits
+from otel_agent.settings import values
 
 _POLL_SECONDS = 1
 _LIMITS = {
@@ -104,7 +105,7 @@ def check(
     chosen = load_settings(db=db, **flags)
     kinds = {kind.strip().lower().replace("-", "_") for given in fail_on for kind in given.split(",")} - {""}
     for kind in kinds - {*offences.FAIL_ON}:
-        raise BadInput(f"--fail-on: {settings.unknown('kind', kind, offences.FAIL_ON)}")
+        raise BadInput(f"--fail-on: {values.unknown('kind', kind, offences.FAIL_ON)}")
     limits, session_cost = next(iter(chosen.limits), Limits()), chosen.max_session_cost_usd
     if not kinds:
         kinds = {"limited"} if chosen.limits or session_cost is not None else {"any"}
@@ -123,7 +124,7 @@ def _watch(path: str, watch: Watch, url: str | None, as_json: bool) -> None:
     from otel_agent.cli.webhook import Webhook
 
     try:
-        webhook = Webhook(url) if url and settings.web_address(url.partition("?")[0]) else None
+        webhook = Webhook(url) if url and values.web_address(url.partition("?")[0]) else None
     except ValueError:
         raise BadInput("--notify: expected an address that starts with http:// or https://.") from None
     out, err, warned, is_first = Printer(), Printer(err=True), set[str](), True

@@ -12,7 +12,7 @@ from otel_agent.analysis.reports.health import DoctorLine, store_health
 from otel_agent.base import patching
 from otel_agent.base.redaction import Redactor
 from otel_agent.outputs.otlp import sender, transports
-from otel_agent.settings import Settings
+from otel_agent.settings import Settings, values
 
 _THROUGH_THEIR_CLIENT = ("openai", "google-genai", "groq", "mistralai", "ollama", "litellm", "llama-index-core")
 _SCHEMES = (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user"))
@@ -24,7 +24,7 @@ def examine(chosen: Settings) -> dict[str, list[DoctorLine]]:
 
 
 def _settings(chosen: Settings) -> list[DoctorLine]:
-    enabled = os.environ.get("OTEL_AGENT_ENABLED", "").strip().lower() in settings.YES
+    enabled = os.environ.get("OTEL_AGENT_ENABLED", "").strip().lower() in values.YES
     source = "OTEL_AGENT_ENABLED" if enabled else "default: init() must be called"
     lines = [DoctorLine("enabled", str(enabled).lower(), source)]
     if settings.sdk_disabled():

@@ -15,6 +15,7 @@ from otel_agent.base.controls import safe
 from otel_agent.cli.common import BadInput, db_flag, db_option, explained, json_option, load_settings, store_path
 from otel_agent.cli.private_files import open_private
 from otel_agent.cli.terminal import Printer, one_line
+from otel_agent.settings import values
 
 if TYPE_CHECKING:
     from otel_agent.evals.dataset import Dataset, Scenario
@@ -110,7 +111,7 @@ def _show_progress(done: int, planned: int, verdict: str, scenario_id: str) -> N
 
 def _seconds(timeout: str | None, chosen: settings.Settings) -> float:
     try:
-        return settings.seconds(timeout) if timeout else chosen.evals_timeout_ms / 1000
+        return values.seconds(timeout) if timeout else chosen.evals_timeout_ms / 1000
     except ValueError as error:
         raise BadInput(f"--timeout: {error}") from None
 
@@ -125,7 +126,7 @@ def _select(
         ("id", ids, [one.id for one in every]),
     ):
         for name in {*given} - {*known}:
-            raise BadInput(f"--{flag}: {settings.unknown(flag, name, known) if known else 'no scenario has one'}")
+            raise BadInput(f"--{flag}: {values.unknown(flag, name, known) if known else 'no scenario has one'}")
     named = [one for one in every if one.id in ids or {*one.categories} & {*categories} or not (ids or categories)]
     if not (selected := [one for one in named if one.enabled or one.id in ids]):
         raise BadInput("There is nothing to run: these scenarios are all disabled.")

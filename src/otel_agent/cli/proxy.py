@@ -10,7 +10,7 @@ from otel_agent.cli.check import limit_options, warn_only_option
 from otel_agent.cli.common import BadInput, db_option, explained, load_settings, need_recording, need_store_for_budgets
 from otel_agent.cli.listening import address_options, listening, serve_on
 from otel_agent.cli.terminal import Printer
-from otel_agent.settings import shown_path
+from otel_agent.settings import shown_path, values
 
 
 @click.command()
@@ -59,17 +59,17 @@ def proxy(
             serve_on(listener, app, date_header=False)
 
 
-def _upstreams(chosen: settings.Settings, url: str | None, key_env: str | None) -> dict[str, settings.Upstream]:
+def _upstreams(chosen: settings.Settings, url: str | None, key_env: str | None) -> dict[str, values.Upstream]:
     if key_env and not url:
         raise ValueError("--key-env goes with --upstream; in the file it is key_env.")
     try:
-        return {"upstream": settings.Upstream(settings.web_address(url), key_env)} if url else chosen.upstreams
+        return {"upstream": values.Upstream(values.web_address(url), key_env)} if url else chosen.upstreams
     except ValueError as error:
         raise ValueError(f"--upstream: {error}") from None
 
 
-def _alias(given: str) -> tuple[str, settings.Alias]:
+def _alias(given: str) -> tuple[str, values.Alias]:
     name, _, model = (part.strip() for part in given.partition("="))
     if not name or not model:
         raise ValueError(f"--alias: expected NAME=MODEL, such as my-model=gpt-5, not {given!r}")
-    return name, settings.Alias(model)
+    return name, values.Alias(model)

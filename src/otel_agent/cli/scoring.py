@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 import click
 
-from otel_agent import settings
 from otel_agent.analysis.reports import scenario_draft
 from otel_agent.analysis.reports.usage_totals import Condition
 from otel_agent.analysis.words import count, dollars, excerpt
@@ -26,6 +25,7 @@ from otel_agent.cli.common import (
 from otel_agent.cli.private_files import open_private
 from otel_agent.cli.terminal import Printer, one_line
 from otel_agent.rules import scores
+from otel_agent.settings import values
 
 if TYPE_CHECKING:
     from otel_agent.evals.judge import Verdict
@@ -66,7 +66,7 @@ def judge(
     except (Mistake, ValueError) as error:
         raise BadInput(str(error) if isinstance(error, Mistake) else f"The score cannot be stored: {error}.") from None
     try:
-        cap = None if max_cost_usd is None else settings.limit("max_cost_usd", max_cost_usd)
+        cap = None if max_cost_usd is None else values.limit("max_cost_usd", max_cost_usd)
     except ValueError as error:
         raise BadInput(f"--max-cost-usd: {error}") from None
     if not criterion.strip():

@@ -165,6 +165,8 @@ def forget(user: str | None, session: str | None, dry_run: bool, db: str | None,
         raise BadInput(str(error)) from None
     what = f"{count(done.chats, 'chat')} from {count(done.sessions, 'session')}"
     what += f", and {count(done.scenario_results, 'scenario result')}" * bool(done.scenario_results)
+    if done.shared_chats:
+        what += f". That includes {count(done.shared_chats, 'chat')} with calls of other users too"
     if as_json:
         Printer().json(done)
     elif done.chats:

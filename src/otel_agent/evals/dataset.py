@@ -11,9 +11,9 @@ import yaml
 from msgspec import Struct
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from otel_agent import settings
 from otel_agent.analysis.findings import KINDS
 from otel_agent.evals import slips
+from otel_agent.settings import values
 
 MOST_BYTES = 8 << 20
 _MOST_VALUES = 1_000_000  # with aliases spelled out
@@ -159,7 +159,7 @@ class _Reader:
             self._id(fields["id"]),
             self._optional(fields, "name"),
             [name.strip() for name in self._each(self._text)(fields["categories"])] if "categories" in fields else [],
-            self._read(settings.boolean, fields["enabled"]) if "enabled" in fields else True,
+            self._read(values.boolean, fields["enabled"]) if "enabled" in fields else True,
             *(self._optional(fields, "target"), turns, "turns" in fields),
             *self._hard_and_soft(fields.get("expectations")),
         )
@@ -216,7 +216,7 @@ class _Reader:
                     merged = self._fields(other, kind, known) | merged
             elif (name := self._text(key)) not in known:
                 misplaced = kind == "field" and name in self._expectations
-                problem = f'"{name}" belongs under "expectations"' if misplaced else settings.unknown(kind, name, known)
+                problem = f'"{name}" belongs under "expectations"' if misplaced else values.unknown(kind, name, known)
                 raise self._mistake(key, problem)
             elif name in fields:
                 raise self._mistake(key, f'"{name}" stands twice; put its values in one list')
@@ -266,14 +266,14 @@ class _Reader:
         return self._read(re.compile, node)
 
     def _amount(self, like: str) -> Callable[[Node], Any]:
-        return lambda node: self._read(lambda text: settings.limit(like, text), node)
+        return lambda node: self._read(lambda text: values.limit(like, text), node)
 
     def _kinds(self, node: Node) -> list[str]:
         names = self._each(self._text)(node)
-        if len(names) == 1 and names[0].lower() in settings.YES + settings.NO:
-            return list(KINDS) if settings.boolean(names[0]) else []
+        if len(names) == 1 and names[0].lower() in values.YES + values.NO:
+            return list(KINDS) if values.boolean(names[0]) else []
         for name in {*names} - {*KINDS}:
-            raise self._mistake(node, settings.unknown("kind of finding", name, KINDS))
+            raise self._mistake(node, values.unknown("kind of finding", name, KINDS))
         return names
 
     def _tool(self, node: Node) -> ToolUse:
@@ -300,9 +300,9 @@ class _Reader:
             return None if node.tag == _NULL else node.value
 
     def _count(self, node: Node) -> None:
-        if (values := self._values + 1) > _MOST_VALUES:
+        self._values += 1
+        if self._values > _MOST_VALUES:
             raise Mistake(f"{self._path}: it is over the limit of {_MOST_VALUES:,} values")
-        self._values = values
         for inner in _children(node):
             self._count(inner)
 

@@ -20,6 +20,7 @@ from otel_agent.pricing.prices import Prices
 from otel_agent.pricing.providers import Providers
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.reader import read_response
+from otel_agent.settings import values
 from otel_agent.store.scores import JudgeCall
 
 _INSTRUCTIONS = """You check the work of an AI agent against one criterion.
@@ -59,7 +60,7 @@ class Judge:
         if "model" not in given:
             raise Mistake(f'There is no judge. Add [judge] to {settings.FILE}, with model = "NAME", url and key_env.')
         try:
-            base = settings.web_address(given.get("url", _OPENAI)).removesuffix("/chat/completions")
+            base = values.web_address(given.get("url", _OPENAI)).removesuffix("/chat/completions")
         except ValueError as error:
             raise Mistake(f'{settings.FILE}, judge "url": {error}') from None
         variable = given.get("key_env", "OPENAI_API_KEY" if base == _OPENAI else None)

@@ -1,10 +1,8 @@
 """`Limits` and `LimitExceeded`."""
 
 import dataclasses
-import difflib
 import math
 import numbers
-import re
 from typing import Any
 
 from otel_agent.base.guard import Refusal
@@ -18,7 +16,6 @@ LEAST: dict[str, float] = {
     "max_repeats": 1,
     "max_seconds": 0.0,
 }
-_PLAIN_NAMES = [name.replace("_", "") for name in (*LEAST, "max_session_cost_usd", "max_cost", "budgets", "limits")]
 _FIGURES = {
     "max_cost_usd": "has cost ${:,.6g}",
     "max_tokens": "has used {:,} tokens",
@@ -75,12 +72,6 @@ def checked(limits: object) -> Limits | None:
     if limits is not None and not isinstance(limits, Limits):
         raise TypeError(f"limits: expected Limits(max_cost_usd=..., ...), not a {type(limits).__name__}")
     return limits
-
-
-def is_meant_as_a_limit(name: str) -> bool:
-    """Whether a setting's name is that of a limit or of the budgets, perhaps mistyped."""
-    plain = re.sub(r"[^a-z]", "", name.lower())
-    return bool(difflib.get_close_matches(plain, _PLAIN_NAMES, n=1, cutoff=0.78))
 
 
 class CannotEnforce(Refusal, RuntimeError):

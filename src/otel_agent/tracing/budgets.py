@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from otel_agent.base import native
 from otel_agent.rules.limits import LEAST, Limits, describe, maxima
@@ -14,8 +15,8 @@ from otel_agent.rules.limits import LEAST, Limits, describe, maxima
 CALL, TOOL, COST, TOKENS = "max_llm_calls", "max_tool_calls", "max_cost_usd", "max_tokens"
 NEED_USAGE = frozenset({COST, TOKENS})
 
-MAX_AWAITED_SECONDS = 120  # for one call in flight, which could itself be waiting for its waiter
-_UNREAD_SECONDS = 1  # after which a response that the program is not reading is no longer waited for
+_MAX_AWAITED_SECONDS = 600  # for one call in flight; that is when most SDKs give up
+_STALLED_SECONDS = 1  # after which an unread response, or a call in a blocked event loop, is no longer waited for
 _USED_UP_WHEN_EQUAL = (COST, TOKENS, "max_seconds")  # the next step could only go over
 
 _lock = native.RLock()
@@ -46,7 +47,6 @@ class Estimate(NamedTuple):
 
     likely: Amount
     most: Amount
-    if_killed_usd: float | None = None  # what it counts for in the store, should its process never say more
     unpriced: str | None = None  # why a cost limit cannot be kept with its model
 
 
@@ -92,16 +92,45 @@ class Reservation:
         self.unread_since: float | None = None  # set while its response waits for the program to read on
         self._started = time.monotonic()
         self._worker = (os.getpid(), threading.get_ident())
+        self._loop = None if blocks_thread else _running_loop()
+        self._loop_silent_since: float | None = None
 
     def may_end_while(self, waiter: "Reservation") -> bool:
         """Whether this call can end while the other one waits. If not, waiting would hang the program."""
-        is_the_parents = self._worker[0] != waiter._worker[0]  # it was in flight at a fork
-        if is_the_parents or (waiter.blocks_thread and self._worker == waiter._worker):
+        if self._worker == waiter._worker and waiter.blocks_thread:
             return False
-        now, unread_since = time.monotonic(), self.unread_since
-        if unread_since is not None and now - unread_since > _UNREAD_SECONDS:
+        return self.is_under_way()
+
+    def is_under_way(self) -> bool:
+        """Whether the call goes on by itself, or waits for the program to attend to it."""
+        if self._worker[0] != os.getpid():  # it is the parent's, and was in flight at a fork
             return False
-        return now - self._started < MAX_AWAITED_SECONDS
+        now = time.monotonic()
+        self._ask_loop(now)
+        for since in (self.unread_since, self._loop_silent_since):
+            if since is not None and now - since > _STALLED_SECONDS:
+                return False
+        return now - self._started < _MAX_AWAITED_SECONDS
+
+    def _ask_loop(self, now: float) -> None:
+        """Have the call's event loop show that it runs. It may be blocked by the very call that waits."""
+        if self._loop is None or self._loop_silent_since is not None or self._worker[1] == threading.get_ident():
+            return
+        self._loop_silent_since = now
+        with contextlib.suppress(RuntimeError):  # the loop is closed
+            self._loop.call_soon_threadsafe(setattr, self, "_loop_silent_since", None)
+
+
+def _running_loop() -> Any:
+    events = sys.modules.get("asyncio.events")  # a program without asyncio need not import it
+    return events._get_running_loop() if events else None
+
+
+class Room(NamedTuple):
+    """Whether a call may start beside those in flight."""
+
+    must_wait: bool = False
+    breach: Breach | None = None  # if waiting cannot help
 
 
 class Budget:
@@ -149,22 +178,28 @@ class Budget:
             return Breach(COST, self._used(COST), self.maxima[COST], self.owner, reason=unpriced)
         return None
 
-    def room_for(self, call: Reservation) -> Breach | bool:
-        """Return whether a call may start beside those in flight, or a breach if waiting for them cannot help."""
+    def room_for(self, call: Reservation) -> Room:
+        """Say whether a call may start beside those in flight."""
         for name, reserved in self.reserved.items():
-            maximum, elsewhere = self.maxima[name], self.elsewhere if name == COST else Elsewhere()
+            maximum = self.maxima[name]
+            elsewhere = self.elsewhere if name == COST else Elsewhere()
             used = self._used(name) + elsewhere.stalled
             if used + reserved + elsewhere.in_flight < maximum:
                 continue
-            awaited = elsewhere.in_flight
+            awaited, stalled = elsewhere.in_flight, []
             for other in list(self.in_flight):
                 if other.may_end_while(call):
                     awaited += other.estimate.most.of(name)
                 else:
-                    used += other.estimate.likely.of(name)
-            if used + awaited >= maximum:
-                return False if awaited else self.breach_of(name, used, estimated=True)
-        return True
+                    stalled.append(other.estimate.likely.of(name))
+            if len(stalled) > 1:  # a guess about one open stream is no reason to stop the program
+                used += sum(stalled)
+            if used + awaited < maximum:
+                continue
+            if awaited:
+                return Room(must_wait=True)
+            return Room(breach=self.breach_of(name, used, estimated=True))
+        return Room()
 
     def breach_of(self, limit: str, value: float, estimated: bool) -> Breach:
         return Breach(limit, value, self.maxima[limit], self.owner, estimated)
@@ -209,7 +244,7 @@ def admit(budgets: Sequence[Budget], step: str, call: Reservation | None, *, war
     """Count a call or a tool call that is about to start, unless it must not start now."""
     warnings = []
     must_wait = False
-    with _lock, _synchronized(budgets if call else ()):
+    with exclusively(budgets if call else ()):
         for budget in budgets:
             found = budget.breach if budget.stays_breached else None
             found = found or budget.check(step, call)
@@ -218,11 +253,12 @@ def admit(budgets: Sequence[Budget], step: str, call: Reservation | None, *, war
                     budget.breach = found
                     warnings.append(found)
                 continue
-            room = found or call is None or budget.room_for(call)
-            if isinstance(room, Breach):
-                budget.breach = room
-                return Verdict(room, warnings)
-            must_wait = must_wait or not room
+            if call and not found:
+                room = budget.room_for(call)
+                found, must_wait = room.breach, must_wait or room.must_wait
+            if found:
+                budget.breach = found
+                return Verdict(found, warnings)
         if must_wait:
             return Verdict(None, warnings, must_wait=True)
         count(budgets, step)
@@ -234,7 +270,7 @@ def admit(budgets: Sequence[Budget], step: str, call: Reservation | None, *, war
 
 def settle(budgets: Sequence[Budget], call: Reservation | None, spending: Spending | None) -> None:
     """Replace a call's reservation by what it spent. That is None if the model never ran."""
-    with _lock, _synchronized(budgets):
+    with exclusively(budgets):
         for budget in budgets:
             if call:
                 budget.release(call)
@@ -255,8 +291,10 @@ def note_repeats(budgets: Sequence[Budget], repeats: int) -> None:
             budget.spent["max_repeats"] = max(budget.spent["max_repeats"], repeats)
 
 
-def _synchronized(budgets: Sequence[Budget]) -> contextlib.ExitStack:
-    with contextlib.ExitStack() as stack:
+@contextlib.contextmanager
+def exclusively(budgets: Sequence[Budget]) -> Iterator[None]:
+    """Keep other threads from all budgets, and other processes from these, for the length of a block."""
+    with _lock, contextlib.ExitStack() as stack:
         for budget in budgets:
             stack.enter_context(budget.synchronized())
-        return stack.pop_all()
+        yield

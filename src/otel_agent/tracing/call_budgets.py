@@ -49,8 +49,8 @@ class CallBudgets:
         if periods is None:
             return {}
         attributes: dict[str, object] = {attr.RECORDER: periods.recorder_id}
-        if self.reservation and self.reservation.estimate.if_killed_usd is not None:
-            attributes[attr.BUDGET_ESTIMATE] = self.reservation.estimate.if_killed_usd
+        if self.reservation and self.reservation.estimate.likely.cost_usd is not None:
+            attributes[attr.BUDGET_ESTIMATE] = self.reservation.estimate.likely.cost_usd
         return attributes
 
     def settle(self, response: Response | None, cost: float | None, *, is_replayed: bool) -> float | None:

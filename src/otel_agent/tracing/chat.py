@@ -156,9 +156,8 @@ class Chat:
         self.interjections = earlier.interjections.after_message(text)
         self._interrupted, earlier._interrupted = earlier, None
 
-    def was_nudged(self, text: str) -> None:
+    def was_nudged(self) -> None:
         """Note a program's message after tool results. The one that began this chat was then no person's either."""
-        self.interjections = self.interjections.after_message(text)
         earlier, self._interrupted = self._interrupted, None
         if earlier:
             self._take_over(earlier._own_budgets)

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 _CHARACTERS_A_TOKEN = 4
 _DENSEST_INPUT = 1.5  # code and other scripts have so many times the tokens of English
 _ENCODED_FILE = re.compile(rb'[",][A-Za-z0-9+/=_-]{1000,}')  # which is not billed by its characters
-# In tokens, until a model has answered once
-_FIRST_LIKELY_OUTPUT = 100
-_FIRST_KILLED_OUTPUT = 2000
+# In tokens of output, until a model has answered once
+_ASSUMED_OUTPUT = 1000  # if the request states no maximum
+_MAX_ASSUMED_OUTPUT = 4096  # a higher maximum says little about the answer
 _FIRST_MAX_OUTPUT = 8192
 
 _LEAST_MAX_OUTPUT = 1024
@@ -35,9 +35,19 @@ class _History(NamedTuple):
     """What the calls to one model have shown."""
 
     served_model: str | None = None
-    mean_output: float = _FIRST_LIKELY_OUTPUT
+    mean_output: float = 0
     max_output: int = _FIRST_MAX_OUTPUT
     latest: Amount | None = None
+
+    def likely_usage(self, size: Size) -> Usage:
+        """Estimate the tokens of a call whose answer we have not seen."""
+        if self.latest:
+            output = round(self.mean_output)
+        else:
+            output = _ASSUMED_OUTPUT if size.max_output is None else _MAX_ASSUMED_OUTPUT
+        if size.max_output is not None:
+            output = min(output, size.max_output)
+        return Usage(size.input, output * size.choices)
 
 
 def size_of(request: Request) -> Size:
@@ -62,19 +72,14 @@ class Estimator:
         """Estimate a call that is about to start."""
         history = self._histories.get((provider, model), _History())
         max_output = history.max_output if size.max_output is None else size.max_output
-        likely_usage = Usage(size.input, round(min(history.mean_output, max_output)) * size.choices)
         max_usage = Usage(round(size.input * _DENSEST_INPUT), max_output * size.choices)
-        likely = self._amount(provider, model, history, likely_usage, now_ns)
+        likely = self._amount(provider, model, history, history.likely_usage(size), now_ns)
         most = self._amount(provider, model, history, max_usage, now_ns)
         if most.cost_usd is None:
             most = Amount(math.inf, most.tokens)  # so it runs alone, and its response may name a model with a price
         elif history.latest:  # a request does not show its images, or a history that the provider keeps
             most = Amount(max(most.cost_usd, history.latest.cost_usd or 0), max(most.tokens, history.latest.tokens))
-        if_killed = likely
-        if history.latest is None:  # a worker that is killed in each of its calls never learns what they cost
-            long_answer = Usage(size.input, min(_FIRST_KILLED_OUTPUT, max_output) * size.choices)
-            if_killed = self._amount(provider, model, history, long_answer, now_ns)
-        return Estimate(likely, most, if_killed.cost_usd, self._unpriced.get((provider, model)))
+        return Estimate(likely, most, self._unpriced.get((provider, model)))
 
     def after(self, provider: str, request: Request, response: Response, cost: float | None, at_ns: int) -> Spending:
         """Return what a call that has ended counts for. `cost` is its real cost, if that is known."""
@@ -83,7 +88,10 @@ class Estimator:
         history = history._replace(served_model=response.model or history.served_model)
         usage = response.usage
         is_estimate = usage is None or usage.output is None
-        if usage is None or usage.output is None:
+        has_run = response.model or response.usage or response.text
+        if not has_run and not response.tool_requests:  # as after a timeout, when the provider goes on and bills
+            usage = history.likely_usage(size_of(request))
+        elif usage is None or usage.output is None:
             usage = Usage(usage.input if usage else size_of(request).input, _tokens_written(response))
         amount = self._amount(provider, request.model, history, usage, at_ns)
         if cost is not None:
@@ -94,7 +102,6 @@ class Estimator:
             self._histories[key] = history
 
         unpriced = None
-        has_run = response.model or response.usage or response.text
         if amount.cost_usd is None and has_run:
             unpriced = self.note_unpriced(provider, request.model, response.model, at_ns)
         elif cost is None and any(charge.units for charge in response.charges):

@@ -36,6 +36,7 @@ _MAX_WAITING_BYTES = 256 << 20
 _MIN_ENDED = 256  # more are kept if more calls have run side by side
 _MAX_ENDED_BYTES = 64 << 20
 _MAX_COMPARED = 64
+_BARE_QUESTION_SECONDS = 5  # for which a limit goes on refusing the first question of a user without a name
 
 _ANY_REPLY = "any reply"
 
@@ -68,8 +69,10 @@ class ImplicitChats:
 
     def resume(self, owner: Owner, sent: Sent, sender: Sender) -> Resumed | None:
         """Return the waiting chat that this request continues."""
-        if self._backlog.keys and (not sent.asks_anew or retries.text_key(sent.request) in self._backlog.keys):
-            self._backlog.catch_up()
+        if self._backlog.keys:
+            is_first_question = sent.asks_anew and not sent.may_follow_a_reply
+            if not is_first_question or retries.text_key(sent.request) in self._backlog.keys:
+                self._backlog.catch_up()
         if not self._waiting and not self._dropped_tools:
             return None
         with self._lock:
@@ -127,7 +130,10 @@ class ImplicitChats:
         keys = [*text_steps.keys_of_follow_up(sent), ("question", sent.first_message), _ANY_REPLY]
         chats = [chat for key in keys for chat in self._waiting.newest(owner, key)]
         chats += [chat for key in keys for chat in self._ended.newest((owner, key), _MAX_COMPARED)]
-        yield from (chat for chat in dict.fromkeys(chats) if chat is not own)
+        for chat in dict.fromkeys(chats):
+            # A stranger whose conversation opens alike must not be refused for this chat's limit.
+            if chat is not own and (not chat.own_breach or chat.recorder.is_named(owner)):
+                yield chat
 
     def after_call(self, chat: Chat, call: "Call", response: Response, outcome: "Outcome", again: bool) -> None:
         """End the chat, or have it wait for the request that continues it. `again` says that a retry may come."""
@@ -162,9 +168,13 @@ class ImplicitChats:
         return [], []
 
     def _retry_keys(self, chat: Chat, sent: Sent) -> list[Hashable]:
-        # In the middle of a task, the text holds a reply that only this conversation got.
-        text_is_enough = chat.text_steps.latest is not None or chat.recorder.is_named(chat.owner)
+        text_is_enough = self._is_told_by_text(chat)
         return retries.keys_after_failure(sent.request, self._calling[chat], text_is_enough=text_is_enough)
+
+    def _is_told_by_text(self, chat: Chat) -> bool:
+        """Whether an equal request of the same owner is surely this chat's."""
+        # In the middle of a task, the text holds a reply that only this conversation got.
+        return chat.text_steps.latest is not None or chat.recorder.is_named(chat.owner)
 
     def _remember(self, chat: Chat, reply: Kept) -> None:
         keys = [(chat.owner, key) for key in _keys_of_text(chat, reply)]
@@ -180,6 +190,8 @@ class ImplicitChats:
         # A bare question may be somebody else's, so asking it again and again must not keep it shut out for ever.
         if results or chat.refused_at is None:
             chat.refused_at = time.monotonic()
+            if not self._is_told_by_text(chat):  # a server's one thread may bring it for the next stranger
+                chat.refused_at -= max(0, self._idle_seconds - _BARE_QUESTION_SECONDS)
         self._wait(chat, sent, [*self._retry_keys(chat, sent), *results], "ok", time.time_ns(), [])
 
     def _wait(

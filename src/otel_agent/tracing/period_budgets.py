@@ -93,14 +93,13 @@ class PeriodBudgets:
         }
 
     def _follow(self, reader: Reader) -> None:
-        never_signalled: native.SimpleQueue[bool] = native.SimpleQueue()  # gevent cannot patch a wait on it
         native.wait(self._wake, _IDLE_SECONDS)
         while not self._is_closed:
             started = time.monotonic()
             with guard:
                 self._refresh(reader)
             took = min(time.monotonic() - started, _IDLE_SECONDS)
-            native.wait(never_signalled, max(_BUSY_SECONDS, _REST * took))
+            native.sleep(max(_BUSY_SECONDS, _REST * took))
             native.wait(self._wake, _IDLE_SECONDS)
         reader.close()
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from opentelemetry.trace import SpanContext
 
+from otel_agent.protocols.types import ToolResult
 from otel_agent.rules import frames, steps
 from otel_agent.rules.sent import Sent
 from otel_agent.tracing import scope, tool_callers
@@ -50,9 +51,9 @@ def _implicit_chat(recorder: Recorder, sent: Sent, sender: Sender, parent: SpanC
     chat = interrupted = None
     if resumed := implicit.resume(owner, sent, sender):
         chat = resumed.chat
-        _record_results(chat, sent, now_ns)
-        is_a_text_step = _record_text_step(chat, sent, now_ns) is not None
-        if not (resumed.is_retry or is_a_text_step) and _person_has_cut_in(chat, sent):
+        has_results = _record_results(chat, sent, now_ns)
+        is_a_text_step = not (has_results and sent.asks_anew) and _record_text_step(chat, sent, now_ns) is not None
+        if has_results and not (resumed.is_retry or is_a_text_step) and _person_has_cut_in(chat, sent):
             # The results only close the books on the request before.
             implicit.end(chat, now_ns)
             chat, interrupted = None, chat
@@ -70,14 +71,26 @@ def _implicit_chat(recorder: Recorder, sent: Sent, sender: Sender, parent: SpanC
     return chat
 
 
-def _record_results(chat: Chat, sent: Sent, now_ns: int) -> None:
-    """Record the tools that nothing measured, and whose results the request brings in the protocol's own way."""
+def _record_results(chat: Chat, sent: Sent, now_ns: int) -> bool:
+    """Record the unmeasured tools whose results the request brings in the protocol's own way. Say if it brings any."""
     answered = chat.tools.answer(sent.results)
-    if (sent.results or not sent.tail) and (missing := chat.tools.missing_ids()):
-        earlier = sent.request.results_before(sent.tail, 3 * len(missing))
-        answered[:0] = chat.tools.answer([result for result in earlier if result.id in missing])
+    earlier = _results_before_the_tail(chat, sent)
+    answered[:0] = chat.tools.answer(earlier)
     for requested, result in answered:
         record_inferred(chat, requested, result, now_ns)
+    return bool(sent.results or earlier)
+
+
+def _results_before_the_tail(chat: Chat, sent: Sent) -> list[ToolResult]:
+    """Return the awaited results that the program has followed with a message in the model's name."""
+    missing, reply = chat.tools.missing_ids(), chat.text_steps.latest
+    if not missing:
+        return []
+    messages = 3 * len(missing)
+    if sent.asks_anew:  # an older turn may have used the same ids
+        added = len(sent.request.messages) - len(sent.tail) - reply.reply.length if reply else 0
+        messages = max(0, min(messages, added))
+    return [result for result in sent.request.results_before(sent.tail, messages) if result.id in missing]
 
 
 def _record_text_step(chat: Chat, sent: Sent, now_ns: int) -> steps.Reading | None:
@@ -90,16 +103,12 @@ def _record_text_step(chat: Chat, sent: Sent, now_ns: int) -> steps.Reading | No
 
 
 def _person_has_cut_in(chat: Chat, sent: Sent) -> bool:
-    """Whether a person's message follows the tool results. The chat remembers what a program has added there."""
-    if not sent.results:
+    """Whether a person's message follows the tool results, and not a nudge of the program's."""
+    if not sent.tail or not _ends_in_a_users_words(sent):
         return False
-    if not _ends_in_a_users_words(sent):
-        chat.interjections = chat.interjections.after_bare_results()
-        return False
-    text = sent.tail[-1].text
-    if not chat.interjections.is_nudge(text):
+    if not chat.interjections.is_nudge(sent.tail[-1].text):
         return True
-    chat.was_nudged(text)
+    chat.was_nudged()
     return False
 
 

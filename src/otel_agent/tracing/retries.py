@@ -4,10 +4,15 @@ A chat whose request failed is filed under `keys_after_failure`. A later request
 `keys_of_request` is among those.
 """
 
+import re
 from collections.abc import Hashable
 from typing import NamedTuple
 
 from otel_agent.protocols.types import Request
+
+ANY_FAILURE = "any failure"
+# The fields in which a program tells OpenAI or Anthropic whom a request is for
+_USER_FIELD = re.compile(rb'"(?:user|user_id|safety_identifier)": ?"([^"]*)"')
 
 
 class Sender(NamedTuple):
@@ -33,9 +38,13 @@ def text_key(request: Request) -> Hashable:
     return length, fingerprint(request, 2), last, hash(bytes(request.system)), request.continues
 
 
+def _text_and_claimed_user(request: Request, sender: Sender) -> Hashable:
+    return text_key(request), sender.credential, hash(tuple(_USER_FIELD.findall(request.body)))
+
+
 def keys_after_failure(request: Request, sender: Sender, *, text_is_enough: bool) -> list[Hashable]:
-    text = (text_key(request), sender.credential)
-    keys: list[Hashable] = [(text, sender.worker, sender.trace_id), (text, sender.attempt + 1)]
+    text = _text_and_claimed_user(request, sender)
+    keys: list[Hashable] = [ANY_FAILURE, (text, sender.worker, sender.trace_id), (text, sender.attempt + 1)]
     if text_is_enough:
         keys.append(text)
     return keys
@@ -43,5 +52,5 @@ def keys_after_failure(request: Request, sender: Sender, *, text_is_enough: bool
 
 def keys_of_request(request: Request, sender: Sender) -> list[Hashable]:
     """Return the keys of the failures that this request may repeat, the most telling first."""
-    text = (text_key(request), sender.credential)
+    text = _text_and_claimed_user(request, sender)
     return [(text, sender.worker, sender.trace_id), (text, sender.attempt), text]

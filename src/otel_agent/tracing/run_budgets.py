@@ -1,7 +1,8 @@
 """The budgets that all the processes of one `otel-agent run` share.
 
 They are counted in a small SQLite file in the run's temporary folder, because a limit needs no store.
-Each process has a row for each budget, and writes only its own.
+Each process has a row for each budget, and writes only its own. While it has calls under way, it keeps renewing
+that row. The others do not wait for a row that has gone stale: its process was killed, or is itself waiting for them.
 """
 
 import contextlib
@@ -13,18 +14,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from otel_agent.base import native
 from otel_agent.rules.limits import CannotEnforce, Limits
-from otel_agent.tracing.budgets import COST, MAX_AWAITED_SECONDS, Budget, Elsewhere
+from otel_agent.tracing.budgets import COST, Budget, Elsewhere, Reservation, exclusively
 
 VARIABLE = "_OTEL_AGENT_RUN_FILES"
 WHOLE_RUN = "the run"
 
 _LOCK_SECONDS = 10
+_RENEWAL_SECONDS = 0.5
+_STALE_SECONDS = 3
 _TABLE = """CREATE TABLE spending (
-  budget TEXT, writer TEXT, pid INTEGER, spent REAL, reserved REAL, likely REAL, changed REAL, unpriced TEXT,
+  budget TEXT, writer TEXT, spent REAL, reserved REAL, likely REAL, renewed REAL, unpriced TEXT,
   PRIMARY KEY (budget, writer))"""
-_OTHERS = "SELECT pid, spent, reserved, likely, changed, unpriced FROM spending WHERE budget = ? AND writer != ?"
-_PUT = "INSERT OR REPLACE INTO spending VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+_OTHERS = "SELECT spent, reserved, likely, renewed, unpriced FROM spending WHERE budget = ? AND writer != ?"
+_PUT = "INSERT OR REPLACE INTO spending VALUES (?, ?, ?, ?, ?, ?, ?)"
 
 
 class RunFile(NamedTuple):
@@ -70,6 +74,23 @@ class SharedBudget(Budget):
         self._written: tuple[object, ...] = (0, 0, None)
         self.spent[COST] = self.reserved[COST] = self.likely_cost_in_flight = 0
         self.in_flight = {}
+        self._is_renewing = False
+
+    def reserve(self, call: Reservation) -> None:
+        super().reserve(call)
+        if not self._is_renewing:
+            self._is_renewing = native.start_thread(self._keep_renewing)
+
+    def _keep_renewing(self) -> None:
+        while self._is_renewing:
+            native.sleep(_RENEWAL_SECONDS)
+            try:
+                with exclusively([self]):
+                    if any(call.is_under_way() for call in list(self.in_flight)):
+                        self._written = ()  # so that the row is written again
+                    self._is_renewing = bool(self.in_flight)
+            except CannotEnforce:  # the next call hears of it too
+                self._is_renewing = False
 
     @contextlib.contextmanager
     def synchronized(self) -> Iterator[None]:
@@ -89,9 +110,9 @@ class SharedBudget(Budget):
     def _read_others(self, connection: sqlite3.Connection) -> None:
         spent = in_flight = stalled = 0.0
         rows = connection.execute(_OTHERS, (self.owner, self._writer))
-        for pid, its_spent, reserved, likely, changed, unpriced in rows:
+        for its_spent, reserved, likely, renewed, unpriced in rows:
             spent += its_spent
-            if reserved and time.time() - changed < MAX_AWAITED_SECONDS and _is_alive(pid):
+            if reserved and time.time() - renewed < _STALE_SECONDS:
                 in_flight += reserved
             else:
                 stalled += likely
@@ -104,7 +125,7 @@ class SharedBudget(Budget):
             return
         spent, reserved, unpriced = self._written = figures
         likely = self.likely_cost_in_flight
-        connection.execute(_PUT, (self.owner, self._writer, self._pid, spent, reserved, likely, time.time(), unpriced))
+        connection.execute(_PUT, (self.owner, self._writer, spent, reserved, likely, time.time(), unpriced))
 
 
 _open: dict[tuple[int, str], sqlite3.Connection] = {}
@@ -126,12 +147,3 @@ def _transaction(uri: str) -> Iterator[sqlite3.Connection]:
         finally:
             del _open[key]
         connection.commit()
-
-
-def _is_alive(pid: int) -> bool:
-    import psutil  # only a run with several processes needs it
-
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -81,6 +81,12 @@ def worker_token() -> object:
         token = _WorkerToken(worker_id)
         _worker_token.set(token)
     return token
+
+
+def as_new_worker(job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run a job of a thread pool. The thread's next job may be for somebody else."""
+    _worker_token.set(None)
+    return job(*args, **kwargs)
 
 
 class Ambient(NamedTuple):

@@ -7,6 +7,8 @@ next task, which must get a budget of its own.
 import re
 from typing import TYPE_CHECKING
 
+from otel_agent.protocols import lenient_json
+from otel_agent.protocols.types import Request
 from otel_agent.rules.actions import Action
 from otel_agent.rules.sent import Sent
 from otel_agent.tracing.scope import Owner, latest_implicit_chat
@@ -16,18 +18,29 @@ if TYPE_CHECKING:
     from otel_agent.tracing.chat import Chat
 
 _MAX_DEPTH = 16
-_FORCED_TOOL = re.compile(rb'"(?:tool_choice|toolChoice)": ?\{(?![^{}]*"(?:auto|any|none|allowed_tools)")')
+_TOOL_CHOICE = re.compile(rb'"(?:tool_choice|toolChoice)": ?("\w+"|\{[^{}]*)')
+_FREE_CHOICE = re.compile(rb'"(?:auto|none|allowed_tools)"')
+_ANY_TOOL = re.compile(rb'"(?:required|any)"')
 
 
 def agent_of(sent: Sent) -> int | None:
     """Return a hash that the tasks of one agent share: of its tools, or else of its instructions.
 
-    It is None for a request that forces one tool. That asks for structured output, and no tool will run.
+    It is None for a first request that forces one tool. That asks for structured output, and no tool will run.
     """
     request = sent.request
-    if _FORCED_TOOL.search(request.body):
+    if not sent.results and _forces_one_tool(request):
         return None
     return hash(bytes(request.tools) or request.system_text(sent.tail))
+
+
+def _forces_one_tool(request: Request) -> bool:
+    choice = _TOOL_CHOICE.search(request.body) if request.tools else None
+    if choice is None or _FREE_CHOICE.search(choice[1]):
+        return False
+    if _ANY_TOOL.search(choice[1]):
+        return len(lenient_json.objects(lenient_json.decode(request.tools))) == 1
+    return True
 
 
 def find(recorder: Recorder, owner: Owner, sent: Sent | None) -> "Chat | None":

@@ -16,7 +16,10 @@ from otel_agent.tracing.scope import Owner
 
 _MAX_COMPARED = 32  # of the chats under one key, so that the time for a request does not grow with their number
 
+_SHORTEST_UNIQUE_ID = 16  # some providers count their tool calls from 0 in each conversation
+
 _ANY = "any"
+_ARGUMENTS_NOT_FILED = "arguments not filed"
 
 
 class Waiting(Struct):
@@ -71,7 +74,7 @@ class WaitingChats:
             for tool in waiting.tools:
                 keys += _keys_of_arguments(lenient_json.decode(tool.arguments))
         else:
-            keys.append(("argument",))
+            keys.append(_ARGUMENTS_NOT_FILED)
         self._waiting[chat] = waiting
         self._index.add(chat, [(chat.owner, key) for key in keys], chat.bytes_held)
 
@@ -84,6 +87,8 @@ class WaitingChats:
 
     def retried_by(self, owner: Owner, sent: Sent, sender: Sender) -> Chat | None:
         """Return the chat whose failed request this one repeats."""
+        if not self._index.newest((owner, retries.ANY_FAILURE), 1):
+            return None
         for key in retries.keys_of_request(sent.request, sender):
             for chat in self.newest(owner, key):
                 return chat
@@ -92,7 +97,7 @@ class WaitingChats:
     def continued_by(self, owner: Owner, sent: Sent, sender: Sender, own: Chat | None) -> Chat | None:
         """Return the chat whose response this request answers. `own` is the latest chat of the same worker."""
         if sent.asks_anew:
-            return None
+            return self._acknowledged_by(owner, sent, own)
         request = sent.request
         keys = keys_of_results(sent.results if sent.tail else request.results_before(sent.tail, 2))
         # Tool requests' ids may repeat across conversations, where that of a response does not.
@@ -111,6 +116,21 @@ class WaitingChats:
             likely += self.newest(owner, ("question", conversation.question))
             candidates = [chat for chat in likely if conversation.may_continue(chat, self._waiting[chat])]
         return max(candidates, key=lambda chat: conversation.likeness(chat, self._waiting[chat]), default=None)
+
+    def _acknowledged_by(self, owner: Owner, sent: Sent, own: Chat | None) -> Chat | None:
+        """Return the chat whose results the program has followed with its own "Noted.", and then a user message.
+
+        Some models accept no user message right after a tool's. An ordinary second turn looks the same, so the id
+        must be one that this conversation alone can have.
+        """
+        for result in sent.request.results_before(sent.tail, 2):
+            for chat in self.newest(owner, ("tool", result.id)):
+                waiting = self._waiting[chat]
+                is_its_id = chat is own or len(result.id or "") >= _SHORTEST_UNIQUE_ID
+                has_its_history = retries.fingerprint(sent.request, waiting.length) == waiting.last_message
+                if waiting.tools and is_its_id and has_its_history:
+                    return chat
+        return None
 
     def asking_for(self, owner: Owner, tool: str, arguments: Any, call_id: str | None, own: Chat | None) -> Chat | None:
         """Return the chat whose model asked for this run of a tool."""
@@ -131,7 +151,7 @@ class WaitingChats:
     def _may_ask_for(self, owner: Owner, arguments: Any, call_id: str | None, own: Chat | None) -> Iterable[Chat]:
         if own and own in self._waiting and own.owner == owner:
             yield own
-        keys = [("tool", call_id), *_keys_of_arguments(arguments), ("argument",), _ANY]
+        keys = [("tool", call_id), *_keys_of_arguments(arguments), _ARGUMENTS_NOT_FILED, _ANY]
         yield from dict.fromkeys(chat for key in keys for chat in self.newest(owner, key))
 
     def _has_key(self, chat: Chat, keys: list[Hashable]) -> bool:

@@ -34,6 +34,7 @@ class Forgotten(Struct):
     sessions: int
     running_chats: int
     scenario_results: int
+    shared_chats: int  # which also had calls of other users
     not_reached: list[str]  # where their text may still be
 
 
@@ -77,10 +78,11 @@ def forget(
         raise NotErased(f"Nothing was deleted, because the spans that wait in {folder} may be theirs too.")
     with snapshot(path) as store:
         plan, is_ours = pruning.plan_to_forget(store, column, value), bool(migrations.version(store))
+        shared = pruning.chats_shared_with_others(store, plan)
         not_reached = [*_merged_ids(store, column, value, redact), *_scenario_runs(store, plan), *_copies(path)]
     if not dry_run and (plan.chats or is_ours):
         _change(path, lambda database: _erase(database, plan, progress))
-    return Forgotten(dry_run, len(plan.chats), plan.sessions, plan.running, plan.results, not_reached)
+    return Forgotten(dry_run, len(plan.chats), plan.sessions, plan.running, plan.results, shared, not_reached)
 
 
 def _erase(database: Database, plan: pruning.Plan, progress: pruning.Progress) -> None:

@@ -10,14 +10,13 @@ from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from opentelemetry.sdk.trace import ReadableSpan
 
-from otel_agent import settings
 from otel_agent.base.guard import logger, warn_once
 from otel_agent.base.redaction import Redactor
 from otel_agent.outputs.otlp import encoding, transports
 from otel_agent.outputs.otlp.transports import NotSent
 from otel_agent.outputs.output import Output
 from otel_agent.outputs.span_queue import Batching
-from otel_agent.settings import Settings
+from otel_agent.settings import Settings, values
 
 log = logger("otlp")
 
@@ -29,7 +28,7 @@ _MOST_WAITING_SECONDS = 3600  # for one batch, when the endpoint asks for it
 
 def _number(variable: str, default: float) -> float:
     try:
-        return settings.seconds(given) if (given := os.environ.get(variable, "").strip()) else default
+        return values.seconds(given) if (given := os.environ.get(variable, "").strip()) else default
     except ValueError as error:
         warn_once(f"{variable}: {error}")
         return default

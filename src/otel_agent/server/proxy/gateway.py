@@ -10,7 +10,8 @@ from otel_agent.server.pages import rendering
 from otel_agent.server.proxy.admin import Admin
 from otel_agent.server.proxy.relay import Relay
 from otel_agent.server.proxy.routing import Router, api_of
-from otel_agent.settings import Api, Settings
+from otel_agent.settings import Settings
+from otel_agent.settings.values import Api
 
 # Status: what Anthropic and OpenAI call it, and what Google does
 _KINDS = {

@@ -23,7 +23,7 @@ from otel_agent.rules.replay import ReplayError
 from otel_agent.server import inputs
 from otel_agent.server.proxy import memory, octohub
 from otel_agent.server.proxy.routing import Route, Router
-from otel_agent.settings import Api
+from otel_agent.settings.values import Api
 from otel_agent.tracing import call, propagation, scope, state
 
 SESSION_HEADER, USER_HEADER = "x-otel-agent-session", "x-otel-agent-user"

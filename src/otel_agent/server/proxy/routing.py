@@ -12,7 +12,8 @@ from starlette.exceptions import HTTPException
 
 from otel_agent import settings
 from otel_agent.protocols import lenient_json
-from otel_agent.settings import Api
+from otel_agent.settings import values
+from otel_agent.settings.values import Api
 
 _VERSION = re.compile(r"/v\d\w*(?=/|$)")
 _MODEL_IN_PATH = re.compile(r"(?<=/models/)[^/]+(?=:\w+$)")
@@ -35,7 +36,7 @@ def api_of(path: str, headers: Mapping[str, str]) -> Api:
 
 
 class Router:
-    def __init__(self, upstreams: Mapping[str, settings.Upstream], aliases: Mapping[str, settings.Alias]) -> None:
+    def __init__(self, upstreams: Mapping[str, values.Upstream], aliases: Mapping[str, values.Alias]) -> None:
         """Raises ValueError."""
         if not upstreams:
             raise ValueError(f"Name a provider, as --upstream https://api.openai.com/v1, or in {settings.FILE}.")
@@ -49,14 +50,14 @@ class Router:
                 raise ValueError(f"{variable} should hold the key for {host}, but holds none.")
         for name, alias in aliases.items():
             if alias.upstream and alias.upstream not in upstreams:
-                raise ValueError(f'The alias "{name}": {settings.unknown("upstream", alias.upstream, upstreams)}')
+                raise ValueError(f'The alias "{name}": {values.unknown("upstream", alias.upstream, upstreams)}')
         self._by_api = {one.api or _guess(one.url): name for name, one in reversed(list(upstreams.items()))}
         self.holds_keys = bool(self._keys)
 
-    def named(self, model: str) -> settings.Alias:
+    def named(self, model: str) -> values.Alias:
         """What an alias, a plain name or `upstream:model` stands for."""
         upstream, _, rest = model.partition(":")
-        plain = settings.Alias(rest, upstream) if rest and upstream in self._upstreams else settings.Alias(model)
+        plain = values.Alias(rest, upstream) if rest and upstream in self._upstreams else values.Alias(model)
         return self._aliases.get(model, plain)
 
     def route(self, api: Api, path: str, query: bytes, body: bytes) -> Route:

@@ -74,7 +74,7 @@ class Spending:
 
 _UNPRICED_MODELS = (
     sa.select(_calls.provider, _calls.request_model, _calls.response_model)
-    .where(_calls.unpriced == 1, _calls.output_tokens.is_not(None), _calls.budget_estimate_usd.is_(None))
+    .where(_calls.unpriced == 1, _calls.outcome == "completed", _calls.budget_estimate_usd.is_(None))
     .distinct()
 )
 

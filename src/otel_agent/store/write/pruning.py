@@ -88,7 +88,7 @@ def plan_to_forget(connection: sa.Connection, column: Literal["user_id", "sessio
     found = [*connection.execute(query.where(_is_theirs(llm_chats, column, value)))]
     if column == "user_id":  # a block inside a chat names the user of its calls, but not of the chat
         their_calls = sa.select(_calls.chat_span_id).where(_is_theirs(llm_calls, column, value))
-        found += connection.execute(query.where(_chats.user_id.is_(None), _chats.span_id.in_(their_calls)))
+        found += connection.execute(query.where(_chats.span_id.in_(their_calls)))
     while found:
         going |= {row.id: row for row in found}
         below = in_batches(connection, query.where(among(_chats.parent_chat_span_id)), (row.span_id for row in found))
@@ -102,6 +102,14 @@ def plan_to_forget(connection: sa.Connection, column: Literal["user_id", "sessio
         list(in_batches(connection, sa.select(_results.id).where(among(_results.trace_id)), chosen.traces))
     )
     return chosen
+
+
+def chats_shared_with_others(connection: sa.Connection, chosen: Plan) -> int:
+    """Return how many of the chats that go with a user also have another user's calls."""
+    if chosen.whose is None or chosen.whose[0] != "user_id":
+        return 0
+    of_others = sa.select(_calls.chat_span_id).where(among(_calls.chat_span_id), ~_is_theirs(llm_calls, *chosen.whose))
+    return len(set(in_batches(connection, of_others, (chat[2] for chat in chosen.chats))))
 
 
 def runs_with_their_words(connection: sa.Connection, chosen: Plan) -> list[int]:
