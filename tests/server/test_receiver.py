@@ -15,6 +15,7 @@ from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 import otel_agent
 from otel_agent.analysis.pages import analytics
+from support import cli
 from support.store import tokens
 from support.web import Site, outline
 
@@ -312,6 +313,7 @@ def test_events_beyond_the_limit_are_reported_to_the_sender_and_in_the_store(sit
     assert len(default_store.query("SELECT id FROM spans WHERE name = 'tick'")) == 1000
     (note,) = default_store.query("SELECT attributes_json FROM spans WHERE name = 'otel_agent.events_dropped'")
     assert json.loads(note.attributes_json) == {"count": 200, "limit": 1000}
+    assert "200 spans" in cli.command("doctor", status=1).stdout
 
 
 @pytest.mark.both_stores

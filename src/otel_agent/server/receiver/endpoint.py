@@ -1,6 +1,7 @@
 """`POST /v1/traces` and `POST /v1/logs`."""
 
 import threading
+import time
 from typing import TYPE_CHECKING
 
 import anyio
@@ -13,6 +14,7 @@ from otel_agent.base.redaction import Redactor
 from otel_agent.protocols import excerpts
 from otel_agent.server import inputs
 from otel_agent.settings import Settings
+from otel_agent.store.write import losses
 
 if TYPE_CHECKING:
     from otel_agent.server.receiver.splitting import Signal
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 MOST_BODY_BYTES = 64 << 20
 _MOST_BYTES_IN_FLIGHT = 64 << 20
+_EXPORT_DELAY_NS = 60 * 10**9  # by which a sender may be late with a span
 
 
 class Receiver:
@@ -29,6 +32,8 @@ class Receiver:
         # The store has one writer anyway, and senders that wait must not take the threads that pages need.
         self._one_at_a_time = anyio.CapacityLimiter(1)
         self._lock = threading.Lock()  # against the threads of gRPC
+        self._losses: losses.Marker | None = None
+        self._lost_spans = 0
         self.room = inputs.Room(_MOST_BYTES_IN_FLIGHT)
 
     async def post(self, request: Request) -> Response:
@@ -61,6 +66,7 @@ class Receiver:
                     self._ingest = Ingest(self._path, self._settings, redactor, None)
                 for batch in export.batches(body):
                     export.rejected += (self._ingest.write if signal == "traces" else self._ingest.write_logs)(batch)
+                self._note_lost(export.dropped_events + (export.rejected if signal == "traces" else 0))
         except splitting.TooMuch as error:
             raise HTTPException(413, str(error)) from None
         except ValueError as error:
@@ -68,3 +74,11 @@ class Receiver:
         except StoreError as error:
             raise HTTPException(503, f"Cannot write the store: {error}.", {"retry-after": "2"}) from None
         return export.success()
+
+    def _note_lost(self, spans: int) -> None:
+        """Tell `doctor` and `check`, since most senders ignore a warning in the answer."""
+        if not spans:
+            return
+        self._losses = self._losses or losses.Marker(self._path, time.time_ns() - _EXPORT_DELAY_NS)
+        self._lost_spans += spans
+        self._losses.note(self._lost_spans, "the receiver could not take them")

@@ -50,7 +50,7 @@ class Export:
     def __init__(self, form: str, signal: splitting.Signal) -> None:
         self._form, self._signal, self._values = form, signal, 0
         self.rejected, self._reason = 0, _INVALID
-        self._dropped_events = 0
+        self.dropped_events = 0
         self._cut_texts = 0
         self._share_to_keep = 1.0  # of each text with an emoji, in the span that is being read
 
@@ -78,9 +78,9 @@ class Export:
             problems.append(self._reason)
         if self._cut_texts:
             problems.append(f"in spans of over {_MAX_EMOJI_SPAN_BYTES >> 20} MiB, texts that hold an emoji were cut")
-        if self._dropped_events:
+        if self.dropped_events:
             problems.append(
-                f"a span keeps only its last {_MAX_EVENTS:,} events, so {self._dropped_events:,} were dropped"
+                f"a span keeps only its last {_MAX_EVENTS:,} events, so {self.dropped_events:,} were dropped"
             )
         return "; ".join(problems)
 
@@ -148,7 +148,7 @@ class Export:
         dropped_events = max(0, len(span.events) - _MAX_EVENTS)
         events = [self._event(event) for event in list(self._counted(span.events))[dropped_events:]]
         if dropped_events:  # the store says so too, since most exporters ignore a warning in the answer
-            self._dropped_events += dropped_events
+            self.dropped_events += dropped_events
             events.append(SpanEvent(_EVENTS_DROPPED, {"count": dropped_events, "limit": _MAX_EVENTS}, start))
         dropped_by_sender = span.dropped_attributes_count + span.dropped_events_count
         return SpanData(
