@@ -313,7 +313,8 @@ def test_an_outage_does_not_shut_a_question_out_for_ever(provider):
     with proxy("--upstream", provider.serve(), "--max-llm-calls", "2", OTEL_AGENT_IDLE_SECONDS="2") as url:
 
         def status():
-            return httpx2.post(f"{url}/v1/chat/completions", json=CHAT).status_code
+            headers = {"x-otel-agent-user": "u1"}  # without a name, equal requests may be strangers'
+            return httpx2.post(f"{url}/v1/chat/completions", json=CHAT, headers=headers).status_code
 
         assert [status(), status(), status()] == [503, 503, 402]
         eventually(lambda: status() == 200)

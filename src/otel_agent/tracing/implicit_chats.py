@@ -127,7 +127,7 @@ class ImplicitChats:
         """Yield the chats that a request may go on from, the most likely first."""
         if own and own.owner == owner and (own in self._waiting or own in self._ended):
             yield own
-        keys = [*text_steps.keys_of_follow_up(sent), ("question", sent.first_message), _ANY_REPLY]
+        keys = [*text_steps.keys_of_follow_up(sent), waiting_chats.key_of_question(sent.first_message), _ANY_REPLY]
         chats = [chat for key in keys for chat in self._waiting.newest(owner, key)]
         chats += [chat for key in keys for chat in self._ended.newest((owner, key), _MAX_COMPARED)]
         for chat in dict.fromkeys(chats):
@@ -290,4 +290,4 @@ class ImplicitChats:
 
 
 def _keys_of_text(chat: Chat, reply: Kept) -> list[Hashable]:
-    return [*text_steps.keys_of_reply(reply), ("question", chat.seen.user), _ANY_REPLY]
+    return [*text_steps.keys_of_reply(reply), waiting_chats.key_of_question(chat.seen.user), _ANY_REPLY]

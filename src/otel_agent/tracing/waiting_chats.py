@@ -46,6 +46,11 @@ def keys_of_results(results: Iterable[ToolResult]) -> list[Hashable]:
     return [("tool", result.id) for result in results if result.id]
 
 
+def key_of_question(question: str | None) -> Hashable:
+    """Return a key with only the question's hash, so that the index keeps no long text in memory."""
+    return "question", hash(question)
+
+
 def _keys_of_arguments(arguments: Any) -> list[Hashable]:
     if type(arguments) is not dict:
         return []
@@ -69,7 +74,7 @@ class WaitingChats:
         return chat in self._waiting
 
     def add(self, chat: Chat, waiting: Waiting, keys: list[Hashable]) -> None:
-        keys = [*keys, _ANY, ("question", chat.seen.user), ("after", waiting.last_message, chat.seen.system)]
+        keys = [*keys, _ANY, key_of_question(chat.seen.user), ("after", waiting.last_message, hash(chat.seen.system))]
         if len(self._waiting) >= _MAX_COMPARED:  # among fewer, a tool looks at them all
             for tool in waiting.tools:
                 keys += _keys_of_arguments(lenient_json.decode(tool.arguments))
@@ -109,11 +114,11 @@ class WaitingChats:
 
         conversation = _Conversation(sent, sender)
         likely = [own] if own and own in self._waiting and own.owner == owner else []
-        likely += self.newest(owner, ("after", conversation.before_reply, conversation.system))
+        likely += self.newest(owner, ("after", conversation.before_reply, hash(conversation.system)))
         if named:
             candidates = [chat for chat in likely if self._has_key(chat, keys)] + named
         else:
-            likely += self.newest(owner, ("question", conversation.question))
+            likely += self.newest(owner, key_of_question(conversation.question))
             candidates = [chat for chat in likely if conversation.may_continue(chat, self._waiting[chat])]
         return max(candidates, key=lambda chat: conversation.likeness(chat, self._waiting[chat]), default=None)
 
