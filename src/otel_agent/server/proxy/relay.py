@@ -88,6 +88,7 @@ class Relay:
             finally:
                 if proxied.call:
                     self._chat_texts.note(proxied.call)
+                    proxied.call = None  # an idle connection keeps this context, and would keep the request with it
                 if weight > memory.HEAVY_BYTES:
                     with contextlib.suppress(asyncio.CancelledError):  # at shutdown, which writes what is left
                         await memory.wait_for_store()
