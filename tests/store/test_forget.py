@@ -106,10 +106,10 @@ def test_it_names_the_chats_that_an_older_release_stored_under_one_redacted_id(p
 
 def test_it_lists_the_scenario_runs_that_it_cannot_reach_and_their_files_are_private(provider, store):
     ask_as(provider, "ann", "my diagnosis")
-    Path("agent.py").write_text("import otel_agent\nask = otel_agent.traced_chat(lambda message: 'ok')")
+    Path("agent_of_ann.py").write_text("import otel_agent\nask = otel_agent.traced_chat(lambda message: 'ok')")
     Path("junit.xml").touch(0o644)
     cli.command("scenarios", "--where", "user=ann", "--good", "-o", "ann.yaml")
-    cli.CliRunner().invoke(cli.main, ["evals", "ann.yaml", "--target", "agent:ask", "--junit", "junit.xml"])
+    cli.CliRunner().invoke(cli.main, ["evals", "ann.yaml", "--target", "agent_of_ann:ask", "--junit", "junit.xml"])
 
     not_reached = cli.data("forget", "--user", "ann")["not_reached"]
 
