@@ -33,6 +33,10 @@ class Waiting(Struct):
     last_message: int  # the fingerprint of that request's last
     sender: Sender
 
+    def is_history_of(self, request: Request) -> bool:
+        """Whether the request has this chat's latest message in the same place."""
+        return retries.fingerprint(request, self.length) == self.last_message
+
 
 def keys_of_response(request: Request, response: Response) -> list[Hashable]:
     """Return the ids by which the next request may name this response."""
@@ -132,8 +136,7 @@ class WaitingChats:
             for chat in self.newest(owner, ("tool", result.id)):
                 waiting = self._waiting[chat]
                 is_its_id = chat is own or len(result.id or "") >= _SHORTEST_UNIQUE_ID
-                has_its_history = retries.fingerprint(sent.request, waiting.length) == waiting.last_message
-                if waiting.tools and is_its_id and has_its_history:
+                if waiting.tools and is_its_id and waiting.is_history_of(sent.request):
                     return chat
         return None
 
@@ -184,21 +187,18 @@ class _Conversation:
             return False
         if not {tool.name for tool in self._echoed} <= {tool.name for tool in waiting.tools}:
             return False
-        return self._has_history_of(waiting) or not all(tool.id for tool in waiting.tools)
+        return waiting.is_history_of(self._sent.request) or not all(tool.id for tool in waiting.tools)
 
     def likeness(self, chat: Chat, waiting: Waiting) -> tuple[bool, ...]:
         has_same_question = chat.seen.user == self.question
         return (
             has_same_question,
-            self._has_history_of(waiting),
+            waiting.is_history_of(self._sent.request),
             chat.seen.system == self.system,
             has_same_question and _arguments_of(waiting.tools) == _arguments_of(self._echoed),
             waiting.sender.worker is self._sender.worker,
             waiting.sender.trace_id == self._sender.trace_id,
         )
-
-    def _has_history_of(self, waiting: Waiting) -> bool:
-        return retries.fingerprint(self._sent.request, waiting.length) == waiting.last_message
 
 
 def _arguments_of(tools: list[ToolRequest]) -> list[Any]:
