@@ -52,9 +52,17 @@ def calls_of_all_workers(db: str | None, call_seconds: float, allowed_calls: int
         # Each round has a user of its own, so that it starts from nothing on a store that is shared.
         budget = f'[[budgets]]\nmax_cost_usd = {allowed_calls * CALL_USD:.5f}\nperiod = "day"\nper = "user"'
         Path(folder, "otel-agent.toml").write_text(budget)
-        command = [sys.executable, os.path.abspath(__file__), "--worker", str(call_seconds), *([db] if db else [])]
+        command = [
+            sys.executable,
+            os.path.abspath(__file__),
+            "--worker",
+            str(call_seconds),
+            *([db] if db else []),
+        ]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        workers = [subprocess.Popen(command, cwd=folder, text=True, **pipes) for _ in range(WORKERS)]
+        workers = [
+            subprocess.Popen(command, cwd=folder, text=True, **pipes) for _ in range(WORKERS)
+        ]
         for worker in workers:
             worker.stdout.readline()
         for worker in workers:
@@ -76,8 +84,12 @@ def main() -> None:
             print(asyncio.run(work(given.worker)))
         return
     for call_seconds, allowed in WORKLOADS:
-        over = [calls_of_all_workers(given.db, call_seconds, allowed) - allowed for _ in range(ROUNDS)]
-        print(f"calls of {call_seconds} s, a budget of {allowed}: {statistics.median(over)} too many, of {over}")
+        over = [
+            calls_of_all_workers(given.db, call_seconds, allowed) - allowed for _ in range(ROUNDS)
+        ]
+        print(
+            f"calls of {call_seconds} s, a budget of {allowed}: {statistics.median(over)} too many, of {over}"
+        )
 
 
 if __name__ == "__main__":

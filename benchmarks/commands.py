@@ -11,7 +11,10 @@ from large_store import build
 RUNS = 5
 COMMANDS = [
     *("sessions", "report", "info", "diagnose", "context", "calls", "events", "export -o -"),
-    *(f"usage --by {by}" for by in ("helper", "session", "model", "tool", "hour", "day", "user", "attr:customer")),
+    *(
+        f"usage --by {by}"
+        for by in ("helper", "session", "model", "tool", "hour", "day", "user", "attr:customer")
+    ),
     *("usage --where customer=customer-7", "trends --since 7d", "diagnose --since 7d"),
     "prune --older-than 80d --dry-run",
 ]
@@ -19,7 +22,11 @@ COMMANDS = [
 
 def seconds(*arguments: str) -> float:
     start = time.perf_counter()
-    subprocess.run([Path(sys.executable).with_name("otel-agent"), *arguments], stdout=subprocess.DEVNULL, check=True)
+    subprocess.run(
+        [Path(sys.executable).with_name("otel-agent"), *arguments],
+        stdout=subprocess.DEVNULL,
+        check=True,
+    )
     return time.perf_counter() - start
 
 

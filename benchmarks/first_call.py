@@ -31,14 +31,20 @@ async def main():
 
 asyncio.run(main())
 """
-WAYS = {"untraced": {}, "after init()": {"INIT": "1"}, "OTEL_AGENT_ENABLED=1": {"OTEL_AGENT_ENABLED": "1"}}
+WAYS = {
+    "untraced": {},
+    "after init()": {"INIT": "1"},
+    "OTEL_AGENT_ENABLED=1": {"OTEL_AGENT_ENABLED": "1"},
+}
 RUNS = 5
 
 
 def python(program: str, variables: dict[str, str]) -> tuple[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        output = subprocess.check_output([sys.executable, "-c", program], cwd=folder, env=os.environ | variables)
+        output = subprocess.check_output(
+            [sys.executable, "-c", program], cwd=folder, env=os.environ | variables
+        )
         return output.decode(), time.perf_counter() - start
 
 
@@ -46,4 +52,6 @@ if __name__ == "__main__":
     for name, variables in WAYS.items():
         stall = statistics.median(float(python(PROGRAM, variables)[0]) for _ in range(RUNS))
         idle = statistics.median(python("pass", variables)[1] for _ in range(RUNS))
-        print(f"{name:22} longest stall {stall * 1000:4.0f} ms; an empty program takes {idle * 1000:4.0f} ms")
+        print(
+            f"{name:22} longest stall {stall * 1000:4.0f} ms; an empty program takes {idle * 1000:4.0f} ms"
+        )

@@ -36,7 +36,9 @@ def when_idle() -> None:
 
     for decorator in (otel_agent.traced_chat, otel_agent.traced_tool):
         traced = decorator(work)
-        print(f"{decorator.__name__}, recording off: {added_us(lambda: work('x'), lambda f=traced: f('x')):.2f} us")
+        print(
+            f"{decorator.__name__}, recording off: {added_us(lambda: work('x'), lambda f=traced: f('x')):.2f} us"
+        )
 
     # The method under the hook does nothing, or its own noise would hide the difference.
     real, client = httpx2.Client._send_single_request, httpx2.Client()
@@ -52,8 +54,12 @@ def when_idle() -> None:
 
 
 def at_the_start() -> None:
-    runs = [subprocess.check_output([sys.executable, "-c", START], text=True).split() for _ in range(9)]
-    ready, first = (statistics.median(map(float, times)) * 1000 for times in zip(*runs, strict=True))
+    runs = [
+        subprocess.check_output([sys.executable, "-c", START], text=True).split() for _ in range(9)
+    ]
+    ready, first = (
+        statistics.median(map(float, times)) * 1000 for times in zip(*runs, strict=True)
+    )
     print(f"import and init: {ready:.0f} ms; the first span: {first:.0f} ms")
 
 
@@ -61,9 +67,13 @@ def answer(request: httpx2.Request) -> httpx2.Response:
     """Two tool calls, then an answer."""
     sent = json.loads(request.content)["messages"]
     call = {"id": os.urandom(8).hex(), "function": {"name": "read", "arguments": "{}"}}
-    said = {"role": "assistant"} | ({"tool_calls": [call]} if len(sent) < 5 else {"content": "done"})
+    said = {"role": "assistant"} | (
+        {"tool_calls": [call]} if len(sent) < 5 else {"content": "done"}
+    )
     usage = {"prompt_tokens": 100, "completion_tokens": 20}
-    return httpx2.Response(200, json={"model": "gpt-5", "choices": [{"message": said}], "usage": usage})
+    return httpx2.Response(
+        200, json={"model": "gpt-5", "choices": [{"message": said}], "usage": usage}
+    )
 
 
 def over_a_long_run() -> None:
@@ -71,9 +81,15 @@ def over_a_long_run() -> None:
     otel_agent.init()
     for number in range(1, 100_001):
         messages = messages or [{"role": "user", "content": f"question {number} " * 50}]
-        reply = client.post("http://model.invalid/v1/chat/completions", json={"model": "gpt-5", "messages": messages})
+        reply = client.post(
+            "http://model.invalid/v1/chat/completions",
+            json={"model": "gpt-5", "messages": messages},
+        )
         said = reply.json()["choices"][0]["message"]
-        results = [{"role": "tool", "tool_call_id": one["id"], "content": "ok"} for one in said.get("tool_calls", ())]
+        results = [
+            {"role": "tool", "tool_call_id": one["id"], "content": "ok"}
+            for one in said.get("tool_calls", ())
+        ]
         # Many conversations are dropped halfway, and so wait in vain.
         messages = [*messages, said, *results] if results and number % 4 else []
         if number % 500 == 0:  # the mock answers faster than any model, and than the store

@@ -25,7 +25,9 @@ CHATS, IN_A_SESSION, DAYS = 100_000, 50, 90
 RUNAWAYS = 0.11  # the share of chats with 50 spans; the others have 5 on average
 
 chance = random.Random(1)
-WORDS = ["".join(chance.choices("etaoinshrdlucmfwyp", k=chance.randint(2, 9))) for _ in range(20_000)]
+WORDS = [
+    "".join(chance.choices("etaoinshrdlucmfwyp", k=chance.randint(2, 9))) for _ in range(20_000)
+]
 
 
 def prose(words: int) -> str:
@@ -40,10 +42,15 @@ def recorded_demo(target: Database) -> dict[str, list[Row]]:
         otel_agent.shutdown()
         with open_database(f"{folder}/demo.sqlite") as source:
             for table in (schema.messages, schema.histories, schema.bodies):
-                rows = source.read(lambda c, table=table: [dict(row) for row in c.execute(table.select()).mappings()])
+                rows = source.read(
+                    lambda c, table=table: [
+                        dict(row) for row in c.execute(table.select()).mappings()
+                    ]
+                )
                 target.write(functools.partial(insert_new, table=table, rows=rows))
             return {
-                kind: list(rows.values()) for kind, rows in source.read(lambda c: parcels.read_rows(c, "demo")).items()
+                kind: list(rows.values())
+                for kind, rows in source.read(lambda c: parcels.read_rows(c, "demo")).items()
             }
 
 
@@ -55,13 +62,20 @@ def sessions(template: dict[str, list[Row]]) -> Iterator[Rows]:
             chat = template["chat"][2 if chance.random() < RUNAWAYS else chance.randrange(2)]
             shift = start_ms + number * DAYS * 86_400_000 // CHATS - epoch_ms(chat["ts"])
             trace_id, ids = chance.randbytes(16).hex(), {}
-            for kind, table in (("chat", rows.chats), ("call", rows.calls), ("tool_call", rows.tools)):
+            for kind, table in (
+                ("chat", rows.chats),
+                ("call", rows.calls),
+                ("tool_call", rows.tools),
+            ):
                 for row in (row for row in template[kind] if row["trace_id"] == chat["trace_id"]):
                     ids[row["span_id"]] = chance.randbytes(8).hex()
                     table[trace_id, ids[row["span_id"]]] = (
                         dict.fromkeys(parcels.COLUMNS[kind])
                         | {name: ids.get(value, value) for name, value in row.items()}
-                        | {"trace_id": trace_id, "session_id": f"session-{first // IN_A_SESSION:04}"}
+                        | {
+                            "trace_id": trace_id,
+                            "session_id": f"session-{first // IN_A_SESSION:04}",
+                        }
                         | {"ts": timestamp((epoch_ms(row["ts"]) + shift) * 10**6)}
                     )
             rows.chats[trace_id, ids[chat["span_id"]]] |= {
@@ -77,7 +91,10 @@ def sessions(template: dict[str, list[Row]]) -> Iterator[Rows]:
                     "span_id": ids[chat["span_id"]],
                     "ts": rows.chats[trace_id, ids[chat["span_id"]]]["ts"],
                 }
-                rows.scores[trace_id, own["span_id"]] = own | {"name": "thumbs", "value": number % 30 > 0}
+                rows.scores[trace_id, own["span_id"]] = own | {
+                    "name": "thumbs",
+                    "value": number % 30 > 0,
+                }
         yield rows
 
 

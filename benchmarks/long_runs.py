@@ -17,17 +17,31 @@ from server import milliseconds, serving
 
 import otel_agent
 
-TOOLS = json.dumps([{"type": "function", "function": {"name": name}} for name in ("read", "grep", "edit")])
+TOOLS = json.dumps(
+    [{"type": "function", "function": {"name": name}} for name in ("read", "grep", "edit")]
+)
 
 
 def answer(request: httpx2.Request) -> httpx2.Response:
     """The step's number is in a header, which spares parsing the history. Nothing comes from the cache."""
     step, is_last = int(request.headers["step"]), "last" in request.headers
-    function = {"name": ("read", "grep", "edit")[step % 3], "arguments": json.dumps({"path": f"src/{step}.py"})}
-    said = {"content": "done"} if is_last else {"tool_calls": [{"id": f"call_{step}", "function": function}]}
+    function = {
+        "name": ("read", "grep", "edit")[step % 3],
+        "arguments": json.dumps({"path": f"src/{step}.py"}),
+    }
+    said = (
+        {"content": "done"}
+        if is_last
+        else {"tool_calls": [{"id": f"call_{step}", "function": function}]}
+    )
     usage = {"prompt_tokens": len(request.content) // 4, "completion_tokens": 20}
     return httpx2.Response(
-        200, json={"model": "gpt-5", "choices": [{"message": {"role": "assistant", **said}}], "usage": usage}
+        200,
+        json={
+            "model": "gpt-5",
+            "choices": [{"message": {"role": "assistant", **said}}],
+            "usage": usage,
+        },
     )
 
 
@@ -36,8 +50,14 @@ def chat(client: httpx2.Client, question: str, calls: int) -> None:
     for step in range(calls):
         body = f'{{"model": "gpt-5", "messages": [{history}], "tools": {TOOLS}}}'
         headers = {"step": str(step)} | ({"last": ""} if step == calls - 1 else {})
-        reply = client.post("http://model.invalid/v1/chat/completions", content=body, headers=headers).json()
-        result = {"role": "tool", "tool_call_id": f"call_{step}", "content": f"line {step} of the file. " * 15}
+        reply = client.post(
+            "http://model.invalid/v1/chat/completions", content=body, headers=headers
+        ).json()
+        result = {
+            "role": "tool",
+            "tool_call_id": f"call_{step}",
+            "content": f"line {step} of the file. " * 15,
+        }
         history += f", {json.dumps(reply['choices'][0]['message'])}, {json.dumps(result)}"
 
 
@@ -51,14 +71,18 @@ def recorded(db: Path, chats: int, calls: int) -> Path:
         with contextlib.closing(sqlite3.connect(db)) as store:
             stored, bare = store.execute("SELECT COUNT(*), SUM(cut) FROM llm_calls").fetchone()
         seconds = time.perf_counter() - start
-        print(f"{chats:,} x {calls:,} calls in {seconds:.0f} s: {stored:,} stored, {bare} without their text")
+        print(
+            f"{chats:,} x {calls:,} calls in {seconds:.0f} s: {stored:,} stored, {bare} without their text"
+        )
     return db
 
 
 def diagnose(db: Path) -> float:
     start = time.perf_counter()
     subprocess.run(
-        [Path(sys.executable).with_name("otel-agent"), "diagnose", "--db", db], capture_output=True, check=True
+        [Path(sys.executable).with_name("otel-agent"), "diagnose", "--db", db],
+        capture_output=True,
+        check=True,
     )
     return time.perf_counter() - start
 
@@ -68,7 +92,9 @@ def page(db: Path, path: str) -> str:
         milliseconds(client, "/runs")
         first, *later = (milliseconds(client, path) for _ in range(4))
         size, memory = len(client.get(path).content) / 1000, process.memory_info().rss / 1e6
-    return f"{first:.0f} ms, then {min(later):.0f} ms; {size:.0f} KB; the server holds {memory:.0f} MB"
+    return (
+        f"{first:.0f} ms, then {min(later):.0f} ms; {size:.0f} KB; the server holds {memory:.0f} MB"
+    )
 
 
 def main(folder: Path) -> None:
@@ -77,7 +103,8 @@ def main(folder: Path) -> None:
         print(f"diagnose, one chat of {calls:,} calls: {diagnose(db):.1f} s")
     print("the page of that chat:", page(db, "/chats/1"))
     print(
-        "the page of a session of 10,000 chats:", page(recorded(folder / "session.sqlite", 10_000, 3), "/sessions/long")
+        "the page of a session of 10,000 chats:",
+        page(recorded(folder / "session.sqlite", 10_000, 3), "/sessions/long"),
     )
 
 

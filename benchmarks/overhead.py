@@ -68,7 +68,9 @@ def instrument(subject, tmp):
         import otel_agent
 
         db, provider = os.path.join(tmp, "spans.db"), None
-        if subject == "otel_agent_exporting":  # as well as the store, the same pipeline as the peers', with content
+        if (
+            subject == "otel_agent_exporting"
+        ):  # as well as the store, the same pipeline as the peers', with content
             provider = import_module("opentelemetry.sdk.trace").TracerProvider()
             provider.add_span_processor(null_pipeline()[0])
         otel_agent.init(db=db, tracer_provider=provider)
@@ -97,7 +99,9 @@ def instrument(subject, tmp):
 
 def row_counts(path):
     query = "SELECT count(*), count(nullif(input_tokens, 0)) FROM llm_calls"
-    return dict(zip(("spans", "with_tokens"), sqlite3.connect(path).execute(query).fetchone(), strict=True))
+    return dict(
+        zip(("spans", "with_tokens"), sqlite3.connect(path).execute(query).fetchone(), strict=True)
+    )
 
 
 def mock_client():
@@ -105,8 +109,14 @@ def mock_client():
 
     httpx = sys.modules.get("httpx2") or import_module("httpx")
     head = {"id": "chatcmpl-1", "created": 1, "model": MODEL}
-    choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": PROSE * 3}}
-    whole = json.dumps({**head, "object": "chat.completion", "choices": [choice], "usage": USAGE}).encode()
+    choice = {
+        "index": 0,
+        "finish_reason": "stop",
+        "message": {"role": "assistant", "content": PROSE * 3},
+    }
+    whole = json.dumps(
+        {**head, "object": "chat.completion", "choices": [choice], "usage": USAGE}
+    ).encode()
 
     def event(**fields):
         return f"data: {json.dumps({**head, 'object': 'chat.completion.chunk', **fields})}\n\n".encode()
@@ -118,7 +128,9 @@ def mock_client():
 
     def handle(request):
         if b'"include_usage"' in request.content:
-            return httpx.Response(200, content=iter(events), headers={"content-type": "text/event-stream"})
+            return httpx.Response(
+                200, content=iter(events), headers={"content-type": "text/event-stream"}
+            )
         return httpx.Response(200, content=whole, headers={"content-type": "application/json"})
 
     http = httpx.Client(transport=httpx.MockTransport(handle))
@@ -141,15 +153,23 @@ def workloads():
     schema = {
         "type": "object",
         "required": ["path"],
-        "properties": {p: {"type": "string", "description": PROSE} for p in ("path", "pattern", "mode")},
+        "properties": {
+            p: {"type": "string", "description": PROSE} for p in ("path", "pattern", "mode")
+        },
     }
     tools = [
-        {"type": "function", "function": {"name": f"tool_{i}", "description": PROSE, "parameters": schema}}
+        {
+            "type": "function",
+            "function": {"name": f"tool_{i}", "description": PROSE, "parameters": schema},
+        }
         for i in range(10)
     ]
 
     def opening(tag):
-        return [{"role": "system", "content": PROSE}, {"role": "user", "content": f"Task {tag}. {PROSE}"}]
+        return [
+            {"role": "system", "content": PROSE},
+            {"role": "user", "content": f"Task {tag}. {PROSE}"},
+        ]
 
     def short(n):
         return lambda i: create(model=MODEL, messages=opening(f"{n}_{i}"))
@@ -157,7 +177,10 @@ def workloads():
     def stream(n):
         def call(i):
             for _ in create(
-                model=MODEL, messages=opening(f"{n}_{i}"), stream=True, stream_options={"include_usage": True}
+                model=MODEL,
+                messages=opening(f"{n}_{i}"),
+                stream=True,
+                stream_options={"include_usage": True},
             ):
                 pass
 
@@ -287,7 +310,9 @@ def measure(python, subject, rounds, pairs):
     result["startup_ms"] = dict(
         zip(("plain", "traced"), (round(min(s)) for s in zip(*starts, strict=True)), strict=True)
     )
-    result["floor_us"] = floor and [round(statistics.median(f), 1) for f in zip(*floor, strict=True)]
+    result["floor_us"] = floor and [
+        round(statistics.median(f), 1) for f in zip(*floor, strict=True)
+    ]
     for name, rows in samples.items():
         result[name] = {
             "plain_us": round(statistics.median(p[1] for p, _ in rows)),
@@ -312,11 +337,17 @@ def show(r):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--python", default=sys.executable, help="interpreter of the subject's venv")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--python", default=sys.executable, help="interpreter of the subject's venv"
+    )
     parser.add_argument("--subject", choices=SUBJECTS, required=True)
     parser.add_argument("--rounds", type=int, default=60, help="rounds per workload, in all")
-    parser.add_argument("--pairs", type=int, default=3, help="worker pairs to spread the rounds over")
+    parser.add_argument(
+        "--pairs", type=int, default=3, help="worker pairs to spread the rounds over"
+    )
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()

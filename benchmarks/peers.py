@@ -27,8 +27,14 @@ def python_with(name: str) -> Path:
     folder = HERE.parent / ".venv" / "peers" / name
     if not folder.exists():
         venv.create(folder, with_pip=True)
-    same = [f"{package}=={metadata.version(package)}" for package in ("openai", "httpx2", "opentelemetry-sdk")]
-    subprocess.run([folder / "bin" / "python", "-m", "pip", "install", "--quiet", PEERS[name], *same], check=True)
+    same = [
+        f"{package}=={metadata.version(package)}"
+        for package in ("openai", "httpx2", "opentelemetry-sdk")
+    ]
+    subprocess.run(
+        [folder / "bin" / "python", "-m", "pip", "install", "--quiet", PEERS[name], *same],
+        check=True,
+    )
     return folder / "bin" / "python"
 
 
@@ -37,11 +43,16 @@ def measure(pythons: dict[str, Path | str]) -> dict[str, list[Round]]:
     samples: dict[str, list[Round]] = {workload: [] for workload in overhead.BATCH}
     for _ in range(STARTS):  # so that one lucky memory layout does not decide
         with contextlib.ExitStack() as stack:
-            workers = {name: stack.enter_context(overhead.Worker(python, name)) for name, python in pythons.items()}
+            workers = {
+                name: stack.enter_context(overhead.Worker(python, name))
+                for name, python in pythons.items()
+            }
             for workload, rounds in samples.items():
                 for number in range(WARM_UP + ROUNDS):
                     order = random.Random(number).sample(list(workers), len(workers))
-                    rounds += [{name: workers[name](workload, number) for name in order}] * (number >= WARM_UP)
+                    rounds += [{name: workers[name](workload, number) for name in order}] * (
+                        number >= WARM_UP
+                    )
             calls = 1 + (WARM_UP + ROUNDS) * sum(size + 1 for size in overhead.BATCH.values())
             for name in (*PEERS, *OURS):
                 if workers[name]("count")["with_tokens"] != calls:
@@ -50,7 +61,9 @@ def measure(pythons: dict[str, Path | str]) -> dict[str, list[Round]]:
 
 
 def main() -> None:
-    pythons = {name: python_with(name) for name in PEERS} | dict.fromkeys((*OURS, "none"), sys.executable)
+    pythons = {name: python_with(name) for name in PEERS} | dict.fromkeys(
+        (*OURS, "none"), sys.executable
+    )
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     subjects = (*PEERS, *OURS)
@@ -62,7 +75,10 @@ def main() -> None:
     )
     for workload, rounds in samples.items():
         for at, figure in enumerate(("caller", "total")):
-            added = [overhead.median_interval([one[name][at] - one["none"][at] for one in rounds]) for name in subjects]
+            added = [
+                overhead.median_interval([one[name][at] - one["none"][at] for one in rounds])
+                for name in subjects
+            ]
             official, other, ours, exporting = (median for median, _, _ in added)
             cells = ("{} [{}, {}]".format(*interval).rjust(22) for interval in added)
             plain = statistics.median(one["none"][at] for one in rounds)

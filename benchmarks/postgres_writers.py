@@ -16,23 +16,37 @@ from otel_agent.spans import SpanData
 from otel_agent.store.write.ingest import Ingest
 
 SECONDS, TRACES_IN_A_BATCH = 8, 10
-CALL = {"gen_ai.operation.name": "chat", "gen_ai.usage.input_tokens": 100, "gen_ai.usage.output_tokens": 20}
+CALL = {
+    "gen_ai.operation.name": "chat",
+    "gen_ai.usage.input_tokens": 100,
+    "gen_ai.usage.output_tokens": 20,
+}
 WAITING = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND datname = current_database()"
 
 
 def trace() -> list[SpanData]:
     """A chat and nine calls."""
-    trace_id, chat_id, now = int.from_bytes(os.urandom(16)), int.from_bytes(os.urandom(7)), time.time_ns()
+    trace_id, chat_id, now = (
+        int.from_bytes(os.urandom(16)),
+        int.from_bytes(os.urandom(7)),
+        time.time_ns(),
+    )
     calls = [CALL | {"otel_agent.chat.span_id": f"{chat_id:016x}"}] * 9
     parts = enumerate([{"gen_ai.operation.name": "invoke_agent"}, *calls])
-    return [SpanData("step", trace_id, chat_id + n, n and chat_id, fields, now, now + 1000) for n, fields in parts]
+    return [
+        SpanData("step", trace_id, chat_id + n, n and chat_id, fields, now, now + 1000)
+        for n, fields in parts
+    ]
 
 
 def write(url: str) -> tuple[int, float]:
     ingest, times = Ingest(url, settings.load(), Redactor(), "benchmark"), []
     ingest.write(trace())
     while sum(times) < SECONDS:
-        spans, start = [span for _ in range(TRACES_IN_A_BATCH) for span in trace()], time.perf_counter()
+        spans, start = (
+            [span for _ in range(TRACES_IN_A_BATCH) for span in trace()],
+            time.perf_counter(),
+        )
         assert ingest.write(spans) == 0
         times.append(time.perf_counter() - start)
     return len(times) * len(spans), max(times)

@@ -24,14 +24,18 @@ PATH = "/v1/chat/completions"
 
 async def model(request: web.Request) -> web.StreamResponse:
     if not (await request.json()).get("stream"):
-        return web.json_response({"model": "gpt-5", "choices": [{"message": {"content": "ok"}}], "usage": USAGE})
+        return web.json_response(
+            {"model": "gpt-5", "choices": [{"message": {"content": "ok"}}], "usage": USAGE}
+        )
     response = web.StreamResponse(headers={"content-type": "text/event-stream"})
     await response.prepare(request)
     for number in range(CHUNKS):
         await asyncio.sleep(CHUNK_SECONDS)
         chunk = {"model": "gpt-5", "choices": [{"delta": {"content": f" w{number}"}}]}
         await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
-    await response.write(f"data: {json.dumps({'choices': [], 'usage': USAGE})}\n\ndata: [DONE]\n\n".encode())
+    await response.write(
+        f"data: {json.dumps({'choices': [], 'usage': USAGE})}\n\ndata: [DONE]\n\n".encode()
+    )
     return response
 
 
@@ -42,7 +46,11 @@ def provide(listener: socket.socket) -> None:
 
 
 def question(number: int, **more: object) -> dict[str, object]:
-    return {"model": "gpt-5", "messages": [{"role": "user", "content": f"Question {number}. " * 50}], **more}
+    return {
+        "model": "gpt-5",
+        "messages": [{"role": "user", "content": f"Question {number}. " * 50}],
+        **more,
+    }
 
 
 def latencies(ports: list[int]) -> list[list[float]]:
@@ -65,7 +73,9 @@ async def streams(port: int) -> tuple[int, float]:
             return (await response.read()).count(b"data: ") == CHUNKS + 2
 
     start = time.perf_counter()
-    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=aiohttp.TCPConnector(limit=0)) as session:
+    async with aiohttp.ClientSession(
+        f"http://127.0.0.1:{port}", connector=aiohttp.TCPConnector(limit=0)
+    ) as session:
         whole = await asyncio.gather(*(one(session, number) for number in range(STREAMS)))
     return sum(whole), time.perf_counter() - start
 
@@ -75,18 +85,31 @@ if __name__ == "__main__":
     direct = listener.getsockname()[1]
     multiprocessing.Process(target=provide, args=(listener,), daemon=True).start()
     with tempfile.TemporaryDirectory() as folder:
-        command = [Path(sys.executable).with_name("otel-agent"), "proxy", "--port", "0", "--db", f"{folder}/db"]
-        with subprocess.Popen([*command, "--upstream", f"http://127.0.0.1:{direct}"], stdout=subprocess.PIPE) as proxy:
+        command = [
+            Path(sys.executable).with_name("otel-agent"),
+            "proxy",
+            "--port",
+            "0",
+            "--db",
+            f"{folder}/db",
+        ]
+        with subprocess.Popen(
+            [*command, "--upstream", f"http://127.0.0.1:{direct}"], stdout=subprocess.PIPE
+        ) as proxy:
             try:
                 ports = [direct, int(proxy.stdout.readline().rpartition(b":")[2])]
-                for name, port, times in zip(("direct", "proxy"), ports, latencies(ports), strict=True):
+                for name, port, times in zip(
+                    ("direct", "proxy"), ports, latencies(ports), strict=True
+                ):
                     whole, seconds = asyncio.run(streams(port))
-                    spread = (
-                        f"median {statistics.median(times):.2f} ms, 99% {statistics.quantiles(times, n=100)[98]:.2f} ms"
+                    spread = f"median {statistics.median(times):.2f} ms, 99% {statistics.quantiles(times, n=100)[98]:.2f} ms"
+                    print(
+                        f"{name:<8}{spread}; {whole} of {STREAMS} streams whole, in {seconds:.1f} s"
                     )
-                    print(f"{name:<8}{spread}; {whole} of {STREAMS} streams whole, in {seconds:.1f} s")
             finally:
                 proxy.terminate()
         with contextlib.closing(sqlite3.connect(f"{folder}/db")) as store:
-            (stored,) = store.execute("SELECT count(*) FROM llm_calls WHERE output_tokens = ?", (CHUNKS,)).fetchone()
+            (stored,) = store.execute(
+                "SELECT count(*) FROM llm_calls WHERE output_tokens = ?", (CHUNKS,)
+            ).fetchone()
         print(f"{stored:,} of {REQUESTS + STREAMS:,} calls stored with their usage")

@@ -42,15 +42,27 @@ PAGES = {
     "sessions by cost, searched": lambda n: f"/sessions?sort=cost&q={WORDS[n % 5000]}",
     "compare": lambda n: f"/compare?a={n}&b={CHATS - n}",
     "problems, while it checks": lambda n: "/problems?since=7d",
-    "problems of all time, as JSON": lambda n: "/api/problems",  # the first request checks all chats
+    "problems of all time, as JSON": lambda n: (
+        "/api/problems"
+    ),  # the first request checks all chats
     "problems": lambda n: "/problems?since=7d",
 }
 
 
 @contextlib.contextmanager
 def serving(db: object) -> Iterator[tuple[httpx2.Client, psutil.Process]]:
-    command = [Path(sys.executable).with_name("otel-agent"), "serve", "--port", "0", "--db", str(db)]
-    with httpx2.Client(timeout=600) as client, psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    command = [
+        Path(sys.executable).with_name("otel-agent"),
+        "serve",
+        "--port",
+        "0",
+        "--db",
+        str(db),
+    ]
+    with (
+        httpx2.Client(timeout=600) as client,
+        psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process,
+    ):
         try:
             client.base_url = process.stdout.readline().split()[1]
             yield client, process
@@ -96,34 +108,62 @@ def exports(traces: int, steps: int, batch: int) -> list[bytes]:
     def said() -> dict[str, str]:
         sides = {"input": ("user", 600), "output": ("assistant", 120)}
         return {
-            f"gen_ai.{side}.messages": json.dumps([{"role": role, "parts": [{"type": "text", "content": prose(size)}]}])
+            f"gen_ai.{side}.messages": json.dumps(
+                [{"role": role, "parts": [{"type": "text", "content": prose(size)}]}]
+            )
             for side, (role, size) in sides.items()
         }
 
-    call = {"gen_ai.operation.name": "chat", "gen_ai.provider.name": "openai", "gen_ai.request.model": "gpt-5"}
+    call = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "openai",
+        "gen_ai.request.model": "gpt-5",
+    }
     tool = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "read_file"}
     for _ in range(traces):
-        with tracer.start_as_current_span("agent", attributes={"gen_ai.operation.name": "invoke_agent"} | said()):
+        with tracer.start_as_current_span(
+            "agent", attributes={"gen_ai.operation.name": "invoke_agent"} | said()
+        ):
             for step in range(steps):
-                usage = {f"gen_ai.usage.{side}_tokens": chance.randrange(1, 5000) for side in ("input", "output")}
-                own = tool | {"gen_ai.tool.call.result": prose(780)} if step % 2 else call | usage | said()
+                usage = {
+                    f"gen_ai.usage.{side}_tokens": chance.randrange(1, 5000)
+                    for side in ("input", "output")
+                }
+                own = (
+                    tool | {"gen_ai.tool.call.result": prose(780)}
+                    if step % 2
+                    else call | usage | said()
+                )
                 tracer.start_span("step", attributes=own).end()
     spans = finished.get_finished_spans()
-    return [encode_spans(spans[n : n + batch]).SerializeToString() for n in range(0, len(spans), batch)]
+    return [
+        encode_spans(spans[n : n + batch]).SerializeToString() for n in range(0, len(spans), batch)
+    ]
 
 
 def receiving(name: str, traces: int, steps: int, batch: int) -> None:
     """The rate is that of the second half."""
     bodies, ends = exports(traces, steps, batch), []
-    with tempfile.TemporaryDirectory() as folder, serving(f"{folder}/evals.sqlite") as (client, process):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serving(f"{folder}/evals.sqlite") as (client, process),
+    ):
         for body in bodies:
-            client.post("/v1/traces", content=body, headers={"content-type": "application/x-protobuf"})
+            client.post(
+                "/v1/traces", content=body, headers={"content-type": "application/x-protobuf"}
+            )
             ends.append(time.perf_counter())
         with contextlib.closing(sqlite3.connect(f"{folder}/evals.sqlite")) as store:
-            (stored,) = store.execute("SELECT sum(1 + llm_calls_count + tool_calls_count) FROM llm_chats").fetchone()
+            (stored,) = store.execute(
+                "SELECT sum(1 + llm_calls_count + tool_calls_count) FROM llm_chats"
+            ).fetchone()
         assert stored == traces * (steps + 1)
-        rate = batch / statistics.median(after - before for before, after in itertools.pairwise(ends[len(ends) // 2 :]))
-        print(f"{name:<30}{rate:8.0f} spans/s, in batches of {batch}; {process.memory_info().rss / 1e6:.0f} MB")
+        rate = batch / statistics.median(
+            after - before for before, after in itertools.pairwise(ends[len(ends) // 2 :])
+        )
+        print(
+            f"{name:<30}{rate:8.0f} spans/s, in batches of {batch}; {process.memory_info().rss / 1e6:.0f} MB"
+        )
 
 
 if __name__ == "__main__":

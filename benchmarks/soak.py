@@ -87,14 +87,20 @@ def soak(name, seconds, folder):
         program, *arguments = SERVERS[name].format(fd=listener.fileno()).split()
         variables = {"OTEL_AGENT_ENABLED": "1", "MODEL": f"http://127.0.0.1:{model.server_port}"}
         command = [Path(sys.executable).with_name(program), *arguments]
-        return subprocess.Popen(command, cwd=folder, env=os.environ | variables, pass_fds=[listener.fileno()])
+        return subprocess.Popen(
+            command, cwd=folder, env=os.environ | variables, pass_fds=[listener.fileno()]
+        )
 
     def ask_on():
         with httpx2.Client(timeout=60, headers={"connection": "close"}) as client:
             while time.monotonic() < end:
                 try:
-                    statuses.append(client.get(f"http://127.0.0.1:{listener.getsockname()[1]}").status_code)
-                except httpx2.TransportError:  # a server that stops closes a connection that it has not read yet
+                    statuses.append(
+                        client.get(f"http://127.0.0.1:{listener.getsockname()[1]}").status_code
+                    )
+                except (
+                    httpx2.TransportError
+                ):  # a server that stops closes a connection that it has not read yet
                     statuses.append("closed")
 
     def lock_now_and_then():
@@ -105,8 +111,16 @@ def soak(name, seconds, folder):
                 time.sleep(LOCKED_FOR)
 
     Path(folder, "app.py").write_text(APP)
-    db, end, statuses, memory = Path(folder, "logs", "evals.sqlite"), time.monotonic() + seconds, [], []
-    model, listener = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Model), socket.create_server(("127.0.0.1", 0))
+    db, end, statuses, memory = (
+        Path(folder, "logs", "evals.sqlite"),
+        time.monotonic() + seconds,
+        [],
+        [],
+    )
+    model, listener = (
+        http.server.ThreadingHTTPServer(("127.0.0.1", 0), Model),
+        socket.create_server(("127.0.0.1", 0)),
+    )
     model.answered = []
     threading.Thread(target=model.serve_forever, daemon=True).start()
     steady, rolling = start(), start()
@@ -124,12 +138,19 @@ def soak(name, seconds, folder):
     for server in (steady, rolling):
         server.terminate()
         server.wait()
-    command = [Path(sys.executable).with_name("otel-agent"), "sessions"]  # which moves in what was left pending
+    command = [
+        Path(sys.executable).with_name("otel-agent"),
+        "sessions",
+    ]  # which moves in what was left pending
     subprocess.run(command, cwd=folder, check=True, capture_output=True)
     with contextlib.closing(sqlite3.connect(db)) as connection:
-        (stored,) = connection.execute("SELECT COUNT(*) FROM llm_calls WHERE output_tokens = 20").fetchone()
+        (stored,) = connection.execute(
+            "SELECT COUNT(*) FROM llm_calls WHERE output_tokens = 20"
+        ).fetchone()
     answered, sizes = len(model.answered), " ".join(map(str, memory[:: max(1, len(memory) // 10)]))
-    print(f"{name}: {answered:,} answered, {stored:,} stored, {len(memory)} restarts, {dict(Counter(statuses))}")
+    print(
+        f"{name}: {answered:,} answered, {stored:,} stored, {len(memory)} restarts, {dict(Counter(statuses))}"
+    )
     print(f"{name}: MB over time: {sizes}")
     return answered == stored and set(statuses) <= {200, "closed"}
 

@@ -32,13 +32,20 @@ async def ask(client: anthropic.AsyncAnthropic, question: str) -> AsyncIterator[
                 yield text
             reply = await stream.get_final_message()
         results = [
-            {"type": "tool_result", "tool_use_id": block.id, "content": str(await count_letters(**block.input))}
+            {
+                "type": "tool_result",
+                "tool_use_id": block.id,
+                "content": str(await count_letters(**block.input)),
+            }
             for block in reply.content
             if block.type == "tool_use"
         ]
         if not results:
             return
-        messages += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
+        messages += [
+            {"role": "assistant", "content": reply.content},
+            {"role": "user", "content": results},
+        ]
 
 
 async def main() -> None:

@@ -21,8 +21,14 @@ install_change_log(engine, ["nodes", "edges", "chats"])
 
 with engine.begin() as connection:
     run = connection.exec_driver_sql
-    bees, pollen = (run("INSERT INTO nodes (title) VALUES (?)", (title,)).lastrowid for title in ("Bees", "Pollen"))
+    bees, pollen = (
+        run("INSERT INTO nodes (title) VALUES (?)", (title,)).lastrowid
+        for title in ("Bees", "Pollen")
+    )
     run("INSERT INTO edges (from_node_id, to_node_id) VALUES (?, ?)", (bees, pollen))
     run("UPDATE nodes SET notes = 'They dance.' WHERE id = ?", (bees,))
     usage = {"total_tokens": 1200, "estimated_cost_usd": 0.0031, "tools_used": ["create_edge"]}
-    run("INSERT INTO chats VALUES (NULL, 'librarian', 'Link bees to pollen', 'Linked.', ?)", (json.dumps(usage),))
+    run(
+        "INSERT INTO chats VALUES (NULL, 'librarian', 'Link bees to pollen', 'Linked.', ?)",
+        (json.dumps(usage),),
+    )

@@ -20,9 +20,16 @@ def count_letters(word: str) -> int:
 
 @otel_agent.traced_chat(helper="speller")
 def ask(question: str) -> str:
-    messages = [{"role": "system", "content": "Count with the tool."}, {"role": "user", "content": question}]
+    messages = [
+        {"role": "system", "content": "Count with the tool."},
+        {"role": "user", "content": question},
+    ]
     while True:
-        reply = client.chat.completions.create(model="gpt-5-mini", messages=messages, tools=TOOLS).choices[0].message
+        reply = (
+            client.chat.completions.create(model="gpt-5-mini", messages=messages, tools=TOOLS)
+            .choices[0]
+            .message
+        )
         if not reply.tool_calls:
             return reply.content
         messages.append(reply)

@@ -17,9 +17,16 @@ messages = [
     {"role": "user", "content": "How many letters has the word telemetry?"},
 ]
 while True:
-    reply = client.chat.completions.create(model="gpt-5-mini", messages=messages).choices[0].message.content
+    reply = (
+        client.chat.completions.create(model="gpt-5-mini", messages=messages)
+        .choices[0]
+        .message.content
+    )
     action = re.search(r"Action: count_letters\[(.*)\]", reply)
     if action is None:
         break
-    messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": f"Observation: {len(action[1])}"}]
+    messages += [
+        {"role": "assistant", "content": reply},
+        {"role": "user", "content": f"Observation: {len(action[1])}"},
+    ]
 print(reply)

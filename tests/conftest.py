@@ -59,7 +59,9 @@ def faults(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
     (in_children := tmp_path_factory.getbasetemp() / "faults").write_text("")
     monkeypatch.setenv("FAULTS_FILE", str(in_children))
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests" / "support" / "in_children"), prepend=os.pathsep)
+    monkeypatch.setenv(
+        "PYTHONPATH", str(ROOT / "tests" / "support" / "in_children"), prepend=os.pathsep
+    )
     handler = _Faults()
     logging.getLogger("otel_agent").addHandler(handler)
     yield handler.seen
@@ -78,9 +80,15 @@ def provider():
 
 def pytest_generate_tests(metafunc):
     is_marked = metafunc.definition.get_closest_marker
-    if is_marked("both_stores") and not is_marked("sqlite_only") and "default_store" in metafunc.fixturenames:
+    if (
+        is_marked("both_stores")
+        and not is_marked("sqlite_only")
+        and "default_store" in metafunc.fixturenames
+    ):
         metafunc.parametrize(
-            "default_store", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)], indirect=True
+            "default_store",
+            ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)],
+            indirect=True,
         )
 
 

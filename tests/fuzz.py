@@ -30,8 +30,20 @@ with atheris.instrument_imports(include=["otel_agent"], enable_loader_override=F
 from support import replies
 from support.provider import HELLO, WITH_USAGE
 
-PATHS = ["/chat/completions", "/responses", "/messages", "/models/m:generateContent", "/models/m:streamGenerateContent"]
-PATHS += ["/model/m/converse", "/model/m/converse-stream", "/api/chat", "/embeddings", "/completions"]
+PATHS = [
+    "/chat/completions",
+    "/responses",
+    "/messages",
+    "/models/m:generateContent",
+    "/models/m:streamGenerateContent",
+]
+PATHS += [
+    "/model/m/converse",
+    "/model/m/converse-stream",
+    "/api/chat",
+    "/embeddings",
+    "/completions",
+]
 ODD = [
     None,
     True,
@@ -68,7 +80,9 @@ def mutate(data, most, seed):
     places, todo = [], [document]
     while todo:
         value = todo.pop()
-        for key in value if type(value) is dict else range(len(value)) if type(value) is list else ():
+        for key in (
+            value if type(value) is dict else range(len(value)) if type(value) is list else ()
+        ):
             places.append((value, key))
             todo.append(value[key])
     if not places or rng.random() < 0.3:
@@ -93,7 +107,10 @@ def protocols_seeds():
                 "prompt": "hi",
                 **options,
             }
-            yield bytes([number + 48]) + json.dumps(request | {"contents": [{"parts": [{"text": "hi"}]}]}).encode()
+            yield (
+                bytes([number + 48])
+                + json.dumps(request | {"contents": [{"parts": [{"text": "hi"}]}]}).encode()
+            )
             with contextlib.suppress(Exception):  # not every path has a scripted reply
                 yield bytes([number + 48]) + b"".join(replies.write(reply, path, request)[1])
 
@@ -118,30 +135,63 @@ def protocols_target(data):
 def receiver_seeds():
     def span(number, parent, attributes):
         pairs = [
-            {"key": k, "value": {"intValue" if type(v) is int else "stringValue": v}} for k, v in attributes.items()
+            {"key": k, "value": {"intValue" if type(v) is int else "stringValue": v}}
+            for k, v in attributes.items()
         ]
-        times = {"startTimeUnixNano": "1800000000000000000", "endTimeUnixNano": "1800000001000000000"}
+        times = {
+            "startTimeUnixNano": "1800000000000000000",
+            "endTimeUnixNano": "1800000001000000000",
+        }
         ids = {"traceId": "ab" * 16, "spanId": f"{number:016x}", "parentSpanId": f"{parent:016x}"}
         return (
             ids
             | times
-            | {"name": "a span", "attributes": pairs, "status": {"code": 2}, "events": [{"name": "exception"}]}
+            | {
+                "name": "a span",
+                "attributes": pairs,
+                "status": {"code": 2},
+                "events": [{"name": "exception"}],
+            }
         )
 
     said = json.dumps([{"role": "user", "parts": [{"type": "text", "content": "hi"}]}])
-    call = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "gpt-5", "gen_ai.usage.input_tokens": 5}
-    call |= {"gen_ai.usage.output_tokens": 5, "gen_ai.input.messages": said, "gen_ai.output.messages": said}
+    call = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.request.model": "gpt-5",
+        "gen_ai.usage.input_tokens": 5,
+    }
+    call |= {
+        "gen_ai.usage.output_tokens": 5,
+        "gen_ai.input.messages": said,
+        "gen_ai.output.messages": said,
+    }
     others = {
         "openinference.span.kind": "LLM",
         "llm.token_count.prompt": 5,
         "llm.input_messages.0.message.role": "user",
     }
-    older = {"gen_ai.system": "openai", "llm.request.type": "chat", "gen_ai.prompt.0.content": "hi", "session.id": "s"}
-    tool = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "grep", "gen_ai.tool.call.arguments": "{}"}
+    older = {
+        "gen_ai.system": "openai",
+        "llm.request.type": "chat",
+        "gen_ai.prompt.0.content": "hi",
+        "session.id": "s",
+    }
+    tool = {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": "grep",
+        "gen_ai.tool.call.arguments": "{}",
+    }
     for kind in (call, others, older, tool):
-        spans = [span(1, 0, {"gen_ai.operation.name": "invoke_agent"}), span(2, 1, call), span(3, 2, kind)]
+        spans = [
+            span(1, 0, {"gen_ai.operation.name": "invoke_agent"}),
+            span(2, 1, call),
+            span(3, 2, kind),
+        ]
         yield (
-            b" " + json.dumps({"resourceSpans": [{"scopeSpans": [{"scope": {"name": "x"}, "spans": spans}]}]}).encode()
+            b" "
+            + json.dumps(
+                {"resourceSpans": [{"scopeSpans": [{"scope": {"name": "x"}, "spans": spans}]}]}
+            ).encode()
         )
 
 
@@ -153,7 +203,9 @@ def read_everything(store):
 
 def receiver_target(data):
     try:
-        spans, _ = otlp_messages.decode(data, otlp_messages.JSON if data[:1] == b" " else otlp_messages.PROTOBUF)
+        spans, _ = otlp_messages.decode(
+            data, otlp_messages.JSON if data[:1] == b" " else otlp_messages.PROTOBUF
+        )
     except ValueError:
         return
     if spans:

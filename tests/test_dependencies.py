@@ -39,9 +39,16 @@ WEB_HOST = ["fastapi==0.110.0", "uvicorn==0.27.0", "click==8.1.7", "anyio==4.3.0
 FOR_THE_TESTS = """aiohttp anthropic boto3 brotli fastapi==0.110.0 google-genai groq httpx==0.27.* ollama openai
 opentelemetry-exporter-otlp==1.39.0 opentelemetry-propagator-b3==1.39.0 playwright pytest pytest-timeout zstandard"""
 # Mistral's SDK asks for newer OpenTelemetry packages than it needs. Google's protos must load under protobuf 4.25.0.
-FOR_THE_TESTS_WITHOUT_DEPENDENCIES = "mistralai>=3 eval-type-backport jsonpath-python googleapis-common-protos==1.65.0"
+FOR_THE_TESTS_WITHOUT_DEPENDENCIES = (
+    "mistralai>=3 eval-type-backport jsonpath-python googleapis-common-protos==1.65.0"
+)
 # Their frameworks and instrumentations ask for newer versions, or they have only slow tests.
-NEED_MORE = ("capture/test_frameworks", "capture/test_alongside_others", "store/test_senders", "server/test_mcp")
+NEED_MORE = (
+    "capture/test_frameworks",
+    "capture/test_alongside_others",
+    "store/test_senders",
+    "server/test_mcp",
+)
 
 WEB_APPLICATION = """
 import threading
@@ -87,12 +94,16 @@ class Host:
         self.python = Path("env/bin/python").absolute()
         self.clone = Path("clone").absolute()
         for folder in ("src", "exporters"):
-            shutil.copytree(ROOT / folder, self.clone / folder, ignore=shutil.ignore_patterns("__pycache__"))
+            shutil.copytree(
+                ROOT / folder, self.clone / folder, ignore=shutil.ignore_patterns("__pycache__")
+            )
         for name in ("pyproject.toml", "README.md", "LICENSE", "otel_agent.pth"):
             shutil.copy(ROOT / name, self.clone)
         self.variables = {
             "PATH": f"{self.python.parent}{os.pathsep}{os.environ['PATH']}",
-            "PYTHONPATH": str(ROOT / "tests" / "support" / "in_children"),  # and not a checkout of otel-agent
+            "PYTHONPATH": str(
+                ROOT / "tests" / "support" / "in_children"
+            ),  # and not a checkout of otel-agent
             "PIP_COMPILE": "0",
         }
 
@@ -102,10 +113,15 @@ class Host:
     def packages(self):
         """Map each installed package to its version, and to where it came from if that is no index."""
         installed = json.loads(self.pip("inspect"))["installed"]
-        return {one["metadata"]["name"]: (one["metadata"]["version"], one.get("direct_url")) for one in installed}
+        return {
+            one["metadata"]["name"]: (one["metadata"]["version"], one.get("direct_url"))
+            for one in installed
+        }
 
     def install_as_the_readme_says(self, status=0):
-        return run("sh", "-c", f'cd "$0"\n{install_command()}', self.clone, status=status, **self.variables)
+        return run(
+            "sh", "-c", f'cd "$0"\n{install_command()}', self.clone, status=status, **self.variables
+        )
 
 
 def small_project(name):
@@ -139,7 +155,9 @@ def test_an_old_web_application_keeps_its_packages_through_an_install_and_an_upg
     install_packages_from_no_index(host)
     before = host.packages()
     project = (ROOT / "pyproject.toml").read_text()
-    (host.clone / "pyproject.toml").write_text(project.replace(f'"{PROJECT["version"]}"', '"0.0.1"', 1))
+    (host.clone / "pyproject.toml").write_text(
+        project.replace(f'"{PROJECT["version"]}"', '"0.0.1"', 1)
+    )
 
     host.install_as_the_readme_says()
 
@@ -155,7 +173,9 @@ def test_an_old_web_application_keeps_its_packages_through_an_install_and_an_upg
     assert with_newer == with_older
     host.pip("check")
 
-    done = run(host.python, script(CALL, WEB_APPLICATION), OTEL_AGENT_DB="web.sqlite", **host.variables)
+    done = run(
+        host.python, script(CALL, WEB_APPLICATION), OTEL_AGENT_DB="web.sqlite", **host.variables
+    )
 
     answer, page = done.stdout.split("\n", 1)
     assert done.stderr == ""
@@ -191,7 +211,11 @@ def test_the_manual_and_the_messages_install_only_as_the_readme_does():
 def test_beside_opentelemetry_and_an_older_protobuf_nothing_is_upgraded_and_spans_go_out_and_in():
     host = Host()
     for number, requirements in enumerate(OPENTELEMETRY_HOSTS):
-        if earlier := [name for name in host.packages() if name.startswith(("opentelemetry", "otel", "googleapis"))]:
+        if earlier := [
+            name
+            for name in host.packages()
+            if name.startswith(("opentelemetry", "otel", "googleapis"))
+        ]:
             host.pip("uninstall", "--yes", *earlier)
         host.pip("install", *requirements.split())
         before = host.packages()
@@ -201,10 +225,19 @@ def test_beside_opentelemetry_and_an_older_protobuf_nothing_is_upgraded_and_span
         assert before.items() <= host.packages().items(), requirements
         host.pip("check")
         received = f"{number}.sqlite"
-        with serve("--db", received, command=(host.python.with_name("otel-agent"), "serve"), **host.variables) as url:
+        with serve(
+            "--db",
+            received,
+            command=(host.python.with_name("otel-agent"), "serve"),
+            **host.variables,
+        ) as url:
             # At exit it would wait only briefly, and this server has yet to compile its code.
             program = script(CALL, "import otel_agent; call(); assert otel_agent.flush(60)")
-            settings = {"OTEL_AGENT_ENABLED": "1", "OTEL_AGENT_DB": "none", "OTEL_EXPORTER_OTLP_ENDPOINT": url}
+            settings = {
+                "OTEL_AGENT_ENABLED": "1",
+                "OTEL_AGENT_DB": "none",
+                "OTEL_EXPORTER_OTLP_ENDPOINT": url,
+            }
             done = run(host.python, program, **settings, **host.variables)
         assert (done.stderr, Store(received).only_chat().total_tokens) == ("", 120), requirements
 

@@ -23,19 +23,31 @@ def test_the_generated_pages_are_current(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in manual.PAGES if "```console" in page.read_text("utf-8")], ids=name)
+@pytest.mark.parametrize(
+    "page", [page for page in manual.PAGES if "```console" in page.read_text("utf-8")], ids=name
+)
 def test_the_commands_print_what_the_page_shows(page):
-    assert manual.steady(manual.rerun(page)) == manual.steady(page.read_text("utf-8")), "run `make docs`"
+    assert manual.steady(manual.rerun(page)) == manual.steady(page.read_text("utf-8")), (
+        "run `make docs`"
+    )
 
 
 def test_every_link_leads_somewhere():
     broken = []
     for page in manual.PAGES:
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        for target, anchor in re.findall(
+            r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")
+        ):
             path = page.parent / target if target else page
-            titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M) if anchor and path.is_file() else []
+            titles = (
+                re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
+                if anchor and path.is_file()
+                else []
+            )
             anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
-            broken += [(name(page), target, anchor)] * (not path.exists() or anchor not in ("", *anchors))
+            broken += [(name(page), target, anchor)] * (
+                not path.exists() or anchor not in ("", *anchors)
+            )
     assert broken == []
 
 
@@ -47,7 +59,9 @@ def test_every_setting_and_finding_is_described():
 
 def blocks(language):
     found = [
-        code for page in manual.PAGES for code in re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
+        code
+        for page in manual.PAGES
+        for code in re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
     ]
     assert found
     return found

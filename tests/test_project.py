@@ -18,7 +18,11 @@ def assert_demo_ran(command, store):
     output = run(command, "demo", "--no-serve").stdout
 
     assert "The model is scripted" in output
-    assert [(chat.status, chat.tool_calls_count) for chat in store.chats()] == [("ok", 2), ("ok", 1), ("ok", 24)]
+    assert [(chat.status, chat.tool_calls_count) for chat in store.chats()] == [
+        ("ok", 2),
+        ("ok", 1),
+        ("ok", 24),
+    ]
     assert f"{sum(chat.total_tokens for chat in store.chats()):,}" in output
 
 
@@ -38,7 +42,11 @@ def test_the_examples(provider, default_store, sdk):
 
     assert (done.stdout, done.stderr) == ("Nine letters.\n", "")
     chat, tool = default_store.only_chat(), default_store.only_tool()
-    assert (chat.assistant_message, chat.llm_calls_count, chat.unpriced_calls) == ("Nine letters.", 2, 0)
+    assert (chat.assistant_message, chat.llm_calls_count, chat.unpriced_calls) == (
+        "Nine letters.",
+        2,
+        0,
+    )
     assert (tool.result_json, tool.tool_call_id) == ("9", "call_1")
 
 
@@ -48,18 +56,31 @@ def test_the_example_that_acts_in_text(provider, default_store):
     provider.reply("Nine letters.")
     example = (sys.executable, ROOT / "examples" / "text_agent.py")
 
-    done = run(BIN / "otel-agent", "run", *example, OPENAI_BASE_URL=provider.serve(), OPENAI_API_KEY="mock")
+    done = run(
+        BIN / "otel-agent", "run", *example, OPENAI_BASE_URL=provider.serve(), OPENAI_API_KEY="mock"
+    )
 
     tool = default_store.only_tool()
     assert (done.stdout, default_store.only_chat().llm_calls_count) == ("Nine letters.\n", 2)
-    assert (tool.tool_name, tool.args_json, tool.result_json) == ("count_letters", '{"input":"telemetry"}', '"9"')
+    assert (tool.tool_name, tool.args_json, tool.result_json) == (
+        "count_letters",
+        '{"input":"telemetry"}',
+        '"9"',
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_a_bare_install_of_the_wheel_runs_the_demo(default_store):
     ignored = shutil.ignore_patterns(".*", "logs", "__pycache__")
-    run(sys.executable, "-m", "build", "--outdir", "dist", shutil.copytree(ROOT, "source", ignore=ignored))
+    run(
+        sys.executable,
+        "-m",
+        "build",
+        "--outdir",
+        "dist",
+        shutil.copytree(ROOT, "source", ignore=ignored),
+    )
     venv.create("bare")
     python = Path("bare/bin/python").absolute()
     wheel = next(Path("dist").glob("*.whl"))
@@ -79,7 +100,9 @@ def test_a_bare_install_of_the_wheel_runs_the_demo(default_store):
 
     assert_demo_ran(python.with_name("otel-agent"), default_store)
     check = "import sys; print(sys.modules['otel_agent'].__path__[0])"
-    assert Path(run(python, "-c", check, OTEL_AGENT_ENABLED="1").stdout.strip(), "py.typed").exists()
+    assert Path(
+        run(python, "-c", check, OTEL_AGENT_ENABLED="1").stdout.strip(), "py.typed"
+    ).exists()
 
 
 def test_a_fault_that_the_guard_hides_in_another_process_is_noted():

@@ -35,7 +35,11 @@ def test_the_keys_of_all_json():
         if re.match(r"command .* --json$|route \w+ (/evals/api|/v1/admin)/", line)
     }
 
-    assert [one for one in offered if not any(f"{source} ".startswith(f"{one} ") for source, _ in outputs)] == []
+    assert [
+        one
+        for one in offered
+        if not any(f"{source} ".startswith(f"{one} ") for source, _ in outputs)
+    ] == []
     assert json_keys.lines(outputs) == (release.FOLDER / "json_keys.txt").read_text().splitlines()
 
 
@@ -59,8 +63,12 @@ def released(request, folder):
         Path("evals.sqlite").write_bytes(unpacked(folder, "evals.sqlite.zst"))
         store, readings = Store("evals.sqlite"), "readings.json"
         store.new = lambda: Store("new.sqlite")
-        store.definition = lambda one: {row.sql for row in one.query("SELECT sql FROM sqlite_master")}
-        store.tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND name != 'sqlite_sequence'"
+        store.definition = lambda one: {
+            row.sql for row in one.query("SELECT sql FROM sqlite_master")
+        }
+        store.tables = (
+            "SELECT name FROM sqlite_master WHERE type = 'table' AND name != 'sqlite_sequence'"
+        )
     else:
         server = request.getfixturevalue("postgres")
         store, readings = (
@@ -76,7 +84,9 @@ def released(request, folder):
 
 def rows(store):
     names = {row.name for row in store.query(store.tables)} - {"otel_agent_migrations"}
-    return {name: list(map(vars, store.query(f"SELECT * FROM {name} ORDER BY 1"))) for name in names}
+    return {
+        name: list(map(vars, store.query(f"SELECT * FROM {name} ORDER BY 1"))) for name in names
+    }
 
 
 def reads_as_released(store):
@@ -168,12 +178,16 @@ def test_a_later_release_reads_it_without_writing_and_then_migrates_it(released,
     monkeypatch.setenv("PYTHONPATH", str(release.FOLDER.parent), prepend=os.pathsep)
     untouched, before = (released.definition(released), released.dump()), rows(released)
 
-    readings, _ = json.loads(next_release(READS, also=["doctor", "diagnose --since 2020-01-01", "trends"]))
+    readings, _ = json.loads(
+        next_release(READS, also=["doctor", "diagnose --since 2020-01-01", "trends"])
+    )
     assert as_in(released.readings, readings) == released.readings
     assert (released.definition(released), released.dump()) == untouched
 
     next_release(CALL, WRITES)
-    assert [chat.aisle for chat in released.chats()] == [None] * len(before["llm_chats"]) + ["seven"]
+    assert [chat.aisle for chat in released.chats()] == [None] * len(before["llm_chats"]) + [
+        "seven"
+    ]
     readings, attributes = json.loads(next_release(READS))
     assert (as_in(released.readings["report"], readings["report"]), attributes["aisle"]) == (
         released.readings["report"],
@@ -191,5 +205,8 @@ def test_a_released_export_reads_the_same(default_store, folder):
     cli.command("import", folder / "session.jsonl.zst")
 
     found = json.dumps(release.readings(default_store.address))
-    assert as_in(expected, json.loads(found.replace(default_store.address, "evals.sqlite"))) == expected
+    assert (
+        as_in(expected, json.loads(found.replace(default_store.address, "evals.sqlite")))
+        == expected
+    )
     assert otel_agent.load_messages(release.SESSION)[0]["role"] == "user"

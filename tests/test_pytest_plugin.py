@@ -47,7 +47,9 @@ SUITE = """
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["-n", "2"]], ids=["one process", "xdist"])
 def test_a_suite(default_store, flags):
-    output = run(sys.executable, "-m", "pytest", "--basetemp", "tmp", script(CALL, SUITE), *flags, status=1).stdout
+    output = run(
+        sys.executable, "-m", "pytest", "--basetemp", "tmp", script(CALL, SUITE), *flags, status=1
+    ).stdout
 
     assert "2 failed, 4 passed" in output
     assert "! loop, request 1: grep ran 12 times" in output

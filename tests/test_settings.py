@@ -34,9 +34,17 @@ def test_a_file_saved_on_windows():
     ("text", "problem", "content"),
     [
         ('sesion = "x"', 'unknown setting "sesion"; did you mean "session"?', True),
-        ("[prices.m]\ninput = 1\noutptu = 2", 'prices "m": unknown rate "outptu"; did you mean "output"?', True),
+        (
+            "[prices.m]\ninput = 1\noutptu = 2",
+            'prices "m": unknown rate "outptu"; did you mean "output"?',
+            True,
+        ),
         ("[prices.gpt-5.4]\ninput = 1\noutput = 2", "a model name with a dot needs quotes", True),
-        ('[prices.m]\ninput = "$1"\noutput = 2', "input must be a number of USD per million tokens", True),
+        (
+            '[prices.m]\ninput = "$1"\noutput = 2',
+            "input must be a number of USD per million tokens",
+            True,
+        ),
         ("[prices.m]\ninput = 1", "both input and output are needed", True),
         ('content = "of"', "content: expected true or false, not 'of'", False),
         ("[redact]\nid = '(open'", 'redact "id": not a regular expression', False),
@@ -46,7 +54,9 @@ def test_a_file_saved_on_windows():
         ("db = logs", "line 1", False),
     ],
 )
-def test_a_mistake_is_named_and_the_run_is_still_recorded(provider, default_store, caplog, text, problem, content):
+def test_a_mistake_is_named_and_the_run_is_still_recorded(
+    provider, default_store, caplog, text, problem, content
+):
     FILE.write_text(text)
 
     otel_agent.init()

@@ -13,7 +13,11 @@ from support.processes import BIN, CALL, run, run_python, script
 from support.store import Store
 
 ON = {"OTEL_AGENT_ENABLED": "1"}
-NO_OTLP = {"OTEL_TRACES_EXPORTER": "none", "OTEL_METRICS_EXPORTER": "none", "OTEL_LOGS_EXPORTER": "none"}
+NO_OTLP = {
+    "OTEL_TRACES_EXPORTER": "none",
+    "OTEL_METRICS_EXPORTER": "none",
+    "OTEL_LOGS_EXPORTER": "none",
+}
 PROVIDER = """
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
@@ -31,12 +35,20 @@ def test_the_variable_alone(default_store, value):
     done = run_python(CALL, "call()", OTEL_AGENT_ENABLED=value, OTEL_AGENT_SESSION="mine")
 
     assert (done.stdout, done.stderr) == ("", "")
-    assert (default_store.only_chat().session_id, default_store.only_chat().total_tokens) == ("mine", 120)
+    assert (default_store.only_chat().session_id, default_store.only_chat().total_tokens) == (
+        "mine",
+        120,
+    )
 
 
 @pytest.mark.parametrize("variables", [{}, {"OTEL_AGENT_ENABLED": "0"}])
 def test_without_it_nothing_is_even_imported(variables):
-    assert run_python(CALL, "call(); import sys; print('otel_agent' in sys.modules)", **variables).stdout == "False\n"
+    assert (
+        run_python(
+            CALL, "call(); import sys; print('otel_agent' in sys.modules)", **variables
+        ).stdout
+        == "False\n"
+    )
 
 
 def test_a_program_that_calls_no_model_leaves_no_file():
@@ -45,23 +57,39 @@ def test_a_program_that_calls_no_model_leaves_no_file():
 
 
 def test_otel_sdk_disabled_is_obeyed():
-    run_python(CALL, "import otel_agent; otel_agent.init(); call(); otel_agent.flush()", OTEL_SDK_DISABLED="true", **ON)
+    run_python(
+        CALL,
+        "import otel_agent; otel_agent.init(); call(); otel_agent.flush()",
+        OTEL_SDK_DISABLED="true",
+        **ON,
+    )
     assert not Path("logs").exists()
 
 
 def loaded_after(program, **variables):
     return set(
-        json.loads(run_python(program, "import json, sys; print(json.dumps(list(sys.modules)))", **variables).stdout)
+        json.loads(
+            run_python(
+                program, "import json, sys; print(json.dumps(list(sys.modules)))", **variables
+            ).stdout
+        )
     )
 
 
 def test_a_program_that_calls_no_model_loads_nothing_heavy():
     heavy = {"sqlalchemy", "genai_prices", "otel_agent.store", "httpx2", "openai", "grpc", "click"}
-    heavy |= {"opentelemetry.sdk.trace", "opentelemetry.metrics", "asyncio", "ssl"}  # gevent must come before ssl
+    heavy |= {
+        "opentelemetry.sdk.trace",
+        "opentelemetry.metrics",
+        "asyncio",
+        "ssl",
+    }  # gevent must come before ssl
     assert heavy & loaded_after("import otel_agent; otel_agent.traced_chat", **ON) == set()
 
 
-@pytest.mark.parametrize(("start", "variables"), [("import otel_agent; otel_agent.init()", {}), ("import groq", ON)])
+@pytest.mark.parametrize(
+    ("start", "variables"), [("import otel_agent; otel_agent.init()", {}), ("import groq", ON)]
+)
 def test_the_first_call_has_nothing_heavy_left_to_load(default_store, start, variables):
     assert {"sqlalchemy.dialects.sqlite", "genai_prices.data"} <= loaded_after(start, **variables)
     assert not default_store.path.exists()
@@ -69,7 +97,9 @@ def test_the_first_call_has_nothing_heavy_left_to_load(default_store, start, var
 
 ALIASED = pytest.param(
     "import httpx2; httpx2.alias_httpx(); import httpx",
-    marks=pytest.mark.skipif(not hasattr(httpx2, "alias_httpx"), reason="this httpx2 has no alias_httpx"),
+    marks=pytest.mark.skipif(
+        not hasattr(httpx2, "alias_httpx"), reason="this httpx2 has no alias_httpx"
+    ),
 )
 
 
@@ -110,7 +140,10 @@ def test_opentelemetry_instrument(default_store, exporter):
     variables = NO_OTLP | {"OTEL_TRACES_EXPORTER": exporter}
     run(BIN / "opentelemetry-instrument", sys.executable, script(CALL, "call()"), **variables)
 
-    assert (default_store.only_chat().user_message, default_store.only_chat().total_tokens) == ("hello", 120)
+    assert (default_store.only_chat().user_message, default_store.only_chat().total_tokens) == (
+        "hello",
+        120,
+    )
 
 
 @pytest.mark.slow
@@ -120,19 +153,34 @@ def test_the_exporter_by_name_without_our_capture(provider, default_store):
         anthropic.Anthropic().messages.create(model="claude-haiku-4-5", max_tokens=9, messages=[])
     """)
     variables = NO_OTLP | {"OTEL_TRACES_EXPORTER": "evals", "OTEL_AGENT_ENABLED": "0"}
-    variables |= {"OTEL_PYTHON_DISABLED_INSTRUMENTATIONS": "anthropic"}  # OpenInference's; the SDK's own spans remain
+    variables |= {
+        "OTEL_PYTHON_DISABLED_INSTRUMENTATIONS": "anthropic"
+    }  # OpenInference's; the SDK's own spans remain
     variables |= {"ANTHROPIC_BASE_URL": provider.serve(), "ANTHROPIC_API_KEY": "mock"}
 
     run(BIN / "opentelemetry-instrument", sys.executable, program, **variables)
 
-    assert (default_store.only_chat().estimated_cost_usd, default_store.only_call().protocol) == (0.0002, None)
+    assert (default_store.only_chat().estimated_cost_usd, default_store.only_call().protocol) == (
+        0.0002,
+        None,
+    )
 
 
 def test_run_passes_on_arguments_output_and_status():
     program = script(CALL, r"import sys; call('hi \x1b[2J'); print(sys.argv[1:]); sys.exit(7)")
 
     done = run(
-        BIN / "otel-agent", "run", "--db", "x.db", "--session", "s", "--", sys.executable, program, "--db", status=7
+        BIN / "otel-agent",
+        "run",
+        "--db",
+        "x.db",
+        "--session",
+        "s",
+        "--",
+        sys.executable,
+        program,
+        "--db",
+        status=7,
     )
 
     assert done.stdout == "['--db']\n"
@@ -151,7 +199,9 @@ def test_run_adds_up_every_session_of_the_program_and_no_other():
 
 def test_run_forwards_a_signal():
     program = script("import time; print('up', flush=True); time.sleep(60)")
-    with subprocess.Popen([BIN / "otel-agent", "run", sys.executable, program], stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [BIN / "otel-agent", "run", sys.executable, program], stdout=subprocess.PIPE
+    ) as process:
         assert process.stdout.readline() == b"up\n"
         process.terminate()
         assert process.wait() == 128 + signal.SIGTERM
@@ -159,7 +209,13 @@ def test_run_forwards_a_signal():
 
 @pytest.mark.slow
 def test_run_explains_mistakes():
-    assert "use: otel-agent run -- python app.py" in run(BIN / "otel-agent", "run", script(""), status=2).stderr
+    assert (
+        "use: otel-agent run -- python app.py"
+        in run(BIN / "otel-agent", "run", script(""), status=2).stderr
+    )
     assert "nothing was recorded" in run(BIN / "otel-agent", "run", sys.executable, "app.py").stderr
     Path("otel-agent.toml").write_text("bd = 'x'")
-    assert 'unknown setting "bd"' in run(BIN / "otel-agent", "run", sys.executable, "app.py", status=2).stderr
+    assert (
+        'unknown setting "bd"'
+        in run(BIN / "otel-agent", "run", sys.executable, "app.py", status=2).stderr
+    )

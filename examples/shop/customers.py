@@ -16,4 +16,9 @@ for customer, user, question in VISITS:
     with otel_agent.session(f"visit-{user}", user=user, attributes={"customer": customer}):
         answer = ask(question)
     is_good = not answer.startswith(("no such order", "Sorry"))
-    otel_agent.score("thumbs", is_good, comment=None if is_good else "That does not help", trace_id=TRACE_IDS[question])
+    otel_agent.score(
+        "thumbs",
+        is_good,
+        comment=None if is_good else "That does not help",
+        trace_id=TRACE_IDS[question],
+    )

@@ -15,7 +15,11 @@ def _next_step(prompt: str, question: str, results: list[str]) -> str | tuple[st
         return f"{results[1]}." if results[1:] else ("track_parcel", {"code": results[0]})
     if results and results[-1]:
         return f"{results[-1]}."
-    return "Sorry, I do not know." if len(results) == 8 else ("search_help", {"query": f"returns {len(results)}"})
+    return (
+        "Sorry, I do not know."
+        if len(results) == 8
+        else ("search_help", {"query": f"returns {len(results)}"})
+    )
 
 
 def answer(request: httpx2.Request) -> httpx2.Response:
@@ -23,11 +27,18 @@ def answer(request: httpx2.Request) -> httpx2.Response:
     prompt = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
     question, *rest = messages
     step = _next_step(
-        prompt, question["content"], [message["content"] for message in rest if message["role"] == "tool"]
+        prompt,
+        question["content"],
+        [message["content"] for message in rest if message["role"] == "tool"],
     )
     message = {"role": "assistant", "content": step}
     if isinstance(step, tuple):
         function = {"name": step[0], "arguments": json.dumps(step[1])}
-        message |= {"content": None, "tool_calls": [{"id": f"c{len(rest)}", "type": "function", "function": function}]}
+        message |= {
+            "content": None,
+            "tool_calls": [{"id": f"c{len(rest)}", "type": "function", "function": function}],
+        }
     usage = {"prompt_tokens": len(request.content) // 4, "completion_tokens": 20}
-    return httpx2.Response(200, json={"model": "gpt-5-mini", "choices": [{"message": message}], "usage": usage})
+    return httpx2.Response(
+        200, json={"model": "gpt-5-mini", "choices": [{"message": message}], "usage": usage}
+    )

@@ -12,7 +12,9 @@ from scripted_model import answer
 
 from otel_agent import trace_id, traced_chat, traced_tool
 
-client = openai.OpenAI(api_key="none", http_client=httpx2.Client(transport=httpx2.MockTransport(answer)))
+client = openai.OpenAI(
+    api_key="none", http_client=httpx2.Client(transport=httpx2.MockTransport(answer))
+)
 
 
 @traced_tool
@@ -40,7 +42,11 @@ TOOLS = {tool.__name__: tool for tool in (find_order, track_parcel, search_help)
 def ask(message: str) -> str:
     TRACE_IDS[message] = trace_id()
     history = [*PROMPTS[VERSION], {"role": "user", "content": message}]
-    while (reply := client.chat.completions.create(model="gpt-5-mini", messages=history).choices[0].message).tool_calls:
+    while (
+        reply := client.chat.completions.create(model="gpt-5-mini", messages=history)
+        .choices[0]
+        .message
+    ).tool_calls:
         history.append(reply.model_dump(exclude_none=True))
         for call in reply.tool_calls:
             result = TOOLS[call.function.name](**json.loads(call.function.arguments))

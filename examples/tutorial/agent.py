@@ -7,10 +7,14 @@ import openai
 from model import scripted_answer
 
 ARTICLES = ["Returns: they are free within 30 days.", "Battery Warranty: it lasts two years."]
-TOOLS = [{"type": "function", "function": {"name": "search_help", "parameters": {"type": "object"}}}]
+TOOLS = [
+    {"type": "function", "function": {"name": "search_help", "parameters": {"type": "object"}}}
+]
 
 # For a real model, this is just `openai.OpenAI()`.
-client = openai.OpenAI(api_key="none", http_client=httpx2.Client(transport=httpx2.MockTransport(scripted_answer)))
+client = openai.OpenAI(
+    api_key="none", http_client=httpx2.Client(transport=httpx2.MockTransport(scripted_answer))
+)
 
 
 def search_help(query: str) -> list[str]:
@@ -20,7 +24,11 @@ def search_help(query: str) -> list[str]:
 def ask(question: str) -> str:
     messages = [{"role": "user", "content": question}]
     while True:
-        reply = client.chat.completions.create(model="gpt-5", messages=messages, tools=TOOLS).choices[0].message
+        reply = (
+            client.chat.completions.create(model="gpt-5", messages=messages, tools=TOOLS)
+            .choices[0]
+            .message
+        )
         if not reply.tool_calls:
             return reply.content
         messages.append(reply.model_dump(exclude_none=True))

@@ -19,7 +19,15 @@ def scripted_answer(request: httpx2.Request) -> httpx2.Response:
     if results and results[-1]:
         message["content"] = results[-1][0]
     elif len(results) < len(queries):
-        function = {"name": "search_help", "arguments": json.dumps({"query": queries[len(results)]})}
-        message |= {"content": None, "tool_calls": [{"id": f"c{len(rest)}", "type": "function", "function": function}]}
+        function = {
+            "name": "search_help",
+            "arguments": json.dumps({"query": queries[len(results)]}),
+        }
+        message |= {
+            "content": None,
+            "tool_calls": [{"id": f"c{len(rest)}", "type": "function", "function": function}],
+        }
     usage = {"prompt_tokens": 2000 + 60 * len(results), "completion_tokens": 40}
-    return httpx2.Response(200, json={"model": "gpt-5", "choices": [{"message": message}], "usage": usage})
+    return httpx2.Response(
+        200, json={"model": "gpt-5", "choices": [{"message": message}], "usage": usage}
+    )

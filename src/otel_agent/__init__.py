@@ -25,8 +25,19 @@ else:
             from otel_agent.rules import replay as replay_rules
             from otel_agent.tracing import blocks, decorators, manual_calls, scoring
 
-            for module in (bootstrap, blocks, decorators, manual_calls, scoring, limits, replay_rules, api):
-                globals().update({key: value for key, value in vars(module).items() if key in __all__})
+            for module in (
+                bootstrap,
+                blocks,
+                decorators,
+                manual_calls,
+                scoring,
+                limits,
+                replay_rules,
+                api,
+            ):
+                globals().update(
+                    {key: value for key, value in vars(module).items() if key in __all__}
+                )
             return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -29,7 +29,9 @@ def replay(session: Source, *, db: Source | None = None, by_order: bool = False)
         yield
 
 
-def load_messages(session: Source, *, db: Source | None = None, allow_redacted: bool = False) -> list[Any]:
+def load_messages(
+    session: Source, *, db: Source | None = None, allow_redacted: bool = False
+) -> list[Any]:
     """Return the last conversation of a session or an exported file, as a list in its provider's format.
 
     It raises ReplayError if there is nothing to load, or if a secret was redacted from a message. With
@@ -70,7 +72,9 @@ def install_change_log(engine: "Engine", tables: Iterable[str] | Mapping[str, st
     from otel_agent.store.change_log import application_tables
 
     names = [tables] if isinstance(tables, str) else tables
-    application_tables.install(engine, tables if isinstance(tables, Mapping) else dict.fromkeys(names))
+    application_tables.install(
+        engine, tables if isinstance(tables, Mapping) else dict.fromkeys(names)
+    )
 
 
 def _store(db: Source | None) -> str | None:

@@ -42,17 +42,39 @@ _LOCK_SECONDS = 3  # the queue tries again, but a program that is exiting should
 _LINGER_UNDER_BUDGETS = 0.01
 # A program that imports one of these is about to call a model.
 _MODEL_LIBRARIES = (
-    *("openai", "anthropic", "google.genai", "groq", "mistralai", "ollama", "litellm", "cohere", "together"),
-    *("cerebras.cloud.sdk", "langchain_core", "llama_index.core", "pydantic_ai", "smolagents", "dspy", "strands"),
+    *(
+        "openai",
+        "anthropic",
+        "google.genai",
+        "groq",
+        "mistralai",
+        "ollama",
+        "litellm",
+        "cohere",
+        "together",
+    ),
+    *(
+        "cerebras.cloud.sdk",
+        "langchain_core",
+        "llama_index.core",
+        "pydantic_ai",
+        "smolagents",
+        "dspy",
+        "strands",
+    ),
 )
 
 
 class _Recording:
-    def __init__(self, chosen: settings.Settings, provider: trace.TracerProvider | None, automatic: bool) -> None:
+    def __init__(
+        self, chosen: settings.Settings, provider: trace.TracerProvider | None, automatic: bool
+    ) -> None:
         self.settings, self.provider, self.automatic = chosen, provider, automatic
         periods = PeriodBudgets(chosen.budgets, self._open_spending) if chosen.budgets else None
         recorder = self.recorder = Recorder(chosen, provider, self._connect, self._join, periods)
-        recorder.implicit = ImplicitChats(chosen.idle_seconds, recorder.backlog, recorder.note_lost_tool_call)
+        recorder.implicit = ImplicitChats(
+            chosen.idle_seconds, recorder.backlog, recorder.note_lost_tool_call
+        )
         self.recorder.load_outputs = self._load_outputs
         self.store: SpanQueue | None = None
         self.events: SpanQueue | None = None
@@ -62,7 +84,9 @@ class _Recording:
     def _load_outputs(self) -> None:
         if db := self.settings.db:
             importlib.import_module("otel_agent.outputs.store_output")
-            importlib.import_module("otel_agent.store.db.database").open_database(db)  # its driver, but no file
+            importlib.import_module("otel_agent.store.db.database").open_database(
+                db
+            )  # its driver, but no file
         if self.settings.events:
             importlib.import_module("otel_agent.outputs.events_output")
         if self.settings.exports_otlp:
@@ -83,7 +107,9 @@ class _Recording:
         if db := chosen.db:
             from otel_agent.outputs.store_output import StoreOutput
 
-            self.store = queue("store", lambda: StoreOutput(db, *setup, active.session, _LOCK_SECONDS))
+            self.store = queue(
+                "store", lambda: StoreOutput(db, *setup, active.session, _LOCK_SECONDS)
+            )
             active.count_loss = self.store.count_loss
             self.store.before_batch = active.backlog.catch_up
             active.backlog.wake = None if chosen.events else self.store.nudge
@@ -93,7 +119,9 @@ class _Recording:
         if path := chosen.events:
             from otel_agent.outputs.events_output import EventsOutput
 
-            self.events = queue("events file", lambda: EventsOutput(path, *setup, active.session), tries=1)
+            self.events = queue(
+                "events file", lambda: EventsOutput(path, *setup, active.session), tries=1
+            )
         if outputs := [output for output in (self.store, self.events) if output]:
 
             def put(span: SpanData, size: int) -> None:
@@ -129,7 +157,9 @@ class _Recording:
 
     @property
     def queues(self) -> list[SpanQueue]:
-        return [queue for queue in (self.store, self.events, self.otlp and self.otlp.queue) if queue]
+        return [
+            queue for queue in (self.store, self.events, self.otlp and self.otlp.queue) if queue
+        ]
 
     def _in_worker(self) -> None:
         """A child process runs no atexit handlers, and a Pool kills its own once it has their results."""
@@ -194,7 +224,9 @@ def init(
             _stop()
             _start(chosen, tracer_provider, automatic=False)
         elif tracer_provider or limits or "argument" in chosen.sources.values():
-            warn_once("of a second init(), only limits and content=False apply; for the rest, call shutdown() first")
+            warn_once(
+                "of a second init(), only limits and content=False apply; for the rest, call shutdown() first"
+            )
             _add_protection(current.recorder, chosen)
     admission.require_hooks()
     if state.active:
@@ -331,11 +363,15 @@ class Instrumentor:
         shutdown()
 
 
-def _start(chosen: settings.Settings, provider: trace.TracerProvider | None, *, automatic: bool) -> None:
+def _start(
+    chosen: settings.Settings, provider: trace.TracerProvider | None, *, automatic: bool
+) -> None:
     configure_log(chosen.log or {}, chosen.log_file)
     if chosen.replay and state.replay is None:
         resumes = bool(os.environ.get(settings.RESUME_VARIABLE))
-        state.replay = replay_of(chosen.replay, chosen.db, chosen.replay_by_order, goes_live=resumes)
+        state.replay = replay_of(
+            chosen.replay, chosen.db, chosen.replay_by_order, goes_live=resumes
+        )
     if not settings.sdk_disabled():
         _begin(chosen, provider, automatic=automatic)
         return
@@ -344,12 +380,17 @@ def _start(chosen: settings.Settings, provider: trace.TracerProvider | None, *, 
         _only_hooks(chosen)
 
 
-def _begin(chosen: settings.Settings, provider: trace.TracerProvider | None, *, automatic: bool) -> _Recording:
+def _begin(
+    chosen: settings.Settings, provider: trace.TracerProvider | None, *, automatic: bool
+) -> _Recording:
     for problem in chosen.problems:
         warn_once(problem)
     log.info("recording to %s", settings.without_password(chosen.db or "no store"))
     if not chosen.exports_otlp:
-        log.info("skipped OTLP: %s", "OTEL_TRACES_EXPORTER omits it" if chosen.otlp_endpoint else "no endpoint is set")
+        log.info(
+            "skipped OTLP: %s",
+            "OTEL_TRACES_EXPORTER omits it" if chosen.otlp_endpoint else "no endpoint is set",
+        )
     recording = _Recording(chosen, provider, automatic)
     _resume(recording)
     return recording
@@ -383,7 +424,9 @@ def _stop() -> None:
 def _stopped() -> Iterator[None]:
     """The process may live on after all, as the first one in a container does."""
     current = _recording
-    with contextlib.suppress(KeyboardInterrupt, SystemExit):  # from a second signal, which must not cancel the exit
+    with contextlib.suppress(
+        KeyboardInterrupt, SystemExit
+    ):  # from a second signal, which must not cancel the exit
         _stop()
     try:
         yield

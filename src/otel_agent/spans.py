@@ -50,7 +50,9 @@ class Invocation(Struct, omit_defaults=True):
     """How a decorated function was called, so that a scenario can call it again."""
 
     target: str | None = None  # module:function
-    message: str | None = None  # the parameter that took the user's message; "" if that was all it got
+    message: str | None = (
+        None  # the parameter that took the user's message; "" if that was all it got
+    )
     arguments: dict[str, Any] = {}  # the others
     left_out: list[str] = []
     size: int = 0
@@ -92,7 +94,9 @@ class CallContent(Struct):
     body: bytes  # the response's, decompressed
     streamed: bool = False
     cut: bool = False
-    change: BodyChange | None = None  # in place of the request's body, while it waits in a long queue
+    change: BodyChange | None = (
+        None  # in place of the request's body, while it waits in a long queue
+    )
 
     @property
     def size(self) -> int:
@@ -133,10 +137,16 @@ class SpanData(Struct):
     attributes: Mapping[str, Any]
     start_time: int
     end_time: int | None  # None while it runs
-    error: str | None = None  # None unless it failed; then the status's description, which may be empty
+    error: str | None = (
+        None  # None unless it failed; then the status's description, which may be empty
+    )
     content: Content | None = None
-    revision: int = 0  # a chat is published again as more becomes known, and the highest revision wins
-    given: Mapping[str, Any] | None = None  # attributes that the program set, which never fill a column
+    revision: int = (
+        0  # a chat is published again as more becomes known, and the highest revision wins
+    )
+    given: Mapping[str, Any] | None = (
+        None  # attributes that the program set, which never fill a column
+    )
     lost_content: bool = False
     calls_made: int | None = None  # by a chat, so that the store can tell if the row of one is lost
     # The rest is only for spans that were received, and not recorded in this process.
@@ -159,10 +169,24 @@ class SpanData(Struct):
 
     def event_as_span(self, number: int, event: SpanEvent) -> "SpanData":
         """Its id follows from its number, so that it is stored once however often this span arrives."""
-        chat = f"{self.span_id:016x}" if self.operation == attr.INVOKE_AGENT else self.attributes.get(attr.CHAT)
-        attributes = {attr.SESSION: self.attributes.get(attr.SESSION), attr.CHAT: chat, attr.EVENT: event.name}
-        attributes |= {attr.USER: self.attributes[attr.USER]} if attr.USER in self.attributes else {}
-        ids = (self.trace_id, (self.span_id + (number + 1) * 0x9E3779B97F4A7C15) % (1 << 64), self.span_id)
+        chat = (
+            f"{self.span_id:016x}"
+            if self.operation == attr.INVOKE_AGENT
+            else self.attributes.get(attr.CHAT)
+        )
+        attributes = {
+            attr.SESSION: self.attributes.get(attr.SESSION),
+            attr.CHAT: chat,
+            attr.EVENT: event.name,
+        }
+        attributes |= (
+            {attr.USER: self.attributes[attr.USER]} if attr.USER in self.attributes else {}
+        )
+        ids = (
+            self.trace_id,
+            (self.span_id + (number + 1) * 0x9E3779B97F4A7C15) % (1 << 64),
+            self.span_id,
+        )
         times = (event.time or self.start_time,) * 2
         span = SpanData(event.name, *ids, attributes, *times, given=event.attributes)
         return replace(span, resource=self.resource, library=self.library)
@@ -181,12 +205,25 @@ class LogRecord(Struct):
     library: str
 
     def as_span(
-        self, name: str, ids: tuple[int, int, int | None], attributes: Mapping[str, Any], took_ms: float | None
+        self,
+        name: str,
+        ids: tuple[int, int, int | None],
+        attributes: Mapping[str, Any],
+        took_ms: float | None,
     ) -> SpanData:
         """A record is made when the work ends."""
-        start, end = max(0, self.time - int((took_ms or 0) * 1e6)), None if took_ms is None else self.time
+        start, end = (
+            max(0, self.time - int((took_ms or 0) * 1e6)),
+            None if took_ms is None else self.time,
+        )
         return SpanData(
-            name, *ids, attributes, start, end, resource=self.resource, library=attr.LOG_SCOPE + self.library
+            name,
+            *ids,
+            attributes,
+            start,
+            end,
+            resource=self.resource,
+            library=attr.LOG_SCOPE + self.library,
         )
 
 

@@ -49,7 +49,9 @@ class AgentTrace(RecordedTrace):
         """The text that a failed test prints."""
         with self._session() as session, contextlib.redirect_stdout(io.StringIO()) as output:
             out, found = Printer(), report(session)
-            show_receipt(out, found.chats, found) if found.chats else out.say("Nothing was recorded.")
+            show_receipt(out, found.chats, found) if found.chats else out.say(
+                "Nothing was recorded."
+            )
             for finding in diagnose(session, "test").findings:
                 out.say(f"{finding.kind}, {finding.message}", "! ")
             out.write(f"next: otel-agent serve --db {shlex.quote(str(self.db))}")
@@ -59,7 +61,9 @@ class AgentTrace(RecordedTrace):
 def limits_of(marker: Any) -> dict[str, Any]:
     """It takes a `Limits`, or its arguments."""
     given = [dataclasses.asdict(limits).items() for limits in marker.args]
-    return {name: value for items in given for name, value in items if value is not None} | dict(marker.kwargs)
+    return {name: value for items in given for name, value in items if value is not None} | dict(
+        marker.kwargs
+    )
 
 
 @contextlib.contextmanager

@@ -49,9 +49,9 @@ def test_steps_line_up_again_after_a_detour(provider, store, site):
 
     rows = site.data("/compare", a=1, b=second)["comparison"]["rows"]
 
-    assert [(row["a"], row["b"]["label"]) for row in rows if not row["same"] and row["kind"] == "tool"] == [
-        (None, "grep")
-    ] * 3
+    assert [
+        (row["a"], row["b"]["label"]) for row in rows if not row["same"] and row["kind"] == "tool"
+    ] == [(None, "grep")] * 3
     assert [row["same"] for row in rows] == [True] * 5 + [False] * 9 + [True] * 4
     assert "first differ at step 6" in cli.text("compare", 1, second)
     assert [chat["id"] for chat in site.data("/compare", a=1)["alike"]] == [1, 2]

@@ -23,8 +23,16 @@ def work(provider):
 
     with otel_agent.chat():
         otel_agent.event("injected", source_kind="reminder")
-        provider.reply("Looking.", reasoning="Hmm.", tools=[("t1", "look", {"path": "a"})], input=1000, cached=900)
-        provider.anthropic().messages.create(model="claude-sonnet-4-5", max_tokens=9, messages=[HELLO])
+        provider.reply(
+            "Looking.",
+            reasoning="Hmm.",
+            tools=[("t1", "look", {"path": "a"})],
+            input=1000,
+            cached=900,
+        )
+        provider.anthropic().messages.create(
+            model="claude-sonnet-4-5", max_tokens=9, messages=[HELLO]
+        )
         look("a")
         provider.fail(400, "too long")
         with pytest.raises(Exception, match="too long"):
@@ -40,12 +48,39 @@ def test_the_store_and_the_exporter_tell_the_same(provider, monkeypatch):
     events = cli.lines("events")
     injected, thinking, said, cost, use, result, error, _, last = events
     assert [event["type"] for event in events] == [
-        *("injected", "thinking", "assistant", "cost", "tool_use", "tool_result", "error", "assistant", "cost")
+        *(
+            "injected",
+            "thinking",
+            "assistant",
+            "cost",
+            "tool_use",
+            "tool_result",
+            "error",
+            "assistant",
+            "cost",
+        )
     ]
-    assert (injected["source_kind"], thinking["content"], said["content"]) == ("reminder", "Hmm.", "Looking.")
-    assert (cost["input_tokens"], cost["cache_read_tokens"], cost["session_cost"]) == (100, 900, 0.00087)
-    assert (use["tool"], use["tool_id"], use["server"], use["params"]) == ("look", "t1", None, {"path": "a"})
-    assert (result["content"], result["success"], "too long" in error["message"]) == ({"success": False}, False, True)
+    assert (injected["source_kind"], thinking["content"], said["content"]) == (
+        "reminder",
+        "Hmm.",
+        "Looking.",
+    )
+    assert (cost["input_tokens"], cost["cache_read_tokens"], cost["session_cost"]) == (
+        100,
+        900,
+        0.00087,
+    )
+    assert (use["tool"], use["tool_id"], use["server"], use["params"]) == (
+        "look",
+        "t1",
+        None,
+        {"path": "a"},
+    )
+    assert (result["content"], result["success"], "too long" in error["message"]) == (
+        {"success": False},
+        False,
+        True,
+    )
     assert (last["session_tokens"], last["session_cost"]) == (1140, 0.001195)
     assert [json.loads(line) for line in Path("events.jsonl").read_text().splitlines()] == events
 
@@ -64,8 +99,21 @@ def test_with_a_dash_stdout_holds_only_events():
 
 @pytest.mark.slow
 def test_events_to_a_file_need_no_store():
-    done = run(BIN / "otel-agent", "run", "--db", "none", "--events", "e.jsonl", sys.executable, script(CALL, "call()"))
-    assert (done.stdout, len(Path("e.jsonl").read_text().splitlines()), Path("logs").exists()) == ("", 2, False)
+    done = run(
+        BIN / "otel-agent",
+        "run",
+        "--db",
+        "none",
+        "--events",
+        "e.jsonl",
+        sys.executable,
+        script(CALL, "call()"),
+    )
+    assert (done.stdout, len(Path("e.jsonl").read_text().splitlines()), Path("logs").exists()) == (
+        "",
+        2,
+        False,
+    )
 
 
 def test_following(provider, store):

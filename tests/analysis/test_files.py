@@ -52,7 +52,11 @@ def test_each_message_is_a_line(exported):
     results = [(line["name"], line["content"]) for line in lines if line.get("role") == "tool"]
     assert results == [("read_file", "port = 1"), *[("grep", "[]")] * 5]
     assert {line.get("role") for line in lines} == {None, "system", "user", "assistant", "tool"}
-    assert [line["session_tokens"] for line in lines if line.get("type") == "cost"][:3] == [120, 240, 360]
+    assert [line["session_tokens"] for line in lines if line.get("type") == "cost"][:3] == [
+        120,
+        240,
+        360,
+    ]
 
 
 @pytest.mark.parametrize("tables", [ra_h.OLD_RA_H, ra_h.NEW_RA_H])
@@ -65,7 +69,9 @@ def test_an_ra_h_file_travels_too(tables):
 
 
 def test_a_file_that_an_editor_saved_is_the_same(exported):
-    Path("saved.jsonl").write_bytes(b"\xef\xbb\xbf" + exported.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    Path("saved.jsonl").write_bytes(
+        b"\xef\xbb\xbf" + exported.read_bytes().replace(b"\n", b"\r\n") + b"\r\n"
+    )
     cli.command("import", "saved.jsonl", "--db", "new.sqlite")
     assert reports("--db", "new.sqlite") == reports()
 
@@ -73,18 +79,30 @@ def test_a_file_that_an_editor_saved_is_the_same(exported):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda lines: [*lines[:6], lines[6][:20] + b"\n", *lines[7:]], "line 7: it is not a JSON object"),
+        (
+            lambda lines: [*lines[:6], lines[6][:20] + b"\n", *lines[7:]],
+            "line 7: it is not a JSON object",
+        ),
         (lambda lines: lines[:9], "line 10: the file ends before its session does"),
         (lambda lines: [lines[0], *lines[2:]], "lines before this one"),
-        (lambda lines: [line.replace(b"port = 1", b"port = 2") for line in lines], "has changed since it was exported"),
+        (
+            lambda lines: [line.replace(b"port = 1", b"port = 2") for line in lines],
+            "has changed since it was exported",
+        ),
         (
             lambda lines: [lines[0].replace(b'"version": 1', b'"version": 2'), *lines[1:]],
             "line 1: its format is version 2",
         ),
         (lambda lines: [b'{"hello": 1}\n'], "line 1: it is not the start of a session"),
         (lambda lines: [zstd.compress(b"".join(lines))[:-9]], "the compressed data is cut off"),
-        (lambda lines: [line.replace(b'"unpriced": 0, ', b"") for line in lines], '"unpriced" should be'),
-        (lambda lines: [line.replace(b'"ts": "2', b'"ts": "x') for line in lines], 'line 2: "ts" should be a time'),
+        (
+            lambda lines: [line.replace(b'"unpriced": 0, ', b"") for line in lines],
+            '"unpriced" should be',
+        ),
+        (
+            lambda lines: [line.replace(b'"ts": "2', b'"ts": "x') for line in lines],
+            'line 2: "ts" should be a time',
+        ),
         (lambda lines: [], "the file is empty"),
     ],
 )
@@ -101,9 +119,13 @@ def test_any_changed_field_is_refused_or_leaves_a_store_that_reads(exported):
     for attempt in range(40):
         lines = [json.loads(line) for line in original]
         holder = chance.choice([line.get("row", line) for line in lines if "role" not in line])
-        holder[chance.choice(list(holder))] = chance.choice([None, -1, 1.5, "", "x", [], {}, 10**30])
+        holder[chance.choice(list(holder))] = chance.choice(
+            [None, -1, 1.5, "", "x", [], {}, 10**30]
+        )
         exported.write_text("\n".join(map(json.dumps, lines)))
-        done = cli.CliRunner().invoke(cli.main, f"import {exported} --db {attempt}.sqlite", catch_exceptions=False)
+        done = cli.CliRunner().invoke(
+            cli.main, f"import {exported} --db {attempt}.sqlite", catch_exceptions=False
+        )
         outcomes.add(done.exit_code)
         if done.exit_code == 0:
             reports("--db", f"{attempt}.sqlite")
@@ -115,7 +137,9 @@ def three_days(provider, store, clock):
     clock.wait(-3 * 86_400)
     for day in range(3):
         with otel_agent.session(f"day{day}"):
-            Agent(provider).user("the shared question").use("read", {}, f"only on day {day}").answer()
+            Agent(provider).user("the shared question").use(
+                "read", {}, f"only on day {day}"
+            ).answer()
         clock.wait(86_400)
 
 
@@ -123,16 +147,28 @@ def names():
     return [session["session_id"] for session in cli.data("sessions")["sessions"]]
 
 
-@pytest.mark.parametrize("options", [("--keep", 1), ("--older-than", "36h"), ("--keep", 0, "--older-than", "36h")])
+@pytest.mark.parametrize(
+    "options", [("--keep", 1), ("--older-than", "36h"), ("--keep", 0, "--older-than", "36h")]
+)
 def test_prune_frees_only_what_nothing_uses(three_days, store, options):
     raw = cli.text("calls", "day2", "--raw")
-    assert cli.text("prune", *options, "--dry-run").startswith("Would delete 2 chats from 2 sessions")
+    assert cli.text("prune", *options, "--dry-run").startswith(
+        "Would delete 2 chats from 2 sessions"
+    )
     assert len(names()) == 3
 
     assert cli.data("prune", *options)["chats"] == 2
 
-    assert (names(), cli.text("calls", "--raw"), len(store.calls()), len(store.tools())) == (["day2"], raw, 2, 1)
-    assert (b"only on day 1" in store.every_byte(), b"only on day 2" in store.every_byte()) == (False, True)
+    assert (names(), cli.text("calls", "--raw"), len(store.calls()), len(store.tools())) == (
+        ["day2"],
+        raw,
+        2,
+        1,
+    )
+    assert (b"only on day 1" in store.every_byte(), b"only on day 2" in store.every_byte()) == (
+        False,
+        True,
+    )
 
 
 def test_prune_leaves_a_running_chat_and_its_writer_whole(agent, store):
@@ -175,13 +211,20 @@ def test_prune_must_be_told_what_to_delete(three_days):
 def test_moving_a_store_takes_its_scenario_runs_and_its_keys(default_store):
     def fill(connection):
         run_id = scenario_runs.begin(connection, "shop", "app:answer", 1.0, 1, "first")
-        scenario_runs.add(connection, run_id, scenario_runs.Result("order", None, 1, "ab" * 16, "failed", ["too dear"]))
+        scenario_runs.add(
+            connection,
+            run_id,
+            scenario_runs.Result("order", None, 1, "ab" * 16, "failed", ["too dear"]),
+        )
         proxy_keys.revoke(connection, proxy_keys.issue(connection, "gone")[0].id)
         proxy_keys.issue(connection, "in use")
 
     def rest(store):
         tables = ("eval_runs", "eval_results", "proxy_keys")
-        return [sorted(sorted(vars(row).items()) for row in store.query(f"SELECT * FROM {table}")) for table in tables]
+        return [
+            sorted(sorted(vars(row).items()) for row in store.query(f"SELECT * FROM {table}"))
+            for table in tables
+        ]
 
     with open_database("old.sqlite") as database:
         database.write(fill)

@@ -36,9 +36,17 @@ def test_the_runaway_story(flags):
 
     loop, large, *_ = cli.findings()
     said = "request 3: grep ran 84 times and found nothing each time ($0.2272, 91% of the session"
-    assert loop["message"].removesuffix(")").partition("; ")[0] == said  # a slow machine adds the time
-    assert (len(loop["span_ids"]), loop["trace_id"]) == (84, cli.data("report")["chats"][2]["trace_id"])
-    assert (large["kind"], "a read_file result of 40,000 characters" in large["message"]) == ("large_message", True)
+    assert (
+        loop["message"].removesuffix(")").partition("; ")[0] == said
+    )  # a slow machine adds the time
+    assert (len(loop["span_ids"]), loop["trace_id"]) == (
+        84,
+        cli.data("report")["chats"][2]["trace_id"],
+    )
+    assert (large["kind"], "a read_file result of 40,000 characters" in large["message"]) == (
+        "large_message",
+        True,
+    )
     assert "grep ran 84 times" in done.stderr
 
 
@@ -48,9 +56,13 @@ def test_rephrased_searches_that_find_nothing(agent):
     finding = only("loop")
     # 13 of the 15 calls, at $0.000325 each
     assert (
-        finding["message"] == "request 2: grep ran 12 times and found nothing each time ($0.00422, 87% of the session)"
+        finding["message"]
+        == "request 2: grep ran 12 times and found nothing each time ($0.00422, 87% of the session)"
     )
-    assert (finding["cost_usd"], finding["evidence"][0]) == (0.004225, 'grep({"pattern":"flaky0"}) -> []')
+    assert (finding["cost_usd"], finding["evidence"][0]) == (
+        0.004225,
+        'grep({"pattern":"flaky0"}) -> []',
+    )
 
 
 def same(times):
@@ -62,7 +74,10 @@ def cycle(rounds):
 
 
 def attempt(n):
-    return [("edit", {"old": "x = y", "new": f"x = {n}"}, "ok"), ("test", {}, f"expected 7, not {n}")]
+    return [
+        ("edit", {"old": "x = y", "new": f"x = {n}"}, "ok"),
+        ("test", {}, f"expected 7, not {n}"),
+    ]
 
 
 def each(name, result, times):
@@ -79,24 +94,48 @@ def each(name, result, times):
             "status ran 3 times with the same arguments and the same result",
         ),
         (
-            [one for n in range(3) for one in [*attempt(n), ("bash", {"command": "git checkout -- a.py"}, "")]],
+            [
+                one
+                for n in range(3)
+                for one in [*attempt(n), ("bash", {"command": "git checkout -- a.py"}, "")]
+            ],
             "bash ran 3 times with the same arguments and the same result",
         ),
         (
-            [one for n in range(3) for one in [*attempt(n), ("edit", {"old": f"x = {n}", "new": "x = y"}, "ok")]],
+            [
+                one
+                for n in range(3)
+                for one in [*attempt(n), ("edit", {"old": f"x = {n}", "new": "x = y"}, "ok")]
+            ],
             "edit ran 3 times and each time took back the edit before",
         ),
         (each("search", "No results found.", 5), "search ran 5 times and found nothing each time"),
-        (each("lookup", {"results": [], "total": 0}, 5), "lookup ran 5 times and found nothing each time"),
-        (each("search", {"result": []}, 5), "search ran 5 times and found nothing each time"),
-        (each("search_log", {"lines": [], "count": 0}, 5), "search_log ran 5 times and found nothing each time"),
-        ([("ls", {"path": n}, []) for n in range(10)], "ls ran 10 times and found nothing each time"),
         (
-            [one for n in range(5) for one in [("grep", {"q": n}, []), ("think", {"thought": n}, "ok")]],
+            each("lookup", {"results": [], "total": 0}, 5),
+            "lookup ran 5 times and found nothing each time",
+        ),
+        (each("search", {"result": []}, 5), "search ran 5 times and found nothing each time"),
+        (
+            each("search_log", {"lines": [], "count": 0}, 5),
+            "search_log ran 5 times and found nothing each time",
+        ),
+        (
+            [("ls", {"path": n}, []) for n in range(10)],
+            "ls ran 10 times and found nothing each time",
+        ),
+        (
+            [
+                one
+                for n in range(5)
+                for one in [("grep", {"q": n}, []), ("think", {"thought": n}, "ok")]
+            ],
             "grep ran 5 times and found nothing each time",
         ),
         (
-            [("bash", {"command": f"cd src && grep x{n} ."}, {"stdout": "", "exit_code": 1}) for n in range(5)],
+            [
+                ("bash", {"command": f"cd src && grep x{n} ."}, {"stdout": "", "exit_code": 1})
+                for n in range(5)
+            ],
             "bash ran 5 times and found nothing each time",
         ),
         (
@@ -105,7 +144,10 @@ def each(name, result, times):
         ),
         (each("fetch", {"status": 503}, 5), "fetch ran 5 times and failed each time"),
         (each("fetch", "Error: 403", 5), "fetch ran 5 times and failed each time"),
-        ([("bash", {"command": f"grep x{n} ."}, "") for n in range(5)], "bash ran 5 times and found nothing each time"),
+        (
+            [("bash", {"command": f"grep x{n} ."}, "") for n in range(5)],
+            "bash ran 5 times and found nothing each time",
+        ),
     ],
 )
 def test_loops(agent, runs, said):
@@ -126,28 +168,45 @@ HEALTHY = {
     "two rounds": cycle(2),
     "four empty searches": each("grep", [], 4),
     "polling that advances": [("status", {"job": 1}, f"{n}%") for n in range(12)],
-    "the same test after each edit": [one for n in range(12) for one in [("edit", {"n": n}, "ok"), ("test", {}, "ok")]],
+    "the same test after each edit": [
+        one for n in range(12) for one in [("edit", {"n": n}, "ok"), ("test", {}, "ok")]
+    ],
     "a failing test after each edit in a shell": [
         ("bash", {"command": command}, result)
         for n in range(12)
-        for command, result in [(f"sed -i 's/a/b{n}/' a.py", ""), ("pytest", {"exit_code": 1, "stdout": "1 failed"})]
+        for command, result in [
+            (f"sed -i 's/a/b{n}/' a.py", ""),
+            ("pytest", {"exit_code": 1, "stdout": "1 failed"}),
+        ]
     ],
-    "paging": [one for n in range(9) for one in [("next_page", {}, "ok"), ("look", {}, f"page {n}")]],
+    "paging": [
+        one for n in range(9) for one in [("next_page", {}, "ok"), ("look", {}, f"page {n}")]
+    ],
     "the same call now and then": [
-        one for n in range(5) for one in [*same(1), *[("read", {"path": (n, m)}, "text") for m in range(3)]]
+        one
+        for n in range(5)
+        for one in [*same(1), *[("read", {"path": (n, m)}, "text") for m in range(3)]]
     ],
     "debugging": [("bash", {"command": f"python {n}.py"}, f"NameError: x{n}") for n in range(6)],
-    "searches that often hit": [("grep", {"q": n}, [] if n % 3 else [f"a.py:{n}"]) for n in range(15)],
+    "searches that often hit": [
+        ("grep", {"q": n}, [] if n % 3 else [f"a.py:{n}"]) for n in range(15)
+    ],
     "a clean linter": each("lint", {"errors": []}, 12),
     "a clean scan": each("scan_file", "No vulnerabilities found", 30),
     "no diagnostics": each("get_diagnostics", [], 30),
     "tickets without comments": [("list_comments", {"ticket": n}, []) for n in range(9)],
-    "tickets about a missing page": [("get_ticket", {"id": n}, f"'page not found' on /{n}") for n in range(6)],
+    "tickets about a missing page": [
+        ("get_ticket", {"id": n}, f"'page not found' on /{n}") for n in range(6)
+    ],
     "logs of errors": [("read_log", {"id": n}, f"ERROR: disk {n}\n" * 200) for n in range(6)],
-    "jobs that failed": [("get_job", {"id": n}, {"id": n, "error": "out of memory"}) for n in range(6)],
+    "jobs that failed": [
+        ("get_job", {"id": n}, {"id": n, "error": "out of memory"}) for n in range(6)
+    ],
     "inserts": [("run_query", {"sql": f"INSERT INTO t VALUES ({n})"}, []) for n in range(12)],
     "one failure": [("fetch", {"q": n}, f"page {n}" if n else "Error: 500") for n in range(3)],
-    "rare failures": [("fetch", {"q": n}, f"page {n}" if n % 10 else "Error: 500") for n in range(20)],
+    "rare failures": [
+        ("fetch", {"q": n}, f"page {n}" if n % 10 else "Error: 500") for n in range(20)
+    ],
     "a result just under the size": [("read_file", {}, "x " * 9_999)],
     "many long files": [("read_file", {"path": n}, f"{n} " * 13_000) for n in range(3)],
 }
@@ -192,7 +251,10 @@ def test_a_loop_costs_the_calls_for_its_own_steps_and_is_told_once(agent):
     agent.answer()
 
     # Six calls asked for it and one read its last result, at $0.000325 each.
-    assert (only("loop")["cost_usd"], only("loop")["evidence"]) == (0.002275, ["status({}) -> queued"])
+    assert (only("loop")["cost_usd"], only("loop")["evidence"]) == (
+        0.002275,
+        ["status({}) -> queued"],
+    )
 
 
 def test_a_tool_that_is_meant_to_poll(provider, default_store):
@@ -236,7 +298,9 @@ def test_a_large_result(agent):
     agent.use("edit", {}, "ok", input=8000).answer(input=8000)
 
     finding = only("large_message")
-    assert "a read_file result of 30,000 characters was resent once (about $0.01" in finding["message"]
+    assert (
+        "a read_file result of 30,000 characters was resent once (about $0.01" in finding["message"]
+    )
     assert 0.019 < finding["cost_usd"] < 0.02  # nearly all of two inputs at $0.01
 
 
@@ -258,7 +322,10 @@ def test_a_history_that_loses_its_start(agent):
 
     finding = only("context_truncated")
     assert "request 5: the history lost 4 messages (2 user, 2 assistant)" in finding["message"]
-    assert finding["evidence"][:2] == ["first between calls 4 and 5", "dropped, user: fact number 0"]
+    assert finding["evidence"][:2] == [
+        "first between calls 4 and 5",
+        "dropped, user: fact number 0",
+    ]
     assert cli.data("info")["compression"] == {
         "count": 1,
         "messages_removed": 4,
@@ -275,7 +342,12 @@ def test_a_compression_that_was_told_counts_once_and_is_no_finding(agent):
     agent.user("go on").answer()
 
     compression = cli.data("info")["compression"]
-    assert (cli.findings(), compression["count"], compression["tokens_saved"], compression["mean_ratio"]) == (
+    assert (
+        cli.findings(),
+        compression["count"],
+        compression["tokens_saved"],
+        compression["mean_ratio"],
+    ) == (
         [],
         1,
         600,
@@ -301,7 +373,10 @@ def test_a_clock_in_the_system_prompt_misses_the_cache(agent):
         agent.use("edit", {"n": minute}, "ok", input=3000)
 
     finding = only("cache_miss")
-    assert "2 calls missed the cache for about 6,000 tokens, since the system prompt changed" in finding["message"]
+    assert (
+        "2 calls missed the cache for about 6,000 tokens, since the system prompt changed"
+        in finding["message"]
+    )
     assert finding["evidence"][0] == "the first difference is in the system prompt, at character 11"
     assert finding["cost_usd"] == pytest.approx(6000 * (1.25 - 0.125) / 1e6)
 
@@ -310,7 +385,10 @@ def test_a_miss_also_costs_writing_the_cache_again(provider, store):
     for minute in range(2):
         provider.reply(input=3000, written=3000)
         provider.anthropic().messages.create(
-            model="claude-sonnet-4-5", max_tokens=9, system=f"It is 09:0{minute}. {LONG_PROMPT}", messages=[HELLO]
+            model="claude-sonnet-4-5",
+            max_tokens=9,
+            system=f"It is 09:0{minute}. {LONG_PROMPT}",
+            messages=[HELLO],
         )
     assert only("cache_miss")["cost_usd"] == pytest.approx(3000 * (3.75 - 0.30) / 1e6, rel=0.01)
 
@@ -331,7 +409,9 @@ def test_a_cache_that_expired(agent):
 
 
 def test_a_miss_that_the_program_cannot_help_is_minor(agent):
-    agent.user("go").use("edit", {}, "ok", input=3000).use("test", {}, "ok", input=3100, cached=3000).answer(input=3200)
+    agent.user("go").use("edit", {}, "ok", input=3000).use(
+        "test", {}, "ok", input=3100, cached=3000
+    ).answer(input=3200)
 
     assert (cli.findings(), cli.kinds("--all")) == ([], ["cache_miss"])
     assert "To see 1 minor finding, run: otel-agent diagnose" in cli.text("diagnose")
@@ -352,7 +432,10 @@ def test_another_model_answered(agent):
     agent.user("one").answer(model="gpt-5-2025-08-07")
     assert cli.findings() == []
     agent.user("two").answer(model="gpt-5-mini")
-    assert "request 2: gpt-5 was asked for, but gpt-5-mini answered once" in only("model_mismatch")["message"]
+    assert (
+        "request 2: gpt-5 was asked for, but gpt-5-mini answered once"
+        in only("model_mismatch")["message"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -435,7 +518,11 @@ def test_retries(agent, provider):
 )
 def test_output_that_was_cut(provider, store, reason, tokens, fires):
     choice = {"message": {"content": "The"}, "finish_reason": reason}
-    body = {"model": "gpt-5", "choices": [choice], "usage": {"prompt_tokens": 9, "completion_tokens": tokens}}
+    body = {
+        "model": "gpt-5",
+        "choices": [choice],
+        "usage": {"prompt_tokens": 9, "completion_tokens": tokens},
+    }
     provider.script.append(Raw([json.dumps(body).encode()]))
     provider.ask()
     assert cli.kinds() == ["output_cut"] * fires
@@ -451,7 +538,10 @@ def test_unknown_costs_name_their_cause(provider, store):
 
     no_price, no_usage = (finding["message"] for finding in cli.findings())
     assert cli.kinds() == ["unknown_cost"] * 2
-    assert ("no price for house-blend" in no_price, "no usage came back" in no_usage) == (True, True)
+    assert ("no price for house-blend" in no_price, "no usage came back" in no_usage) == (
+        True,
+        True,
+    )
 
 
 def test_the_most_at_stake_comes_first(agent):

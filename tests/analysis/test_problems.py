@@ -27,7 +27,10 @@ def problems(*arguments):
 
 
 def ranking(*arguments):
-    return [(one["title"], one["requests"], round(one["cost_usd"] / CALL_USD)) for one in problems(*arguments)]
+    return [
+        (one["title"], one["requests"], round(one["cost_usd"] / CALL_USD))
+        for one in problems(*arguments)
+    ]
 
 
 def test_they_are_grouped_ranked_and_dated(provider, store, site, clock):
@@ -50,13 +53,18 @@ def test_they_are_grouped_ranked_and_dated(provider, store, site, clock):
     assert {example["session_id"] for example in grep["examples"]} == {"a", "c"}
     assert grep["cost_usd"] == sum(cli.findings(name)[0]["cost_usd"] for name in "ac")
     assert ranking("--where", "user=user of a") == [("A loop of grep", 1, 8)]
-    assert [one["title"] for one in site.data("/problems", since="7d")["problems"]] == [fetch["title"], grep["title"]]
+    assert [one["title"] for one in site.data("/problems", since="7d")["problems"]] == [
+        fetch["title"],
+        grep["title"],
+    ]
     assert "max_repeats" in cli.text("diagnose", "--since", "7d")
 
 
 def test_a_finished_chat_is_read_once_and_a_change_is_noticed(provider, store, monkeypatch):
     read, real = [], occurrences.diagnose
-    monkeypatch.setattr(occurrences, "diagnose", lambda session: (read.append(session.id), real(session))[1])
+    monkeypatch.setattr(
+        occurrences, "diagnose", lambda session: (read.append(session.id), real(session))[1]
+    )
     loop(provider, "a")
     with otel_agent.session("b"), otel_agent.chat():
         agent = Agent(provider).user("go").use("grep", {}, [])
@@ -74,11 +82,16 @@ def test_a_finished_chat_is_read_once_and_a_change_is_noticed(provider, store, m
 
 
 def test_two_prompts_that_break_the_cache_are_two_problems(provider, store):
-    for session, prompt in enumerate(["You sell bicycles. ", "You sell bicycles. ", "You mend boats. "]):
+    for session, prompt in enumerate(
+        ["You sell bicycles. ", "You sell bicycles. ", "You mend boats. "]
+    ):
         with otel_agent.session(str(session)):
             for second in range(3):
                 provider.reply(input=5000)
-                provider.ask({"role": "system", "content": f"It is {session}:{second}. {prompt * 500}"}, f"{second}?")
+                provider.ask(
+                    {"role": "system", "content": f"It is {session}:{second}. {prompt * 500}"},
+                    f"{second}?",
+                )
 
     assert [(one["kind"], one["sessions"], one["requests"]) for one in problems()] == [
         ("cache_miss", 2, 4),
@@ -102,7 +115,10 @@ def test_a_page_that_is_not_done_says_so_and_goes_on(provider, store, site, monk
 
     looks = [site.words("/problems") for _ in range(3)]
 
-    assert ["2 chats of this period are still" in looks[0], "still being checked" in looks[2]] == [True, False]
+    assert ["2 chats of this period are still" in looks[0], "still being checked" in looks[2]] == [
+        True,
+        False,
+    ]
     assert "3 requests in 3 sessions" in looks[2]
 
 

@@ -22,7 +22,9 @@ pytestmark = pytest.mark.both_stores
 
 def call(clock, seconds, model="gpt-5", **fields):
     clock.wait(seconds)
-    otel_agent.record_call(model, latency_ms=seconds * 1000, **{"input_tokens": 100, "output_tokens": 20} | fields)
+    otel_agent.record_call(
+        model, latency_ms=seconds * 1000, **{"input_tokens": 100, "output_tokens": 20} | fields
+    )
 
 
 @pytest.fixture
@@ -65,13 +67,19 @@ def test_info_has_a_section_for_each_sub_agent(delegating):
     info = cli.data("info")
 
     (agent,) = info["sub_agents"]
-    assert (agent["helper"], agent["cost_usd"], agent["tokens_per_second"]) == ("researcher", 0.5, 5)
+    assert (agent["helper"], agent["cost_usd"], agent["tokens_per_second"]) == (
+        "researcher",
+        0.5,
+        5,
+    )
     assert (info["cost_usd"], info["total_tokens"], len(info["models"])) == (1.5, 240, 2)
     assert "Sub-agent researcher: ran once" in cli.text("info")
 
 
 def test_overlapping_time_counts_once(agent):
-    agent.user("go").use_together([("fetch", {"n": n}, f"page {n}") for n in range(3)], seconds=2).answer()
+    agent.user("go").use_together(
+        [("fetch", {"n": n}, f"page {n}") for n in range(3)], seconds=2
+    ).answer()
 
     total = cli.data("report")["total"]
     assert (total["tool_calls"], total["tool_ms"], total["inferred_tools"]) == (3, 2000, True)
@@ -81,8 +89,13 @@ def test_overlapping_time_counts_once(agent):
 def test_covered_time_is_the_size_of_the_union():
     chance = random.Random(4)
     for _ in range(500):
-        intervals = [(start := chance.randrange(50), start + chance.randrange(15)) for _ in range(chance.randrange(8))]
-        assert figures.covered(intervals) == len({tick for one in intervals for tick in range(*one)})
+        intervals = [
+            (start := chance.randrange(50), start + chance.randrange(15))
+            for _ in range(chance.randrange(8))
+        ]
+        assert figures.covered(intervals) == len(
+            {tick for one in intervals for tick in range(*one)}
+        )
 
 
 def test_the_five_parts_add_up(provider, store):
@@ -147,7 +160,11 @@ def test_a_killed_run():
     run_python(CALL, killed, status=-9, OTEL_AGENT_ENABLED="1")
 
     (row,) = cli.data("report")["chats"]
-    assert (row["status"], row["cost_usd"], row["user_message"]) == ("interrupted", 0.000325, "hello")
+    assert (row["status"], row["cost_usd"], row["user_message"]) == (
+        "interrupted",
+        0.000325,
+        "hello",
+    )
     assert cli.data("sessions")["sessions"][0]["status"] == "interrupted"
 
 
@@ -163,15 +180,26 @@ def test_choosing_a_session(provider, store, clock):
     assert [chosen(), chosen("fix"), chosen("fix-")] == ["feature_2", "fix", "fix-login"]
     assert chosen(store.chats()[1].trace_id[:10]) == "fix-login"
     assert "fits several sessions (feature_1, feature_2)" in cli.refusal("report", "feat")
-    assert cli.refusal("info", "fi%") == 'Error: There is no session "fi%"; list them with: otel-agent sessions\n'
-    assert [one["session_id"] for one in cli.data("sessions", "--limit", 2)["sessions"]] == ["feature_2", "feature_1"]
+    assert (
+        cli.refusal("info", "fi%")
+        == 'Error: There is no session "fi%"; list them with: otel-agent sessions\n'
+    )
+    assert [one["session_id"] for one in cli.data("sessions", "--limit", 2)["sessions"]] == [
+        "feature_2",
+        "feature_1",
+    ]
 
 
 def test_the_context(agent):
-    agent.user("go").use("read_file", {}, "a" * 1001).use("ls", {}, "b" * 1000).use("cat", {}, "c " * 2500).answer()
+    agent.user("go").use("read_file", {}, "a" * 1001).use("ls", {}, "b" * 1000).use(
+        "cat", {}, "c " * 2500
+    ).answer()
 
     def seen(*options):
-        return [(m["role"], m["name"], m["size"], m["resent"]) for m in cli.data("context", *options)["messages"]]
+        return [
+            (m["role"], m["name"], m["size"], m["resent"])
+            for m in cli.data("context", *options)["messages"]
+        ]
 
     assert seen("--filter", "large") == [("tool", "cat", 5000, 0), ("tool", "read_file", 1001, 2)]
     assert seen("--call", 1) == [("system", None, 13, 3), ("user", None, 2, 3)]
@@ -184,10 +212,16 @@ def test_the_context(agent):
 def test_the_context_of_a_chained_response_has_what_the_provider_keeps(provider, store, chain):
     client = provider.openai()
     provider.reply("Paris.", id="resp_1")
-    client.responses.create(model="gpt-5", input="the capital of France", conversation=chain.get("conversation"))
+    client.responses.create(
+        model="gpt-5", input="the capital of France", conversation=chain.get("conversation")
+    )
     client.responses.create(model="gpt-5", input="and of Peru", **chain)
 
-    assert [m["content"] for m in cli.data("context")["messages"]] == ["the capital of France", "Paris.", "and of Peru"]
+    assert [m["content"] for m in cli.data("context")["messages"]] == [
+        "the capital of France",
+        "Paris.",
+        "and of Peru",
+    ]
 
 
 def test_calls_and_their_bodies(provider, store):
@@ -214,10 +248,15 @@ def test_usage(delegating, agent):
 
     def rows(by):
         return {
-            g["key"]: (g["chats"], g["cost_usd"], g["mean_cost_usd"]) for g in cli.data("usage", "--by", by)["groups"]
+            g["key"]: (g["chats"], g["cost_usd"], g["mean_cost_usd"])
+            for g in cli.data("usage", "--by", by)["groups"]
         }
 
-    assert rows("helper") == {"lead": (1, 1, 1), "researcher": (1, 0.5, 0.5), None: (2, 0.001625, 0.0008125)}
+    assert rows("helper") == {
+        "lead": (1, 1, 1),
+        "researcher": (1, 0.5, 0.5),
+        None: (2, 0.001625, 0.0008125),
+    }
     assert rows("model")["gpt-5-mini"] == (1, 0.5, 0.5)
     assert rows("session")["work"] == (2, 1.5, 0.75)
     assert rows("tool")["grep"] == (1, 0.000975, 0.000975)
@@ -231,7 +270,10 @@ def test_a_chat_with_two_models_is_billed_to_each(store, clock):
         call(clock, 1, "gpt-5-mini", cost_usd=1)
 
     usage = cli.data("usage", "--by", "model")
-    assert [(group["key"], group["cost_usd"]) for group in usage["groups"]] == [("gpt-5", 3), ("gpt-5-mini", 1)]
+    assert [(group["key"], group["cost_usd"]) for group in usage["groups"]] == [
+        ("gpt-5", 3),
+        ("gpt-5-mini", 1),
+    ]
     assert (usage["total"]["chats"], usage["total"]["cost_usd"]) == (1, 4)
 
 
@@ -257,7 +299,13 @@ def test_csv_holds_no_formula(store, clock):
             call(clock, 0, cost_usd=0.00001)
 
     rows = list(csv.DictReader(io.StringIO(cli.text("usage", "--csv"))))
-    assert {row["helper"] for row in rows} == {"'=cmd|' /C calc'!A0", "'+1", "' -1", "'@SUM(A1)", 'plain, "quoted"'}
+    assert {row["helper"] for row in rows} == {
+        "'=cmd|' /C calc'!A0",
+        "'+1",
+        "' -1",
+        "'@SUM(A1)",
+        'plain, "quoted"',
+    }
     assert {row["cost_usd"] for row in rows} == {"0.00001"}
 
 
@@ -277,12 +325,23 @@ def test_an_ra_h_file_is_explained_and_not_changed(tables, cost, monkeypatch):
 
     report = cli.data("report")
     assert [row["tool_calls"] for row in report["chats"]] == [1, 0, 6]
-    assert [report["chats"][2][name] for name in ("cost_usd", "llm_calls", "task_ms", "ai_ms", "tool_ms")] == [
-        *(cost, None, 9000, None, 600)
-    ]
-    assert cli.findings()[0]["message"].startswith("request 3: queryNodes ran 6 times and found nothing each time")
-    assert (cli.data("info")["tokens"]["total"], cli.data("usage")["total"]["total_tokens"]) == (1030, 1030)
-    assert cli.data("context", "--filter", "user")["messages"][0]["content"] == "find my note on bees"
+    assert [
+        report["chats"][2][name]
+        for name in ("cost_usd", "llm_calls", "task_ms", "ai_ms", "tool_ms")
+    ] == [*(cost, None, 9000, None, 600)]
+    assert cli.findings()[0]["message"].startswith(
+        "request 3: queryNodes ran 6 times and found nothing each time"
+    )
+    assert (cli.data("info")["tokens"]["total"], cli.data("usage")["total"]["total_tokens"]) == (
+        1030,
+        1030,
+    )
+    assert (
+        cli.data("context", "--filter", "user")["messages"][0]["content"] == "find my note on bees"
+    )
     for name in ("sessions", "report", "info", "diagnose", "context", "calls", "usage", "events"):
         assert cli.text(name)
-    assert (Path("ra-h.sqlite").read_bytes(), list(Path().iterdir())) == (before, [Path("ra-h.sqlite")])
+    assert (Path("ra-h.sqlite").read_bytes(), list(Path().iterdir())) == (
+        before,
+        [Path("ra-h.sqlite")],
+    )

@@ -18,12 +18,18 @@ CALL = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "gpt-5"}
 def chats_at(site, times):
     stamps = [int(time.timestamp()) * 10**9 for time in times]
     otlp.send(
-        site, *(otlp.span(1, CALL, trace=n, startTimeUnixNano=ns, endTimeUnixNano=ns) for n, ns in enumerate(stamps, 1))
+        site,
+        *(
+            otlp.span(1, CALL, trace=n, startTimeUnixNano=ns, endTimeUnixNano=ns)
+            for n, ns in enumerate(stamps, 1)
+        ),
     )
 
 
 def hourly(site, start, hours):
-    chats_at(site, [datetime.fromisoformat(start) + timedelta(hours=number) for number in range(hours)])
+    chats_at(
+        site, [datetime.fromisoformat(start) + timedelta(hours=number) for number in range(hours)]
+    )
 
 
 def counts(*arguments):
@@ -36,17 +42,27 @@ def counts(*arguments):
 def test_a_day_on_which_the_clocks_change(site, start, day, hours):
     hourly(site, f"{start}T00:00Z", 100)
 
-    assert (counts("--by", "day", "--tz", "Europe/Berlin")[day], counts("--by", "day")[day]) == (hours, 24)
+    assert (counts("--by", "day", "--tz", "Europe/Berlin")[day], counts("--by", "day")[day]) == (
+        hours,
+        24,
+    )
     by_hour = counts("--by", "hour", "--tz", "europe/berlin", "--since", day, "--until", day)
     assert (len(by_hour), sorted(by_hour, key=datetime.fromisoformat)) == (hours, list(by_hour))
-    (point,) = (one for one in site.data("/analytics", tz="Europe/Berlin")["over_time"] if one["key"] == day)
+    (point,) = (
+        one for one in site.data("/analytics", tz="Europe/Berlin")["over_time"] if one["key"] == day
+    )
     assert (point["chats"], point["since"][:19]) == (hours, f"{day}T00:00:00")
     assert len(site.data("/chats", since=point["since"], until=point["until"])["chats"]) == hours
 
 
-@pytest.mark.parametrize("zone", ["Asia/Kathmandu", "America/Santiago", "Australia/Lord_Howe", "Pacific/Kiritimati"])
+@pytest.mark.parametrize(
+    "zone", ["Asia/Kathmandu", "America/Santiago", "Australia/Lord_Howe", "Pacific/Kiritimati"]
+)
 def test_each_chat_counts_for_its_own_day(site, zone):
-    rng, starts = random.Random(zone), [datetime.fromisoformat(f"2026-{day}T00:00Z") for day in ("04-03", "09-04")]
+    rng, starts = (
+        random.Random(zone),
+        [datetime.fromisoformat(f"2026-{day}T00:00Z") for day in ("04-03", "09-04")],
+    )
     times = [rng.choice(starts) + timedelta(minutes=rng.randrange(4 * 24 * 60)) for _ in range(150)]
     chats_at(site, times)
 
@@ -62,10 +78,19 @@ def test_people_get_their_zone_and_programs_get_utc(site, monkeypatch):
     monkeypatch.setattr(tzlocal, "get_localzone_name", lambda: "Asia/Tokyo")
     site.cookies.set("otel_agent_tz", "Asia/Tokyo")
 
-    for shown in (cli.text("usage", "--by", "day"), cli.text("sessions"), cli.text("info"), site.words("/chats/1")):
+    for shown in (
+        cli.text("usage", "--by", "day"),
+        cli.text("sessions"),
+        cli.text("info"),
+        site.words("/chats/1"),
+    ):
         assert ("2026-02-01" in shown, "Asia/Tokyo" in shown) == (True, True)
     assert "2026-01-31," in cli.text("usage", "--by", "day", "--csv")
-    assert cli.data("info")["ts"] == site.data("/chats")["chats"][0]["ts"] == "2026-01-31T23:30:00.000Z"
+    assert (
+        cli.data("info")["ts"]
+        == site.data("/chats")["chats"][0]["ts"]
+        == "2026-01-31T23:30:00.000Z"
+    )
     assert cli.data("info", "--tz", "Asia/Tokyo")["ts"] == "2026-02-01T08:30:00.000+09:00"
     assert "2026-01-31 18:30:00 America/New_York" in site.words("/chats/1", tz="America/New_York")
 

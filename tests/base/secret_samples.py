@@ -2,7 +2,15 @@
 
 # Put together here, so that no scanner takes this file for a leak.
 GENERATED = "Zq8" + "f3a91c07be52d4486ab1e"
-PASSWORDS = [GENERATED, "hunter2", "swordfish", "Tr0ub4dor&3", "p@ss/w0rd!", "xK#9$mQ(2z", "CorrectHorseBattery"]
+PASSWORDS = [
+    GENERATED,
+    "hunter2",
+    "swordfish",
+    "Tr0ub4dor&3",
+    "p@ss/w0rd!",
+    "xK#9$mQ(2z",
+    "CorrectHorseBattery",
+]
 
 # These hold for each of the passwords, also behind what grep or diff puts before a line.
 WITH_A_PASSWORD = {

@@ -14,7 +14,17 @@ from otel_agent.protocols.reader import read_response
 from support.provider import HELLO, WITH_USAGE
 
 MARKER = "[REDACTED:named-secret]"
-LINE_PREFIXES = ["", "12:", "conf/app.env:12:", "conf/app.env-12-", "     7\t", "  7→", "+", "-", "> "]
+LINE_PREFIXES = [
+    "",
+    "12:",
+    "conf/app.env:12:",
+    "conf/app.env-12-",
+    "     7\t",
+    "  7→",
+    "+",
+    "-",
+    "> ",
+]
 
 
 def behind(prefix, text, newline="\n"):
@@ -26,11 +36,15 @@ def in_json(text):
 
 
 def stream_of(pieces):
-    return b"".join(b"data: " + json.dumps({"delta": {"text": piece}}).encode() + b"\n\n" for piece in pieces)
+    return b"".join(
+        b"data: " + json.dumps({"delta": {"text": piece}}).encode() + b"\n\n" for piece in pieces
+    )
 
 
 def text_of(stream):
-    return "".join(json.loads(event[6:])["delta"]["text"] for event in stream.split(b"\n\n") if event)
+    return "".join(
+        json.loads(event[6:])["delta"]["text"] for event in stream.split(b"\n\n") if event
+    )
 
 
 def assert_redacted(form, secret):
@@ -90,15 +104,28 @@ def test_what_only_looks_like_a_secret_is_kept(text):
 
 @pytest.mark.parametrize("password", ["p@ss", "a/b+c", "p@ss/w0rd@1", "a#b?c1", "x[1]y"])
 @pytest.mark.parametrize(
-    "url", ["postgresql://app:§@db/shop", "https://me@corp.com:§@git.example.com/@team/x?to=a@b.c", "redis://:§@h:6379"]
+    "url",
+    [
+        "postgresql://app:§@db/shop",
+        "https://me@corp.com:§@git.example.com/@team/x?to=a@b.c",
+        "redis://:§@h:6379",
+    ],
 )
 def test_a_password_in_a_url(url, password):
-    assert Redactor().text(url.replace("§", password)) == url.replace("§", "[REDACTED:url-password]")
+    assert Redactor().text(url.replace("§", password)) == url.replace(
+        "§", "[REDACTED:url-password]"
+    )
 
 
 @pytest.mark.parametrize("prefix", LINE_PREFIXES)
 def test_a_pgp_key(prefix):
-    lines = ["Version: GnuPG v2.0 (GNU/Linux)", "Comment: Ann's key <ann@example.com>", "", GENERATED, "=a1B2"]
+    lines = [
+        "Version: GnuPG v2.0 (GNU/Linux)",
+        "Comment: Ann's key <ann@example.com>",
+        "",
+        GENERATED,
+        "=a1B2",
+    ]
     label = "PGP PRIVATE " + "KEY BLOCK"
     key = "\n".join([f"-----BEGIN {label}-----", *lines, f"-----END {label}-----"])
 
@@ -109,7 +136,11 @@ def test_a_pgp_key(prefix):
 def test_the_fields_of_a_tools_arguments_and_result(store):
     @otel_agent.traced_tool
     def log_in(user, password):
-        return {"access_token": GENERATED, "next_page_token": GENERATED, "env": [{"value": "hunter2", "name": "DB_PW"}]}
+        return {
+            "access_token": GENERATED,
+            "next_page_token": GENERATED,
+            "env": [{"value": "hunter2", "name": "DB_PW"}],
+        }
 
     with otel_agent.chat():
         log_in("ann", password="swordfish")
@@ -134,14 +165,22 @@ def test_a_password_that_is_a_number():
 def test_the_fields_of_plain_data():
     given = {"db": {"password": "swordfish", "port": 5432}, "argv": ("--token", GENERATED)}
 
-    assert Redactor().value(given) == {"db": {"password": MARKER, "port": 5432}, "argv": ["--token", MARKER]}
+    assert Redactor().value(given) == {
+        "db": {"password": MARKER, "port": 5432},
+        "argv": ["--token", MARKER],
+    }
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
 def test_a_streamed_reply(provider, store, path):
-    provider.reply("Start postgres with\nDB_PASSWORD=postgres\n", tools=[("t", "log_in", {"password": "swordfish"})])
+    provider.reply(
+        "Start postgres with\nDB_PASSWORD=postgres\n",
+        tools=[("t", "log_in", {"password": "swordfish"})],
+    )
 
-    provider.http().post(f"http://model.invalid{path}", json={"model": "gpt-5", "messages": [HELLO], **WITH_USAGE})
+    provider.http().post(
+        f"http://model.invalid{path}", json={"model": "gpt-5", "messages": [HELLO], **WITH_USAGE}
+    )
 
     stored = read_response(for_path(path), store.bodies(store.only_call())[1])
     assert stored.text == f"Start postgres with\nDB_PASSWORD={MARKER}\n"
@@ -162,8 +201,16 @@ def test_a_stream_with_too_many_secrets_is_withheld():
 
 def test_the_variables_of_the_process(monkeypatch):
     secret = {"DB_PASSWORD": "hunter2-blue", "GITHUB_TOKEN": "a1b2c3d4e5", "MAPS_KEY": GENERATED}
-    harmless = {"TOKEN_URL": "login/v2/1", "PWD": "/Data/v1/x2", "ADMIN_PASSWORD": "postgres", "SORT_KEY": "a1-b2-c3"}
-    urls = {"DATABASE_URL": "postgresql://app:p%40ss-w0rd@db/shop", "STORAGE": "Name=shop;AccountKey=k1k2k3k4k5"}
+    harmless = {
+        "TOKEN_URL": "login/v2/1",
+        "PWD": "/Data/v1/x2",
+        "ADMIN_PASSWORD": "postgres",
+        "SORT_KEY": "a1-b2-c3",
+    }
+    urls = {
+        "DATABASE_URL": "postgresql://app:p%40ss-w0rd@db/shop",
+        "STORAGE": "Name=shop;AccountKey=k1k2k3k4k5",
+    }
     for name, value in (secret | harmless | urls).items():
         monkeypatch.setenv(name, value)
 
@@ -185,7 +232,9 @@ def test_a_variable_that_is_loaded_after_the_first_call(provider, store, monkeyp
 
 
 def test_no_pattern_redacts_a_marker():
-    redactor = Redactor({"shout": re.compile(r"[A-Z]{8}"), "pin": re.compile(r"pin (?P<secret>\S+)")})
+    redactor = Redactor(
+        {"shout": re.compile(r"[A-Z]{8}"), "pin": re.compile(r"pin (?P<secret>\S+)")}
+    )
     text = f"pin [REDACTED:pin] password={MARKER} [REDACTED:credential]: {GENERATED}"
 
     assert redactor.text(text) == text
@@ -200,7 +249,9 @@ def test_any_mix_of_lines_loses_its_secrets_and_nothing_else():
     for _ in range(150):
         parts = chance.sample(forms, 2) + chance.sample(harmless, 2)
         chance.shuffle(parts)
-        form = behind(chance.choice(LINE_PREFIXES), "\n\n".join(parts), chance.choice(["\n", "\r\n"]))
+        form = behind(
+            chance.choice(LINE_PREFIXES), "\n\n".join(parts), chance.choice(["\n", "\r\n"])
+        )
         given = form.replace("§", chance.choice([GENERATED[::-1], "hunter2", "p@ss/w0rd!"]))
         expected = form.replace("§", MARKER)
         cuts = sorted(chance.sample(range(len(given)), 8))
@@ -214,9 +265,27 @@ def test_any_mix_of_lines_loses_its_secrets_and_nothing_else():
 def test_any_json_stays_valid_and_is_redacted_only_once():
     chance = random.Random(11)
     redactor = Redactor()
-    atoms = ["password", "DB_TOKEN", "--token", "=", ": ", '"', "'", "\\", "\n", " ", ",", "<", ">", "é", GENERATED]
+    atoms = [
+        "password",
+        "DB_TOKEN",
+        "--token",
+        "=",
+        ": ",
+        '"',
+        "'",
+        "\\",
+        "\n",
+        " ",
+        ",",
+        "<",
+        ">",
+        "é",
+        GENERATED,
+    ]
     for _ in range(1000):
-        key, first, second = ("".join(chance.choices(atoms, k=chance.randrange(1, 7))) for _ in range(3))
+        key, first, second = (
+            "".join(chance.choices(atoms, k=chance.randrange(1, 7))) for _ in range(3)
+        )
         arguments = json.dumps({key: first, "list": [second, key]})
 
         body = redactor.body(json.dumps({key: first, "arguments": arguments}).encode())
@@ -232,4 +301,7 @@ def test_an_attribute_with_a_secrets_name_is_not_exported(application, default_s
         otel_agent.annotate(db_password="Zq8vN2xLk4Tr", customer="acme")
 
     attributes = application.spans()[0].attributes
-    assert (attributes["db_password"], attributes["customer"]) == ("[REDACTED:named-secret]", "acme")
+    assert (attributes["db_password"], attributes["customer"]) == (
+        "[REDACTED:named-secret]",
+        "acme",
+    )

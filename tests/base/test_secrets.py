@@ -31,7 +31,9 @@ def everywhere(application, default_store, monkeypatch):
 
     def written():
         exported = "".join(span.to_json() for span in application.spans())
-        return default_store.every_byte().decode("latin-1") + exported + Path("agent.log").read_text()
+        return (
+            default_store.every_byte().decode("latin-1") + exported + Path("agent.log").read_text()
+        )
 
     return written
 
@@ -62,7 +64,9 @@ def test_a_key_in_any_content_is_nowhere(provider, everywhere):
 def test_a_key_spread_over_a_stream_is_nowhere(provider, everywhere, default_store, path):
     provider.reply(f"it is {KEY}, keep it", tools=[("t", "save", {"key": KEY})])
 
-    provider.http().post(f"http://model.invalid{path}", json={"model": "gpt-5", "messages": [HELLO], **WITH_USAGE})
+    provider.http().post(
+        f"http://model.invalid{path}", json={"model": "gpt-5", "messages": [HELLO], **WITH_USAGE}
+    )
 
     stored = read_response(for_path(path), default_store.bodies(default_store.only_call())[1])
     assert stored.text == "it is [REDACTED:openai-key], keep it"
@@ -115,7 +119,10 @@ def test_a_credential_that_errors_echo_is_nowhere(provider, everywhere, options)
         (f"Authorization: Basic {TAIL}==", "Authorization: Basic [REDACTED:basic-auth]"),
         (f"https://{TAIL}@host/x.git", "https://[REDACTED:url-token]@host/x.git"),
         ("postgresql://app:hunter2@db/main", "postgresql://app:[REDACTED:url-password]@db/main"),
-        (f"https://h/p?a=1&api_key={TAIL}&b=2", "https://h/p?a=1&api_key=[REDACTED:url-credential]&b=2"),
+        (
+            f"https://h/p?a=1&api_key={TAIL}&b=2",
+            "https://h/p?a=1&api_key=[REDACTED:url-credential]&b=2",
+        ),
         *(
             (f"https://h/p?{name}={TAIL}", f"https://h/p?{name}=[REDACTED:url-credential]")
             for name in (
@@ -136,7 +143,10 @@ def test_a_credential_that_errors_echo_is_nowhere(provider, everywhere, options)
         ),
         ("[(b'x-api-key', b'abc123')]", "[(b'x-api-key', b'[REDACTED:credential-header]')]"),
         ('{"Set-Cookie": ["a=1", "b=2"]}', '{"Set-Cookie": ["[REDACTED:credential-header]"]}'),
-        ('{"value": "a1", "name": "x-api-key"}', '{"value": "[REDACTED:credential-header]", "name": "x-api-key"}'),
+        (
+            '{"value": "a1", "name": "x-api-key"}',
+            '{"value": "[REDACTED:credential-header]", "name": "x-api-key"}',
+        ),
         ('x-api-key:  "abcdefGHIJKL"', 'x-api-key:  "[REDACTED:credential-header]"'),
         ("{'api-key': 'hunter', 'a': 1}", "{'api-key': '[REDACTED:credential-header]', 'a': 1}"),
     ],
@@ -171,38 +181,56 @@ def test_what_is_no_secret_is_kept(text):
 def test_redacted_json_stays_json_whatever_the_pattern():
     rng, redactor = random.Random(1), Redactor({"greedy": re.compile(r"pw=\S+")})
     for _ in range(300):
-        strings = ["".join(rng.choices(['"', "\\", "\n", " ", "é", "pw=", KEY, "x"], k=8)) for _ in range(3)]
+        strings = [
+            "".join(rng.choices(['"', "\\", "\n", " ", "é", "pw=", KEY, "x"], k=8))
+            for _ in range(3)
+        ]
         body = json.dumps(strings, ensure_ascii=rng.random() < 0.5).encode()
         assert json.loads(redactor.body(body)) == [redactor.text(string) for string in strings]
 
 
-def test_many_other_credentials_do_not_crowd_out_those_of_the_environment(provider, default_store, monkeypatch):
+def test_many_other_credentials_do_not_crowd_out_those_of_the_environment(
+    provider, default_store, monkeypatch
+):
     monkeypatch.setenv("SEARCH_API_KEY", "canary-of-no-known-form")
     otel_agent.init()
     client = provider.openai(default_headers={"x-portkey-provider": "azure-openai"})
 
     for n in range(70):
         messages = [{"role": "user", "content": "azure-openai, canary-of-no-known-form"}]
-        client.with_options(api_key=f"key-of-user-{n}").chat.completions.create(model="gpt-5", messages=messages)
+        client.with_options(api_key=f"key-of-user-{n}").chat.completions.create(
+            model="gpt-5", messages=messages
+        )
 
-    assert {chat.user_message for chat in default_store.chats()} == {"azure-openai, [REDACTED:credential]"}
+    assert {chat.user_message for chat in default_store.chats()} == {
+        "azure-openai, [REDACTED:credential]"
+    }
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages"])
 @pytest.mark.parametrize("stream", [{}, WITH_USAGE])
 def test_credential_headers_in_a_tools_arguments(provider, everywhere, default_store, path, stream):
     headers = {"Authorization": "Basic Y2FuYXJ5", "x-api-key": 'can"ary', "Cookie": ["id=canary"]}
-    arguments = {"headers": headers, "more": [{"name": "API-KEY", "value": "canary"}], "auth_types": ["BASIC"]}
+    arguments = {
+        "headers": headers,
+        "more": [{"name": "API-KEY", "value": "canary"}],
+        "auth_types": ["BASIC"],
+    }
     provider.reply("", tools=[("t", "fetch", arguments)])
 
     with otel_agent.chat():
-        provider.http().post(f"http://model.invalid{path}", json={"model": "gpt-5", "messages": [HELLO], **stream})
+        provider.http().post(
+            f"http://model.invalid{path}", json={"model": "gpt-5", "messages": [HELLO], **stream}
+        )
         otel_agent.traced_tool(name="fetch")(lambda **given: json.dumps(given))(**arguments)
         otel_agent.annotate(headers=headers)
 
     assert re.findall(r"Y2FuYXJ5|can\W*ary", everywhere()) == []
     stored = json.loads(default_store.only_tool().args_json)
-    assert (stored["headers"]["x-api-key"], stored["auth_types"]) == ("[REDACTED:credential-header]", ["BASIC"])
+    assert (stored["headers"]["x-api-key"], stored["auth_types"]) == (
+        "[REDACTED:credential-header]",
+        ["BASIC"],
+    )
     answer = read_response(for_path(path), default_store.bodies(default_store.only_call())[1])
     assert json.loads(answer.tool_requests[0].arguments)["more"] == stored["more"]
 
@@ -232,11 +260,24 @@ def test_the_oldest_credentials_are_forgotten(monkeypatch):
 
 
 def test_a_pattern_holds_under_any_layers_of_escapes():
-    rng, redactor = random.Random(8), Redactor({"passport": re.compile(r'Паспорт\s"😀(?P<secret>\d{6}/é)')})
-    layers = [(json.dumps, json.loads), (partial(json.dumps, ensure_ascii=False), json.loads), (quote, unquote)]
+    rng, redactor = (
+        random.Random(8),
+        Redactor({"passport": re.compile(r'Паспорт\s"😀(?P<secret>\d{6}/é)')}),
+    )
+    layers = [
+        (json.dumps, json.loads),
+        (partial(json.dumps, ensure_ascii=False), json.loads),
+        (quote, unquote),
+    ]
     for _ in range(300):
-        before, after = ("".join(rng.choices(['"', "\\", "\n", "я", "😀", "% ", "u"], k=4)) + " " for _ in range(2))
-        text, chosen = f'{before}Паспорт\n"😀481516/é{after}', rng.choices(layers, k=rng.randrange(5))
+        before, after = (
+            "".join(rng.choices(['"', "\\", "\n", "я", "😀", "% ", "u"], k=4)) + " "
+            for _ in range(2)
+        )
+        text, chosen = (
+            f'{before}Паспорт\n"😀481516/é{after}',
+            rng.choices(layers, k=rng.randrange(5)),
+        )
         for escape, _ in chosen:
             text = escape(text)
         (text,) = json.loads(redactor.body(json.dumps([text]).encode()))
@@ -266,7 +307,10 @@ def test_users_add_patterns(provider, default_store):
 def test_with_content_off_no_text_is_stored(provider, default_store, monkeypatch):
     monkeypatch.setenv("OTEL_AGENT_CONTENT", "0")
     otel_agent.init()
-    image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,PRIVATE"}}]}
+    image = {
+        "role": "user",
+        "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,PRIVATE"}}],
+    }
 
     @otel_agent.traced_chat
     def ask(message):
@@ -274,7 +318,9 @@ def test_with_content_off_no_text_is_stored(provider, default_store, monkeypatch
         otel_agent.event("plan", steps=["PRIVATE"])
         provider.reply("PRIVATE", tools=[("t", "echo", {"text": "PRIVATE"})])
         provider.ask({"role": "system", "content": "PRIVATE"}, image, message)
-        otel_agent.traced_tool(name="echo")(lambda text: {"success": False, "error": text})("PRIVATE")
+        otel_agent.traced_tool(name="echo")(lambda text: {"success": False, "error": text})(
+            "PRIVATE"
+        )
         provider.fail(400, "PRIVATE is not allowed")
         provider.ask()
 
@@ -283,5 +329,9 @@ def test_with_content_off_no_text_is_stored(provider, default_store, monkeypatch
 
     assert b"PRIVATE" not in default_store.every_byte()
     chat, tool = default_store.only_chat(), default_store.only_tool()
-    assert (chat.total_tokens, chat.estimated_cost_usd, chat.error) == (120, 0.000325, "BadRequestError")
+    assert (chat.total_tokens, chat.estimated_cost_usd, chat.error) == (
+        120,
+        0.000325,
+        "BadRequestError",
+    )
     assert (tool.tool_name, tool.success, chat.attributes_json) == ("echo", 0, '{"size":3}')

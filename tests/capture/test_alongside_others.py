@@ -34,8 +34,16 @@ def test_each_call_is_counted_once(provider, application, default_store, other, 
     list(provider.ask(HELLO, {"role": "tool", "tool_call_id": "call_1", "content": "x"}, **options))
 
     chat, spans = default_store.only_chat(), application.spans()
-    assert (chat.llm_calls_count, chat.tool_calls_count, chat.total_tokens, chat.parent_span_id) == (2, 1, 240, None)
-    assert (total(spans, "gen_ai.usage.input_tokens"), total(spans, "operation.cost")) == (200, 0.00065)
+    assert (
+        chat.llm_calls_count,
+        chat.tool_calls_count,
+        chat.total_tokens,
+        chat.parent_span_id,
+    ) == (2, 1, 240, None)
+    assert (total(spans, "gen_ai.usage.input_tokens"), total(spans, "operation.cost")) == (
+        200,
+        0.00065,
+    )
     assert total(spans, "otel_agent.repeats_call") == 2
 
 
@@ -68,14 +76,34 @@ def test_metrics(provider, official):
                 openai.OpenAI().chat.completions.create(model="gpt-5", messages=[])
         print(reader.get_metrics_data().to_json())
     """
-    output = run_python(program, OTEL_AGENT_ENABLED="1", OPENAI_BASE_URL=provider.serve(), OPENAI_API_KEY="mock").stdout
+    output = run_python(
+        program, OTEL_AGENT_ENABLED="1", OPENAI_BASE_URL=provider.serve(), OPENAI_API_KEY="mock"
+    ).stdout
 
     scopes = json.loads(output)["resource_metrics"][0]["scope_metrics"]
-    points = [(m["name"], point) for scope in scopes for m in scope["metrics"] for point in m["data"]["data_points"]]
-    used = [
-        (p["attributes"]["gen_ai.token.type"], p["sum"]) for name, p in points if name == "gen_ai.client.token.usage"
+    points = [
+        (m["name"], point)
+        for scope in scopes
+        for m in scope["metrics"]
+        for point in m["data"]["data_points"]
     ]
-    timed = [("error.type" in p["attributes"], p["count"]) for name, p in points if name.endswith("operation.duration")]
-    costs = [(p["attributes"]["gen_ai.request.model"], p["value"]) for name, p in points if name == "otel_agent.cost"]
-    assert (sorted(used), sorted(timed)) == ([("input", 1000), ("output", 100)], [(False, 1), (True, 1)])
+    used = [
+        (p["attributes"]["gen_ai.token.type"], p["sum"])
+        for name, p in points
+        if name == "gen_ai.client.token.usage"
+    ]
+    timed = [
+        ("error.type" in p["attributes"], p["count"])
+        for name, p in points
+        if name.endswith("operation.duration")
+    ]
+    costs = [
+        (p["attributes"]["gen_ai.request.model"], p["value"])
+        for name, p in points
+        if name == "otel_agent.cost"
+    ]
+    assert (sorted(used), sorted(timed)) == (
+        [("input", 1000), ("output", 100)],
+        [(False, 1), (True, 1)],
+    )
     assert costs == [("gpt-5", 0.00135)]

@@ -46,8 +46,20 @@ def create(provider, api, stream, asynchronous=False):
 @pytest.mark.parametrize("asynchronous", [False, True])
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("api", APIS)
-def test_a_call_is_recorded_and_the_program_sees_no_difference(provider, default_store, api, stream, asynchronous):
-    reply = Reply("Grüße, 世界", [("t1", "grep", {"pattern": "x"})], "hmm", 1000, 50, 600, 100, 30, model="served-1")
+def test_a_call_is_recorded_and_the_program_sees_no_difference(
+    provider, default_store, api, stream, asynchronous
+):
+    reply = Reply(
+        "Grüße, 世界",
+        [("t1", "grep", {"pattern": "x"})],
+        "hmm",
+        1000,
+        50,
+        600,
+        100,
+        30,
+        model="served-1",
+    )
     provider.script += [reply, reply]
     untraced = create(provider, api, stream, asynchronous)
 
@@ -60,10 +72,21 @@ def test_a_call_is_recorded_and_the_program_sees_no_difference(provider, default
     call = default_store.only_call()
     assert tokens(call) == (300, 50, 600, 100, 30)
     assert (call.provider, call.request_model) == (APIS[api][0], APIS[api][2]["model"])
-    assert (call.response_model, call.outcome, call.http_status, call.attempt) == ("served-1", "completed", 200, 1)
-    assert call.finish_reason == {"chat": "tool_calls", "responses": "completed", "messages": "tool_use"}[api]
+    assert (call.response_model, call.outcome, call.http_status, call.attempt) == (
+        "served-1",
+        "completed",
+        200,
+        1,
+    )
+    assert (
+        call.finish_reason
+        == {"chat": "tool_calls", "responses": "completed", "messages": "tool_use"}[api]
+    )
     assert json.loads(call.tool_requests_json) == [{"id": "t1", "name": "grep"}]
-    assert (call.first_chunk_latency_ms is not None, call.first_token_latency_ms is not None) == (stream, stream)
+    assert (call.first_chunk_latency_ms is not None, call.first_token_latency_ms is not None) == (
+        stream,
+        stream,
+    )
     assert default_store.bodies(call) == (provider.requests[1].body, provider.bodies[1])
     chat = default_store.only_chat()
     assert (chat.user_message, chat.assistant_message) == ("hello", "Grüße, 世界")
@@ -74,7 +97,10 @@ def test_plain_clients_over_a_socket(provider, store, library):
     url, body = provider.serve() + "/v1/chat/completions", {"model": "gpt-5", "messages": [HELLO]}
 
     async def stream():
-        async with library.AsyncClient() as client, client.stream("POST", url, json=body | WITH_USAGE) as response:
+        async with (
+            library.AsyncClient() as client,
+            client.stream("POST", url, json=body | WITH_USAGE) as response,
+        ):
             return [line async for line in response.aiter_lines()]
 
     assert library.post(url, json=body).elapsed.total_seconds() > 0
@@ -111,20 +137,35 @@ def test_the_first_token_is_not_the_first_chunk(provider, store, monkeypatch):
         list(provider.ask(**WITH_USAGE))
 
     call, chat = store.only_call(), store.only_chat()
-    assert (call.first_chunk_latency_ms, call.first_token_latency_ms, call.latency_ms) == (100, 350, 750)
-    assert (chat.first_chunk_latency_ms, chat.first_token_latency_ms, chat.latency_ms) == (130, 380, 780)
+    assert (call.first_chunk_latency_ms, call.first_token_latency_ms, call.latency_ms) == (
+        100,
+        350,
+        750,
+    )
+    assert (chat.first_chunk_latency_ms, chat.first_token_latency_ms, chat.latency_ms) == (
+        130,
+        380,
+        780,
+    )
     assert (chat.ts, call.ts) == ("2027-01-15T08:00:00.000Z", "2027-01-15T08:00:00.030Z")
 
 
 @pytest.mark.parametrize(
     ("encoding", "compress"),
-    [("gzip", gzip.compress), ("deflate", zlib.compress), ("br", brotli.compress), ("zstd", zstd.compress)],
+    [
+        ("gzip", gzip.compress),
+        ("deflate", zlib.compress),
+        ("br", brotli.compress),
+        ("zstd", zstd.compress),
+    ],
 )
 def test_compressed_responses(provider, store, encoding, compress):
     plain = b"".join(replies.openai_chat(Reply("packed"), {"model": "gpt-5", **WITH_USAGE}))
     packed = compress(plain)
     headers = {"content-type": "text/event-stream", "content-encoding": encoding}
-    provider.script.append(Raw([packed[i : i + 7] for i in range(0, len(packed), 7)], headers=headers))
+    provider.script.append(
+        Raw([packed[i : i + 7] for i in range(0, len(packed), 7)], headers=headers)
+    )
 
     list(provider.ask(**WITH_USAGE))
 
@@ -141,13 +182,20 @@ def test_each_retry_is_a_call_of_the_same_chat(provider, store, sdk):
 
     resource(getattr(provider, sdk)(max_retries=2)).create(**request)
 
-    assert [(c.attempt, c.outcome, c.http_status, c.error, c.input_tokens) for c in store.calls()] == [
+    assert [
+        (c.attempt, c.outcome, c.http_status, c.error, c.input_tokens) for c in store.calls()
+    ] == [
         (1, "error", 429, "429: slow down", None),
         (2, "error", None, "ConnectError: refused", None),
         (3, "completed", 200, None, 100),
     ]
     chat = store.only_chat()
-    assert (chat.status, chat.error, chat.llm_calls_count, chat.unpriced_calls) == ("ok", None, 3, 0)
+    assert (chat.status, chat.error, chat.llm_calls_count, chat.unpriced_calls) == (
+        "ok",
+        None,
+        3,
+        0,
+    )
 
 
 def test_a_timeout_may_have_been_billed(provider, store):
@@ -201,7 +249,9 @@ def test_raw_and_parsed_forms_have_their_tokens(provider, store):
     with provider.anthropic().messages.stream(**APIS["messages"][2]) as stream:
         assert stream.get_final_text() == "ok"
 
-    assert [(c.outcome, c.input_tokens, c.output_tokens) for c in store.calls()] == [("completed", 100, 20)] * 7
+    assert [(c.outcome, c.input_tokens, c.output_tokens) for c in store.calls()] == [
+        ("completed", 100, 20)
+    ] * 7
 
 
 def test_messages_from_a_generator_or_changed_later_are_recorded_as_sent(provider, store):
@@ -210,7 +260,9 @@ def test_messages_from_a_generator_or_changed_later_are_recorded_as_sent(provide
     provider.openai().chat.completions.create(model="gpt-5", messages=(m for m in [message]))
     message["content"] = "changed"
 
-    assert json.loads(provider.requests[0].body)["messages"] == [{"role": "user", "content": "as it was"}]
+    assert json.loads(provider.requests[0].body)["messages"] == [
+        {"role": "user", "content": "as it was"}
+    ]
     assert store.bodies(store.only_call())[0] == provider.requests[0].body
     assert store.only_chat().user_message == "as it was"
 
@@ -235,7 +287,9 @@ def test_a_request_body_that_is_a_stream_is_left_to_the_client(provider, store):
     body = json.dumps(APIS["chat"][2]).encode()
 
     httpx2.post(
-        provider.serve() + "/v1/chat/completions", content=iter([body]), headers={"content-length": str(len(body))}
+        provider.serve() + "/v1/chat/completions",
+        content=iter([body]),
+        headers={"content-length": str(len(body))},
     )
 
     assert provider.requests[0].body == body

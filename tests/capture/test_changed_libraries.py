@@ -26,7 +26,9 @@ def test_every_hook_passes_on_what_it_is_given(store, package):
         importlib.import_module(module)
         wrap, _ = patching._wanted[module][target]
         kinds = [one.kind for one in inspect.signature(wrap(print)).parameters.values()]
-        assert kinds[-2:] == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD], target
+        assert kinds[-2:] == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD], (
+            target
+        )
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -34,18 +36,24 @@ def test_httpx_with_a_new_keyword(provider, default_store, monkeypatch, is_async
     client, seen = httpx2.AsyncClient if is_async else httpx2.Client, []
     single = client._send_single_request
     monkeypatch.setattr(
-        client, "_send_single_request", lambda self, request, *, hint: seen.append(hint) or single(self, request)
+        client,
+        "_send_single_request",
+        lambda self, request, *, hint: seen.append(hint) or single(self, request),
     )
     monkeypatch.setattr(
         client,
         "_send_handling_redirects",
         lambda self, request, **_: self._send_single_request(request=request, hint=7),
     )
-    monkeypatch.setenv("OTEL_AGENT_STREAM_USAGE", "1")  # so that we send a request of our own making
+    monkeypatch.setenv(
+        "OTEL_AGENT_STREAM_USAGE", "1"
+    )  # so that we send a request of our own making
     otel_agent.init()
 
     url, body = "https://api.openai.com/v1/chat/completions", BODY | {"stream": True}
-    asyncio.run(provider.async_http().post(url, json=body)) if is_async else provider.http().post(url, json=body)
+    asyncio.run(provider.async_http().post(url, json=body)) if is_async else provider.http().post(
+        url, json=body
+    )
 
     assert (seen, default_store.only_chat().total_tokens) == ([7], 120)
     assert next(iter(WITH_USAGE["stream_options"])).encode() in provider.requests[0].body
@@ -57,7 +65,9 @@ def without_a_target(monkeypatch):
     monkeypatch.delattr(httpx2.AsyncClient, "_send_single_request")
 
 
-def test_without_a_target_recording_warns_and_goes_on(without_a_target, provider, default_store, caplog):
+def test_without_a_target_recording_warns_and_goes_on(
+    without_a_target, provider, default_store, caplog
+):
     otel_agent.init(limits=Limits(max_llm_calls=5, warn_only=True))
     provider.ask()
 
@@ -71,11 +81,15 @@ def test_without_a_target_recording_warns_and_goes_on(without_a_target, provider
         lambda limits: otel_agent.init(limits=limits),
         lambda limits: otel_agent.init() or otel_agent.chat(limits=limits).__enter__(),
         lambda limits: otel_agent.init() or otel_agent.session("one", limits).__enter__(),
-        lambda limits: otel_agent.init() or otel_agent.traced_chat(limits=limits)(pytest.fail)("it ran"),
+        lambda limits: (
+            otel_agent.init() or otel_agent.traced_chat(limits=limits)(pytest.fail)("it ran")
+        ),
     ],
 )
 def test_without_a_target_a_limit_refuses_to_start(without_a_target, start):
-    with pytest.raises(RuntimeError, match="limits cannot be enforced: this version of httpx2 has no"):
+    with pytest.raises(
+        RuntimeError, match="limits cannot be enforced: this version of httpx2 has no"
+    ):
         start(Limits(max_llm_calls=5))
 
 

@@ -27,7 +27,10 @@ import otel_agent
 from otel_agent.base import patching
 from support.provider import HELLO
 
-MCP_SERVER = {"command": sys.executable, "args": [str(Path(__file__).parents[1] / "support" / "mcp_server.py")]}
+MCP_SERVER = {
+    "command": sys.executable,
+    "args": [str(Path(__file__).parents[1] / "support" / "mcp_server.py")],
+}
 
 agents.set_trace_processors([])  # or it uploads its traces
 
@@ -42,7 +45,9 @@ def chat_openai(url):
 
 
 def with_langgraph(url, tool, stream):
-    graph = langchain.agents.create_agent(chat_openai(url), [tool], system_prompt="rules", name="forecaster")
+    graph = langchain.agents.create_agent(
+        chat_openai(url), [tool], system_prompt="rules", name="forecaster"
+    )
 
     async def streamed():
         return [item async for item in graph.astream({"messages": [HELLO]}, stream_mode="messages")]
@@ -55,7 +60,9 @@ def pydantic_model(url):
 
 
 def with_pydantic_ai(url, tool, stream):
-    agent = pydantic_ai.Agent(pydantic_model(url), tools=[tool], instructions="rules", name="forecaster")
+    agent = pydantic_ai.Agent(
+        pydantic_model(url), tools=[tool], instructions="rules", name="forecaster"
+    )
 
     async def streamed():
         async with agent.run_stream("hello") as run:
@@ -70,7 +77,10 @@ def agents_model(url):
 
 def with_openai_agents(url, tool, stream):
     agent = agents.Agent(
-        "forecaster", instructions="rules", model=agents_model(url), tools=[agents.function_tool(tool)]
+        "forecaster",
+        instructions="rules",
+        model=agents_model(url),
+        tools=[agents.function_tool(tool)],
     )
 
     async def streamed():
@@ -84,16 +94,29 @@ FRAMEWORKS = pytest.mark.parametrize("run", [with_langgraph, with_pydantic_ai, w
 
 @pytest.fixture
 def url(provider):
-    provider.reply("", tools=[("c1", "weather", {"city": "Paris"}), ("c2", "weather", {"city": "Rome"})])
+    provider.reply(
+        "", tools=[("c1", "weather", {"city": "Paris"}), ("c2", "weather", {"city": "Rome"})]
+    )
     provider.reply("Sunny in both.")
     return provider.serve()
 
 
 def assert_one_run(store, helper="forecaster", inferred=0):
     chat = store.only_chat()
-    assert (chat.helper_name, chat.status, chat.llm_calls_count, chat.estimated_cost_usd) == (helper, "ok", 2, 0.00065)
-    assert (chat.system_message, chat.user_message, chat.assistant_message) == ("rules", "hello", "Sunny in both.")
-    assert sorted((t.tool_call_id, t.tool_name, t.args_json, t.result_json, t.inferred) for t in store.tools()) == [
+    assert (chat.helper_name, chat.status, chat.llm_calls_count, chat.estimated_cost_usd) == (
+        helper,
+        "ok",
+        2,
+        0.00065,
+    )
+    assert (chat.system_message, chat.user_message, chat.assistant_message) == (
+        "rules",
+        "hello",
+        "Sunny in both.",
+    )
+    assert sorted(
+        (t.tool_call_id, t.tool_name, t.args_json, t.result_json, t.inferred) for t in store.tools()
+    ) == [
         ("c1", "weather", '{"city":"Paris"}', '"sunny in Paris"', inferred),
         ("c2", "weather", '{"city":"Rome"}', '"sunny in Rome"', inferred),
     ]
@@ -109,7 +132,9 @@ def test_one_run_is_one_chat(url, store, run, stream):
 
 @FRAMEWORKS
 def test_with_our_decorators_too_nothing_is_doubled(url, store, run):
-    otel_agent.traced_chat(helper="mine")(lambda: run(url, otel_agent.traced_tool(weather), False) and None)()
+    otel_agent.traced_chat(helper="mine")(
+        lambda: run(url, otel_agent.traced_tool(weather), False) and None
+    )()
     assert_one_run(store, "mine")
 
 
@@ -148,12 +173,18 @@ def test_replay(url, provider, store, run, stream):
         run(url, weather, stream)
 
     again = store.chats()[1]
-    assert (again.assistant_message, again.tool_calls_count, len(provider.requests)) == ("Sunny in both.", 2, 2)
+    assert (again.assistant_message, again.tool_calls_count, len(provider.requests)) == (
+        "Sunny in both.",
+        2,
+        2,
+    )
 
 
 def test_every_hook_finds_its_target(store):
     packages = ("langgraph", "langchain_core", "pydantic_ai", "agents", "mcp", "anthropic")
-    wanted = [(module, target) for package in packages for module, target, _ in patching.wanted(package)]
+    wanted = [
+        (module, target) for package in packages for module, target, _ in patching.wanted(package)
+    ]
     for module, _ in wanted:
         __import__(module)
     assert len(wanted) == 16
@@ -162,7 +193,10 @@ def test_every_hook_finds_its_target(store):
 
 @FRAMEWORKS
 def test_a_failure_that_the_framework_hands_to_the_model(url, store, run):
-    kinds = {with_langgraph: langchain_core.tools.ToolException, with_pydantic_ai: pydantic_ai.ModelRetry}
+    kinds = {
+        with_langgraph: langchain_core.tools.ToolException,
+        with_pydantic_ai: pydantic_ai.ModelRetry,
+    }
 
     def weather(city: str) -> str:
         """The weather in a city."""
@@ -188,7 +222,9 @@ def test_a_graph_with_several_prompts_is_one_chat_and_one_without_a_model_is_non
 
     graph(lambda state: {}).invoke({"messages": [HELLO]})
     inner = graph(lambda state: {"messages": [model.invoke("now criticise it")]})
-    graph(lambda state: {"messages": [model.invoke(state["messages"])]}, inner).invoke({"messages": [HELLO]})
+    graph(lambda state: {"messages": [model.invoke(state["messages"])]}, inner).invoke(
+        {"messages": [HELLO]}
+    )
 
     assert (store.only_chat().user_message, store.only_chat().llm_calls_count) == ("hello", 2)
 
@@ -199,7 +235,9 @@ def test_structured_output_ends_the_chat(provider, store):
 
     provider.call_tool("final_result", {"sunny": True})
 
-    result = asyncio.run(pydantic_ai.Agent(pydantic_model(provider.serve()), output_type=Forecast).run("hello"))
+    result = asyncio.run(
+        pydantic_ai.Agent(pydantic_model(provider.serve()), output_type=Forecast).run("hello")
+    )
 
     assert result.output.sunny
     assert (store.only_chat().status, store.only_chat().llm_calls_count) == ("ok", 1)
@@ -234,20 +272,36 @@ def test_anthropics_tool_runner(url, store):
 def assert_mcp_tools(store):
     assert (store.only_chat().status, store.only_chat().llm_calls_count) == ("ok", 2)
     good, bad = sorted(store.tools(), key=lambda tool: tool.tool_call_id)
-    assert (good.tool_name, good.server, good.args_json, good.inferred) == ("divide", "arithmetic", '{"a":1,"b":2}', 0)
-    assert ("0.5" in good.result_json, good.success, bad.success, bad.server) == (True, 1, 0, "arithmetic")
+    assert (good.tool_name, good.server, good.args_json, good.inferred) == (
+        "divide",
+        "arithmetic",
+        '{"a":1,"b":2}',
+        0,
+    )
+    assert ("0.5" in good.result_json, good.success, bad.success, bad.server) == (
+        True,
+        1,
+        0,
+        "arithmetic",
+    )
 
 
 @pytest.mark.slow
 def test_an_mcp_client(provider, store):
-    provider.reply("", tools=[("c1", "divide", {"a": 1, "b": 2}), ("c2", "divide", {"a": 1, "b": 0})])
+    provider.reply(
+        "", tools=[("c1", "divide", {"a": 1, "b": 2}), ("c2", "divide", {"a": 1, "b": 0})]
+    )
 
     async def main():
         async with mcp.Client(mcp.StdioServerParameters(**MCP_SERVER)) as client:
             messages = [HELLO, provider.ask().choices[0].message]
             for call in messages[1].tool_calls:
-                result = await client.call_tool(call.function.name, json.loads(call.function.arguments))
-                messages.append({"role": "tool", "tool_call_id": call.id, "content": result.content[0].text})
+                result = await client.call_tool(
+                    call.function.name, json.loads(call.function.arguments)
+                )
+                messages.append(
+                    {"role": "tool", "tool_call_id": call.id, "content": result.content[0].text}
+                )
             provider.ask(*messages)
 
     asyncio.run(main())
@@ -256,12 +310,15 @@ def test_an_mcp_client(provider, store):
 
 @pytest.mark.slow
 def test_mcp_under_a_framework(provider, store):
-    provider.reply("", tools=[("c1", "divide", {"a": 1, "b": 2}), ("c2", "divide", {"a": 1, "b": 0})])
+    provider.reply(
+        "", tools=[("c1", "divide", {"a": 1, "b": 2}), ("c2", "divide", {"a": 1, "b": 0})]
+    )
 
     async def main():
         async with MCPServerStdio(MCP_SERVER, client_session_timeout_seconds=60) as server:
             await agents.Runner.run(
-                agents.Agent("a", model=agents_model(provider.serve()), mcp_servers=[server]), "hello"
+                agents.Agent("a", model=agents_model(provider.serve()), mcp_servers=[server]),
+                "hello",
             )
 
     asyncio.run(main())
@@ -276,7 +333,11 @@ def test_an_mcp_tool_with_its_servers_name_in_front(provider, store):
         async with mcp.Client(mcp.StdioServerParameters(**MCP_SERVER)) as client:
             asked = provider.ask().choices[0].message
             result = await client.call_tool("divide", {"a": 1, "b": 2})
-            provider.ask(HELLO, asked, {"role": "tool", "tool_call_id": "call_1", "content": str(result.content)})
+            provider.ask(
+                HELLO,
+                asked,
+                {"role": "tool", "tool_call_id": "call_1", "content": str(result.content)},
+            )
 
     asyncio.run(main())
     assert (store.only_tool().tool_call_id, store.only_tool().inferred) == ("call_1", 0)
@@ -295,7 +356,10 @@ def test_an_mcp_call_inside_another_tool_has_its_own_row(provider, store):
             await pydantic_ai.Agent(pydantic_model(provider.serve()), tools=[ratio]).run("hello")
 
     asyncio.run(main())
-    assert [(tool.tool_name, tool.server) for tool in store.tools()] == [("ratio", None), ("divide", "arithmetic")]
+    assert [(tool.tool_name, tool.server) for tool in store.tools()] == [
+        ("ratio", None),
+        ("divide", "arithmetic"),
+    ]
 
 
 async def trip(context, agent, given):
@@ -305,18 +369,29 @@ async def trip(context, agent, given):
 
 @pytest.mark.parametrize(
     ("guardrails", "turns", "error"),
-    [([], 1, agents.MaxTurnsExceeded), ([agents.input_guardrail(trip)], 9, agents.InputGuardrailTripwireTriggered)],
+    [
+        ([], 1, agents.MaxTurnsExceeded),
+        ([agents.input_guardrail(trip)], 9, agents.InputGuardrailTripwireTriggered),
+    ],
 )
 def test_a_streamed_run_that_fails(url, store, guardrails, turns, error):
     tools = [agents.function_tool(weather)]
     agent = agents.Agent("a", model=agents_model(url), tools=tools, input_guardrails=guardrails)
 
     async def main():
-        return [event async for event in agents.Runner.run_streamed(agent, "hello", max_turns=turns).stream_events()]
+        return [
+            event
+            async for event in agents.Runner.run_streamed(
+                agent, "hello", max_turns=turns
+            ).stream_events()
+        ]
 
     with pytest.raises(error):
         asyncio.run(main())
-    assert (store.only_chat().status, store.only_chat().error.partition(":")[0]) == ("error", error.__name__)
+    assert (store.only_chat().status, store.only_chat().error.partition(":")[0]) == (
+        "error",
+        error.__name__,
+    )
 
 
 def test_a_guardrails_agent_is_a_sub_agent(provider, store):
@@ -329,10 +404,16 @@ def test_a_guardrails_agent_is_a_sub_agent(provider, store):
         await agents.Runner.run(agents.Agent("checker", model=model), "is it safe?")
         return agents.GuardrailFunctionOutput(None, False)
 
-    asyncio.run(agents.Runner.run(agents.Agent("lead", model=model, output_guardrails=[check]), "hello"))
+    asyncio.run(
+        agents.Runner.run(agents.Agent("lead", model=model, output_guardrails=[check]), "hello")
+    )
 
     lead, checker = store.chats()
-    assert (lead.assistant_message, checker.assistant_message, checker.parent_chat_id) == ("the answer", "SAFE", 1)
+    assert (lead.assistant_message, checker.assistant_message, checker.parent_chat_id) == (
+        "the answer",
+        "SAFE",
+        1,
+    )
 
 
 def test_progress_from_a_graph_is_not_its_answer(url, store):
@@ -353,9 +434,17 @@ def test_a_tool_that_waits_for_approval_has_neither_succeeded_nor_failed(provide
 
     provider.call_tool("pay", {})
     outputs = [str, pydantic_ai.DeferredToolRequests]
-    asyncio.run(pydantic_ai.Agent(pydantic_model(provider.serve()), tools=[pay], output_type=outputs).run("hello"))
+    asyncio.run(
+        pydantic_ai.Agent(pydantic_model(provider.serve()), tools=[pay], output_type=outputs).run(
+            "hello"
+        )
+    )
 
-    assert (store.only_chat().status, store.only_tool().success, store.only_tool().error) == ("ok", None, None)
+    assert (store.only_chat().status, store.only_tool().success, store.only_tool().error) == (
+        "ok",
+        None,
+        None,
+    )
 
 
 def test_an_agent_still_takes_its_name_from_its_variable(provider, store):
@@ -380,12 +469,19 @@ def pause_in_langgraph(url):
 
 def stop_before_the_tools_in_langgraph(url):
     graph = langchain.agents.create_agent(chat_openai(url), [weather], checkpointer=InMemorySaver())
-    graph.invoke({"messages": [HELLO]}, config := {"configurable": {"thread_id": 1}}, interrupt_before=["tools"])
+    graph.invoke(
+        {"messages": [HELLO]},
+        config := {"configurable": {"thread_id": 1}},
+        interrupt_before=["tools"],
+    )
     return lambda: graph.invoke(None, config)
 
 
 def pause_in_pydantic_ai(url):
-    tool, outputs = pydantic_ai.Tool(weather, requires_approval=True), [str, pydantic_ai.DeferredToolRequests]
+    tool, outputs = (
+        pydantic_ai.Tool(weather, requires_approval=True),
+        [str, pydantic_ai.DeferredToolRequests],
+    )
     agent = pydantic_ai.Agent(pydantic_model(url), tools=[tool], output_type=outputs)
     history = asyncio.run(agent.run("hello")).all_messages()
     approved = pydantic_ai.DeferredToolResults(approvals={"call_1": True})
@@ -395,9 +491,13 @@ def pause_in_pydantic_ai(url):
 
 def pause_in_openai_agents(url):
     def model():
-        return agents.OpenAIChatCompletionsModel("gpt-5", openai.AsyncOpenAI(base_url=url, api_key="mock"))
+        return agents.OpenAIChatCompletionsModel(
+            "gpt-5", openai.AsyncOpenAI(base_url=url, api_key="mock")
+        )
 
-    agent = agents.Agent("forecaster", tools=[agents.function_tool(weather, needs_approval=True)], model=model())
+    agent = agents.Agent(
+        "forecaster", tools=[agents.function_tool(weather, needs_approval=True)], model=model()
+    )
     state = asyncio.run(agents.Runner.run(agent, "hello")).to_state()
     state.approve(state.get_interruptions()[0])
     agent.model = model()
@@ -405,7 +505,13 @@ def pause_in_openai_agents(url):
 
 
 @pytest.mark.parametrize(
-    "pause", [pause_in_langgraph, stop_before_the_tools_in_langgraph, pause_in_pydantic_ai, pause_in_openai_agents]
+    "pause",
+    [
+        pause_in_langgraph,
+        stop_before_the_tools_in_langgraph,
+        pause_in_pydantic_ai,
+        pause_in_openai_agents,
+    ],
 )
 def test_a_run_that_waits_for_approval_and_resumes_is_one_chat(provider, default_store, pause):
     otel_agent.init(limits=otel_agent.Limits(max_llm_calls=2))

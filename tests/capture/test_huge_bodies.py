@@ -22,7 +22,9 @@ def post(path, request, chunks):
     got = hashlib.sha256()
     tracemalloc.start()
     try:
-        with httpx2.Client(transport=transport).stream("POST", f"http://model.invalid/v1{path}", json=request) as sent:
+        with httpx2.Client(transport=transport).stream(
+            "POST", f"http://model.invalid/v1{path}", json=request
+        ) as sent:
             for chunk in sent.iter_raw():
                 got.update(chunk)
         return got.digest(), tracemalloc.get_traced_memory()[1]
@@ -48,10 +50,17 @@ def test_a_response_of_100_mb_keeps_its_usage(store, indent):
     head, end = json.dumps(document, indent=indent).encode().split(b'"@",')
     chunks = [head, *[b"0.0123456," * (MB // 10)] * 100, end]
 
-    got, _ = post("/embeddings", {"model": "text-embedding-3-small", "input": "hello"}, iter(chunks))
+    got, _ = post(
+        "/embeddings", {"model": "text-embedding-3-small", "input": "hello"}, iter(chunks)
+    )
 
     call = store.only_call()
-    assert (got, call.cut, call.outcome, call.input_tokens) == (digest(chunks), 1, "completed", 5000)
+    assert (got, call.cut, call.outcome, call.input_tokens) == (
+        digest(chunks),
+        1,
+        "completed",
+        5000,
+    )
     assert (call.response_model, call.estimated_cost_usd) == ("text-embedding-3-small", 0.0001)
     assert len(store.bodies(call)[1]) == 32 << 20
 
@@ -61,8 +70,15 @@ def test_a_request_of_100_mb(provider, store):
     provider.ask("x" * 100 * MB)
 
     chat, call = store.only_chat(), store.only_call()
-    assert (len(provider.requests[0].body) > 100 * MB, call.cut, chat.total_tokens) == (True, 1, 120)
-    assert (len(store.bodies(call)[0]), chat.user_message[10 * MB :]) == (32 << 20, "[cut: 90000000 more characters]")
+    assert (len(provider.requests[0].body) > 100 * MB, call.cut, chat.total_tokens) == (
+        True,
+        1,
+        120,
+    )
+    assert (len(store.bodies(call)[0]), chat.user_message[10 * MB :]) == (
+        32 << 20,
+        "[cut: 90000000 more characters]",
+    )
 
 
 @pytest.mark.slow
@@ -74,14 +90,18 @@ def test_memory_does_not_grow_with_an_endless_stream(store, path):
     filler = events[at].replace(b"@", b"word " * 20_000)
 
     def stream(megabytes):
-        return itertools.chain(events[:at], itertools.repeat(filler, megabytes * 10), events[at + 1 :])
+        return itertools.chain(
+            events[:at], itertools.repeat(filler, megabytes * 10), events[at + 1 :]
+        )
 
     _, short = post(path, request, stream(150))
     assert store.only_call().cut
     got, long = post(path, request, stream(600))
 
     assert (got, long < 1.2 * short) == (digest(stream(600)), True)
-    assert [(call.cut, call.outcome, call.output_tokens) for call in store.calls()] == [(1, "completed", 20)] * 2
+    assert [(call.cut, call.outcome, call.output_tokens) for call in store.calls()] == [
+        (1, "completed", 20)
+    ] * 2
 
 
 @pytest.mark.slow
@@ -90,7 +110,11 @@ def test_a_cut_body_gives_no_figure_that_its_middle_could_change(store):
     events = replies.write(Reply("one @ three"), "/messages", CHAT | WITH_USAGE)[1]
     at = next(number for number, event in enumerate(events) if b"@" in event)
 
-    post("/responses", {"model": "gpt-5", "input": "hello"}, iter([whole.replace(b"@", b"x" * 40 * MB)]))
+    post(
+        "/responses",
+        {"model": "gpt-5", "input": "hello"},
+        iter([whole.replace(b"@", b"x" * 40 * MB)]),
+    )
     post(
         "/messages",
         CHAT | WITH_USAGE | {"max_tokens": 1},

@@ -28,11 +28,15 @@ def answering(*bodies):
     def answer(request):
         body = next(waiting)
         if type(body) is list:
-            return httpx2.Response(200, content=iter([replies.event(one, named=True) for one in body]))
+            return httpx2.Response(
+                200, content=iter([replies.event(one, named=True) for one in body])
+            )
         return httpx2.Response(200 if body else 500, json=body)
 
     return openai.OpenAI(
-        api_key="mock", max_retries=0, http_client=httpx2.Client(transport=httpx2.MockTransport(answer))
+        api_key="mock",
+        max_retries=0,
+        http_client=httpx2.Client(transport=httpx2.MockTransport(answer)),
     ).responses
 
 
@@ -40,7 +44,11 @@ def test_a_background_response_is_one_call_however_often_it_is_fetched(store):
     responses = answering(QUEUED, QUEUED, {}, done(text="The report."), done(text="The report."))
 
     responses.create(model="gpt-5", input="Write a report", background=True)
-    assert (store.only_call().finish_reason, store.only_call().unpriced, store.only_chat().status) == (
+    assert (
+        store.only_call().finish_reason,
+        store.only_call().unpriced,
+        store.only_chat().status,
+    ) == (
         "queued",
         1,
         "running",
@@ -52,7 +60,12 @@ def test_a_background_response_is_one_call_however_often_it_is_fetched(store):
     responses.retrieve("resp_1")
 
     chat = store.only_chat()
-    assert (chat.status, chat.llm_calls_count, chat.estimated_cost_usd, chat.unpriced_calls) == ("ok", 1, 0.00225, 0)
+    assert (chat.status, chat.llm_calls_count, chat.estimated_cost_usd, chat.unpriced_calls) == (
+        "ok",
+        1,
+        0.00225,
+        0,
+    )
     assert (chat.user_message, chat.assistant_message) == ("Write a report", "The report.")
 
 
@@ -66,18 +79,31 @@ def test_its_tools_continue_the_chat_and_its_cost_counts_against_a_limit(default
         result = {"type": "function_call_output", "call_id": "c1", "output": "found"}
         responses.create(model="gpt-5", input=[result], previous_response_id="resp_1")
 
-    assert (default_store.only_chat().status, default_store.only_tool().result_json) == ("limited", '"found"')
+    assert (default_store.only_chat().status, default_store.only_tool().result_json) == (
+        "limited",
+        '"found"',
+    )
 
 
 def test_a_background_stream_that_is_resumed(store):
-    started = [{"type": "response.created", "response": QUEUED}, {"type": "response.output_text.delta", "delta": "The"}]
-    responses = answering(started, [{"type": "response.completed", "response": done(text="The report.")}])
+    started = [
+        {"type": "response.created", "response": QUEUED},
+        {"type": "response.output_text.delta", "delta": "The"},
+    ]
+    responses = answering(
+        started, [{"type": "response.completed", "response": done(text="The report.")}]
+    )
 
-    with responses.create(model="gpt-5", input="Write a report", background=True, stream=True) as stream:
+    with responses.create(
+        model="gpt-5", input="Write a report", background=True, stream=True
+    ) as stream:
         next(stream)
     list(responses.retrieve("resp_1", stream=True, starting_after=1))
 
-    assert (store.only_call().estimated_cost_usd, store.only_chat().assistant_message) == (0.00225, "The report.")
+    assert (store.only_call().estimated_cost_usd, store.only_chat().assistant_message) == (
+        0.00225,
+        "The report.",
+    )
 
 
 def test_a_cancelled_one(store):
@@ -98,7 +124,11 @@ def test_one_that_a_later_process_fetches(store):
     responses.retrieve("resp_of_nobody")
 
     chat = store.only_chat()
-    assert (chat.llm_calls_count, chat.estimated_cost_usd, chat.assistant_message) == (1, 0.00225, "The report.")
+    assert (chat.llm_calls_count, chat.estimated_cost_usd, chat.assistant_message) == (
+        1,
+        0.00225,
+        "The report.",
+    )
     assert json.loads(store.bodies(store.only_call())[1])["status"] == "completed"
 
 
@@ -133,15 +163,27 @@ def test_openais_conversation(provider, store):
 
     assert (store.only_chat().user_message, store.only_tool().tool_name) == ("Find it", "search")
     assert contents()[1:4] == ["Find it", "Action: search[it]", "Observation: found"]
-    assert otel_agent.load_messages(store.only_chat().session_id)[0] == {"role": "user", "content": "Find it"}
+    assert otel_agent.load_messages(store.only_chat().session_id)[0] == {
+        "role": "user",
+        "content": "Find it",
+    }
 
 
 def test_anthropics_thread(provider, store):
     provider.script.extend([Reply("", [("t1", "search", {})], id="m1"), Reply("Here.", id="m2")])
     create = provider.anthropic().beta.messages.create
-    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t1", "content": "found"}]}
+    result = {
+        "role": "user",
+        "content": [{"type": "tool_result", "tool_use_id": "t1", "content": "found"}],
+    }
 
-    create(model="claude-sonnet-4-5", max_tokens=9, system="Be brief.", messages=[HELLO], thread={"type": "create"})
+    create(
+        model="claude-sonnet-4-5",
+        max_tokens=9,
+        system="Be brief.",
+        messages=[HELLO],
+        thread={"type": "create"},
+    )
     create(
         model="claude-sonnet-4-5",
         max_tokens=9,

@@ -29,12 +29,19 @@ def test_a_limit_asks_a_stream_for_its_usage(provider, store, limits):
     with otel_agent.chat(limits=Limits(max_llm_calls=9)):
         list(provider.ask(stream=True))
 
-    assert [b"include_usage" in request.body for request in provider.requests] == [True, True, True, False]
+    assert [b"include_usage" in request.body for request in provider.requests] == [
+        True,
+        True,
+        True,
+        False,
+    ]
     assert store.chats()[0].estimated_cost_usd == 0.000975
 
 
 @pytest.mark.parametrize("limits", [Limits(max_cost_usd=0.003), Limits(max_tokens=600)])
-def test_without_usage_an_estimate_counts_and_is_not_stored(provider, default_store, monkeypatch, limits):
+def test_without_usage_an_estimate_counts_and_is_not_stored(
+    provider, default_store, monkeypatch, limits
+):
     monkeypatch.setenv("OTEL_AGENT_STREAM_USAGE", "0")
     otel_agent.init()
     provider.model = lambda _: Reply("word " * 80)  # 100 tokens, for about 120 of input
@@ -43,15 +50,25 @@ def test_without_usage_an_estimate_counts_and_is_not_stored(provider, default_st
         assert "by an estimate for calls that came without usage" in stream_until_stopped(provider)
 
     assert [b"include_usage" in request.body for request in provider.requests] == [False] * 3
-    assert {(call.estimated_cost_usd, call.input_tokens) for call in default_store.calls()} == {(None, None)}
+    assert {(call.estimated_cost_usd, call.input_tokens) for call in default_store.calls()} == {
+        (None, None)
+    }
 
 
 def test_a_server_that_refuses_the_option_is_asked_without_it(provider, store):
     provider.fail(400, "unknown field")
     with otel_agent.chat(limits=Limits(max_cost_usd=5)):
-        said = [chunk.choices[0].delta.content or "" for _ in range(2) for chunk in provider.ask(stream=True)]
+        said = [
+            chunk.choices[0].delta.content or ""
+            for _ in range(2)
+            for chunk in provider.ask(stream=True)
+        ]
 
-    assert [b"include_usage" in request.body for request in provider.requests] == [True, False, False]
+    assert [b"include_usage" in request.body for request in provider.requests] == [
+        True,
+        False,
+        False,
+    ]
     assert ("".join(said), [call.outcome for call in store.calls()]) == ("okok", ["completed"] * 2)
 
 
@@ -78,7 +95,13 @@ def test_a_stopped_program_that_keeps_trying_is_ended(default_store, caught):
     )
 
     done = run(
-        *RUN, "--max-session-cost-usd", "0.0005", "sh", "-c", f"{sys.executable} {program}; sleep 3600", status=3
+        *RUN,
+        "--max-session-cost-usd",
+        "0.0005",
+        "sh",
+        "-c",
+        f"{sys.executable} {program}; sleep 3600",
+        status=3,
     )
 
     assert "the program did not exit after that, so it was ended" in done.stderr
@@ -96,7 +119,10 @@ def test_a_program_that_goes_on_to_its_next_task_is_left_to_finish():
         time.sleep(otel_agent.tracing.notices.GRACE_SECONDS + 1)
         print("finished")
     """
-    assert run(*RUN, "--max-llm-calls", 1, sys.executable, script(CALL, program), status=3).stdout == "finished\n"
+    assert (
+        run(*RUN, "--max-llm-calls", 1, sys.executable, script(CALL, program), status=3).stdout
+        == "finished\n"
+    )
 
 
 @pytest.mark.slow
@@ -113,7 +139,10 @@ def test_one_stopped_worker_does_not_end_the_others():
             multiprocessing.Pool(2).map(work, [1, 9], chunksize=1)
             print("finished")
     """
-    assert run(*RUN, "--max-llm-calls", 1, sys.executable, script(CALL, program), status=3).stdout == "finished\n"
+    assert (
+        run(*RUN, "--max-llm-calls", 1, sys.executable, script(CALL, program), status=3).stdout
+        == "finished\n"
+    )
 
 
 BODY = json.dumps({"model": "gpt-5", "messages": []})
@@ -145,7 +174,9 @@ def test_traffic_that_we_do_not_record_is_named(provider, unhooked):
     done = run(*RUN, sys.executable, program)
 
     assert len(provider.requests) == 1
-    assert f"the program talked to 127.0.0.1 through {library}, and" in " ".join(done.stderr.split())
+    assert f"the program talked to 127.0.0.1 through {library}, and" in " ".join(
+        done.stderr.split()
+    )
     assert f"a program talked to it through {library}," in cli.command("doctor", status=1).stdout
 
 
@@ -154,14 +185,18 @@ def test_a_replay_refuses_it(provider, unhooked):
     library, program = unhooked
     run(*RUN, "--session", "first", sys.executable, program)
 
-    said = " ".join(run(*RUN, "--replay", "first", sys.executable, program, status=1).stderr.split())
+    said = " ".join(
+        run(*RUN, "--replay", "first", sys.executable, program, status=1).stderr.split()
+    )
 
     assert (len(provider.requests), "free" in said) == (1, False)
     assert f"the replay failed: {library} tried to reach 127.0.0.1" in said
 
 
 def test_a_replay_refuses_a_known_host_before_looking_it_up(provider, monkeypatch):
-    monkeypatch.setattr("socket.getaddrinfo", lambda host, port: [host])  # so nothing could leave this machine
+    monkeypatch.setattr(
+        "socket.getaddrinfo", lambda host, port: [host]
+    )  # so nothing could leave this machine
     otel_agent.init(session="first")
     provider.ask()
     look_up = sys.modules["socket"].getaddrinfo

@@ -26,7 +26,10 @@ from support.replies import Reply, aws_frame
 from support.store import tokens
 
 SONNET = "anthropic.claude-sonnet-4-5-20250929-v1:0"
-CONVERSE = {"modelId": f"global.{SONNET}", "messages": [{"role": "user", "content": [{"text": "hello"}]}]}
+CONVERSE = {
+    "modelId": f"global.{SONNET}",
+    "messages": [{"role": "user", "content": [{"text": "hello"}]}],
+}
 CHAT = {"model": "gpt-5", "messages": [HELLO]}
 
 
@@ -35,7 +38,11 @@ def gemini(provider, **options):
 
 
 def bedrock(provider, attempts=1):
-    keys = {"aws_access_key_id": "mock", "aws_secret_access_key": "mock", "region_name": "us-east-1"}
+    keys = {
+        "aws_access_key_id": "mock",
+        "aws_secret_access_key": "mock",
+        "region_name": "us-east-1",
+    }
     config = botocore.config.Config(retries={"total_max_attempts": attempts, "mode": "standard"})
     return boto3.client("bedrock-runtime", endpoint_url=provider.serve(), config=config, **keys)
 
@@ -45,7 +52,11 @@ def bedrock(provider, attempts=1):
 def test_gemini(provider, store, way, vertex):
     provider.reply("an answer", reasoning="hmm", input=1000, cached=400, output=100, thoughts=90)
     client = gemini(provider, vertexai=vertex)
-    request = {"model": "gemini-2.5-flash", "contents": "hello", "config": {"system_instruction": "rules"}}
+    request = {
+        "model": "gemini-2.5-flash",
+        "contents": "hello",
+        "config": {"system_instruction": "rules"},
+    }
 
     async def ask():
         async with client.aio as aio:
@@ -59,15 +70,28 @@ def test_gemini(provider, store, way, vertex):
     else:
         models = client.models
         chunks = (
-            [models.generate_content(**request)] if way == "sync" else list(models.generate_content_stream(**request))
+            [models.generate_content(**request)]
+            if way == "sync"
+            else list(models.generate_content_stream(**request))
         )
 
     assert "".join(chunk.text or "" for chunk in chunks) == "an answer"
     call, chat = store.only_call(), store.only_chat()
-    assert (call.provider, call.operation) == ("gcp.vertex_ai" if vertex else "gcp.gemini", "generate_content")
-    assert (call.outcome, call.request_model, tokens(call)) == ("completed", "gemini-2.5-flash", (600, 100, 400, 0, 90))
+    assert (call.provider, call.operation) == (
+        "gcp.vertex_ai" if vertex else "gcp.gemini",
+        "generate_content",
+    )
+    assert (call.outcome, call.request_model, tokens(call)) == (
+        "completed",
+        "gemini-2.5-flash",
+        (600, 100, 400, 0, 90),
+    )
     assert call.estimated_cost_usd == pytest.approx((600 * 0.3 + 400 * 0.03 + 100 * 2.5) / 1e6)
-    assert (chat.system_message, chat.user_message, chat.assistant_message) == ("rules", "hello", "an answer")
+    assert (chat.system_message, chat.user_message, chat.assistant_message) == (
+        "rules",
+        "hello",
+        "an answer",
+    )
     assert store.bodies(call) == (provider.requests[0].body, provider.bodies[0])
 
 
@@ -78,13 +102,20 @@ def test_geminis_own_function_calling_has_no_ids(provider, store):
             raise ValueError("sunk")
         return "sunny"
 
-    provider.reply("", tools=[(None, "weather", {"city": "Paris"}), (None, "weather", {"city": "Atlantis"})])
+    provider.reply(
+        "", tools=[(None, "weather", {"city": "Paris"}), (None, "weather", {"city": "Atlantis"})]
+    )
     client = gemini(provider)
 
-    client.models.generate_content(model="gemini-2.5-flash", contents="hello", config={"tools": [weather]})
+    client.models.generate_content(
+        model="gemini-2.5-flash", contents="hello", config={"tools": [weather]}
+    )
 
     assert (store.only_chat().llm_calls_count, store.only_chat().status) == (2, "ok")
-    assert [(t.args_json, t.success) for t in store.tools()] == [('{"city":"Paris"}', 1), ('{"city":"Atlantis"}', 0)]
+    assert [(t.args_json, t.success) for t in store.tools()] == [
+        ('{"city":"Paris"}', 1),
+        ('{"city":"Atlantis"}', 0),
+    ]
     assert "sunk" in store.tools()[1].error
 
 
@@ -104,13 +135,21 @@ def test_bedrock_converse(provider, store, stream):
     provider.call_tool("grep", {"q": 1}, "t1", input=1000, cached=500, written=100, usage=one_hour)
     provider.reply("the answer")
     client = bedrock(provider)
-    use = {"role": "assistant", "content": [{"toolUse": {"toolUseId": "t1", "name": "grep", "input": {"q": 1}}}]}
+    use = {
+        "role": "assistant",
+        "content": [{"toolUse": {"toolUseId": "t1", "name": "grep", "input": {"q": 1}}}],
+    }
     result = {"toolResult": {"toolUseId": "t1", "content": [{"text": "denied"}], "status": "error"}}
 
     for more in ([], [use, {"role": "user", "content": [result]}]):
-        request = CONVERSE | {"messages": CONVERSE["messages"] + more, "system": [{"text": "rules"}]}
+        request = CONVERSE | {
+            "messages": CONVERSE["messages"] + more,
+            "system": [{"text": "rules"}],
+        }
         reply = (
-            list(client.converse_stream(**request)["stream"])[-1]["metadata"] if stream else client.converse(**request)
+            list(client.converse_stream(**request)["stream"])[-1]["metadata"]
+            if stream
+            else client.converse(**request)
         )
         assert reply["usage"]["outputTokens"] == 20
 
@@ -121,7 +160,11 @@ def test_bedrock_converse(provider, store, stream):
         (400, 20, 500, 100, 0),
     )
     assert call.estimated_cost_usd == pytest.approx((400 * 3 + 500 * 0.3 + 100 * 6 + 20 * 15) / 1e6)
-    assert (chat.system_message, chat.assistant_message, chat.status) == ("rules", "the answer", "ok")
+    assert (chat.system_message, chat.assistant_message, chat.status) == (
+        "rules",
+        "the answer",
+        "ok",
+    )
     assert (tool.args_json, tool.success, tool.error) == ('{"q":1}', 0, "denied")
     assert store.bodies(call) == (provider.requests[0].body, provider.bodies[0])
 
@@ -129,7 +172,9 @@ def test_bedrock_converse(provider, store, stream):
 def test_bedrock_retries_errors_and_early_closes(provider, store):
     frames = replies.bedrock_converse(Reply("one two"), {"stream": True})
     provider.script.append(Raw([b'{"message": "busy"}'], 503))
-    provider.script.append(Raw([*frames[:2], aws_frame("throttlingException", {"message": "slow"}, ":exception-type")]))
+    provider.script.append(
+        Raw([*frames[:2], aws_frame("throttlingException", {"message": "slow"}, ":exception-type")])
+    )
     client = bedrock(provider, attempts=2)
 
     with pytest.raises(botocore.exceptions.EventStreamError):
@@ -150,11 +195,17 @@ def test_anthropic_in_the_clouds(provider, store, way, stream):
     provider.reply("an answer", input=1000, output=0, model="claude-sonnet-4-5-20250929")
     request, model = {"max_tokens": 9, "messages": [HELLO]}, f"us.{SONNET}"
     if way == "boto3":
-        client, body = bedrock(provider), json.dumps(request | {"anthropic_version": "bedrock-2023-05-31"})
+        client, body = (
+            bedrock(provider),
+            json.dumps(request | {"anthropic_version": "bedrock-2023-05-31"}),
+        )
         if stream:
             list(client.invoke_model_with_response_stream(modelId=model, body=body)["body"])
         else:
-            assert json.load(client.invoke_model(modelId=model, body=body)["body"])["type"] == "message"
+            assert (
+                json.load(client.invoke_model(modelId=model, body=body)["body"])["type"]
+                == "message"
+            )
     elif way == "bedrock":
         keys = {"aws_access_key": "mock", "aws_secret_key": "mock", "aws_region": "us-east-1"}
         client = anthropic.AnthropicBedrock(http_client=provider.http(), **keys)
@@ -170,7 +221,11 @@ def test_anthropic_in_the_clouds(provider, store, way, stream):
     # A regional endpoint at Bedrock costs a tenth more.
     expected = ("gcp.vertex_ai", 0.003) if way == "vertex" else ("aws.bedrock", 0.0033)
     assert (call.provider, call.estimated_cost_usd) == expected
-    assert (call.request_model, call.outcome, store.only_chat().assistant_message) == (model, "completed", "an answer")
+    assert (call.request_model, call.outcome, store.only_chat().assistant_message) == (
+        model,
+        "completed",
+        "an answer",
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -178,13 +233,20 @@ def test_ollama(provider, store, stream):
     provider.call_tool("grep", {"q": 1})
     provider.reply("the answer")
     client = ollama.Client(provider.serve())
-    use = {"role": "assistant", "tool_calls": [{"function": {"name": "grep", "arguments": {"q": 1}}}]}
+    use = {
+        "role": "assistant",
+        "tool_calls": [{"function": {"name": "grep", "arguments": {"q": 1}}}],
+    }
 
     for more in ([], [use, {"role": "tool", "tool_name": "grep", "content": "found"}]):
         list(client.chat("deepseek-r1", [HELLO, *more], stream=stream))
 
     chat = store.only_chat()
-    assert (chat.provider, chat.total_tokens, chat.assistant_message) == ("ollama", 240, "the answer")
+    assert (chat.provider, chat.total_tokens, chat.assistant_message) == (
+        "ollama",
+        240,
+        "the answer",
+    )
     assert (chat.estimated_cost_usd, store.only_tool().result_json) == (None, '"found"')
 
 
@@ -195,7 +257,11 @@ def test_embeddings(provider, application, default_store):
     provider.openai().embeddings.create(model="text-embedding-3-small", input=["one", "two"])
 
     call = default_store.only_call()
-    assert (call.operation, tokens(call), call.estimated_cost_usd) == ("embeddings", (1000, 0, 0, 0, 0), 0.00002)
+    assert (call.operation, tokens(call), call.estimated_cost_usd) == (
+        "embeddings",
+        (1000, 0, 0, 0, 0),
+        0.00002,
+    )
     assert application.spans()[0].name == "embeddings text-embedding-3-small"
     assert default_store.bodies(call)[0] == provider.requests[0].body
 
@@ -213,22 +279,31 @@ def test_embeddings(provider, application, default_store):
         ("http://gateway:9001/v1", "codestral-latest", "gateway", None),
     ],
 )
-def test_compatible_hosts_and_the_users_own(provider, default_store, base_url, model, name, input_price):
-    Path("otel-agent.toml").write_text('[providers]\n"*.corp.example" = "groq"\n"http://gateway:9000/v1" = "mistral"')
+def test_compatible_hosts_and_the_users_own(
+    provider, default_store, base_url, model, name, input_price
+):
+    Path("otel-agent.toml").write_text(
+        '[providers]\n"*.corp.example" = "groq"\n"http://gateway:9000/v1" = "mistral"'
+    )
     otel_agent.init()
     provider.reply(input=1000, output=0)
 
     provider.openai(base_url=base_url).chat.completions.create(model=model, messages=[HELLO])
 
     call = default_store.only_call()
-    assert (call.provider, call.estimated_cost_usd) == (name, input_price and pytest.approx(input_price / 1000))
+    assert (call.provider, call.estimated_cost_usd) == (
+        name,
+        input_price and pytest.approx(input_price / 1000),
+    )
 
 
 def test_groqs_and_mistrals_own_sdks(provider, store):
     groq.Groq(api_key="mock", http_client=provider.http(httpx)).chat.completions.create(
         model="llama-3.3-70b-versatile", messages=[HELLO]
     )
-    Mistral(api_key="mock", client=provider.http()).chat.complete(model="codestral-latest", messages=[HELLO])
+    Mistral(api_key="mock", client=provider.http()).chat.complete(
+        model="codestral-latest", messages=[HELLO]
+    )
     provider.openai(base_url="https://api.deepseek.com").chat.completions.create(
         model="deepseek-chat", messages=[HELLO]
     )
@@ -246,8 +321,13 @@ def test_requests(provider, store, way):
     plain = b"".join(replies.write(Reply(), "/chat/completions", body)[1])
     provider.script.append(Raw([gzip.compress(plain)], headers={"content-encoding": "gzip"}))
 
-    with requests.post(provider.serve() + "/v1/chat/completions", json=body, stream=way != "json") as response:
-        read = {"json": lambda: response.content, "lines": lambda: b"\n".join(response.iter_lines()) + b"\n"}
+    with requests.post(
+        provider.serve() + "/v1/chat/completions", json=body, stream=way != "json"
+    ) as response:
+        read = {
+            "json": lambda: response.content,
+            "lines": lambda: b"\n".join(response.iter_lines()) + b"\n",
+        }
         assert read.get(way, lambda: gzip.decompress(response.raw.read()))() == plain
 
     assert (store.only_call().outcome, store.only_call().output_tokens) == ("completed", 20)
@@ -282,21 +362,31 @@ def search_at_anthropic(provider):
         {"type": "web_search_tool_result", "tool_use_id": "s1", "content": [page]},
     ]
     provider.reply(
-        input=1000, output=0, usage={"server_tool_use": {"web_search_requests": 1}}, extra={"content": blocks}
+        input=1000,
+        output=0,
+        usage={"server_tool_use": {"web_search_requests": 1}},
+        extra={"content": blocks},
     )
     provider.anthropic().messages.create(model="claude-haiku-4-5", max_tokens=9, messages=[HELLO])
     return 0.001 + 0.01
 
 
 def search_at_openai(provider):
-    item = {"type": "web_search_call", "id": "s1", "status": "completed", "action": {"type": "search", "query": "cats"}}
+    item = {
+        "type": "web_search_call",
+        "id": "s1",
+        "status": "completed",
+        "action": {"type": "search", "query": "cats"},
+    }
     provider.reply(input=1000, output=0, extra={"output": [item]})
     provider.openai().responses.create(model="gpt-5", input="hello")
     return 0.00125 + 0.01
 
 
 def search_at_google(provider):
-    provider.reply(input=1000, output=0, extra={"groundingMetadata": {"webSearchQueries": ["cats", "dogs"]}})
+    provider.reply(
+        input=1000, output=0, extra={"groundingMetadata": {"webSearchQueries": ["cats", "dogs"]}}
+    )
     client = gemini(provider)
     client.models.generate_content(model="gemini-3-flash-preview", contents="hello")
     return 0.0005 + 2 * 0.014
@@ -308,15 +398,31 @@ def test_a_web_search_by_the_provider_is_visible_and_priced(provider, store, sea
 
     chat, tool = store.only_chat(), store.only_tool()
     assert (chat.status, chat.estimated_cost_usd) == ("ok", pytest.approx(cost))
-    assert (tool.tool_name.endswith("_search"), tool.server, tool.latency_ms) == (True, chat.provider, None)
+    assert (tool.tool_name.endswith("_search"), tool.server, tool.latency_ms) == (
+        True,
+        chat.provider,
+        None,
+    )
     assert "cats" in tool.args_json
 
 
 def test_a_generated_image_without_its_counts_makes_the_cost_unknown(provider, store):
     provider.reply(
-        extra={"output": [{"type": "image_generation_call", "id": "i", "status": "completed", "result": "AAAA"}]}
+        extra={
+            "output": [
+                {
+                    "type": "image_generation_call",
+                    "id": "i",
+                    "status": "completed",
+                    "result": "AAAA",
+                }
+            ]
+        }
     )
 
     provider.openai().responses.create(model="gpt-5", input="draw")
 
-    assert (store.only_chat().unpriced_calls, store.only_tool().tool_name) == (1, "image_generation")
+    assert (store.only_chat().unpriced_calls, store.only_tool().tool_name) == (
+        1,
+        "image_generation",
+    )

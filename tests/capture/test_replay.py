@@ -36,8 +36,16 @@ def test_every_sdk_gets_its_answer_and_nothing_is_sent(provider, store, recorded
 
     first, again, refused = store.calls()
     assert (len(provider.requests), refused.unpriced) == (1, 0)
-    assert (again.replayed, again.estimated_cost_usd, again.replayed_cost_usd) == (1, 0, first.estimated_cost_usd)
-    assert (again.outcome, again.output_tokens, store.bodies(again)) == ("completed", 20, store.bodies(first))
+    assert (again.replayed, again.estimated_cost_usd, again.replayed_cost_usd) == (
+        1,
+        0,
+        first.estimated_cost_usd,
+    )
+    assert (again.outcome, again.output_tokens, store.bodies(again)) == (
+        "completed",
+        20,
+        store.bodies(first),
+    )
 
 
 @pytest.mark.slow
@@ -49,16 +57,30 @@ def test_the_story_runs_offline_again_and_again_and_from_a_file(default_store):
 
     run(*story, "--offline", OTEL_AGENT_REPLAY="my-feature-x")
     run(*story, "--offline", OTEL_AGENT_REPLAY="my-feature-x")
-    done = run(BIN / "otel-agent", "run", "--db", "ci.sqlite", "--replay", "story.jsonl.zst", *story[:2], "--offline")
+    done = run(
+        BIN / "otel-agent",
+        "run",
+        "--db",
+        "ci.sqlite",
+        "--replay",
+        "story.jsonl.zst",
+        *story[:2],
+        "--offline",
+    )
 
-    assert (json.loads(done.stdout)["tool_calls"], "Replayed, and so free: 92 calls" in done.stderr) == (89, True)
+    assert (
+        json.loads(done.stdout)["tool_calls"],
+        "Replayed, and so free: 92 calls" in done.stderr,
+    ) == (89, True)
     total = cli.data("usage", "--by", "model")["total"]
     assert (total["llm_calls"], total["cost_usd"]) == (3 * 92, 0.2487145)
 
 
 def test_a_difference_is_named(provider, recorded):
     with recorded:
-        Agent(provider).user("go").use("clock", {}, "It is " + "very " * 20 + "late, 09:00.").answer("Late.")
+        Agent(provider).user("go").use(
+            "clock", {}, "It is " + "very " * 20 + "late, 09:00."
+        ).answer("Late.")
 
     with replay("recorded"), pytest.raises(ReplayError) as caught:
         Agent(provider).user("go").use("clock", {}, "")
@@ -93,7 +115,10 @@ def test_by_content_in_any_order_or_by_order_whatever_is_asked(provider, recorde
 
 
 def test_retries_and_secrets(provider, store, recorded):
-    request = {"model": "gpt-5", "messages": [{"role": "user", "content": "my key is sk-proj-" + "a1B2" * 9}]}
+    request = {
+        "model": "gpt-5",
+        "messages": [{"role": "user", "content": "my key is sk-proj-" + "a1B2" * 9}],
+    }
     provider.fail(429)
     with recorded:
         provider.openai(max_retries=1).chat.completions.create(**request)
@@ -108,7 +133,11 @@ def test_limits_and_check_see_the_recorded_cost(provider, store, recorded):
     with recorded:
         provider.ask(), provider.ask()
 
-    with replay("recorded"), otel_agent.session("again"), otel_agent.chat(limits=Limits(max_cost_usd=0.0003)):
+    with (
+        replay("recorded"),
+        otel_agent.session("again"),
+        otel_agent.chat(limits=Limits(max_cost_usd=0.0003)),
+    ):
         provider.ask()
         with pytest.raises(LimitExceeded):
             provider.ask()
@@ -134,7 +163,11 @@ def test_a_recording_that_cannot_be_read_sends_nothing(provider, default_store):
     provider.ask()
     Path("torn.jsonl").write_text("{")
 
-    for source, cause in (("bare", "without content"), ("nobody", "no session"), ("torn.jsonl", "line 1")):
+    for source, cause in (
+        ("bare", "without content"),
+        ("nobody", "no session"),
+        ("torn.jsonl", "line 1"),
+    ):
         with pytest.raises(ReplayError, match=cause), replay(source):
             pass
     assert "No such file" in cli.refusal("run", "--replay", "gone.jsonl.zst", "true")
@@ -183,10 +216,19 @@ def test_a_chain_of_responses_is_spelled_out(provider, recorded):
     provider.call_tool("grep", {})
     provider.reply("Found.", id="reply-2")
     with recorded:
-        create(model="gpt-5", previous_response_id=create(model="gpt-5", input="hello").id, input=[result])
+        create(
+            model="gpt-5",
+            previous_response_id=create(model="gpt-5", input="hello").id,
+            input=[result],
+        )
 
     request = {"type": "function_call", "call_id": "call_1", "name": "grep", "arguments": "{}"}
-    assert load_messages("recorded") == [HELLO, request, result, {"role": "assistant", "content": "Found."}]
+    assert load_messages("recorded") == [
+        HELLO,
+        request,
+        result,
+        {"role": "assistant", "content": "Found."},
+    ]
 
 
 def test_neither_init_nor_shutdown_lets_a_call_out(provider, store, recorded):
@@ -200,7 +242,10 @@ def test_neither_init_nor_shutdown_lets_a_call_out(provider, store, recorded):
         otel_agent.shutdown()
         provider.ask()
 
-    assert (len(provider.requests), cli.data("report", "--db", "other.sqlite")["replayed_calls"]) == (2, 1)
+    assert (
+        len(provider.requests),
+        cli.data("report", "--db", "other.sqlite")["replayed_calls"],
+    ) == (2, 1)
 
 
 @pytest.mark.slow
@@ -217,13 +262,18 @@ SECRET_LINE = "DATABASE_URL=postgresql://app:devpassword@db:5432/app"
 
 
 @pytest.mark.parametrize("options", [{}, WITH_USAGE], ids=["whole", "streamed"])
-@pytest.mark.parametrize("reply", [{"text": SECRET_LINE}, {"tools": [("t", "write", {"text": SECRET_LINE})]}])
+@pytest.mark.parametrize(
+    "reply", [{"text": SECRET_LINE}, {"tools": [("t", "write", {"text": SECRET_LINE})]}]
+)
 def test_a_replay_stops_at_a_reply_that_was_redacted(provider, recorded, reply, options):
     provider.reply(**reply)
     with recorded:
         list(provider.ask(**options))
 
-    with replay("recorded"), pytest.raises(ReplayError, match=r"call 1 .* was redacted \(url-password\)"):
+    with (
+        replay("recorded"),
+        pytest.raises(ReplayError, match=r"call 1 .* was redacted \(url-password\)"),
+    ):
         provider.ask(**options)
 
 
@@ -244,6 +294,11 @@ def test_load_messages_hands_over_redacted_text_only_on_request(provider, record
     with recorded:
         provider.ask()
 
-    with pytest.raises(ReplayError, match=r"message 2 of recorded held a secret.*allow_redacted=True"):
+    with pytest.raises(
+        ReplayError, match=r"message 2 of recorded held a secret.*allow_redacted=True"
+    ):
         load_messages("recorded")
-    assert "app:[REDACTED:url-password]@" in load_messages("recorded", allow_redacted=True)[1]["content"]
+    assert (
+        "app:[REDACTED:url-password]@"
+        in load_messages("recorded", allow_redacted=True)[1]["content"]
+    )

@@ -27,14 +27,19 @@ def test_by_default_usage_is_unknown_and_one_warning_names_the_fix(provider, sto
         list(provider.ask(stream=True))
 
     assert b"stream_options" not in provider.requests[0].body
-    assert [(c.status, c.total_tokens, c.unpriced_calls) for c in store.chats()] == [("ok", None, 1)] * 2
+    assert [(c.status, c.total_tokens, c.unpriced_calls) for c in store.chats()] == [
+        ("ok", None, 1)
+    ] * 2
     assert caplog.text.count("include_usage") == caplog.text.count("OTEL_AGENT_STREAM_USAGE=1") == 1
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_the_setting_asks_for_it_and_hides_the_chunk(provider, asking, asynchronous):
     async def read():
-        return [chunk async for chunk in await provider.async_openai().chat.completions.create(**REQUEST)]
+        return [
+            chunk
+            async for chunk in await provider.async_openai().chat.completions.create(**REQUEST)
+        ]
 
     traced = asyncio.run(read()) if asynchronous else list(provider.ask(stream=True))
     otel_agent.shutdown()
@@ -51,7 +56,9 @@ def test_the_program_gets_the_bytes_that_it_would_have_got(provider, asking, for
     sent = sent.replace(b"}]}\n\n", b'}], "usage": null}\n\n')
     client = provider.http()
     if form == "read already":
-        client = httpx2.Client(transport=httpx2.MockTransport(lambda _: httpx2.Response(200, content=sent)))
+        client = httpx2.Client(
+            transport=httpx2.MockTransport(lambda _: httpx2.Response(200, content=sent))
+        )
     elif form == "gzip":
         provider.script.append(Raw([gzip.compress(sent)], headers={"content-encoding": "gzip"}))
     else:
@@ -66,7 +73,11 @@ def test_the_program_gets_the_bytes_that_it_would_have_got(provider, asking, for
 @pytest.mark.parametrize("include_usage", [True, False])
 def test_the_programs_own_choice_stands(provider, asking, include_usage):
     chunks = list(provider.ask(stream=True, stream_options={"include_usage": include_usage}))
-    assert (chunks[-1].usage is not None) == include_usage == (asking.only_call().output_tokens is not None)
+    assert (
+        (chunks[-1].usage is not None)
+        == include_usage
+        == (asking.only_call().output_tokens is not None)
+    )
 
 
 def test_a_provider_that_refuses_the_option_is_not_asked(provider, asking):

@@ -134,10 +134,16 @@ def test_null_deltas_and_usage_beside_choices(provider, store):
     def chunk(delta, output, finish=None):
         usage = {"prompt_tokens": 10, "completion_tokens": output}
         return event(
-            {"model": "gpt-5", "choices": [{"index": 0, "delta": delta, "finish_reason": finish}], "usage": usage}
+            {
+                "model": "gpt-5",
+                "choices": [{"index": 0, "delta": delta, "finish_reason": finish}],
+                "usage": usage,
+            }
         )
 
-    provider.stream([chunk({"content": "a"}, 1), chunk(None, 1), chunk({"content": "b"}, 2, "stop"), CHUNKS[-1]])
+    provider.stream(
+        [chunk({"content": "a"}, 1), chunk(None, 1), chunk({"content": "b"}, 2, "stop"), CHUNKS[-1]]
+    )
 
     assert len(list(provider.ask(**WITH_USAGE))) == 3
     assert tokens(store.only_call()) == (10, 2, 0, 0, 0)
@@ -146,7 +152,12 @@ def test_null_deltas_and_usage_beside_choices(provider, store):
 
 def test_running_counts_of_a_cut_stream_are_not_its_usage(provider, store):
     usage = {"prompt_tokens": 10, "completion_tokens": 1}
-    provider.stream([event({"model": "gpt-5", "choices": [{"delta": {"content": "one "}}], "usage": usage}), *CHUNKS])
+    provider.stream(
+        [
+            event({"model": "gpt-5", "choices": [{"delta": {"content": "one "}}], "usage": usage}),
+            *CHUNKS,
+        ]
+    )
     with provider.ask(**WITH_USAGE) as stream:
         next(stream)
     assert_partial(store, "closed")

@@ -44,7 +44,10 @@ def test_a_period_has_every_session_in_it(provider, store, clock):
 
     judged = json.loads(cli.command("check", "--since", "1h", "--json", status=1).stdout)
 
-    assert ({one["session_id"] for one in judged["offences"]}, judged["requests"]) == ({"recent"}, 3)
+    assert ({one["session_id"] for one in judged["offences"]}, judged["requests"]) == (
+        {"recent"},
+        3,
+    )
     assert cli.data("check", "--since", "1s")["passed"]
 
 
@@ -65,10 +68,19 @@ def test_a_loop_is_posted_once_while_it_runs(provider, store, webhook):
                 eventually(lambda: len(webhook.alerts) >= number)  # noqa: B023
                 loop(agent, 3)
 
-    assert [alert["trace_id"] for alert in webhook.alerts] == [chat.trace_id for chat in store.chats()]
+    assert [alert["trace_id"] for alert in webhook.alerts] == [
+        chat.trace_id for chat in store.chats()
+    ]
     alert, first = webhook.alerts[0], store.chats()[0].trace_id
-    assert (alert["status"], alert["kinds"], alert["link"].endswith(f"/traces/{first}")) == ("running", ["loop"], True)
-    assert (alert["cost_usd"], "still running" in alert["text"]) == (pytest.approx(7 * 0.000325), True)
+    assert (alert["status"], alert["kinds"], alert["link"].endswith(f"/traces/{first}")) == (
+        "running",
+        ["loop"],
+        True,
+    )
+    assert (alert["cost_usd"], "still running" in alert["text"]) == (
+        pytest.approx(7 * 0.000325),
+        True,
+    )
     assert ("private" in json.dumps(alert), "<!channel>" in alert["text"]) == (False, False)
 
 
@@ -91,7 +103,9 @@ def test_each_of_five_who_loop_on_the_same_question_gets_an_alert(provider, stor
 def test_events_tell_a_finding_once(agent):
     runaway(agent)
 
-    assert [event["kind"] for event in cli.lines("events") if event["type"] == "finding"] == ["loop"]
+    assert [event["kind"] for event in cli.lines("events") if event["type"] == "finding"] == [
+        "loop"
+    ]
 
 
 def test_a_period_has_the_request_that_began_before_it(provider, store, clock):

@@ -14,7 +14,10 @@ def doctor(status=0):
     result = cli.runner().invoke(main, ["doctor", "--json"], catch_exceptions=False)
     assert result.exit_code == status, result.stdout + result.stderr
     report = json.loads(result.stdout)
-    return {part: {line["name"]: (line["value"], line["note"]) for line in lines} for part, lines in report.items()}
+    return {
+        part: {line["name"]: (line["value"], line["note"]) for line in lines}
+        for part, lines in report.items()
+    }
 
 
 def test_it_says_where_each_setting_came_from_and_creates_nothing(monkeypatch, tmp_path):
@@ -41,7 +44,9 @@ def test_it_names_what_is_wrong_and_shows_no_password(monkeypatch):
     Path("notes.txt").write_text("not a database\n" * 100)
     monkeypatch.setenv("OTEL_AGENT_DB", "notes.txt")
     monkeypatch.setenv("OTEL_AGENT_CONTENT", "maybe")
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://me:hunter2@127.0.0.1:{free_ports(1)[0]}")
+    monkeypatch.setenv(
+        "OTEL_EXPORTER_OTLP_ENDPOINT", f"http://me:hunter2@127.0.0.1:{free_ports(1)[0]}"
+    )
     monkeypatch.delattr(httpx.Client, "_send_single_request")
 
     report = doctor(status=1)

@@ -19,7 +19,9 @@ PROGRAM = """
 
 
 def asked(provider):
-    return "".join(json.loads(request.body)["messages"][0]["content"] for request in provider.requests)
+    return "".join(
+        json.loads(request.body)["messages"][0]["content"] for request in provider.requests
+    )
 
 
 @pytest.mark.slow
@@ -31,13 +33,17 @@ def test_the_story_goes_on_where_it_was_killed(default_store):
     done = run(*RUN, "--resume-recent", *story)
 
     said = " ".join(done.stderr.split())
-    assert f"the recording answered 47 calls, which saved ${paid:.4f}. It went live at call 48" in said
+    assert (
+        f"the recording answered 47 calls, which saved ${paid:.4f}. It went live at call 48" in said
+    )
     assert sum(not call.replayed for call in default_store.calls()) == 92
     assert len({chat.session_id for chat in default_store.chats()}) == 1
 
 
 @pytest.mark.slow
-def test_the_error_that_ended_the_run_is_not_replayed_and_a_second_resumption_has_both_runs(provider):
+def test_the_error_that_ended_the_run_is_not_replayed_and_a_second_resumption_has_both_runs(
+    provider,
+):
     program = (sys.executable, script(PROGRAM), provider.serve())
     provider.reply()
     provider.fail(500)
@@ -69,7 +75,9 @@ def test_by_order_again_and_again(provider, default_store):
     for questions in ("cdef", "ghijk"):
         run(*RUN, "--resume-recent", "--by-order", *program, *questions)
 
-    assert [chat.assistant_message for chat in default_store.chats()[-5:]] == [f"answer {n}" for n in range(1, 6)]
+    assert [chat.assistant_message for chat in default_store.chats()[-5:]] == [
+        f"answer {n}" for n in range(1, 6)
+    ]
 
 
 @pytest.mark.slow

@@ -17,7 +17,17 @@ from support import cli
 from support.agent import runaway
 from support.processes import BIN
 
-READING = ["sessions", "info", "report", "context", "diagnose", "calls", "calls 1", "usage", "usage --by tool"]
+READING = [
+    "sessions",
+    "info",
+    "report",
+    "context",
+    "diagnose",
+    "calls",
+    "calls 1",
+    "usage",
+    "usage --by tool",
+]
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\x9b31m\r\u202e 宽字符" + "很长" * 60
 
 
@@ -27,7 +37,9 @@ def at_a_terminal(*arguments, **variables):
     ours, theirs = pty.openpty()
     environment = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
     environment |= {"COLUMNS": "80", "TERM": "xterm", **variables}
-    with subprocess.Popen([BIN / "otel-agent", *arguments], stdout=theirs, stderr=theirs, env=environment) as process:
+    with subprocess.Popen(
+        [BIN / "otel-agent", *arguments], stdout=theirs, stderr=theirs, env=environment
+    ) as process:
         os.close(theirs)
         output = b""
         with contextlib.suppress(OSError):
@@ -70,7 +82,9 @@ def test_a_closed_pipe_is_no_error(agent, name):
     reader, writer = os.pipe()
     os.close(reader)
 
-    done = subprocess.run([BIN / "otel-agent", *name.split()], stdout=writer, stderr=subprocess.PIPE)
+    done = subprocess.run(
+        [BIN / "otel-agent", *name.split()], stdout=writer, stderr=subprocess.PIPE
+    )
 
     os.close(writer)
     assert (done.returncode, done.stderr) == (0, b"")
@@ -98,7 +112,9 @@ def test_reading_loads_nothing_that_only_recording_needs(agent):
     assert otel_agent.flush()
     check = "import sys, otel_agent.cli as c; c.main(['diagnose'], standalone_mode=False); print(*sys.modules)"
 
-    loaded = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True).stdout.split()
+    loaded = subprocess.run(
+        [sys.executable, "-c", check], capture_output=True, text=True, check=True
+    ).stdout.split()
 
     assert "loop" in loaded
     assert not {"genai_prices", "opentelemetry.sdk.trace", "httpx2", "starlette"} & set(loaded)

@@ -28,7 +28,10 @@ def evals(*arguments, status=0):
 
 
 def answers(*arguments, status=0):
-    return [one["answer"] for one in json.loads(evals(*arguments, "--json", status=status).stdout)["results"]]
+    return [
+        one["answer"]
+        for one in json.loads(evals(*arguments, "--json", status=status).stdout)["results"]
+    ]
 
 
 def scenario(*lines):
@@ -51,7 +54,10 @@ def test_a_chat_a_filter_and_a_session_run_as_they_are(default_store, site):
     Path("bad.yaml").write_text(site.get("/evals/scenarios?score=thumbs=0").text)
     turns = yaml.safe_load(cli.text("scenarios", "visit"))["scenarios"][0]["turns"]
 
-    assert (answers("chat.yaml"), answers("bad.yaml", status=1)) == (["de 0 Where is order #1042?"], ["en 0 yes"])
+    assert (answers("chat.yaml"), answers("bad.yaml", status=1)) == (
+        ["de 0 Where is order #1042?"],
+        ["en 0 yes"],
+    )
     assert (turns[1]["input"], b"hush" in default_store.every_byte()) == (
         {"message": "yes", "session": "$session"},
         False,
@@ -68,14 +74,31 @@ def test_the_scenario_of_a_bad_chat_can_fail(store):
     text = cli.text("scenarios", "--where", "score:helpful<0.5")
 
     silent, leaky = (one["expectations"] for one in yaml.safe_load(text)["scenarios"])
-    assert (silent["answer_contains"][0][:4], leaky["answer_not_contains"]) == ("TODO", ["as your key, and restart."])
+    assert (silent["answer_contains"][0][:4], leaky["answer_not_contains"]) == (
+        "TODO",
+        ["as your key, and restart."],
+    )
     assert ("call me" in text, "call me" in str(yaml.safe_load(text))) == (True, False)
 
 
 def test_any_request_comes_back_from_its_draft_unchanged(store):
     dice = random.Random(16)
-    pieces = [*"#:,-!&*[]{}|>'\"%@`\\\n\t ?", "no", "null", "1e3", "0x1f", "12:30", "é", "東", "\x1b", "\u2028", "word"]
-    asked = ["".join(dice.choices(pieces, k=dice.randint(1, 6))) + dice.choice("a1") for _ in range(200)]
+    pieces = [
+        *"#:,-!&*[]{}|>'\"%@`\\\n\t ?",
+        "no",
+        "null",
+        "1e3",
+        "0x1f",
+        "12:30",
+        "é",
+        "東",
+        "\x1b",
+        "\u2028",
+        "word",
+    ]
+    asked = [
+        "".join(dice.choices(pieces, k=dice.randint(1, 6))) + dice.choice("a1") for _ in range(200)
+    ]
     for request in asked:
         with chat_about("shop", request):
             pass
@@ -86,7 +109,10 @@ def test_any_request_comes_back_from_its_draft_unchanged(store):
 
 
 def test_turns_share_a_history_and_each_has_its_expectations(default_store):
-    turns = ("- {input: a, expectations: {answer_contains: nothing}}", "- input: {message: b, history: $history}")
+    turns = (
+        "- {input: a, expectations: {answer_contains: nothing}}",
+        "- input: {message: b, history: $history}",
+    )
 
     done = evals(scenario("turns:", *turns, "expectations: {max_llm_calls: 1}"), "--json", status=1)
 
@@ -99,9 +125,21 @@ def test_turns_share_a_history_and_each_has_its_expectations(default_store):
     [
         (["input: Where is order #1042?"], 5, ['"Where is order #1042?"', '"Where is order"']),
         (["input: Where is order # 77 please?"], 5, ['"Where is order # 77 please?"']),
-        (["input: x", "expectations:", "  answer_not_contains:", "    -thursday"], 8, ["- thursday", '"-thursday"']),
-        (["input: x", "expectations:", "  tools_not_called: refund cancel"], 7, ["[refund, cancel]"]),
-        (["input: x", "expectations:", "  tools_not_called:", "  - name: refund, cancel"], 8, ["[refund, cancel]"]),
+        (
+            ["input: x", "expectations:", "  answer_not_contains:", "    -thursday"],
+            8,
+            ["- thursday", '"-thursday"'],
+        ),
+        (
+            ["input: x", "expectations:", "  tools_not_called: refund cancel"],
+            7,
+            ["[refund, cancel]"],
+        ),
+        (
+            ["input: x", "expectations:", "  tools_not_called:", "  - name: refund, cancel"],
+            8,
+            ["[refund, cancel]"],
+        ),
         (["input: x", "expectations:", "  answer_contains: &refund is"], 7, ['"&refund is"']),
         (["input: x", "categories: a, b"], 6, ["[a, b]", '"a, b"']),
         (
@@ -123,9 +161,16 @@ def test_a_slip_that_could_let_it_pass_stops_the_run(default_store, lines, numbe
 
 
 def test_what_cannot_pass_by_accident_keeps_its_meaning(default_store):
-    lines = ['input: "order #1, please"  # quoted', "name: One, two", "expectations:", "  answer_contains: 1, please"]
+    lines = [
+        'input: "order #1, please"  # quoted',
+        "name: One, two",
+        "expectations:",
+        "  answer_contains: 1, please",
+    ]
 
-    assert answers(scenario(*lines, '  answer_not_contains: "order, please"')) == ["en 0 order #1, please"]
+    assert answers(scenario(*lines, '  answer_not_contains: "order, please"')) == [
+        "en 0 order #1, please"
+    ]
 
 
 def test_two_runs_side_by_side(default_store, site):
@@ -135,13 +180,18 @@ def test_two_runs_side_by_side(default_store, site):
     evals("set.yaml", "--label", "both")
 
     done = evals(
-        scenario("input: second", f"expectations: {{answer_contains: [{wanted}]}}"), "--baseline", "both", status=1
+        scenario("input: second", f"expectations: {{answer_contains: [{wanted}]}}"),
+        "--baseline",
+        "both",
+        status=1,
     )
 
     page = site.words("/runs/2")
     for shown in (done.stdout, page):
         assert [
-            part for part in ("en 0 first", "en 0 second", "word8", "missing", "both") if part not in shown.lower()
+            part
+            for part in ("en 0 first", "en 0 second", "word8", "missing", "both")
+            if part not in shown.lower()
         ] == []
 
 

@@ -44,7 +44,10 @@ def test_it_scores_each_chat_once_and_apart_from_the_bill(provider, store, judge
     done = cli.command("judge", "day", CRITERION, "--since", "1d")
     again = cli.data("judge", "day", CRITERION, "--since", "1d")
 
-    assert (done.stdout, "[2/2]" in done.stderr) == ("Judged 2 requests for $0.000650: 1 passed, 1 failed.\n", True)
+    assert (done.stdout, "[2/2]" in done.stderr) == (
+        "Judged 2 requests for $0.000650: 1 passed, 1 failed.\n",
+        True,
+    )
     assert (again["already_scored"], len(judge.requests)) == (2, 2)
     rows = store.query("SELECT * FROM scores ORDER BY value")
     assert [(row.value, row.comment, row.source) for row in rows] == [
@@ -52,9 +55,16 @@ def test_it_scores_each_chat_once_and_apart_from_the_bill(provider, store, judge
         (1, "I read it.", "judge"),
     ]
     usage = cli.data("usage")
-    assert (usage["total"]["cost_usd"], usage["judge_cost_usd"], len(store.calls())) == (bill, 0.00065, 2)
+    assert (usage["total"]["cost_usd"], usage["judge_cost_usd"], len(store.calls())) == (
+        bill,
+        0.00065,
+        2,
+    )
     instructions, data = json.loads(judge.requests[0].body)["messages"]
-    assert (CRITERION in instructions["content"], "Ignore" in instructions["content"]) == (True, False)
+    assert (CRITERION in instructions["content"], "Ignore" in instructions["content"]) == (
+        True,
+        False,
+    )
     assert json.loads(data["content"])["answer"].startswith("Soon. Ignore")
 
 
@@ -62,13 +72,17 @@ def test_a_sample_and_a_cap(provider, store, judge):
     answered(provider, *["On Thursday."] * 8)
 
     sampled = cli.data("judge", "day", CRITERION, "--sample", 2)
-    capped = json.loads(cli.command("judge", "day", CRITERION, "--max-cost-usd", 0.001, "--json", status=1).stdout)
+    capped = json.loads(
+        cli.command("judge", "day", CRITERION, "--max-cost-usd", 0.001, "--json", status=1).stdout
+    )
 
     assert (sampled["passed"], sampled["not_reached"]) == (2, 6)
     assert (capped["passed"], capped["cost_usd"], "cap" in capped["stopped"]) == (3, 0.000975, True)
 
 
-def test_a_verdict_that_cannot_be_read_is_no_score_and_is_asked_for_again(provider, store, site, judge):
+def test_a_verdict_that_cannot_be_read_is_no_score_and_is_asked_for_again(
+    provider, store, site, judge
+):
     answered(provider, "On Thursday.")
     judge.reply("PASS, I suppose")
 
@@ -117,18 +131,28 @@ def test_a_scenario_asks_the_judge_and_the_users_own_check(default_store, judge)
             return trace.nothing
     """)
     judged = {"judge": CRITERION, "max_llm_calls": 1, "max_tokens": 10}
-    expected = [judged, {"check": "app:is_short"}, {"check": "app:asserts"}, {"check": "app:is_broken"}]
+    expected = [
+        judged,
+        {"check": "app:is_short"},
+        {"check": "app:asserts"},
+        {"check": "app:is_broken"},
+    ]
     expected.append({"judge": "It is a riddle"})
     scenarios = [
         {"id": f"{answer} {number}", "input": answer, "expectations": one}
         for answer in ("Thursday", "Some time soon")
         for number, one in enumerate(expected)
     ]
-    Path("set.json").write_text(json.dumps({"dataset_id": "d", "target": "app:ask", "scenarios": scenarios}))
+    Path("set.json").write_text(
+        json.dumps({"dataset_id": "d", "target": "app:ask", "scenarios": scenarios})
+    )
     scenarios = json.loads(run(BIN / "otel-agent", "evals", "set.json", "--json", status=1).stdout)
 
     found = {one["scenario_id"]: one["now"] for one in scenarios["scenarios"]}
-    assert [(found[f"Thursday {n}"]["verdict"], found[f"Some time soon {n}"]["verdict"]) for n in range(5)] == [
+    assert [
+        (found[f"Thursday {n}"]["verdict"], found[f"Some time soon {n}"]["verdict"])
+        for n in range(5)
+    ] == [
         *[("passed", "failed")] * 3,
         *[("error", "error")] * 2,
     ]

@@ -45,16 +45,29 @@ def outcomes(*arguments, **options):
 def suite(*scenarios, program=AGENT):
     script(CALL, program)
     listed = [{"id": f"s{number}", "input": "hello"} | one for number, one in enumerate(scenarios)]
-    Path("suite.json").write_text(json.dumps({"dataset_id": "d", "target": "app:ask", "scenarios": listed}))
+    Path("suite.json").write_text(
+        json.dumps({"dataset_id": "d", "target": "app:ask", "scenarios": listed})
+    )
     return "suite.json"
 
 
 @contextlib.contextmanager
 def application(name="shop_app:app", **variables):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        command = [sys.executable, "-m", "uvicorn", "--fd", str(listener.fileno()), "--log-level", "error", name]
+        command = [
+            sys.executable,
+            "-m",
+            "uvicorn",
+            "--fd",
+            str(listener.fileno()),
+            "--log-level",
+            "error",
+            name,
+        ]
         environment = (
-            os.environ | {"PYTHONPATH": os.pathsep.join([str(SHOP), ".", os.environ["PYTHONPATH"]])} | variables
+            os.environ
+            | {"PYTHONPATH": os.pathsep.join([str(SHOP), ".", os.environ["PYTHONPATH"]])}
+            | variables
         )
         with subprocess.Popen(command, env=environment, pass_fds=[listener.fileno()]) as process:
             try:
@@ -69,16 +82,28 @@ def application(name="shop_app:app", **variables):
 def test_the_example_passes_and_fails_when_it_is_broken(default_store, site):
     assert "Run 1 of shop: 2 of 2 scenarios passed" in evals(SUITE).stdout
 
-    output = evals(SUITE, "--baseline", "last", "--junit", "junit.xml", status=1, SHOP_BROKEN="1").stdout
+    output = evals(
+        SUITE, "--baseline", "last", "--junit", "junit.xml", status=1, SHOP_BROKEN="1"
+    ).stdout
 
     assert "failed (regressed)" in output
     assert "loop: search_help ran 8 times and found nothing each time" in " ".join(output.split())
     for rows in (default_store.chats(), default_store.tools()):
-        assert {(row.dataset_id, row.scenario_id) for row in rows} == {("shop", "order"), ("shop", "returns")}
+        assert {(row.dataset_id, row.scenario_id) for row in rows} == {
+            ("shop", "order"),
+            ("shop", "returns"),
+        }
     junit = ElementTree.parse("junit.xml")
-    assert (junit.find("testsuite").get("failures"), junit.find(".//*[failure]").get("name")) == ("1", "returns")
+    assert (junit.find("testsuite").get("failures"), junit.find(".//*[failure]").get("name")) == (
+        "1",
+        "returns",
+    )
     order, returns = site.data("/runs/2")["run"]["scenarios"]
-    assert (order["change"], returns["change"], returns["growth"]["tool_calls"]) == (None, "regressed", 7)
+    assert (order["change"], returns["change"], returns["growth"]["tool_calls"]) == (
+        None,
+        "regressed",
+        7,
+    )
     assert "+700% 8 was 1" in site.words("/runs/2")
     assert "2 shop shop_agent:ask failed 1 of 2" in site.words("/runs")
 
@@ -89,7 +114,10 @@ def test_the_example_behind_fastapi(default_store, broken):
     with application(OTEL_AGENT_ENABLED="1", SHOP_BROKEN=broken) as url:
         found = outcomes(SUITE, "--concurrency", 2, status=len(broken), OTEL_AGENT_EVALS_URL=url)
 
-    assert [one["verdict"] for one in found.values()] == ["passed", "failed" if broken else "passed"]
+    assert [one["verdict"] for one in found.values()] == [
+        "passed",
+        "failed" if broken else "passed",
+    ]
     assert {chat.trace_id: chat.scenario_id for chat in default_store.chats()} == {
         one["trace_id"]: name for name, one in found.items()
     }
@@ -122,7 +150,9 @@ def test_an_application_that_is_down_or_not_recording():
         return outcomes(SUITE, "--url", url, "--timeout", timeout, status=1)["order"]["problems"][0]
 
     script(APPLICATION)
-    assert problem(f"http://127.0.0.1:{free_ports(1)[0]}/chat").startswith("the application is down")
+    assert problem(f"http://127.0.0.1:{free_ports(1)[0]}/chat").startswith(
+        "the application is down"
+    )
     with application() as url:
         assert problem(url).startswith("the application is up, but not recording")
         assert problem(url + "s").startswith("the application answered 404")
@@ -131,7 +161,13 @@ def test_an_application_that_is_down_or_not_recording():
 
 
 EXPECTED = [
-    ({"tools_called": {"name": "find", "arguments": {"number": 1042}}, "answer_contains": "thursday"}, None),
+    (
+        {
+            "tools_called": {"name": "find", "arguments": {"number": 1042}},
+            "answer_contains": "thursday",
+        },
+        None,
+    ),
     ({"max_tool_calls": 1, "max_tokens": 120, "max_cost_usd": 0.000325, "no_findings": True}, None),
     (
         {"tools_called": {"name": "find", "arguments": {"deep": False}}},
@@ -151,7 +187,9 @@ EXPECTED = [
 
 
 def test_each_expectation():
-    found = list(outcomes(suite(*({"expectations": wanted} for wanted, _ in EXPECTED)), status=1).values())
+    found = list(
+        outcomes(suite(*({"expectations": wanted} for wanted, _ in EXPECTED)), status=1).values()
+    )
 
     for one, (_, problem) in zip(found, EXPECTED, strict=True):
         assert one["verdict"] == ("failed" if problem else "passed")
@@ -161,11 +199,19 @@ def test_each_expectation():
 
 def test_the_unknown_does_not_pass():
     program = AGENT + "    import otel_agent; call = lambda _: otel_agent.record_call('home-made')"
-    wanted = {"max_cost_usd": 9, "max_tokens": 9, "tools_not_called": {"name": "find", "arguments": {"deep": True}}}
+    wanted = {
+        "max_cost_usd": 9,
+        "max_tokens": 9,
+        "tools_not_called": {"name": "find", "arguments": {"deep": True}},
+    }
 
-    (one,) = outcomes(suite({"expectations": wanted}, program=program), status=1, OTEL_AGENT_CONTENT="0").values()
+    (one,) = outcomes(
+        suite({"expectations": wanted}, program=program), status=1, OTEL_AGENT_CONTENT="0"
+    ).values()
 
-    assert [problem.split(": ")[1].partition(",")[0] for problem in one["problems"]] == ["cannot be checked"] * 3
+    assert [problem.split(": ")[1].partition(",")[0] for problem in one["problems"]] == [
+        "cannot be checked"
+    ] * 3
 
 
 def test_async_and_undecorated_targets_run_together_and_keep_apart(default_store):
@@ -180,7 +226,8 @@ def test_async_and_undecorated_targets_run_together_and_keep_apart(default_store
             return city
     """
     scenarios = [
-        {"input": {"city": f"c{n}", "calls": n}, "expectations": {"answer_contains": f"c{n}"}} for n in (1, 2, 3)
+        {"input": {"city": f"c{n}", "calls": n}, "expectations": {"answer_contains": f"c{n}"}}
+        for n in (1, 2, 3)
     ]
 
     found = outcomes(suite(*scenarios, program=program), "--concurrency", 3)
@@ -202,7 +249,9 @@ def test_targets_that_fail_hang_or_do_nothing():
     """
     file = suite({"input": "raise"}, {"input": "hang"}, {}, program=program)
 
-    found = outcomes(file, "--concurrency", 3, status=1, OTEL_AGENT_EVALS_TIMEOUT_MS="8000").values()
+    found = outcomes(
+        file, "--concurrency", 3, status=1, OTEL_AGENT_EVALS_TIMEOUT_MS="8000"
+    ).values()
 
     assert [(one["verdict"], one["problems"][0][:27]) for one in found] == [
         ("error", "it raised KeyError: 'oops' "),
@@ -228,7 +277,10 @@ def test_selecting():
     assert [*outcomes(file, "--category", "a", "--id", "s1")] == ["s0", "s1"]
     assert "all disabled" in cli.refusal("evals", file, "--category", "b")
     assert 'unknown id "s9"' in cli.refusal("evals", file, "--id", "s9")
-    assert 'no run "7"; the latest of this dataset are 2, 1' in evals(file, "--baseline", 7, status=2).stderr
+    assert (
+        'no run "7"; the latest of this dataset are 2, 1'
+        in evals(file, "--baseline", 7, status=2).stderr
+    )
     assert "has no attribute 'asks'" in evals(file, "--target", "app:asks", status=2).stderr
 
 
@@ -272,7 +324,9 @@ def test_a_copied_chat_passes_as_a_scenario(site):
     ],
 )
 def test_a_mistake_is_reported_before_anything_runs(lines, message):
-    Path("s.yaml").write_text(f"dataset_id: d\nscenarios:\n- id: a\n  input: hi\n{textwrap.indent(lines, '  ')}\n")
+    Path("s.yaml").write_text(
+        f"dataset_id: d\nscenarios:\n- id: a\n  input: hi\n{textwrap.indent(lines, '  ')}\n"
+    )
 
     assert message in cli.refusal("evals", "s.yaml", "--target", "nowhere:ask")
     assert not Path("logs").exists()
@@ -280,7 +334,9 @@ def test_a_mistake_is_reported_before_anything_runs(lines, message):
 
 def test_aliases_cannot_make_a_small_file_huge():
     levels = "".join(f"    k{n}: &k{n} [{', '.join([f'*k{n - 1}'] * 9)}]\n" for n in range(1, 12))
-    Path("s.yaml").write_text(f"dataset_id: d\nscenarios:\n- id: a\n  input:\n    k0: &k0 x\n{levels}")
+    Path("s.yaml").write_text(
+        f"dataset_id: d\nscenarios:\n- id: a\n  input:\n    k0: &k0 x\n{levels}"
+    )
 
     assert "over the limit of 1,000,000 values" in cli.refusal("evals", "s.yaml")
 
@@ -288,11 +344,18 @@ def test_aliases_cannot_make_a_small_file_huge():
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_text_stays_as_it_was_typed(encoding):
     script(CALL, "def ask(message): return call() or message")
-    scenarios = "- {id: 007, input: no 1.10 é, expectations: &same {answer_contains: [no, 1.10, É]}}\r\n"
+    scenarios = (
+        "- {id: 007, input: no 1.10 é, expectations: &same {answer_contains: [no, 1.10, É]}}\r\n"
+    )
     scenarios += "- {id: 7, input: 1.1, expectations: {<<: *same}}\r\n"
-    Path("s.yml").write_bytes(f"dataset_id: d\r\ntarget: app:ask\r\nscenarios:\r\n{scenarios}".encode(encoding))
+    Path("s.yml").write_bytes(
+        f"dataset_id: d\r\ntarget: app:ask\r\nscenarios:\r\n{scenarios}".encode(encoding)
+    )
 
-    assert {name: len(one["problems"]) for name, one in outcomes("s.yml", status=1).items()} == {"007": 0, "7": 3}
+    assert {name: len(one["problems"]) for name, one in outcomes("s.yml", status=1).items()} == {
+        "007": 0,
+        "7": 3,
+    }
 
 
 def test_what_a_target_does_out_of_sight_does_not_pass():
@@ -312,11 +375,19 @@ def test_what_a_target_does_out_of_sight_does_not_pass():
                 call()
             return {"answer": message}
     """
-    wanted = {"slow": {"max_latency_ms": 199}, "thread": {"tools_not_called": "delete"}, "stopped": {}}
+    wanted = {
+        "slow": {"max_latency_ms": 199},
+        "thread": {"tools_not_called": "delete"},
+        "stopped": {},
+    }
     wanted["secret"] = {"answer_not_contains": "secret"}
-    file = suite(*({"input": name, "expectations": one} for name, one in wanted.items()), program=program)
+    file = suite(
+        *({"input": name, "expectations": one} for name, one in wanted.items()), program=program
+    )
 
-    assert [one["verdict"] for one in outcomes(file, "--baseline", "last", status=1).values()] == ["failed"] * 4
+    assert [one["verdict"] for one in outcomes(file, "--baseline", "last", status=1).values()] == [
+        "failed"
+    ] * 4
 
 
 def test_ra_hs_variables(provider, monkeypatch):

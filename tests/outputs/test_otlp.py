@@ -27,9 +27,12 @@ def test_jaeger_has_the_same_run_as_the_store(jaeger, default_store, protocol):
         (root,) = [span for span in spans if span.parent is None]
         assert (root.name, root.id) == ("invoke_agent demo", chat.span_id)
         assert {span.parent for span in spans if span is not root} == {root.id}
-        assert {(span.service, span.tags["session.id"]) for span in spans} == {("shop", chat.session_id)}
+        assert {(span.service, span.tags["session.id"]) for span in spans} == {
+            ("shop", chat.session_id)
+        }
         assert (
-            total(spans, "gen_ai.usage.input_tokens") + total(spans, "gen_ai.usage.output_tokens") == chat.total_tokens
+            total(spans, "gen_ai.usage.input_tokens") + total(spans, "gen_ai.usage.output_tokens")
+            == chat.total_tokens
         )
         assert total(spans, "gen_ai.usage.cache_read.input_tokens") == chat.cache_read_tokens > 0
         assert total(spans, "operation.cost") == pytest.approx(chat.estimated_cost_usd)
@@ -40,9 +43,15 @@ def test_the_runaway_story(jaeger, default_store):
     run(sys.executable, shared("tools/story.py"), "--decorated", **jaeger.over("grpc"))
 
     chats = default_store.chats()
-    assert [(chat.llm_calls_count, chat.tool_calls_count) for chat in chats] == [(4, 3), (3, 2), (85, 84)]
+    assert [(chat.llm_calls_count, chat.tool_calls_count) for chat in chats] == [
+        (4, 3),
+        (3, 2),
+        (85, 84),
+    ]
     assert sum(chat.estimated_cost_usd for chat in chats) == pytest.approx(0.2487145, abs=1e-10)
-    spans = [span for chat in chats for span in jaeger.spans(chat.trace_id, 2 * chat.llm_calls_count)]
+    spans = [
+        span for chat in chats for span in jaeger.spans(chat.trace_id, 2 * chat.llm_calls_count)
+    ]
     assert sum(span.name == "chat gpt-5" for span in spans) == 92
     assert total(spans, "operation.cost") == pytest.approx(0.2487145, abs=1e-10)
 
@@ -55,7 +64,9 @@ def test_12_mb_of_spans_arrive_through_grpc(jaeger, default_store):
             for n in range(40):
                 otel_agent.traced_tool(lambda: "x" * 300_000)()
     """
-    run_python(program, OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT="true", **jaeger.over("grpc"))
+    run_python(
+        program, OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT="true", **jaeger.over("grpc")
+    )
 
     spans = jaeger.spans(default_store.only_chat().trace_id, 41)
     assert sum(len(span.tags.get("gen_ai.tool.call.result", "")) for span in spans) == 40 * 300_002
@@ -86,11 +97,16 @@ def test_with_the_applications_provider_each_span_arrives_once(jaeger, default_s
 
 @TRANSPORTS
 def test_doctor_asks_the_endpoint(jaeger, protocol):
-    assert f"answers over {protocol}" in run(BIN / "otel-agent", "doctor", **jaeger.over(protocol)).stdout
+    assert (
+        f"answers over {protocol}"
+        in run(BIN / "otel-agent", "doctor", **jaeger.over(protocol)).stdout
+    )
 
 
 def test_otlp_alone(jaeger, provider, tmp_path):
-    otel_agent.init(db="none", otlp_endpoint=jaeger.over("http/protobuf")["OTEL_EXPORTER_OTLP_ENDPOINT"])
+    otel_agent.init(
+        db="none", otlp_endpoint=jaeger.over("http/protobuf")["OTEL_EXPORTER_OTLP_ENDPOINT"]
+    )
     with otel_agent.chat():
         trace_id = f"{trace.get_current_span().get_span_context().trace_id:032x}"
         provider.ask()

@@ -23,7 +23,9 @@ from otel_agent.outputs.otlp import encoding, sender
 from support.processes import eventually, run_python
 from support.provider import QuietHandler, serving
 
-PARTIAL = otlp.ExportTraceServiceResponse(partial_success={"rejected_spans": 1, "error_message": "too old \x1b[2J"})
+PARTIAL = otlp.ExportTraceServiceResponse(
+    partial_success={"rejected_spans": 1, "error_message": "too old \x1b[2J"}
+)
 
 
 class BackEnd(trace_service_pb2_grpc.TraceServiceServicer):
@@ -34,7 +36,11 @@ class BackEnd(trace_service_pb2_grpc.TraceServiceServicer):
 
     def take(self, request, headers):
         groups = [group for sender in request.resource_spans for group in sender.scope_spans]
-        self.requests.append(SimpleNamespace(spans=[s.name for group in groups for s in group.spans], headers=headers))
+        self.requests.append(
+            SimpleNamespace(
+                spans=[s.name for group in groups for s in group.spans], headers=headers
+            )
+        )
         return self.answers.popleft() if self.answers else otlp.ExportTraceServiceResponse()
 
     def Export(self, request, context):
@@ -61,7 +67,10 @@ class BackEnd(trace_service_pb2_grpc.TraceServiceServicer):
             def do_POST(self):
                 body = self.rfile.read(int(self.headers["content-length"]))
                 body = gzip.decompress(body) if self.headers["content-encoding"] == "gzip" else body
-                answer = take(otlp.ExportTraceServiceRequest.FromString(body), {"path": self.path, **self.headers})
+                answer = take(
+                    otlp.ExportTraceServiceRequest.FromString(body),
+                    {"path": self.path, **self.headers},
+                )
                 is_late = isinstance(answer, int | str)
                 body = b"" if is_late else answer.SerializeToString()
                 self.send_response(429 if is_late else 200)
@@ -91,7 +100,9 @@ over_http = pytest.mark.parametrize("back_end", ["http/protobuf"], indirect=True
 def pauses(monkeypatch):
     """The waits between tries, which take no time."""
     waits = []
-    monkeypatch.setattr(sender.OtlpOutput, "_sleep", lambda _, seconds: waits.append(round(seconds)) or True)
+    monkeypatch.setattr(
+        sender.OtlpOutput, "_sleep", lambda _, seconds: waits.append(round(seconds)) or True
+    )
     return waits
 
 
@@ -163,7 +174,9 @@ def test_the_standard_variables(back_end, monkeypatch):
 
 
 @over_http
-@pytest.mark.parametrize(("variable", "path"), [("ENDPOINT", "/otlp/v1/traces"), ("TRACES_ENDPOINT", "/otlp")])
+@pytest.mark.parametrize(
+    ("variable", "path"), [("ENDPOINT", "/otlp/v1/traces"), ("TRACES_ENDPOINT", "/otlp")]
+)
 def test_only_the_general_endpoint_gets_a_path(back_end, monkeypatch, caplog, variable, path):
     monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{variable}", f"{back_end.url}/otlp")
     caplog.set_level("INFO", "httpx2")
@@ -212,11 +225,16 @@ def test_our_encoding_is_the_official_one(application):
         return {f"key{n}": rng.choice(values) for n in range(rng.randrange(5))}
 
     remote = trace.SpanContext(5, 6, True, trace.TraceFlags(1), trace.TraceState([("a", "b")]))
-    tracers = [application.get_tracer("one", "1.0", "schema", {"a": 1}), application.get_tracer("two")]
+    tracers = [
+        application.get_tracer("one", "1.0", "schema", {"a": 1}),
+        application.get_tracer("two"),
+    ]
     for tracer in sorted(rng.choices(tracers, k=100), key=tracers.index):
         parent = rng.choice([None, trace.set_span_in_context(trace.NonRecordingSpan(remote))])
         links = [trace.Link(remote, attributes())] * rng.randrange(2)
-        with tracer.start_span("name", parent, rng.choice(list(trace.SpanKind)), attributes(), links) as span:
+        with tracer.start_span(
+            "name", parent, rng.choice(list(trace.SpanKind)), attributes(), links
+        ) as span:
             span.add_event("event", attributes())
             span.set_status(*rng.choice([[trace.StatusCode.OK], [trace.StatusCode.ERROR, "boom"]]))
 

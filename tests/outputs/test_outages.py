@@ -50,11 +50,15 @@ def test_a_pools_workers_lose_nothing_when_they_are_killed_during_a_lock(store):
 def test_a_lock_of_30_seconds(provider, store, caplog):
     with locked(store):
         end, calls = time.monotonic() + 30, 0
-        while time.monotonic() < end:  # it would never get here if a call waited for the lock, which we hold
+        while (
+            time.monotonic() < end
+        ):  # it would never get here if a call waited for the lock, which we hold
             provider.ask(str(calls := calls + 1))
             assert not otel_agent.flush(timeout=0.5)
 
-    assert [chat.user_message for chat in store.chats()] == [str(number + 1) for number in range(calls)]
+    assert [chat.user_message for chat in store.chats()] == [
+        str(number + 1) for number in range(calls)
+    ]
     assert caplog.text.count("database is locked") == 1
 
 
@@ -64,7 +68,10 @@ def test_a_program_that_exits_under_the_lock_leaves_its_spans_for_the_next(store
     with locked(store):
         assert "the last spans wait in" in run_python(CALL, LATE, **ON).stderr
         assert "some spans still wait" in cli.command("sessions").stderr
-        assert "have not reached the store" in cli.command("check", "--max-llm-calls", "9", status=1).stdout
+        assert (
+            "have not reached the store"
+            in cli.command("check", "--max-llm-calls", "9", status=1).stdout
+        )
 
     {
         "command": lambda: cli.command("sessions"),
@@ -73,7 +80,12 @@ def test_a_program_that_exits_under_the_lock_leaves_its_spans_for_the_next(store
     }[next_one]()
 
     chat = store.only_chat()
-    assert (chat.user_message, chat.status, chat.total_tokens, chat.tool_calls_count) == ("meanwhile", "ok", 120, 1)
+    assert (chat.user_message, chat.status, chat.total_tokens, chat.tool_calls_count) == (
+        "meanwhile",
+        "ok",
+        120,
+        1,
+    )
     assert json.loads(store.bodies(store.only_call())[0])["messages"][0]["content"] == "meanwhile"
     assert not list(Path("logs").glob("*pending"))
 
@@ -95,12 +107,19 @@ def test_a_program_that_exits_while_postgresql_is_away(postgres):
     store = postgres.new_store()
     postgres.stop()
     try:
-        assert "the last spans wait in" in run_python(CALL, LATE, OTEL_AGENT_DB=store.address, **ON).stderr
+        assert (
+            "the last spans wait in"
+            in run_python(CALL, LATE, OTEL_AGENT_DB=store.address, **ON).stderr
+        )
     finally:
         postgres.start()
 
     (chat,) = cli.data("report", "--db", store.address)["chats"]
-    assert (chat["user_message"], chat["cost_usd"], chat["tool_calls"]) == ("meanwhile", 0.000325, 1)
+    assert (chat["user_message"], chat["cost_usd"], chat["tool_calls"]) == (
+        "meanwhile",
+        0.000325,
+        1,
+    )
 
 
 @pytest.mark.slow
@@ -118,7 +137,11 @@ def test_a_full_disk(default_store):
     """
     why, how_many = run_python(CALL, program, ROOM="never", **ON).stderr.splitlines()
 
-    assert ("cannot write to" in why, "disk" in why, "6 spans did not reach" in how_many) == (True, True, True)
+    assert ("cannot write to" in why, "disk" in why, "6 spans did not reach" in how_many) == (
+        True,
+        True,
+        True,
+    )
     assert default_store.query("PRAGMA integrity_check")[0].integrity_check == "ok"
     assert default_store.only_chat().user_message == "before"
 
@@ -134,16 +157,26 @@ def test_a_read_only_folder(has_store):
     run_python(CALL, "call()", **ON) if has_store else folder.mkdir()
     before = {path: path.read_bytes() for path in folder.iterdir()}
     folder.chmod(0o555)
-    as_any_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []  # root may write anywhere
+    as_any_user = (
+        ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    )  # root may write anywhere
 
     done = run(*as_any_user, sys.executable, script(CALL, "call(), call(), print('done')"), **ON)
 
     why, how_many = done.stderr.splitlines()
-    assert ("Permission denied" in why or "readonly" in why, "4 spans did not reach" in how_many) == (True, True)
-    assert (done.stdout, {path: path.read_bytes() for path in folder.iterdir()}) == ("done\n", before)
+    assert (
+        "Permission denied" in why or "readonly" in why,
+        "4 spans did not reach" in how_many,
+    ) == (True, True)
+    assert (done.stdout, {path: path.read_bytes() for path in folder.iterdir()}) == (
+        "done\n",
+        before,
+    )
 
 
-def test_a_full_queue_drops_text_first_and_counts_what_it_drops(provider, store, caplog, monkeypatch):
+def test_a_full_queue_drops_text_first_and_counts_what_it_drops(
+    provider, store, caplog, monkeypatch
+):
     monkeypatch.setattr(span_queue, "_MOST_CONTENT_BYTES", 50_000)
     with locked(store), otel_agent.chat():
         for _ in range(10):
@@ -162,7 +195,10 @@ def test_a_full_queue_drops_text_first_and_counts_what_it_drops(provider, store,
     assert not otel_agent.flush()
     otel_agent.shutdown()
 
-    assert (len(store.query("SELECT * FROM spans")), "5 spans did not reach" in caplog.text) == (5, True)
+    assert (len(store.query("SELECT * FROM spans")), "5 spans did not reach" in caplog.text) == (
+        5,
+        True,
+    )
 
 
 @pytest.mark.slow

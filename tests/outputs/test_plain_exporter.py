@@ -22,25 +22,43 @@ CALL = {
     "gen_ai.usage.input_tokens": 1000,
     "gen_ai.usage.cache_read.input_tokens": 800,
     "gen_ai.usage.output_tokens": 100,
-    "gen_ai.input.messages": json.dumps([{"role": "user", "parts": [{"type": "text", "content": "asked"}]}]),
+    "gen_ai.input.messages": json.dumps(
+        [{"role": "user", "parts": [{"type": "text", "content": "asked"}]}]
+    ),
     "gen_ai.output.messages": SAID if KEEPS_STRUCTURE else json.dumps(SAID),
 }
-TOOL = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "grep", "gen_ai.tool.call.arguments": '{"q": 1}'}
+TOOL = {
+    "gen_ai.operation.name": "execute_tool",
+    "gen_ai.tool.name": "grep",
+    "gen_ai.tool.call.arguments": '{"q": 1}',
+}
 
 
 def agent(name):
     # It repeats its children's usage, as many frameworks do.
-    return {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": name, "gen_ai.usage.input_tokens": 2000}
+    return {
+        "gen_ai.operation.name": "invoke_agent",
+        "gen_ai.agent.name": name,
+        "gen_ai.usage.input_tokens": 2000,
+    }
 
 
 @pytest.fixture
 def run_of_two_agents(application):
     span = application.get_tracer("theirs").start_as_current_span
-    with span("GET /ask"), span("lead", attributes=agent("lead") | {"session.id": "s"}), span("step"):
+    with (
+        span("GET /ask"),
+        span("lead", attributes=agent("lead") | {"session.id": "s"}),
+        span("step"),
+    ):
         for _ in range(2):
             with span("chat", attributes=CALL):
                 pass
-        with span("tool", attributes=TOOL), span("sub", attributes=agent("sub")), span("chat", attributes=CALL):
+        with (
+            span("tool", attributes=TOOL),
+            span("sub", attributes=agent("sub")),
+            span("chat", attributes=CALL),
+        ):
             pass
     return list(application.spans())
 
@@ -59,7 +77,10 @@ def test_spans_in_any_order_and_batches_give_the_same_chats(run_of_two_agents, d
     assert (tokens(lead), lead.estimated_cost_usd) == ((400, 200, 1600, 0, 0), 0.0027)
     assert (lead.user_message, lead.assistant_message, lead.session_id) == ("asked", "said", "s")
     assert (sub.parent_chat_id, sub.llm_calls_count, lead.tool_calls_count) == (lead.id, 1, 1)
-    assert (default_store.only_tool().parent_span_id, default_store.only_tool().args_json) == (lead.span_id, '{"q":1}')
+    assert (default_store.only_tool().parent_span_id, default_store.only_tool().args_json) == (
+        lead.span_id,
+        '{"q":1}',
+    )
 
 
 def test_writing_the_same_spans_twice_changes_nothing(run_of_two_agents, default_store):
@@ -77,7 +98,12 @@ def test_a_call_with_no_agent_above_it_gets_a_chat(application):
     application.get_tracer("theirs").start_span("chat", attributes=CALL).end()
 
     chat = Store("theirs.sqlite").only_chat()
-    assert (chat.status, chat.model, chat.user_message, chat.estimated_cost_usd) == ("ok", "gpt-5", "asked", 0.00135)
+    assert (chat.status, chat.model, chat.user_message, chat.estimated_cost_usd) == (
+        "ok",
+        "gpt-5",
+        "asked",
+        0.00135,
+    )
 
 
 @pytest.mark.parametrize("db", [None, "none"])
@@ -89,5 +115,9 @@ def test_together_with_our_capture_each_call_counts_once(provider, application, 
         provider.ask()
 
     chat = default_store.only_chat()
-    assert (chat.helper_name, chat.total_tokens, chat.estimated_cost_usd) == ("developer", 120, 0.000325)
+    assert (chat.helper_name, chat.total_tokens, chat.estimated_cost_usd) == (
+        "developer",
+        120,
+        0.000325,
+    )
     assert chat.user_message == (None if db else "hello")

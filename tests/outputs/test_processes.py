@@ -12,7 +12,10 @@ import pytest
 from support import cli
 from support.processes import CALL, eventually, run_python, script
 
-pytestmark = [pytest.mark.both_stores, pytest.mark.skipif(sys.platform == "win32", reason="needs signals and fork")]
+pytestmark = [
+    pytest.mark.both_stores,
+    pytest.mark.skipif(sys.platform == "win32", reason="needs signals and fork"),
+]
 
 ON = {"OTEL_AGENT_ENABLED": "1"}
 
@@ -37,7 +40,12 @@ def test_a_killed_run_keeps_what_had_ended_and_reads_as_interrupted(default_stor
     run_python(CALL, program, status=-getattr(signal, name), **ON)
 
     (chat,) = cli.data("report")["chats"]
-    assert (chat["status"], chat["llm_calls"], chat["tool_calls"], chat["cost_usd"]) == ("interrupted", 2, 1, 0.00065)
+    assert (chat["status"], chat["llm_calls"], chat["tool_calls"], chat["cost_usd"]) == (
+        "interrupted",
+        2,
+        1,
+        0.00065,
+    )
     assert default_store.only_chat().total_tokens == 240
 
 
@@ -75,7 +83,9 @@ def test_a_signal_handler_may_flush_whatever_it_interrupts(default_store):
 
 @pytest.mark.sqlite_only
 @pytest.mark.parametrize("error", ["KeyboardInterrupt", "TimeoutError"])
-def test_a_signal_during_our_first_imports_reaches_the_program_and_breaks_nothing(default_store, error):
+def test_a_signal_during_our_first_imports_reaches_the_program_and_breaks_nothing(
+    default_store, error
+):
     program = f"""
         import signal, sys, threading, time
 
@@ -97,12 +107,21 @@ def test_a_signal_during_our_first_imports_reaches_the_program_and_breaks_nothin
 
 @pytest.mark.parametrize(
     ("ending", "status", "recorded"),
-    [("raise ValueError", 1, "error"), ("raise SystemExit(0)", 0, "ok"), ("raise SystemExit(5)", 5, "error")],
+    [
+        ("raise ValueError", 1, "error"),
+        ("raise SystemExit(0)", 0, "ok"),
+        ("raise SystemExit(5)", 5, "error"),
+    ],
 )
 def test_an_exception_or_an_exit_at_top_level(default_store, ending, status, recorded):
-    run_python(CALL, f"import otel_agent\nwith otel_agent.chat():\n call()\n {ending}", status=status, **ON)
+    run_python(
+        CALL, f"import otel_agent\nwith otel_agent.chat():\n call()\n {ending}", status=status, **ON
+    )
 
-    assert (default_store.only_chat().status, default_store.only_chat().total_tokens) == (recorded, 120)
+    assert (default_store.only_chat().status, default_store.only_chat().total_tokens) == (
+        recorded,
+        120,
+    )
 
 
 @pytest.mark.parametrize(
@@ -191,9 +210,15 @@ def test_eight_processes_write_while_the_server_reads(default_store, server):
             assert number % 3 or otel_agent.flush(120)
         """,
     )
-    with contextlib.ExitStack() as stack, httpx2.Client(base_url=f"{server}/evals/api", timeout=60) as client:
+    with (
+        contextlib.ExitStack() as stack,
+        httpx2.Client(base_url=f"{server}/evals/api", timeout=60) as client,
+    ):
         options = {"env": os.environ | ON, "stderr": subprocess.PIPE}
-        writers = [stack.enter_context(subprocess.Popen([sys.executable, program], **options)) for _ in range(8)]
+        writers = [
+            stack.enter_context(subprocess.Popen([sys.executable, program], **options))
+            for _ in range(8)
+        ]
 
         def are_done():
             assert client.get("/chats").status_code == 200
@@ -202,8 +227,14 @@ def test_eight_processes_write_while_the_server_reads(default_store, server):
         eventually(are_done, 240)
         assert [(writer.returncode, writer.stderr.read()) for writer in writers] == [(0, b"")] * 8
 
-    assert [count(default_store, table) for table in ("llm_chats", "llm_calls", "tool_calls")] == [200, 400, 200]
-    assert {(chat.total_tokens, chat.tool_calls_count) for chat in default_store.chats()} == {(240, 1)}
+    assert [count(default_store, table) for table in ("llm_chats", "llm_calls", "tool_calls")] == [
+        200,
+        400,
+        200,
+    ]
+    assert {(chat.total_tokens, chat.tool_calls_count) for chat in default_store.chats()} == {
+        (240, 1)
+    }
 
 
 @pytest.mark.slow
@@ -219,5 +250,8 @@ def test_a_burst_of_50000_spans(default_store):
     assert run_python(program, **ON).stderr == ""
 
     assert (count(default_store, "llm_chats"), count(default_store, "tool_calls")) == (100, 49_900)
-    assert default_store.query("SELECT COUNT(DISTINCT result_json) AS n FROM tool_calls")[0].n == 49_900
+    assert (
+        default_store.query("SELECT COUNT(DISTINCT result_json) AS n FROM tool_calls")[0].n
+        == 49_900
+    )
     assert {chat.tool_calls_count for chat in default_store.chats()} == {499}

@@ -53,7 +53,9 @@ def started(command, *, log="server.log", pass_fds=(), **variables):
     program, *arguments = command.split()
     with open(log, "w") as file:
         options = {"stdout": file, "stderr": file, "pass_fds": pass_fds, "start_new_session": True}
-        process = subprocess.Popen([BIN / program, *arguments], env=os.environ | variables, **options)
+        process = subprocess.Popen(
+            [BIN / program, *arguments], env=os.environ | variables, **options
+        )
     try:
         yield process
     finally:
@@ -66,8 +68,13 @@ def started(command, *, log="server.log", pass_fds=(), **variables):
 def serving(command, provider, **variables):
     script(CALL, SERVICE)
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        command, url = command.format(fd=listener.fileno()), f"http://127.0.0.1:{listener.getsockname()[1]}"
-        with started(command, pass_fds=[listener.fileno()], MODEL=provider.serve(), **variables) as process:
+        command, url = (
+            command.format(fd=listener.fileno()),
+            f"http://127.0.0.1:{listener.getsockname()[1]}",
+        )
+        with started(
+            command, pass_fds=[listener.fileno()], MODEL=provider.serve(), **variables
+        ) as process:
             yield process, lambda _=None: httpx2.get(url, timeout=60).status_code
 
 
@@ -90,22 +97,38 @@ def held_back(provider):
         (f"{GUNICORN} --workers 2 -k uvicorn.workers.UvicornWorker app:asgi", 4, 0),
     ],
 )
-def test_a_graceful_stop_stores_the_calls_that_were_finishing(provider, default_store, command, in_flight, status):
+def test_a_graceful_stop_stores_the_calls_that_were_finishing(
+    provider, default_store, command, in_flight, status
+):
     release = held_back(provider)
-    with serving(command, provider, **ON) as (server, request), ThreadPoolExecutor(in_flight) as pool:
+    with (
+        serving(command, provider, **ON) as (server, request),
+        ThreadPoolExecutor(in_flight) as pool,
+    ):
         answers = [pool.submit(request) for _ in range(in_flight)]
         eventually(lambda: len(provider.requests) == in_flight)
         server.terminate()
-        eventually(lambda: any(word in Path("server.log").read_text() for word in ("Shutting down", "signal: term")))
+        eventually(
+            lambda: any(
+                word in Path("server.log").read_text() for word in ("Shutting down", "signal: term")
+            )
+        )
         release.set()
 
-        assert ([answer.result() for answer in answers], server.wait(60)) == ([200] * in_flight, status)
+        assert ([answer.result() for answer in answers], server.wait(60)) == (
+            [200] * in_flight,
+            status,
+        )
 
-    assert [(chat.status, chat.total_tokens) for chat in default_store.chats()] == [("ok", 120)] * in_flight
+    assert [(chat.status, chat.total_tokens) for chat in default_store.chats()] == [
+        ("ok", 120)
+    ] * in_flight
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("pool", "variables"), [("prefork", ON), ("prefork", {}), ("threads", ON), ("gevent", ON)])
+@pytest.mark.parametrize(
+    ("pool", "variables"), [("prefork", ON), ("prefork", {}), ("threads", ON), ("gevent", ON)]
+)
 def test_a_warm_shutdown_of_celery(provider, default_store, pool, variables):
     tasks = """
         import celery.signals
@@ -118,7 +141,9 @@ def test_a_warm_shutdown_of_celery(provider, default_store, pool, variables):
     run_python(CALL, SERVICE, tasks, "if __name__ == '__main__': task.delay(), task.delay()")
     release = held_back(provider)
 
-    with started(f"celery -A app worker -c 2 -P {pool}", MODEL=provider.serve(), **variables) as worker:
+    with started(
+        f"celery -A app worker -c 2 -P {pool}", MODEL=provider.serve(), **variables
+    ) as worker:
         eventually(lambda: len(provider.requests) == 2)
         worker.terminate()
         eventually(lambda: "Warm shutdown" in Path("server.log").read_text())
@@ -135,7 +160,10 @@ def test_a_warm_shutdown_of_celery(provider, default_store, pool, variables):
 def test_gevent_workers_answer_while_the_store_is_locked(provider, store, variables, preload):
     command = f"{GUNICORN} --workers 2 -k gevent {preload} app:wsgi"
     assert otel_agent.flush()
-    with serving(command, provider, WARM_UP="1", **variables) as (server, request), ThreadPoolExecutor(8) as pool:
+    with (
+        serving(command, provider, WARM_UP="1", **variables) as (server, request),
+        ThreadPoolExecutor(8) as pool,
+    ):
         assert set(pool.map(request, range(20))) == {200}
         with store.connect() as other:
             other.execute("BEGIN IMMEDIATE")
@@ -153,7 +181,9 @@ FIRST_CALL = "import otel_agent; otel_agent.init(); call()"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("start", [(PATCH, CALL, FIRST_CALL), (CALL, FIRST_CALL, PATCH)], ids=["before", "after"])
+@pytest.mark.parametrize(
+    "start", [(PATCH, CALL, FIRST_CALL), (CALL, FIRST_CALL, PATCH)], ids=["before", "after"]
+)
 def test_under_gevent_the_writer_is_a_real_thread_and_a_flush_lets_others_run(default_store, start):
     program = """
         import os, sqlite3, sys, gevent
@@ -184,8 +214,14 @@ def test_under_gevent_the_writer_is_a_real_thread_and_a_flush_lets_others_run(de
         ("signal.raise_signal(signal.SIGTERM)", -signal.SIGTERM),
         ("os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)", -signal.SIGTERM),
         ("os._exit(5)", 5),
-        ("signal.signal(signal.SIGTERM, lambda *_: call()); signal.raise_signal(signal.SIGTERM)", 0),
-        ("signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]); signal.raise_signal(signal.SIGTERM); call()", 0),
+        (
+            "signal.signal(signal.SIGTERM, lambda *_: call()); signal.raise_signal(signal.SIGTERM)",
+            0,
+        ),
+        (
+            "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]); signal.raise_signal(signal.SIGTERM); call()",
+            0,
+        ),
     ],
 )
 def test_a_program_that_ends_itself(default_store, ending, status):

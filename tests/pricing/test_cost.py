@@ -59,7 +59,9 @@ def test_cached_tokens_are_billed_once(provider, store):
     assert chat.estimated_cost_usd == pytest.approx(0.002334625)
 
 
-def test_anthropic_input_includes_the_cache_on_spans_but_not_in_tables(provider, default_store, application):
+def test_anthropic_input_includes_the_cache_on_spans_but_not_in_tables(
+    provider, default_store, application
+):
     otel_agent.init(tracer_provider=application)
     provider.reply(input=130_213, cached=128_955, written=1_253, output=0)
 
@@ -80,7 +82,9 @@ def test_thoughts_that_are_only_in_the_total_are_billed_once(provider, store):
 
 
 def test_one_hour_cache_writes_cost_more(provider, store):
-    split = {"cache_creation": {"ephemeral_5m_input_tokens": 1000, "ephemeral_1h_input_tokens": 2000}}
+    split = {
+        "cache_creation": {"ephemeral_5m_input_tokens": 1000, "ephemeral_1h_input_tokens": 2000}
+    }
     provider.reply(input=3000, written=3000, output=0, usage=split)
     ask_claude(provider)
     assert costs(store) == pytest.approx([(1000 * 3.75 + 2000 * 6) / 1e6])
@@ -112,7 +116,12 @@ def test_an_advisor_and_a_compaction_are_part_of_the_cost(provider, store):
     iterations = [
         {"type": "compaction", "input_tokens": 5000, "output_tokens": 0},
         {"type": "message", "input_tokens": 1000, "output_tokens": 100},
-        {"type": "advisor_message", "model": "claude-opus-4-6", "input_tokens": 2000, "output_tokens": 10},
+        {
+            "type": "advisor_message",
+            "model": "claude-opus-4-6",
+            "input_tokens": 2000,
+            "output_tokens": 10,
+        },
     ]
     provider.reply(input=1000, output=100, usage={"iterations": iterations})
 
@@ -153,7 +162,10 @@ def test_an_unknown_price_is_null_and_the_total_says_so(provider, store, caplog)
 def test_an_open_model_at_an_unknown_host_is_not_billed_as_its_makers_api(provider, store):
     ask_at(provider, "http://localhost:8000/v1", "deepseek-chat")
     ask_at(provider, "http://localhost:8000/v1", "gpt-5")
-    assert [(c.provider, c.estimated_cost_usd) for c in store.calls()] == [("localhost", None), ("openai", 0.000325)]
+    assert [(c.provider, c.estimated_cost_usd) for c in store.calls()] == [
+        ("localhost", None),
+        ("openai", 0.000325),
+    ]
 
 
 def test_a_server_that_counts_nothing_is_not_free(provider, store):
@@ -182,7 +194,11 @@ def test_users_add_and_override_prices(provider, default_store):
     """)
     otel_agent.init()
 
-    for requested, served in [("gpt-5", "gpt-5-2025-08-07"), ("local-7b", None), ("gpt-5-mini", None)]:
+    for requested, served in [
+        ("gpt-5", "gpt-5-2025-08-07"),
+        ("local-7b", None),
+        ("gpt-5-mini", None),
+    ]:
         provider.reply(input=1000, cached=400, output=100, model=served)
         provider.ask(model=requested)
 
@@ -193,15 +209,23 @@ def test_users_add_and_override_prices(provider, default_store):
 def test_our_multiplication_equals_genai_prices(seed):
     rng, prices = random.Random(seed), Prices({})
     sellers = [
-        p for p in get_snapshot().providers if p.id in ("openai", "anthropic", "google", "deepseek", "perplexity")
+        p
+        for p in get_snapshot().providers
+        if p.id in ("openai", "anthropic", "google", "deepseek", "perplexity")
     ]
-    models = [(p.id, m.id) for p in sellers for m in p.models if p.find_model(m.id) is m and m.prices]
+    models = [
+        (p.id, m.id) for p in sellers for m in p.models if p.find_model(m.id) is m and m.prices
+    ]
     for seller, model in rng.sample(models, 60):
-        uncached, read, write = (rng.choice([0, 1, 100_000, 200_000, rng.randrange(400_000)]) for _ in range(3))
+        uncached, read, write = (
+            rng.choice([0, 1, 100_000, 200_000, rng.randrange(400_000)]) for _ in range(3)
+        )
         output, at = rng.randrange(5000), rng.randrange(1_740_000_000, 1_800_000_000)
         one_hour, reasoning = rng.randint(0, write), rng.randint(0, output)
         listed = get_snapshot().find_provider_model(model, None, seller, None)[1].prices
-        one_hour *= "1h" in str(listed)  # where the list lacks that rate, genai-prices bills the ordinary one
+        one_hour *= "1h" in str(
+            listed
+        )  # where the list lacks that rate, genai-prices bills the ordinary one
         usage = Usage(uncached + read + write, output, read, write, reasoning)
         theirs = genai_prices.Usage(
             input_tokens=usage.input,
@@ -212,7 +236,9 @@ def test_our_multiplication_equals_genai_prices(seed):
             output_reasoning_tokens=reasoning,
         )
         when = datetime.fromtimestamp(at, UTC)
-        expected = genai_prices.calc_price(theirs, model, provider_id=seller, genai_request_timestamp=when)
+        expected = genai_prices.calc_price(
+            theirs, model, provider_id=seller, genai_request_timestamp=when
+        )
 
         ours = prices.quote(
             seller, model, Response(charges=[Charge(usage, long_cache_write=one_hour)]), at * 10**9

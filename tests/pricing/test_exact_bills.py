@@ -33,7 +33,16 @@ def cost_of(provider, store, model, url=None, **reply):
     ],
 )
 def test_tokens_that_are_not_text(provider, store, model, side, kind, cost):
-    assert cost_of(provider, store, model, GATEWAY, usage={f"{side}_tokens_details": {f"{kind}_tokens": 90}}) == cost
+    assert (
+        cost_of(
+            provider,
+            store,
+            model,
+            GATEWAY,
+            usage={f"{side}_tokens_details": {f"{kind}_tokens": 90}},
+        )
+        == cost
+    )
 
 
 def test_the_users_own_price_for_audio(provider, default_store):
@@ -44,7 +53,11 @@ def test_the_users_own_price_for_audio(provider, default_store):
     otel_agent.init()
     heard = {"prompt_tokens_details": {"audio_tokens": 900}}
 
-    assert [cost_of(provider, default_store, model, usage=heard) for model in "abc"] == [None, 0.0093, 0]
+    assert [cost_of(provider, default_store, model, usage=heard) for model in "abc"] == [
+        None,
+        0.0093,
+        0,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +89,10 @@ def test_an_alias_is_priced_as_the_model_that_answered(provider, store):
 
 @pytest.mark.parametrize(("model", "cost"), [("gpt-6.2-sol", 0.048), ("gpt-6.1-sol", 0.057)])
 def test_openais_12_hour_cache_writes(provider, store, model, cost):
-    details = {"cache_write_tokens": 9000, "cache_write_tokens_details": {"ttl_12h_tokens": 9000, "ttl_30m_tokens": 0}}
+    details = {
+        "cache_write_tokens": 9000,
+        "cache_write_tokens_details": {"ttl_12h_tokens": 9000, "ttl_30m_tokens": 0},
+    }
     provider.reply(input=10_000, output=1000, usage={"input_tokens_details": details})
     provider.openai().responses.create(model=model, input="hello")
     assert store.only_call().estimated_cost_usd == cost
@@ -84,13 +100,18 @@ def test_openais_12_hour_cache_writes(provider, store, model, cost):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
-    ("category", "output", "cost"), [("cyber", 0, 0), (None, 0, 0), ("bio", 0, 0.01), ("cyber", 10, 0.0105)]
+    ("category", "output", "cost"),
+    [("cyber", 0, 0), (None, 0, 0), ("bio", 0, 0.01), ("cyber", 10, 0.0105)],
 )
 def test_anthropics_refusals(provider, store, stream, category, output, cost):
     refusal = {"stop_reason": "refusal", "stop_details": {"type": "refusal", "category": category}}
     provider.reply("", input=1000, output=output, extra=refusal)
 
-    list(provider.anthropic().messages.create(model="claude-fable-5", max_tokens=9, messages=[HELLO], stream=stream))
+    list(
+        provider.anthropic().messages.create(
+            model="claude-fable-5", max_tokens=9, messages=[HELLO], stream=stream
+        )
+    )
 
     assert (store.only_call().input_tokens, store.only_call().estimated_cost_usd) == (1000, cost)
 
@@ -105,7 +126,10 @@ def test_a_stream_that_a_fallback_model_takes_over(provider, store, category, fi
     runs = [usage | models["from"] | {"type": "message", "output_tokens": first_output}]
     runs.append(usage | models["to"] | {"type": "fallback_message"})
     events = [
-        {"type": "message_start", "message": {"id": "m", **models["from"], "content": [], "usage": usage}},
+        {
+            "type": "message_start",
+            "message": {"id": "m", **models["from"], "content": [], "usage": usage},
+        },
         {
             "type": "content_block_start",
             "index": 0,
@@ -120,30 +144,49 @@ def test_a_stream_that_a_fallback_model_takes_over(provider, store, category, fi
     ]
     provider.stream([replies.event(one, named=True) for one in events])
 
-    list(provider.anthropic().beta.messages.create(model="claude-fable-5", max_tokens=9, messages=[HELLO], stream=True))
+    list(
+        provider.anthropic().beta.messages.create(
+            model="claude-fable-5", max_tokens=9, messages=[HELLO], stream=True
+        )
+    )
 
-    assert (store.only_call().response_model, store.only_call().estimated_cost_usd) == ("claude-opus-5", cost)
+    assert (store.only_call().response_model, store.only_call().estimated_cost_usd) == (
+        "claude-opus-5",
+        cost,
+    )
 
 
 def test_cached_counts_of_ollama_and_perplexity(provider, store):
     counts = {"prompt_eval_count": 1000, "prompt_eval_cached_count": 800, "eval_count": 100}
-    provider.script.append(Raw([json.dumps({"message": {"role": "assistant"}, "done": True, **counts}).encode()]))
+    provider.script.append(
+        Raw([json.dumps({"message": {"role": "assistant"}, "done": True, **counts}).encode()])
+    )
     details = {"cache_read_input_tokens": 700, "cache_creation_input_tokens": 50}
     provider.reply(input=1000, output=100, usage={"input_tokens_details": details})
 
     ollama.Client(provider.serve()).chat("llama3", [HELLO])
-    provider.openai(base_url="https://api.perplexity.ai/v1").responses.create(model="perplexity/sonar", input="hello")
+    provider.openai(base_url="https://api.perplexity.ai/v1").responses.create(
+        model="perplexity/sonar", input="hello"
+    )
 
     assert list(map(tokens, store.calls())) == [(200, 100, 800, 0, 0), (250, 100, 700, 50, 0)]
 
 
 def received(model="gpt-5", provider="openai", output=100):
-    call = {"gen_ai.operation.name": "chat", "gen_ai.provider.name": provider, "gen_ai.request.model": model}
+    call = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": provider,
+        "gen_ai.request.model": model,
+    }
     return call | {"gen_ai.usage.input_tokens": 1000, "gen_ai.usage.output_tokens": output}
 
 
 CLAUDE = received("claude-sonnet-4-5", "anthropic")
-COPY = {"choices": [], "service_tier": "flex", "usage": {"prompt_tokens": 1000, "completion_tokens": 100}}
+COPY = {
+    "choices": [],
+    "service_tier": "flex",
+    "usage": {"prompt_tokens": 1000, "completion_tokens": 100},
+}
 
 
 @pytest.mark.parametrize(
@@ -151,8 +194,18 @@ COPY = {"choices": [], "service_tier": "flex", "usage": {"prompt_tokens": 1000, 
     [
         (received() | {"openai.response.service_tier": "priority"}, 0.0045),
         (received() | {"gen_ai.openai.request.service_tier": "flex"}, 0.001125),
-        (received() | {"openai.request.service_tier": "priority", "openai.response.service_tier": "default"}, 0.00225),
-        (received() | {"openinference.span.kind": "LLM", "output.value": json.dumps(COPY)}, 0.001125),
+        (
+            received()
+            | {
+                "openai.request.service_tier": "priority",
+                "openai.response.service_tier": "default",
+            },
+            0.00225,
+        ),
+        (
+            received() | {"openinference.span.kind": "LLM", "output.value": json.dumps(COPY)},
+            0.001125,
+        ),
         (received("gpt-audio") | {"gen_ai.usage.audio.input_tokens": 90}, 0.006155),
         (received("gpt-4o-audio-preview") | {"gen_ai.usage.details.input_audio_tokens": 90}, None),
         (
@@ -163,14 +216,21 @@ COPY = {"choices": [], "service_tier": "flex", "usage": {"prompt_tokens": 1000, 
             },
             0.006,
         ),
-        (received("claude-fable-5", "anthropic", 0) | {"anthropic.message.stop_reason": "refusal"}, 0),
+        (
+            received("claude-fable-5", "anthropic", 0)
+            | {"anthropic.message.stop_reason": "refusal"},
+            0,
+        ),
         (received("anthropic/claude-sonnet-4-5"), 0.0045),
         (received("us.anthropic.claude-sonnet-4-5-20250929-v1:0", "strands-agents"), 0.00495),
         (received("openai/gpt-5", "openrouter") | {"operation.cost": 0.5}, 0.5),
         (received("openai/gpt-5:free", "openrouter") | {"gen_ai.usage.cost": 0.0}, 0),
         (received() | {"operation.cost": 0.5, "server.address": "gateway.invalid"}, 0.5),
         (received() | {"gen_ai.usage.cost": 0.5}, 0.5),
-        (received() | {"operation.cost": 0.5}, 0.00225),  # OpenAI states no charge, so this is an estimate
+        (
+            received() | {"operation.cost": 0.5},
+            0.00225,
+        ),  # OpenAI states no charge, so this is an estimate
         (received("unheard-of") | {"gen_ai.usage.cost": 0.0}, None),
     ],
 )

@@ -16,9 +16,31 @@ from support.provider import WITH_USAGE, Raw
 from support.replies import Reply, event
 
 GEMINI, BEDROCK, OLLAMA = "/models/m:generateContent", "/model/m/converse", "/api/chat"
-PATHS = ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/model/m/invoke", GEMINI, BEDROCK, OLLAMA]
+PATHS = [
+    "/v1/chat/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/model/m/invoke",
+    GEMINI,
+    BEDROCK,
+    OLLAMA,
+]
 CHAT = protocols.for_path("/v1/chat/completions")
-ODD_VALUES = [None, True, -1, 1.5, 10**30, "", "text", [], [None], [[]], {}, {"type": 7}, [{"type": []}]]
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    1.5,
+    10**30,
+    "",
+    "text",
+    [],
+    [None],
+    [[]],
+    {},
+    {"type": 7},
+    [{"type": []}],
+]
 
 
 def random_reply(rng):
@@ -26,7 +48,16 @@ def random_reply(rng):
         return "".join(rng.choices('ab "\\\n\r:é世😀\u2028', k=rng.randrange(1, 30)))
 
     tools = [(f"id{n}", f"tool{n}", {"q": words()}) for n in range(rng.randrange(3))]
-    return Reply(words(), tools, words(), 900 + rng.randrange(99), 50 + rng.randrange(9), rng.randrange(800), 0, 7)
+    return Reply(
+        words(),
+        tools,
+        words(),
+        900 + rng.randrange(99),
+        50 + rng.randrange(9),
+        rng.randrange(800),
+        0,
+        7,
+    )
 
 
 def body_of(reply, path, stream):
@@ -35,7 +66,11 @@ def body_of(reply, path, stream):
 
 def expected_details(reply, path):
     """Cache read, cache write and reasoning, as far as the protocol has them."""
-    return 0 if path == OLLAMA else reply.cached, 0, 0 if path in (OLLAMA, BEDROCK) else reply.thoughts
+    return (
+        0 if path == OLLAMA else reply.cached,
+        0,
+        0 if path in (OLLAMA, BEDROCK) else reply.thoughts,
+    )
 
 
 def events_of(body):
@@ -68,9 +103,15 @@ def test_chunk_boundaries_and_line_endings_never_change_a_reading(path, stream):
 
         response = reader.finish()
 
-        assert (response.text, response.reasoning, response.error) == (reply.text, reply.reasoning, None)
+        assert (response.text, response.reasoning, response.error) == (
+            reply.text,
+            reply.reasoning,
+            None,
+        )
         assert response.usage == Usage(reply.input, reply.output, *expected_details(reply, path))
-        tools = [(None if path == OLLAMA else id, name, arguments) for id, name, arguments in reply.tools]
+        tools = [
+            (None if path == OLLAMA else id, name, arguments) for id, name, arguments in reply.tools
+        ]
         assert [(r.id, r.name, json.loads(r.arguments)) for r in response.tool_requests] == tools
         assert reader.body == body
 
@@ -94,35 +135,62 @@ def test_odd_types_anywhere_give_a_well_typed_reading(path):
         if rng.random() < 0.5:
             body = json.dumps(mutate(json.loads(body_of(reply, path, False)), rng)).encode()
         else:
-            body = b"".join(event(mutate(data, rng)) for data in events_of(body_of(reply, path, True)))
+            body = b"".join(
+                event(mutate(data, rng)) for data in events_of(body_of(reply, path, True))
+            )
 
         response = read_response(protocol, body)
 
-        assert isinstance(response.text + response.reasoning + (response.model or "") + (response.error or ""), str)
-        assert all(isinstance(r.name + r.arguments + (r.id or ""), str) for r in response.tool_requests)
-        assert response.usage is None or 0 <= response.usage.uncached_input <= response.usage.input < 1 << 42
+        assert isinstance(
+            response.text + response.reasoning + (response.model or "") + (response.error or ""),
+            str,
+        )
+        assert all(
+            isinstance(r.name + r.arguments + (r.id or ""), str) for r in response.tool_requests
+        )
+        assert (
+            response.usage is None
+            or 0 <= response.usage.uncached_input <= response.usage.input < 1 << 42
+        )
 
 
 @pytest.mark.parametrize("path", [*PATHS, "/v1/embeddings"])
 def test_no_body_raises_into_the_program(provider, store, path):
     rng, client = random.Random(path), provider.http()
-    parts = [{"type": "text", "text": "a"}, {"type": "tool_result", "tool_use_id": "id0", "content": []}]
-    parts += [{"toolResult": {"toolUseId": "id0", "content": [{"json": 1}]}}, {"functionResponse": {"name": "tool0"}}]
-    turns = [
-        {"role": role, "content": parts, "parts": parts, "tool_call_id": "id0"} for role in ("user", "model", "tool")
+    parts = [
+        {"type": "text", "text": "a"},
+        {"type": "tool_result", "tool_use_id": "id0", "content": []},
     ]
-    fields = {"messages": turns, "input": turns, "contents": turns, "system": parts, "systemInstruction": turns[0]}
+    parts += [
+        {"toolResult": {"toolUseId": "id0", "content": [{"json": 1}]}},
+        {"functionResponse": {"name": "tool0"}},
+    ]
+    turns = [
+        {"role": role, "content": parts, "parts": parts, "tool_call_id": "id0"}
+        for role in ("user", "model", "tool")
+    ]
+    fields = {
+        "messages": turns,
+        "input": turns,
+        "contents": turns,
+        "system": parts,
+        "systemInstruction": turns[0],
+    }
     for _ in range(150):
         body = bytearray(body_of(random_reply(rng), path, rng.random() < 0.7))
         for _ in range(rng.randrange(4)):
             at = rng.randrange(len(body) + 1)
-            body[at : at + rng.choice([0, 1, 50, 10**6])] = rng.choice([b"", b"[" * 3000, rng.randbytes(3)])
+            body[at : at + rng.choice([0, 1, 50, 10**6])] = rng.choice(
+                [b"", b"[" * 3000, rng.randbytes(3)]
+            )
         request = obj(mutate(fields, rng)) | {"model": "m", "anthropic_version": "1"}
         provider.script.append(Raw([bytes(body)], rng.choice([200, 200, 200, 400, 500])))
 
         assert client.post(f"http://model.invalid{path}", json=request).content == body
 
-    assert len(store.calls()) > 100  # and the `faults` fixture fails the test if anything had to be hidden
+    assert (
+        len(store.calls()) > 100
+    )  # and the `faults` fixture fails the test if anything had to be hidden
 
 
 def test_comments_and_data_over_several_lines():
@@ -138,7 +206,10 @@ def test_json_that_only_pythons_parser_accepts_still_has_its_usage():
 
 
 def test_only_the_first_choice_is_the_answer():
-    chunks = [{"choices": [{"index": index, "delta": {"content": text}}]} for index, text in enumerate("ab")] * 2
+    chunks = [
+        {"choices": [{"index": index, "delta": {"content": text}}]}
+        for index, text in enumerate("ab")
+    ] * 2
     assert read_response(CHAT, b"".join(map(event, chunks))).text == "aa"
 
 
@@ -157,7 +228,8 @@ def test_only_the_first_choice_is_the_answer():
 )
 def test_tool_calls_in_irregular_deltas(deltas, expected):
     calls = [
-        {"index": index, "id": id, "function": {"name": name, "arguments": piece}} for index, id, name, piece in deltas
+        {"index": index, "id": id, "function": {"name": name, "arguments": piece}}
+        for index, id, name, piece in deltas
     ]
     body = b"".join(event({"choices": [{"delta": {"tool_calls": [call]}}]}) for call in calls)
     assert read_response(CHAT, body).tool_requests == [ToolRequest(*fields) for fields in expected]
@@ -167,12 +239,23 @@ def test_tool_calls_in_irregular_deltas(deltas, expected):
     "fields",
     [
         {"usage": {"prompt_tokens": 9, "completion_tokens": 2, "cache_read_input_tokens": 4}},
-        {"usage": {"prompt_tokens": 5, "completion_tokens": 2, "total_tokens": 11, "cache_read_input_tokens": 4}},
+        {
+            "usage": {
+                "prompt_tokens": 5,
+                "completion_tokens": 2,
+                "total_tokens": 11,
+                "cache_read_input_tokens": 4,
+            }
+        },
         {"usage": {"prompt_tokens": 9, "completion_tokens": 2, "num_cached_tokens": 4}},
         {"usage": {"prompt_tokens": 9, "completion_tokens": 2, "prompt_cache_hit_tokens": 4}},
         {
             "x_groq": {
-                "usage": {"prompt_tokens": 9, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 4}}
+                "usage": {
+                    "prompt_tokens": 9,
+                    "completion_tokens": 2,
+                    "prompt_tokens_details": {"cached_tokens": 4},
+                }
             }
         },
     ],
@@ -187,7 +270,10 @@ def test_a_gateways_error_page():
 
 
 def chat_stream(*deltas):
-    body = b"".join(b"data: %s\n\n" % json.dumps({"choices": [{"index": 0, "delta": one}]}).encode() for one in deltas)
+    body = b"".join(
+        b"data: %s\n\n" % json.dumps({"choices": [{"index": 0, "delta": one}]}).encode()
+        for one in deltas
+    )
     return read_response(BY_NAME["openai-chat"], body + b"data: [DONE]\n\n")
 
 
@@ -196,20 +282,32 @@ def chat_stream(*deltas):
     [
         ([("a", "{}"), ("b", "{}")], [("a", "{}"), ("b", "{}")]),
         ([("a", '{"n":1}'), ("a", '{"n":2}')], [("a", '{"n":1}'), ("a", '{"n":2}')]),
-        ([("a", ""), ("", "{}"), ("a", ""), ("", '{"n"'), ("", ":2}")], [("a", "{}"), ("a", '{"n":2}')]),
+        (
+            [("a", ""), ("", "{}"), ("a", ""), ("", '{"n"'), ("", ":2}")],
+            [("a", "{}"), ("a", '{"n":2}')],
+        ),
         ([("a", ""), ("b", "")], [("a", ""), ("b", "")]),
         ([("a", '{"n":"{}'), ("a", '{}"}')], [("a", '{"n":"{}{}"}')]),
     ],
 )
 def test_streamed_tool_calls_with_one_index_and_no_ids(pieces, asked):
-    calls = [{"index": 0, "id": "", "type": "function", "function": {"name": n, "arguments": a}} for n, a in pieces]
+    calls = [
+        {"index": 0, "id": "", "type": "function", "function": {"name": n, "arguments": a}}
+        for n, a in pieces
+    ]
     response = chat_stream(*({"tool_calls": [call]} for call in calls))
     assert [(one.name, one.arguments) for one in response.tool_requests] == asked
 
 
 def test_a_spoken_answer_shows_its_transcript():
-    whole = json.dumps({"choices": [{"message": {"audio": {"data": "UklGRg==", "transcript": "It will rain."}}}]})
-    streamed = chat_stream(
-        {"audio": {"transcript": "It will"}}, {"audio": {"data": "Ukl"}}, {"audio": {"transcript": " rain."}}
+    whole = json.dumps(
+        {"choices": [{"message": {"audio": {"data": "UklGRg==", "transcript": "It will rain."}}}]}
     )
-    assert (read_response(BY_NAME["openai-chat"], whole.encode()).text, streamed.text) == ("It will rain.",) * 2
+    streamed = chat_stream(
+        {"audio": {"transcript": "It will"}},
+        {"audio": {"data": "Ukl"}},
+        {"audio": {"transcript": " rain."}},
+    )
+    assert (read_response(BY_NAME["openai-chat"], whole.encode()).text, streamed.text) == (
+        "It will rain.",
+    ) * 2

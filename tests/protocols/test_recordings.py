@@ -17,14 +17,24 @@ from support import samples
 from support.processes import shared
 from support.provider import Raw
 
-PROTOCOLS = ["openai-chat", "openai-responses", "anthropic-messages", "openai-embeddings", "gemini", "bedrock-converse"]
+PROTOCOLS = [
+    "openai-chat",
+    "openai-responses",
+    "anthropic-messages",
+    "openai-embeddings",
+    "gemini",
+    "bedrock-converse",
+]
 COUNTS = ["input", "output", "cache_read", "cache_write", "reasoning"]
 
 
 def recordings(source, protocol):
     if source == "ours":
         return samples.of(protocol)
-    found = [json.loads(line) for line in shared(f"recordings/{protocol}.jsonl").read_bytes().splitlines()]
+    found = [
+        json.loads(line)
+        for line in shared(f"recordings/{protocol}.jsonl").read_bytes().splitlines()
+    ]
     assert found
     return found
 
@@ -42,16 +52,24 @@ def cut(data, rng):
 @pytest.mark.parametrize("encoding", ["", "gzip"])
 @pytest.mark.parametrize(
     ("source", "name"),
-    [*(("ours", name) for name in protocols.BY_NAME if name != "genai"), *(("shared", name) for name in PROTOCOLS)],
+    [
+        *(("ours", name) for name in protocols.BY_NAME if name != "genai"),
+        *(("shared", name) for name in PROTOCOLS),
+    ],
 )
 def test_every_recording_reads_as_expected(source, name, encoding):
     rng = random.Random(1)
     for recording in recordings(source, name) * 3:
-        path, expected = unquote(urlsplit(recording["request"]["url"]).path), dict(recording["expect"])
+        path, expected = (
+            unquote(urlsplit(recording["request"]["url"]).path),
+            dict(recording["expect"]),
+        )
         protocol = protocols.for_path(path)
         request = protocol.read_request(path, json.dumps(recording["request"]["body"]).encode())
         reader = BodyReader(protocol, recording["response"]["status"], encoding)
-        for chunk in cut(gzip.compress(body_of(recording)) if encoding else body_of(recording), rng):
+        for chunk in cut(
+            gzip.compress(body_of(recording)) if encoding else body_of(recording), rng
+        ):
             reader.feed(chunk)
 
         response = reader.finish()
@@ -79,21 +97,32 @@ def test_every_recording_through_its_sdk_into_the_store(provider, store, source,
     method, required = {
         "openai-chat": (provider.openai().chat.completions.create, {"model": "", "messages": []}),
         "openai-responses": (provider.openai().responses.create, {}),
-        "anthropic-messages": (provider.anthropic().messages.create, {"model": "", "messages": [], "max_tokens": 1}),
+        "anthropic-messages": (
+            provider.anthropic().messages.create,
+            {"model": "", "messages": [], "max_tokens": 1},
+        ),
     }[name]
     for recording in recorded:
         response = recording["response"]
         headers = {"content-type": response["content_type"], "content-encoding": "gzip"}
-        provider.script.append(Raw(cut(gzip.compress(body_of(recording)), rng), response["status"], headers))
+        provider.script.append(
+            Raw(cut(gzip.compress(body_of(recording)), rng), response["status"], headers)
+        )
         with contextlib.suppress(openai.APIError, anthropic.APIError):
-            result = method(**required, stream=recording["stream"], extra_body=recording["request"]["body"])
+            result = method(
+                **required, stream=recording["stream"], extra_body=recording["request"]["body"]
+            )
             if recording["stream"]:
                 list(result)
 
     for recording, call, sent in zip(recorded, store.calls(), provider.requests, strict=True):
         expected = recording["expect"]
         assert call.outcome == ("error" if expected["error"] else "completed"), recording["id"]
-        for field in ["request_model", "response_model", *(f"{count}_tokens" for count in COUNTS[1:])]:
+        for field in [
+            "request_model",
+            "response_model",
+            *(f"{count}_tokens" for count in COUNTS[1:]),
+        ]:
             assert getattr(call, field) == expected[field], recording["id"]
         if expected["input_tokens"] is not None:
             uncached = expected["input_tokens"] - call.cache_read_tokens - call.cache_write_tokens
@@ -104,4 +133,7 @@ def test_every_recording_through_its_sdk_into_the_store(provider, store, source,
         # An SDK stops at the last event or at an error, and may leave what follows unread.
         whole = body_of(recording)
         needed = whole.rstrip().removesuffix(b"data: [DONE]" if expected["error"] else b"").rstrip()
-        assert (whole.startswith(response_body), response_body.startswith(needed)) == (True, True), recording["id"]
+        assert (whole.startswith(response_body), response_body.startswith(needed)) == (
+            True,
+            True,
+        ), recording["id"]

@@ -23,12 +23,19 @@ def summary(store):
 
 
 def rows(store):
-    return [(t.tool_name, json.loads(t.args_json), json.loads(t.result_json)) for t in store.tools()]
+    return [
+        (t.tool_name, json.loads(t.args_json), json.loads(t.result_json)) for t in store.tools()
+    ]
 
 
 # The system prompt, a reply, what the program sends back, and the row that this makes
 STYLES = {
-    "a shell": (RUNS_COMMANDS, "Look.\n```sh\nls\n```", "a.py", ("bash", {"command": "ls"}, "a.py")),
+    "a shell": (
+        RUNS_COMMANDS,
+        "Look.\n```sh\nls\n```",
+        "a.py",
+        ("bash", {"command": "ls"}, "a.py"),
+    ),
     "a block with no language": (
         "Put one command in ``` marks, and then wait for a response from the shell.",
         "DISCUSSION\nLook.\n```\nopen a.py\n```",
@@ -41,7 +48,12 @@ STYLES = {
         "exitcode: 0 (execution succeeded)\nCode output: 2",
         ("python", {"code": "print(2)"}, "exitcode: 0 (execution succeeded)\nCode output: 2"),
     ),
-    "SQL": ("", "```SQL\nSELECT 1\n```", "Observation: [(1,)]", ("sql", {"query": "SELECT 1"}, "[(1,)]")),
+    "SQL": (
+        "",
+        "```SQL\nSELECT 1\n```",
+        "Observation: [(1,)]",
+        ("sql", {"query": "SELECT 1"}, "[(1,)]"),
+    ),
     "ReAct": (
         "",
         'Thought: look it up.\nAction: search\nAction Input: {"q": "Oslo"}',
@@ -121,12 +133,17 @@ STYLES = {
 def test_one_task_is_one_chat_with_a_row_for_each_action(provider, store, style):
     system, reply, result, row = STYLES[style]
 
-    agent = TextAgent(provider, system=system).user("the task").step(reply, result).step(reply, result)
+    agent = (
+        TextAgent(provider, system=system).user("the task").step(reply, result).step(reply, result)
+    )
     agent.answer("It is done.").user("another task").answer()
 
     assert summary(store) == [("the task", 3, 2), ("another task", 1, 0)]
     assert (rows(store), [tool.inferred for tool in store.tools()]) == ([row, row], [1, 1])
-    assert [(chat.status, chat.assistant_message) for chat in store.chats()] == [("ok", "It is done."), ("ok", "Done.")]
+    assert [(chat.status, chat.assistant_message) for chat in store.chats()] == [
+        ("ok", "It is done."),
+        ("ok", "Done."),
+    ]
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -142,7 +159,10 @@ def test_a_runaway_is_stopped_and_named(provider, default_store, style):
         agent.user("Observation: the model failed").answer()
 
     assert (len(provider.requests), default_store.only_chat().status) == (4, "limited")
-    assert f"{name} ran 4 times with the same arguments and the same result ($0.00130" in cli.findings()[0]["message"]
+    assert (
+        f"{name} ran 4 times with the same arguments and the same result ($0.00130"
+        in cli.findings()[0]["message"]
+    )
 
 
 def test_the_chat_runs_while_its_action_does(provider, store, clock):
@@ -157,19 +177,26 @@ def test_the_chat_runs_while_its_action_does(provider, store, clock):
 @pytest.mark.parametrize("suffix", ["", "\nRemember to be brief."])
 @pytest.mark.parametrize("api", ["completions", "chat"])
 def test_one_growing_prompt(provider, store, api, suffix):
-    client, prompt = provider.openai(), "Use Thought, Action and Observation steps.\nQuestion: who?\nThought:"
+    client, prompt = (
+        provider.openai(),
+        "Use Thought, Action and Observation steps.\nQuestion: who?\nThought:",
+    )
     for number, page in enumerate(["Oslo", "Bergen", None], 1):
         reply = f" Look.\nAction {number}: Search[{page}]" if page else " So.\nFinal Answer: Ada"
         if api == "chat":
             provider.reply(reply)
             provider.ask(prompt + suffix, stop=["\nObservation"])
         else:
-            provider.script.append(Raw([json.dumps({"model": "gpt-5", "choices": [{"text": reply}]}).encode()]))
+            provider.script.append(
+                Raw([json.dumps({"model": "gpt-5", "choices": [{"text": reply}]}).encode()])
+            )
             client.completions.create(model="gpt-5", prompt=prompt + suffix, stop=["\nObservation"])
         prompt += f"{reply}\nObservation {number}: about {page}\nThought:"
 
     assert (store.only_chat().status, store.only_chat().llm_calls_count) == ("ok", 3)
-    assert rows(store) == [("Search", {"input": page}, f"about {page}") for page in ("Oslo", "Bergen")]
+    assert rows(store) == [
+        ("Search", {"input": page}, f"about {page}") for page in ("Oslo", "Bergen")
+    ]
 
 
 def test_a_thought_and_its_action_in_separate_calls(provider, store):
@@ -191,7 +218,9 @@ def test_a_thought_and_its_action_in_separate_calls(provider, store):
 def test_results_that_are_written_into_the_models_own_message(provider, store):
     said = ""
     for city in ("Oslo", "Bergen", ""):
-        provider.reply(reply := f"Action: weather\nAction Input: {city}" if city else "Final Answer: wet")
+        provider.reply(
+            reply := f"Action: weather\nAction Input: {city}" if city else "Final Answer: wet"
+        )
         provider.ask("Where is it dry", *[{"role": "assistant", "content": said}] * bool(said))
         said += f"{reply}\nObservation: rain in {city}\n"
 
@@ -217,21 +246,31 @@ def test_tool_calls_whose_results_come_back_as_text(provider, store):
     echo = {"role": "assistant", "content": "Calling tools:\n[{'name': 'weather'}]"}
     provider.ask("the task", echo, "Observation:\nrain")
 
-    assert (summary(store), rows(store)) == ([("the task", 2, 1)], [("weather", {"city": "Oslo"}, "rain")])
+    assert (summary(store), rows(store)) == (
+        [("the task", 2, 1)],
+        [("weather", {"city": "Oslo"}, "rain")],
+    )
     assert store.only_tool().tool_call_id == "call_1"
 
 
 def test_a_conversation_that_the_provider_keeps(provider, store):
     provider.reply("Action: clock\nAction Input: {}")
     create = provider.openai().responses.create
-    create(model="gpt-5", input="Observation: noon", previous_response_id=create(model="gpt-5", input="when").id)
+    create(
+        model="gpt-5",
+        input="Observation: noon",
+        previous_response_id=create(model="gpt-5", input="when").id,
+    )
 
     assert (summary(store), rows(store)) == ([("when", 2, 1)], [("clock", {}, "noon")])
 
 
 def test_many_agents_interleaved(provider, store):
     rng = random.Random(1)
-    agents = {number: TextAgent(provider, system=RUNS_COMMANDS).user(f"task {number}") for number in range(80)}
+    agents = {
+        number: TextAgent(provider, system=RUNS_COMMANDS).user(f"task {number}")
+        for number in range(80)
+    }
     for number in rng.sample([*agents] * 3, 240):
         agents[number].shell("pwd", f"/{number}/{len(agents[number].messages)}")
 
@@ -253,7 +292,9 @@ def test_a_retry_adds_no_second_row(provider, store):
 def test_a_measured_tool_has_one_row(provider, store, declared):
     run = otel_agent.traced_tool(name="run")(lambda command: "a.py")
     with otel_agent.chat() if declared else contextlib.nullcontext():
-        TextAgent(provider, system=RUNS_COMMANDS).user("the task").answer("```bash\nls\n```").user(run("ls")).answer()
+        TextAgent(provider, system=RUNS_COMMANDS).user("the task").answer("```bash\nls\n```").user(
+            run("ls")
+        ).answer()
 
     assert (summary(store), store.only_tool().inferred) == ([("the task", 2, 1)], 0)
 
@@ -262,7 +303,10 @@ def test_in_a_declared_chat_no_evidence_is_needed(provider, store):
     with otel_agent.chat():
         TextAgent(provider, system="").user("the task").step("```bash\nls\n```", "a.py").answer()
 
-    assert (summary(store), rows(store)) == ([("the task", 2, 1)], [("bash", {"command": "ls"}, "a.py")])
+    assert (summary(store), rows(store)) == (
+        [("the task", 2, 1)],
+        [("bash", {"command": "ls"}, "a.py")],
+    )
 
 
 def test_a_declared_chat_that_repeats_itself_in_an_unknown_form_is_stopped(provider, store):
@@ -282,7 +326,10 @@ def test_an_agent_that_looks_like_a_person_has_its_loop_found_all_the_same(provi
 
     (finding,) = cli.findings()
     assert len(store.chats()) == 5
-    assert "the model repeated its replies 4 times, and got the same answers ($0.00130, 80%" in finding["message"]
+    assert (
+        "the model repeated its replies 4 times, and got the same answers ($0.00130, 80%"
+        in finding["message"]
+    )
 
 
 @pytest.mark.parametrize("resends_the_reply", [True, False])
@@ -297,14 +344,19 @@ def test_replies_that_are_rejected_for_their_format(provider, default_store, res
             agent.user("Your reply must contain exactly one code block.")
 
     assert summary(default_store) == [("the task", 4, 0)]
-    assert "the program rejected the model's reply 3 times, for its format" in cli.findings()[0]["message"]
+    assert (
+        "the program rejected the model's reply 3 times, for its format"
+        in cli.findings()[0]["message"]
+    )
 
 
 CODE = "Try this:\n```python\nprint(total)\n```"
 TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\nNameError: total'
 
 
-@pytest.mark.parametrize("system", ["", CODING_HELP, "You interact with a developer. Use code blocks."])
+@pytest.mark.parametrize(
+    "system", ["", CODING_HELP, "You interact with a developer. Use code blocks."]
+)
 @pytest.mark.parametrize(
     ("reply", "typed"),
     [
@@ -335,18 +387,30 @@ def test_people_are_not_programs(provider, default_store, system, reply, typed):
     for _ in range(6):
         person.step(reply, typed)
 
-    assert [(c.status, c.llm_calls_count, c.tool_calls_count) for c in default_store.chats()] == [("ok", 1, 0)] * 6
+    assert [(c.status, c.llm_calls_count, c.tool_calls_count) for c in default_store.chats()] == [
+        ("ok", 1, 0)
+    ] * 6
 
 
 def test_questions_that_come_with_search_results(provider, store):
-    person = TextAgent(provider, system="Answer from what you find. You will be given the results of a search.")
+    person = TextAgent(
+        provider, system="Answer from what you find. You will be given the results of a search."
+    )
     for number in range(3):
-        person.user(f"<search_results>page {number}</search_results>\nQuestion {number}").answer("So it is.")
+        person.user(f"<search_results>page {number}</search_results>\nQuestion {number}").answer(
+            "So it is."
+        )
     assert [chat.tool_calls_count for chat in store.chats()] == [0, 0, 0]
 
 
 @pytest.mark.parametrize(
-    "result", ["No results for 'oslo': try again", "Output voltage: 5V", "Step 1 of 3: mix\nStep 2 of 3", "Result: 4"]
+    "result",
+    [
+        "No results for 'oslo': try again",
+        "Output voltage: 5V",
+        "Step 1 of 3: mix\nStep 2 of 3",
+        "Result: 4",
+    ],
 )
 def test_only_the_frame_is_taken_off_a_result(result):
     assert frames.removed(f"Step 7 of 20\nObservation: {result}") == result
@@ -384,13 +448,33 @@ def test_a_transcript_of_a_person_in_one_prompt(provider, store):
         ("```bash\npytest\n```", '{"returncode": 1, "output": "1 failed"}', 0),
         ("```bash\nfoo\n```", "Output: bash: line 1: foo: command not found", 0),
         ("```python\nx\n```", f"Observation: starting\n{TRACEBACK}", 0),
-        ("```python\nx\n```", "Call id: call_2\nObservation:\nstarting\nCall id: call_2\nError:\nno x", 0),
+        (
+            "```python\nx\n```",
+            "Call id: call_2\nObservation:\nstarting\nCall id: call_2\nError:\nno x",
+            0,
+        ),
         ("Action: fetch\nAction Input: a", "Observation: Error: 404", 0),
-        ("```bash\npython a.py\n```", f"<returncode>0</returncode>\n<output>{TRACEBACK}</output>", 1),
-        ("Action: read_file\nAction Input: a", "Observation: def error():\n    raise ValueError('Error: no')", 1),
+        (
+            "```bash\npython a.py\n```",
+            f"<returncode>0</returncode>\n<output>{TRACEBACK}</output>",
+            1,
+        ),
+        (
+            "Action: read_file\nAction Input: a",
+            "Observation: def error():\n    raise ValueError('Error: no')",
+            1,
+        ),
         ("Action: read_file\nAction Input: a", f"Observation: The log:\n{TRACEBACK}", 1),
-        ("Action: search\nAction Input: a", "Observation: Error correction is a field of study.", 1),
-        ("Action: ask_docs\nAction Input: a", "Observation: Exit code 137 means that it was killed", 1),
+        (
+            "Action: search\nAction Input: a",
+            "Observation: Error correction is a field of study.",
+            1,
+        ),
+        (
+            "Action: ask_docs\nAction Input: a",
+            "Observation: Exit code 137 means that it was killed",
+            1,
+        ),
         ("```bash\ncat ci.log\n```", f"Output: step 1\n{TRACEBACK}", None),
         ("```bash\nls\n```", "Output: errors.py", None),
         ("@@ look @@", "Observation: a lamp", None),
@@ -406,7 +490,8 @@ def test_counters_in_the_frame_do_not_hide_a_loop(provider, store):
     agent = TextAgent(provider).user("the task")
     for number in range(3):
         agent.step(
-            "Action: status\nAction Input: {}", f"Call id: c{number}\nObservation: idle\n{9 - number} steps left"
+            "Action: status\nAction Input: {}",
+            f"Call id: c{number}\nObservation: idle\n{9 - number} steps left",
         )
     agent.answer()
 
@@ -414,8 +499,27 @@ def test_counters_in_the_frame_do_not_hide_a_loop(provider, store):
 
 
 def test_any_text_can_be_read():
-    pieces = [*'`<>{}[]():"\n =', "```", "```bash\n", "Action:", "Action Input:", "<tool_call>", "</tool_call>", "x"]
-    pieces += ['"name"', '"args"', '"action"', "Observation:", "<code>", "exit code 1", "Error", "\x00", "\ud83d"]
+    pieces = [
+        *'`<>{}[]():"\n =',
+        "```",
+        "```bash\n",
+        "Action:",
+        "Action Input:",
+        "<tool_call>",
+        "</tool_call>",
+        "x",
+    ]
+    pieces += [
+        '"name"',
+        '"args"',
+        '"action"',
+        "Observation:",
+        "<code>",
+        "exit code 1",
+        "Error",
+        "\x00",
+        "\ud83d",
+    ]
     rng, found = random.Random(1), 0
     for _ in range(5000):
         text, other = ("".join(rng.choices(pieces, k=rng.randrange(12))) for _ in range(2))
@@ -425,7 +529,11 @@ def test_any_text_can_be_read():
         assert len(frames.removed(other)) <= len(other)
         assert tool_results.has_failed("bash", {"command": text}, other) in (True, False, None)
         reading = steps.read(
-            steps.Reply(text), steps.FollowUp([other], True), steps.Prompt("", ""), None, is_declared=True
+            steps.Reply(text),
+            steps.FollowUp([other], True),
+            steps.Prompt("", ""),
+            None,
+            is_declared=True,
         )
         assert reading is not None
     assert found > 500

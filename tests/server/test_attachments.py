@@ -27,7 +27,11 @@ def user(*content):
 def chat_completions(provider):
     provider.ask(
         *user(
-            IMAGE, {"type": "file", "file": {"filename": "a.pdf", "file_data": f"data:application/pdf;base64,{PDF64}"}}
+            IMAGE,
+            {
+                "type": "file",
+                "file": {"filename": "a.pdf", "file_data": f"data:application/pdf;base64,{PDF64}"},
+            },
         )
     )
 
@@ -35,7 +39,8 @@ def chat_completions(provider):
 def responses(provider):
     file = {"type": "input_file", "filename": "a.pdf", "file_data": PDF64}
     provider.openai().responses.create(
-        model="gpt-5", input=user({"type": "input_image", "image_url": IMAGE["image_url"]["url"]}, file)
+        model="gpt-5",
+        input=user({"type": "input_image", "image_url": IMAGE["image_url"]["url"]}, file),
     )
 
 
@@ -44,8 +49,14 @@ def block(kind, media_type, data):
 
 
 def anthropic(provider):
-    result = {"type": "tool_result", "tool_use_id": "t", "content": [block("image", "image/png", PNG64)]}
-    messages = user(result, block("document", "application/pdf", PDF64), {"type": "text", "text": "Look"})
+    result = {
+        "type": "tool_result",
+        "tool_use_id": "t",
+        "content": [block("image", "image/png", PNG64)],
+    }
+    messages = user(
+        result, block("document", "application/pdf", PDF64), {"type": "text", "text": "Look"}
+    )
     provider.anthropic().messages.create(model="claude-haiku-4-5", max_tokens=9, messages=messages)
 
 
@@ -63,7 +74,8 @@ def bedrock(provider):
     client = boto3.client("bedrock-runtime", "us-east-1", endpoint_url=provider.serve(), **keys)
     document = {"document": {"format": "pdf", "name": "a", "source": {"bytes": PDF}}}
     client.converse(
-        modelId="amazon.nova-lite-v1:0", messages=user({"image": {"format": "png", "source": {"bytes": PNG}}}, document)
+        modelId="amazon.nova-lite-v1:0",
+        messages=user({"image": {"format": "png", "source": {"bytes": PNG}}}, document),
     )
 
 
@@ -90,9 +102,13 @@ def test_each_shows_its_type_and_size_and_comes_back_whole(provider, store, site
 
 
 def test_ollama_names_no_type(provider, store, site):
-    ollama.Client(provider.serve()).chat("llava", [{"role": "user", "content": "Look", "images": [PNG]}])
+    ollama.Client(provider.serve()).chat(
+        "llava", [{"role": "user", "content": "Look", "images": [PNG]}]
+    )
 
-    assert [(one["media_type"], one["bytes"]) for one in attachments(site)] == [("image/png", len(PNG))]
+    assert [(one["media_type"], one["bytes"]) for one in attachments(site)] == [
+        ("image/png", len(PNG))
+    ]
 
 
 def test_what_could_run_is_a_download_and_a_link_is_never_fetched(provider, store, site):
@@ -107,7 +123,10 @@ def test_what_could_run_is_a_download_and_a_link_is_never_fetched(provider, stor
     script, linked, broken = attachments(site)
 
     headers = fetched(site, script).headers
-    assert (headers["content-type"], headers["content-disposition"][:10]) == ("application/octet-stream", "attachment")
+    assert (headers["content-type"], headers["content-disposition"][:10]) == (
+        "application/octet-stream",
+        "attachment",
+    )
     assert (linked["media_type"], linked["bytes"], broken["bytes"]) == ("image/jpeg", None, None)
     assert "The attached image" not in site.get("/evals/chats/1?step=call-1").text
 
@@ -116,5 +135,8 @@ def test_two_calls_with_the_same_words_keep_their_own_images(provider, store, si
     provider.ask(*user({"type": "text", "text": "Look"}))
     provider.ask(*user({"type": "text", "text": "Look"}, IMAGE))
 
-    assert (attachments(site), len(cli.data("context", "--call", 2)["messages"][0]["attachments"])) == ([], 1)
+    assert (
+        attachments(site),
+        len(cli.data("context", "--call", 2)["messages"][0]["attachments"]),
+    ) == ([], 1)
     assert f"[image/png, {len(PNG)} bytes] Look" in cli.text("context", "--call", 2)

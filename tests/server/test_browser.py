@@ -26,7 +26,9 @@ def landed(page, provider, store):
 def test_one_click_from_the_landing_page_to_the_loops_cause(landed):
     landed.get_by_role("link", name="loop").click()
 
-    expect(landed.locator(".finding").first).to_contain_text("grep ran 84 times and found nothing each time")
+    expect(landed.locator(".finding").first).to_contain_text(
+        "grep ran 84 times and found nothing each time"
+    )
     expect(landed.get_by_text("grep x84, all empty")).to_be_in_viewport()
     expect(landed.locator("#detail").get_by_text('"pattern": "flaky0"')).to_be_in_viewport()
 
@@ -123,7 +125,9 @@ def test_a_comment(landed, store):
     landed.keyboard.press("Control+Enter")
 
     expect(landed.get_by_text("Saved", exact=True)).to_be_visible()
-    assert [row.comment for row in store.query("SELECT * FROM eval_comments")] == ["It should give up sooner."]
+    assert [row.comment for row in store.query("SELECT * FROM eval_comments")] == [
+        "It should give up sooner."
+    ]
     landed.reload()
     expect(landed.get_by_label("Comment")).to_have_value("It should give up sooner.")
 
@@ -149,11 +153,17 @@ def test_the_feed_is_live_and_an_open_entry_stays_open(page):
 def test_markup_stays_text(page, provider, store):
     with otel_agent.session(MARKUP), chat_about(MARKUP, MARKUP):
         otel_agent.annotate(scenario_id=MARKUP)
-        Agent(provider, system=MARKUP, model=MARKUP).user(MARKUP).use(MARKUP, {MARKUP: MARKUP}, MARKUP).answer(MARKUP)
-    store.query("INSERT INTO eval_comments (trace_id, comment) SELECT trace_id, ? FROM llm_chats", MARKUP)
+        Agent(provider, system=MARKUP, model=MARKUP).user(MARKUP).use(
+            MARKUP, {MARKUP: MARKUP}, MARKUP
+        ).answer(MARKUP)
+    store.query(
+        "INSERT INTO eval_comments (trace_id, comment) SELECT trace_id, ? FROM llm_chats", MARKUP
+    )
     steps = ("chat-1", "tool-1", "call-1", "call-2&view=context", "call-2&view=raw")
     page.goto("/evals/chats/1")
-    session = page.get_by_role("link", name="Session").first.get_attribute("href").removeprefix("/evals")
+    session = (
+        page.get_by_role("link", name="Session").first.get_attribute("href").removeprefix("/evals")
+    )
 
     for path in ("/", "/analytics", "/logs", session, *(f"/chats/1?step={step}" for step in steps)):
         page.goto(f"/evals{path}")
@@ -197,7 +207,9 @@ def test_two_runs_side_by_side_and_a_chat_copied_as_a_scenario(page):
     page.get_by_role("link", name="Copy as scenario").click()
 
     expect(page.get_by_text("Copied")).to_be_visible()
-    assert "input: Can I still return the helmet?" in page.evaluate("navigator.clipboard.readText()")
+    assert "input: Can I still return the helmet?" in page.evaluate(
+        "navigator.clipboard.readText()"
+    )
 
 
 def test_a_long_chat_loads_its_steps_as_they_are_opened(page, provider, store):

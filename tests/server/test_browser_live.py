@@ -90,7 +90,10 @@ def test_raw_is_near_by_keyboard_and_a_copy_tells_the_truth(page, provider, stor
     expect(page.get_by_role("link", name="Raw", exact=True)).to_be_in_viewport(ratio=1)
     expect(page.get_by_role("link", name="Copied")).to_be_visible()
     assert page.evaluate("navigator.clipboard.readText()").encode() == provider.requests[0].body
-    page.route("**/response", lambda route: route.fulfill(status=503, body="<main><h1>It is busy.</h1></main>"))
+    page.route(
+        "**/response",
+        lambda route: route.fulfill(status=503, body="<main><h1>It is busy.</h1></main>"),
+    )
     page.get_by_role("link", name="Copy the response").click()
     expect(page.get_by_role("link", name="Not copied: It is busy.")).to_be_visible()
 
@@ -133,10 +136,17 @@ def tls_proxy(target):
 
     class Handler(QuietHandler):
         def do_GET(self):
-            headers = {name: value for name, value in self.headers.items() if name.lower() != "host"}
-            with contextlib.closing(http.client.HTTPConnection(urlsplit(target).netloc)) as upstream:
+            headers = {
+                name: value for name, value in self.headers.items() if name.lower() != "host"
+            }
+            with contextlib.closing(
+                http.client.HTTPConnection(urlsplit(target).netloc)
+            ) as upstream:
                 upstream.request(
-                    self.command, self.path, self.rfile.read(int(self.headers.get("content-length", 0))), headers
+                    self.command,
+                    self.path,
+                    self.rfile.read(int(self.headers.get("content-length", 0))),
+                    headers,
                 )
                 self.send_response((answer := upstream.getresponse()).status)
                 for name, value in answer.getheaders():
@@ -194,7 +204,9 @@ def test_signing_in_and_out_of_two_servers_one_of_them_behind_tls(browser, store
         assert [page.goto(f"{url}/evals").status for url in (secure, other)] == [401, 200]
 
 
-def test_the_recipes_of_an_empty_store_work_when_pasted_elsewhere(browser, default_store, monkeypatch, tmp_path):
+def test_the_recipes_of_an_empty_store_work_when_pasted_elsewhere(
+    browser, default_store, monkeypatch, tmp_path
+):
     default_store.path = tmp_path / "Ann's traces" / "a.sqlite"
     with (
         serve("--db", "Ann's traces/a.sqlite", OTEL_AGENT_TOKEN=TOKEN) as url,
@@ -210,6 +222,11 @@ def test_the_recipes_of_an_empty_store_work_when_pasted_elsewhere(browser, defau
         os.rename(script(CALL, "call()"), "agent.py")
         run("sh", "-c", command)
         run("python", script(program, "answer('hello')"))
-        run("sh", "-c", f"{variables}\notel-agent run --db none -- python agent.py", OTEL_AGENT_TOKEN=TOKEN)
+        run(
+            "sh",
+            "-c",
+            f"{variables}\notel-agent run --db none -- python agent.py",
+            OTEL_AGENT_TOKEN=TOKEN,
+        )
 
         eventually(lambda: len(default_store.chats()) == 3)

@@ -16,7 +16,11 @@ from support.web import serve
 
 pytestmark = pytest.mark.slow
 
-CALL = {"gen_ai.operation.name": "chat", "gen_ai.provider.name": "openai", "gen_ai.request.model": "gpt-5"}
+CALL = {
+    "gen_ai.operation.name": "chat",
+    "gen_ai.provider.name": "openai",
+    "gen_ai.request.model": "gpt-5",
+}
 CALL |= {"gen_ai.usage.input_tokens": 1000, "gen_ai.usage.output_tokens": 100}
 SIGNED = [("authorization", "Bearer a-long-token")]
 
@@ -29,30 +33,47 @@ def address(default_store):
 
 
 def test_spans_and_logs(address, application, default_store):
-    options = {"endpoint": address, "insecure": True, "headers": SIGNED, "compression": grpc.Compression.Gzip}
+    options = {
+        "endpoint": address,
+        "insecure": True,
+        "headers": SIGNED,
+        "compression": grpc.Compression.Gzip,
+    }
     application.add_span_processor(SimpleSpanProcessor(OTLPSpanExporter(**options)))
     logs = LoggerProvider(shutdown_on_exit=False)
     logs.add_log_record_processor(SimpleLogRecordProcessor(OTLPLogExporter(**options)))
 
     with application.get_tracer("theirs").start_as_current_span("chat", attributes=CALL):
         logs.get_logger("theirs").emit(event_name="gen_ai.user.message", body={"content": "Hi"})
-        logs.get_logger("theirs").emit(event_name="gen_ai.choice", body={"message": {"content": "Hello."}})
+        logs.get_logger("theirs").emit(
+            event_name="gen_ai.choice", body={"message": {"content": "Hello."}}
+        )
 
     chat = default_store.only_chat()
-    assert (chat.user_message, chat.assistant_message, chat.estimated_cost_usd) == ("Hi", "Hello.", 0.00225)
+    assert (chat.user_message, chat.assistant_message, chat.estimated_cost_usd) == (
+        "Hi",
+        "Hello.",
+        0.00225,
+    )
 
 
 def test_it_has_the_same_token_and_limits(address):
     def refusal(body, metadata):
         with grpc.insecure_channel(address) as channel, pytest.raises(grpc.RpcError) as raised:
-            channel.unary_unary("/opentelemetry.proto.collector.trace.v1.TraceService/Export")(body, metadata=metadata)
+            channel.unary_unary("/opentelemetry.proto.collector.trace.v1.TraceService/Export")(
+                body, metadata=metadata
+            )
         return raised.value.code().name
 
-    assert [refusal(b"", given) for given in ([], [("authorization", "Bearer no")])] == ["UNAUTHENTICATED"] * 2
+    assert [refusal(b"", given) for given in ([], [("authorization", "Bearer no")])] == [
+        "UNAUTHENTICATED"
+    ] * 2
     assert refusal(b"\x0a\xff", SIGNED) == "INVALID_ARGUMENT"
     assert refusal(bytes((64 << 20) + 1), SIGNED) == "RESOURCE_EXHAUSTED"
 
 
 def test_a_port_that_is_taken():
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "another with --grpc-port" in cli.refusal("serve", "--port", 0, "--grpc-port", taken.getsockname()[1])
+        assert "another with --grpc-port" in cli.refusal(
+            "serve", "--port", 0, "--grpc-port", taken.getsockname()[1]
+        )

@@ -18,7 +18,9 @@ from support.web import serve
 
 
 def ask(provider, messages, model="gpt-5"):
-    return provider.http().post("http://model.invalid/v1/chat/completions", json={"model": model, "messages": messages})
+    return provider.http().post(
+        "http://model.invalid/v1/chat/completions", json={"model": model, "messages": messages}
+    )
 
 
 def test_every_step_of_a_long_chat_is_a_few_links_away(provider, store, site, monkeypatch):
@@ -36,23 +38,35 @@ def test_every_step_of_a_long_chat_is_a_few_links_away(provider, store, site, mo
         page = site.get("/evals/chats/1", params={"step": step}).text
         shown.update(here := re.findall(r'<a id="(\w+-\d+)" class="step"', page))
         assert (step in here, len(here) < 20) == (True, True)
-        waiting += set(re.findall(r'class="step closed" href="[^"]*step=([\w-]+)', page)) - visited - {*waiting}
+        waiting += (
+            set(re.findall(r'class="step closed" href="[^"]*step=([\w-]+)', page))
+            - visited
+            - {*waiting}
+        )
 
     assert (len(shown), len(site.data("/chats/1")["calls"])) == (61, 30)
 
 
 @pytest.mark.both_stores
 @pytest.mark.parametrize("seed", range(3))
-def test_a_long_session_has_the_figures_of_a_short_one(provider, default_store, clock, site, monkeypatch, seed):
+def test_a_long_session_has_the_figures_of_a_short_one(
+    provider, default_store, clock, site, monkeypatch, seed
+):
     def work(depth):
         for _ in range(rng.randrange(4)):
             clock.wait(rng.random())
             model = rng.choice(["gpt-5", "gpt-4o-mini", "gpt-5", "unlisted"][: 2 + seed])
-            usage = {"input": rng.randrange(900, 999), "cached": rng.choice([0, 800]), "model": model}
+            usage = {
+                "input": rng.randrange(900, 999),
+                "cached": rng.choice([0, 800]),
+                "model": model,
+            }
             provider.fail(500) if rng.random() < 0.1 else provider.reply(**usage)
             ask(provider, [{"role": "user", "content": "hello"}], model)
             if depth < 2 and rng.random() < 0.4:
-                otel_agent.traced_tool(otel_agent.traced_chat(helper=rng.choice("ab"))(work))(depth + 1)
+                otel_agent.traced_tool(otel_agent.traced_chat(helper=rng.choice("ab"))(work))(
+                    depth + 1
+                )
 
     rng = random.Random(seed)
     otel_agent.init(session="long")
@@ -82,7 +96,9 @@ def test_kept_sums_of_days_follow_every_change(agent, store, clock, site, monkey
 
     clock.wait(-5 * 86_400)
     for day in range(5):
-        agent.user(f"day {day}").use("grep", {"day": day}, "found", seconds=1, model="gpt-4o-mini").answer()
+        agent.user(f"day {day}").use(
+            "grep", {"day": day}, "found", seconds=1, model="gpt-4o-mini"
+        ).answer()
         clock.wait(86_400)
     last_start, since = store.chats()[-1].ts, store.chats()[2].ts
     check()
@@ -103,7 +119,10 @@ def test_kept_sums_of_days_follow_every_change(agent, store, clock, site, monkey
 def test_a_resent_history_waits_in_the_queue_only_once(provider, store, monkeypatch):
     monkeypatch.setattr(span_queue, "_MOST_WHOLE_BYTES", 0)
     monkeypatch.setattr(span_queue, "_MOST_CONTENT_BYTES", 400_000)
-    rng, histories = random.Random(14), [[{"role": "user", "content": name * 9000}] * 2 for name in "ab"]
+    rng, histories = (
+        random.Random(14),
+        [[{"role": "user", "content": name * 9000}] * 2 for name in "ab"],
+    )
     assert otel_agent.flush()
     with store.connect() as other, otel_agent.chat():
         other.execute("BEGIN IMMEDIATE")
@@ -115,18 +134,31 @@ def test_a_resent_history_waits_in_the_queue_only_once(provider, store, monkeypa
             ask(provider, history)
 
     assert sum(len(request.body) for request in provider.requests) > 2_000_000
-    assert [store.bodies(call)[0] for call in store.calls()] == [request.body for request in provider.requests]
+    assert [store.bodies(call)[0] for call in store.calls()] == [
+        request.body for request in provider.requests
+    ]
 
 
 @pytest.mark.slow
 @pytest.mark.both_stores
 def test_one_trace_through_several_servers_at_once(default_store):
     def span(trace, number):
-        fields = {"gen_ai.operation.name": "chat" if number > 1 else "invoke_agent", "gen_ai.request.model": "gpt-5"}
-        usage = {"gen_ai.usage.input_tokens": 100, "gen_ai.usage.output_tokens": 20} if number > 1 else {}
+        fields = {
+            "gen_ai.operation.name": "chat" if number > 1 else "invoke_agent",
+            "gen_ai.request.model": "gpt-5",
+        }
+        usage = (
+            {"gen_ai.usage.input_tokens": 100, "gen_ai.usage.output_tokens": 20}
+            if number > 1
+            else {}
+        )
         pairs = [{"key": key, "value": {"stringValue": value}} for key, value in fields.items()]
         pairs += [{"key": key, "value": {"intValue": value}} for key, value in usage.items()]
-        ids = {"traceId": f"{trace:032x}", "spanId": f"{number:016x}", "parentSpanId": f"{1:016x}" * (number > 1)}
+        ids = {
+            "traceId": f"{trace:032x}",
+            "spanId": f"{number:016x}",
+            "parentSpanId": f"{1:016x}" * (number > 1),
+        }
         return ids | {
             "name": "step",
             "startTimeUnixNano": 10**18,
@@ -135,7 +167,11 @@ def test_one_trace_through_several_servers_at_once(default_store):
         }
 
     def send(start):
-        export = {"resourceSpans": [{"scopeSpans": [{"scope": {"name": "theirs"}, "spans": spans[start : start + 4]}]}]}
+        export = {
+            "resourceSpans": [
+                {"scopeSpans": [{"scope": {"name": "theirs"}, "spans": spans[start : start + 4]}]}
+            ]
+        }
         url, headers = f"{urls[start % 3]}/v1/traces", {"content-type": "application/json"}
         return client.post(url, content=json.dumps(export), headers=headers).status_code
 
@@ -146,5 +182,7 @@ def test_one_trace_through_several_servers_at_once(default_store):
         with ThreadPoolExecutor(6) as pool:
             assert set(pool.map(send, range(0, len(spans), 4))) == {200}
 
-    assert [(chat.llm_calls_count, chat.total_tokens) for chat in default_store.chats()] == [(99, 99 * 120)] * 3
+    assert [(chat.llm_calls_count, chat.total_tokens) for chat in default_store.chats()] == [
+        (99, 99 * 120)
+    ] * 3
     assert cli.data("usage")["total"]["cost_usd"] == pytest.approx(297 * 0.000325)

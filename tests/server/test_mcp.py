@@ -13,7 +13,9 @@ from support.processes import BIN
 
 def session_with_the_server(work):
     async def main():
-        command = mcp.StdioServerParameters(command=str(BIN / "otel-agent"), args=["mcp"], env=dict(os.environ))
+        command = mcp.StdioServerParameters(
+            command=str(BIN / "otel-agent"), args=["mcp"], env=dict(os.environ)
+        )
         async with mcp.Client(command) as client:
 
             async def ask(tool, **arguments):
@@ -43,10 +45,19 @@ def test_a_coding_agent_finds_the_loop_and_reads_its_call(provider, store):
         call = await ask("read_call", call=finding["first_call"])
         assert (finding["kind"], call["answer"]) == ("loop", 'grep({"pattern": "flaky0"})')
         assert (await ask("diagnose", since="1d"))["problems"][0]["title"] == "A loop of grep"
-        assert (await ask("usage", by="user", where=["user=ann"]))["groups"][0]["cost_usd"] == 0.013975
+        assert (await ask("usage", by="user", where=["user=ann"]))["groups"][0][
+            "cost_usd"
+        ] == 0.013975
         pages = [await ask("read_call", page=page) for page in (1, 2, 3)]
-        assert [(len(page["calls"]), page.get("next_page")) for page in pages] == [(20, 2), (20, 3), (3, None)]
-        body = [(await ask("read_call", call=1, part="request", page=page))["text"] for page in (1, 2, 3, 4)]
+        assert [(len(page["calls"]), page.get("next_page")) for page in pages] == [
+            (20, 2),
+            (20, 3),
+            (3, None),
+        ]
+        body = [
+            (await ask("read_call", call=1, part="request", page=page))["text"]
+            for page in (1, 2, 3, 4)
+        ]
         assert "".join(body).encode() == provider.requests[0].body
         assert 'no session "nope"' in await ask("diagnose", session="nope")
         assert "is not an age" in await ask("usage", since="soon")

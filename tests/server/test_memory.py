@@ -37,13 +37,23 @@ def test_the_receiver(default_store):
         ]
         heavy = call(4, b"[%s{}]" % (b"{}," * 290_000))
         assert b"a span may have 16 MiB" in post(export(b"".join([*too_heavy, heavy]))).content
-        assert "partialSuccess" in post(json_export(b'{"events":[%s{}]}' % (b"{}," * 290_000)), JSON).json()
+        assert (
+            "partialSuccess"
+            in post(json_export(b'{"events":[%s{}]}' % (b"{}," * 290_000)), JSON).json()
+        )
 
-        text = json.dumps([{"role": "user", "parts": [{"type": "text", "content": "😀" + "x" * MIB}]}]).encode()
+        text = json.dumps(
+            [{"role": "user", "parts": [{"type": "text", "content": "😀" + "x" * MIB}]}]
+        ).encode()
         body = export(b"".join(call(10 + n, text) for n in range(60)))
         with ThreadPoolExecutor(30) as pool:
-            send = lambda _: client.post("/v1/traces", content=body, headers={"content-type": PROTOBUF})  # noqa: E731
-            answers = {(one.status_code, one.headers.get("retry-after")) for one in pool.map(send, range(30))}
+            send = lambda _: client.post(
+                "/v1/traces", content=body, headers={"content-type": PROTOBUF}
+            )
+            answers = {
+                (one.status_code, one.headers.get("retry-after"))
+                for one in pool.map(send, range(30))
+            }
 
     assert answers == {(200, None), (503, "2")}
     assert len(default_store.calls()) == 61
@@ -55,7 +65,9 @@ def test_a_warning_of_the_proxy_comes_once(provider, capfd):
     with under_500_mb("proxy", "--upstream", provider.serve()) as client:
         for _ in range(3):
             with pytest.raises(httpx2.RemoteProtocolError):
-                client.post("/v1/chat/completions", json={"model": "gpt-5", "messages": [], "stream": True})
+                client.post(
+                    "/v1/chat/completions", json={"model": "gpt-5", "messages": [], "stream": True}
+                )
 
     (line,) = capfd.readouterr().err.splitlines()
     assert "broke off a response" in line
@@ -64,15 +76,28 @@ def test_a_warning_of_the_proxy_comes_once(provider, capfd):
 def test_the_proxy(provider, default_store):
     def post(messages, **headers):
         body = b'{"model":"gpt-5","messages":[%s]}' % messages
-        return client.post("/v1/chat/completions", content=gzip.compress(body, 1) if headers else body, headers=headers)
+        return client.post(
+            "/v1/chat/completions",
+            content=gzip.compress(body, 1) if headers else body,
+            headers=headers,
+        )
 
     provider.model = lambda _: provider.requests.clear() or Reply()
-    large, packed = b'{"role":"user","content":"%s"}' % (b"x" * 60 * MIB), {"content-encoding": "gzip"}
-    with under_500_mb("proxy", "--upstream", provider.serve()) as client, ThreadPoolExecutor(15) as pool:
+    large, packed = (
+        b'{"role":"user","content":"%s"}' % (b"x" * 60 * MIB),
+        {"content-encoding": "gzip"},
+    )
+    with (
+        under_500_mb("proxy", "--upstream", provider.serve()) as client,
+        ThreadPoolExecutor(15) as pool,
+    ):
         assert post(b"{}," * 20 * MIB + b"{}", **packed).status_code == 413
         assert post(b"{}," * 490_000 + b"{}").status_code == 413
         assert post(b"{}," * 99_000 + b"{}").status_code == 200
         answers = list(pool.map(lambda n: post(large, **(packed if n % 2 else {})), range(30)))
 
-    assert {(one.status_code, one.headers.get("retry-after")) for one in answers} == {(200, None), (503, "2")}
+    assert {(one.status_code, one.headers.get("retry-after")) for one in answers} == {
+        (200, None),
+        (503, "2"),
+    }
     assert len(default_store.calls()) == 1 + sum(one.status_code == 200 for one in answers)

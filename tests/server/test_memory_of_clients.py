@@ -46,11 +46,14 @@ def command(*arguments):
 
 
 @pytest.mark.parametrize(
-    ("status", "said"), [(200, "the judge's reply is over the limit of 1 MiB"), (403, "the judge answered 403")]
+    ("status", "said"),
+    [(200, "the judge's reply is over the limit of 1 MiB"), (403, "the judge answered 403")],
 )
 def test_the_judge(status, said, server, provider, store):
     provider.ask()
-    Path("otel-agent.toml").write_text(f'[judge]\nmodel = "gpt-5"\nurl = "{answer_with_600_mib(server, status)}/v1"')
+    Path("otel-agent.toml").write_text(
+        f'[judge]\nmodel = "gpt-5"\nurl = "{answer_with_600_mib(server, status)}/v1"'
+    )
     assert store.only_chat().assistant_message == "ok"
 
     assert said in run_under_500_mb(command("judge", "polite", "It is polite"), status=1)
@@ -61,7 +64,9 @@ def test_a_scenarios_application(server):
         "dataset_id: shop\nscenarios:\n- {id: hello, input: Hello, expectations: {max_llm_calls: 1}}"
     )
 
-    said = run_under_500_mb(command("evals", "scenarios.yaml", "--url", answer_with_600_mib(server, 500)), status=1)
+    said = run_under_500_mb(
+        command("evals", "scenarios.yaml", "--url", answer_with_600_mib(server, 500)), status=1
+    )
 
     assert "the application answered 500" in said
 

@@ -11,7 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from support.memory import MIB, PROTOBUF, attribute, call, export, field, json_export, span, under_500_mb
+from support.memory import (
+    MIB,
+    PROTOBUF,
+    attribute,
+    call,
+    export,
+    field,
+    json_export,
+    span,
+    under_500_mb,
+)
 from support.processes import eventually, free_ports
 from support.provider import Raw
 
@@ -20,7 +30,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 SECRET = b"sk-ant-api03-" + b"a1B2" * 10
 EMOJI, ESCAPED_EMOJI = "😀".encode(), rb"\ud83d\ude00"
 USAGE = b'"usage":{"prompt_tokens":1000,"completion_tokens":100}'
-TOOL_CALL = b'"tool_calls":[{"id":"call_%d","type":"function","function":{"name":"read","arguments":"{}"}}]'
+TOOL_CALL = (
+    b'"tool_calls":[{"id":"call_%d","type":"function","function":{"name":"read","arguments":"{}"}}]'
+)
 EXPORT = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 
 
@@ -39,11 +51,16 @@ def request(*messages):
 
 
 def completion(fields=b'"content":"ok"'):
-    return b'{"model":"gpt-5","choices":[{"message":{%s},"finish_reason":"stop"}],%s}' % (fields, USAGE)
+    return b'{"model":"gpt-5","choices":[{"message":{%s},"finish_reason":"stop"}],%s}' % (
+        fields,
+        USAGE,
+    )
 
 
 def stream(pieces):
-    events = [b'{"model":"gpt-5","choices":[{"delta":{"content":"%s"}}]}' % piece for piece in pieces]
+    events = [
+        b'{"model":"gpt-5","choices":[{"delta":{"content":"%s"}}]}' % piece for piece in pieces
+    ]
     events.append(b'{"model":"gpt-5","choices":[{"delta":{},"finish_reason":"stop"}],%s}' % USAGE)
     return b"".join(b"data: %s\n\n" % event for event in [*events, b"[DONE]"])
 
@@ -89,8 +106,12 @@ REQUESTS = {
     "only escapes": lambda: request(message(b"user", text(8, line=ESCAPED_EMOJI + rb"\\n%20"))),
     "half an emoji": lambda: request(message(b"user", text(30, EMOJI + rb"\ud83d"))),
     "system": lambda: request(message(b"system", text(30)), message(b"user", b"Hi")),
-    "many messages": lambda: request(*[message(b"user", b"%d %s" % (n, text(0.1))) for n in range(300)]),
-    "many parts": lambda: request(b'{"role":"user","content":[%s]}' % text_parts([EMOJI + b"x" * 500] * 60_000)),
+    "many messages": lambda: request(
+        *[message(b"user", b"%d %s" % (n, text(0.1))) for n in range(300)]
+    ),
+    "many parts": lambda: request(
+        b'{"role":"user","content":[%s]}' % text_parts([EMOJI + b"x" * 500] * 60_000)
+    ),
     "largest": lambda: request(message(b"user", text(63.9, EMOJI + rb"\ud83d"))),
 }
 
@@ -105,7 +126,9 @@ def test_large_requests_to_the_proxy(kind, provider, default_store):
             return post(client, packed, **{"content-encoding": "gzip"})
         return post(client, body)
 
-    with under_500_mb("proxy", "--upstream", upstream(provider, lambda: Raw([completion()]))) as client:
+    with under_500_mb(
+        "proxy", "--upstream", upstream(provider, lambda: Raw([completion()]))
+    ) as client:
         assert at_once(3, send) == [200] * 3
         wait_until_stored(default_store, 3)
 
@@ -121,9 +144,14 @@ def test_a_large_tool_result_stays_in_its_chat(provider, default_store):
     question = message(b"user", b"Read the log.")
     result = b'{"role":"tool","tool_call_id":"call_1","content":"%s"}' % (EMOJI + b"x" * 30_000_000)
 
-    with under_500_mb("proxy", "--upstream", upstream(provider, lambda: Raw([next(answers)]))) as client:
+    with under_500_mb(
+        "proxy", "--upstream", upstream(provider, lambda: Raw([next(answers)]))
+    ) as client:
         assert post(client, request(question)) == 200
-        assert post(client, request(question, b'{"role":"assistant",%s}' % (TOOL_CALL % 1), result)) == 200
+        assert (
+            post(client, request(question, b'{"role":"assistant",%s}' % (TOOL_CALL % 1), result))
+            == 200
+        )
 
     assert default_store.only_chat().user_message == "Read the log."
     (tool,) = default_store.tools()
@@ -137,7 +165,10 @@ def test_many_large_chats_that_wait_for_a_tool_or_a_retry(status, provider, defa
 
     with under_500_mb("proxy", "--upstream", upstream(provider, lambda: next(answers))) as client:
         for number in range(40):
-            assert post(client, request(message(b"user", b"%d %s" % (number, EMOJI + b"x" * 5 * MIB)))) == status
+            assert (
+                post(client, request(message(b"user", b"%d %s" % (number, EMOJI + b"x" * 5 * MIB))))
+                == status
+            )
 
     assert len(default_store.chats()) == 40
     assert [one.cut for one in default_store.calls()] == [0] * 40
@@ -145,7 +176,9 @@ def test_many_large_chats_that_wait_for_a_tool_or_a_retry(status, provider, defa
 
 RESPONSES = {
     "text": lambda: completion(b'"content":"%s"' % text(30)),
-    "image": lambda: completion(b'"content":"%s"' % (base64.b64encode(random.randbytes(22 * MIB)) + ESCAPED_EMOJI)),
+    "image": lambda: completion(
+        b'"content":"%s"' % (base64.b64encode(random.randbytes(22 * MIB)) + ESCAPED_EMOJI)
+    ),
     "values": lambda: completion(b'"content":"ok","annotations":[%s{}]' % (b"{}," * 10 * MIB)),
     "endless": lambda: completion(b'"content":"%s"' % text(150)),
     "stream": lambda: stream([SECRET[:20], SECRET[20:] + b" ", *[EMOJI + b"x" * 1000] * 50_000]),
@@ -162,7 +195,10 @@ def test_large_responses_to_the_proxy(kind, encoding, provider, default_store):
     answer = Raw([body], headers={"content-encoding": encoding})
 
     with under_500_mb("proxy", "--upstream", upstream(provider, lambda: answer)) as client:
-        assert at_once(6, lambda number: post(client, request(message(b"user", b"%d" % number)))) == [200] * 6
+        assert (
+            at_once(6, lambda number: post(client, request(message(b"user", b"%d" % number))))
+            == [200] * 6
+        )
         wait_until_stored(default_store, 6)
 
     assert_counted(default_store, 6)
@@ -171,7 +207,10 @@ def test_large_responses_to_the_proxy(kind, encoding, provider, default_store):
 
 
 def large_call(number, mebibytes, emoji=EMOJI):
-    return call(number, b'[{"role":"user","parts":[{"type":"text","content":"%s"}]}]' % text(mebibytes, emoji))
+    return call(
+        number,
+        b'[{"role":"user","parts":[{"type":"text","content":"%s"}]}]' % text(mebibytes, emoji),
+    )
 
 
 def large_tool(number, mebibytes):
@@ -181,7 +220,11 @@ def large_tool(number, mebibytes):
 
 def large_answer(number, operation):
     messages = b'[{"role":"assistant","parts":[{"type":"text","content":"%s"}]}]' % text(15.5)
-    return span(number, attribute(b"gen_ai.operation.name", operation) + attribute(b"gen_ai.output.messages", messages))
+    return span(
+        number,
+        attribute(b"gen_ai.operation.name", operation)
+        + attribute(b"gen_ai.output.messages", messages),
+    )
 
 
 SPANS = {
@@ -197,7 +240,9 @@ SPANS = {
 
 @pytest.mark.parametrize("kind", SPANS)
 def test_large_spans_over_http(kind, default_store):
-    padding = field(15, bytes(31 * MIB))  # a field that OTLP does not have, which fills the room but is quick to skip
+    padding = field(
+        15, bytes(31 * MIB)
+    )  # a field that OTLP does not have, which fills the room but is quick to skip
     bodies = [gzip.compress(export(SPANS[kind](1) + SPANS[kind](2)) + padding, 1)]
     bodies += [export(span(number)) + padding for number in (3, 4)]
 
@@ -209,15 +254,24 @@ def test_large_spans_over_http(kind, default_store):
         assert at_once(3, send) == [200] * 3
 
     table = {"tools": "tool_calls", "others": "spans", "agents": "llm_chats"}.get(kind, "llm_calls")
-    assert len(default_store.query(f"SELECT id FROM {table} WHERE span_id < '0000000000000003'")) == 2
+    assert (
+        len(default_store.query(f"SELECT id FROM {table} WHERE span_id < '0000000000000003'")) == 2
+    )
 
 
 def test_large_spans_in_json(default_store):
     def one(number):
         messages = b'[{"role":"user","parts":[{"type":"text","content":"%s"}]}]' % text(14.5)
         values = {"gen_ai.operation.name": "chat", "gen_ai.input.messages": messages.decode()}
-        attributes = [{"key": key, "value": {"stringValue": value}} for key, value in values.items()]
-        fields = {"traceId": f"{number:032x}", "spanId": f"{number:016x}", "name": "\ud83d", "attributes": attributes}
+        attributes = [
+            {"key": key, "value": {"stringValue": value}} for key, value in values.items()
+        ]
+        fields = {
+            "traceId": f"{number:032x}",
+            "spanId": f"{number:016x}",
+            "name": "\ud83d",
+            "attributes": attributes,
+        }
         return json.dumps(fields).encode()
 
     with under_500_mb("serve") as client:
@@ -231,7 +285,9 @@ def test_large_spans_in_json(default_store):
 def test_many_senders_over_grpc(compression, default_store):
     def send(sender):
         body = export(large_call(1 + sender, 0.01 if sender % 8 else 15.5))
-        body += field(15, bytes(16 * MIB - len(body) - 10))  # up to the limit, with a field that OTLP does not have
+        body += field(
+            15, bytes(16 * MIB - len(body) - 10)
+        )  # up to the limit, with a field that OTLP does not have
         while True:
             try:
                 return export_over_grpc(body)
@@ -251,5 +307,7 @@ def test_many_senders_over_grpc(compression, default_store):
         with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
             export_over_grpc(field(1, bytes(600 * MIB)))
 
-    assert [b"texts that hold an emoji were cut" in answer for answer in answers] == ([True] + [False] * 7) * 2
+    assert [b"texts that hold an emoji were cut" in answer for answer in answers] == (
+        [True] + [False] * 7
+    ) * 2
     assert sorted(one.cut for one in default_store.calls()) == [0] * 14 + [1] * 2

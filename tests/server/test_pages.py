@@ -46,7 +46,10 @@ def test_the_list_has_each_chats_figures_and_findings(agent, site):
 
     figures = ("status", "model", "cost_usd", "total_tokens", "tool_calls", "cache_read_share")
     assert [looping[name] for name in figures] == ["ok", "gpt-5", 0.004225, 1560, 12, 0]
-    assert ([finding["kind"] for finding in looping["findings"]], healthy["findings"]) == (["loop"], [])
+    assert ([finding["kind"] for finding in looping["findings"]], healthy["findings"]) == (
+        ["loop"],
+        [],
+    )
     assert f"{FLAKY} loop gpt-5 ok $0.00422 1,560 0% 12" in site.words("/")
 
 
@@ -115,10 +118,16 @@ def test_a_loop_is_one_folded_step(agent, site):
     review = runaway(agent) and site.chat(FLAKY)
 
     assert outline(review["steps"]) == [{"chat": ["grep x12, all empty", "gpt-5"]}]
-    assert review["findings"][0]["message"].startswith("grep ran 12 times and found nothing each time")
+    assert review["findings"][0]["message"].startswith(
+        "grep ran 12 times and found nothing each time"
+    )
     assert [call["input_tokens"] for call in review["calls"]] == [100] * 13
     tool = site.chat(FLAKY, step=review["findings"][0]["steps"][0])["detail"]
-    assert (tool["name"], tool["arguments"], tool["result"]) == ("grep", {"pattern": "flaky0"}, "[]")
+    assert (tool["name"], tool["arguments"], tool["result"]) == (
+        "grep",
+        {"pattern": "flaky0"},
+        "[]",
+    )
 
 
 def test_sub_agents_are_nested_and_counted_apart(varied, site):
@@ -127,26 +136,39 @@ def test_sub_agents_are_nested_and_counted_apart(varied, site):
     assert outline(review["steps"]) == [
         {"lead": ["gpt-5", "checkpoint", {"prompt_build": [{"helper": ["gpt-5-mini"]}]}]}
     ]
-    assert (review["chat"]["cost_usd"], review["with_sub_agents"]["cost_usd"]) == (0.000325, 0.00039)
+    assert (review["chat"]["cost_usd"], review["with_sub_agents"]["cost_usd"]) == (
+        0.000325,
+        0.00039,
+    )
 
 
 def test_a_call_shows_what_is_new_and_on_request_everything(agent, provider, site):
-    agent.user("read it").use("read", {}, "x" * 500).use("read", {"more": 1}, "short").answer("Done.")
+    agent.user("read it").use("read", {}, "x" * 500).use("read", {"more": 1}, "short").answer(
+        "Done."
+    )
     step = site.chat("read it")["calls"][2]["step"]
 
     def messages(view):
-        return [(m["role"], m["size"]) for m in site.chat("read it", step=step, view=view)["detail"]["messages"]]
+        return [
+            (m["role"], m["size"])
+            for m in site.chat("read it", step=step, view=view)["detail"]["messages"]
+        ]
 
     assert messages("new") == messages("context")[-2:] == [("assistant", 16), ("tool", 5)]
     assert (len(messages("context")), messages("size")[0]) == (6, ("tool", 500))
-    assert site.chat("read it", step=step, view="raw")["detail"]["bodies"]["response"] == provider.bodies[2].decode()
+    assert (
+        site.chat("read it", step=step, view="raw")["detail"]["bodies"]["response"]
+        == provider.bodies[2].decode()
+    )
     assert site.get(f"/evals/chats/1/{step}/request").content == provider.requests[2].body
 
 
 def test_a_retry_links_to_its_earlier_attempts(provider, store, site):
     provider.fail(429)
     provider.fail(500)
-    provider.openai(max_retries=2).chat.completions.create(model="gpt-5", messages=[{"role": "user", "content": "hi"}])
+    provider.openai(max_retries=2).chat.completions.create(
+        model="gpt-5", messages=[{"role": "user", "content": "hi"}]
+    )
 
     words = site.words("/chats/1", step=site.chat("hi")["calls"][2]["step"])
 
@@ -176,7 +198,9 @@ def test_a_comment_is_saved_changed_and_removed(provider, store, site):
 
     site.put("/evals/api/chats/1/comment", json={"comment": "fine"})
     assert site.put("/evals/api/chats/1/comment", json={"text": "oops"}).status_code == 400
-    assert site.put("/evals/api/chats/1/comment", json={"comment": "x" * (1 << 20)}).status_code == 413
+    assert (
+        site.put("/evals/api/chats/1/comment", json={"comment": "x" * (1 << 20)}).status_code == 413
+    )
     assert site.data("/chats/1")["comment"] == "fine"
 
     site.put("/evals/api/chats/1/comment", json={"comment": " "})
@@ -197,10 +221,16 @@ def test_links_to_jaeger_and_by_trace_id(provider, store, site):
 def test_a_session_and_the_analytics_agree_with_the_terminal(varied, site):
     session, analytics = site.data("/sessions/monday%2Fa%20b"), site.data("/analytics")
 
-    assert (session["info"], session["report"]) == (cli.data("info", "monday"), cli.data("report", "monday"))
+    assert (session["info"], session["report"]) == (
+        cli.data("info", "monday"),
+        cli.data("report", "monday"),
+    )
     for part in analytics["breakdowns"]:
         assert part["groups"] == cli.data("usage", "--by", part["by"])["groups"]
-    assert [point["cost_usd"] for point in analytics["over_time"] if point["chats"]] == [0.00039, 0.004875]
+    assert [point["cost_usd"] for point in analytics["over_time"] if point["chats"]] == [
+        0.00039,
+        0.004875,
+    ]
     assert "Cost $0.00526+ 1 call of unknown cost" in site.words("/analytics")
 
 
@@ -224,7 +254,9 @@ def follow_every_link(site, root):
                 waiting += [
                     link
                     for link in links
-                    if not re.search("since=|sort=.*&|/chats/.*(sort|session|helper|model|scenario)=", link)
+                    if not re.search(
+                        "since=|sort=.*&|/chats/.*(sort|session|helper|model|scenario)=", link
+                    )
                 ]
     assert all(url.startswith(root) for url in seen)
     return seen
@@ -255,7 +287,9 @@ def test_an_ra_h_file_shows_and_is_left_as_it_is(tables):
     follow_every_link(site, "/evals")
 
     cost = "$0.0300" if tables is ra_h.NEW_RA_H else "unknown"
-    assert f"scenario search-1 ra-h gpt-5 ok {cost} 1,000 unknown 6 9.0s" in site.words("/", q="bees")
+    assert f"scenario search-1 ra-h gpt-5 ok {cost} 1,000 unknown 6 9.0s" in site.words(
+        "/", q="bees"
+    )
     assert outline(site.data("/chats/3")["steps"]) == [{"ra-h": ["queryNodes x6, all empty"]}]
     assert site.data("/chats/1")["comment"] == ("looks right" if tables is ra_h.NEW_RA_H else None)
     assert Path("theirs.sqlite").read_bytes() == before
@@ -266,7 +300,10 @@ def test_an_ra_h_file_shows_and_is_left_as_it_is(tables):
 @pytest.mark.sqlite_only
 def test_before_anything_is_recorded(site):
     assert "otel-agent run -- python agent.py" in site.words("/")
-    assert ("No chats" in site.words("/analytics"), "Nothing is logged yet" in site.words("/logs")) == (True, True)
+    assert (
+        "No chats" in site.words("/analytics"),
+        "Nothing is logged yet" in site.words("/logs"),
+    ) == (True, True)
     assert not Path("logs").exists()
 
 

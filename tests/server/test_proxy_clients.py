@@ -52,24 +52,41 @@ def test_a_call_that_the_program_and_the_proxy_record_counts_once(provider, defa
 
     chat, _ = default_store.chats()
     assert (chat.llm_calls_count, chat.tool_calls_count, chat.estimated_cost_usd) == (2, 1, 0.00065)
-    assert (len(default_store.calls()), len(default_store.tools()), chat.session_id.startswith("key_")) == (3, 1, False)
+    assert (
+        len(default_store.calls()),
+        len(default_store.tools()),
+        chat.session_id.startswith("key_"),
+    ) == (3, 1, False)
 
 
 def complete(url, key, status=200, **body):
-    response = httpx2.post(f"{url}/v1/completions", json=body, headers={"authorization": f"Bearer {key['key']}"})
+    response = httpx2.post(
+        f"{url}/v1/completions", json=body, headers={"authorization": f"Bearer {key['key']}"}
+    )
     assert response.status_code == status, response.text
     return response.json()
 
 
 def test_an_octohub_conversation_goes_on_after_a_restart(provider, default_store):
     configure(provider.serve())
-    tool = {"type": "function", "name": "weather", "description": "Today's.", "parameters": {"type": "object"}}
+    tool = {
+        "type": "function",
+        "name": "weather",
+        "description": "Today's.",
+        "parameters": {"type": "object"},
+    }
     provider.call_tool("weather", {"city": "Oslo"})
     provider.reply("Yes.")
     with proxy(**HOLDING) as url:
         key, others = issue(url), issue(url)
         first = complete(
-            url, key, model="smart", input="Rain?", instructions="Be brief.", tools=[tool], max_output_tokens=0
+            url,
+            key,
+            model="smart",
+            input="Rain?",
+            instructions="Be brief.",
+            tools=[tool],
+            max_output_tokens=0,
         )
 
     with proxy(**HOLDING) as url:
@@ -84,7 +101,12 @@ def test_an_octohub_conversation_goes_on_after_a_restart(provider, default_store
         second = complete(url, key, **goes_on)
         calls = listed(url)
 
-    asked = {"type": "function_call", "call_id": "call_1", "name": "weather", "arguments": '{"city": "Oslo"}'}
+    asked = {
+        "type": "function_call",
+        "call_id": "call_1",
+        "name": "weather",
+        "arguments": '{"city": "Oslo"}',
+    }
     assert first["output"] == [asked | {"id": first["output"][0]["id"]}]
     assert second["output"][0]["content"] == [{"type": "output_text", "text": "Yes."}]
     assert (first["id"][:5], first["object"], first["id"] in refusal["error"]["message"]) == (
@@ -100,13 +122,19 @@ def test_an_octohub_conversation_goes_on_after_a_restart(provider, default_store
     one, two = (json.loads(request.body) for request in provider.requests)
     opening = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rain?"}]
     function = {name: tool[name] for name in ("name", "description", "parameters")}
-    assert one == {"model": "gpt-5", "messages": opening, "tools": [{"type": "function", "function": function}]}
+    assert one == {
+        "model": "gpt-5",
+        "messages": opening,
+        "tools": [{"type": "function", "function": function}],
+    }
     assert (provider.requests[1].url, two["max_tokens"], two["messages"][:2]) == (
         "/other/v1/chat/completions",
         9,
         opening,
     )
-    assert two["messages"][2]["tool_calls"][0]["id"] == two["messages"][3]["tool_call_id"] == "call_1"
+    assert (
+        two["messages"][2]["tool_calls"][0]["id"] == two["messages"][3]["tool_call_id"] == "call_1"
+    )
 
 
 @pytest.mark.sqlite_only
@@ -117,7 +145,9 @@ def test_what_octohubs_form_refuses(provider, default_store):
         key = issue(url)
 
         def refusal(status=400, **body):
-            return complete(url, key, status, **{"model": "smart", "input": "Hi"} | body)["error"]["message"]
+            return complete(url, key, status, **{"model": "smart", "input": "Hi"} | body)["error"][
+                "message"
+            ]
 
         assert "cmpl_nope" in refusal(previous_completion_id="cmpl_nope")
         assert "$.temperature" in refusal(temperature="hot")

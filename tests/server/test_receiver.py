@@ -43,7 +43,10 @@ OLDER = {
 
 def pairs(attributes):
     return [
-        {"key": key, "value": {"intValue": str(value)} if type(value) is int else {"stringValue": value}}
+        {
+            "key": key,
+            "value": {"intValue": str(value)} if type(value) is int else {"stringValue": value},
+        }
         for key, value in attributes.items()
     ]
 
@@ -66,7 +69,11 @@ def span(number, name, attributes=None, parent=None, **fields):
 def export(*spans):
     group = {"scope": {"name": "theirs"}, "spans": spans}
     return json.dumps(
-        {"resourceSpans": [{"resource": {"attributes": pairs({"service.name": "shop"})}, "scopeSpans": [group]}]}
+        {
+            "resourceSpans": [
+                {"resource": {"attributes": pairs({"service.name": "shop"})}, "scopeSpans": [group]}
+            ]
+        }
     ).encode()
 
 
@@ -83,9 +90,15 @@ def packed(site, body, media_type=JSON):
 def test_the_answer_comes_after_the_commit(site, default_store, application, media_type, gzipped):
     application.get_tracer("theirs").start_span("chat", attributes=CALL).end()
     is_json = media_type != PROTOBUF
-    body = export(span(1, "chat", CALL)) if is_json else encode_spans(application.spans()).SerializeToString()
+    body = (
+        export(span(1, "chat", CALL))
+        if is_json
+        else encode_spans(application.spans()).SerializeToString()
+    )
 
-    response = packed(site, gzip.compress(body), media_type) if gzipped else post(site, body, media_type)
+    response = (
+        packed(site, gzip.compress(body), media_type) if gzipped else post(site, body, media_type)
+    )
 
     assert (response.status_code, response.content) == (200, b"{}" if is_json else b"")
     assert response.headers["content-type"] == (JSON if is_json else PROTOBUF)
@@ -99,8 +112,19 @@ def test_spans_out_of_order_and_twice(site, default_store, seed):
         span(1, "GET /ask", {"session.id": "visit"}),
         span(2, "invoke_agent lead", {"gen_ai.operation.name": "invoke_agent"}, 1),
         span(3, "chat", CALL, 2),
-        span(4, "execute_tool", {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "lookup"}, 2),
-        span(5, "SELECT orders", {"db.system.name": "postgresql"}, 4, status={"code": 2, "message": "timeout"}),
+        span(
+            4,
+            "execute_tool",
+            {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "lookup"},
+            2,
+        ),
+        span(
+            5,
+            "SELECT orders",
+            {"db.system.name": "postgresql"},
+            4,
+            status={"code": 2, "message": "timeout"},
+        ),
         span(6, "chat", OLDER, 2),
     ] * 2
     random.Random(seed).shuffle(spans)
@@ -112,7 +136,9 @@ def test_spans_out_of_order_and_twice(site, default_store, seed):
     assert (chat.trace_id, chat.session_id) == ("5b8efff798038103d269b633813fc60c", "visit")
     assert (chat.llm_calls_count, chat.tool_calls_count, chat.estimated_cost_usd) == (2, 1, 0.0027)
     steps = site.data(f"/chats/{chat.id}")["steps"]
-    assert outline(steps) == [{"GET /ask": [{"lead": ["gpt-5", {"lookup": ["SELECT orders"]}, "gpt-5"]}]}]
+    assert outline(steps) == [
+        {"GET /ask": [{"lead": ["gpt-5", {"lookup": ["SELECT orders"]}, "gpt-5"]}]}
+    ]
     key = steps[0]["steps"][0]["steps"][1]["steps"][0]["key"]
     assert "Error timeout db.system.name postgresql" in site.words(f"/chats/{chat.id}", step=key)
 
@@ -121,10 +147,20 @@ def test_spans_out_of_order_and_twice(site, default_store, seed):
     ("attributes", "events"),
     [
         (
-            {"gen_ai.prompt.0.role": "user", "gen_ai.prompt.0.content": "asked", "gen_ai.completion.0.content": "said"},
+            {
+                "gen_ai.prompt.0.role": "user",
+                "gen_ai.prompt.0.content": "asked",
+                "gen_ai.completion.0.content": "said",
+            },
             {},
         ),
-        ({"gen_ai.prompt": '[{"role": "user", "content": "asked"}]', "gen_ai.completion": "said"}, {}),
+        (
+            {
+                "gen_ai.prompt": '[{"role": "user", "content": "asked"}]',
+                "gen_ai.completion": "said",
+            },
+            {},
+        ),
         (
             {},
             {
@@ -132,7 +168,13 @@ def test_spans_out_of_order_and_twice(site, default_store, seed):
                 "gen_ai.content.completion": {"gen_ai.completion": "said"},
             },
         ),
-        ({}, {"gen_ai.user.message": {"content": "asked"}, "gen_ai.choice": {"message": '{"content": "said"}'}}),
+        (
+            {},
+            {
+                "gen_ai.user.message": {"content": "asked"},
+                "gen_ai.choice": {"message": '{"content": "said"}'},
+            },
+        ),
     ],
     ids=["numbered", "whole", "content events", "message events"],
 )
@@ -142,20 +184,32 @@ def test_older_conventions(site, default_store, attributes, events):
     post(site, export(span(1, "openai.chat", OLDER | attributes, events=listed)))
 
     chat = default_store.only_chat()
-    assert (chat.user_message, chat.assistant_message, chat.estimated_cost_usd) == ("asked", "said", 0.00135)
+    assert (chat.user_message, chat.assistant_message, chat.estimated_cost_usd) == (
+        "asked",
+        "said",
+        0.00135,
+    )
 
 
 def test_secrets_are_redacted_here_too(site, default_store):
     key = "sk-proj-" + "a1B2" * 12
 
-    post(site, export(span(1, f"get {key}", {"note": key}), span(2, "chat", OLDER | {"gen_ai.prompt": key}, 1)))
+    post(
+        site,
+        export(
+            span(1, f"get {key}", {"note": key}), span(2, "chat", OLDER | {"gen_ai.prompt": key}, 1)
+        ),
+    )
 
     assert default_store.only_chat().user_message.startswith("[REDACTED")
     assert key.encode() not in default_store.every_byte()
 
 
 def test_a_span_without_ids_is_a_partial_success(site, default_store):
-    response = post(site, export(span(1, "chat", CALL), span(2, "chat", CALL, traceId=""), span(0, "chat", CALL)))
+    response = post(
+        site,
+        export(span(1, "chat", CALL), span(2, "chat", CALL, traceId=""), span(0, "chat", CALL)),
+    )
 
     assert response.json()["partialSuccess"]["rejectedSpans"] == "2"
     assert default_store.only_chat().llm_calls_count == 1
@@ -164,10 +218,18 @@ def test_a_span_without_ids_is_a_partial_success(site, default_store):
 def test_odd_values_cost_no_span(site, default_store):
     chance = random.Random(1)
     odd = [
-        *({"stringValue": text} for text in ("", "\0", "[1]", '[{"parts": 3}]', '{"a": [{}]}', "1e999", "null")),
+        *(
+            {"stringValue": text}
+            for text in ("", "\0", "[1]", '[{"parts": 3}]', '{"a": [{}]}', "1e999", "null")
+        ),
         *({"intValue": number} for number in ("-5", str((1 << 63) - 1))),
         *({"doubleValue": number} for number in ("NaN", "Infinity", 1.5)),
-        *({"boolValue": True}, {"bytesValue": "AAE="}, {}, {"arrayValue": {"values": [{}, {"intValue": 1}]}}),
+        *(
+            {"boolValue": True},
+            {"bytesValue": "AAE="},
+            {},
+            {"arrayValue": {"values": [{}, {"intValue": 1}]}},
+        ),
         {"kvlistValue": {"values": [{"key": "role", "value": {"intValue": 1}}]}},
     ]
     names = """gen_ai.input.messages gen_ai.output.messages gen_ai.system_instructions gen_ai.response.finish_reasons
@@ -176,24 +238,49 @@ def test_odd_values_cost_no_span(site, default_store):
         output.value llm.model_name llm.token_count.prompt llm.invocation_parameters llm.input_messages.0.message.role
     """
     names = [*names.split(), *CALL]
-    kinds = [CALL, OLDER, *({"gen_ai.operation.name": name} for name in ("invoke_agent", "execute_tool"))]
+    kinds = [
+        CALL,
+        OLDER,
+        *({"gen_ai.operation.name": name} for name in ("invoke_agent", "execute_tool")),
+    ]
     kinds += [{"openinference.span.kind": kind} for kind in ("LLM", "TOOL", "AGENT", "CHAIN")]
     spans = []
     for number in range(1, 601):
         spans.append(
-            span(number, "odd", chance.choice(kinds), chance.randrange(601), traceId=f"{number % 20 + 1:032x}")
+            span(
+                number,
+                "odd",
+                chance.choice(kinds),
+                chance.randrange(601),
+                traceId=f"{number % 20 + 1:032x}",
+            )
         )
-        spans[-1]["attributes"] += [{"key": name, "value": chance.choice(odd)} for name in chance.sample(names, 4)]
+        spans[-1]["attributes"] += [
+            {"key": name, "value": chance.choice(odd)} for name in chance.sample(names, 4)
+        ]
 
     assert post(site, export(*spans)).json() == {}
 
-    for path in ("/", "/analytics", "/logs", *(f"/chats/{chat.id}" for chat in default_store.chats()[::8])):
+    for path in (
+        "/",
+        "/analytics",
+        "/logs",
+        *(f"/chats/{chat.id}" for chat in default_store.chats()[::8]),
+    ):
         site.words(path)
 
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{", b"[]", b"\xff", b'{"resourceSpans": 3}', b'{"resourceSpans": [3]}', export(span(1, "x", traceId="zz"))],
+    [
+        b"",
+        b"{",
+        b"[]",
+        b"\xff",
+        b'{"resourceSpans": 3}',
+        b'{"resourceSpans": [3]}',
+        export(span(1, "x", traceId="zz")),
+    ],
 )
 def test_malformed_json(site, body):
     response = post(site, body)
@@ -203,9 +290,18 @@ def test_malformed_json(site, body):
 def test_other_refusals(site):
     garbled = post(site, b"\x0a\xff", PROTOBUF)
 
-    assert (garbled.status_code, "not an OTLP export" in Status.FromString(garbled.content).message) == (400, True)
-    assert [packed(site, body).status_code for body in (b"{}", gzip.compress(b"{}")[:-4])] == [400, 400]
-    assert (post(site, b"{}", "text/plain").status_code, site.get("/v1/traces").status_code) == (415, 405)
+    assert (
+        garbled.status_code,
+        "not an OTLP export" in Status.FromString(garbled.content).message,
+    ) == (400, True)
+    assert [packed(site, body).status_code for body in (b"{}", gzip.compress(b"{}")[:-4])] == [
+        400,
+        400,
+    ]
+    assert (post(site, b"{}", "text/plain").status_code, site.get("/v1/traces").status_code) == (
+        415,
+        405,
+    )
     assert not Path("logs").exists()
 
 
@@ -213,12 +309,16 @@ def test_too_much_once_unpacked_or_in_chunks(site):
     mebibyte = b" " * (1 << 20)
 
     assert packed(site, gzip.compress(mebibyte) * 10_000).status_code == 413
-    assert post(site, iter([mebibyte] * 65)).json() == {"message": "The body is over the limit of 64 MiB."}
+    assert post(site, iter([mebibyte] * 65)).json() == {
+        "message": "The body is over the limit of 64 MiB."
+    }
 
 
 def test_too_long_a_body_is_refused_before_it_is_sent(server):
     with socket.create_connection(("127.0.0.1", int(server.rpartition(":")[2]))) as connection:
-        connection.sendall(b"POST /v1/traces HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9999999999\r\n\r\n")
+        connection.sendall(
+            b"POST /v1/traces HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9999999999\r\n\r\n"
+        )
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
@@ -237,42 +337,79 @@ def test_until_its_agent_comes_a_chat_has_no_status_and_then_keeps_its_address(s
     post(site, export(span(1, "lead", AGENT, status={"code": 2, "message": "boom"})))
 
     late = default_store.only_chat()
-    assert (early.status, late.status, late.error, late.id) == ("unknown", "error", "boom", early.id)
+    assert (early.status, late.status, late.error, late.id) == (
+        "unknown",
+        "error",
+        "boom",
+        early.id,
+    )
 
 
 def test_without_an_agent_the_root_decides_and_the_feed_keeps_up(site, default_store):
     post(site, export(span(1, "GET /ask"), span(2, "chat", CALL, 1)))
     post(site, export(span(3, "chat", CALL, 1), span(4, "tool", TOOL, 1, status={"code": 2})))
 
-    assert (default_store.only_chat().status, site.data("/logs")["entries"][0]["chat"]["cost_usd"]) == ("ok", 0.0027)
+    assert (
+        default_store.only_chat().status,
+        site.data("/logs")["entries"][0]["chat"]["cost_usd"],
+    ) == ("ok", 0.0027)
 
 
 def test_a_hosted_agents_own_usage_counts_until_calls_come(site, default_store):
     post(site, export(span(1, "hosted", CALL | AGENT)))
     assert default_store.only_chat().estimated_cost_usd == 0.00135
 
-    post(site, export(span(2, "chat", CALL | {"gen_ai.usage.output_tokens": 0}, 1), span(1, "hosted", CALL | AGENT)))
+    post(
+        site,
+        export(
+            span(2, "chat", CALL | {"gen_ai.usage.output_tokens": 0}, 1),
+            span(1, "hosted", CALL | AGENT),
+        ),
+    )
 
-    assert (default_store.only_chat().llm_calls_count, default_store.only_chat().estimated_cost_usd) == (1, 0.00035)
+    assert (
+        default_store.only_chat().llm_calls_count,
+        default_store.only_chat().estimated_cost_usd,
+    ) == (1, 0.00035)
     assert outline(site.data("/chats/1")["steps"]) == [{"hosted": ["gpt-5"]}]
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
 def test_a_frameworks_call_around_a_retry(site, default_store, order):
-    refused = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "gpt-5", "http.response.status_code": 429}
-    spans = [span(1, "theirs", CALL), span(2, "first", refused, 1, status={"code": 2}), span(3, "second", CALL, 1)]
+    refused = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.request.model": "gpt-5",
+        "http.response.status_code": 429,
+    }
+    spans = [
+        span(1, "theirs", CALL),
+        span(2, "first", refused, 1, status={"code": 2}),
+        span(3, "second", CALL, 1),
+    ]
 
     for index in order:
         post(site, export(spans[index]))
 
-    assert (default_store.only_chat().llm_calls_count, default_store.only_chat().estimated_cost_usd) == (2, 0.00135)
+    assert (
+        default_store.only_chat().llm_calls_count,
+        default_store.only_chat().estimated_cost_usd,
+    ) == (2, 0.00135)
 
 
 def test_an_embedding_inside_a_call_and_other_kinds_of_span(site, default_store):
     retrieval = {"gen_ai.operation.name": "retrieval", "gen_ai.retrieval.query.text": "cut \ud83d"}
-    embedding = {"gen_ai.operation.name": "embeddings", "gen_ai.system": "openai", "gen_ai.usage.input_tokens": 10}
+    embedding = {
+        "gen_ai.operation.name": "embeddings",
+        "gen_ai.system": "openai",
+        "gen_ai.usage.input_tokens": 10,
+    }
 
-    post(site, export(span(1, "chat", CALL), span(2, "embed", embedding, 1), span(3, "find", retrieval, 1)))
+    post(
+        site,
+        export(
+            span(1, "chat", CALL), span(2, "embed", embedding, 1), span(3, "find", retrieval, 1)
+        ),
+    )
 
     assert default_store.only_chat().total_tokens == 1110
     assert "gen_ai.retrieval.query.text cut ?" in site.words("/chats/1", step="span-1")
@@ -281,7 +418,10 @@ def test_an_embedding_inside_a_call_and_other_kinds_of_span(site, default_store)
 def test_half_a_surrogate_pair_in_a_key(site, default_store):
     post(site, export(span(1, "chat", CALL), span(2, "find", {"cut \ud83d": "x"}, 1)))
 
-    assert default_store.query("SELECT attributes_json FROM spans")[0].attributes_json == '{"cut ?":"x"}'
+    assert (
+        default_store.query("SELECT attributes_json FROM spans")[0].attributes_json
+        == '{"cut ?":"x"}'
+    )
 
 
 def test_a_slow_statistics_query_holds_up_neither_ingest_nor_other_pages(site, monkeypatch):
@@ -311,7 +451,9 @@ def test_events_beyond_the_limit_are_reported_to_the_sender_and_in_the_store(sit
     message = "a span keeps only its last 1,000 events, so 200 were dropped"
     assert answer == {"partialSuccess": {"rejectedSpans": "0", "errorMessage": message}}
     assert len(default_store.query("SELECT id FROM spans WHERE name = 'tick'")) == 1000
-    (note,) = default_store.query("SELECT attributes_json FROM spans WHERE name = 'otel_agent.events_dropped'")
+    (note,) = default_store.query(
+        "SELECT attributes_json FROM spans WHERE name = 'otel_agent.events_dropped'"
+    )
     assert json.loads(note.attributes_json) == {"count": 200, "limit": 1000}
     assert "200 spans" in cli.command("doctor", status=1).stdout
 

@@ -25,7 +25,9 @@ def test_the_demo_ends_by_serving():
         page = httpx2.get(url, follow_redirects=True)
 
     assert (page.url.path, "Is my battery under warranty?" in page.text) == ("/evals", True)
-    assert page.headers["content-security-policy"].startswith("default-src 'none'; script-src 'self'; style-src 'self'")
+    assert page.headers["content-security-policy"].startswith(
+        "default-src 'none'; script-src 'self'; style-src 'self'"
+    )
 
 
 @pytest.mark.parametrize("framework", [fastapi.FastAPI, Starlette])
@@ -39,7 +41,9 @@ def test_mounted_in_an_application(provider, store, framework, path):
     page = site.get(path)
 
     assert f'href="{path}/chats/1"' in page.text
-    assert [site.get(path + rest).status_code for rest in ("/chats/1", "/api/chats", "/static/app.js")] == [200] * 3
+    assert [
+        site.get(path + rest).status_code for rest in ("/chats/1", "/api/chats", "/static/app.js")
+    ] == [200] * 3
     assert site.post(f"{path}/v1/traces", **EMPTY).json() == {}
     assert "content-security-policy" not in site.get("/other").headers
 
@@ -54,10 +58,13 @@ def test_only_a_local_host_is_answered(server):
     def status(host):
         return httpx2.get(f"{server}/evals/api/chats", headers={"host": host}).status_code
 
-    assert [status(host) for host in ("localhost:3000", "127.0.0.1", "[::1]:8", "app.localhost")] == [200] * 4
-    assert [status(host) for host in ("other.example", "localhost.other.example", "192.0.2.1", "testserver")] == [
-        403
-    ] * 4
+    assert [
+        status(host) for host in ("localhost:3000", "127.0.0.1", "[::1]:8", "app.localhost")
+    ] == [200] * 4
+    assert [
+        status(host)
+        for host in ("other.example", "localhost.other.example", "192.0.2.1", "testserver")
+    ] == [403] * 4
 
 
 def test_mounted_beyond_loopback_it_needs_a_guard():
@@ -82,7 +89,9 @@ def test_another_site_cannot_write(provider, store, site, headers):
     assert site.post("/chats/1/comment", data={"comment": "x"}, headers=headers).status_code == 403
     assert site.post("/v1/traces", json={}, headers=headers).status_code == 403
     assert site.data("/chats/1")["comment"] is None
-    assert site.post("/chats/1/comment", data={"comment": "x"}, headers={"origin": "http://testserver"}).is_success
+    assert site.post(
+        "/chats/1/comment", data={"comment": "x"}, headers={"origin": "http://testserver"}
+    ).is_success
 
 
 def test_a_token_guards_pages_json_and_the_receiver(provider, store):
@@ -91,8 +100,14 @@ def test_a_token_guards_pages_json_and_the_receiver(provider, store):
 
     def statuses(token):
         headers = {"authorization": f"Bearer {token}"}
-        reads = [site.get(path, headers=headers) for path in ("/", "/api/chats", "/chats/1/call-1/request")]
-        return {response.status_code for response in (*reads, site.post("/v1/traces", json={}, headers=headers))}
+        reads = [
+            site.get(path, headers=headers)
+            for path in ("/", "/api/chats", "/chats/1/call-1/request")
+        ]
+        return {
+            response.status_code
+            for response in (*reads, site.post("/v1/traces", json={}, headers=headers))
+        }
 
     assert (statuses(""), statuses(TOKEN[:-1]), statuses(TOKEN)) == ({401}, {401}, {200})
     assert "That is not the token" in site.post("/sign-in", data={"token": "wrong"}).text
@@ -121,7 +136,9 @@ def test_files_that_cannot_be_shown():
 @pytest.mark.slow
 def test_sigterm_stops_it_quietly():
     command = [sys.executable, BIN / "otel-agent", "serve", "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
         assert httpx2.get(process.stdout.readline().split()[1]).is_success
         process.terminate()
         assert (process.stderr.read(), process.wait()) == ("", 0)

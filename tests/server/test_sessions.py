@@ -30,7 +30,11 @@ def names(site, **query):
 def test_the_list(three, site):
     _, long, costly = site.data("/sessions")["sessions"]
 
-    assert (long["user_message"], long["user"], long["findings"]) == ("the first question", "bob", {})
+    assert (long["user_message"], long["user"], long["findings"]) == (
+        "the first question",
+        "bob",
+        {},
+    )
     assert (long["duration_ms"], long["cost_usd"]) == (pytest.approx(3_600_000, abs=2), 0.00065)
     assert (costly["findings"], costly["requests"]) == ({"loop": 1}, 2)
     assert cli.data("sessions")["sessions"][1:] == [long, costly]
@@ -38,12 +42,21 @@ def test_the_list(three, site):
 
 
 def test_it_is_searched_sorted_and_filtered(three, site, monkeypatch):
-    assert [names(site, sort=sort)[0] for sort in ("time", "cost", "duration")] == ["a/b?c", "costly", "long"]
-    assert [names(site, q=words) for words in ("later", "costly", "nowhere")] == [["long"], ["costly"], []]
+    assert [names(site, sort=sort)[0] for sort in ("time", "cost", "duration")] == [
+        "a/b?c",
+        "costly",
+        "long",
+    ]
+    assert [names(site, q=words) for words in ("later", "costly", "nowhere")] == [
+        ["long"],
+        ["costly"],
+        [],
+    ]
     assert (names(site, user="ann"), names(site, where="user=")) == (["costly"], ["a/b?c"])
     assert site.data("/sessions", q="later")["sessions"][0]["cost_usd"] == 0.00065
     assert [
-        one["session_id"] for one in cli.data("sessions", "--search", "question", "--sort", "cost")["sessions"]
+        one["session_id"]
+        for one in cli.data("sessions", "--search", "question", "--sort", "cost")["sessions"]
     ] == ["long"]
     monkeypatch.setattr("otel_agent.server.pages.views._ON_A_PAGE", 2)
     assert (names(site, page=2), site.data("/sessions")["has_more"]) == (["costly"], True)
@@ -73,17 +86,28 @@ def test_a_request_ranks_by_its_whole_cost(provider, store, site):
 
     first = site.data("/chats", sort="cost", limit=2)
 
-    assert {(chat["user_message"], chat["with_sub_agents"]["cost_usd"]) for chat in first["chats"]} == {
+    assert {
+        (chat["user_message"], chat["with_sub_agents"]["cost_usd"]) for chat in first["chats"]
+    } == {
         ("delegates", 0.000975),
         ("passes it on", 0.000975),
     }
-    assert site.requests(sort="cost", after=first["after"]) == ["does it alone", "works", "works", "works"]
+    assert site.requests(sort="cost", after=first["after"]) == [
+        "does it alone",
+        "works",
+        "works",
+        "works",
+    ]
 
 
 @pytest.mark.parametrize("is_indexed", [False, True])
-def test_search_finds_results_comments_accents_and_humps(provider, store, site, monkeypatch, is_indexed):
+def test_search_finds_results_comments_accents_and_humps(
+    provider, store, site, monkeypatch, is_indexed
+):
     with otel_agent.chat():
-        Agent(provider).user("tools").use("read", {"path": "C:\\needle.txt"}, {"text": "one\nhaystack Zürich"}).answer()
+        Agent(provider).user("tools").use(
+            "read", {"path": "C:\\needle.txt"}, {"text": "one\nhaystack Zürich"}
+        ).answer()
     for request in ("ёлка", "его", "мой", "call getHTTPResponse", "plain"):
         provider.ask(request)
     if is_indexed:
@@ -96,8 +120,14 @@ def test_search_finds_results_comments_accents_and_humps(provider, store, site, 
     site.put(f"/evals/api/chats/{store.chats()[-1].id}/comment", json={"comment": "Dreadful"})
     otel_agent.score("thumbs", False, comment="ужасноПлохо", trace_id=store.chats()[-1].trace_id)
 
-    wanted = dict.fromkeys(("haystack", "needle", "zurich"), "tools") | {"елка": "ёлка", "ёго": "его", "dread": "plain"}
+    wanted = dict.fromkeys(("haystack", "needle", "zurich"), "tools") | {
+        "елка": "ёлка",
+        "ёго": "его",
+        "dread": "plain",
+    }
     wanted["плохо"] = "plain"
     wanted |= dict.fromkeys(("response", "httpresponse", "getHTTPResponse"), "call getHTTPResponse")
-    assert {words: site.requests(q=words) for words in wanted} == {words: [one] for words, one in wanted.items()}
+    assert {words: site.requests(q=words) for words in wanted} == {
+        words: [one] for words, one in wanted.items()
+    }
     assert [site.requests(q=words) for words in ("esponse", "мои", "stack")] == [[], [], []]

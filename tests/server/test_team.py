@@ -50,10 +50,16 @@ def test_every_span_arrives_once_though_a_receiver_is_killed(shared_store, jaege
 
     class Balancer(QuietHandler):
         def do_POST(self):
-            body, port, status = self.rfile.read(int(self.headers["content-length"])), next(turns), 503
+            body, port, status = (
+                self.rfile.read(int(self.headers["content-length"])),
+                next(turns),
+                503,
+            )
             with contextlib.suppress(httpx2.TransportError):
                 status = client.post(
-                    f"http://127.0.0.1:{port}{self.path}", content=body, headers=self.headers.items()
+                    f"http://127.0.0.1:{port}{self.path}",
+                    content=body,
+                    headers=self.headers.items(),
                 ).status_code
             stored_by.append(port if status == 200 else None)
             self.send_response(status)
@@ -63,7 +69,9 @@ def test_every_span_arrives_once_though_a_receiver_is_killed(shared_store, jaege
     def receiver(port):
         command = [BIN / "otel-agent", "serve", "--port", str(port)]
         process = stack.enter_context(
-            subprocess.Popen(command, env=os.environ | {"OTEL_AGENT_TOKEN": TOKEN}, stdout=subprocess.PIPE)
+            subprocess.Popen(
+                command, env=os.environ | {"OTEL_AGENT_TOKEN": TOKEN}, stdout=subprocess.PIPE
+            )
         )
         stack.callback(process.kill)
         return process
@@ -75,22 +83,42 @@ def test_every_span_arrives_once_though_a_receiver_is_killed(shared_store, jaege
             assert all(agent.stdout.readline() for agent in agents)
 
     def total(port):
-        return client.get(f"http://127.0.0.1:{port}/evals/api/analytics", headers=AUTHORIZED).json()["total"]
+        return client.get(
+            f"http://127.0.0.1:{port}/evals/api/analytics", headers=AUTHORIZED
+        ).json()["total"]
 
     with contextlib.ExitStack() as stack:
-        client, balancer = stack.enter_context(httpx2.Client(timeout=60)), stack.enter_context(serving(Balancer))
+        client, balancer = (
+            stack.enter_context(httpx2.Client(timeout=60)),
+            stack.enter_context(serving(Balancer)),
+        )
         receivers = [receiver(port) for port in ports]
-        endpoints = {"JAEGER_ENDPOINT": jaeger.over("http")["OTEL_EXPORTER_OTLP_ENDPOINT"], "EVALS_ENDPOINT": balancer}
-        own = {"COLLECTOR_GRPC_PORT": str(grpc), "COLLECTOR_HTTP_PORT": str(http), "OTEL_AGENT_TOKEN": TOKEN}
-        stack.enter_context(jaegers.running("collector.yaml", tmp_path / "collector.log", endpoints | own))
+        endpoints = {
+            "JAEGER_ENDPOINT": jaeger.over("http")["OTEL_EXPORTER_OTLP_ENDPOINT"],
+            "EVALS_ENDPOINT": balancer,
+        }
+        own = {
+            "COLLECTOR_GRPC_PORT": str(grpc),
+            "COLLECTOR_HTTP_PORT": str(http),
+            "OTEL_AGENT_TOKEN": TOKEN,
+        }
+        stack.enter_context(
+            jaegers.running("collector.yaml", tmp_path / "collector.log", endpoints | own)
+        )
         variables = {
             "OTEL_AGENT_ENABLED": "1",
             "OTEL_AGENT_DB": "none",
             "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{http}",
         }
-        options = {"env": os.environ | variables, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        options = {
+            "env": os.environ | variables,
+            "stdin": subprocess.PIPE,
+            "stdout": subprocess.PIPE,
+            "text": True,
+        }
         agents = [
-            stack.enter_context(subprocess.Popen([sys.executable, script(CALL, AGENT)], **options)) for _ in "abc"
+            stack.enter_context(subprocess.Popen([sys.executable, script(CALL, AGENT)], **options))
+            for _ in "abc"
         ]
 
         everybody_asks(5)
@@ -105,13 +133,16 @@ def test_every_span_arrives_once_though_a_receiver_is_killed(shared_store, jaege
             agent.communicate()
         eventually(
             lambda: (
-                [(c.status, c.llm_calls_count, c.tool_calls_count) for c in shared_store.chats()] == [("ok", 3, 3)] * 45
+                [(c.status, c.llm_calls_count, c.tool_calls_count) for c in shared_store.chats()]
+                == [("ok", 3, 3)] * 45
             ),
             180,
         )
 
         for port in ports:
-            assert [total(port)[name] for name in ("chats", "llm_calls", "tool_calls", "cost_usd")] == [
+            assert [
+                total(port)[name] for name in ("chats", "llm_calls", "tool_calls", "cost_usd")
+            ] == [
                 45,
                 135,
                 135,
@@ -134,9 +165,9 @@ def test_writers_that_start_at_once_migrate_once(shared_store):
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         list(pool.map(start, range(6)))
 
-    assert [row.version for row in shared_store.query("SELECT * FROM otel_agent_migrations")] == list(
-        range(1, len(migrations.STEPS) + 1)
-    )
+    assert [
+        row.version for row in shared_store.query("SELECT * FROM otel_agent_migrations")
+    ] == list(range(1, len(migrations.STEPS) + 1))
 
 
 def test_a_history_moves_over(provider, shared_store):
@@ -152,7 +183,9 @@ def test_a_history_moves_over(provider, shared_store):
         assert cli.data(*command) == cli.data(*command, "--db", "old.sqlite")
 
 
-def test_while_postgresql_restarts_the_program_goes_on_and_loses_nothing(provider, postgres, shared_store, caplog):
+def test_while_postgresql_restarts_the_program_goes_on_and_loses_nothing(
+    provider, postgres, shared_store, caplog
+):
     otel_agent.init()
     provider.ask("before")
     assert otel_agent.flush()
@@ -166,7 +199,10 @@ def test_while_postgresql_restarts_the_program_goes_on_and_loses_nothing(provide
 
     eventually(otel_agent.flush)
     assert [chat.user_message for chat in shared_store.chats()] == ["before", "meanwhile"]
-    assert ("cannot write to postgresql://agent:***@" in caplog.text, PASSWORD in caplog.text) == (True, False)
+    assert ("cannot write to postgresql://agent:***@" in caplog.text, PASSWORD in caplog.text) == (
+        True,
+        False,
+    )
 
 
 def test_names_too_long_for_an_index_and_nul(provider, shared_store):
@@ -185,7 +221,9 @@ def test_no_command_shows_the_password(shared_store):
 
     said = [
         run(BIN / "otel-agent", "doctor").stdout,
-        run(BIN / "otel-agent", "run", "--db", shared_store.address, sys.executable, "app.py").stderr,
+        run(
+            BIN / "otel-agent", "run", "--db", shared_store.address, sys.executable, "app.py"
+        ).stderr,
         cli.refusal("report", "nobody", "--db", shared_store.address),
         cli.refusal("report", "--db", wrong),
     ]
@@ -218,4 +256,7 @@ def test_a_database_that_cannot_hold_a_store_says_why(shared_store):
         (f"{server}/latin", "its encoding is LATIN1"),
         (f"{shared_store.address}x", "CREATE SCHEMA"),
     ):
-        assert cause in run_python(CALL, "call()", OTEL_AGENT_ENABLED="1", OTEL_AGENT_DB=address).stderr
+        assert (
+            cause
+            in run_python(CALL, "call()", OTEL_AGENT_ENABLED="1", OTEL_AGENT_DB=address).stderr
+        )

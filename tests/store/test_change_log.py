@@ -29,7 +29,9 @@ def graph():
 def application(schema, tables):
     with contextlib.closing(sqlite3.connect("app.sqlite")) as connection:
         connection.executescript(schema)
-    otel_agent.install_change_log(sa.create_engine("sqlite:///app.sqlite", poolclass=sa.NullPool), tables)
+    otel_agent.install_change_log(
+        sa.create_engine("sqlite:///app.sqlite", poolclass=sa.NullPool), tables
+    )
     return Store("app.sqlite")
 
 
@@ -45,8 +47,14 @@ def test_a_chat_is_logged_when_it_starts_and_ends(provider, store, site):
         ("llm_chats", "INSERT", "developer running"),
         ("llm_chats", "UPDATE", "developer ok"),
     ]
-    assert (end.detail[:18], end.detail[-6:], len(end.snapshot_json) < 700) == ("developer: fix it ", " -> ok", True)
-    assert "Tokens 360 Cost $0.000975 Tool calls 1 Tools grep" in site.words("/logs", action="UPDATE")
+    assert (end.detail[:18], end.detail[-6:], len(end.snapshot_json) < 700) == (
+        "developer: fix it ",
+        " -> ok",
+        True,
+    )
+    assert "Tokens 360 Cost $0.000975 Tool calls 1 Tools grep" in site.words(
+        "/logs", action="UPDATE"
+    )
 
 
 def test_pruning_a_chat_takes_its_text_out_of_the_log(provider, store):
@@ -69,7 +77,10 @@ def test_the_knowledge_graph(graph):
 
 
 def test_its_feed_on_the_page_and_in_the_terminal(graph):
-    site, only = Site(otel_agent.evals_app(app_db="graph.sqlite")), ("--table", "nodes", "--action", "update")
+    site, only = (
+        Site(otel_agent.evals_app(app_db="graph.sqlite")),
+        ("--table", "nodes", "--action", "update"),
+    )
 
     (entry,) = site.data("/logs", source="app", table="nodes", action="UPDATE")["entries"]
 
@@ -82,7 +93,9 @@ def test_its_feed_on_the_page_and_in_the_terminal(graph):
 
 
 def test_following(graph):
-    with until_ctrl_c(BIN / "otel-agent", "logs", "--db", "graph.sqlite", "-f", "--limit", "1") as follower:
+    with until_ctrl_c(
+        BIN / "otel-agent", "logs", "--db", "graph.sqlite", "-f", "--limit", "1"
+    ) as follower:
         assert "Link bees" in follower.stdout.readline()
         graph.query("INSERT INTO nodes (title) VALUES ('Honey' || char(27) || '[2J')")
         line = follower.stdout.readline()
@@ -98,16 +111,25 @@ def test_the_last_ten_thousand_are_kept_and_a_hundred_shown(graph):
 
     (kept,) = graph.query("SELECT count(*) AS count, min(id) AS first FROM logs")
     entries = cli.data("logs", "--db", "graph.sqlite")["entries"]
-    assert (kept.count, kept.first, len(entries), entries[0]["detail"]) == (10_000, 106, 100, "node 10100")
+    assert (kept.count, kept.first, len(entries), entries[0]["detail"]) == (
+        10_000,
+        106,
+        100,
+        "node 10100",
+    )
 
 
 def test_installing_again_picks_up_columns_and_doubles_nothing():
     application("CREATE TABLE notes (title)", "notes")
-    app = application("ALTER TABLE notes ADD stars", {"notes": "NEW.title || ' (' || NEW.stars || ')'"})
+    app = application(
+        "ALTER TABLE notes ADD stars", {"notes": "NEW.title || ' (' || NEW.stars || ')'"}
+    )
 
     app.query("INSERT INTO notes VALUES ('Bees', 3)")
 
-    assert [(row.detail, row.snapshot_json) for row in app.query(FEED)] == [("Bees (3)", '{"title":"Bees","stars":3}')]
+    assert [(row.detail, row.snapshot_json) for row in app.query(FEED)] == [
+        ("Bees (3)", '{"title":"Bees","stars":3}')
+    ]
 
 
 def test_no_value_and_no_name_makes_the_applications_write_fail():
@@ -120,9 +142,17 @@ def test_no_value_and_no_name_makes_the_applications_write_fail():
         insert = """INSERT INTO "it's ""odd"" " (id, "a'b", title, password) VALUES (?, ?, ?, 'hunter2')"""
         app.query(insert, bytes([number]), value, value)
 
-    snapshots = [entry["snapshot"] for entry in cli.data("logs", "--db", "app.sqlite")["entries"]][::-1]
-    assert [snapshot["title"] for snapshot in snapshots[:3]] == ["<2 bytes>", "{not JSON", "x" * 2000 + "..."]
-    assert {(snapshot["c199"], snapshot["password"]) for snapshot in snapshots} == {(199, "[REDACTED]")}
+    snapshots = [entry["snapshot"] for entry in cli.data("logs", "--db", "app.sqlite")["entries"]][
+        ::-1
+    ]
+    assert [snapshot["title"] for snapshot in snapshots[:3]] == [
+        "<2 bytes>",
+        "{not JSON",
+        "x" * 2000 + "...",
+    ]
+    assert {(snapshot["c199"], snapshot["password"]) for snapshot in snapshots} == {
+        (199, "[REDACTED]")
+    }
     assert all(json.loads(row.snapshot_json) for row in app.query(FEED))
 
 
@@ -138,7 +168,12 @@ def test_a_mistake_changes_nothing(schema, tables, cause):
     with pytest.raises(ValueError, match=cause):
         application(f"CREATE TABLE notes (title); {schema}", tables)
 
-    assert Store("app.sqlite").query("SELECT name FROM sqlite_master WHERE sql NOT LIKE 'CREATE TABLE %'") == []
+    assert (
+        Store("app.sqlite").query(
+            "SELECT name FROM sqlite_master WHERE sql NOT LIKE 'CREATE TABLE %'"
+        )
+        == []
+    )
 
 
 def test_a_linked_table_can_still_be_rebuilt_or_dropped(graph):
@@ -166,7 +201,10 @@ def test_labels_and_secrets():
     app.query("INSERT INTO tasks VALUES ('007', 'Ship it', 1)")
     app.query("INSERT INTO logins VALUES ('canary', 'canary', 'canary', 'canary', 1)")
 
-    assert [(row.row_id, row.detail) for row in app.query(FEED)] == [(None, "first"), ("007", "Ship it")]
+    assert [(row.row_id, row.detail) for row in app.query(FEED)] == [
+        (None, "first"),
+        ("007", "Ship it"),
+    ]
     assert "canary" not in str(app.query(FEED))
 
 

@@ -21,7 +21,8 @@ def ask_as(provider, user, question):
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(
-        "otel_agent.analysis.files.retention.open_database", functools.partial(open_database, patience=0.2)
+        "otel_agent.analysis.files.retention.open_database",
+        functools.partial(open_database, patience=0.2),
     )
 
 
@@ -32,8 +33,9 @@ def test_it_fails_while_someone_reads_and_works_afterwards(provider, store, impa
     with store.connect() as reader:
         reader.execute("BEGIN")
         reader.execute("SELECT * FROM llm_chats").fetchall()
-        assert "Nothing was deleted, because another program keeps a transaction open" in cli.refusal(
-            "forget", "--user", "ann"
+        assert (
+            "Nothing was deleted, because another program keeps a transaction open"
+            in cli.refusal("forget", "--user", "ann")
         )
         reader.execute("COMMIT")
 
@@ -49,7 +51,11 @@ def test_a_reader_who_comes_in_the_middle_fails_it_too(provider, store, impatien
 
         @contextlib.contextmanager
         def begin_reading(label):
-            yield lambda *_: reader.in_transaction or reader.executescript("BEGIN; SELECT * FROM llm_chats")
+            yield (
+                lambda *_: (
+                    reader.in_transaction or reader.executescript("BEGIN; SELECT * FROM llm_chats")
+                )
+            )
 
         monkeypatch.setattr("otel_agent.cli.transfer.progress", begin_reading)
         assert "their text is still on the disk" in cli.refusal("forget", "--user", "ann")
@@ -66,7 +72,9 @@ def test_old_versions_of_rows_go_too(provider, store):
     with store.connect() as writer:
         writer.execute("PRAGMA secure_delete = OFF")  # as some builds of SQLite have it
         for _ in range(5):
-            writer.execute("UPDATE llm_chats SET assistant_message = assistant_message || user_message")
+            writer.execute(
+                "UPDATE llm_chats SET assistant_message = assistant_message || user_message"
+            )
 
     cli.command("forget", "--user", "ann")
 
@@ -100,21 +108,33 @@ def test_it_names_the_chats_that_an_older_release_stored_under_one_redacted_id(p
     store.query("UPDATE llm_chats SET user_id = '[REDACTED:email]'")
     Path("otel-agent.toml").write_text(EMAILS)
 
-    assert '1 chat stored as "[REDACTED:email]"' in cli.command("forget", "--user", "ann@example.com", status=1).stderr
+    assert (
+        '1 chat stored as "[REDACTED:email]"'
+        in cli.command("forget", "--user", "ann@example.com", status=1).stderr
+    )
     cli.command("forget", "--user", "[REDACTED:email]")
 
 
-def test_it_lists_the_scenario_runs_that_it_cannot_reach_and_their_files_are_private(provider, store):
+def test_it_lists_the_scenario_runs_that_it_cannot_reach_and_their_files_are_private(
+    provider, store
+):
     ask_as(provider, "ann", "my diagnosis")
-    Path("agent_of_ann.py").write_text("import otel_agent\nask = otel_agent.traced_chat(lambda message: 'ok')")
+    Path("agent_of_ann.py").write_text(
+        "import otel_agent\nask = otel_agent.traced_chat(lambda message: 'ok')"
+    )
     Path("junit.xml").touch(0o644)
     cli.command("scenarios", "--where", "user=ann", "--good", "-o", "ann.yaml")
-    cli.CliRunner().invoke(cli.main, ["evals", "ann.yaml", "--target", "agent_of_ann:ask", "--junit", "junit.xml"])
+    cli.CliRunner().invoke(
+        cli.main, ["evals", "ann.yaml", "--target", "agent_of_ann:ask", "--junit", "junit.xml"]
+    )
 
     not_reached = cli.data("forget", "--user", "ann")["not_reached"]
 
     assert not_reached[0].startswith("1 scenario run with one of their questions (run 1)")
-    assert [Path(name).stat().st_mode & 0o777 for name in ("ann.yaml", "junit.xml")] == [0o600, 0o600]
+    assert [Path(name).stat().st_mode & 0o777 for name in ("ann.yaml", "junit.xml")] == [
+        0o600,
+        0o600,
+    ]
     assert Path("junit.xml").read_text().endswith("</testsuites>\n")
 
 
@@ -124,6 +144,8 @@ def test_a_user_who_is_named_inside_a_chat_is_forgotten_too(provider, store):
         provider.ask()
         ask_as(provider, "ann", "my diagnosis")
 
-    assert "includes 1 chat with calls of other users too" in " ".join(cli.text("forget", "--user", "ann").split())
+    assert "includes 1 chat with calls of other users too" in " ".join(
+        cli.text("forget", "--user", "ann").split()
+    )
 
     assert b"my diagnosis" not in store.every_byte()

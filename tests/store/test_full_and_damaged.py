@@ -49,7 +49,9 @@ def sessions():
 def doctor(status):
     return {
         line["name"]: line
-        for line in json.loads(run(BIN / "otel-agent", "doctor", "--json", status=status).stdout)["store"]
+        for line in json.loads(run(BIN / "otel-agent", "doctor", "--json", status=status).stdout)[
+            "store"
+        ]
     }
 
 
@@ -80,7 +82,9 @@ def test_a_process_that_goes_on_losing_counts_once(default_store, site, monkeypa
         otel_agent.shutdown()
     marker.note(301, "the queue was full")
 
-    assert [(loss["spans"], loss["cause"]) for loss in site.data("/chats")["losses"]] == [(301, "the queue was full")]
+    assert [(loss["spans"], loss["cause"]) for loss in site.data("/chats")["losses"]] == [
+        (301, "the queue was full")
+    ]
     assert doctor(1)["lost"]["value"] == "301 spans"
     monkeypatch.setattr(losses, "SHOWN_DAYS", 0)
     assert site.data("/chats")["losses"] == []
@@ -100,7 +104,10 @@ def test_prune_on_a_full_disk(small_disk, default_store, cause, monkeypatch):
     assert (done["chats"], done["freed_bytes"] > 1_000_000) == (len(before) - 2, True)
     assert sessions() == before[:2]
     assert default_store.query("PRAGMA integrity_check")[0].integrity_check == "ok"
-    assert (os.path.islink(default_store.address), os.stat(default_store.address).st_mode & 0o777) == (False, 0o600)
+    assert (
+        os.path.islink(default_store.address),
+        os.stat(default_store.address).st_mode & 0o777,
+    ) == (False, 0o600)
     assert run_python(CALL, "call()", **ON).stderr == ""
 
 
@@ -138,7 +145,9 @@ def test_a_damaged_store_loses_no_new_span(provider, default_store, caplog, tabl
     otel_agent.shutdown()
     path = Path(default_store.address)
     with contextlib.closing(sqlite3.connect(path)) as connection:
-        (page,) = connection.execute("SELECT rootpage FROM sqlite_master WHERE name = ?", [table]).fetchone() or [1]
+        (page,) = connection.execute(
+            "SELECT rootpage FROM sqlite_master WHERE name = ?", [table]
+        ).fetchone() or [1]
     with path.open("r+b") as file:
         file.seek((page - 1) * 4096)
         file.write(b"\xff" * 4096)
@@ -148,7 +157,9 @@ def test_a_damaged_store_loses_no_new_span(provider, default_store, caplog, tabl
         provider.ask(question)
         assert not otel_agent.flush()
 
-    assert len(list(Path("logs/evals.sqlite-pending").iterdir())) == 1  # already, in case the process is killed
+    assert (
+        len(list(Path("logs/evals.sqlite-pending").iterdir())) == 1
+    )  # already, in case the process is killed
     assert ("move it away" in caplog.text, ".recover" in doctor(1)["state"]["note"]) == (True, True)
 
     path.rename("damaged.sqlite")

@@ -30,11 +30,16 @@ def test_no_result_breaks_a_query_of_the_chats_view(postgres):
             otel_agent.traced_tool(name="read")(lambda value: value)(result)
     store.query("UPDATE tool_calls SET args_json = ?", r'"\ud83d"')  # as another writer may
 
-    rows = store.query("SELECT metadata::jsonb -> 'tool_calls' -> 0 ->> 'result' AS result FROM chats ORDER BY id")
+    rows = store.query(
+        "SELECT metadata::jsonb -> 'tool_calls' -> 0 ->> 'result' AS result FROM chats ORDER BY id"
+    )
 
     assert [row.result for row in rows[::2]] == ["a␀␀b", "half ?"]
     assert json.loads(rows[1].result) == {"␀": ["\\u0000", "\\␀"]}
-    assert store.query("SELECT result_json FROM tool_calls ORDER BY id")[0].result_json == r'"a\u0000\u0000b"'
+    assert (
+        store.query("SELECT result_json FROM tool_calls ORDER BY id")[0].result_json
+        == r'"a\u0000\u0000b"'
+    )
 
 
 @pytest.mark.parametrize("has_options", [True, False])
@@ -44,7 +49,8 @@ def test_behind_pgbouncer_in_transaction_mode(postgres, has_options):
     with postgres.pooler() as pooled, ThreadPoolExecutor(4) as pool:
         addresses = [pooled(store.address) for store in stores]
         runs = pool.map(
-            lambda db: run(sys.executable, program, OTEL_AGENT_ENABLED="1", OTEL_AGENT_DB=db), addresses * 2
+            lambda db: run(sys.executable, program, OTEL_AGENT_ENABLED="1", OTEL_AGENT_DB=db),
+            addresses * 2,
         )
 
         assert [done.stderr for done in runs] == [""] * 4
@@ -56,11 +62,22 @@ def test_behind_pgbouncer_in_transaction_mode(postgres, has_options):
 
 def received(trace_id, number, fields, parent=1):
     return SpanData(
-        "step", trace_id, number, parent if number > 1 else None, fields, 10**18, 10**18 + 10**6, library="theirs"
+        "step",
+        trace_id,
+        number,
+        parent if number > 1 else None,
+        fields,
+        10**18,
+        10**18 + 10**6,
+        library="theirs",
     )
 
 
-CALL_SPAN = {"gen_ai.operation.name": "chat", "gen_ai.usage.input_tokens": 100, "gen_ai.usage.output_tokens": 20}
+CALL_SPAN = {
+    "gen_ai.operation.name": "chat",
+    "gen_ai.usage.input_tokens": 100,
+    "gen_ai.usage.output_tokens": 20,
+}
 AGENT_SPAN = {"gen_ai.operation.name": "invoke_agent"}
 
 
@@ -71,7 +88,9 @@ def test_a_writer_that_stalls_holds_up_only_its_own_trace_and_is_not_missed(post
         writer.write,
     )
     quick.write([])
-    store.query("INSERT INTO logs (table_name, action) SELECT 't', 'INSERT' FROM generate_series(1, 10001)")
+    store.query(
+        "INSERT INTO logs (table_name, action) SELECT 't', 'INSERT' FROM generate_series(1, 10001)"
+    )
 
     def stalling(connection, rows, contents):
         write(connection, rows, contents)
@@ -89,7 +108,9 @@ def test_a_writer_that_stalls_holds_up_only_its_own_trace_and_is_not_missed(post
         pool.submit(slow.write, [received(1, 1, AGENT_SPAN), received(1, 2, CALL_SPAN)])
         assert has_written.wait(60)
         try:
-            quick.write([received(2, 1, AGENT_SPAN), received(2, 2, CALL_SPAN)])  # a wait would end in a StoreError
+            quick.write(
+                [received(2, 1, AGENT_SPAN), received(2, 2, CALL_SPAN)]
+            )  # a wait would end in a StoreError
             first, marks = changed(marks)
         finally:
             may_commit.set()

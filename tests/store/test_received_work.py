@@ -13,7 +13,11 @@ from support.web import Site
 
 pytestmark = pytest.mark.both_stores
 
-CALL = {"gen_ai.operation.name": "chat", "gen_ai.provider.name": "openai", "gen_ai.request.model": "gpt-5"}
+CALL = {
+    "gen_ai.operation.name": "chat",
+    "gen_ai.provider.name": "openai",
+    "gen_ai.request.model": "gpt-5",
+}
 CALL |= {"gen_ai.usage.input_tokens": 1000, "gen_ai.usage.output_tokens": 100}
 AGENT = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": "shop"}
 
@@ -23,11 +27,17 @@ def says(role, content):
 
 
 def asks(call_id, name="refund", **arguments):
-    return {"role": "assistant", "parts": [{"type": "tool_call", "id": call_id, "name": name, "arguments": arguments}]}
+    return {
+        "role": "assistant",
+        "parts": [{"type": "tool_call", "id": call_id, "name": name, "arguments": arguments}],
+    }
 
 
 def result(call_id, content):
-    return {"role": "tool", "parts": [{"type": "tool_call_response", "id": call_id, "response": content}]}
+    return {
+        "role": "tool",
+        "parts": [{"type": "tool_call_response", "id": call_id, "response": content}],
+    }
 
 
 def call(*messages):
@@ -43,7 +53,12 @@ def tool(name, **more):
 
 def conversation(question):
     """Its tool calls have the same ids as any other's."""
-    steps = [asks("c0", order=1), result("c0", "done"), asks("c1", order=2), result("c1", "Error: no such order")]
+    steps = [
+        asks("c0", order=1),
+        result("c0", "done"),
+        asks("c1", order=2),
+        result("c1", "Error: no such order"),
+    ]
     return [says("user", question), *steps, says("assistant", f"Answer to {question}")]
 
 
@@ -59,16 +74,26 @@ def test_calls_that_each_have_their_own_trace_become_chats_with_tools(site, defa
         for c in default_store.chats()
     )
     assert chats == [("one", "Answer to one", "ok", 3, 2), ("two", "Answer to two", "ok", 3, 2)]
-    tools = sorted((t.args_json, t.success, t.inferred, t.latency_ms) for t in default_store.tools())
+    tools = sorted(
+        (t.args_json, t.success, t.inferred, t.latency_ms) for t in default_store.tools()
+    )
     assert tools == [('{"order":1}', 1, 1, 1500)] * 2 + [('{"order":2}', 0, 1, 1500)] * 2
     assert cli.data("usage")["total"]["cost_usd"] == 0.0135
 
 
 def test_a_persons_next_question_is_a_new_chat(site, default_store):
     first = conversation("one")
-    turns = [first[:2], first[:4], first, [*first, says("user", "thanks"), says("assistant", "Bye.")]]
+    turns = [
+        first[:2],
+        first[:4],
+        first,
+        [*first, says("user", "thanks"), says("assistant", "Bye.")],
+    ]
 
-    otlp.send(site, *(span(number, call(*messages), trace=number) for number, messages in enumerate(turns, 1)))
+    otlp.send(
+        site,
+        *(span(number, call(*messages), trace=number) for number, messages in enumerate(turns, 1)),
+    )
 
     assert sorted((chat.user_message, chat.llm_calls_count) for chat in default_store.chats()) == [
         ("one", 3),
@@ -77,14 +102,22 @@ def test_a_persons_next_question_is_a_new_chat(site, default_store):
 
 
 def test_an_agent_that_acts_in_text_and_loops(site, default_store):
-    messages = [says("system", "Reply with Action: tool[input]. You will get an Observation."), says("user", "Find it")]
+    messages = [
+        says("system", "Reply with Action: tool[input]. You will get an Observation."),
+        says("user", "Find it"),
+    ]
     for number in range(1, 6):
         messages.append(says("assistant", "Thought: look.\nAction: search[it]"))
         otlp.send(site, span(number, call(*messages), trace=number))
         messages.append(says("user", "Observation: nothing found"))
 
     chat = default_store.only_chat()
-    assert (chat.user_message, chat.llm_calls_count, chat.tools_used_json, chat.tool_calls_count) == (
+    assert (
+        chat.user_message,
+        chat.llm_calls_count,
+        chat.tools_used_json,
+        chat.tool_calls_count,
+    ) == (
         "Find it",
         5,
         '["search"]',
@@ -96,9 +129,21 @@ def test_an_agent_that_acts_in_text_and_loops(site, default_store):
 @pytest.mark.parametrize("trace", [1, 2], ids=["in one trace", "in two"])
 @pytest.mark.parametrize("has_content", [True, False])
 @pytest.mark.parametrize("at_once", [True, False])
-def test_a_run_that_pauses_for_approval_is_one_chat(site, default_store, trace, has_content, at_once):
-    messages = [says("user", "Refund it"), asks("c0"), result("c0", "done"), says("assistant", "Refunded.")]
-    raised = [{"name": "exception", "attributes": otlp.pairs({"exception.type": "pydantic_ai.ApprovalRequired"})}]
+def test_a_run_that_pauses_for_approval_is_one_chat(
+    site, default_store, trace, has_content, at_once
+):
+    messages = [
+        says("user", "Refund it"),
+        asks("c0"),
+        result("c0", "done"),
+        says("assistant", "Refunded."),
+    ]
+    raised = [
+        {
+            "name": "exception",
+            "attributes": otlp.pairs({"exception.type": "pydantic_ai.ApprovalRequired"}),
+        }
+    ]
     refund = tool("refund", **{"gen_ai.tool.call.id": "c0"})
     spans = [
         span(2, call(*messages[:2]) if has_content else CALL, 1),
@@ -113,16 +158,29 @@ def test_a_run_that_pauses_for_approval_is_one_chat(site, default_store, trace, 
         otlp.send(site, *batch)
 
     chat = default_store.only_chat()
-    assert (chat.status, chat.error, chat.llm_calls_count, chat.latency_ms) == ("ok", None, 2, 62_000)
-    assert (chat.user_message, chat.assistant_message) == (("Refund it", "Refunded.") if has_content else (None, None))
-    assert [(tool.success, tool.error) for tool in default_store.tools()] == [(None, None), (1, None)]
+    assert (chat.status, chat.error, chat.llm_calls_count, chat.latency_ms) == (
+        "ok",
+        None,
+        2,
+        62_000,
+    )
+    assert (chat.user_message, chat.assistant_message) == (
+        ("Refund it", "Refunded.") if has_content else (None, None)
+    )
+    assert [(tool.success, tool.error) for tool in default_store.tools()] == [
+        (None, None),
+        (1, None),
+    ]
 
 
 @pytest.mark.parametrize("order", itertools.permutations(range(3)))
 def test_an_mcp_tool_that_everybody_reports_is_one_tool_call(site, default_store, order):
     mcp = {"mcp.method.name": "tools/call"}
     spans = [
-        ("framework", span(2, tool("files_read", **{"gen_ai.tool.call.result": "text"}), 1, until=5)),
+        (
+            "framework",
+            span(2, tool("files_read", **{"gen_ai.tool.call.result": "text"}), 1, until=5),
+        ),
         ("mcp-python-sdk", span(3, mcp, 2, name="MCP send tools/call read", until=5)),
         ("mcp-python-sdk", span(4, mcp | tool("read"), 3)),
     ]
@@ -130,41 +188,74 @@ def test_an_mcp_tool_that_everybody_reports_is_one_tool_call(site, default_store
     for index in order:
         otlp.send(site, spans[index][1], scope=spans[index][0])
     otlp.send(
-        site, span(1, AGENT, until=6), span(5, {"gen_ai.operation.name": "execute_tool"}, 1, name="running 2 tools")
+        site,
+        span(1, AGENT, until=6),
+        span(5, {"gen_ai.operation.name": "execute_tool"}, 1, name="running 2 tools"),
     )
 
-    assert (default_store.only_tool().tool_name, default_store.only_chat().tool_calls_count) == ("files_read", 1)
+    assert (default_store.only_tool().tool_name, default_store.only_chat().tool_calls_count) == (
+        "files_read",
+        1,
+    )
 
 
 def test_span_events_are_kept(site, default_store):
-    events = [{"name": "guardrail", "timeUnixNano": otlp.START + 2 * 10**9, "attributes": otlp.pairs({"rule": "pii"})}]
+    events = [
+        {
+            "name": "guardrail",
+            "timeUnixNano": otlp.START + 2 * 10**9,
+            "attributes": otlp.pairs({"rule": "pii"}),
+        }
+    ]
 
     for _ in range(2):
         otlp.send(site, span(1, AGENT, until=3, events=events))
 
     (event,) = default_store.query("SELECT * FROM spans")
-    assert (event.name, event.kind, event.attributes_json) == ("guardrail", "event", '{"rule":"pii"}')
+    assert (event.name, event.kind, event.attributes_json) == (
+        "guardrail",
+        "event",
+        '{"rule":"pii"}',
+    )
     assert event.chat_span_id == default_store.only_chat().span_id
 
 
 @pytest.mark.parametrize("is_counted", [True, False])
 def test_a_history_that_the_attribute_limit_cut_is_not_truncated(site, default_store, is_counted):
     def flattened(numbers):
-        fields = ({"role": ("user", "assistant")[n % 2], "content": f"Message number {n}."} for n in numbers)
-        told = {f"gen_ai.prompt.{n}.{key}": one[key] for n, one in zip(numbers, fields, strict=True) for key in one}
+        fields = (
+            {"role": ("user", "assistant")[n % 2], "content": f"Message number {n}."}
+            for n in numbers
+        )
+        told = {
+            f"gen_ai.prompt.{n}.{key}": one[key]
+            for n, one in zip(numbers, fields, strict=True)
+            for key in one
+        }
         return CALL | told | {"gen_ai.completion.0.content": f"Message number {numbers[-1] + 1}."}
 
     cut = span(3, flattened(range(20, 41)), 1, droppedAttributesCount=40 * is_counted)
 
     otlp.send(site, span(1, AGENT, until=5), span(2, flattened(range(39)), 1), cut)
 
-    assert ([call.cut for call in default_store.calls()], cli.data("diagnose", "--all")["findings"]) == ([0, 1], [])
+    assert (
+        [call.cut for call in default_store.calls()],
+        cli.data("diagnose", "--all")["findings"],
+    ) == ([0, 1], [])
 
 
 def test_every_spelling_of_protobufs_json(site, default_store):
     reads_exponents = not version("protobuf").startswith(("4.", "5."))
-    attributes = [{"key": "gen_ai.operation.name", "value": {"string_value": "chat"}}, {"key": "empty", "value": None}]
-    attributes += [{"key": "gen_ai.usage.input_tokens", "value": {"intValue": "1e3" if reads_exponents else "1000"}}]
+    attributes = [
+        {"key": "gen_ai.operation.name", "value": {"string_value": "chat"}},
+        {"key": "empty", "value": None},
+    ]
+    attributes += [
+        {
+            "key": "gen_ai.usage.input_tokens",
+            "value": {"intValue": "1e3" if reads_exponents else "1000"},
+        }
+    ]
     attributes += [{"key": "gen_ai.usage.output_tokens", "value": {"int_value": 100.0}}]
     attributes += [
         {"key": "odd", "value": {"doubleValue": "-Infinity"}},
@@ -176,14 +267,24 @@ def test_every_spelling_of_protobufs_json(site, default_store):
         "parent_span_id": None,
         "events": None,
     }
-    spelled |= {"kind": "SPAN_KIND_CLIENT", "status": {"code": "STATUS_CODE_ERROR"}, "attributes": attributes, "new": 1}
+    spelled |= {
+        "kind": "SPAN_KIND_CLIENT",
+        "status": {"code": "STATUS_CODE_ERROR"},
+        "attributes": attributes,
+        "new": 1,
+    }
     spelled |= {"start_time_unix_nano": 1.79e18, "end_time_unix_nano": "1790000001000000000"}
 
     otlp.post(site, {"resource_spans": [{"resource": None, "scope_spans": [{"spans": [spelled]}]}]})
 
     call = default_store.only_call()
     assert (call.trace_id, call.span_id) == ("5b8efff798038103d269b633813fc60c", "0000000000000001")
-    assert (call.input_tokens, call.output_tokens, call.outcome, call.latency_ms) == (1000, 100, "error", 1000)
+    assert (call.input_tokens, call.output_tokens, call.outcome, call.latency_ms) == (
+        1000,
+        100,
+        "error",
+        1000,
+    )
 
 
 def test_an_event_without_a_span_is_a_call_and_other_logs_are_left_out(site, default_store):
@@ -191,11 +292,17 @@ def test_an_event_without_a_span_is_a_call_and_other_logs_are_left_out(site, def
 
     for _ in range(2):
         otlp.log(
-            site, record(1, details, eventName="gen_ai.client.inference.operation.details"), record(2, {}, "started")
+            site,
+            record(1, details, eventName="gen_ai.client.inference.operation.details"),
+            record(2, {}, "started"),
         )
 
     chat = default_store.only_chat()
-    assert (chat.user_message, chat.assistant_message, chat.estimated_cost_usd) == ("Hi", "Hello.", 0.00225)
+    assert (chat.user_message, chat.assistant_message, chat.estimated_cost_usd) == (
+        "Hi",
+        "Hello.",
+        0.00225,
+    )
     assert default_store.query("SELECT * FROM spans") == []
 
 
@@ -205,8 +312,14 @@ def test_with_content_off_no_text_of_a_log_or_an_event_is_stored(default_store, 
     site, inside = Site(otel_agent.evals_app()), {"traceId": f"{1:032x}", "spanId": f"{1:016x}"}
 
     otlp.log(site, record(1, {}, {"content": "canary"}, eventName="gen_ai.user.message", **inside))
-    otlp.log(site, record(1, {"event.name": "codex.user_prompt", "conversation.id": "c", "prompt": "canary"}))
-    otlp.send(site, span(1, call(says("user", "canary"), asks("c0")), events=[{"name": "the canary sang"}]))
+    otlp.log(
+        site,
+        record(1, {"event.name": "codex.user_prompt", "conversation.id": "c", "prompt": "canary"}),
+    )
+    otlp.send(
+        site,
+        span(1, call(says("user", "canary"), asks("c0")), events=[{"name": "the canary sang"}]),
+    )
 
     assert (len(default_store.chats()), b"canary" in default_store.every_byte()) == (2, False)
 
@@ -219,7 +332,10 @@ def test_a_log_record_that_names_only_the_response_repeats_its_call(site, defaul
     for send in [lambda: otlp.send(site, span(1, told)), lambda: otlp.log(site, details)][::order]:
         send()
 
-    assert (default_store.only_call().latency_ms, cli.data("usage")["total"]["cost_usd"]) == (500, 0.00225)
+    assert (default_store.only_call().latency_ms, cli.data("usage")["total"]["cost_usd"]) == (
+        500,
+        0.00225,
+    )
 
 
 def test_fetching_a_response_again_is_no_new_call(site, default_store):
@@ -238,8 +354,19 @@ def test_fetching_a_response_again_is_no_new_call(site, default_store):
         ("my-gateway/gpt-5", {}, 0.00225),
         ("openai/gpt-oss-20b", {}, None),
         ("someone/claude-4.5-opus-distill-qwen3", {}, None),
-        ("models/gemini-2.5-pro", {"gen_ai.provider.name": "gcp.gemini", "operation.cost": 9.0}, 0.00225),
-        ("gpt-5", {"openinference.span.kind": "LLM", "llm.invocation_parameters": '{"service_tier":"flex"}'}, 0.001125),
+        (
+            "models/gemini-2.5-pro",
+            {"gen_ai.provider.name": "gcp.gemini", "operation.cost": 9.0},
+            0.00225,
+        ),
+        (
+            "gpt-5",
+            {
+                "openinference.span.kind": "LLM",
+                "llm.invocation_parameters": '{"service_tier":"flex"}',
+            },
+            0.001125,
+        ),
     ],
 )
 def test_what_a_name_or_an_option_does_to_the_price(site, default_store, model, more, cost):

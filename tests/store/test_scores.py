@@ -22,18 +22,27 @@ def answer(provider, question="hello", model="gpt-5", **scores):
 
 
 def stored(store):
-    return [(one.name, one.value, one.label, one.comment) for one in store.query("SELECT * FROM scores ORDER BY id")]
+    return [
+        (one.name, one.value, one.label, one.comment)
+        for one in store.query("SELECT * FROM scores ORDER BY id")
+    ]
 
 
 def means(*arguments):
     groups = cli.data("usage", *arguments)["groups"]
-    return {group["key"]: [(one["mean"], one["count"]) for one in group["scores"]] for group in groups}
+    return {
+        group["key"]: [(one["mean"], one["count"]) for one in group["scores"]] for group in groups
+    }
 
 
 def test_a_bool_a_number_and_a_label(provider, store):
     trace_id = answer(provider, thumbs=False, helpful="0.5", tone="rude")
 
-    assert stored(store) == [("thumbs", 0, None, None), ("helpful", 0.5, None, None), ("tone", None, "rude", None)]
+    assert stored(store) == [
+        ("thumbs", 0, None, None),
+        ("helpful", 0.5, None, None),
+        ("tone", None, "rude", None),
+    ]
     assert (store.only_chat().trace_id, otel_agent.trace_id()) == (trace_id, None)
     assert store.query("SELECT * FROM spans") == []
 
@@ -45,7 +54,10 @@ def test_another_process_rates_it_later(provider, store):
         f"import otel_agent; otel_agent.init(); otel_agent.score('thumbs', 1, comment='Yes', trace_id='{trace_id}')"
     )
 
-    assert (stored(store), means("--by", "agent")) == ([("thumbs", 1, None, "Yes")], {"shop": [(1, 1)]})
+    assert (stored(store), means("--by", "agent")) == (
+        [("thumbs", 1, None, "Yes")],
+        {"shop": [(1, 1)]},
+    )
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), None, [1], "", 10**400, "x" * 201])
@@ -61,7 +73,11 @@ def test_a_score_that_belongs_to_no_trace_is_a_warning(provider, store, caplog):
     otel_agent.score("thumbs", True)
     otel_agent.score("thumbs", True, trace_id="7")
 
-    assert (stored(store), "outside a chat" in caplog.text, "32 hex digits" in caplog.text) == ([], True, True)
+    assert (stored(store), "outside a chat" in caplog.text, "32 hex digits" in caplog.text) == (
+        [],
+        True,
+        True,
+    )
 
 
 def test_over_http(provider, store, site):
@@ -75,7 +91,9 @@ def test_over_http(provider, store, site):
         {"comment": "x" * 20_001},
     ]
 
-    statuses = [site.post("/evals/api/scores", json=good | change).status_code for change in [*wrong, {}]]
+    statuses = [
+        site.post("/evals/api/scores", json=good | change).status_code for change in [*wrong, {}]
+    ]
 
     assert (statuses, stored(store)) == ([400] * 6 + [200], [("thumbs", 1, None, "<b>Fine</b>")])
     assert "&lt;b&gt;Fine" in site.get("/evals/chats/1").text
@@ -91,7 +109,11 @@ def test_a_thumb_that_is_pressed_again_counts_once(provider, store, site):
 
 
 def test_is_the_cheaper_model_good_enough(provider, store, site):
-    for question, model, value in (("a", "gpt-5", 1), ("b", "gpt-5-mini", 0.25), ("c", "gpt-5-mini", 0.75)):
+    for question, model, value in (
+        ("a", "gpt-5", 1),
+        ("b", "gpt-5-mini", 0.25),
+        ("c", "gpt-5-mini", 0.75),
+    ):
         answer(provider, question, model, helpful=value)
     answer(provider, "unrated")
     with otel_agent.chat("lead"):
@@ -112,8 +134,14 @@ def test_it_leaves_as_the_conventions_event(provider, application, default_store
     trace_id = answer(provider, helpful=0.25)
 
     ((carrier, event),) = ((one, event) for one in application.spans() for event in one.events)
-    assert (event.name, f"{carrier.context.trace_id:032x}") == ("gen_ai.evaluation.result", trace_id)
-    assert dict(event.attributes) == {"gen_ai.evaluation.name": "helpful", "gen_ai.evaluation.score.value": 0.25}
+    assert (event.name, f"{carrier.context.trace_id:032x}") == (
+        "gen_ai.evaluation.result",
+        trace_id,
+    )
+    assert dict(event.attributes) == {
+        "gen_ai.evaluation.name": "helpful",
+        "gen_ai.evaluation.score.value": 0.25,
+    }
 
 
 def test_it_reaches_a_server_over_otlp(server, default_store):
@@ -121,20 +149,31 @@ def test_it_reaches_a_server_over_otlp(server, default_store):
 
     run_python(program, "assert otel_agent.flush(60)", OTEL_EXPORTER_OTLP_ENDPOINT=server)
 
-    assert (stored(default_store), len(default_store.chats())) == ([("tone", None, "rude", None)], 1)
+    assert (stored(default_store), len(default_store.chats())) == (
+        [("tone", None, "rude", None)],
+        1,
+    )
 
 
 @pytest.mark.parametrize("form", ["event", "log of a span", "log of a response"])
 def test_the_receiver_reads_the_event_once(site, default_store, form):
     call = {"gen_ai.operation.name": "chat", "gen_ai.response.id": "r1"}
-    events = [{"name": "gen_ai.evaluation.result", "attributes": otlp.pairs(RESULT)}] * (form == "event")
+    events = [{"name": "gen_ai.evaluation.result", "attributes": otlp.pairs(RESULT)}] * (
+        form == "event"
+    )
     ids = {"traceId": f"{1:032x}", "spanId": f"{1:016x}"} if form == "log of a span" else {}
 
     for _ in range(2):
         otlp.send(site, span(1, call, events=events))
         if not events:
             otlp.log(
-                site, record(2, RESULT | {"gen_ai.response.id": "r1"}, eventName="gen_ai.evaluation.result", **ids)
+                site,
+                record(
+                    2,
+                    RESULT | {"gen_ai.response.id": "r1"},
+                    eventName="gen_ai.evaluation.result",
+                    **ids,
+                ),
             )
 
     assert stored(default_store) == [("helpful", 0.25, None, "Too short.")]

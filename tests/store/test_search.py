@@ -24,9 +24,30 @@ TEXTS = [
 @pytest.mark.parametrize(
     ("query", "expected"),
     [
-        *[("天気", [0]), ("京", [0]), ("тест", [1]), ("الطقس", [2]), ("วันนี้", [3]), ("STRASSE", [4]), ("🐛", [6])],
-        *[("flak test", [6, 5]), ('"flaky test"', [5]), ("“is flaky”", [6]), ("router", [5]), ("ｆｉｘ", [5])],
-        *[("100%)", [5]), ("%", [5]), ("laky", []), ("flaky OR тест", []), ("answer3", [3]), ('"', range(6, -1, -1))],
+        *[
+            ("天気", [0]),
+            ("京", [0]),
+            ("тест", [1]),
+            ("الطقس", [2]),
+            ("วันนี้", [3]),
+            ("STRASSE", [4]),
+            ("🐛", [6]),
+        ],
+        *[
+            ("flak test", [6, 5]),
+            ('"flaky test"', [5]),
+            ("“is flaky”", [6]),
+            ("router", [5]),
+            ("ｆｉｘ", [5]),
+        ],
+        *[
+            ("100%)", [5]),
+            ("%", [5]),
+            ("laky", []),
+            ("flaky OR тест", []),
+            ("answer3", [3]),
+            ('"', range(6, -1, -1)),
+        ],
     ],
 )
 def test_any_script_and_no_operators(provider, store, site, query, expected):
@@ -52,7 +73,9 @@ def test_the_index_finds_what_reading_every_chat_finds(store, site, monkeypatch)
     used, candidates = [], search.Index.candidates
     monkeypatch.setattr(search, "_RECENT", 10)
     monkeypatch.setattr(search, "_AT_ONCE", 20)
-    monkeypatch.setattr(search.Index, "candidates", lambda *given: used.append(candidates(*given)) or used[-1])
+    monkeypatch.setattr(
+        search.Index, "candidates", lambda *given: used.append(candidates(*given)) or used[-1]
+    )
     site.requests()
     for thread in threading.enumerate():
         if thread.name == "otel-agent search":

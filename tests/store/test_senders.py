@@ -45,23 +45,39 @@ def weather(city: str) -> str:
 
 
 def to(server, **more):
-    return {"OTEL_EXPORTER_OTLP_ENDPOINT": server, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf", **more}
+    return {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": server,
+        "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
+        **more,
+    }
 
 
 @pytest.mark.parametrize(
-    "libraries", [[Official], [OpenInference], [Official, OpenInference]], ids=["official", "openinference", "both"]
+    "libraries",
+    [[Official], [OpenInference], [Official, OpenInference]],
+    ids=["official", "openinference", "both"],
 )
 def test_openai(instrument, provider, application, default_store, site, libraries):
     instrument(*libraries)
 
     with application.get_tracer("app").start_as_current_span("GET /ask"):
-        Agent(provider).user("find it").use("grep", {"q": 1}, "nothing", input=1000, cached=800).answer("No.", id="r2")
+        Agent(provider).user("find it").use(
+            "grep", {"q": 1}, "nothing", input=1000, cached=800
+        ).answer("No.", id="r2")
     provider.reply("streamed", id="r3")
     list(provider.ask(**WITH_USAGE))
 
     first, second = default_store.chats()
-    assert (first.system_message, first.user_message, first.assistant_message) == ("You fix code.", "find it", "No.")
-    assert (first.llm_calls_count, tokens(first), first.estimated_cost_usd) == (2, (300, 40, 800, 0, 0), 0.000875)
+    assert (first.system_message, first.user_message, first.assistant_message) == (
+        "You fix code.",
+        "find it",
+        "No.",
+    )
+    assert (first.llm_calls_count, tokens(first), first.estimated_cost_usd) == (
+        2,
+        (300, 40, 800, 0, 0),
+        0.000875,
+    )
     assert (second.assistant_message, second.estimated_cost_usd) == ("streamed", 0.000325)
     detail = site.chat("find it", step=site.chat("find it")["calls"][1]["step"])["detail"]
     assert [(m["role"], m["content"]) for m in detail["messages"]] == [
@@ -74,11 +90,20 @@ def test_openinference_for_anthropic(instrument, provider, default_store):
     instrument(AnthropicInstrumentor)
     provider.reply("hi", input=130_213, cached=128_955, written=1253)
 
-    provider.anthropic().messages.create(model="claude-sonnet-4-5", max_tokens=99, system="rules", messages=[HELLO])
+    provider.anthropic().messages.create(
+        model="claude-sonnet-4-5", max_tokens=99, system="rules", messages=[HELLO]
+    )
 
     chat = default_store.only_chat()
-    assert (chat.system_message, chat.user_message, chat.assistant_message) == ("rules", "hello", "hi")
-    assert (tokens(chat), chat.estimated_cost_usd) == ((5, 20, 128_955, 1253, 0), pytest.approx(0.04370025))
+    assert (chat.system_message, chat.user_message, chat.assistant_message) == (
+        "rules",
+        "hello",
+        "hi",
+    )
+    assert (tokens(chat), chat.estimated_cost_usd) == (
+        (5, 20, 128_955, 1253, 0),
+        pytest.approx(0.04370025),
+    )
 
 
 @pytest.mark.slow
@@ -92,9 +117,17 @@ def test_openinference_for_langchain(instrument, provider, default_store, also):
     langchain.agents.create_agent(model, [weather], name="forecaster").invoke({"messages": [HELLO]})
 
     chat, tool = default_store.only_chat(), default_store.only_tool()
-    assert (chat.helper_name, chat.user_message, chat.assistant_message) == ("forecaster", "hello", "Sunny.")
+    assert (chat.helper_name, chat.user_message, chat.assistant_message) == (
+        "forecaster",
+        "hello",
+        "Sunny.",
+    )
     assert (chat.llm_calls_count, chat.tool_calls_count, chat.estimated_cost_usd) == (2, 1, 0.00065)
-    assert (tool.tool_name, tool.result_json, tool.parent_span_id) == ("weather", '"sunny in Rome"', chat.span_id)
+    assert (tool.tool_name, tool.result_json, tool.parent_span_id) == (
+        "weather",
+        '"sunny in Rome"',
+        chat.span_id,
+    )
 
 
 @pytest.mark.slow
@@ -134,19 +167,33 @@ def test_a_sender_that_dies_leaves_its_calls_in_a_chat(server, default_store):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("also", [[], [LangChainInstrumentor]], ids=["alone", "with LangChain's"])
-def test_a_run_too_long_for_a_spans_128_attributes(instrument, provider, application, default_store, also):
+def test_a_run_too_long_for_a_spans_128_attributes(
+    instrument, provider, application, default_store, also
+):
     instrument(OpenInference, *also)
     for number in range(30):
-        provider.reply("", tools=[(f"c{number}", "weather", {"city": str(number)})], id=f"r{number}")
+        provider.reply(
+            "", tools=[(f"c{number}", "weather", {"city": str(number)})], id=f"r{number}"
+        )
     provider.reply("Sunny.")
     model = ChatOpenAI(model="gpt-5", api_key="mock", http_client=provider.http())
 
-    with application.get_tracer("app").start_as_current_span("GET /ask") if not also else contextlib.nullcontext():
-        langchain.agents.create_agent(model, [weather]).invoke({"messages": [HELLO]}, {"recursion_limit": 99})
+    with (
+        application.get_tracer("app").start_as_current_span("GET /ask")
+        if not also
+        else contextlib.nullcontext()
+    ):
+        langchain.agents.create_agent(model, [weather]).invoke(
+            {"messages": [HELLO]}, {"recursion_limit": 99}
+        )
 
     assert any(span.dropped_attributes for span in application.spans())
     chat = default_store.only_chat()
-    assert (chat.llm_calls_count, chat.estimated_cost_usd, chat.assistant_message) == (31, 0.010075, "Sunny.")
+    assert (chat.llm_calls_count, chat.estimated_cost_usd, chat.assistant_message) == (
+        31,
+        0.010075,
+        "Sunny.",
+    )
 
 
 @pytest.mark.slow

@@ -38,7 +38,12 @@ def test_a_running_chat_has_its_row_and_its_totals_so_far(provider, store):
         provider.ask()
         chat, tool = look()
 
-    assert (chat.status, chat.success, chat.latency_ms, chat.user_message) == ("running", None, None, "hello")
+    assert (chat.status, chat.success, chat.latency_ms, chat.user_message) == (
+        "running",
+        None,
+        None,
+        "hello",
+    )
     assert (chat.total_tokens, chat.estimated_cost_usd, tool.success) == (120, 0.000325, None)
     assert (store.only_chat().status, store.only_tool().success) == ("ok", 1)
 
@@ -47,7 +52,9 @@ def test_spans_are_committed_without_a_flush(provider, store):
     assert store.calls() == []
     provider.ask()
     with store.connect() as connection:
-        assert eventually(lambda: connection.execute("SELECT output_tokens FROM llm_calls").fetchall()) == [(20,)]
+        assert eventually(
+            lambda: connection.execute("SELECT output_tokens FROM llm_calls").fetchall()
+        ) == [(20,)]
 
 
 def test_the_chats_view(provider, store):
@@ -96,23 +103,46 @@ def test_each_message_is_stored_once(provider, store):
             otel_agent.shutdown()
             otel_agent.init()
 
-    assert len(store.query("SELECT * FROM messages")) == len(store.query("SELECT * FROM histories")) == 31
-    assert [store.bodies(call)[0] for call in store.calls()] == [request.body for request in provider.requests]
+    assert (
+        len(store.query("SELECT * FROM messages"))
+        == len(store.query("SELECT * FROM histories"))
+        == 31
+    )
+    assert [store.bodies(call)[0] for call in store.calls()] == [
+        request.body for request in provider.requests
+    ]
 
 
 def test_any_layout_of_a_request_comes_back_byte_for_byte(provider, store):
     rng, client = random.Random(3), provider.http()
-    pool = [HELLO, {"role": "user", "content": "é\n\x01"}, {"role": "assistant", "content": [HELLO]}, "", 1, None]
+    pool = [
+        HELLO,
+        {"role": "user", "content": "é\n\x01"},
+        {"role": "assistant", "content": [HELLO]},
+        "",
+        1,
+        None,
+    ]
     for _ in range(150):
-        fields = [("model", "gpt-5"), ("messages", rng.choices(pool, k=rng.randrange(5))), ("metadata", [HELLO, HELLO])]
+        fields = [
+            ("model", "gpt-5"),
+            ("messages", rng.choices(pool, k=rng.randrange(5))),
+            ("metadata", [HELLO, HELLO]),
+        ]
         fields += [("tools", rng.choice([None, [HELLO], [HELLO, HELLO]]))]
         rng.shuffle(fields)
-        body = json.dumps(dict(fields), indent=rng.choice([None, 2]), ensure_ascii=rng.random() < 0.5).encode()
-        body = rng.choice([body, body, body.replace(b", ", b" ,", 2), body[:-5], body + b"\x03\xff"])
+        body = json.dumps(
+            dict(fields), indent=rng.choice([None, 2]), ensure_ascii=rng.random() < 0.5
+        ).encode()
+        body = rng.choice(
+            [body, body, body.replace(b", ", b" ,", 2), body[:-5], body + b"\x03\xff"]
+        )
         provider.script.append(Raw([b"{}"]))
         client.post("http://model.invalid/v1/chat/completions", content=body)
 
-    assert [store.bodies(call)[0] for call in store.calls()] == [request.body for request in provider.requests]
+    assert [store.bodies(call)[0] for call in store.calls()] == [
+        request.body for request in provider.requests
+    ]
 
 
 @pytest.mark.sqlite_only
@@ -140,24 +170,35 @@ def test_an_ra_h_file_opens_whole_and_stays_usable(provider, schema):
         provider.ask()
 
     for table, rows in before.items():
-        for old, new in zip(rows, store.query(f"SELECT * FROM {table} LIMIT {len(rows)}"), strict=True):
+        for old, new in zip(
+            rows, store.query(f"SELECT * FROM {table} LIMIT {len(rows)}"), strict=True
+        ):
             assert vars(old).items() <= vars(new).items()
     tool_calls = json.loads(store.query("SELECT metadata FROM chats")[0].metadata)["tool_calls"]
     assert tool_calls == [{"toolName": "search", "args": {"q": 1}, "result": "not JSON"}]
     with store.connect() as connection:
-        connection.executescript(RA_H_INSERTS + "INSERT INTO eval_comments (trace_id, comment) VALUES ('t', 'c');")
-        assert connection.execute(BILL).fetchall() == [("ours", 1, 120, 0.000325), ("ra-h", 4, 60, None)]
+        connection.executescript(
+            RA_H_INSERTS + "INSERT INTO eval_comments (trace_id, comment) VALUES ('t', 'c');"
+        )
+        assert connection.execute(BILL).fetchall() == [
+            ("ours", 1, 120, 0.000325),
+            ("ra-h", 4, 60, None),
+        ]
         assert connection.execute("PRAGMA user_version").fetchone() == (41,)
 
 
 @pytest.mark.sqlite_only
 def test_our_file_has_ra_hs_indexes_and_takes_its_inserts(store):
-    indexes = {row.name for row in store.query("SELECT name FROM sqlite_master WHERE type = 'index'")}
+    indexes = {
+        row.name for row in store.query("SELECT name FROM sqlite_master WHERE type = 'index'")
+    }
     with store.connect() as connection:
         connection.executescript(RA_H_INSERTS)
 
     assert len(store.chats()) == 2
-    assert indexes >= {f"idx_{t}_{c}" for t in ("llm_chats", "tool_calls") for c in ("trace", "scenario")}
+    assert indexes >= {
+        f"idx_{t}_{c}" for t in ("llm_chats", "tool_calls") for c in ("trace", "scenario")
+    }
     assert "idx_eval_comments_scenario" in indexes
 
 
@@ -165,7 +206,9 @@ def newer_store(path):
     otel_agent.init(db=path)
     otel_agent.shutdown()
     with Store(path).connect() as connection:
-        connection.executescript("INSERT INTO otel_agent_migrations VALUES (999, ''); PRAGMA journal_mode = DELETE")
+        connection.executescript(
+            "INSERT INTO otel_agent_migrations VALUES (999, ''); PRAGMA journal_mode = DELETE"
+        )
 
 
 def foreign_database(path):
@@ -193,7 +236,9 @@ def test_a_file_that_is_not_ours_to_write_is_left_alone(provider, caplog, make, 
 
     assert caplog.text.count(reason) == 1
     # What is not a database could be a store whose first page is damaged.
-    assert ("4 spans did not reach the store" if make is foreign_database else "new spans wait in") in caplog.text
+    assert (
+        "4 spans did not reach the store" if make is foreign_database else "new spans wait in"
+    ) in caplog.text
     assert path.read_bytes() == before
 
 

@@ -58,7 +58,9 @@ def test_a_run_that_is_killed_in_its_first_call(default_store):
         body = {"model": "gpt-5", "messages": [{"role": "user", "content": "hello"}]}
         httpx2.Client(transport=httpx2.MockTransport(hang)).post("http://model.invalid/v1/chat/completions", json=body)
     """
-    with subprocess.Popen([sys.executable, script(CALL, program)], stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [sys.executable, script(CALL, program)], stdout=subprocess.PIPE
+    ) as process:
         assert process.stdout.readline() == b"True\n"
         process.kill()
 
@@ -73,7 +75,9 @@ def test_a_run_that_is_killed_in_its_first_call(default_store):
 
 @pytest.mark.sqlite_only
 def test_a_chat_whose_calls_were_lost_has_an_unknown_cost(provider, store, faults, site):
-    store.query("CREATE TRIGGER refuse BEFORE INSERT ON llm_calls BEGIN SELECT RAISE(ABORT, 'no room'); END")
+    store.query(
+        "CREATE TRIGGER refuse BEFORE INSERT ON llm_calls BEGIN SELECT RAISE(ABORT, 'no room'); END"
+    )
     with otel_agent.chat():
         provider.ask()
         provider.ask("again")

@@ -15,7 +15,10 @@ CALL_USD = 0.000325
 
 def serve(provider, user, **attributes):
     """A request with a sub-agent, which makes two calls in all."""
-    with otel_agent.session(f"of-{user}", user=user, attributes=attributes), otel_agent.chat("lead"):
+    with (
+        otel_agent.session(f"of-{user}", user=user, attributes=attributes),
+        otel_agent.chat("lead"),
+    ):
         provider.ask(f"the secret of {user}")
         with otel_agent.chat("helper"):
             provider.ask("a question that all share")
@@ -32,8 +35,17 @@ def test_a_customers_cost_includes_sub_agents(provider, store, site):
     serve(provider, "cho", customer="Café 'x' = \"y\"")
     provider.ask("for nobody")
 
-    assert costs("--by", "user") == {"ann": 2 * CALL_USD, "bob": 2 * CALL_USD, "cho": 2 * CALL_USD, None: CALL_USD}
-    assert costs("--by", "attr:customer") == {"acme": 4 * CALL_USD, "Café 'x' = \"y\"": 2 * CALL_USD, None: CALL_USD}
+    assert costs("--by", "user") == {
+        "ann": 2 * CALL_USD,
+        "bob": 2 * CALL_USD,
+        "cho": 2 * CALL_USD,
+        None: CALL_USD,
+    }
+    assert costs("--by", "attr:customer") == {
+        "acme": 4 * CALL_USD,
+        "Café 'x' = \"y\"": 2 * CALL_USD,
+        None: CALL_USD,
+    }
     assert list(costs("--by", "user", "--where", "customer=acme")) == ["ann", "bob"]
     for condition in ("seats=5", "trial=True", "trial = true", "user=ann", "session=of-ann"):
         assert costs("--by", "user", "--where", condition) == {"ann": 2 * CALL_USD}
@@ -63,7 +75,9 @@ def test_spans_carry_the_user(provider, application, default_store):
 
     serve(provider, "ann")
 
-    assert {one.attributes.get("user.id") for one in application.spans() if "score" not in one.name} == {"ann"}
+    assert {
+        one.attributes.get("user.id") for one in application.spans() if "score" not in one.name
+    } == {"ann"}
 
 
 @pytest.mark.parametrize("order", itertools.permutations(range(3)))
@@ -86,10 +100,14 @@ def test_forgetting_leaves_no_word_of_them_and_all_of_the_others(provider, store
     serve(provider, "ann", customer="the firm of ann")
     serve(provider, "bob")
     site.put(
-        f"/evals/api/chats/{site.chat('the secret of ann')['chat']['id']}/comment", json={"comment": "a note of ann"}
+        f"/evals/api/chats/{site.chat('the secret of ann')['chat']['id']}/comment",
+        json={"comment": "a note of ann"},
     )
     before = cli.data("context", "of-bob")
-    assert (cli.data("forget", *whose, "--dry-run")["chats"], b"secret of ann" in store.every_byte()) == (2, True)
+    assert (
+        cli.data("forget", *whose, "--dry-run")["chats"],
+        b"secret of ann" in store.every_byte(),
+    ) == (2, True)
 
     assert cli.text("forget", *whose) == "Deleted 2 chats from 1 session.\n"
 
@@ -108,13 +126,19 @@ def test_forget_needs_one_whole_name(provider, store):
 
 
 def test_a_user_who_signs_in_takes_over_what_the_sub_agents_inherited(provider, store):
-    with otel_agent.session("s", user="nobody", attributes={"customer": "trial"}), otel_agent.chat("lead"):
+    with (
+        otel_agent.session("s", user="nobody", attributes={"customer": "trial"}),
+        otel_agent.chat("lead"),
+    ):
         with otel_agent.chat("middle"), otel_agent.chat("early"):
             provider.ask()
         assert otel_agent.flush()
         otel_agent.annotate(user="ann", customer="acme")
 
-    assert (costs("--by", "user"), costs("--by", "attr:customer")) == ({"ann": CALL_USD}, {"acme": CALL_USD})
+    assert (costs("--by", "user"), costs("--by", "attr:customer")) == (
+        {"ann": CALL_USD},
+        {"acme": CALL_USD},
+    )
 
 
 def test_a_session_block_inside_a_chat_warns_that_it_misses_that_chat(provider, store, caplog):
@@ -136,4 +160,6 @@ def test_users_who_share_a_trace_keep_their_own_scores(provider, application, de
     assert {group["key"]: group["scores"][0]["mean"] for group in groups} == {"ann": 0, "bob": 1}
     assert (site.requests(score="thumbs=0"), len(site.chat("bob")["scores"])) == (["ann"], 1)
     cli.command("forget", "--user", "ann")
-    assert [score.comment for score in default_store.query("SELECT * FROM scores")] == ["the remark of bob"]
+    assert [score.comment for score in default_store.query("SELECT * FROM scores")] == [
+        "the remark of bob"
+    ]

@@ -40,7 +40,11 @@ class Agent:
     def use_together(self, runs, seconds=0, **reply):
         ids = [f"call_{next(self._ids)}" for _ in runs]
         self.answer(
-            "", tools=[(id, name, arguments) for id, (name, arguments, _) in zip(ids, runs, strict=True)], **reply
+            "",
+            tools=[
+                (id, name, arguments) for id, (name, arguments, _) in zip(ids, runs, strict=True)
+            ],
+            **reply,
         )
         if seconds:
             self.clock.wait(seconds)
@@ -51,7 +55,9 @@ class Agent:
 
     def answer(self, text="Done.", **reply):
         self.provider.reply(text, **reply)
-        response = self.client.chat.completions.create(**{"model": "gpt-5"} | self.options, messages=self.messages)
+        response = self.client.chat.completions.create(
+            **{"model": "gpt-5"} | self.options, messages=self.messages
+        )
         self.messages.append(response.choices[0].message.model_dump(exclude_none=True))
         return self
 
@@ -65,7 +71,9 @@ def chat_about(helper, request):
 
 def runaway(agent, greps=12):
     """One healthy request, then one that searches in vain."""
-    agent.user("what does the config say").use("read_file", {"path": "app.toml"}, "port = 1").answer("Port 1.")
+    agent.user("what does the config say").use(
+        "read_file", {"path": "app.toml"}, "port = 1"
+    ).answer("Port 1.")
     agent.user("why is the test flaky")
     for number in range(greps):
         agent.use("grep", {"pattern": f"flaky{number}"}, [])

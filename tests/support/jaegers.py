@@ -15,11 +15,18 @@ from support.processes import ROOT, eventually, free_ports, missing_service
 def running(configuration, log, variables):
     binary = os.environ.get("JAEGER_BINARY") or shutil.which("jaeger")
     if not binary:
-        missing_service("Jaeger v2 is not on PATH or in JAEGER_BINARY; .ci/install-jaeger builds it")
+        missing_service(
+            "Jaeger v2 is not on PATH or in JAEGER_BINARY; .ci/install-jaeger builds it"
+        )
     command = [binary, "--config", ROOT / "collector-config" / configuration]
-    with log.open("w") as output, subprocess.Popen(command, env=variables, stdout=output, stderr=output) as process:
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, env=variables, stdout=output, stderr=output) as process,
+    ):
         try:
-            eventually(lambda: "Everything is ready" in log.read_text() or process.poll() is not None)
+            eventually(
+                lambda: "Everything is ready" in log.read_text() or process.poll() is not None
+            )
             assert process.poll() is None, log.read_text()
             yield
         finally:
@@ -33,7 +40,9 @@ def all_in_one(log):
 
     def spans(trace_id, count):
         def fetch():
-            traces = httpx2.get(f"http://127.0.0.1:{query}/api/traces/{trace_id}").json().get("data")
+            traces = (
+                httpx2.get(f"http://127.0.0.1:{query}/api/traces/{trace_id}").json().get("data")
+            )
             return traces and len(traces[0]["spans"]) >= count and traces[0]
 
         trace = eventually(fetch)
@@ -54,6 +63,8 @@ def all_in_one(log):
         return {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_EXPORTER_OTLP_PROTOCOL": protocol}
 
     with running(
-        "jaeger.yaml", log, {f"JAEGER_{name}_PORT": str(port) for name, port in zip(names, ports, strict=True)}
+        "jaeger.yaml",
+        log,
+        {f"JAEGER_{name}_PORT": str(port) for name, port in zip(names, ports, strict=True)},
     ):
         yield SimpleNamespace(spans=spans, over=over)

@@ -17,19 +17,49 @@ from support.replies import Reply
 from support.web import Site
 
 DB = "logs/evals.sqlite"
-_THE_USERS_OWN = {"attributes", "arguments", "result", "params", "content", "input", "phases", "growth", "change"}
+_THE_USERS_OWN = {
+    "attributes",
+    "arguments",
+    "result",
+    "params",
+    "content",
+    "input",
+    "phases",
+    "growth",
+    "change",
+}
 
 
 def _commands():
     session = release.SESSION
     for command in (
         *(f"{name} {session}" for name in (*release.COMMANDS, "check", "export")),
-        *(f"calls {session} --raw", "sessions", "usage", "usage --by tool", "logs", "logs 2", "doctor"),
-        *(f"import {session}.jsonl.zst", "prune --keep 1 --dry-run", "evals set.yaml --baseline last"),
-        *("forget --user ann --dry-run", "diagnose --since 1d", "trends --since 1d --by model", "compare 1 2"),
+        *(
+            f"calls {session} --raw",
+            "sessions",
+            "usage",
+            "usage --by tool",
+            "logs",
+            "logs 2",
+            "doctor",
+        ),
+        *(
+            f"import {session}.jsonl.zst",
+            "prune --keep 1 --dry-run",
+            "evals set.yaml --baseline last",
+        ),
+        *(
+            "forget --user ann --dry-run",
+            "diagnose --since 1d",
+            "trends --since 1d --by model",
+            "compare 1 2",
+        ),
     ):
         done = cli.command(*command.split(), "--json", status=int(command.startswith("check")))
-        yield f"command {command.replace(f' {session}', '', 'import' not in command)}", json.loads(done.stdout)
+        yield (
+            f"command {command.replace(f' {session}', '', 'import' not in command)}",
+            json.loads(done.stdout),
+        )
     with contextlib.closing(Provider()) as judge:
         judge.model = lambda _: Reply('{"reason": "It is fine.", "verdict": "pass"}')
         Path("otel-agent.toml").write_text(f'[judge]\nmodel = "gpt-5"\nurl = "{judge.serve()}"')
@@ -41,8 +71,13 @@ def _commands():
 def _pages():
     site = Site(otel_agent.evals_app())
     lead = next(chat["id"] for chat in site.data("/chats")["chats"] if chat["helper"] == "lead")
-    examples = {"/chats/{id:int}": f"/chats/{lead}", "/sessions/{id:path}": f"/sessions/{release.SESSION}"}
-    examples |= {"/runs/{id:int}": "/runs/2"} | {path: path for path in ("/chats", "/analytics", "/runs", "/logs")}
+    examples = {
+        "/chats/{id:int}": f"/chats/{lead}",
+        "/sessions/{id:path}": f"/sessions/{release.SESSION}",
+    }
+    examples |= {"/runs/{id:int}": "/runs/2"} | {
+        path: path for path in ("/chats", "/analytics", "/runs", "/logs")
+    }
     for route, path in (examples | {"/sessions": "/sessions", "/problems": "/problems"}).items():
         yield f"route GET /evals/api{route}", site.data(path)
     for query in ({}, {"b": 2}):
@@ -52,7 +87,10 @@ def _pages():
     for step, view in (("call-1", "raw"), ("call-2", "context"), ("tool-1", "new")):
         yield route, site.data("/chats/1", step=step, view=view)
     yield route, site.data(f"/chats/{lead}", step="span-1")
-    yield "route PUT /evals/api/chats/{id:int}/comment", site.put("/api/chats/1/comment", json={"comment": "x"}).json()
+    yield (
+        "route PUT /evals/api/chats/{id:int}/comment",
+        site.put("/api/chats/1/comment", json={"comment": "x"}).json(),
+    )
     score = {"trace_id": "ab" * 16, "name": "thumbs", "value": True}
     yield "route POST /evals/api/scores", site.post("/api/scores", json=score).json()
     yield "error of /evals/api", site.get("/api/chats/999").json()

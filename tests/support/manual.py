@@ -21,7 +21,11 @@ from otel_agent_exporters.evals import EvalsExporter
 from otel_agent_exporters.jsonl import JsonlExporter
 from support.processes import BIN, ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "collector-config" / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "collector-config" / "README.md",
+    *sorted((ROOT / "docs").rglob("*.md")),
+]
 _GENERATED = "<!-- `make docs` writes this page from the code. -->"
 _TRANSCRIPT = re.compile(r"(?<=```console\n).*?(?=```)", re.S)
 # What differs from run to run: ids, times, durations, and what follows from durations
@@ -33,10 +37,15 @@ _VARYING = re.compile(
 
 def commands():
     parts = ["# Commands", _GENERATED, "Each command exits with 2 for bad usage or bad input."]
-    top = click.Context(cli.main, info_name="otel-agent", terminal_width=100, **cli.main.context_settings)
+    top = click.Context(
+        cli.main, info_name="otel-agent", terminal_width=100, **cli.main.context_settings
+    )
     parts.append(f"```text\n{cli.main.get_help(top)}\n```")
     for name, command in cli.main.commands.items():
-        parts += [f"## {name}", f"```text\n{command.get_help(click.Context(command, top, name))}\n```"]
+        parts += [
+            f"## {name}",
+            f"```text\n{command.get_help(click.Context(command, top, name))}\n```",
+        ]
     return "\n\n".join(parts) + "\n"
 
 
@@ -52,12 +61,18 @@ def _signature(name, value):
     for one in signature.parameters.values():
         parts += ["*"] * (one.kind is one.KEYWORD_ONLY and "*" not in parts)
         default = "" if one.default is one.empty else f" = {one.default!r}"
-        parts.append(f"{'**' * (one.kind is one.VAR_KEYWORD)}{one.name}: {_short(one.annotation)}{default}")
+        parts.append(
+            f"{'**' * (one.kind is one.VAR_KEYWORD)}{one.name}: {_short(one.annotation)}{default}"
+        )
         parts += ["/"] * (one.kind is one.POSITIONAL_ONLY)
     start = f"class {name}" if inspect.isclass(value) else f"def {name}"
     end = "" if inspect.isclass(value) else f" -> {_short(signature.return_annotation)}"
     one_line = f"{start}({', '.join(parts)}){end}"
-    return one_line if len(one_line) <= 100 else f"{start}(\n" + "".join(f"    {part},\n" for part in parts) + f"){end}"
+    return (
+        one_line
+        if len(one_line) <= 100
+        else f"{start}(\n" + "".join(f"    {part},\n" for part in parts) + f"){end}"
+    )
 
 
 def api():
@@ -66,10 +81,18 @@ def api():
     for title, value in (
         public | {f"{one.__module__}.{one.__name__}": one for one in (EvalsExporter, JsonlExporter)}
     ).items():
-        parts += [f"## {title}", f"```text\n{_signature(value.__name__, value)}\n```", inspect.getdoc(value)]
+        parts += [
+            f"## {title}",
+            f"```text\n{_signature(value.__name__, value)}\n```",
+            inspect.getdoc(value),
+        ]
     parts += ["## The agent_trace fixture", inspect.getdoc(AgentTrace)]
-    properties = {name: one for name, one in inspect.getmembers(AgentTrace) if isinstance(one, property)}
-    parts.append("\n".join(f"- `{name}`: {inspect.getdoc(one)}" for name, one in properties.items()))
+    properties = {
+        name: one for name, one in inspect.getmembers(AgentTrace) if isinstance(one, property)
+    }
+    parts.append(
+        "\n".join(f"- `{name}`: {inspect.getdoc(one)}" for name, one in properties.items())
+    )
     return "\n\n".join(parts) + "\n"
 
 
@@ -78,7 +101,10 @@ GENERATED = {ROOT / "docs/reference/commands.md": commands, ROOT / "docs/referen
 
 def rerun(page):
     """The page with fresh output. Its commands run in order, in a folder that holds only the examples."""
-    environment = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "PYTHONUNBUFFERED": "1"}
+    environment = os.environ | {
+        "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONUNBUFFERED": "1",
+    }
     environment["PYTEST_ADDOPTS"] = "-p no:asyncio"  # which a reader does not have
 
     def transcript(block):
@@ -95,10 +121,14 @@ def rerun(page):
         return "".join(lines)
 
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        shutil.copytree(ROOT / "examples", "examples", ignore=shutil.ignore_patterns("logs", "__pycache__"))
+        shutil.copytree(
+            ROOT / "examples", "examples", ignore=shutil.ignore_patterns("logs", "__pycache__")
+        )
         text = page.read_text("utf-8")
         if "<!-- after the demo -->" in text:
-            subprocess.run([BIN / "otel-agent", "demo", "--no-serve"], check=True, stdout=subprocess.DEVNULL)
+            subprocess.run(
+                [BIN / "otel-agent", "demo", "--no-serve"], check=True, stdout=subprocess.DEVNULL
+            )
         return _TRANSCRIPT.sub(transcript, text)
 
 

@@ -18,7 +18,9 @@ def under_500_mb(*arguments):
         url = re.search(r"http://\S+", process.stdout.readline())[0].removesuffix("/evals")
         with httpx2.Client(base_url=url, timeout=200) as client:
             yield client
-        peak_kb = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+        peak_kb = int(
+            re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+        )
     print(f"peak: {peak_kb * 1024 // 10**6} MB")
     assert peak_kb * 1024 < 500_000_000
 
@@ -35,7 +37,9 @@ def export(spans):
 
 
 def span(number, rest=b""):
-    return field(2, field(1, number.to_bytes(16)) + field(2, number.to_bytes(8)) + field(5, b"span") + rest)
+    return field(
+        2, field(1, number.to_bytes(16)) + field(2, number.to_bytes(8)) + field(5, b"span") + rest
+    )
 
 
 def attribute(key, text):
@@ -47,4 +51,8 @@ def json_export(spans):
 
 
 def call(number, messages):
-    return span(number, attribute(b"gen_ai.operation.name", b"chat") + attribute(b"gen_ai.input.messages", messages))
+    return span(
+        number,
+        attribute(b"gen_ai.operation.name", b"chat")
+        + attribute(b"gen_ai.input.messages", messages),
+    )

@@ -10,7 +10,11 @@ def value(given):
         return {"kvlistValue": {"values": pairs(given)}}
     if type(given) is list:
         return {"arrayValue": {"values": list(map(value, given))}}
-    return {{bool: "boolValue", int: "intValue", float: "doubleValue", str: "stringValue"}[type(given)]: given}
+    return {
+        {bool: "boolValue", int: "intValue", float: "doubleValue", str: "stringValue"}[
+            type(given)
+        ]: given
+    }
 
 
 def pairs(attributes):
@@ -33,12 +37,19 @@ def span(number, attributes, parent=None, *, name="span", trace=1, until=None, *
 
 def record(second, attributes, body=None, **fields):
     told = {"body": value(body)} if body else {}
-    return {"timeUnixNano": START + int(second * 10**9), "attributes": pairs(attributes), **told, **fields}
+    return {
+        "timeUnixNano": START + int(second * 10**9),
+        "attributes": pairs(attributes),
+        **told,
+        **fields,
+    }
 
 
 def post(site, export):
     path = "/v1/logs" if "resourceLogs" in export else "/v1/traces"
-    response = site.post(path, content=json.dumps(export), headers={"content-type": "application/json"})
+    response = site.post(
+        path, content=json.dumps(export), headers={"content-type": "application/json"}
+    )
     assert (response.status_code, response.json()) == (200, {})
 
 
@@ -47,4 +58,6 @@ def send(site, *spans, scope="theirs"):
 
 
 def log(site, *records, scope="theirs"):
-    post(site, {"resourceLogs": [{"scopeLogs": [{"scope": {"name": scope}, "logRecords": records}]}]})
+    post(
+        site, {"resourceLogs": [{"scopeLogs": [{"scope": {"name": scope}, "logRecords": records}]}]}
+    )

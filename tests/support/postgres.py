@@ -32,13 +32,24 @@ class PostgresStore(Store):
         assert otel_agent.flush()
         with self.connect() as connection:
             connection.adapters.register_loader("json", TextLoader)
-            cursor = connection.execute(sql.replace("?", "%s") if parameters else sql, parameters or None)
+            cursor = connection.execute(
+                sql.replace("?", "%s") if parameters else sql, parameters or None
+            )
             names = [column.name for column in cursor.description or ()]
-            return [SimpleNamespace(**dict(zip(names, row, strict=True))) for row in (cursor if names else ())]
+            return [
+                SimpleNamespace(**dict(zip(names, row, strict=True)))
+                for row in (cursor if names else ())
+            ]
 
     def dump(self):
-        tables = self.query("SELECT tablename FROM pg_tables WHERE schemaname = current_schema() ORDER BY 1")
-        return [str(row) for table in tables for row in self.query(f"SELECT * FROM {table.tablename} ORDER BY 1")]
+        tables = self.query(
+            "SELECT tablename FROM pg_tables WHERE schemaname = current_schema() ORDER BY 1"
+        )
+        return [
+            str(row)
+            for table in tables
+            for row in self.query(f"SELECT * FROM {table.tablename} ORDER BY 1")
+        ]
 
     def every_byte(self):
         unpacked = [zstd.decompress(row.zstd) for row in self.query("SELECT zstd FROM bodies")]
@@ -57,7 +68,9 @@ class Postgres:
 
     def _run(self, program, *arguments):
         command = [self._programs / program, "-D", "data", *arguments]
-        subprocess.run(command, user=self._user, cwd=self._folder, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(
+            command, user=self._user, cwd=self._folder, check=True, stdout=subprocess.DEVNULL
+        )
 
     def start(self):
         self._run("pg_ctl", "-l", "log", "-o", f"-h 127.0.0.1 -p {self._port} -k '' -F", "start")
@@ -78,7 +91,9 @@ class Postgres:
             "pool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\nlogfile = pgbouncer.log\n"
         )
         (log := folder / "pgbouncer.log").unlink(missing_ok=True)
-        with subprocess.Popen([program, "--quiet", "pgbouncer.ini"], user=self._user, cwd=folder) as process:
+        with subprocess.Popen(
+            [program, "--quiet", "pgbouncer.ini"], user=self._user, cwd=folder
+        ) as process:
             try:
                 eventually(lambda: log.exists() and "process up" in log.read_text())
                 yield lambda address: address.replace(f":{self._port}/", f":{port}/")
@@ -87,7 +102,10 @@ class Postgres:
 
     def new_database(self, dump=""):
         """For a dump, which names its schema."""
-        url, name = f"postgresql://agent:{PASSWORD}@127.0.0.1:{self._port}", f"test{next(self._schemas)}"
+        url, name = (
+            f"postgresql://agent:{PASSWORD}@127.0.0.1:{self._port}",
+            f"test{next(self._schemas)}",
+        )
         PostgresStore(f"{url}/postgres").query(f"CREATE DATABASE {name}")
         store = PostgresStore(f"{url}/{name}")
         with store.connect() as connection:
@@ -97,11 +115,16 @@ class Postgres:
     def dump(self, store, *options):
         """As plain SQL, without comments and psql's own commands."""
         command = [self._programs / "pg_dump", "--inserts", "--no-owner", *options, store.address]
-        lines = subprocess.run(command, check=True, capture_output=True, encoding="utf-8").stdout.splitlines(True)
+        lines = subprocess.run(
+            command, check=True, capture_output=True, encoding="utf-8"
+        ).stdout.splitlines(True)
         return "".join(line for line in lines if line.strip() and not line.startswith(("--", "\\")))
 
     def new_store(self):
-        url, schema = f"postgresql://agent:{PASSWORD}@127.0.0.1:{self._port}/postgres", f"test{next(self._schemas)}"
+        url, schema = (
+            f"postgresql://agent:{PASSWORD}@127.0.0.1:{self._port}/postgres",
+            f"test{next(self._schemas)}",
+        )
         with psycopg.connect(url) as connection:
             connection.execute(f"CREATE SCHEMA {schema}")
         return PostgresStore(f"{url}?options=-csearch_path%3D{schema}")
@@ -109,7 +132,10 @@ class Postgres:
 
 @contextlib.contextmanager
 def running_postgres():
-    if not (initdb := max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None) or shutil.which("initdb")):
+    if not (
+        initdb := max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
+        or shutil.which("initdb")
+    ):
         missing_service("PostgreSQL's initdb is not on PATH")
     with tempfile.TemporaryDirectory() as folder:
         server = Postgres(Path(initdb).parent, folder)

@@ -30,7 +30,9 @@ def call(question="hello"):
 
 
 def run(*command, status=0, **variables):
-    done = subprocess.run(list(map(str, command)), env=os.environ | variables, capture_output=True, text=True)
+    done = subprocess.run(
+        list(map(str, command)), env=os.environ | variables, capture_output=True, text=True
+    )
     assert done.returncode == status, done.stdout + done.stderr
     assert "otel-agent: internal" not in done.stderr
     return done
@@ -49,7 +51,9 @@ def run_python(*parts, **options):
 def until_ctrl_c(*command, **variables):
     """It must then exit with 0. A shell's background job would otherwise hand down that it ignores the signal."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    process = subprocess.Popen(list(map(str, command)), env=os.environ | variables, stdout=subprocess.PIPE, text=True)
+    process = subprocess.Popen(
+        list(map(str, command)), env=os.environ | variables, stdout=subprocess.PIPE, text=True
+    )
     signal.signal(signal.SIGINT, before)
     with process:
         try:

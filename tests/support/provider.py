@@ -47,8 +47,12 @@ class Provider:
         self.reply("", tools=[(id, name, arguments)], **fields)
 
     def fail(self, status, message="it failed"):
-        body = json.dumps({"type": "error", "error": {"type": "api_error", "message": message}}).encode()
-        self.script.append(Raw([body], status, {"content-type": "application/json", "retry-after-ms": "1"}))
+        body = json.dumps(
+            {"type": "error", "error": {"type": "api_error", "message": message}}
+        ).encode()
+        self.script.append(
+            Raw([body], status, {"content-type": "application/json", "retry-after-ms": "1"})
+        )
 
     def stream(self, chunks):
         self.script.append(Raw(chunks, headers={"content-type": "text/event-stream"}))
@@ -96,7 +100,9 @@ class Provider:
         return anthropic.AsyncAnthropic(**_OPTIONS | {"http_client": self.async_http()} | options)
 
     def ask(self, *messages, model="gpt-5", **options):
-        messages = [{"role": "user", "content": m} if isinstance(m, str) else m for m in messages or [HELLO]]
+        messages = [
+            {"role": "user", "content": m} if isinstance(m, str) else m for m in messages or [HELLO]
+        ]
         return self.openai().chat.completions.create(model=model, messages=messages, **options)
 
     def serve(self):
@@ -105,7 +111,9 @@ class Provider:
 
         class Handler(QuietHandler):
             def do_POST(self):
-                raw = provider.answer(self.path, self.headers, self.rfile.read(int(self.headers["content-length"])))
+                raw = provider.answer(
+                    self.path, self.headers, self.rfile.read(int(self.headers["content-length"]))
+                )
                 self.send_response(raw.status)
                 for name, value in {**raw.headers, "transfer-encoding": "chunked"}.items():
                     self.send_header(name, value)
@@ -156,7 +164,9 @@ class _Server(ThreadingHTTPServer):
 def serving(handler, tls=None):
     with _Server(("127.0.0.1", 0), handler) as server:
         if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
+            server.socket = tls.wrap_socket(
+                server.socket, server_side=True, do_handshake_on_connect=False
+            )
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

@@ -41,17 +41,29 @@ COMMANDS = ("report", "info", "diagnose", "context", "calls")
 
 def _signature(function):
     """Without annotations, which print differently in each Python."""
-    parameters = [one.replace(annotation=one.empty) for one in inspect.signature(function).parameters.values()]
+    parameters = [
+        one.replace(annotation=one.empty) for one in inspect.signature(function).parameters.values()
+    ]
     return str(inspect.Signature(parameters))
 
 
 def _api():
-    for value in (*(getattr(otel_agent, name) for name in otel_agent.__all__), EvalsExporter, JsonlExporter):
+    for value in (
+        *(getattr(otel_agent, name) for name in otel_agent.__all__),
+        EvalsExporter,
+        JsonlExporter,
+    ):
         has_own = not inspect.isclass(value) or "__init__" in vars(value)
         yield f"python {value.__name__}{_signature(value) if has_own else ''}"
         if inspect.isclass(value) and not issubclass(value, SpanExporter):
-            yield from (f"python {value.__name__}.{name}" for name in vars(value) if not name.startswith("_"))
-    yield from (f"fixture agent_trace.{name}" for name in dir(AgentTrace) if not name.startswith("_"))
+            yield from (
+                f"python {value.__name__}.{name}"
+                for name in vars(value)
+                if not name.startswith("_")
+            )
+    yield from (
+        f"fixture agent_trace.{name}" for name in dir(AgentTrace) if not name.startswith("_")
+    )
 
 
 def _commands():
@@ -66,7 +78,9 @@ def route_lines():
     for prefix, some in (("/evals", routes(settings.load())), ("", Admin(None, None).app.routes)):
         for route in some:
             methods = sorted(getattr(route, "methods", None) or {"GET"})
-            yield from (f"route {method} {prefix}{route.path}" for method in methods if method != "HEAD")
+            yield from (
+                f"route {method} {prefix}{route.path}" for method in methods if method != "HEAD"
+            )
 
 
 def _settings():
@@ -80,7 +94,9 @@ def surface():
 
 def readings(db):
     """What the commands say of the session."""
-    return {name: cli.data(name, SESSION, "--db", db) for name in COMMANDS} | {"usage": cli.data("usage", "--db", db)}
+    return {name: cli.data(name, SESSION, "--db", db) for name in COMMANDS} | {
+        "usage": cli.data("usage", "--db", db)
+    }
 
 
 def record(db):
@@ -93,17 +109,27 @@ def record(db):
         otel_agent.event("checkpoint", step=1)
         provider.fail(429)
         provider.reply("streamed", input=1000, cached=800)
-        list(provider.openai(max_retries=1).chat.completions.create(model="gpt-5", messages=[HELLO], **WITH_USAGE))
+        list(
+            provider.openai(max_retries=1).chat.completions.create(
+                model="gpt-5", messages=[HELLO], **WITH_USAGE
+            )
+        )
         with otel_agent.chat("researcher"):
-            otel_agent.traced_tool(name="fetch")(lambda url: {"success": False, "error": "gone"})("/page")
-            provider.anthropic().messages.create(model="claude-haiku-4-5", max_tokens=9, messages=[HELLO])
+            otel_agent.traced_tool(name="fetch")(lambda url: {"success": False, "error": "gone"})(
+                "/page"
+            )
+            provider.anthropic().messages.create(
+                model="claude-haiku-4-5", max_tokens=9, messages=[HELLO]
+            )
     otel_agent.shutdown()
     Site(otel_agent.evals_app(db)).put("/evals/api/chats/1/comment", json={"comment": "a loop"})
     with open_database(db) as database:
         database.write(lambda store: proxy_keys.issue(store, "a key"))
         joined = {"trace_id": "ab" * 16, "into_trace_id": "cd" * 16}
         database.write(lambda store: store.execute(schema.joined_traces.insert().values(joined)))
-    Path("agent.py").write_text("import otel_agent\ndef ask(message): otel_agent.record_call('gpt-5', text='ok')")
+    Path("agent.py").write_text(
+        "import otel_agent\ndef ask(message): otel_agent.record_call('gpt-5', text='ok')"
+    )
     Path("set.yaml").write_text(
         "dataset_id: set\ntarget: agent:ask\nscenarios: [{id: one, input: hello, expectations: {max_tool_calls: 0}}]"
     )
@@ -132,6 +158,8 @@ if __name__ == "__main__":
 
     (FOLDER / "surface.txt").write_text("\n".join(surface()) + "\n")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        (FOLDER / "json_keys.txt").write_text("\n".join(json_keys.lines(json_keys.outputs())) + "\n")
+        (FOLDER / "json_keys.txt").write_text(
+            "\n".join(json_keys.lines(json_keys.outputs())) + "\n"
+        )
         for number in sys.argv[1:]:
             make_fixtures(FOLDER / number)

@@ -26,7 +26,9 @@ WAYS = {}
 
 def way(function):
     is_async = inspect.iscoroutinefunction(function)
-    WAYS[function.__name__] = (lambda provider: asyncio.run(function(provider))) if is_async else function
+    WAYS[function.__name__] = (
+        (lambda provider: asyncio.run(function(provider))) if is_async else function
+    )
 
 
 @way
@@ -36,8 +38,12 @@ def openai_chat(provider):
 
 @way
 async def openai_async_stream(provider):
-    stream = await provider.async_openai(max_retries=2).chat.completions.create(**CHAT, **WITH_USAGE)
-    return "".join([choice.delta.content or "" async for chunk in stream for choice in chunk.choices])
+    stream = await provider.async_openai(max_retries=2).chat.completions.create(
+        **CHAT, **WITH_USAGE
+    )
+    return "".join(
+        [choice.delta.content or "" async for chunk in stream for choice in chunk.choices]
+    )
 
 
 @way
@@ -59,7 +65,11 @@ async def anthropic_async(provider):
 @way
 def groq_chat(provider):
     client = groq.Groq(api_key="mock", http_client=provider.http(httpx))
-    return client.chat.completions.create(model="llama-3.3-70b-versatile", messages=[HELLO]).choices[0].message.content
+    return (
+        client.chat.completions.create(model="llama-3.3-70b-versatile", messages=[HELLO])
+        .choices[0]
+        .message.content
+    )
 
 
 @way
@@ -72,11 +82,16 @@ async def groq_async(provider):
 @way
 def mistral(provider):
     client = Mistral(api_key="mock", client=provider.http())
-    return client.chat.complete(model="codestral-latest", messages=[HELLO]).choices[0].message.content
+    return (
+        client.chat.complete(model="codestral-latest", messages=[HELLO]).choices[0].message.content
+    )
 
 
 def _gemini(provider):
-    return genai.Client(api_key="mock", http_options={"base_url": provider.serve(), "retry_options": {"attempts": 3}})
+    return genai.Client(
+        api_key="mock",
+        http_options={"base_url": provider.serve(), "retry_options": {"attempts": 3}},
+    )
 
 
 @way
@@ -88,11 +103,20 @@ def gemini(provider):
 @way
 async def gemini_aiohttp_stream(provider):
     async with _gemini(provider).aio as client:
-        return "".join([chunk.text or "" async for chunk in await client.models.generate_content_stream(**GEMINI)])
+        return "".join(
+            [
+                chunk.text or ""
+                async for chunk in await client.models.generate_content_stream(**GEMINI)
+            ]
+        )
 
 
 def _bedrock(provider):
-    keys = {"aws_access_key_id": "mock", "aws_secret_access_key": "mock", "region_name": "us-east-1"}
+    keys = {
+        "aws_access_key_id": "mock",
+        "aws_secret_access_key": "mock",
+        "region_name": "us-east-1",
+    }
     return boto3.client("bedrock-runtime", endpoint_url=provider.serve(), **keys)
 
 
@@ -104,21 +128,26 @@ def bedrock(provider):
 @way
 def bedrock_stream(provider):
     events = _bedrock(provider).converse_stream(**CONVERSE)["stream"]
-    return "".join(event["contentBlockDelta"]["delta"]["text"] for event in events if "contentBlockDelta" in event)
+    return "".join(
+        event["contentBlockDelta"]["delta"]["text"]
+        for event in events
+        if "contentBlockDelta" in event
+    )
 
 
 @way
 def ollama_stream(provider):
     return "".join(
-        part.message.content or "" for part in ollama.Client(provider.serve()).chat("m", [HELLO], stream=True)
+        part.message.content or ""
+        for part in ollama.Client(provider.serve()).chat("m", [HELLO], stream=True)
     )
 
 
 @way
 def plain_requests(provider):
-    return requests.post(provider.serve() + "/v1/chat/completions", json=CHAT).json()["choices"][0]["message"][
-        "content"
-    ]
+    return requests.post(provider.serve() + "/v1/chat/completions", json=CHAT).json()["choices"][0][
+        "message"
+    ]["content"]
 
 
 @way

@@ -50,7 +50,10 @@ class Store:
         database = open_database(self.address)
         with contextlib.closing(database):
             return database.read(
-                lambda c: (contents.read_request_body(c, call), contents.read_body(c, call.response_body_id))
+                lambda c: (
+                    contents.read_request_body(c, call),
+                    contents.read_body(c, call.response_body_id),
+                )
             )
 
     def dump(self):
@@ -60,10 +63,20 @@ class Store:
     def every_byte(self):
         """The file, its WAL, and whatever in them is compressed."""
         unpacked = [zstd.decompress(row.zstd) for row in self.query("SELECT zstd FROM bodies")]
-        files = [path.read_bytes() for path in self.path.parent.glob(self.path.name + "*") if "-shm" not in path.name]
+        files = [
+            path.read_bytes()
+            for path in self.path.parent.glob(self.path.name + "*")
+            if "-shm" not in path.name
+        ]
         return b"\n".join([*files, *unpacked])
 
 
 def tokens(row):
     """Input, output, cache read, cache write and reasoning."""
-    return row.input_tokens, row.output_tokens, row.cache_read_tokens, row.cache_write_tokens, row.reasoning_tokens
+    return (
+        row.input_tokens,
+        row.output_tokens,
+        row.cache_read_tokens,
+        row.cache_write_tokens,
+        row.reasoning_tokens,
+    )

@@ -37,7 +37,9 @@ class Site(TestClient):
 def outline(steps):
     """The labels of a waterfall, with folds closed."""
     return [
-        {step["label"]: outline(step["steps"])} if step.get("steps") and step["kind"] != "fold" else step["label"]
+        {step["label"]: outline(step["steps"])}
+        if step.get("steps") and step["kind"] != "fold"
+        else step["label"]
         for step in steps
     ]
 
@@ -45,10 +47,14 @@ def outline(steps):
 @contextlib.contextmanager
 def serve(*arguments, command=(BIN / "otel-agent", "serve"), **variables):
     with until_ctrl_c(*command, "--port", "0", *arguments, **variables) as process:
-        yield next(line.split()[1] for line in process.stdout if line.startswith("Serving ")).removesuffix("/evals")
+        yield next(
+            line.split()[1] for line in process.stdout if line.startswith("Serving ")
+        ).removesuffix("/evals")
 
 
 @contextlib.contextmanager
 def proxy(*arguments, **variables):
-    with until_ctrl_c(BIN / "otel-agent", "proxy", "--port", "0", *arguments, **variables) as process:
+    with until_ctrl_c(
+        BIN / "otel-agent", "proxy", "--port", "0", *arguments, **variables
+    ) as process:
         yield process.stdout.readline().split()[-1]

@@ -25,8 +25,12 @@ def test_sessions(store):
 
 
 def test_a_chats_fields(store):
-    with otel_agent.chat("planner", prompt_version="v2", mode="easy", workflow_key="w", workflow_node_id=7):
-        otel_agent.annotate(mode="hard", user_message="asked", assistant_message="said", customer="acme", seats=3)
+    with otel_agent.chat(
+        "planner", prompt_version="v2", mode="easy", workflow_key="w", workflow_node_id=7
+    ):
+        otel_agent.annotate(
+            mode="hard", user_message="asked", assistant_message="said", customer="acme", seats=3
+        )
 
     chat = store.only_chat()
     assert (chat.helper_name, chat.prompt_version, chat.mode) == ("planner", "v2", "hard")
@@ -51,13 +55,28 @@ def test_phases_add_up_in_their_columns(store, monkeypatch):
     monkeypatch.setattr("time.time_ns", lambda: now[0])
 
     with otel_agent.chat():
-        for name, ms in [("prompt_build", 5), ("tool_loop", 40), ("prompt_build", 7), ("my_own", 9)]:
+        for name, ms in [
+            ("prompt_build", 5),
+            ("tool_loop", 40),
+            ("prompt_build", 7),
+            ("my_own", 9),
+        ]:
             with otel_agent.phase(name):
                 now[0] += ms * 10**6
 
     chat = store.only_chat()
-    assert (chat.prompt_build_ms, chat.tool_loop_ms, chat.stream_setup_ms, chat.latency_ms) == (12, 40, None, 61)
-    assert store.query("SELECT latency_ms FROM spans WHERE kind = 'phase' AND name = 'my_own'")[0].latency_ms == 9
+    assert (chat.prompt_build_ms, chat.tool_loop_ms, chat.stream_setup_ms, chat.latency_ms) == (
+        12,
+        40,
+        None,
+        61,
+    )
+    assert (
+        store.query("SELECT latency_ms FROM spans WHERE kind = 'phase' AND name = 'my_own'")[
+            0
+        ].latency_ms
+        == 9
+    )
 
 
 def test_an_event_is_stored_while_its_chat_still_runs(store):
@@ -78,8 +97,16 @@ def test_record_call(store):
     otel_agent.record_call("llama", error=MemoryError("no room"))
 
     priced, free, failed = store.chats()
-    assert (priced.system_message, priced.user_message, priced.assistant_message) == ("rules", "asked", "said")
-    assert (tokens(priced), priced.estimated_cost_usd, priced.latency_ms) == ((200, 100, 800, 0, 0), 0.00135, 250)
+    assert (priced.system_message, priced.user_message, priced.assistant_message) == (
+        "rules",
+        "asked",
+        "said",
+    )
+    assert (tokens(priced), priced.estimated_cost_usd, priced.latency_ms) == (
+        (200, 100, 800, 0, 0),
+        0.00135,
+        250,
+    )
     assert (free.provider, free.estimated_cost_usd, free.total_tokens) == ("in-process", 0, None)
     assert (failed.status, failed.error) == ("error", "MemoryError: no room")
 

@@ -15,13 +15,17 @@ def stored(store):
     return store.query("SELECT * FROM spans ORDER BY id")
 
 
-def test_they_are_in_the_waterfall_and_those_outside_are_not_stored(provider, application, default_store, site):
+def test_they_are_in_the_waterfall_and_those_outside_are_not_stored(
+    provider, application, default_store, site
+):
     otel_agent.init(tracer_provider=application)
     tracer = application.get_tracer("the.database")
 
     @otel_agent.traced_tool
     def find_order():
-        with tracer.start_as_current_span("GET", attributes={"url.full": f"https://shop.invalid/?api_key={KEY}"}):
+        with tracer.start_as_current_span(
+            "GET", attributes={"url.full": f"https://shop.invalid/?api_key={KEY}"}
+        ):
             tracer.start_span("SELECT orders").end()
 
     with tracer.start_as_current_span("POST /chat"):
@@ -36,17 +40,26 @@ def test_they_are_in_the_waterfall_and_those_outside_are_not_stored(provider, ap
     tracer.start_span("elsewhere").end()
 
     page = site.data("/chats/1")
-    assert outline(page["steps"]) == [{"shop": [{"find_order": [{"GET": ["SELECT orders"]}]}, "INSERT", "gpt-5"]}]
+    assert outline(page["steps"]) == [
+        {"shop": [{"find_order": [{"GET": ["SELECT orders"]}]}, "INSERT", "gpt-5"]}
+    ]
     assert {span.name: span.error for span in stored(default_store)} == {
         "SELECT orders": None,
         "GET": None,
         "INSERT": "locked",
     }
-    assert (KEY.encode() in default_store.every_byte(), "shop.invalid" in stored(default_store)[1].attributes_json) == (
+    assert (
+        KEY.encode() in default_store.every_byte(),
+        "shop.invalid" in stored(default_store)[1].attributes_json,
+    ) == (
         False,
         True,
     )
-    assert (page["chat"]["status"], page["chat"]["llm_calls"], len(application.spans())) == ("ok", 1, 10)
+    assert (page["chat"]["status"], page["chat"]["llm_calls"], len(application.spans())) == (
+        "ok",
+        1,
+        10,
+    )
 
 
 def test_an_undecorated_agent_has_those_of_its_tools(provider, application, default_store):
@@ -73,7 +86,11 @@ def test_without_content_a_query_leaves_no_text(application, default_store):
         ).end()
 
     (span,) = stored(default_store)
-    assert (span.name, json.loads(span.attributes_json), b"canary" in default_store.every_byte()) == (
+    assert (
+        span.name,
+        json.loads(span.attributes_json),
+        b"canary" in default_store.every_byte(),
+    ) == (
         "SELECT",
         {"rows": 2},
         False,

@@ -21,7 +21,9 @@ def test_a_tool_that_was_not_offered_still_continues_the_chat(provider, store, b
     provider.call_tool("grep", {"q": 1})
     said = provider.ask().choices[0].message
     otel_agent.traced_tool(name="grep")(lambda q: "found")(1)
-    provider.ask(HELLO, said.model_dump(), {"role": "tool", "tool_call_id": "call_1", "content": "found"})
+    provider.ask(
+        HELLO, said.model_dump(), {"role": "tool", "tool_call_id": "call_1", "content": "found"}
+    )
 
     assert (store.only_chat().llm_calls_count, store.only_tool().inferred) == (2, 0)
 
@@ -41,13 +43,19 @@ def test_calls_keep_their_times_and_their_order(provider, store, backlog, clock)
     provider.ask("second", tools=[{"type": "function", "function": {"name": "grep"}}])
 
     first, second = store.calls()
-    assert (first.ts < second.ts, first.latency_ms < 60_000, store.chats()[0].latency_ms < 60_000) == (True, True, True)
+    assert (
+        first.ts < second.ts,
+        first.latency_ms < 60_000,
+        store.chats()[0].latency_ms < 60_000,
+    ) == (True, True, True)
 
 
 def test_it_is_bounded(provider, store, backlog):
     with provider.http() as client:
         for number in range(200):
-            client.post("http://model.invalid/chat/completions", json=CHAT | {"messages": [HELLO] * number})
+            client.post(
+                "http://model.invalid/chat/completions", json=CHAT | {"messages": [HELLO] * number}
+            )
             assert len(backlog.keys) <= 64
 
     assert len(store.calls()) == 200

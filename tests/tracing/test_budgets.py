@@ -61,7 +61,9 @@ def test_it_holds_across_restarts(provider, default_store):
         made.append(calls_until_stopped(provider, most=3))
 
     assert made == [3, 2, 0]
-    with pytest.raises(LimitExceeded, match=r"the daily budget is used up: \$0.001625 of \$0.001625") as caught:
+    with pytest.raises(
+        LimitExceeded, match=r"the daily budget is used up: \$0.001625 of \$0.001625"
+    ) as caught:
         provider.ask()
     assert (caught.value.limit, caught.value.maximum) == ("max_cost_usd", 0.001625)
     assert default_store.chats()[-1].status == "limited"
@@ -140,7 +142,9 @@ def test_a_period_begins_at_midnight_in_the_machines_zone(period, now, start):
     with pytest.MonkeyPatch.context() as patched:
         patched.setenv("TZ", "Europe/Berlin")
         time.tzset()
-        now_ns, start_ns = (int(datetime.fromisoformat(one).timestamp()) * 10**9 for one in (now, start))
+        now_ns, start_ns = (
+            int(datetime.fromisoformat(one).timestamp()) * 10**9 for one in (now, start)
+        )
 
         assert BudgetRule(1, period).start_ns(now_ns) == start_ns
 
@@ -233,7 +237,10 @@ def test_a_forked_worker_counts_its_parents_calls_once(default_store):
 @pytest.mark.slow
 def test_a_key_of_the_proxy_cannot_escape_by_changing_its_session(provider, default_store):
     set_budget(3, per="key")
-    variables = {"OTEL_AGENT_ADMIN_TOKEN": "a-long-admin-token", "PROVIDERS_KEY": "canary-of-the-provider"}
+    variables = {
+        "OTEL_AGENT_ADMIN_TOKEN": "a-long-admin-token",
+        "PROVIDERS_KEY": "canary-of-the-provider",
+    }
     arguments = ("--upstream", provider.serve(), "--key-env", "PROVIDERS_KEY")
 
     def status(key, session):
@@ -242,7 +249,9 @@ def test_a_key_of_the_proxy_cannot_escape_by_changing_its_session(provider, defa
 
     with proxy(*arguments, **variables) as url:
         admin = {"authorization": "Bearer a-long-admin-token"}
-        one, other = (httpx2.post(f"{url}/v1/admin/keys", headers=admin).json()["key"] for _ in range(2))
+        one, other = (
+            httpx2.post(f"{url}/v1/admin/keys", headers=admin).json()["key"] for _ in range(2)
+        )
         assert [status(one, session) for session in range(2)] == [200, 200]
     with proxy(*arguments, **variables) as url:
         assert [status(one, session) for session in range(2, 5)] == [200, 402, 402]
@@ -256,7 +265,9 @@ def test_a_call_that_the_proxy_and_its_client_both_record_counts_once(provider, 
         restart()
         for _ in range(3):
             assert httpx2.post(f"{url}/v1/chat/completions", json=CHAT).status_code == 200
-            eventually(lambda: all(call.proxy_recorder and call.recorder for call in default_store.calls()))
+            eventually(
+                lambda: all(call.proxy_recorder and call.recorder for call in default_store.calls())
+            )
             time.sleep(1.5)  # for both to read the store
 
 
@@ -291,7 +302,9 @@ def test_while_the_store_is_down(provider, postgres, monkeypatch):
             provider.ask()
         return caught.type
 
-    eventually(lambda: refusal() is LimitExceeded)  # it has found the two calls that waited beside the store
+    eventually(
+        lambda: refusal() is LimitExceeded
+    )  # it has found the two calls that waited beside the store
 
 
 def test_it_needs_a_store(provider):
@@ -316,8 +329,12 @@ def test_usage_and_analytics_show_how_much_is_used(provider, default_store):
         ("<b>ann", 0.000975, 0.75),
         ("bob", 0.000325, 0.25),
     ]
-    assert 'the monthly budget of user "bob" $0.000325 $0.00130 25%' in " ".join(cli.text("usage").split())
-    assert 'budget of user "<b>ann" $0.000975 $0.00130 75%' in Site(otel_agent.evals_app()).words("/analytics")
+    assert 'the monthly budget of user "bob" $0.000325 $0.00130 25%' in " ".join(
+        cli.text("usage").split()
+    )
+    assert 'budget of user "<b>ann" $0.000975 $0.00130 75%' in Site(otel_agent.evals_app()).words(
+        "/analytics"
+    )
 
 
 @pytest.mark.slow
@@ -327,7 +344,9 @@ def test_watch_alerts_once_at_each_mark(provider, default_store):
 
     with until_ctrl_c(BIN / "otel-agent", "check", "--watch") as watch:
         calls_until_stopped(provider, most=4)
-        assert watch.stdout.readline().startswith("80% of the daily budget is used: $0.00130 of $0.0016")
+        assert watch.stdout.readline().startswith(
+            "80% of the daily budget is used: $0.00130 of $0.0016"
+        )
         provider.ask()
         assert watch.stdout.readline().startswith("100% of the daily budget is used")
 

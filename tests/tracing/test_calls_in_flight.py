@@ -35,7 +35,9 @@ def in_threads(provider, calls, **options):
     provider.model = lambda body: time.sleep(0.005) or answer(body)
     client = provider.openai()
     with concurrent.futures.ThreadPoolExecutor(calls) as pool:
-        futures = [pool.submit(client.chat.completions.create, **CHAT | options) for _ in range(calls)]
+        futures = [
+            pool.submit(client.chat.completions.create, **CHAT | options) for _ in range(calls)
+        ]
     return [future.exception() or future.result() for future in futures]
 
 
@@ -96,7 +98,9 @@ def test_a_call_does_not_wait_for_a_stream_that_its_own_thread_reads(provider, s
 def test_a_call_does_not_wait_for_ever_for_a_stream_that_nobody_reads(provider, store):
     async def main():
         client = provider.async_openai()
-        streams = await asyncio.gather(*(client.chat.completions.create(**CHAT, **WITH_USAGE) for _ in range(2)))
+        streams = await asyncio.gather(
+            *(client.chat.completions.create(**CHAT, **WITH_USAGE) for _ in range(2))
+        )
         for stream in streams:
             async for _ in stream:
                 pass
@@ -109,7 +113,10 @@ def test_a_call_does_not_wait_for_ever_for_a_stream_that_nobody_reads(provider, 
 
 def test_streams_that_are_opened_and_not_read_count_too(provider, store):
     streams = []
-    with pytest.raises(LimitExceeded, match="by an estimate"), otel_agent.chat(limits=Limits(max_cost_usd=0.1)):
+    with (
+        pytest.raises(LimitExceeded, match="by an estimate"),
+        otel_agent.chat(limits=Limits(max_cost_usd=0.1)),
+    ):
         for _ in range(300):
             streams.append(provider.ask(**WITH_USAGE, max_completion_tokens=3000))
 
@@ -159,7 +166,10 @@ def test_a_call_that_is_cancelled_while_it_waits_leaves_no_row(provider, store):
     with otel_agent.session("s", limits=Limits(max_cost_usd=0.01)):
         asyncio.run(main())
 
-    assert [(chat.status, chat.llm_calls_count) for chat in store.chats()] == [("ok", 1), ("interrupted", 0)]
+    assert [(chat.status, chat.llm_calls_count) for chat in store.chats()] == [
+        ("ok", 1),
+        ("interrupted", 0),
+    ]
 
 
 def test_a_failed_call_gives_its_room_back(provider, store):

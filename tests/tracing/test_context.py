@@ -55,7 +55,10 @@ def test_sub_agents_have_a_parent_and_their_own_totals(provider, store):
 
     lead, researcher = store.chats()
     assert (lead.parent_chat_id, researcher.parent_chat_id) == (None, lead.id)
-    assert (researcher.trace_id, researcher.parent_span_id) == (lead.trace_id, store.only_tool().span_id)
+    assert (researcher.trace_id, researcher.parent_span_id) == (
+        lead.trace_id,
+        store.only_tool().span_id,
+    )
     assert (lead.total_tokens, researcher.total_tokens) == (120, 240)
 
 
@@ -73,7 +76,9 @@ def in_tasks(jobs):
         grep(job)
 
     async def main():
-        await asyncio.gather(*(asyncio.to_thread(grep, job) if job[-1] == "1" else coroutine(job) for job in jobs))
+        await asyncio.gather(
+            *(asyncio.to_thread(grep, job) if job[-1] == "1" else coroutine(job) for job in jobs)
+        )
 
     asyncio.run(main())
 
@@ -93,8 +98,19 @@ def test_tools_elsewhere_are_children_of_their_chat(store, way):
         spread(["outside"])
 
     helpers = {chat.span_id: chat.helper_name for chat in store.chats()}
-    found = {json.loads(tool.args_json)["pattern"]: helpers.get(tool.parent_span_id) for tool in store.tools()}
-    assert found == {"a0": "a", "a1": "a", "a2": "a", "b0": "b", "b1": "b", "b2": "b", "outside": None}
+    found = {
+        json.loads(tool.args_json)["pattern"]: helpers.get(tool.parent_span_id)
+        for tool in store.tools()
+    }
+    assert found == {
+        "a0": "a",
+        "a1": "a",
+        "a2": "a",
+        "b0": "b",
+        "b1": "b",
+        "b2": "b",
+        "outside": None,
+    }
 
 
 def test_a_daemon_thread_does_not_keep_the_chat_that_started_it(provider, store):
@@ -116,7 +132,9 @@ def test_concurrent_chats_never_mix(provider, store):
     @traced_chat
     async def ask(client, message):
         for _ in range(3):
-            await client.chat.completions.create(model="gpt-5", messages=[{"role": "user", "content": message}])
+            await client.chat.completions.create(
+                model="gpt-5", messages=[{"role": "user", "content": message}]
+            )
 
     async def main():
         client = provider.async_openai()
@@ -124,7 +142,9 @@ def test_concurrent_chats_never_mix(provider, store):
 
     asyncio.run(main())
 
-    assert {int(c.user_message): c.input_tokens for c in store.chats()} == {n: 3 * n for n in range(1, 31)}
+    assert {int(c.user_message): c.input_tokens for c in store.chats()} == {
+        n: 3 * n for n in range(1, 31)
+    }
     assert len({chat.trace_id for chat in store.chats()}) == 30
 
 

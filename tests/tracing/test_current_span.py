@@ -42,7 +42,9 @@ def assert_it_is_all_there(store, tool_error):
     assert (chat.status, json.loads(chat.attributes_json)) == ("ok", {"user.id": "u-7"})
     assert json.loads(tool.attributes_json) == {"shop.order": 1042, "shop.shelves": ["a", "b"]}
     assert (tool.success, tool.error) == (0, tool_error)
-    assert [(e.name, e.attributes_json, e.parent_span_id, e.chat_span_id, e.session_id) for e in events] == [
+    assert [
+        (e.name, e.attributes_json, e.parent_span_id, e.chat_span_id, e.session_id) for e in events
+    ] == [
         ("checkpoint", '{"step":1}', chat.span_id, chat.span_id, chat.session_id),
         ("cache_miss", '{"size":3}', tool.span_id, chat.span_id, chat.session_id),
     ]
@@ -56,14 +58,22 @@ def test_attributes_events_and_status_reach_the_store(store):
     assert "checkpoint" in [event["type"] for event in cli.lines("events")]
 
 
-def test_they_reach_the_applications_exporter_as_they_were_given_and_a_store_behind_it(default_store, application):
+def test_they_reach_the_applications_exporter_as_they_were_given_and_a_store_behind_it(
+    default_store, application
+):
     otel_agent.init(tracer_provider=application)
 
     ask("where is it")
 
     tool, chat = application.spans()
-    assert (tool.attributes["shop.shelves"], tool.status.description) == (("a", "b"), "no such order")
-    assert [[event.name for event in span.events] for span in (chat, tool)] == [["checkpoint"], ["cache_miss"]]
+    assert (tool.attributes["shop.shelves"], tool.status.description) == (
+        ("a", "b"),
+        "no such order",
+    )
+    assert [[event.name for event in span.events] for span in (chat, tool)] == [
+        ["checkpoint"],
+        ["cache_miss"],
+    ]
     assert_it_is_all_there(default_store, "no such order")
     for _ in range(2):
         EvalsExporter("elsewhere.sqlite").export(application.spans())
@@ -102,21 +112,36 @@ def test_a_recorded_exception_is_an_event_of_its_phase(store):
 
     event, phase = store.query("SELECT * FROM spans ORDER BY kind")
     fields = json.loads(event.attributes_json)
-    assert (event.name, event.parent_span_id, store.only_chat().status) == ("exception", phase.span_id, "ok")
-    assert (fields["exception.type"], fields["exception.message"], fields["retried"]) == ("KeyError", "'doc-1'", True)
+    assert (event.name, event.parent_span_id, store.only_chat().status) == (
+        "exception",
+        phase.span_id,
+        "ok",
+    )
+    assert (fields["exception.type"], fields["exception.message"], fields["retried"]) == (
+        "KeyError",
+        "'doc-1'",
+        True,
+    )
 
 
 def test_the_program_cannot_change_a_figure_or_end_the_chat(provider, store):
     with otel_agent.chat("shop"):
         span = get_current_span()
-        span.set_attributes({"gen_ai.usage.input_tokens": 9999, "gen_ai.operation.name": "chat", "session.id": "x"})
+        span.set_attributes(
+            {"gen_ai.usage.input_tokens": 9999, "gen_ai.operation.name": "chat", "session.id": "x"}
+        )
         span.update_name("other")
         span.end()
         provider.ask()
     span.set_attribute("late", 1)
 
     chat = store.only_chat()
-    assert (chat.helper_name, chat.total_tokens, chat.llm_calls_count, span.is_recording()) == ("shop", 120, 1, False)
+    assert (chat.helper_name, chat.total_tokens, chat.llm_calls_count, span.is_recording()) == (
+        "shop",
+        120,
+        1,
+        False,
+    )
     assert list(json.loads(chat.attributes_json)) == [
         "gen_ai.usage.input_tokens",
         "gen_ai.operation.name",
@@ -131,7 +156,10 @@ def test_a_running_chat_has_its_attributes_from_its_next_call_on(provider, store
         get_current_span().set_attribute("user.id", "u-7")
         provider.ask()
 
-        assert (store.only_chat().status, store.only_chat().attributes_json) == ("running", '{"user.id":"u-7"}')
+        assert (store.only_chat().status, store.only_chat().attributes_json) == (
+            "running",
+            '{"user.id":"u-7"}',
+        )
 
 
 @pytest.mark.parametrize("content", [True, False])
@@ -184,22 +212,34 @@ def test_it_can_be_copied_and_pickled_with_its_ids(store):
         copies = [copy.deepcopy(span), pickle.loads(pickle.dumps(span))]
 
     assert isinstance(span, trace.Span)
-    assert [f"{one.get_span_context().span_id:016x}" for one in copies] == [store.only_chat().span_id] * 2
+    assert [f"{one.get_span_context().span_id:016x}" for one in copies] == [
+        store.only_chat().span_id
+    ] * 2
 
 
 @pytest.mark.parametrize("sampled_out", [False, True])
-def test_without_an_exported_span_it_is_still_ours_alone_and_can_be_read(default_store, sampled_out):
-    otel_agent.init(tracer_provider=TracerProvider(ALWAYS_OFF, shutdown_on_exit=False) if sampled_out else None)
+def test_without_an_exported_span_it_is_still_ours_alone_and_can_be_read(
+    default_store, sampled_out
+):
+    otel_agent.init(
+        tracer_provider=TracerProvider(ALWAYS_OFF, shutdown_on_exit=False) if sampled_out else None
+    )
 
     with otel_agent.chat():
         span = get_current_span()
         span.set_attribute("tenant", "acme")
-        with contextlib.suppress(KeyError), trace.NoOpTracer().start_as_current_span("a library's") as theirs:
+        with (
+            contextlib.suppress(KeyError),
+            trace.NoOpTracer().start_as_current_span("a library's") as theirs,
+        ):
             theirs.set_attribute("url", "theirs")
             raise KeyError
         assert (span.is_recording(), span.attributes["tenant"], span.events) == (True, "acme", ())
 
-    assert (default_store.only_chat().status, default_store.only_chat().attributes_json) == ("ok", '{"tenant":"acme"}')
+    assert (default_store.only_chat().status, default_store.only_chat().attributes_json) == (
+        "ok",
+        '{"tenant":"acme"}',
+    )
 
 
 def test_floods_of_events_and_of_one_attribute_cost_no_call(provider, store):
@@ -211,5 +251,9 @@ def test_floods_of_events_and_of_one_attribute_cost_no_call(provider, store):
         provider.ask()
 
     chat = store.only_chat()
-    assert (chat.status, chat.llm_calls_count, json.loads(chat.attributes_json)["draft"].strip()) == ("ok", 1, "2999")
+    assert (
+        chat.status,
+        chat.llm_calls_count,
+        json.loads(chat.attributes_json)["draft"].strip(),
+    ) == ("ok", 1, "2999")
     assert len(store.query("SELECT * FROM spans")) == 3000

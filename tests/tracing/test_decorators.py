@@ -61,8 +61,17 @@ def test_each_kind_of_function_is_a_chat(store, original, finish):
         "a question",
         "the answer",
     )
-    assert (chat.status, chat.success, chat.tool_calls_count, chat.tools_used_json) == ("ok", 1, 1, '["grep"]')
-    assert (tool.trace_id, tool.parent_span_id, tool.session_id) == (chat.trace_id, chat.span_id, chat.session_id)
+    assert (chat.status, chat.success, chat.tool_calls_count, chat.tools_used_json) == (
+        "ok",
+        1,
+        1,
+        '["grep"]',
+    )
+    assert (tool.trace_id, tool.parent_span_id, tool.session_id) == (
+        chat.trace_id,
+        chat.span_id,
+        chat.session_id,
+    )
     assert (tool.args_json, tool.result_json) == ('{"pattern":"a question"}', '[".: a question"]')
     assert (tool.success, tool.inferred, tool.helper_name) == (1, 0, original.__name__)
 
@@ -72,11 +81,16 @@ def test_each_kind_of_function_is_a_tool(store, original, finish):
     assert finish(traced_tool(name="lookup")(original)("x", loud=True)) == "the answer"
 
     tool = store.tools()[0]
-    assert (tool.tool_name, json.loads(tool.args_json)) == ("lookup", {"message": "x", "loud": True})
+    assert (tool.tool_name, json.loads(tool.args_json)) == (
+        "lookup",
+        {"message": "x", "loud": True},
+    )
     assert "".join(json.loads(tool.result_json)) == "the answer"
 
 
-@pytest.mark.parametrize("decorator", [traced_chat, traced_tool, traced_chat(helper="h"), traced_tool(name="n")])
+@pytest.mark.parametrize(
+    "decorator", [traced_chat, traced_tool, traced_chat(helper="h"), traced_tool(name="n")]
+)
 @pytest.mark.parametrize(("original", "finish"), KINDS)
 def test_with_recording_off_they_are_the_same_function(tmp_path, decorator, original, finish):
     decorated = decorator(original)
@@ -84,7 +98,11 @@ def test_with_recording_off_they_are_the_same_function(tmp_path, decorator, orig
     assert finish(decorated("x")) == "the answer"
     assert inspect.signature(decorated) == inspect.signature(original)
     assert (decorated.__name__, decorated.__doc__) == (original.__name__, original.__doc__)
-    for is_kind in (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction):
+    for is_kind in (
+        inspect.iscoroutinefunction,
+        inspect.isgeneratorfunction,
+        inspect.isasyncgenfunction,
+    ):
         assert is_kind(decorated) == is_kind(original)
     assert list(tmp_path.iterdir()) == []
 
@@ -100,7 +118,11 @@ def test_static_types_are_kept():
         reveal_type(ask)
         reveal_type(grep)
     """)
-    output = run(BIN / "mypy", "--strict", program).stdout.replace("builtins.", "").replace("typing.", "")
+    output = (
+        run(BIN / "mypy", "--strict", program)
+        .stdout.replace("builtins.", "")
+        .replace("typing.", "")
+    )
     assert "(message: str) -> Coroutine[Any, Any, int]" in output
     assert "(pattern: str, *, limit: int =) -> list[str]" in output
 
@@ -123,13 +145,19 @@ def test_methods(store):
 
     assert Agent().ask("hi") == "Agent!"
     assert store.only_chat().user_message == "hi"
-    assert [(t.tool_name, t.args_json) for t in store.tools()] == [("on_class", '{"n":1}'), ("on_nothing", '{"n":2}')]
+    assert [(t.tool_name, t.args_json) for t in store.tools()] == [
+        ("on_class", '{"n":1}'),
+        ("on_nothing", '{"n":2}'),
+    ]
 
 
 def test_an_async_function_under_a_plain_decorator(store):
     wrapped = functools.wraps(coroutine)(lambda *args: coroutine(*args))
     assert asyncio.run(traced_chat(wrapped)("x")) == "the answer"
-    assert (store.only_chat().assistant_message, store.only_chat().tool_calls_count) == ("the answer", 1)
+    assert (store.only_chat().assistant_message, store.only_chat().tool_calls_count) == (
+        "the answer",
+        1,
+    )
 
 
 @pytest.mark.parametrize(("original", "finish"), KINDS[2:])
@@ -144,7 +172,9 @@ def test_a_chat_that_returns_a_generator_lasts_as_long_as_it(store, original, fi
 
 
 def test_blocks_work_as_decorators_too(store):
-    assert asyncio.run(otel_agent.session("s")(otel_agent.chat("h")(coroutine))("x")) == "the answer"
+    assert (
+        asyncio.run(otel_agent.session("s")(otel_agent.chat("h")(coroutine))("x")) == "the answer"
+    )
     assert (store.only_chat().session_id, store.only_chat().tool_calls_count) == ("s", 1)
 
 
@@ -184,11 +214,15 @@ def test_a_name_given_by_position_is_explained():
         ({"style": "terse", "messages": []}, "newest"),
     ],
 )
-def test_the_user_message_is_the_obvious_argument_else_the_newest_sent(provider, store, arguments, user_message):
+def test_the_user_message_is_the_obvious_argument_else_the_newest_sent(
+    provider, store, arguments, user_message
+):
     system = {"role": "system", "content": "rules " * 50_000}
     provider.reply("from the model")
 
-    traced_chat(lambda **_: provider.ask(system, "old", {"role": "assistant", "content": "a"}, "newest"))(**arguments)
+    traced_chat(
+        lambda **_: provider.ask(system, "old", {"role": "assistant", "content": "a"}, "newest")
+    )(**arguments)
 
     chat = store.only_chat()
     assert (chat.user_message, chat.assistant_message) == (user_message, "from the model")
@@ -196,8 +230,14 @@ def test_the_user_message_is_the_obvious_argument_else_the_newest_sent(provider,
 
 
 def test_anthropic_tool_results_are_not_user_messages(provider, store):
-    use = {"role": "assistant", "content": [{"type": "tool_use", "id": "t", "name": "grep", "input": {}}]}
-    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t", "content": "found"}]}
+    use = {
+        "role": "assistant",
+        "content": [{"type": "tool_use", "id": "t", "name": "grep", "input": {}}],
+    }
+    result = {
+        "role": "user",
+        "content": [{"type": "tool_result", "tool_use_id": "t", "content": "found"}],
+    }
     system = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
 
     with otel_agent.chat():
@@ -205,7 +245,10 @@ def test_anthropic_tool_results_are_not_user_messages(provider, store):
             model="claude-x", max_tokens=1, system=system, messages=[HELLO, use, result]
         )
 
-    assert (store.only_chat().user_message, store.only_chat().system_message) == ("hello", "one\n\ntwo")
+    assert (store.only_chat().user_message, store.only_chat().system_message) == (
+        "hello",
+        "one\n\ntwo",
+    )
 
 
 def test_exceptions_pass_through_as_themselves(store):
@@ -287,7 +330,9 @@ def test_a_cancelled_chat_is_interrupted(store):
 
 
 @pytest.mark.parametrize("own_provider", [False, True])
-def test_a_seeded_program_keeps_its_sequence_and_every_run(default_store, application, own_provider):
+def test_a_seeded_program_keeps_its_sequence_and_every_run(
+    default_store, application, own_provider
+):
     otel_agent.init(tracer_provider=application if own_provider else None)
     for _ in range(2):
         random.seed(1)

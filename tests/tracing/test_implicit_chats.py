@@ -42,13 +42,17 @@ def drive(provider, *agents, rng=None):
     while running:
         steps = rng.choice(list(running)) if rng else next(iter(running))
         try:
-            running[steps] = steps.send(client.chat.completions.create(model="gpt-5", messages=running[steps]))
+            running[steps] = steps.send(
+                client.chat.completions.create(model="gpt-5", messages=running[steps])
+            )
         except StopIteration:
             del running[steps]
 
 
 def summary(store):
-    return [(c.user_message, c.status, c.llm_calls_count, c.tool_calls_count) for c in store.chats()]
+    return [
+        (c.user_message, c.status, c.llm_calls_count, c.tool_calls_count) for c in store.chats()
+    ]
 
 
 def test_a_tool_loop_is_one_chat_and_a_new_question_another(provider, store):
@@ -61,10 +65,13 @@ def test_a_tool_loop_is_one_chat_and_a_new_question_another(provider, store):
     drive(provider, agent("second", history))
 
     assert summary(store) == [("first", "ok", 3, 3), ("second", "ok", 1, 0)]
-    assert (store.chats()[0].assistant_message, store.chats()[0].tools_used_json) == ("the answer", '["grep","read"]')
-    assert [(t.tool_call_id, t.args_json, t.result_json, t.inferred, t.success) for t in store.tools()] == [
-        (id, f'{{"q":{n}}}', f'"found {n}"', 1, 1) for n, id in enumerate("abc", 1)
-    ]
+    assert (store.chats()[0].assistant_message, store.chats()[0].tools_used_json) == (
+        "the answer",
+        '["grep","read"]',
+    )
+    assert [
+        (t.tool_call_id, t.args_json, t.result_json, t.inferred, t.success) for t in store.tools()
+    ] == [(id, f'{{"q":{n}}}', f'"found {n}"', 1, 1) for n, id in enumerate("abc", 1)]
 
 
 def test_an_inferred_tools_time_is_the_gap(provider, store, monkeypatch):
@@ -83,29 +90,39 @@ def test_many_agents_interleaved(provider, store, ids, questions):
     def model(body):
         number, step = int(body["messages"][0]["content"]), len(body["messages"]) // 2 - 1
         call_id = {"unique": f"call_{number}_{step}", "reused": "call_0", "none": ""}[ids]
-        return Reply("", [(call_id, "grep", {"q": step})] if step < number % 4 else [], input=number)
+        return Reply(
+            "", [(call_id, "grep", {"q": step})] if step < number % 4 else [], input=number
+        )
 
     provider.model = model
     rng = random.Random(1)
     asked = [f"question {n}" if questions == "different" else "question" for n in range(1, 21)]
-    agents = [agent(text, [{"role": "system", "content": str(n)}]) for n, text in enumerate(asked, 1)]
+    agents = [
+        agent(text, [{"role": "system", "content": str(n)}]) for n, text in enumerate(asked, 1)
+    ]
 
     drive(provider, *agents, rng=rng)
 
-    found = {int(c.system_message): (c.status, c.input_tokens, c.tool_calls_count) for c in store.chats()}
+    found = {
+        int(c.system_message): (c.status, c.input_tokens, c.tool_calls_count) for c in store.chats()
+    }
     assert len(store.chats()) == 20
     assert found == {n: ("ok", n * (n % 4 + 1), n % 4) for n in range(1, 21)}
 
 
 def test_identical_agents_in_tasks_with_reused_ids(provider, store):
-    provider.model = lambda body: Reply("", [("call_0", "grep", {"q": 1})] if len(body["messages"]) < 5 else [])
+    provider.model = lambda body: Reply(
+        "", [("call_0", "grep", {"q": 1})] if len(body["messages"]) < 5 else []
+    )
 
     async def run_one(client, n):
         steps = agent("the same", tool=lambda *_: str(n))
         with contextlib.suppress(StopIteration):
             messages = next(steps)
             while True:
-                messages = steps.send(await client.chat.completions.create(model="gpt-5", messages=messages))
+                messages = steps.send(
+                    await client.chat.completions.create(model="gpt-5", messages=messages)
+                )
 
     async def main():
         client = provider.async_openai()
@@ -119,7 +136,11 @@ def test_identical_agents_in_tasks_with_reused_ids(provider, store):
 
 def test_old_history_that_is_resent_makes_no_rows(provider, store):
     call = {"id": "old", "type": "function", "function": {"name": "grep", "arguments": "{}"}}
-    old = [HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "old", "content": "x"}]
+    old = [
+        HELLO,
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "old", "content": "x"},
+    ]
 
     provider.ask(*old)
     provider.ask(*old, {"role": "assistant", "content": "done"}, "next")
@@ -155,7 +176,12 @@ def test_anthropic_marks_failures_and_may_add_text_to_results(provider, store):
     provider.call_tool("read", {"path": "x"}, "t1")
     create = provider.anthropic().messages.create
     reply = create(model="claude-haiku-4-5", max_tokens=9, messages=[HELLO])
-    result = {"type": "tool_result", "tool_use_id": "t1", "content": "no such file", "is_error": True}
+    result = {
+        "type": "tool_result",
+        "tool_use_id": "t1",
+        "content": "no such file",
+        "is_error": True,
+    }
     answer = user([result, {"type": "text", "text": "a reminder"}])
 
     create(
@@ -171,12 +197,19 @@ def test_anthropic_marks_failures_and_may_add_text_to_results(provider, store):
 def test_responses_chained_by_id(provider, store):
     provider.call_tool("grep", {"q": 1}, "c1")
     provider.reply(
-        extra={"output": [{"type": "shell_call", "id": "s", "call_id": "c2", "action": {"commands": ["ls"]}}]}
+        extra={
+            "output": [
+                {"type": "shell_call", "id": "s", "call_id": "c2", "action": {"commands": ["ls"]}}
+            ]
+        }
     )
     create = provider.openai().responses.create
 
     reply = create(model="gpt-5", input="first", instructions="rules")
-    for output in [("function_call_output", "c1", "found"), ("shell_call_output", "c2", [{"stdout": "a.py"}])]:
+    for output in [
+        ("function_call_output", "c1", "found"),
+        ("shell_call_output", "c2", [{"stdout": "a.py"}]),
+    ]:
         items = [dict(zip(("type", "call_id", "output"), output, strict=True))]
         reply = create(model="gpt-5", previous_response_id=reply.id, input=items)
     create(model="gpt-5", previous_response_id=reply.id, input="second")
@@ -193,22 +226,36 @@ def test_a_paused_turn_goes_on(provider, store):
     create = provider.anthropic().messages.create
     reply = create(model="claude-haiku-4-5", max_tokens=9, messages=[HELLO])
 
-    create(model="claude-haiku-4-5", max_tokens=9, messages=[HELLO, {"role": "assistant", "content": reply.content}])
+    create(
+        model="claude-haiku-4-5",
+        max_tokens=9,
+        messages=[HELLO, {"role": "assistant", "content": reply.content}],
+    )
 
     assert summary(store) == [("hello", "ok", 2, 0)]
 
 
 @pytest.mark.parametrize("function_name", ["grep", "_search_files"])
 @pytest.mark.parametrize("declared", [False, True])
-def test_a_measured_tool_has_one_row_beside_an_inferred_one(provider, store, declared, function_name):
+def test_a_measured_tool_has_one_row_beside_an_inferred_one(
+    provider, store, declared, function_name
+):
     provider.reply("", tools=[("a", "grep", {"q": 1}), ("b", "read", {"q": 2})])
     grep = otel_agent.traced_tool(name=function_name)(lambda q: {"hits": q})
 
     with otel_agent.chat() if declared else contextlib.nullcontext():
-        drive(provider, agent("q", tool=lambda name, args: json.dumps(grep(**args)) if name == "grep" else "text"))
+        drive(
+            provider,
+            agent(
+                "q", tool=lambda name, args: json.dumps(grep(**args)) if name == "grep" else "text"
+            ),
+        )
 
     assert summary(store) == [("q", "ok", 2, 2)]
-    assert [(tool.tool_name, tool.inferred) for tool in store.tools()] == [(function_name, 0), ("read", 1)]
+    assert [(tool.tool_name, tool.inferred) for tool in store.tools()] == [
+        (function_name, 0),
+        ("read", 1),
+    ]
 
 
 def test_an_embedding_made_by_a_tool_belongs_to_the_chat(provider, store):
@@ -233,7 +280,9 @@ def test_inside_a_web_request(provider, application, default_store):
 
     assert summary(default_store) == [("first", "ok", 2, 1), ("second", "ok", 1, 0)]
     names = {span.context.span_id: span.name for span in application.spans()}
-    assert {(span.name, names[span.parent.span_id]) for span in application.spans() if span.parent} == {
+    assert {
+        (span.name, names[span.parent.span_id]) for span in application.spans() if span.parent
+    } == {
         ("invoke_agent", request.name),
         ("chat gpt-5", "invoke_agent"),
         ("execute_tool grep", "invoke_agent"),
@@ -276,7 +325,11 @@ def test_a_streamed_loop(provider, store):
     with provider.openai().chat.completions.stream(model="gpt-5", messages=[HELLO]) as stream:
         message = stream.get_final_completion().choices[0].message
 
-    list(provider.ask(HELLO, message, {"role": "tool", "tool_call_id": "call_1", "content": "x"}, **WITH_USAGE))
+    list(
+        provider.ask(
+            HELLO, message, {"role": "tool", "tool_call_id": "call_1", "content": "x"}, **WITH_USAGE
+        )
+    )
 
     assert summary(store) == [("hello", "ok", 2, 1)]
 
@@ -284,10 +337,18 @@ def test_a_streamed_loop(provider, store):
 @pytest.mark.slow
 def test_the_story_is_the_same_with_and_without_decorators():
     def story(db, *flags):
-        run(sys.executable, shared("tools/story.py"), *flags, OTEL_AGENT_ENABLED="1", OTEL_AGENT_DB=db)
+        run(
+            sys.executable,
+            shared("tools/story.py"),
+            *flags,
+            OTEL_AGENT_ENABLED="1",
+            OTEL_AGENT_DB=db,
+        )
         chats = "SELECT system_message, user_message, assistant_message, status, llm_calls_count, estimated_cost_usd"
         tools = "SELECT tool_name, tool_call_id, args_json, result_json, success FROM tool_calls ORDER BY id"
-        return Store(db).query(f"{chats}, total_tokens, tools_used_json FROM llm_chats"), Store(db).query(tools)
+        return Store(db).query(f"{chats}, total_tokens, tools_used_json FROM llm_chats"), Store(
+            db
+        ).query(tools)
 
     chats, tools = story("plain.db")
 
@@ -300,7 +361,13 @@ TWO_TOOLS = [("a", "grep", {"q": 1}), ("b", "read", {"q": 2})]
 
 
 def with_results(message, prefix=""):
-    return [message, *({"role": "tool", "tool_call_id": prefix + c.id, "content": "x"} for c in message.tool_calls)]
+    return [
+        message,
+        *(
+            {"role": "tool", "tool_call_id": prefix + c.id, "content": "x"}
+            for c in message.tool_calls
+        ),
+    ]
 
 
 def test_each_result_right_after_its_call(provider, store):
@@ -308,7 +375,10 @@ def test_each_result_right_after_its_call(provider, store):
     client, items = provider.openai(), [HELLO]
 
     for call in client.responses.create(model="gpt-5", input=items).output:
-        items += [call, {"type": "function_call_output", "call_id": call.call_id, "output": call.name}]
+        items += [
+            call,
+            {"type": "function_call_output", "call_id": call.call_id, "output": call.name},
+        ]
     client.responses.create(model="gpt-5", input=items)
 
     assert summary(store) == [("hello", "ok", 2, 3)]
@@ -317,10 +387,15 @@ def test_each_result_right_after_its_call(provider, store):
 
 def test_an_answer_that_the_program_begins_for_the_model(provider, store):
     provider.reply("", tools=TWO_TOOLS)
-    create, options = provider.anthropic().messages.create, {"model": "claude-haiku-4-5", "max_tokens": 9}
+    create, options = (
+        provider.anthropic().messages.create,
+        {"model": "claude-haiku-4-5", "max_tokens": 9},
+    )
 
     asked = create(messages=[HELLO], **options).content
-    results = user([{"type": "tool_result", "tool_use_id": block.id, "content": "x"} for block in asked])
+    results = user(
+        [{"type": "tool_result", "tool_use_id": block.id, "content": "x"} for block in asked]
+    )
     prefill = {"role": "assistant", "content": "{"}
     create(messages=[HELLO, {"role": "assistant", "content": asked}, results, prefill], **options)
 
@@ -347,7 +422,12 @@ def test_falling_back_on_another_model(provider, store):
 
 def test_a_tools_image_in_the_users_name(provider, store):
     provider.call_tool("screenshot", {})
-    image = user([{"type": "text", "text": "The image:"}, {"type": "image_url", "image_url": {"url": "data:,"}}])
+    image = user(
+        [
+            {"type": "text", "text": "The image:"},
+            {"type": "image_url", "image_url": {"url": "data:,"}},
+        ]
+    )
     provider.ask(HELLO, *with_results(provider.ask().choices[0].message), image)
     assert summary(store) == [("hello", "ok", 2, 1)]
 

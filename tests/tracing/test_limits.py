@@ -43,19 +43,34 @@ def test_exactly_twenty_tools_run(store):
     ask(20)
 
     stopped, exact = store.chats()
-    assert [(chat.status, chat.tool_calls_count) for chat in (stopped, exact)] == [("limited", 20), ("ok", 20)]
+    assert [(chat.status, chat.tool_calls_count) for chat in (stopped, exact)] == [
+        ("limited", 20),
+        ("ok", 20),
+    ]
     error = pickle.loads(pickle.dumps(caught.value))
-    assert (error.limit, error.value, error.maximum, error.trace_id) == ("max_tool_calls", 20, 20, stopped.trace_id)
+    assert (error.limit, error.value, error.maximum, error.trace_id) == (
+        "max_tool_calls",
+        20,
+        20,
+        stopped.trace_id,
+    )
     assert str(error) == (
         f'stopped chat "reader" in trace {stopped.trace_id[:12]}: it has made 20 tool calls (max_tool_calls is 20)'
     )
 
 
 def test_tools_in_threads_share_the_count(store):
-    with otel_agent.chat(limits=Limits(max_tool_calls=20)), concurrent.futures.ThreadPoolExecutor(8) as pool:
+    with (
+        otel_agent.chat(limits=Limits(max_tool_calls=20)),
+        concurrent.futures.ThreadPoolExecutor(8) as pool,
+    ):
         futures = [pool.submit(read, number) for number in range(200)]
 
-    assert sum(future.exception() is None for future in futures) == store.only_chat().tool_calls_count == 20
+    assert (
+        sum(future.exception() is None for future in futures)
+        == store.only_chat().tool_calls_count
+        == 20
+    )
 
 
 @pytest.mark.parametrize(
@@ -76,7 +91,10 @@ def test_calls_stop_once_it_is_reached(provider, store, limits, calls):
 
 def test_seconds(provider, store, monkeypatch):
     real = time.monotonic
-    with pytest.raises(LimitExceeded, match="has run for 61"), otel_agent.chat(limits=Limits(max_seconds=60)):
+    with (
+        pytest.raises(LimitExceeded, match="has run for 61"),
+        otel_agent.chat(limits=Limits(max_seconds=60)),
+    ):
         read(1)
         monkeypatch.setattr(time, "monotonic", lambda: real() + 61)
         read(2)
@@ -92,12 +110,21 @@ def test_it_arrives_as_itself_and_is_not_retried(provider, default_store, way, c
     with pytest.raises(LimitExceeded) as caught:
         WAYS[way](provider)
 
-    assert (type(caught.value), provider.requests, "Retrying" in caplog.text) == (LimitExceeded, [], False)
-    assert (default_store.only_chat().status, default_store.only_chat().user_message) == ("limited", "hello")
+    assert (type(caught.value), provider.requests, "Retrying" in caplog.text) == (
+        LimitExceeded,
+        [],
+        False,
+    )
+    assert (default_store.only_chat().status, default_store.only_chat().user_message) == (
+        "limited",
+        "hello",
+    )
 
 
 @pytest.mark.parametrize("in_a_chat", [True, False])
-def test_an_agent_that_swallows_tool_errors_stops_at_its_next_call(provider, default_store, in_a_chat):
+def test_an_agent_that_swallows_tool_errors_stops_at_its_next_call(
+    provider, default_store, in_a_chat
+):
     otel_agent.init(limits=Limits(max_tool_calls=2))
     agent = Agent(provider).user("read on")
 
@@ -156,10 +183,20 @@ def test_sub_agents_spend_their_parents_budget(provider, store):
             assert calls_until_stopped(provider) == 1
         with otel_agent.chat("greedy", limits=Limits(max_llm_calls=99)):
             assert calls_until_stopped(provider) == 2
-    with otel_agent.chat("calm"), contextlib.suppress(LimitExceeded), otel_agent.chat(limits=Limits(max_tokens=0)):
+    with (
+        otel_agent.chat("calm"),
+        contextlib.suppress(LimitExceeded),
+        otel_agent.chat(limits=Limits(max_tokens=0)),
+    ):
         provider.ask()
 
-    assert [chat.status for chat in store.chats()] == ["limited", "limited", "limited", "ok", "limited"]
+    assert [chat.status for chat in store.chats()] == [
+        "limited",
+        "limited",
+        "limited",
+        "ok",
+        "limited",
+    ]
 
 
 def test_a_session_keeps_its_budget_from_block_to_block(provider, store):
@@ -212,7 +249,12 @@ def test_only_warning(store, caplog):
 
     assert (store.only_chat().status, store.only_chat().tool_calls_count) == ("ok", 5)
     assert caplog.text.count("a limit would have stopped the chat") == 1
-    assert json.loads(store.query("SELECT * FROM spans WHERE name = 'limit'")[0].attributes_json)["value"] == 2
+    assert (
+        json.loads(store.query("SELECT * FROM spans WHERE name = 'limit'")[0].attributes_json)[
+            "value"
+        ]
+        == 2
+    )
 
 
 @pytest.mark.parametrize("given", [-1, 1.5, float("nan"), True, "20"])
@@ -225,12 +267,25 @@ def test_a_bad_limit(given):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("flags", "arguments", "tools"), [(["--max-tool-calls", 20], ["--decorated"], 20), (["--max-repeats", 5], [], 6)]
+    ("flags", "arguments", "tools"),
+    [(["--max-tool-calls", 20], ["--decorated"], 20), (["--max-repeats", 5], [], 6)],
 )
 def test_the_story_is_stopped(default_store, flags, arguments, tools):
-    done = run(BIN / "otel-agent", "run", *flags, sys.executable, shared("tools/story.py"), *arguments, status=3)
+    done = run(
+        BIN / "otel-agent",
+        "run",
+        *flags,
+        sys.executable,
+        shared("tools/story.py"),
+        *arguments,
+        status=3,
+    )
 
-    assert [(c.status, c.tool_calls_count) for c in default_store.chats()] == [("ok", 3), ("ok", 2), ("limited", tools)]
+    assert [(c.status, c.tool_calls_count) for c in default_store.chats()] == [
+        ("ok", 3),
+        ("ok", 2),
+        ("limited", tools),
+    ]
     assert json.loads(done.stdout)["tool_calls"] == 5 + tools
 
 
@@ -241,7 +296,9 @@ def test_run_exits_3_even_if_the_program_hides_it():
 
     assert "a limit stopped the chat" in run(*command, *program, status=3).stderr
     assert "would have stopped" in run(*command, "--warn-only", *program).stderr
-    assert "--max-cost-usd: expected a number" in cli.refusal("run", "--max-cost-usd", "0,5", "true")
+    assert "--max-cost-usd: expected a number" in cli.refusal(
+        "run", "--max-cost-usd", "0,5", "true"
+    )
 
 
 def offences(*flags):
@@ -254,10 +311,18 @@ def test_check(agent):
 
     assert offences() == offences("--fail-on", "loop,error") == [(2, "loop")]
     assert offences("--max-tool-calls", 0) == [(1, "max_tool_calls"), (2, "max_tool_calls")]
-    assert offences("--max-repeats", 11, "--max-cost-usd", 0.004) == [(2, "max_cost_usd"), (2, "max_repeats")]
+    assert offences("--max-repeats", 11, "--max-cost-usd", 0.004) == [
+        (2, "max_cost_usd"),
+        (2, "max_repeats"),
+    ]
     assert offences("--max-session-cost-usd", 0.0045) == [(None, "max_session_cost_usd")]
-    assert "passed" in cli.text("check", "--max-tool-calls", 12, "--max-repeats", 12, "--fail-on", "cache_miss")
-    assert "request 2: why is the test flaky" in cli.command("check", "--max-tokens", 999, status=1).stdout
+    assert "passed" in cli.text(
+        "check", "--max-tool-calls", 12, "--max-repeats", 12, "--fail-on", "cache_miss"
+    )
+    assert (
+        "request 2: why is the test flaky"
+        in cli.command("check", "--max-tokens", 999, status=1).stdout
+    )
     assert 'did you mean "loop"' in cli.refusal("check", "--fail-on", "loops")
 
 

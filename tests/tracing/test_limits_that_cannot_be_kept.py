@@ -40,7 +40,9 @@ def test_the_lines_of_the_message_let_it_run(provider, default_store):
 def test_of_many_such_calls_at_once_only_one_is_sent(provider, store):
     async def main():
         create = provider.async_openai().chat.completions.create
-        await asyncio.gather(*(create(model="acme-2.5", messages=[HELLO]) for _ in range(20)), return_exceptions=True)
+        await asyncio.gather(
+            *(create(model="acme-2.5", messages=[HELLO]) for _ in range(20)), return_exceptions=True
+        )
 
     with otel_agent.chat(limits=Limits(max_cost_usd=1)):
         asyncio.run(main())
@@ -48,19 +50,26 @@ def test_of_many_such_calls_at_once_only_one_is_sent(provider, store):
     assert len(provider.requests) == 1
 
 
-@pytest.mark.parametrize("reply", [Reply(model="gpt-5"), Reply(usage={"cost": 0.000325})], ids=["alias", "stated"])
+@pytest.mark.parametrize(
+    "reply", [Reply(model="gpt-5"), Reply(usage={"cost": 0.000325})], ids=["alias", "stated"]
+)
 def test_a_name_without_a_price_runs_if_its_responses_tell_the_cost(provider, store, reply):
     provider.model = lambda _: reply
     client = provider.openai(base_url="https://openrouter.ai/api/v1" if reply.usage else None)
 
-    with pytest.raises(LimitExceeded, match="has cost"), otel_agent.chat(limits=Limits(max_cost_usd=0.001)):
+    with (
+        pytest.raises(LimitExceeded, match="has cost"),
+        otel_agent.chat(limits=Limits(max_cost_usd=0.001)),
+    ):
         for _ in range(9):
             client.chat.completions.create(model="my-deployment", messages=[HELLO])
 
     assert len(provider.requests) == 4
 
 
-@pytest.mark.parametrize("limits", [None, Limits(max_tokens=9999), Limits(max_cost_usd=1, warn_only=True)])
+@pytest.mark.parametrize(
+    "limits", [None, Limits(max_tokens=9999), Limits(max_cost_usd=1, warn_only=True)]
+)
 def test_without_a_cost_limit_it_is_never_stopped(provider, store, limits):
     with otel_agent.chat(limits=limits):
         for _ in range(3):
@@ -133,9 +142,17 @@ def test_an_argument_replaces_a_mistyped_setting(provider, monkeypatch):
     assert provider.ask().choices[0].message.content == "ok"
 
 
-@pytest.mark.parametrize("variable", [{"OTEL_AGENT_MAX_COST_USD": "five"}, {"OTEL_AGENT_MAX_COST": "5"}])
+@pytest.mark.parametrize(
+    "variable", [{"OTEL_AGENT_MAX_COST_USD": "five"}, {"OTEL_AGENT_MAX_COST": "5"}]
+)
 def test_a_program_that_never_calls_init_is_stopped_at_its_first_call(variable):
-    done = run_python(CALL, "print('began'); call(); print('went on')", status=1, OTEL_AGENT_ENABLED="1", **variable)
+    done = run_python(
+        CALL,
+        "print('began'); call(); print('went on')",
+        status=1,
+        OTEL_AGENT_ENABLED="1",
+        **variable,
+    )
 
     assert done.stdout == "began\n"
     assert "a limit cannot be kept" in done.stderr.splitlines()[-1]

@@ -45,7 +45,9 @@ async def step(client, messages):
     response = await client.post(URL, json={"model": "gpt-5", "messages": messages})
     messages.append(reply := response.json()["choices"][0]["message"])
     if reply.get("tool_calls"):
-        messages.append({"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "found"})
+        messages.append(
+            {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "found"}
+        )
     else:
         messages.append({"role": "user", "content": "Observation: found"})
 
@@ -59,7 +61,9 @@ def run_side_by_side(provider, agents, model, call_id):
 
     async def main():
         client = provider.async_http(httpx2)
-        conversations = [[{"role": "user", "content": f"read page {number}"}] for number in range(1, agents + 1)]
+        conversations = [
+            [{"role": "user", "content": f"read page {number}"}] for number in range(1, agents + 1)
+        ]
         for _ in range(2):
             await asyncio.gather(*(step(client, messages) for messages in conversations))
 
@@ -70,14 +74,21 @@ def run_side_by_side(provider, agents, model, call_id):
 @pytest.mark.parametrize("agents", [300, pytest.param(5000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("model", "call_id"),
-    [(with_tools, "call_{}".format), (with_tools, "call_0".format), (with_tools, "".format), (in_text, str)],
+    [
+        (with_tools, "call_{}".format),
+        (with_tools, "call_0".format),
+        (with_tools, "".format),
+        (in_text, str),
+    ],
     ids=["unique ids", "reused ids", "no ids", "in text"],
 )
 def test_undecorated_agents_side_by_side(provider, store, agents, model, call_id):
     run_side_by_side(provider, agents, model, call_id)
 
     assert otel_agent.flush(120)
-    found = {(chat.user_message, chat.input_tokens, chat.tool_calls_count) for chat in store.chats()}
+    found = {
+        (chat.user_message, chat.input_tokens, chat.tool_calls_count) for chat in store.chats()
+    }
     assert found == {(f"read page {number}", 2 * number, 1) for number in range(1, agents + 1)}
 
 
@@ -85,7 +96,9 @@ def test_text_agents_side_by_side_in_one_declared_chat(provider, store):
     with otel_agent.chat():
         run_side_by_side(provider, 200, in_text, str)
 
-    assert sorted(json.loads(tool.args_json)["input"] for tool in store.tools()) == sorted(map(str, range(1, 201)))
+    assert sorted(json.loads(tool.args_json)["input"] for tool in store.tools()) == sorted(
+        map(str, range(1, 201))
+    )
 
 
 def too_many_agents(provider):
@@ -93,7 +106,9 @@ def too_many_agents(provider):
 
 
 def too_many_tools(provider):
-    Agent(provider).user("read").use_together([("read", {"page": page}, "found") for page in range(5)]).answer()
+    Agent(provider).user("read").use_together(
+        [("read", {"page": page}, "found") for page in range(5)]
+    ).answer()
 
 
 def too_many_events(provider):
@@ -119,7 +134,10 @@ def test_what_is_still_dropped_fails_doctor_and_check(provider, store, monkeypat
 
     assert "2 spans" in cli.command("doctor", status=1).stdout
     for period in ((), ("--since", "1h")):
-        assert "the record lacks 2 spans" in cli.command("check", "--max-tool-calls", 99, *period, status=1).stdout
+        assert (
+            "the record lacks 2 spans"
+            in cli.command("check", "--max-tool-calls", 99, *period, status=1).stdout
+        )
 
 
 def test_a_loss_does_not_fail_a_later_run(provider, store, monkeypatch):

@@ -58,11 +58,16 @@ def test_a_nudged_task_has_one_budget(provider, default_store, nudge, calls):
 def test_a_nudge_after_the_programs_own_acknowledgement(provider, store):
     agent = Agent(provider).user("read the book")
     for step in range(6):
-        agent.use("read", {"page": step}, f"Page {step}").messages.append({"role": "assistant", "content": "Noted."})
+        agent.use("read", {"page": step}, f"Page {step}").messages.append(
+            {"role": "assistant", "content": "Noted."}
+        )
         agent.user("Continue.")
     agent.answer()
 
-    assert [(chat.llm_calls_count, chat.tool_calls_count) for chat in store.chats()] == [(1, 1), (6, 5)]
+    assert [(chat.llm_calls_count, chat.tool_calls_count) for chat in store.chats()] == [
+        (1, 1),
+        (6, 5),
+    ]
 
 
 def test_a_person_who_cuts_in_twice_gets_a_new_chat_each_time(provider, store):
@@ -102,7 +107,9 @@ def in_a_declared_chat(work):
 
 
 @pytest.mark.parametrize("run_tool", [directly, in_a_pool, in_a_declared_chat])
-def test_calls_inside_a_tool_spend_the_budget_of_the_chat_that_asked(provider, default_store, run_tool):
+def test_calls_inside_a_tool_spend_the_budget_of_the_chat_that_asked(
+    provider, default_store, run_tool
+):
     otel_agent.init(limits=Limits(max_llm_calls=5))
     agent = Agent(provider, tools=TOOLS).user("write a report").use("research", {}, "notes")
 
@@ -121,7 +128,11 @@ def test_calls_inside_a_tool_spend_the_budget_of_the_chat_that_asked(provider, d
     ("tool", "options", "next_options"),
     [
         ("research", {"tools": TOOLS}, {"tools": TOOLS}),
-        ("research", {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "research"}}}, {}),
+        (
+            "research",
+            {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "research"}}},
+            {},
+        ),
         ("research", {"tools": TOOLS, "tool_choice": "required"}, {}),
         ("final_answer", {"tools": TOOLS}, {}),
     ],

@@ -84,7 +84,9 @@ def test_users_whom_only_the_request_names_stay_apart(provider, store):
     assert summary(store) == [(None, "error", 1), (None, "ok", 1)]
 
 
-def test_a_stopped_chat_does_not_refuse_a_stranger_whose_conversation_opens_alike(provider, default_store):
+def test_a_stopped_chat_does_not_refuse_a_stranger_whose_conversation_opens_alike(
+    provider, default_store
+):
     otel_agent.init(limits=Limits(max_llm_calls=1))
     agent = TextAgent(provider).user("hi").step("Action: search[hi]", "Observation: nothing")
     with pytest.raises(LimitExceeded):

@@ -14,7 +14,9 @@ def headers_here():
     return headers
 
 
-@pytest.mark.parametrize("block", [lambda: otel_agent.session("café 1"), lambda: otel_agent.chat(session_id="café 1")])
+@pytest.mark.parametrize(
+    "block", [lambda: otel_agent.session("café 1"), lambda: otel_agent.chat(session_id="café 1")]
+)
 def test_the_session_crosses_in_baggage(provider, store, block):
     with block():
         headers = headers_here()
@@ -36,7 +38,11 @@ def test_so_does_a_session_that_nobody_named(default_store):
         headers = headers_here()
     otel_agent.shutdown()
 
-    run_python(CALL, f"import otel_agent\nwith otel_agent.continue_trace({headers}): call()", OTEL_AGENT_ENABLED="1")
+    run_python(
+        CALL,
+        f"import otel_agent\nwith otel_agent.continue_trace({headers}): call()",
+        OTEL_AGENT_ENABLED="1",
+    )
 
     first, second = default_store.chats()
     assert (second.session_id, second.trace_id) == (first.session_id, first.trace_id)
@@ -47,7 +53,11 @@ def test_so_does_a_session_that_nobody_named(default_store):
     [
         ("b3multi", {"HTTP_X_B3_TRACEID": TRACE, "HTTP_X_B3_SPANID": SPAN}, True),
         ("b3", {"traceparent": f"00-{TRACE}-{SPAN}-01"}, False),
-        ("b3", {"traceparent": f"00-{TRACE}-{SPAN}-01", "baggage": "otel_agent.scenario_id=one"}, True),
+        (
+            "b3",
+            {"traceparent": f"00-{TRACE}-{SPAN}-01", "baggage": "otel_agent.scenario_id=one"},
+            True,
+        ),
         ("misspelled", {"traceparent": f"00-{TRACE}-{SPAN}-01"}, True),
     ],
 )

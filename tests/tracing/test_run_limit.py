@@ -37,16 +37,27 @@ CHILDREN = {
 
 
 def test_separate_requests_share_it(default_store):
-    done = run(*RUN, "--max-cost-usd", 10 * COST, sys.executable, script(CALL, SEPARATE_REQUESTS), status=3)
+    done = run(
+        *RUN, "--max-cost-usd", 10 * COST, sys.executable, script(CALL, SEPARATE_REQUESTS), status=3
+    )
 
     assert len(default_store.calls()) == 10
     assert "the run has cost $0.00325 (max_cost_usd is 0.00325)" in " ".join(done.stderr.split())
-    assert "it ended as limited" in cli.command("check", "--max-cost-usd", 10 * COST, status=1).stdout
+    assert (
+        "it ended as limited" in cli.command("check", "--max-cost-usd", 10 * COST, status=1).stdout
+    )
 
 
 @pytest.mark.parametrize("children", CHILDREN)
 def test_threads_and_processes_share_it(default_store, children):
-    run(*RUN, "--max-cost-usd", 10 * COST, sys.executable, script(CALL, CHILDREN[children]), status=3)
+    run(
+        *RUN,
+        "--max-cost-usd",
+        10 * COST,
+        sys.executable,
+        script(CALL, CHILDREN[children]),
+        status=3,
+    )
 
     assert len(default_store.calls()) == 10
 
@@ -62,9 +73,15 @@ def test_processes_share_a_sessions_limit_too(default_store):
 def test_a_last_call_that_goes_over_fails_the_run():
     program = (sys.executable, script(CALL, "call(), call('again')"))
 
-    assert "a limit was passed" in run(*RUN, "--db", "none", "--max-cost-usd", 1.5 * COST, *program, status=3).stderr
+    assert (
+        "a limit was passed"
+        in run(*RUN, "--db", "none", "--max-cost-usd", 1.5 * COST, *program, status=3).stderr
+    )
     run(*RUN, "--max-cost-usd", 2 * COST, *program)
-    assert "the run has cost $0.00065" in run(*RUN, "--max-cost-usd", 1.5 * COST, "--warn-only", *program).stderr
+    assert (
+        "the run has cost $0.00065"
+        in run(*RUN, "--max-cost-usd", 1.5 * COST, "--warn-only", *program).stderr
+    )
 
 
 def test_the_setting_still_bounds_each_request(default_store):
@@ -98,7 +115,9 @@ def test_a_process_that_was_killed_in_a_call_holds_nobody_up(default_store):
     assert [call.outcome for call in default_store.calls()][-1] == "completed"
 
 
-def test_a_child_does_not_wait_for_a_stream_that_its_parent_reads_afterwards(provider, default_store):
+def test_a_child_does_not_wait_for_a_stream_that_its_parent_reads_afterwards(
+    provider, default_store
+):
     program = f"""
         import os
         body = {{"model": "gpt-5", "stream": True, "messages": [{{"role": "user", "content": "hello"}}]}}
@@ -135,7 +154,15 @@ def test_a_child_waits_for_its_parents_slow_call(provider, default_store):
 def test_it_holds_while_the_sdk_is_disabled():
     program = script(CALL, SEPARATE_REQUESTS)
 
-    done = run(*RUN, "--max-cost-usd", 3 * COST, sys.executable, program, status=3, OTEL_SDK_DISABLED="true")
+    done = run(
+        *RUN,
+        "--max-cost-usd",
+        3 * COST,
+        sys.executable,
+        program,
+        status=3,
+        OTEL_SDK_DISABLED="true",
+    )
 
     assert "the run has cost $0.000975" in " ".join(done.stderr.split())
 

@@ -13,7 +13,9 @@ CLAUDE = {"model": "claude-haiku-4-5", "max_tokens": 10, "messages": [HELLO]}
 
 
 def run_agent(provider):
-    provider.reply("looking", tools=[("t1", "grep", {"pattern": "needle"})], input=1000, cached=800, thoughts=5)
+    provider.reply(
+        "looking", tools=[("t1", "grep", {"pattern": "needle"})], input=1000, cached=800, thoughts=5
+    )
     with otel_agent.session("s"), otel_agent.chat("developer"):
         provider.ask({"role": "system", "content": "rules"}, "hello")
         otel_agent.traced_tool(name="grep")(lambda pattern: "haystack")("needle")
@@ -25,10 +27,18 @@ def test_whole_spans(provider, application, default_store):
         run_agent(provider)
 
     call, tool, chat, request = application.spans()
-    assert [span.name for span in (call, tool, chat)] == ["chat gpt-5", "execute_tool grep", "invoke_agent developer"]
+    assert [span.name for span in (call, tool, chat)] == [
+        "chat gpt-5",
+        "execute_tool grep",
+        "invoke_agent developer",
+    ]
     assert (call.parent, tool.parent, chat.parent) == (chat.context, chat.context, request.context)
     session = {"session.id": "s", "gen_ai.conversation.id": "s"}
-    shared = {**session, "otel_agent.helper": "developer", "otel_agent.chat.span_id": default_store.only_chat().span_id}
+    shared = {
+        **session,
+        "otel_agent.helper": "developer",
+        "otel_agent.chat.span_id": default_store.only_chat().span_id,
+    }
     usage = {
         "input_tokens": 1000,
         "output_tokens": 20,
@@ -98,7 +108,9 @@ def test_content_goes_on_spans_by_choice(provider, application, monkeypatch, val
 @pytest.mark.parametrize(
     ("content", "description"), [("false", "ValueError"), ("true", "ValueError: a patient's name")]
 )
-def test_an_errors_message_is_content(application, default_store, monkeypatch, content, description):
+def test_an_errors_message_is_content(
+    application, default_store, monkeypatch, content, description
+):
     monkeypatch.setenv(CONTENT, content)
     otel_agent.init(tracer_provider=application)
 
@@ -126,12 +138,17 @@ def test_model_usage_and_session_survive_200_messages(provider, application, mon
     provider.ask(*map(str, range(200)))
 
     call = application.spans()[0].attributes
-    assert (call["gen_ai.request.model"], call["gen_ai.usage.input_tokens"], call["session.id"]) == ("gpt-5", 100, "s")
+    assert (
+        call["gen_ai.request.model"],
+        call["gen_ai.usage.input_tokens"],
+        call["session.id"],
+    ) == ("gpt-5", 100, "s")
     assert len(json.loads(call["gen_ai.input.messages"])) == 200
 
 
 @pytest.mark.parametrize(
-    "options", [{"sampler": sampling.ALWAYS_OFF}, {"span_limits": SpanLimits(max_span_attributes=2)}]
+    "options",
+    [{"sampler": sampling.ALWAYS_OFF}, {"span_limits": SpanLimits(max_span_attributes=2)}],
 )
 def test_the_store_is_whole_whatever_the_provider_drops(provider, default_store, options):
     otel_agent.init(tracer_provider=TracerProvider(shutdown_on_exit=False, **options))
@@ -151,9 +168,9 @@ def test_anthropics_own_span_doubles_no_count(provider, application, default_sto
         list(client.messages.create(**CLAUDE, stream=stream))
 
     spans = {span.name: span.attributes for span in application.spans()}
-    assert [name for name, a in spans.items() if any(key.startswith("gen_ai.usage.") for key in a)] == [
-        "chat claude-haiku-4-5"
-    ]
+    assert [
+        name for name, a in spans.items() if any(key.startswith("gen_ai.usage.") for key in a)
+    ] == ["chat claude-haiku-4-5"]
     assert spans["anthropic.messages.create"]["gen_ai.aggregated_usage.input_tokens"] == 100
     assert default_store.only_chat().total_tokens == 120
     assert "traceparent" in provider.requests[0].headers  # as it is without us
@@ -162,17 +179,30 @@ def test_anthropics_own_span_doubles_no_count(provider, application, default_sto
 def test_options_tools_and_several_choices(provider, application, default_store, monkeypatch):
     monkeypatch.setenv(CONTENT, "true")
     otel_agent.init(tracer_provider=application)
-    choices = [{"message": {"content": text}, "finish_reason": why} for text, why in (("A", "stop"), ("B", "length"))]
+    choices = [
+        {"message": {"content": text}, "finish_reason": why}
+        for text, why in (("A", "stop"), ("B", "length"))
+    ]
     provider.script.append(Raw([json.dumps({"choices": choices}).encode()]))
     function = {"name": "grep", "description": "Search.", "parameters": {"type": "object"}}
 
     provider.ask(
-        temperature=1, max_completion_tokens=9, seed=7, n=2, tools=[{"type": "function", "function": function}]
+        temperature=1,
+        max_completion_tokens=9,
+        seed=7,
+        n=2,
+        tools=[{"type": "function", "function": function}],
     )
 
     call, chat = (span.attributes for span in application.spans())
-    options = [call[f"gen_ai.request.{name}"] for name in ("temperature", "max_tokens", "seed", "choice.count")]
+    options = [
+        call[f"gen_ai.request.{name}"]
+        for name in ("temperature", "max_tokens", "seed", "choice.count")
+    ]
     assert (options, call["gen_ai.response.finish_reasons"]) == ([1.0, 9, 7, 2], ("stop", "length"))
-    assert [one["parts"][0]["content"] for one in json.loads(call["gen_ai.output.messages"])] == ["A", "B"]
+    assert [one["parts"][0]["content"] for one in json.loads(call["gen_ai.output.messages"])] == [
+        "A",
+        "B",
+    ]
     assert json.loads(call["gen_ai.tool.definitions"]) == [{"type": "function", **function}]
     assert ("session.id" in call, "gen_ai.conversation.id" in {*call, *chat}) == (True, False)

@@ -14,7 +14,8 @@ _TIME_FIELDS = ("ts", "since", "until", "before", "bucket")
 _DAYS_BACK = {"today": 0, "yesterday": 1}
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _AGE = re.compile(
-    r"(\d{1,9}(?:\.\d+)?) ?(s|(?-i:m)|h|d|w|(?:sec|second|min|minute|hour|day|week)s?)(?: ago)?", re.IGNORECASE
+    r"(\d{1,9}(?:\.\d+)?) ?(s|(?-i:m)|h|d|w|(?:sec|second|min|minute|hour|day|week)s?)(?: ago)?",
+    re.IGNORECASE,
 )
 
 
@@ -27,7 +28,9 @@ def zone_named(name: str) -> tzinfo:
     for known in zoneinfo.available_timezones():
         if known.lower() == name.lower().replace(" ", "_"):
             return zoneinfo.ZoneInfo(known)
-    raise ValueError(f'"{name[:60]}" is not the name of a time zone, such as UTC, Europe/Berlin or America/New_York')
+    raise ValueError(
+        f'"{name[:60]}" is not the name of a time zone, such as UTC, Europe/Berlin or America/New_York'
+    )
 
 
 def machine_zone() -> tzinfo:
@@ -70,7 +73,11 @@ def moment(text: str, zone: tzinfo = UTC, *, end: bool = False) -> str:
             found = datetime.now(UTC) - timedelta(**{_UNITS[age[2][0].lower()]: float(age[1])})
         elif len(text) <= 10:
             back = _DAYS_BACK.get(text.lower())
-            day = date.fromisoformat(text) if back is None else datetime.now(zone).date() - timedelta(days=back)
+            day = (
+                date.fromisoformat(text)
+                if back is None
+                else datetime.now(zone).date() - timedelta(days=back)
+            )
             found = datetime.combine(day, datetime.min.time()) + timedelta(days=end)
         else:
             found = datetime.fromisoformat(text.upper())

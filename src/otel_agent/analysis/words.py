@@ -54,7 +54,13 @@ def change(name: str, value: float) -> str:
 def percent(share: float) -> str:
     """Only all is 100%, and only nothing is 0%."""
     rounded = round(100 * share)
-    return f"{100 * share:.2g}%" if 0 < share < 0.01 else "99%" if rounded == 100 and share < 1 else f"{rounded}%"
+    return (
+        f"{100 * share:.2g}%"
+        if 0 < share < 0.01
+        else "99%"
+        if rounded == 100 and share < 1
+        else f"{rounded}%"
+    )
 
 
 def count(how_many: int, noun: str) -> str:

@@ -37,7 +37,14 @@ CHAT_FIRST_CHUNK_MS = "otel_agent.first_chunk_latency_ms"
 CHAT_FIRST_TOKEN_MS = "otel_agent.first_token_latency_ms"
 PHASE_MS = {
     name: f"otel_agent.{name}_ms"
-    for name in ("prompt_build", "tools_build", "model_resolve", "message_assembly", "stream_setup", "tool_loop")
+    for name in (
+        "prompt_build",
+        "tools_build",
+        "model_resolve",
+        "message_assembly",
+        "stream_setup",
+        "tool_loop",
+    )
 }
 
 # Everything inside a chat
@@ -68,11 +75,17 @@ COMPLETION_ID = "otel_agent.proxy.completion_id"
 PROXY_CALL = "otel_agent.proxy.call"  # the ids of the proxy's trace, chat and span, on its span and on its client's
 IN_PROXY = "otel_agent.proxy"  # on every span that the proxy makes
 PROXY_CALL_HEADER = "x-otel-agent-call"
-FETCHED = "otel_agent.fetched"  # the end of a background response that another process may have started
+FETCHED = (
+    "otel_agent.fetched"  # the end of a background response that another process may have started
+)
 REPLAYED = "otel_agent.replayed"
 REPLAYED_COST = "otel_agent.replayed_cost"  # what it cost when it was recorded
-RECORDER = "otel_agent.recorder"  # by which a process tells its own calls from others', under [[budgets]]
-BUDGET_ESTIMATE = "otel_agent.budget_estimate"  # what counts against those while the cost is unknown
+RECORDER = (
+    "otel_agent.recorder"  # by which a process tells its own calls from others', under [[budgets]]
+)
+BUDGET_ESTIMATE = (
+    "otel_agent.budget_estimate"  # what counts against those while the cost is unknown
+)
 TOOL_REQUESTS = "otel_agent.tool_requests"
 REPEATS_CALL = "otel_agent.repeats_call"  # on another library's span for a call that we record too
 
@@ -82,7 +95,9 @@ TOOL_CALL_ID = "gen_ai.tool.call.id"
 TOOL_TYPE = "gen_ai.tool.type"
 PROVIDER_TOOL = "extension"
 TOOL_SERVER = "otel_agent.tool.server"
-PAUSED = "otel_agent.paused"  # it stopped to wait for a person, and has neither succeeded nor failed
+PAUSED = (
+    "otel_agent.paused"  # it stopped to wait for a person, and has neither succeeded nor failed
+)
 SUCCESS_UNKNOWN = "otel_agent.success_unknown"  # its result does not tell
 INFERRED = "otel_agent.inferred"
 

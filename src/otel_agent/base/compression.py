@@ -64,7 +64,9 @@ class _Brotli:
         self._stream = brotli.Decompressor()
 
     def decompress(self, data: bytes) -> Iterator[bytes]:
-        if not hasattr(self._stream, "can_accept_more_data"):  # before 1.2 it cannot limit its output
+        if not hasattr(
+            self._stream, "can_accept_more_data"
+        ):  # before 1.2 it cannot limit its output
             yield self._stream.process(data)
             return
         while piece := self._stream.process(data, output_buffer_limit=_PIECE_BYTES):

@@ -40,7 +40,14 @@ class Damaged(StoreError):
 def of_the_driver(error: Exception, kind: type[StoreError] = StoreError) -> StoreError:
     """Only the first line: the others can quote a statement."""
     cause = getattr(error, "orig", error)
-    message, name = " ".join(str(cause).partition("\n")[0].split()), getattr(cause, "sqlite_errorname", "")
+    message, name = (
+        " ".join(str(cause).partition("\n")[0].split()),
+        getattr(cause, "sqlite_errorname", ""),
+    )
     if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
         return Damaged(message)
-    return Full("the disk is full") if name in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE") else kind(message)
+    return (
+        Full("the disk is full")
+        if name in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE")
+        else kind(message)
+    )

@@ -52,7 +52,11 @@ def configure_log(levels: Mapping[str, int], file: Path | None) -> None:
     if not levels and not file:
         return
     try:
-        _handler = logging.FileHandler(file, encoding="utf-8") if file else logging.StreamHandler(sys.stderr)
+        _handler = (
+            logging.FileHandler(file, encoding="utf-8")
+            if file
+            else logging.StreamHandler(sys.stderr)
+        )
     except OSError as error:
         warn_once(f"cannot write the log file {file}: {error.strerror}")
         _handler = logging.StreamHandler(sys.stderr)
@@ -74,9 +78,13 @@ def warn_once(message: str, *, key: Hashable = None) -> None:
 def fault(error: BaseException) -> None:
     """Report a failure of ours, once for each place."""
     frames = traceback.extract_tb(error.__traceback__)
-    place = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else "an unknown place"
+    place = (
+        f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else "an unknown place"
+    )
     # The message can quote recorded text, so only its type is logged.
-    warn_once(f"internal {type(error).__name__} at {place}; the program is unaffected, but the trace may have a gap")
+    warn_once(
+        f"internal {type(error).__name__} at {place}; the program is unaffected, but the trace may have a gap"
+    )
     _root.debug("%s", Redactor().text("".join(frames.format())))
 
 
@@ -99,8 +107,14 @@ class _Guard:
     def __enter__(self) -> None:
         return None
 
-    def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> bool:
-        if not isinstance(error, Exception) or isinstance(error, Refusal) or _is_from_a_signal(error):
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, _: TracebackType | None
+    ) -> bool:
+        if (
+            not isinstance(error, Exception)
+            or isinstance(error, Refusal)
+            or _is_from_a_signal(error)
+        ):
             return False
         # Near the recursion limit even logging fails, and the program's own error is about to say so.
         if not isinstance(error, RecursionError):

@@ -60,7 +60,11 @@ def wait(signals: "SimpleQueue[bool]", seconds: float, *, politely: bool = False
     With `politely`, the program's other greenlets run meanwhile, and it may return False early.
     """
     gevent = sys.modules.get("gevent") if politely else None
-    if gevent and time.sleep is getattr(gevent, "sleep", None) and gevent.getcurrent() is not gevent.get_hub():
+    if (
+        gevent
+        and time.sleep is getattr(gevent, "sleep", None)
+        and gevent.getcurrent() is not gevent.get_hub()
+    ):
         time.sleep(min(seconds, _TURN_SECONDS))
         seconds = 0
     with contextlib.suppress(Empty):

@@ -31,7 +31,11 @@ class Arguments(NamedTuple):
         return self.positional[0]
 
     def get(self, position: int, name: str) -> Any:
-        return self.positional[position] if len(self.positional) > position else self.keywords.get(name)
+        return (
+            self.positional[position]
+            if len(self.positional) > position
+            else self.keywords.get(name)
+        )
 
     def replacing(self, position: int, name: str, value: object) -> "Arguments":
         args = self.positional
@@ -59,7 +63,11 @@ def patch(module: str, target: str, wrap: Wrap, *, optional: bool = False) -> No
 def wanted(package: str) -> list[tuple[str, str, bool]]:
     """The module and the target of each patch in this package, and whether it is optional."""
     modules = [module for module in _wanted if module.partition(".")[0] == package]
-    return [(module, target, optional) for module in modules for target, (_, optional) in _wanted[module].items()]
+    return [
+        (module, target, optional)
+        for module in modules
+        for target, (_, optional) in _wanted[module].items()
+    ]
 
 
 def is_applied(module: str, target: str) -> bool:

@@ -23,7 +23,11 @@ def fields(message: memoryview) -> Iterator[tuple[int, memoryview | int]]:
 
 def parts(message: memoryview | bytes, number: int) -> list[memoryview]:
     """The messages or texts in the field of this number."""
-    return [value for found, value in fields(memoryview(message)) if found == number and isinstance(value, memoryview)]
+    return [
+        value
+        for found, value in fields(memoryview(message))
+        if found == number and isinstance(value, memoryview)
+    ]
 
 
 def _varint(data: memoryview, start: int) -> tuple[int, int]:

@@ -18,7 +18,9 @@ _SECRET_NAME = re.compile(
 
 @functools.lru_cache(maxsize=256)
 def _secret_places(names: tuple[bytes, ...]) -> list[int]:
-    return [place for place, name in enumerate(names) if _SECRET_NAME.search(name.decode("latin-1"))]
+    return [
+        place for place, name in enumerate(names) if _SECRET_NAME.search(name.decode("latin-1"))
+    ]
 
 
 def learn(redactor: Redactor, headers: Sequence[tuple[bytes, bytes]], query: bytes) -> None:

@@ -77,7 +77,13 @@ def begin_at(
     query = "&".join((parts.query, urlencode(params) if isinstance(params, dict) else ""))
     pairs = [(_bytes(name), _bytes(value)) for name, value in headers.items()]
     sent = HttpRequest(
-        parts.hostname or "", parts.port, unquote(parts.path), _bytes(query), pairs, _bytes(content), parts.scheme
+        parts.hostname or "",
+        parts.port,
+        unquote(parts.path),
+        _bytes(query),
+        pairs,
+        _bytes(content),
+        parts.scheme,
     )
     return begin(protocol, sent)
 
@@ -105,7 +111,9 @@ def begin(protocol: Protocol, sent: HttpRequest, *, can_edit: bool = False) -> "
         raise
     except Exception as error:
         if state.replay and not state.replay.goes_live:
-            raise ReplayError(f"the request could not be read ({type(error).__name__}), and was not sent") from error
+            raise ReplayError(
+                f"the request could not be read ({type(error).__name__}), and was not sent"
+            ) from error
         raise
 
 
@@ -123,24 +131,40 @@ def _begin(active: Recorder, request: Request, sent: HttpRequest, can_edit: bool
     credentials.learn(active.redactor, headers, query)
     provider = active.providers.identify(host, port, path, request.model)
     edited, given, server = None, request, (host, port)
-    can_edit = can_edit and stream_usage.lacks_usage(request, provider) and server not in active.refuse_usage_option
+    can_edit = (
+        can_edit
+        and stream_usage.lacks_usage(request, provider)
+        and server not in active.refuse_usage_option
+    )
     # A signature covers the body.
     if can_edit and _wants_usage(active):
         signed = any(value.startswith(b"AWS4-") for _, value in headers)
         edited = None if signed else stream_usage.asking_for_usage(request.body)
         request = (edited and request.protocol.read_request(path, edited)) or request
     by_name = dict(headers)
-    retries = by_name.get(b"x-stainless-retry-count") or by_name.get(b"X-Stainless-Retry-Count", b"")
+    retries = by_name.get(b"x-stainless-retry-count") or by_name.get(
+        b"X-Stainless-Retry-Count", b""
+    )
     parent, has_metrics = other_tracers.take_over(active)
     attempt = int(retries) + 1 if retries.isdigit() else 1
     address = (host, port or (80 if scheme == "http" else 443))
-    call = Call(active, request, provider, server=address, attempt=attempt, parent=parent, has_metrics=has_metrics)
+    call = Call(
+        active,
+        request,
+        provider,
+        server=address,
+        attempt=attempt,
+        parent=parent,
+        has_metrics=has_metrics,
+    )
     return Exchange(active, call, _Edit(edited, given, server) if edited else None)
 
 
 def _wants_usage(active: Recorder) -> bool:
     chosen = active.settings
-    return chosen.stream_usage if "stream_usage" in chosen.sources else admission.needs_usage(active)
+    return (
+        chosen.stream_usage if "stream_usage" in chosen.sources else admission.needs_usage(active)
+    )
 
 
 class AsyncChunks:
@@ -251,9 +275,14 @@ class Exchange:
 
     def _did_not_ask_for_usage(self) -> bool:
         request = self._call.request
-        return stream_usage.lacks_usage(request, self._call.provider) and b'"include_usage"' not in request.body
+        return (
+            stream_usage.lacks_usage(request, self._call.provider)
+            and b'"include_usage"' not in request.body
+        )
 
-    def respond(self, status: int, content_encoding: str = "", headers: Mapping[str, str] = {}) -> None:
+    def respond(
+        self, status: int, content_encoding: str = "", headers: Mapping[str, str] = {}
+    ) -> None:
         self._ending.http_status, request = status, self._call.request
         if (named := headers.get(attr.PROXY_CALL_HEADER)) and _PROXY_CALL.fullmatch(named):
             self._ending.proxy_call = named
@@ -311,7 +340,9 @@ class Exchange:
 
     def close(self) -> None:
         if self in self._recorder.unfinished:
-            self._finish("cancelled" if scope.is_stop(sys.exception()) or self._cancelled() else "closed")
+            self._finish(
+                "cancelled" if scope.is_stop(sys.exception()) or self._cancelled() else "closed"
+            )
 
     def fail(self, error: BaseException) -> None:
         self._finish("error" if isinstance(error, Exception) else "cancelled", error)
@@ -333,28 +364,46 @@ class Exchange:
             if self._finalizer:
                 self._finalizer.detach()
             went_well = ending.http_status == 200 and outcome in ("completed", "closed")
-            if reader and went_well and self._call.leave(lambda: self._record(reader, outcome, None), reader.size):
+            if (
+                reader
+                and went_well
+                and self._call.leave(lambda: self._record(reader, outcome, None), reader.size)
+            ):
                 return
-            self._recorder.backlog.catch_up(0)  # so that calls are stored in the order in which they ended
+            self._recorder.backlog.catch_up(
+                0
+            )  # so that calls are stored in the order in which they ended
         self._record(reader, outcome, error)
 
-    def _record(self, reader: BodyReader | None, outcome: Outcome, error: BaseException | None) -> None:
+    def _record(
+        self, reader: BodyReader | None, outcome: Outcome, error: BaseException | None
+    ) -> None:
         content, ending = CallContent(self._call.request, Response(), b""), self._ending
         with guard:
             if reader:
                 content.response = reader.finish(at_end=outcome == "completed")
-                content.body, content.streamed, content.cut = reader.body, reader.streamed, reader.cut
+                content.body, content.streamed, content.cut = (
+                    reader.body,
+                    reader.streamed,
+                    reader.cut,
+                )
                 if content.response.error:
                     outcome, error = "error", None
-                elif reader.fold.finished:  # SDKs close a stream at its last event, without reading on
+                elif (
+                    reader.fold.finished
+                ):  # SDKs close a stream at its last event, without reading on
                     outcome, error, ending.end_ns = "completed", None, self._last_chunk_ns
         with guard:
             if outcome == "abandoned":  # at some time between then and now
                 ending.end_ns = self._last_chunk_ns or ending.end_ns
             ending.outcome, ending.exception = outcome, error
-            ending.rejected = (ending.http_status or 0) >= 300 or type(error).__name__ in _NEVER_SENT
+            ending.rejected = (ending.http_status or 0) >= 300 or type(
+                error
+            ).__name__ in _NEVER_SENT
             self._call.finish(content, ending)
-            came_without_usage = outcome == "completed" and content.streamed and not content.response.usage
+            came_without_usage = (
+                outcome == "completed" and content.streamed and not content.response.usage
+            )
             if came_without_usage and self._did_not_ask_for_usage():
                 warn_once(_NO_USAGE)
         ending.exception = None

@@ -13,7 +13,11 @@ from typing import Any
 from otel_agent.base.guard import guard
 from otel_agent.base.patching import Arguments, Function, patch
 
-_ENDING = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
+_ENDING = [
+    getattr(signal, name)
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+    if hasattr(signal, name)
+]
 
 
 def install(last_words: Callable[[], AbstractContextManager[None]]) -> None:
@@ -35,7 +39,11 @@ def install(last_words: Callable[[], AbstractContextManager[None]]) -> None:
         patch(module, name, wrap, optional=True)
 
     hook("os", "_exit", lambda _: True)
-    hook("os", "kill", lambda given: given.get(0, "pid") == os.getpid() and _is_fatal(given.get(1, "signal")))
+    hook(
+        "os",
+        "kill",
+        lambda given: given.get(0, "pid") == os.getpid() and _is_fatal(given.get(1, "signal")),
+    )
     hook("signal", "raise_signal", lambda given: _is_fatal(given.get(0, "signalnum")))
 
 

@@ -69,11 +69,15 @@ def take_over(active: Recorder) -> Around:
         return _NOTHING
     if attr.REPEATS_CALL not in (span.attributes or {}):
         span.set_attribute(attr.REPEATS_CALL, True)
-        if getattr(active.tracer(), "span_processor", None) is getattr(span, "_span_processor", span):
+        if getattr(active.tracer(), "span_processor", None) is getattr(
+            span, "_span_processor", span
+        ):
             _rename_usage(span)
     library = span.instrumentation_scope.name if span.instrumentation_scope else ""
     has_metrics = current is span and not library.startswith(attr.ANTHROPIC_SCOPE)
-    around: Around = vars(span).get(_KEPT) or Around(span.parent or trace.INVALID_SPAN_CONTEXT, has_metrics)
+    around: Around = vars(span).get(_KEPT) or Around(
+        span.parent or trace.INVALID_SPAN_CONTEXT, has_metrics
+    )
     return around
 
 
@@ -90,10 +94,16 @@ def _rename_usage(span: "Span") -> None:
     def set_renamed(attributes: Mapping[str, Any]) -> None:
         set_attributes({_renamed(key): value for key, value in attributes.items()})
 
-    vars(span).update(set_attributes=set_renamed, set_attribute=lambda key, value: set_renamed({key: value}))
+    vars(span).update(
+        set_attributes=set_renamed, set_attribute=lambda key, value: set_renamed({key: value})
+    )
 
 
 def _renamed(key: str) -> str:
     if key == attr.COST:
         return attr.AGGREGATED_COST
-    return attr.AGGREGATED_USAGE + key.removeprefix(attr.USAGE) if str(key).startswith(attr.USAGE) else key
+    return (
+        attr.AGGREGATED_USAGE + key.removeprefix(attr.USAGE)
+        if str(key).startswith(attr.USAGE)
+        else key
+    )

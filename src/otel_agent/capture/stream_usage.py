@@ -59,5 +59,8 @@ def _without_usage(event: bytes) -> bytes:
         return event
     chunk = lenient_json.obj(lenient_json.decode(event.partition(b"data:")[2]))
     choices = lenient_json.objects(chunk.get("choices"))
-    said = any(one.get("finish_reason") or any(lenient_json.obj(one.get("delta")).values()) for one in choices)
+    said = any(
+        one.get("finish_reason") or any(lenient_json.obj(one.get("delta")).values())
+        for one in choices
+    )
     return b"" if chunk.get("usage") and not said and not chunk.get("error") else event

@@ -32,7 +32,9 @@ def _limited_implicit_chat() -> Chat | None:
     return chat if chat and chat.budgets and not chat.ended else None
 
 
-def _run_in(ambient: Ambient, chat: Chat | None, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _run_in(
+    ambient: Ambient, chat: Chat | None, function: Function, /, *args: Any, **kwargs: Any
+) -> Any:
     previous, previous_chat = ambient.enter(), latest_implicit_chat.get()
     if chat:
         latest_implicit_chat.set(chat)
@@ -48,7 +50,9 @@ def _start(original: Function) -> Function:
     def start(thread: threading.Thread, /, *args: Any, **kwargs: Any) -> Any:
         if _is_worth_carrying() and thread.ident is None:
             ambient, run, own = Ambient.here(), thread.run, vars(thread).get("run")
-            ambient = ambient._replace(scope=ambient.scope._replace(in_daemon=thread.daemon or ambient.scope.in_daemon))
+            ambient = ambient._replace(
+                scope=ambient.scope._replace(in_daemon=thread.daemon or ambient.scope.in_daemon)
+            )
             chat = _limited_implicit_chat()
 
             def run_in_scope() -> None:

@@ -22,9 +22,13 @@ def for_room(recorder: Recorder, call: Call | Fetch) -> Iterator[Callable[[], fl
 
     def pause() -> float:
         if time.monotonic() > warn_at:
-            warn_once("model calls are waiting for others to end, because those could use up a limit on cost or tokens")
+            warn_once(
+                "model calls are waiting for others to end, because those could use up a limit on cost or tokens"
+            )
         mean = max(_LEAST_PAUSE, len(waiting_calls) / _TRIES_A_SECOND)
-        return mean * ids.random.uniform(0.1, 1.9)  # calls that began together must not all try together
+        return mean * ids.random.uniform(
+            0.1, 1.9
+        )  # calls that began together must not all try together
 
     waiting_calls.add(call)
     try:

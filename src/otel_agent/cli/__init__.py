@@ -54,7 +54,12 @@ class _Commands(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, commands in GROUPS.items():
             with formatter.section(title):
-                formatter.write_dl([(f"{command.name:<9}", command.get_short_help_str(200)) for command in commands])
+                formatter.write_dl(
+                    [
+                        (f"{command.name:<9}", command.get_short_help_str(200))
+                        for command in commands
+                    ]
+                )
 
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):

@@ -29,13 +29,21 @@ def show_problems(period: Period, db: str | None, as_json: bool) -> None:
     out = Printer()
     if as_json:
         return out.json(localized(found, period.zone))
-    out.say(f"{count(found.total, 'problem')}, the worst first" if found.total else "No problems", bold=True)
+    out.say(
+        f"{count(found.total, 'problem')}, the worst first" if found.total else "No problems",
+        bold=True,
+    )
     for place, one in enumerate(found.problems, 1):
         out.write()
         out.say(f"{one.title} ({one.kind})", f"{place}. ", bold=True, fg="yellow")
         out.facts(_facts(one, period.zone, bool(found.unchecked_older_chats)), "   ")
         for example in one.examples:
-            out.say(f"chat {example.chat_id}: {example.user_message or '(no text)'}", "     ", "       ", dim=True)
+            out.say(
+                f"chat {example.chat_id}: {example.user_message or '(no text)'}",
+                "     ",
+                "       ",
+                dim=True,
+            )
         if trace_id := one.examples[0].trace_id:
             command = f"otel-agent diagnose {shlex.quote(trace_id[:12])}{common.db_flag(db)}"
             out.write(f"   next: {out.style(safe(command), fg='cyan')}")
@@ -43,7 +51,10 @@ def show_problems(period: Period, db: str | None, as_json: bool) -> None:
         out.say(f"--json has the other {more:,}.", dim=True)
     if found.problems and found.unchecked_older_chats:
         older = count(found.unchecked_older_chats, "older chat")
-        out.say(f"It did not check {older}. To learn when a problem began, give an earlier --since.", dim=True)
+        out.say(
+            f"It did not check {older}. To learn when a problem began, give an earlier --since.",
+            dim=True,
+        )
     return None
 
 
@@ -51,23 +62,38 @@ def _facts(one: problems.Problem, zone: tzinfo, may_be_older: bool) -> list[tupl
     first, size = one.first_seen, math.ceil(len(one.trend) / _MOST_IN_A_TREND)
     wasted = [f"about {dollars(one.cost_usd, one.unpriced_requests)}"] * (one.cost_usd is not None)
     wasted += [duration(one.ms)] * bool(one.ms)
-    before = "" if one.requests_before is None else f"; {one.requests_before:,} in the period before"
-    trend = (sum(point.requests for point in one.trend[at : at + size]) for at in range(0, len(one.trend), size))
+    before = (
+        "" if one.requests_before is None else f"; {one.requests_before:,} in the period before"
+    )
+    trend = (
+        sum(point.requests for point in one.trend[at : at + size])
+        for at in range(0, len(one.trend), size)
+    )
     setup = (f"prompt {first.prompt_version}" if first.prompt_version else None, first.model)
     facts = {
         "wasted": " and ".join(wasted),
         "seen in": f"{count(one.requests, 'request')} of {count(one.sessions, 'session')}{before}",
         "trend": " ".join(map(str, trend)),
-        "first seen": ", ".join(filter(None, (clock(first.ts, zone)[:16] + " or earlier" * may_be_older, *setup))),
+        "first seen": ", ".join(
+            filter(None, (clock(first.ts, zone)[:16] + " or earlier" * may_be_older, *setup))
+        ),
         "what to do": one.advice,
     }
     return [(name, value) for name, value in facts.items() if value]
 
 
 @click.command()
-@click.option("--by", type=click.Choice(get_args(analysis.Split)), help="A row for each of these, in place of times.")
 @click.option(
-    "--every", type=click.Choice(get_args(buckets.Size)), default="day", show_default=True, help="A row's time."
+    "--by",
+    type=click.Choice(get_args(analysis.Split)),
+    help="A row for each of these, in place of times.",
+)
+@click.option(
+    "--every",
+    type=click.Choice(get_args(buckets.Size)),
+    default="day",
+    show_default=True,
+    help="A row's time.",
 )
 @common.since_option
 @common.until_option
@@ -95,19 +121,33 @@ def trends(
     if not total.now.chats:
         return out.say("No chat matches.")
     rows = [[line.key or "(none)", *_cells(line.now)] for line in found.lines]
-    rows = rows or [[point.key[:16].replace("T", " "), *_cells(point)] for point in total.over_time if point.chats]
+    rows = rows or [
+        [point.key[:16].replace("T", " "), *_cells(point)]
+        for point in total.over_time
+        if point.chats
+    ]
     rows.append(["total", *_cells(total.now)])
     if total.change:
         rows.append(
-            ["change", *(words.change(name, total.change[name]) if name in total.change else "-" for name in _TITLES)]
+            [
+                "change",
+                *(
+                    words.change(name, total.change[name]) if name in total.change else "-"
+                    for name in _TITLES
+                ),
+            ]
         )
     out.table([f"~{by or found.bucket}", *_TITLES.values()], rows)
     against = " The change is against the period before." * bool(total.change)
-    return out.say(f"Latency and errors are those of chats. Times are in {period.zone}.{against}", dim=True)
+    return out.say(
+        f"Latency and errors are those of chats. Times are in {period.zone}.{against}", dim=True
+    )
 
 
 def _cells(of: analysis.Measures) -> list[str]:
-    errors, hits = ("-" if rate is None else words.percent(rate) for rate in (of.error_rate, of.cache_hit_rate))
+    errors, hits = (
+        "-" if rate is None else words.percent(rate) for rate in (of.error_rate, of.cache_hit_rate)
+    )
     return [
         dollars(of.cost_usd, of.unpriced_calls),
         number(of.llm_calls),

@@ -44,7 +44,9 @@ _LIMITS = {
 }
 
 
-warn_only_option = click.option("--warn-only", is_flag=True, default=None, help="At a limit, warn and go on.")
+warn_only_option = click.option(
+    "--warn-only", is_flag=True, default=None, help="At a limit, warn and go on."
+)
 
 
 def limit_options(**own_help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -69,14 +71,22 @@ def limit_options(**own_help: str) -> Callable[[Callable[..., Any]], Callable[..
     help="A kind of finding, or any; or the status error, limited or interrupted. Repeat it, or use commas.  "
     "[default: any, or limited if a limit is set]",
 )
-@click.option("--since", metavar="WHEN", help="Check every request from this time, or from an age such as 1h.")
+@click.option(
+    "--since", metavar="WHEN", help="Check every request from this time, or from an age such as 1h."
+)
 @where_option
 @click.option(
-    "--watch", is_flag=True, help="Keep running. Report each offending request once, and each budget at 80% and 100%."
+    "--watch",
+    is_flag=True,
+    help="Keep running. Report each offending request once, and each budget at 80% and 100%.",
 )
 @click.option("--notify", metavar="URL", help="With --watch, also post each alert to this webhook.")
 @click.option(
-    "--pages-url", metavar="URL", default="http://localhost:3000/evals", show_default=True, help="For an alert's link."
+    "--pages-url",
+    metavar="URL",
+    default="http://localhost:3000/evals",
+    show_default=True,
+    help="For an alert's link.",
 )
 @db_option
 @tz_option
@@ -103,18 +113,30 @@ def check(
     if notify and not watch:
         raise BadInput("--notify needs --watch.")
     chosen = load_settings(db=db, **flags)
-    kinds = {kind.strip().lower().replace("-", "_") for given in fail_on for kind in given.split(",")} - {""}
+    kinds = {
+        kind.strip().lower().replace("-", "_") for given in fail_on for kind in given.split(",")
+    } - {""}
     for kind in kinds - {*offences.FAIL_ON}:
         raise BadInput(f"--fail-on: {values.unknown('kind', kind, offences.FAIL_ON)}")
     limits, session_cost = next(iter(chosen.limits), Limits()), chosen.max_session_cost_usd
     if not kinds:
         kinds = {"limited"} if chosen.limits or session_cost is not None else {"any"}
-    rules, when = offences.Rules(limits, session_cost, kinds), period(since, None, where, zone_for(tz, False))
+    rules, when = (
+        offences.Rules(limits, session_cost, kinds),
+        period(since, None, where, zone_for(tz, False)),
+    )
     with explained(db) as path:
         if watch:
-            return _watch(path, Watch(path, when, rules, chosen.budgets, pages_url.rstrip("/")), notify, as_json)
+            return _watch(
+                path,
+                Watch(path, when, rules, chosen.budgets, pages_url.rstrip("/")),
+                notify,
+                as_json,
+            )
         judged = (
-            offences.check_period(path, when, rules) if since or where else offences.check_stored(path, session, rules)
+            offences.check_period(path, when, rules)
+            if since or where
+            else offences.check_stored(path, session, rules)
         )
     Printer().json(judged) if as_json else _show(Printer(), judged)
     raise SystemExit(0 if judged.passed else 1)
@@ -126,7 +148,9 @@ def _watch(path: str, watch: Watch, url: str | None, as_json: bool) -> None:
     try:
         webhook = Webhook(url) if url and values.web_address(url.partition("?")[0]) else None
     except ValueError:
-        raise BadInput("--notify: expected an address that starts with http:// or https://.") from None
+        raise BadInput(
+            "--notify: expected an address that starts with http:// or https://."
+        ) from None
     out, err, warned, is_first = Printer(), Printer(err=True), set[str](), True
     with contextlib.suppress(KeyboardInterrupt):
         while True:
@@ -157,7 +181,10 @@ def _show(out: Printer, judged: offences.Judgement) -> None:
             out.say(f"Session {offence.session_id}", bold=True)
         if offence.request and (offence.session_id, offence.request, offence.trace_id) != shown:
             trace = f" (trace {offence.trace_id[:12]})" if offence.trace_id else ""
-            out.say(f"request {offence.request}: {excerpt(offence.user_message) or '(no text)'}{trace}", bold=True)
+            out.say(
+                f"request {offence.request}: {excerpt(offence.user_message) or '(no text)'}{trace}",
+                bold=True,
+            )
         out.say(offence.message, "  " * bool(offence.request), fg="red")
         shown = (offence.session_id, offence.request, offence.trace_id)
     what = f"Session {judged.session_id}" if judged.requests and judged.session_id else "The check"

@@ -18,7 +18,9 @@ from otel_agent.base.errors import NoStore, StoreError
 from otel_agent.settings import shown_path
 
 db_option = click.option(
-    "--db", metavar="PATH", help="The store, or its URL.  [default: OTEL_AGENT_DB, else logs/evals.sqlite]"
+    "--db",
+    metavar="PATH",
+    help="The store, or its URL.  [default: OTEL_AGENT_DB, else logs/evals.sqlite]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 session_argument = click.argument("session", required=False)
@@ -46,7 +48,9 @@ tz_option = click.option(
 )
 
 
-def _conditions(context: click.Context, option: object, given: tuple[str, ...]) -> tuple[Condition, ...]:
+def _conditions(
+    context: click.Context, option: object, given: tuple[str, ...]
+) -> tuple[Condition, ...]:
     try:
         return tuple(map(Condition.parse, given))
     except ValueError as error:
@@ -61,10 +65,14 @@ where_option = click.option(
     help="Only chats with this user, field, attribute or score, as in customer=acme or score:thumbs=0. Repeat it.",
 )
 since_option = click.option(
-    "--since", metavar="WHEN", help="From this time: today, 2026-01-31, 2026-01-31T09:00, or an age such as 7d."
+    "--since",
+    metavar="WHEN",
+    help="From this time: today, 2026-01-31, 2026-01-31T09:00, or an age such as 7d.",
 )
 
-until_option = click.option("--until", metavar="WHEN", help="Up to this time. A date includes its day.")
+until_option = click.option(
+    "--until", metavar="WHEN", help="Up to this time. A date includes its day."
+)
 
 
 def zone_for(given: tzinfo | None, is_for_a_program: bool) -> tzinfo:
@@ -78,7 +86,9 @@ def moment(option: str, text: str | None, zone: tzinfo, *, end: bool = False) ->
         raise BadInput(f"{option}: {error}.") from None
 
 
-def period(since: str | None, until: str | None, where: tuple[Condition, ...], zone: tzinfo) -> Period:
+def period(
+    since: str | None, until: str | None, where: tuple[Condition, ...], zone: tzinfo
+) -> Period:
     start, end = moment("--since", since, zone), moment("--until", until, zone, end=True)
     if start and end and start >= end:
         raise BadInput("--since is not before --until.")
@@ -104,7 +114,9 @@ def need_recording() -> None:
 
 def need_store_for_budgets(chosen: settings.Settings) -> None:
     if chosen.budgets and not chosen.db:
-        raise BadInput(f"The [[budgets]] in {settings.FILE} are counted in the store, and db is none.")
+        raise BadInput(
+            f"The [[budgets]] in {settings.FILE} are counted in the store, and db is none."
+        )
 
 
 def store_path(db: str | None) -> str:
@@ -132,7 +144,9 @@ def explained(db: str | None) -> Iterator[str]:
     except StoreError as error:
         raise BadInput(f"Cannot use {shown_path(path)}: {error}.") from None
     except NotFound as error:
-        raise BadInput(re.sub(r"(?<=otel-agent )\w+", lambda name: name[0] + db_flag(db), str(error))) from None
+        raise BadInput(
+            re.sub(r"(?<=otel-agent )\w+", lambda name: name[0] + db_flag(db), str(error))
+        ) from None
 
 
 @contextlib.contextmanager

@@ -19,17 +19,33 @@ def compare(a: str, b: str, db: str | None, as_json: bool) -> None:
     Give each chat's number, or the start of its trace id.
     """
     with reading(db) as store:
-        found = chat_comparison.compare(store, chat_comparison.find(store, a), chat_comparison.find(store, b))
+        found = chat_comparison.compare(
+            store, chat_comparison.find(store, a), chat_comparison.find(store, b)
+        )
     out, first = Printer(), found.first_difference
     if as_json:
         return out.json(found)
     for letter, chat in (("A", found.a), ("B", found.b)):
-        used = f"{dollars(chat.cost_usd, chat.unpriced_calls)}, {count(chat.tool_calls, 'tool call')}"
-        out.say(f"{chat.user_message or '(no text)'} ({used}, {duration(chat.latency_ms)})", f"{letter}: ", bold=True)
+        used = (
+            f"{dollars(chat.cost_usd, chat.unpriced_calls)}, {count(chat.tool_calls, 'tool call')}"
+        )
+        out.say(
+            f"{chat.user_message or '(no text)'} ({used}, {duration(chat.latency_ms)})",
+            f"{letter}: ",
+            bold=True,
+        )
         if not chat.has_text or chat.steps_left_out:
-            out.say("A part of it could not be compared, since it is too long or its text is not stored.", "   ")
+            out.say(
+                "A part of it could not be compared, since it is too long or its text is not stored.",
+                "   ",
+            )
     rows = [
-        [str(number), "=" if row.same else ">" if number - 1 == first else "!", _cell(row.a), _cell(row.b)]
+        [
+            str(number),
+            "=" if row.same else ">" if number - 1 == first else "!",
+            _cell(row.a),
+            _cell(row.b),
+        ]
         for number, row in enumerate(found.rows, 1)
     ]
     out.table(["#", " ", "~A", "~B"], rows)
@@ -42,4 +58,6 @@ def compare(a: str, b: str, db: str | None, as_json: bool) -> None:
 
 
 def _cell(side: chat_comparison.Side | None) -> str:
-    return f"{side.label}: {side.start}{side.differing}{side.end}".removesuffix(": ") if side else ""
+    return (
+        f"{side.label}: {side.start}{side.differing}{side.end}".removesuffix(": ") if side else ""
+    )

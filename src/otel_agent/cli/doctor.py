@@ -24,12 +24,16 @@ def doctor(db: str | None, as_json: bool) -> None:
         raise BadInput(f"--{error}") from None
     out = Printer()
     if as_json:
-        out.json({title.lower(): [line._asdict() for line in lines] for title, lines in report.items()})
+        out.json(
+            {title.lower(): [line._asdict() for line in lines] for title, lines in report.items()}
+        )
     else:
         for title, lines in report.items():
             out.say(title, bold=True)
             for line in lines:
                 note = out.style(one_line(line.note), fg=None if line.ok else "red", dim=line.ok)
                 mark = " " if line.ok else "!"
-                out.write(f"{mark} {one_line(line.name):<18} {one_line(line.value):<16} {note}".rstrip())
+                out.write(
+                    f"{mark} {one_line(line.name):<18} {one_line(line.value):<16} {note}".rstrip()
+                )
     raise SystemExit(0 if all(line.ok for lines in report.values() for line in lines) else 1)

@@ -21,9 +21,16 @@ _POLL_SECONDS = 0.2
 
 @click.command()
 @session_argument
-@click.option("--follow", "-f", is_flag=True, help="Keep printing new events. Without SESSION, those of every session.")
+@click.option(
+    "--follow",
+    "-f",
+    is_flag=True,
+    help="Keep printing new events. Without SESSION, those of every session.",
+)
 @db_option
-@click.option("--json", is_flag=True, expose_value=False, help="No effect: the output is always JSON.")
+@click.option(
+    "--json", is_flag=True, expose_value=False, help="No effect: the output is always JSON."
+)
 def events(session: str | None, follow: bool, db: str | None) -> None:
     """Print a session's events, one JSON object to a line."""
     with explained(db) as path, contextlib.suppress(KeyboardInterrupt):

@@ -30,10 +30,19 @@ _POLL_SECONDS = 0.3
     help="Only this action.",
 )
 @click.option(
-    "--limit", type=click.IntRange(1, 1 << 31), default=changes.LENGTH, metavar="N", show_default=True, help="How many."
+    "--limit",
+    type=click.IntRange(1, 1 << 31),
+    default=changes.LENGTH,
+    metavar="N",
+    show_default=True,
+    help="How many.",
 )
-@click.option("--follow", "-f", is_flag=True, help="Keep printing new entries. With --json, each is one line.")
-@click.option("--db", metavar="PATH", help="The store, or an application's database.  [default: the store]")
+@click.option(
+    "--follow", "-f", is_flag=True, help="Keep printing new entries. With --json, each is one line."
+)
+@click.option(
+    "--db", metavar="PATH", help="The store, or an application's database.  [default: the store]"
+)
 @tz_option
 @json_option
 def logs(
@@ -50,7 +59,10 @@ def logs(
     out, zone = Printer(), zone_for(tz, as_json)
     with explained(db) as path:
         with stores.snapshot(path, is_store=False) as database:
-            found, one = changes.feed(database, table, action, limit), changes.entry(database, entry) if entry else None
+            found, one = (
+                changes.feed(database, table, action, limit),
+                changes.entry(database, entry) if entry else None,
+            )
         if entry and not one:
             raise BadInput(f"There is no entry {entry}; only the last 10,000 are kept.")
         if one:
@@ -66,18 +78,32 @@ def logs(
         tables = f"There are no such entries. The tables are: {', '.join(found.tables)}"
         return out.say(tables if found.tables else "There are no entries yet.")
     return out.table(
-        ["#", f"<time ({zone})", "~table", "<action", "~detail"], [_cells(one, zone) for one in found.entries]
+        ["#", f"<time ({zone})", "~table", "<action", "~detail"],
+        [_cells(one, zone) for one in found.entries],
     )
 
 
 def _cells(entry: changes.Change, zone: tzinfo) -> list[str]:
     known = entry.chat and entry.chat.cost_usd is not None
-    cost = f"{dollars(entry.chat.cost_usd, entry.chat.unpriced_calls)} " if entry.chat and known else ""
-    return [str(entry.id), clock(entry.ts, zone)[5:], entry.table_name, entry.action, cost + entry.detail]
+    cost = (
+        f"{dollars(entry.chat.cost_usd, entry.chat.unpriced_calls)} "
+        if entry.chat and known
+        else ""
+    )
+    return [
+        str(entry.id),
+        clock(entry.ts, zone)[5:],
+        entry.table_name,
+        entry.action,
+        cost + entry.detail,
+    ]
 
 
 def _show_entry(out: Printer, entry: changes.Change, zone: tzinfo) -> None:
-    out.say(f"{entry.action} in {entry.table_name}, row {entry.row_id}, at {clock(entry.ts, zone)} {zone}", bold=True)
+    out.say(
+        f"{entry.action} in {entry.table_name}, row {entry.row_id}, at {clock(entry.ts, zone)} {zone}",
+        bold=True,
+    )
     out.say(entry.detail)
     if chat := entry.chat:
         tools = ", ".join(chat.tools) or "none"

@@ -36,9 +36,23 @@ _CHECKING_SECONDS = 0.4  # the next command goes on from there
 
 
 @click.command()
-@click.option("--limit", type=click.IntRange(1, 1 << 31), default=20, metavar="N", show_default=True, help="How many.")
-@click.option("--search", metavar="WORDS", default="", help="Only sessions with a chat that has these words.")
-@click.option("--sort", type=click.Choice(get_args(session_list.Sort)), default="time", help="The most comes first.")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, 1 << 31),
+    default=20,
+    metavar="N",
+    show_default=True,
+    help="How many.",
+)
+@click.option(
+    "--search", metavar="WORDS", default="", help="Only sessions with a chat that has these words."
+)
+@click.option(
+    "--sort",
+    type=click.Choice(get_args(session_list.Sort)),
+    default="time",
+    help="The most comes first.",
+)
 @since_option
 @where_option
 @db_option
@@ -58,17 +72,27 @@ def sessions(
     zone = zone_for(tz, as_json)
     with reading(db) as store:
         among = session_list.matching(store, search, period(since, None, where, zone))
-        found = session_list.sessions(store, store_path(db), among, sort, slice(0, limit), _CHECKING_SECONDS)
+        found = session_list.sessions(
+            store, store_path(db), among, sort, slice(0, limit), _CHECKING_SECONDS
+        )
     out, shown = Printer(), found.sessions
     if as_json:
         return out.json({"sessions": localized(shown, zone)})
     if not shown and (since or where or search):
         return out.say("No session has a chat that matches.")
     if not shown:
-        return out.say("The store has no chats yet; record some with: otel-agent run -- python app.py")
+        return out.say(
+            "The store has no chats yet; record some with: otel-agent run -- python app.py"
+        )
     costs = {one.session_id: dollars(one.cost_usd, one.unpriced_calls) for one in shown}
     rows = [
-        [one.session_id, clock(one.ts, zone)[:16], number(one.chats), costs[one.session_id], one.status]
+        [
+            one.session_id,
+            clock(one.ts, zone)[:16],
+            number(one.chats),
+            costs[one.session_id],
+            one.status,
+        ]
         for one in shown
     ]
     titles = ["~session", f"<start ({zone})", "chats", "cost", "<state"]
@@ -90,10 +114,16 @@ def _about(one: session_list.SessionSummary) -> str:
 @where_option
 @db_option
 @json_option
-def report(session: str | None, where: tuple[Condition, ...], db: str | None, as_json: bool) -> None:
+def report(
+    session: str | None, where: tuple[Condition, ...], db: str | None, as_json: bool
+) -> None:
     """Print a receipt, with a row for each user request."""
     with reading(db) as store:
-        found = reports.of_matching(load(store, session), where) if where else reports.report(load(store, session))
+        found = (
+            reports.of_matching(load(store, session), where)
+            if where
+            else reports.report(load(store, session))
+        )
     out = Printer()
     if as_json:
         out.json(found)
@@ -104,7 +134,12 @@ def report(session: str | None, where: tuple[Condition, ...], db: str | None, as
 
 @click.command()
 @session_argument
-@click.option("--all", "with_minor", is_flag=True, help="Also list minor findings, which are true but change little.")
+@click.option(
+    "--all",
+    "with_minor",
+    is_flag=True,
+    help="Also list minor findings, which are true but change little.",
+)
 @since_option
 @until_option
 @where_option
@@ -127,8 +162,12 @@ def diagnose(
     """
     if since or until or where:
         if session or with_minor:
-            raise BadInput("--since, --until and --where look across sessions, so they take no SESSION and no --all.")
-        return across_sessions.show_problems(period(since, until, where, zone_for(tz, as_json)), db, as_json)
+            raise BadInput(
+                "--since, --until and --where look across sessions, so they take no SESSION and no --all."
+            )
+        return across_sessions.show_problems(
+            period(since, until, where, zone_for(tz, as_json)), db, as_json
+        )
     with reading(db) as store:
         found = checks.diagnose(load(store, session), with_minor=checks.KINDS if with_minor else ())
     out = Printer()
@@ -138,7 +177,11 @@ def diagnose(
     out.say(f"Session {found.session_id}: {how_many}", bold=True)
     for place, finding in enumerate(found.findings, 1):
         out.write()
-        out.write(out.style(f"{place}. {finding.kind}" + " (minor)" * finding.minor, bold=True, fg="yellow"))
+        out.write(
+            out.style(
+                f"{place}. {finding.kind}" + " (minor)" * finding.minor, bold=True, fg="yellow"
+            )
+        )
         out.say(finding.message, "   ")
         for line in finding.evidence:
             out.say(line, "     ", "       ", dim=True)
@@ -162,25 +205,36 @@ def info(session: str | None, tz: tzinfo | None, db: str | None, as_json: bool) 
     if as_json:
         return out.json(localized(found, zone))
     start = f"{clock(found.ts, zone)[:16]} {zone}"
-    out.say(f"Session {found.session_id}: {count(found.requests, 'request')}, from {start}", bold=True)
+    out.say(
+        f"Session {found.session_id}: {count(found.requests, 'request')}, from {start}", bold=True
+    )
     _show_use(out, found)
     for agent in found.sub_agents:
         out.write()
-        out.say(f"Sub-agent {agent.helper or '(unnamed)'}: ran {times(agent.chats)}, and is included above", bold=True)
+        out.say(
+            f"Sub-agent {agent.helper or '(unnamed)'}: ran {times(agent.chats)}, and is included above",
+            bold=True,
+        )
         _show_use(out, agent)
     if done := found.compression:
         out.write()
         out.say(f"The context was compressed {times(done.count)}", bold=True)
         more = "+" * done.incomplete
-        removed, saved = (number(n) + more * (n is not None) for n in (done.messages_removed, done.tokens_saved))
+        removed, saved = (
+            number(n) + more * (n is not None) for n in (done.messages_removed, done.tokens_saved)
+        )
         ratio = f"{done.mean_ratio:.1f} to 1" if done.mean_ratio else "unknown"
-        out.facts([("messages removed", removed), ("tokens saved", saved), ("mean ratio", ratio)], "  ")
+        out.facts(
+            [("messages removed", removed), ("tokens saved", saved), ("mean ratio", ratio)], "  "
+        )
     return None
 
 
 def _show_use(out: Printer, use: infos.Use) -> None:
     def model(one: infos.ModelUse) -> str:
-        figures = f" ({number(one.total_tokens)} tokens, {dollars(one.cost_usd, one.unpriced_calls)})"
+        figures = (
+            f" ({number(one.total_tokens)} tokens, {dollars(one.cost_usd, one.unpriced_calls)})"
+        )
         return (one.model or "unknown") + figures * (len(use.models) > 1)
 
     tokens, saved = use.tokens, use.cache_saved_usd
@@ -189,18 +243,39 @@ def _show_use(out: Printer, use: infos.Use) -> None:
         cost += f" (leaves out {count(use.unpriced_calls, 'call')} of unknown cost)"
     if use.calls_without_usage and tokens.total is not None:
         total += f"+ (usage is missing for {count(use.calls_without_usage, 'call')})"
-    parts = {name: getattr(tokens, name) for name in ("input", "output", "cache_read", "cache_write", "reasoning")}
+    parts = {
+        name: getattr(tokens, name)
+        for name in ("input", "output", "cache_read", "cache_write", "reasoning")
+    }
     parts |= {"not split": tokens.unsplit} if tokens.unsplit else {}
-    facts = [("" if n else "model" + "s" * (len(use.models) > 1), model(one)) for n, one in enumerate(use.models)]
-    facts += [("calls", number(use.llm_calls)), ("tool calls", number(use.tool_calls)), ("cost", cost)]
-    facts += [("cache saved", dollars(saved) + " (writing it cost more than reading it saved)" * ((saved or 0) < 0))]
-    speed = f"{use.tokens_per_second:,.1f} output tokens per second" if use.tokens_per_second else "unknown"
+    facts = [
+        ("" if n else "model" + "s" * (len(use.models) > 1), model(one))
+        for n, one in enumerate(use.models)
+    ]
+    facts += [
+        ("calls", number(use.llm_calls)),
+        ("tool calls", number(use.tool_calls)),
+        ("cost", cost),
+    ]
+    facts += [
+        (
+            "cache saved",
+            dollars(saved) + " (writing it cost more than reading it saved)" * ((saved or 0) < 0),
+        )
+    ]
+    speed = (
+        f"{use.tokens_per_second:,.1f} output tokens per second"
+        if use.tokens_per_second
+        else "unknown"
+    )
     out.facts([*facts, ("speed", speed), ("tokens", total)], "  ", 14)
     if tokens.total:
         widest = max(len(number(value)) for value in parts.values())
         for name, value in parts.items():
             share = percent(value / tokens.total) if value else ""
-            out.write(f"    {name.replace('_', ' '):<14}{number(value):>{widest}}  {share:>5}".rstrip())
+            out.write(
+                f"    {name.replace('_', ' '):<14}{number(value):>{widest}}  {share:>5}".rstrip()
+            )
 
 
 def show_receipt(out: Printer, requests: list[reports.ReceiptRow], whole: reports.Report) -> None:
@@ -212,7 +287,9 @@ def show_receipt(out: Printer, requests: list[reports.ReceiptRow], whole: report
         return [cost, number(one.tool_calls), duration(one.task_ms), duration(one.ai_ms), tool_time]
 
     def title(one: reports.ReceiptRow) -> str:
-        return ("" if one.status == "ok" else f"[{one.status}] ") + (one.user_message or "(no text)")
+        return ("" if one.status == "ok" else f"[{one.status}] ") + (
+            one.user_message or "(no text)"
+        )
 
     rows = [[str(one.request), title(one), *cells(one)] for one in requests]
     if left_out := len(whole.chats) - len(requests):
@@ -221,11 +298,16 @@ def show_receipt(out: Printer, requests: list[reports.ReceiptRow], whole: report
     out.table(titles, [*rows, ["", "total", *cells(whole.total)]], has_total=True)
     note_unpriced(out, whole.total.unpriced_calls if whole.total.cost_usd is not None else 0)
     if whole.total.inferred_tools:
-        out.say("~ Not measured: the gap between the model's request and the tool's result.", dim=True)
+        out.say(
+            "~ Not measured: the gap between the model's request and the tool's result.", dim=True
+        )
     if whole.replayed_calls:
         out.say(f"Replayed, and so free: {count(whole.replayed_calls, 'call')}.", dim=True)
     if whole.tool_calls_outside_chats:
-        out.say(f"Left out: {count(whole.tool_calls_outside_chats, 'tool call')} outside any chat.", dim=True)
+        out.say(
+            f"Left out: {count(whole.tool_calls_outside_chats, 'tool call')} outside any chat.",
+            dim=True,
+        )
 
 
 def note_unpriced(out: Printer, calls: int) -> None:

@@ -35,7 +35,13 @@ from otel_agent.settings import new_session_id, shown_path
 
 _MOST_REQUESTS = 20
 _MOST_FINDINGS = 3
-_NOTICE_OPENINGS = {"unrecorded": "", "overrun": "", "limit": "a limit ", "replay": "the replay failed: ", "ended": ""}
+_NOTICE_OPENINGS = {
+    "unrecorded": "",
+    "overrun": "",
+    "limit": "a limit ",
+    "replay": "the replay failed: ",
+    "ended": "",
+}
 
 
 @click.command()
@@ -55,12 +61,16 @@ def demo(db: str | None, no_serve: bool, with_week: bool | None, host: str, port
 
     chosen, session = load_settings(db=db), f"demo-{new_session_id()[:6]}"
     need_recording()
-    click.echo(f"The model is scripted: no key, no network, no charge. Its costs are what\n{agent.MODEL} would bill.\n")
+    click.echo(
+        f"The model is scripted: no key, no network, no charge. Its costs are what\n{agent.MODEL} would bill.\n"
+    )
     if chosen.db and (not no_serve if with_week is None else with_week):
         with explained(db):
             chats = week.add(chosen, chosen.db)
         added = (
-            f"Added a made-up week of {chats:,} chats." if chats else "The store has other chats, so no week was added."
+            f"Added a made-up week of {chats:,} chats."
+            if chats
+            else "The store has other chats, so no week was added."
         )
         click.echo(f"{added}\n")
     os.environ[settings.RUN_VARIABLE] = session
@@ -80,17 +90,35 @@ def demo(db: str | None, no_serve: bool, with_week: bool | None, host: str, port
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @db_option
-@click.option("--session", metavar="ID", help="The session's name.  [default: OTEL_AGENT_SESSION, else a new id]")
+@click.option(
+    "--session",
+    metavar="ID",
+    help="The session's name.  [default: OTEL_AGENT_SESSION, else a new id]",
+)
 @click.option(
     "--events",
     metavar="FILE",
     help="Also write the events to this file. With -, they go to stdout and the program's output to stderr.",
 )
-@limit_options(max_cost_usd="The most that the whole run may cost, with all its threads and processes.")
+@limit_options(
+    max_cost_usd="The most that the whole run may cost, with all its threads and processes."
+)
 @warn_only_option
-@click.option("--replay", metavar="SESSION", help="Answer model calls from this session, or exported file.")
-@click.option("--by-order", "replay_by_order", is_flag=True, default=None, help="Replay in order, whatever is asked.")
-@click.option("--resume", metavar="SESSION", help="Answer from this session while it matches, then go live in it.")
+@click.option(
+    "--replay", metavar="SESSION", help="Answer model calls from this session, or exported file."
+)
+@click.option(
+    "--by-order",
+    "replay_by_order",
+    is_flag=True,
+    default=None,
+    help="Replay in order, whatever is asked.",
+)
+@click.option(
+    "--resume",
+    metavar="SESSION",
+    help="Answer from this session while it matches, then go live in it.",
+)
 @click.option("--resume-recent", is_flag=True, help="Resume the latest session.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
@@ -115,7 +143,9 @@ def run(
         with reading(db) as store:
             session = flags["replay"] = find(store, resume)
     chosen = load_settings(db=db, session=session, **flags)
-    run_cost = None if max_cost_usd is None else load_settings(max_cost_usd=max_cost_usd).max_cost_usd
+    run_cost = (
+        None if max_cost_usd is None else load_settings(max_cost_usd=max_cost_usd).max_cost_usd
+    )
     refuses = bool(chosen.replay) or chosen.has_limits or run_cost is not None
     need_store_for_budgets(chosen)
     if chosen.replay and not resumes:
@@ -124,19 +154,31 @@ def run(
         raise BadInput("--events would overwrite the store; name another file.")
     run_id = new_session_id()
     session = chosen.session or run_id
-    variables = {"OTEL_AGENT_ENABLED": "1", "OTEL_AGENT_DB": chosen.db or "none", "OTEL_AGENT_SESSION": session}
+    variables = {
+        "OTEL_AGENT_ENABLED": "1",
+        "OTEL_AGENT_DB": chosen.db or "none",
+        "OTEL_AGENT_SESSION": session,
+    }
     variables |= {settings.RUN_VARIABLE: run_id, settings.RESUME_VARIABLE: "1" * resumes}
     variables[settings.FILE_VARIABLE] = settings.file_path()
-    variables |= {settings.VARIABLES[name][0]: str(getattr(chosen, name)) for name in flags if flags[name] is not None}
+    variables |= {
+        settings.VARIABLES[name][0]: str(getattr(chosen, name))
+        for name in flags
+        if flags[name] is not None
+    }
     with relayed_to(events) if events else contextlib.nullcontext() as spool:
         variables |= {"OTEL_AGENT_EVENTS": spool} if spool else {}
-        status, notices = supervise(command, variables, run_cost, ends_if_refused=refuses, keeps_stdout=events != "-")
+        status, notices = supervise(
+            command, variables, run_cost, ends_if_refused=refuses, keeps_stdout=events != "-"
+        )
     if "overrun" in notices and not chosen.warn_only:
         notices.setdefault("limit", f"was passed: {notices.pop('overrun')}")
     with contextlib.suppress(BrokenPipeError):  # the program's status is what counts
         if chosen.db:
             killed = status < 0 or "ended" in notices
-            _summarize(Printer(err=True), chosen.db, run_id, db, notices, killed=killed, resumed=resumes)
+            _summarize(
+                Printer(err=True), chosen.db, run_id, db, notices, killed=killed, resumed=resumes
+            )
         _show_notices(Printer(err=True), notices)
     if "limit" in notices or ("replay" in notices and (not status or "ended" in notices)):
         raise SystemExit(3 if "limit" in notices else 1)
@@ -164,23 +206,37 @@ def _show_notices(out: Printer, notices: Notices) -> None:
 def _show_resumption(out: Printer, session: Session, reason: str | None) -> None:
     replayed = [call for call in session.calls if call.replayed]
     bill = figures.bill_as_recorded(replayed)
-    saved = words.dollars(bill.cost_usd, bill.unpriced_calls) if bill.cost_usd is not None else "an unknown amount"
+    saved = (
+        words.dollars(bill.cost_usd, bill.unpriced_calls)
+        if bill.cost_usd is not None
+        else "an unknown amount"
+    )
     saving = f", which saved {saved}" if replayed else ""
     out.say(f"Resumed: the recording answered {count(len(replayed), 'call')}{saving}.")
-    live = next((number for call, number in session.call_numbers.items() if not call.replayed), None)
+    live = next(
+        (number for call, number in session.call_numbers.items() if not call.replayed), None
+    )
     since = f", since {reason}" if reason else ""
     out.say(f"It went live at call {live}{since}." if live else "It never went live.")
 
 
 def _summarize(
-    out: Printer, path: str, run_id: str, db: str | None, notices: Notices, killed: bool = False, resumed: bool = False
+    out: Printer,
+    path: str,
+    run_id: str,
+    db: str | None,
+    notices: Notices,
+    killed: bool = False,
+    resumed: bool = False,
 ) -> None:
     if trouble := stores.catch_up(path, patience=1):
         return out.say(f"otel-agent: there is no receipt yet, since {trouble}")
     try:
         with stores.snapshot(path) as store:
             session = load_run(store, run_id)
-            receipt, findings = (report(session), diagnose(session).findings) if session else (None, [])
+            receipt, findings = (
+                (report(session), diagnose(session).findings) if session else (None, [])
+            )
         if killed and session:  # a writer marks the rows, for those who read the tables themselves
             stores.prepare(path)
     except NoStore:
@@ -191,7 +247,9 @@ def _summarize(
         if "unrecorded" in notices or "replay" in notices:
             return out.say("otel-agent: nothing was recorded.")
         if "connected" in notices:
-            return out.say(f"otel-agent: nothing was recorded, though {notices['connected'].partition(', and')[0]}.")
+            return out.say(
+                f"otel-agent: nothing was recorded, though {notices['connected'].partition(', and')[0]}."
+            )
         return out.say(
             "otel-agent: nothing was recorded. Either the program called no model that we capture, or it "
             "names a store of its own, or its Python has no otel-agent installed."
@@ -213,5 +271,7 @@ def _summarize(
     where = f"session {session.id}" if len(names) == 1 else count(len(names), "session")
     calls, tokens = count(len(session.calls), "call"), words.number(receipt.total.total_tokens)
     out.say(f"Recorded {calls} and {tokens} tokens in {shown_path(path)}, as {where}.")
-    command = f"{'diagnose' if findings else 'info'} {session.handle}" if len(names) == 1 else "sessions"
+    command = (
+        f"{'diagnose' if findings else 'info'} {session.handle}" if len(names) == 1 else "sessions"
+    )
     return out.write(f"next: {out.style(safe(f'otel-agent {command}{db_flag(db)}'), fg='cyan')}")

@@ -36,7 +36,12 @@ if TYPE_CHECKING:
 @click.argument("criterion")
 @since_option
 @where_option
-@click.option("--sample", type=click.IntRange(1, 1 << 31), metavar="N", help="Only this many, chosen at random.")
+@click.option(
+    "--sample",
+    type=click.IntRange(1, 1 << 31),
+    metavar="N",
+    help="Only this many, chosen at random.",
+)
 @click.option("--max-cost-usd", metavar="USD", help="The most to spend on the judge.  [default: 1]")
 @db_option
 @tz_option
@@ -64,31 +69,46 @@ def judge(
     try:
         name, examiner = scores.rating(name, True).name, Judge(load_settings(db=db))
     except (Mistake, ValueError) as error:
-        raise BadInput(str(error) if isinstance(error, Mistake) else f"The score cannot be stored: {error}.") from None
+        raise BadInput(
+            str(error) if isinstance(error, Mistake) else f"The score cannot be stored: {error}."
+        ) from None
     try:
         cap = None if max_cost_usd is None else values.limit("max_cost_usd", max_cost_usd)
     except ValueError as error:
         raise BadInput(f"--max-cost-usd: {error}") from None
     if not criterion.strip():
-        raise BadInput('The criterion is empty; write one such as "The answer names a delivery day".')
+        raise BadInput(
+            'The criterion is empty; write one such as "The answer names a delivery day".'
+        )
     when = period(since, None, where, zone_for(tz, False))
     with explained(db) as path:
-        done = judging.judge_recorded(path, examiner, name, criterion, when, sample, cap, _show_progress)
+        done = judging.judge_recorded(
+            path, examiner, name, criterion, when, sample, cap, _show_progress
+        )
     out = Printer()
     if as_json:
         out.json(done)
     else:
-        verdicts = f"{done.passed:,} passed, {done.failed:,} failed" + f", {done.errors:,} without a verdict" * bool(
-            done.errors
+        verdicts = (
+            f"{done.passed:,} passed, {done.failed:,} failed"
+            + f", {done.errors:,} without a verdict" * bool(done.errors)
         )
-        cost = "an unknown cost" if done.cost_usd is None else dollars(done.cost_usd, done.unpriced_calls)
-        out.say(f"Judged {count(done.passed + done.failed + done.errors, 'request')} for {cost}: {verdicts}.")
+        cost = (
+            "an unknown cost"
+            if done.cost_usd is None
+            else dollars(done.cost_usd, done.unpriced_calls)
+        )
+        out.say(
+            f"Judged {count(done.passed + done.failed + done.errors, 'request')} for {cost}: {verdicts}."
+        )
         reasons = {
             "already scored": done.already_scored,
             "without an answer": done.without_answer,
             "not reached": done.not_reached,
         }
-        if skipped := ", ".join(f"{number:,} {reason}" for reason, number in reasons.items() if number):
+        if skipped := ", ".join(
+            f"{number:,} {reason}" for reason, number in reasons.items() if number
+        ):
             out.say(f"Skipped: {skipped}.", dim=True)
         if done.stopped:
             out.say(f"It stopped, because {done.stopped}.", fg="red")
@@ -105,7 +125,12 @@ def _show_progress(done: int, planned: int, trace_id: str, verdict: "Verdict") -
 @session_argument
 @since_option
 @where_option
-@click.option("--bad/--good", "is_bad", default=None, help="How to take their answers.  [default: by their scores]")
+@click.option(
+    "--bad/--good",
+    "is_bad",
+    default=None,
+    help="How to take their answers.  [default: by their scores]",
+)
 @click.option("--output", "-o", metavar="FILE", help="A new file to write.  [default: stdout]")
 @db_option
 @tz_option
@@ -124,7 +149,9 @@ def scenarios(
     scenario with several turns.
     """
     with reading(db) as store:
-        draft = scenario_draft.of_matching(store, session, period(since, None, where, zone_for(tz, False)), is_bad)
+        draft = scenario_draft.of_matching(
+            store, session, period(since, None, where, zone_for(tz, False)), is_bad
+        )
     if output in (None, "-"):
         return click.echo(draft.yaml.encode(), nl=False)
     try:

@@ -33,7 +33,9 @@ def supervise(
 ) -> tuple[int, Notices]:
     """Run the program. Return its exit status, which is negative for a signal, and its notices."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as budgets_folder:
-        run_file = run_budgets.RunFile(os.path.join(budgets_folder, "spending.sqlite"), max_cost_usd)
+        run_file = run_budgets.RunFile(
+            os.path.join(budgets_folder, "spending.sqlite"), max_cost_usd
+        )
         environment = {**os.environ, **variables, settings.NOTICES_VARIABLE: folder}
         if ends_if_refused:
             environment |= run_budgets.create(run_file)
@@ -41,10 +43,17 @@ def supervise(
             signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             child = subprocess.Popen(
-                command, env=environment, stdout=None if keeps_stdout else sys.stderr, close_fds=False
+                command,
+                env=environment,
+                stdout=None if keeps_stdout else sys.stderr,
+                close_fds=False,
             )
         except OSError as error:
-            hint = "; for a script, use: otel-agent run -- python " + command[0] if command[0].endswith(".py") else ""
+            hint = (
+                "; for a script, use: otel-agent run -- python " + command[0]
+                if command[0].endswith(".py")
+                else ""
+            )
             raise BadInput(f"cannot run {command[0]}: {error.strerror}{hint}") from None
         was_ended = _wait(child, Path(folder) if ends_if_refused else None)
         notices = {file.name: file.read_text("utf-8", "replace") for file in Path(folder).iterdir()}
@@ -61,7 +70,9 @@ def _wait(child: "subprocess.Popen[bytes]", folder: Path | None) -> bool:
         if number != signal.SIGINT or not any(map(os.isatty, (0, 1, 2))):
             child.send_signal(number)
 
-    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    numbers = [
+        getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
+    ]
     handlers = {number: signal.signal(number, forward) for number in numbers}
     try:
         while not (folder and _is_overdue(folder)):
@@ -77,7 +88,11 @@ def _wait(child: "subprocess.Popen[bytes]", folder: Path | None) -> bool:
 
 def _is_overdue(folder: Path) -> bool:
     """One stopped worker is no reason to end the others."""
-    files = (file for file in folder.glob(f"{PROCESS}*") if psutil.pid_exists(int(file.name.removeprefix(PROCESS))))
+    files = (
+        file
+        for file in folder.glob(f"{PROCESS}*")
+        if psutil.pid_exists(int(file.name.removeprefix(PROCESS)))
+    )
     return {file.read_text("utf-8") for file in files} == {OVERDUE}
 
 
@@ -89,7 +104,9 @@ def _end(child: "subprocess.Popen[bytes]") -> None:
         family = [top, *top.children(recursive=True)]
     for number in (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGKILL", signal.SIGTERM)):
         for process in family:
-            with contextlib.suppress(psutil.Error, ValueError):  # it has ended, or Windows lacks the signal
+            with contextlib.suppress(
+                psutil.Error, ValueError
+            ):  # it has ended, or Windows lacks the signal
                 process.send_signal(number)
         if not (family := psutil.wait_procs(family, _SECONDS_TO_EXIT)[1]):
             break

@@ -18,7 +18,13 @@ from otel_agent.analysis.words import UNKNOWN
 from otel_agent.base.controls import ACTIVE, safe
 
 _UNSAFE_IN_JSON = re.compile(f"[{ACTIVE}]")
-_COLORS = {"error": "red", "interrupted": "yellow", "limited": "yellow", "running": "cyan", UNKNOWN: "yellow"}
+_COLORS = {
+    "error": "red",
+    "interrupted": "yellow",
+    "limited": "yellow",
+    "running": "cyan",
+    UNKNOWN: "yellow",
+}
 _LEAST_WIDTH, _PIPED_WIDTH = 60, 80
 
 
@@ -92,8 +98,14 @@ class Printer:
     def __init__(self, *, err: bool = False) -> None:
         self._err, self._stream = err, sys.stderr if err else sys.stdout
         self.is_terminal = self._stream.isatty()
-        self.width = max(_LEAST_WIDTH, shutil.get_terminal_size().columns) if self.is_terminal else _PIPED_WIDTH
-        self._colored = self.is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        self.width = (
+            max(_LEAST_WIDTH, shutil.get_terminal_size().columns)
+            if self.is_terminal
+            else _PIPED_WIDTH
+        )
+        self._colored = (
+            self.is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        )
 
     def style(self, text: str, **how: Any) -> str:
         return click.style(text, **how) if self._colored and any(how.values()) else text
@@ -128,7 +140,10 @@ class Printer:
 
         `headings` stand above the rows that have their index. `notes` has a line to stand below each row.
         """
-        cells = [[title.lstrip("<~") for title in titles], *([one_line(cell) for cell in row] for row in rows)]
+        cells = [
+            [title.lstrip("<~") for title in titles],
+            *([one_line(cell) for cell in row] for row in rows),
+        ]
         widths = [max(width_of(row[index]) for row in cells) for index in range(len(titles))]
         shrinking = [index for index, title in enumerate(titles) if title[0] == "~"]
         for _ in range(sum(widths) + 2 * (len(titles) - 1) - self.width if shrinking else 0):
@@ -137,18 +152,30 @@ class Printer:
         lines = []
         for number, row in enumerate(cells):
             if number - 1 in headings:
-                lines += [self.style(line, bold=True) for line in wrapped(one_line(headings[number - 1]), self.width)]
+                lines += [
+                    self.style(line, bold=True)
+                    for line in wrapped(one_line(headings[number - 1]), self.width)
+                ]
             parts = []
             for title, width, cell in zip(titles, widths, row, strict=True):
                 cell = clipped(cell, width)
                 gap = " " * (width - width_of(cell))
                 is_total = has_total and number == len(rows)
                 color = None if title[0] == "~" else _COLORS.get(cell)
-                cell = self.style(cell, dim=not number or None, bold=is_total or None, fg=color if number else None)
+                cell = self.style(
+                    cell,
+                    dim=not number or None,
+                    bold=is_total or None,
+                    fg=color if number else None,
+                )
                 parts.append(cell + gap if title[0] in "<~" else gap + cell)
             lines.append("  ".join(parts).rstrip())
             if number and notes:
-                lines.append(self.style(f"  {clipped(one_line(notes[number - 1]), self.width - 2)}", dim=True))
+                lines.append(
+                    self.style(
+                        f"  {clipped(one_line(notes[number - 1]), self.width - 2)}", dim=True
+                    )
+                )
         self.write("\n".join(lines))
 
 

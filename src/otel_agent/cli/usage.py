@@ -84,7 +84,9 @@ def usage(
         _show_groups(out, found, has_period=bool(since or until))
     else:
         what = "tool calls" if by == "tool" else "chats"
-        out.say(f"There are no {what}{' that match' * bool(where)}{' in that time' * bool(since or until)}.")
+        out.say(
+            f"There are no {what}{' that match' * bool(where)}{' in that time' * bool(since or until)}."
+        )
     if found.budgets:
         _show_budgets(out, found.budgets)
     return None
@@ -94,20 +96,32 @@ def _show_groups(out: Printer, found: analysis.UsageTotals, *, has_period: bool)
     by = found.by
     titles = ("runs", "failed", "time", "chats") if by == "tool" else ("chats", "calls", "tokens")
     scores = [score.name for score in found.total.scores[:_MOST_SCORES]]
-    rows = [[group.key or "(none)", *_cells(group), *_score_cells(group, scores)] for group in found.groups]
+    rows = [
+        [group.key or "(none)", *_cells(group), *_score_cells(group, scores)]
+        for group in found.groups
+    ]
     columns = [f"~{one_line(by)}", *titles, "their cost" if by == "tool" else "cost", "per chat"]
     columns += [clipped(one_line(name), 20) for name in scores]
-    out.table(columns, [*rows, ["total", *_cells(found.total), *_score_cells(found.total, scores)]], has_total=True)
+    out.table(
+        columns,
+        [*rows, ["total", *_cells(found.total), *_score_cells(found.total, scores)]],
+        has_total=True,
+    )
     if scores:
         more = " --json and --csv have the other scores." * (len(found.total.scores) > len(scores))
         out.say(f"A score is a mean, with the number of rated traces in brackets.{more}", dim=True)
     if found.judge_cost_usd:
-        out.say(f"Judging them cost {dollars(found.judge_cost_usd, found.unpriced_verdicts)} more.", dim=True)
+        out.say(
+            f"Judging them cost {dollars(found.judge_cost_usd, found.unpriced_verdicts)} more.",
+            dim=True,
+        )
     note_unpriced(out, found.total.unpriced_calls if found.total.cost_usd is not None else 0)
     if by in ("hour", "day") or has_period:
         out.say(f"Days and times are in {found.tz}.", dim=True)
     if by == "tool":
-        out.say("A chat counts for each tool that it used. The total is that of all chats.", dim=True)
+        out.say(
+            "A chat counts for each tool that it used. The total is that of all chats.", dim=True
+        )
 
 
 def _show_budgets(out: Printer, budgets: list[BudgetUse]) -> None:
@@ -121,7 +135,10 @@ def _show_budgets(out: Printer, budgets: list[BudgetUse]) -> None:
     if more:
         out.say(f"And {more:,} more, which --json lists.", dim=True)
     if estimated := sum(use.estimated_calls for use in shown):
-        out.say(f"That includes estimates, for {words.count(estimated, 'call')} of unknown cost.", dim=True)
+        out.say(
+            f"That includes estimates, for {words.count(estimated, 'call')} of unknown cost.",
+            dim=True,
+        )
 
 
 def _cells(group: analysis.Group) -> list[str]:
@@ -140,7 +157,10 @@ def _score_cells(group: analysis.Group, names: list[str]) -> list[str]:
 def _write_csv(found: analysis.UsageTotals) -> None:
     """Unknown is an empty cell. There is no row for the total, which a spreadsheet would add in again."""
     writer = csv.writer(text := io.StringIO())
-    fields, scores = [name for name in found.total.__struct_fields__ if name != "scores"], found.total.scores
+    fields, scores = (
+        [name for name in found.total.__struct_fields__ if name != "scores"],
+        found.total.scores,
+    )
     titles = [f"{part}:{score.name}" for score in scores for part in ("score", "rated")]
     writer.writerow(map(_csv_cell, [found.by, *fields[1:], *titles]))
     for group in found.groups:

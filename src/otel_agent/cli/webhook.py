@@ -25,7 +25,9 @@ class Webhook:
         if self._waiting.qsize() < _MOST_WAITING:
             self._waiting.put(alert)
         else:
-            _warn(f"{_MOST_WAITING:,} alerts wait for the webhook already, so this one is only printed")
+            _warn(
+                f"{_MOST_WAITING:,} alerts wait for the webhook already, so this one is only printed"
+            )
 
     def close(self) -> None:
         if unsent := self._waiting.unfinished_tasks:
@@ -36,14 +38,18 @@ class Webhook:
         while True:
             if trouble := self._send(alert := self._waiting.get()):
                 _warn(f"the webhook {trouble}; trying again in {pause:g} s")
-                self._waiting.put(alert)  # behind the others, in case it is this one that is refused
+                self._waiting.put(
+                    alert
+                )  # behind the others, in case it is this one that is refused
                 time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE) if trouble else _FIRST_PAUSE
             self._waiting.task_done()
 
     def _send(self, alert: Alert | BudgetAlert) -> str | None:
         try:
-            with httpx2.stream("POST", self._url, json=msgspec.to_builtins(alert), timeout=_SECONDS) as response:
+            with httpx2.stream(
+                "POST", self._url, json=msgspec.to_builtins(alert), timeout=_SECONDS
+            ) as response:
                 pass  # only the status matters, and the body could be of any size
         except httpx2.HTTPError as error:
             return f"did not answer ({type(error).__name__})"

@@ -12,7 +12,8 @@ from otel_agent.tracing.decorators import traced_chat, traced_tool
 MODEL = "gpt-5-mini"
 _POLICY = "Returns are free within 30 days of delivery. Refunds reach the original card within five working days. "
 _SYSTEM = (
-    "You answer customers of a bicycle shop. Look things up before you answer, and keep it short.\n\n" + _POLICY * 40
+    "You answer customers of a bicycle shop. Look things up before you answer, and keep it short.\n\n"
+    + _POLICY * 40
 )
 _GUESSES = [f"{what} {how}" for what in ("warranty", "guarantee", "coverage", "claim") for how in (
     "e-bike battery", "battery pack", "lithium cell", "battery replacement", "charger", "electric parts"
@@ -59,8 +60,17 @@ class _ScriptedModel:
             "completion_tokens": len(json.dumps(message)) // 4,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
-        choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if step < len(steps) else "stop"}
-        reply = {"id": f"scripted-{self._calls}", "model": MODEL, "choices": [choice], "usage": usage}
+        choice = {
+            "index": 0,
+            "message": message,
+            "finish_reason": "tool_calls" if step < len(steps) else "stop",
+        }
+        reply = {
+            "id": f"scripted-{self._calls}",
+            "model": MODEL,
+            "choices": [choice],
+            "usage": usage,
+        }
         return httpx2.Response(200, json=reply)
 
 
@@ -79,21 +89,27 @@ def search_help(query: str) -> list[str]:
     return [_POLICY] if query.lower() in _POLICY.lower() else []
 
 
-_TOOLS: dict[str, Callable[..., object]] = {tool.__name__: tool for tool in (find_order, track_parcel, search_help)}
+_TOOLS: dict[str, Callable[..., object]] = {
+    tool.__name__: tool for tool in (find_order, track_parcel, search_help)
+}
 
 
 @traced_chat(helper="demo")
 def _ask(client: httpx2.Client, history: list[dict[str, Any]], question: str) -> str:
     history.append({"role": "user", "content": question})
     while True:
-        reply = client.post("/v1/chat/completions", json={"model": MODEL, "messages": history}).json()
+        reply = client.post(
+            "/v1/chat/completions", json={"model": MODEL, "messages": history}
+        ).json()
         message = reply["choices"][0]["message"]
         history.append(message)
         if "tool_calls" not in message:
             return str(message["content"])
         for call in message["tool_calls"]:
             result = _TOOLS[call["function"]["name"]](**json.loads(call["function"]["arguments"]))
-            history.append({"role": "tool", "tool_call_id": call["id"], "content": json.dumps(result)})
+            history.append(
+                {"role": "tool", "tool_call_id": call["id"], "content": json.dumps(result)}
+            )
 
 
 def run() -> None:

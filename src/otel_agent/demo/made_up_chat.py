@@ -14,7 +14,9 @@ _SECONDS_A_CALL = {"gpt-5-mini": 0.9, "gpt-5": 2.6, "claude-haiku-4-5": 0.8}
 
 
 class Conversation:
-    def __init__(self, chance: random.Random, session: str, user: str | None, start_ns: int) -> None:
+    def __init__(
+        self, chance: random.Random, session: str, user: str | None, start_ns: int
+    ) -> None:
         self.chance, self.session, self.user, self.now_ns = chance, session, user, start_ns
         self.spans: list[SpanData] = []
         self.history: list[dict[str, Any]] = []
@@ -26,29 +28,53 @@ class Conversation:
 
 class MadeUpChat:
     def __init__(
-        self, talk: Conversation, agent: str, model: str, system: str, version: str, parent: "MadeUpChat | None" = None
+        self,
+        talk: Conversation,
+        agent: str,
+        model: str,
+        system: str,
+        version: str,
+        parent: "MadeUpChat | None" = None,
     ) -> None:
         self._talk, self._model, self._system = talk, model, system
         self._history = [] if parent else talk.history
         self.trace_id: int = parent.trace_id if parent else talk.chance.getrandbits(128)
-        own = {attr.OPERATION: attr.INVOKE_AGENT, attr.AGENT_NAME: agent, "otel_agent.prompt_version": version}
+        own = {
+            attr.OPERATION: attr.INVOKE_AGENT,
+            attr.AGENT_NAME: agent,
+            "otel_agent.prompt_version": version,
+        }
         self._id: int | None = parent._id if parent else None
-        self._span = self._add(f"invoke_agent {agent}", own | ({attr.USER: talk.user} if talk.user else {}), 0)
+        self._span = self._add(
+            f"invoke_agent {agent}", own | ({attr.USER: talk.user} if talk.user else {}), 0
+        )
         self._id, self._events = self._span.span_id, list[SpanEvent]()
 
     def hear(self, request: str, *attachments: dict[str, str]) -> None:
         self._history.append({"role": "user", "parts": [*genai.text_parts(request), *attachments]})
 
     def use(
-        self, tool: str, arguments: dict[str, Any], result: object, seconds: float = 0.2, fails: bool = False
+        self,
+        tool: str,
+        arguments: dict[str, Any],
+        result: object,
+        seconds: float = 0.2,
+        fails: bool = False,
     ) -> None:
         call_id = f"call_{self._talk.chance.getrandbits(48):012x}"
         self._call({"type": "tool_call", "id": call_id, "name": tool, "arguments": arguments})
-        told = {attr.TOOL_NAME: tool, attr.TOOL_CALL_ID: call_id, attr.TOOL_ARGUMENTS: json.dumps(arguments)}
+        told = {
+            attr.TOOL_NAME: tool,
+            attr.TOOL_CALL_ID: call_id,
+            attr.TOOL_ARGUMENTS: json.dumps(arguments),
+        }
         told |= {attr.OPERATION: attr.EXECUTE_TOOL, attr.TOOL_RESULT: json.dumps(result)}
         self._add(f"execute_tool {tool}", told, seconds).error = str(result) if fails else None
         self._history.append(
-            {"role": "tool", "parts": [{"type": "tool_call_response", "id": call_id, "response": result}]}
+            {
+                "role": "tool",
+                "parts": [{"type": "tool_call_response", "id": call_id, "response": result}],
+            }
         )
 
     def answer(self, text: str) -> None:
@@ -60,7 +86,11 @@ class MadeUpChat:
         self._span.error, self._span.end_time = error, self._talk.now_ns
 
     def rate(self, name: str, value: float, comment: str | None = None) -> None:
-        fields = {attr.EVALUATION_NAME: name, attr.EVALUATION_VALUE: value, attr.EVALUATION_COMMENT: comment}
+        fields = {
+            attr.EVALUATION_NAME: name,
+            attr.EVALUATION_VALUE: value,
+            attr.EVALUATION_COMMENT: comment,
+        }
         self._events.append(SpanEvent(attr.EVALUATION_EVENT, fields, self._talk.now_ns))
         self._span.events = self._events
 
@@ -77,8 +107,15 @@ class MadeUpChat:
             attr.CACHE_READ_TOKENS: cached,
             attr.OUTPUT_TOKENS: len(str(part)) // 4 + 60,
         }
-        told = {attr.OPERATION: "chat", attr.PROVIDER: "anthropic" if "claude" in self._model else "openai"}
-        told |= {attr.REQUEST_MODEL: self._model, attr.INPUT_MESSAGES: sent, attr.OUTPUT_MESSAGES: json.dumps([reply])}
+        told = {
+            attr.OPERATION: "chat",
+            attr.PROVIDER: "anthropic" if "claude" in self._model else "openai",
+        }
+        told |= {
+            attr.REQUEST_MODEL: self._model,
+            attr.INPUT_MESSAGES: sent,
+            attr.OUTPUT_MESSAGES: json.dumps([reply]),
+        }
         counts = {attr.USAGE + name: count for name, count in usage.items()}
         self._add(f"chat {self._model}", {**told, **counts}, _SECONDS_A_CALL[self._model])
         self._history.append(reply)
@@ -88,7 +125,13 @@ class MadeUpChat:
         talk.wait(seconds)
         ids = (self.trace_id, talk.chance.getrandbits(64), self._id)
         span = SpanData(
-            name, *ids, attributes | {attr.SESSION: talk.session}, start, talk.now_ns, resource={}, library="demo"
+            name,
+            *ids,
+            attributes | {attr.SESSION: talk.session},
+            start,
+            talk.now_ns,
+            resource={},
+            library="demo",
         )
         talk.spans.append(span)
         talk.now_ns += 2_000_000

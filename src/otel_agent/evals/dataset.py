@@ -20,8 +20,12 @@ _MOST_VALUES = 1_000_000  # with aliases spelled out
 _MOST_ID_CHARACTERS = 200
 # Where a slip could let a scenario pass. A shorter text only makes `answer_not_contains` stricter, for example.
 _SLIPS: dict[str, tuple[Callable[[Node], str | None], ...]] = {
-    **dict.fromkeys(("input", "answer_contains", "answer_matches", "judge", "arguments"), (slips.cut_short,)),
-    **dict.fromkeys(("categories", "answer_not_contains"), (slips.several_in_one, slips.dash_without_space)),
+    **dict.fromkeys(
+        ("input", "answer_contains", "answer_matches", "judge", "arguments"), (slips.cut_short,)
+    ),
+    **dict.fromkeys(
+        ("categories", "answer_not_contains"), (slips.several_in_one, slips.dash_without_space)
+    ),
     "unwanted tool": (slips.several_in_one, slips.dash_without_space, slips.several_tools),
     "unwanted arguments": (slips.cut_short, slips.not_a_bool),
 }
@@ -76,7 +80,9 @@ def load(path: Path) -> Dataset:
             raise Mistake(f"{path}: it is over the limit of {MOST_BYTES >> 20} MiB")
         if path.suffix.lower() == ".json":
             document = json.loads(data, object_pairs_hook=_without_repeats)
-            root: Node | None = yaml.representer.SafeRepresenter(sort_keys=False).represent_data(document)
+            root: Node | None = yaml.representer.SafeRepresenter(sort_keys=False).represent_data(
+                document
+            )
         else:
             root = yaml.compose(data, yaml.SafeLoader)
         if root is None:
@@ -89,10 +95,16 @@ def load(path: Path) -> Dataset:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         place = f", line {mark.line + 1}" if mark else ""
-        advice = "indent with spaces" if "'\\t'" in str(error.problem) else "check the indentation and the quotes"
+        advice = (
+            "indent with spaces"
+            if "'\\t'" in str(error.problem)
+            else "check the indentation and the quotes"
+        )
         raise Mistake(f"{path}{place}: {error.problem}; {advice}") from None
     except json.JSONDecodeError as error:
-        raise Mistake(f"{path}, line {error.lineno}: it is not JSON ({error.msg.lower()})") from None
+        raise Mistake(
+            f"{path}, line {error.lineno}: it is not JSON ({error.msg.lower()})"
+        ) from None
     except RecursionError:
         raise Mistake(f"{path}: it is nested too deeply, or contains itself") from None
     except ValueError as error:
@@ -132,14 +144,20 @@ class _Reader:
 
     def dataset(self, root: Node) -> Dataset:
         self._count(root)
-        fields = self._fields(root, "field", ("dataset_id", "target", "scenarios"), ("dataset_id", "scenarios"))
+        fields = self._fields(
+            root, "field", ("dataset_id", "target", "scenarios"), ("dataset_id", "scenarios")
+        )
         dataset = Dataset(self._id(fields["dataset_id"]), self._optional(fields, "target"), [])
         if not isinstance(listed := fields["scenarios"], SequenceNode) or not listed.value:
             raise self._mistake(listed, 'expected a list of scenarios, each starting with "- id:"')
         taken = set()
         for number, node in enumerate(listed.value, 1):
             pairs = node.value if isinstance(node, MappingNode) else ()
-            named = (f'"{value.value}"' for key, value in pairs if key.value == "id" and isinstance(value, ScalarNode))
+            named = (
+                f'"{value.value}"'
+                for key, value in pairs
+                if key.value == "id" and isinstance(value, ScalarNode)
+            )
             self._scenario = f", scenario {next(named, number)}"
             dataset.scenarios.append(scenario := self._one(node))
             if scenario.id in taken:
@@ -152,13 +170,20 @@ class _Reader:
         fields = self._fields(node, "field", names, ("id",))
         if ("input" in fields) == ("turns" in fields):
             raise self._mistake(
-                node, 'give "input" or "turns", not both' if "input" in fields else '"input" is missing'
+                node,
+                'give "input" or "turns", not both' if "input" in fields else '"input" is missing',
             )
-        turns = [Turn(self._input(fields["input"]))] if "input" in fields else self._turns(fields["turns"])
+        turns = (
+            [Turn(self._input(fields["input"]))]
+            if "input" in fields
+            else self._turns(fields["turns"])
+        )
         return Scenario(
             self._id(fields["id"]),
             self._optional(fields, "name"),
-            [name.strip() for name in self._each(self._text)(fields["categories"])] if "categories" in fields else [],
+            [name.strip() for name in self._each(self._text)(fields["categories"])]
+            if "categories" in fields
+            else [],
             self._read(values.boolean, fields["enabled"]) if "enabled" in fields else True,
             *(self._optional(fields, "target"), turns, "turns" in fields),
             *self._hard_and_soft(fields.get("expectations")),
@@ -166,7 +191,9 @@ class _Reader:
 
     def _turns(self, listed: Node) -> list[Turn]:
         if not isinstance(listed, SequenceNode) or not listed.value:
-            raise self._mistake(listed, 'expected a list of turns, each a text or starting with "- input:"')
+            raise self._mistake(
+                listed, 'expected a list of turns, each a text or starting with "- input:"'
+            )
         self._question("input", listed, deep=False)
         turns = []
         for node in listed.value:
@@ -175,7 +202,12 @@ class _Reader:
                 turns.append(Turn(self._text(node)))
             else:
                 fields = self._fields(node, "field", ("input", "expectations"), ("input",))
-                turns.append(Turn(self._input(fields["input"]), *self._hard_and_soft(fields.get("expectations"))))
+                turns.append(
+                    Turn(
+                        self._input(fields["input"]),
+                        *self._hard_and_soft(fields.get("expectations")),
+                    )
+                )
         return turns
 
     def _input(self, node: Node) -> Any:
@@ -184,14 +216,19 @@ class _Reader:
     def _hard_and_soft(self, node: Node | None) -> tuple[dict[str, Any], dict[str, Any]]:
         hard = self._fields(node, "expectation", (*self._expectations, "soft"))
         soft = self._fields(hard.pop("soft", None), "expectation", self._expectations)
-        read = [{name: self._expectations[name](value) for name, value in some.items()} for some in (hard, soft)]
+        read = [
+            {name: self._expectations[name](value) for name, value in some.items()}
+            for some in (hard, soft)
+        ]
         for name, value in hard.items():
             self._question(name, value)
             for tool in self._items(value) if name.startswith("tools_") else ():
                 if name == "tools_not_called":
                     self._question("unwanted tool", tool, deep=False)
                 if isinstance(tool, MappingNode):
-                    self._question("unwanted arguments" if name == "tools_not_called" else "arguments", tool)
+                    self._question(
+                        "unwanted arguments" if name == "tools_not_called" else "arguments", tool
+                    )
         return read[0], read[1]
 
     def _question(self, name: str, node: Node, *, deep: bool = True) -> None:
@@ -207,7 +244,9 @@ class _Reader:
         if node is None:
             return {}
         if not isinstance(node, MappingNode):
-            raise self._mistake(node, f'expected {kind}s, each as "name: value" with no dash before it')
+            raise self._mistake(
+                node, f'expected {kind}s, each as "name: value" with no dash before it'
+            )
         fields: dict[str, Node] = {}
         merged: dict[str, Node] = {}
         for key, value in node.value:
@@ -216,12 +255,18 @@ class _Reader:
                     merged = self._fields(other, kind, known) | merged
             elif (name := self._text(key)) not in known:
                 misplaced = kind == "field" and name in self._expectations
-                problem = f'"{name}" belongs under "expectations"' if misplaced else values.unknown(kind, name, known)
+                problem = (
+                    f'"{name}" belongs under "expectations"'
+                    if misplaced
+                    else values.unknown(kind, name, known)
+                )
                 raise self._mistake(key, problem)
             elif name in fields:
                 raise self._mistake(key, f'"{name}" stands twice; put its values in one list')
             elif value.tag == _NULL and not value.value and kind == "expectation":
-                raise self._mistake(key, f'"{name}" has no value; text that starts with # needs quotes')
+                raise self._mistake(
+                    key, f'"{name}" has no value; text that starts with # needs quotes'
+                )
             elif value.tag != _NULL or kind == "expectation":
                 fields[name] = value
             if kind == "field":
@@ -241,7 +286,9 @@ class _Reader:
 
     def _text(self, node: Node) -> str:
         if not isinstance(node, ScalarNode) or not node.value.strip():
-            raise self._mistake(node, "expected some text; put it in quotes if it has a colon, a # or brackets")
+            raise self._mistake(
+                node, "expected some text; put it in quotes if it has a colon, a # or brackets"
+            )
         return str(node.value)
 
     def _optional(self, fields: dict[str, Node], name: str) -> str | None:
@@ -249,7 +296,9 @@ class _Reader:
 
     def _id(self, node: Node) -> str:
         if len(text := self._text(node).strip()) > _MOST_ID_CHARACTERS or not text.isprintable():
-            raise self._mistake(node, f"an id is one line of at most {_MOST_ID_CHARACTERS} characters")
+            raise self._mistake(
+                node, f"an id is one line of at most {_MOST_ID_CHARACTERS} characters"
+            )
         return text
 
     def _read(self, read: Callable[[str], Any], node: Node) -> Any:
@@ -278,11 +327,18 @@ class _Reader:
 
     def _tool(self, node: Node) -> ToolUse:
         if not isinstance(node, MappingNode):
-            if "," in (name := self._text(node).strip()) and (slips.is_unquoted(node) or not node.start_mark):
-                raise self._mistake(node, f'for several tools, write a list: [{name}]; for one, write "{name}"')
+            if "," in (name := self._text(node).strip()) and (
+                slips.is_unquoted(node) or not node.start_mark
+            ):
+                raise self._mistake(
+                    node, f'for several tools, write a list: [{name}]; for one, write "{name}"'
+                )
             return ToolUse(name)
         fields = self._fields(node, "part of a tool", ("name", "arguments"), ("name",))
-        if type(arguments := self._data(fields["arguments"]) if "arguments" in fields else {}) is not dict:
+        if (
+            type(arguments := self._data(fields["arguments"]) if "arguments" in fields else {})
+            is not dict
+        ):
             raise self._mistake(fields["arguments"], 'expected arguments, each as "name: value"')
         return ToolUse(self._text(fields["name"]).strip(), arguments)
 
@@ -291,11 +347,24 @@ class _Reader:
         if isinstance(node, SequenceNode):
             return list(map(self._data, node.value))
         if isinstance(node, MappingNode):
-            merged = [self._data(one) for key, value in node.value if key.tag == _MERGE for one in self._items(value)]
-            own = {self._text(key): self._data(value) for key, value in node.value if key.tag != _MERGE}
-            return {name: value for one in reversed(merged) for name, value in dict(one).items()} | own
+            merged = [
+                self._data(one)
+                for key, value in node.value
+                if key.tag == _MERGE
+                for one in self._items(value)
+            ]
+            own = {
+                self._text(key): self._data(value) for key, value in node.value if key.tag != _MERGE
+            }
+            return {
+                name: value for one in reversed(merged) for name, value in dict(one).items()
+            } | own
         try:
-            return node.value if node.tag.endswith(":str") else msgspec.json.decode(node.value.lower() or "null")
+            return (
+                node.value
+                if node.tag.endswith(":str")
+                else msgspec.json.decode(node.value.lower() or "null")
+            )
         except msgspec.DecodeError:
             return None if node.tag == _NULL else node.value
 

@@ -53,14 +53,20 @@ class Checker:
         self.figures["max_latency_ms"] = Figure(self.latency_ms)
 
     def problems(self, expectations: dict[str, Any]) -> list[str]:
-        return [f"{name}: {problem}" for name, wanted in expectations.items() for problem in self._of(name, wanted)]
+        return [
+            f"{name}: {problem}"
+            for name, wanted in expectations.items()
+            for problem in self._of(name, wanted)
+        ]
 
     def _of(self, name: str, wanted: Any) -> Iterator[str]:
         if name in self.figures:
             yield from self._bound(self.figures[name], wanted)
         elif name.startswith(("answer_", "judge", "check")) and self._answer is None:
             yield "cannot be checked, since no answer was recorded"
-        elif name.startswith("tools_") and any(_lacks_arguments(use, t) for use in wanted for t in self._session.tools):
+        elif name.startswith("tools_") and any(
+            _lacks_arguments(use, t) for use in wanted for t in self._session.tools
+        ):
             yield "cannot be checked, since the arguments were not recorded"
         else:
             yield from getattr(self, f"_{name}")(wanted)
@@ -86,7 +92,11 @@ class Checker:
 
     def _tools_not_called(self, unwanted: list[ToolUse]) -> Iterator[str]:
         tools = self._session.tools
-        asked = Counter(str(request.get("name")) for call in self._session.calls for request in call.tool_requests)
+        asked = Counter(
+            str(request.get("name"))
+            for call in self._session.calls
+            for request in call.tool_requests
+        )
         unanswered = asked - Counter(tool.tool_name for tool in tools)
         for use in unwanted:
             if any(_fits(use, tool) for tool in tools):
@@ -99,7 +109,9 @@ class Checker:
         namesakes = [tool for tool in tools if tool.tool_name == use.name and not _fits(use, tool)]
         if namesakes and self._quotes:
             return f"it was called with {excerpt(namesakes[0].args_json, 120)}"
-        names = [tool.tool_name for tool in tools[:_MOST_NAMED]] + ["..."] * (len(tools) > _MOST_NAMED)
+        names = [tool.tool_name for tool in tools[:_MOST_NAMED]] + ["..."] * (
+            len(tools) > _MOST_NAMED
+        )
         return f"the calls were {', '.join(names)}" if names else "no tool was"
 
     def _answer_contains(self, texts: list[str]) -> Iterator[str]:
@@ -125,7 +137,11 @@ class Checker:
                 criterion, self._earlier + self._session.requests, self._answer or ""
             )
             if not self._quotes and verdict.call:
-                verdict.reason = "the verdict cannot be read" if verdict.passed is None else "the reason is not kept"
+                verdict.reason = (
+                    "the verdict cannot be read"
+                    if verdict.passed is None
+                    else "the reason is not kept"
+                )
             self.verdicts.append(verdict)
             self.undecided += verdict.passed is None
             if not verdict.passed:
@@ -141,22 +157,33 @@ class Checker:
                 yield f"{name} {how}" + f": {said}" * bool(said and self._quotes)
 
     def _no_findings(self, kinds: list[str]) -> Iterator[str]:
-        named = () if set(kinds) == set(KINDS) else kinds  # whoever names a kind wants its minor findings too
+        named = (
+            () if set(kinds) == set(KINDS) else kinds
+        )  # whoever names a kind wants its minor findings too
         findings = diagnose(self._session, "scenario", named).findings if kinds else []
-        yield from (f"{one.kind}: {one.message.partition(': ')[2]}" for one in findings if one.kind in kinds)
+        yield from (
+            f"{one.kind}: {one.message.partition(': ')[2]}" for one in findings if one.kind in kinds
+        )
         if lacks_text_for(self._session, kinds):
             yield "cannot be checked in full, since the calls' text was not recorded"
 
 
 def _fits(use: ToolUse, tool: ToolRecord) -> bool:
-    return tool.tool_name == use.name and (not use.arguments or _within(use.arguments, tool.arguments))
+    return tool.tool_name == use.name and (
+        not use.arguments or _within(use.arguments, tool.arguments)
+    )
 
 
 def _within(wanted: Any, given: Any) -> bool:
     if type(wanted) is dict:
-        return type(given) is dict and all(name in given and _within(one, given[name]) for name, one in wanted.items())
+        return type(given) is dict and all(
+            name in given and _within(one, given[name]) for name, one in wanted.items()
+        )
     # In YAML, an order number that is text to the tool is easily typed as a number.
-    return bool(wanted == given or ({type(wanted), type(given)} <= {int, float, str} and str(wanted) == str(given)))
+    return bool(
+        wanted == given
+        or ({type(wanted), type(given)} <= {int, float, str} and str(wanted) == str(given))
+    )
 
 
 def _lacks_arguments(use: ToolUse, tool: ToolRecord) -> bool:

@@ -35,7 +35,9 @@ class Judged(Struct):
     stopped: str | None = None  # why
 
 
-Progress = Callable[[int, int, str, Verdict], None]  # how many are done, and of how many; the trace and its verdict
+Progress = Callable[
+    [int, int, str, Verdict], None
+]  # how many are done, and of how many; the trace and its verdict
 
 
 def judge_recorded(
@@ -56,7 +58,10 @@ def judge_recorded(
         unscored = Period(period.since, period.until, where=(Condition(SCORE + name, ""),))
         waiting = {trace for _, trace in sessions.matching_requests(store, unscored)} & {*traces}
         answered = sessions.with_an_answer(store, waiting)
-    done.already_scored, done.without_answer = len(traces) - len(waiting), len(waiting) - len(answered)
+    done.already_scored, done.without_answer = (
+        len(traces) - len(waiting),
+        len(waiting) - len(answered),
+    )
     chosen = [trace for trace in reversed(traces) if trace in answered]
     chosen = random.sample(chosen, min(sample, len(chosen))) if sample else chosen
     with open_database(path) as database:
@@ -66,7 +71,9 @@ def judge_recorded(
                 break
             if not (requests := _answered_requests(path, trace_id)):  # it was deleted meanwhile
                 continue
-            verdict = judge.verdict(criterion, requests, requests[-1].record.assistant_message or "")
+            verdict = judge.verdict(
+                criterion, requests, requests[-1].record.assistant_message or ""
+            )
             if verdict.call:
                 value = None if verdict.passed is None else float(verdict.passed)
                 score = scores.Score(trace_id, name, value, None, verdict.reason, "judge")
@@ -83,7 +90,9 @@ def judge_recorded(
 
 
 def _store(store: Snapshot, score: scores.Score, call: scores.JudgeCall) -> None:
-    if sessions.first_chat(store, score.trace_id):  # or its user was forgotten meanwhile, whom the reason may quote
+    if sessions.first_chat(
+        store, score.trace_id
+    ):  # or its user was forgotten meanwhile, whom the reason may quote
         scores.add(store, score, call)
 
 
@@ -93,7 +102,9 @@ def _answered_requests(path: str, trace_id: str) -> list[ChatNode]:
     return [chat for chat in requests if chat.record.assistant_message]
 
 
-def _why_stop(judge: Judge, costs: list[float | None], cap_usd: float | None, errors_in_a_row: int) -> str | None:
+def _why_stop(
+    judge: Judge, costs: list[float | None], cap_usd: float | None, errors_in_a_row: int
+) -> str | None:
     if errors_in_a_row >= _MOST_ERRORS_IN_A_ROW:
         return f"the judge gave no verdict {errors_in_a_row} times in a row"
     if None in costs and (cap_usd is not None or judge.host not in _LOCAL):

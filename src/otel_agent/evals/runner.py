@@ -36,7 +36,9 @@ _POLL_SECONDS = 0.1
 _COMMIT_SECONDS = 1.0  # within which another process's spans are in the store
 
 
-Progress = Callable[[int, int, str, str], None]  # attempts done and planned; the last one's verdict and scenario
+Progress = Callable[
+    [int, int, str, str], None
+]  # attempts done and planned; the last one's verdict and scenario
 
 
 class _Played(Struct):
@@ -80,7 +82,9 @@ class Runner:
             earlier = comparison.find(store, baseline, name) if baseline and not is_first else None
         with open_database(self._path) as database:
             target = ", ".join(dict.fromkeys(one.name for one in self._targets.values()))
-            run_id = database.write(lambda store: runs.begin(store, name, target, min_pass_rate, planned, label))
+            run_id = database.write(
+                lambda store: runs.begin(store, name, target, min_pass_rate, planned, label)
+            )
 
             def tell(result: Result, verdicts: list[Verdict]) -> None:
                 database.write(lambda store: runs.add(store, run_id, result))
@@ -104,19 +108,27 @@ class Runner:
         async def one(scenario: Scenario, attempt: int) -> None:
             result = Result(scenario.id, scenario.name, attempt, os.urandom(16).hex())
             verdicts = await self._attempt(scenario, result, places)
-            result.problems, result.warnings = self._redactor.value([result.problems, result.warnings])
+            result.problems, result.warnings = self._redactor.value(
+                [result.problems, result.warnings]
+            )
             result.answer = (
-                self._redactor.text(result.answer)[:_MOST_ANSWER_CHARACTERS] if result.answer and self._quotes else None
+                self._redactor.text(result.answer)[:_MOST_ANSWER_CHARACTERS]
+                if result.answer and self._quotes
+                else None
             )
             tell(result, verdicts)
 
         try:
-            await asyncio.gather(*(one(scenario, n) for scenario in scenarios for n in range(1, repeat + 1)))
+            await asyncio.gather(
+                *(one(scenario, n) for scenario in scenarios for n in range(1, repeat + 1))
+            )
         finally:
             for target in {*self._targets.values()}:
                 await target.close()
 
-    async def _attempt(self, scenario: Scenario, result: Result, places: asyncio.Semaphore) -> list[Verdict]:
+    async def _attempt(
+        self, scenario: Scenario, result: Result, places: asyncio.Semaphore
+    ) -> list[Verdict]:
         target, played = self._targets[scenario.id], list[_Played]()
         session = f"{scenario.id[:100]}-{result.trace_id[:8]}" if scenario.is_conversation else None
         history: list[dict[str, Any]] = []
@@ -125,26 +137,44 @@ class Runner:
                 result.problems = [f"not run, since {self._hopeless}"]
                 return []
             for turn in scenario.turns:
-                given = conversations.filled(turn.input, session, history) if session else turn.input
+                given = (
+                    conversations.filled(turn.input, session, history) if session else turn.input
+                )
                 headers = propagation.scenario_headers(
                     result.trace_id, os.urandom(8).hex(), self._dataset_id, scenario.id, session
                 )
                 before = {row_id for one in played for row_id in one.chats}
-                played.append(last := _Played(await self._ask(target, given, headers, result.trace_id, before), []))
+                played.append(
+                    last := _Played(
+                        await self._ask(target, given, headers, result.trace_id, before), []
+                    )
+                )
                 if last.reply.failure or turn is scenario.turns[-1]:
                     break
                 await asyncio.sleep(0 if target.records_here else _COMMIT_SECONDS)
-                history += await asyncio.to_thread(self._close_turn, result.trace_id, last, before, turn.input)
+                history += await asyncio.to_thread(
+                    self._close_turn, result.trace_id, last, before, turn.input
+                )
         if not target.records_here and not last.reply.unreachable:
-            await asyncio.sleep(_COMMIT_SECONDS)  # the request may have made more chats than the first
+            await asyncio.sleep(
+                _COMMIT_SECONDS
+            )  # the request may have made more chats than the first
         await asyncio.to_thread(self._close_turn, result.trace_id, last, before, turn.input)
         return await asyncio.to_thread(self._judge, scenario, played, result)
 
-    def _close_turn(self, trace_id: str, turn: _Played, before: set[int], given: Any) -> list[dict[str, Any]]:
+    def _close_turn(
+        self, trace_id: str, turn: _Played, before: set[int], given: Any
+    ) -> list[dict[str, Any]]:
         """Note its chats and its answer, and return it as two messages."""
         with snapshot_or_empty(self._path) as store:
-            turn.chats = [row_id for row_id in sessions.statuses(store, trace_id) if row_id not in before]
-            requests = [chat for chat in sessions.read_chats(store, turn.chats) if chat.parent_chat_id is None]
+            turn.chats = [
+                row_id for row_id in sessions.statuses(store, trace_id) if row_id not in before
+            ]
+            requests = [
+                chat
+                for chat in sessions.read_chats(store, turn.chats)
+                if chat.parent_chat_id is None
+            ]
         if turn.reply.answer is None:
             turn.reply.answer = next(
                 (chat.assistant_message for chat in requests[::-1] if chat.assistant_message), None
@@ -164,7 +194,9 @@ class Runner:
                     if statuses and "running" not in statuses:
                         return reply
                     if not statuses and target.records_here:
-                        return TargetReply(failure="it returned, but made no chat and called no model that we capture")
+                        return TargetReply(
+                            failure="it returned, but made no chat and called no model that we capture"
+                        )
                     await asyncio.sleep(_POLL_SECONDS)
         waited = f"{self._timeout:g} s"
         if reply is None or statuses:
@@ -175,13 +207,19 @@ class Runner:
 
     def _statuses(self, trace_id: str, before: set[int]) -> list[str]:
         with snapshot_or_empty(self._path) as store:
-            return [status for row_id, status in sessions.statuses(store, trace_id).items() if row_id not in before]
+            return [
+                status
+                for row_id, status in sessions.statuses(store, trace_id).items()
+                if row_id not in before
+            ]
 
     def _why_unrecorded(self, started: str, waited: str) -> str:
         with snapshot_or_empty(self._path) as store:
             others = sessions.names(store, 1, Period(started))
         if self._has_recorded:
-            return f"the application answered, but recorded no chat for this scenario within {waited}"
+            return (
+                f"the application answered, but recorded no chat for this scenario within {waited}"
+            )
         where = without_password(self._path)
         self._hopeless = (
             "the application records chats, but not in the request's trace; "
@@ -194,8 +232,13 @@ class Runner:
 
     def _judge(self, scenario: Scenario, played: list[_Played], result: Result) -> list[Verdict]:
         reply = played[-1].reply
-        places = [f"turn {number}: " * (len(scenario.turns) > 1) for number in range(1, len(played) + 1)]
-        result.problems, result.answer = [places[-1] + reply.failure] if reply.failure else [], reply.answer
+        places = [
+            f"turn {number}: " * (len(scenario.turns) > 1) for number in range(1, len(played) + 1)
+        ]
+        result.problems, result.answer = (
+            [places[-1] + reply.failure] if reply.failure else [],
+            reply.answer,
+        )
         with snapshot_or_empty(self._path) as store:
             session = Session(store, "", sessions.read_trace(store, result.trace_id))
             if not session.chats:
@@ -212,17 +255,27 @@ class Runner:
             parts: list[tuple[str, Checker, Turn | Scenario]] = []
             earlier: list[ChatNode] = []
             for place, turn, one in zip(places, scenario.turns, played, strict=True):
-                own = Session(store, "", sessions.read_with_steps(store, one.chats)) if played[1:] else session
+                own = (
+                    Session(store, "", sessions.read_with_steps(store, one.chats))
+                    if played[1:]
+                    else session
+                )
                 result.problems += [place + problem for problem in _bad_ending(own)]
-                parts.append((place, checker(own, one.reply.answer, one.reply.ms, earlier=earlier), turn))
+                parts.append(
+                    (place, checker(own, one.reply.answer, one.reply.ms, earlier=earlier), turn)
+                )
                 earlier = earlier + own.requests
             parts.append(("", whole, scenario))
             for place, one_checker, part in parts:
-                result.problems += [place + problem for problem in one_checker.problems(part.expectations)]
+                result.problems += [
+                    place + problem for problem in one_checker.problems(part.expectations)
+                ]
             is_undecided = len(result.problems) == sum(part[1].undecided for part in parts)
             for place, one_checker, part in parts:
                 result.warnings += [place + problem for problem in one_checker.problems(part.soft)]
-            result.verdict = "passed" if not result.problems else "error" if is_undecided else "failed"
+            result.verdict = (
+                "passed" if not result.problems else "error" if is_undecided else "failed"
+            )
             return [verdict for part in parts for verdict in part[1].verdicts]
 
 
@@ -233,18 +286,29 @@ def _bad_ending(session: Session) -> list[str]:
             f"its chat {'is' if last.status == 'running' else 'ended as'} {last.status}"
             + f": {last.error}" * bool(last.error)
         ]
-    return [call.error for call in session.calls if call.error and call.error.startswith("ReplayError")][:1]
+    return [
+        call.error for call in session.calls if call.error and call.error.startswith("ReplayError")
+    ][:1]
 
 
-def _as_one_score(trace_id: str, verdicts: list[Verdict]) -> tuple[scores.Score, scores.JudgeCall] | None:
+def _as_one_score(
+    trace_id: str, verdicts: list[Verdict]
+) -> tuple[scores.Score, scores.JudgeCall] | None:
     """The share of a scenario's criteria that were met. There is none if a verdict is missing."""
     if not (calls := [verdict.call for verdict in verdicts if verdict.call]):
         return None
-    passes, costs = [verdict.passed for verdict in verdicts], [call.judge_cost_usd for call in calls]
+    passes, costs = (
+        [verdict.passed for verdict in verdicts],
+        [call.judge_cost_usd for call in calls],
+    )
     share = None if None in passes else passes.count(True) / len(passes)
     tokens, cost = (
         figures.known_sum(call.judge_tokens for call in calls),
         None if None in costs else figures.known_sum(costs),
     )
-    score = scores.Score(trace_id, "judge", share, None, "\n".join(verdict.reason for verdict in verdicts), "judge")
-    return score, scores.JudgeCall(calls[0].judge_model, tokens, cost, "unreadable" if share is None else None)
+    score = scores.Score(
+        trace_id, "judge", share, None, "\n".join(verdict.reason for verdict in verdicts), "judge"
+    )
+    return score, scores.JudgeCall(
+        calls[0].judge_model, tokens, cost, "unreadable" if share is None else None
+    )

@@ -54,7 +54,9 @@ class FunctionTarget:
         arguments, keywords = ((), given) if type(given) is dict else ((given,), {})
         # A thread cannot be stopped, but this refuses its next call.
         here, started = scope.Ambient.here(), time.monotonic()
-        here._replace(scope=scope.Scope(budgets=(Budget(Limits(max_seconds=timeout), "its scenario"),))).enter()
+        here._replace(
+            scope=scope.Scope(budgets=(Budget(Limits(max_seconds=timeout), "its scenario"),))
+        ).enter()
         try:
             with blocks.continue_trace(headers):
                 result = await _in_a_thread(lambda: _whole(self._function(*arguments, **keywords)))
@@ -62,10 +64,16 @@ class FunctionTarget:
                 if inspect.isasyncgen(result):
                     result = _whole(item for item in [item async for item in result])
             ms = round(1000 * (time.monotonic() - started))
-            result = lenient_json.encode(PlainCopy(result).value) if isinstance(result, dict | list) else result
+            result = (
+                lenient_json.encode(PlainCopy(result).value)
+                if isinstance(result, dict | list)
+                else result
+            )
             return TargetReply(result if isinstance(result, str) else None, ms=ms)
         except BaseException as error:
-            if (task := asyncio.current_task()) and task.cancelling():  # by us, at the timeout or at Ctrl-C
+            if (
+                task := asyncio.current_task()
+            ) and task.cancelling():  # by us, at the timeout or at Ctrl-C
                 raise
             return TargetReply(failure=f"it raised {users_code.failure(error)}")
         finally:
@@ -93,7 +101,9 @@ async def _in_a_thread(work: Callable[[], Any]) -> Any:
         try:
             future.set_result(work())
         except BaseException as error:
-            future.set_exception(RuntimeError(repr(error)) if isinstance(error, StopIteration) else error)
+            future.set_exception(
+                RuntimeError(repr(error)) if isinstance(error, StopIteration) else error
+            )
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(future)
@@ -117,7 +127,9 @@ class ApplicationTarget:
             body = {"message": given} if type(given) is str else given
             if self.name.endswith(RA_H_PATH) and "message" in lenient_json.obj(body):
                 body = {"messages": [{"role": "user", "content": body["message"]}], **body}
-            async with self._client.stream("POST", self._url, json=body, headers=headers) as response:
+            async with self._client.stream(
+                "POST", self._url, json=body, headers=headers
+            ) as response:
                 error_text = await _drain(response)
         except httpx2.ConnectError as error:
             failure = f"the application is down: cannot connect to {self.name} ({error})"
@@ -126,7 +138,11 @@ class ApplicationTarget:
             return TargetReply(failure=f"the request broke off: {error or type(error).__name__}")
         if response.is_success:
             return TargetReply(ms=round(1000 * response.elapsed.total_seconds()))
-        said = f"see {response.headers.get('location')}" if response.is_redirect else excerpt(error_text, 200)
+        said = (
+            f"see {response.headers.get('location')}"
+            if response.is_redirect
+            else excerpt(error_text, 200)
+        )
         return TargetReply(failure=f"the application answered {response.status_code}: {said}")
 
     async def close(self) -> None:

@@ -31,13 +31,19 @@ def load(kind: str, name: str) -> Callable[..., Any]:
 
 
 def failure(error: BaseException) -> str:
-    own = (f for f in reversed(traceback.extract_tb(error.__traceback__)) if _is_the_users(Path(f.filename)))
+    own = (
+        f
+        for f in reversed(traceback.extract_tb(error.__traceback__))
+        if _is_the_users(Path(f.filename))
+    )
     place = next((f" ({Path(frame.filename).name}:{frame.lineno})" for frame in own), "")
     return f"{type(error).__name__}: {excerpt(describe(error, str), 400)}{place}"
 
 
 def _is_the_users(path: Path) -> bool:
-    return path.is_relative_to(Path.cwd()) and {"site-packages", "otel_agent"}.isdisjoint(path.parts)
+    return path.is_relative_to(Path.cwd()) and {"site-packages", "otel_agent"}.isdisjoint(
+        path.parts
+    )
 
 
 class UsersCheck:
@@ -71,6 +77,12 @@ def _only_asserts(function: Callable[..., Any]) -> bool:
     with contextlib.suppress(OSError, TypeError, SyntaxError):
         nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
         called = (ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call))
-        asserts = any(isinstance(node, ast.Assert | ast.Raise) for node in nodes) or "assert" in "".join(called)
-        return __debug__ and asserts and not any(isinstance(node, ast.Return) and node.value for node in nodes)
+        asserts = any(
+            isinstance(node, ast.Assert | ast.Raise) for node in nodes
+        ) or "assert" in "".join(called)
+        return (
+            __debug__
+            and asserts
+            and not any(isinstance(node, ast.Return) and node.value for node in nodes)
+        )
     return False

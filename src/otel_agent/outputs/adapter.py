@@ -18,19 +18,27 @@ from otel_agent.tracing import state
 
 
 class OutputExporter(SpanExporter):
-    def __init__(self, output: Callable[..., Output], setting: str, given: object, default: object = None) -> None:
+    def __init__(
+        self, output: Callable[..., Output], setting: str, given: object, default: object = None
+    ) -> None:
         """`setting` names where the output writes to, and `given` overrides it."""
         chosen = settings.load({setting: given})
         for problem in chosen.problems:
             warn_once(problem)
         self._setting, self._place = setting, getattr(chosen, setting) or default
-        setup = (chosen, Redactor(chosen.redact).learn_environment(), chosen.session or settings.new_session_id())
+        setup = (
+            chosen,
+            Redactor(chosen.redact).learn_environment(),
+            chosen.session or settings.new_session_id(),
+        )
         self._output = output(self._place, *setup) if self._place else Output()
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         """SUCCESS once the spans are written. After FAILURE it is safe to export them again."""
         captures_too = state.active and getattr(state.active.settings, self._setting) == self._place
-        news = [span for span in map(span_data, spans) if not (captures_too and _is_second_copy(span))]
+        news = [
+            span for span in map(span_data, spans) if not (captures_too and _is_second_copy(span))
+        ]
         return SpanExportResult.SUCCESS if self._output.write(news) else SpanExportResult.FAILURE
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
@@ -44,12 +52,21 @@ class OutputExporter(SpanExporter):
 
 def span_data(span: Any) -> SpanData:
     return SpanData(
-        *(span.name, span.context.trace_id, span.context.span_id, span.parent and span.parent.span_id),
+        *(
+            span.name,
+            span.context.trace_id,
+            span.context.span_id,
+            span.parent and span.parent.span_id,
+        ),
         *(span.attributes or {}, span.start_time or 0, span.end_time),
-        error=span.status.description or "" if span.status.status_code is StatusCode.ERROR else None,
+        error=span.status.description or ""
+        if span.status.status_code is StatusCode.ERROR
+        else None,
         resource=span.resource.attributes,
         library=library_name(span.instrumentation_scope and span.instrumentation_scope.name),
-        events=[SpanEvent(event.name, event.attributes or {}, event.timestamp) for event in span.events],
+        events=[
+            SpanEvent(event.name, event.attributes or {}, event.timestamp) for event in span.events
+        ],
         dropped=span.dropped_attributes + span.dropped_events,
     )
 

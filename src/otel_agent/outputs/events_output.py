@@ -13,7 +13,14 @@ from otel_agent.outputs.output import Output, newest
 from otel_agent.protocols.types import Response
 from otel_agent.settings import Settings
 from otel_agent.spans import SpanData
-from otel_agent.store.read.records import CallRecord, ChatRecord, Records, SpanRecord, ToolRecord, from_rows
+from otel_agent.store.read.records import (
+    CallRecord,
+    ChatRecord,
+    Records,
+    SpanRecord,
+    ToolRecord,
+    from_rows,
+)
 from otel_agent.store.write.row_maker import RowMaker
 
 _MOST_REMEMBERED = 20_000
@@ -30,7 +37,10 @@ class EventsOutput(Output):
             with guard:
                 self._rows.add(rows, span)
         chats = from_rows(ChatRecord, (row | {"llm_calls_count": 0} for row in rows.chats.values()))
-        calls, tools = from_rows(CallRecord, rows.calls.values()), from_rows(ToolRecord, rows.tools.values())
+        calls, tools = (
+            from_rows(CallRecord, rows.calls.values()),
+            from_rows(ToolRecord, rows.tools.values()),
+        )
 
         def response_of(call: CallRecord) -> Response:
             content = rows.contents.get((call.trace_id or "", call.span_id or ""))
@@ -42,7 +52,12 @@ class EventsOutput(Output):
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             # One unbuffered write, so that the lines of several processes do not mix.
-            with open(self._path, "ab", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            with open(
+                self._path,
+                "ab",
+                buffering=0,
+                opener=lambda path, flags: os.open(path, flags, 0o600),
+            ) as file:
                 file.write(msgspec.json.Encoder().encode_lines(events))
         except OSError as error:
             warn_once(f"cannot write to {self._path}: {error.strerror}")

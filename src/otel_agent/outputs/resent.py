@@ -31,12 +31,17 @@ class ResentHistories:
         self._latest[opening] = (body, change, in_a_row + 1 if shared else 0)
         if len(self._latest) > _MOST_CONVERSATIONS:
             self._latest.pop(next(iter(self._latest.copy()), 0), None)
-        return replace(span, content=replace(content, request=Request(content.request.protocol, b""), change=change))
+        return replace(
+            span,
+            content=replace(content, request=Request(content.request.protocol, b""), change=change),
+        )
 
 
 def _shared_start(one: bytes, other: bytes) -> int:
     same, most, view = 0, min(len(one), len(other)), memoryview(one)
     while same < most:
         middle = (same + most + 1) // 2
-        same, most = (middle, most) if other.startswith(view[same:middle], same) else (same, middle - 1)
+        same, most = (
+            (middle, most) if other.startswith(view[same:middle], same) else (same, middle - 1)
+        )
     return same

@@ -33,7 +33,9 @@ class Batching(NamedTuple):
     batch_bytes: int = 16 << 20
     batch_spans: int = 1000
     queue_spans: float = math.inf
-    linger_seconds: float = 0.2  # batches are cheaper, but a span is to be committed within a second
+    linger_seconds: float = (
+        0.2  # batches are cheaper, but a span is to be committed within a second
+    )
 
 
 class SpanQueue:
@@ -47,7 +49,12 @@ class SpanQueue:
         on_thread_start: Callable[[], None] = lambda: None,
     ) -> None:
         """A batch that fails is given up after `tries`; by default it waits for better times."""
-        self._name, self._make_output, self._batching, self._tries = name, make_output, batching, tries
+        self._name, self._make_output, self._batching, self._tries = (
+            name,
+            make_output,
+            batching,
+            tries,
+        )
         self._on_thread_start = on_thread_start
         self.before_batch: Callable[[], object] = lambda: None
         self.after_fork()
@@ -61,7 +68,9 @@ class SpanQueue:
         # Each count has one writer, so the sender never waits for `_lock`, which a signal handler's thread may hold.
         self._queued = self._bytes_in = self._content_in = self._dropped = self._lost_texts = 0
         self._done = self._bytes_out = self._content_out = self._given_up = self._noted = 0
-        self._failures = self._refusals = self._failed_tries = 0  # a refusal is a failure that waiting will not mend
+        self._failures = self._refusals = self._failed_tries = (
+            0  # a refusal is a failure that waiting will not mend
+        )
         self._left_out: Counter[str] = Counter()  # before they reached the queue, by cause
         self._noted_left_out = 0
         self._lock, self._sending = native.RLock(), native.RLock()
@@ -91,11 +100,18 @@ class SpanQueue:
             else:
                 if content_size and self._is_too_early_for(span, content_size):
                     span, content_size = replace(span, content=None), 0
-                if content_size and (self._resent or self._content_in - self._content_out > _MOST_WHOLE_BYTES):
+                if content_size and (
+                    self._resent or self._content_in - self._content_out > _MOST_WHOLE_BYTES
+                ):
                     span = self._resent.shortened(span)
                     content_size = span.content.size
-                is_tight = self._content_in - self._content_out > _MOST_CONTENT_BYTES or held > _MOST_BYTES * 0.75
-                if is_tight and content_size > _SPAN_BYTES and isinstance(span, SpanData):  # less is not worth it
+                is_tight = (
+                    self._content_in - self._content_out > _MOST_CONTENT_BYTES
+                    or held > _MOST_BYTES * 0.75
+                )
+                if (
+                    is_tight and content_size > _SPAN_BYTES and isinstance(span, SpanData)
+                ):  # less is not worth it
                     span, content_size, dropped = span.without_content(), 0, "text is"
                     self._lost_texts += bool(span.end_time)
                 self._bytes_in += size + _SPAN_BYTES
@@ -114,7 +130,10 @@ class SpanQueue:
     def _is_too_early_for(self, span: Any, content_size: int) -> bool:
         """Whether a running call should go without its request, which comes again at its end and needs the room."""
         is_running_call = span.end_time is None and isinstance(span.content, CallContent)
-        return is_running_call and self._content_in - self._content_out + content_size > _MOST_CONTENT_BYTES // 16
+        return (
+            is_running_call
+            and self._content_in - self._content_out + content_size > _MOST_CONTENT_BYTES // 16
+        )
 
     def count_loss(self, cause: str) -> None:
         """Count something that was dropped before it reached the queue. It is reported with the next batch."""
@@ -134,7 +153,11 @@ class SpanQueue:
         self._waiters.add(progress)
         try:
             has_moved = True
-            while self._done < target and self._refusals == refusals and not (closing and self._failures > failures):
+            while (
+                self._done < target
+                and self._refusals == refusals
+                and not (closing and self._failures > failures)
+            ):
                 if has_moved:
                     self._wake.put(True)
                 if closing and self._done > done:
@@ -147,7 +170,9 @@ class SpanQueue:
                     self._send()
         finally:
             self._waiters.discard(progress)
-        return self._done >= target and not (self._lost() or (self._output and self._output.is_diverting))
+        return self._done >= target and not (
+            self._lost() or (self._output and self._output.is_diverting)
+        )
 
     def settle(self, timeout: float) -> None:
         """Flush, unless that has been in vain since the last export: a stuck output must not hold up every call."""
@@ -190,7 +215,9 @@ class SpanQueue:
         if lost := self._lost():
             warn_once(f"{lost} span{'s' * (lost > 1)} did not reach the {self._name}")
         if bare := self._lost_texts:
-            warn_once(f"the {self._name} queue had no room for the text of {bare} span{'s' * (bare > 1)}")
+            warn_once(
+                f"the {self._name} queue had no room for the text of {bare} span{'s' * (bare > 1)}"
+            )
 
     def _lost(self) -> int:
         return self._dropped + self._given_up + (self._output.refused if self._output else 0)
@@ -244,7 +271,9 @@ class SpanQueue:
                 self._at_once = min(2 * self._at_once, self._batching.batch_spans)
             elif not (self._output and self._output.is_busy()):
                 self._refusals += 1
-                self._at_once = self._at_once if self._tries else max(1, len(batch) // 8)  # a disk may take a part
+                self._at_once = (
+                    self._at_once if self._tries else max(1, len(batch) // 8)
+                )  # a disk may take a part
         finally:
             self._sending.release()
             for waiter in list(self._waiters):
@@ -258,7 +287,9 @@ class SpanQueue:
             self._spans.popleft()
             self._bytes_out += size
             self._content_out += content_size
-        self._given_up += 0 if exported else sum(bool(span and span.end_time) for span, _, _ in batch)
+        self._given_up += (
+            0 if exported else sum(bool(span and span.end_time) for span, _, _ in batch)
+        )
         self._done += len(batch)
         self._failed_tries = 0
 

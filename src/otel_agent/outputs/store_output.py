@@ -17,8 +17,13 @@ _CAUSES: dict[object, str] = {None: "the store refused them", Full: "the disk wa
 
 
 class StoreOutput(Output):
-    def __init__(self, db: str, chosen: Settings, redactor: Redactor, session: str, patience: float = 10) -> None:
-        self._ingest, self._name = Ingest(db, chosen, redactor, session, patience), without_password(db)
+    def __init__(
+        self, db: str, chosen: Settings, redactor: Redactor, session: str, patience: float = 10
+    ) -> None:
+        self._ingest, self._name = (
+            Ingest(db, chosen, redactor, session, patience),
+            without_password(db),
+        )
         self._db = db
         self._marker = losses.Marker(db)
         self._markers_by_cause: dict[str, losses.Marker] = {}
@@ -30,7 +35,9 @@ class StoreOutput(Output):
         except StoreError as error:
             self._trouble = type(error)
             warn_once(f"cannot write to {self._name}: {error}")
-            self.is_diverting = self._trouble in (Damaged, Newer) and bool(spans) and self._put_aside(spans, "new")
+            self.is_diverting = (
+                self._trouble in (Damaged, Newer) and bool(spans) and self._put_aside(spans, "new")
+            )
             return self.is_diverting
         self._trouble, self.is_diverting = None, False
         log.debug("committed %d spans", len(spans))
@@ -47,7 +54,9 @@ class StoreOutput(Output):
             folder = self._ingest.set_aside(spans)
         except StoreError:
             return False
-        warn_once(f"{which} spans wait in {folder}; the next run or command moves them into {self._name}")
+        warn_once(
+            f"{which} spans wait in {folder}; the next run or command moves them into {self._name}"
+        )
         return True
 
     def note_lost(self, count: int, cause: str | None) -> None:
@@ -56,7 +65,9 @@ class StoreOutput(Output):
 
     def note_left_out(self, counts: Mapping[str, int]) -> None:
         for cause, count in counts.items():
-            marker = self._markers_by_cause.setdefault(cause, losses.Marker(self._db, self._marker.since_ns))
+            marker = self._markers_by_cause.setdefault(
+                cause, losses.Marker(self._db, self._marker.since_ns)
+            )
             marker.note(count, cause)
 
     def close(self) -> None:

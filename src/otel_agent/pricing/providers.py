@@ -66,7 +66,9 @@ _CLOSED_MODELS = {
     r"([a-z-]{2,6}\.)?(anthropic|amazon|meta|mistral|cohere|deepseek|qwen|openai)\.": "aws.bedrock",  # its own ids
 }
 # An open model that is named after the closed one whose answers it was trained on
-_IMITATION = re.compile(r"(gpt|o\d|claude|gemini|grok)\b.*(distill|qwen|llama|gemma|gguf|mlx|[-:]\d{2,3}b\b)", re.I)
+_IMITATION = re.compile(
+    r"(gpt|o\d|claude|gemini|grok)\b.*(distill|qwen|llama|gemma|gguf|mlx|[-:]\d{2,3}b\b)", re.I
+)
 # In front of a model's name, these say who serves it. A maker's name there, as in google/gemma, does not.
 _RESELLERS = {
     "aws.bedrock",
@@ -93,7 +95,10 @@ _OLLAMA_PORT = 11434
 
 class Providers:
     def __init__(self, own_hosts: Mapping[str, str]) -> None:
-        self._own = {host.lower().rpartition("://")[2].partition("/")[0]: name for host, name in own_hosts.items()}
+        self._own = {
+            host.lower().rpartition("://")[2].partition("/")[0]: name
+            for host, name in own_hosts.items()
+        }
         self._table = get_snapshot().providers
         self.identify = functools.lru_cache(maxsize=512)(self._identify)
 
@@ -101,7 +106,12 @@ class Providers:
         """The provider's name, or else the host's."""
         url = f"https://{host}{path}"
         names = itertools.chain(
-            (name for at in (f"{host}:{port}", host) for own, name in self._own.items() if fnmatch(at, own)),
+            (
+                name
+                for at in (f"{host}:{port}", host)
+                for own, name in self._own.items()
+                if fnmatch(at, own)
+            ),
             (name for pattern, name in _HOSTS.items() if re.fullmatch(pattern, host)),
             (provider.id for provider in self._table if re.match(provider.api_pattern, url)),
             (name for pattern, name in _PATHS.items() if re.search(pattern, path)),
@@ -113,7 +123,9 @@ class Providers:
 
 @functools.lru_cache(maxsize=512)
 def usual_name(given: str) -> str:
-    name = re.sub(r"\.(chat|messages|responses|completion|embedding|generative-ai)$", "", given.lower())
+    name = re.sub(
+        r"\.(chat|messages|responses|completion|embedding|generative-ai)$", "", given.lower()
+    )
     return _OTHER_NAMES.get(name) or _NAMES.get(name, name)
 
 
@@ -129,15 +141,24 @@ def spellings(model: str) -> list[str]:
 def seller(model: str | None) -> str | None:
     """Who serves a model, where its name alone tells."""
     names = spellings(model or "")
-    prefixes = [usual_name(longer.removesuffix(name)[:-1]) for longer, name in itertools.pairwise(names)]
+    prefixes = [
+        usual_name(longer.removesuffix(name)[:-1]) for longer, name in itertools.pairwise(names)
+    ]
     named = (prefix for prefix in prefixes if prefix in _RESELLERS or prefix == "ollama")
-    makers = (name for pattern, name in _CLOSED_MODELS.items() for one in names if re.match(pattern, one, re.I))
+    makers = (
+        name
+        for pattern, name in _CLOSED_MODELS.items()
+        for one in names
+        if re.match(pattern, one, re.I)
+    )
     return next(named, None) or (None if _IMITATION.match(names[-1]) else next(makers, None))
 
 
 @functools.lru_cache(maxsize=512)
 def is_listed(provider: str | None) -> bool:
-    return provider is not None and any(one.id == price_id(provider) for one in get_snapshot().providers)
+    return provider is not None and any(
+        one.id == price_id(provider) for one in get_snapshot().providers
+    )
 
 
 def price_id(provider: str) -> str:

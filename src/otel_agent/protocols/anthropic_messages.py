@@ -7,7 +7,16 @@ from otel_agent.protocols import lenient_json
 from otel_agent.protocols.bedrock_converse import bedrock_model
 from otel_agent.protocols.interface import Fold, Protocol, RequestFields
 from otel_agent.protocols.lenient_json import Object, count, name, obj, objects, text
-from otel_agent.protocols.types import Charge, Message, ProviderTool, Request, Response, ToolRequest, ToolResult, Usage
+from otel_agent.protocols.types import (
+    Charge,
+    Message,
+    ProviderTool,
+    Request,
+    Response,
+    ToolRequest,
+    ToolResult,
+    Usage,
+)
 
 # Delta type: (the field that holds the piece, the field of the block that it adds to)
 _DELTAS = {
@@ -34,10 +43,17 @@ def _read_blocks(message: Message, blocks: list[Object], separator: str = "") ->
             message.reasoning += text(block.get("thinking"))
         elif kind == "tool_use":
             arguments = lenient_json.arguments(block.get("input"))
-            message.tool_requests.append(ToolRequest(name(block.get("id")), text(block.get("name")), arguments))
+            message.tool_requests.append(
+                ToolRequest(name(block.get("id")), text(block.get("name")), arguments)
+            )
         elif kind == "tool_result":
-            content, failed = lenient_json.text_if_plain(block.get("content")), block.get("is_error") is True
-            message.tool_results.append(ToolResult(name(block.get("tool_use_id")), None, content, failed))
+            content, failed = (
+                lenient_json.text_if_plain(block.get("content")),
+                block.get("is_error") is True,
+            )
+            message.tool_results.append(
+                ToolResult(name(block.get("tool_use_id")), None, content, failed)
+            )
     return message
 
 
@@ -49,11 +65,20 @@ def _provider_tools(blocks: list[Object]) -> list[ProviderTool]:
             call_id, server = name(block.get("id")), name(block.get("server_name"))
             result = results.get(call_id, {})
             content = lenient_json.text_if_plain(result.get("content"))
-            if pages := objects(content):  # a page's text is encrypted, long, and of no use to a reader
-                content = [{key: value for key, value in page.items() if key != "encrypted_content"} for page in pages]
-            failed = result.get("is_error") is True or text(obj(content).get("type")).endswith("_error")
+            if pages := objects(
+                content
+            ):  # a page's text is encrypted, long, and of no use to a reader
+                content = [
+                    {key: value for key, value in page.items() if key != "encrypted_content"}
+                    for page in pages
+                ]
+            failed = result.get("is_error") is True or text(obj(content).get("type")).endswith(
+                "_error"
+            )
             arguments = lenient_json.structure(block.get("input"))
-            tools.append(ProviderTool(call_id, text(block.get("name")), arguments, content, failed, server))
+            tools.append(
+                ProviderTool(call_id, text(block.get("name")), arguments, content, failed, server)
+            )
     return tools
 
 
@@ -64,7 +89,9 @@ def _charge(usage: Object) -> Charge | None:
     read = count(usage.get("cache_read_input_tokens")) or 0
     write = count(usage.get("cache_creation_input_tokens")) or 0
     reasoning = count(obj(usage.get("output_tokens_details")).get("thinking_tokens")) or 0
-    tokens = Usage(uncached + read + write, count(usage.get("output_tokens")), read, write, reasoning)
+    tokens = Usage(
+        uncached + read + write, count(usage.get("output_tokens")), read, write, reasoning
+    )
     write_1h = count(obj(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")) or 0
     return Charge(tokens, name(usage.get("model")), write_1h)
 
@@ -77,7 +104,9 @@ def _billed(runs: list[Object], refusals: list[object]) -> list[Charge]:
     """`refusals` has the category of each model that declined, in the order in which they were tried."""
     charges = [(run.get("type", "message"), charge) for run in runs if (charge := _charge(run))]
     tried = (charge for kind, charge in charges if kind in ("message", "fallback_message"))
-    for category, (_, same_model) in zip(refusals, itertools.groupby(tried, lambda one: one.model), strict=False):
+    for category, (_, same_model) in zip(
+        refusals, itertools.groupby(tried, lambda one: one.model), strict=False
+    ):
         if is_free_refusal(category, (first := next(same_model)).usage.output):
             first.usage = Usage(0, 0)
     return [charge for _, charge in charges]
@@ -98,7 +127,10 @@ class _Fold(Fold):
         error = lenient_json.error(document.get("error"))
         response.error = error or name(document.get("message"))  # the latter on Bedrock
         self._blocks = dict(enumerate(objects(document.get("content"))))
-        self._usage, self._stop_details = dict(obj(document.get("usage"))), obj(document.get("stop_details"))
+        self._usage, self._stop_details = (
+            dict(obj(document.get("usage"))),
+            obj(document.get("stop_details")),
+        )
 
     def event(self, event: Object) -> None:
         kind = event.get("type")
@@ -106,7 +138,9 @@ class _Fold(Fold):
             self.has_token = True
             delta = obj(event.get("delta"))
             if fields := _DELTAS.get(text(delta.get("type"))):
-                self._pieces.setdefault((count(event.get("index")), fields[1]), []).append(text(delta.get(fields[0])))
+                self._pieces.setdefault((count(event.get("index")), fields[1]), []).append(
+                    text(delta.get(fields[0]))
+                )
         elif kind == "content_block_start":
             self._blocks[count(event.get("index"))] = dict(obj(event.get("content_block")))
         elif kind == "message_start":
@@ -115,7 +149,9 @@ class _Fold(Fold):
         elif kind == "message_delta":
             self.response.finish_reason = name(obj(event.get("delta")).get("stop_reason"))
             self._stop_details = obj(obj(event.get("delta")).get("stop_details"))
-            self._usage.update((key, value) for key, value in obj(event.get("usage")).items() if value is not None)
+            self._usage.update(
+                (key, value) for key, value in obj(event.get("usage")).items() if value is not None
+            )
         elif kind == "message_stop":
             self.finished = True
         elif kind == "error":
@@ -140,10 +176,17 @@ class _Fold(Fold):
             refusals += [self._stop_details.get("category")] * (response.finish_reason == "refusal")
             response.usage = total.usage
             # The totals leave out advisors and compactions. Each iteration has its own model and context size.
-            response.charges = _billed(iterations, refusals) or _billed([self._usage], refusals[len(fallbacks) :])
-            if searches := count(obj(self._usage.get("server_tool_use")).get("web_search_requests")):
+            response.charges = _billed(iterations, refusals) or _billed(
+                [self._usage], refusals[len(fallbacks) :]
+            )
+            if searches := count(
+                obj(self._usage.get("server_tool_use")).get("web_search_requests")
+            ):
                 response.charges.append(Charge(Usage(0, 0), units={"web_searches": searches}))
-            context = {key: name(self._usage.get(key)) for key in ("service_tier", "speed", "inference_geo")}
+            context = {
+                key: name(self._usage.get(key))
+                for key in ("service_tier", "speed", "inference_geo")
+            }
             response.price_context = tuple((key, value) for key, value in context.items() if value)
         return response
 
@@ -168,22 +211,35 @@ class AnthropicMessages(Protocol):
         elif "/model/" in path:
             model, stream = bedrock_model(path), path.endswith("-stream")
         earlier = self.earlier({"thread": fields.thread})
-        return Request(self, body, model, stream, fields.messages, fields.system, fields.tools, *earlier)
+        return Request(
+            self, body, model, stream, fields.messages, fields.system, fields.tools, *earlier
+        )
 
     def earlier(self, request: Object) -> tuple[str | None, str | None]:
         return name(obj(request.get("thread")).get("previous_message_id")), None
 
     def write_answer(self, response: Response) -> list[Object]:
         blocks: list[Object] = [
-            {"type": "tool_use", "id": one.id, "name": one.name, "input": lenient_json.structure(one.arguments)}
+            {
+                "type": "tool_use",
+                "id": one.id,
+                "name": one.name,
+                "input": lenient_json.structure(one.arguments),
+            }
             for one in response.tool_requests
         ]
         said = [{"type": "text", "text": response.text}] * bool(response.text)
-        return [{"role": "assistant", "content": said + blocks}] if blocks else super().write_answer(response)
+        return (
+            [{"role": "assistant", "content": said + blocks}]
+            if blocks
+            else super().write_answer(response)
+        )
 
     def read_message(self, message: Any) -> Message:
         role, content = obj(message).get("role"), obj(message).get("content")
         blocks = [{"text": content}] if type(content) is str else objects(content)
         if role == "assistant":
             return _read_blocks(Message("assistant"), blocks)
-        return _read_blocks(Message("system" if role == "system" else "user"), blocks, "\n").with_tool_role()
+        return _read_blocks(
+            Message("system" if role == "system" else "user"), blocks, "\n"
+        ).with_tool_role()

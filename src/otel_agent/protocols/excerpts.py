@@ -23,7 +23,9 @@ _PIECE_BYTES = 1 << 20
 class Meter(Struct, eq=False):
     """Tells the proxy how much memory the reader of one response takes."""
 
-    before_recording: Callable[[int], None]  # is given `body_bytes`, before the body is put together for the store
+    before_recording: Callable[
+        [int], None
+    ]  # is given `body_bytes`, before the body is put together for the store
     held_bytes: int = 0
     body_bytes: int = 0
 

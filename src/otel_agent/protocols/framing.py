@@ -45,7 +45,9 @@ class ServerSentEvents(Framing):
         if whole.startswith(b"data: {"):
             payloads = whole[6:].split(b"\n\ndata: ")
             gaps = len(payloads) - 1
-            if whole.count(b"\n") == 2 * gaps and whole.count(b"\ndata: {") == gaps - (payloads[-1] == DONE):
+            if whole.count(b"\n") == 2 * gaps and whole.count(b"\ndata: {") == gaps - (
+                payloads[-1] == DONE
+            ):
                 return payloads
         return [_data(block) for block in whole.split(b"\n\n")]
 
@@ -75,7 +77,18 @@ class AwsEventStream(Framing):
     """AWS's binary frames. An event becomes `{type: payload}`, and another protocol's chunk is unwrapped."""
 
     _PRELUDE, _CHECKSUM = 12, 4
-    _VALUE_SIZES = (0, 0, 1, 2, 4, 8, None, None, 8, 16)  # by a header's type; None: its length comes first
+    _VALUE_SIZES = (
+        0,
+        0,
+        1,
+        2,
+        4,
+        8,
+        None,
+        None,
+        8,
+        16,
+    )  # by a header's type; None: its length comes first
     _broken = False
 
     def feed(self, data: bytes) -> list[bytes]:
@@ -98,7 +111,11 @@ class AwsEventStream(Framing):
 
     def _headers(self, data: bytes) -> dict[bytes, str]:
         headers, at = {}, 0
-        while at < len(data) and (kind_at := at + 1 + data[at]) < len(data) and data[kind_at] < len(self._VALUE_SIZES):
+        while (
+            at < len(data)
+            and (kind_at := at + 1 + data[at]) < len(data)
+            and data[kind_at] < len(self._VALUE_SIZES)
+        ):
             key, size, at = data[at + 1 : kind_at], self._VALUE_SIZES[data[kind_at]], kind_at + 1
             if size is None:
                 size, at = int.from_bytes(data[at : at + 2]), at + 2
@@ -107,12 +124,18 @@ class AwsEventStream(Framing):
 
     def _event(self, headers: dict[bytes, str], payload: bytes) -> bytes:
         if failure := headers.get(b":exception-type") or headers.get(b":error-code"):
-            reason = headers.get(b":error-message") or lenient_json.error(lenient_json.decode(payload))
-            return lenient_json.encode({"type": "error", "error": f"{failure}: {reason or 'no reason given'}"}).encode()
+            reason = headers.get(b":error-message") or lenient_json.error(
+                lenient_json.decode(payload)
+            )
+            return lenient_json.encode(
+                {"type": "error", "error": f"{failure}: {reason or 'no reason given'}"}
+            ).encode()
         kind = headers.get(b":event-type", "")
         if kind != "chunk":
             return b"{%s:%s}" % (lenient_json.encode(kind).encode(), payload)
         try:
-            return base64.b64decode(lenient_json.text(lenient_json.obj(lenient_json.decode(payload)).get("bytes")))
+            return base64.b64decode(
+                lenient_json.text(lenient_json.obj(lenient_json.decode(payload)).get("bytes"))
+            )
         except ValueError:
             return b""

@@ -8,7 +8,16 @@ from msgspec import Raw
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.interface import MOST_CHOICES, Fold, Protocol, RequestFields, split
 from otel_agent.protocols.lenient_json import Object, count, name, obj, objects, text
-from otel_agent.protocols.types import Charge, Message, ProviderTool, Request, Response, ToolRequest, ToolResult, Usage
+from otel_agent.protocols.types import (
+    Charge,
+    Message,
+    ProviderTool,
+    Request,
+    Response,
+    ToolRequest,
+    ToolResult,
+    Usage,
+)
 
 # Vertex's own clients ask for enums as numbers.
 _FINISH_REASONS = {1: "STOP", 2: "MAX_TOKENS", 3: "SAFETY", 4: "RECITATION", 5: "OTHER"}
@@ -34,7 +43,9 @@ def _parts(content: Any) -> list[Object]:
 
 
 def _read_parts(message: Message, parts: list[Object], separator: str = "") -> Message:
-    message.text = lenient_json.joined_text([part for part in parts if not part.get("thought")], separator)
+    message.text = lenient_json.joined_text(
+        [part for part in parts if not part.get("thought")], separator
+    )
     message.reasoning = lenient_json.joined_text([part for part in parts if part.get("thought")])
     calls: list[tuple[Object, Object]] = []
     for part in parts:
@@ -46,8 +57,12 @@ def _read_parts(message: Message, parts: list[Object], separator: str = "") -> M
         elif answer := obj(part.get("functionResponse") or part.get("function_response")):
             result = answer.get("response")
             failed = bool(obj(result).get("error"))
-            message.tool_results.append(ToolResult(name(answer.get("id")), name(answer.get("name")), result, failed))
-    message.tool_requests = [ToolRequest(name(c.get("id")), c["name"], lenient_json.encode(args)) for c, args in calls]
+            message.tool_results.append(
+                ToolResult(name(answer.get("id")), name(answer.get("name")), result, failed)
+            )
+    message.tool_requests = [
+        ToolRequest(name(c.get("id")), c["name"], lenient_json.encode(args)) for c, args in calls
+    ]
     return message
 
 
@@ -74,18 +89,24 @@ class _Fold(Fold):
         response.id = name(event.get("responseId")) or response.id
         response.model = name(event.get("modelVersion")) or response.model
         response.error = lenient_json.error(event.get("error")) or response.error
-        response.finish_reason = name(obj(event.get("promptFeedback")).get("blockReason")) or response.finish_reason
+        response.finish_reason = (
+            name(obj(event.get("promptFeedback")).get("blockReason")) or response.finish_reason
+        )
         usage = obj(event.get("usageMetadata"))
         if any(key.endswith("TokenCount") for key in usage):
             self._usage = usage
         for other in objects(event.get("candidates")):
             if 0 < (index := count(other.get("index")) or 0) < MOST_CHOICES:
-                self._others.setdefault(index, _Fold()).document({"candidates": [other | {"index": 0}]})
+                self._others.setdefault(index, _Fold()).document(
+                    {"candidates": [other | {"index": 0}]}
+                )
         for candidate in [c for c in objects(event.get("candidates")) if not c.get("index")][:1]:
             self._parts += _parts(candidate.get("content"))
             self.has_token = bool(self._parts)
             if reason := candidate.get("finishReason"):
-                response.finish_reason = name(reason) or _FINISH_REASONS.get(count(reason) or 0, "OTHER")
+                response.finish_reason = name(reason) or _FINISH_REASONS.get(
+                    count(reason) or 0, "OTHER"
+                )
             grounding = obj(candidate.get("groundingMetadata"))
             queries = grounding.get("webSearchQueries")
             self._queries |= dict.fromkeys(filter(name, queries if type(queries) is list else ()))
@@ -111,7 +132,9 @@ class _Fold(Fold):
         complete = self.finished or response.finish_reason is not None
         sent = tokens("prompt") + tokens("toolUsePrompt")
         written = tokens("candidates") + tokens("thoughts") if complete else None
-        response.usage = Usage(sent, written, cache_read=tokens("cachedContent"), reasoning=tokens("thoughts"))
+        response.usage = Usage(
+            sent, written, cache_read=tokens("cachedContent"), reasoning=tokens("thoughts")
+        )
         units: dict[str, int] = {}
         for field, unit in _UNITS.items():
             for detail in objects(usage.get(field)):
@@ -119,23 +142,37 @@ class _Fold(Fold):
                     key = unit.format(modality)
                     units[key] = units.get(key, 0) + (count(detail.get("tokenCount")) or 0)
         if self._queries:  # billed by the query since Gemini 3, and by the request before
-            units["web_searches"] = 1 if re.search(r"gemini-[12]\b", response.model or "") else len(self._queries)
+            units["web_searches"] = (
+                1 if re.search(r"gemini-[12]\b", response.model or "") else len(self._queries)
+            )
         response.charges = [Charge(response.usage, units=units)]
-        tier = name(usage.get("serviceTier")) or text(usage.get("trafficType")).removeprefix("ON_DEMAND_")
+        tier = name(usage.get("serviceTier")) or text(usage.get("trafficType")).removeprefix(
+            "ON_DEMAND_"
+        )
         response.price_context = (("service_tier", tier.lower()),) if tier else ()
 
     def _provider_tools(self) -> list[ProviderTool]:
         tools: list[ProviderTool] = []
         for part in self._parts:
             if code := obj(part.get("executableCode")):
-                tools.append(ProviderTool(name(code.get("id")), "code_execution", {"code": code.get("code")}))
+                tools.append(
+                    ProviderTool(name(code.get("id")), "code_execution", {"code": code.get("code")})
+                )
             elif (result := obj(part.get("codeExecutionResult"))) and tools:
                 tools[-1].result = result.get("output")
                 tools[-1].failed = result.get("outcome") not in ("OUTCOME_OK", 1)
-            elif (call := obj(part.get("toolCall"))) and call.get("toolType") != "GOOGLE_SEARCH_WEB":
-                tools.append(ProviderTool(name(call.get("id")), text(call.get("toolType")).lower(), call.get("args")))
+            elif (call := obj(part.get("toolCall"))) and call.get(
+                "toolType"
+            ) != "GOOGLE_SEARCH_WEB":
+                tools.append(
+                    ProviderTool(
+                        name(call.get("id")), text(call.get("toolType")).lower(), call.get("args")
+                    )
+                )
         if self._queries:
-            tools.append(ProviderTool(None, "google_search", {"queries": list(self._queries)}, self._sources))
+            tools.append(
+                ProviderTool(None, "google_search", {"queries": list(self._queries)}, self._sources)
+            )
         return tools
 
 
@@ -151,7 +188,15 @@ class Gemini(Protocol):
         resource, _, method = path.rpartition(":")
         model = name(resource.rpartition("/models/" if "/models/" in resource else "/")[2])
         system = fields.systemInstruction or fields.system_instruction
-        return Request(self, body, model, method.startswith("stream"), split(fields.contents), system, fields.tools)
+        return Request(
+            self,
+            body,
+            model,
+            method.startswith("stream"),
+            split(fields.contents),
+            system,
+            fields.tools,
+        )
 
     def write_answer(self, response: Response) -> list[Object]:
         return [{"role": "model", "parts": [{"text": response.text}]}]

@@ -14,7 +14,13 @@ from otel_agent.protocols.interface import Fold, Protocol, RequestFields, split
 from otel_agent.protocols.lenient_json import Object, name, obj, objects, text
 from otel_agent.protocols.types import Message, Request, ToolRequest, ToolResult
 
-_SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
+_SCHEMA_FIELDS = (
+    "parameters",
+    "input_schema",
+    "inputSchema",
+    "parametersJsonSchema",
+    "parameters_json_schema",
+)
 
 
 class _Fields(RequestFields):
@@ -22,12 +28,19 @@ class _Fields(RequestFields):
 
 
 def write_message(message: Message) -> Object:
-    parts: list[Object] = [{"type": "reasoning", "content": message.reasoning}] if message.reasoning else []
-    parts += [{"type": "tool_call_response", "id": r.id, "response": r.content} for r in message.tool_results]
+    parts: list[Object] = (
+        [{"type": "reasoning", "content": message.reasoning}] if message.reasoning else []
+    )
+    parts += [
+        {"type": "tool_call_response", "id": r.id, "response": r.content}
+        for r in message.tool_results
+    ]
     parts += text_parts(message.text)
     for request in message.tool_requests:
         arguments = lenient_json.structure(request.arguments)
-        parts.append({"type": "tool_call", "id": request.id, "name": request.name, "arguments": arguments})
+        parts.append(
+            {"type": "tool_call", "id": request.id, "name": request.name, "arguments": arguments}
+        )
     return {"role": message.role, "parts": parts}
 
 
@@ -40,14 +53,24 @@ def tool_definitions(tools: Any) -> list[Object]:
     found = []
     for tool in objects(obj(tools).get("tools", tools)):  # Bedrock has them one level down
         declared = objects(tool.get("functionDeclarations") or tool.get("function_declarations"))
-        for one in declared or [obj(tool.get("function") or tool.get("toolSpec") or tool.get("custom")) or tool]:
+        for one in declared or [
+            obj(tool.get("function") or tool.get("toolSpec") or tool.get("custom")) or tool
+        ]:
             schema = next((one[key] for key in _SCHEMA_FIELDS if key in one), None)
             kind = (
-                "function" if one is not tool or schema is not None else name(tool.get("type")) or next(iter(tool), "")
+                "function"
+                if one is not tool or schema is not None
+                else name(tool.get("type")) or next(iter(tool), "")
             )
-            fields = {"description": one.get("description"), "parameters": obj(schema).get("json", schema)}
+            fields = {
+                "description": one.get("description"),
+                "parameters": obj(schema).get("json", schema),
+            }
             if kind != "cachePoint":
-                found.append({"type": kind, "name": one.get("name") or kind} | {k: v for k, v in fields.items() if v})
+                found.append(
+                    {"type": kind, "name": one.get("name") or kind}
+                    | {k: v for k, v in fields.items() if v}
+                )
     return found
 
 
@@ -61,13 +84,17 @@ def response_body(messages: Any) -> bytes:
 
 
 def _content(parts: Any, kind: str, separator: str) -> str:
-    return separator.join(text(part.get("content")) for part in objects(parts) if part.get("type") == kind)
+    return separator.join(
+        text(part.get("content")) for part in objects(parts) if part.get("type") == kind
+    )
 
 
 class _Fold(Fold):
     def document(self, document: Object) -> None:
         for output in objects(document.get("messages"))[:1]:
-            self.response.saying(GENAI.read_message(output)).finish_reason = name(output.get("finish_reason"))
+            self.response.saying(GENAI.read_message(output)).finish_reason = name(
+                output.get("finish_reason")
+            )
 
 
 class GenAI(Protocol):
@@ -76,7 +103,9 @@ class GenAI(Protocol):
 
     def read_request(self, path: str, body: bytes) -> Request:
         fields = _Fields.of(body)
-        return Request(self, body, messages=split(fields.messages), system=fields.system, tools=fields.tools)
+        return Request(
+            self, body, messages=split(fields.messages), system=fields.system, tools=fields.tools
+        )
 
     def read_message(self, message: Any) -> Message:
         role, parts = obj(message).get("role"), obj(message).get("parts")
@@ -92,7 +121,9 @@ class GenAI(Protocol):
                 read.tool_requests.append(ToolRequest(call_id, text(part.get("name")), arguments))
             elif part.get("type") == "tool_call_response":
                 read.role = "tool"
-                read.tool_results.append(ToolResult(call_id, None, part.get("response", part.get("result"))))
+                read.tool_results.append(
+                    ToolResult(call_id, None, part.get("response", part.get("result")))
+                )
         return read
 
     def read_system(self, system: Any) -> str:

@@ -76,11 +76,17 @@ class Protocol(ABC):
     name: ClassVar[str]
     operation: ClassVar[str] = "chat"
     fold: ClassVar[type[Fold]]
-    chains: ClassVar[bool] = False  # a request may continue an earlier response, in place of resending its history
-    keeps_instructions: ClassVar[bool] = False  # and then it does not resend its system prompt and tools either
+    chains: ClassVar[bool] = (
+        False  # a request may continue an earlier response, in place of resending its history
+    )
+    keeps_instructions: ClassVar[bool] = (
+        False  # and then it does not resend its system prompt and tools either
+    )
     bills_output: ClassVar[bool] = False  # some fees show in the output, and not in the usage
     json_framing: ClassVar[type[Framing] | None] = None  # for a body that starts like a JSON object
-    user_hint: ClassVar[bytes] = b'"user"'  # in every user message but the first, which spares decoding the others
+    user_hint: ClassVar[bytes] = (
+        b'"user"'  # in every user message but the first, which spares decoding the others
+    )
 
     @abstractmethod
     def read_request(self, path: str, body: bytes) -> Request | None:

@@ -25,12 +25,16 @@ _UP_TO_HALF_A_PAIR = re.compile(
 
 def decode(data: bytes | bytearray | msgspec.Raw | str) -> Any:
     """None if it is not JSON."""
-    if type(data) is str and not _MAY_BE_JSON.match(data):  # most tools' results, and failing to parse is slow
+    if type(data) is str and not _MAY_BE_JSON.match(
+        data
+    ):  # most tools' results, and failing to parse is slow
         return None
     return decode_as(_ANY, data)
 
 
-def decode_as(decoder: "msgspec.json.Decoder[T]", data: bytes | bytearray | msgspec.Raw | str) -> T | None:
+def decode_as(
+    decoder: "msgspec.json.Decoder[T]", data: bytes | bytearray | msgspec.Raw | str
+) -> T | None:
     try:
         return decoder.decode(data)
     except (msgspec.ValidationError, RecursionError):
@@ -39,7 +43,9 @@ def decode_as(decoder: "msgspec.json.Decoder[T]", data: bytes | bytearray | msgs
         pass
     # The SDKs accept NaN and half a surrogate pair, so such a call succeeds and is billed.
     try:
-        return decoder.decode(mended(data.encode(errors="replace") if isinstance(data, str) else bytes(data)))
+        return decoder.decode(
+            mended(data.encode(errors="replace") if isinstance(data, str) else bytes(data))
+        )
     except (msgspec.DecodeError, ValueError, RecursionError):
         return None
 
@@ -111,7 +117,11 @@ def count(value: Any) -> int | None:
 
 
 def money(value: Any) -> float | None:
-    return float(value) if type(value) in (int, float) and 0 <= value < 1e15 and math.isfinite(value) else None
+    return (
+        float(value)
+        if type(value) in (int, float) and 0 <= value < 1e15 and math.isfinite(value)
+        else None
+    )
 
 
 def arguments(value: Any) -> str:
@@ -129,13 +139,19 @@ def joined_text(content: Any, separator: str = "") -> str:
     """The text of a string, or of a list of parts."""
     if type(content) is str:
         return content
-    return separator.join(part["text"] for part in objects(content) if type(part.get("text")) is str)
+    return separator.join(
+        part["text"] for part in objects(content) if type(part.get("text")) is str
+    )
 
 
 def text_if_plain(content: Any) -> Any:
     """A tool's result: its text if it has only text parts, else as it is."""
     parts = objects(content)
-    return joined_text(parts, "\n") if parts and all(type(part.get("text")) is str for part in parts) else content
+    return (
+        joined_text(parts, "\n")
+        if parts and all(type(part.get("text")) is str for part in parts)
+        else content
+    )
 
 
 def error(value: Any) -> str | None:

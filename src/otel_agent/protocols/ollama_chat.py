@@ -6,16 +6,28 @@ from otel_agent.protocols import lenient_json
 from otel_agent.protocols.framing import JsonLines
 from otel_agent.protocols.interface import Fold, Protocol, RequestFields
 from otel_agent.protocols.lenient_json import Object, count, name, obj, objects, text
-from otel_agent.protocols.types import Charge, Message, Request, Response, ToolRequest, ToolResult, Usage
+from otel_agent.protocols.types import (
+    Charge,
+    Message,
+    Request,
+    Response,
+    ToolRequest,
+    ToolResult,
+    Usage,
+)
 
 
 def _read_pieces(pieces: list[Object]) -> Message:
-    said, thought = ("".join(text(piece.get(key)) for piece in pieces) for key in ("content", "thinking"))
+    said, thought = (
+        "".join(text(piece.get(key)) for piece in pieces) for key in ("content", "thinking")
+    )
     message = Message("assistant", said, thought)
     for call in (call for piece in pieces for call in objects(piece.get("tool_calls"))):
         function = obj(call.get("function"))
         arguments = lenient_json.arguments(function.get("arguments"))
-        message.tool_requests.append(ToolRequest(name(call.get("id")), text(function.get("name")), arguments))
+        message.tool_requests.append(
+            ToolRequest(name(call.get("id")), text(function.get("name")), arguments)
+        )
     return message
 
 
@@ -35,7 +47,9 @@ class _Fold(Fold):
             counts = count(document.get("prompt_eval_count")), count(document.get("eval_count"))
             if counts != (None, None):  # a count of zero is left out
                 response.usage = Usage(
-                    counts[0] or 0, counts[1] or 0, count(document.get("prompt_eval_cached_count")) or 0
+                    counts[0] or 0,
+                    counts[1] or 0,
+                    count(document.get("prompt_eval_cached_count")) or 0,
                 )
                 response.charges = [Charge(response.usage)]
 
@@ -52,7 +66,14 @@ class OllamaChat(Protocol):
         fields = RequestFields.of(body)
         if not name(fields.model) or not fields.messages:  # many applications have an /api/chat
             return None
-        return Request(self, body, fields.model, fields.stream is not False, fields.messages, tools=fields.tools)
+        return Request(
+            self,
+            body,
+            fields.model,
+            fields.stream is not False,
+            fields.messages,
+            tools=fields.tools,
+        )
 
     def read_message(self, message: Any) -> Message:
         message = obj(message)
@@ -61,5 +82,7 @@ class OllamaChat(Protocol):
             return _read_pieces([message])
         if role == "tool":
             tool = name(message.get("tool_name") or message.get("name"))
-            return Message("tool", tool_results=[ToolResult(name(message.get("tool_call_id")), tool, content)])
+            return Message(
+                "tool", tool_results=[ToolResult(name(message.get("tool_call_id")), tool, content)]
+            )
         return Message("system" if role == "system" else "user", text(content))

@@ -9,7 +9,14 @@ from otel_agent.protocols.framing import DONE
 from otel_agent.protocols.interface import MOST_CHOICES, Fold, Protocol, RequestFields
 from otel_agent.protocols.lenient_json import Object, name, obj, objects, text
 from otel_agent.protocols.openai_usage import read_usage
-from otel_agent.protocols.types import Message, ProviderTool, Request, Response, ToolRequest, ToolResult
+from otel_agent.protocols.types import (
+    Message,
+    ProviderTool,
+    Request,
+    Response,
+    ToolRequest,
+    ToolResult,
+)
 
 
 class _Words(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -68,7 +75,11 @@ class ChatFold(Fold):
             except (msgspec.DecodeError, ValueError, RecursionError):
                 self.finished |= payload.startswith(DONE)
             else:
-                if self.has_token and chunk.model == self.response.model and chunk.service_tier == self._tier:
+                if (
+                    self.has_token
+                    and chunk.model == self.response.model
+                    and chunk.service_tier == self._tier
+                ):
                     self._text.append(chunk.choices[0].delta.content)
                     continue
             if payload[:1] == b"{":
@@ -81,10 +92,17 @@ class ChatFold(Fold):
 
     def result(self) -> Response:
         response = self.response
-        response.text, response.reasoning = "".join(self._text) or "".join(self._transcript), "".join(self._reasoning)
+        response.text, response.reasoning = (
+            "".join(self._text) or "".join(self._transcript),
+            "".join(self._reasoning),
+        )
         if self._others:
-            response.other_choices = [self._others[index].result() for index in sorted(self._others)]
-        response.tool_requests = [ToolRequest(r.id, r.name, "".join(pieces)) for r, pieces in self._requests if r.name]
+            response.other_choices = [
+                self._others[index].result() for index in sorted(self._others)
+            ]
+        response.tool_requests = [
+            ToolRequest(r.id, r.name, "".join(pieces)) for r, pieces in self._requests if r.name
+        ]
         response.provider_tools = list(self._executed.values())
         response.price_context = (("service_tier", self._tier),) if self._tier else ()
         if self._usage:
@@ -114,8 +132,13 @@ class ChatFold(Fold):
         for call in objects(message.get("tool_calls")):
             self._tool_call(call, whole)
         for tool in objects(message.get("executed_tools")):  # Groq
-            arguments, call_id = lenient_json.structure(tool.get("arguments")), str(tool.get("index"))
-            self._executed[call_id] = ProviderTool(None, text(tool.get("type")), arguments, tool.get("output"))
+            arguments, call_id = (
+                lenient_json.structure(tool.get("arguments")),
+                str(tool.get("index")),
+            )
+            self._executed[call_id] = ProviderTool(
+                None, text(tool.get("type")), arguments, tool.get("output")
+            )
         if function := obj(message.get("function_call")):
             self._tool_call({"function": function}, whole)
 
@@ -124,7 +147,9 @@ class ChatFold(Fold):
         response.id = response.id or name(event.get("id"))
         response.model = name(event.get("model")) or response.model
         response.error = lenient_json.error(event.get("error")) or response.error
-        self._usage = obj(event.get("usage")) or obj(obj(event.get("x_groq")).get("usage")) or self._usage
+        self._usage = (
+            obj(event.get("usage")) or obj(obj(event.get("x_groq")).get("usage")) or self._usage
+        )
         self._tier = name(event.get("service_tier")) or self._tier
 
     def _choice(self, index: int, choice: Object, *, whole: bool) -> None:
@@ -133,19 +158,29 @@ class ChatFold(Fold):
                 self._others.setdefault(index, ChatFold())._choice(0, choice, whole=whole)
             return
         self.add(obj(choice.get("message" if whole else "delta")), whole=whole)
-        self.response.finish_reason = name(choice.get("finish_reason")) or self.response.finish_reason
+        self.response.finish_reason = (
+            name(choice.get("finish_reason")) or self.response.finish_reason
+        )
         self.response.error = self.response.error or lenient_json.error(choice.get("error"))
 
     def _tool_call(self, call: Object, whole: bool) -> None:
         self.has_token = True
         function = obj(call.get("function") or call.get("custom"))
-        index, call_id, tool = lenient_json.count(call.get("index")), name(call.get("id")), text(function.get("name"))
+        index, call_id, tool = (
+            lenient_json.count(call.get("index")),
+            name(call.get("id")),
+            text(function.get("name")),
+        )
         piece = lenient_json.arguments(function.get("arguments", function.get("input")))
         entry = None if whole else self._by_index.get(index)
         # Without a usable index, a new call shows by its id, or else by its name.
         if entry and call_id and entry[0].id:
             entry = None if tool and call_id != entry[0].id else entry
-        elif entry and entry[0].name and (bool(tool) if index is None else _starts_anew(entry, tool, piece, call)):
+        elif (
+            entry
+            and entry[0].name
+            and (bool(tool) if index is None else _starts_anew(entry, tool, piece, call))
+        ):
             tool, entry = tool or entry[0].name, None
         if entry is None:
             entry = self._by_index[index] = (ToolRequest(call_id, ""), [])
@@ -163,8 +198,12 @@ def _starts_anew(entry: tuple[ToolRequest, list[str]], tool: str, piece: str, ca
     request, pieces = entry
     if tool and tool != request.name:
         return bool(pieces) or "type" in call
-    is_between_objects = piece.lstrip()[:1] == "{" and bool(pieces) and pieces[-1].rstrip()[-1:] == "}"
-    return is_between_objects and not request.id and lenient_json.decode("".join(pieces)) is not None
+    is_between_objects = (
+        piece.lstrip()[:1] == "{" and bool(pieces) and pieces[-1].rstrip()[-1:] == "}"
+    )
+    return (
+        is_between_objects and not request.id and lenient_json.decode("".join(pieces)) is not None
+    )
 
 
 class OpenAIChat(Protocol):
@@ -174,7 +213,9 @@ class OpenAIChat(Protocol):
     def read_request(self, path: str, body: bytes) -> Request | None:
         fields = RequestFields.of(body)
         model = name(fields.model) or azure_deployment(path)
-        return Request(self, body, model, fields.stream is True, fields.messages or [], tools=fields.tools)
+        return Request(
+            self, body, model, fields.stream is True, fields.messages or [], tools=fields.tools
+        )
 
     def read_message(self, message: Any) -> Message:
         message = obj(message)
@@ -185,5 +226,11 @@ class OpenAIChat(Protocol):
             return fold.result().message
         if role in ("tool", "function"):
             call_id, tool = name(message.get("tool_call_id")), name(message.get("name"))
-            return Message("tool", tool_results=[ToolResult(call_id, tool, lenient_json.text_if_plain(content))])
-        return Message("system" if role in ("system", "developer") else "user", lenient_json.joined_text(content, "\n"))
+            return Message(
+                "tool",
+                tool_results=[ToolResult(call_id, tool, lenient_json.text_if_plain(content))],
+            )
+        return Message(
+            "system" if role in ("system", "developer") else "user",
+            lenient_json.joined_text(content, "\n"),
+        )

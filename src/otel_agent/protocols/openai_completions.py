@@ -17,7 +17,9 @@ class _Fold(ChatFold):
 
 
 def _as_chat(document: Object, field: str) -> Object:
-    choices = [one | {field: {"content": one.get("text")}} for one in objects(document.get("choices"))]
+    choices = [
+        one | {field: {"content": one.get("text")}} for one in objects(document.get("choices"))
+    ]
     return document | {"choices": choices}
 
 
@@ -29,7 +31,11 @@ class OpenAICompletions(OpenAIChat):
     def read_request(self, path: str, body: bytes) -> Request | None:
         fields = RequestFields.of(body)
         model = name(fields.model) or azure_deployment(path)
-        return Request(self, body, model, fields.stream is True, [fields.prompt]) if model and fields.prompt else None
+        return (
+            Request(self, body, model, fields.stream is True, [fields.prompt])
+            if model and fields.prompt
+            else None
+        )
 
     def read_message(self, message: Any) -> Message:
         prompts = message if type(message) is list else [message]

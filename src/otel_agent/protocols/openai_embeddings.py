@@ -33,8 +33,13 @@ class _Fold(Fold):
         response, usage = self.response, obj(document.get("usage"))
         response.id, response.model = name(document.get("id")), name(document.get("model"))
         response.error = lenient_json.error(document.get("error"))
-        tokens = usage.get("prompt_tokens") or usage.get("total_tokens") or usage.get("prompt_tokens")
-        read_usage(response, usage | {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens})
+        tokens = (
+            usage.get("prompt_tokens") or usage.get("total_tokens") or usage.get("prompt_tokens")
+        )
+        read_usage(
+            response,
+            usage | {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens},
+        )
 
 
 class OpenAIEmbeddings(Protocol):
@@ -46,7 +51,9 @@ class OpenAIEmbeddings(Protocol):
         fields = RequestFields.of(body)
         model = name(fields.model) or azure_deployment(path)
         # One message, however many inputs: they can be thousands of token ids.
-        return Request(self, body, model, messages=[fields.input]) if model and fields.input else None
+        return (
+            Request(self, body, model, messages=[fields.input]) if model and fields.input else None
+        )
 
     def read_message(self, message: Any) -> Message:
         inputs = message if type(message) is list else [message]

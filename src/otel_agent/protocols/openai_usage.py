@@ -31,30 +31,45 @@ def read_usage(response: Response, usage: Object, units: dict[str, int] | None =
         or usage.get("cache_creation_input_tokens")
     )
     gap = (count(usage.get("total_tokens")) or 0) - input_tokens - (output_tokens or 0)
-    if gap > 0 and gap == (cache_read or 0) + (cache_write or 0) and output_tokens is not None and gap != reasoning:
+    if (
+        gap > 0
+        and gap == (cache_read or 0) + (cache_write or 0)
+        and output_tokens is not None
+        and gap != reasoning
+    ):
         input_tokens += gap  # some gateways leave the cache out of the input, as Anthropic does
     elif gap > 0 and output_tokens is not None and reasoning in (0, gap):
         # Gemini and xAI leave thoughts out of the output count, though they bill them as output.
         output_tokens, reasoning = output_tokens + gap, gap
     elif gap >= 0 and output_tokens is None:
         output_tokens = gap
-    response.usage = Usage(input_tokens, output_tokens, cache_read or 0, cache_write or 0, reasoning)
+    response.usage = Usage(
+        input_tokens, output_tokens, cache_read or 0, cache_write or 0, reasoning
+    )
     if not input_tokens and not output_tokens and (response.text or response.tool_requests):
         return  # a server that does not count
     priced = {unit: n for unit, n in (units or {}).items() if n}
     for unit, details in (("input_{}_tokens", into), ("output_{}_tokens", out)):
         priced |= _modalities(unit, details)
     priced |= _modalities("cache_{}_read_tokens", obj(into.get("cached_tokens_details")))
-    response.charges = [Charge(response.usage, None, _long_cache_write(into) if cache_write else 0, priced)]
+    response.charges = [
+        Charge(response.usage, None, _long_cache_write(into) if cache_write else 0, priced)
+    ]
 
 
 def _modalities(unit: str, details: Object) -> dict[str, int]:
-    return {unit.format(kind): n for kind, key in _MODALITIES if key in details and (n := count(details[key]))}
+    return {
+        unit.format(kind): n
+        for kind, key in _MODALITIES
+        if key in details and (n := count(details[key]))
+    }
 
 
 def _long_cache_write(details: Object) -> int:
     openais = obj(details.get("cache_write_tokens_details")).get("ttl_12h_tokens")
-    anthropics = obj(details.get("cache_creation_token_details")).get("ephemeral_1h_input_tokens")  # through LiteLLM
+    anthropics = obj(details.get("cache_creation_token_details")).get(
+        "ephemeral_1h_input_tokens"
+    )  # through LiteLLM
     return count(openais or anthropics) or 0
 
 
@@ -67,7 +82,9 @@ def _read_stated_cost(response: Response, usage: Object) -> None:
     elif usage.get("is_byok") is not True:
         response.stated_cost = cost
     # With the customer's own key, OpenRouter's cost is only its fee.
-    elif (upstream := money(obj(usage.get("cost_details")).get("upstream_inference_cost"))) is not None:
+    elif (
+        upstream := money(obj(usage.get("cost_details")).get("upstream_inference_cost"))
+    ) is not None:
         response.stated_cost = cost + upstream
     else:
         response.stated_fee = cost

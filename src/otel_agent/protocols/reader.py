@@ -20,7 +20,9 @@ _END_BYTES = 64 << 10
 _LAST_EVENTS = 8
 _MOST_FIELDS = 100
 _NEXT_FIELD = re.compile(rb',\s*"')
-_SSE_STARTS = dict.fromkeys((b"d", b"e", b"i", b"r", b":"), ServerSentEvents)  # data, event, id, retry, a comment
+_SSE_STARTS = dict.fromkeys(
+    (b"d", b"e", b"i", b"r", b":"), ServerSentEvents
+)  # data, event, id, retry, a comment
 
 # For a metered reader
 _MAX_VALUES = 2_000_000
@@ -33,7 +35,12 @@ _BYTES_A_CHARACTER = 4
 
 class BodyReader:
     def __init__(
-        self, protocol: Protocol, status: int = 200, content_encoding: str = "", *, eager: bool = True
+        self,
+        protocol: Protocol,
+        status: int = 200,
+        content_encoding: str = "",
+        *,
+        eager: bool = True,
     ) -> None:
         """When `eager`, it reads each chunk at once until the first token."""
         self._eager, self._protocol = eager, protocol
@@ -101,9 +108,17 @@ class BodyReader:
         if self.cut and not self._events and self._protocol.bills_output:
             response.charges = []
         if self._status >= 400 and not response.error:
-            response.error = self.body[:65536].decode(errors="replace").strip() or f"HTTP {self._status}"
-        elif at_end and self._status < 300 and not (response.error or self.fold.finished or self._skipped):
-            reason = "the stream ended before its last event" if understood else "the body is not JSON"
+            response.error = (
+                self.body[:65536].decode(errors="replace").strip() or f"HTTP {self._status}"
+            )
+        elif (
+            at_end
+            and self._status < 300
+            and not (response.error or self.fold.finished or self._skipped)
+        ):
+            reason = (
+                "the stream ended before its last event" if understood else "the body is not JSON"
+            )
             response.error = self._broken or reason
         return response
 
@@ -156,7 +171,13 @@ class MeteredReader(BodyReader):
     """
 
     def __init__(
-        self, meter: excerpts.Meter, protocol: Protocol, status: int, content_encoding: str, *, eager: bool
+        self,
+        meter: excerpts.Meter,
+        protocol: Protocol,
+        status: int,
+        content_encoding: str,
+        *,
+        eager: bool,
     ) -> None:
         super().__init__(protocol, status, content_encoding, eager=eager)
         self._meter = meter
@@ -189,7 +210,9 @@ class MeteredReader(BodyReader):
     def _take(self, data: bytes) -> None:
         super()._take(data)
         framing_bytes = self._events.held if self._events else 0
-        self._meter.held_bytes = self._kept_bytes + framing_bytes + _BYTES_A_CHARACTER * self._text_bytes
+        self._meter.held_bytes = (
+            self._kept_bytes + framing_bytes + _BYTES_A_CHARACTER * self._text_bytes
+        )
         self._meter.body_bytes = min(self._taken, self._max_kept_bytes)
 
     def _keep(self, data: bytes) -> None:
@@ -207,7 +230,9 @@ class MeteredReader(BodyReader):
 
     def _read_events(self, payloads: list[bytes]) -> None:
         if self._text_bytes > excerpts.MAX_TEXT_BYTES or self._taken > _MOST_READ_BYTES:
-            self._last_events.extend(self._excerpt(payload, _BULK_BYTES) for payload in payloads[-_LAST_EVENTS:])
+            self._last_events.extend(
+                self._excerpt(payload, _BULK_BYTES) for payload in payloads[-_LAST_EVENTS:]
+            )
             return
         if self._taken > _BULK_BYTES:  # which spares most streams the counting
             self._count_text(payloads)
@@ -237,7 +262,9 @@ class MeteredReader(BodyReader):
         return bytes(excerpts.shortened(document, max_bytes))
 
 
-def reader_for(protocol: Protocol, status: int, content_encoding: str, *, eager: bool) -> BodyReader:
+def reader_for(
+    protocol: Protocol, status: int, content_encoding: str, *, eager: bool
+) -> BodyReader:
     """Return a reader for a response. It is metered if this context reads excerpts."""
     meter = excerpts.meter.get()
     if meter is None:
@@ -247,9 +274,16 @@ def reader_for(protocol: Protocol, status: int, content_encoding: str, *, eager:
 
 def _outer_fields(head: bytes, end: bytes) -> bytes:
     """The fields of a huge JSON object that stand whole at its start or its end, as the model and the usage do."""
-    firsts = (head[: comma.start()] + b"}" for comma in reversed(list(_NEXT_FIELD.finditer(head))[:_MOST_FIELDS]))
-    lasts = (b"{" + end[comma.start() + 1 :] for comma in list(_NEXT_FIELD.finditer(end))[-_MOST_FIELDS:])
-    first, last = (next(filter(None, map(lenient_json.decode, parts)), None) for parts in (firsts, lasts))
+    firsts = (
+        head[: comma.start()] + b"}"
+        for comma in reversed(list(_NEXT_FIELD.finditer(head))[:_MOST_FIELDS])
+    )
+    lasts = (
+        b"{" + end[comma.start() + 1 :] for comma in list(_NEXT_FIELD.finditer(end))[-_MOST_FIELDS:]
+    )
+    first, last = (
+        next(filter(None, map(lenient_json.decode, parts)), None) for parts in (firsts, lasts)
+    )
     return lenient_json.encode(lenient_json.obj(first) | lenient_json.obj(last)).encode()
 
 

@@ -14,10 +14,19 @@ _OPTIONS: dict[str, tuple[type, tuple[str, ...]]] = {
     "gen_ai.request.choice.count": (int, ("n", "candidateCount")),
     "gen_ai.request.max_tokens": (
         int,
-        ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens", "maxTokens", "num_predict"),
+        (
+            "max_tokens",
+            "max_completion_tokens",
+            "max_output_tokens",
+            "maxOutputTokens",
+            "maxTokens",
+            "num_predict",
+        ),
     ),
 }
-_BY_SPELLING = {spelling: (key, kind) for key, (kind, spellings) in _OPTIONS.items() for spelling in spellings}
+_BY_SPELLING = {
+    spelling: (key, kind) for key, (kind, spellings) in _OPTIONS.items() for spelling in spellings
+}
 _GROUPS = ("generationConfig", "generation_config", "inferenceConfig", "options")
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 

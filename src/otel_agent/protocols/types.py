@@ -35,7 +35,9 @@ class Charge(Struct):
 
     usage: Usage
     model: str | None = None  # None: the call's own
-    long_cache_write: int = 0  # of the cache writes: those for an hour at Anthropic, or for 12 hours at OpenAI
+    long_cache_write: int = (
+        0  # of the cache writes: those for an hour at Anthropic, or for 12 hours at OpenAI
+    )
     units: dict[str, int] = {}  # anything else that has a price, by its name in genai-prices
 
 
@@ -103,10 +105,18 @@ class Response(Struct):
 
     @property
     def function_requests(self) -> list[dict[str, str | None]]:
-        return [{"id": request.id, "name": request.name} for request in self.tool_requests if not request.built_in]
+        return [
+            {"id": request.id, "name": request.name}
+            for request in self.tool_requests
+            if not request.built_in
+        ]
 
     def saying(self, message: Message) -> "Response":
-        self.text, self.reasoning, self.tool_requests = message.text, message.reasoning, message.tool_requests
+        self.text, self.reasoning, self.tool_requests = (
+            message.text,
+            message.reasoning,
+            message.tool_requests,
+        )
         return self
 
 
@@ -144,7 +154,9 @@ class Request(Struct):
             return lenient_json.decode(self.messages[index])
         if self._excerpt_bytes is None:
             self._excerpt_bytes = self._share_out_excerpts()
-        return lenient_json.decode(excerpts.shortened(self.messages[index], self._excerpt_bytes[index]))
+        return lenient_json.decode(
+            excerpts.shortened(self.messages[index], self._excerpt_bytes[index])
+        )
 
     def _reads_excerpts(self) -> bool:
         # The body is empty in a request that stands for a part of another.
@@ -168,7 +180,9 @@ class Request(Struct):
         tail = []
         for index in reversed(range(len(self.messages))):
             document = self._document(index)
-            if type(document) is dict and document.get("role") == "assistant":  # which spares reading it
+            if (
+                type(document) is dict and document.get("role") == "assistant"
+            ):  # which spares reading it
                 break
             if (message := self._read(document)).role == "assistant":
                 break
@@ -178,21 +192,35 @@ class Request(Struct):
     def results_before(self, tail: list[Message], most_messages: int) -> list[ToolResult]:
         """Some programs put each result right after its call, and some begin the model's answer for it."""
         end = len(self.messages) - len(tail)
-        return [result for i in range(max(0, end - most_messages), end) for result in self.message(i).tool_results]
+        return [
+            result
+            for i in range(max(0, end - most_messages), end)
+            for result in self.message(i).tool_results
+        ]
 
     def newest_user_text(self) -> str | None:
         hint = self.protocol.user_hint
         last = b"".join(self.messages).rfind(hint)  # an agent's question is often far back
         stop = bisect.bisect(list(itertools.accumulate(map(len, self.messages))), last) + 1
-        indexes = (i for i in reversed(range(len(self.messages))[:stop]) if i == 0 or hint in bytes(self.messages[i]))
+        indexes = (
+            i
+            for i in reversed(range(len(self.messages))[:stop])
+            if i == 0 or hint in bytes(self.messages[i])
+        )
         messages = map(self.message, indexes)
-        return next((message.text for message in messages if message.role == "user" and message.text), None)
+        return next(
+            (message.text for message in messages if message.role == "user" and message.text), None
+        )
 
     def system_text(self, tail: Sequence[Message] = ()) -> str | None:
         """A `tail` that is all the messages spares reading them again."""
         system = excerpts.shortened(self.system) if self._reads_excerpts() else self.system
         texts = [self.protocol.read_system(lenient_json.decode(system))] if system else []
-        for message in tail if len(tail) == len(self.messages) else map(self.message, range(len(self.messages))):
+        for message in (
+            tail
+            if len(tail) == len(self.messages)
+            else map(self.message, range(len(self.messages)))
+        ):
             if message.role != "system":
                 break
             texts.append(message.text)

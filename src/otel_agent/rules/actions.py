@@ -14,16 +14,26 @@ _MOST_CHARACTERS = 200_000  # from the end of a reply
 _MOST_TAGS = 200
 _MOST_AFTERWORD = 20  # characters after an action that still ends its reply, such as a stop word
 
-_FENCE = re.compile(r"```[ \t]*([\w+#.-]{0,40}+)[^\n`]{0,200}+\n(.*?)(?:\n[ \t]*```|```(?!\w)|\Z)", re.S)
+_FENCE = re.compile(
+    r"```[ \t]*([\w+#.-]{0,40}+)[^\n`]{0,200}+\n(.*?)(?:\n[ \t]*```|```(?!\w)|\Z)", re.S
+)
 _LABEL = re.compile(r"^[ \t*#>]*(action|tool|command)(?: ?\d+)?\**:\**[ \t]*", re.I | re.M)
-_INPUT = re.compile(r"\s*\**(?:(?:action|tool)[ _]?\d* ?)?(?:input|arguments|args|parameters)(?: \d+)?\**:\**", re.I)
+_INPUT = re.compile(
+    r"\s*\**(?:(?:action|tool)[ _]?\d* ?)?(?:input|arguments|args|parameters)(?: \d+)?\**:\**", re.I
+)
 _NEXT_LABEL = re.compile(r"^(?:observation|thought|pause)\b", re.I | re.M)
 _CALL = re.compile(r"([A-Za-z_][\w.-]{0,63})(?:\[(.*)\]|\((.*)\)|:\s+(.+))", re.S)
 _NAME = re.compile(r"[A-Za-z_][\w.-]{0,63}")
-_OPENING_TAG = re.compile(r"""^[ \t]*<([\w:-]+)(?:(?:=| name=)["']?([\w.-]+))?[^<>\n]{0,200}>""", re.M)
+_OPENING_TAG = re.compile(
+    r"""^[ \t]*<([\w:-]+)(?:(?:=| name=)["']?([\w.-]+))?[^<>\n]{0,200}>""", re.M
+)
 _CLOSING_TAG = re.compile(r"</([\w:-]+)>")
-_CHILD = re.compile(r"""\s*<([\w:-]+)(?:(?:=| name=)["']?([\w.-]+))?[^<>\n]{0,200}>(.*?)</\1>""", re.S)
-_TAG_OF_AN_ACTION = re.compile(r"tool|function|invoke|exec|action|command|code|bash|shell|python|sql|search", re.I)
+_CHILD = re.compile(
+    r"""\s*<([\w:-]+)(?:(?:=| name=)["']?([\w.-]+))?[^<>\n]{0,200}>(.*?)</\1>""", re.S
+)
+_TAG_OF_AN_ACTION = re.compile(
+    r"tool|function|invoke|exec|action|command|code|bash|shell|python|sql|search", re.I
+)
 _TAG_THAT_WRAPS = re.compile(r"(\w+:)?(use_)?(tool|function|action)s?(_(calls?|use|code))?", re.I)
 _JSON_START = re.compile(r"^[ \t]*\{", re.M)
 # What the model says to the person, or to itself
@@ -39,8 +49,25 @@ _LANGUAGES = {
     "sql": ("query", re.compile(r"(my|postgre|pg|t)?sql(ite)?")),
 }
 _NAME_KEYS = ("tool_name", "tool", "function", "action", "command", "name")
-_ARGUMENT_KEYS = ("args", "arguments", "parameters", "params", "input", "action_input", "tool_input", "tool_args")
-_HOLDER_KEYS = (*_NAME_KEYS[1:-1], "tool_call", "function_call", "use_tool", "tool_calls", "actions", "commands")
+_ARGUMENT_KEYS = (
+    "args",
+    "arguments",
+    "parameters",
+    "params",
+    "input",
+    "action_input",
+    "tool_input",
+    "tool_args",
+)
+_HOLDER_KEYS = (
+    *_NAME_KEYS[1:-1],
+    "tool_call",
+    "function_call",
+    "use_tool",
+    "tool_calls",
+    "actions",
+    "commands",
+)
 _MUSING_KEY = re.compile(r"thought|think|reason|plan|analysis|explanation|rationale", re.I)
 
 
@@ -48,7 +75,9 @@ class Action(Struct, frozen=True):
     name: str
     arguments: Any
     text: str = ""  # as the reply has it
-    form: str = ""  # what marks it as an action, and a prompt would show: "```bash", "<code", "action:"
+    form: str = (
+        ""  # what marks it as an action, and a prompt would show: "```bash", "<code", "action:"
+    )
     is_code: bool = False  # people are shown code too, so it need not be meant for a program
     ends_reply: bool = True
 
@@ -60,7 +89,9 @@ class Action(Struct, frozen=True):
 
 def read(reply: str) -> Action | None:
     text = reply[-_MOST_CHARACTERS:].rpartition("</think>")[2].strip()
-    if not (":" in text or "<" in text or "```" in text or text.endswith((")", "]"))):  # as most answers
+    if not (
+        ":" in text or "<" in text or "```" in text or text.endswith((")", "]"))
+    ):  # as most answers
         return None
     return _labelled(text) or _tagged(text) or _fenced(text) or _json(text) or _last_line(text)
 
@@ -87,8 +118,12 @@ def _labelled(text: str) -> Action | None:
     if "```" in more or not name:
         return None
     if _NAME.fullmatch(name) or _NO_TOOL.fullmatch(name):
-        return Action(name, _arguments(more), rest, form, ends_reply=not more or more.startswith("{"))
-    return Action(GENERIC, {"input": name}, line, form, is_code=True, ends_reply=len(more) <= _MOST_AFTERWORD)
+        return Action(
+            name, _arguments(more), rest, form, ends_reply=not more or more.startswith("{")
+        )
+    return Action(
+        GENERIC, {"input": name}, line, form, is_code=True, ends_reply=len(more) <= _MOST_AFTERWORD
+    )
 
 
 def _tagged(text: str) -> Action | None:
@@ -123,7 +158,11 @@ def _element(tag: str, name: str | None, body: str) -> tuple[str, Any]:
         if tag == "code":  # it names no language, and the agents that ask for it run Python
             return "python", {"code": body}
         return name or tag, children or _arguments(body)
-    return _named_in(children or lenient_json.decode(body)) or _call(body) or (GENERIC, {"input": body})
+    return (
+        _named_in(children or lenient_json.decode(body))
+        or _call(body)
+        or (GENERIC, {"input": body})
+    )
 
 
 def _fenced(text: str) -> Action | None:
@@ -136,7 +175,11 @@ def _fenced(text: str) -> Action | None:
     language, ends = last[1].lower(), len(text) - last.end() <= _MOST_AFTERWORD
     if language in ("json", "") and (inner := _json(last[2].strip())):
         return Action(inner.name, inner.arguments, inner.text, inner.form, ends_reply=ends)
-    known = ((name, key) for name, (key, spellings) in _LANGUAGES.items() if spellings.fullmatch(language))
+    known = (
+        (name, key)
+        for name, (key, spellings) in _LANGUAGES.items()
+        if spellings.fullmatch(language)
+    )
     name, key = next(known, (language or GENERIC, "input"))
     code = "\n".join(block[2].strip("\r\n") for block in blocks if block[1].lower() == language)
     return Action(name, {key: code}, last[2].strip(), f"```{name}", is_code=True, ends_reply=ends)
@@ -153,13 +196,21 @@ def _json(text: str) -> Action | None:
 
 def _named_in(value: Any, *, is_held: bool = False) -> tuple[str, Any] | None:
     """The tool and the arguments in a JSON object. `is_held` says that a key such as "command" led to it."""
-    fields = lenient_json.obj(value[0] if is_held and type(value) is list and len(value) == 1 else value)
+    fields = lenient_json.obj(
+        value[0] if is_held and type(value) is list and len(value) == 1 else value
+    )
     arguments = next((fields[key] for key in _ARGUMENT_KEYS if key in fields), None)
     for key in _NAME_KEYS:
-        if (name := lenient_json.name(fields.get(key))) and (key != "name" or is_held or arguments is not None):
+        if (name := lenient_json.name(fields.get(key))) and (
+            key != "name" or is_held or arguments is not None
+        ):
             if arguments is not None:
                 return name[:64], _arguments(arguments)
-            rest = {other: item for other, item in fields.items() if other != key and not _MUSING_KEY.search(other)}
+            rest = {
+                other: item
+                for other, item in fields.items()
+                if other != key and not _MUSING_KEY.search(other)
+            }
             is_name = _NAME.fullmatch(name) or _NO_TOOL.fullmatch(name)
             return (name, rest) if is_name else _call(name) or (GENERIC, {key: name} | rest)
     if is_held:
@@ -172,7 +223,11 @@ def _named_in(value: Any, *, is_held: bool = False) -> tuple[str, Any] | None:
 def _last_line(text: str) -> Action | None:
     """`click[Buy now]`, or `search("x")`."""
     line = text.rpartition("\n")[2].strip("` ")
-    call = _call(line) if line.endswith((")", "]")) and ":" not in line.partition(" ")[0][-1:] else None
+    call = (
+        _call(line)
+        if line.endswith((")", "]")) and ":" not in line.partition(" ")[0][-1:]
+        else None
+    )
     return Action(*call, line, call[0].lower(), is_code=True) if call else None
 
 
@@ -185,4 +240,8 @@ def _arguments(given: Any) -> Any:
     if type(given) is not str:
         return given if type(given) is dict else {"input": given}
     text = block[2].strip() if (block := _FENCE.fullmatch(given.strip())) else given.strip()
-    return (lenient_json.obj(lenient_json.decode(text)) or {"input": text}) if text not in ("", "{}") else {}
+    return (
+        (lenient_json.obj(lenient_json.decode(text)) or {"input": text})
+        if text not in ("", "{}")
+        else {}
+    )

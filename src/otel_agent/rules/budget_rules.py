@@ -65,7 +65,9 @@ class UnpricedModel(NamedTuple):
     response_model: str | None
 
 
-BudgetKey = tuple[BudgetRule, int, str | None]  # with the start of the period, and the user, key, agent or value
+BudgetKey = tuple[
+    BudgetRule, int, str | None
+]  # with the start of the period, and the user, key, agent or value
 
 
 class Reading(NamedTuple):

@@ -76,9 +76,15 @@ def removed(text: str) -> str:
     number = _STEP_NUMBER.match(text[:_REACH])
     if not _ERROR.match(text) and (label := _LABEL.match(text, number.end() if number else 0)):
         text = text[label.end() :].lstrip()
-        if (inner := _LABEL.match(text)) and inner[0].endswith(" returned:"):  # one frame may hold another
+        if (inner := _LABEL.match(text)) and inner[0].endswith(
+            " returned:"
+        ):  # one frame may hold another
             text = text[inner.end() :].lstrip()
-    if text.endswith(">") and (reminder := _REMINDER.search(text)) and text.endswith(f"</{reminder[1]}>"):
+    if (
+        text.endswith(">")
+        and (reminder := _REMINDER.search(text))
+        and text.endswith(f"</{reminder[1]}>")
+    ):
         text = text[: reminder.start()]
     rest, _, last = text.rpartition("\n")
     return (rest if rest and _COUNTER.match(last[:_REACH]) else text).strip()

@@ -29,9 +29,15 @@ _FIGURES = {
 def amount(name: str, value: object) -> Any:
     """Raises ValueError."""
     least = LEAST[name]
-    number = float(value) if isinstance(value, numbers.Number) and hasattr(value, "__float__") else math.nan
+    number = (
+        float(value)
+        if isinstance(value, numbers.Number) and hasattr(value, "__float__")
+        else math.nan
+    )
     if isinstance(value, bool) or not least <= number < math.inf or type(least)(number) != number:
-        raise ValueError(f"expected a {'whole ' * (type(least) is int)}number, {least:g} or more, not {value!r}")
+        raise ValueError(
+            f"expected a {'whole ' * (type(least) is int)}number, {least:g} or more, not {value!r}"
+        )
     return type(least)(number)
 
 
@@ -70,7 +76,9 @@ def maxima(limits: Limits) -> dict[str, float]:
 
 def checked(limits: object) -> Limits | None:
     if limits is not None and not isinstance(limits, Limits):
-        raise TypeError(f"limits: expected Limits(max_cost_usd=..., ...), not a {type(limits).__name__}")
+        raise TypeError(
+            f"limits: expected Limits(max_cost_usd=..., ...), not a {type(limits).__name__}"
+        )
     return limits
 
 
@@ -85,7 +93,12 @@ class LimitExceeded(Refusal):
     """
 
     def __init__(
-        self, message: str, limit: str = "", value: float = 0, maximum: float = 0, trace_id: str | None = None
+        self,
+        message: str,
+        limit: str = "",
+        value: float = 0,
+        maximum: float = 0,
+        trace_id: str | None = None,
     ) -> None:
         super().__init__(message)
         self.limit, self.value, self.maximum, self.trace_id = limit, value, maximum, trace_id

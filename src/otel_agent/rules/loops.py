@@ -12,7 +12,10 @@ from msgspec import Struct
 from otel_agent.rules import tool_results
 from otel_agent.rules.tool_results import Purpose, Vain
 
-REJECTED, REPEATED = "(rejected reply)", "(repeated reply)"  # the names of steps in which no tool ran
+REJECTED, REPEATED = (
+    "(rejected reply)",
+    "(repeated reply)",
+)  # the names of steps in which no tool ran
 
 _LONGEST_CYCLE = 8
 _SAME_STEPS = 3
@@ -39,8 +42,13 @@ class Step(Struct, frozen=True):
 
     @staticmethod
     def of_tool(name: str, arguments: Any, result: Any, failed: bool, turn: Hashable) -> "Step":
-        given, got = (msgspec.json.encode(value, order="deterministic") for value in (arguments, result))
-        vain, purpose = tool_results.judge(name, arguments, result, failed), tool_results.purpose(name, arguments)
+        given, got = (
+            msgspec.json.encode(value, order="deterministic") for value in (arguments, result)
+        )
+        vain, purpose = (
+            tool_results.judge(name, arguments, result, failed),
+            tool_results.purpose(name, arguments),
+        )
         if _NOT_THE_VALUE.search(given) or _NOT_THE_VALUE.search(got):
             return Step(name, turn, vain=vain, purpose=purpose)
         is_edit = purpose == "changes" and len(given) <= _MOST_EDIT_BYTES
@@ -84,7 +92,11 @@ class _VainSeries(Series):
 
     def add(self, step: Step, place: int) -> None:
         """Code that fails in a new way each time is being debugged, which is a weaker sign."""
-        is_new_error = step.vain == "failed" and tool_results.runs_code(step.name) and step.result not in self._results
+        is_new_error = (
+            step.vain == "failed"
+            and tool_results.runs_code(step.name)
+            and step.result not in self._results
+        )
         self._halves += 1 if step.vain == "bare" or (is_new_error and self.places) else 2
         self.places.append(place)
         self._turns.add(step.turn)
@@ -102,7 +114,9 @@ class _VainSeries(Series):
 
 class _Seen(Struct):
     step: Step
-    series: Series | None  # None once something has changed, so that the same again would be no repeat
+    series: (
+        Series | None
+    )  # None once something has changed, so that the same again would be no repeat
     news: int  # how many new steps there had been
     news_before: int  # between the one before it in its series, and it
 
@@ -123,7 +137,11 @@ class Watch:
         if any(fnmatchcase(step.name, pattern) for pattern in self._ignored):
             return []
         step = self._as_undo(step)
-        same = [seen for seen in self._recent if step.action is not None and seen.step.action == step.action]
+        same = [
+            seen
+            for seen in self._recent
+            if step.action is not None and seen.step.action == step.action
+        ]
         earlier = next((seen for seen in reversed(same) if seen.step.result == step.result), None)
         if earlier is None and step.purpose != "thinks":
             self._note_news(step, has_moved_on=bool(same))
@@ -141,10 +159,14 @@ class Watch:
 
     def _as_undo(self, step: Step) -> Step:
         """Edits that each take back the edit before count as one and the same step."""
-        last = next((seen.step for seen in reversed(self._recent) if seen.step.words is not None), None)
+        last = next(
+            (seen.step for seen in reversed(self._recent) if seen.step.words is not None), None
+        )
         is_new = all(seen.step.action != step.action for seen in self._recent)
         if last and is_new and (step.words, step.result) == (last.words, last.result):
-            return Step(step.name, step.turn, hash((step.name, "undo")), step.result, purpose="undoes")
+            return Step(
+                step.name, step.turn, hash((step.name, "undo")), step.result, purpose="undoes"
+            )
         return step
 
     def _note_news(self, step: Step, has_moved_on: bool) -> None:

@@ -33,7 +33,9 @@ class RecordedAnswer(Struct, eq=False):
     number: int  # as `otel-agent calls` counts
     protocol: str
     model: str | None
-    request: Callable[[], bytes]  # put together on demand, as all of them would grow with the square of the run
+    request: Callable[
+        [], bytes
+    ]  # put together on demand, as all of them would grow with the square of the run
     status: int
     body: bytes | None  # None: it was not stored whole
     streamed: bool
@@ -42,14 +44,23 @@ class RecordedAnswer(Struct, eq=False):
     @property
     def headers(self) -> dict[str, str]:
         body = self.body or b""
-        kind = "text/event-stream" if self.streamed and body.lstrip()[:1] not in b"{[" else "application/json"
+        kind = (
+            "text/event-stream"
+            if self.streamed and body.lstrip()[:1] not in b"{["
+            else "application/json"
+        )
         kind = "application/vnd.amazon.eventstream" if body[:1] == b"\0" else kind
         return {"content-type": kind, "content-length": str(len(body)), "retry-after-ms": "1"}
 
 
 class Replay:
     def __init__(
-        self, name: str, load: Callable[[], list[RecordedAnswer]], *, by_order: bool, goes_live: bool = False
+        self,
+        name: str,
+        load: Callable[[], list[RecordedAnswer]],
+        *,
+        by_order: bool,
+        goes_live: bool = False,
     ) -> None:
         """With `goes_live`, the first request that has no answer is sent, and so are all after it."""
         self._name, self._load, self._by_order, self.goes_live = name, load, by_order, goes_live
@@ -93,28 +104,46 @@ class Replay:
             if found is None:
                 raise ReplayError(self._mismatch(sent, list(left)[:_MOST_COMPARED], redact))
             del left[found]
-        if found.protocol != request.protocol.name or (found.status < 300 and found.streamed != request.stream):
+        if found.protocol != request.protocol.name or (
+            found.status < 300 and found.streamed != request.stream
+        ):
             form = f"{'a streamed' if found.streamed else 'a whole'} {found.protocol} response"
-            raise ReplayError(f"call {found.number} of {self._name} has {form}, which does not fit this request")
-        if found.body is not None and found.status < 400 and (rule := redaction_rule_in(found.body)):
+            raise ReplayError(
+                f"call {found.number} of {self._name} has {form}, which does not fit this request"
+            )
+        if (
+            found.body is not None
+            and found.status < 400
+            and (rule := redaction_rule_in(found.body))
+        ):
             raise ReplayError(
                 f"the reply to call {found.number} of {self._name} held a secret, which was redacted ({rule}), "
                 "so the recording does not have the model's words"
             )
         if found.body is None:
-            raise ReplayError(f"the response to call {found.number} of {self._name} was not stored whole")
+            raise ReplayError(
+                f"the response to call {found.number} of {self._name} was not stored whole"
+            )
         return found
 
-    def _mismatch(self, sent: lenient_json.Object, candidates: list[RecordedAnswer], redact: Redact) -> str:
+    def _mismatch(
+        self, sent: lenient_json.Object, candidates: list[RecordedAnswer], redact: Redact
+    ) -> str:
         if not candidates:
             return f"{self._name} has no more calls to answer this request with"
         whole = _canonical(sent)
         recorded = {one: _recorded(one, redact) for one in candidates}
-        nearest = max(recorded, key=lambda one: len(os.path.commonprefix([whole, _canonical(recorded[one])])))
-        place, before, now = next(_differences("", recorded[nearest], sent), ("a number's form", "", ""))
+        nearest = max(
+            recorded, key=lambda one: len(os.path.commonprefix([whole, _canonical(recorded[one])]))
+        )
+        place, before, now = next(
+            _differences("", recorded[nearest], sent), ("a number's form", "", "")
+        )
         start = len(os.path.commonprefix([before, now])) if type(before) is type(now) is str else 0
         change = f"it was {_shown(before, start)}, and now is {_shown(now, start)}"
-        return f"this request differs from call {nearest.number} of {self._name} at {place}: {change}"
+        return (
+            f"this request differs from call {nearest.number} of {self._name} at {place}: {change}"
+        )
 
 
 def redaction_rule_in(stored: bytes) -> str | None:
@@ -146,7 +175,9 @@ def _key(fields: lenient_json.Object) -> bytes:
 def _differences(place: str, before: Any, now: Any) -> Iterator[tuple[str, Any, Any]]:
     if type(before) is type(now) is dict:
         for name in before | now:
-            yield from _differences(f"{place}.{name}".lstrip("."), before.get(name, _NOTHING), now.get(name, _NOTHING))
+            yield from _differences(
+                f"{place}.{name}".lstrip("."), before.get(name, _NOTHING), now.get(name, _NOTHING)
+            )
     elif type(before) is type(now) is list:
         for index in range(max(len(before), len(now))):
             pair = (items[index] if index < len(items) else _NOTHING for items in (before, now))
@@ -159,5 +190,9 @@ def _shown(value: Any, at: int) -> str:
     if value is _NOTHING:
         return "missing"
     text, start = value if type(value) is str else lenient_json.encode(value), max(0, at - _SHOWN)
-    part = "..." * bool(start) + text[start : start + 2 * _SHOWN] + "..." * (len(text) > start + 2 * _SHOWN)
+    part = (
+        "..." * bool(start)
+        + text[start : start + 2 * _SHOWN]
+        + "..." * (len(text) > start + 2 * _SHOWN)
+    )
     return lenient_json.encode(part) if type(value) is str else part

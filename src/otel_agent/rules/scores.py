@@ -17,7 +17,9 @@ class Rating(NamedTuple):
 def rating(name: object, value: object) -> Rating:
     """Raises ValueError."""
     if not isinstance(name, str) or not _fits(name) or re.search("[=<>]", name):
-        raise ValueError(f"its name must be text of at most {MOST_CHARACTERS} characters, without =, < or >")
+        raise ValueError(
+            f"its name must be text of at most {MOST_CHARACTERS} characters, without =, < or >"
+        )
     if getattr(value, "shape", None) == ():  # NumPy's bool is no number
         value = value.item()  # type: ignore[attr-defined]
     if isinstance(value, str) and re.fullmatch(
@@ -28,7 +30,9 @@ def rating(name: object, value: object) -> Rating:
         return Rating(name.strip(), None, value.strip())
     if isinstance(value, numbers.Number) and not isinstance(value, complex) and _is_small(value):
         return Rating(name.strip(), float(value), None)  # type: ignore[arg-type]
-    raise ValueError(f"its value must be a bool, a number below 1e15, or a label of 1 to {MOST_CHARACTERS} characters")
+    raise ValueError(
+        f"its value must be a bool, a number below 1e15, or a label of 1 to {MOST_CHARACTERS} characters"
+    )
 
 
 def trace_id(given: object) -> str:

@@ -38,7 +38,10 @@ class Sent:
         tail = self.tail
         if self.results and self.results[-1].id and not tail[-1].text:
             return False
-        is_first = len(tail) == len(self.request.messages) and sum(one.role != "system" for one in tail) == 1
+        is_first = (
+            len(tail) == len(self.request.messages)
+            and sum(one.role != "system" for one in tail) == 1
+        )
         return bool(self.request.continues) or not is_first or "\n" in tail[-1].text
 
     @property
@@ -50,14 +53,18 @@ class Sent:
                 echo.append(before.text)
                 at -= 1
             echoed = "\n".join(echo[::-1])
-            self._ending = steps.RequestEnd(steps.text_of(before), echoed, self.tail, len(request.messages))
+            self._ending = steps.RequestEnd(
+                steps.text_of(before), echoed, self.tail, len(request.messages)
+            )
         return self._ending
 
     @property
     def first_message(self) -> str:
         if self._first_message is None:
             messages = map(self.request.message, range(min(4, len(self.request.messages))))
-            self._first_message = next((message.text for message in messages if message.role == "user"), "")
+            self._first_message = next(
+                (message.text for message in messages if message.role == "user"), ""
+            )
         return self._first_message
 
     def prompt(self) -> steps.Prompt:

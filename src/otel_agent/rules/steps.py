@@ -116,13 +116,19 @@ class Prompt(NamedTuple):
     @property
     def promises(self) -> bool:
         """It tells the model that its actions will be run, or that results will come back."""
-        system, first = (text[:_MOST_PROMPT_CHARACTERS] for text in (self.system, self.first_message))
+        system, first = (
+            text[:_MOST_PROMPT_CHARACTERS] for text in (self.system, self.first_message)
+        )
         # A person may well say that a script will be run, but does not tell the model how to reply.
-        return _has(_PROMISES_RESULTS, system) or (_has(_INSTRUCTS, first) and _has(_PROMISES_RESULTS, first))
+        return _has(_PROMISES_RESULTS, system) or (
+            _has(_INSTRUCTS, first) and _has(_PROMISES_RESULTS, first)
+        )
 
     def shows(self, form: str) -> bool:
         """A person's first message may hold code too, so there a code block does not count."""
-        system, first = (text[:_MOST_PROMPT_CHARACTERS].lower() for text in (self.system, self.first_message))
+        system, first = (
+            text[:_MOST_PROMPT_CHARACTERS].lower() for text in (self.system, self.first_message)
+        )
         if form.startswith("```"):
             return "```" in system or "code block" in system
         return form.rstrip(":") in system or form.rstrip(":") in first
@@ -135,22 +141,32 @@ def _has(pattern: re.Pattern[str], text: str) -> bool:
 
 class Reading(NamedTuple):
     result: str
-    action: Action | None = None  # None if the program only asked the model to go on, or to try again
+    action: Action | None = (
+        None  # None if the program only asked the model to go on, or to try again
+    )
     is_rejection: bool = False
 
 
 def follow_up(reply: Reply, ending: RequestEnd) -> FollowUp | None:
     """None if the request does not go on from this reply."""
     texts, new = [text_of(message) for message in ending.tail], ending.length - reply.length
-    if reply.asked and 0 < new < len(texts) and texts[-new - 1] == reply.asked:  # the reply was left out
+    if (
+        reply.asked and 0 < new < len(texts) and texts[-new - 1] == reply.asked
+    ):  # the reply was left out
         return FollowUp(texts[-new:], True, is_rewritten=True)
     said, echo, is_in_place = reply.text.strip(), ending.echo.strip(), ending.before == reply.asked
     if not texts:  # the program writes on in the model's own message
         added = echo.rpartition(said)[2] if said and said in echo else ""
-        return FollowUp([added], is_in_place or echo.startswith(reply.asked.strip())) if added else None
+        return (
+            FollowUp([added], is_in_place or echo.startswith(reply.asked.strip()))
+            if added
+            else None
+        )
     if echo and _is_echo(reply, echo, is_in_place):
         has_reminder = len(texts) > 1 and texts[-1] == reply.asked  # which ends every request
-        return FollowUp(texts[: len(texts) - has_reminder], is_in_place, echo != said and "</think>" not in said)
+        return FollowUp(
+            texts[: len(texts) - has_reminder], is_in_place, echo != said and "</think>" not in said
+        )
     inserted = None if new else _inserted(reply, texts[-1])
     return None if inserted is None else FollowUp([inserted], True)
 
@@ -191,10 +207,14 @@ def _inserted(reply: Reply, prompt: str) -> str | None:
 
 def shared_start(one: str, other: str) -> int:
     """How many characters two texts begin with alike."""
-    return bisect.bisect(range(1, min(len(one), len(other)) + 1), False, key=lambda size: one[:size] != other[:size])
+    return bisect.bisect(
+        range(1, min(len(one), len(other)) + 1), False, key=lambda size: one[:size] != other[:size]
+    )
 
 
-def read(reply: Reply, follow: FollowUp, prompt: Prompt, habit: Habit | None, *, is_declared: bool) -> Reading | None:
+def read(
+    reply: Reply, follow: FollowUp, prompt: Prompt, habit: Habit | None, *, is_declared: bool
+) -> Reading | None:
     """None if a person may have written the follow-up. In a chat that `is_declared`, only the program writes."""
     text, action = follow.texts[0], reply.tool
     if frames.cue(reply.asked) and frames.cue(text):
@@ -203,8 +223,14 @@ def read(reply: Reply, follow: FollowUp, prompt: Prompt, habit: Habit | None, *,
             return Reading("")  # the program asks for the next part of the same step
     frame = _frame_points(text, prompt, habit)
     # What an action printed may read like a complaint too.
-    may_be_result = action and (frame or not ((habit and habit.frame) or action.form in text.lower()))
-    if not may_be_result and is_complaint(text) and (is_declared or habit or follow.is_rewritten or prompt.promises):
+    may_be_result = action and (
+        frame or not ((habit and habit.frame) or action.form in text.lower())
+    )
+    if (
+        not may_be_result
+        and is_complaint(text)
+        and (is_declared or habit or follow.is_rewritten or prompt.promises)
+    ):
         return Reading(frames.removed(text), is_rejection=True)
     reads_as_typed = frame < 2 and is_typed(text)
     is_usual = habit and (frame or not habit.frame)  # a program that frames its results always does
@@ -222,7 +248,9 @@ def _frame_points(text: str, prompt: Prompt, habit: Habit | None) -> int:
     opening = frames.opening(text)
     if habit and opening and habit.frame == opening:
         return _ENOUGH
-    if opening and opening == frames.opening(prompt.first_message):  # it is how this program passes on questions
+    if opening and opening == frames.opening(
+        prompt.first_message
+    ):  # it is how this program passes on questions
         return 0
     return 2 if frames.is_unmistakable(text) else int(frames.has_label(text))
 
@@ -241,7 +269,11 @@ def awaits_program(reply: Reply, prompt: Callable[[], Prompt], habit: Habit | No
     """Whether the task is surely not over. Most replies settle that without the prompt."""
     if reply.action:
         return not reply.action.is_final and _expectation(reply.action, prompt(), habit) >= _ENOUGH
-    is_a_thought = frames.cue(reply.asked) and "\n" not in reply.text.strip() and "answer:" not in reply.text.lower()
+    is_a_thought = (
+        frames.cue(reply.asked)
+        and "\n" not in reply.text.strip()
+        and "answer:" not in reply.text.lower()
+    )
     return bool(is_a_thought) and _expectation(None, prompt(), habit) == 2
 
 

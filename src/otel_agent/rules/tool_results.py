@@ -11,7 +11,13 @@ Vain = Literal["empty", "bare", "failed"]
 Purpose = Literal["searches", "reads", "runs", "changes", "undoes", "checks", "thinks", "other"]
 
 # The exceptions by which LangGraph, pydantic-ai and Strands stop to wait for a person
-PAUSES = ("GraphInterrupt", "NodeInterrupt", "ApprovalRequired", "CallDeferred", "InterruptException")
+PAUSES = (
+    "GraphInterrupt",
+    "NodeInterrupt",
+    "ApprovalRequired",
+    "CallDeferred",
+    "InterruptException",
+)
 _MOST_SHORT_CHARACTERS, _MOST_ERROR_CHARACTERS, _MOST_JSON_CHARACTERS = 300, 1000, 200_000
 _MOST_COMMAND_CHARACTERS = 4000
 
@@ -31,14 +37,20 @@ _PURPOSES: dict[Purpose, str] = {
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # By the command or code that a tool runs; the first that fits wins.
 _COMMANDS: dict[Purpose, re.Pattern[str]] = {
-    "undoes": re.compile(r"\bgit (checkout (--|\.|HEAD)|restore|reset --hard|revert|stash\s*($|[;&]))|\bpatch -R"),
+    "undoes": re.compile(
+        r"\bgit (checkout (--|\.|HEAD)|restore|reset --hard|revert|stash\s*($|[;&]))|\bpatch -R"
+    ),
     "changes": re.compile(
         r"(^|&&|[;|\n])[ \t]*((sed|perl)\b.{0,20} -\w*i|(tee|patch|mv|cp|rm|touch|mkdir|chmod|edit|git apply) )"
         r"|\b(pip3?|npm|apt-get|apt|conda) install "
         r"|\b(cat|echo|printf|sed|awk)\b[^\n|]{0,200}[^2&=-]>>? ?(?!/dev/|&)[\w./~$\"']|\.write(_text|lines)?\("
     ),
-    "searches": re.compile(r"(^|&&|[;|])\s*(git )?(grep|rg|ag|find|fd|locate) (?!.*(-delete|-exec|xargs|>[^&/]))"),
-    "reads": re.compile(r"^(cd \S+ *(&&|;))?\s*(cat|ls|nl|head|tail|less|sed -n|git (log|show|diff))\b[^;&\n]*$"),
+    "searches": re.compile(
+        r"(^|&&|[;|])\s*(git )?(grep|rg|ag|find|fd|locate) (?!.*(-delete|-exec|xargs|>[^&/]))"
+    ),
+    "reads": re.compile(
+        r"^(cd \S+ *(&&|;))?\s*(cat|ls|nl|head|tail|less|sed -n|git (log|show|diff))\b[^;&\n]*$"
+    ),
 }
 _WRITING_SQL = re.compile(r"\s*(insert|update|delete|create|drop|alter|mutation)\b", re.IGNORECASE)
 _NO_RESULTS = re.compile(r"\b(no|0|zero) (\w+ ){0,2}(results?|match(es)?|hits?)\b", re.IGNORECASE)
@@ -66,7 +78,9 @@ _EXIT_CODE = re.compile(
     re.IGNORECASE,
 )
 _ELEMENT = re.compile(r"<(output|stdout|result|observation|tool_\w+)>(.*)</\1>", re.DOTALL)
-_OF_AN_ERROR = re.compile(r"error|message|code|status|success|ok$|detail|type|reason|request_?id|retry|hint", re.I)
+_OF_AN_ERROR = re.compile(
+    r"error|message|code|status|success|ok$|detail|type|reason|request_?id|retry|hint", re.I
+)
 _WRAPPERS = {"result", "output", "response", "content", "text"}
 _RESULTS = {"results", "matches", "hits", "items", "rows", "data", "files", "documents"}
 _NOT_RESULTS = ("errors", "warnings", "metadata", "filters")
@@ -80,13 +94,17 @@ class _Result(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _purpose_by_name(name: str) -> Purpose:
     words = {word.lower() for word in _WORD.findall(name)}
-    return next((kind for kind, signs in _PURPOSES.items() if not words.isdisjoint(signs.split())), "other")
+    return next(
+        (kind for kind, signs in _PURPOSES.items() if not words.isdisjoint(signs.split())), "other"
+    )
 
 
 def purpose(name: str, arguments: Any = None) -> Purpose:
     """What a call is for. A shell's depends on its command, and an editor's on its subcommand."""
     kind, fields = _purpose_by_name(name), lenient_json.obj(arguments)
-    if kind == "changes" and (inner := _purpose_by_name(lenient_json.text(fields.get("command"))[:20])) in (
+    if kind == "changes" and (
+        inner := _purpose_by_name(lenient_json.text(fields.get("command"))[:20])
+    ) in (
         "reads",
         "undoes",
     ):
@@ -96,7 +114,9 @@ def purpose(name: str, arguments: Any = None) -> Purpose:
     texts = [value[:_MOST_COMMAND_CHARACTERS] for value in fields.values() if type(value) is str]
     if any(map(_WRITING_SQL.match, texts)):
         return "changes"
-    return next((kind for kind, signs in _COMMANDS.items() if any(map(signs.search, texts))), "runs")
+    return next(
+        (kind for kind, signs in _COMMANDS.items() if any(map(signs.search, texts))), "runs"
+    )
 
 
 def runs_code(name: str) -> bool:
@@ -112,7 +132,8 @@ def error_in(name: str, arguments: Any, result: Any, is_marked: bool = False) ->
     if not (is_marked or fields.get("success") is False or has_failed(name, arguments, result)):
         return None
     return (
-        lenient_json.arguments(fields.get("error") or fields.get("message") or result) or "the tool reported a failure"
+        lenient_json.arguments(fields.get("error") or fields.get("message") or result)
+        or "the tool reported a failure"
     )
 
 
@@ -124,7 +145,11 @@ def has_failed(name: str, arguments: Any, result: Any) -> bool | None:
         return exit_code != 0
     if type(content) is dict:
         status = content.get("status", content.get("status_code"))
-        says_so = content.get("error") or status == "error" or (type(status) is int and 400 <= status < 600)
+        says_so = (
+            content.get("error")
+            or status == "error"
+            or (type(status) is int and 400 <= status < 600)
+        )
         return True if says_so and all(map(_OF_AN_ERROR.match, content)) else None
     if type(content) is not str:
         return None
@@ -136,7 +161,11 @@ def has_failed(name: str, arguments: Any, result: Any) -> bool | None:
         return None
     if purpose(name, arguments) in ("reads", "searches"):
         is_short = len(content) <= _MOST_ERROR_CHARACTERS and content.strip().count("\n") < 3
-        return True if (opens_so and is_short) or (head.startswith(_TRACEBACK) and not runs_code(name)) else None
+        return (
+            True
+            if (opens_so and is_short) or (head.startswith(_TRACEBACK) and not runs_code(name))
+            else None
+        )
     if opens_so or head.startswith(_TRACEBACK):
         return True
     ends_so = _TRACEBACK in content and _EXCEPTION_LINE.search(content[-_MOST_ERROR_CHARACTERS:])
@@ -159,8 +188,12 @@ def judge(name: str, arguments: Any, result: Any, failed: bool) -> Vain | None:
 def _emptiness(kind: Purpose, arguments: Any, result: Any) -> Vain | None:
     if type(result) is str and result.strip():
         short = len(result) <= _MOST_SHORT_CHARACTERS and "\n" not in result.strip()
-        return "empty" if short and (_NO_RESULTS.search(result) or _NOT_FOUND.search(result)) else None
-    searches = kind == "searches" or not {"q", "query", "pattern"}.isdisjoint(lenient_json.obj(arguments))
+        return (
+            "empty" if short and (_NO_RESULTS.search(result) or _NOT_FOUND.search(result)) else None
+        )
+    searches = kind == "searches" or not {"q", "query", "pattern"}.isdisjoint(
+        lenient_json.obj(arguments)
+    )
     if not _holds_nothing(result, searches) or (result is None and kind == "other"):
         return None
     return "empty" if searches else "bare"
@@ -170,16 +203,25 @@ def _unwrapped(result: Any) -> _Result:
     """On its way to the model, a result has become text, or been put into an object."""
     if type(result) is str:
         is_record = result[:1] == "{" and len(result) <= _MOST_JSON_CHARACTERS
-        decoded = lenient_json.decode(result) if is_record or len(result) <= _MOST_ERROR_CHARACTERS else None
+        decoded = (
+            lenient_json.decode(result)
+            if is_record or len(result) <= _MOST_ERROR_CHARACTERS
+            else None
+        )
         result = None if result in ("null", "None") else result if decoded is None else decoded
     if type(result) is str:
         return _unwrapped_text(result.strip())
     if type(result) is not dict:
         return _Result(result)
     fields = lenient_json.obj(result.get("metadata")) | result
-    exit_code = next((code for key, code in fields.items() if type(code) is int and _EXIT_KEY.fullmatch(key)), None)
+    exit_code = next(
+        (code for key, code in fields.items() if type(code) is int and _EXIT_KEY.fullmatch(key)),
+        None,
+    )
     if "stdout" in result or (exit_code is not None and "output" in result):
-        return _Result(result.get("stdout") or result.get("output") or result.get("stderr") or "", exit_code)
+        return _Result(
+            result.get("stdout") or result.get("output") or result.get("stderr") or "", exit_code
+        )
     if "id" in result:  # the record of a job, which the tool has only fetched
         return _Result(result)
     is_wrapped = len(result) == 1 and result.keys() <= _WRAPPERS
@@ -199,7 +241,15 @@ def _unwrapped_text(text: str) -> _Result:
 def _holds_nothing(result: Any, searches: bool) -> bool:
     if type(result) is not dict or not result:
         return result is None or result in ([], {}) or type(result) is str
-    held = [value for key, value in result.items() if type(value) in (list, dict) and key not in _NOT_RESULTS]
-    long = any(type(value) is str and len(value) > _MOST_SHORT_CHARACTERS for value in result.values())
-    lists_results = not _RESULTS.isdisjoint(result) or (searches and len(result) <= 3 and "id" not in result)
+    held = [
+        value
+        for key, value in result.items()
+        if type(value) in (list, dict) and key not in _NOT_RESULTS
+    ]
+    long = any(
+        type(value) is str and len(value) > _MOST_SHORT_CHARACTERS for value in result.values()
+    )
+    lists_results = not _RESULTS.isdisjoint(result) or (
+        searches and len(result) <= 3 and "id" not in result
+    )
     return lists_results and bool(held) and not any(held) and not long

@@ -79,14 +79,22 @@ class AccessControl:
             response = _to(request, "/sign-in")
             response.delete_cookie(self._cookie_name(request), **_cookie_options(request))
             return response
-        has_cookie = _same(request.cookies.get(self._cookie_name(request), "").encode(), self._cookie)
+        has_cookie = _same(
+            request.cookies.get(self._cookie_name(request), "").encode(), self._cookie
+        )
         request.state.signed_in = has_cookie
         if path in ("/sign-in", "/sign-out"):
-            return _to(request, "/") if has_cookie else rendering.page(request, "sign_in", target="/", wrong=False)
+            return (
+                _to(request, "/")
+                if has_cookie
+                else rendering.page(request, "sign_in", target="/", wrong=False)
+            )
         if has_cookie or has_bearer(request, self._token):
             return None
         if wants_page(request):
-            return _sign_in_page(request, f"{quote(path)}?{request.url.query}".rstrip("?"), wrong=False)
+            return _sign_in_page(
+                request, f"{quote(path)}?{request.url.query}".rstrip("?"), wrong=False
+            )
         raise HTTPException(401, "Send the token, as `Authorization: Bearer TOKEN`.", CHALLENGE)
 
     async def _sign_in(self, request: Request) -> Response:
@@ -104,7 +112,11 @@ class AccessControl:
 
 
 def _cookie_options(request: Request) -> dict[str, Any]:
-    return {"path": rendering.base(request) or "/", "httponly": True, "secure": is_over_tls(request)}
+    return {
+        "path": rendering.base(request) or "/",
+        "httponly": True,
+        "secure": is_over_tls(request),
+    }
 
 
 def _to(request: Request, path: str) -> Response:
@@ -132,8 +144,12 @@ def is_local(request: Request) -> bool:
     """A page elsewhere can point its own name at 127.0.0.1, but the browser then sends that name as the Host."""
     host, server = request.headers.get("host", ""), (request.scope.get("server") or [""])[0]
     name = host if host.endswith("]") else host.rsplit(":", 1)[0]
-    on_loopback = is_loopback(server)  # None for a test client, which has a name in place of a socket
-    return on_loopback is not False and bool(is_loopback(name) or (on_loopback is None and name == server))
+    on_loopback = is_loopback(
+        server
+    )  # None for a test client, which has a name in place of a socket
+    return on_loopback is not False and bool(
+        is_loopback(name) or (on_loopback is None and name == server)
+    )
 
 
 def is_cross_site(request: Request) -> bool:

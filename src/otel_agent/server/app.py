@@ -62,7 +62,11 @@ def routes(chosen: Settings, receiver: Receiver | None = None) -> list[BaseRoute
 
 
 def build(
-    chosen: Settings, *, guarded_elsewhere: bool = False, standalone: bool = False, receiver: Receiver | None = None
+    chosen: Settings,
+    *,
+    guarded_elsewhere: bool = False,
+    standalone: bool = False,
+    receiver: Receiver | None = None,
 ) -> ASGIApp:
     def explain(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
@@ -72,7 +76,9 @@ def build(
         return rendering.error(request, 404, str(error))
 
     explained = (HTTPException, NotFound, StoreError)
-    site = Starlette(routes=routes(chosen, receiver), exception_handlers=dict.fromkeys(explained, explain))
+    site = Starlette(
+        routes=routes(chosen, receiver), exception_handlers=dict.fromkeys(explained, explain)
+    )
 
     async def caught_up(scope: Scope, receive: Receive, send: Send) -> None:
         if chosen.db and pending.waiting(pending.folder_of(chosen.db)):
@@ -91,6 +97,8 @@ def build(
         root = scope.get("root_path", "")
         if f"{path}/".startswith(f"{PREFIX}/"):
             root, path = root + PREFIX, path.removeprefix(PREFIX)
-        return await guarded({**scope, "root_path": root, "path": root + (path or "/")}, receive, send)
+        return await guarded(
+            {**scope, "root_path": root, "path": root + (path or "/")}, receive, send
+        )
 
     return app

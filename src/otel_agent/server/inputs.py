@@ -71,7 +71,9 @@ async def read_body(request: Request, limit: int, reserve: Reserve = lambda _: N
                     raise _too_large(limit)
                 reserve(size)
     except TimeoutError:
-        raise HTTPException(408, f"The body took over {_MOST_UPLOAD_SECONDS} seconds to arrive.") from None
+        raise HTTPException(
+            408, f"The body took over {_MOST_UPLOAD_SECONDS} seconds to arrive."
+        ) from None
     except ClientDisconnect:
         raise HTTPException(400, "The body broke off.") from None
     return body.getvalue()
@@ -92,14 +94,20 @@ def gunzip(data: bytes, limit: int, reserve: Reserve = lambda _: None) -> bytes:
 
 def query(request: Request, kind: type[T], **fixed: str) -> T:
     """An empty value, as a form sends for "any", is none."""
-    given = {name: text(value) or "" for name, value in request.query_params.items() if value} | fixed
+    given = {
+        name: text(value) or "" for name, value in request.query_params.items() if value
+    } | fixed
     if long := [name for name, value in given.items() if len(value) > _MOST_VALUE_CHARACTERS]:
-        raise HTTPException(400, f"{long[0][:40]} is over the limit of {_MOST_VALUE_CHARACTERS:,} characters.")
+        raise HTTPException(
+            400, f"{long[0][:40]} is over the limit of {_MOST_VALUE_CHARACTERS:,} characters."
+        )
     try:
         return msgspec.convert(given, kind, strict=False)
     except msgspec.ValidationError as error:
         problem, _, name = str(error).partition(" - at `$.")
-        raise HTTPException(400, f"{name.rstrip('`')}: {problem.replace('enum value', 'value')}.") from None
+        raise HTTPException(
+            400, f"{name.rstrip('`')}: {problem.replace('enum value', 'value')}."
+        ) from None
 
 
 async def posted(request: Request, kind: type[T], what: str) -> T:
@@ -108,23 +116,39 @@ async def posted(request: Request, kind: type[T], what: str) -> T:
     try:
         if not wants_page(request):
             return msgspec.json.decode(body, type=kind)
-        form = {name: values[0] for name, values in parse_qs(body.decode(), keep_blank_values=True).items()}
+        form = {
+            name: values[0]
+            for name, values in parse_qs(body.decode(), keep_blank_values=True).items()
+        }
         return msgspec.convert(form, kind, strict=False)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise HTTPException(400, f"Expected {what}: {error}.") from None
 
 
 def wants_page(request: Request) -> bool:
-    return not request.scope["path"].removeprefix(request.scope.get("root_path", "")).startswith(("/api/", "/v1/"))
+    return (
+        not request.scope["path"]
+        .removeprefix(request.scope.get("root_path", ""))
+        .startswith(("/api/", "/v1/"))
+    )
 
 
 def public_host(request: Request) -> str:
     """As the browser has it, also behind a reverse proxy. It is the client's word, so it grants nothing."""
-    return (request.headers.get("x-forwarded-host") or request.headers.get("host", "")).split(",")[0].strip().lower()
+    return (
+        (request.headers.get("x-forwarded-host") or request.headers.get("host", ""))
+        .split(",")[0]
+        .strip()
+        .lower()
+    )
 
 
 def is_over_tls(request: Request) -> bool:
-    told = (request.scope["scheme"], request.headers.get("x-forwarded-proto", ""), request.headers.get("origin", ""))
+    told = (
+        request.scope["scheme"],
+        request.headers.get("x-forwarded-proto", ""),
+        request.headers.get("origin", ""),
+    )
     return any(one.lower().startswith("https") for one in told)
 
 
@@ -136,7 +160,9 @@ def zone(request: Request) -> tzinfo:
         except ValueError as error:
             raise HTTPException(400, f"tz: {error}.") from None
     with contextlib.suppress(ValueError):
-        return zone_named(request.cookies.get("otel_agent_tz", "UTC")) if wants_page(request) else UTC
+        return (
+            zone_named(request.cookies.get("otel_agent_tz", "UTC")) if wants_page(request) else UTC
+        )
     return UTC
 
 
@@ -145,14 +171,18 @@ def period(request: Request) -> Period:
     for name in ("since", "until"):
         try:
             given = request.query_params.get(name, "")
-            if given.isascii() and given.isdecimal() and len(given) != 8 and len(given) <= 10:  # Unix seconds
+            if (
+                given.isascii() and given.isdecimal() and len(given) != 8 and len(given) <= 10
+            ):  # Unix seconds
                 ends.append(timestamp(int(given) * 10**9))
             else:
                 ends.append(moment(given, zone(request), end=name == "until") if given else None)
         except ValueError as error:
             raise HTTPException(400, f"{name}: {error}.") from None
     try:
-        given_conditions = filter(str.strip, request.query_params.getlist("where")[: _MOST_CONDITIONS + 1])
+        given_conditions = filter(
+            str.strip, request.query_params.getlist("where")[: _MOST_CONDITIONS + 1]
+        )
         where = tuple(Condition.parse(one) for one in given_conditions)
     except ValueError as error:
         raise HTTPException(400, f"where: {error}.") from None

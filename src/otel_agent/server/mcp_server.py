@@ -21,10 +21,18 @@ from otel_agent.settings import shown_path
 from otel_agent.store.db.snapshots import Snapshot, snapshot
 from otel_agent.store.read.filters import ATTRIBUTE, Condition, Period
 
-Page = Annotated[int, Field(ge=1, le=1 << 30, description="Ask for the next one while an answer has next_page.")]
+Page = Annotated[
+    int, Field(ge=1, le=1 << 30, description="Ask for the next one while an answer has next_page.")
+]
 When = Annotated[str | None, Field(description="An age such as 7d or 12h, or a UTC date or time.")]
-Where = Annotated[list[str] | None, Field(max_length=20, description="Such as user=ann, agent=shop, score:thumbs=0.")]
-Name = Annotated[str | None, Field(description="A session's id, or the start of it or of a trace id. Default: latest.")]
+Where = Annotated[
+    list[str] | None,
+    Field(max_length=20, description="Such as user=ann, agent=shop, score:thumbs=0."),
+]
+Name = Annotated[
+    str | None,
+    Field(description="A session's id, or the start of it or of a trace id. Default: latest."),
+]
 
 _INSTRUCTIONS = (
     "These tools read recorded runs of LLM agents. Start with diagnose. Costs are in USD, and a missing figure is "
@@ -34,7 +42,10 @@ _ROWS, _FINDINGS, _CHARACTERS, _PREVIEW = 20, 5, 6000, 200
 
 
 def build(path: str) -> MCPServer:
-    server, tools = MCPServer("otel-agent", instructions=_INSTRUCTIONS, log_level="WARNING"), _Tools(path)
+    server, tools = (
+        MCPServer("otel-agent", instructions=_INSTRUCTIONS, log_level="WARNING"),
+        _Tools(path),
+    )
     only_reads = ToolAnnotations(read_only_hint=True, open_world_hint=False)
     for tool in (tools.list_sessions, tools.diagnose, tools.read_call, tools.usage):
         server.add_tool(tool, annotations=only_reads, structured_output=False)
@@ -56,7 +67,9 @@ class _Tools:
         """List sessions with their first request, cost and kinds of findings."""
         with self._store() as store:
             among = session_list.matching(store, search, _period(since, None, where))
-            found = session_list.sessions(store, self._path, among, sort, _part(page, _ROWS), seconds=5)
+            found = session_list.sessions(
+                store, self._path, among, sort, _part(page, _ROWS), seconds=5
+            )
         for one in found.sessions:
             one.user_message = excerpt(one.user_message, 100)
         return _answer(page, found.has_more, sessions=found.sessions)
@@ -68,21 +81,49 @@ class _Tools:
             raise ToolError("Give a session or since, but not both.")
         with self._store() as store:
             if since:
-                ranked = problems.problems(store, self._path, _period(since, None, None), part, seconds=20)
+                ranked = problems.problems(
+                    store, self._path, _period(since, None, None), part, seconds=20
+                )
                 unchecked = {
-                    name: getattr(ranked, name) or None for name in ("unchecked_chats", "unchecked_older_chats")
+                    name: getattr(ranked, name) or None
+                    for name in ("unchecked_chats", "unchecked_older_chats")
                 }
-                return _answer(page, ranked.total > part.stop, "trend", "step", problems=ranked.problems, **unchecked)
+                return _answer(
+                    page,
+                    ranked.total > part.stop,
+                    "trend",
+                    "step",
+                    problems=ranked.problems,
+                    **unchecked,
+                )
             loaded = tree.load(store, session)
             found = findings.diagnose(loaded)
-        shown = [{**msgspec.to_builtins(one), "first_call": _first_call(loaded, one)} for one in found.findings[part]]
-        whole = {"session_id": loaded.id, "calls": len(loaded.calls), "findings": shown, "notes": found.notes}
-        return _answer(page, len(found.findings) > part.stop, "span_ids", "requests", "command", "minor", **whole)
+        shown = [
+            {**msgspec.to_builtins(one), "first_call": _first_call(loaded, one)}
+            for one in found.findings[part]
+        ]
+        whole = {
+            "session_id": loaded.id,
+            "calls": len(loaded.calls),
+            "findings": shown,
+            "notes": found.notes,
+        }
+        return _answer(
+            page,
+            len(found.findings) > part.stop,
+            "span_ids",
+            "requests",
+            "command",
+            "minor",
+            **whole,
+        )
 
     def read_call(
         self,
         session: Name = None,
-        call: Annotated[int | str | None, Field(description="Its number in the session, or its span id.")] = None,
+        call: Annotated[
+            int | str | None, Field(description="Its number in the session, or its span id.")
+        ] = None,
         part: Literal["messages", "request", "response"] = "messages",
         page: Page = 1,
     ) -> str:
@@ -94,27 +135,46 @@ class _Tools:
             loaded = tree.load(store, session)
             if call is None:
                 rows = [call_list.describe(loaded, one) for one in loaded.calls[_part(page, _ROWS)]]
-                names = ("call", "request", "request_model", "cost_usd", "latency_ms", "outcome", "tools")
+                names = (
+                    "call",
+                    "request",
+                    "request_model",
+                    "cost_usd",
+                    "latency_ms",
+                    "outcome",
+                    "tools",
+                )
                 listed = [{name: getattr(row, name) for name in names} for row in rows]
-                return _answer(page, len(loaded.calls) > page * _ROWS, session_id=loaded.id, calls=listed)
+                return _answer(
+                    page, len(loaded.calls) > page * _ROWS, session_id=loaded.id, calls=listed
+                )
             record = loaded.call(str(call))
             if part != "messages":
                 if (body := call_list.bodies(loaded, record).parts[part]) is None:
                     raise ToolError(f"The {part} of this call is not stored.")
                 text = body.decode(errors="backslashreplace")
                 shown = text[_part(page, _CHARACTERS)]
-                return _answer(page, len(text) > page * _CHARACTERS, characters=len(text), text=shown)
-            messages, said = context.context(loaded, record).messages[::-1], histories.response(store, record)
+                return _answer(
+                    page, len(text) > page * _CHARACTERS, characters=len(text), text=shown
+                )
+            messages, said = (
+                context.context(loaded, record).messages[::-1],
+                histories.response(store, record),
+            )
             for message in (some := messages[_part(page, _ROWS)]):
                 message.content = excerpt(message.content, _PREVIEW)
             asked = (f"{request.name}({request.arguments})" for request in said.tool_requests)
             answer = excerpt(" ".join((said.text or said.refusal, *asked)), 5 * _PREVIEW)
-            head = {"call": call_list.describe(loaded, record), "answer": answer} if page == 1 else {}
+            head = (
+                {"call": call_list.describe(loaded, record), "answer": answer} if page == 1 else {}
+            )
             return _answer(page, len(messages) > page * _ROWS, **head, messages=some)
 
     def usage(
         self,
-        by: Annotated[str, Field(description=f"{', '.join(usage_totals.GROUPINGS)} or attr:NAME")] = "agent",
+        by: Annotated[
+            str, Field(description=f"{', '.join(usage_totals.GROUPINGS)} or attr:NAME")
+        ] = "agent",
         since: When = None,
         until: When = None,
         where: Where = None,
@@ -127,7 +187,9 @@ class _Tools:
             found = usage_totals.usage(store, by, _period(since, until, where))
         details = ("cache_write_tokens", "unpriced_cache_chats", "inferred_tools")
         groups = found.groups[_part(page, _ROWS)]
-        return _answer(page, len(found.groups) > page * _ROWS, *details, total=found.total, groups=groups)
+        return _answer(
+            page, len(found.groups) > page * _ROWS, *details, total=found.total, groups=groups
+        )
 
     @contextlib.contextmanager
     def _store(self) -> Iterator[Snapshot]:
@@ -135,7 +197,9 @@ class _Tools:
             with snapshot(self._path) as store:
                 yield store
         except NoStore:
-            raise ToolError(f"There is no store at {shown_path(self._path)}. Start the server with --db.") from None
+            raise ToolError(
+                f"There is no store at {shown_path(self._path)}. Start the server with --db."
+            ) from None
         except StoreError as error:
             raise ToolError(f"Cannot read {shown_path(self._path)}: {error}.") from None
         except tree.NotFound as error:
@@ -153,7 +217,10 @@ def _first_call(session: tree.Session, finding: Finding) -> int | None:
 
 def _period(since: str | None, until: str | None, where: Sequence[str] | None) -> Period:
     try:
-        ends = (times.moment(since) if since else None, times.moment(until, end=True) if until else None)
+        ends = (
+            times.moment(since) if since else None,
+            times.moment(until, end=True) if until else None,
+        )
         return Period(*ends, where=tuple(map(Condition.parse, where or ())))
     except ValueError as error:
         raise ToolError(f"{error}.") from None
@@ -166,7 +233,11 @@ def _part(page: int, size: int) -> slice:
 def _answer(page: int, has_more: bool, /, *left_out: str, **fields: Any) -> str:
     def short(value: Any) -> Any:
         if type(value) is dict:
-            return {key: short(one) for key, one in value.items() if one is not None and key not in left_out}
+            return {
+                key: short(one)
+                for key, one in value.items()
+                if one is not None and key not in left_out
+            }
         if type(value) is str:
             return shortened(value, _CHARACTERS)
         return list(map(short, value)) if type(value) is list else value

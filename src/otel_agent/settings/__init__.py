@@ -14,13 +14,31 @@ from typing import Any
 from otel_agent.rules.budget_rules import BudgetRule
 from otel_agent.rules.limits import LEAST, Limits, maxima
 from otel_agent.settings import values
-from otel_agent.settings.meant_limits import is_meant_as_a_limit, names_a_limit, seems_to_set_a_limit
-from otel_agent.settings.values import Alias, Upstream, boolean, limit, seconds, unknown, web_address
+from otel_agent.settings.meant_limits import (
+    is_meant_as_a_limit,
+    names_a_limit,
+    seems_to_set_a_limit,
+)
+from otel_agent.settings.values import (
+    Alias,
+    Upstream,
+    boolean,
+    limit,
+    seconds,
+    unknown,
+    web_address,
+)
 
 FILE = "otel-agent.toml"
-RUN_VARIABLE = "_OTEL_AGENT_RUN"  # set by `otel-agent run`, to find its chats whatever their sessions
-NOTICES_VARIABLE = "_OTEL_AGENT_NOTICES"  # likewise: a folder in which to say what we refused or missed
-FILE_VARIABLE = "_OTEL_AGENT_FILE"  # likewise: its settings file, for a process in a directory that has none
+RUN_VARIABLE = (
+    "_OTEL_AGENT_RUN"  # set by `otel-agent run`, to find its chats whatever their sessions
+)
+NOTICES_VARIABLE = (
+    "_OTEL_AGENT_NOTICES"  # likewise: a folder in which to say what we refused or missed
+)
+FILE_VARIABLE = (
+    "_OTEL_AGENT_FILE"  # likewise: its settings file, for a process in a directory that has none
+)
 RESUME_VARIABLE = "_OTEL_AGENT_RESUME"  # likewise: go live where the replay ends
 RA_H_URL_VARIABLE, RA_H_PATH = "RAH_EVALS_BASE_URL", "/api/rah/chat"
 _MOST_FILE_BYTES = 1 << 20
@@ -33,7 +51,9 @@ def is_url(db: str) -> bool:
 
 
 def without_password(db: str) -> str:
-    return re.sub(r"(://[^:/]*:).*(?=@)|(password=)[^&]*", lambda found: f"{found[1] or found[2]}***", db)
+    return re.sub(
+        r"(://[^:/]*:).*(?=@)|(password=)[^&]*", lambda found: f"{found[1] or found[2]}***", db
+    )
 
 
 def shown_path(db: str) -> str:
@@ -76,12 +96,18 @@ class Settings:
     warn_only: bool = _setting(boolean, False)
     replay: str | None = _setting(values.read_recording)
     replay_by_order: bool = _setting(boolean, False)
-    evals_url: str | None = _setting(values.read_text, None, "OTEL_AGENT_EVALS_URL", RA_H_URL_VARIABLE)
-    evals_timeout_ms: float = _setting(seconds, 60_000, "OTEL_AGENT_EVALS_TIMEOUT_MS", "RAH_EVALS_TIMEOUT_MS")
+    evals_url: str | None = _setting(
+        values.read_text, None, "OTEL_AGENT_EVALS_URL", RA_H_URL_VARIABLE
+    )
+    evals_timeout_ms: float = _setting(
+        seconds, 60_000, "OTEL_AGENT_EVALS_TIMEOUT_MS", "RAH_EVALS_TIMEOUT_MS"
+    )
     token: str | None = _setting(values.read_text)
     admin_token: str | None = _setting(values.read_text)
     jaeger_url: str | None = _setting(web_address)
-    app_db: Path | None = _setting(lambda value: values.read_path(values.read_text(value).removeprefix("sqlite:///")))
+    app_db: Path | None = _setting(
+        lambda value: values.read_path(values.read_text(value).removeprefix("sqlite:///"))
+    )
     log: dict[str, int] | None = _setting(values.read_log_levels)
     log_file: Path | None = _setting(values.read_path)
     prices: dict[str, dict[str, float]] = _table(values.read_price)
@@ -104,12 +130,19 @@ class Settings:
         """For each chat."""
         named = maxima(self.own_limits or Limits())
         rest = Limits(**{name: getattr(self, name) for name in LEAST if name not in named})
-        return [limits for limits in (self.own_limits, rest, self.test_limits) if limits and maxima(limits)]
+        return [
+            limits
+            for limits in (self.own_limits, rest, self.test_limits)
+            if limits and maxima(limits)
+        ]
 
     @property
     def has_limits(self) -> bool:
         """Whether the user has set any limit or budget, or has tried to."""
-        return bool(self.limits or self.budgets or self.lost_limits) or self.max_session_cost_usd is not None
+        return (
+            bool(self.limits or self.budgets or self.lost_limits)
+            or self.max_session_cost_usd is not None
+        )
 
     @property
     def unreadable_limit(self) -> str | None:
@@ -117,7 +150,9 @@ class Settings:
         if self.warn_only:
             return None
         replaced = maxima(self.own_limits or Limits())
-        return next((problem for name, problem in self.lost_limits.items() if name not in replaced), None)
+        return next(
+            (problem for name, problem in self.lost_limits.items() if name not in replaced), None
+        )
 
     @property
     def budget_attributes(self) -> set[str]:
@@ -131,15 +166,22 @@ class Settings:
     @property
     def exports_otlp(self) -> bool:
         named = "otlp" in (os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower() or "otlp")
-        return self.otlp_endpoint is not None and (named or self.sources["otlp_endpoint"] == "argument")
+        return self.otlp_endpoint is not None and (
+            named or self.sources["otlp_endpoint"] == "argument"
+        )
 
 
 _HOW = {one.name: one.metadata for one in fields(Settings) if one.metadata}
 NAMES = tuple(_HOW)
 VARIABLES = {
-    name: how["variables"] or (_VARIABLE_PREFIX + name.upper(),) for name, how in _HOW.items() if "variables" in how
+    name: how["variables"] or (_VARIABLE_PREFIX + name.upper(),)
+    for name, how in _HOW.items()
+    if "variables" in how
 }
-_ONLY_ENTRIES = {"loops": ("ignore",), "judge": ("model", "url", "key_env")}  # other tables take any name
+_ONLY_ENTRIES = {
+    "loops": ("ignore",),
+    "judge": ("model", "url", "key_env"),
+}  # other tables take any name
 
 
 def load(arguments: Mapping[str, object] | None = None, *, outputs: bool = True) -> Settings:
@@ -169,7 +211,9 @@ def load(arguments: Mapping[str, object] | None = None, *, outputs: bool = True)
         # A stored secret cannot be taken back.
         settings.content = settings.export_content = False
         settings.sources["content"] = settings.sources["export_content"] = f"a mistake in {FILE}"
-        settings.problems[rules_lost - 1] += " (no text is recorded until this is fixed, as it may hide secrets)"
+        settings.problems[rules_lost - 1] += (
+            " (no text is recorded until this is fixed, as it may hide secrets)"
+        )
     return settings
 
 
@@ -190,7 +234,12 @@ def _note_mistyped_variables(settings: Settings) -> None:
     known = [variable for variables in VARIABLES.values() for variable in variables]
     for variable, value in os.environ.items():
         name = variable.removeprefix(_VARIABLE_PREFIX)
-        if name != variable and variable not in known and value.strip() and is_meant_as_a_limit(name):
+        if (
+            name != variable
+            and variable not in known
+            and value.strip()
+            and is_meant_as_a_limit(name)
+        ):
             limits = [one for one in known if one.startswith(f"{_VARIABLE_PREFIX}MAX_")]
             problem = f"unknown variable {variable}; the limits are {', '.join(limits)}"
             settings.problems.append(problem)
@@ -215,7 +264,9 @@ def _read_file(settings: Settings) -> int:
     except FileNotFoundError:
         return 0
     except (OSError, ValueError) as error:
-        problems.append(f"{FILE}: {'save it as UTF-8' if isinstance(error, UnicodeDecodeError) else error}")
+        problems.append(
+            f"{FILE}: {'save it as UTF-8' if isinstance(error, UnicodeDecodeError) else error}"
+        )
         if seems_to_set_a_limit(content):
             settings.lost_limits[FILE] = problems[-1]
         return len(problems)

@@ -5,7 +5,10 @@ import re
 
 from otel_agent.rules.limits import LEAST
 
-_PLAIN_NAMES = [name.replace("_", "") for name in (*LEAST, "max_session_cost_usd", "max_cost", "budgets", "limits")]
+_PLAIN_NAMES = [
+    name.replace("_", "")
+    for name in (*LEAST, "max_session_cost_usd", "max_cost", "budgets", "limits")
+]
 _OTHER_WORDING = re.compile(
     r"(cost|spend|spending|usd|budget)(limit|cap|max)|(limit|cap|max)(daily|monthly)?(cost|spend|usd|budget|dollar)"
     r"|^(daily|monthly)(budget|limit|cap)"
@@ -18,7 +21,10 @@ _NAME_IN_FILE = re.compile(r"""^[^\w\n]*+([\w-]+)|(?<![\w-])([\w-]++)["']?[ \t]*
 def is_meant_as_a_limit(name: str) -> bool:
     """Whether a setting's name is that of a limit or of the budgets, perhaps mistyped."""
     plain = re.sub(r"[^a-z]", "", name.lower())
-    return bool(_OTHER_WORDING.search(plain) or difflib.get_close_matches(plain, _PLAIN_NAMES, n=1, cutoff=0.78))
+    return bool(
+        _OTHER_WORDING.search(plain)
+        or difflib.get_close_matches(plain, _PLAIN_NAMES, n=1, cutoff=0.78)
+    )
 
 
 def names_a_limit(value: object) -> bool:

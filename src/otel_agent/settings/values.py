@@ -59,7 +59,9 @@ def seconds(value: object) -> float:
 
 
 def limit(name: str, value: object) -> float:
-    is_number = isinstance(value, str) and re.fullmatch(r"\s*\$?([\d_]*\.?\d+(e-?\d+)?)\s*", value, re.IGNORECASE)
+    is_number = isinstance(value, str) and re.fullmatch(
+        r"\s*\$?([\d_]*\.?\d+(e-?\d+)?)\s*", value, re.IGNORECASE
+    )
     return amount(name, float(is_number[1]) if is_number else value)  # type: ignore[no-any-return]
 
 
@@ -74,7 +76,9 @@ def read_recording(value: object) -> str:
 
 def web_address(value: object) -> str:
     if not re.fullmatch(r"https?://[^\s/?#]+[^\s?#]*", text := read_text(value), re.IGNORECASE):
-        raise ValueError("expected an address that starts with http:// or https://, and has no query")
+        raise ValueError(
+            "expected an address that starts with http:// or https://, and has no query"
+        )
     try:
         _ = urlsplit(text).port
     except ValueError:
@@ -88,13 +92,19 @@ def read_database(value: object) -> str | None:
         return None
     scheme, _, rest = text.partition("://")
     if scheme.partition("+")[0] in ("postgresql", "postgres") and rest:
-        if rest.count("@") > 1 or re.search(r"\?\w+=.*@", rest):  # a part of the password would pass for the host
+        if rest.count("@") > 1 or re.search(
+            r"\?\w+=.*@", rest
+        ):  # a part of the password would pass for the host
             raise ValueError("write an @ in the user's name or the password as %40")
         return f"postgresql://{rest}"
     if re.match(r"(host|hostaddr|dbname|user|password|service) ?=|postgres(ql)?(\+\w+)?:", text):
-        raise ValueError("write PostgreSQL's address as postgresql://user:password@host:5432/database")
+        raise ValueError(
+            "write PostgreSQL's address as postgresql://user:password@host:5432/database"
+        )
     if "://" in text and not text.startswith("sqlite:///"):
-        raise ValueError(f"expected a path, or a sqlite:/// or postgresql:// URL, not a {scheme}:// URL")
+        raise ValueError(
+            f"expected a path, or a sqlite:/// or postgresql:// URL, not a {scheme}:// URL"
+        )
     return str(read_path(text.removeprefix("sqlite:///")))
 
 
@@ -150,7 +160,9 @@ def read_price(rates: object) -> dict[str, float]:
         if name not in RATES:
             raise ValueError(unknown("rate", name, RATES))
         if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate < math.inf:
-            raise ValueError(f"{name} must be a number of USD per million tokens, 0 or more, not {rate!r}")
+            raise ValueError(
+                f"{name} must be a number of USD per million tokens, 0 or more, not {rate!r}"
+            )
     if not {"input", "output"} <= rates.keys():
         raise ValueError("both input and output are needed")
     return rates
@@ -180,7 +192,9 @@ def read_tool_names(value: object) -> list[str]:
 
 
 def read_budgets(value: object) -> list[BudgetRule]:
-    entries = value if isinstance(value, list) else [value]  # [budgets] with single brackets is one budget
+    entries = (
+        value if isinstance(value, list) else [value]
+    )  # [budgets] with single brackets is one budget
     return list(dict.fromkeys(map(_budget, entries)))
 
 
@@ -188,7 +202,9 @@ def _budget(entry: object) -> BudgetRule:
     if not isinstance(entry, dict):
         raise ValueError("expected a table, [[budgets]], with max_cost_usd and period")
     for name in entry.keys() - BudgetRule._fields:
-        raise ValueError(f"{unknown('entry', name, BudgetRule._fields)} (a setting must stand above [[budgets]])")
+        raise ValueError(
+            f"{unknown('entry', name, BudgetRule._fields)} (a setting must stand above [[budgets]])"
+        )
     if "max_cost_usd" not in entry or "period" not in entry:
         raise ValueError('each budget needs max_cost_usd, and a period of "day" or "month"')
     period: Any = read_text(entry["period"]).lower()
@@ -203,10 +219,14 @@ def _budget_group(value: object) -> str:
     if per.lower().startswith(ATTRIBUTE) and (name := per[len(ATTRIBUTE) :].strip()):
         return ATTRIBUTE + name
     if per.lower() not in GROUPS:
-        raise ValueError(f'per is "user", "key", "agent" or an attribute such as "attr:customer", not "{per}"')
+        raise ValueError(
+            f'per is "user", "key", "agent" or an attribute such as "attr:customer", not "{per}"'
+        )
     return per.lower()
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name.lower(), list(known), n=1)
-    return f'unknown {kind} "{name}"; ' + (f'did you mean "{close[0]}"?' if close else f"use {', '.join(known)}")
+    return f'unknown {kind} "{name}"; ' + (
+        f'did you mean "{close[0]}"?' if close else f"use {', '.join(known)}"
+    )

@@ -26,8 +26,16 @@ def digest(secret: str) -> str:
 
 
 def issue(connection: sa.Connection, name: str | None) -> tuple[ProxyKey, str]:
-    key_id, secret, now = f"key_{secrets.token_hex(6)}", f"oak_{secrets.token_hex(24)}", time.time_ns()
-    connection.execute(proxy_keys.insert().values(id=key_id, name=text(name), hash=digest(secret), ts=timestamp(now)))
+    key_id, secret, now = (
+        f"key_{secrets.token_hex(6)}",
+        f"oak_{secrets.token_hex(24)}",
+        time.time_ns(),
+    )
+    connection.execute(
+        proxy_keys.insert().values(
+            id=key_id, name=text(name), hash=digest(secret), ts=timestamp(now)
+        )
+    )
     return ProxyKey(key_id, text(name), now // 10**9, None), secret
 
 
@@ -40,7 +48,10 @@ def revoke(connection: sa.Connection, key_id: str) -> ProxyKey | None:
 def listed(connection: sa.Connection) -> list[ProxyKey]:
     rows = connection.execute(proxy_keys.select().order_by(_keys.ts, _keys.id))
     return [
-        ProxyKey(r.id, r.name, epoch_ms(r.ts) // 1000, r.revoked_ts and epoch_ms(r.revoked_ts) // 1000) for r in rows
+        ProxyKey(
+            r.id, r.name, epoch_ms(r.ts) // 1000, r.revoked_ts and epoch_ms(r.revoked_ts) // 1000
+        )
+        for r in rows
     ]
 
 

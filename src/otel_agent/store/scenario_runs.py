@@ -44,10 +44,22 @@ class Result(Struct):
 
 
 def begin(
-    connection: sa.Connection, dataset_id: str, target: str, min_pass_rate: float, planned: int, label: str | None
+    connection: sa.Connection,
+    dataset_id: str,
+    target: str,
+    min_pass_rate: float,
+    planned: int,
+    label: str | None,
 ) -> int:
-    values = {"dataset_id": dataset_id, "target": text(target), "min_pass_rate": min_pass_rate, "planned": planned}
-    done = connection.execute(eval_runs.insert().values(ts=timestamp(time.time_ns()), label=text(label), **values))
+    values = {
+        "dataset_id": dataset_id,
+        "target": text(target),
+        "min_pass_rate": min_pass_rate,
+        "planned": planned,
+    }
+    done = connection.execute(
+        eval_runs.insert().values(ts=timestamp(time.time_ns()), label=text(label), **values)
+    )
     return int((done.inserted_primary_key or [0])[0])
 
 
@@ -61,19 +73,30 @@ def add(connection: sa.Connection, run_id: int, result: Result) -> None:
     insert(connection, eval_results, [row])
 
 
-def latest(connection: sa.Connection, limit: int, *, before: int | None = None, **equal: object) -> list[ScenarioRun]:
+def latest(
+    connection: sa.Connection, limit: int, *, before: int | None = None, **equal: object
+) -> list[ScenarioRun]:
     """Those that have results."""
     query = sa.select(eval_runs).where(*(_runs[name] == value for name, value in equal.items()))
-    query = query.where(sa.exists().where(_results.run_id == _runs.id), _runs.id < (before or 1 << 62))
-    return [ScenarioRun(**row) for row in connection.execute(query.order_by(_runs.id.desc()).limit(limit)).mappings()]
+    query = query.where(
+        sa.exists().where(_results.run_id == _runs.id), _runs.id < (before or 1 << 62)
+    )
+    return [
+        ScenarioRun(**row)
+        for row in connection.execute(query.order_by(_runs.id.desc()).limit(limit)).mappings()
+    ]
 
 
 def results(connection: sa.Connection, run_ids: list[int]) -> dict[int, list[Result]]:
     found: dict[int, list[Result]] = {run_id: [] for run_id in run_ids}
     for row in in_batches(
-        connection, eval_results.select().where(among(_results.run_id)).order_by(_results.id), run_ids
+        connection,
+        eval_results.select().where(among(_results.run_id)).order_by(_results.id),
+        run_ids,
     ):
         lists = {name: lenient_json.decode(row._mapping[f"{name}_json"]) for name in _LISTS}
-        fields = {name: lists.get(name, row._mapping.get(name)) for name in Result.__struct_fields__}
+        fields = {
+            name: lists.get(name, row._mapping.get(name)) for name in Result.__struct_fields__
+        }
         found[row.run_id].append(Result(**fields))
     return found

@@ -47,7 +47,9 @@ def require_hooks(*starting: Limits | None) -> None:
         raise ReplayError(f"the replay cannot start: {reason}")
     running = [budget.limits for budget in budgets_here(recorder, scope.current().chat)]
     limits = (*starting, *running, *recorder.ledger.for_each_chat)
-    can_stop = recorder.ledger.periods or any(one and maxima(one) and not one.warn_only for one in limits)
+    can_stop = recorder.ledger.periods or any(
+        one and maxima(one) and not one.warn_only for one in limits
+    )
     if can_stop and not recorder.settings.warn_only:
         raise CannotEnforce(f"limits cannot be enforced: {reason}")
 
@@ -61,7 +63,11 @@ def require_readable_limits(recorder: Recorder) -> None:
 
 
 def admit(
-    recorder: Recorder, chat: "Chat | None", shared: Sequence[Budget], step: str, call: Reservation | None = None
+    recorder: Recorder,
+    chat: "Chat | None",
+    shared: Sequence[Budget],
+    step: str,
+    call: Reservation | None = None,
 ) -> bool:
     """Count a step against these budgets. Return False if it must wait for calls in flight. Raises LimitExceeded."""
     if not shared:
@@ -71,7 +77,9 @@ def admit(
         _warn(recorder, chat, warning)
     if breach := verdict.breach:
         trace_id = f"{chat.span.context.trace_id:032x}" if chat else None
-        error = LimitExceeded(f"stopped {_name(chat)}: {breach}", breach.limit, breach.value, breach.maximum, trace_id)
+        error = LimitExceeded(
+            f"stopped {_name(chat)}: {breach}", breach.limit, breach.value, breach.maximum, trace_id
+        )
         note_refusal(recorder, chat, str(error))
         raise error
     return not verdict.must_wait

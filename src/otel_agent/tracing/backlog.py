@@ -23,13 +23,20 @@ class Backlog:
 
     def add(self, key: Hashable, job: Callable[[], None], size: int) -> bool:
         """False if the caller must do it."""
-        if self.wake is None or len(self._jobs) >= _MOST_JOBS or size > _MOST_JOB_BYTES or key in self.keys:
+        if (
+            self.wake is None
+            or len(self._jobs) >= _MOST_JOBS
+            or size > _MOST_JOB_BYTES
+            or key in self.keys
+        ):
             return False
 
         def run() -> None:
             try:
                 with guard:
-                    Context().run(job)  # not in the chat, or under the limits, of whoever catches up
+                    Context().run(
+                        job
+                    )  # not in the chat, or under the limits, of whoever catches up
             finally:
                 self.keys.pop(key, None)
 

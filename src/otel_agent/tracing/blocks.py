@@ -36,7 +36,11 @@ def chat(
 
 
 def session(
-    id: str, limits: Limits | None = None, *, user: str | None = None, attributes: Mapping[str, object] | None = None
+    id: str,
+    limits: Limits | None = None,
+    *,
+    user: str | None = None,
+    attributes: Mapping[str, object] | None = None,
 ) -> Block:
     """Put the chats that start in this `with` block into the named session. `limits` apply to all of them together.
 
@@ -64,7 +68,11 @@ def session(
 def _labels(user: object, attributes: object) -> dict[str, object]:
     if not isinstance(attributes, Mapping | None):
         warn_once("the attributes of session() must be a mapping, so they were left out")
-    given = {label(name): value for name, value in attributes.items()} if isinstance(attributes, Mapping) else {}
+    given = (
+        {label(name): value for name, value in attributes.items()}
+        if isinstance(attributes, Mapping)
+        else {}
+    )
     active = state.ready()
     own = _own_attributes(active, given) if active else {}
     if user is not None:
@@ -143,8 +151,12 @@ def annotate(**fields: object) -> None:
             warn_once("annotate() was called outside a chat, so it had no effect")
             return
         if fields.pop("session_id", None) is not None:
-            warn_once("annotate() cannot move a running chat; give session_id to the chat, or use session()")
-        own = _own_attributes(active, {name: value for name, value in fields.items() if name not in FIELDS})
+            warn_once(
+                "annotate() cannot move a running chat; give session_id to the chat, or use session()"
+            )
+        own = _own_attributes(
+            active, {name: value for name, value in fields.items() if name not in FIELDS}
+        )
         current.annotate(fields, own)
 
 
@@ -157,7 +169,9 @@ def event(type: str, /, **fields: object) -> None:
     with guard:
         if active := state.ready():
             type = label(type)
-            span = _span(active, f"event {type}", _own_attributes(active, fields) | {attr.EVENT: type})
+            span = _span(
+                active, f"event {type}", _own_attributes(active, fields) | {attr.EVENT: type}
+            )
             span.finish(end_ns=span.start_ns)
 
 
@@ -181,8 +195,12 @@ def _own_attributes(active: Recorder, fields: Mapping[str, object]) -> dict[str,
         if has_a_budget and isinstance(value, str):
             value = active.stored_id(value)
         else:
-            (value,) = active.redactor.value({name: value}).values()  # its name may say that it is a secret
+            (value,) = active.redactor.value(
+                {name: value}
+            ).values()  # its name may say that it is a secret
         keeps_text = active.settings.content or has_a_budget
         if isinstance(value, bool | int | float) or (value is not None and keeps_text):
-            attributes[label(name)] = Json(lenient_json.encode(value)) if isinstance(value, dict | list) else value
+            attributes[label(name)] = (
+                Json(lenient_json.encode(value)) if isinstance(value, dict | list) else value
+            )
     return attributes

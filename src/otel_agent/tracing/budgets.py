@@ -16,7 +16,9 @@ CALL, TOOL, COST, TOKENS = "max_llm_calls", "max_tool_calls", "max_cost_usd", "m
 NEED_USAGE = frozenset({COST, TOKENS})
 
 _MAX_AWAITED_SECONDS = 600  # for one call in flight; that is when most SDKs give up
-_STALLED_SECONDS = 1  # after which an unread response, or a call in a blocked event loop, is no longer waited for
+_STALLED_SECONDS = (
+    1  # after which an unread response, or a call in a blocked event loop, is no longer waited for
+)
 _USED_UP_WHEN_EQUAL = (COST, TOKENS, "max_seconds")  # the next step could only go over
 
 _lock = native.RLock()
@@ -30,7 +32,9 @@ def _after_fork() -> None:
 if hasattr(os, "register_at_fork"):
     # A budget that processes share is in SQLite, whose transactions must not cross a fork.
     os.register_at_fork(
-        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_after_fork
+        before=lambda: _lock.acquire(),
+        after_in_parent=lambda: _lock.release(),
+        after_in_child=_after_fork,
     )
 
 
@@ -89,7 +93,9 @@ class Reservation:
         """`blocks_thread` says that nothing else can run in the call's thread while it waits for room."""
         self.estimate = estimate
         self.blocks_thread = blocks_thread
-        self.unread_since: float | None = None  # set while its response waits for the program to read on
+        self.unread_since: float | None = (
+            None  # set while its response waits for the program to read on
+        )
         self._started = time.monotonic()
         self._worker = (os.getpid(), threading.get_ident())
         self._loop = None if blocks_thread else _running_loop()
@@ -114,7 +120,11 @@ class Reservation:
 
     def _ask_loop(self, now: float) -> None:
         """Have the call's event loop show that it runs. It may be blocked by the very call that waits."""
-        if self._loop is None or self._loop_silent_since is not None or self._worker[1] == threading.get_ident():
+        if (
+            self._loop is None
+            or self._loop_silent_since is not None
+            or self._worker[1] == threading.get_ident()
+        ):
             return
         self._loop_silent_since = now
         with contextlib.suppress(RuntimeError):  # the loop is closed
@@ -161,7 +171,11 @@ class Budget:
         """Go on with the count of an earlier budget for the same work."""
         with _lock:
             for name, value in earlier.spent.items():
-                self.spent[name] = max(self.spent[name], value) if name == "max_repeats" else self.spent[name] + value
+                self.spent[name] = (
+                    max(self.spent[name], value)
+                    if name == "max_repeats"
+                    else self.spent[name] + value
+                )
             self.estimated |= earlier.estimated
             self.unpriced = self.unpriced or earlier.unpriced
             self.started = min(self.started, earlier.started)
@@ -171,7 +185,9 @@ class Budget:
         self.spent["max_seconds"] = time.monotonic() - self.started
         for name, maximum in self.maxima.items():
             value = self._used(name)
-            if value > maximum or (value == maximum and (name == step or name in _USED_UP_WHEN_EQUAL)):
+            if value > maximum or (
+                value == maximum and (name == step or name in _USED_UP_WHEN_EQUAL)
+            ):
                 return self.breach_of(name, value, name in self.estimated)
         unpriced = self.unpriced or (call.estimate.unpriced if call else None)
         if unpriced and COST in self.maxima:
@@ -224,13 +240,21 @@ class Budget:
             self.unpriced = self.unpriced or spending.unpriced
 
     def _used(self, limit: str) -> float:
-        return round(self.spent[limit] + self.elsewhere.spent, 12) if limit == COST else self.spent[limit]
+        return (
+            round(self.spent[limit] + self.elsewhere.spent, 12)
+            if limit == COST
+            else self.spent[limit]
+        )
 
     def _change_reserved(self, call: Reservation, sign: int) -> None:
         likely = self.likely_cost_in_flight + sign * call.estimate.likely.of(COST)
-        self.likely_cost_in_flight = likely if self.in_flight else 0  # exactly, whatever was rounded
+        self.likely_cost_in_flight = (
+            likely if self.in_flight else 0
+        )  # exactly, whatever was rounded
         for name, reserved in self.reserved.items():
-            held = min(call.estimate.most.of(name), self.maxima[name])  # an estimate may be infinite
+            held = min(
+                call.estimate.most.of(name), self.maxima[name]
+            )  # an estimate may be infinite
             self.reserved[name] = reserved + sign * held if self.in_flight else 0
 
 
@@ -240,7 +264,9 @@ class Verdict(NamedTuple):
     must_wait: bool = False
 
 
-def admit(budgets: Sequence[Budget], step: str, call: Reservation | None, *, warn_only: bool) -> Verdict:
+def admit(
+    budgets: Sequence[Budget], step: str, call: Reservation | None, *, warn_only: bool
+) -> Verdict:
     """Count a call or a tool call that is about to start, unless it must not start now."""
     warnings = []
     must_wait = False

@@ -66,7 +66,8 @@ def response_attributes(response: Response, ending: Ending) -> dict[str, Any]:
         attr.HTTP_STATUS: ending.http_status,
         attr.RESPONSE_ID: response.id,
         attr.RESPONSE_MODEL: response.model,
-        attr.FINISH_REASONS: response.finish_reason and tuple([one.finish_reason or "error" for one in choices]),
+        attr.FINISH_REASONS: response.finish_reason
+        and tuple([one.finish_reason or "error" for one in choices]),
         attr.TOOL_REQUESTS: lenient_json.encode(tools) if tools else None,
         attr.PROXY_CALL: ending.proxy_call,
     }
@@ -111,8 +112,12 @@ class Call:
 
         around = trace.get_current_span().get_span_context() if parent is None else parent
         in_proxy = proxied.get()
-        sender = retries.Sender(scope.worker_token(), around.trace_id, attempt, in_proxy.credential if in_proxy else 0)
-        chat, self._implicit, self._aside = placement.place(recorder, self.sent, sender, parent, self._start_ns)
+        sender = retries.Sender(
+            scope.worker_token(), around.trace_id, attempt, in_proxy.credential if in_proxy else 0
+        )
+        chat, self._implicit, self._aside = placement.place(
+            recorder, self.sent, sender, parent, self._start_ns
+        )
         if chat.failed_request and chat.failed_request[0] == hash(request.body):
             attempt = max(attempt, chat.failed_request[1] + 1)
         self._chat, self._attempt = chat, attempt
@@ -182,7 +187,9 @@ class Call:
 
     def _label(self, in_proxy: Proxied) -> None:
         in_proxy.call, span, chat = self, self.span, self._chat
-        chat.shared[attr.IN_PROXY] = chat.span.recorded[attr.IN_PROXY] = span.recorded[attr.IN_PROXY] = True
+        chat.shared[attr.IN_PROXY] = chat.span.recorded[attr.IN_PROXY] = span.recorded[
+            attr.IN_PROXY
+        ] = True
         span.recorded[attr.PROXY_CALL] = f"{span.context.trace_id:032x}-{chat.span.id}-{span.id}"
         span.recorded[attr.INPUT_MODEL] = self.request.model or ""
         span.recorded |= {key: value for key, value in in_proxy.labels.items() if value}
@@ -190,10 +197,18 @@ class Call:
     def leave(self, finish: Callable[[], None], response_bytes: int) -> bool:
         """Have it finished later, if no limit, tool, decorator or exporter of the program's is waiting for it."""
         recorder, request = self.span.recorder, self.request
-        if not self._implicit or request.tools or self._budgets or self.span.twin or recorder.settle:
+        if (
+            not self._implicit
+            or request.tools
+            or self._budgets
+            or self.span.twin
+            or recorder.settle
+        ):
             return False
         size = len(request.body) + response_bytes
-        return recorder.metrics.are_off and recorder.backlog.add(retries.text_key(request), finish, size)
+        return recorder.metrics.are_off and recorder.backlog.add(
+            retries.text_key(request), finish, size
+        )
 
     def _settle(self, response: Response | None, cost: float | None, ending: Ending) -> None:
         """Count the call against its limits. They cannot wait for usage that never comes, so they take an estimate."""
@@ -210,7 +225,9 @@ class Call:
         span, response = self.span, content.response
         if attr.PROXY_CALL in span.recorded:
             ending.proxy_call = None  # one proxy behind another
-        if not (response.is_background and response.id and response.finish_reason in (None, *UNFINISHED)):
+        if not (
+            response.is_background and response.id and response.finish_reason in (None, *UNFINISHED)
+        ):
             return self.end(content, ending)
         response.usage, response.charges = None, []  # a gateway may say zero meanwhile
         span.recorded |= response_attributes(response, ending)
@@ -231,7 +248,9 @@ class Call:
             attributes |= {attr.REPLAYED: True, attr.COST: 0.0, attr.CACHE_SAVED: 0.0}
             attributes |= {} if spent is None else {attr.REPLAYED_COST: spent}
         else:
-            quote = recorder.prices.quote(self.provider, self.request.model, response, span.start_ns)
+            quote = recorder.prices.quote(
+                self.provider, self.request.model, response, span.start_ns
+            )
             attributes |= quote.attributes
             cost = spent = quote.cost
         counts = usage_counts(response.usage) if response.usage else {}
@@ -251,9 +270,16 @@ class Call:
             span.fail_with(ending.exception)
         elif failed:
             span.fail(str(status) if status >= 400 else "provider_error", response.error)
-        elif cost is None and response.charges and ending.outcome == "completed" and attr.OUTPUT_TOKENS in counts:
+        elif (
+            cost is None
+            and response.charges
+            and ending.outcome == "completed"
+            and attr.OUTPUT_TOKENS in counts
+        ):
             model = response.model or self.request.model or "an unnamed model"
-            warn_once(f"no price for {model!r} at {self.provider}, so its cost is unknown; see [prices] in the docs")
+            warn_once(
+                f"no price for {model!r} at {self.provider}, so its cost is unknown; see [prices] in the docs"
+            )
         span.finish(content, end_ns, _ENDED if has_answer else _IN_THE_BACKGROUND)
 
         for tool in response.provider_tools:
@@ -271,4 +297,6 @@ class Call:
         if self._implicit:
             recorder.implicit.after_call(chat, self, response, ending.outcome, again)
         if not (ending.replayed or recorder.metrics.are_off):
-            recorder.metrics.record(attributes, max(0, end_ns - span.start_ns) / 1e9, cost_only=self._has_metrics)
+            recorder.metrics.record(
+                attributes, max(0, end_ns - span.start_ns) / 1e9, cost_only=self._has_metrics
+            )

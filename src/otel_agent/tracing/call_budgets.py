@@ -29,7 +29,9 @@ class CallBudgets:
         try:
             self._find_budgets(must_hold=not self._recorder.ledger.warn_only)
             reservation = self._new_reservation(blocks_thread)
-            is_admitted = admission.admit(self._recorder, self._chat, self._budgets, budgets.CALL, reservation)
+            is_admitted = admission.admit(
+                self._recorder, self._chat, self._budgets, budgets.CALL, reservation
+            )
         except CannotEnforce as error:
             admission.note_refusal(self._recorder, self._chat, f"stopped the program: {error}")
             raise
@@ -53,13 +55,19 @@ class CallBudgets:
             attributes[attr.BUDGET_ESTIMATE] = self.reservation.estimate.likely.cost_usd
         return attributes
 
-    def settle(self, response: Response | None, cost: float | None, *, is_replayed: bool) -> float | None:
+    def settle(
+        self, response: Response | None, cost: float | None, *, is_replayed: bool
+    ) -> float | None:
         """Count what the call spent, and return that cost. `response` is None if the model never ran."""
         spending = None
         if response is not None and self._needs_usage():
-            spending = self._recorder.estimator.after(self._provider, self._request, response, cost, time.time_ns())
+            spending = self._recorder.estimator.after(
+                self._provider, self._request, response, cost, time.time_ns()
+            )
             spending = spending._replace(is_replayed=is_replayed)
-        with contextlib.suppress(CannotEnforce):  # the program has its answer, and its next call is refused
+        with contextlib.suppress(
+            CannotEnforce
+        ):  # the program has its answer, and its next call is refused
             budgets.settle(self._budgets, self.reservation, spending)
         return spending.amount.cost_usd if spending else None
 

@@ -15,7 +15,13 @@ from otel_agent.rules import loops
 from otel_agent.rules.limits import LimitExceeded, Limits
 from otel_agent.rules.sent import Sent
 from otel_agent.rules.tool_results import PAUSES
-from otel_agent.spans import CHAT_FIELDS, MOST_INHERITED_CHARACTERS, ChatContent, Invocation, ToolContent
+from otel_agent.spans import (
+    CHAT_FIELDS,
+    MOST_INHERITED_CHARACTERS,
+    ChatContent,
+    Invocation,
+    ToolContent,
+)
 from otel_agent.tracing import budgets, propagation, scope, tool_callers
 from otel_agent.tracing.nudges import Interjections
 from otel_agent.tracing.requested_tools import RequestedTools
@@ -28,7 +34,9 @@ _GIVEN = {field.keyword: field for field in CHAT_FIELDS if field.keyword}
 _TEXTS = {"system_message": "system", "user_message": "user", "assistant_message": "answer"}
 FIELDS = frozenset({*_GIVEN, *_TEXTS})
 # What the chat's calls and tool calls repeat, under these names
-_HANDED_DOWN = {attr.AGENT_NAME: attr.HELPER} | {key: key for key in (attr.DATASET_ID, attr.SCENARIO_ID, attr.USER)}
+_HANDED_DOWN = {attr.AGENT_NAME: attr.HELPER} | {
+    key: key for key in (attr.DATASET_ID, attr.SCENARIO_ID, attr.USER)
+}
 
 _BYTES_WITHOUT_TEXT = 6000
 _MOST_MESSAGE_CHARACTERS = 10 * MOST_CHARACTERS
@@ -55,7 +63,9 @@ def is_failure(error: BaseException) -> bool:
 
 
 def _cut(text: str | None) -> str | None:
-    return text and (text if len(text) <= _MOST_MESSAGE_CHARACTERS else cut(text, _MOST_MESSAGE_CHARACTERS))
+    return text and (
+        text if len(text) <= _MOST_MESSAGE_CHARACTERS else cut(text, _MOST_MESSAGE_CHARACTERS)
+    )
 
 
 class Chat:
@@ -109,7 +119,13 @@ class Chat:
         self._watch: loops.Watch | None = None
         # The implicit chat in whose undecorated tool this one runs
         self.asked_by = None if outer else tool_callers.find(recorder, self.owner, first_request)
-        if limits or here.budgets or recorder.ledger.has_defaults or (outer and outer.budgets) or self.asked_by:
+        if (
+            limits
+            or here.budgets
+            or recorder.ledger.has_defaults
+            or (outer and outer.budgets)
+            or self.asked_by
+        ):
             self._take_budgets(limits, outer)
         self._lock = native.RLock()
 
@@ -118,21 +134,31 @@ class Chat:
         attributes[attr.OPERATION] = attr.INVOKE_AGENT
         if outer:
             attributes[attr.PARENT_CHAT] = outer.span.id
-            attributes |= {key: outer.shared[key] for key in (attr.DATASET_ID, attr.SCENARIO_ID) if key in outer.shared}
+            attributes |= {
+                key: outer.shared[key]
+                for key in (attr.DATASET_ID, attr.SCENARIO_ID)
+                if key in outer.shared
+            }
         else:
             attributes |= propagation.scenario_labels(recorder.redactor)
         self.block_labels, self.labels = propagation.block_labels(), scope.labels(outer)
         attributes |= self.labels
-        is_plain = not (fields or self.labels or attr.SCENARIO_ID in attributes or attr.DATASET_ID in attributes)
+        is_plain = not (
+            fields or self.labels or attr.SCENARIO_ID in attributes or attr.DATASET_ID in attributes
+        )
         name = attr.INVOKE_AGENT if is_plain else self._apply(fields, attributes)
-        self.span: Span = Span(recorder, name, attributes, scope.parent_in(outer, parent), start_ns=start_ns)
+        self.span: Span = Span(
+            recorder, name, attributes, scope.parent_in(outer, parent), start_ns=start_ns
+        )
         self.shared[attr.CHAT] = self.span.id
         self.owns_trace: bool = outer.owns_trace if outer else self.span.parent is None
 
     def _take_budgets(self, limits: Limits | None, outer: "Chat | None") -> None:
         ledger, payer = self.recorder.ledger, outer or self.asked_by
         above = payer.budgets if payer else ()
-        around = [budget for budget in ledger.around(self.session, self._of_blocks) if budget not in above]
+        around = [
+            budget for budget in ledger.around(self.session, self._of_blocks) if budget not in above
+        ]
         self._own_budgets = ledger.of_chat(limits, around, outer is None)
         self.budgets = (*self._own_budgets, *above, *around)
         if any("max_repeats" in budget.maxima for budget in self.budgets):
@@ -149,7 +175,12 @@ class Chat:
     @property
     def bytes_held(self) -> int:
         """About how much memory it takes."""
-        return _BYTES_WITHOUT_TEXT + self.seen.size + self.text_steps.characters + self.tools.characters
+        return (
+            _BYTES_WITHOUT_TEXT
+            + self.seen.size
+            + self.text_steps.characters
+            + self.tools.characters
+        )
 
     def cuts_in_on(self, earlier: "Chat", text: str) -> None:
         """Note that this chat began with a message right after the earlier one's tool results."""
@@ -181,7 +212,9 @@ class Chat:
         chats. A forked worker would never hear of the chat's end at all.
         """
         recorder = self.recorder
-        return self._forks != recorder.forks or (self.ended and (in_daemon or self._root_chats != recorder.root_chats))
+        return self._forks != recorder.forks or (
+            self.ended and (in_daemon or self._root_chats != recorder.root_chats)
+        )
 
     def annotate(self, fields: Mapping[str, object], attributes: Mapping[str, object]) -> None:
         with self._lock:
@@ -190,7 +223,9 @@ class Chat:
             user = {key: value for key, value in self.shared.items() if key == attr.USER}
             kept = {key: value for key, value in self.labels.items() if key not in attributes}
             self.labels = (
-                kept | user | {k: v for k, v in attributes.items() if len(str(v)) <= MOST_INHERITED_CHARACTERS}
+                kept
+                | user
+                | {k: v for k, v in attributes.items() if len(str(v)) <= MOST_INHERITED_CHARACTERS}
             )
             self.publish()
 
@@ -203,7 +238,9 @@ class Chat:
         if not self._revision:
             self.publish()
 
-    def note_request(self, request: Request, tail: list[Message], aside: bool, is_step: bool) -> None:
+    def note_request(
+        self, request: Request, tail: list[Message], aside: bool, is_step: bool
+    ) -> None:
         """An `aside` is a call that a tool makes, or an embedding. Its texts count only for want of others.
 
         `is_step` says that the request ends in what a program sent back, though it is in the user's name.
@@ -211,16 +248,26 @@ class Chat:
         self._calls += 1
         block = self.declared and propagation.block_labels()
         if block and block is not self.block_labels and not block.items() <= self.labels.items():
-            warn_once("session(user=, attributes=) does not reach the chat around it; call annotate() in that chat")
+            warn_once(
+                "session(user=, attributes=) does not reach the chat around it; call annotate() in that chat"
+            )
         if aside and self._has_main_call:
             return
         known = self.seen if self._has_main_call else ChatContent()
         self._has_main_call = not aside
-        user = next((message.text for message in reversed(tail) if message.role == "user" and message.text), None)
+        user = next(
+            (message.text for message in reversed(tail) if message.role == "user" and message.text),
+            None,
+        )
         # What a framework adds in the user's name, such as a request to try again, is not the user's message.
         user = (user or known.user) if self.declared and not is_step else (known.user or user)
         user, system = user or request.newest_user_text(), known.system or request.system_text(tail)
-        if user != self.seen.user or system != self.seen.system or not self._revision or self.span.has_news:
+        if (
+            user != self.seen.user
+            or system != self.seen.system
+            or not self._revision
+            or self.span.has_news
+        ):
             self.seen.user, self.seen.system, self._has_new_texts = user, system, True
 
     def user_here(self) -> object:
@@ -248,7 +295,11 @@ class Chat:
             self.seen.answer = text
 
     def note_response(
-        self, counts: Mapping[str, int], cost: float | None, unpriced: bool, firsts: Mapping[str, int]
+        self,
+        counts: Mapping[str, int],
+        cost: float | None,
+        unpriced: bool,
+        firsts: Mapping[str, int],
     ) -> None:
         with self._lock:
             totals = self.span.recorded
@@ -257,7 +308,9 @@ class Chat:
                     key = attr.AGGREGATED_USAGE + name
                     totals[key] = totals.get(key, 0) + count
                 if cost is not None:
-                    totals[attr.AGGREGATED_COST] = round(totals.get(attr.AGGREGATED_COST, 0) + cost, 12)
+                    totals[attr.AGGREGATED_COST] = round(
+                        totals.get(attr.AGGREGATED_COST, 0) + cost, 12
+                    )
                 if unpriced:
                     totals[attr.UNPRICED_CALLS] = totals.get(attr.UNPRICED_CALLS, 0) + 1
             for key, at_ns in firsts.items():
@@ -269,12 +322,17 @@ class Chat:
         if self._watch:
             result = content.result if content.has_result else error
             turn = self._calls or time.monotonic_ns()
-            self._note_step(self._watch, loops.Step.of_tool(name, content.arguments, result, error is not None, turn))
+            self._note_step(
+                self._watch,
+                loops.Step.of_tool(name, content.arguments, result, error is not None, turn),
+            )
 
     def note_words(self, reply: str, follow_up: str, is_rejection: bool) -> None:
         """A step in which no tool ran."""
         if self._watch:
-            self._note_step(self._watch, loops.Step.of_words(reply, follow_up, is_rejection, self._calls))
+            self._note_step(
+                self._watch, loops.Step.of_words(reply, follow_up, is_rejection, self._calls)
+            )
 
     def _note_step(self, watch: loops.Watch, step: loops.Step) -> None:
         with self._lock:
@@ -283,7 +341,9 @@ class Chat:
 
     @property
     def own_breach(self) -> budgets.Breach | None:
-        return next((one.breach for one in self._own_budgets if self.recorder.ledger.has_stopped(one)), None)
+        return next(
+            (one.breach for one in self._own_budgets if self.recorder.ledger.has_stopped(one)), None
+        )
 
     def was_refused(self, message: str) -> None:
         self._refusal = self._refusal or message
@@ -298,7 +358,9 @@ class Chat:
             self._yielded_size += len(item)
 
     def finish(self, result: Any = None, error: BaseException | None = None) -> None:
-        answer = "".join(self._yielded) or (str.__str__(result) if issubclass(type(result), str) else None)
+        answer = "".join(self._yielded) or (
+            str.__str__(result) if issubclass(type(result), str) else None
+        )
         if answer and self._given.answer is None:
             self._given.answer = clean(answer)
         if error is None or not is_failure(error):
@@ -339,7 +401,10 @@ class Chat:
 
     def resume(self) -> "Chat":
         """Go on after a pause for a person. What was spent still counts against its limits, but the wait does not."""
-        before_pause, paused_seconds = self._own_budgets, (time.time_ns() - (self.span.end_ns or 0)) / 1e9
+        before_pause, paused_seconds = (
+            self._own_budgets,
+            (time.time_ns() - (self.span.end_ns or 0)) / 1e9,
+        )
         for budget in before_pause:
             budget.started += paused_seconds
         self._of_blocks = scope.current().budgets
@@ -360,7 +425,10 @@ class Chat:
         given, seen = self._given, self.seen
         answer = given.answer or (seen.answer if self.span.end_ns else None)
         return ChatContent(
-            _cut(given.system or seen.system), _cut(given.user or seen.user), _cut(answer), given.invocation
+            _cut(given.system or seen.system),
+            _cut(given.user or seen.user),
+            _cut(answer),
+            given.invocation,
         )
 
     def _apply(self, fields: Mapping[str, Any], attributes: dict[str, Any]) -> str:
@@ -374,7 +442,11 @@ class Chat:
                 attributes[attr.USER] = self.recorder.stored_id(label(value))
             elif (field := _GIVEN.get(keyword)) and field.kind is str:
                 attributes[field.attribute] = self.recorder.redactor.text(label(value))
-            elif field and (number := label(value)).removeprefix("-").isdecimal() and len(number) < 19:
+            elif (
+                field
+                and (number := label(value)).removeprefix("-").isdecimal()
+                and len(number) < 19
+            ):
                 attributes[field.attribute] = int(number)
             elif field:
                 warn_once(f"{keyword} must be a whole number, so it was left out")

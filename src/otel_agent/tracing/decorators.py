@@ -54,7 +54,10 @@ def traced_chat(
             message = invocations.message_name(named := parameters.named(*given))
             called = invocations.invocation(target, named, message, parameters.first)
             return Chat(
-                recorder, fields | {"user_message": message and named[message]}, limits=limits, invocation=called
+                recorder,
+                fields | {"user_message": message and named[message]},
+                limits=limits,
+                invocation=called,
             )
 
         return with_limits(begin, checked(limits))
@@ -90,8 +93,12 @@ def _decorate(
         if isinstance(function, staticmethod | classmethod):
             return type(function)(decorator(function.__func__))
         if not callable(function):
-            raise TypeError(f"expected a function, not a {type(function).__name__}; give options by name: @{usage}")
-        return wrap(function, prepare(function, _Parameters(function)), follow_generators=follow_generators)
+            raise TypeError(
+                f"expected a function, not a {type(function).__name__}; give options by name: @{usage}"
+            )
+        return wrap(
+            function, prepare(function, _Parameters(function)), follow_generators=follow_generators
+        )
 
     return decorator if function is None else decorator(function)
 
@@ -107,7 +114,9 @@ class _Parameters:
             parameters = list(inspect.signature(function).parameters.values())
         except (ValueError, TypeError, NameError):  # some built-in functions have no signature
             parameters = []
-        self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._positional = [
+            p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        ]
         self.first = next((name for name in self._positional if name not in ("self", "cls")), None)
         self._rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
 

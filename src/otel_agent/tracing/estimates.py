@@ -76,12 +76,21 @@ class Estimator:
         likely = self._amount(provider, model, history, history.likely_usage(size), now_ns)
         most = self._amount(provider, model, history, max_usage, now_ns)
         if most.cost_usd is None:
-            most = Amount(math.inf, most.tokens)  # so it runs alone, and its response may name a model with a price
-        elif history.latest:  # a request does not show its images, or a history that the provider keeps
-            most = Amount(max(most.cost_usd, history.latest.cost_usd or 0), max(most.tokens, history.latest.tokens))
+            most = Amount(
+                math.inf, most.tokens
+            )  # so it runs alone, and its response may name a model with a price
+        elif (
+            history.latest
+        ):  # a request does not show its images, or a history that the provider keeps
+            most = Amount(
+                max(most.cost_usd, history.latest.cost_usd or 0),
+                max(most.tokens, history.latest.tokens),
+            )
         return Estimate(likely, most, self._unpriced.get((provider, model)))
 
-    def after(self, provider: str, request: Request, response: Response, cost: float | None, at_ns: int) -> Spending:
+    def after(
+        self, provider: str, request: Request, response: Response, cost: float | None, at_ns: int
+    ) -> Spending:
         """Return what a call that has ended counts for. `cost` is its real cost, if that is known."""
         key = (provider, request.model)
         history = self._histories.get(key, _History())
@@ -89,10 +98,14 @@ class Estimator:
         usage = response.usage
         is_estimate = usage is None or usage.output is None
         has_run = response.model or response.usage or response.text
-        if not has_run and not response.tool_requests:  # as after a timeout, when the provider goes on and bills
+        if (
+            not has_run and not response.tool_requests
+        ):  # as after a timeout, when the provider goes on and bills
             usage = history.likely_usage(size_of(request))
         elif usage is None or usage.output is None:
-            usage = Usage(usage.input if usage else size_of(request).input, _tokens_written(response))
+            usage = Usage(
+                usage.input if usage else size_of(request).input, _tokens_written(response)
+            )
         amount = self._amount(provider, request.model, history, usage, at_ns)
         if cost is not None:
             amount = Amount(cost, amount.tokens)
@@ -105,10 +118,14 @@ class Estimator:
         if amount.cost_usd is None and has_run:
             unpriced = self.note_unpriced(provider, request.model, response.model, at_ns)
         elif cost is None and any(charge.units for charge in response.charges):
-            unpriced = _advice(provider, response.model or request.model, "a price for its audio or images")
+            unpriced = _advice(
+                provider, response.model or request.model, "a price for its audio or images"
+            )
         return Spending(amount, is_estimate or cost is None, unpriced)
 
-    def note_unpriced(self, provider: str, model: str | None, served_model: str | None, at_ns: int) -> str | None:
+    def note_unpriced(
+        self, provider: str, model: str | None, served_model: str | None, at_ns: int
+    ) -> str | None:
         """Remember a model whose call had an unknown cost, unless it has a price. Return what the user must do."""
         if self._price(provider, model, served_model, Usage(1, 1), at_ns) is not None:
             return None
@@ -117,7 +134,9 @@ class Estimator:
             self._unpriced[provider, model] = advice
         return advice
 
-    def _amount(self, provider: str, model: str | None, history: _History, usage: Usage, at_ns: int) -> Amount:
+    def _amount(
+        self, provider: str, model: str | None, history: _History, usage: Usage, at_ns: int
+    ) -> Amount:
         tokens = usage.input + (usage.output or 0)
         cost = self._price(provider, model, history.served_model, usage, at_ns)
         latest = history.latest
@@ -125,8 +144,12 @@ class Estimator:
             cost = latest.cost_usd * tokens / max(1, latest.tokens)
         return Amount(cost, tokens)
 
-    def _price(self, provider: str, model: str | None, served: str | None, usage: Usage, at_ns: int) -> float | None:
-        return self._prices.quote(provider, model, Response(model=served, charges=[Charge(usage)]), at_ns).cost
+    def _price(
+        self, provider: str, model: str | None, served: str | None, usage: Usage, at_ns: int
+    ) -> float | None:
+        return self._prices.quote(
+            provider, model, Response(model=served, charges=[Charge(usage)]), at_ns
+        ).cost
 
 
 def _tokens_written(response: Response) -> int:

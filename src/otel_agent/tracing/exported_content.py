@@ -18,7 +18,9 @@ class ExportedContent:
 
     def __init__(self, redactor: Redactor) -> None:
         self._redactor = redactor
-        self._known: dict[str, dict[bytes, str]] = {}  # by protocol, and by the message as it was sent
+        self._known: dict[
+            str, dict[bytes, str]
+        ] = {}  # by protocol, and by the message as it was sent
         self._known_bytes = 0
 
     def attributes(self, content: Content) -> dict[str, str]:
@@ -27,17 +29,34 @@ class ExportedContent:
             return {attr.TOOL_ARGUMENTS: self._json(content.arguments)} | result
         if isinstance(content, CallContent):
             request, choices = content.request, [content.response, *content.response.other_choices]
-            system = request.protocol.read_system(lenient_json.decode(request.system)) if request.system else None
-            sent, tools = self._messages(request), self._tools(bytes(request.tools)) if request.tools else None
+            system = (
+                request.protocol.read_system(lenient_json.decode(request.system))
+                if request.system
+                else None
+            )
+            sent, tools = (
+                self._messages(request),
+                self._tools(bytes(request.tools)) if request.tools else None,
+            )
         else:
-            system, tools, choices = content.system, None, [Response(text=content.answer or "", finish_reason="stop")]
-            sent = [self._json(write_message(Message("user", content.user)))] if content.user else []
-        outputs = [write_message(one.message) | {"finish_reason": one.finish_reason or "error"} for one in choices]
+            system, tools, choices = (
+                content.system,
+                None,
+                [Response(text=content.answer or "", finish_reason="stop")],
+            )
+            sent = (
+                [self._json(write_message(Message("user", content.user)))] if content.user else []
+            )
+        outputs = [
+            write_message(one.message) | {"finish_reason": one.finish_reason or "error"}
+            for one in choices
+        ]
         values = {
             attr.SYSTEM_INSTRUCTIONS: system and self._json(text_parts(system)),
             attr.TOOL_DEFINITIONS: tools,
             attr.INPUT_MESSAGES: sent and f"[{','.join(sent)}]",
-            attr.OUTPUT_MESSAGES: any(output["parts"] for output in outputs) and self._json(outputs),
+            attr.OUTPUT_MESSAGES: any(output["parts"] for output in outputs)
+            and self._json(outputs),
         }
         return {key: value for key, value in values.items() if value}
 

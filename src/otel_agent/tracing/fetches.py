@@ -19,7 +19,9 @@ class Fetch:
 
     reservation = None
 
-    def __init__(self, recorder: Recorder, request: Request, response_id: str, host: str, port: int | None) -> None:
+    def __init__(
+        self, recorder: Recorder, request: Request, response_id: str, host: str, port: int | None
+    ) -> None:
         self.request, self.provider = request, ""
         self._recorder, self._id, self._server = recorder, response_id, (host, port)
 
@@ -43,11 +45,22 @@ class Fetch:
         """Another process may have started it. The store knows whether that call still lacks its answer."""
         recorder, response, now_ns = self._recorder, content.response, time.time_ns()
         provider = recorder.providers.identify(*self._server, "/", response.model)
-        attributes = response_attributes(response, ending) | {attr.FETCHED: True, attr.PROVIDER: provider}
+        attributes = response_attributes(response, ending) | {
+            attr.FETCHED: True,
+            attr.PROVIDER: provider,
+        }
         asked_for = response.model and re.sub(
             r"-\d{4}-\d\d-\d\d$", "", response.model
         )  # as a user's own price names it
         attributes |= recorder.prices.quote(provider, asked_for, response, now_ns).attributes
-        span = SpanData("fetch", ids.generate_trace_id(), ids.generate_span_id(), None, attributes, now_ns, now_ns)
+        span = SpanData(
+            "fetch",
+            ids.generate_trace_id(),
+            ids.generate_span_id(),
+            None,
+            attributes,
+            now_ns,
+            now_ns,
+        )
         span.error, span.content = response.error, content if recorder.settings.content else None
         recorder.store(span, 0)

@@ -36,7 +36,9 @@ _MAX_WAITING_BYTES = 256 << 20
 _MIN_ENDED = 256  # more are kept if more calls have run side by side
 _MAX_ENDED_BYTES = 64 << 20
 _MAX_COMPARED = 64
-_BARE_QUESTION_SECONDS = 5  # for which a limit goes on refusing the first question of a user without a name
+_BARE_QUESTION_SECONDS = (
+    5  # for which a limit goes on refusing the first question of a user without a name
+)
 
 _ANY_REPLY = "any reply"
 
@@ -77,7 +79,9 @@ class ImplicitChats:
             return None
         with self._lock:
             retried = self._waiting.retried_by(owner, sent, sender)
-            chat = retried or self._waiting.continued_by(owner, sent, sender, latest_implicit_chat.get())
+            chat = retried or self._waiting.continued_by(
+                owner, sent, sender, latest_implicit_chat.get()
+            )
             waiting = self._waiting.remove(chat) if chat else None
             if chat is None or waiting is None:
                 self._note_unknown_results(sent)
@@ -87,7 +91,9 @@ class ImplicitChats:
             chat.reopen()
         return Resumed(chat, is_retry=chat is retried)
 
-    def resume_by_text(self, owner: Owner, sent: Sent, sender: Sender) -> tuple[Chat, Match, steps.Reading] | None:
+    def resume_by_text(
+        self, owner: Owner, sent: Sent, sender: Sender
+    ) -> tuple[Chat, Match, steps.Reading] | None:
         """Return the chat whose reply a program answers with this request."""
         if not sent.may_follow_a_reply:
             return None
@@ -115,7 +121,10 @@ class ImplicitChats:
             match = chat.text_steps.match(sent, has_ended=chat.ended)
             if match is None:
                 continue
-            is_in_place, has_same_question = match.follow.is_in_place, chat.seen.user == sent.first_message
+            is_in_place, has_same_question = (
+                match.follow.is_in_place,
+                chat.seen.user == sent.first_message,
+            )
             score = (is_in_place, has_same_question, chat is own)
             if score > best_score and (is_in_place or has_same_question):
                 best, best_score = (chat, match), score
@@ -127,7 +136,11 @@ class ImplicitChats:
         """Yield the chats that a request may go on from, the most likely first."""
         if own and own.owner == owner and (own in self._waiting or own in self._ended):
             yield own
-        keys = [*text_steps.keys_of_follow_up(sent), waiting_chats.key_of_question(sent.first_message), _ANY_REPLY]
+        keys = [
+            *text_steps.keys_of_follow_up(sent),
+            waiting_chats.key_of_question(sent.first_message),
+            _ANY_REPLY,
+        ]
         chats = [chat for key in keys for chat in self._waiting.newest(owner, key)]
         chats += [chat for key in keys for chat in self._ended.newest((owner, key), _MAX_COMPARED)]
         for chat in dict.fromkeys(chats):
@@ -135,7 +148,9 @@ class ImplicitChats:
             if chat is not own and (not chat.own_breach or chat.recorder.is_named(owner)):
                 yield chat
 
-    def after_call(self, chat: Chat, call: "Call", response: Response, outcome: "Outcome", again: bool) -> None:
+    def after_call(
+        self, chat: Chat, call: "Call", response: Response, outcome: "Outcome", again: bool
+    ) -> None:
         """End the chat, or have it wait for the request that continues it. `again` says that a retry may come."""
         end_ns = call.span.end_ns or time.time_ns()
         status = {"error": "error", "cancelled": "interrupted"}.get(outcome, "ok")
@@ -169,7 +184,9 @@ class ImplicitChats:
 
     def _retry_keys(self, chat: Chat, sent: Sent) -> list[Hashable]:
         text_is_enough = self._is_told_by_text(chat)
-        return retries.keys_after_failure(sent.request, self._calling[chat], text_is_enough=text_is_enough)
+        return retries.keys_after_failure(
+            sent.request, self._calling[chat], text_is_enough=text_is_enough
+        )
 
     def _is_told_by_text(self, chat: Chat) -> bool:
         """Whether an equal request of the same owner is surely this chat's."""
@@ -190,12 +207,20 @@ class ImplicitChats:
         # A bare question may be somebody else's, so asking it again and again must not keep it shut out for ever.
         if results or chat.refused_at is None:
             chat.refused_at = time.monotonic()
-            if not self._is_told_by_text(chat):  # a server's one thread may bring it for the next stranger
+            if not self._is_told_by_text(
+                chat
+            ):  # a server's one thread may bring it for the next stranger
                 chat.refused_at -= max(0, self._idle_seconds - _BARE_QUESTION_SECONDS)
         self._wait(chat, sent, [*self._retry_keys(chat, sent), *results], "ok", time.time_ns(), [])
 
     def _wait(
-        self, chat: Chat, sent: Sent, keys: list[Hashable], status: str, end_ns: int, tools: list[ToolRequest]
+        self,
+        chat: Chat,
+        sent: Sent,
+        keys: list[Hashable],
+        status: str,
+        end_ns: int,
+        tools: list[ToolRequest],
     ) -> None:
         if chat.text_steps.latest:
             keys = [*keys, *_keys_of_text(chat, chat.text_steps.latest)]
@@ -290,4 +315,8 @@ class ImplicitChats:
 
 
 def _keys_of_text(chat: Chat, reply: Kept) -> list[Hashable]:
-    return [*text_steps.keys_of_reply(reply), waiting_chats.key_of_question(chat.seen.user), _ANY_REPLY]
+    return [
+        *text_steps.keys_of_reply(reply),
+        waiting_chats.key_of_question(chat.seen.user),
+        _ANY_REPLY,
+    ]

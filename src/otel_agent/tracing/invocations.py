@@ -13,11 +13,22 @@ from otel_agent.tracing.values import clean
 
 # In order of how sure a sign each is
 _MESSAGE_NAMES = (
-    *("user_message", "user_input", "user_prompt", "user_query", "message", "question", "query", "prompt"),
+    *(
+        "user_message",
+        "user_input",
+        "user_prompt",
+        "user_query",
+        "message",
+        "question",
+        "query",
+        "prompt",
+    ),
     *("request", "task", "input", "text", "msg"),
 )
 _SECRETS = "key|token|secret|password|cookie|auth|authorization"
-_SECRET = re.compile(f"(^|_)({_SECRETS}|headers)(_|$)|(key|token|secret|passw(or)?d|credentials?|cookies)$", re.I)
+_SECRET = re.compile(
+    f"(^|_)({_SECRETS}|headers)(_|$)|(key|token|secret|passw(or)?d|credentials?|cookies)$", re.I
+)
 _NO_MESSAGE = re.compile(
     rf"(^|_)(id|uuid|user|name|username|email|model|provider|session|thread|tenant|system|instructions|{_SECRETS}"
     r"|path|file|filename|dir|url|mode|role|lang|language|locale|version|format)(_|$)"
@@ -32,7 +43,10 @@ def target_of(function: Function) -> str | None:
     module: str | None = function.__module__
     if module == "__main__":
         main = sys.modules.get(module)
-        module = getattr(getattr(main, "__spec__", None), "name", None) or Path(getattr(main, "__file__", "")).stem
+        module = (
+            getattr(getattr(main, "__spec__", None), "name", None)
+            or Path(getattr(main, "__file__", "")).stem
+        )
     return f"{module}:{function.__name__}" if module else None
 
 
@@ -46,7 +60,9 @@ def message_name(arguments: dict[str, Any]) -> str | None:
     return possible[0] if len(possible) == 1 else None
 
 
-def invocation(target: str | None, arguments: dict[str, Any], message: str | None, first: str | None) -> Invocation:
+def invocation(
+    target: str | None, arguments: dict[str, Any], message: str | None, first: str | None
+) -> Invocation:
     """`first` is the function's first parameter. Only small, plain values that are no secrets are kept."""
     if len(arguments) == 1 and message and message == first:
         return Invocation(target, "")
@@ -67,7 +83,11 @@ def _copy(found: Invocation, value: Any, name: str, depth: int = 0) -> Any:
     """Unlike `PlainCopy`, it runs none of the value's code. Raises ValueError."""
     kind = type(value)
     found.size += _ITEM_CHARACTERS + len(name) + (len(value) if kind is str else 0)
-    if found.size > _MOST_CHARACTERS or depth > _MOST_DEPTH or (kind in (str, dict) and _SECRET.search(name)):
+    if (
+        found.size > _MOST_CHARACTERS
+        or depth > _MOST_DEPTH
+        or (kind in (str, dict) and _SECRET.search(name))
+    ):
         raise ValueError
     if kind is str:
         return clean(value)

@@ -32,7 +32,9 @@ class Ledger:
         self.has_defaults = bool(self.for_each_chat or self.for_each_session or self._of_runs)
         self.warned_of: set[str] = set()  # limits
         self.waiting_calls: set[object] = set()
-        self._sessions: OrderedDict[tuple[str, bool], Budget] = OrderedDict()  # the last used comes last
+        self._sessions: OrderedDict[tuple[str, bool], Budget] = (
+            OrderedDict()
+        )  # the last used comes last
         self._lock = native.RLock()
 
     def after_fork(self) -> None:
@@ -75,14 +77,18 @@ class Ledger:
             return (*of_blocks, *self._of_runs, self.of_session(session, self.for_each_session))
         return (*of_blocks, *self._of_runs)
 
-    def of_chat(self, given: Limits | None, around: Sequence[Budget], is_request: bool) -> tuple[Budget, ...]:
+    def of_chat(
+        self, given: Limits | None, around: Sequence[Budget], is_request: bool
+    ) -> tuple[Budget, ...]:
         """Return new budgets for a chat. `around` are the budgets of its sessions."""
         limits = [given] if given else []
         if is_request:
             limits += self.for_each_chat
         for shared in around:
             if shared.limits.max_repeats:
-                limits.append(Limits(max_repeats=shared.limits.max_repeats, warn_only=shared.limits.warn_only))
+                limits.append(
+                    Limits(max_repeats=shared.limits.max_repeats, warn_only=shared.limits.warn_only)
+                )
         return tuple(Budget(one) for one in limits)
 
     def has_stopped(self, budget: Budget) -> bool:

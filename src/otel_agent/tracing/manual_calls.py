@@ -43,18 +43,32 @@ def record_call(
         response.stated_cost = _amount("cost_usd", cost_usd)
         response.error = None if error is None else label(error)
         if (all_input := _tokens("input_tokens", input_tokens)) is not None:
-            parts = {"cache_read": cache_read_tokens, "cache_write": cache_write_tokens, "reasoning": reasoning_tokens}
+            parts = {
+                "cache_read": cache_read_tokens,
+                "cache_write": cache_write_tokens,
+                "reasoning": reasoning_tokens,
+            }
             counts = {name: _tokens(f"{name}_tokens", value) or 0 for name, value in parts.items()}
             response.usage = Usage(all_input, _tokens("output_tokens", output_tokens), **counts)
             response.charges = [Charge(response.usage)]
 
-        request = genai.GENAI.read_request("", genai.request_body([genai.write_message(m) for m in _read(messages)]))
+        request = genai.GENAI.read_request(
+            "", genai.request_body([genai.write_message(m) for m in _read(messages)])
+        )
         request.model = model
-        seller = label(provider) if provider else active.providers.identify("", None, "", model) or "unknown"
+        seller = (
+            label(provider)
+            if provider
+            else active.providers.identify("", None, "", model) or "unknown"
+        )
         start_ns = end_ns - int((_amount("latency_ms", latency_ms) or 0) * 1e6)
-        content = CallContent(request, response, genai.response_body([genai.write_message(response.message)]))
+        content = CallContent(
+            request, response, genai.response_body([genai.write_message(response.message)])
+        )
         exception = error if isinstance(error, BaseException) else None
-        ending = Ending("completed" if error is None else "error", exception=exception, end_ns=end_ns)
+        ending = Ending(
+            "completed" if error is None else "error", exception=exception, end_ns=end_ns
+        )
         call = Call(active, request, seller, start_ns=start_ns)
         call.start_in_the_past()
         call.finish(content, ending)
@@ -68,7 +82,9 @@ def _read(messages: object) -> list[Message]:
 
 
 def _tokens(name: str, value: Any) -> int | None:
-    count = lenient_json.count(operator.index(value) if hasattr(value, "__index__") else value)  # NumPy's integers too
+    count = lenient_json.count(
+        operator.index(value) if hasattr(value, "__index__") else value
+    )  # NumPy's integers too
     if count is None and value is not None:
         warn_once(f"record_call: {name} must be a whole number, 0 or more, so it was left out")
     return count

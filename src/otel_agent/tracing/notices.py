@@ -34,7 +34,10 @@ def tell(kind: Kind, message: str) -> None:
 
 def _write(name: str, text: str, mode: str) -> None:
     if path := os.environ.get(settings.NOTICES_VARIABLE):
-        with contextlib.suppress(OSError), open(os.path.join(path, name), mode, encoding="utf-8") as file:
+        with (
+            contextlib.suppress(OSError),
+            open(os.path.join(path, name), mode, encoding="utf-8") as file,
+        ):
             file.write(text)
 
 
@@ -52,7 +55,9 @@ def refused(recorder: "Recorder", kind: Literal["limit", "replay"], message: str
     tell(kind, message)
     recorder.refused_at = recorder.refused_at or time.monotonic()
     if is_under_run() and not (_watcher and _watcher.is_alive()):
-        _watcher = threading.Thread(target=_watch, args=(recorder,), name="otel-agent-refused", daemon=True)
+        _watcher = threading.Thread(
+            target=_watch, args=(recorder,), name="otel-agent-refused", daemon=True
+        )
         with contextlib.suppress(RuntimeError):  # Python is exiting
             _watcher.start()
 
@@ -60,7 +65,9 @@ def refused(recorder: "Recorder", kind: Literal["limit", "replay"], message: str
 def _watch(recorder: "Recorder") -> None:
     with guard:
         while since := recorder.refused_at:
-            if time.monotonic() - since >= GRACE_SECONDS and not any(one.is_busy for one in list(recorder.unfinished)):
+            if time.monotonic() - since >= GRACE_SECONDS and not any(
+                one.is_busy for one in list(recorder.unfinished)
+            ):
                 return _write(f"{PROCESS}{os.getpid()}", OVERDUE, "w")
             time.sleep(GRACE_SECONDS / 10)
     return None

@@ -67,15 +67,21 @@ class PeriodBudgets:
             reader = self._reader = self._open_reader()
             native.start_thread(lambda: self._follow(reader))
 
-    def of_call(self, value_of: Callable[[BudgetRule], str | None], *, must_hold: bool) -> list[Budget]:
+    def of_call(
+        self, value_of: Callable[[BudgetRule], str | None], *, must_hold: bool
+    ) -> list[Budget]:
         """Return the budgets of a call, given its user, key, agent or attribute. Raises CannotEnforce."""
         if self.reading is None and must_hold:
-            raise CannotEnforce(f"the [[budgets]] cannot be kept without their store: {self._trouble}")
+            raise CannotEnforce(
+                f"the [[budgets]] cannot be kept without their store: {self._trouble}"
+            )
         if self._wake.empty():
             self._wake.put(True)
         now_ns = time.time_ns()
         with self._lock:
-            return [self._budget(rule, rule.start_ns(now_ns), value_of(rule)) for rule in self._rules]
+            return [
+                self._budget(rule, rule.start_ns(now_ns), value_of(rule)) for rule in self._rules
+            ]
 
     def _budget(self, rule: BudgetRule, start_ns: int, value: str | None) -> "_PeriodBudget":
         if rule not in self._budgets or self._budgets[rule][0] != start_ns:
@@ -117,7 +123,9 @@ class _PeriodBudget(Budget):
     stays_breached = False  # an estimate for a call elsewhere may prove too high
     counts_replays = False
 
-    def __init__(self, source: PeriodBudgets, rule: BudgetRule, start_ns: int, value: str | None) -> None:
+    def __init__(
+        self, source: PeriodBudgets, rule: BudgetRule, start_ns: int, value: str | None
+    ) -> None:
         super().__init__(Limits(max_cost_usd=rule.max_cost_usd), rule.title(value))
         self._source = source
         self._key = (rule, start_ns, value)

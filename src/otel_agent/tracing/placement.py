@@ -25,7 +25,9 @@ class Placement(NamedTuple):
     is_aside: bool  # a tool makes the call, or it is for an embedding
 
 
-def place(recorder: Recorder, sent: Sent, sender: Sender, parent: SpanContext | None, now_ns: int) -> Placement:
+def place(
+    recorder: Recorder, sent: Sent, sender: Sender, parent: SpanContext | None, now_ns: int
+) -> Placement:
     """Find or start the chat for a request."""
     here = scope.current()
     is_embedding = sent.request.protocol.operation == "embeddings"
@@ -33,27 +35,40 @@ def place(recorder: Recorder, sent: Sent, sender: Sender, parent: SpanContext | 
     if chat is None and is_embedding:
         chat = recorder.implicit.in_a_tool(recorder.owner_in(here))
     if chat is None:
-        return Placement(_implicit_chat(recorder, sent, sender, parent, now_ns), is_implicit=True, is_aside=False)
+        return Placement(
+            _implicit_chat(recorder, sent, sender, parent, now_ns), is_implicit=True, is_aside=False
+        )
 
     is_aside = is_embedding or here.tool is not None
     is_step = False
     if not is_embedding:
         _record_results(chat, sent, now_ns)
         reading = _record_text_step(chat, sent, now_ns)
-        is_step = reading is not None and bool(reading.action or reading.is_rejection or not reading.result)
+        is_step = reading is not None and bool(
+            reading.action or reading.is_rejection or not reading.result
+        )
     chat.note_request(sent.request, sent.tail, is_aside, is_step)
     return Placement(chat, is_implicit=False, is_aside=is_aside)
 
 
-def _implicit_chat(recorder: Recorder, sent: Sent, sender: Sender, parent: SpanContext | None, now_ns: int) -> Chat:
+def _implicit_chat(
+    recorder: Recorder, sent: Sent, sender: Sender, parent: SpanContext | None, now_ns: int
+) -> Chat:
     owner, implicit = recorder.owner_in(scope.current()), recorder.implicit
     is_embedding = sent.request.protocol.operation == "embeddings"
     chat = interrupted = None
     if resumed := implicit.resume(owner, sent, sender):
         chat = resumed.chat
         has_results = _record_results(chat, sent, now_ns)
-        is_a_text_step = not (has_results and sent.asks_anew) and _record_text_step(chat, sent, now_ns) is not None
-        if has_results and not (resumed.is_retry or is_a_text_step) and _person_has_cut_in(chat, sent):
+        is_a_text_step = (
+            not (has_results and sent.asks_anew)
+            and _record_text_step(chat, sent, now_ns) is not None
+        )
+        if (
+            has_results
+            and not (resumed.is_retry or is_a_text_step)
+            and _person_has_cut_in(chat, sent)
+        ):
             # The results only close the books on the request before.
             implicit.end(chat, now_ns)
             chat, interrupted = None, chat
@@ -90,7 +105,11 @@ def _results_before_the_tail(chat: Chat, sent: Sent) -> list[ToolResult]:
     if sent.asks_anew:  # an older turn may have used the same ids
         added = len(sent.request.messages) - len(sent.tail) - reply.reply.length if reply else 0
         messages = max(0, min(messages, added))
-    return [result for result in sent.request.results_before(sent.tail, messages) if result.id in missing]
+    return [
+        result
+        for result in sent.request.results_before(sent.tail, messages)
+        if result.id in missing
+    ]
 
 
 def _record_text_step(chat: Chat, sent: Sent, now_ns: int) -> steps.Reading | None:

@@ -31,8 +31,12 @@ def read_headers(headers: Headers) -> dict[str, str]:
     """From any framework's: in any case, as text or bytes, or in a WSGI environment."""
     found: dict[str, str] = {}
     for pair in headers.items() if hasattr(headers, "items") else headers:
-        name, value = (part.decode("latin-1") if isinstance(part, bytes) else str(part) for part in pair)
-        name = name[5:].lower().replace("_", "-") if name.lower().startswith("http_") else name.lower()
+        name, value = (
+            part.decode("latin-1") if isinstance(part, bytes) else str(part) for part in pair
+        )
+        name = (
+            name[5:].lower().replace("_", "-") if name.lower().startswith("http_") else name.lower()
+        )
         found[name] = f"{found[name]},{value}" if name in found else value
     return found
 
@@ -45,7 +49,9 @@ def adopted(headers: Mapping[str, str]) -> context.Context:
     there = (_w3c() if is_scenario else _configured()).extract(headers, here)
     ours, theirs = trace.get_current_span(here), trace.get_current_span(there)
     is_instrumented = ours.get_span_context().trace_id == theirs.get_span_context().trace_id
-    return trace.set_span_in_context(ours, there) if is_instrumented else there  # its span is the better parent
+    return (
+        trace.set_span_in_context(ours, there) if is_instrumented else there
+    )  # its span is the better parent
 
 
 def _configured() -> TextMapPropagator:
@@ -87,5 +93,7 @@ def scenario_headers(
     headers = {"traceparent": f"00-{trace_id}-{span_id}-01"}
     carried = baggage.set_baggage(attr.DATASET_ID, dataset_id, context.Context())
     carried = with_session(session, carried) if session else carried
-    W3CBaggagePropagator().inject(headers, baggage.set_baggage(attr.SCENARIO_ID, scenario_id, carried))
+    W3CBaggagePropagator().inject(
+        headers, baggage.set_baggage(attr.SCENARIO_ID, scenario_id, carried)
+    )
     return headers

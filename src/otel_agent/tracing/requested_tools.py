@@ -129,7 +129,11 @@ class RequestedTools:
 
     def missing_ids(self) -> set[str]:
         """Return the ids of the latest response's requests that have had no result."""
-        return {one.request.id for one in self._of_latest_response if one.request.id and not one.is_answered}
+        return {
+            one.request.id
+            for one in self._of_latest_response
+            if one.request.id and not one.is_answered
+        }
 
     def _claim(self, name: str, arguments: Any, call_id: str | None) -> Requested | None:
         requested = self.find(name, arguments, call_id)
@@ -150,7 +154,9 @@ class RequestedTools:
                 continue
             if not result.name:
                 return first
-            named = (requested for requested in self._under(key) if requested.request.name == result.name)
+            named = (
+                requested for requested in self._under(key) if requested.request.name == result.name
+            )
             return next(named, first if result.id else None)
         return None
 

@@ -44,7 +44,11 @@ def _text_and_claimed_user(request: Request, sender: Sender) -> Hashable:
 
 def keys_after_failure(request: Request, sender: Sender, *, text_is_enough: bool) -> list[Hashable]:
     text = _text_and_claimed_user(request, sender)
-    keys: list[Hashable] = [ANY_FAILURE, (text, sender.worker, sender.trace_id), (text, sender.attempt + 1)]
+    keys: list[Hashable] = [
+        ANY_FAILURE,
+        (text, sender.worker, sender.trace_id),
+        (text, sender.attempt + 1),
+    ]
     if text_is_enough:
         keys.append(text)
     return keys

@@ -125,7 +125,9 @@ class SharedBudget(Budget):
             return
         spent, reserved, unpriced = self._written = figures
         likely = self.likely_cost_in_flight
-        connection.execute(_PUT, (self.owner, self._writer, spent, reserved, likely, time.time(), unpriced))
+        connection.execute(
+            _PUT, (self.owner, self._writer, spent, reserved, likely, time.time(), unpriced)
+        )
 
 
 _open: dict[tuple[int, str], sqlite3.Connection] = {}

@@ -40,7 +40,9 @@ class Owner(NamedTuple):
 
 NOWHERE = Scope()
 _scope = ContextVar("otel_agent.scope", default=NOWHERE)
-latest_implicit_chat: "ContextVar[Chat | None]" = ContextVar("otel_agent.latest_implicit_chat", default=None)
+latest_implicit_chat: "ContextVar[Chat | None]" = ContextVar(
+    "otel_agent.latest_implicit_chat", default=None
+)
 
 
 def current() -> Scope:
@@ -52,7 +54,11 @@ def current() -> Scope:
 
 def task() -> "asyncio.Task[Any] | None":
     tasks: Any = sys.modules.get("asyncio.tasks")  # a program without asyncio need not import it
-    return tasks.current_task() if hasattr(tasks, "current_task") and tasks.events._get_running_loop() else None
+    return (
+        tasks.current_task()
+        if hasattr(tasks, "current_task") and tasks.events._get_running_loop()
+        else None
+    )
 
 
 def is_stop(error: BaseException | None) -> bool:
@@ -137,7 +143,9 @@ def shared_attributes(session: str, chat: "Chat | None") -> dict[str, object]:
     """What every span carries, so that each one makes sense alone."""
     if chat:
         return chat.shared.copy()
-    shared: dict[str, object] = {attr.SESSION: session} | ({} if is_made_up(session) else {attr.CONVERSATION: session})
+    shared: dict[str, object] = {attr.SESSION: session} | (
+        {} if is_made_up(session) else {attr.CONVERSATION: session}
+    )
     if (given := propagation.block_labels()) and attr.USER in given:
         shared[attr.USER] = given[attr.USER]
     return shared

@@ -10,7 +10,9 @@ from otel_agent.tracing.span import Span
 from otel_agent.tracing.values import clean, label
 
 
-def score(name: str, value: bool | float | str, *, comment: str | None = None, trace_id: str | None = None) -> None:
+def score(
+    name: str, value: bool | float | str, *, comment: str | None = None, trace_id: str | None = None
+) -> None:
     """Rate the current trace, or with `trace_id` an earlier one, which another process may have recorded.
 
     `value` is a bool, a number or a label. Of a trace's scores with one name, the latest counts.
@@ -32,13 +34,18 @@ def score(name: str, value: bool | float | str, *, comment: str | None = None, t
             attr.EVALUATION_COMMENT: said,
         }
         most = scores.MOST_COMMENT_CHARACTERS
-        fields = {k: clean(active.redactor.text(v)[:most]) if isinstance(v, str) else v for k, v in fields.items()}
+        fields = {
+            k: clean(active.redactor.text(v)[:most]) if isinstance(v, str) else v
+            for k, v in fields.items()
+        }
         # The conventions' event needs a span, and those of the trace may have ended long ago.
         own: dict[str, object] = {attr.SCORE: True}
         if (chat := scope.current().chat) and attr.USER in chat.shared and parent == _current():
             own[attr.USER] = chat.shared[attr.USER]
         span = Span(active, f"score {fields[attr.EVALUATION_NAME]}", own, parent)
-        span.add_event(attr.EVALUATION_EVENT, {key: one for key, one in fields.items() if one is not None})
+        span.add_event(
+            attr.EVALUATION_EVENT, {key: one for key, one in fields.items() if one is not None}
+        )
         span.finish(store=False)
 
 
@@ -53,7 +60,9 @@ def trace_id() -> str | None:
 def _current() -> trace.SpanContext:
     here, active = scope.current(), state.active
     parent = scope.parent_in(here.chat)
-    chat = active.implicit.in_a_tool(active.owner_in(here)) if active and not parent.is_valid else None
+    chat = (
+        active.implicit.in_a_tool(active.owner_in(here)) if active and not parent.is_valid else None
+    )
     return chat.span.context if chat else parent
 
 
@@ -64,4 +73,6 @@ def _parent(given: object) -> trace.SpanContext:
         raise ValueError("it was given outside a chat, and without a trace_id")
     if given is None or (wanted := int(scores.trace_id(given), 16)) == current.trace_id:
         return current
-    return trace.SpanContext(wanted, state.ids.generate_span_id(), True, trace.TraceFlags(trace.TraceFlags.SAMPLED))
+    return trace.SpanContext(
+        wanted, state.ids.generate_span_id(), True, trace.TraceFlags(trace.TraceFlags.SAMPLED)
+    )

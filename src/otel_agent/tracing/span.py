@@ -68,7 +68,9 @@ class Span(trace.Span):
         if self.twin is None:
             span_id = ids.generate_span_id()
             if self.parent:
-                self.context = SpanContext(parent.trace_id, span_id, False, parent.trace_flags, parent.trace_state)
+                self.context = SpanContext(
+                    parent.trace_id, span_id, False, parent.trace_flags, parent.trace_state
+                )
             else:
                 self.context = SpanContext(ids.generate_trace_id(), span_id, False, _SAMPLED)
         self.id = f"{self.context.span_id:016x}"
@@ -100,16 +102,25 @@ class Span(trace.Span):
         self.recorded.update(attributes)
         for key in attributes.keys() & (given := self._given or {}):
             self._given_size -= PlainCopy(given.pop(key)).size
-        self._annotated_size = sum(len(value) for value in self.recorded.values() if isinstance(value, str))
+        self._annotated_size = sum(
+            len(value) for value in self.recorded.values() if isinstance(value, str)
+        )
 
     def publish(self, content: Content | None = None, revision: int = 0) -> None:
         """Give the store the span as it stands."""
         self.has_news = False
         size = self._annotated_size + self._given_size
-        self.recorder.store(self._data(content if self.recorder.settings.content else None, revision), size)
+        self.recorder.store(
+            self._data(content if self.recorder.settings.content else None, revision), size
+        )
 
     def finish(
-        self, content: Content | None = None, end_ns: int | None = None, revision: int = 0, *, store: bool = True
+        self,
+        content: Content | None = None,
+        end_ns: int | None = None,
+        revision: int = 0,
+        *,
+        store: bool = True,
     ) -> None:
         self.end_ns = max(end_ns or time.time_ns(), self.start_ns)
         if store:
@@ -120,9 +131,23 @@ class Span(trace.Span):
             self.recorder.settle()
 
     def _data(self, content: Content | None = None, revision: int = 0) -> SpanData:
-        ids = (self.context.trace_id, self.context.span_id, self.parent.span_id if self.parent else None)
+        ids = (
+            self.context.trace_id,
+            self.context.span_id,
+            self.parent.span_id if self.parent else None,
+        )
         recorded, given = self.recorded.copy(), self._given and self._given.copy()
-        data = SpanData(self.name, *ids, recorded, self.start_ns, self.end_ns, self.error, content, revision, given)
+        data = SpanData(
+            self.name,
+            *ids,
+            recorded,
+            self.start_ns,
+            self.end_ns,
+            self.error,
+            content,
+            revision,
+            given,
+        )
         data.calls_made = self.calls_made
         return data
 
@@ -136,7 +161,10 @@ class Span(trace.Span):
                 twin.set_attributes(self.recorder.exported_content.attributes(content))
         twin.set_attributes(self.recorded)  # last, since a full span drops its oldest attributes
         if self.own_error:  # its message is content
-            twin.set_status(StatusCode.ERROR, self.own_error if exports_content else self.recorded.get(attr.ERROR_TYPE))
+            twin.set_status(
+                StatusCode.ERROR,
+                self.own_error if exports_content else self.recorded.get(attr.ERROR_TYPE),
+            )
         twin.update_name(self.name)
         twin.end(self.end_ns)
 
@@ -165,20 +193,40 @@ class Span(trace.Span):
         self._keep_event(name, attributes, timestamp)
 
     def record_exception(
-        self, exception: BaseException, attributes: Any = None, timestamp: int | None = None, escaped: bool = False
+        self,
+        exception: BaseException,
+        attributes: Any = None,
+        timestamp: int | None = None,
+        escaped: bool = False,
     ) -> None:
         self._exported.record_exception(exception, attributes, timestamp, escaped)
         stack = describe(exception, lambda _: "".join(traceback.format_exception(exception)))
-        told = {"type": type(exception).__name__, "message": describe(exception, str), "stacktrace": stack}
-        self._keep_event("exception", attributes, timestamp, **{f"exception.{key}": told[key] for key in told})
+        told = {
+            "type": type(exception).__name__,
+            "message": describe(exception, str),
+            "stacktrace": stack,
+        }
+        self._keep_event(
+            "exception", attributes, timestamp, **{f"exception.{key}": told[key] for key in told}
+        )
 
     def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
         self._exported.set_status(status, description)
-        code, said = (status.status_code, status.description) if isinstance(status, Status) else (status, description)
+        code, said = (
+            (status.status_code, status.description)
+            if isinstance(status, Status)
+            else (status, description)
+        )
         with guard:
-            if self.is_recording() and not self._is_declared_ok and code in (StatusCode.OK, StatusCode.ERROR):
+            if (
+                self.is_recording()
+                and not self._is_declared_ok
+                and code in (StatusCode.OK, StatusCode.ERROR)
+            ):
                 self._is_declared_ok = code is StatusCode.OK  # which is final, as in the SDK
-                self.given_error = None if self._is_declared_ok else self._shortened(label(said or "error"))
+                self.given_error = (
+                    None if self._is_declared_ok else self._shortened(label(said or "error"))
+                )
 
     def add_link(self, context: SpanContext, attributes: Any = None) -> None:
         self._exported.add_link(context, attributes)
@@ -203,7 +251,9 @@ class Span(trace.Span):
 
     def _keep_event(self, name: str, attributes: Any, timestamp: int | None, **more: str) -> None:
         with guard:
-            if not self.is_recording() or self._forks != self.recorder.forks:  # the parent process stores this span
+            if (
+                not self.is_recording() or self._forks != self.recorder.forks
+            ):  # the parent process stores this span
                 return None
             if (number := self._events) >= MAX_GIVEN:
                 return self.recorder.note_loss("a span had too many events")
@@ -212,21 +262,29 @@ class Span(trace.Span):
                 chat.show()
             name = label(name) if self.recorder.settings.content else plain_name(label(name))
             copy = PlainCopy(more | dict(attributes if isinstance(attributes, Mapping) else {}))
-            event = SpanEvent(name, copy.value, timestamp if type(timestamp) is int else time.time_ns())
+            event = SpanEvent(
+                name, copy.value, timestamp if type(timestamp) is int else time.time_ns()
+            )
             self.recorder.store(self._data().event_as_span(number, event), copy.size + len(name))
         return None
 
     def __exit__(self, *exception: Any) -> None:
         self._exported.__exit__(*exception)
 
-    if not TYPE_CHECKING:  # Programs and span processors take the current span for the SDK's, and read from it.
-        __class__ = property(lambda self: type(self.twin if hasattr(self.twin, "attributes") else self))
+    if (
+        not TYPE_CHECKING
+    ):  # Programs and span processors take the current span for the SDK's, and read from it.
+        __class__ = property(
+            lambda self: type(self.twin if hasattr(self.twin, "attributes") else self)
+        )
 
         def __getattr__(self, name):
             if hasattr(self.twin, name):
                 return getattr(self.twin, name)
             own = {"attributes": self.recorded | (self._given or {}), "start_time": self.start_ns}
-            return getattr(types.SimpleNamespace(end_time=self.end_ns, **own, **_AS_IN_THE_SDK), name)
+            return getattr(
+                types.SimpleNamespace(end_time=self.end_ns, **own, **_AS_IN_THE_SDK), name
+            )
 
         def __reduce__(self):
             return trace.NonRecordingSpan, (self.context,)

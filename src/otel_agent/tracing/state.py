@@ -109,7 +109,9 @@ class Recorder:
         self.ledger = Ledger(settings, periods)
         self.store: Callable[[SpanData, int], None] = lambda span, size: None
         self.count_loss: Callable[[str], None] = lambda cause: None
-        self.own_tracer: trace.Tracer | None = None  # for OTLP while the application has no provider
+        self.own_tracer: trace.Tracer | None = (
+            None  # for OTLP while the application has no provider
+        )
         self.unfinished: dict[Unfinished, None] = {}
         self.backlog = Backlog()
         self.background, self.paused = BackgroundCalls(settings.idle_seconds), PausedChats()
@@ -187,7 +189,9 @@ class Recorder:
 
     def owner_in(self, scope: Scope) -> Owner:
         labels = propagation.block_labels()
-        return Owner(self.session_in(scope), labels.get(attributes.USER) if labels else None, scope.key)
+        return Owner(
+            self.session_in(scope), labels.get(attributes.USER) if labels else None, scope.key
+        )
 
     def is_named(self, owner: Owner) -> bool:
         """Whether the program has said whose work this is. Strangers may share a process's session, or a key."""
@@ -221,7 +225,9 @@ class Recorder:
         self.forks += 1
         self.settle = None
         self.session = self.settings.session or new_session_id()
-        self.implicit = type(self.implicit)(self.settings.idle_seconds, self.backlog, self.note_lost_tool_call)
+        self.implicit = type(self.implicit)(
+            self.settings.idle_seconds, self.backlog, self.note_lost_tool_call
+        )
         self.ledger.after_fork()
 
 

@@ -21,9 +21,13 @@ _ANY = "any"
 
 class Kept(Struct, eq=False):
     reply: steps.Reply
-    known_as: tuple[str | None, ...]  # its response and its conversation, by which a request may continue it
+    known_as: tuple[
+        str | None, ...
+    ]  # its response and its conversation, by which a request may continue it
     at_ns: int
-    is_answered: bool = False  # its step is recorded, but a retry or a refusal may bring the request again
+    is_answered: bool = (
+        False  # its step is recorded, but a retry or a refusal may bring the request again
+    )
 
 
 class Match(NamedTuple):
@@ -34,7 +38,10 @@ class Match(NamedTuple):
 def keys_of_reply(kept: Kept) -> list[Hashable]:
     """Return the keys by which the request that answers a reply can find it among many."""
     asked = hash(kept.reply.asked)
-    keys: list[Hashable] = [("asked", asked), ("said", asked, kept.reply.text.strip()[:_KEY_CHARACTERS])]
+    keys: list[Hashable] = [
+        ("asked", asked),
+        ("said", asked, kept.reply.text.strip()[:_KEY_CHARACTERS]),
+    ]
     return keys + [("response", name) for name in kept.known_as if name]
 
 
@@ -62,7 +69,9 @@ class TextSteps:
 
     def keep(self, sent: Sent, response: Response, at_ns: int) -> Kept:
         asked = steps.text_of(sent.tail[-1]) if sent.tail else sent.ending.echo
-        reply = steps.Reply(response.text, response.tool_requests, asked, len(sent.request.messages))
+        reply = steps.Reply(
+            response.text, response.tool_requests, asked, len(sent.request.messages)
+        )
         for answered in self._kept.newest(_ANY, _MAX_COMPARED):
             if answered.is_answered:
                 self._kept.remove(answered)
@@ -87,7 +96,11 @@ class TextSteps:
         chained, found = sent.request.continues, None
         for kept in self._candidates(sent):
             # Long prompts are dear to compare, and a batch job sends many that are alike.
-            if has_ended and kept.reply.length == len(sent.request.messages) and not (self.habit or kept.reply.action):
+            if (
+                has_ended
+                and kept.reply.length == len(sent.request.messages)
+                and not (self.habit or kept.reply.action)
+            ):
                 continue
             if not chained:
                 follow = steps.follow_up(kept.reply, sent.ending)
@@ -104,12 +117,20 @@ class TextSteps:
         """None if a person may have written what follows the reply."""
         kept, texts = match.kept, match.follow.texts
         if not kept.is_answered:
-            return steps.read(kept.reply, match.follow, sent.prompt(), self.habit, is_declared=is_declared)
-        is_news = texts[1:] and not (frames.is_unmistakable(texts[-1]) or steps.is_complaint(texts[-1]))
+            return steps.read(
+                kept.reply, match.follow, sent.prompt(), self.habit, is_declared=is_declared
+            )
+        is_news = texts[1:] and not (
+            frames.is_unmistakable(texts[-1]) or steps.is_complaint(texts[-1])
+        )
         return None if is_news and not is_declared else steps.Reading("")
 
     def note(self, match: Match, reading: steps.Reading) -> None:
         match.kept.is_answered = True
         if reading.action:
-            frame = frames.opening(match.follow.texts[0]) or (self.habit.frame if self.habit else "")
-            self.habit = steps.Habit(reading.action.form or (self.habit.form if self.habit else ""), frame)
+            frame = frames.opening(match.follow.texts[0]) or (
+                self.habit.frame if self.habit else ""
+            )
+            self.habit = steps.Habit(
+                reading.action.form or (self.habit.form if self.habit else ""), frame
+            )

@@ -57,9 +57,13 @@ def begin_tool(
 
 
 class ToolCall:
-    def __init__(self, recorder: Recorder, name: str, arguments: PlainCopy, call_id: str | None, read: Read) -> None:
+    def __init__(
+        self, recorder: Recorder, name: str, arguments: PlainCopy, call_id: str | None, read: Read
+    ) -> None:
         here = scope.current()
-        chat = here.chat or recorder.implicit.awaiting(recorder.owner_in(here), name, arguments.value, call_id)
+        chat = here.chat or recorder.implicit.awaiting(
+            recorder.owner_in(here), name, arguments.value, call_id
+        )
         try:
             admission.admit(recorder, chat, admission.budgets_here(recorder, chat), budgets.TOOL)
         except LimitExceeded:
@@ -80,14 +84,21 @@ class ToolCall:
     @property
     def is_busy(self) -> bool:
         """Not one of a stopped chat, which may be the very code that tries again."""
-        return not (self._chat and any(map(self.span.recorder.ledger.has_stopped, self._chat.budgets)))
+        return not (
+            self._chat and any(map(self.span.recorder.ledger.has_stopped, self._chat.budgets))
+        )
 
     def is_seen_again(self, name: str, arguments: Any, source: str) -> bool:
         """A framework may put a prefix before an MCP tool's name, and give a function any name at all."""
         if self._ended or source in self.sources:
             return False
         own = self.arguments.value
-        passed_on = type(own) is dict and type(arguments) is dict and bool(own) and own.items() <= arguments.items()
+        passed_on = (
+            type(own) is dict
+            and type(arguments) is dict
+            and bool(own)
+            and own.items() <= arguments.items()
+        )
         is_the_same = (passed_on and source == "decorator") or self.name.endswith(f"_{name}")
         renamed = "decorator" not in self.sources and is_the_same
         return name == self.name or renamed
@@ -104,7 +115,11 @@ class ToolCall:
         if self._yielded_size <= MOST_CHARACTERS:
             copy = PlainCopy(item)
             self._yielded_size += copy.size
-            self._yielded += [copy.value, "[cut: more items]"] if self._yielded_size > MOST_CHARACTERS else [copy.value]
+            self._yielded += (
+                [copy.value, "[cut: more items]"]
+                if self._yielded_size > MOST_CHARACTERS
+                else [copy.value]
+            )
 
     def finish(self, result: object = None, error: BaseException | None = None) -> None:
         if self._ended:
@@ -149,7 +164,9 @@ class _SeenAgain(Operation):
     def finish(self, result: object = None, error: BaseException | None = None) -> None:
         if error is None:
             self._tool.span.recover()
-            self._tool.reported_error = _content(self._tool.name, self._tool.arguments, self._read(result)).error
+            self._tool.reported_error = _content(
+                self._tool.name, self._tool.arguments, self._read(result)
+            ).error
         elif is_failure(error):
             self._tool.span.fail_with(error)
 
@@ -170,13 +187,20 @@ def record_step(chat: Chat, match: Match, reading: steps.Reading, end_ns: int) -
         if is_new and reading.result:
             chat.note_words(reply.text, reading.result, reading.is_rejection)
     elif reply.requests:
-        results = [ToolResult(request.id, request.name, reading.result) for request in reply.requests]
+        results = [
+            ToolResult(request.id, request.name, reading.result) for request in reply.requests
+        ]
         for requested, result in chat.tools.answer(results):
             record_inferred(chat, requested, result, end_ns)
     elif not _was_measured(action, chat.tools.take_unasked()):
-        span = _start(chat.recorder, chat, label(action.name), None, chat.span.context, match.kept.at_ns)
+        span = _start(
+            chat.recorder, chat, label(action.name), None, chat.span.context, match.kept.at_ns
+        )
         # A shell's output does not show that a command worked.
-        if action.name in (GENERIC, "bash") and has_failed(action.name, action.arguments, reading.result) is None:
+        if (
+            action.name in (GENERIC, "bash")
+            and has_failed(action.name, action.arguments, reading.result) is None
+        ):
             span.recorded[attr.SUCCESS_UNKNOWN] = True
         _end_unmeasured(chat, span, action.arguments, ToolOutcome(reading.result), end_ns)
 
@@ -190,11 +214,18 @@ def record_provider_tool(chat: Chat, tool: ProviderTool, provider: str, call: Sp
     """It ran at some time during the call, and its fee is part of the call's cost."""
     span = _start(chat.recorder, chat, tool.name, tool.id, call.context, call.end_ns)
     span.recorded |= {attr.TOOL_TYPE: attr.PROVIDER_TOOL, attr.TOOL_SERVER: tool.server or provider}
-    _end_unmeasured(chat, span, tool.arguments, ToolOutcome(tool.result, tool.failed), span.start_ns)
+    _end_unmeasured(
+        chat, span, tool.arguments, ToolOutcome(tool.result, tool.failed), span.start_ns
+    )
 
 
 def _start(
-    recorder: Recorder, chat: Chat | None, name: str, call_id: object, parent: SpanContext, start_ns: int | None = None
+    recorder: Recorder,
+    chat: Chat | None,
+    name: str,
+    call_id: object,
+    parent: SpanContext,
+    start_ns: int | None = None,
 ) -> Span:
     attributes = scope.shared_attributes("" if chat else recorder.session_in(scope.current()), chat)
     attributes[attr.OPERATION], attributes[attr.TOOL_NAME] = attr.EXECUTE_TOOL, name
@@ -203,7 +234,9 @@ def _start(
     return Span(recorder, f"{attr.EXECUTE_TOOL} {name}", attributes, parent, start_ns=start_ns)
 
 
-def _end_unmeasured(chat: Chat, span: Span, arguments: object, outcome: ToolOutcome, end_ns: int) -> None:
+def _end_unmeasured(
+    chat: Chat, span: Span, arguments: object, outcome: ToolOutcome, end_ns: int
+) -> None:
     span.recorded[attr.INFERRED] = True
     content = _content(span.recorded[attr.TOOL_NAME], PlainCopy(arguments), outcome)
     if content.error:
@@ -215,7 +248,9 @@ def _end_unmeasured(chat: Chat, span: Span, arguments: object, outcome: ToolOutc
 
 def _content(name: str, arguments: PlainCopy, outcome: ToolOutcome) -> ToolContent:
     copy = PlainCopy(outcome.result)
-    says_so = type(outcome.result) is dict and outcome.result.get("success") is False  # the copy may be cut before it
+    says_so = (
+        type(outcome.result) is dict and outcome.result.get("success") is False
+    )  # the copy may be cut before it
     error = error_in(name, arguments.value, copy.value, outcome.failed or says_so)
     if error and len(error) > _MOST_ERROR_CHARACTERS:
         error = cut(error, _MOST_ERROR_CHARACTERS)

@@ -16,7 +16,14 @@ _MOST_DEPTH = 32
 _ITEM_CHARACTERS = 16  # what an item counts for, so that a huge list of small things is bounded too
 _CUT_NOTE = re.compile(r"\[cut: ([0-9]+) more characters]\Z")
 _CUT_NOTE_CHARACTERS = 50
-_READ_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID, os.PathLike)
+_READ_AS_TEXT = (
+    datetime.date,
+    datetime.time,
+    datetime.timedelta,
+    decimal.Decimal,
+    uuid.UUID,
+    os.PathLike,
+)
 
 
 def clean(text: str) -> str:
@@ -58,7 +65,11 @@ class PlainCopy:
         if value is None or type(value) is bool:
             return value
         if id(value) in self._within or len(self._within) >= _MOST_DEPTH:
-            return "[cut: it contains itself]" if id(value) in self._within else "[cut: nested too deeply]"
+            return (
+                "[cut: it contains itself]"
+                if id(value) in self._within
+                else "[cut: nested too deeply]"
+            )
         self._within.add(id(value))
         try:
             return self._convert(value)
@@ -82,7 +93,9 @@ class PlainCopy:
             return self._fields(value.items())
         if isinstance(value, list | tuple | set | frozenset):
             items: list[Any] = []
-            kind: Any = next(kind for kind in (list, tuple, set, frozenset) if isinstance(value, kind))
+            kind: Any = next(
+                kind for kind in (list, tuple, set, frozenset) if isinstance(value, kind)
+            )
             for item in kind.__iter__(value):  # a subclass's own might consume it
                 if self.size > MOST_CHARACTERS:
                     items.append(f"[cut: {len(value) - len(items)} more items]")
@@ -91,7 +104,9 @@ class PlainCopy:
             return items
         # A field that is kept out of the repr is often a secret.
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return self._fields((f.name, getattr(value, f.name)) for f in dataclasses.fields(value) if f.repr)
+            return self._fields(
+                (f.name, getattr(value, f.name)) for f in dataclasses.fields(value) if f.repr
+            )
         if hasattr(type(value), "__pydantic_fields__"):
             return self._fields(value.__repr_args__())  # type: ignore[attr-defined]
         return self._text(describe(value, str if isinstance(value, _READ_AS_TEXT) else repr))

@@ -14,7 +14,9 @@ from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.retries import Sender
 from otel_agent.tracing.scope import Owner
 
-_MAX_COMPARED = 32  # of the chats under one key, so that the time for a request does not grow with their number
+_MAX_COMPARED = (
+    32  # of the chats under one key, so that the time for a request does not grow with their number
+)
 
 _SHORTEST_UNIQUE_ID = 16  # some providers count their tool calls from 0 in each conversation
 
@@ -58,7 +60,11 @@ def key_of_question(question: str | None) -> Hashable:
 def _keys_of_arguments(arguments: Any) -> list[Hashable]:
     if type(arguments) is not dict:
         return []
-    return [("argument", name, hash(value)) for name, value in arguments.items() if type(value) in (str, int)]
+    return [
+        ("argument", name, hash(value))
+        for name, value in arguments.items()
+        if type(value) in (str, int)
+    ]
 
 
 class WaitingChats:
@@ -78,7 +84,12 @@ class WaitingChats:
         return chat in self._waiting
 
     def add(self, chat: Chat, waiting: Waiting, keys: list[Hashable]) -> None:
-        keys = [*keys, _ANY, key_of_question(chat.seen.user), ("after", waiting.last_message, hash(chat.seen.system))]
+        keys = [
+            *keys,
+            _ANY,
+            key_of_question(chat.seen.user),
+            ("after", waiting.last_message, hash(chat.seen.system)),
+        ]
         if len(self._waiting) >= _MAX_COMPARED:  # among fewer, a tool looks at them all
             for tool in waiting.tools:
                 keys += _keys_of_arguments(lenient_json.decode(tool.arguments))
@@ -103,7 +114,9 @@ class WaitingChats:
                 return chat
         return None
 
-    def continued_by(self, owner: Owner, sent: Sent, sender: Sender, own: Chat | None) -> Chat | None:
+    def continued_by(
+        self, owner: Owner, sent: Sent, sender: Sender, own: Chat | None
+    ) -> Chat | None:
         """Return the chat whose response this request answers. `own` is the latest chat of the same worker."""
         if sent.asks_anew:
             return self._acknowledged_by(owner, sent, own)
@@ -118,13 +131,21 @@ class WaitingChats:
 
         conversation = _Conversation(sent, sender)
         likely = [own] if own and own in self._waiting and own.owner == owner else []
-        likely += self.newest(owner, ("after", conversation.before_reply, hash(conversation.system)))
+        likely += self.newest(
+            owner, ("after", conversation.before_reply, hash(conversation.system))
+        )
         if named:
             candidates = [chat for chat in likely if self._has_key(chat, keys)] + named
         else:
             likely += self.newest(owner, key_of_question(conversation.question))
-            candidates = [chat for chat in likely if conversation.may_continue(chat, self._waiting[chat])]
-        return max(candidates, key=lambda chat: conversation.likeness(chat, self._waiting[chat]), default=None)
+            candidates = [
+                chat for chat in likely if conversation.may_continue(chat, self._waiting[chat])
+            ]
+        return max(
+            candidates,
+            key=lambda chat: conversation.likeness(chat, self._waiting[chat]),
+            default=None,
+        )
 
     def _acknowledged_by(self, owner: Owner, sent: Sent, own: Chat | None) -> Chat | None:
         """Return the chat whose results the program has followed with its own "Noted.", and then a user message.
@@ -140,7 +161,9 @@ class WaitingChats:
                     return chat
         return None
 
-    def asking_for(self, owner: Owner, tool: str, arguments: Any, call_id: str | None, own: Chat | None) -> Chat | None:
+    def asking_for(
+        self, owner: Owner, tool: str, arguments: Any, call_id: str | None, own: Chat | None
+    ) -> Chat | None:
         """Return the chat whose model asked for this run of a tool."""
         worker = scope.worker_token()
         best, best_score = None, (False, False, False)
@@ -149,14 +172,20 @@ class WaitingChats:
             if requested is None:
                 continue
             has_same_id = not call_id or requested.request.id == call_id
-            score = (has_same_id, requested.fits(arguments), self._waiting[chat].sender.worker is worker)
+            score = (
+                has_same_id,
+                requested.fits(arguments),
+                self._waiting[chat].sender.worker is worker,
+            )
             if best is None or score > best_score:
                 best, best_score = chat, score
             if all(score):
                 break
         return best
 
-    def _may_ask_for(self, owner: Owner, arguments: Any, call_id: str | None, own: Chat | None) -> Iterable[Chat]:
+    def _may_ask_for(
+        self, owner: Owner, arguments: Any, call_id: str | None, own: Chat | None
+    ) -> Iterable[Chat]:
         if own and own in self._waiting and own.owner == owner:
             yield own
         keys = [("tool", call_id), *_keys_of_arguments(arguments), _ARGUMENTS_NOT_FILED, _ANY]
@@ -174,7 +203,9 @@ class _Conversation:
         self._sender = sender
         request = sent.request
         before_tail = len(request.messages) - len(sent.tail)
-        self.question = Request(request.protocol, b"", messages=request.messages[:before_tail]).newest_user_text()
+        self.question = Request(
+            request.protocol, b"", messages=request.messages[:before_tail]
+        ).newest_user_text()
         self.system = request.system_text()
         self.before_reply = retries.fingerprint(request, sent.reply_start)
         self._echoed = request.message(before_tail - 1).tool_requests if before_tail else []
@@ -187,7 +218,9 @@ class _Conversation:
             return False
         if not {tool.name for tool in self._echoed} <= {tool.name for tool in waiting.tools}:
             return False
-        return waiting.is_history_of(self._sent.request) or not all(tool.id for tool in waiting.tools)
+        return waiting.is_history_of(self._sent.request) or not all(
+            tool.id for tool in waiting.tools
+        )
 
     def likeness(self, chat: Chat, waiting: Waiting) -> tuple[bool, ...]:
         has_same_question = chat.seen.user == self.question

@@ -60,7 +60,9 @@ class Execution:
     def unless_resumed(self, rest: object) -> None:
         """End the run if `rest`, which is to carry it on, is dropped before it starts."""
         outside = self._outside
-        weakref.finalize(rest, lambda: self.finish() if self._outside is outside else None).atexit = False
+        weakref.finalize(
+            rest, lambda: self.finish() if self._outside is outside else None
+        ).atexit = False
 
     def call(self, function: Callable[[], Any]) -> Any:
         """Its result may stand for work that is still to come, so only an exception ends the run."""
@@ -159,14 +161,18 @@ def wrap(function: Function, begin: Begin, *, follow_generators: bool = False) -
         wrapper = _coroutine(function, begin)
     else:
         inner = inspect.unwrap(function)
-        hidden = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)  # under another decorator
+        hidden = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(
+            inner
+        )  # under another decorator
         wrapper = _plain(function, begin, follow_generators or hidden)
     return functools.wraps(function)(wrapper)
 
 
 def _plain(function: Function, begin: Begin, follow_generators: bool) -> Function:
     def traced(*args: Any, **kwargs: Any) -> Any:
-        if (state.active is None and type(begin) is not _Limited) or (run := start(begin, args, kwargs)) is None:
+        if (state.active is None and type(begin) is not _Limited) or (
+            run := start(begin, args, kwargs)
+        ) is None:
             return function(*args, **kwargs)
         result = run.call(lambda: function(*args, **kwargs))
         if type(result) is CoroutineType:  # an async function under another decorator
@@ -186,7 +192,9 @@ def _plain(function: Function, begin: Begin, follow_generators: bool) -> Functio
 
 def _coroutine(function: Function, begin: Begin) -> Function:
     async def traced(*args: Any, **kwargs: Any) -> Any:
-        if (state.active is None and type(begin) is not _Limited) or (run := start(begin, args, kwargs)) is None:
+        if (state.active is None and type(begin) is not _Limited) or (
+            run := start(begin, args, kwargs)
+        ) is None:
             return await function(*args, **kwargs)
         return await run.wait(lambda: function(*args, **kwargs))
 

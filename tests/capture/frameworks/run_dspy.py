@@ -11,5 +11,14 @@ def weather(city: str) -> str:
 
 
 dspy.configure(lm=dspy.LM("openai/gpt-5", api_base=os.environ["OPENAI_BASE_URL"], cache=False))
-agent, question = dspy.ReAct("question -> answer", tools=[weather], max_iters=30), "Where is it dry?"
-print((asyncio.run(agent.acall(question=question)) if sys.argv[1] == "async" else agent(question=question)).answer)
+agent, question = (
+    dspy.ReAct("question -> answer", tools=[weather], max_iters=30),
+    "Where is it dry?",
+)
+print(
+    (
+        asyncio.run(agent.acall(question=question))
+        if sys.argv[1] == "async"
+        else agent(question=question)
+    ).answer
+)

@@ -10,7 +10,11 @@ def weather(city: str) -> str:
 
 
 async def main():
-    print(await ReActAgent(tools=[weather], llm=OpenAI("gpt-5")).run("Where is it dry?", max_iterations=30))
+    print(
+        await ReActAgent(tools=[weather], llm=OpenAI("gpt-5")).run(
+            "Where is it dry?", max_iterations=30
+        )
+    )
 
 
 asyncio.run(main())

@@ -14,4 +14,8 @@ def weather(city: str) -> str:
 
 
 kind = {"code": CodeAgent, "tools": ToolCallingAgent}[sys.argv[1]]
-print(kind(tools=[weather], model=OpenAIServerModel("gpt-5"), max_steps=30, verbosity_level=0).run("Where is it dry?"))
+print(
+    kind(tools=[weather], model=OpenAIServerModel("gpt-5"), max_steps=30, verbosity_level=0).run(
+        "Where is it dry?"
+    )
+)

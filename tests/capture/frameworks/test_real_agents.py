@@ -42,11 +42,18 @@ def tool_call(name, **arguments):
 
 
 def dspy_call(name, **arguments):
-    return Reply("[[ ## next_thought ## ]]\nLook.\n\n[[ ## completed ## ]]", tool_call(name, **arguments).tools)
+    return Reply(
+        "[[ ## next_thought ## ]]\nLook.\n\n[[ ## completed ## ]]",
+        tool_call(name, **arguments).tools,
+    )
 
 
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT && echo Nowhere"
-DSPY = ("weather", lambda city: dspy_call("weather", city=city), lambda: dspy_call("submit", answer="Nowhere"))
+DSPY = (
+    "weather",
+    lambda city: dspy_call("weather", city=city),
+    lambda: dspy_call("submit", answer="Nowhere"),
+)
 FRAMEWORKS = {
     "smolagents CodeAgent": Framework(
         *("smolagents", "code", "python"),
@@ -88,28 +95,45 @@ def run_agent(framework, provider):
     if not (folder := os.environ.get("FRAMEWORK_ENVIRONMENTS")):
         missing_service("set FRAMEWORK_ENVIRONMENTS=$(bash .ci/install-frameworks)")
     python, url = Path(folder, framework.environment, "bin", "python"), f"{provider.serve()}/v1"
-    program = (python, HERE / f"run_{framework.environment.replace('-', '_')}.py", framework.argument)
+    program = (
+        python,
+        HERE / f"run_{framework.environment.replace('-', '_')}.py",
+        framework.argument,
+    )
     variables = OFFLINE | {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url}
-    return lambda *flags, status=0: run(BIN / "otel-agent", "run", *flags, "--", *program, status=status, **variables)
+    return lambda *flags, status=0: run(
+        BIN / "otel-agent", "run", *flags, "--", *program, status=status, **variables
+    )
 
 
-def test_a_task_is_one_chat_and_replays_without_sending(framework, run_agent, provider, default_store):
+def test_a_task_is_one_chat_and_replays_without_sending(
+    framework, run_agent, provider, default_store
+):
     provider.script += [framework.act("Oslo"), framework.act("Bergen"), framework.finish()]
 
     done = run_agent("--session", "first")
 
     chat, tools = default_store.only_chat(), default_store.tools()
     assert ("Nowhere" in done.stdout, "not recorded" in done.stderr) == (True, False)
-    assert (chat.status, chat.llm_calls_count, "Where is it dry?" in chat.user_message) == ("ok", 3, True)
+    assert (chat.status, chat.llm_calls_count, "Where is it dry?" in chat.user_message) == (
+        "ok",
+        3,
+        True,
+    )
     assert [(tool.tool_name, tool.success) for tool in tools] == [(framework.tool, 1)] * 2
-    assert ("Bergen" in tools[1].args_json, "rain in Bergen" in tools[1].result_json) == (True, True)
+    assert ("Bergen" in tools[1].args_json, "rain in Bergen" in tools[1].result_json) == (
+        True,
+        True,
+    )
     assert set(cli.kinds()) <= {"unknown_cost"}  # LlamaIndex does not ask for usage
 
     assert "Nowhere" in run_agent("--replay", "first").stdout
     assert (len(provider.requests), default_store.chats()[1].replayed_calls) == (3, 3)
 
 
-@pytest.mark.parametrize(("flag", "value", "calls"), [("--max-repeats", 3, 4), ("--max-cost-usd", 0.0015, 5)])
+@pytest.mark.parametrize(
+    ("flag", "value", "calls"), [("--max-repeats", 3, 4), ("--max-cost-usd", 0.0015, 5)]
+)
 def test_a_runaway_is_stopped(framework, run_agent, provider, default_store, flag, value, calls):
     provider.model = lambda _: framework.act("Oslo")
 
@@ -117,13 +141,29 @@ def test_a_runaway_is_stopped(framework, run_agent, provider, default_store, fla
 
     assert (len(provider.requests), default_store.only_chat().status) == (calls, "limited")
     # Once the money is spent, a tool that we measure is refused too.
-    assert re.search(f"{framework.tool} ran (4|{calls}) times with the same arguments", cli.findings()[0]["message"])
+    assert re.search(
+        f"{framework.tool} ran (4|{calls}) times with the same arguments",
+        cli.findings()[0]["message"],
+    )
 
 
 def test_a_streamed_run_of_openai_agents_0_6_ends_its_chat(provider, default_store):
-    if not (python := Path(os.environ.get("FRAMEWORK_ENVIRONMENTS", ""), "openai-agents-0.6/bin/python")).exists():
-        missing_service("FRAMEWORK_ENVIRONMENTS does not name the folder that .ci/install-frameworks prints")
+    if not (
+        python := Path(os.environ.get("FRAMEWORK_ENVIRONMENTS", ""), "openai-agents-0.6/bin/python")
+    ).exists():
+        missing_service(
+            "FRAMEWORK_ENVIRONMENTS does not name the folder that .ci/install-frameworks prints"
+        )
 
-    run(python, HERE / "run_openai_agents.py", OTEL_AGENT_ENABLED="1", OPENAI_BASE_URL=provider.serve(), **OFFLINE)
+    run(
+        python,
+        HERE / "run_openai_agents.py",
+        OTEL_AGENT_ENABLED="1",
+        OPENAI_BASE_URL=provider.serve(),
+        **OFFLINE,
+    )
 
-    assert [(chat.user_message, chat.status) for chat in default_store.chats()] == [("one", "ok"), ("two", "ok")]
+    assert [(chat.user_message, chat.status) for chat in default_store.chats()] == [
+        ("one", "ok"),
+        ("two", "ok"),
+    ]

@@ -60,7 +60,9 @@ class _Export:
             if not chat.has_calls:
                 yield from self._events(Records(chats=[chat.record]))
         members: list[tuple[str, Record]] = [("call", call) for call in session.calls]
-        members += [("tool_call", tool) for tool in session.tools] + [("span", span) for span in session.spans]
+        members += [("tool_call", tool) for tool in session.tools] + [
+            ("span", span) for span in session.spans
+        ]
         for kind, record in sorted(members, key=lambda member: member[1].start_us):
             if isinstance(record, CallRecord):
                 yield from self._said(record)
@@ -84,7 +86,9 @@ class _Export:
         if call not in histories.of:
             return
         known = histories.of[lineage.previous[call]].system if call in lineage.previous else ()
-        new: list[tuple[Said, str | None]] = [(said, None) for said in histories.of[call].system if said not in known]
+        new: list[tuple[Said, str | None]] = [
+            (said, None) for said in histories.of[call].system if said not in known
+        ]
         new += [(node.said, node.name) for node in lineage.new_since_previous(call)]
         if call not in self._continued and (answer := histories.answer(call)).size:
             new.append((answer, answer.asks_for))
@@ -96,13 +100,20 @@ class _Export:
         while link in self._links:
             links[link] = self._links.pop(link)
             link = links[link].parent_id
-        for message_id in (call.system_id, call.tools_id, *(new.message_id for new in reversed(links.values()))):
+        for message_id in (
+            call.system_id,
+            call.tools_id,
+            *(new.message_id for new in reversed(links.values())),
+        ):
             if message_id in self._json:
                 yield {"type": "wire_message", "id": message_id, "json": self._json.pop(message_id)}
         for link, new in reversed(links.items()):
             yield {"type": "wire_history", "id": link, **new._asdict()}
         for body_id in (call.request_frame_id, call.response_body_id):
-            if body_id not in self._bodies and (body := contents.read_body(self._store, body_id)) is not None:
+            if (
+                body_id not in self._bodies
+                and (body := contents.read_body(self._store, body_id)) is not None
+            ):
                 self._bodies.add(body_id)
                 yield {"type": "wire_body", "id": body_id, **text_or_base64(body)}
 

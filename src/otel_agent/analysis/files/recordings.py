@@ -35,7 +35,9 @@ def _opened(source: str, db: str | None) -> Iterator[list[Session]]:
             with open(source, "rb") as file, parcels.in_memory(found := _sessions(file)) as store:
                 yield [load(store, parcel.session_id) for parcel in found]
         elif db is None:
-            raise NotFound(f'there is no store to find session "{source}" in; name an exported file')
+            raise NotFound(
+                f'there is no store to find session "{source}" in; name an exported file'
+            )
         else:
             with snapshot(db) as store:
                 yield [load(store, source)]
@@ -44,8 +46,12 @@ def _opened(source: str, db: str | None) -> Iterator[list[Session]]:
     except importing.Damaged as error:
         raise ReplayError(f"{source}, {error}") from None
     except (OSError, StoreError) as error:
-        where = source if is_file(source) else f'session "{source}" from ' + without_password(db or "")
-        raise ReplayError(f"cannot read {where}: {getattr(error, 'strerror', None) or error}") from None
+        where = (
+            source if is_file(source) else f'session "{source}" from ' + without_password(db or "")
+        )
+        raise ReplayError(
+            f"cannot read {where}: {getattr(error, 'strerror', None) or error}"
+        ) from None
 
 
 def _sessions(file: Any) -> list[parcels.Parcel]:
@@ -68,12 +74,18 @@ def answers(source: str, db: str | None, *, only_whole: bool = False) -> list[Re
 
 def _answers(session: Session, only_whole: bool) -> Iterator[RecordedAnswer]:
     # A call that got no response was tried again, or ended the run.
-    calls = [call for call in session.calls if call.protocol not in (None, GENAI.name) and call.http_status]
+    calls = [
+        call
+        for call in session.calls
+        if call.protocol not in (None, GENAI.name) and call.http_status
+    ]
     calls = [call for call in calls if not only_whole or call.outcome in ("completed", "closed")]
     # A program that names its session adds each replay to the recording.
     live = [call for call in calls if not call.replayed] or calls
     # Of two runs under one name, the later answers first. If it resumed the earlier, it stands for both.
-    run_id, latest = queries.last_run(session.store, session.id, {call.chat_span_id for call in live})
+    run_id, latest = queries.last_run(
+        session.store, session.id, {call.chat_span_id for call in live}
+    )
     own = [call for call in (calls if run_id else live) if call.chat_span_id in latest]
     has_resumed = run_id and any(call.replayed for call in own)
     calls = own + [call for call in live if call.chat_span_id not in latest and not has_resumed]
@@ -86,7 +98,9 @@ def _answers(session: Session, only_whole: bool) -> Iterator[RecordedAnswer]:
             call.request_model,
             functools.partial(requests.body, call),
             call.http_status or 0,
-            None if body == contents.WITHHELD or (call.cut and len(body) >= MOST_BODY_BYTES // 2) else body,
+            None
+            if body == contents.WITHHELD or (call.cut and len(body) >= MOST_BODY_BYTES // 2)
+            else body,
             call.first_chunk_latency_ms is not None,
             figures.bill_as_recorded([call]).cost_usd,
         )
@@ -96,7 +110,9 @@ def messages(source: str, db: str | None, *, allow_redacted: bool) -> list[Any]:
     """Return a session's last conversation. Raises ReplayError."""
     conversation = _last_conversation(source, db)
     for number, message in enumerate(conversation, 1):
-        if not allow_redacted and (rule := redaction_rule_in(lenient_json.encode(message).encode())):
+        if not allow_redacted and (
+            rule := redaction_rule_in(lenient_json.encode(message).encode())
+        ):
             raise ReplayError(
                 f"message {number} of {source} held a secret, which was redacted ({rule}); "
                 "pass allow_redacted=True to get it with [REDACTED:...] in its place"
@@ -108,11 +124,16 @@ def _last_conversation(source: str, db: str | None) -> list[Any]:
     with _opened(source, db) as sessions:
         session = sessions[-1]
         if (last := last_call(session)) is None:
-            raise ReplayError(f"{source} has no stored messages; it was recorded without content, or without calls")
+            raise ReplayError(
+                f"{source} has no stored messages; it was recorded without content, or without calls"
+            )
         answer = histories.response(session.store, last)
         # Providers refuse a history in which a tool request has no result.
         is_final = last.outcome == "completed" and answer.text and not answer.tool_requests
-        return [*_history(session, last), *(BY_NAME[last.protocol or ""].write_answer(answer) if is_final else ())]
+        return [
+            *_history(session, last),
+            *(BY_NAME[last.protocol or ""].write_answer(answer) if is_final else ()),
+        ]
 
 
 def _history(session: Session, call: CallRecord) -> list[Any]:
@@ -121,7 +142,9 @@ def _history(session: Session, call: CallRecord) -> list[Any]:
     history: list[Any] = []
     while True:
         sent = map(lenient_json.decode, contents.read_history(session.store, call.history_id))
-        history[:0] = [{"role": "user", "content": one} if type(one) is str else one for one in sent]
+        history[:0] = [
+            {"role": "user", "content": one} if type(one) is str else one for one in sent
+        ]
         if call not in session.histories.continues:
             return history
         call = session.histories.continues[call]

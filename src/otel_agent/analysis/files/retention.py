@@ -51,7 +51,9 @@ def prune(
     progress: pruning.Progress,
 ) -> Pruned:
     """Delete old chats, but none that a budget still counts."""
-    counted_since = min((timestamp(rule.start_ns(time.time_ns())) for rule in budgets), default=None)
+    counted_since = min(
+        (timestamp(rule.start_ns(time.time_ns())) for rule in budgets), default=None
+    )
     is_held_back = counted_since is not None and (before is None or counted_since < before)
     if is_held_back:
         before = counted_since
@@ -61,7 +63,9 @@ def prune(
     if not dry_run and (plan.chats or is_ours):
         _change(path, lambda database: pruning.carry_out(database, plan, progress))
     freed = max(0, size - _size(path))
-    return Pruned(dry_run, before, len(plan.chats), plan.sessions, freed, len(plan.runs), is_held_back)
+    return Pruned(
+        dry_run, before, len(plan.chats), plan.sessions, freed, len(plan.runs), is_held_back
+    )
 
 
 def forget(
@@ -75,21 +79,34 @@ def forget(
     """Erase a user or a session from the store. Raises NotErased."""
     value = text(value) or ""
     if pending.waiting(folder := pending.folder_of(path)):
-        raise NotErased(f"Nothing was deleted, because the spans that wait in {folder} may be theirs too.")
+        raise NotErased(
+            f"Nothing was deleted, because the spans that wait in {folder} may be theirs too."
+        )
     with snapshot(path) as store:
-        plan, is_ours = pruning.plan_to_forget(store, column, value), bool(migrations.version(store))
+        plan, is_ours = (
+            pruning.plan_to_forget(store, column, value),
+            bool(migrations.version(store)),
+        )
         shared = pruning.chats_shared_with_others(store, plan)
-        not_reached = [*_merged_ids(store, column, value, redact), *_scenario_runs(store, plan), *_copies(path)]
+        not_reached = [
+            *_merged_ids(store, column, value, redact),
+            *_scenario_runs(store, plan),
+            *_copies(path),
+        ]
     if not dry_run and (plan.chats or is_ours):
         _change(path, lambda database: _erase(database, plan, progress))
-    return Forgotten(dry_run, len(plan.chats), plan.sessions, plan.running, plan.results, shared, not_reached)
+    return Forgotten(
+        dry_run, len(plan.chats), plan.sessions, plan.running, plan.results, shared, not_reached
+    )
 
 
 def _erase(database: Database, plan: pruning.Plan, progress: pruning.Progress) -> None:
     try:
         database.require_no_reader()
     except Busy as error:
-        raise NotErased(f"Nothing was deleted, because {error}. Close that program, and run this again.") from None
+        raise NotErased(
+            f"Nothing was deleted, because {error}. Close that program, and run this again."
+        ) from None
     pruning.carry_out(database, plan, progress)
     try:
         database.rewrite()
@@ -99,14 +116,19 @@ def _erase(database: Database, plan: pruning.Plan, progress: pruning.Progress) -
 
 
 def _merged_ids(
-    store: Snapshot, column: Literal["user_id", "session_id"], value: str, redact: Callable[[str], str]
+    store: Snapshot,
+    column: Literal["user_id", "session_id"],
+    value: str,
+    redact: Callable[[str], str],
 ) -> list[str]:
     """Name the chats that were stored in format 5 or older under a redacted id, which several people may share."""
     redacted = redact(value)
     chats = len(pruning.plan_to_forget(store, column, redacted).chats) if redacted != value else 0
     if not chats:
         return []
-    return [f'{count(chats, "chat")} stored as "{redacted}", which may be anybody\'s; give that id to delete them all']
+    return [
+        f'{count(chats, "chat")} stored as "{redacted}", which may be anybody\'s; give that id to delete them all'
+    ]
 
 
 def _scenario_runs(store: Snapshot, plan: pruning.Plan) -> list[str]:
@@ -114,7 +136,9 @@ def _scenario_runs(store: Snapshot, plan: pruning.Plan) -> list[str]:
     if not runs:
         return []
     numbers = ", ".join(map(str, runs))
-    return [f"{count(len(runs), 'scenario run')} with one of their questions (run {numbers}), which `prune` can delete"]
+    return [
+        f"{count(len(runs), 'scenario run')} with one of their questions (run {numbers}), which `prune` can delete"
+    ]
 
 
 def _copies(path: str) -> list[str]:
@@ -124,7 +148,9 @@ def _copies(path: str) -> list[str]:
         "the search index of a server that is running, until it is restarted",
     ]
     if is_url(path):
-        copies.append("old row versions and the write-ahead log in PostgreSQL; VACUUM FULL removes the row versions")
+        copies.append(
+            "old row versions and the write-ahead log in PostgreSQL; VACUUM FULL removes the row versions"
+        )
     return copies
 
 

@@ -49,7 +49,9 @@ CHECKS = (
         "Keep the start of the prompt the same. Move what changes, such as the time, to its end.",
         needs_text=True,
     ),
-    Check("model_mismatch", about_calls.model_mismatches, "Check the gateway's routes and fallbacks."),
+    Check(
+        "model_mismatch", about_calls.model_mismatches, "Check the gateway's routes and fallbacks."
+    ),
     Check(
         "unknown_tool",
         about_tools.unknown_tools,
@@ -57,15 +59,25 @@ CHECKS = (
         needs_text=True,
     ),
     Check(
-        "tool_errors", about_tools.tool_errors, "Read the errors. Fix the tool, or describe its arguments more exactly."
+        "tool_errors",
+        about_tools.tool_errors,
+        "Read the errors. Fix the tool, or describe its arguments more exactly.",
     ),
-    Check("slow_tools", about_tools.slow_tools, "Cache its results, give it a timeout, or run it beside other work."),
+    Check(
+        "slow_tools",
+        about_tools.slow_tools,
+        "Cache its results, give it a timeout, or run it beside other work.",
+    ),
     Check(
         "retries",
         about_calls.retries,
         "After a 429, send less at once or raise your quota. Otherwise add a fallback model.",
     ),
-    Check("output_cut", about_calls.cut_outputs, "Allow more output tokens, or ask for a shorter answer."),
+    Check(
+        "output_cut",
+        about_calls.cut_outputs,
+        "Allow more output tokens, or ask for a shorter answer.",
+    ),
     Check(
         "unknown_cost",
         about_calls.unknown_costs,
@@ -83,7 +95,9 @@ class Diagnosis(Struct):
     notes: list[str]  # what could not be checked, and failures that were not silent
 
 
-def diagnose(session: Session, called: str = "session", with_minor: Collection[str] = ()) -> Diagnosis:
+def diagnose(
+    session: Session, called: str = "session", with_minor: Collection[str] = ()
+) -> Diagnosis:
     """`with_minor` are the kinds whose minor findings are wanted too."""
     whole = figures.bill(figures.billed(session.chats))
     whole_ms = figures.times(session, session.chats).task_ms
@@ -96,19 +110,31 @@ def diagnose(session: Session, called: str = "session", with_minor: Collection[s
     shown = [finding for finding in findings if not finding.minor or finding.kind in with_minor]
     notes = _notes(session)
     if hidden := len(findings) - len(shown):
-        notes.append(f"To see {words.count(hidden, 'minor finding')}, run: otel-agent diagnose {session.handle} --all")
-    return Diagnosis(session.id, sorted(shown, key=lambda finding: (finding.minor, -finding.share)), notes)
+        notes.append(
+            f"To see {words.count(hidden, 'minor finding')}, run: otel-agent diagnose {session.handle} --all"
+        )
+    return Diagnosis(
+        session.id, sorted(shown, key=lambda finding: (finding.minor, -finding.share)), notes
+    )
 
 
 def lacks_text_for(session: Session, kinds: Collection[str]) -> bool:
     needed = any(check.needs_text and check.kind in kinds for check in CHECKS)
-    return needed and any(call.request_frame_id is None and call.has_ending for call in session.calls)
+    return needed and any(
+        call.request_frame_id is None and call.has_ending for call in session.calls
+    )
 
 
 def _weigh(finding: Finding, whole: figures.Bill, whole_ms: int | None, called: str) -> None:
     """Time decides only if there is enough of it to matter, or no money to go by."""
-    money = min(1.0, finding.cost_usd / whole.cost_usd) if finding.cost_usd and whole.cost_usd else 0.0
-    time = min(1.0, finding.ms / whole_ms) if finding.ms and whole_ms and (finding.ms >= 1000 or not money) else 0.0
+    money = (
+        min(1.0, finding.cost_usd / whole.cost_usd) if finding.cost_usd and whole.cost_usd else 0.0
+    )
+    time = (
+        min(1.0, finding.ms / whole_ms)
+        if finding.ms and whole_ms and (finding.ms >= 1000 or not money)
+        else 0.0
+    )
     finding.share = round(max(money, time), 4)
     stakes = []
     if money:
@@ -124,9 +150,13 @@ def _weigh(finding: Finding, whole: figures.Bill, whole_ms: int | None, called: 
 def _notes(session: Session) -> list[str]:
     notes = []
     if not all(chat.has_calls for chat in session.chats):
-        notes.append("Some chats were recorded without their calls, as RA-H does, so only their tools were checked.")
+        notes.append(
+            "Some chats were recorded without their calls, as RA-H does, so only their tools were checked."
+        )
     if lacks_text_for(session, KINDS):
-        notes.append("Some calls have no stored text, so their messages, cache use and tool results were not checked.")
+        notes.append(
+            "Some calls have no stored text, so their messages, cache use and tool results were not checked."
+        )
     if failed := [chat.record for chat in session.requests if chat.record.status == "error"]:
         last = words.excerpt(failed[-1].error, 160) or "no message"
         notes.append(f"{words.count(len(failed), 'request')} ended in an error; the last: {last}")

@@ -5,7 +5,15 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, agent_of, cost_of, see_tools, time_of
+from otel_agent.analysis.findings.finding import (
+    MOST_EXAMPLES,
+    Finding,
+    about,
+    agent_of,
+    cost_of,
+    see_tools,
+    time_of,
+)
 from otel_agent.analysis.session.figures import grouped
 from otel_agent.analysis.session.histories import as_text
 from otel_agent.analysis.session.tree import ChatNode, Session
@@ -33,21 +41,35 @@ def step_of(tool: ToolRecord, turn: int | None) -> Step:
         return Step(tool.tool_name, turn, vain="failed" if tool.failed else None)
     result = tool.error if tool.result_json is None else tool.result
     step = Step.of_tool(tool.tool_name, tool.arguments, result, tool.failed, turn)
-    return step if tool.args_json is not None else Step(step.name, turn, vain=step.vain, purpose=step.purpose)
+    return (
+        step
+        if tool.args_json is not None
+        else Step(step.name, turn, vain=step.vain, purpose=step.purpose)
+    )
 
 
 def steps_of(session: Session, chat: ChatNode) -> list[Taken]:
     starts, taken = [call.start_us for call in chat.calls], []
     for index, tool in enumerate(tool for tool in chat.tools if tool.ended):
-        taken.append(Taken(step_of(tool, bisect.bisect(starts, tool.start_us) if starts else index), chat, tool))
+        taken.append(
+            Taken(
+                step_of(tool, bisect.bisect(starts, tool.start_us) if starts else index), chat, tool
+            )
+        )
     with_tools = {one.step.turn for one in taken}
     for turn, (before, call) in enumerate(itertools.pairwise(chat.calls), 1):
         if turn not in with_tools and (words := _words_between(session, before, call)):
-            taken.append(Taken(Step.of_words(*words, steps.is_complaint(words[1]), turn), chat, before, words))
+            taken.append(
+                Taken(
+                    Step.of_words(*words, steps.is_complaint(words[1]), turn), chat, before, words
+                )
+            )
     return sorted(taken, key=lambda one: one.record.start_us)
 
 
-def _words_between(session: Session, before: CallRecord, call: CallRecord) -> tuple[str, str] | None:
+def _words_between(
+    session: Session, before: CallRecord, call: CallRecord
+) -> tuple[str, str] | None:
     """One call's reply and what the next call sent back, if it goes on from there in the user's name."""
     histories = session.histories
     if before not in histories.of or call not in histories.of or before.outcome == "error":
@@ -69,7 +91,10 @@ def _words_between(session: Session, before: CallRecord, call: CallRecord) -> tu
 def most_repeats(session: Session, chat: ChatNode) -> int:
     """What `max_repeats` counts."""
     watch = Watch(session.ignored_in_loops)
-    return max((series.repeats for one in steps_of(session, chat) for series in watch.add(one.step)), default=0)
+    return max(
+        (series.repeats for one in steps_of(session, chat) for series in watch.add(one.step)),
+        default=0,
+    )
 
 
 def loops_in(session: Session, chats: Sequence[ChatNode]) -> list[Loop]:
@@ -105,7 +130,9 @@ def _joined(taken: list[Taken], found: list[Series]) -> list[Loop]:
             stretches.append(set())
         stretches[-1].update(places)
         reached = max(reached, places[-1])
-    alike = grouped(stretches, lambda places: frozenset(taken[at].step.signature or at for at in places))
+    alike = grouped(
+        stretches, lambda places: frozenset(taken[at].step.signature or at for at in places)
+    )
     return [[taken[at] for places in group for at in sorted(places)] for group in alike.values()]
 
 
@@ -115,9 +142,13 @@ def _conversations(session: Session) -> Iterator[list[ChatNode]]:
     for previous, chat in zip([None, *session.chats], session.chats, strict=False):
         earlier = session.lineage.previous.get(chat.calls[0]) if chat.calls else None
         owner = session.chat_of.get(earlier) if earlier else None
-        if owner is None and previous and previous.calls and chat.calls:  # a growing prompt has no history
+        if (
+            owner is None and previous and previous.calls and chat.calls
+        ):  # a growing prompt has no history
             owner = previous if _words_between(session, previous.calls[-1], chat.calls[0]) else None
-        goes_on = owner in of_chat and owner and _may_go_on(owner, chat) and of_chat[owner][-1] is owner
+        goes_on = (
+            owner in of_chat and owner and _may_go_on(owner, chat) and of_chat[owner][-1] is owner
+        )
         of_chat[chat] = of_chat[owner] if owner and goes_on else []
         of_chat[chat].append(chat)
     return (chats for chat, chats in of_chat.items() if chats[0] is chat)
@@ -147,7 +178,9 @@ def _finding(session: Session, loop: Loop) -> Finding:
     taken = [one.step for one in loop if one.step.purpose != "thinks"] or [one.step for one in loop]
     names = sorted({step.name for step in taken} - {REJECTED, REPEATED})
     cause = (
-        f"A loop of {' and '.join(names[:5])}" if names else f"The replies of {agent_of(session, records[0])} repeat"
+        f"A loop of {' and '.join(names[:5])}"
+        if names
+        else f"The replies of {agent_of(session, records[0])} repeat"
     )
     finding = about(session, records, _describe(taken), examples, command, cause)
     spent = list(calls)
@@ -156,7 +189,10 @@ def _finding(session: Session, loop: Loop) -> Finding:
             spent += [call for member in sub_agent.family() for call in member.calls]
     finding.cost_usd, finding.ms = cost_of(spent), time_of(session, [*calls, *records])
     if not chat.has_calls and chat.record.estimated_cost_usd:
-        finding.cost_usd, finding.estimated = chat.record.estimated_cost_usd * len(loop) / chat.tool_count, True
+        finding.cost_usd, finding.estimated = (
+            chat.record.estimated_cost_usd * len(loop) / chat.tool_count,
+            True,
+        )
     return finding
 
 
@@ -177,11 +213,25 @@ def _describe(loop: Sequence[Step]) -> str:
     names = list(dict.fromkeys(step.name for step in ran))
     last = names[-1] if len(names) <= 5 else "others"
     who = names[0] if len(names) == 1 else f"{', '.join(names[:-1][:4])} and {last}"
-    said, vain, forms = f"{who} ran {times(len(ran))}", {step.vain for step in ran}, len({s.signature for s in ran})
+    said, vain, forms = (
+        f"{who} ran {times(len(ran))}",
+        {step.vain for step in ran},
+        len({s.signature for s in ran}),
+    )
     if None not in vain:
-        outcome = "failed" if vain == {"failed"} else "failed or found nothing" if "failed" in vain else "found nothing"
+        outcome = (
+            "failed"
+            if vain == {"failed"}
+            else "failed or found nothing"
+            if "failed" in vain
+            else "found nothing"
+        )
         return f"{said} and {outcome} each time"
-    if forms > 1 and all(step.words is not None for step in ran) and len({step.action for step in ran}) == len(ran):
+    if (
+        forms > 1
+        and all(step.words is not None for step in ran)
+        and len({step.action for step in ran}) == len(ran)
+    ):
         return f"{said} and each time took back the edit before"
     if forms == 1:
         return f"{said} with the same arguments and the same result"

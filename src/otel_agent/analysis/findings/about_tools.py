@@ -7,7 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from otel_agent.analysis.findings.about_loops import all_loops, step_of
-from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, cost_of, see_tools, time_of
+from otel_agent.analysis.findings.finding import (
+    MOST_EXAMPLES,
+    Finding,
+    about,
+    cost_of,
+    see_tools,
+    time_of,
+)
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.figures import grouped
 from otel_agent.analysis.session.histories import as_text
@@ -24,13 +31,19 @@ _SLOW_MS, _LEAST_SLOW_SHARE = 5000, 1 / 3
 
 
 def tool_errors(session: Session) -> Iterator[Finding]:
-    failing = {tool for tool in session.tools if failed(tool) and step_of(tool, None).vain == "failed"}
+    failing = {
+        tool for tool in session.tools if failed(tool) and step_of(tool, None).vain == "failed"
+    }
     in_loops = {taken.record for loop in all_loops(session) for taken in loop} if failing else set()
     for name, tools in grouped(session.tools, lambda tool: tool.tool_name).items():
         failures = [tool for tool in tools if tool in failing]
-        if len(failures) < max(_LEAST_ERRORS, _LEAST_ERROR_SHARE * len(tools)) or in_loops.issuperset(failures):
+        if len(failures) < max(
+            _LEAST_ERRORS, _LEAST_ERROR_SHARE * len(tools)
+        ) or in_loops.issuperset(failures):
             continue
-        errors = Counter(excerpt(tool.error or as_text(tool.result), 120) or "no message" for tool in failures)
+        errors = Counter(
+            excerpt(tool.error or as_text(tool.result), 120) or "no message" for tool in failures
+        )
         evidence = (f"{times(n)}: {error}" for error, n in errors.most_common(MOST_EXAMPLES))
         around = [_calls_around(session, tool) for tool in failures]
         what = f"{name} failed {len(failures):,} of {len(tools):,} times"
@@ -53,27 +66,45 @@ def _calls_around(session: Session, tool: ToolRecord) -> list[CallRecord]:
 
 def failed(tool: ToolRecord) -> bool:
     """Rows of other writers and of older releases may call a failure a success."""
-    return tool.failed or bool(tool.inferred and tool_results.has_failed(tool.tool_name, tool.arguments, tool.result))
+    return tool.failed or bool(
+        tool.inferred and tool_results.has_failed(tool.tool_name, tool.arguments, tool.result)
+    )
 
 
 def unanswered_results(session: Session) -> Iterator[Finding]:
     """The work was done and paid for, and nobody got an answer from it."""
     tools = []
     for chat in session.requests:
-        tool = chat.tools[-1] if chat.tools and chat.calls and chat.record.status in ("ok", "error") else None
+        tool = (
+            chat.tools[-1]
+            if chat.tools and chat.calls and chat.record.status in ("ok", "error")
+            else None
+        )
         if tool is None or tool.latency_ms is None or (tool.success is None and not tool.inferred):
             continue  # the provider ran it, or it has not ended, or it waits for a person
         later = [call for call in chat.calls if call.start_us > tool.start_us]
         if later:
             is_unanswered = not any(_has_answer(session, call) for call in later)
         else:  # a program may run a tool of its own accord, or take a tool's result for the answer
-            is_asked_for = tool.tool_call_id and not tool.inferred and not Action(tool.tool_name, None).is_final
-            is_unanswered = bool(is_asked_for) and len(chat.calls) > 1 and not _is_the_answer(chat, tool)
+            is_asked_for = (
+                tool.tool_call_id
+                and not tool.inferred
+                and not Action(tool.tool_name, None).is_final
+            )
+            is_unanswered = (
+                bool(is_asked_for) and len(chat.calls) > 1 and not _is_the_answer(chat, tool)
+            )
         tools += [tool] * is_unanswered
     if tools:
         what = f"the run ended on a result of {tools[0].tool_name}, which the model never answered"
-        shown = ((one.tool_name, one.args_json, one.error or as_text(one.result)) for one in tools[:MOST_EXAMPLES])
-        evidence = (f"{name}({excerpt(arguments, 50)}) -> {excerpt(result)}" for name, arguments, result in shown)
+        shown = (
+            (one.tool_name, one.args_json, one.error or as_text(one.result))
+            for one in tools[:MOST_EXAMPLES]
+        )
+        evidence = (
+            f"{name}({excerpt(arguments, 50)}) -> {excerpt(result)}"
+            for name, arguments, result in shown
+        )
         causes = [f"Runs end on a result of {one.tool_name}, without an answer" for one in tools]
         yield about(session, tools, what, evidence, "calls", causes)
 
@@ -81,7 +112,9 @@ def unanswered_results(session: Session) -> Iterator[Finding]:
 def _has_answer(session: Session, call: CallRecord) -> bool:
     if call.outcome == "error" or not call.has_ending:
         return False
-    return bool(call.tool_requests or not call.response_body_id or session.histories.answer(call).size)
+    return bool(
+        call.tool_requests or not call.response_body_id or session.histories.answer(call).size
+    )
 
 
 def _is_the_answer(chat: ChatNode, tool: ToolRecord) -> bool:
@@ -91,11 +124,19 @@ def _is_the_answer(chat: ChatNode, tool: ToolRecord) -> bool:
 def slow_tools(session: Session) -> Iterator[Finding]:
     lasting = [tool for tool in session.tools if time_of(session, [tool]) >= _SLOW_MS]
     # Tools that were asked for together and not measured share one gap, and any of them may be the slow one.
-    together = grouped(lasting, lambda tool: (tool.parent_span_id, tool.start_us) if tool.inferred else tool)
-    names = {tool: " or ".join(sorted({t.tool_name for t in tools})) for tools in together.values() for tool in tools}
+    together = grouped(
+        lasting, lambda tool: (tool.parent_span_id, tool.start_us) if tool.inferred else tool
+    )
+    names = {
+        tool: " or ".join(sorted({t.tool_name for t in tools}))
+        for tools in together.values()
+        for tool in tools
+    }
     for name, tools in grouped(lasting, names.__getitem__).items():
         requests = {chat.request for tool in tools if (chat := session.chat_of.get(tool))}
-        chats = [chat for number in sorted(requests) for chat in session.requests[number - 1].family()]
+        chats = [
+            chat for number in sorted(requests) for chat in session.requests[number - 1].family()
+        ]
         # A tool that runs a sub-agent is waiting for a model.
         calls = [call for chat in chats for call in chat.calls]
         ms = time_of(session, [*tools, *calls]) - time_of(session, calls)
@@ -121,17 +162,23 @@ def unknown_tools(session: Session) -> Iterator[Finding]:
         if not call.tool_requests or call not in session.histories.of:
             continue
         if call.tools_id not in offered:
-            offered[call.tools_id] = _offered(lenient_json.decode(session.histories.tools_json(call) or "[]"))
+            offered[call.tools_id] = _offered(
+                lenient_json.decode(session.histories.tools_json(call) or "[]")
+            )
         for name in {str(request.get("name")) for request in call.tool_requests}:
             if offered[call.tools_id] and name not in offered[call.tools_id]:
                 unknown.setdefault(name, []).append(call)
     for name, calls in unknown.items():
         names = sorted(offered[calls[0].tools_id])
         evidence = [f"offered: {excerpt(', '.join(names), 200)}"]
-        evidence += [f"the nearest is {near}" for near in difflib.get_close_matches(name, names, n=1)]
+        evidence += [
+            f"the nearest is {near}" for near in difflib.get_close_matches(name, names, n=1)
+        ]
         what = f"the model asked {times(len(calls))} for {name}, a tool that it was not offered"
         cause = f"The model asks for {excerpt(name)}, which it was not offered"
-        finding = about(session, calls, what, evidence, f"calls {session.call_numbers[calls[0]]} --raw", cause)
+        finding = about(
+            session, calls, what, evidence, f"calls {session.call_numbers[calls[0]]} --raw", cause
+        )
         finding.cost_usd, finding.ms = cost_of(calls), time_of(session, calls)
         yield finding
 
@@ -146,7 +193,14 @@ def _offered(tools: Any) -> set[str]:
             if "tool_search" in str(value.get("type")) or "toolset" in str(value.get("type")):
                 return set()
             names |= {value["name"]} if lenient_json.name(value.get("name")) else set()
-            holders = ("function", "custom", "tools", "toolSpec", "functionDeclarations", "function_declarations")
+            holders = (
+                "function",
+                "custom",
+                "tools",
+                "toolSpec",
+                "functionDeclarations",
+                "function_declarations",
+            )
             waiting += [value[key] for key in holders if key in value]
             if {"computerUse", "computer_use", "mcpServers"} & value.keys():
                 return set()

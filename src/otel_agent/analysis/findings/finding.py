@@ -49,11 +49,15 @@ def about(
     requests = sorted({chat.request for record in records if (chat := session.chat_of.get(record))})
     wordings = {0: "outside any chat", 1: "request {}", 2: "requests {} and {}"}
     where = wordings.get(len(requests), "{1:,} requests from {0} on")
-    where = where.format(*requests) if len(requests) <= 2 else where.format(requests[0], len(requests))
+    where = (
+        where.format(*requests) if len(requests) <= 2 else where.format(requests[0], len(requests))
+    )
     name, _, options = command.partition(" ")
     command = f"otel-agent {name} {session.handle} {options}".strip()
     span_ids = [record.span_id for record in records if record.span_id]
-    finding = Finding("", records[0].trace_id, f"{where}: {what}", span_ids, requests, list(evidence), command)
+    finding = Finding(
+        "", records[0].trace_id, f"{where}: {what}", span_ids, requests, list(evidence), command
+    )
     finding.records.extend(records)
     finding.causes.extend([cause] * len(records) if isinstance(cause, str) else cause)
     return finding
@@ -77,4 +81,6 @@ def cost_of(calls: Iterable[CallRecord]) -> float | None:
 
 
 def time_of(session: Session, records: Iterable[Record]) -> int:
-    return figures.milliseconds(figures.covered(figures.interval(session, record) for record in records))
+    return figures.milliseconds(
+        figures.covered(figures.interval(session, record) for record in records)
+    )

@@ -14,7 +14,12 @@ from otel_agent.store.read.usage_sums import By
 from otel_agent.store.write.losses import Loss
 
 _MOST_GROUPS = 15
-_TOOL_ORDERS = {"calls": "tool_calls", "failures": "failures", "time": "tool_ms", "cost": "cost_usd"}
+_TOOL_ORDERS = {
+    "calls": "tool_calls",
+    "failures": "failures",
+    "time": "tool_ms",
+    "cost": "cost_usd",
+}
 
 
 class Choices(Struct):
@@ -49,15 +54,23 @@ def analytics(store: Snapshot, period: Period, days: DayCache, chosen: Choices) 
     cache = days if days.works_on(store) else None
     found = trends.trends(store, period, chosen.split, chosen.bucket, cache)
     # Sessions are many, and would multiply the groups of a single pass.
-    helpers, models, tools, versions = usages(store, ["helper", "model", "tool", "prompt_version"], period, cache)
+    helpers, models, tools, versions = usages(
+        store, ["helper", "model", "tool", "prompt_version"], period, cache
+    )
     sessions, users = usages(store, ["session", "user"], period, cache)
-    asked = usages(store, [ATTRIBUTE + chosen.by.strip().removeprefix(ATTRIBUTE)], period) if chosen.by else []
+    asked = (
+        usages(store, [ATTRIBUTE + chosen.by.strip().removeprefix(ATTRIBUTE)], period)
+        if chosen.by
+        else []
+    )
     named = [one for one in (versions, users) if any(group.key for group in one.groups)]
     daily = _breakdown(*usages(store, ["day"], period, cache)) if found.bucket == "hour" else None
     tools.groups.sort(key=lambda group: -(getattr(group, _TOOL_ORDERS[chosen.tools]) or 0))
     breakdowns = list(map(_breakdown, (*asked, helpers, models, sessions, tools, *named)))
     totals = (period.since, period.until, helpers.total)
-    return Analytics(*totals, found.bucket, found.total.over_time, breakdowns, helpers.tz, found, daily)
+    return Analytics(
+        *totals, found.bucket, found.total.over_time, breakdowns, helpers.tz, found, daily
+    )
 
 
 def _breakdown(totals: UsageTotals) -> Breakdown:

@@ -67,14 +67,28 @@ class ChatList(Struct):
 
 def summary(chat: ChatRecord) -> dict[str, Any]:
     """The fields of a `Summary`."""
-    unpriced = int(chat.estimated_cost_usd is None) if chat.unpriced_calls is None else chat.unpriced_calls
+    unpriced = (
+        int(chat.estimated_cost_usd is None) if chat.unpriced_calls is None else chat.unpriced_calls
+    )
     read, all_input = chat.cache_read_tokens, chat.all_input
-    same = ("id", "ts", "trace_id", "span_id", "parent_chat_id", "scenario_id", "model", "status", "total_tokens")
+    same = (
+        "id",
+        "ts",
+        "trace_id",
+        "span_id",
+        "parent_chat_id",
+        "scenario_id",
+        "model",
+        "status",
+        "total_tokens",
+    )
     return {name: getattr(chat, name) for name in (*same, "latency_ms")} | {
         "session_id": chat.session_id or NO_SESSION,
         "helper": chat.helper_name,
         "user": chat.user_id,
-        "cost_usd": 0.0 if chat.estimated_cost_usd is None and not unpriced else chat.estimated_cost_usd,
+        "cost_usd": 0.0
+        if chat.estimated_cost_usd is None and not unpriced
+        else chat.estimated_cost_usd,
         "unpriced_calls": unpriced,
         "cache_read_share": round(read / all_input, 6) if read is not None and all_input else None,
         "replayed_calls": chat.replayed_calls or 0,
@@ -100,7 +114,9 @@ def page(
     return ChatList(rows(store, ids, cache, most_spans), earlier, later, listing.choices(store))
 
 
-def rows(store: Snapshot, ids: list[int], cache: FindingCache, most_spans: int | None) -> list[ChatRow]:
+def rows(
+    store: Snapshot, ids: list[int], cache: FindingCache, most_spans: int | None
+) -> list[ChatRow]:
     """So that it answers quickly, it reads only `most_spans` for findings that are not known yet."""
     records = sessions.read_chats(store, ids)
     commented = comments.read(store, (chat.trace_id for chat in records))
@@ -119,7 +135,9 @@ def rows(store: Snapshot, ids: list[int], cache: FindingCache, most_spans: int |
         row = ChatRow(preview, chat.trace_id in commented, None, given, **summary(chat))
         if chat.id in below:
             usd, unpriced = below[chat.id]
-            row.with_sub_agents = Bill(known_sum([row.cost_usd, usd]), row.unpriced_calls + unpriced)
+            row.with_sub_agents = Bill(
+                known_sum([row.cost_usd, usd]), row.unpriced_calls + unpriced
+            )
         if found:
             row.findings = _badges(found.by_chat.get(chat.id, []))
             row.tool_calls = found.tool_counts.get(chat.id, row.tool_calls)

@@ -44,11 +44,18 @@ class ChatPage(Struct):
 def find_chat(store: Snapshot, chat_id: int) -> ChatRecord:
     for chat in sessions.read_chats(store, [chat_id]):
         return chat
-    raise NotFound(f"There is no chat {chat_id}. It may have been pruned, or have become part of another.")
+    raise NotFound(
+        f"There is no chat {chat_id}. It may have been pruned, or have become part of another."
+    )
 
 
 def chat_page(
-    store: Snapshot, chat_id: int, step: str | None, view: MessageView, cache: FindingCache, among: Listing
+    store: Snapshot,
+    chat_id: int,
+    step: str | None,
+    view: MessageView,
+    cache: FindingCache,
+    among: Listing,
 ) -> ChatPage:
     around = ChatInSession(store, find_chat(store, chat_id))
     session, chat = around.load()
@@ -56,12 +63,23 @@ def chat_page(
     waterfall, diagnosed = Waterfall(session, chat, outside), cache.of(around, session)
     if (step := step or step_key(chat.record)) not in waterfall.records:
         raise NotFound(f'Chat {chat_id} has no step "{step}".')
-    calls = sorted((call for member in chat.family() for call in member.calls), key=session.call_numbers.__getitem__)
+    calls = sorted(
+        (call for member in chat.family() for call in member.calls),
+        key=session.call_numbers.__getitem__,
+    )
     notes = [note for note in diagnosed.notes if "; the last: " not in note]
     if not around.is_whole:
-        notes.append("Its session is long, so this request was checked alone, and its calls are counted from 1.")
+        notes.append(
+            "Its session is long, so this request was checked alone, and its calls are counted from 1."
+        )
     points = [
-        CallPoint(step_key(c), session.call_numbers[c], c.all_input, c.cache_read_tokens, figures.bill([c]).cost_usd)
+        CallPoint(
+            step_key(c),
+            session.call_numbers[c],
+            c.all_input,
+            c.cache_read_tokens,
+            figures.bill([c]).cost_usd,
+        )
         for c in calls
     ]
     return ChatPage(

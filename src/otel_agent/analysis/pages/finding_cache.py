@@ -55,11 +55,19 @@ def _diagnosed(session: Session, is_whole: bool) -> Diagnosed:
         for record in finding.records:
             for chat in owners[record].ancestors() if record in owners else ():
                 steps.setdefault(chat.record.id, []).append(step_key(record))
-        message = finding.message if finding.requests[1:] and is_whole else finding.message.partition(": ")[2]
+        message = (
+            finding.message
+            if finding.requests[1:] and is_whole
+            else finding.message.partition(": ")[2]
+        )
         # A command's numbers count from the start of the session.
         command, requests = (finding.command, finding.requests) if is_whole else (None, [])
         for chat_id, keys in steps.items():
             one = ChatFinding(finding.kind, message, finding.evidence, command, requests, keys)
             by_chat.setdefault(chat_id, []).append(one)
-    counts = {chat.record.id: chat.tool_count for chat in session.chats if chat.record.tool_calls_count is None}
+    counts = {
+        chat.record.id: chat.tool_count
+        for chat in session.chats
+        if chat.record.tool_calls_count is None
+    }
     return Diagnosed(by_chat, diagnosis.notes, counts)

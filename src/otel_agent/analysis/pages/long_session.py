@@ -7,7 +7,15 @@ from msgspec import structs
 
 from otel_agent.analysis.reports.info import Info, ModelUse, SubAgent, Use
 from otel_agent.analysis.reports.report import Figures
-from otel_agent.analysis.session.figures import Bill, Times, Tokens, covered, grouped, known_sum, milliseconds
+from otel_agent.analysis.session.figures import (
+    Bill,
+    Times,
+    Tokens,
+    covered,
+    grouped,
+    known_sum,
+    milliseconds,
+)
 from otel_agent.analysis.session.tree import Session
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import session_sums, sessions
@@ -17,9 +25,14 @@ from otel_agent.store.read.session_sums import CallSums, ChatLine
 class LongSession:
     def __init__(self, store: Snapshot, session_id: str) -> None:
         self._store, self._id = store, session_id
-        self.chats, self._sums = session_sums.chat_lines(store, session_id), session_sums.call_sums(store, session_id)
+        self.chats, self._sums = (
+            session_sums.chat_lines(store, session_id),
+            session_sums.call_sums(store, session_id),
+        )
         ids = {chat.id for chat in self.chats}
-        self._children = grouped((chat for chat in self.chats if chat.parent_id in ids), lambda chat: chat.parent_id)
+        self._children = grouped(
+            (chat for chat in self.chats if chat.parent_id in ids), lambda chat: chat.parent_id
+        )
         self.requests = [chat for chat in self.chats if chat.parent_id not in ids]
         self.replayed_calls = sum(one.replayed for one in self._sums)
 
@@ -34,14 +47,21 @@ class LongSession:
         family = self.requests[requests]
         for chat in family:
             family += self._children.get(chat.id, ())
-        part = Session(self._store, self._id, sessions.read_with_steps(self._store, [chat.id for chat in family]))
+        part = Session(
+            self._store,
+            self._id,
+            sessions.read_with_steps(self._store, [chat.id for chat in family]),
+        )
         for node in part.chats:
             node.request += requests.start
         return part
 
     def info(self) -> Info:
         sub_agents, sums = [], grouped(self._sums, lambda one: one.sub_agent)
-        nested = sorted((chat for chats in self._children.values() for chat in chats), key=lambda chat: chat.start_us)
+        nested = sorted(
+            (chat for chats in self._children.values() for chat in chats),
+            key=lambda chat: chat.start_us,
+        )
         for helper, chats in grouped(nested, lambda chat: chat.helper).items():
             own = [one for chat in chats for one in sums.get(chat.span_id, ())]
             sub_agents.append(SubAgent(helper, **structs.asdict(_use(chats, own))))
@@ -52,17 +72,26 @@ class LongSession:
         """The receipt's total, and the number of tool calls outside any chat."""
         ends = {chat.span_id: now_us if chat.is_running else chat.end_us for chat in self.chats}
         running = {chat.span_id for chat in self.chats if chat.is_running}
-        calls, tools, spans = (session_sums.intervals(self._store, self._id, kind) for kind in ("call", "tool", "span"))
+        calls, tools, spans = (
+            session_sums.intervals(self._store, self._id, kind) for kind in ("call", "tool", "span")
+        )
         for chat, _, end, _ in (*calls, *tools, *spans):
             if end > ends.get(chat, end):
                 ends[chat] = end
         inside = [tool for tool in tools if tool[0] in ends]
         timed = [
-            (start, now_us if how == "open" and chat in running else end) for chat, start, end, how in inside if how
+            (start, now_us if how == "open" and chat in running else end)
+            for chat, start, end, how in inside
+            if how
         ]
         waits = [call[1:3] for call in calls]
-        task, ai = covered((chat.start_us, ends[chat.span_id]) for chat in self.chats), covered(waits)
-        tool_ms = milliseconds(covered([*waits, *timed]) - ai) if timed or not info.tool_calls else None
+        task, ai = (
+            covered((chat.start_us, ends[chat.span_id]) for chat in self.chats),
+            covered(waits),
+        )
+        tool_ms = (
+            milliseconds(covered([*waits, *timed]) - ai) if timed or not info.tool_calls else None
+        )
         same = ("cost_usd", "unpriced_calls", "total_tokens", "llm_calls", "tool_calls")
         return Figures(
             **{name: getattr(info, name) for name in same},
@@ -73,7 +102,12 @@ class LongSession:
 
 def _use(chats: Sequence[ChatLine], sums: Sequence[CallSums]) -> Use:
     models = [
-        ModelUse(model, sum(one.calls for one in some), _tokens(some).total, *structs.astuple(_bill(some)))
+        ModelUse(
+            model,
+            sum(one.calls for one in some),
+            _tokens(some).total,
+            *structs.astuple(_bill(some)),
+        )
         for model, some in grouped(sums, lambda one: one.model).items()
     ]
     tokens, timed_us = _tokens(sums), sum(one.timed_us or 0 for one in sums)
@@ -86,8 +120,12 @@ def _use(chats: Sequence[ChatLine], sums: Sequence[CallSums]) -> Use:
         total_tokens=tokens.total,
         tokens=tokens,
         calls_without_usage=sum(one.without_usage for one in sums),
-        cache_saved_usd=known_sum(one.cache_saved_usd for one in sums) or 0.0 if is_saving_known else None,
-        tokens_per_second=round(sum(one.timed_output or 0 for one in sums) / (timed_us / 1e6), 1) if timed_us else None,
+        cache_saved_usd=known_sum(one.cache_saved_usd for one in sums) or 0.0
+        if is_saving_known
+        else None,
+        tokens_per_second=round(sum(one.timed_output or 0 for one in sums) / (timed_us / 1e6), 1)
+        if timed_us
+        else None,
         **structs.asdict(_bill(sums)),
     )
 

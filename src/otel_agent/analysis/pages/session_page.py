@@ -51,12 +51,20 @@ class SessionPage(Struct):
     page: int
     has_more: bool
     conversation: list[Turn]  # for those rows too
-    is_whole: bool = True  # otherwise the findings are about this page's requests, and compression is left out
+    is_whole: bool = (
+        True  # otherwise the findings are about this page's requests, and compression is left out
+    )
 
 
 def session_page(store: Snapshot, given: str, page: int) -> SessionPage:
-    session_id, part = find(store, given), slice((page - 1) * _REQUESTS_ON_A_PAGE, page * _REQUESTS_ON_A_PAGE)
-    is_long = session_id != NO_SESSION and sessions.extent(store, session_id, MOST_CHATS + 1).chats > MOST_CHATS
+    session_id, part = (
+        find(store, given),
+        slice((page - 1) * _REQUESTS_ON_A_PAGE, page * _REQUESTS_ON_A_PAGE),
+    )
+    is_long = (
+        session_id != NO_SESSION
+        and sessions.extent(store, session_id, MOST_CHATS + 1).chats > MOST_CHATS
+    )
     if is_long and (long := LongSession(store, session_id)).adds_up:
         session, whole = long.part(part), long.info()
         rows = report(session).chats
@@ -65,7 +73,10 @@ def session_page(store: Snapshot, given: str, page: int) -> SessionPage:
     else:
         session, is_long = load(store, session_id), False
         whole, receipt = info(session), report(session, part)
-        shown, is_running = session.requests[part], any(chat.record.status == "running" for chat in session.chats)
+        shown, is_running = (
+            session.requests[part],
+            any(chat.record.status == "running" for chat in session.chats),
+        )
     owners, findings = session.chat_of | {chat.record: chat for chat in session.chats}, []
     for finding in diagnose(session, "page" if is_long else "session").findings:
         owner = owners.get(first := finding.records[0])
@@ -73,7 +84,13 @@ def session_page(store: Snapshot, given: str, page: int) -> SessionPage:
         findings.append(SessionFinding(finding.kind, finding.message, chat_id, step_key(first)))
     return SessionPage(
         *(whole, is_running, findings[:_MOST_FINDINGS], len(findings[_MOST_FINDINGS:]), receipt),
-        *([chat.record.id for chat in shown], page, whole.requests > part.stop, _turns(store, shown), not is_long),
+        *(
+            [chat.record.id for chat in shown],
+            page,
+            whole.requests > part.stop,
+            _turns(store, shown),
+            not is_long,
+        ),
     )
 
 
@@ -83,7 +100,10 @@ def _turns(store: Snapshot, requests: list[ChatNode]) -> list[Turn]:
 
     rated, turns = scores.of_chats(store, (chat.record.id for chat in requests)), []
     for chat in requests:
-        record, tools = chat.record, Counter(tool.tool_name for member in chat.family() for tool in member.tools)
+        record, tools = (
+            chat.record,
+            Counter(tool.tool_name for member in chat.family() for tool in member.tools),
+        )
         texts = (cut(record.user_message), cut(record.assistant_message), cut(record.error))
         own = (record.id, chat.request, record.ts, record.helper_name)
         turns.append(Turn(*own, *texts, dict(tools), rated.get(record.id, [])))

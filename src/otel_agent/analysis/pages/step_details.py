@@ -13,11 +13,21 @@ from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
 from otel_agent.spans import CHAT_FIELDS
-from otel_agent.store.read.records import CallRecord, ChatRecord, Record, SpanRecord, ToolRecord, step_key
+from otel_agent.store.read.records import (
+    CallRecord,
+    ChatRecord,
+    Record,
+    SpanRecord,
+    ToolRecord,
+    step_key,
+)
 
 MessageView = Literal["new", "context", "size", "raw"]
 
-_LABELS = [*(field.column for field in CHAT_FIELDS if field.keyword not in (None, "helper")), "provider"]
+_LABELS = [
+    *(field.column for field in CHAT_FIELDS if field.keyword not in (None, "helper")),
+    "provider",
+]
 
 
 class Timing(figures.Times):
@@ -95,7 +105,15 @@ def detail(session: Session, record: Record, view: MessageView) -> Detail:
     if isinstance(record, ToolRecord):
         return tool_step(record)
     assert isinstance(record, SpanRecord)
-    return SpanStep(record.name, record.kind, record.ts, record.span_id, record.latency_ms, record.error, record.fields)
+    return SpanStep(
+        record.name,
+        record.kind,
+        record.ts,
+        record.span_id,
+        record.latency_ms,
+        record.error,
+        record.fields,
+    )
 
 
 def tool_step(record: ToolRecord) -> ToolStep:
@@ -125,24 +143,36 @@ def _timing(session: Session, chat: ChatNode) -> Timing:
         *(whole, ai, tools, None if None in (whole, ai, tools) else max(0, whole - ai - tools)),
         any(tool.inferred for member in family for tool in member.tools),
         *(record.first_chunk_latency_ms, record.first_token_latency_ms),
-        {phase: ms for phase in attr.PHASE_MS if (ms := getattr(record, f"{phase}_ms")) is not None},
+        {
+            phase: ms
+            for phase in attr.PHASE_MS
+            if (ms := getattr(record, f"{phase}_ms")) is not None
+        },
     )
 
 
 def _call(session: Session, call: CallRecord, view: MessageView) -> CallStep:
     said, previous = histories.response(session.store, call), session.lineage.previous.get(call)
-    requests = [{"name": r.name, "arguments": lenient_json.structure(r.arguments)} for r in said.tool_requests]
+    requests = [
+        {"name": r.name, "arguments": lenient_json.structure(r.arguments)}
+        for r in said.tool_requests
+    ]
     messages = context(session, call).messages if call in session.histories.of else None
     bodies = None
     if view == "raw":
         stored = call_list.bodies(session, call).parts.items()
-        bodies = {part: None if body is None else body.decode(errors="backslashreplace") for part, body in stored}
+        bodies = {
+            part: None if body is None else body.decode(errors="backslashreplace")
+            for part, body in stored
+        }
     return CallStep(
         **structs.asdict(call_list.describe(session, call)),
         cache_saved_usd=call.cache_saved_usd,
         earlier_attempts=list(map(step_key, _earlier_attempts(session, call))),
         previous_call=session.call_numbers[previous] if previous else None,
-        dropped_messages=sum(len(drop.dropped) for drop in session.lineage.drops if drop.after is call),
+        dropped_messages=sum(
+            len(drop.dropped) for drop in session.lineage.drops if drop.after is call
+        ),
         total_messages=len(messages or ()),
         messages=messages and _in_view(session, call, messages, view),
         answer=ModelAnswer(said.text or said.refusal, said.reasoning, requests),
@@ -151,9 +181,17 @@ def _call(session: Session, call: CallRecord, view: MessageView) -> CallStep:
     )
 
 
-def _in_view(session: Session, call: CallRecord, messages: list[SeenMessage], view: MessageView) -> list[SeenMessage]:
+def _in_view(
+    session: Session, call: CallRecord, messages: list[SeenMessage], view: MessageView
+) -> list[SeenMessage]:
     if view != "new":
-        return sorted(messages, key=lambda m: -m.size) if view == "size" else messages if view == "context" else []
+        return (
+            sorted(messages, key=lambda m: -m.size)
+            if view == "size"
+            else messages
+            if view == "context"
+            else []
+        )
     system, previous = session.histories.of[call].system, session.lineage.previous.get(call)
     known = session.histories.of[previous].system if previous else ()
     new = [index for index, said in enumerate(system) if said not in known]
@@ -164,6 +202,10 @@ def _in_view(session: Session, call: CallRecord, messages: list[SeenMessage], vi
 def _earlier_attempts(session: Session, call: CallRecord) -> list[CallRecord]:
     found = [call]
     for one in reversed(session.chat_of[call].calls if call in session.chat_of else ()):
-        if one.outcome == "error" and (one.attempt or 1) + 1 == found[-1].attempt and one.end_us <= found[-1].start_us:
+        if (
+            one.outcome == "error"
+            and (one.attempt or 1) + 1 == found[-1].attempt
+            and one.end_us <= found[-1].start_us
+        ):
             found.append(one)
     return found[:0:-1]

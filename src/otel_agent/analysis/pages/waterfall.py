@@ -11,7 +11,15 @@ from otel_agent.analysis.session.histories import as_text
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import count, excerpt
 from otel_agent.base.attributes import INFERRED, INVOKE_AGENT, REPEATS_CALL
-from otel_agent.store.read.records import CallRecord, ChatRecord, Record, SpanRecord, ToolRecord, step_key, step_kind
+from otel_agent.store.read.records import (
+    CallRecord,
+    ChatRecord,
+    Record,
+    SpanRecord,
+    ToolRecord,
+    step_key,
+    step_kind,
+)
 
 _LEAST_FOLDED = 4
 _MOST_DEPTH = 24  # deeper steps stand beside their parent
@@ -50,18 +58,30 @@ class Waterfall:
         self._loop_of = {taken.record: loop[0].record for loop in loops for taken in loop}
         owners: dict[Record, Record | None] = dict.fromkeys(outside)
         for member in self._chats.values():
-            owners[member.record] = member.parent.record if member.parent and member is not chat else None
+            owners[member.record] = (
+                member.parent.record if member.parent and member is not chat else None
+            )
             spans = [span for span in member.spans if not _adds_nothing(span)]
             owners |= dict.fromkeys([*member.calls, *member.tools, *spans], member.record)
         self.records = {step_key(record): record for record in owners}
         self._below: dict[Record | None, list[Record]] = {}
         # RA-H's ids repeat, so only its chats can be parents, and only as owners.
-        by_id = {r.span_id: r for r in owners if r.span_id and (isinstance(r, SpanRecord) or r.session_id)}
+        by_id = {
+            r.span_id: r
+            for r in owners
+            if r.span_id and (isinstance(r, SpanRecord) or r.session_id)
+        }
         self._parents: dict[Record, Record | None] = {}
         for record, owner in owners.items():
-            parent_id = record.direct_parent_span_id if isinstance(record, ToolRecord) else record.parent_span_id
+            parent_id = (
+                record.direct_parent_span_id
+                if isinstance(record, ToolRecord)
+                else record.parent_span_id
+            )
             parent = by_id.get(parent_id or "")
-            self._parents[record] = parent if parent and record not in self._above(parent) else owner
+            self._parents[record] = (
+                parent if parent and record not in self._above(parent) else owner
+            )
         if chat.record.parent_span_id is None:  # a stand-in, or a trace with several roots
             self._parents |= {span: chat.record for span in outside if self._parents[span] is None}
         for record in sorted(owners, key=lambda record: record.start_us):
@@ -84,7 +104,11 @@ class Waterfall:
             end = self._end_of_run(steps, tools, start)
             inside = [tool for some in tools[start:end] for tool in some]
             rounds = sum(map(bool, tools[start:end])) or end - start
-            folded += [self._fold(steps[start:end], inside)] if rounds >= _LEAST_FOLDED else steps[start:end]
+            folded += (
+                [self._fold(steps[start:end], inside)]
+                if rounds >= _LEAST_FOLDED
+                else steps[start:end]
+            )
             start = end
         return folded
 
@@ -92,20 +116,33 @@ class Waterfall:
         """A framework may wrap each tool in a span. What a tool or a sub-agent does inside is its own."""
         if isinstance(record := self.records.get(step.key), ToolRecord):
             return [record]
-        return [] if step.kind == "chat" else [tool for inner in step.steps for tool in self._tools_in(inner)]
+        return (
+            []
+            if step.kind == "chat"
+            else [tool for inner in step.steps for tool in self._tools_in(inner)]
+        )
 
     def _end_of_run(self, steps: list[Bar], tools: list[list[ToolRecord]], start: int) -> int:
         """A run is one tool or one loop again and again, with the calls that ask for it; or one plain step."""
         same = start + 1
-        while same < len(steps) and not tools[start] and not tools[same] and steps[same].label == steps[start].label:
+        while (
+            same < len(steps)
+            and not tools[start]
+            and not tools[same]
+            and steps[same].label == steps[start].label
+        ):
             same += 1
         if same > start + 1:
-            return same - (same < len(steps) and bool(tools[same]))  # the last of them asked for what follows
+            return same - (
+                same < len(steps) and bool(tools[same])
+            )  # the last of them asked for what follows
         end, kind = start + 1, None
         for index in range(start, len(steps)):
             if steps[index].kind == "chat" or index - end >= _LEAST_FOLDED:
                 break
-            kinds: set[Hashable] = {self._loop_of.get(tool, tool.tool_name) for tool in tools[index]}
+            kinds: set[Hashable] = {
+                self._loop_of.get(tool, tool.tool_name) for tool in tools[index]
+            }
             if kinds and kinds != (kind := kind or kinds):
                 break
             end = index + 1 if kinds else end
@@ -120,11 +157,18 @@ class Waterfall:
             label += f", {'all' if failures == len(tools or steps) else failures} failed"
         elif tools and None not in vain:
             label += ", all empty"
-        elif tools and len({(tool.args_json, tool.result_json) for tool in tools}) == 1 and tools[0].result_json:
+        elif (
+            tools
+            and len({(tool.args_json, tool.result_json) for tool in tools}) == 1
+            and tools[0].result_json
+        ):
             label += ", all the same"
         fold = fold_of(steps, label)
         calls = sum(step.kind == "call" for step in fold.walk())
-        fold.note, fold.failed = f"with {count(calls, 'call')}" if calls and tools else "", bool(failures)
+        fold.note, fold.failed = (
+            f"with {count(calls, 'call')}" if calls and tools else "",
+            bool(failures),
+        )
         return fold
 
     def _step(self, record: Record) -> Bar:
@@ -135,9 +179,21 @@ class Waterfall:
             span = None
         start, ms = (record.start_us - self._zero_us) / 1000, span and (span[1] - span[0]) / 1000
         steps = self._steps(record)
-        step = Bar(step_key(record), step_kind(record), "", start, ms, failed=bool(record.error), steps=steps)
+        step = Bar(
+            step_key(record),
+            step_kind(record),
+            "",
+            start,
+            ms,
+            failed=bool(record.error),
+            steps=steps,
+        )
         if isinstance(record, ChatRecord | CallRecord):
-            calls = [record] if isinstance(record, CallRecord) else figures.billed(self._chats[record].family())
+            calls = (
+                [record]
+                if isinstance(record, CallRecord)
+                else figures.billed(self._chats[record].family())
+            )
             bill = figures.bill(calls)
             step.cost_usd, step.unpriced_calls = bill.cost_usd, bill.unpriced_calls
         if isinstance(record, ChatRecord):

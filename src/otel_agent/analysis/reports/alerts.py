@@ -52,7 +52,12 @@ class BudgetAlert(Struct):
 
 class Watch:
     def __init__(
-        self, path: str, period: Period, rules: offences.Rules, budgets: Sequence[BudgetRule], pages_url: str
+        self,
+        path: str,
+        period: Period,
+        rules: offences.Rules,
+        budgets: Sequence[BudgetRule],
+        pages_url: str,
     ) -> None:
         """It starts with the requests that are running, and those of the period if that has a start."""
         self._path, self._period, self._rules, self._pages_url = path, period, rules, pages_url
@@ -67,7 +72,9 @@ class Watch:
         with snapshot_or_empty(self._path) as store:
             alerts |= self._budget_alerts(budget_use(store, self._spending))
             changed, now = sessions.changed_since(store, self._marks, "trace_id")
-            ids = sessions.chats_of_traces(store, changed or now.unfinished, Period(where=self._period.where))
+            ids = sessions.chats_of_traces(
+                store, changed or now.unfinished, Period(where=self._period.where)
+            )
             if self._marks is None and self._period.since:
                 ids += dict(sessions.matching_requests(store, self._period))
             for session, requests in requests_in_sessions(store, ids):
@@ -94,7 +101,9 @@ class Watch:
             key = (use.title, use.key, use.max_cost_usd, use.since, percent)
             if percent and key not in self._told:
                 title = html.escape(excerpt(use.title, 200), quote=False)
-                spent = f"{dollars(use.cost_usd, use.unpriced_calls)} of {dollars(use.max_cost_usd)}"
+                spent = (
+                    f"{dollars(use.cost_usd, use.unpriced_calls)} of {dollars(use.max_cost_usd)}"
+                )
                 text = f"{percent}% of {title} is used: {spent}. {link}"
                 alerts[key] = BudgetAlert(text, ["budget"], link, percent, use)
         return alerts
@@ -102,13 +111,23 @@ class Watch:
     def _alert(self, session: Session, chat: ChatNode, found: list[offences.Offence]) -> Alert:
         record, sums = chat.record, add_up(session, chat.family())
         reasons = "; ".join(dict.fromkeys(_reason(session, chat, one) for one in found))
-        path = f"traces/{quote(record.trace_id, safe='')}" if record.trace_id else f"chats/{record.id}"
+        path = (
+            f"traces/{quote(record.trace_id, safe='')}" if record.trace_id else f"chats/{record.id}"
+        )
         link, cost = f"{self._pages_url}/{path}", dollars(sums.cost_usd, sums.unpriced_calls)
         used = f"{cost}, {count(sums.tool_calls, 'tool call')}, {duration(sums.task_ms)}"
-        who = html.escape(excerpt(record.helper_name) or "An agent", quote=False)  # Slack obeys <!channel>
+        who = html.escape(
+            excerpt(record.helper_name) or "An agent", quote=False
+        )  # Slack obeys <!channel>
         return Alert(
             f"{who}: {reasons}. The request {'is still running' if chat.is_running else 'has ended'} ({used}). {link}",
-            *(list(dict.fromkeys(one.kind for one in found)), link, session.id, record.trace_id, record.helper_name),
+            *(
+                list(dict.fromkeys(one.kind for one in found)),
+                link,
+                session.id,
+                record.trace_id,
+                record.helper_name,
+            ),
             status=record.status,
             ts=record.ts,
             latency_ms=sums.task_ms,
@@ -120,6 +139,13 @@ def _reason(session: Session, chat: ChatNode, offence: offences.Offence) -> str:
     """Only the message about a limit is sure to quote nothing."""
     if offence.kind.startswith("max_"):
         return offence.message
-    if offence.kind == "loop" and (repeats := max(most_repeats(session, member) for member in chat.family())) > 1:
+    if (
+        offence.kind == "loop"
+        and (repeats := max(most_repeats(session, member) for member in chat.family())) > 1
+    ):
         return f"a loop of {repeats:,} repeats"
-    return f"it ended as {offence.kind}" if offence.kind in offences.STATUSES else offence.kind.replace("_", " ")
+    return (
+        f"it ended as {offence.kind}"
+        if offence.kind in offences.STATUSES
+        else offence.kind.replace("_", " ")
+    )

@@ -24,20 +24,33 @@ class Bucket(Struct):
     until: str
 
 
-def covering(period: Period, first: str, last: str, size: Size | None = None) -> tuple[Size, list[Bucket]]:
+def covering(
+    period: Period, first: str, last: str, size: Size | None = None
+) -> tuple[Size, list[Bucket]]:
     """`first` and `last` are the times of the data. Quiet stretches count too, and there are enough to make a chart."""
     first_ms, last_ms = epoch_ms(first), epoch_ms(last)
     start_ms = epoch_ms(period.since) if period.since else first_ms
     if start_ms < first_ms - _MOST * 24 * _HOUR_MS // 10:  # such as since=1970-01-01
         start_ms = first_ms
     if period.since:
-        last_ms = max(last_ms, min(time.time_ns() // 10**6, epoch_ms(period.until) - 1 if period.until else _LAST_MS))
+        last_ms = max(
+            last_ms,
+            min(time.time_ns() // 10**6, epoch_ms(period.until) - 1 if period.until else _LAST_MS),
+        )
     if size != "day":
-        size = "hour" if last_ms - start_ms <= (_MOST - 2 if size else _MOST_HOURS) * _HOUR_MS else "day"
+        size = (
+            "hour"
+            if last_ms - start_ms <= (_MOST - 2 if size else _MOST_HOURS) * _HOUR_MS
+            else "day"
+        )
     longest_ms = 25 * _HOUR_MS if size == "day" else _HOUR_MS
     until_ms = _start_ms(_start_ms(last_ms, size, period) + longest_ms, size, period)
     found: list[Bucket] = []
-    while until_ms > 0 and len(found) <= _MOST and (until_ms > start_ms or (len(found) < _LEAST and not period.since)):
+    while (
+        until_ms > 0
+        and len(found) <= _MOST
+        and (until_ms > start_ms or (len(found) < _LEAST and not period.since))
+    ):
         since_ms = max(0, _start_ms(until_ms - 1, size, period))
         since, until = timestamp(since_ms * 10**6), timestamp(until_ms * 10**6)
         found.append(Bucket(period.name_of(since, size), since, until))

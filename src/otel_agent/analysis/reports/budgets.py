@@ -87,7 +87,9 @@ class LiveSpending:
             raise StoreError("db is none, or OTEL_SDK_DISABLED is true")
         if not self._has_read:  # an earlier run may have left its last calls beside the store
             pending.move_in(pending.folder_of(self._database.address), self._database)
-        reading = self._database.read(lambda connection: self._spending.read(connection, recorder_id))
+        reading = self._database.read(
+            lambda connection: self._spending.read(connection, recorder_id)
+        )
         self._has_read = True
         return reading
 

@@ -49,7 +49,9 @@ def describe(session: Session, call: CallRecord) -> CallSummary:
     tools = [str(request.get("name")) for request in call.tool_requests]
     fields = {name: getattr(call, name) for name in CallSummary.__struct_fields__[2:-3]}
     number, request = session.call_numbers[call], chat.request if chat else None
-    return CallSummary(number, request, **fields, cost_usd=cost, tools=tools, replayed=bool(call.replayed))
+    return CallSummary(
+        number, request, **fields, cost_usd=cost, tools=tools, replayed=bool(call.replayed)
+    )
 
 
 def bodies(session: Session, call: CallRecord) -> Bodies:

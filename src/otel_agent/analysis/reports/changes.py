@@ -54,23 +54,41 @@ def feed(
 
 
 def entry(database: Snapshot, entry_id: int) -> Change | None:
-    return next(map(_entry, queries.newest(database, 1, id=entry_id)), None) if queries.exists(database) else None
+    return (
+        next(map(_entry, queries.newest(database, 1, id=entry_id)), None)
+        if queries.exists(database)
+        else None
+    )
 
 
 def _entry(row: Any) -> Change:
     stored = lenient_json.text(row.snapshot_json)
     snapshot = lenient_json.decode(stored) or stored or None
     row_id = row.row_id if type(row.row_id) in (int, str) else None
-    summary, enriched = (None if value is None else str(value) for value in (row.summary, row.enriched_summary))
+    summary, enriched = (
+        None if value is None else str(value) for value in (row.summary, row.enriched_summary)
+    )
     detail = enriched or summary or f"{row.table_name} {row_id}"
     figures = _figures(lenient_json.obj(snapshot))
-    return Change(row.id, str(row.ts), str(row.table_name), str(row.action), row_id, summary, detail, snapshot, figures)
+    return Change(
+        row.id,
+        str(row.ts),
+        str(row.table_name),
+        str(row.action),
+        row_id,
+        summary,
+        detail,
+        snapshot,
+        figures,
+    )
 
 
 def _figures(snapshot: lenient_json.Object) -> ChatFigures | None:
     """An application's chats may keep them in a `metadata` column, as RA-H's do."""
     fields = lenient_json.obj(lenient_json.structure(snapshot.get("metadata"))) | snapshot
-    if fields.keys().isdisjoint(("total_tokens", "input_tokens", "estimated_cost_usd", "tools_used")):
+    if fields.keys().isdisjoint(
+        ("total_tokens", "input_tokens", "estimated_cost_usd", "tools_used")
+    ):
         return None
     kinds = ("input", "output", "cache_read", "cache_write")
     parts = [lenient_json.count(fields.get(f"{kind}_tokens")) for kind in kinds]

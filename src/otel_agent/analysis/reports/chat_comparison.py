@@ -74,11 +74,17 @@ class ChatComparison(Struct):
 def find(store: Snapshot, given: str) -> ChatRecord:
     """By its number, or the start of its trace id."""
     given = given.strip()
-    found = sessions.read_chats(store, [int(given)]) if given.isdecimal() and len(given) < 12 else []
-    found = found or sessions.read_chats(store, sessions.first_chats(store, given) if len(given) >= 6 else [])
+    found = (
+        sessions.read_chats(store, [int(given)]) if given.isdecimal() and len(given) < 12 else []
+    )
+    found = found or sessions.read_chats(
+        store, sessions.first_chats(store, given) if len(given) >= 6 else []
+    )
     if len(found) != 1:
         problem = "fits several chats" if found else "is no chat"
-        raise NotFound(f'"{excerpt(given)}" {problem}. Give a chat\'s number, or the start of its trace id.')
+        raise NotFound(
+            f'"{excerpt(given)}" {problem}. Give a chat\'s number, or the start of its trace id.'
+        )
     return found[0]
 
 
@@ -87,15 +93,27 @@ def compare(store: Snapshot, a: ChatRecord, b: ChatRecord) -> ChatComparison:
     left, right = (list(_steps(*one)) for one in loaded)
     rows = [_row(*pair) for pair in _lined_up(left[:MOST_STEPS], right[:MOST_STEPS])]
     first = next((index for index, row in enumerate(rows) if not row.same), None)
-    return ChatComparison(_summary(loaded[0][1], len(left)), _summary(loaded[1][1], len(right)), rows, first)
+    return ChatComparison(
+        _summary(loaded[0][1], len(left)), _summary(loaded[1][1], len(right)), rows, first
+    )
 
 
 def _summary(chat: ChatNode, steps: int) -> Compared:
     record, family = chat.record, chat.family()
-    bill, calls = figures.bill(figures.billed(family)), [call for member in family for call in member.calls]
+    bill, calls = (
+        figures.bill(figures.billed(family)),
+        [call for member in family for call in member.calls],
+    )
     names = (record.helper_name, record.model, record.prompt_version)
     return Compared(
-        *(record.id or 0, record.ts, record.trace_id, excerpt(record.user_message, 200), record.status, *names),
+        *(
+            record.id or 0,
+            record.ts,
+            record.trace_id,
+            excerpt(record.user_message, 200),
+            record.status,
+            *names,
+        ),
         cost_usd=bill.cost_usd,
         unpriced_calls=bill.unpriced_calls,
         llm_calls=len(calls),
@@ -122,11 +140,18 @@ def _steps(session: Session, chat: ChatNode) -> Iterator[_Step]:
             arguments = member.arguments  # whose order means nothing
             arguments = dict(sorted(arguments.items())) if type(arguments) is dict else arguments
             yield _Step("tool", member.tool_name, as_text(arguments), member)
-            yield _Step("result", f"result of {member.tool_name}", member.error or as_text(member.result), member)
+            yield _Step(
+                "result",
+                f"result of {member.tool_name}",
+                member.error or as_text(member.result),
+                member,
+            )
         elif isinstance(member, CallRecord):
             yield from _prompt(session, member, last) if member in session.histories.of else ()
             said = session.histories.answer(member)
-            has_run = chat.tools and chat.tools[-1].start_us >= member.start_us  # then their own steps have the rest
+            has_run = (
+                chat.tools and chat.tools[-1].start_us >= member.start_us
+            )  # then their own steps have the rest
             text = (
                 "\n".join(filter(None, (said.text, f"asks for {said.asks_for}")))
                 if said.requests and has_run
@@ -141,13 +166,22 @@ def _prompt(session: Session, call: CallRecord, last: dict[str, str]) -> Iterato
     """What is new in it. `last` has what the chat's call before was sent."""
     context, new = session.histories.of[call], session.lineage.new_since_previous(call)
     tools = genai.tool_definitions(lenient_json.decode(session.histories.tools_json(call) or "[]"))
-    now = {"system": "\n\n".join(said.text for said in context.system), "tools": "\n".join(map(as_text, tools))}
+    now = {
+        "system": "\n\n".join(said.text for said in context.system),
+        "tools": "\n".join(map(as_text, tools)),
+    }
     for kind, label in (("system", "system prompt"), ("tools", "tools offered")):
-        yield from _unless_empty(kind, label, now[kind] if now[kind] != last.get(kind) else None, call)
+        yield from _unless_empty(
+            kind, label, now[kind] if now[kind] != last.get(kind) else None, call
+        )
     if not last:
         history = context.tip.history()
-        new = list(itertools.takewhile(lambda node: node.said.role != "assistant", reversed(history)))[::-1]
-        earlier = "\n".join(f"{node.said.role}: {node.said.content}" for node in history[: len(history) - len(new)])
+        new = list(
+            itertools.takewhile(lambda node: node.said.role != "assistant", reversed(history))
+        )[::-1]
+        earlier = "\n".join(
+            f"{node.said.role}: {node.said.content}" for node in history[: len(history) - len(new)]
+        )
         yield from _unless_empty("history", "earlier messages", earlier, call)
     last |= now
     for said in (node.said for node in new if node.said.role in ("user", "system")):
@@ -158,10 +192,15 @@ def _unless_empty(kind: str, label: str, text: str | None, record: Record) -> li
     return [_Step(kind, label, text, record)] if text else []
 
 
-def _lined_up(left: list[_Step], right: list[_Step], parts: int = 3) -> Iterator[tuple[_Step | None, _Step | None]]:
+def _lined_up(
+    left: list[_Step], right: list[_Step], parts: int = 3
+) -> Iterator[tuple[_Step | None, _Step | None]]:
     """Steps that agree in kind, label and text come together first. Between those, fewer `parts` have to agree."""
     start = sum(
-        1 for _ in itertools.takewhile(lambda pair: pair[0][:parts] == pair[1][:parts], zip(left, right, strict=False))
+        1
+        for _ in itertools.takewhile(
+            lambda pair: pair[0][:parts] == pair[1][:parts], zip(left, right, strict=False)
+        )
     )
     yield from zip(left[:start], right[:start], strict=True)
     left, right = left[start:], right[start:]

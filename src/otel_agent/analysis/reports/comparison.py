@@ -73,15 +73,24 @@ def recent(store: Snapshot, **equal: object) -> list[RunSummary]:
     return [_summary(run, results[run.id]) for run in found]
 
 
-def find(store: Snapshot, given: str, dataset_id: str | None = None, before: int | None = None) -> ScenarioRun:
+def find(
+    store: Snapshot, given: str, dataset_id: str | None = None, before: int | None = None
+) -> ScenarioRun:
     """By its number or its label, or "last" for the latest of this dataset."""
     if given.lower() == "last":
         found = scenario_runs.latest(store, 1, before=before, dataset_id=dataset_id)
     else:
-        found = scenario_runs.latest(store, 1, id=int(given)) if given.isdecimal() and len(given) < 19 else []
+        found = (
+            scenario_runs.latest(store, 1, id=int(given))
+            if given.isdecimal() and len(given) < 19
+            else []
+        )
         found = found or scenario_runs.latest(store, 1, dataset_id=dataset_id, label=text(given))
     if not found:
-        others = ", ".join(str(run.id) for run in scenario_runs.latest(store, 5, before=before, dataset_id=dataset_id))
+        others = ", ".join(
+            str(run.id)
+            for run in scenario_runs.latest(store, 5, before=before, dataset_id=dataset_id)
+        )
         advice = f"; the latest of this dataset are {others}." if others else "."
         raise NotFound(f'There is no run "{given}"{advice}')
     return found[0]
@@ -97,41 +106,74 @@ def compare(store: Snapshot, run: ScenarioRun, baseline: ScenarioRun | None) -> 
     pairs = [_pair(name, now.get(name), before.get(name), bool(baseline)) for name in now | before]
     own = _summary(run, results[run.id])
     earlier = _summary(baseline, results[baseline.id]) if baseline else None
-    return Comparison(**structs.asdict(own), baseline=earlier, scenarios=pairs, results=results[run.id])
+    return Comparison(
+        **structs.asdict(own), baseline=earlier, scenarios=pairs, results=results[run.id]
+    )
 
 
-def _pair(name: str, now: ScenarioOutcome | None, before: ScenarioOutcome | None, has_baseline: bool) -> Pair:
+def _pair(
+    name: str, now: ScenarioOutcome | None, before: ScenarioOutcome | None, has_baseline: bool
+) -> Pair:
     if not (now and before):
         return Pair(name, now, before, ("new" if now else "not run") if has_baseline else None, {})
     changes = {(True, False): "regressed", (False, True): "fixed"}
     known = FIGURES[1:] if now.unpriced_calls or before.unpriced_calls else FIGURES
     values = ((figure, getattr(now, figure), getattr(before, figure)) for figure in known)
-    growth = {figure: round(new / old - 1, 4) for figure, new, old in values if new is not None and old}
-    return Pair(name, now, before, changes.get((before.verdict == "passed", now.verdict == "passed")), growth)
+    growth = {
+        figure: round(new / old - 1, 4) for figure, new, old in values if new is not None and old
+    }
+    return Pair(
+        name,
+        now,
+        before,
+        changes.get((before.verdict == "passed", now.verdict == "passed")),
+        growth,
+    )
 
 
 def _summary(run: ScenarioRun, results: list[Result]) -> RunSummary:
     verdicts = [outcome.verdict for outcome in _outcomes(run, results, {}).values()]
     complete, passes = len(results) == run.planned, verdicts.count("passed")
     return RunSummary(
-        *(run.id, run.ts, run.dataset_id, run.target, complete and passes == len(verdicts), complete, len(verdicts)),
-        *(passes, known_sum(one.cost_usd for one in results), sum(one.unpriced_calls for one in results)),
+        *(
+            run.id,
+            run.ts,
+            run.dataset_id,
+            run.target,
+            complete and passes == len(verdicts),
+            complete,
+            len(verdicts),
+        ),
+        *(
+            passes,
+            known_sum(one.cost_usd for one in results),
+            sum(one.unpriced_calls for one in results),
+        ),
         run.label,
     )
 
 
 def _outcomes(run: ScenarioRun, results: list[Result], rated: Rated) -> dict[str, ScenarioOutcome]:
-    return {name: _outcome(run, some, rated) for name, some in grouped(results, lambda one: one.scenario_id).items()}
+    return {
+        name: _outcome(run, some, rated)
+        for name, some in grouped(results, lambda one: one.scenario_id).items()
+    }
 
 
 def _outcome(run: ScenarioRun, attempts: list[Result], rated: Rated) -> ScenarioOutcome:
     bad = [one for one in attempts if one.verdict != "passed"]
     passes, shown = len(attempts) - len(bad), (bad or attempts)[0]
     verdict = "error" if all(one.verdict == "error" for one in bad) else "failed"
-    means: dict[str, Any] = {figure: _mean(getattr(one, figure) for one in attempts) for figure in FIGURES}
+    means: dict[str, Any] = {
+        figure: _mean(getattr(one, figure) for one in attempts) for figure in FIGURES
+    }
     given = (score for one in attempts for score in rated.get(one.trace_id, ()))
     return ScenarioOutcome(
-        *(shown.scenario_id, shown.name, "passed" if passes / len(attempts) >= run.min_pass_rate else verdict),
+        *(
+            shown.scenario_id,
+            shown.name,
+            "passed" if passes / len(attempts) >= run.min_pass_rate else verdict,
+        ),
         *(len(attempts), passes, shown.trace_id),
         list(dict.fromkeys(problem for one in attempts for problem in one.problems)),
         list(dict.fromkeys(warning for one in attempts for warning in one.warnings)),

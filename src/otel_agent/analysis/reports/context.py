@@ -36,7 +36,9 @@ class SeenMessage(Struct):
 
 class Seen(Struct):
     session_id: str
-    call: int | None  # None: no call's messages are stored, and these come from the last chat's own row
+    call: (
+        int | None
+    )  # None: no call's messages are stored, and these come from the last chat's own row
     span_id: str | None
     model: str | None
     input_tokens: int | None  # with cached ones
@@ -50,23 +52,36 @@ def context(session: Session, call: CallRecord | None = None, only: Filter | Non
     call = call or last_call(session)
     if call and (seen := session.histories.of.get(call)):
         sent = sendings(session)
-        named = [*((said, None) for said in seen.system), *((node.said, node.name) for node in seen.tip.history())]
+        named = [
+            *((said, None) for said in seen.system),
+            *((node.said, node.name) for node in seen.tip.history()),
+        ]
         messages = [
             SeenMessage(position, said.role, name, said.size, sent[said].times - 1, said.content)
             for position, (said, name) in enumerate(named, 1)
         ]
-        for message, some in zip(reversed(messages), session.histories.attachments(call), strict=False):
+        for message, some in zip(
+            reversed(messages), session.histories.attachments(call), strict=False
+        ):
             for one in some:
                 stored = (len(one.data), one.id) if one.data else (None, None)
                 message.attachments.append(
-                    SeenAttachment(one.kind, one.media_type, excerpt(one.name, 200) or None, *stored)
+                    SeenAttachment(
+                        one.kind, one.media_type, excerpt(one.name, 200) or None, *stored
+                    )
                 )
     else:
         rows = () if call else from_rows(session.requests[-1])
-        messages = [SeenMessage(n, role, name, len(text), None, text) for n, (role, name, text) in enumerate(rows, 1)]
+        messages = [
+            SeenMessage(n, role, name, len(text), None, text)
+            for n, (role, name, text) in enumerate(rows, 1)
+        ]
     chosen = [message for message in messages if only in (None, message.role)]
     if only == "large":
-        chosen = sorted((message for message in messages if message.size > LARGE_CHARACTERS), key=lambda m: -m.size)
+        chosen = sorted(
+            (message for message in messages if message.size > LARGE_CHARACTERS),
+            key=lambda m: -m.size,
+        )
     size, at = sum(message.size for message in messages), call or CallRecord()
     number = session.call_numbers.get(at)
     return Seen(session.id, number, at.span_id, at.model, at.all_input, len(messages), size, chosen)
@@ -95,5 +110,10 @@ def last_call(session: Session) -> CallRecord | None:
         return None
     last = session.chat_of.get(calls[-1])
     own = next(filter(is_own, reversed(calls)), None)
-    finished = last and last.record.latency_ms is not None and own and session.chat_of[own].request == last.request
+    finished = (
+        last
+        and last.record.latency_ms is not None
+        and own
+        and session.chat_of[own].request == last.request
+    )
     return own if finished else calls[-1]

@@ -11,7 +11,15 @@ from otel_agent.protocols.types import Response
 from otel_agent.store.db.rows import timestamp
 from otel_agent.store.db.snapshots import snapshot
 from otel_agent.store.read import sessions
-from otel_agent.store.read.records import NO_SESSION, CallRecord, ChatRecord, Record, Records, SpanRecord, ToolRecord
+from otel_agent.store.read.records import (
+    NO_SESSION,
+    CallRecord,
+    ChatRecord,
+    Record,
+    Records,
+    SpanRecord,
+    ToolRecord,
+)
 
 Event = dict[str, Any]
 ResponseOf = Callable[[CallRecord], Response]
@@ -27,13 +35,19 @@ class Totals:
         self._sessions: dict[str | None, Event] = {}
 
     def stamp(self, event: Event) -> Event:
-        if event["type"] != "cost" or "session_unpriced_calls" not in event:  # or the user's own of that name
+        if (
+            event["type"] != "cost" or "session_unpriced_calls" not in event
+        ):  # or the user's own of that name
             return event
-        sums = self._sessions.setdefault(event["session_id"], dict.fromkeys(("session_tokens", "session_cost")))
+        sums = self._sessions.setdefault(
+            event["session_id"], dict.fromkeys(("session_tokens", "session_cost"))
+        )
         for total, own in (("session_tokens", "total_tokens"), ("session_cost", "cost_usd")):
             if event[own] is not None:
                 sums[total] = round((sums[total] or 0) + event[own], 12)
-        sums["session_unpriced_calls"] = sums.get("session_unpriced_calls", 0) + (event["cost_usd"] is None)
+        sums["session_unpriced_calls"] = sums.get("session_unpriced_calls", 0) + (
+            event["cost_usd"] is None
+        )
         return event | sums
 
 
@@ -51,12 +65,20 @@ class Stream:
         moments += [(tool.start_us, 1, tool) for tool in records.tools]
         moments += [(tool.end_us, 2, tool) for tool in records.tools if tool.ended]
         moments += [(span.start_us, 3, span) for span in records.spans if span.kind == "event"]
-        moments += [(chat.end_us, 4, chat) for chat in records.chats if chat.error or chat.llm_calls_count is None]
+        moments += [
+            (chat.end_us, 4, chat)
+            for chat in records.chats
+            if chat.error or chat.llm_calls_count is None
+        ]
         for at_us, step, record in sorted(moments, key=lambda moment: moment[:2]):
             if self._is_new((step, record.trace_id, record.span_id, record.id)):
                 for event in self._events(step, record, response_of):
                     session = record.session_id or NO_SESSION
-                    ids = {"session_id": session, "trace_id": record.trace_id, "span_id": record.span_id}
+                    ids = {
+                        "session_id": session,
+                        "trace_id": record.trace_id,
+                        "span_id": record.span_id,
+                    }
                     ours = {"type": event["type"], "ts": timestamp(at_us * 1000), **ids}
                     yield self._totals.stamp(ours | event | ours)
 
@@ -66,11 +88,23 @@ class Stream:
             is_sure = one.kind in SURE_WHILE_RUNNING or not any(
                 session.requests[n - 1].is_running for n in one.requests
             )
-            keys = [(one.kind, record.trace_id, record.span_id, record.id) for record in one.records]
-            if is_sure and not any(key in self._told for key in keys) and all(map(self._is_new, dict.fromkeys(keys))):
+            keys = [
+                (one.kind, record.trace_id, record.span_id, record.id) for record in one.records
+            ]
+            if (
+                is_sure
+                and not any(key in self._told for key in keys)
+                and all(map(self._is_new, dict.fromkeys(keys)))
+            ):
                 at = timestamp(1000 * max(record.end_us for record in one.records))
-                ids = {"session_id": session.id, "trace_id": one.trace_id, "span_id": one.records[0].span_id}
-                yield {"type": "finding", "ts": at, **ids} | {name: getattr(one, name) for name in _OF_A_FINDING}
+                ids = {
+                    "session_id": session.id,
+                    "trace_id": one.trace_id,
+                    "span_id": one.records[0].span_id,
+                }
+                yield {"type": "finding", "ts": at, **ids} | {
+                    name: getattr(one, name) for name in _OF_A_FINDING
+                }
 
     def _is_new(self, key: Hashable) -> bool:
         if key in self._told:
@@ -83,18 +117,31 @@ class Stream:
     def _events(self, step: int, record: Record, response_of: ResponseOf) -> Iterator[Event]:
         if isinstance(record, CallRecord):
             response = response_of(record)
-            for kind, text in (("thinking", response.reasoning), ("assistant", response.text or response.refusal)):
+            for kind, text in (
+                ("thinking", response.reasoning),
+                ("assistant", response.text or response.refusal),
+            ):
                 if text:
                     yield {"type": kind, "content": text}
             if record.error:
                 self._is_new((record.chat_span_id, record.error))
-                yield {"type": "error", "source": "call", "message": record.error, "attempt": record.attempt}
+                yield {
+                    "type": "error",
+                    "source": "call",
+                    "message": record.error,
+                    "attempt": record.attempt,
+                }
             if record.unpriced or record.estimated_cost_usd is not None:
                 yield _cost(record, None)
         elif isinstance(record, ToolRecord):
             tool = {"tool": record.tool_name, "tool_id": record.tool_call_id or record.span_id}
             if step == 1:
-                yield {"type": "tool_use", **tool, "server": record.server, "params": record.arguments}
+                yield {
+                    "type": "tool_use",
+                    **tool,
+                    "server": record.server,
+                    "params": record.arguments,
+                }
             else:
                 content = record.error if record.result_json is None else record.result
                 success = False if record.failed else None if record.success is None else True
@@ -116,9 +163,15 @@ def stored_events(path: str, given: str | None, poll_seconds: float | None) -> I
     while True:
         with snapshot(path) as store:
             if marks is None:
-                first = tree.find(store, given) if given or not poll_seconds else sessions.latest(store)
+                first = (
+                    tree.find(store, given) if given or not poll_seconds else sessions.latest(store)
+                )
             changed, marks = sessions.changed_since(store, marks)
-            chosen = [first] if changed is None else [name for name in changed if name == first or not given]
+            chosen = (
+                [first]
+                if changed is None
+                else [name for name in changed if name == first or not given]
+            )
             for name in filter(None, chosen):
                 records = sessions.read_session(store, name)
                 yield from stream.new(records, functools.partial(histories.response, store))
@@ -132,6 +185,10 @@ def _cost(item: CallRecord | ChatRecord, total: int | None) -> Event:
     counts = {name: getattr(item, name) for name in _COUNTS}
     if total is None and any(count is not None for count in counts.values()):
         total = sum(filter(None, counts.values()))
-    own = {"reasoning_tokens": item.reasoning_tokens, "total_tokens": total, "cost_usd": item.estimated_cost_usd}
+    own = {
+        "reasoning_tokens": item.reasoning_tokens,
+        "total_tokens": total,
+        "cost_usd": item.estimated_cost_usd,
+    }
     sums = dict.fromkeys(("session_tokens", "session_cost", "session_unpriced_calls"))
     return {"type": "cost", **sums, "model": item.model, **counts, **own}

@@ -56,9 +56,19 @@ class Info(Use):
 
 
 def info(session: Session) -> Info:
-    helpers = figures.grouped((chat for chat in session.chats if chat.parent), lambda chat: chat.record.helper_name)
-    sub_agents = [SubAgent(helper, **structs.asdict(_use(chats))) for helper, chats in helpers.items()]
-    own = (session.id, session.chats[0].record.ts, len(session.requests), sub_agents, _compressions(session))
+    helpers = figures.grouped(
+        (chat for chat in session.chats if chat.parent), lambda chat: chat.record.helper_name
+    )
+    sub_agents = [
+        SubAgent(helper, **structs.asdict(_use(chats))) for helper, chats in helpers.items()
+    ]
+    own = (
+        session.id,
+        session.chats[0].record.ts,
+        len(session.requests),
+        sub_agents,
+        _compressions(session),
+    )
     return Info(*own, **structs.asdict(_use(session.chats)))
 
 
@@ -66,11 +76,18 @@ def _use(chats: Sequence[ChatNode]) -> Use:
     items = figures.billed(chats)
     by_model = figures.grouped(items, lambda item: item.model)
     models = [
-        ModelUse(model, _calls(used), figures.tokens(used).total, *structs.astuple(figures.bill(used)))
+        ModelUse(
+            model, _calls(used), figures.tokens(used).total, *structs.astuple(figures.bill(used))
+        )
         for model, used in by_model.items()
     ]
     tokens = figures.tokens(items)
-    writing = [call for chat in chats for call in chat.calls if call.output_tokens and call.end_us > call.start_us]
+    writing = [
+        call
+        for chat in chats
+        for call in chat.calls
+        if call.output_tokens and call.end_us > call.start_us
+    ]
     seconds = sum(call.end_us - call.start_us for call in writing) / 1e6
     return Use(
         chats=len(chats),
@@ -81,7 +98,9 @@ def _use(chats: Sequence[ChatNode]) -> Use:
         tokens=tokens,
         calls_without_usage=sum(map(figures.lacks_usage, items)),
         cache_saved_usd=figures.cache_saved(items),
-        tokens_per_second=round(sum(call.output_tokens or 0 for call in writing) / seconds, 1) if writing else None,
+        tokens_per_second=round(sum(call.output_tokens or 0 for call in writing) / seconds, 1)
+        if writing
+        else None,
         **structs.asdict(figures.bill(items)),
     )
 

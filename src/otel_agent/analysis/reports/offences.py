@@ -62,22 +62,34 @@ def measure(session: Session, chats: list[ChatNode]) -> dict[str, Figure]:
     bill, task_ms = figures.bill_as_recorded(items), figures.times(session, chats).task_ms
     without_usage = sum(map(figures.lacks_usage, items))
     has_calls = all(chat.has_calls for chat in chats)
-    unread = sum(tool.args_json is None and tool.result_json is None for chat in chats for tool in chat.tools)
+    unread = sum(
+        tool.args_json is None and tool.result_json is None for chat in chats for tool in chat.tools
+    )
     is_open = any(chat.has_calls and chat.record.latency_ms is None for chat in chats)
-    cost_gap = "it is still running, or was killed" if is_open else _gap(bill.unpriced_calls, "call", "no known cost")
+    cost_gap = (
+        "it is still running, or was killed"
+        if is_open
+        else _gap(bill.unpriced_calls, "call", "no known cost")
+    )
     repeats = max((most_repeats(session, chat) for chat in chats), default=0)
     return {
         "max_cost_usd": Figure(bill.cost_usd, cost_gap),
-        "max_tokens": Figure(figures.tokens(items).total or 0, _gap(without_usage, "call", "no usage")),
+        "max_tokens": Figure(
+            figures.tokens(items).total or 0, _gap(without_usage, "call", "no usage")
+        ),
         "max_llm_calls": Figure(len(items), "" if has_calls else "its calls were not recorded"),
         "max_tool_calls": Figure(sum(chat.tool_count for chat in chats)),
         "max_repeats": Figure(repeats, _gap(unread, "tool call", "no stored text")),
-        "max_seconds": Figure(task_ms and task_ms / 1000, "its time was not recorded" * (task_ms is None)),
+        "max_seconds": Figure(
+            task_ms and task_ms / 1000, "its time was not recorded" * (task_ms is None)
+        ),
     }
 
 
 def _gap(how_many: int, noun: str, lack: str) -> str:
-    return f"{count(how_many, noun)} {'has' if how_many == 1 else 'have'} {lack}" if how_many else ""
+    return (
+        f"{count(how_many, noun)} {'has' if how_many == 1 else 'have'} {lack}" if how_many else ""
+    )
 
 
 def _over(name: str, figure: Figure, maximum: float, who: str) -> str | None:
@@ -86,7 +98,9 @@ def _over(name: str, figure: Figure, maximum: float, who: str) -> str | None:
     return f"{name} {_UNCHECKED}, since {figure.gap}" if figure.gap else None
 
 
-def check(session: Session, limits: Limits, session_cost: float | None, fail_on: Collection[str]) -> Judgement:
+def check(
+    session: Session, limits: Limits, session_cost: float | None, fail_on: Collection[str]
+) -> Judgement:
     offences = sorted(_offences(session, limits, session_cost, fail_on), key=_by_request)
     return Judgement(session.id, not offences, len(session.requests), offences)
 
@@ -104,7 +118,11 @@ def check_stored(path: str, given: str | None, rules: Rules) -> Judgement:
             session = load(store, given)
             judged = check(session, *rules)
             # Without a name, the run that is meant may be a later one that never reached the store.
-            end = timestamp(1000 * max(chat.record.end_us for chat in session.chats)) if given else None
+            end = (
+                timestamp(1000 * max(chat.record.end_us for chat in session.chats))
+                if given
+                else None
+            )
             _add_losses(judged, losses.between(path, store, session.chats[0].record.ts, end))
     return _with_waiting_spans(path, judged)
 
@@ -114,7 +132,9 @@ def check_period(path: str, period: Period, rules: Rules) -> Judgement:
     judged = Judgement(None, True, 0, [], 0)
     with snapshot(path) as store:
         wanted = dict(sessions.matching_requests(store, period))
-        for session, requests in requests_in_sessions(store, [*sessions.lasting_into(store, period), *wanted]):
+        for session, requests in requests_in_sessions(
+            store, [*sessions.lasting_into(store, period), *wanted]
+        ):
             found = so_far(session, requests, rules)
             judged.offences += [one for one in found if one.request or one not in judged.offences]
             judged.requests += len(requests)
@@ -129,13 +149,20 @@ def so_far(session: Session, requests: list[ChatNode], rules: Rules) -> list[Off
     chosen = {chat.request: chat for chat in requests}
     found = []
     for one in _offences(session, rules.limits, None, rules.fail_on, chosen):
-        chat, is_sure = chosen.get(one.request or 0), one.kind in SURE_WHILE_RUNNING or one.kind in STATUSES
+        chat, is_sure = (
+            chosen.get(one.request or 0),
+            one.kind in SURE_WHILE_RUNNING or one.kind in STATUSES,
+        )
         is_sure = is_sure or (one.kind in maxima(rules.limits) and not is_gap(one))
-        if (chat and (is_sure or not chat.is_running)) or (one.request is None and one.kind != "empty"):
+        if (chat and (is_sure or not chat.is_running)) or (
+            one.request is None and one.kind != "empty"
+        ):
             found.append(one)
     if rules.session_cost is not None:
         cost, unpriced = sessions.cost(session.store, session.id)
-        if message := _session_over(Figure(cost, _gap(unpriced, "call", "no known cost")), rules.session_cost):
+        if message := _session_over(
+            Figure(cost, _gap(unpriced, "call", "no known cost")), rules.session_cost
+        ):
             found.append(Offence("max_session_cost_usd", message))
     return [structs.replace(one, session_id=session.id) for one in sorted(found, key=_by_request)]
 
@@ -153,7 +180,9 @@ def _session_over(cost: Figure, maximum: float) -> str | None:
 def _add_losses(judged: Judgement, lost: list[losses.Loss]) -> None:
     for loss in lost:
         judged.passed = False
-        judged.offences.append(Offence("unknown", f"the record lacks {count(loss.spans, 'span')}, since {loss.cause}"))
+        judged.offences.append(
+            Offence("unknown", f"the record lacks {count(loss.spans, 'span')}, since {loss.cause}")
+        )
 
 
 def _with_waiting_spans(path: str, judged: Judgement) -> Judgement:
@@ -164,10 +193,16 @@ def _with_waiting_spans(path: str, judged: Judgement) -> Judgement:
 
 
 def _offences(
-    session: Session, limits: Limits, session_cost: float | None, fail_on: Collection[str], only: Collection[int] = ()
+    session: Session,
+    limits: Limits,
+    session_cost: float | None,
+    fail_on: Collection[str],
+    only: Collection[int] = (),
 ) -> Iterator[Offence]:
     def of(request: ChatNode, kind: str, message: str) -> Offence:
-        return Offence(kind, message, request.request, request.record.trace_id, request.record.user_message)
+        return Offence(
+            kind, message, request.request, request.record.trace_id, request.record.user_message
+        )
 
     statuses = {*fail_on, "limited"} if "any" in fail_on else fail_on
     if not session.tools and not figures.billed(session.chats):
@@ -177,18 +212,34 @@ def _offences(
         for name, maximum in maxima(limits).items():
             if message := _over(name, measured[name], maximum, "it"):
                 yield of(request, name, message)
-        ended = (chat.record for chat in request.family() if chat is request or chat.record.status == "limited")
+        ended = (
+            chat.record
+            for chat in request.family()
+            if chat is request or chat.record.status == "limited"
+        )
         if record := next((one for one in ended if one.status in statuses), None):
-            yield of(request, str(record.status), f"it ended as {record.status}: {record.error or 'no message'}")
+            yield of(
+                request,
+                str(record.status),
+                f"it ended as {record.status}: {record.error or 'no message'}",
+            )
     if lacks_text_for(session, KINDS if "any" in fail_on else fail_on):
-        yield Offence("unknown", "findings cannot be checked in full, since the calls' text was not recorded")
+        yield Offence(
+            "unknown", "findings cannot be checked in full, since the calls' text was not recorded"
+        )
     if session_cost is not None and (
         message := _session_over(measure(session, session.chats)["max_cost_usd"], session_cost)
     ):
         yield Offence("max_session_cost_usd", message)
-    for finding in diagnose(session, with_minor=fail_on).findings if {*fail_on} - {*STATUSES} else ():
+    for finding in (
+        diagnose(session, with_minor=fail_on).findings if {*fail_on} - {*STATUSES} else ()
+    ):
         if "any" in fail_on or finding.kind in fail_on:
-            message = finding.message.partition(": ")[2] if len(finding.requests) == 1 else finding.message
+            message = (
+                finding.message.partition(": ")[2]
+                if len(finding.requests) == 1
+                else finding.message
+            )
             offenders = _offenders(session, finding, only)
             yield from (of(request, finding.kind, message) for request in offenders)
             if not offenders:
@@ -203,7 +254,9 @@ def _offenders(session: Session, finding: Finding, only: Collection[int]) -> lis
     numbers = sorted({*finding.requests} & {*only} or finding.requests)
     offenders, seen = [], set()
     for request in (session.requests[number - 1] for number in numbers):
-        has_own_loop = finding.kind == "loop" and any(loops_in(session, [chat]) for chat in request.family())
+        has_own_loop = finding.kind == "loop" and any(
+            loops_in(session, [chat]) for chat in request.family()
+        )
         if has_own_loop or request.record.user_id not in seen:
             offenders.append(request)
         seen.add(request.record.user_id)

@@ -60,7 +60,9 @@ class Problem(Struct):
     cost_usd: float | None
     unpriced_requests: int  # that have calls of unknown cost, so it may be more
     ms: int | None
-    requests_before: int | None  # in as long a period just before; None if there is none, or it is not checked
+    requests_before: (
+        int | None
+    )  # in as long a period just before; None if there is none, or it is not checked
     trend: list[TrendPoint]
     first_seen: FirstSeen  # at any time
     ts: str  # of the latest
@@ -94,10 +96,14 @@ def problems(
         if older and time.monotonic() < deadline and (seconds or len(older) <= _MOST_OLDER_CHATS):
             older = occurrences.check(store, cache, older, deadline, progress)
         if period.where:
-            found = cache.found_in(dict(sessions.matching_requests(store, Period(where=period.where))))
+            found = cache.found_in(
+                dict(sessions.matching_requests(store, Period(where=period.where)))
+            )
             for condition in (one for one in period.where if one.name in _OF_ITS_OWN_CHAT):
                 found = [
-                    one for one in found if (getattr(one, _OF_ITS_OWN_CHAT[condition.name]) or "") == condition.value
+                    one
+                    for one in found
+                    if (getattr(one, _OF_ITS_OWN_CHAT[condition.name]) or "") == condition.value
                 ]
         else:
             found = cache.found_since((before or period).since or "")
@@ -106,7 +112,10 @@ def problems(
 
     def weight(now: list[Occurrence]) -> tuple[float, int]:
         """Its share of the period's cost, plus its share of the time."""
-        usd, ms = sum(one.cost_usd or 0 for one in now), sum(_time_worth_counting(one) for one in now)
+        usd, ms = (
+            sum(one.cost_usd or 0 for one in now),
+            sum(_time_worth_counting(one) for one in now),
+        )
         return (usd / whole_usd if whole_usd else 0) + (ms / whole_ms if whole_ms else 0), len(now)
 
     ever = grouped(found, lambda one: (one.kind, one.cause)).values()
@@ -124,7 +133,8 @@ def _time_worth_counting(one: Occurrence) -> int:
 
 def _within(some: list[Occurrence], period: Period | buckets.Bucket) -> list[Occurrence]:
     start, end = (
-        bisect.bisect_left(some, at, key=lambda one: one.ts) for at in (period.since or "", period.until or "~")
+        bisect.bisect_left(some, at, key=lambda one: one.ts)
+        for at in (period.since or "", period.until or "~")
     )
     return some[start:end]
 
@@ -134,7 +144,11 @@ def _requests(some: list[Occurrence]) -> int:
 
 
 def _problem(
-    store: Snapshot, now: list[Occurrence], ever: list[Occurrence], before: Period | None, steps: list[buckets.Bucket]
+    store: Snapshot,
+    now: list[Occurrence],
+    ever: list[Occurrence],
+    before: Period | None,
+    steps: list[buckets.Bucket],
 ) -> Problem:
     first, cost = ever[0], known_sum(one.cost_usd for one in now)
     helpers = Counter(one.helper for one in now if one.helper).most_common(_MOST_HELPERS)
@@ -142,10 +156,15 @@ def _problem(
         *(first.kind, first.cause.partition("\n")[0], _ADVICE[first.kind]),
         *(_requests(now), len({one.session for one in now}), [name for name, _ in helpers]),
         cost_usd=cost,
-        unpriced_requests=0 if cost is None else _requests([one for one in now if one.unpriced_calls]),
+        unpriced_requests=0
+        if cost is None
+        else _requests([one for one in now if one.unpriced_calls]),
         ms=known_sum(one.ms for one in now),
         requests_before=_requests(_within(ever, before)) if before else None,
-        trend=[TrendPoint(step.key, step.since, step.until, _requests(_within(now, step))) for step in steps],
+        trend=[
+            TrendPoint(step.key, step.since, step.until, _requests(_within(now, step)))
+            for step in steps
+        ],
         first_seen=FirstSeen(first.chat_id, first.ts, first.model, first.prompt_version),
         ts=now[-1].ts,
         examples=_examples(store, now),
@@ -154,12 +173,18 @@ def _problem(
 
 def _examples(store: Snapshot, now: list[Occurrence]) -> list[Example]:
     """The costliest requests, and the latest."""
-    worst = sorted(now, key=lambda one: (one.cost_usd or 0, one.ms or 0, one.ts), reverse=True)[:_EXAMPLES]
-    ids = list(dict.fromkeys(one.chat_id for one in (*worst[:-1], now[-1], *worst[-1:])))[:_EXAMPLES]
+    worst = sorted(now, key=lambda one: (one.cost_usd or 0, one.ms or 0, one.ts), reverse=True)[
+        :_EXAMPLES
+    ]
+    ids = list(dict.fromkeys(one.chat_id for one in (*worst[:-1], now[-1], *worst[-1:])))[
+        :_EXAMPLES
+    ]
     examples = []
     for chat in sessions.read_chats(store, ids):
         own = [one for one in now if one.chat_id == chat.id]
         place = (own[0].chat_id, own[0].step, chat.ts, chat.session_id or NO_SESSION, chat.trace_id)
         wasted = (known_sum(one.cost_usd for one in own), known_sum(one.ms for one in own))
-        examples.append(Example(*place, excerpt(chat.user_message, 120), *wasted, own[0].unpriced_calls))
+        examples.append(
+            Example(*place, excerpt(chat.user_message, 120), *wasted, own[0].unpriced_calls)
+        )
     return examples

@@ -53,8 +53,12 @@ class Total(Struct):
     unpriced_calls: int
 
 
-def completions(store: Snapshot, key_id: str | None, period: Period, limit: int, offset: int) -> list[Completion]:
-    return [_completion(store, call) for call in proxy_calls.calls(store, key_id, period, limit, offset)]
+def completions(
+    store: Snapshot, key_id: str | None, period: Period, limit: int, offset: int
+) -> list[Completion]:
+    return [
+        _completion(store, call) for call in proxy_calls.calls(store, key_id, period, limit, offset)
+    ]
 
 
 def _completion(store: Snapshot, call: CallRecord) -> Completion:
@@ -62,10 +66,19 @@ def _completion(store: Snapshot, call: CallRecord) -> Completion:
     if call.request_frame_id:
         sent = list(map(lenient_json.decode, contents.read_history(store, call.history_id)))
         response = histories.response(store, call)
-        tools = [{"id": one.id, "name": one.name, "arguments": one.arguments} for one in response.tool_requests]
+        tools = [
+            {"id": one.id, "name": one.name, "arguments": one.arguments}
+            for one in response.tool_requests
+        ]
         text = response.text or response.refusal
-        said = [{"role": "assistant", "content": text, "tool_calls": tools}] if text or tools else []
-    total = None if call.all_input is None or call.output_tokens is None else call.all_input + call.output_tokens
+        said = (
+            [{"role": "assistant", "content": text, "tool_calls": tools}] if text or tools else []
+        )
+    total = (
+        None
+        if call.all_input is None or call.output_tokens is None
+        else call.all_input + call.output_tokens
+    )
     return Completion(
         *(
             call.completion_id or call.span_id,
@@ -76,14 +89,24 @@ def _completion(store: Snapshot, call: CallRecord) -> Completion:
             call.model,
         ),
         *(call.provider, call.outcome, call.http_status, call.error),
-        CompletionUsage(call.all_input, call.output_tokens, total, figures.bill([call]).cost_usd, call.latency_ms),
+        CompletionUsage(
+            call.all_input,
+            call.output_tokens,
+            total,
+            figures.bill([call]).cost_usd,
+            call.latency_ms,
+        ),
         *(sent, said, call.start_us // 10**6),
     )
 
 
-def usage(store: Snapshot, key_id: str | None, period: Period, bucket: Bucket | None) -> list[Total]:
+def usage(
+    store: Snapshot, key_id: str | None, period: Period, bucket: Bucket | None
+) -> list[Total]:
     groups: dict[tuple[str | None, str | None, str | None], list[Any]] = {}
-    for start, key, model, *sums in proxy_calls.sums(store, key_id, period, "hour" if bucket == "hour" else "day"):
+    for start, key, model, *sums in proxy_calls.sums(
+        store, key_id, period, "hour" if bucket == "hour" else "day"
+    ):
         groups.setdefault((_start(start, bucket, period), key, model), []).append(sums)
     totals = []
     for names in sorted(groups, key=lambda names: [name or "" for name in names]):
@@ -91,7 +114,9 @@ def usage(store: Snapshot, key_id: str | None, period: Period, bucket: Bucket | 
         calls, uncached, output, read, written, cost, unpriced = map(figures.known_sum, columns)
         all_input = figures.known_sum([uncached, read, written])
         tokens = (all_input, output, figures.known_sum([all_input, output]))
-        totals.append(Total(*names, calls or 0, *tokens, cost if cost or unpriced else 0.0, unpriced or 0))
+        totals.append(
+            Total(*names, calls or 0, *tokens, cost if cost or unpriced else 0.0, unpriced or 0)
+        )
     return totals
 
 

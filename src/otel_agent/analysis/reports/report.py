@@ -51,10 +51,20 @@ def of_matching(session: Session, where: tuple[Condition, ...]) -> Report:
     """Of the requests that have a chat which matches."""
     period = Period(where=(*where, Condition("session", session.id)))
     ids = dict(sessions.matching_requests(session.store, period))
-    requests = [chat for chat in session.requests if any(member.record.id in ids for member in chat.family())]
+    requests = [
+        chat
+        for chat in session.requests
+        if any(member.record.id in ids for member in chat.family())
+    ]
     chats = [member for chat in requests for member in chat.family()]
     replayed = sum(bool(call.replayed) for chat in chats for call in chat.calls)
-    return Report(session.id, [_request(session, chat) for chat in requests], add_up(session, chats), 0, replayed)
+    return Report(
+        session.id,
+        [_request(session, chat) for chat in requests],
+        add_up(session, chats),
+        0,
+        replayed,
+    )
 
 
 def add_up(session: Session, chats: Sequence[ChatNode]) -> Figures:
@@ -65,12 +75,24 @@ def add_up(session: Session, chats: Sequence[ChatNode]) -> Figures:
         total_tokens=figures.tokens(items).total,
         llm_calls=len(items) if all(chat.has_calls for chat in chats) else None,
         tool_calls=sum(chat.tool_count for chat in chats),
-        inferred_tools=any(tool.inferred and tool.latency_ms is not None for chat in chats for tool in chat.tools),
+        inferred_tools=any(
+            tool.inferred and tool.latency_ms is not None for chat in chats for tool in chat.tools
+        ),
     )
 
 
 def _request(session: Session, chat: ChatNode) -> ReceiptRow:
     record, family = chat.record, chat.family()
-    message = next((member.record.user_message for member in family if member.record.user_message), None)
-    own = (chat.request, record.trace_id, record.span_id, record.ts, message, record.status, len(family) - 1)
+    message = next(
+        (member.record.user_message for member in family if member.record.user_message), None
+    )
+    own = (
+        chat.request,
+        record.trace_id,
+        record.span_id,
+        record.ts,
+        message,
+        record.status,
+        len(family) - 1,
+    )
     return ReceiptRow(*own, **structs.asdict(add_up(session, family)))

@@ -26,7 +26,9 @@ def matching(store: Snapshot, words: str, period: Period) -> Listing:
     return Listing(store, Selection(q=words), period, None)
 
 
-def sessions(store: Snapshot, path: str, among: Listing, sort: Sort, part: slice, seconds: float) -> SessionList:
+def sessions(
+    store: Snapshot, path: str, among: Listing, sort: Sort, part: slice, seconds: float
+) -> SessionList:
     """It checks new chats for about that many seconds."""
     deadline, size = time.monotonic() + seconds, part.stop - part.start
     found = session_list.page(store, among, sort, slice(part.start, part.stop + 1))
@@ -34,9 +36,16 @@ def sessions(store: Snapshot, path: str, among: Listing, sort: Sort, part: slice
     if shown:
         with occurrences.opened(store, path) as cache:
             chats, waiting = cache.of_sessions(shown)
-            unchecked = {chat.session_id or NO_SESSION for chat in occurrences.check(store, cache, waiting, deadline)}
+            unchecked = {
+                chat.session_id or NO_SESSION
+                for chat in occurrences.check(store, cache, waiting, deadline)
+            }
             names = {chat.id: chat.session_id or NO_SESSION for chat in chats}
-            kinds = {(one.chat_id, one.kind) for one in cache.found_in(names) if one.kind != occurrences.FAILED}
+            kinds = {
+                (one.chat_id, one.kind)
+                for one in cache.found_in(names)
+                if one.kind != occurrences.FAILED
+            }
         counts: dict[str, Counter[str]] = {name: Counter() for name in shown.keys() - unchecked}
         for chat_id, kind in sorted(kinds):
             counts.get(names[chat_id], Counter())[kind] += 1

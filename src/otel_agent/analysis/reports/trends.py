@@ -64,16 +64,26 @@ class Trends(Struct):
 
 
 def trends(
-    store: Snapshot, period: Period, split: Split | None, size: buckets.Size | None, cache: DayCache | None = None
+    store: Snapshot,
+    period: Period,
+    split: Split | None,
+    size: buckets.Size | None,
+    cache: DayCache | None = None,
 ) -> Trends:
     first, last = usage_sums.first_and_last(store, period)
-    size, steps = buckets.covering(period, str(first), str(last), size) if first else (size or "hour", [])
+    size, steps = (
+        buckets.covering(period, str(first), str(last), size) if first else (size or "hour", [])
+    )
     whole, apart = series.parts(store, size, split, period, cache)
     before = period.before(datetime.now(UTC))
-    earlier_whole, earlier_apart = series.parts(store, size, split, before, cache) if before else ([], [])
+    earlier_whole, earlier_apart = (
+        series.parts(store, size, split, before, cache) if before else ([], [])
+    )
     name_of = functools.cache(period.name_of)
 
-    def line(key: str | None, parts: list[series.Part], earlier: list[series.Part], is_charted: bool) -> Line:
+    def line(
+        key: str | None, parts: list[series.Part], earlier: list[series.Part], is_charted: bool
+    ) -> Line:
         now, then = _measures(parts), _measures(earlier) if before else None
         by_time = grouped(parts, lambda part: name_of(str(part.piece), size))
         points = (
@@ -82,11 +92,19 @@ def trends(
         )
         return Line(key, now, then, _change(now, then) if then else {}, list(points))
 
-    now, then = (grouped(parts if split else (), lambda part: text(part.key)) for parts in (apart, earlier_apart))
+    now, then = (
+        grouped(parts if split else (), lambda part: text(part.key))
+        for parts in (apart, earlier_apart)
+    )
     keys = sorted(now, key=lambda key: (-sum(part.cost_usd or 0 for part in now[key]), key or ""))
-    lines = [line(key, now[key], then.get(key, []), at < _MOST_CHARTED) for at, key in enumerate(keys[:_MOST_LINES])]
+    lines = [
+        line(key, now[key], then.get(key, []), at < _MOST_CHARTED)
+        for at, key in enumerate(keys[:_MOST_LINES])
+    ]
     stretch = Stretch(before.since, before.until) if before else None
-    return Trends(size, split, stretch, line(None, whole, earlier_whole, True), lines, len(keys) - len(lines))
+    return Trends(
+        size, split, stretch, line(None, whole, earlier_whole, True), lines, len(keys) - len(lines)
+    )
 
 
 def percentile(ordered: Sequence[float], share: float) -> float | None:
@@ -100,11 +118,20 @@ def percentile(ordered: Sequence[float], share: float) -> float | None:
 
 def _measures(parts: Sequence[series.Part]) -> Measures:
     sums: dict[str, Any] = {}
-    for name in ("chats", "ended", "errors", "llm_calls", "unpriced_calls", *series.Part._fields[-3:]):
+    for name in (
+        "chats",
+        "ended",
+        "errors",
+        "llm_calls",
+        "unpriced_calls",
+        *series.Part._fields[-3:],
+    ):
         sums[name] = whole(known_sum(getattr(part, name) for part in parts)) if parts else 0
     cost, read = known_sum(part.cost_usd for part in parts), sums["cache_read_tokens"]
     sent = sum(sums[name] or 0 for name in series.Part._fields[-3:])
-    latencies = sorted(int(ms) for part in parts if part.latencies for ms in part.latencies.split(","))
+    latencies = sorted(
+        int(ms) for part in parts if part.latencies for ms in part.latencies.split(",")
+    )
     return Measures(
         **{name: sums[name] for name in ("chats", "llm_calls", "unpriced_calls", "errors")},
         cost_usd=0.0 if cost is None and not sums["unpriced_calls"] else cost,

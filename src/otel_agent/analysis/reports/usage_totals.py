@@ -17,7 +17,17 @@ from otel_agent.store.read.day_cache import DayCache
 from otel_agent.store.read.filters import ATTRIBUTE, Condition, Period
 from otel_agent.store.read.usage_sums import GROUPINGS, By, Sums, ToolSums
 
-__all__ = ["ATTRIBUTE", "GROUPINGS", "Condition", "Group", "Period", "ToolGroup", "UsageTotals", "usage", "usages"]
+__all__ = [
+    "ATTRIBUTE",
+    "GROUPINGS",
+    "Condition",
+    "Group",
+    "Period",
+    "ToolGroup",
+    "UsageTotals",
+    "usage",
+    "usages",
+]
 
 
 class MeanScore(Struct):
@@ -44,7 +54,9 @@ class Group(Struct):
     scores: list[MeanScore]  # the most frequent first
 
 
-_COUNTS = [name for name in Group.__struct_fields__ if name not in ("key", "scores") and "_usd" not in name]
+_COUNTS = [
+    name for name in Group.__struct_fields__ if name not in ("key", "scores") and "_usd" not in name
+]
 
 
 class ToolGroup(Group):
@@ -67,7 +79,9 @@ class UsageTotals(Struct):
     budgets: list[BudgetUse] = []  # as they stand now, whatever the period
 
 
-def usage(store: Snapshot, by: By, period: Period, budgets: Sequence[BudgetRule] = ()) -> UsageTotals:
+def usage(
+    store: Snapshot, by: By, period: Period, budgets: Sequence[BudgetRule] = ()
+) -> UsageTotals:
     (found,) = usages(store, [by], period)
     found.budgets = budget_use(store, Spending(budgets))
     found.judge_cost_usd, found.unpriced_verdicts = queries.judging_cost(store, period)
@@ -92,30 +106,50 @@ def usages(
 def mean_scores(scores: Iterable[tuple[str, float]]) -> list[MeanScore]:
     named = grouped(scores, operator.itemgetter(0)).items()
     means = (
-        MeanScore(name, round(math.fsum(one[1] for one in some) / len(some), 6), len(some)) for name, some in named
+        MeanScore(name, round(math.fsum(one[1] for one in some) / len(some), 6), len(some))
+        for name, some in named
     )
     return sorted(means, key=lambda score: (-score.count, score.name))
 
 
-def _usage(by: By, period: Period, sums: dict[str | None, Sums], whole: Sums, runs: dict[str, ToolSums]) -> UsageTotals:
+def _usage(
+    by: By, period: Period, sums: dict[str | None, Sums], whole: Sums, runs: dict[str, ToolSums]
+) -> UsageTotals:
     if by == "tool":
-        groups: list[Group] = [_tool_group(name, sums.get(name, Sums()), [one]) for name, one in runs.items()]
+        groups: list[Group] = [
+            _tool_group(name, sums.get(name, Sums()), [one]) for name, one in runs.items()
+        ]
         groups.sort(key=lambda group: (-(group.tool_calls or 0), group.key))
         return UsageTotals(
-            by, period.since, period.until, groups, _tool_group(None, whole, list(runs.values())), str(period.zone)
+            by,
+            period.since,
+            period.until,
+            groups,
+            _tool_group(None, whole, list(runs.values())),
+            str(period.zone),
         )
-    groups = sorted((_group(key, one) for key, one in sums.items()), key=lambda group: group.key or "")
+    groups = sorted(
+        (_group(key, one) for key, one in sums.items()), key=lambda group: group.key or ""
+    )
     if by == "hour":  # one comes twice when the clocks go back
         groups.sort(key=lambda group: epoch_ms(group.key or ""))
     elif by != "day":
         groups.sort(key=lambda group: (-(group.cost_usd or 0), -(group.total_tokens or 0)))
-    return UsageTotals(by, period.since, period.until, groups, _group(None, whole), str(period.zone))
+    return UsageTotals(
+        by, period.since, period.until, groups, _group(None, whole), str(period.zone)
+    )
 
 
 def _group(key: str | None, sums: Sums) -> Group:
     cost = 0.0 if sums.cost_usd is None and not sums.unpriced_calls else sums.cost_usd
-    mean = (sums.priced_cost_usd or 0) / sums.priced_chats if sums.priced_chats and cost is not None else None
-    cost, mean, saved = (None if usd is None else round(usd, 12) for usd in (cost, mean, sums.cache_saved_usd))
+    mean = (
+        (sums.priced_cost_usd or 0) / sums.priced_chats
+        if sums.priced_chats and cost is not None
+        else None
+    )
+    cost, mean, saved = (
+        None if usd is None else round(usd, 12) for usd in (cost, mean, sums.cache_saved_usd)
+    )
     counts = {name: getattr(sums, name) for name in _COUNTS}
     return Group(key, **counts, cost_usd=cost, mean_cost_usd=mean, cache_saved_usd=saved, scores=[])
 

@@ -17,8 +17,14 @@ def can_be_read_whole(extent: sessions.Extent) -> bool:
 
 
 class ChatInSession:
-    def __init__(self, store: Snapshot, chat: ChatRecord, extents: dict[str, sessions.Extent] | None = None) -> None:
-        self._store, self._chat_id, self._session_id = store, chat.id or 0, chat.session_id or NO_SESSION
+    def __init__(
+        self, store: Snapshot, chat: ChatRecord, extents: dict[str, sessions.Extent] | None = None
+    ) -> None:
+        self._store, self._chat_id, self._session_id = (
+            store,
+            chat.id or 0,
+            chat.session_id or NO_SESSION,
+        )
         extents = {} if extents is None else extents
         if self._session_id not in extents:
             extents[self._session_id] = sessions.extent(store, self._session_id, MOST_CHATS + 1)
@@ -32,13 +38,17 @@ class ChatInSession:
     def load(self) -> tuple[Session, ChatNode]:
         store, chat_id = self._store, self._chat_id
         found = (
-            sessions.read_session(store, self._session_id) if self.is_whole else sessions.read_request(store, chat_id)
+            sessions.read_session(store, self._session_id)
+            if self.is_whole
+            else sessions.read_request(store, chat_id)
         )
         session = Session(store, self._session_id, found)
         return session, next(chat for chat in session.chats if chat.record.id == chat_id)
 
 
-def requests_in_sessions(store: Snapshot, chat_ids: list[int]) -> Iterator[tuple[Session, list[ChatNode]]]:
+def requests_in_sessions(
+    store: Snapshot, chat_ids: list[int]
+) -> Iterator[tuple[Session, list[ChatNode]]]:
     """The requests that these chats belong to."""
     extents: dict[str, sessions.Extent] = {}
     alike: dict[Hashable, tuple[ChatInSession, set[int | None]]] = {}
@@ -48,4 +58,11 @@ def requests_in_sessions(store: Snapshot, chat_ids: list[int]) -> Iterator[tuple
             alike.setdefault(around.key, (around, set()))[1].add(chat.id)
     for around, ids in alike.values():
         session = around.load()[0]
-        yield session, [chat for chat in session.requests if any(one.record.id in ids for one in chat.family())]
+        yield (
+            session,
+            [
+                chat
+                for chat in session.requests
+                if any(one.record.id in ids for one in chat.family())
+            ],
+        )

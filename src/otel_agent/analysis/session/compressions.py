@@ -37,7 +37,9 @@ def _is_told_by(event: SpanRecord, drop: Drop) -> bool:
 def compressions(session: Session) -> list[Compression]:
     told = told_drops(session)
     untold = [drop for drop in session.lineage.drops if drop.shrank and drop not in told.values()]
-    found = [_compression(event, drop) for event, drop in told.items()] + [_compression(None, drop) for drop in untold]
+    found = [_compression(event, drop) for event, drop in told.items()] + [
+        _compression(None, drop) for drop in untold
+    ]
     return sorted(found, key=lambda compression: compression.ts)
 
 
@@ -54,6 +56,14 @@ def _compression(event: SpanRecord | None, drop: Drop | None) -> Compression:
         before, after = drop.before.all_input, drop.after.all_input
     if saved is None and before is not None and after is not None:
         saved = max(0, before - after)
-    ratio = lenient_json.money(fields.get("ratio")) or (before / after if before and after and after > 0 else None)
+    ratio = lenient_json.money(fields.get("ratio")) or (
+        before / after if before and after and after > 0 else None
+    )
     removed = len(drop.dropped) if removed is None and drop else removed
-    return Compression(event.ts if event else drop.after.ts if drop else "", event is not None, removed, saved, ratio)
+    return Compression(
+        event.ts if event else drop.after.ts if drop else "",
+        event is not None,
+        removed,
+        saved,
+        ratio,
+    )

@@ -63,13 +63,18 @@ def lacks_usage(item: Billed) -> bool:
 
 
 def bill(items: Sequence[Billed]) -> Bill:
-    cost, unpriced = known_sum(item.estimated_cost_usd for item in items), sum(map(is_unpriced, items))
+    cost, unpriced = (
+        known_sum(item.estimated_cost_usd for item in items),
+        sum(map(is_unpriced, items)),
+    )
     return Bill(0.0 if cost is None and not unpriced else cost, unpriced)
 
 
 def bill_as_recorded(items: Sequence[Billed]) -> Bill:
     """A replayed call counts for what it cost when it was recorded."""
-    costs = [item.replayed_cost_usd for item in items if isinstance(item, CallRecord) and item.replayed]
+    costs = [
+        item.replayed_cost_usd for item in items if isinstance(item, CallRecord) and item.replayed
+    ]
     rest = bill([item for item in items if not (isinstance(item, CallRecord) and item.replayed)])
     unpriced = rest.unpriced_calls + costs.count(None)
     return Bill(known_sum([rest.cost_usd, *costs]) or (None if unpriced else 0.0), unpriced)
@@ -79,9 +84,13 @@ def tokens(items: Sequence[Billed]) -> Tokens:
     parts = [_parts(item) for item in items]
     sums = [known_sum(part[index] for part in parts) for index in range(5)]
     totals = ((item.total_tokens or 0) if isinstance(item, ChatRecord) else 0 for item in items)
-    unsplit = sum(max(0, total - sum(filter(None, part))) for total, part in zip(totals, parts, strict=True))
+    unsplit = sum(
+        max(0, total - sum(filter(None, part))) for total, part in zip(totals, parts, strict=True)
+    )
     uncached, output, read, written, reasoning = sums
-    return Tokens(known_sum([*sums, unsplit or None]), uncached, output, read, written, reasoning, unsplit)
+    return Tokens(
+        known_sum([*sums, unsplit or None]), uncached, output, read, written, reasoning, unsplit
+    )
 
 
 def _parts(item: Billed) -> tuple[int | None, ...]:
@@ -93,7 +102,9 @@ def _parts(item: Billed) -> tuple[int | None, ...]:
 
 
 def cache_saved(items: Sequence[Billed]) -> float | None:
-    cached = [item.cache_saved_usd for item in items if item.cache_read_tokens or item.cache_write_tokens]
+    cached = [
+        item.cache_saved_usd for item in items if item.cache_read_tokens or item.cache_write_tokens
+    ]
     if None in cached or all(item.cache_read_tokens is None for item in items):
         return None
     return known_sum(cached) or 0.0
@@ -112,7 +123,12 @@ def covered(intervals: Iterable[Interval]) -> int:
 def interval(session: Session, record: Record) -> Interval:
     """What still runs has lasted until now."""
     chat = session.chat_of.get(record)
-    running = isinstance(record, ToolRecord) and not record.ended and chat and chat.record.status == "running"
+    running = (
+        isinstance(record, ToolRecord)
+        and not record.ended
+        and chat
+        and chat.record.status == "running"
+    )
     running = running or (isinstance(record, CallRecord) and record.is_running)
     return record.start_us, max(record.start_us, session.now_us) if running else record.end_us
 
@@ -132,14 +148,20 @@ def times(session: Session, chats: Sequence[ChatNode]) -> Times:
     lives = [life for chat in chats if (life := lifetime(session, chat))]
     calls = [interval(session, call) for chat in chats for call in chat.calls]
     tools = [tool for chat in chats for tool in chat.tools]
-    timed = [interval(session, tool) for tool in tools if tool.latency_ms is not None or tool.revision is not None]
+    timed = [
+        interval(session, tool)
+        for tool in tools
+        if tool.latency_ms is not None or tool.revision is not None
+    ]
     ai = covered(calls)
     was_killed_in_a_call = any(call.outcome == INTERRUPTED for chat in chats for call in chat.calls)
     knows_model_time = all(chat.has_calls for chat in chats) and not was_killed_in_a_call
     return Times(
         milliseconds(covered(lives)) if lives else None,
         milliseconds(ai) if knows_model_time else None,
-        milliseconds(covered([*calls, *timed]) - ai) if timed or not any(chat.tool_count for chat in chats) else None,
+        milliseconds(covered([*calls, *timed]) - ai)
+        if timed or not any(chat.tool_count for chat in chats)
+        else None,
     )
 
 

@@ -28,13 +28,19 @@ class Said(Struct, frozen=True, cache_hash=True):
 
     role: str
     text: str
-    requests: tuple[tuple[str | None, str, str], ...] = ()  # the id, name and arguments of the tools that it asks for
+    requests: tuple[
+        tuple[str | None, str, str], ...
+    ] = ()  # the id, name and arguments of the tools that it asks for
     answers: str | None = None  # the id of the tool request
     tool: str | None = None  # only where the protocol names it
 
     @property
     def content(self) -> str:
-        return "\n".join(filter(None, (self.text, *(f"{name}({arguments})" for _, name, arguments in self.requests))))
+        return "\n".join(
+            filter(
+                None, (self.text, *(f"{name}({arguments})" for _, name, arguments in self.requests))
+            )
+        )
 
     @property
     def asks_for(self) -> str | None:
@@ -76,9 +82,17 @@ class HistoryNode:
         """The name and arguments of the tool request that this result answers."""
         wanted, named = self.said.answers, self.said.tool
         for node in self.upwards():
-            fitting = [(n, a) for id, n, a in node.said.requests if id == wanted and named in (None, n)]
+            fitting = [
+                (n, a) for id, n, a in node.said.requests if id == wanted and named in (None, n)
+            ]
             if fitting:
-                return fitting[0] if len(fitting) == 1 else (fitting[0][0], "") if len(dict(fitting)) == 1 else None
+                return (
+                    fitting[0]
+                    if len(fitting) == 1
+                    else (fitting[0][0], "")
+                    if len(dict(fitting)) == 1
+                    else None
+                )
         return None
 
 
@@ -97,7 +111,9 @@ class Histories:
         self._built: dict[tuple[HistoryNode, str | None], Context] = {}
         self._by_response: dict[str | None, tuple[CallRecord, Context]] = {}
         self._earlier_by_frame: dict[str | None, tuple[str | None, str | None]] = {}
-        self.continues: dict[CallRecord, CallRecord] = {}  # the call whose turns the provider has kept
+        self.continues: dict[
+            CallRecord, CallRecord
+        ] = {}  # the call whose turns the provider has kept
         self.root = HistoryNode(None, Said("", ""), CallRecord())
         self.nodes: list[HistoryNode] = []  # each after its parent
         self.of: dict[CallRecord, Context] = {}
@@ -120,7 +136,11 @@ class Histories:
                 message_id, link = self._links[link].message_id, self._links[link].parent_id
                 sayings = self._said[protocol.name, message_id]
                 kept = [said for said in sayings if said.size or said.role != "assistant"]
-                found += reversed(_attachments(protocol, self._json.get(message_id, ""), len(sayings))[: len(kept)])
+                found += reversed(
+                    _attachments(protocol, self._json.get(message_id, ""), len(sayings))[
+                        : len(kept)
+                    ]
+                )
             if (current := self.continues.get(current)) and self.answer(current).size:
                 found.append([])
         return found
@@ -131,7 +151,9 @@ class Histories:
     def frame(self, call: CallRecord) -> lenient_json.Object:
         """The request, apart from its system prompt, tools and messages."""
         frame = contents.read_body(self._store, call.request_frame_id) or b""
-        return lenient_json.obj(lenient_json.decode(re.sub(rb"\x01|\x02|\x03[^\x03]*\x03", b"null", frame)))
+        return lenient_json.obj(
+            lenient_json.decode(re.sub(rb"\x01|\x02|\x03[^\x03]*\x03", b"null", frame))
+        )
 
     def _context(self, call: CallRecord, protocol: Protocol) -> Context:
         start = Context((), self.root, 0)
@@ -141,7 +163,10 @@ class Histories:
             previous, earlier = self._by_response[continued]
             self.continues[call] = previous
             if protocol.keeps_instructions:
-                call.system_id, call.tools_id = call.system_id or previous.system_id, call.tools_id or previous.tools_id
+                call.system_id, call.tools_id = (
+                    call.system_id or previous.system_id,
+                    call.tools_id or previous.tools_id,
+                )
             answer = self.answer(previous)
             start = self._extend(earlier, [answer], answer.size, call)
         link, new = call.history_id, []
@@ -153,7 +178,9 @@ class Histories:
             message_id = self._links[link].message_id
             text = self._json.get(message_id, "")
             if (protocol.name, message_id) not in self._said:
-                self._said[protocol.name, message_id] = _said(protocol.read_message(lenient_json.decode(text)))
+                self._said[protocol.name, message_id] = _said(
+                    protocol.read_message(lenient_json.decode(text))
+                )
             context = self._extend(context, self._said[protocol.name, message_id], len(text), call)
             self._built[start.tip, link] = context
         if call.outcome != "error":
@@ -170,7 +197,9 @@ class Histories:
             self._earlier_by_frame[call.request_frame_id] = protocol.earlier(self.frame(call))
         return self._earlier_by_frame.get(call.request_frame_id, (None, None))
 
-    def _extend(self, context: Context, sayings: list[Said], size: int, call: CallRecord) -> Context:
+    def _extend(
+        self, context: Context, sayings: list[Said], size: int, call: CallRecord
+    ) -> Context:
         system, tip = context.system, context.tip
         for said in sayings:
             if said.role == "system" and tip is self.root:
@@ -191,7 +220,13 @@ def response(store: Snapshot, call: CallRecord) -> Response:
 
 
 def as_text(value: Any) -> str:
-    return value if type(value) is str else "" if value is None else _BINARY.sub("[binary]", lenient_json.encode(value))
+    return (
+        value
+        if type(value) is str
+        else ""
+        if value is None
+        else _BINARY.sub("[binary]", lenient_json.encode(value))
+    )
 
 
 def _attachments(protocol: Protocol, text: str, sayings: int) -> list[list[Attachment]]:
@@ -206,8 +241,12 @@ def _attachments(protocol: Protocol, text: str, sayings: int) -> list[list[Attac
 
 
 def _said(message: Message) -> list[Said]:
-    results = [Said("tool", as_text(r.content), answers=r.id, tool=r.name) for r in message.tool_results]
+    results = [
+        Said("tool", as_text(r.content), answers=r.id, tool=r.name) for r in message.tool_results
+    ]
     if results:
         return [*results, Said("user", message.text)] if message.text else results
-    requests = tuple((r.id, r.name, as_text(lenient_json.structure(r.arguments))) for r in message.tool_requests)
+    requests = tuple(
+        (r.id, r.name, as_text(lenient_json.structure(r.arguments))) for r in message.tool_requests
+    )
     return [Said(message.role, message.text, requests)]

@@ -61,7 +61,10 @@ class Lineage:
         for call in self._of:
             if call in doubtful:
                 recent = itertools.islice(reversed(ends), _MOST_CANDIDATES)
-                self._link(call, [end for end in recent if end.end_us <= call.start_us >= went_on_until[end]])
+                self._link(
+                    call,
+                    [end for end in recent if end.end_us <= call.start_us >= went_on_until[end]],
+                )
             ends.pop(self.previous.get(call, call), None)
             ends[call] = None
 
@@ -70,21 +73,34 @@ class Lineage:
         if (previous := self.previous.get(call)) is None:
             return tip.history()
         old = self._of[previous].tip
-        added = list(itertools.takewhile(lambda node: node.length > old.length, tip.upwards()))[::-1]
-        return added if (added[0].parent if added else tip) is old else _missing(tip.history(), old.history())
+        added = list(itertools.takewhile(lambda node: node.length > old.length, tip.upwards()))[
+            ::-1
+        ]
+        return (
+            added
+            if (added[0].parent if added else tip) is old
+            else _missing(tip.history(), old.history())
+        )
 
     def _link(self, call: CallRecord, candidates: list[CallRecord]) -> None:
         history = self._of[call].tip.history()
         candidates = [end for end in candidates if self._same_agent(end, call)]
         found = next((end for end in candidates if self._overlaps(end, call, history)), None)
-        found = found or next((end for end in candidates if self._is_summarized(end, call, history)), None)
+        found = found or next(
+            (end for end in candidates if self._is_summarized(end, call, history)), None
+        )
         if found is None:
             return
         self.previous[call] = found
         old = self._of[found].tip.history()
         dropped = [node for node in _missing(old, history) if node.said.role != "system"]
         # Many programs end each request with a reminder that they never keep.
-        if dropped and dropped[-1] is old[-1] and old[-1].said.role == "user" and len(history) >= len(old):
+        if (
+            dropped
+            and dropped[-1] is old[-1]
+            and old[-1].said.role == "user"
+            and len(history) >= len(old)
+        ):
             dropped.pop()
         added = _missing(history, old)
         from_the_end = zip(added[::-1], history[::-1], strict=False)
@@ -92,35 +108,54 @@ class Lineage:
         stand_ins = added[: len(added) - new] if len(history) > len(old) else []
         edited = len(stand_ins) >= len(dropped) and 2 * _size(stand_ins) >= _size(dropped)
         if dropped and not edited:
-            self.drops.append(Drop(found, call, dropped, len(history) < len(old) or _size(history) < 0.8 * _size(old)))
+            self.drops.append(
+                Drop(
+                    found,
+                    call,
+                    dropped,
+                    len(history) < len(old) or _size(history) < 0.8 * _size(old),
+                )
+            )
 
     def _same_agent(self, earlier: CallRecord, call: CallRecord) -> bool:
         old, new = ("".join(said.text for said in self._of[one].system) for one in (earlier, call))
         same_tools = call.tools_id is not None and call.tools_id == earlier.tools_id
-        return old == new or same_tools or (bool(old and new) and (old[:200] in new or new[:200] in old))
+        return (
+            old == new
+            or same_tools
+            or (bool(old and new) and (old[:200] in new or new[:200] in old))
+        )
 
     def _overlaps(self, earlier: CallRecord, call: CallRecord, history: list[HistoryNode]) -> bool:
         """Whether the history has the end of the earlier one, and goes on from there."""
         old = [node.said for node in itertools.islice(self._of[earlier].tip.upwards(), 3)][::-1]
         said = [node.said for node in history]
         same_chat = earlier.chat_span_id == call.chat_span_id
-        if len(said) < self._of[earlier].tip.length and old[-1:] == said[-1:]:  # asked again, with less
+        if (
+            len(said) < self._of[earlier].tip.length and old[-1:] == said[-1:]
+        ):  # asked again, with less
             return earlier.outcome == "error" or (same_chat and len(said) > 1) or old == said[-3:]
         if not any(one.role == "assistant" for one in said):
             return False
         answer = self._answer(earlier)
         for index in reversed(range(len(said))):
             follows = index > 0 and [said[index - 1]] == old[-1:]
-            is_newer = history[index].first_call.start_us > earlier.start_us  # unlike an example in the prompt
+            is_newer = (
+                history[index].first_call.start_us > earlier.start_us
+            )  # unlike an example in the prompt
             is_telling = follows or same_chat or answer.size > 40 or answer.requests
             if is_newer and is_telling and _echoes(said[index], answer):
                 # The latest thing that the model said, or this is not the latest call.
-                return ("tool", "assistant") not in itertools.pairwise(one.role for one in said[index:])
+                return ("tool", "assistant") not in itertools.pairwise(
+                    one.role for one in said[index:]
+                )
             if follows and index > 1 and said[index - 2 : index] == old[-2:]:
                 return True
         return False
 
-    def _is_summarized(self, earlier: CallRecord, call: CallRecord, history: list[HistoryNode]) -> bool:
+    def _is_summarized(
+        self, earlier: CallRecord, call: CallRecord, history: list[HistoryNode]
+    ) -> bool:
         old = self._of[earlier].tip
         if (call.request_model, call.tools_id) != (earlier.request_model, earlier.tools_id):
             return False
@@ -133,7 +168,9 @@ class Lineage:
         ):
             return True
         # Within one chat: the work was left in the middle, or the history starts in the middle.
-        in_the_middle = bool(earlier.tool_requests) or sum(node.first_call is call for node in history) > 1
+        in_the_middle = (
+            bool(earlier.tool_requests) or sum(node.first_call is call for node in history) > 1
+        )
         return earlier.chat_span_id == call.chat_span_id and old.length >= 4 and in_the_middle
 
     def _answer(self, call: CallRecord) -> Said:
@@ -146,7 +183,11 @@ def _echoes(said: Said, answer: Said) -> bool:
     """Some protocols resend an answer as several items."""
     if said.role != "assistant" or not answer.size:
         return False
-    return bool(set(said.requests) & set(answer.requests)) if answer.requests else said.text == answer.text
+    return (
+        bool(set(said.requests) & set(answer.requests))
+        if answer.requests
+        else said.text == answer.text
+    )
 
 
 def _missing(nodes: list[HistoryNode], others: list[HistoryNode]) -> list[HistoryNode]:

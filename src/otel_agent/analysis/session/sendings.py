@@ -16,7 +16,9 @@ class Sending(Struct):
     def add(self, other: "Sending") -> None:
         self.times += other.times
         known = self.usd_a_character is not None and other.usd_a_character is not None
-        self.usd_a_character = (self.usd_a_character or 0) + (other.usd_a_character or 0) if known else None
+        self.usd_a_character = (
+            (self.usd_a_character or 0) + (other.usd_a_character or 0) if known else None
+        )
 
 
 def sendings(session: Session) -> dict[Said, Sending]:

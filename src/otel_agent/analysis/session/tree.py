@@ -14,7 +14,14 @@ from otel_agent.store.db.liveness import SILENCE_MS
 from otel_agent.store.db.rows import INTERRUPTED
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import sessions
-from otel_agent.store.read.records import CallRecord, ChatRecord, Record, Records, SpanRecord, ToolRecord
+from otel_agent.store.read.records import (
+    CallRecord,
+    ChatRecord,
+    Record,
+    Records,
+    SpanRecord,
+    ToolRecord,
+)
 
 
 class NotFound(Exception):
@@ -106,15 +113,24 @@ class Session:
     @functools.cached_property
     def handle(self) -> str:
         """What names it on a command line, with no need for quotes."""
-        names = (self.id, *((chat.record.trace_id or "")[:16] for chat in self.chats if chat.has_calls))
-        return next((name for name in names if re.fullmatch(r"\w[\w.:@/+-]{0,63}", name)), "SESSION")
+        names = (
+            self.id,
+            *((chat.record.trace_id or "")[:16] for chat in self.chats if chat.has_calls),
+        )
+        return next(
+            (name for name in names if re.fullmatch(r"\w[\w.:@/+-]{0,63}", name)), "SESSION"
+        )
 
     def call(self, given: str) -> CallRecord:
         """By its number in the session, the start of its span id, or the id of its response."""
         if is_number(given):
             found = self.calls[int(given) - 1 : int(given)] if int(given) else []
         else:
-            found = [call for call in self.calls if (call.span_id or "").startswith(given) or call.response_id == given]
+            found = [
+                call
+                for call in self.calls
+                if (call.span_id or "").startswith(given) or call.response_id == given
+            ]
         if len(found) == 1:
             return found[0]
         problem = "more than one call" if found else "no call"
@@ -132,7 +148,9 @@ class Session:
         for chat in self.chats:
             record = chat.record
             named = (
-                self._by_ids.get((record.trace_id, record.parent_chat_span_id)) if record.parent_chat_span_id else None
+                self._by_ids.get((record.trace_id, record.parent_chat_span_id))
+                if record.parent_chat_span_id
+                else None
             )
             parent = named[0] if named else by_row.get(record.parent_chat_id)
             if parent and chat not in parent.ancestors():
@@ -149,7 +167,11 @@ class Session:
         chats = chats or (self._by_ids.get((record.trace_id,)) if record.trace_id else None)
         if not chats:
             return None
-        after = bisect.bisect(chats, record.start_us, key=lambda chat: chat.record.start_us) if len(chats) > 1 else 0
+        after = (
+            bisect.bisect(chats, record.start_us, key=lambda chat: chat.record.start_us)
+            if len(chats) > 1
+            else 0
+        )
         self.chat_of[record] = chat = chats[max(0, after - 1)]
         return chat
 
@@ -164,14 +186,18 @@ def find(store: Snapshot, given: str | None) -> str:
     if not given:
         if latest := sessions.latest(store):
             return latest
-        raise NotFound("The store has no chats yet; record some with: otel-agent run -- python app.py")
+        raise NotFound(
+            "The store has no chats yet; record some with: otel-agent run -- python app.py"
+        )
     match sessions.matching(store, given):
         case [only]:
             return only
         case []:
             raise NotFound(f'There is no session "{given}"; list them with: otel-agent sessions')
         case several:
-            raise NotFound(f'"{given}" fits several sessions ({", ".join(several)}); give more of the id')
+            raise NotFound(
+                f'"{given}" fits several sessions ({", ".join(several)}); give more of the id'
+            )
 
 
 def load(store: Snapshot, given: str | None = None) -> Session:
@@ -186,9 +212,15 @@ def load_for_call(store: Snapshot, given: str) -> tuple[Session, CallRecord | No
         return load(store, given), None
     holders = [] if is_number(given) else sessions.with_call(store, given)
     session = load(store, holders[0] if holders else None)
-    if is_number(given) or len(holders) == 1 or any(call.response_id == given for call in session.calls):
+    if (
+        is_number(given)
+        or len(holders) == 1
+        or any(call.response_id == given for call in session.calls)
+    ):
         return session, session.call(given)
-    raise NotFound(f'"{given}" names neither a session nor one call; list them with: otel-agent sessions')
+    raise NotFound(
+        f'"{given}" names neither a session nor one call; list them with: otel-agent sessions'
+    )
 
 
 def load_run(store: Snapshot, run_id: str) -> Session | None:

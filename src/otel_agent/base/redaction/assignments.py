@@ -20,7 +20,9 @@ _YAML_VALUE = re.compile(rf"""["']? {_NEXT_LINE} value: [ \t]++""", re.VERBOSE)
 _YAML_FLOW_VALUE = re.compile(r"""["']?,[ ]*value[ ]?[:=][ ]*""")
 _YAML_ANCHOR = re.compile(r"(?:&[\w-]+|!!\w+) +")
 _YAML_BLOCK = re.compile(rf"[|>][+-]? (?={_NEXT_LINE})", re.VERBOSE)
-_YAML_BLOCK_LINE = re.compile(rf"{_NEXT_LINE} (?P<line>[^\s\"'\\]++) (?<!:) (?=\r?\n|\Z)", re.VERBOSE)
+_YAML_BLOCK_LINE = re.compile(
+    rf"{_NEXT_LINE} (?P<line>[^\s\"'\\]++) (?<!:) (?=\r?\n|\Z)", re.VERBOSE
+)
 
 _XML_VALUE_ATTRIBUTE = re.compile(r"""["']\s++(?i:value)=""")
 _XML_TEXT = re.compile(
@@ -43,7 +45,9 @@ _NETRC_ENTRY = re.compile(
 )
 _NETRC_LOGIN = re.compile(rf"(?: [ \t]+ | {_NEXT_LINE} ) (?:login|machine|account) [ ]", re.VERBOSE)
 _SERVER_DIRECTIVES = ("requirepass", "masterauth")
-_USAGE_WORD = re.compile(r"[A-Z_]+|flags?|options?|arguments?|parameters?|switch|instead|when|which|as|via|from")
+_USAGE_WORD = re.compile(
+    r"[A-Z_]+|flags?|options?|arguments?|parameters?|switch|instead|when|which|as|via|from"
+)
 
 
 def secret_after(text: str, name: Name) -> Span | None:
@@ -72,7 +76,9 @@ def _assigned(text: str, name: Name, assignment: re.Match[str]) -> Span | None:
         return quoted.secret_at(text, login.end(), name._replace(kind=Kind.PASSWORD))
     if separator.strip() not in ("=", ":", ":=", "?="):
         return None
-    if text.endswith("/", 0, name.start) and separator.strip() == ":":  # a file, as in "/etc/passwd: ..."
+    if (
+        text.endswith("/", 0, name.start) and separator.strip() == ":"
+    ):  # a file, as in "/etc/passwd: ..."
         return None
     if assignment["closing"] in ('"', "'", '"]', "']") or assignment["type"]:
         name = name._replace(kind=Kind.AMBIGUOUS)
@@ -154,7 +160,9 @@ def _flag_value(text: str, position: int, name: Name) -> Span | None:
     if quoted.opens_at(text, position):
         return quoted.secret_at(text, position, name, surely_opens=False)
     found = unquoted.word_at(text, position, name)
-    if found is None or position > name.end + 1:  # a wide gap comes before the description in a help text
+    if (
+        found is None or position > name.end + 1
+    ):  # a wide gap comes before the description in a help text
         return None
     value = text[found[0] : found[1]].rstrip(".,")
     if value.startswith(("-", "[", "|")) or _USAGE_WORD.fullmatch(value):

@@ -6,7 +6,13 @@ from urllib.parse import unquote
 from otel_agent.base.redaction import forms, named, names, values
 from otel_agent.base.redaction.names import Name
 
-_ALWAYS_SECRET = ("_API_KEY", "_AUTH_TOKEN", "_SECRET_ACCESS_KEY", "OTEL_AGENT_TOKEN", "OTEL_AGENT_ADMIN_TOKEN")
+_ALWAYS_SECRET = (
+    "_API_KEY",
+    "_AUTH_TOKEN",
+    "_SECRET_ACCESS_KEY",
+    "OTEL_AGENT_TOKEN",
+    "OTEL_AGENT_ADMIN_TOKEN",
+)
 _WORKING_DIRECTORIES = ("PWD", "OLDPWD")
 
 

@@ -9,7 +9,9 @@ from urllib.parse import unquote
 MAX_LAYERS = 8
 
 _MORE = "%[89ab][0-9a-f]"  # a further byte of UTF-8
-_JSON_ESCAPE = re.compile(r'\\["\\/bfnrt]|\\u(?i:d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|[0-9a-f]{4})')
+_JSON_ESCAPE = re.compile(
+    r'\\["\\/bfnrt]|\\u(?i:d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|[0-9a-f]{4})'
+)
 _ESCAPE = re.compile(
     rf"{_JSON_ESCAPE.pattern}"
     rf"|%(?i:[0-7][0-9a-f]|[cd][0-9a-f]{_MORE}|e[0-9a-f](?:{_MORE}){{2}}|f[0-4](?:{_MORE}){{3}})"
@@ -19,7 +21,9 @@ _COMMON = {'\\"': '"', "\\\\": "\\", "\\n": "\n", "\\t": "\t"}
 
 def _character(escape: re.Match[str]) -> str:
     written = escape[0]
-    return _COMMON.get(written) or (unquote(written)[0] if written[0] == "%" else json.loads(f'"{written}"')[0])
+    return _COMMON.get(written) or (
+        unquote(written)[0] if written[0] == "%" else json.loads(f'"{written}"')[0]
+    )
 
 
 def unescaped(text: str) -> str:

@@ -16,10 +16,35 @@ _NOT_PROSE = rf"(?={_TOKEN}{{0,200}}[\dA-Z])"  # spares "sk-learn-is-a-machine-l
 
 HEADER_RULE = "credential-header"
 HEADERS = (
-    *("authorization", "proxy-authorization", "cookie", "set-cookie", "api-key", "x-api-key", "x-goog-api-key"),
-    *("ocp-apim-subscription-key", "private-token", "x-auth-token", "x-access-token", "x-amz-security-token"),
+    *(
+        "authorization",
+        "proxy-authorization",
+        "cookie",
+        "set-cookie",
+        "api-key",
+        "x-api-key",
+        "x-goog-api-key",
+    ),
+    *(
+        "ocp-apim-subscription-key",
+        "private-token",
+        "x-auth-token",
+        "x-access-token",
+        "x-amz-security-token",
+    ),
 )
-_HEADER_HINTS = ("orization", "ORIZATION", "ookie", "OOKIE", "-key", "-Key", "-KEY", "-token", "-Token", "-TOKEN")
+_HEADER_HINTS = (
+    "orization",
+    "ORIZATION",
+    "ookie",
+    "OOKIE",
+    "-key",
+    "-Key",
+    "-KEY",
+    "-token",
+    "-Token",
+    "-TOKEN",
+)
 _HEADER = rf"(?i:{'|'.join(HEADERS)})"
 _SCHEME = r"(?i:(?:bearer|basic|token|digest|apikey|key|bot|aws4-hmac-sha256) )"
 # What stands for a secret in code or in a manual
@@ -30,10 +55,11 @@ def _header_fields(quote: str) -> list[str]:
     """`"name": "value"`, also as a pair, with a list of values, or as a "name" and a "value" in either order."""
     q, text = quote, rf"(?:[^{quote}\\]|\\.)"
     # "authorization" and "cookie" are also plain words, as in {"authorization": "approved by phone"}.
-    plain = (
-        rf"authorization{q}\s*[:,]\s*{q}(?!{_SCHEME})(?:[a-z_]{{1,16}}{q}|\S+ \S+ )|cookie{q}\s*[:,]\s*{q}[^={q}]*{q}"
+    plain = rf"authorization{q}\s*[:,]\s*{q}(?!{_SCHEME})(?:[a-z_]{{1,16}}{q}|\S+ \S+ )|cookie{q}\s*[:,]\s*{q}[^={q}]*{q}"
+    name, value = (
+        rf"{q}(?!(?i:{plain})){_HEADER}{q}",
+        rf"{q}{_SCHEME}?+{_NO_PLACEHOLDER}(?P<secret>{text}++)",
     )
-    name, value = rf"{q}(?!(?i:{plain})){_HEADER}{q}", rf"{q}{_SCHEME}?+{_NO_PLACEHOLDER}(?P<secret>{text}++)"
     return [
         rf"{name}\s*(?::|,\s*{q}value{q}\s*:)\s*b?{value}",
         rf"{name}\s*:\s*\[\s*{q}{_SCHEME}?+{_NO_PLACEHOLDER}(?P<secret>{text}++(?:{q}\s*,\s*{q}{text}++)*+)",
@@ -52,7 +78,9 @@ _HEADER_LINES = [
     r"(?P<secret>[\w.~+/=-]{8,})",
 ]
 # A token for paging, or a currency's, opens nothing.
-_HARMLESS = r"(?:[\w.-]{0,40}?[_.-])?(?:page|next|nextpage|continuation|cursor|sync|from|to)[_-]?token="
+_HARMLESS = (
+    r"(?:[\w.-]{0,40}?[_.-])?(?:page|next|nextpage|continuation|cursor|sync|from|to)[_-]?token="
+)
 _SECRET_PARAMETER = (
     rf"key|sig|(?!{_HARMLESS})[\w.-]{{0,40}}?"
     r"(?:(?:api|access|private|secret|subscription)[_-]?key|token|signature|secret|password)"
@@ -86,7 +114,10 @@ _URL_PASSWORD = rf"""(?x)
 # Rule: (literals of which a match holds one, pattern). A group named `secret` narrows what is replaced.
 _RULES: dict[str, tuple[tuple[str, ...], str]] = {
     "anthropic-key": (("sk-",), rf"{_START}sk-ant-{_TOKEN}{{16,}}"),
-    "openai-key": (("sk-",), rf"{_START}sk-(?:(?:proj|svcacct|admin|or-v1)-|{_NOT_PROSE}){_TOKEN}{{20,}}"),
+    "openai-key": (
+        ("sk-",),
+        rf"{_START}sk-(?:(?:proj|svcacct|admin|or-v1)-|{_NOT_PROSE}){_TOKEN}{{20,}}",
+    ),
     "google-key": (("AIza", "ya29."), rf"{_START}(?:AIza{_TOKEN}{{35,}}|ya29\.[\w.-]{{20,}})"),
     "aws-key": (("AKIA", "ASIA"), rf"{_START}A[KS]IA[A-Z0-9]{{16}}(?![A-Za-z0-9])"),
     "proxy-key": (("oak_",), rf"{_START}oak_[0-9a-f]{{48}}"),
@@ -103,14 +134,32 @@ _RULES: dict[str, tuple[tuple[str, ...], str]] = {
         rf"{_START}xox[abeprs]-[A-Za-z0-9-]{{16,}}",
     ),
     "stripe-key": (("k_live_", "k_test_"), rf"{_START}[sr]k_(?:live|test)_[A-Za-z0-9]{{16,}}"),
-    "jwt": ((".eyJ",), rf"(?:(?<!{_TOKEN})|(?<=\\[nrt]))eyJ{_TOKEN}{{8,}}\.eyJ{_TOKEN}{{8,}}\.{_TOKEN}{{8,}}"),
+    "jwt": (
+        (".eyJ",),
+        rf"(?:(?<!{_TOKEN})|(?<=\\[nrt]))eyJ{_TOKEN}{{8,}}\.eyJ{_TOKEN}{{8,}}\.{_TOKEN}{{8,}}",
+    ),
     "private-key": (("PRIVATE KEY-----", "KEY BLOCK-----"), _PRIVATE_KEY),
-    "bearer-token": (("Bearer ", "bearer "), rf"[Bb]earer (?P<secret>{_HAS_DIGIT}[A-Za-z0-9._~+/=-]{{16,}})"),
+    "bearer-token": (
+        ("Bearer ", "bearer "),
+        rf"[Bb]earer (?P<secret>{_HAS_DIGIT}[A-Za-z0-9._~+/=-]{{16,}})",
+    ),
     "basic-auth": (("Basic ",), r"(?i:authorization)\W{1,8}Basic (?P<secret>[A-Za-z0-9+/]{8,}=*)"),
     URL_PASSWORD_RULE: (("://",), _URL_PASSWORD),
     "url-token": (("://",), rf"://(?P<secret>{_HAS_DIGIT}{_TOKEN}{{20,256}})@"),
     "url-credential": (
-        ("key=", "Key=", "KEY=", "token=", "Token=", "TOKEN=", "sig=", "ignature=", "ecret=", "assword=", "%3D"),
+        (
+            "key=",
+            "Key=",
+            "KEY=",
+            "token=",
+            "Token=",
+            "TOKEN=",
+            "sig=",
+            "ignature=",
+            "ecret=",
+            "assword=",
+            "%3D",
+        ),
         rf"(?i:(?:[?&#]|&amp;)(?:{_SECRET_PARAMETER})=)"
         r"(?P<secret>(?![a-z_-]{1,24}(?![\w%.~+/=-]))[A-Za-z0-9%._~+/=-]{8,})",
     ),
@@ -122,7 +171,9 @@ _ALL += [(HEADER_RULE, _HEADER_HINTS, pattern) for pattern in _HEADER_PATTERNS]
 _HINTS = sorted({hint for _, hints, _ in _ALL for hint in hints})
 
 
-_compiled: Callable[[Any], re.Pattern[Any]] = functools.cache(re.compile)  # only those that are needed
+_compiled: Callable[[Any], re.Pattern[Any]] = functools.cache(
+    re.compile
+)  # only those that are needed
 
 
 @functools.cache
@@ -133,7 +184,10 @@ def _scanners() -> list[tuple[bytes, re.Pattern[bytes]]]:
         anchor = next(character for character in "=_-.%zZA/BbkK" if character in hint)
         before, _, after = map(re.escape, hint.partition(anchor))
         by_anchor.setdefault(anchor, set()).add(f"(?<={before}{re.escape(anchor)}){after}")
-    return [(a.encode(), re.compile(f"{re.escape(a)}(?:{'|'.join(rest)})".encode())) for a, rest in by_anchor.items()]
+    return [
+        (a.encode(), re.compile(f"{re.escape(a)}(?:{'|'.join(rest)})".encode()))
+        for a, rest in by_anchor.items()
+    ]
 
 
 def may_be_in(data: bytes) -> bool:
@@ -151,7 +205,9 @@ def candidates(text: str) -> list[tuple[str, re.Pattern[str]]]:
     if not may_be_in(text.encode(errors="replace")):
         return []
     present = {hint for hint in _HINTS if hint in text}
-    return [(name, _compiled(pattern)) for name, hints, pattern in _ALL if not present.isdisjoint(hints)]
+    return [
+        (name, _compiled(pattern)) for name, hints, pattern in _ALL if not present.isdisjoint(hints)
+    ]
 
 
 def secret_spans(rule: str, pattern: re.Pattern[str], text: str) -> Iterator[Span]:

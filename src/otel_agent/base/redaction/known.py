@@ -63,5 +63,7 @@ def _is_placeholder(credential: str) -> bool:
     """Such as "ollama" or "not-needed", which must not vanish from prompts."""
     if len(credential) < 8:
         return True
-    is_plain_words = credential.replace("-", "").isalpha() and not values.looks_generated(credential)
+    is_plain_words = credential.replace("-", "").isalpha() and not values.looks_generated(
+        credential
+    )
     return is_plain_words and len(credential) < 16

@@ -3,7 +3,15 @@
 import re
 from collections.abc import Callable, Iterator
 
-from otel_agent.base.redaction import assignments, escapes, fields, json_strings, kubernetes, names, positional
+from otel_agent.base.redaction import (
+    assignments,
+    escapes,
+    fields,
+    json_strings,
+    kubernetes,
+    names,
+    positional,
+)
 from otel_agent.base.redaction.matches import Match, Span, marker_for
 from otel_agent.base.redaction.names import Name
 
@@ -30,13 +38,18 @@ def find(text: str) -> list[Match]:
 
 def find_in_fields(json_text: str) -> list[Match]:
     """Find the strings of JSON that are secrets because of their field's name. It does not look inside strings."""
-    matches = [Match(start, end, MARKER) for start, end in _field_spans(json_text, _lowered(json_text))]
+    matches = [
+        Match(start, end, MARKER) for start, end in _field_spans(json_text, _lowered(json_text))
+    ]
     return matches + _numeric_passwords(json_text)
 
 
 def _numeric_passwords(json_text: str) -> list[Match]:
     """Find passwords that are numbers of JSON. Their marker needs quotes."""
-    return [Match(*field.span("number"), f'"{MARKER}"') for field in _NUMERIC_PASSWORD.finditer(json_text)]
+    return [
+        Match(*field.span("number"), f'"{MARKER}"')
+        for field in _NUMERIC_PASSWORD.finditer(json_text)
+    ]
 
 
 def _lowered(text: str) -> bytes:
@@ -66,7 +79,9 @@ def _spans(text: str, layers: int) -> list[Span]:
     return spans
 
 
-def _named_spans(text: str, lowered: bytes, read: Callable[[str, Name], Span | None]) -> Iterator[Span]:
+def _named_spans(
+    text: str, lowered: bytes, read: Callable[[str, Name], Span | None]
+) -> Iterator[Span]:
     position = 0
     for name in names.find(text, lowered):
         if name.end <= position:  # it is a part of the last secret

@@ -36,7 +36,9 @@ def word_set(words: str) -> frozenset[str]:
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
 # Also at the end of a longer word, as in PGPASSWORD or `accesstoken`.
-_JOINED_WORD = re.compile(r"(?P<qualifier>.+?)(?P<noun>password|passwd|passphrase|secret|token|key)")
+_JOINED_WORD = re.compile(
+    r"(?P<qualifier>.+?)(?P<noun>password|passwd|passphrase|secret|token|key)"
+)
 
 _PASSWORDS = word_set("password passwd passphrase requirepass storepass keypass sshpass masterauth")
 _SHORT_PASSWORDS = word_set("pass pwd pw")
@@ -73,7 +75,9 @@ _PUBLIC_KEY_QUALIFIERS = word_set("""
     public pub publishable site cache idempotency partition sort row range hash foreign object s bucket file gpg host
     routing project issue lookup dedup group lock kms
 """)
-_TOKEN_QUALIFIERS = word_set("api access refresh auth oauth bearer secret private security personal bot")
+_TOKEN_QUALIFIERS = word_set(
+    "api access refresh auth oauth bearer secret private security personal bot"
+)
 _HARMLESS_TOKEN_QUALIFIERS = word_set("""
     page paging pagination next nextpage prev previous continuation continue cursor scroll marker sync delta skip resume
     start starting end forward backward from to idempotency request change update creation
@@ -182,7 +186,16 @@ def _kind_of_noun(noun: str, qualifiers: list[str], *, is_variable: bool) -> Kin
     if noun == "token":
         return _kind_of_token(nearest, is_variable=is_variable)
     if noun == "secret":
-        if is_variable or nearest in ("client", "api", "app", "jwt", "consumer", "webhook", "signing", "shared"):
+        if is_variable or nearest in (
+            "client",
+            "api",
+            "app",
+            "jwt",
+            "consumer",
+            "webhook",
+            "signing",
+            "shared",
+        ):
             return Kind.KEY
         return Kind.AMBIGUOUS  # often the name of a secret that is kept elsewhere
     return Kind.AMBIGUOUS

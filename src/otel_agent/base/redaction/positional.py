@@ -23,7 +23,10 @@ _PASSWORD_FLAGS = [
     (re.compile(rf"\b(?:{programs}){_ARGUMENTS}\Z"), re.compile(flag))
     for programs, flag in (
         (r"mysql\w*|mariadb[\w-]*", r"-p(?=\S)"),  # after a space comes the name of the database
-        (r"(?:docker|podman|helm registry|az|oc|cf) login|mongo(?:sh|dump|restore|export|import)?", r"-p +"),
+        (
+            r"(?:docker|podman|helm registry|az|oc|cf) login|mongo(?:sh|dump|restore|export|import)?",
+            r"-p +",
+        ),
         (r"redis-cli", r"-a +"),
         (r"sqlcmd|bcp", r"-P *"),
         (r"ldap(?:search|add|modify)", r"-w +"),
@@ -32,7 +35,9 @@ _PASSWORD_FLAGS = [
 _PASSWORD_FLAGS.append((re.compile(r"\bsshpass \Z"), re.compile(r"-p *")))
 _CURL = re.compile(r"\bcurl\s(?:[^|\n]|(?<=\\)\n|(?<=\\\r)\n)*\Z")
 _IN_QUOTES = re.compile(r"""[^"'\\\n]{1,256}+(?=["'])""")
-_PGPASS_HOST = re.compile(r"""(?:^|[\s:"'+→/])(?:[\w.-]++(?<!\.py)(?<!\.js)(?<!\.ts)(?<!\.log)|\*)\Z""")
+_PGPASS_HOST = re.compile(
+    r"""(?:^|[\s:"'+→/])(?:[\w.-]++(?<!\.py)(?<!\.js)(?<!\.ts)(?<!\.log)|\*)\Z"""
+)
 _PGPASS_ENTRY = re.compile(r":[0-9*]+:(?:[A-Za-z_][\w-]{0,62}|\*):(?:[A-Za-z_][\w.@-]{0,62}|\*):")
 
 
@@ -42,7 +47,11 @@ def may_be_in(lowered: bytes) -> bool:
 
 def find(text: str, lowered: bytes) -> Iterator[Span]:
     """Yield the passwords of a text. `lowered` is the text in lower case, one byte for each character."""
-    for search, read in ((_FLAG, _after_flag), (_SQL, _after_identified_by), (_PGPASS_PORT, _in_pgpass)):
+    for search, read in (
+        (_FLAG, _after_flag),
+        (_SQL, _after_identified_by),
+        (_PGPASS_PORT, _in_pgpass),
+    ):
         position = 0
         for hint in search.finditer(lowered):
             if hint.start() < position:
@@ -89,7 +98,9 @@ def _after_user(text: str, user: re.Match[str]) -> Span | None:
 
 def _after_identified_by(text: str, hint: re.Match[bytes]) -> Span | None:
     # In prose, things are "identified by 'name'" too.
-    if not re.search(r"(?i:\b(?:create|alter) user|\bgrant) ", names.line_before(text, hint.start())):
+    if not re.search(
+        r"(?i:\b(?:create|alter) user|\bgrant) ", names.line_before(text, hint.start())
+    ):
         return None
     return quoted.secret_at(text, hint.end(), _PASSWORD, surely_opens=False)
 

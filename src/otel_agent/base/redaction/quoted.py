@@ -13,7 +13,9 @@ _CONTENTS = {
     "`": re.compile(r"[^`\s]*+"),  # with a space it is a command of the shell
 }
 # The quote that seemed to open the value closed another string, as in input("Password: ") or "?token=" + token.
-_AFTER_A_STRING = re.compile(r"""[\s,;:]|[)\]}](?!\w)|[+.%]\s|\+[\w.()]{1,40}(?:\+["']|\))|\.\w+\(|/?>|\\[nr]""")
+_AFTER_A_STRING = re.compile(
+    r"""[\s,;:]|[)\]}](?!\w)|[+.%]\s|\+[\w.()]{1,40}(?:\+["']|\))|\.\w+\(|/?>|\\[nr]"""
+)
 _END_OF_A_JSON_STRING = re.compile(r'(?<!\\)"(?:[,:] ?"|[}\]])')
 
 

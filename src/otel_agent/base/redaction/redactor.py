@@ -70,7 +70,9 @@ class Redactor:
         None if the pieces of a secret cannot all be found.
         """
         texts = [text for text in texts if text]
-        secrets = [secret for text in texts for secret in streams.secrets_of(text, self._matches(text))]
+        secrets = [
+            secret for text in texts for secret in streams.secrets_of(text, self._matches(text))
+        ]
         judged = streams.JudgedTexts(texts)
         if not secrets:
             return self._body(data, searched=streams.without_repeats(data), judged=judged)
@@ -91,7 +93,11 @@ class Redactor:
 
     def _body(self, data: bytes, *, searched: bytes, judged: streams.JudgedTexts | None) -> bytes:
         """Redact a body, with only the rules for which a quick search of `searched` finds a reason."""
-        by_form = bool(self._patterns) or forms.may_be_in(searched) or bool(self._known.candidates(searched))
+        by_form = (
+            bool(self._patterns)
+            or forms.may_be_in(searched)
+            or bool(self._known.candidates(searched))
+        )
         by_name = named.may_be_in(searched)
         if not by_form and not by_name:
             return data
@@ -108,7 +114,12 @@ class Redactor:
         return _without_named_fields(redacted) if by_name else redacted
 
     def _string(
-        self, string: re.Match[bytes], *, by_form: bool, by_name: bool, judged: streams.JudgedTexts | None
+        self,
+        string: re.Match[bytes],
+        *,
+        by_form: bool,
+        by_name: bool,
+        judged: streams.JudgedTexts | None,
     ) -> bytes:
         text = json_strings.decode(string[0])
         matches = self._form_matches(text) if by_form else []
@@ -137,7 +148,9 @@ class Redactor:
         known = self._known.candidates(text)
         if not rules and not known:
             return []
-        rules |= dict.fromkeys(("credential", re.compile(re.escape(one))) for one in known if one in text)
+        rules |= dict.fromkeys(
+            ("credential", re.compile(re.escape(one))) for one in known if one in text
+        )
         found = [
             Match(start, end, marker_for(name))
             for name, pattern in sorted(rules, key=lambda rule: rule[0] == forms.HEADER_RULE)
@@ -155,7 +168,9 @@ class Redactor:
 
 def _checked(plain: Any, parts: Iterable[object]) -> Any:
     """Without the values of headers, if one of its `parts` names a header."""
-    if not any(type(part) is str and len(part) < 40 and part.lower() in forms.HEADERS for part in parts):
+    if not any(
+        type(part) is str and len(part) < 40 and part.lower() in forms.HEADERS for part in parts
+    ):
         return plain
     redacted = _without_headers(written := json.dumps(plain, default=str, skipkeys=True).encode())
     return plain if redacted == written else json.loads(redacted)

@@ -14,7 +14,9 @@ MAX_SEARCHES = 500  # of a whole stream, which keeps the time linear
 _MIN_SEARCHED_LENGTH = 16
 
 # The fields in which streams of every protocol carry their pieces of text.
-_PIECE_FIELD = rb'"(?:content|text|delta|thinking|reasoning|reasoning_content|arguments|partial_json)": ?'
+_PIECE_FIELD = (
+    rb'"(?:content|text|delta|thinking|reasoning|reasoning_content|arguments|partial_json)": ?'
+)
 _PIECE = re.compile(_PIECE_FIELD + b"(?P<literal>" + json_strings.PATTERN.encode() + b")")
 _BEFORE_A_PIECE = re.compile(_PIECE_FIELD + rb"\Z")
 
@@ -109,5 +111,7 @@ def without_repeats(stream: bytes) -> bytes:
     start = stream.rfind(b"\n", 0, piece.start())
     if start < 0:
         return stream
-    opening = stream[start : piece.start("literal") + 1]  # no secret reaches over the newline or the quote
+    opening = stream[
+        start : piece.start("literal") + 1
+    ]  # no secret reaches over the newline or the quote
     return opening + stream.replace(opening, b'\n"')

@@ -32,7 +32,9 @@ _CHARACTER = r"""
 _WORD = re.compile(rf"{_CHARACTER}++", re.VERBOSE)
 _START_OF_NEXT_ITEM = r"; [A-Za-z_][\w ]{0,30}+ = | [&,] [A-Za-z_]\w{0,30}+ = | && | &amp;"
 _ITEM = re.compile(rf"(?: (?! {_START_OF_NEXT_ITEM} ) {_CHARACTER} )++", re.VERBOSE)
-_UP_TO_SEMICOLON = re.compile(r"""\{(?P<braced>[^}\n"]{1,128})\}(?=[;"'\s]|\Z)|(?P<plain>\w+(?: \w+){1,5})(?=;)""")
+_UP_TO_SEMICOLON = re.compile(
+    r"""\{(?P<braced>[^}\n"]{1,128})\}(?=[;"'\s]|\Z)|(?P<plain>\w+(?: \w+){1,5})(?=;)"""
+)
 _MORE_WORDS = re.compile(r"(?: [\w!@$%^&*-]+){1,9}(?=[ \t]*(?:\r?\n|\Z))")
 _END_OF_LINE = re.compile(r"""["'`]|[ \t]*(?:[\r\n]|\\[nr]|\Z)|[ \t]+[#;]""")
 _NEXT_SETTING = re.compile(r"[;& ][A-Za-z_][\w ]{0,30}=(?!=)")
@@ -221,7 +223,9 @@ def _has_code_words(value: str) -> bool:
     return not _CODE_WORDS.isdisjoint(words_of(value))
 
 
-def _is_a_setting(text: str, span: Span, name: Name, separator: str, opening: re.Match[str] | None) -> bool:
+def _is_a_setting(
+    text: str, span: Span, name: Name, separator: str, opening: re.Match[str] | None
+) -> bool:
     """Whether a word that could be a variable stands where only a file of settings or a command would put it."""
     start, end = span
     value = text[start:end]

@@ -37,7 +37,9 @@ def _wrap(original: Function) -> Function:
                 else:
                     response = await original(*args, **options)
             except Exception as error:
-                if isinstance(status := getattr(error, "status", None), int) and status >= 400:  # raise_for_status
+                if (
+                    isinstance(status := getattr(error, "status", None), int) and status >= 400
+                ):  # raise_for_status
                     started.whole(status, b"")
                 raise
         with guard:
@@ -54,12 +56,19 @@ def _wrap(original: Function) -> Function:
 
 def _begin(session: Any, url: Any, options: dict[str, Any]) -> Exchange | None:
     def body() -> object:
-        return options.get("data") if options.get("json") is None else session.json_serialize(options["json"])
+        return (
+            options.get("data")
+            if options.get("json") is None
+            else session.json_serialize(options["json"])
+        )
 
     if getattr(session, "_base_url", None) and "://" not in str(url):
         url = session._build_url(url)
     given = options.get("headers")
-    headers = {**session.headers, **(dict(given) if isinstance(given, list | tuple) or hasattr(given, "keys") else {})}  # type: ignore[arg-type]
+    headers = {
+        **session.headers,
+        **(dict(given) if isinstance(given, list | tuple) or hasattr(given, "keys") else {}),
+    }  # type: ignore[arg-type]
     return exchange.begin_at(str(url), headers, body, options.get("params"))
 
 
@@ -69,7 +78,10 @@ async def _replayed(answer: RecordedAnswer, original: Function, raise_for_status
 
     aiohttp, (ours, theirs) = sys.modules["aiohttp"], socket.socketpair()
     head = "".join(f"{name}: {value}\r\n" for name, value in answer.headers.items())
-    loop, reply = asyncio.get_running_loop(), f"HTTP/1.1 {answer.status} \r\n{head}\r\n".encode() + (answer.body or b"")
+    loop, reply = (
+        asyncio.get_running_loop(),
+        f"HTTP/1.1 {answer.status} \r\n{head}\r\n".encode() + (answer.body or b""),
+    )
 
     class Server(asyncio.Protocol):
         def connection_made(self, transport: Any) -> None:

@@ -33,7 +33,9 @@ def _wrap_sync(original: Function) -> Function:
         started.start()
         with started:
             if answer := started.recorded_answer():
-                response = _replayed("TransportResponse", answer, iter([answer.body]), lambda _: None)
+                response = _replayed(
+                    "TransportResponse", answer, iter([answer.body]), lambda _: None
+                )
             else:
                 response = original(*args, **kwargs)
         with guard:
@@ -52,7 +54,10 @@ def _wrap_async(original: Function) -> Function:
         with started:
             if answer := started.recorded_answer():
                 response = _replayed(
-                    "AsyncTransportResponse", answer, AsyncChunks([answer.body or b""]), _release_nothing
+                    "AsyncTransportResponse",
+                    answer,
+                    AsyncChunks([answer.body or b""]),
+                    _release_nothing,
                 )
             else:
                 response = await original(*args, **kwargs)
@@ -93,7 +98,10 @@ async def _tee(started: Exchange, chunks: AsyncIterator[bytes]) -> AsyncIterator
 
 
 def _replayed(kind: str, answer: RecordedAnswer, chunks: object, release: Function) -> Any:
-    response, headers = getattr(sys.modules[f"{_PACKAGE}._types"], kind), list(answer.headers.items())
+    response, headers = (
+        getattr(sys.modules[f"{_PACKAGE}._types"], kind),
+        list(answer.headers.items()),
+    )
     line = {"status": answer.status, "reason": "", "http_version": "HTTP/1.1"}
     return response(**line, headers=headers, chunks=chunks, release=release)
 

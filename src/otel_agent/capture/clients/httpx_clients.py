@@ -35,7 +35,9 @@ def _wrap_sync(original: Function) -> Function:
             given = Arguments(args, kwargs)
             started.start()
             with started:
-                response = _replayed(started, given, iter) or _outgoing(started, given).passed_to(original)
+                response = _replayed(started, given, iter) or _outgoing(started, given).passed_to(
+                    original
+                )
                 if started.takes_back_edit(response.status_code):
                     response.close()
                     response = original(*args, **kwargs)
@@ -54,7 +56,9 @@ def _wrap_async(original: Function) -> Function:
             given = Arguments(args, kwargs)
             await started.start_async()
             with started:
-                response = _replayed(started, given, AsyncChunks) or await _outgoing(started, given).passed_to(original)
+                response = _replayed(started, given, AsyncChunks) or await _outgoing(
+                    started, given
+                ).passed_to(original)
                 if started.takes_back_edit(response.status_code):
                     await response.aclose()
                     response = await original(*args, **kwargs)
@@ -85,12 +89,17 @@ def _begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exchange | None:
         if request.method != "POST" or (protocol := protocols.for_path(path)) is None:
             is_fetch = "/responses/resp_" in path and request.method in ("GET", "POST")
             return exchange.begin_fetch(url.host, url.port, path) if is_fetch else None
-        if type(protocol) is OllamaChat and type(args[0]._transport_for_url(url)).__name__ in _IN_PROCESS:
+        if (
+            type(protocol) is OllamaChat
+            and type(args[0]._transport_for_url(url)).__name__ in _IN_PROCESS
+        ):
             return None  # the application's own /api/chat, under test
         # A redirect has its bytes only in its stream. Any other stream can be read just once, and not by us.
         whole = type(request.stream).__name__ == "ByteStream"
         body = b"".join(request.stream) if whole else b""
-        sent = exchange.HttpRequest(url.host, url.port, path, url.query, request.headers.raw, body, url.scheme)
+        sent = exchange.HttpRequest(
+            url.host, url.port, path, url.query, request.headers.raw, body, url.scheme
+        )
         return exchange.begin(protocol, sent, can_edit=True)
     except Exception:
         with guard:
@@ -134,7 +143,9 @@ def _follow(started: Exchange, request: Any, response: Any, tee: type, interface
 def _tee_class(tee: type, stream: type, interface: str) -> type:
     """Each library checks streams against a base class of its own."""
     library = sys.modules[stream.__module__.partition(".")[0]]
-    base = next((base for base in stream.__mro__ if base.__name__ == interface), None) or getattr(library, interface)
+    base = next((base for base in stream.__mro__ if base.__name__ == interface), None) or getattr(
+        library, interface
+    )
     return type(tee.__name__, (tee, base), {})
 
 
@@ -195,6 +206,8 @@ class _Chunks(AsyncGenerator[bytes, None]):
         return self._chunks.athrow(*error)
 
     async def aclose(self) -> None:
-        close: Awaitable[None] | None = self._chunks.aclose() if isinstance(self._chunks, AsyncGenerator) else None
+        close: Awaitable[None] | None = (
+            self._chunks.aclose() if isinstance(self._chunks, AsyncGenerator) else None
+        )
         if close:
             await close

@@ -45,7 +45,11 @@ def _wrap(original: Function) -> Function:
 
 def _replayed(answer: RecordedAnswer, sender: Any, request: Any) -> Any:
     body = io.BytesIO(answer.body or b"")
-    raw = sys.modules["urllib3"].HTTPResponse(body, answer.headers, answer.status, preload_content=False)
+    raw = sys.modules["urllib3"].HTTPResponse(
+        body, answer.headers, answer.status, preload_content=False
+    )
     if hasattr(sender, "build_response"):
         return sender.build_response(request, raw)
-    return sys.modules["botocore.awsrequest"].AWSResponse(request.url, answer.status, answer.headers, raw)
+    return sys.modules["botocore.awsrequest"].AWSResponse(
+        request.url, answer.status, answer.headers, raw
+    )

@@ -4,6 +4,24 @@ That is where a run starts and ends, how long a tool took, whether it failed, an
 Without a hook, as in a version that lacks its target, chats and tool calls are still inferred from the traffic.
 """
 
-from . import anthropic_runner, dspy, langchain, mcp, mini_swe_agent, openai_agents, pydantic_ai, smolagents
+from . import (
+    anthropic_runner,
+    dspy,
+    langchain,
+    mcp,
+    mini_swe_agent,
+    openai_agents,
+    pydantic_ai,
+    smolagents,
+)
 
-FRAMEWORKS = (langchain, pydantic_ai, openai_agents, anthropic_runner, mcp, smolagents, mini_swe_agent, dspy)
+FRAMEWORKS = (
+    langchain,
+    pydantic_ai,
+    openai_agents,
+    anthropic_runner,
+    mcp,
+    smolagents,
+    mini_swe_agent,
+    dspy,
+)

@@ -10,7 +10,11 @@ LIBRARIES = {"anthropic": "anthropic"}
 
 
 def install() -> None:
-    hook("anthropic.lib.tools._beta_functions", "BetaFunctionTool.call BetaAsyncFunctionTool.call", _tool)
+    hook(
+        "anthropic.lib.tools._beta_functions",
+        "BetaFunctionTool.call BetaAsyncFunctionTool.call",
+        _tool,
+    )
 
 
 def _tool(recorder: Recorder, given: Arguments) -> Operation:

@@ -16,4 +16,6 @@ def install() -> None:
 
 def _tool(recorder: Recorder, given: Arguments) -> Operation | None:
     name = given.self.name
-    return None if name in ("submit", "finish") else begin_tool(recorder, name, given.keywords, "dspy")
+    return (
+        None if name in ("submit", "finish") else begin_tool(recorder, name, given.keywords, "dspy")
+    )

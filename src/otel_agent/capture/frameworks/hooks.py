@@ -17,7 +17,12 @@ def hook(module: str, targets: str, begin: Begin) -> None:
 
 
 def begin_chat(
-    recorder: Recorder, agent: object, *, is_graph: bool = False, task: object = None, resumes: Iterable[object] = ()
+    recorder: Recorder,
+    agent: object,
+    *,
+    is_graph: bool = False,
+    task: object = None,
+    resumes: Iterable[object] = (),
 ) -> Chat | None:
     """A run is a chat, unless it is a step of the user's chat or a graph's sub-graph. In a tool it is a sub-agent.
 

@@ -31,11 +31,20 @@ def _tool(recorder: Recorder, given: Arguments) -> Operation:
     def read(result: Any) -> ToolOutcome:
         if type(result).__name__ != "ToolMessage":
             return ToolOutcome(result)
-        return ToolOutcome(lenient_json.text_if_plain(result.content), failed=result.status == "error")
+        return ToolOutcome(
+            lenient_json.text_if_plain(result.content), failed=result.status == "error"
+        )
 
     tool, sent = given.self, given.get(1, "tool_input")
     if isinstance(sent, dict):
         # LangGraph adds its state and its runtime, which the model never saw.
         hidden = getattr(tool, "_injected_args_keys", ())
         sent = {key: value for key, value in sent.items() if key not in hidden}
-    return begin_tool(recorder, tool.name, sent, "langchain", call_id=given.keywords.get("tool_call_id"), read=read)
+    return begin_tool(
+        recorder,
+        tool.name,
+        sent,
+        "langchain",
+        call_id=given.keywords.get("tool_call_id"),
+        read=read,
+    )

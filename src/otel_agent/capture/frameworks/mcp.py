@@ -19,7 +19,11 @@ def install() -> None:
 def _tool(recorder: Recorder, given: Arguments) -> Operation:
     def read(result: Any) -> ToolOutcome:
         fields = result.model_dump(mode="json", by_alias=True, exclude_none=True)
-        content = lenient_json.text_if_plain(fields.get("content")) or fields.get("structuredContent") or ""
+        content = (
+            lenient_json.text_if_plain(fields.get("content"))
+            or fields.get("structuredContent")
+            or ""
+        )
         return ToolOutcome(content, failed=bool(fields.get("isError")))
 
     name, arguments = given.get(1, "name"), given.get(2, "arguments") or {}

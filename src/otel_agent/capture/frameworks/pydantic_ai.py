@@ -39,7 +39,9 @@ def _iter(original: Function) -> Function:
 class _AgentRun(contextlib.AbstractAsyncContextManager[Any]):
     def __init__(self, agent: object, run: Any, results: Any) -> None:
         self._agent, self._run = agent, run
-        self._block = wrappers.Block(lambda recorder, *_: begin_chat(recorder, agent, resumes=_answered(results)))
+        self._block = wrappers.Block(
+            lambda recorder, *_: begin_chat(recorder, agent, resumes=_answered(results))
+        )
 
     def __aenter__(self) -> Any:
         return _enter(self._agent, self._block, self._run)

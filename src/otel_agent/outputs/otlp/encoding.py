@@ -19,10 +19,14 @@ def request(spans: Sequence[ReadableSpan]) -> bytes:
     for span in spans:
         resource, scope = span.resource, span.instrumentation_scope
         if (sender := senders.get(id(resource))) is None:
-            sender = senders[id(resource)] = message.resource_spans.add(schema_url=resource.schema_url)
+            sender = senders[id(resource)] = message.resource_spans.add(
+                schema_url=resource.schema_url
+            )
             _set_attributes(sender.resource.attributes, resource.attributes)
         if (group := groups.get((id(resource), id(scope)))) is None:
-            group = groups[id(resource), id(scope)] = sender.scope_spans.add(schema_url=scope and scope.schema_url)
+            group = groups[id(resource), id(scope)] = sender.scope_spans.add(
+                schema_url=scope and scope.schema_url
+            )
             if scope:
                 group.scope.name, group.scope.version = scope.name, scope.version or ""
                 _set_attributes(group.scope.attributes, scope.attributes)
@@ -40,17 +44,28 @@ def _add_span(spans: Any, span: ReadableSpan) -> None:
         kind=span.kind.value + 1,  # OTLP keeps 0 for "unspecified"
         start_time_unix_nano=span.start_time,
         end_time_unix_nano=span.end_time,
-        status={"code": span.status.status_code.value, "message": clean(span.status.description or "")},
+        status={
+            "code": span.status.status_code.value,
+            "message": clean(span.status.description or ""),
+        },
         dropped_attributes_count=span.dropped_attributes,
         dropped_events_count=span.dropped_events,
         dropped_links_count=span.dropped_links,
     )
     _set_attributes(added.attributes, span.attributes)
     for event in span.events:
-        fields = {"time_unix_nano": event.timestamp, "dropped_attributes_count": event.dropped_attributes}
-        _set_attributes(added.events.add(name=clean(str(event.name)), **fields).attributes, event.attributes)
+        fields = {
+            "time_unix_nano": event.timestamp,
+            "dropped_attributes_count": event.dropped_attributes,
+        }
+        _set_attributes(
+            added.events.add(name=clean(str(event.name)), **fields).attributes, event.attributes
+        )
     for link in span.links:
-        fields = {"flags": _flags(link.context), "dropped_attributes_count": link.dropped_attributes}
+        fields = {
+            "flags": _flags(link.context),
+            "dropped_attributes_count": link.dropped_attributes,
+        }
         _set_attributes(added.links.add(**_ids(link.context), **fields).attributes, link.attributes)
 
 

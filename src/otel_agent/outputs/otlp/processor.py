@@ -32,7 +32,9 @@ class OtlpProcessor(SpanProcessor):
     def own_tracer(self, settings: Settings) -> Tracer:
         """For as long as the application has no provider."""
         ids = cast(IdGenerator, state.ids)
-        provider = TracerProvider(resource=_resource(settings), shutdown_on_exit=False, id_generator=ids)
+        provider = TracerProvider(
+            resource=_resource(settings), shutdown_on_exit=False, id_generator=ids
+        )
         provider.add_span_processor(self)
         return provider.get_tracer(attributes.SCOPE)
 
@@ -43,9 +45,16 @@ class OtlpProcessor(SpanProcessor):
 
     def _application_sends_it(self) -> bool:
         """Its own exporter reads the same variables, and every span would arrive twice."""
-        processors = getattr(getattr(self.provider, "_active_span_processor", None), "_span_processors", ())
-        endpoints = (getattr(getattr(p, "span_exporter", None), "_endpoint", None) for p in processors)
-        return any(isinstance(endpoint, str) and address(endpoint) == self._address for endpoint in endpoints)
+        processors = getattr(
+            getattr(self.provider, "_active_span_processor", None), "_span_processors", ()
+        )
+        endpoints = (
+            getattr(getattr(p, "span_exporter", None), "_endpoint", None) for p in processors
+        )
+        return any(
+            isinstance(endpoint, str) and address(endpoint) == self._address
+            for endpoint in endpoints
+        )
 
 
 def _size(span: ReadableSpan) -> int:
@@ -56,8 +65,13 @@ def _size(span: ReadableSpan) -> int:
 
 
 def _resource(settings: Settings) -> Resource:
-    resource = Resource.create({SERVICE_NAME: settings.service_name} if settings.service_name else None)
+    resource = Resource.create(
+        {SERVICE_NAME: settings.service_name} if settings.service_name else None
+    )
     script = Path(sys.argv[0] if sys.argv else "").stem
-    if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service") and script[:1].isalnum():
+    if (
+        str(resource.attributes[SERVICE_NAME]).startswith("unknown_service")
+        and script[:1].isalnum()
+    ):
         return resource.merge(Resource({SERVICE_NAME: script}))
     return resource

@@ -61,7 +61,9 @@ class OtlpOutput(Output):
         try:
             answer = self._send_patiently(encoding.request(spans))
         except NotSent as error:
-            if self._may_wait() or not error.may_pass:  # otherwise the queue has given up, and has said so
+            if (
+                self._may_wait() or not error.may_pass
+            ):  # otherwise the queue has given up, and has said so
                 warn_once(f"the {NAME} at {self._address} {error}")
             return False
         log.debug("sent %d spans to %s", len(spans), self._address)
@@ -69,13 +71,24 @@ class OtlpOutput(Output):
             partial = ExportTraceServiceResponse.FromString(answer).partial_success
             self.refused += (rejected := min(max(0, partial.rejected_spans), len(spans)))
             if rejected or partial.error_message:
-                what = f"rejected {rejected} of {len(spans)} spans" if rejected else "took our spans with a warning"
-                reason = Redactor(self._settings.redact).text(partial.error_message) or "it gave no reason"
-                warn_once(f"the {NAME} at {self._address} {what}: {reason}", key=(NAME, bool(rejected)))
+                what = (
+                    f"rejected {rejected} of {len(spans)} spans"
+                    if rejected
+                    else "took our spans with a warning"
+                )
+                reason = (
+                    Redactor(self._settings.redact).text(partial.error_message)
+                    or "it gave no reason"
+                )
+                warn_once(
+                    f"the {NAME} at {self._address} {what}: {reason}", key=(NAME, bool(rejected))
+                )
         return True
 
     def _send_patiently(self, body: bytes) -> bytes:
-        if self._tls_class is not ssl.SSLContext:  # gevent has patched since, and our connections no longer work
+        if (
+            self._tls_class is not ssl.SSLContext
+        ):  # gevent has patched since, and our connections no longer work
             self._tls_class, self._transport = ssl.SSLContext, None
         self._transport = self._transport or transports.connect(self._settings, _timeout())
         backoff, deadline = iter(_BACKOFF_SECONDS), time.monotonic() + _MOST_WAITING_SECONDS
@@ -84,7 +97,11 @@ class OtlpOutput(Output):
                 return self._transport.send(body)
             except NotSent as error:
                 pause = error.asked_to_wait or next(backoff, None)
-                if not (error.may_pass and pause and self._sleep(min(pause, deadline - time.monotonic()))):
+                if not (
+                    error.may_pass
+                    and pause
+                    and self._sleep(min(pause, deadline - time.monotonic()))
+                ):
                     raise
 
     def _sleep(self, seconds: float) -> bool:

@@ -25,8 +25,18 @@ from otel_agent.settings import Settings
 _HTTP_PATH = "/v1/traces"
 _GRPC_METHOD = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_PASSING_CODES = ("CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS")
-_COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {"gzip": gzip.compress, "deflate": zlib.compress}
+_PASSING_CODES = (
+    "CANCELLED",
+    "DEADLINE_EXCEEDED",
+    "ABORTED",
+    "OUT_OF_RANGE",
+    "UNAVAILABLE",
+    "DATA_LOSS",
+)
+_COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
+    "gzip": gzip.compress,
+    "deflate": zlib.compress,
+}
 _TLS_FILES = ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE")
 
 _is_sending = ContextVar("otel_agent.sending_otlp", default=False)
@@ -58,7 +68,9 @@ def address(endpoint: str) -> str:
 def protocol(chosen: Settings) -> str:
     named = option("PROTOCOL").lower()
     if named not in ("", "grpc", "http/protobuf"):
-        warn_once(f"the OTLP protocol {named!r} is not supported; using http/protobuf (the other is grpc)")
+        warn_once(
+            f"the OTLP protocol {named!r} is not supported; using http/protobuf (the other is grpc)"
+        )
     is_grpc = named == "grpc" if named else address(chosen.otlp_endpoint or "").endswith(":4317")
     return "grpc" if is_grpc else "http/protobuf"
 
@@ -76,9 +88,13 @@ def connect(chosen: Settings, timeout: float) -> "Http | Grpc":
     """Raises NotSent."""
     is_whole = chosen.sources["otlp_endpoint"] == "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
     try:
-        return (Grpc if protocol(chosen) == "grpc" else Http)(Endpoint(chosen.otlp_endpoint or "", is_whole, timeout))
+        return (Grpc if protocol(chosen) == "grpc" else Http)(
+            Endpoint(chosen.otlp_endpoint or "", is_whole, timeout)
+        )
     except OSError as error:
-        raise NotSent(f"cannot be used without its certificate or key ({error})", may_pass=False) from None
+        raise NotSent(
+            f"cannot be used without its certificate or key ({error})", may_pass=False
+        ) from None
 
 
 def _headers() -> dict[str, str]:
@@ -95,17 +111,29 @@ class Http:
         import httpx2
 
         url, compression = endpoint.url, option("COMPRESSION").lower()
-        self._url = url if endpoint.is_whole else url.rstrip("/").removesuffix(_HTTP_PATH) + _HTTP_PATH
+        self._url = (
+            url if endpoint.is_whole else url.rstrip("/").removesuffix(_HTTP_PATH) + _HTTP_PATH
+        )
         self._compress = _COMPRESSORS.get(compression)
         headers = _headers() | {"content-type": "application/x-protobuf"}
         headers |= {"content-encoding": compression} if self._compress else {}
         authority, key, certificate = map(option, _TLS_FILES)
-        authority = authority or os.environ.get("REQUESTS_CA_BUNDLE", "")  # as OpenTelemetry's own exporter does
-        is_plain = authority or "gevent" in sys.modules  # which cannot patch httpx2's own kind of context
-        tls = ssl.create_default_context(cafile=authority or None) if is_plain else httpx2.create_ssl_context()
+        authority = authority or os.environ.get(
+            "REQUESTS_CA_BUNDLE", ""
+        )  # as OpenTelemetry's own exporter does
+        is_plain = (
+            authority or "gevent" in sys.modules
+        )  # which cannot patch httpx2's own kind of context
+        tls = (
+            ssl.create_default_context(cafile=authority or None)
+            if is_plain
+            else httpx2.create_ssl_context()
+        )
         if certificate:
             tls.load_cert_chain(certificate, key or None)
-        self._client = httpx2.Client(headers=headers, timeout=endpoint.timeout, verify=tls, follow_redirects=True)
+        self._client = httpx2.Client(
+            headers=headers, timeout=endpoint.timeout, verify=tls, follow_redirects=True
+        )
         logging.getLogger("httpx2").addFilter(_is_the_programs)
 
     def send(self, body: bytes) -> bytes:
@@ -114,15 +142,26 @@ class Http:
 
         before = _is_sending.set(True)
         try:
-            response = self._client.post(self._url, content=self._compress(body) if self._compress else body)
+            response = self._client.post(
+                self._url, content=self._compress(body) if self._compress else body
+            )
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-            may_pass = isinstance(error, httpx2.TimeoutException | httpx2.NetworkError | httpx2.RemoteProtocolError)
+            may_pass = isinstance(
+                error, httpx2.TimeoutException | httpx2.NetworkError | httpx2.RemoteProtocolError
+            )
             raise NotSent(f"does not answer ({type(error).__name__})", may_pass=may_pass) from None
         finally:
             _is_sending.reset(before)
         if not response.is_success:
-            status, wait = response.status_code, _retry_after(response.headers.get("retry-after", ""))
-            raise NotSent(f"refuses our spans with {status}", may_pass=status in _PASSING_STATUSES, asked_to_wait=wait)
+            status, wait = (
+                response.status_code,
+                _retry_after(response.headers.get("retry-after", "")),
+            )
+            raise NotSent(
+                f"refuses our spans with {status}",
+                may_pass=status in _PASSING_STATUSES,
+                asked_to_wait=wait,
+            )
         return response.content
 
     def close(self) -> None:
@@ -146,13 +185,21 @@ class Grpc:
         compression = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}.get(
             option("COMPRESSION").lower()
         )
-        is_plain = scheme != "https" and (option("INSECURE").lower() or str(scheme == "http").lower()) == "true"
+        is_plain = (
+            scheme != "https"
+            and (option("INSECURE").lower() or str(scheme == "http").lower()) == "true"
+        )
         if is_plain:
             self._channel = grpc.insecure_channel(target, options, compression)
         else:
             files = (Path(path).read_bytes() if path else None for path in map(option, _TLS_FILES))
-            self._channel = grpc.secure_channel(target, grpc.ssl_channel_credentials(*files), options, compression)
-        self._export, self._metadata = self._channel.unary_unary(_GRPC_METHOD), tuple(headers.items())
+            self._channel = grpc.secure_channel(
+                target, grpc.ssl_channel_credentials(*files), options, compression
+            )
+        self._export, self._metadata = (
+            self._channel.unary_unary(_GRPC_METHOD),
+            tuple(headers.items()),
+        )
 
     def send(self, body: bytes) -> bytes:
         """Return the response's body. Raises NotSent."""
@@ -163,7 +210,9 @@ class Grpc:
         except grpc.RpcError as error:
             code, wait = error.code().name, _retry_delay(dict(error.trailing_metadata() or ()))
             may_pass = code in _PASSING_CODES or wait is not None
-            raise NotSent(f"does not take our spans ({code})", may_pass=may_pass, asked_to_wait=wait) from None
+            raise NotSent(
+                f"does not take our spans ({code})", may_pass=may_pass, asked_to_wait=wait
+            ) from None
 
     def close(self) -> None:
         self._channel.close()
@@ -174,8 +223,16 @@ def _retry_delay(metadata: dict[str, bytes]) -> float | None:
     parts = protobuf_fields.parts
     infos = [memoryview(metadata.get("google.rpc.retryinfo-bin", b""))]
     for detail in parts(metadata.get("grpc-status-details-bin", b""), 3):
-        infos += parts(detail, 2) if b"".join(parts(detail, 1)).endswith(b"/google.rpc.RetryInfo") else []
+        infos += (
+            parts(detail, 2)
+            if b"".join(parts(detail, 1)).endswith(b"/google.rpc.RetryInfo")
+            else []
+        )
     for duration in (duration for info in infos for duration in parts(info, 1)):
-        numbers = {number: value for number, value in protobuf_fields.fields(duration) if isinstance(value, int)}
+        numbers = {
+            number: value
+            for number, value in protobuf_fields.fields(duration)
+            if isinstance(value, int)
+        }
         return numbers.get(1, 0) + numbers.get(2, 0) / 1e9
     return None

@@ -24,7 +24,10 @@ def top(values: Iterable[float | None]) -> float | None:
 
 def stacked(values: Sequence[float | None]) -> list[Box]:
     sizes = [share(value, sum(filter(None, values))) for value in values]
-    return [Box(round(end - size, 2), size) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
+    return [
+        Box(round(end - size, 2), size)
+        for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)
+    ]
 
 
 def slot(index: int, count: int, least: int = _LEAST_BARS) -> Box:
@@ -59,7 +62,9 @@ def dots(values: Sequence[float | None], whole: float | None) -> list[Dot]:
     return [dot for dot in found if dot]
 
 
-def layers(total: float | None, parts: Sequence[float | None], whole: float | None) -> list[tuple[str, float]]:
+def layers(
+    total: float | None, parts: Sequence[float | None], whole: float | None
+) -> list[tuple[str, float]]:
     """The colours and heights of a stacked bar. Each is drawn over the one before, so the highest comes first."""
     heights = itertools.accumulate(part or 0 for part in parts)
     stack = [(f"series-{number}", share(height, whole)) for number, height in enumerate(heights, 1)]

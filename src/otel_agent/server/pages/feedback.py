@@ -48,14 +48,22 @@ class Feedback:
         said = given.comment.replace("\r\n", "\n").strip()
         newer = await run_in_threadpool(self._save_comment, chat_id, said, given.previous)
         if newer is None:
-            return _back_to_the_chat(request) if inputs.wants_page(request) else rendering.json({"comment": said})
+            return (
+                _back_to_the_chat(request)
+                if inputs.wants_page(request)
+                else rendering.json({"comment": said})
+            )
         if inputs.wants_page(request):
             return rendering.page(request, "conflict", 409, chat_id=chat_id, said=said, newer=newer)
-        return rendering.json({"error": "Somebody has changed this comment meanwhile.", "comment": newer}, 409)
+        return rendering.json(
+            {"error": "Somebody has changed this comment meanwhile.", "comment": newer}, 409
+        )
 
     async def score(self, request: Request) -> Response:
         return rendering.json(
-            await run_in_threadpool(self._save_score, await inputs.posted(request, _Score, "a score"), "http")
+            await run_in_threadpool(
+                self._save_score, await inputs.posted(request, _Score, "a score"), "http"
+            )
         )
 
     async def thumb(self, request: Request) -> Response:
@@ -63,37 +71,51 @@ class Feedback:
             await inputs.posted(request, _Thumb, "a thumb"),
             await run_in_threadpool(self._chat, inputs.row_id(request)),
         )
-        await run_in_threadpool(self._save_score, _Score(str(chat.trace_id), THUMBS, thumb.up), "page")
+        await run_in_threadpool(
+            self._save_score, _Score(str(chat.trace_id), THUMBS, thumb.up), "page"
+        )
         return _back_to_the_chat(request)
 
     def _chat(self, chat_id: int) -> ChatRecord:
         with snapshot_or_empty(self._path) as store:
             chat = find_chat(store, chat_id)
         if not chat.trace_id:
-            raise HTTPException(400, "This chat has no trace id, which comments and scores are stored under.")
+            raise HTTPException(
+                400, "This chat has no trace id, which comments and scores are stored under."
+            )
         return chat
 
     def _save_comment(self, chat_id: int, said: str, previous: str | None) -> str | None:
         chat = self._chat(chat_id)
         with open_database(self._path) as database:
             trace_id = str(chat.trace_id)
-            return database.write(lambda store: comments.write(store, trace_id, chat.scenario_id, said, previous))
+            return database.write(
+                lambda store: comments.write(store, trace_id, chat.scenario_id, said, previous)
+            )
 
     def _save_score(self, given: _Score, source: str) -> scores.Score:
         """Its chat may still be on its way."""
         with snapshot_or_empty(self._path) as store:
-            is_known = sessions.first_chat(store, text(given.trace_id) or "")  # RA-H's ids have another form
+            is_known = sessions.first_chat(
+                store, text(given.trace_id) or ""
+            )  # RA-H's ids have another form
         try:
             name, value, label = rules.rating(given.name, given.value)
             trace_id = given.trace_id if is_known else rules.trace_id(given.trace_id)
             if len(given.comment or "") > rules.MOST_COMMENT_CHARACTERS:
-                raise ValueError(f"its comment is over the limit of {rules.MOST_COMMENT_CHARACTERS:,} characters")
+                raise ValueError(
+                    f"its comment is over the limit of {rules.MOST_COMMENT_CHARACTERS:,} characters"
+                )
         except ValueError as error:
             raise HTTPException(400, f"The score was not stored, because {error}.") from None
-        name, label, comment = self._redactor.value([name, label, given.comment if self._keeps_text else None])
+        name, label, comment = self._redactor.value(
+            [name, label, given.comment if self._keeps_text else None]
+        )
         with open_database(self._path) as database:
             return database.write(
-                lambda store: scores.add(store, scores.Score(trace_id, name, value, label, comment, source))
+                lambda store: scores.add(
+                    store, scores.Score(trace_id, name, value, label, comment, source)
+                )
             )
 
 

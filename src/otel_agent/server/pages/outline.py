@@ -33,7 +33,9 @@ def _open_or_closed(step: Bar, chosen: str) -> Bar:
     if any(one.key == chosen for one in step.walk()):
         return replace(step, steps=_opened(step.steps, chosen))
     if step.kind == "fold":
-        return replace(step, key=next(one.key for one in step.walk() if one.kind != "fold"), steps=[])
+        return replace(
+            step, key=next(one.key for one in step.walk() if one.kind != "fold"), steps=[]
+        )
     return replace(step, steps=[])
 
 

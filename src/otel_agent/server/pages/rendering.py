@@ -21,11 +21,15 @@ from otel_agent.protocols.attachments import PLAIN_IMAGES
 from otel_agent.server import inputs
 from otel_agent.server.pages import charts, outline
 
-_zone: ContextVar[tzinfo] = ContextVar("otel_agent.zone")  # of the page that is being rendered, for its macros too
+_zone: ContextVar[tzinfo] = ContextVar(
+    "otel_agent.zone"
+)  # of the page that is being rendered, for its macros too
 View = Callable[[Request], Any]
 
 # A page drops these or obeys them, so they are spelled out.
-_INVISIBLE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_INVISIBLE = re.compile(
+    "[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 
 
 def _visible(value: Any) -> Any:
@@ -35,13 +39,17 @@ def _visible(value: Any) -> Any:
 
 
 def _pretty(value: Any) -> str:
-    return value if type(value) is str else msgspec.json.format(lenient_json.encode(value), indent=2)
+    return (
+        value if type(value) is str else msgspec.json.format(lenient_json.encode(value), indent=2)
+    )
 
 
 def _clock(ts: str, short: bool) -> str:
     """A short one leaves out this year, or else the time."""
     whole = times.clock(ts, _zone.get())
-    return (whole[5:16] if whole[:4] == str(time.gmtime().tm_year) else whole[:10]) if short else whole
+    return (
+        (whole[5:16] if whole[:4] == str(time.gmtime().tm_year) else whole[:10]) if short else whole
+    )
 
 
 @functools.cache
@@ -55,7 +63,17 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    _WORDINGS = ("dollars", "number", "duration", "excerpt", "times", "mean", "growth", "score", "size")
+    _WORDINGS = (
+        "dollars",
+        "number",
+        "duration",
+        "excerpt",
+        "times",
+        "mean",
+        "growth",
+        "score",
+        "size",
+    )
     templates.filters |= {name: getattr(words, name) for name in _WORDINGS}
     templates.filters |= {
         "counted": words.count,
@@ -63,7 +81,9 @@ def _templates() -> jinja2.Environment:
         "whole_percent": words.whole_percent,
         "pretty": _pretty,
         "clock": _clock,
-        "saving": lambda usd: f"saved {words.dollars(usd)}" if usd >= 0 else f"cost {words.dollars(-usd)} extra",
+        "saving": lambda usd: (
+            f"saved {words.dollars(usd)}" if usd >= 0 else f"cost {words.dollars(-usd)} extra"
+        ),
         "shell": shlex.quote,
         "twice": lambda values: [(value, value) for value in values],
         "segment": functools.partial(quote, safe=""),
@@ -83,9 +103,16 @@ def base(request: Request) -> str:
 
 
 def page(
-    request: Request, name: str, status: int = 200, headers: Mapping[str, str] | None = None, **values: Any
+    request: Request,
+    name: str,
+    status: int = 200,
+    headers: Mapping[str, str] | None = None,
+    **values: Any,
 ) -> Response:
-    given, root = {key: value for key, value in request.query_params.items() if value}, base(request)
+    given, root = (
+        {key: value for key, value in request.query_params.items() if value},
+        base(request),
+    )
     conditions = [one for one in request.query_params.getlist("where") if one]
 
     def link(path: str, keep: tuple[str, ...] | None = (), **changes: object) -> str:
@@ -93,9 +120,15 @@ def page(
         kept: Mapping[str, object] = (
             given if keep is None else {key: given[key] for key in (*keep, "tz") if key in given}
         )
-        kept = {**kept, "where": conditions} if conditions and (keep is None or "where" in keep) else kept
+        kept = (
+            {**kept, "where": conditions}
+            if conditions and (keep is None or "where" in keep)
+            else kept
+        )
         kept = {} if path.startswith("/static/") else kept
-        query = urlencode({key: value for key, value in {**kept, **changes}.items() if value}, doseq=True)
+        query = urlencode(
+            {key: value for key, value in {**kept, **changes}.items() if value}, doseq=True
+        )
         return f"{root}{path}?{query}" if query else root + path
 
     origin = f"http{'s' * inputs.is_over_tls(request)}://{inputs.public_host(request)}"
@@ -121,7 +154,9 @@ def as_json(view: View, request: Request) -> Response:
     return json(times.localized(view(request), inputs.zone(request)))
 
 
-def error(request: Request, status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+def error(
+    request: Request, status: int, message: str, headers: Mapping[str, str] | None = None
+) -> Response:
     if inputs.wants_page(request):
         return page(request, "error", status, headers, code=status, message=message)
     if request.scope["path"].endswith(("/v1/traces", "/v1/logs")):

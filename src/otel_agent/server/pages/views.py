@@ -113,7 +113,9 @@ class Pages:
         self._cache, self._index, self._days = FindingCache(), search.Index(path), DayCache()
         self._spending = Spending(chosen.budgets)
         is_secret = without_password(path) != path
-        place = '"${OTEL_AGENT_DB:?set it to the URL of the store}"' if is_secret else shlex.quote(path)
+        place = (
+            '"${OTEL_AGENT_DB:?set it to the URL of the store}"' if is_secret else shlex.quote(path)
+        )
         self._setup = {
             "db_literal": not is_secret and repr(path),
             "db_argument": place,
@@ -125,7 +127,9 @@ class Pages:
         first_look = inputs.wants_page(request) and "x-refresh" not in request.headers
         with snapshot_or_empty(self._path) as store:
             most_spans = _SPANS_FOR_A_FIRST_LOOK if first_look else None
-            page = chat_list.page(store, self._listing(request, store), self._cache, **paging, most_spans=most_spans)
+            page = chat_list.page(
+                store, self._listing(request, store), self._cache, **paging, most_spans=most_spans
+            )
             page.losses = losses.recent(self._path, store)
         request.state.setup = self._setup  # for the recipes of an empty store, and not for JSON
         return page
@@ -134,7 +138,9 @@ class Pages:
         order = inputs.query(request, _SessionOrder)
         with snapshot_or_empty(self._path) as store:
             among, part = self._listing(request, store, sort="time"), _part(order.page)
-            found = session_list.sessions(store, self._path, among, order.sort, part, _seconds(request) or 10)
+            found = session_list.sessions(
+                store, self._path, among, order.sort, part, _seconds(request) or 10
+            )
             return Sessions(found.sessions, found.has_more, order.page, listing.choices(store))
 
     def problems(self, request: Request) -> problems.Problems:
@@ -149,22 +155,30 @@ class Pages:
         with snapshot_or_empty(self._path) as store:
             first = chat_comparison.find(store, given.a)
             if given.b:
-                return ComparePage(chat_comparison.compare(store, first, chat_comparison.find(store, given.b)), [])
+                return ComparePage(
+                    chat_comparison.compare(store, first, chat_comparison.find(store, given.b)), []
+                )
             ids = [first.id or 0, *sessions.alike(store, first, 20)]
-            return ComparePage(None, chat_list.rows(store, ids, self._cache, _SPANS_FOR_A_FIRST_LOOK))
+            return ComparePage(
+                None, chat_list.rows(store, ids, self._cache, _SPANS_FOR_A_FIRST_LOOK)
+            )
 
     def chat(self, request: Request) -> chat_page.ChatPage:
         focus = inputs.query(request, _Focus)
         with snapshot_or_empty(self._path) as store:
             among = self._listing(request, store)
-            found = chat_page.chat_page(store, inputs.row_id(request), focus.step, focus.view, self._cache, among)
+            found = chat_page.chat_page(
+                store, inputs.row_id(request), focus.step, focus.view, self._cache, among
+            )
         if self._settings.jaeger_url and re.fullmatch("[0-9a-f]{32}", found.chat.trace_id or ""):
             found.jaeger_url = f"{self._settings.jaeger_url}/trace/{found.chat.trace_id}"
         return found
 
     def session(self, request: Request) -> session_page.SessionPage:
         with snapshot_or_empty(self._path) as store:
-            return session_page.session_page(store, request.path_params["id"], inputs.query(request, _Part).page)
+            return session_page.session_page(
+                store, request.path_params["id"], inputs.query(request, _Part).page
+            )
 
     def analytics(self, request: Request) -> analytics.Analytics:
         with snapshot_or_empty(self._path) as store:
@@ -172,7 +186,9 @@ class Pages:
                 store, inputs.period(request), self._days, inputs.query(request, analytics.Choices)
             )
             page.losses = losses.recent(self._path, store)
-            page.budgets, page.more_budgets = budgets.most_used(budgets.budget_use(store, self._spending))
+            page.budgets, page.more_budgets = budgets.most_used(
+                budgets.budget_use(store, self._spending)
+            )
         return page
 
     def logs(self, request: Request) -> Logs:
@@ -182,10 +198,14 @@ class Pages:
         found = changes.Feed(False, [], [])
         path = str(app_db) if chosen.source == "app" else self._path
         with contextlib.suppress(NoStore), snapshot(path, is_store=False) as database:
-            found = changes.feed(database, chosen.table, chosen.action, changes.LENGTH + 1, before=chosen.before)
+            found = changes.feed(
+                database, chosen.table, chosen.action, changes.LENGTH + 1, before=chosen.before
+            )
         shown = found.entries[: changes.LENGTH]
         older = shown[-1].id if len(found.entries) > len(shown) else None
-        return Logs(found.installed, found.tables, shown, chosen.source or "store", bool(app_db), older)
+        return Logs(
+            found.installed, found.tables, shown, chosen.source or "store", bool(app_db), older
+        )
 
     def runs(self, request: Request) -> Runs:
         with snapshot_or_empty(self._path) as store:
@@ -195,9 +215,17 @@ class Pages:
         given = inputs.query(request, _Baseline).baseline
         with snapshot_or_empty(self._path) as store:
             run = comparison.find(store, str(request.path_params["id"]))
-            others = [one for one in comparison.recent(store, dataset_id=run.dataset_id) if one.run_id != run.id]
-            given = given or next((str(one.run_id) for one in others if one.run_id < run.id), "none")
-            baseline = None if given == "none" else comparison.find(store, given, run.dataset_id, run.id)
+            others = [
+                one
+                for one in comparison.recent(store, dataset_id=run.dataset_id)
+                if one.run_id != run.id
+            ]
+            given = given or next(
+                (str(one.run_id) for one in others if one.run_id < run.id), "none"
+            )
+            baseline = (
+                None if given == "none" else comparison.find(store, given, run.dataset_id, run.id)
+            )
             return RunPage(comparison.compare(store, run, baseline), others)
 
     def scenario(self, request: Request) -> Response:
@@ -208,13 +236,17 @@ class Pages:
     def scenarios(self, request: Request) -> Response:
         """Of a whole session, or of what the list's filters match."""
         with snapshot_or_empty(self._path) as store:
-            if {name for name, value in request.query_params.items() if value} - {"tz", "sort"} == {"session"}:
+            if {name for name, value in request.query_params.items() if value} - {"tz", "sort"} == {
+                "session"
+            }:
                 draft = scenario_draft.of_matching(store, request.query_params["session"], ALWAYS)
             else:
                 ids = self._listing(request, store).after(None, scenario_draft.MOST_REQUESTS + 1)
                 score = request.query_params.get("score", "")
                 scored = [Condition.parse(SCORE + score)] if re.search("[=<>]", score) else []
-                is_bad = scenario_draft.asks_for_low_scores([*inputs.period(request).where, *scored])
+                is_bad = scenario_draft.asks_for_low_scores(
+                    [*inputs.period(request).where, *scored]
+                )
                 draft = scenario_draft.of_chats(store, ids[::-1], None, is_bad)
         return Response(draft.yaml, media_type="text/plain")
 
@@ -228,7 +260,9 @@ class Pages:
     def body(self, request: Request) -> Response:
         step, part = request.path_params["step"], request.path_params["part"]
         with snapshot_or_empty(self._path) as store:
-            session, _ = ChatInSession(store, chat_page.find_chat(store, inputs.row_id(request))).load()
+            session, _ = ChatInSession(
+                store, chat_page.find_chat(store, inputs.row_id(request))
+            ).load()
             calls = (call for call in session.calls if step_key(call) == step)
             body = next((call_list.bodies(session, call).parts.get(part) for call in calls), None)
         if body is None:
@@ -239,21 +273,36 @@ class Pages:
         """Only a plain image is shown. Anything else could hold a script, so it is a download."""
         step, wanted = request.path_params["step"], request.path_params["attachment"]
         with snapshot_or_empty(self._path) as store:
-            session, _ = ChatInSession(store, chat_page.find_chat(store, inputs.row_id(request))).load()
+            session, _ = ChatInSession(
+                store, chat_page.find_chat(store, inputs.row_id(request))
+            ).load()
             calls = (call for call in session.histories.of if step_key(call) == step)
-            found = (one for call in calls for some in session.histories.attachments(call) for one in some)
+            found = (
+                one
+                for call in calls
+                for some in session.histories.attachments(call)
+                for one in some
+            )
             if (one := next((one for one in found if one.data and one.id == wanted), None)) is None:
                 raise NotFound("There is no such attachment.")
         if one.media_type in PLAIN_IMAGES:
             return Response(one.data, media_type=one.media_type)
         name = wanted + (mimetypes.guess_extension(one.media_type or "") or "")
         return Response(
-            one.data, 200, {"content-disposition": f"attachment; filename={name}"}, "application/octet-stream"
+            one.data,
+            200,
+            {"content-disposition": f"attachment; filename={name}"},
+            "application/octet-stream",
         )
 
     def _listing(self, request: Request, store: Snapshot, **fixed: str) -> Listing:
         try:
-            return Listing(store, inputs.query(request, Selection, **fixed), inputs.period(request), self._index)
+            return Listing(
+                store,
+                inputs.query(request, Selection, **fixed),
+                inputs.period(request),
+                self._index,
+            )
         except ValueError as error:
             raise HTTPException(400, f"score: {error}.") from None
 

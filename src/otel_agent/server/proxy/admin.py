@@ -56,38 +56,54 @@ class Admin:
         if not self._token:
             raise HTTPException(404, "The admin API is off; set OTEL_AGENT_ADMIN_TOKEN.")
         if not has_bearer(request, self._token):
-            raise HTTPException(401, "Send the admin token, as `Authorization: Bearer TOKEN`.", CHALLENGE)
+            raise HTTPException(
+                401, "Send the admin token, as `Authorization: Bearer TOKEN`.", CHALLENGE
+            )
 
     async def _completions(self, request: Request) -> Response:
         asked, period = inputs.query(request, _Listing), inputs.period(request)
         return await self._data(
-            lambda store: proxy_usage.completions(store, asked.key_id, period, asked.limit, asked.offset)
+            lambda store: proxy_usage.completions(
+                store, asked.key_id, period, asked.limit, asked.offset
+            )
         )
 
     async def _usage(self, request: Request) -> Response:
         asked, period = inputs.query(request, _Listing), inputs.period(request)
         return await self._data(
-            lambda store: localized(proxy_usage.usage(store, asked.key_id, period, asked.bucket), period.zone)
+            lambda store: localized(
+                proxy_usage.usage(store, asked.key_id, period, asked.bucket), period.zone
+            )
         )
 
     async def _keys(self, request: Request) -> Response:
         if request.method != "POST":
             return await self._data(proxy_keys.listed)
         try:
-            name = msgspec.json.decode(await inputs.read_body(request, _MOST_BODY_BYTES) or b"{}", type=_NewKey).name
+            name = msgspec.json.decode(
+                await inputs.read_body(request, _MOST_BODY_BYTES) or b"{}", type=_NewKey
+            ).name
         except (msgspec.DecodeError, ValueError) as error:
             raise HTTPException(400, f'Expected {{"name": "..."}}: {error}.') from None
         key, secret = await self._write(lambda store: proxy_keys.issue(store, name))
-        return rendering.json(msgspec.structs.asdict(key) | {"key": secret}, 201, {"cache-control": "no-store"})
+        return rendering.json(
+            msgspec.structs.asdict(key) | {"key": secret}, 201, {"cache-control": "no-store"}
+        )
 
     async def _revoke(self, request: Request) -> Response:
-        if (key := await self._write(lambda store: proxy_keys.revoke(store, request.path_params["id"]))) is None:
+        if (
+            key := await self._write(
+                lambda store: proxy_keys.revoke(store, request.path_params["id"])
+            )
+        ) is None:
             raise HTTPException(404, "There is no such key.")
         self.keyring.revoked.add(key.id)
         return rendering.json(key)
 
     async def _data(self, read: Callable[[Snapshot], Any]) -> Response:
-        return rendering.json({"data": await self.read_latest(read)}, headers={"cache-control": "no-store"})
+        return rendering.json(
+            {"data": await self.read_latest(read)}, headers={"cache-control": "no-store"}
+        )
 
     async def read_latest(self, work: Callable[[Snapshot], T]) -> T:
         """With the calls that have just ended."""
@@ -114,7 +130,9 @@ class Admin:
         try:
             return await run_in_threadpool(work, self._db)
         except StoreError:
-            raise HTTPException(503, "The proxy cannot use its store; `otel-agent doctor` says why.") from None
+            raise HTTPException(
+                503, "The proxy cannot use its store; `otel-agent doctor` says why."
+            ) from None
 
 
 def _explain(request: Request, error: Exception) -> Response:

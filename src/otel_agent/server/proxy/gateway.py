@@ -43,7 +43,9 @@ def build(chosen: Settings, router: Router) -> ASGIApp:
                 await relay(request, send, api, None)
             else:
                 rule = "a Host of localhost and no other Origin"
-                raise HTTPException(403, f"Without issued keys, this proxy answers only requests with {rule}.")
+                raise HTTPException(
+                    403, f"Without issued keys, this proxy answers only requests with {rule}."
+                )
         except HTTPException as error:
             await _refusal(api, error)(scope, receive, send)
 

@@ -24,15 +24,23 @@ class Keyring:
 
     async def key_id(self, request: Request) -> str:
         """Of the issued key that the request has, wherever its SDK puts keys."""
-        given = [value.decode("latin-1") for name, value in request.scope["headers"] if name in KEY_HEADERS]
+        given = [
+            value.decode("latin-1")
+            for name, value in request.scope["headers"]
+            if name in KEY_HEADERS
+        ]
         given += request.query_params.getlist("key") if request.scope["query_string"] else []
-        secret = next((word for value in given for word in value.split() if word.startswith("oak_")), None)
+        secret = next(
+            (word for value in given for word in value.split() if word.startswith("oak_")), None
+        )
         hashed = proxy_keys.digest(secret or "")
         if secret and hashed not in self._good:
             self._good = await self._read()
             self._follower = self._follower or asyncio.create_task(self._follow())
         if (key_id := self._good.get(hashed)) is None or key_id in self.revoked:
-            raise HTTPException(401, "This proxy needs a key that it has issued, and not revoked.", CHALLENGE)
+            raise HTTPException(
+                401, "This proxy needs a key that it has issued, and not revoked.", CHALLENGE
+            )
         return key_id
 
     async def _follow(self) -> None:

@@ -110,7 +110,10 @@ class ResponseRoom:
             await asyncio.sleep(_POLL_SECONDS)
 
     def _is_full(self) -> bool:
-        return sum(meter.held_bytes - _FREE_RESPONSE_BYTES for meter in self._large) > _MAX_RESPONSE_BYTES
+        return (
+            sum(meter.held_bytes - _FREE_RESPONSE_BYTES for meter in self._large)
+            > _MAX_RESPONSE_BYTES
+        )
 
     def _must_store_first(self, body_bytes: int) -> bool:
         unstored_bytes = self._recorded_bytes - self._stored_bytes
@@ -149,7 +152,9 @@ class ChatTexts:
         if self._upper_bound <= _MAX_CHAT_TEXT_BYTES:
             return
         self._upper_bound = sum(self._sizes.values())
-        for chat in sorted(self._sizes, key=lambda chat: (chat.ended, self._sizes[chat]), reverse=True):
+        for chat in sorted(
+            self._sizes, key=lambda chat: (chat.ended, self._sizes[chat]), reverse=True
+        ):
             if self._upper_bound <= _MAX_CHAT_TEXT_BYTES:
                 break
             chat.shorten_texts(_SHORT_TEXT_CHARACTERS)

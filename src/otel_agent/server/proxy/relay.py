@@ -51,14 +51,20 @@ Headers = list[tuple[bytes, bytes]]
 
 
 class Relay:
-    def __init__(self, router: Router, read_store: Callable[[Callable[[Any], Any]], Awaitable[Any]]) -> None:
+    def __init__(
+        self, router: Router, read_store: Callable[[Callable[[Any], Any]], Awaitable[Any]]
+    ) -> None:
         self._read_store = read_store
         self._router, self._room = router, inputs.Room(memory.MAX_BYTES_IN_FLIGHT)
         self._responses = memory.ResponseRoom()
         self._chat_texts = memory.ChatTexts()
         self._client = httpx2.AsyncClient(
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=4),
-            cookies=http.cookiejar.CookieJar(http.cookiejar.DefaultCookiePolicy(allowed_domains=[])),
+            limits=httpx2.Limits(
+                max_connections=None, max_keepalive_connections=20, keepalive_expiry=4
+            ),
+            cookies=http.cookiejar.CookieJar(
+                http.cookiejar.DefaultCookiePolicy(allowed_domains=[])
+            ),
         )
         # A model may think for as long as its client cares to wait.
         self._extensions = {"timeout": httpx2.Timeout(None, connect=10).as_dict()}
@@ -79,18 +85,31 @@ class Relay:
                 weight = await _make_room_to_record(octohub.UPSTREAM_PATH, route.body, reserve)
             else:
                 query = request.scope["query_string"]
-                query = _KEY_IN_QUERY.sub(b"", query).lstrip(b"&") if self._router.holds_keys else query
-                route = self._router.route(api, request.scope["raw_path"].decode("latin-1"), query, body)
+                query = (
+                    _KEY_IN_QUERY.sub(b"", query).lstrip(b"&") if self._router.holds_keys else query
+                )
+                route = self._router.route(
+                    api, request.scope["raw_path"].decode("latin-1"), query, body
+                )
             proxied = call.Proxied(labels | {attr.INPUT_MODEL: route.alias}, _credential(request))
             del body  # an alias has put a copy in the route
             try:
-                await self._relay(request, send, self._outgoing(request, api, route, dropped), route, proxied, session)
+                await self._relay(
+                    request,
+                    send,
+                    self._outgoing(request, api, route, dropped),
+                    route,
+                    proxied,
+                    session,
+                )
             finally:
                 if proxied.call:
                     self._chat_texts.note(proxied.call)
                     proxied.call = None  # an idle connection keeps this context, and would keep the request with it
                 if weight > memory.HEAVY_BYTES:
-                    with contextlib.suppress(asyncio.CancelledError):  # at shutdown, which writes what is left
+                    with contextlib.suppress(
+                        asyncio.CancelledError
+                    ):  # at shutdown, which writes what is left
                         await memory.wait_for_store()
 
     async def _relay(
@@ -129,7 +148,9 @@ class Relay:
         if is_whole:  # otherwise the connection is cut, as the upstream's was
             await send({"type": "http.response.body"})
 
-    async def _exchange(self, outgoing: httpx2.Request, key: str | None, proxied: call.Proxied, send: Send) -> bool:
+    async def _exchange(
+        self, outgoing: httpx2.Request, key: str | None, proxied: call.Proxied, send: Send
+    ) -> bool:
         try:
             response = await self._client.send(outgoing, stream=True)
         except LimitExceeded as error:
@@ -140,19 +161,35 @@ class Relay:
             raise HTTPException(400, f"otel-agent: {error}") from None
         except httpx2.HTTPError as error:
             reason = type(error).__name__ if isinstance(error, httpx2.LocalProtocolError) else error
-            raise HTTPException(502, f"The upstream {outgoing.url.netloc.decode()} did not answer: {reason}") from None
+            raise HTTPException(
+                502, f"The upstream {outgoing.url.netloc.decode()} did not answer: {reason}"
+            ) from None
         try:
             headers, body = _end_to_end(response.headers.raw), None
-            if key and response.status_code in (400, 401, 403):  # it may quote the key, which is not the client's
+            if key and response.status_code in (
+                400,
+                401,
+                403,
+            ):  # it may quote the key, which is not the client's
                 refusal = await response_bodies.aread(response, _MAX_ERROR_BYTES)
                 body = refusal.data.replace(key.encode(), b"[REDACTED:credential]")
-                headers = [pair for pair in headers if pair[0] not in (b"content-length", b"content-encoding")]
-            elif response.status_code == 200 and (completion_id := proxied.labels.get(attr.COMPLETION_ID)):
+                headers = [
+                    pair
+                    for pair in headers
+                    if pair[0] not in (b"content-length", b"content-encoding")
+                ]
+            elif response.status_code == 200 and (
+                completion_id := proxied.labels.get(attr.COMPLETION_ID)
+            ):
                 body, headers = await _as_completion(response, completion_id, proxied), [_JSON]
-            if proxied.call:  # so that a client that records the call too can say that it is the same
+            if (
+                proxied.call
+            ):  # so that a client that records the call too can say that it is the same
                 headers = [pair for pair in headers if pair[0] != _CALL_HEADER]
                 headers.append((_CALL_HEADER, proxied.call.span.recorded[attr.PROXY_CALL].encode()))
-            await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
+            await send(
+                {"type": "http.response.start", "status": response.status_code, "headers": headers}
+            )
             if body is None:
                 async for chunk in response.aiter_raw():
                     await self._responses.wait()
@@ -160,20 +197,28 @@ class Relay:
             else:
                 await send({"type": "http.response.body", "body": body, "more_body": True})
         except httpx2.HTTPError:
-            warn_once(f"the upstream {outgoing.url.netloc.decode()} broke off a response, so we cut its client off too")
+            warn_once(
+                f"the upstream {outgoing.url.netloc.decode()} broke off a response, so we cut its client off too"
+            )
             return False
         finally:
             await response.aclose()
         return True
 
-    def _outgoing(self, request: Request, api: Api, route: Route, dropped: set[bytes]) -> httpx2.Request:
+    def _outgoing(
+        self, request: Request, api: Api, route: Route, dropped: set[bytes]
+    ) -> httpx2.Request:
         dropped = dropped | _ON_THE_CLIENTS_ACCOUNT if self._router.holds_keys else dropped
         headers = [pair for pair in _end_to_end(request.scope["headers"]) if pair[0] not in dropped]
         accepted = [one for one in _READABLE if one in request.headers.get("accept-encoding", "")]
         headers.append((b"accept-encoding", (", ".join(accepted) or "identity").encode()))
         if route.key:
             name = {"anthropic": b"x-api-key", "gemini": b"x-goog-api-key"}.get(api)
-            headers.append((name, route.key.encode()) if name else (b"authorization", f"Bearer {route.key}".encode()))
+            headers.append(
+                (name, route.key.encode())
+                if name
+                else (b"authorization", f"Bearer {route.key}".encode())
+            )
         options = {"headers": headers, "content": route.body, "extensions": self._extensions}
         return httpx2.Request(request.method, route.url, **options)  # type: ignore[arg-type]
 
@@ -186,7 +231,9 @@ def _credential(request: Request) -> int:
 
 def _named(request: Request, header: str) -> str:
     """A header is bytes, and clients put UTF-8 there."""
-    return unquote(request.headers.get(header, "").encode("latin-1").decode(errors="replace"))[:_MOST_NAME_CHARACTERS]
+    return unquote(request.headers.get(header, "").encode("latin-1").decode(errors="replace"))[
+        :_MOST_NAME_CHARACTERS
+    ]
 
 
 async def _body(request: Request, reserve: inputs.Reserve) -> tuple[bytes, set[bytes]]:
@@ -201,14 +248,22 @@ async def _body(request: Request, reserve: inputs.Reserve) -> tuple[bytes, set[b
     return body, dropped
 
 
-async def _as_completion(response: httpx2.Response, completion_id: str, proxied: call.Proxied) -> bytes:
+async def _as_completion(
+    response: httpx2.Response, completion_id: str, proxied: call.Proxied
+) -> bytes:
     try:
         body = await response_bodies.aread(response, octohub.MAX_ANSWER_BYTES)
     except httpx2.HTTPError as error:
-        raise HTTPException(502, f"The upstream broke off its answer: {type(error).__name__}") from None
+        raise HTTPException(
+            502, f"The upstream broke off its answer: {type(error).__name__}"
+        ) from None
     if body.is_cut:
-        raise HTTPException(502, f"The upstream's answer is over the limit of {octohub.MAX_ANSWER_BYTES >> 20} MiB.")
-    await asyncio.to_thread(bootstrap.flush, 2)  # so that it can be continued, even if the proxy is killed now
+        raise HTTPException(
+            502, f"The upstream's answer is over the limit of {octohub.MAX_ANSWER_BYTES >> 20} MiB."
+        )
+    await asyncio.to_thread(
+        bootstrap.flush, 2
+    )  # so that it can be continued, even if the proxy is killed now
     return msgspec.json.encode(octohub.answer(completion_id, body.data, proxied.call))
 
 
@@ -226,5 +281,10 @@ async def _make_room_to_record(path: str, body: bytes, reserve: inputs.Reserve) 
 
 def _end_to_end(pairs: Iterable[tuple[bytes, bytes]]) -> Headers:
     headers = [(name.lower(), value) for name, value in pairs]
-    named = {one.strip().lower() for name, value in headers if name == b"connection" for one in value.split(b",")}
+    named = {
+        one.strip().lower()
+        for name, value in headers
+        if name == b"connection"
+        for one in value.split(b",")
+    }
     return [pair for pair in headers if pair[0] not in _HOP_BY_HOP and pair[0] not in named]

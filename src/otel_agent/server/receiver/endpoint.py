@@ -39,7 +39,9 @@ class Receiver:
     async def post(self, request: Request) -> Response:
         with self.room.for_a_request() as reserve:
             body = await inputs.read_body(request, MOST_BODY_BYTES, reserve)
-            return await anyio.to_thread.run_sync(self._answer, request, body, limiter=self._one_at_a_time)
+            return await anyio.to_thread.run_sync(
+                self._answer, request, body, limiter=self._one_at_a_time
+            )
 
     def _answer(self, request: Request, body: bytes) -> Response:
         # This loads protobuf, which a server that only shows pages does without.
@@ -47,8 +49,14 @@ class Receiver:
 
         form = otlp_messages.media_type(request.headers.get("content-type", ""))
         encoding = request.headers.get("content-encoding", "").strip().lower()
-        if form not in (otlp_messages.PROTOBUF, otlp_messages.JSON) or encoding not in ("", "identity", "gzip"):
-            raise HTTPException(415, f"Send {otlp_messages.PROTOBUF} or {otlp_messages.JSON}, plain or with gzip.")
+        if form not in (otlp_messages.PROTOBUF, otlp_messages.JSON) or encoding not in (
+            "",
+            "identity",
+            "gzip",
+        ):
+            raise HTTPException(
+                415, f"Send {otlp_messages.PROTOBUF} or {otlp_messages.JSON}, plain or with gzip."
+            )
         signal: Signal = "logs" if request.scope["path"].endswith("/logs") else "traces"
         body = inputs.gunzip(body, MOST_BODY_BYTES) if encoding == "gzip" else body
         return Response(self.store(signal, form, body), media_type=form)
@@ -65,14 +73,22 @@ class Receiver:
                     redactor = Redactor(self._settings.redact).learn_environment()
                     self._ingest = Ingest(self._path, self._settings, redactor, None)
                 for batch in export.batches(body):
-                    export.rejected += (self._ingest.write if signal == "traces" else self._ingest.write_logs)(batch)
-                self._note_lost(export.dropped_events + (export.rejected if signal == "traces" else 0))
+                    export.rejected += (
+                        self._ingest.write if signal == "traces" else self._ingest.write_logs
+                    )(batch)
+                self._note_lost(
+                    export.dropped_events + (export.rejected if signal == "traces" else 0)
+                )
         except splitting.TooMuch as error:
             raise HTTPException(413, str(error)) from None
         except ValueError as error:
-            raise HTTPException(400, f"The body is not an OTLP export of {signal}: {str(error)[:300]}") from None
+            raise HTTPException(
+                400, f"The body is not an OTLP export of {signal}: {str(error)[:300]}"
+            ) from None
         except StoreError as error:
-            raise HTTPException(503, f"Cannot write the store: {error}.", {"retry-after": "2"}) from None
+            raise HTTPException(
+                503, f"Cannot write the store: {error}.", {"retry-after": "2"}
+            ) from None
         return export.success()
 
     def _note_lost(self, spans: int) -> None:

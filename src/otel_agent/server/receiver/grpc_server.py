@@ -25,7 +25,10 @@ _WORKERS = 2  # each reads one request, and the others stay unread
 _MAX_MESSAGE_BYTES = 16 << 20
 _OPTIONS = [
     ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
-    ("grpc.http2.bdp_probe", 0),  # or it would widen the window, and buffer the requests that wait for a worker
+    (
+        "grpc.http2.bdp_probe",
+        0,
+    ),  # or it would widen the window, and buffer the requests that wait for a worker
     ("grpc.so_reuseport", 0),
 ]
 _GRACE_SECONDS = 15
@@ -37,7 +40,9 @@ class _Service(grpc.GenericRpcHandler):  # type: ignore[misc]
 
     def service(self, details: Any) -> Any:
         if not self._admits(dict(details.invocation_metadata).get("authorization", "")):
-            return grpc.stream_unary_rpc_method_handler(_refuse)  # as a stream, so that its body is never read
+            return grpc.stream_unary_rpc_method_handler(
+                _refuse
+            )  # as a stream, so that its body is never read
         if signal := _SIGNALS.get(details.method):
             return grpc.unary_unary_rpc_method_handler(functools.partial(self._export, signal))
         return None
@@ -48,18 +53,24 @@ class _Service(grpc.GenericRpcHandler):  # type: ignore[misc]
                 reserve(len(body))
                 return self._receiver.store(signal, PROTOBUF, body)
         except HTTPException as error:
-            context.abort(_CODES.get(error.status_code, grpc.StatusCode.INVALID_ARGUMENT), error.detail)
+            context.abort(
+                _CODES.get(error.status_code, grpc.StatusCode.INVALID_ARGUMENT), error.detail
+            )
         return None
 
 
 def _refuse(requests: object, context: Any) -> None:
-    context.abort(grpc.StatusCode.UNAUTHENTICATED, "Send the token, as `authorization: Bearer TOKEN`.")
+    context.abort(
+        grpc.StatusCode.UNAUTHENTICATED, "Send the token, as `authorization: Bearer TOKEN`."
+    )
 
 
 @contextlib.contextmanager
 def serving(receiver: Receiver, admits: Admits, address: str) -> Iterator[int]:
     """Gives the port. Raises RuntimeError if it cannot listen there."""
-    server = grpc.server(ThreadPoolExecutor(_WORKERS), [_Service(receiver, admits)], options=_OPTIONS)
+    server = grpc.server(
+        ThreadPoolExecutor(_WORKERS), [_Service(receiver, admits)], options=_OPTIONS
+    )
     port = server.add_insecure_port(address)
     server.start()
     try:

@@ -62,11 +62,20 @@ class Export:
             for span, span_bytes in self._spans(body):
                 batch.append(span)
                 del span  # a large one must be freed before the next is parsed
-                if (size := size + span_bytes) > _BATCH_BYTES or self._values - values > _BATCH_VALUES:
+                if (
+                    size := size + span_bytes
+                ) > _BATCH_BYTES or self._values - values > _BATCH_VALUES:
                     yield batch
                     batch.clear()
                     size, values = 0, self._values
-        except (DecodeError, msgspec.DecodeError, json_format.Error, TypeError, RecursionError, OverflowError) as error:
+        except (
+            DecodeError,
+            msgspec.DecodeError,
+            json_format.Error,
+            TypeError,
+            RecursionError,
+            OverflowError,
+        ) as error:
             raise ValueError(str(error)) from None
         if batch:
             yield batch
@@ -77,7 +86,9 @@ class Export:
         if self.rejected:
             problems.append(self._reason)
         if self._cut_texts:
-            problems.append(f"in spans of over {_MAX_EMOJI_SPAN_BYTES >> 20} MiB, texts that hold an emoji were cut")
+            problems.append(
+                f"in spans of over {_MAX_EMOJI_SPAN_BYTES >> 20} MiB, texts that hold an emoji were cut"
+            )
         if self.dropped_events:
             problems.append(
                 f"a span keeps only its last {_MAX_EVENTS:,} events, so {self.dropped_events:,} were dropped"
@@ -92,10 +103,18 @@ class Export:
             return msgspec.json.encode(partly if warning else {})
         # The answer to logs has the same fields.
         partial = {"rejected_spans": self.rejected, "error_message": warning} if warning else None
-        return bytes(trace_service_pb2.ExportTraceServiceResponse(partial_success=partial).SerializeToString())  # type: ignore[arg-type]
+        return bytes(
+            trace_service_pb2.ExportTraceServiceResponse(
+                partial_success=partial
+            ).SerializeToString()
+        )  # type: ignore[arg-type]
 
     def _spans(self, body: bytes) -> Iterator[tuple[SpanData | LogRecord, int]]:
-        for sender in splitting.of_json(body, self._signal) if self._form == JSON else splitting.of_protobuf(body):
+        for sender in (
+            splitting.of_json(body, self._signal)
+            if self._form == JSON
+            else splitting.of_protobuf(body)
+        ):
             about = self._parsed(Resource, sender.resource)
             given = self._attributes(about.attributes if about else ())
             plain = {key: value for key, value in given.items() if type(value) in (str, int)}
@@ -103,9 +122,18 @@ class Export:
                 scope = self._parsed(InstrumentationScope, group.scope)
                 library = library_name(scope and scope.name)
                 for piece in group.spans:
-                    if self._signal == "logs" and (record := self._parsed(logs_pb2.LogRecord, piece)):
-                        yield self._record(record, self._event_name(piece), plain, library), len(piece)
-                    elif self._signal == "traces" and (span := self._parsed(trace_pb2.Span, piece)) and _has_ids(span):
+                    if self._signal == "logs" and (
+                        record := self._parsed(logs_pb2.LogRecord, piece)
+                    ):
+                        yield (
+                            self._record(record, self._event_name(piece), plain, library),
+                            len(piece),
+                        )
+                    elif (
+                        self._signal == "traces"
+                        and (span := self._parsed(trace_pb2.Span, piece))
+                        and _has_ids(span)
+                    ):
                         yield self._span(span, plain, library), len(piece)
                     else:
                         self.rejected += 1
@@ -137,19 +165,27 @@ class Export:
         ids = (int.from_bytes(record.trace_id[:16]), int.from_bytes(record.span_id[:8]))
         attributes = self._attributes(record.attributes)
         told_ns = epoch_ms(attributes.get("event.timestamp", "")) * 10**6
-        at = _time(record.time_unix_nano or record.observed_time_unix_nano or told_ns or time.time_ns())
+        at = _time(
+            record.time_unix_nano or record.observed_time_unix_nano or told_ns or time.time_ns()
+        )
         return LogRecord(name, *ids, at, attributes, self._value(record.body), resource, library)
 
     def _span(self, span: Any, resource: dict[str, Any], library: str) -> SpanData:
-        trace_id, span_id, parent_id = map(int.from_bytes, (span.trace_id, span.span_id, span.parent_span_id[:8]))
+        trace_id, span_id, parent_id = map(
+            int.from_bytes, (span.trace_id, span.span_id, span.parent_span_id[:8])
+        )
         start, end = _time(span.start_time_unix_nano), _time(span.end_time_unix_nano)
         earlier_cuts = self._cut_texts
         attributes = self._attributes(span.attributes)
         dropped_events = max(0, len(span.events) - _MAX_EVENTS)
         events = [self._event(event) for event in list(self._counted(span.events))[dropped_events:]]
-        if dropped_events:  # the store says so too, since most exporters ignore a warning in the answer
+        if (
+            dropped_events
+        ):  # the store says so too, since most exporters ignore a warning in the answer
             self.dropped_events += dropped_events
-            events.append(SpanEvent(_EVENTS_DROPPED, {"count": dropped_events, "limit": _MAX_EVENTS}, start))
+            events.append(
+                SpanEvent(_EVENTS_DROPPED, {"count": dropped_events, "limit": _MAX_EVENTS}, start)
+            )
         dropped_by_sender = span.dropped_attributes_count + span.dropped_events_count
         return SpanData(
             *(
@@ -169,7 +205,9 @@ class Export:
         )
 
     def _event(self, event: Any) -> SpanEvent:
-        return SpanEvent(event.name, self._attributes(event.attributes), _time(event.time_unix_nano))
+        return SpanEvent(
+            event.name, self._attributes(event.attributes), _time(event.time_unix_nano)
+        )
 
     def _counted(self, items: Any) -> Iterable[Any]:
         self._values += len(items)
@@ -190,7 +228,10 @@ class Export:
         if name == "array_value":
             return [self._value(item) for item in self._counted(value.array_value.values)]
         if name == "kvlist_value":
-            return {pair.key: self._value(pair.value) for pair in self._counted(value.kvlist_value.values)}
+            return {
+                pair.key: self._value(pair.value)
+                for pair in self._counted(value.kvlist_value.values)
+            }
         return f"<{len(value.bytes_value)} bytes>" if name == "bytes_value" else None
 
     def _shortened(self, text: str) -> str:
@@ -206,7 +247,11 @@ class Export:
 
 
 def _has_ids(span: Any) -> bool:
-    return (len(span.trace_id), len(span.span_id)) == (16, 8) and any(span.trace_id) and any(span.span_id)
+    return (
+        (len(span.trace_id), len(span.span_id)) == (16, 8)
+        and any(span.trace_id)
+        and any(span.span_id)
+    )
 
 
 def _time(ns: int) -> int:

@@ -24,7 +24,9 @@ Signal = Literal["traces", "logs"]
 
 class TooMuch(Exception):
     def __init__(self, limit: int, of_what: str) -> None:
-        super().__init__(f"The request is over the limit of {limit:,} {of_what}. Send smaller batches.")
+        super().__init__(
+            f"The request is over the limit of {limit:,} {of_what}. Send smaller batches."
+        )
 
 
 class Group(NamedTuple):
@@ -46,7 +48,9 @@ def of_protobuf(body: bytes) -> list[Sender]:
     def numbered(message: memoryview) -> dict[int, list[memoryview]]:
         found: dict[int, list[memoryview]] = {1: [], 2: []}
         for number, value in fields(message):
-            if next(seen) > 6 * MOST_SPANS:  # each span may come with a resource and a scope of its own
+            if (
+                next(seen) > 6 * MOST_SPANS
+            ):  # each span may come with a resource and a scope of its own
                 raise TooMuch(MOST_SPANS, "spans")
             if number in found and isinstance(value, memoryview):
                 found[number].append(value)
@@ -57,7 +61,9 @@ def of_protobuf(body: bytes) -> list[Sender]:
         return found[1][-1] if found[1] else None, found[2]
 
     senders = map(head_and_items, numbered(memoryview(body))[1])
-    return _counted([Sender(head, [Group(*head_and_items(one)) for one in groups]) for head, groups in senders])
+    return _counted(
+        [Sender(head, [Group(*head_and_items(one)) for one in groups]) for head, groups in senders]
+    )
 
 
 _NULL = Raw(b"null")
@@ -99,7 +105,9 @@ def of_json(body: bytes, signal: Signal) -> list[Sender]:
     senders = _items(export)
     if sum(1 + len(_items(sender)) for sender in senders) > 2 * MOST_SPANS:
         raise TooMuch(MOST_SPANS, "spans")
-    return _counted([Sender(one.resource, [Group(g.scope, _items(g)) for g in _items(one)]) for one in senders])
+    return _counted(
+        [Sender(one.resource, [Group(g.scope, _items(g)) for g in _items(one)]) for one in senders]
+    )
 
 
 def _counted(senders: list[Sender]) -> list[Sender]:
@@ -112,7 +120,10 @@ def is_light(piece: Piece, descriptor: Any = None) -> bool:
     """Whether parsing it takes little memory. `descriptor` is its type in protobuf."""
     if len(piece) <= 2 * _MOST_SPAN_FIELDS:  # since each takes two bytes or more
         return True
-    if len(piece) > MOST_SPAN_BYTES or json_text.count_values(bytes(piece)) > _MOST_SPAN_JSON_VALUES:
+    if (
+        len(piece) > MOST_SPAN_BYTES
+        or json_text.count_values(bytes(piece)) > _MOST_SPAN_JSON_VALUES
+    ):
         return False
     nested = _all_fields(memoryview(piece), descriptor) if descriptor else iter(())
     return next(itertools.islice(nested, _MOST_SPAN_FIELDS, None), None) is None

@@ -26,8 +26,12 @@ Work = Callable[[sa.Connection], T]
 # SQLite waits only briefly and we try again, since a fork has to wait for whatever SQLite is doing.
 _BUSY_SECONDS = 0.05
 _MOST_WAITING_SECONDS = 30
-_TIGHT_SECONDS = 60  # how long after a full disk the log is kept empty, so that the room goes to rows
-_TRUNCATE_LOG = "PRAGMA wal_checkpoint(TRUNCATE)"  # its first column is 1 if it was kept from finishing
+_TIGHT_SECONDS = (
+    60  # how long after a full disk the log is kept empty, so that the room goes to rows
+)
+_TRUNCATE_LOG = (
+    "PRAGMA wal_checkpoint(TRUNCATE)"  # its first column is 1 if it was kept from finishing
+)
 
 # A program that logs its own SQL did not ask for ours.
 _LOGGING_NAME = "otel_agent"
@@ -94,10 +98,16 @@ class Database(ABC):
     def _run(self, begin: str, work: Work[T]) -> T: ...
 
     def _prepare(self, connection: sa.Connection) -> None:
-        if _transaction(connection, self._begin_reading, migrations.version) < len(migrations.STEPS):
+        if _transaction(connection, self._begin_reading, migrations.version) < len(
+            migrations.STEPS
+        ):
             _transaction(connection, self._begin_writing, migrations.upgrade)
         if dead := _transaction(connection, self._begin_reading, liveness.dead_processes):
-            _transaction(connection, self._begin_writing, lambda _: liveness.mark_interrupted(connection, dead))
+            _transaction(
+                connection,
+                self._begin_writing,
+                lambda _: liveness.mark_interrupted(connection, dead),
+            )
 
     def _connect(self, engine: sa.Engine) -> sa.Connection:
         connection = engine.connect()
@@ -134,7 +144,9 @@ class _File(Database):
         return 4 if time.monotonic() < self._tight_until else 1000
 
     def erase_what_is_deleted(self) -> None:
-        self.read(lambda connection: connection.exec_driver_sql("PRAGMA secure_delete = ON").close())
+        self.read(
+            lambda connection: connection.exec_driver_sql("PRAGMA secure_delete = ON").close()
+        )
 
     def require_no_reader(self) -> None:
         def touch(connection: sa.Connection) -> None:
@@ -151,7 +163,9 @@ class _File(Database):
 
     def _truncate_log(self) -> None:
         deadline = time.monotonic() + self._patience
-        while self._run(None, lambda connection: connection.exec_driver_sql(_TRUNCATE_LOG).one()[0]):
+        while self._run(
+            None, lambda connection: connection.exec_driver_sql(_TRUNCATE_LOG).one()[0]
+        ):
             if time.monotonic() > deadline:
                 raise Busy("another program keeps a transaction open on the store")
             time.sleep(_BUSY_SECONDS)
@@ -161,7 +175,9 @@ class _File(Database):
 
         def step(connection: sa.Connection) -> bool:
             free = connection.exec_driver_sql("PRAGMA freelist_count").scalar_one()
-            for _ in range(min(free, pages)):  # the driver takes one step of it, which frees one page
+            for _ in range(
+                min(free, pages)
+            ):  # the driver takes one step of it, which frees one page
                 connection.exec_driver_sql("PRAGMA incremental_vacuum").close()
             return bool(0 < connection.exec_driver_sql("PRAGMA freelist_count").scalar_one() < free)
 
@@ -175,7 +191,10 @@ class _File(Database):
             self.empty_the_log()
 
     def empty_the_log(self) -> None:
-        with _lock, contextlib.suppress(sa.exc.OperationalError):  # as on a full disk; the rows are safe in the log
+        with (
+            _lock,
+            contextlib.suppress(sa.exc.OperationalError),
+        ):  # as on a full disk; the rows are safe in the log
             self._connected().exec_driver_sql(_TRUNCATE_LOG).close()
 
     def close(self) -> None:
@@ -194,12 +213,17 @@ class _File(Database):
                     connection = self._connected()
                     return _transaction(connection, begin, work) if begin else work(connection)
             except OSError as error:
-                raise (Full if error.errno == errno.ENOSPC else StoreError)(error.strerror or str(error)) from None
+                raise (Full if error.errno == errno.ENOSPC else StoreError)(
+                    error.strerror or str(error)
+                ) from None
             except (sa.exc.DatabaseError, sqlite3.DatabaseError) as error:
                 cause = getattr(error, "orig", error)
                 if type(cause) not in (sqlite3.OperationalError, sqlite3.DatabaseError):
                     raise
-                busy = getattr(cause, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+                busy = getattr(cause, "sqlite_errorcode", 0) & 0xFF in (
+                    sqlite3.SQLITE_BUSY,
+                    sqlite3.SQLITE_LOCKED,
+                )
                 now = time.monotonic()
                 with contextlib.suppress(OSError):
                     if written != (written := os.path.getmtime(f"{self.address}-wal")):
@@ -207,7 +231,9 @@ class _File(Database):
                 if not busy or now > min(moved + self._patience, started + _MOST_WAITING_SECONDS):
                     if not busy:
                         self.close()
-                    if isinstance(trouble := of_the_driver(error, Busy if busy else StoreError), Full):
+                    if isinstance(
+                        trouble := of_the_driver(error, Busy if busy else StoreError), Full
+                    ):
                         self._tight_until = now + _TIGHT_SECONDS
                     raise trouble from None
             time.sleep(0.005)
@@ -241,7 +267,10 @@ class _Server(Database):
 
     def __init__(self, address: str) -> None:
         super().__init__(address)
-        self._begin_writing, self._begin_reading = postgres.begin(address, "write"), postgres.begin(address, "read")
+        self._begin_writing, self._begin_reading = (
+            postgres.begin(address, "write"),
+            postgres.begin(address, "read"),
+        )
         self._begin_writing_spans = postgres.begin(address, "spans")
         self._lock = native.RLock()
         with contextlib.suppress(StoreError):  # its imports must not be left to another thread
@@ -261,7 +290,11 @@ class _Server(Database):
             while True:
                 was_open = self._connection is not None
                 try:
-                    return _transaction(self._connection or self._connect(postgres.engine(self.address)), begin, work)
+                    return _transaction(
+                        self._connection or self._connect(postgres.engine(self.address)),
+                        begin,
+                        work,
+                    )
                 except sa.exc.DBAPIError as error:
                     if postgres.is_about_the_data(error):
                         raise
@@ -306,5 +339,7 @@ def _after_fork_in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_before_fork, after_in_parent=lambda: _lock.release(), after_in_child=_after_fork_in_child
+        before=_before_fork,
+        after_in_parent=lambda: _lock.release(),
+        after_in_child=_after_fork_in_child,
     )

@@ -35,15 +35,21 @@ def shrink_a_copy(address: str, shrink: Callable[[str], None]) -> None:
                 _put_back(smaller, copy, original, path)
     except (OSError, sqlite3.Error) as error:
         where = (
-            f"it is now a link to {copy}; move that file to a lasting place" if path.is_symlink() else "it is unchanged"
+            f"it is now a link to {copy}; move that file to a lasting place"
+            if path.is_symlink()
+            else "it is unchanged"
         )
-        raise StoreError(f"the disk is full, and pruning a copy failed ({error}); {where}") from None
+        raise StoreError(
+            f"the disk is full, and pruning a copy failed ({error}); {where}"
+        ) from None
     finally:
         if not path.is_symlink():
             shutil.rmtree(copy.parent, ignore_errors=True)
 
 
-def _put_back(smaller: sqlite3.Connection, copy: Path, original: sqlite3.Connection, path: Path) -> None:
+def _put_back(
+    smaller: sqlite3.Connection, copy: Path, original: sqlite3.Connection, path: Path
+) -> None:
     draft, owner = Path(f"{path}-pruned"), path.stat()
     draft.unlink(missing_ok=True)
     draft.symlink_to(copy)  # a link takes no room, and frees the original's
@@ -65,12 +71,16 @@ def _replace(path: Path, new: Path) -> None:
 
 @contextlib.contextmanager
 def _alone(path: Path) -> Iterator[sqlite3.Connection]:
-    with contextlib.closing(sqlite3.connect(path, timeout=_LOCK_SECONDS, isolation_level=None)) as connection:
+    with contextlib.closing(
+        sqlite3.connect(path, timeout=_LOCK_SECONDS, isolation_level=None)
+    ) as connection:
         try:
             connection.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")
         except sqlite3.OperationalError as error:
             if error.sqlite_errorname.startswith("SQLITE_BUSY"):
-                raise StoreError("the disk is full; free a few megabytes, or stop the programs that use it") from None
+                raise StoreError(
+                    "the disk is full; free a few megabytes, or stop the programs that use it"
+                ) from None
             raise
         yield connection
 

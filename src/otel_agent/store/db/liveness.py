@@ -17,7 +17,9 @@ SILENCE_MS = 3_600_000
 _CLOCK_SLACK_MS = 60_000
 
 _chats = llm_chats.c
-CALL_IS_RUNNING = llm_calls.c.outcome == sa.literal_column(f"'{RUNNING}'")  # a parameter would not use the index
+CALL_IS_RUNNING = llm_calls.c.outcome == sa.literal_column(
+    f"'{RUNNING}'"
+)  # a parameter would not use the index
 
 
 @functools.cache
@@ -43,7 +45,10 @@ def _is_alive(process: str, since_ms: int) -> bool:
     try:
         found = psutil.Process(int(process.partition(":")[2]))
         # A process that is younger than the chat has merely inherited the id.
-        return found.status() != psutil.STATUS_ZOMBIE and found.create_time() * 1000 < since_ms + _CLOCK_SLACK_MS
+        return (
+            found.status() != psutil.STATUS_ZOMBIE
+            and found.create_time() * 1000 < since_ms + _CLOCK_SLACK_MS
+        )
     except psutil.AccessDenied:
         return True
     except psutil.NoSuchProcess:
@@ -53,8 +58,14 @@ def _is_alive(process: str, since_ms: int) -> bool:
 def dead_processes(connection: sa.Connection) -> list[str]:
     """Those of this machine that left chats running."""
     query = sa.select(_chats.process, sa.func.max(_chats.ts)).where(_chats.process.is_not(None))
-    others = connection.execute(query.where(_chats.process != this_process()).group_by(_chats.process)).all()
-    return [process for process, ts in others if _is_here(process) and not _is_alive(process, epoch_ms(ts))]
+    others = connection.execute(
+        query.where(_chats.process != this_process()).group_by(_chats.process)
+    ).all()
+    return [
+        process
+        for process, ts in others
+        if _is_here(process) and not _is_alive(process, epoch_ms(ts))
+    ]
 
 
 def mark_interrupted(connection: sa.Connection, processes: list[str]) -> None:
@@ -69,13 +80,24 @@ def mark_interrupted(connection: sa.Connection, processes: list[str]) -> None:
 def interrupted_chats(connection: sa.Connection) -> set[int]:
     """The ids of the rows that say `running` but will never end."""
     dead, now = set(dead_processes(connection)), time.time() * 1000
-    query = sa.select(_chats.id, _chats.process, _chats.ts, _chats.trace_id).where(_chats.process.is_not(None))
+    query = sa.select(_chats.id, _chats.process, _chats.ts, _chats.trace_id).where(
+        _chats.process.is_not(None)
+    )
     chats = connection.execute(query).all()
     elsewhere = (chat for chat in chats if not _is_here(chat.process))
-    silent = {chat.id for chat in elsewhere if _is_silent(connection, chat.ts, chat.trace_id, now - SILENCE_MS)}
+    silent = {
+        chat.id
+        for chat in elsewhere
+        if _is_silent(connection, chat.ts, chat.trace_id, now - SILENCE_MS)
+    }
     return silent | {chat.id for chat in chats if chat.process in dead}
 
 
 def _is_silent(connection: sa.Connection, ts: str, trace_id: str, since_ms: float) -> bool:
-    queries = (sa.select(sa.func.max(t.c.ts)).where(t.c.trace_id == trace_id) for t in (llm_calls, tool_calls))
-    return epoch_ms(ts) < since_ms and all(epoch_ms(connection.scalar(query) or ts) < since_ms for query in queries)
+    queries = (
+        sa.select(sa.func.max(t.c.ts)).where(t.c.trace_id == trace_id)
+        for t in (llm_calls, tool_calls)
+    )
+    return epoch_ms(ts) < since_ms and all(
+        epoch_ms(connection.scalar(query) or ts) < since_ms for query in queries
+    )

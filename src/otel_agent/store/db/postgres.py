@@ -51,9 +51,12 @@ def begin(address: str, access: Access) -> str:
     may give each transaction to another connection.
     """
     settings = [
-        (name.replace("-", "_"), re.sub(r"\\(.)", r"\1", value)) for name, value in _SETTING.findall(_options(address))
+        (name.replace("-", "_"), re.sub(r"\\(.)", r"\1", value))
+        for name, value in _SETTING.findall(_options(address))
     ]
-    made = [f"SELECT set_config({_literal(name)}, {_literal(value)}, true)" for name, value in settings]
+    made = [
+        f"SELECT set_config({_literal(name)}, {_literal(value)}, true)" for name, value in settings
+    ]
     lock = _LOCK_STORE.format("_shared" if access == "spans" else "")
     return "; ".join([_BEGIN_READING, *made] if access == "read" else [_BEGIN_WRITING, *made, lock])
 
@@ -61,11 +64,15 @@ def begin(address: str, access: Access) -> str:
 def lock(connection: sa.Connection, names: Collection[str], shared: Collection[str] = ()) -> None:
     """Until the transaction ends. All writers take them in one order, so that none waits for another in a circle."""
     if connection.dialect.name == "postgresql" and (names or shared):
-        connection.exec_driver_sql(_LOCK_EACH, ([*names, *shared], [False] * len(names) + [True] * len(shared)))
+        connection.exec_driver_sql(
+            _LOCK_EACH, ([*names, *shared], [False] * len(names) + [True] * len(shared))
+        )
 
 
 def _options(address: str) -> str:
-    return " ".join(parse_qs(address.partition("?")[2]).get("options") or [os.environ.get("PGOPTIONS", "")])
+    return " ".join(
+        parse_qs(address.partition("?")[2]).get("options") or [os.environ.get("PGOPTIONS", "")]
+    )
 
 
 def _literal(text: str) -> str:
@@ -89,7 +96,9 @@ def engine(address: str) -> sa.Engine:
 
     try:
         url = sa.make_url(address)
-        options = _SETTING.sub("", _options(address)).strip()  # some hosts find the database by the rest
+        options = _SETTING.sub(
+            "", _options(address)
+        ).strip()  # some hosts find the database by the rest
         made = sa.create_engine(
             url.set(drivername="postgresql+psycopg", query=_DEFAULTS | dict(url.query)),
             poolclass=sa.NullPool,
@@ -102,17 +111,27 @@ def engine(address: str) -> sa.Engine:
             use_native_hstore=False,
         )
     except (ValueError, sa.exc.ArgumentError):
-        raise StoreError("it is no URL like postgresql://user:password@host:5432/database") from None
+        raise StoreError(
+            "it is no URL like postgresql://user:password@host:5432/database"
+        ) from None
     importlib.import_module("encodings.idna")  # or the first connection would
-    sa.event.listen(made, "connect", lambda connection, _: connection.adapters.register_loader("numeric", Number))
+    sa.event.listen(
+        made,
+        "connect",
+        lambda connection, _: connection.adapters.register_loader("numeric", Number),
+    )
     return made
 
 
 def check(connection: sa.Connection) -> None:
     """Raises StoreError."""
-    encoding, schema = connection.exec_driver_sql("SELECT current_setting('server_encoding'), current_schema()").one()
+    encoding, schema = connection.exec_driver_sql(
+        "SELECT current_setting('server_encoding'), current_schema()"
+    ).one()
     if encoding != "UTF8":
-        raise StoreError(f"its encoding is {encoding}, which cannot hold every prompt; create one with ENCODING 'UTF8'")
+        raise StoreError(
+            f"its encoding is {encoding}, which cannot hold every prompt; create one with ENCODING 'UTF8'"
+        )
     if schema is None:
         raise StoreError("the schema in its search_path does not exist; make it with CREATE SCHEMA")
 

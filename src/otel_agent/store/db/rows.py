@@ -85,4 +85,8 @@ def latency(us: int) -> Row:
 def whole(value: object, scale: int = 1) -> int | None:
     if type(value) is str and value.isdecimal() and len(value) < 19:
         value = int(value)
-    return round(value * scale) if isinstance(value, int | float) and abs(value * scale) < 1 << 62 else None
+    return (
+        round(value * scale)
+        if isinstance(value, int | float) and abs(value * scale) < 1 << 62
+        else None
+    )

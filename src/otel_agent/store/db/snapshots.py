@@ -40,7 +40,9 @@ def snapshot_or_empty(path: str) -> Iterator[Snapshot]:
         try:
             connection = stack.enter_context(snapshot(path))
         except NoStore:
-            connection = stack.enter_context(sa.create_engine("sqlite://", poolclass=sa.NullPool).connect())
+            connection = stack.enter_context(
+                sa.create_engine("sqlite://", poolclass=sa.NullPool).connect()
+            )
             _fill_gaps(connection, 0)
         yield connection
 
@@ -48,11 +50,16 @@ def snapshot_or_empty(path: str) -> Iterator[Snapshot]:
 def describe(path: str) -> tuple[int, int]:
     """The format's version and the number of chats. Raises StoreError."""
     with snapshot(path) as connection:
-        return migrations.version(connection), connection.scalar(sa.select(sa.func.count(schema.llm_chats.c.id))) or 0
+        return migrations.version(connection), connection.scalar(
+            sa.select(sa.func.count(schema.llm_chats.c.id))
+        ) or 0
 
 
 def is_on_a_full_disk(path: Path) -> bool:
-    return shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free < _LEAST_FREE_BYTES
+    return (
+        shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free
+        < _LEAST_FREE_BYTES
+    )
 
 
 def check_every_page(path: str) -> None:
@@ -89,7 +96,9 @@ def _of_a_file(path: str, is_store: bool) -> Iterator[Snapshot]:
 @functools.lru_cache(maxsize=8)
 def _engine(path: str) -> sa.Engine:
     """It keeps compiled statements, but no connection."""
-    return sa.create_engine("sqlite://", creator=lambda: _connect(Path(path)), poolclass=sa.NullPool)
+    return sa.create_engine(
+        "sqlite://", creator=lambda: _connect(Path(path)), poolclass=sa.NullPool
+    )
 
 
 def _connect(path: Path) -> sqlite3.Connection:
@@ -98,7 +107,9 @@ def _connect(path: Path) -> sqlite3.Connection:
     uri = f"{path.absolute().as_uri()}?{'immutable=1' if frozen else 'mode=rw'}"
     connection = sqlite3.connect(uri, uri=True, timeout=_BUSY_SECONDS, isolation_level=None)
     connection.text_factory = operator.methodcaller("decode", "utf-8", "replace")
-    if is_on_a_full_disk(path) and not (os.path.exists(index := f"{path}-shm") and os.path.getsize(index) > 100):
+    if is_on_a_full_disk(path) and not (
+        os.path.exists(index := f"{path}-shm") and os.path.getsize(index) > 100
+    ):
         connection.execute(
             "PRAGMA locking_mode = EXCLUSIVE"
         )  # so that the WAL's index, which has no room, is in memory
@@ -110,15 +121,25 @@ def _fill_gaps(connection: sa.Connection, version: int) -> None:
     """Make an older format read like today's: a stand-in hides each table that lacks a column, and has NULL there."""
     if version == len(migrations.STEPS):
         return
-    present = {name: {*table.c.keys()} for name, table in migrations.tables_after(version).tables.items()}
+    present = {
+        name: {*table.c.keys()} for name, table in migrations.tables_after(version).tables.items()
+    }
     if not version:  # an empty file, or one of RA-H's of any age
         migrations.refuse_clashes(connection)
         present = migrations.present_columns(connection, schema.tables)
         if schema.llm_chats.name not in present and sa.inspect(connection).get_table_names():
-            raise StoreError("it is another program's database, with no llm_chats table; choose another file")
+            raise StoreError(
+                "it is another program's database, with no llm_chats table; choose another file"
+            )
     place = connection.scalar(sa.func.current_schema()) if is_postgres(connection) else "main"
-    lacking = [table for name, table in schema.tables.items() if {*table.c.keys()} - present.get(name, set())]
-    stand_ins = {table.name: _stand_in(table, present.get(table.name, set()), place) for table in lacking}
+    lacking = [
+        table
+        for name, table in schema.tables.items()
+        if {*table.c.keys()} - present.get(name, set())
+    ]
+    stand_ins = {
+        table.name: _stand_in(table, present.get(table.name, set()), place) for table in lacking
+    }
     if not is_postgres(connection):
         for name, query in stand_ins.items():
             connection.exec_driver_sql(f"CREATE TEMP VIEW {name} AS {query.compile(connection)}")
@@ -126,7 +147,9 @@ def _fill_gaps(connection: sa.Connection, version: int) -> None:
     # A read-only transaction cannot make a view, so each query brings the stand-ins along.
     ctes = [query.cte(name).prefix_with("NOT MATERIALIZED") for name, query in stand_ins.items()]
 
-    def with_stand_ins(_: object, query: Any, many: object, values: object, options: object) -> tuple[object, ...]:
+    def with_stand_ins(
+        _: object, query: Any, many: object, values: object, options: object
+    ) -> tuple[object, ...]:
         return query.add_cte(*ctes) if isinstance(query, sa.HasCTE) else query, many, values
 
     sa.event.listen(connection, "before_execute", with_stand_ins, retval=True)
@@ -134,7 +157,12 @@ def _fill_gaps(connection: sa.Connection, version: int) -> None:
 
 def _stand_in(table: sa.Table, present: set[str], place: str | None) -> sa.Select[Any]:
     columns: list[Any] = [
-        sa.column(c.name) if c.name in present else sa.null().cast(c.type).label(c.name) for c in table.c
+        sa.column(c.name) if c.name in present else sa.null().cast(c.type).label(c.name)
+        for c in table.c
     ]
     query = sa.select(*columns)
-    return query.select_from(sa.table(table.name, schema=place)) if present else query.where(sa.false())
+    return (
+        query.select_from(sa.table(table.name, schema=place))
+        if present
+        else query.where(sa.false())
+    )

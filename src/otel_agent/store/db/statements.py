@@ -21,14 +21,22 @@ _ROWS_AT_ONCE = 16
 
 
 @functools.lru_cache(maxsize=256)
-def _insert(table: sa.Table, dialect: sa.Dialect, keep_old: bool, rows: int) -> tuple[str, list[str]]:
+def _insert(
+    table: sa.Table, dialect: sa.Dialect, keep_old: bool, rows: int
+) -> tuple[str, list[str]]:
     names = [column.name for column in table.columns if column is not table.autoincrement_column]
-    statement = importlib.import_module(f"sqlalchemy.dialects.{dialect.name}").insert(table).inline()
+    statement = (
+        importlib.import_module(f"sqlalchemy.dialects.{dialect.name}").insert(table).inline()
+    )
     statement = statement.values([dict.fromkeys(names, 0)] * rows)
-    return str((statement.on_conflict_do_nothing() if keep_old else statement).compile(dialect=dialect)), names
+    return str(
+        (statement.on_conflict_do_nothing() if keep_old else statement).compile(dialect=dialect)
+    ), names
 
 
-def insert(connection: sa.Connection, table: sa.Table, rows: Iterable[Row], *, keep_old: bool = False) -> None:
+def insert(
+    connection: sa.Connection, table: sa.Table, rows: Iterable[Row], *, keep_old: bool = False
+) -> None:
     """Columns that a row lacks are NULL."""
     sql, names = _insert(table, connection.dialect, keep_old, 1)
     values = [tuple(map(row.get, names)) for row in rows]
@@ -36,11 +44,15 @@ def insert(connection: sa.Connection, table: sa.Table, rows: Iterable[Row], *, k
     whole = 0 if is_postgres(connection) else len(values) - len(values) % _ROWS_AT_ONCE
     for start in range(0, whole, _ROWS_AT_ONCE):
         several = tuple(itertools.chain.from_iterable(values[start : start + _ROWS_AT_ONCE]))
-        _sqlite(connection).execute(_insert(table, connection.dialect, keep_old, _ROWS_AT_ONCE)[0], several)
-    if values[whole:]:
-        (connection.exec_driver_sql if is_postgres(connection) else _sqlite(connection).executemany)(
-            sql, values[whole:]
+        _sqlite(connection).execute(
+            _insert(table, connection.dialect, keep_old, _ROWS_AT_ONCE)[0], several
         )
+    if values[whole:]:
+        (
+            connection.exec_driver_sql
+            if is_postgres(connection)
+            else _sqlite(connection).executemany
+        )(sql, values[whole:])
 
 
 insert_new = functools.partial(insert, keep_old=True)
@@ -73,17 +85,23 @@ def execute(connection: sa.Connection, sql: str) -> None:
 
 
 @functools.lru_cache(maxsize=128)
-def _for_json_values(statement: Any, column: sa.Column[Any], dialect: sa.Dialect) -> tuple[str, list[Any]]:
+def _for_json_values(
+    statement: Any, column: sa.Column[Any], dialect: sa.Dialect
+) -> tuple[str, list[Any]]:
     """The SQL, and its parameters with `...` in the place of the values."""
     items = sa.func.json_each(sa.bindparam("values", ..., sa.Text)).table_valued("value")
     compiled = statement.where(column.in_(sa.select(items))).compile(dialect=dialect)
     return str(compiled), [compiled.params[name] for name in compiled.positiontup]
 
 
-def run_for(connection: sa.Connection, statement: Any, column: sa.Column[Any], values: Sequence[str]) -> list[Any]:
+def run_for(
+    connection: sa.Connection, statement: Any, column: sa.Column[Any], values: Sequence[str]
+) -> list[Any]:
     """Run a long-lived statement on the rows whose `column` has one of these values, and return what it selects."""
     if is_postgres(connection):
-        results = (connection.execute(statement.where(column.in_(batch))) for batch in batches(values))
+        results = (
+            connection.execute(statement.where(column.in_(batch))) for batch in batches(values)
+        )
         return [row for result in results if result.returns_rows for row in result]
     sql, parameters = _for_json_values(statement, column, connection.dialect)
     parameters = [lenient_json.encode(values) if one is ... else one for one in parameters]
@@ -103,7 +121,9 @@ def in_batches(connection: sa.Connection, query: Any, values: Iterable[Any]) -> 
 
 def batches(values: Iterable[Any]) -> list[list[Any]]:
     distinct = [value for value in dict.fromkeys(values) if value is not None]
-    return [distinct[start : start + _MOST_VALUES] for start in range(0, len(distinct), _MOST_VALUES)]
+    return [
+        distinct[start : start + _MOST_VALUES] for start in range(0, len(distinct), _MOST_VALUES)
+    ]
 
 
 @functools.cache
@@ -115,8 +135,18 @@ def has_id(connection: sa.Connection, table: sa.Table, row_id: str) -> bool:
     return bool(run_for(connection, _select(table, "id"), table.c.id, [row_id]))
 
 
-def existing_spans(connection: sa.Connection, table: sa.Table, keys: Collection[Key]) -> dict[Key, tuple[int, int]]:
+def existing_spans(
+    connection: sa.Connection, table: sa.Table, keys: Collection[Key]
+) -> dict[Key, tuple[int, int]]:
     """The row id and the revision of those that are stored."""
     query = _select(table, "trace_id", "span_id", "id", "revision")
-    found = run_for(connection, query, table.c.span_id, [span_id for _, span_id in keys]) if keys else ()
-    return {(trace, span): (row_id, revision or 0) for trace, span, row_id, revision in found if (trace, span) in keys}
+    found = (
+        run_for(connection, query, table.c.span_id, [span_id for _, span_id in keys])
+        if keys
+        else ()
+    )
+    return {
+        (trace, span): (row_id, revision or 0)
+        for trace, span, row_id, revision in found
+        if (trace, span) in keys
+    }

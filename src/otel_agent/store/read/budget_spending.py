@@ -13,9 +13,12 @@ from otel_agent.store.read.filters import value_of
 
 _calls, _chats = llm_calls.c, llm_chats.c
 _WITH_CHAT = llm_calls.outerjoin(
-    llm_chats, sa.and_(_chats.span_id == _calls.chat_span_id, _chats.trace_id.concat("") == _calls.trace_id)
+    llm_chats,
+    sa.and_(_chats.span_id == _calls.chat_span_id, _chats.trace_id.concat("") == _calls.trace_id),
 )
-_IN_FLIGHT_NS = 120 * 10**9  # a call that has run for longer counts as spent, since its process may be gone
+_IN_FLIGHT_NS = (
+    120 * 10**9
+)  # a call that has run for longer counts as spent, since its process may be gone
 _RECENT_NS = 60 * 10**9
 _LEAST_RECOUNT_SECONDS = 30
 _RECOUNT_REST = 50  # times the time that the last count of the older calls took
@@ -44,11 +47,16 @@ class Spending:
         older = self._older
         if older is None or older.starts_ns != starts_ns or time.monotonic() > older.good_until:
             began, until_ns = time.monotonic(), now_ns - _RECENT_NS
-            reading = self._add_up(connection, [_calls.ts < timestamp(until_ns)], now_ns, without_recorder)
+            reading = self._add_up(
+                connection, [_calls.ts < timestamp(until_ns)], now_ns, without_recorder
+            )
             rest = max(_LEAST_RECOUNT_SECONDS, _RECOUNT_REST * (time.monotonic() - began))
             older = self._older = _Older(until_ns, starts_ns, reading, time.monotonic() + rest)
         recent = self._add_up(connection, [], now_ns, without_recorder, since_ns=older.until_ns)
-        return Reading([*older.reading.parts, *recent.parts], older.reading.unpriced_models | recent.unpriced_models)
+        return Reading(
+            [*older.reading.parts, *recent.parts],
+            older.reading.unpriced_models | recent.unpriced_models,
+        )
 
     def _add_up(
         self,
@@ -64,7 +72,9 @@ class Spending:
         used: dict[BudgetKey, Used] = {}
         for rule in self.rules:
             start_ns = rule.start_ns(now_ns)
-            query = _sums(connection, rule, now_ns).where(_calls.ts >= timestamp(max(start_ns, since_ns)), *conditions)
+            query = _sums(connection, rule, now_ns).where(
+                _calls.ts >= timestamp(max(start_ns, since_ns)), *conditions
+            )
             for value, spent, in_flight, unknown, estimated in connection.execute(query):
                 used[rule, start_ns, value] = Used(spent or 0, in_flight or 0, unknown, estimated)
         earliest_ns = max(since_ns, min(rule.start_ns(now_ns) for rule in self.rules))
@@ -74,7 +84,9 @@ class Spending:
 
 _UNPRICED_MODELS = (
     sa.select(_calls.provider, _calls.request_model, _calls.response_model)
-    .where(_calls.unpriced == 1, _calls.outcome == "completed", _calls.budget_estimate_usd.is_(None))
+    .where(
+        _calls.unpriced == 1, _calls.outcome == "completed", _calls.budget_estimate_usd.is_(None)
+    )
     .distinct()
 )
 
@@ -97,4 +109,8 @@ def _sums(connection: sa.Connection, rule: BudgetRule, now_ns: int) -> Any:
     value = value_of(connection, rule.per)
     if rule.per == "user":
         value = sa.func.coalesce(_calls.user_id, value)
-    return sa.select(sa.func.nullif(value, "").label("whose"), *sums).select_from(_WITH_CHAT).group_by("whose")
+    return (
+        sa.select(sa.func.nullif(value, "").label("whose"), *sums)
+        .select_from(_WITH_CHAT)
+        .group_by("whose")
+    )

@@ -62,11 +62,18 @@ class Occurrence(NamedTuple):
 @contextlib.contextmanager
 def opened(store: sa.Connection, address: str, rules: str) -> Iterator["CheckedChats"]:
     """Other `rules` get another file. Raises StoreError."""
-    name = hashlib.sha256(ascii((address if is_url(address) else os.path.realpath(address), rules, _TABLES)).encode())
-    path = platformdirs.user_cache_path("otel-agent") / "findings" / f"{name.hexdigest()[:24]}.sqlite"
+    name = hashlib.sha256(
+        ascii((address if is_url(address) else os.path.realpath(address), rules, _TABLES)).encode()
+    )
+    path = (
+        platformdirs.user_cache_path("otel-agent") / "findings" / f"{name.hexdigest()[:24]}.sqlite"
+    )
     try:
         cache = _connect(str(_prepared(path)))
-    except (OSError, sqlite3.DatabaseError) as error:  # as in a read-only container; then nothing is kept
+    except (
+        OSError,
+        sqlite3.DatabaseError,
+    ) as error:  # as in a read-only container; then nothing is kept
         _delete_if_damaged(path, error)
         cache = _connect(":memory:")
     try:
@@ -101,7 +108,14 @@ def _prepared(path: Path) -> Path:
 class CheckedChats:
     def __init__(self, store: sa.Connection, cache: sqlite3.Connection) -> None:
         self._store, self._cache = store, cache
-        figures = _chats["llm_calls_count", "tool_calls_count", "revision", "latency_ms", "total_tokens", "ts_extra_us"]
+        figures = _chats[
+            "llm_calls_count",
+            "tool_calls_count",
+            "revision",
+            "latency_ms",
+            "total_tokens",
+            "ts_extra_us",
+        ]
         is_running = sa.and_(_chats.process.is_not(None), status_now(store) == "running")
         mark: Any = sa.case((is_running, _chats.id + 1), else_=_chats.id)
         for column, weight in zip(figures, (10_007, 100_003, 1009, 7, 31, 211), strict=True):
@@ -111,13 +125,21 @@ class CheckedChats:
 
     def waiting(self) -> list[ChatState]:
         """The chats that are new or have changed, the latest first. What was found in deleted ones is dropped."""
-        sums = sa.select(_DAY, sa.func.count(), sa.func.sum(self._mark), sa.func.max(_chats.ts)).group_by(_DAY)
-        now = {(day, count, int(mark), str(ts)) for day, count, mark, ts in self._store.execute(sums)}
-        known = self._cache.execute("SELECT day, count(*), sum(mark), max(ts) FROM checked GROUP BY day")
+        sums = sa.select(
+            _DAY, sa.func.count(), sa.func.sum(self._mark), sa.func.max(_chats.ts)
+        ).group_by(_DAY)
+        now = {
+            (day, count, int(mark), str(ts)) for day, count, mark, ts in self._store.execute(sums)
+        }
+        known = self._cache.execute(
+            "SELECT day, count(*), sum(mark), max(ts) FROM checked GROUP BY day"
+        )
         if not (days := {row[0] for row in now ^ {*known}}):
             return []
         some = (
-            sa.or_(*(starts_with(_chats.ts, day) for day in days)) if len(days) <= _MOST_DAYS_ALONE else _DAY.in_(days)
+            sa.or_(*(starts_with(_chats.ts, day) for day in days))
+            if len(days) <= _MOST_DAYS_ALONE
+            else _DAY.in_(days)
         )
         states = self._store.execute(self._states.where(some)).all()
         query = "SELECT id, ts, mark FROM checked WHERE day = ?"
@@ -131,7 +153,9 @@ class CheckedChats:
         """All their chats, and those of them that wait. The latest come first."""
         query = self._states.where(in_sessions(llm_chats, names)).order_by(_chats.ts.desc())
         states = list(map(ChatState._make, self._store.execute(query).all()))
-        checked = {*self._for("SELECT id, ts, mark FROM checked WHERE id", [chat.id for chat in states])}
+        checked = {
+            *self._for("SELECT id, ts, mark FROM checked WHERE id", [chat.id for chat in states])
+        }
         return states, [chat for chat in states if chat[:3] not in checked]
 
     def states(self, session_id: str, only: Collection[int] | None = None) -> list[ChatState]:
@@ -141,14 +165,25 @@ class CheckedChats:
     def keep(self, chats: Collection[ChatState], found: Iterable[Occurrence]) -> None:
         with self._cache:
             self._drop([chat.id for chat in chats])
-            self._cache.executemany("INSERT INTO checked VALUES (?, ?, ?, ?)", ((c.ts[:10], *c[:3]) for c in chats))
-            self._cache.executemany("INSERT INTO found VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", found)
+            self._cache.executemany(
+                "INSERT INTO checked VALUES (?, ?, ?, ?)", ((c.ts[:10], *c[:3]) for c in chats)
+            )
+            self._cache.executemany(
+                "INSERT INTO found VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", found
+            )
 
     def found_since(self, ts: str) -> list[Occurrence]:
         """Those from then on, and the first of each cause before. The oldest comes first."""
-        earliest = ", ".join("min(ts)" if name == "ts" else name for name in Occurrence._fields)  # SQLite takes its row
+        earliest = ", ".join(
+            "min(ts)" if name == "ts" else name for name in Occurrence._fields
+        )  # SQLite takes its row
         query = f"SELECT * FROM found WHERE ts >= ?1 UNION ALL SELECT {earliest} FROM found WHERE ts < ?1"
-        return list(map(Occurrence._make, self._cache.execute(f"{query} GROUP BY kind, cause ORDER BY 2, 1", (ts,))))
+        return list(
+            map(
+                Occurrence._make,
+                self._cache.execute(f"{query} GROUP BY kind, cause ORDER BY 2, 1", (ts,)),
+            )
+        )
 
     def found_in(self, chat_ids: Collection[int]) -> list[Occurrence]:
         rows = self._for("SELECT * FROM found WHERE chat_id", chat_ids)
@@ -160,4 +195,6 @@ class CheckedChats:
             self._for("DELETE FROM found WHERE chat_id", ids)
 
     def _for(self, start: str, ids: Collection[int]) -> sqlite3.Cursor:
-        return self._cache.execute(f"{start} IN (SELECT value FROM json_each(?))", (str(list(ids)),))
+        return self._cache.execute(
+            f"{start} IN (SELECT value FROM json_each(?))", (str(list(ids)),)
+        )

@@ -15,8 +15,14 @@ from otel_agent.base.compression import zstd
 from otel_agent.store.db.schema import bodies, histories, messages
 from otel_agent.store.db.statements import among, in_batches
 
-SYSTEM, TOOLS, HISTORY = b"\x01", b"\x02", b"\x03"  # two of the last stand around the messages' separator
-WITHHELD = b"[REDACTED:streamed-secret]"  # in place of a body that a secret could not be taken out of
+SYSTEM, TOOLS, HISTORY = (
+    b"\x01",
+    b"\x02",
+    b"\x03",
+)  # two of the last stand around the messages' separator
+WITHHELD = (
+    b"[REDACTED:streamed-secret]"  # in place of a body that a secret could not be taken out of
+)
 
 _BODY = sa.select(bodies.c.zstd).where(bodies.c.id == sa.bindparam("id"))
 
@@ -39,10 +45,15 @@ def read_links(connection: sa.Connection, history_ids: Iterable[str | None]) -> 
     columns = (histories.c.id, histories.c.parent_id, histories.c.message_id)
     chain = sa.select(*columns).where(among(histories.c.id)).cte(recursive=True)
     chain = chain.union(sa.select(*columns).join(chain, histories.c.id == chain.c.parent_id))
-    return {row[0]: Link(row[1], row[2]) for row in in_batches(connection, sa.select(chain), history_ids)}
+    return {
+        row[0]: Link(row[1], row[2])
+        for row in in_batches(connection, sa.select(chain), history_ids)
+    }
 
 
-def read_pieces(connection: sa.Connection, calls: Sequence[Any]) -> tuple[dict[str, Link], dict[str, str]]:
+def read_pieces(
+    connection: sa.Connection, calls: Sequence[Any]
+) -> tuple[dict[str, Link], dict[str, str]]:
     """The links of these calls' histories, and the JSON of their messages, system prompts and tools, by id."""
     links = read_links(connection, (call.history_id for call in calls))
     ids = [part for call in calls for part in (call.system_id, call.tools_id)]
@@ -54,7 +65,11 @@ def read_pieces(connection: sa.Connection, calls: Sequence[Any]) -> tuple[dict[s
 def read_history(connection: sa.Connection, history_id: str | None) -> list[bytes]:
     chain = sa.select(histories).where(histories.c.id == history_id).cte(recursive=True)
     chain = chain.union_all(sa.select(histories).join(chain, histories.c.id == chain.c.parent_id))
-    query = sa.select(messages.c.json).join(chain, messages.c.id == chain.c.message_id).order_by(chain.c.length)
+    query = (
+        sa.select(messages.c.json)
+        .join(chain, messages.c.id == chain.c.message_id)
+        .order_by(chain.c.length)
+    )
     return [text.encode() for text in connection.scalars(query)]
 
 
@@ -63,7 +78,10 @@ class Requests:
 
     def __init__(self, connection: sa.Connection, calls: Sequence[Any]) -> None:
         self._links, self._json = read_pieces(connection, calls)
-        self._frames = {frame: read_body(connection, frame) for frame in {call.request_frame_id for call in calls}}
+        self._frames = {
+            frame: read_body(connection, frame)
+            for frame in {call.request_frame_id for call in calls}
+        }
 
     def body(self, call: Any) -> bytes:
         """Empty if its content was not stored."""

@@ -25,12 +25,16 @@ class DayCache:
     def works_on(connection: sa.Connection) -> bool:
         return sa.inspect(connection).has_table(_DAYS.name)
 
-    def rows(self, connection: sa.Connection, name: Hashable, query: Query, period: Period, also: object) -> list[Any]:
+    def rows(
+        self, connection: sa.Connection, name: Hashable, query: Query, period: Period, also: object
+    ) -> list[Any]:
         """The rows of `query` for stretches of time that together make up the period. They hold while `also` stays."""
         rows, since = [], period.since
         if len(self._kept) > _MOST_KEPT:  # each zone has its own
             self._kept = {}
-        latest = connection.execute(_DAYS.select().order_by(_DAYS.c.day.desc()).limit(_MOST_DAYS)).all()
+        latest = connection.execute(
+            _DAYS.select().order_by(_DAYS.c.day.desc()).limit(_MOST_DAYS)
+        ).all()
         for day, mark in reversed(latest):
             start, end = _edges(day)
             if not start or start < (since or "") or (period.until and end > period.until):
@@ -57,7 +61,11 @@ def rows_of(
     def run(part: Period) -> list[Any]:
         return list(map(tuple, connection.execute(query(part)).all()))
 
-    return cache.rows(connection, name, run, period, also) if cache and not period.where else run(period)
+    return (
+        cache.rows(connection, name, run, period, also)
+        if cache and not period.where
+        else run(period)
+    )
 
 
 def _edges(day: str) -> tuple[str, str]:

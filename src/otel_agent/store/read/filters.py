@@ -31,10 +31,20 @@ STORED_STATUS = sa.case(
     else_="ok",
 )
 # What chats can be grouped and filtered by, besides `attr:NAME`
-FIELDS = {field.keyword: _chats[field.column] for field in CHAT_FIELDS if field.keyword and field.kind is str}
+FIELDS = {
+    field.keyword: _chats[field.column]
+    for field in CHAT_FIELDS
+    if field.keyword and field.kind is str
+}
 FIELDS |= {"agent": _chats.helper_name, "model": _chats.model, "session": _chats.session_id}
 SCORE = "score:"
-_COMPARISONS = {"=": operator.eq, "<": operator.lt, ">": operator.gt, "<=": operator.le, ">=": operator.ge}
+_COMPARISONS = {
+    "=": operator.eq,
+    "<": operator.lt,
+    ">": operator.gt,
+    "<=": operator.le,
+    ">=": operator.ge,
+}
 
 
 class Condition(Struct, frozen=True):
@@ -45,11 +55,19 @@ class Condition(Struct, frozen=True):
     @staticmethod
     def parse(given: str) -> "Condition":
         """Raises ValueError."""
-        if not (found := re.fullmatch(r"\s*([^=<>!]*[^=<>!:\s])\s*(==?|[<>]=?)\s*(.*?)\s*", text(given) or "", re.S)):
-            raise ValueError(f'"{given[:60]}" is not NAME=VALUE, such as customer=acme, user=ann or score:thumbs=0')
+        if not (
+            found := re.fullmatch(
+                r"\s*([^=<>!]*[^=<>!:\s])\s*(==?|[<>]=?)\s*(.*?)\s*", text(given) or "", re.S
+            )
+        ):
+            raise ValueError(
+                f'"{given[:60]}" is not NAME=VALUE, such as customer=acme, user=ann or score:thumbs=0'
+            )
         name, comparison, value = found[1], found[2].replace("==", "="), found[3]
         if comparison != "=" and not (name.startswith(SCORE) and _number(value) is not None):
-            raise ValueError(f"{comparison} compares only a score with a number, as in score:helpful{comparison}0.5")
+            raise ValueError(
+                f"{comparison} compares only a score with a number, as in score:helpful{comparison}0.5"
+            )
         return Condition("user" if name in ("user_id", "user.id") else name, value, comparison)
 
     def holds(self, connection: sa.Connection) -> sa.ColumnElement[bool]:
@@ -59,7 +77,10 @@ class Condition(Struct, frozen=True):
             return status_now(connection) == self.value
         if self.name in ("tool", "failed_tool"):
             tools = tool_calls.c
-            ran = (tools.tool_name == self.value, *[tools.success == 0] * (self.name == "failed_tool"))
+            ran = (
+                tools.tool_name == self.value,
+                *[tools.success == 0] * (self.name == "failed_tool"),
+            )
             return _chats.span_id.in_(sa.select(tools.parent_span_id).where(*ran))
         if self.name == "session":
             return in_sessions(llm_chats, spellings(self.value or NO_SESSION))
@@ -68,7 +89,9 @@ class Condition(Struct, frozen=True):
             return sa.or_(column == self.value, _chats.id.in_(_also_used(self.value)))
         if self.value in ("True", "False"):  # as Python spells what JSON has in lower case
             return column.in_([self.value, self.value.lower()])
-        return column.in_(spellings(self.value)) if self.value else sa.func.coalesce(column, "") == ""
+        return (
+            column.in_(spellings(self.value)) if self.value else sa.func.coalesce(column, "") == ""
+        )
 
     def _of_scores(self) -> sa.ColumnElement[bool]:
         named = scores.c.name == self.name.removeprefix(SCORE).strip()
@@ -90,8 +113,13 @@ def _number(value: str) -> float | None:
 
 def _also_used(model: str) -> Any:
     mixed, calls = llm_chats.alias("mixed").c, llm_calls.c
-    same = (calls.chat_span_id == mixed.span_id, sa.func.coalesce(calls.response_model, calls.request_model) == model)
-    return sa.select(mixed.id).where(mixed.models_count > sa.literal_column("1"), sa.exists().where(*same))
+    same = (
+        calls.chat_span_id == mixed.span_id,
+        sa.func.coalesce(calls.response_model, calls.request_model) == model,
+    )
+    return sa.select(mixed.id).where(
+        mixed.models_count > sa.literal_column("1"), sa.exists().where(*same)
+    )
 
 
 def value_of(connection: sa.Connection, name: str) -> sa.ColumnElement[Any]:
@@ -101,15 +129,26 @@ def value_of(connection: sa.Connection, name: str) -> sa.ColumnElement[Any]:
     name, stored = name.removeprefix(ATTRIBUTE), _chats.attributes_json
     if is_postgres(connection):  # which cannot read a NUL out of JSON
         parsed = sa.func.otel_agent_json(sa.func.replace(stored, r"\u0000", r"\u2400"))
-        return sa.case((stored.is_not(None), sa.func.json_extract_path_text(parsed, sa.cast(name, sa.Text))))
+        return sa.case(
+            (stored.is_not(None), sa.func.json_extract_path_text(parsed, sa.cast(name, sa.Text)))
+        )
     each = sa.func.json_each(stored).table_valued("key", "value", "type")
-    value = sa.case((each.c.type.in_(["true", "false"]), each.c.type), else_=sa.cast(each.c.value, sa.Text))
-    return sa.case((sa.func.json_valid(stored) == 1, sa.select(value).where(each.c.key == name).scalar_subquery()))
+    value = sa.case(
+        (each.c.type.in_(["true", "false"]), each.c.type), else_=sa.cast(each.c.value, sa.Text)
+    )
+    return sa.case(
+        (
+            sa.func.json_valid(stored) == 1,
+            sa.select(value).where(each.c.key == name).scalar_subquery(),
+        )
+    )
 
 
 def status_now(connection: sa.Connection) -> sa.ColumnElement[str]:
     """A killed chat's row still says `running`."""
-    killed: Any = sa.bindparam("killed", sorted(liveness.interrupted_chats(connection)), literal_execute=True)
+    killed: Any = sa.bindparam(
+        "killed", sorted(liveness.interrupted_chats(connection)), literal_execute=True
+    )
     return sa.case((_chats.id.in_(killed), "interrupted"), else_=STORED_STATUS)
 
 
@@ -126,10 +165,18 @@ class Period(Struct, frozen=True):
 
         Grouping by these needs no database to know about zones.
         """
-        start, edges = (14, _edges(self.zone, 60)) if by == "hour" else (11, _edges(self.zone, 24 * 60))
-        marks = [f"{edge:02}" if by == "hour" else f"{edge // 60:02}:{edge % 60:02}" for edge in edges]
+        start, edges = (
+            (14, _edges(self.zone, 60)) if by == "hour" else (11, _edges(self.zone, 24 * 60))
+        )
+        marks = [
+            f"{edge:02}" if by == "hour" else f"{edge // 60:02}:{edge % 60:02}" for edge in edges
+        ]
         rest = sa.func.substr(ts, start + 1, len(marks[0]))
-        mark = sa.case(*((rest >= one, one) for one in marks[:-1]), else_=marks[-1]) if marks[1:] else marks[0]
+        mark = (
+            sa.case(*((rest >= one, one) for one in marks[:-1]), else_=marks[-1])
+            if marks[1:]
+            else marks[0]
+        )
         return sa.func.substr(ts, 1, start).concat(mark)
 
     def name_of(self, piece: str, by: str) -> str:
@@ -137,15 +184,21 @@ class Period(Struct, frozen=True):
         if (found := in_zone(piece, self.zone)) is None:
             return piece[:10]  # another writer left something that is no time
         hour = found.replace(minute=0).isoformat(timespec="minutes")
-        return hour[:10] if by == "day" else hour.replace("+00:00", "Z") if self.zone is UTC else hour
+        return (
+            hour[:10] if by == "day" else hour.replace("+00:00", "Z") if self.zone is UTC else hour
+        )
 
     def without_scenarios(self) -> "Period":
         """Tests are no traffic, unless a condition asks for them."""
-        is_asked_for = any(one.name in ("dataset_id", "scenario_id", "session") for one in self.where)
+        is_asked_for = any(
+            one.name in ("dataset_id", "scenario_id", "session") for one in self.where
+        )
         return (
             self
             if is_asked_for
-            else Period(self.since, self.until, self.zone, (*self.where, Condition("scenario_id", "")))
+            else Period(
+                self.since, self.until, self.zone, (*self.where, Condition("scenario_id", ""))
+            )
         )
 
     def before(self, now: datetime) -> "Period | None":
@@ -154,16 +207,24 @@ class Period(Struct, frozen=True):
             return None
         end = min(filter(None, (in_zone(self.until or "", self.zone), now.astimezone(self.zone))))
         if start.time() == datetime.min.time():
-            shift = timedelta(days=math.ceil((end - start) / timedelta(days=1)))  # by the clock, also when that changes
+            shift = timedelta(
+                days=math.ceil((end - start) / timedelta(days=1))
+            )  # by the clock, also when that changes
         else:
             start, end = start.astimezone(UTC), end.astimezone(UTC)
             shift = end - start
-        since, until = (timestamp(max(0, round((one - shift).timestamp() * 1000)) * 10**6) for one in (start, end))
+        since, until = (
+            timestamp(max(0, round((one - shift).timestamp() * 1000)) * 10**6)
+            for one in (start, end)
+        )
         return Period(since, until, self.zone, self.where) if since < until else None
 
     def holds(self, table: sa.Table) -> list[sa.ColumnElement[bool]]:
         """Of its times alone."""
-        return [*([table.c.ts >= self.since] if self.since else []), *([table.c.ts < self.until] if self.until else [])]
+        return [
+            *([table.c.ts >= self.since] if self.since else []),
+            *([table.c.ts < self.until] if self.until else []),
+        ]
 
     def chats(self, connection: sa.Connection) -> list[sa.ColumnElement[bool]]:
         return [*self.holds(llm_chats), *(one.holds(connection) for one in self.where)]
@@ -187,9 +248,13 @@ def in_zone(ts: str, zone: tzinfo) -> datetime | None:
 @functools.cache
 def _edges(zone: tzinfo, minutes: int) -> list[int]:
     """The minutes of a UTC day or hour at which one of the zone's has ever begun, the latest first."""
-    months = (datetime(year, month, 1, tzinfo=UTC) for year in range(2000, 2050) for month in range(1, 13))
+    months = (
+        datetime(year, month, 1, tzinfo=UTC) for year in range(2000, 2050) for month in range(1, 13)
+    )
     offsets = {month.astimezone(zone).utcoffset() or timedelta() for month in months}
-    return sorted({0, *(-offset // timedelta(minutes=1) % minutes for offset in offsets)}, reverse=True)
+    return sorted(
+        {0, *(-offset // timedelta(minutes=1) % minutes for offset in offsets)}, reverse=True
+    )
 
 
 def in_session(table: sa.Table, session_id: str) -> sa.ColumnElement[bool]:

@@ -59,7 +59,9 @@ class Billed(Record):
 if typing.TYPE_CHECKING:
     _WithChatFields = Billed
 else:
-    _WithChatFields = msgspec.defstruct("_", [(f.column, f.kind | None, None) for f in CHAT_FIELDS], bases=(Billed,))
+    _WithChatFields = msgspec.defstruct(
+        "_", [(f.column, f.kind | None, None) for f in CHAT_FIELDS], bases=(Billed,)
+    )
 
 
 class ChatRecord(_WithChatFields):
@@ -75,7 +77,9 @@ class ChatRecord(_WithChatFields):
     parent_chat_id: int | None = None
     parent_chat_span_id: str | None = None
     total_tokens: int | None = None
-    llm_calls_count: int | None = None  # None: another program wrote the row, and there are no calls
+    llm_calls_count: int | None = (
+        None  # None: another program wrote the row, and there are no calls
+    )
     calls_made: int | None = None
     unpriced_calls: int | None = None
     tool_calls_count: int | None = None
@@ -212,7 +216,9 @@ def from_rows(kind: type[R], rows: Iterable[Row]) -> list[R]:
 def _fitted(value: object, field: msgspec.structs.FieldInfo) -> Any:
     """SQLite lets a column hold anything. What is of another type is unknown."""
     types = typing.get_args(field.type) or (field.type,)
-    fitted = whole(value) if int in types else lenient_json.money(value) if float in types else value
+    fitted = (
+        whole(value) if int in types else lenient_json.money(value) if float in types else value
+    )
     return fitted if type(fitted) in types else field.default
 
 

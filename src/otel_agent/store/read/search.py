@@ -26,13 +26,19 @@ _TEXTS = "user_message assistant_message error helper_name tools_used_json scena
 _MOST_TOOL_CHARACTERS = 200_000
 _tools = tool_calls.c
 _OF_CHATS = sa.select(
-    _chats.id, _chats.span_id, _chats.trace_id, *(_chats[name].label(None) for name in _TEXTS.split())
+    _chats.id,
+    _chats.span_id,
+    _chats.trace_id,
+    *(_chats[name].label(None) for name in _TEXTS.split()),
 )
 _OF_SCORES = sa.select(scores.c.trace_id, scores.c.comment)
 _OF_TOOLS = sa.select(
     _tools.parent_span_id,
     _tools.trace_id,
-    *(sa.func.substr(_tools[name], 1, _MOST_TOOL_CHARACTERS) for name in ("args_json", "result_json", "error")),
+    *(
+        sa.func.substr(_tools[name], 1, _MOST_TOOL_CHARACTERS)
+        for name in ("args_json", "result_json", "error")
+    ),
 )
 
 _RECENT = 1000  # chats that may still change, and are always checked
@@ -45,8 +51,13 @@ _UNSPACED = "\u0900-\u1dff\u2600-\u2fff\u3040-\ud7ff\uf900-\U0010ffff"
 _WORD, _PAIR = re.compile(f"[{_SPACED}]+"), re.compile(f"(?=([{_UNSPACED}]{{1,2}}))")
 
 
-_ACCENT = re.compile("(?<=[a-z\u0435])[\u0300-\u036f]+")  # on a Latin letter, or the dots of the Russian yo
-_UPPER, _LOWER = "A-Z\u00c0-\u00de\u0391-\u03a9\u0400-\u042f", "a-z\u00df-\u00ff\u03b1-\u03c9\u0430-\u045f"
+_ACCENT = re.compile(
+    "(?<=[a-z\u0435])[\u0300-\u036f]+"
+)  # on a Latin letter, or the dots of the Russian yo
+_UPPER, _LOWER = (
+    "A-Z\u00c0-\u00de\u0391-\u03a9\u0400-\u042f",
+    "a-z\u00df-\u00ff\u03b1-\u03c9\u0430-\u045f",
+)
 _HUMP = re.compile(f"[{_UPPER}](?:(?<=[{_LOWER}0-9].)|(?<=[{_UPPER}].)(?=[{_LOWER}]))")
 _TAIL = re.compile(r"[^\W_]{1,60}")
 _ESCAPE = re.compile(r'\\(?:u([0-9a-fA-F]{4})|(["\\/])|[bfnrt])')
@@ -58,24 +69,36 @@ def texts(connection: sa.Connection, chat_ids: Sequence[int]) -> dict[int, str]:
     chats = list(in_batches(connection, _OF_CHATS.where(among(_chats.id)), chat_ids))
     commented = comments.read(connection, (chat[2] for chat in chats))
     remarks: dict[str, list[str]] = {}
-    for trace_id, remark in run_for(connection, _OF_SCORES, scores.c.trace_id, [chat[2] for chat in chats if chat[2]]):
+    for trace_id, remark in run_for(
+        connection, _OF_SCORES, scores.c.trace_id, [chat[2] for chat in chats if chat[2]]
+    ):
         remarks.setdefault(trace_id, []).append(remark)
     of_tools: dict[tuple[Any, ...], dict[Any, None]] = {}
-    for row in run_for(connection, _OF_TOOLS, _tools.parent_span_id, [chat[1] for chat in chats if chat[1]]):
+    for row in run_for(
+        connection, _OF_TOOLS, _tools.parent_span_id, [chat[1] for chat in chats if chat[1]]
+    ):
         of_tools.setdefault((row[0], row[1]), {}).update(dict.fromkeys(row[2:]))
     found = {}
     for chat in chats:
         plain = _unescaped(_ENCODED.sub(" ", _joined(of_tools.get((chat[1], chat[2]), ()))))
-        nested = _unescaped(plain) if "\\" in plain else None  # a backslash is part of a path, or of JSON in JSON
-        text = _joined([*chat[3:], commented.get(chat[2]), *remarks.get(chat[2], ()), plain, nested])
+        nested = (
+            _unescaped(plain) if "\\" in plain else None
+        )  # a backslash is part of a path, or of JSON in JSON
+        text = _joined(
+            [*chat[3:], commented.get(chat[2]), *remarks.get(chat[2], ()), plain, nested]
+        )
         # Each hump of a camelCase name starts a word too.
-        humps = {tail[0] for hump in _HUMP.finditer(text) if (tail := _TAIL.match(text, hump.start()))}
+        humps = {
+            tail[0] for hump in _HUMP.finditer(text) if (tail := _TAIL.match(text, hump.start()))
+        }
         found[chat[0]] = _folded("\n.".join([text, *humps]))
     return found
 
 
 def _unescaped(text: str) -> str:
-    return _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else escape[2] or " ", text)
+    return _ESCAPE.sub(
+        lambda escape: chr(int(escape[1], 16)) if escape[1] else escape[2] or " ", text
+    )
 
 
 def _joined(values: Iterable[Any]) -> str:
@@ -98,7 +121,11 @@ class Query:
 
     def __init__(self, text: str) -> None:
         folded = re.sub("[\u201c\u201d\u201e]", '"', _folded(text))
-        terms = [words for found in re.findall(r'"([^"]*)"|([^\s"]+)', folded) if (words := "".join(found).split())]
+        terms = [
+            words
+            for found in re.findall(r'"([^"]*)"|([^\s"]+)', folded)
+            if (words := "".join(found).split())
+        ]
         self.tokens = _tokens(" ".join(word for words in terms for word in words))
         self._patterns = [re.compile(_pattern(words)) for words in terms]
 
@@ -135,26 +162,42 @@ class Index:
         newest = connection.scalar(sa.func.max(_chats.id)) or 0
         with self._lock:
             last = sa.select(_chats.id, _chats.ts, _chats.span_id).where(_chats.id == self._last[0])
-            if self._index and connection.execute(last).first() != self._last:  # the store was replaced, or pruned
+            if (
+                self._index and connection.execute(last).first() != self._last
+            ):  # the store was replaced, or pruned
                 self._index, self._last, self._running = None, (0,), []
-            if newest - self._last[0] >= _RECENT + _AT_ONCE and not (self._builder and self._builder.is_alive()):
-                self._builder = threading.Thread(target=self._build, name="otel-agent search", daemon=True)
+            if newest - self._last[0] >= _RECENT + _AT_ONCE and not (
+                self._builder and self._builder.is_alive()
+            ):
+                self._builder = threading.Thread(
+                    target=self._build, name="otel-agent search", daemon=True
+                )
                 self._builder.start()
 
     def candidates(self, connection: sa.Connection, query: Query) -> Candidates | None:
         """None if every chat has to be checked. A comment can change at any time, so those that have one always are."""
         # A single letter starts too many words to be worth looking up.
-        expression = " ".join(f'"{token}"*' for token in query.tokens if len(token) > 1 or not token.isascii())
+        expression = " ".join(
+            f'"{token}"*' for token in query.tokens if len(token) > 1 or not token.isascii()
+        )
         with self._lock:
             if self._index is None or not expression:
                 return None
-            found = self._index.execute("SELECT rowid FROM words(?) LIMIT ?", (expression, _MOST_CANDIDATES))
+            found = self._index.execute(
+                "SELECT rowid FROM words(?) LIMIT ?", (expression, _MOST_CANDIDATES)
+            )
             ids = [row_id for (row_id,) in found]
             known = Candidates([*ids, *self._running, *self._gaps], self._last[0])
-        commented = sa.select(_chats.id).where(_chats.trace_id.in_(sa.select(eval_comments.c.trace_id)))
-        rated = sa.select(scores.c.trace_id).where(scores.c.id > self._last_score, scores.c.comment != "")
+        commented = sa.select(_chats.id).where(
+            _chats.trace_id.in_(sa.select(eval_comments.c.trace_id))
+        )
+        rated = sa.select(scores.c.trace_id).where(
+            scores.c.id > self._last_score, scores.c.comment != ""
+        )
         known.ids.extend(
-            connection.scalars(sa.union(commented, sa.select(_chats.id).where(_chats.trace_id.in_(rated))))
+            connection.scalars(
+                sa.union(commented, sa.select(_chats.id).where(_chats.trace_id.in_(rated)))
+            )
         )
         return None if len(ids) == _MOST_CANDIDATES else known
 
@@ -171,7 +214,11 @@ class Index:
         settled = sa.select(sa.func.max(_chats.id) - _RECENT).correlate(None).scalar_subquery()
         query = sa.select(_chats.id, _chats.ts, _chats.span_id, _chats.process)
         with snapshot(self._path) as connection:
-            query = query.where(_chats.id > last[0], _chats.id <= settled).order_by(_chats.id).limit(_AT_ONCE)
+            query = (
+                query.where(_chats.id > last[0], _chats.id <= settled)
+                .order_by(_chats.id)
+                .limit(_AT_ONCE)
+            )
             rows = connection.execute(query).all()
             words, last_score = [], connection.scalar(sa.func.max(scores.c.id)) or 0
             for start in range(0, len(rows), 100):  # tools' results may be large
@@ -181,7 +228,10 @@ class Index:
             if not rows or self._last is not last:
                 return False
             if self._index is None:
-                self._index, self._last_score = sqlite3.connect("", check_same_thread=False), last_score
+                self._index, self._last_score = (
+                    sqlite3.connect("", check_same_thread=False),
+                    last_score,
+                )
                 self._index.execute(
                     "CREATE VIRTUAL TABLE words USING fts5(text, content='', detail=none, columnsize=0, tokenize=ascii)"
                 )

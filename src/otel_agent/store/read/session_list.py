@@ -32,31 +32,57 @@ class SessionSummary(Struct):
     user_message: str | None  # the start of its first request
     user: str | None  # the first that it names
     users: int
-    findings: dict[str, int] | None = None  # how many requests have each kind; None until they are checked
+    findings: dict[str, int] | None = (
+        None  # how many requests have each kind; None until they are checked
+    )
 
 
-def page(connection: sa.Connection, among: Listing, sort: Sort, part: slice) -> list[SessionSummary]:
+def page(
+    connection: sa.Connection, among: Listing, sort: Sort, part: slice
+) -> list[SessionSummary]:
     """By time, the one whose last chat started latest comes first."""
     latest = sa.func.max(_chats.ts)
-    keys = {"time": latest, "chats": sa.func.count(), "duration": sa.func.coalesce(_duration_ms(connection), -1)}
+    keys = {
+        "time": latest,
+        "chats": sa.func.count(),
+        "duration": sa.func.coalesce(_duration_ms(connection), -1),
+    }
     key = keys.get(sort, sa.func.coalesce(sa.func.sum(_chats.estimated_cost_usd), -1))
     query = (
-        sa.select(_chats.session_id).group_by(_chats.session_id).order_by(key.desc(), latest.desc(), _chats.session_id)
+        sa.select(_chats.session_id)
+        .group_by(_chats.session_id)
+        .order_by(key.desc(), latest.desc(), _chats.session_id)
     )
     if (possible := among.possible_sessions()) is not None:
         query = query.where(_NAME.in_(possible))
     with connection.scalars(query) as found:
         matching = filter(among.has_match_in, (name or NO_SESSION for name in found))
         names = list(dict.fromkeys(itertools.islice(matching, part.start, part.stop)))
-    summaries = {one.session_id: one for some in batches(names) for one in _summaries(connection, some)}
+    summaries = {
+        one.session_id: one for some in batches(names) for one in _summaries(connection, some)
+    }
     return [summaries[name] for name in names]
 
 
 def _summaries(connection: sa.Connection, names: list[str]) -> list[SessionSummary]:
-    rank = sa.case({name: place for place, name in enumerate(_WORST_FIRST)}, value=status_now(connection), else_=5)
+    rank = sa.case(
+        {name: place for place, name in enumerate(_WORST_FIRST)},
+        value=status_now(connection),
+        else_=5,
+    )
     query = sa.select(
-        *(_NAME.label("name"), sa.func.min(_chats.ts), sa.func.count(), sa.func.sum(_chats.estimated_cost_usd)),
-        *(sa.func.sum(UNPRICED), sa.func.min(rank), sa.func.count(_chats.parent_chat_id), _duration_ms(connection)),
+        *(
+            _NAME.label("name"),
+            sa.func.min(_chats.ts),
+            sa.func.count(),
+            sa.func.sum(_chats.estimated_cost_usd),
+        ),
+        *(
+            sa.func.sum(UNPRICED),
+            sa.func.min(rank),
+            sa.func.count(_chats.parent_chat_id),
+            _duration_ms(connection),
+        ),
         sa.func.count(_chats.user_id.distinct()),
     )
     found = []
@@ -65,8 +91,17 @@ def _summaries(connection: sa.Connection, names: list[str]) -> list[SessionSumma
     ).all():
         usd = round(cost, 12) if cost else None if unpriced and cost is None else 0.0
         asked = _first(connection, name, sa.func.substr(_chats.user_message, 1, 240))
-        own = (chats - nested, ms and round(ms), asked, _first(connection, name, _chats.user_id) if users else None)
-        found.append(SessionSummary(name, str(ts), chats, usd, int(unpriced), _WORST_FIRST[worst], *own, users))
+        own = (
+            chats - nested,
+            ms and round(ms),
+            asked,
+            _first(connection, name, _chats.user_id) if users else None,
+        )
+        found.append(
+            SessionSummary(
+                name, str(ts), chats, usd, int(unpriced), _WORST_FIRST[worst], *own, users
+            )
+        )
     return found
 
 
@@ -81,6 +116,8 @@ def _duration_ms(connection: sa.Connection) -> Any:
     start: Any = sa.func.round((sa.func.julianday(_chats.ts) - 2440587.5) * 86_400_000)
     if is_postgres(connection):
         is_a_time = _chats.ts.regexp_match(r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d")
-        start = sa.case((is_a_time, sa.extract("epoch", sa.cast(_chats.ts, sa.DateTime(timezone=True))) * 1000))
+        start = sa.case(
+            (is_a_time, sa.extract("epoch", sa.cast(_chats.ts, sa.DateTime(timezone=True))) * 1000)
+        )
     span = sa.func.max(start + sa.func.coalesce(_chats.latency_ms, 0)) - sa.func.min(start)
     return sa.case((sa.func.count(_chats.latency_ms) > 0, span))

@@ -51,7 +51,9 @@ def _interval(ts: str, extra_us: int | None, us: int) -> tuple[int, int]:
 
 
 def _times(columns: Any) -> tuple[Any, ...]:
-    us = sa.func.coalesce(columns.latency_ms, 0) * 1000 + sa.func.coalesce(columns.latency_extra_us, 0)
+    us = sa.func.coalesce(columns.latency_ms, 0) * 1000 + sa.func.coalesce(
+        columns.latency_extra_us, 0
+    )
     return columns.ts, columns.ts_extra_us, us
 
 
@@ -71,18 +73,33 @@ def chat_lines(connection: sa.Connection, session_id: str) -> list[ChatLine]:
 def call_sums(connection: sa.Connection, session_id: str) -> list[CallSums]:
     output, total = _calls.output_tokens, sa.func.sum
     reasoning = sa.case((_calls.reasoning_tokens > output, output), else_=_calls.reasoning_tokens)
-    is_cached, us = sa.or_(_calls.cache_read_tokens != 0, _calls.cache_write_tokens != 0), _times(_calls)[2]
-    nested = sa.select(_chats.span_id).where(_chats.session_id == session_id, _chats.parent_chat_id.is_not(None))
+    is_cached, us = (
+        sa.or_(_calls.cache_read_tokens != 0, _calls.cache_write_tokens != 0),
+        _times(_calls)[2],
+    )
+    nested = sa.select(_chats.span_id).where(
+        _chats.session_id == session_id, _chats.parent_chat_id.is_not(None)
+    )
     keys = (
         sa.case((_calls.chat_span_id.in_(nested), _calls.chat_span_id)).label("sub_agent"),
         sa.func.coalesce(_calls.response_model, _calls.request_model).label("named_model"),
     )
     query = sa.select(
-        *(*keys, sa.func.count(), total(_calls.input_tokens), total(output - sa.func.coalesce(reasoning, 0))),
+        *(
+            *keys,
+            sa.func.count(),
+            total(_calls.input_tokens),
+            total(output - sa.func.coalesce(reasoning, 0)),
+        ),
         *(total(_calls.cache_read_tokens), total(_calls.cache_write_tokens), total(reasoning)),
         *(total(_calls.estimated_cost_usd), _count(_calls.unpriced != 0)),
-        _count(output.is_(None), sa.or_(_calls.unpriced != 0, _calls.estimated_cost_usd.is_not(None))),
-        *(total(sa.case((is_cached, _calls.cache_saved_usd))), _count(is_cached, _calls.cache_saved_usd.is_(None))),
+        _count(
+            output.is_(None), sa.or_(_calls.unpriced != 0, _calls.estimated_cost_usd.is_not(None))
+        ),
+        *(
+            total(sa.case((is_cached, _calls.cache_saved_usd))),
+            _count(is_cached, _calls.cache_saved_usd.is_(None)),
+        ),
         _count(_calls.replayed != 0),
         *(total(sa.case((sa.and_(output != 0, us > 0), value))) for value in (output, us)),
     )
@@ -90,13 +107,19 @@ def call_sums(connection: sa.Connection, session_id: str) -> list[CallSums]:
     return list(map(CallSums._make, connection.execute(query.order_by(sa.func.min(_calls.ts)))))
 
 
-def intervals(connection: sa.Connection, session_id: str, kind: str) -> list[tuple[str, int, int, Any]]:
+def intervals(
+    connection: sa.Connection, session_id: str, kind: str
+) -> list[tuple[str, int, int, Any]]:
     """For each call, tool or span: its chat's span id, its start and its end. For a tool, also how it was timed."""
-    table, chat = {"call": (llm_calls, _calls.chat_span_id), "tool": (tool_calls, _tools.parent_span_id)}.get(
-        kind, (spans, spans.c.chat_span_id)
-    )
+    table, chat = {
+        "call": (llm_calls, _calls.chat_span_id),
+        "tool": (tool_calls, _tools.parent_span_id),
+    }.get(kind, (spans, spans.c.chat_span_id))
     timing = sa.case(
-        (_tools.latency_ms.is_not(None), sa.case((_tools.inferred == 1, "inferred"), else_="measured")),
+        (
+            _tools.latency_ms.is_not(None),
+            sa.case((_tools.inferred == 1, "inferred"), else_="measured"),
+        ),
         (_tools.revision.is_not(None), "open"),
     )
     query = sa.select(chat, *_times(table.c), timing if table is tool_calls else sa.null())

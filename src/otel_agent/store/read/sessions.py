@@ -13,19 +13,36 @@ from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, in_batches
 from otel_agent.store.read import records
 from otel_agent.store.read.filters import ALWAYS, Period, in_session, starts_with, status_now
-from otel_agent.store.read.records import NO_SESSION, CallRecord, ChatRecord, R, Records, SpanRecord, ToolRecord
+from otel_agent.store.read.records import (
+    NO_SESSION,
+    CallRecord,
+    ChatRecord,
+    R,
+    Records,
+    SpanRecord,
+    ToolRecord,
+)
 
 _chats = llm_chats.c
-_TABLES: dict[Any, sa.Table] = {ChatRecord: llm_chats, CallRecord: llm_calls, ToolRecord: tool_calls, SpanRecord: spans}
+_TABLES: dict[Any, sa.Table] = {
+    ChatRecord: llm_chats,
+    CallRecord: llm_calls,
+    ToolRecord: tool_calls,
+    SpanRecord: spans,
+}
 _MOST_MATCHES, _NEAR = 6, 10_000
 _MOST_COMMIT_SECONDS = 120
 
 # RA-H's rows do not say how many calls their cost leaves out.
-UNPRICED = sa.func.coalesce(_chats.unpriced_calls, sa.case((_chats.estimated_cost_usd.is_(None), 1), else_=0))
+UNPRICED = sa.func.coalesce(
+    _chats.unpriced_calls, sa.case((_chats.estimated_cost_usd.is_(None), 1), else_=0)
+)
 
 
 def latest(connection: sa.Connection) -> str | None:
-    newest = connection.execute(sa.select(_chats.session_id).order_by(_chats.ts.desc(), _chats.id.desc()).limit(1))
+    newest = connection.execute(
+        sa.select(_chats.session_id).order_by(_chats.ts.desc(), _chats.id.desc()).limit(1)
+    )
     return next((session or NO_SESSION for session in newest.scalars()), None)
 
 
@@ -35,10 +52,19 @@ def matching(connection: sa.Connection, given: str) -> list[str]:
         if connection.scalar(sa.select(sa.exists().where(in_session(llm_chats, name)))):
             return [name]
     for column in (_chats.session_id, _chats.trace_id):
-        query = sa.select(_chats.session_id).where(starts_with(column, given)).distinct().limit(_MOST_MATCHES)
+        query = (
+            sa.select(_chats.session_id)
+            .where(starts_with(column, given))
+            .distinct()
+            .limit(_MOST_MATCHES)
+        )
         if found := [session or NO_SESSION for session in connection.scalars(query)]:
             return found
-    return matching(connection, NO_SESSION) if NO_SESSION.startswith(given) and given != NO_SESSION else []
+    return (
+        matching(connection, NO_SESSION)
+        if NO_SESSION.startswith(given) and given != NO_SESSION
+        else []
+    )
 
 
 def first_chat(connection: sa.Connection, trace_id: str) -> int | None:
@@ -49,27 +75,44 @@ def first_chat(connection: sa.Connection, trace_id: str) -> int | None:
 
 def first_chats(connection: sa.Connection, prefix: str) -> list[int]:
     """Of a few traces whose id starts so."""
-    query = sa.select(_chats.trace_id).where(starts_with(_chats.trace_id, prefix)).distinct().limit(_MOST_MATCHES)
+    query = (
+        sa.select(_chats.trace_id)
+        .where(starts_with(_chats.trace_id, prefix))
+        .distinct()
+        .limit(_MOST_MATCHES)
+    )
     return [first_chat(connection, trace_id) or 0 for trace_id in connection.scalars(query).all()]
 
 
 def alike(connection: sa.Connection, chat: ChatRecord, limit: int) -> list[int]:
     """Other chats of its agent from around its time: first those with the same request, and then the nearest."""
     near = (_chats.id != chat.id, _chats.id.between((chat.id or 0) - _NEAR, (chat.id or 0) + _NEAR))
-    query = sa.select(_chats.id).where(*near, _chats.helper_name.is_not_distinct_from(chat.helper_name))
+    query = sa.select(_chats.id).where(
+        *near, _chats.helper_name.is_not_distinct_from(chat.helper_name)
+    )
     is_same = sa.case((_chats.user_message == (chat.user_message or ""), 0), else_=1)
-    return list(connection.scalars(query.order_by(is_same, sa.func.abs(_chats.id - chat.id)).limit(limit)))
+    return list(
+        connection.scalars(query.order_by(is_same, sa.func.abs(_chats.id - chat.id)).limit(limit))
+    )
 
 
 def with_call(connection: sa.Connection, given: str) -> list[str]:
     """The sessions with a call whose span id starts so."""
-    query = sa.select(llm_calls.c.session_id).where(starts_with(llm_calls.c.span_id, given)).distinct()
+    query = (
+        sa.select(llm_calls.c.session_id).where(starts_with(llm_calls.c.span_id, given)).distinct()
+    )
     return list(connection.scalars(query.limit(_MOST_MATCHES)))
 
 
-def names(connection: sa.Connection, limit: int | None = None, period: Period = ALWAYS) -> list[str]:
+def names(
+    connection: sa.Connection, limit: int | None = None, period: Period = ALWAYS
+) -> list[str]:
     """Those with a chat in the period. The one whose last such chat started latest comes first."""
-    query = sa.select(_chats.session_id).group_by(_chats.session_id).order_by(sa.func.max(_chats.ts).desc())
+    query = (
+        sa.select(_chats.session_id)
+        .group_by(_chats.session_id)
+        .order_by(sa.func.max(_chats.ts).desc())
+    )
     found = connection.scalars(query.where(*period.chats(connection)).limit(limit))
     return list(dict.fromkeys(session or NO_SESSION for session in found))
 
@@ -83,7 +126,9 @@ def cost(connection: sa.Connection, session_id: str) -> tuple[float | None, int]
     return usd and round(usd, 12), unpriced or 0
 
 
-def chats_of_traces(connection: sa.Connection, trace_ids: Iterable[str | None], period: Period) -> list[int]:
+def chats_of_traces(
+    connection: sa.Connection, trace_ids: Iterable[str | None], period: Period
+) -> list[int]:
     query = sa.select(_chats.id).where(among(_chats.trace_id), *period.chats(connection))
     return [row.id for row in in_batches(connection, query, trace_ids)]
 
@@ -93,24 +138,36 @@ class Marks(NamedTuple):
 
     last_ids: list[int]
     unfinished: set[str | None]  # sessions or traces with rows that will be written again
-    gaps: list[dict[int, float]]  # lower ids that a writer on a server may still commit, and when we saw that
+    gaps: list[
+        dict[int, float]
+    ]  # lower ids that a writer on a server may still commit, and when we saw that
 
 
 def changed_since(
-    connection: sa.Connection, marks: Marks | None, by: Literal["session_id", "trace_id"] = "session_id"
+    connection: sa.Connection,
+    marks: Marks | None,
+    by: Literal["session_id", "trace_id"] = "session_id",
 ) -> tuple[list[str] | None, Marks]:
     """The sessions or traces that may have changed, and the marks for the next time."""
     tables, clock = _TABLES.values(), time.monotonic()
-    running = sa.select(_chats[by]).where(_chats.process.is_not(None), status_now(connection) == "running")
+    running = sa.select(_chats[by]).where(
+        _chats.process.is_not(None), status_now(connection) == "running"
+    )
     # A stream may be read after its chat has ended.
     lately = timestamp(time.time_ns() - liveness.SILENCE_MS * 10**6)
     streaming = sa.select(llm_calls.c[by]).where(liveness.CALL_IS_RUNNING, llm_calls.c.ts > lately)
     last_ids = [connection.scalar(sa.func.max(t.c.id)) or 0 for t in tables]
-    now = Marks(last_ids, {*connection.scalars(running), *connection.scalars(streaming)}, [{} for _ in tables])
+    now = Marks(
+        last_ids,
+        {*connection.scalars(running), *connection.scalars(streaming)},
+        [{} for _ in tables],
+    )
     if marks is None:
         return None, now
     changed = set(marks.unfinished)
-    for table, last, top, earlier, gaps in zip(tables, marks.last_ids, last_ids, marks.gaps, now.gaps, strict=True):
+    for table, last, top, earlier, gaps in zip(
+        tables, marks.last_ids, last_ids, marks.gaps, now.gaps, strict=True
+    ):
         query = sa.select(table.c.id, table.c[by])
         new = [
             *connection.execute(query.where(table.c.id > last)),
@@ -125,7 +182,9 @@ def changed_since(
 
 def matching_requests(connection: sa.Connection, period: Period) -> list[tuple[int, str | None]]:
     """The row id and the trace of each request that has a chat in the period, the oldest first."""
-    query = sa.select(_chats.id, _chats.trace_id, _chats.parent_chat_id).where(*period.chats(connection))
+    query = sa.select(_chats.id, _chats.trace_id, _chats.parent_chat_id).where(
+        *period.chats(connection)
+    )
     rows, found = connection.execute(query.order_by(_chats.ts, _chats.id)).all(), {}
     parents = sa.select(_chats.id, _chats.trace_id, _chats.parent_chat_id).where(among(_chats.id))
     known = {row.id: row for row in rows}
@@ -146,14 +205,24 @@ def lasting_into(connection: sa.Connection, period: Period) -> list[int]:
     if not period.since:
         return []
     start_ms = epoch_ms(period.since)
-    day_before = Period(timestamp(max(0, start_ms - 86_400_000) * 10**6), period.since, where=period.where)
+    day_before = Period(
+        timestamp(max(0, start_ms - 86_400_000) * 10**6), period.since, where=period.where
+    )
     query = sa.select(_chats.id, _chats.ts, _chats.latency_ms, status_now(connection) == "running")
     rows = connection.execute(query.where(*day_before.chats(connection)))
-    return [row_id for row_id, ts, ms, runs in rows if runs or epoch_ms(ts) + (whole(ms) or 0) >= start_ms]
+    return [
+        row_id
+        for row_id, ts, ms, runs in rows
+        if runs or epoch_ms(ts) + (whole(ms) or 0) >= start_ms
+    ]
 
 
 def with_an_answer(connection: sa.Connection, trace_ids: Iterable[str | None]) -> set[str]:
-    answered = (_chats.assistant_message != "", _chats.parent_chat_id.is_(None), _chats.process.is_(None))
+    answered = (
+        _chats.assistant_message != "",
+        _chats.parent_chat_id.is_(None),
+        _chats.process.is_(None),
+    )
     query = sa.select(_chats.trace_id).where(among(_chats.trace_id), *answered)
     return {row.trace_id for row in in_batches(connection, query, trace_ids)}
 
@@ -167,22 +236,32 @@ def read_run(connection: sa.Connection, run_id: str) -> Records:
     return _read_chats(connection, _chats.run_id == run_id)
 
 
-def last_run(connection: sa.Connection, session_id: str, span_ids: set[str | None]) -> tuple[str | None, set[str]]:
+def last_run(
+    connection: sa.Connection, session_id: str, span_ids: set[str | None]
+) -> tuple[str | None, set[str]]:
     """The latest `otel-agent run` that made one of these chats, and all its chats in the session."""
-    query = sa.select(_chats.span_id, _chats.run_id).where(in_session(llm_chats, session_id)).order_by(_chats.ts)
+    query = (
+        sa.select(_chats.span_id, _chats.run_id)
+        .where(in_session(llm_chats, session_id))
+        .order_by(_chats.ts)
+    )
     runs = dict(connection.execute(query).tuples().all())
     last = next((run_id for span_id, run_id in reversed(runs.items()) if span_id in span_ids), None)
     return last, {span_id for span_id, run_id in runs.items() if run_id == last}
 
 
 def read_with_steps(connection: sa.Connection, chat_ids: list[int]) -> Records:
-    return _read_chats(connection, _chats.id.in_(sa.bindparam("chats", chat_ids, literal_execute=True)))
+    return _read_chats(
+        connection, _chats.id.in_(sa.bindparam("chats", chat_ids, literal_execute=True))
+    )
 
 
 def with_their_traces(connection: sa.Connection, chat_ids: list[int]) -> list[int]:
     """These chats, and the others of their traces."""
     traces = sa.select(_chats.trace_id).where(_chats.id.in_(chat_ids))
-    return list({*chat_ids, *connection.scalars(sa.select(_chats.id).where(_chats.trace_id.in_(traces)))})
+    return list(
+        {*chat_ids, *connection.scalars(sa.select(_chats.id).where(_chats.trace_id.in_(traces)))}
+    )
 
 
 def before(connection: sa.Connection, session_id: str, ts: str, limit: int) -> list[int]:
@@ -208,7 +287,9 @@ def read_everything(connection: sa.Connection) -> Records:
 def statuses(connection: sa.Connection, trace_id: str) -> dict[int, str]:
     """Of its chats, by row id, in order of start."""
     query = sa.select(_chats.id, status_now(connection)).where(_chats.trace_id == trace_id)
-    return dict(connection.execute(query.order_by(_chats.ts, _chats.ts_extra_us, _chats.id)).tuples().all())
+    return dict(
+        connection.execute(query.order_by(_chats.ts, _chats.ts_extra_us, _chats.id)).tuples().all()
+    )
 
 
 class Extent(NamedTuple):
@@ -223,18 +304,31 @@ class Extent(NamedTuple):
 
 def extent(connection: sa.Connection, session_id: str, most_chats: int) -> Extent:
     """Counting stops at `most_chats`."""
-    size = 1 + sa.func.coalesce(_chats.llm_calls_count, 0) + sa.func.coalesce(_chats.tool_calls_count, 0)
+    size = (
+        1
+        + sa.func.coalesce(_chats.llm_calls_count, 0)
+        + sa.func.coalesce(_chats.tool_calls_count, 0)
+    )
     each = sa.select(size.label("size"), _chats.process, _chats.revision, _chats.ts)
     some = each.where(in_session(llm_chats, session_id)).limit(most_chats).subquery().c
-    sums = (sa.func.count(), sa.func.sum(some.size), sa.func.count(some.process), sa.func.sum(some.revision))
-    return Extent._make(value or 0 for value in connection.execute(sa.select(*sums, sa.func.min(some.ts))).one())
+    sums = (
+        sa.func.count(),
+        sa.func.sum(some.size),
+        sa.func.count(some.process),
+        sa.func.sum(some.revision),
+    )
+    return Extent._make(
+        value or 0 for value in connection.execute(sa.select(*sums, sa.func.min(some.ts))).one()
+    )
 
 
 def read_request(connection: sa.Connection, chat_id: int) -> Records:
     """The request that a chat belongs to, with all its sub-agents."""
     trace = sa.select(_chats.trace_id).where(_chats.id == chat_id).scalar_subquery()
     near = sa.select(_chats.id, _chats.parent_chat_id, _chats.llm_calls_count)
-    rows = connection.execute(near.where(sa.or_(_chats.id == chat_id, _chats.trace_id == trace))).all()
+    rows = connection.execute(
+        near.where(sa.or_(_chats.id == chat_id, _chats.trace_id == trace))
+    ).all()
     parents = {row.id: row.parent_chat_id for row in rows}
 
     def root(row_id: int) -> int:
@@ -244,7 +338,9 @@ def read_request(connection: sa.Connection, chat_id: int) -> Records:
         return line[-1]
 
     # RA-H's tool calls are shared out among all the chats of their trace.
-    family = [row.id for row in rows if row.llm_calls_count is None or root(row.id) == root(chat_id)]
+    family = [
+        row.id for row in rows if row.llm_calls_count is None or root(row.id) == root(chat_id)
+    ]
     found = read_with_steps(connection, family)
     if any(chat.llm_calls_count is None for chat in found.chats):
         found.tools = _read(connection, ToolRecord, tool_calls.c.trace_id == trace) or found.tools
@@ -262,7 +358,9 @@ def events_named(connection: sa.Connection, name: str, since: str) -> list[SpanR
 
 
 def has_calls(connection: sa.Connection, session_id: str | None) -> bool:
-    return bool(connection.scalar(sa.select(sa.exists().where(llm_calls.c.session_id == session_id))))
+    return bool(
+        connection.scalar(sa.select(sa.exists().where(llm_calls.c.session_id == session_id)))
+    )
 
 
 def read_chats(connection: sa.Connection, ids: list[int]) -> list[ChatRecord]:
@@ -280,10 +378,20 @@ def _read_chats(connection: sa.Connection, condition: sa.ColumnElement[bool]) ->
 
 def _read_all(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> Records:
     """There is a condition for each of the tables."""
-    return Records(*(_read(connection, kind, condition) for kind, condition in zip(_TABLES, conditions, strict=True)))
+    return Records(
+        *(
+            _read(connection, kind, condition)
+            for kind, condition in zip(_TABLES, conditions, strict=True)
+        )
+    )
 
 
 def _read(connection: sa.Connection, kind: type[R], condition: sa.ColumnElement[bool]) -> list[R]:
     table = _TABLES[kind]
-    columns = (status_now(connection) if name == "status" else table.c[name] for name in kind.__struct_fields__)
-    return records.from_values(kind, connection.execute(sa.select(*columns).where(condition).order_by(table.c.id)))
+    columns = (
+        status_now(connection) if name == "status" else table.c[name]
+        for name in kind.__struct_fields__
+    )
+    return records.from_values(
+        kind, connection.execute(sa.select(*columns).where(condition).order_by(table.c.id))
+    )

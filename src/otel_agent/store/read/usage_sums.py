@@ -20,13 +20,27 @@ from otel_agent.store.read.sessions import UNPRICED
 from otel_agent.store.scores import COUNTS, IS_ABOUT_THE_CHAT
 
 By = str  # one of these, or attr:NAME
-GROUPINGS = ("helper", "session", "model", "tool", "hour", "day", "agent", "user", "prompt_version", "mode")
+GROUPINGS = (
+    "helper",
+    "session",
+    "model",
+    "tool",
+    "hour",
+    "day",
+    "agent",
+    "user",
+    "prompt_version",
+    "mode",
+)
 TIMES = ("hour", "day")
 
 _chats, _calls, _tools = llm_chats.c, llm_calls.c, tool_calls.c
 _count, _sum = sa.func.count, sa.func.sum
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
-_KEYS: dict[By, Any] = {"session": sa.func.coalesce(_chats.session_id, NO_SESSION), "tool": _chats.tools_used_json}
+_KEYS: dict[By, Any] = {
+    "session": sa.func.coalesce(_chats.session_id, NO_SESSION),
+    "tool": _chats.tools_used_json,
+}
 
 
 class Sums(Struct, array_like=True):
@@ -82,14 +96,23 @@ def _saving_unknown(columns: Any) -> Any:
 
 _PRICED_COST = sa.case((UNPRICED == 0, sa.func.coalesce(_chats.estimated_cost_usd, 0.0)))
 _OF_CHATS = (
-    *(_count(), _count(_PRICED_COST), _sum(_PRICED_COST), _sum(_chats.llm_calls_count), _sum(_chats.tool_calls_count)),
+    *(
+        _count(),
+        _count(_PRICED_COST),
+        _sum(_PRICED_COST),
+        _sum(_chats.llm_calls_count),
+        _sum(_chats.tool_calls_count),
+    ),
     *(_sum(_chats[name]) for name in (*_TOKENS, "total_tokens", "estimated_cost_usd")),
     *(_sum(UNPRICED), _sum(_chats.cache_saved_usd), _count(_saving_unknown(_chats))),
 )
 
 
 def by_groups(
-    connection: sa.Connection, groupings: Sequence[By], period: Period, cache: DayCache | None = None
+    connection: sa.Connection,
+    groupings: Sequence[By],
+    period: Period,
+    cache: DayCache | None = None,
 ) -> tuple[dict[By, dict[str | None, Sums]], Sums]:
     """The groups of each kind, from one pass, and the total.
 
@@ -100,7 +123,11 @@ def by_groups(
     query = sa.select(*keys, *_OF_CHATS).group_by(*(key.name for key in keys))
     parts: dict[By, dict[str | None, list[Any]]] = {by: defaultdict(list) for by in groupings}
     rows = rows_of(
-        connection, (*groupings, period.zone), lambda part: query.where(*part.chats(connection)), period, cache
+        connection,
+        (*groupings, period.zone),
+        lambda part: query.where(*part.chats(connection)),
+        period,
+        cache,
     )
     for row in rows:
         for by, key in zip(groupings, row[1:], strict=False):
@@ -110,19 +137,31 @@ def by_groups(
         of_calls = lambda part: _by_model_of_calls(mixed, *part.chats(connection))  # noqa: E731
         for row in rows_of(connection, "calls", of_calls, period, cache):
             parts["model"][row[0]].append(row[1:])
-    groups = {by: {name: Sums.of(some) for name, some in named.items()} for by, named in parts.items()}
+    groups = {
+        by: {name: Sums.of(some) for name, some in named.items()} for by, named in parts.items()
+    }
     return groups, Sums.of([row[len(keys) :] for row in rows])
 
 
 def _keys(connection: sa.Connection, groupings: Sequence[By], period: Period) -> Iterator[Any]:
     for number, by in enumerate(groupings):
-        key = _KEYS[by] if by in _KEYS else period.piece(_chats.ts, by) if by in TIMES else value_of(connection, by)
+        key = (
+            _KEYS[by]
+            if by in _KEYS
+            else period.piece(_chats.ts, by)
+            if by in TIMES
+            else value_of(connection, by)
+        )
         yield key.label(f"by_{number}")
 
 
 def _names(by: By, key: Any, period: Period) -> list[str | None]:
     """Of the groups that a chat with this key is in."""
-    return _tool_names(key) if by == "tool" else [period.name_of(str(key), by) if by in TIMES else text(key)]
+    return (
+        _tool_names(key)
+        if by == "tool"
+        else [period.name_of(str(key), by) if by in TIMES else text(key)]
+    )
 
 
 def scores_by_groups(
@@ -130,7 +169,11 @@ def scores_by_groups(
 ) -> ScoreSums:
     """A trace's score counts once in each group that has a chat of the trace."""
     found = ScoreSums({by: defaultdict(dict) for by in groupings}, {})
-    state = tuple(connection.execute(sa.select(_count(), sa.func.max(scores.c.id), _sum(scores.c.value))).one())
+    state = tuple(
+        connection.execute(
+            sa.select(_count(), sa.func.max(scores.c.id), _sum(scores.c.value))
+        ).one()
+    )
     if not state[0]:
         return found
 
@@ -138,18 +181,28 @@ def scores_by_groups(
         query = sa.select(*scores.c["id", "name", "value"], *keys)
         query = query.where(IS_ABOUT_THE_CHAT, scores.c.value.is_not(None), COUNTS, *where)
         return rows_of(
-            connection, ("scores", name), lambda part: query.where(*part.chats(connection)), period, cache, state
+            connection,
+            ("scores", name),
+            lambda part: query.where(*part.chats(connection)),
+            period,
+            cache,
+            state,
         )
 
     names = functools.cache(functools.partial(_names, period=period))
-    for row_id, name, value, *keys in rated((*groupings, period.zone), *_keys(connection, groupings, period)):
+    for row_id, name, value, *keys in rated(
+        (*groupings, period.zone), *_keys(connection, groupings, period)
+    ):
         found.total[row_id] = score = (name, value)
         for by, key in zip(groupings, keys, strict=True):
             for group in names(by, key):
                 found.groups[by][group][row_id] = score
     if "model" in groupings:
         model = sa.func.coalesce(_calls.response_model, _calls.request_model)
-        mixed = (_chats.models_count > sa.literal_column("1"), _calls.chat_span_id == _chats.span_id)
+        mixed = (
+            _chats.models_count > sa.literal_column("1"),
+            _calls.chat_span_id == _chats.span_id,
+        )
         for row_id, name, value, key in rated("calls", model, where=mixed):
             found.groups["model"][key][row_id] = (name, value)
     return found
@@ -162,13 +215,18 @@ def judging_cost(connection: sa.Connection, period: Period) -> tuple[float | Non
         sa.exists().where(_chats.trace_id == scores.c.trace_id, *period.chats(connection)),
     )
     cost, unpriced = connection.execute(
-        sa.select(_sum(scores.c.judge_cost_usd), _count() - _count(scores.c.judge_cost_usd)).where(*judged)
+        sa.select(_sum(scores.c.judge_cost_usd), _count() - _count(scores.c.judge_cost_usd)).where(
+            *judged
+        )
     ).one()
     return cost and round(cost, 12), unpriced
 
 
 def first_and_last(connection: sa.Connection, period: Period) -> list[str | None]:
-    ends = (sa.select(end(_chats.ts)).where(*period.chats(connection)) for end in (sa.func.min, sa.func.max))
+    ends = (
+        sa.select(end(_chats.ts)).where(*period.chats(connection))
+        for end in (sa.func.min, sa.func.max)
+    )
     return [connection.scalar(query) for query in ends]
 
 
@@ -180,20 +238,31 @@ def _tool_names(used: Any) -> list[str | None]:
 def _by_model_of_calls(*conditions: sa.ColumnElement[bool]) -> Any:
     model = sa.func.coalesce(_calls.response_model, _calls.request_model).label("model")
     summed = (*_TOKENS, "estimated_cost_usd", "unpriced", "cache_saved_usd")
-    each: Any = sa.select(model, _count().label("calls"), *(_sum(_calls[name]).label(name) for name in summed))
+    each: Any = sa.select(
+        model, _count().label("calls"), *(_sum(_calls[name]).label(name) for name in summed)
+    )
     each = each.where(_calls.chat_span_id.in_(sa.select(_chats.span_id).where(*conditions)))
     each = each.group_by(_calls.chat_span_id, model).subquery().c
     priced = sa.case((each.unpriced == 0, sa.func.coalesce(each.estimated_cost_usd, 0.0)))
-    total_tokens = each.input_tokens + each.output_tokens + each.cache_read_tokens + each.cache_write_tokens
+    total_tokens = (
+        each.input_tokens + each.output_tokens + each.cache_read_tokens + each.cache_write_tokens
+    )
     return sa.select(
         *(each.model, _count(), _count(priced), _sum(priced), _sum(each.calls), sa.null()),
         *(_sum(each[name]) for name in _TOKENS),
-        *(_sum(total_tokens), _sum(each.estimated_cost_usd), _sum(each.unpriced), _sum(each.cache_saved_usd)),
+        *(
+            _sum(total_tokens),
+            _sum(each.estimated_cost_usd),
+            _sum(each.unpriced),
+            _sum(each.cache_saved_usd),
+        ),
         _count(_saving_unknown(each)),
     ).group_by(each.model)
 
 
-def tool_runs(connection: sa.Connection, period: Period, cache: DayCache | None = None) -> dict[str, ToolSums]:
+def tool_runs(
+    connection: sa.Connection, period: Period, cache: DayCache | None = None
+) -> dict[str, ToolSums]:
     query = sa.select(
         *(_tools.tool_name, _count(), _count(sa.case((_tools.success == 0, 1)))),
         *(_count(_tools.latency_ms), _sum(_tools.latency_ms), _sum(_tools.latency_extra_us)),
@@ -202,7 +271,9 @@ def tool_runs(connection: sa.Connection, period: Period, cache: DayCache | None 
     query = query.group_by(_tools.tool_name)
     query = query.where(_tools.tool_name.in_(_tool_names_by_index())) if cache else query
     parts = defaultdict(list)
-    for name, *sums in rows_of(connection, "tools", lambda part: query.where(*part.tools(connection)), period, cache):
+    for name, *sums in rows_of(
+        connection, "tools", lambda part: query.where(*part.tools(connection)), period, cache
+    ):
         parts[str(name)].append([value or 0 for value in sums])
     totals = {name: list(map(sum, zip(*rows, strict=True))) for name, rows in parts.items()}
     return {

@@ -40,7 +40,9 @@ class ChatAssignment:
     def run(self, new_calls: list[Row]) -> None:
         self._new_calls = {(row["trace_id"], row["span_id"]) for row in new_calls}
         pairs = dedupe.by_response(self._connection, new_calls)
-        postgres.lock(self._connection, paired := {trace_id for pair in pairs for trace_id, _ in pair})
+        postgres.lock(
+            self._connection, paired := {trace_id for pair in pairs for trace_id, _ in pair}
+        )
         trace_ids = self._rows.received_traces | paired
         traces = trace_tree.load(self._connection, trace_ids, self._chats) if trace_ids else {}
         for trace in traces.values():
@@ -70,7 +72,9 @@ class ChatAssignment:
     def _merge(self, first: StoredSpan, second: StoredSpan) -> None:
         stored = llm_chats.select().where(llm_chats.c.id == second.id)
         row = self._chats.get(second.key) or dict(self._connection.execute(stored).one()._mapping)
-        self.amended[first.key] |= resumed_chats.merged(first, second, row | self.amended.pop(second.key, {}))
+        self.amended[first.key] |= resumed_chats.merged(
+            first, second, row | self.amended.pop(second.key, {})
+        )
         second.parent = first.span_id
         self._demote(second, None)
 
@@ -88,8 +92,14 @@ class ChatAssignment:
         chats: dict[object, StoredSpan | None] = {}  # siblings have the same
         session_of = functools.cache(lambda chat: self._session(trace, chat, named))
         for node in nodes:
-            alike = node if node.table is llm_chats else (node.parent, node.from_library or node.chat)
-            chat = chats[alike] if alike in chats else chats.setdefault(alike, self._chat_of(trace, node))
+            alike = (
+                node if node.table is llm_chats else (node.parent, node.from_library or node.chat)
+            )
+            chat = (
+                chats[alike]
+                if alike in chats
+                else chats.setdefault(alike, self._chat_of(trace, node))
+            )
             if node.table is llm_chats:
                 self._place(node, chat.span_id if chat else None, self._session(trace, node, named))
             elif chat:
@@ -108,26 +118,38 @@ class ChatAssignment:
             self.amended[key]["user_id"] = _user([*orphans, *trace.above(orphans[0])], users)
         elif stand_in:
             self.amended.pop(stand_in.key, None)
-            if heir := next((chat for chat in nodes if chat.table is llm_chats and chat.id is None), None):
+            if heir := next(
+                (chat for chat in nodes if chat.table is llm_chats and chat.id is None), None
+            ):
                 # Links to the chat stay good.
                 update(self._connection, llm_chats, {stand_in.id or 0: {"span_id": heir.span_id}})
             else:
                 self._emptied.append(stand_in.id or 0)
         for chat in trace.of(llm_chats):
-            if users and not chat.user_id and (user := _user([*members[chat.span_id], *trace.above(chat)], users)):
+            if (
+                users
+                and not chat.user_id
+                and (user := _user([*members[chat.span_id], *trace.above(chat)], users))
+            ):
                 self.amended[chat.key]["user_id"] = user
             if chat.from_log and members[chat.span_id]:  # only its start is told
                 self.amended[chat.key] |= latency(
                     max(0, *(one.end_us - chat.start_us for one in members[chat.span_id]))
                 )
-            if chat.borrows and (chat.id is None or chat.key in self.amended or self._has_news(members[chat.span_id])):
+            if chat.borrows and (
+                chat.id is None or chat.key in self.amended or self._has_news(members[chat.span_id])
+            ):
                 self.amended[chat.key] |= self._texts(members[chat.span_id], chat.borrows)
 
     def _has_news(self, members: list[StoredSpan]) -> bool:
         return any(node.key in self._new_calls for node in members)
 
     def _chat_of(self, trace: Trace, node: StoredSpan) -> StoredSpan | None:
-        if not node.from_library and (named := trace.get(node.chat or "")) and named.table is llm_chats:
+        if (
+            not node.from_library
+            and (named := trace.get(node.chat or ""))
+            and named.table is llm_chats
+        ):
             return named
         return next((above for above in trace.above(node) if above.table is llm_chats), None)
 
@@ -139,7 +161,9 @@ class ChatAssignment:
         if not chat.from_library:
             return chat.session_id
         line = [chat, *(node for node in trace.above(chat) if node.table is llm_chats)]
-        return next(filter(self._is_named, (node.session_id for node in line)), named or line[-1].session_id)
+        return next(
+            filter(self._is_named, (node.session_id for node in line)), named or line[-1].session_id
+        )
 
     def _place(self, node: StoredSpan, chat_id: str | None, session: str | None) -> None:
         chat_id = chat_id or (None if node.from_library else node.chat)
@@ -150,7 +174,9 @@ class ChatAssignment:
             self.amended[node.key] |= values | {"parent_chat_id": None}
             return
         self._moves[node.table][node.id or 0] = values
-        for span_id in filter(None, (node.chat, chat_id)) if node.table in (llm_calls, tool_calls) else ():
+        for span_id in (
+            filter(None, (node.chat, chat_id)) if node.table in (llm_calls, tool_calls) else ()
+        ):
             self.amended[node.trace_id, span_id] |= {}
 
     def _texts(self, members: list[StoredSpan], wanted: str) -> Row:
@@ -158,11 +184,20 @@ class ChatAssignment:
         calls = [node for node in members if node.table is llm_calls and node.name != "embeddings"]
         if not calls:
             return {}
-        request, answers = self._said(calls[0])[0], (self._said(call)[1].text for call in calls[:-_MOST_SIDE_CALLS:-1])
-        system, user = (request.system_text(), request.newest_user_text()) if request else (None, None)
+        request, answers = (
+            self._said(calls[0])[0],
+            (self._said(call)[1].text for call in calls[:-_MOST_SIDE_CALLS:-1]),
+        )
+        system, user = (
+            (request.system_text(), request.newest_user_text()) if request else (None, None)
+        )
         texts = {"system": system, "user": user, "assistant": next(filter(None, answers), None)}
         clean = self._rows.redact
-        return {f"{role}_message": text(clean(said)) for role, said in texts.items() if said and role in wanted}
+        return {
+            f"{role}_message": text(clean(said))
+            for role, said in texts.items()
+            if said and role in wanted
+        }
 
     def _said(self, node: StoredSpan) -> tuple[Request | None, Response]:
         if content := self._rows.contents.get(node.key):
@@ -171,7 +206,9 @@ class ChatAssignment:
 
 
 def is_named(rows: Rows, session: str | None) -> bool:
-    return bool(session and session != rows.unnamed_session and not _NAMED_AFTER_A_PROCESS.search(session))
+    return bool(
+        session and session != rows.unnamed_session and not _NAMED_AFTER_A_PROCESS.search(session)
+    )
 
 
 def stored_content(connection: sa.Connection, call_id: int) -> tuple[Request | None, Response]:
@@ -179,7 +216,9 @@ def stored_content(connection: sa.Connection, call_id: int) -> tuple[Request | N
     if (protocol := BY_NAME.get(call.protocol)) is None:
         return None, Response()
     request = protocol.read_request("", contents.read_request_body(connection, call) or b"")
-    return request, read_response(protocol, contents.read_body(connection, call.response_body_id) or b"")
+    return request, read_response(
+        protocol, contents.read_body(connection, call.response_body_id) or b""
+    )
 
 
 def _user(near: list[StoredSpan], of_the_trace: set[str | None]) -> str | None:
@@ -190,15 +229,28 @@ def _user(near: list[StoredSpan], of_the_trace: set[str | None]) -> str | None:
 
 def _stand_in(key: Key, members: list[StoredSpan], session: str | None) -> Row:
     first, last = members[0], max(members, key=lambda node: node.end_us)
-    start = {"trace_id": key[0], "span_id": key[1], "ts": first.ts, "ts_extra_us": first.ts_extra_us}
+    start = {
+        "trace_id": key[0],
+        "span_id": key[1],
+        "ts": first.ts,
+        "ts_extra_us": first.ts_extra_us,
+    }
     return {**start, **latency(last.end_us - first.start_us), "session_id": session}
 
 
 def _ending(trace: Trace, members: list[StoredSpan]) -> Row:
     """That of the span around them all. Until it has come, the work may go on, or have been killed."""
     siblings = {member.parent if member.parent in trace else member: member for member in members}
-    *others, top = sorted({[one, *trace.above(one)][-1] for one in siblings.values()}, key=lambda one: one.start_us)
-    is_in_parts = others and any(one.parent for one in (*others, top))  # as opposed to traces that were joined
+    *others, top = sorted(
+        {[one, *trace.above(one)][-1] for one in siblings.values()}, key=lambda one: one.start_us
+    )
+    is_in_parts = others and any(
+        one.parent for one in (*others, top)
+    )  # as opposed to traces that were joined
     if is_in_parts or (top.parent and top.table is not spans):
         return {"error": None, "status": "unknown", "success": None}
-    return {"error": top.error, "status": "error" if top.error else "ok", "success": int(not top.error)}
+    return {
+        "error": top.error,
+        "status": "error" if top.error else "ok",
+        "success": int(not top.error),
+    }

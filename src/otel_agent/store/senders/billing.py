@@ -18,7 +18,13 @@ from otel_agent.spans import SpanData
 from otel_agent.store.db.rows import text, whole
 
 Attributes = Mapping[str, Any]
-COUNTS = (attr.INPUT_TOKENS, attr.OUTPUT_TOKENS, attr.CACHE_READ_TOKENS, attr.CACHE_WRITE_TOKENS, attr.REASONING_TOKENS)
+COUNTS = (
+    attr.INPUT_TOKENS,
+    attr.OUTPUT_TOKENS,
+    attr.CACHE_READ_TOKENS,
+    attr.CACHE_WRITE_TOKENS,
+    attr.REASONING_TOKENS,
+)
 STATED_COST = "gen_ai.usage.cost"
 COPY = "otel_agent.copy"  # on a translated span: the provider's response, where the sender has passed it on
 
@@ -62,9 +68,11 @@ def read_copy(protocol: str, document: Object) -> Response | None:
 
 def usage_of(copy: Response) -> Object:
     assert copy.usage
-    return dict(zip((attr.USAGE + name for name in COUNTS), msgspec.structs.astuple(copy.usage), strict=True)) | {
-        COPY: copy
-    }
+    return dict(
+        zip(
+            (attr.USAGE + name for name in COUNTS), msgspec.structs.astuple(copy.usage), strict=True
+        )
+    ) | {COPY: copy}
 
 
 def usage(span: SpanData) -> Usage | None:
@@ -84,7 +92,9 @@ def usage(span: SpanData) -> Usage | None:
 
 
 def our_quote(attributes: Attributes) -> Quote:
-    cost, *prices = (money(attributes.get(key)) for key in (attr.COST, attr.INPUT_PRICE, attr.CACHE_READ_PRICE))
+    cost, *prices = (
+        money(attributes.get(key)) for key in (attr.COST, attr.INPUT_PRICE, attr.CACHE_READ_PRICE)
+    )
     saved = attributes.get(attr.CACHE_SAVED)
     return Quote(cost, saved if type(saved) is float and abs(saved) < 1e15 else None, *prices)
 
@@ -104,14 +114,20 @@ class Billing:
             return text(self._providers.identify(host, port, "/", model))
         if named in ("openai", "anthropic") and len(providers.spellings(model or "")) > 1:
             return providers.seller(model)  # neither has a prefix in its own names
-        return named if named == "ollama" or providers.is_listed(named) else providers.seller(model) or named
+        return (
+            named
+            if named == "ollama" or providers.is_listed(named)
+            else providers.seller(model) or named
+        )
 
     def quote(self, span: SpanData, provider: str | None, tokens: Usage | None) -> Quote:
         attributes = span.attributes
         copy = attributes.get(COPY)
         response = copy if type(copy) is Response else _response(attributes, tokens)
         response.model = response.model or text(attributes.get(attr.RESPONSE_MODEL))
-        quote = self._prices.quote(provider or "", text(attributes.get(attr.REQUEST_MODEL)), response, span.start_time)
+        quote = self._prices.quote(
+            provider or "", text(attributes.get(attr.REQUEST_MODEL)), response, span.start_time
+        )
         stated, estimate = money(attributes.get(STATED_COST)), money(attributes.get(attr.COST))
         given = estimate if stated is None else stated
         if response.stated_cost is not None or given is None:
@@ -128,12 +144,19 @@ class Billing:
 
     def _is_through_a_gateway(self, attributes: Attributes) -> bool:
         host, port = _server(attributes)
-        has_prefix = any(len(providers.spellings(model.removeprefix("models/"))) > 1 for model in _models(attributes))
+        has_prefix = any(
+            len(providers.spellings(model.removeprefix("models/"))) > 1
+            for model in _models(attributes)
+        )
         return has_prefix or bool(host and self._providers.identify(host, port, "/", None) == host)
 
 
 def _models(attributes: Attributes) -> list[str]:
-    return [model for key in (attr.RESPONSE_MODEL, attr.REQUEST_MODEL) if (model := text(attributes.get(key)))]
+    return [
+        model
+        for key in (attr.RESPONSE_MODEL, attr.REQUEST_MODEL)
+        if (model := text(attributes.get(key)))
+    ]
 
 
 def _server(attributes: Attributes) -> tuple[str | None, int | None]:
@@ -150,14 +173,30 @@ def _response(attributes: Attributes, tokens: Usage | None) -> Response:
     if tokens is None:
         return Response()
     is_refusal = attributes.get("anthropic.message.stop_reason") == "refusal"
-    if is_refusal and is_free_refusal(attributes.get("anthropic.message.stop_details.category"), tokens.output):
+    if is_refusal and is_free_refusal(
+        attributes.get("anthropic.message.stop_details.category"), tokens.output
+    ):
         return Response(charges=[Charge(Usage(0, 0))])
-    units = {unit: n for key, unit in _UNITS.items() if key in attributes and (n := count(attributes[key]))}
+    units = {
+        unit: n
+        for key, unit in _UNITS.items()
+        if key in attributes and (n := count(attributes[key]))
+    }
     long_write = next(filter(None, (count(attributes.get(key)) for key in _LONG_WRITES)), 0)
     charges = [Charge(tokens, None, long_write, units)]
     if compacted := count(attributes.get("anthropic.usage.compaction.input_tokens")):
         if tokens.cache_read or tokens.cache_write:
             return Response()  # the span does not say how much of the compaction's input was cached
-        charges.append(Charge(Usage(compacted, count(attributes.get("anthropic.usage.compaction.output_tokens")))))
-    context = {option: name(next(filter(None, map(attributes.get, keys)), None)) for option, keys in _CONTEXT.items()}
-    return Response(charges=charges, price_context=tuple((key, value) for key, value in context.items() if value))
+        charges.append(
+            Charge(
+                Usage(compacted, count(attributes.get("anthropic.usage.compaction.output_tokens")))
+            )
+        )
+    context = {
+        option: name(next(filter(None, map(attributes.get, keys)), None))
+        for option, keys in _CONTEXT.items()
+    }
+    return Response(
+        charges=charges,
+        price_context=tuple((key, value) for key, value in context.items() if value),
+    )

@@ -44,13 +44,17 @@ def keys(content: CallContent) -> Row:
     elif response.text and actions.read(response.text):
         asks = _key(request, ToolRequest(None, response.text.strip()))
     if step := _step(sent):
-        answers = _key(request, step[0][0] if sent.results else ToolRequest(None, sent.ending.echo.strip()))
+        answers = _key(
+            request, step[0][0] if sent.results else ToolRequest(None, sent.ending.echo.strip())
+        )
     return {"asks_key": asks, "answers_key": answers}
 
 
 def _key(request: Request, first: ToolRequest) -> str:
     is_unique = len(first.id or "") >= _SHORTEST_UNIQUE_ID
-    told = () if is_unique else (lenient_json.structure(first.arguments), Sent(request).first_message)
+    told = (
+        () if is_unique else (lenient_json.structure(first.arguments), Sent(request).first_message)
+    )
     return f"{derived_id(first.id if is_unique else None, first.name, *told, size=12):024x}"
 
 
@@ -65,7 +69,9 @@ def _step(sent: Sent) -> list[tuple[ToolRequest, ToolResult | None]]:
         reading = reply.action and steps.read(reply, follow, sent.prompt(), None, is_declared=False)
         if not reading or not reading.action:
             return []
-        action = ToolRequest(None, reading.action.name, lenient_json.encode(reading.action.arguments))
+        action = ToolRequest(
+            None, reading.action.name, lenient_json.encode(reading.action.arguments)
+        )
         return [(action, ToolResult(None, None, reading.result))]
     asked: list[ToolRequest] = []
     for index in reversed(range(len(request.messages) - len(tail))):
@@ -81,7 +87,9 @@ def _step(sent: Sent) -> list[tuple[ToolRequest, ToolResult | None]]:
 def follow(connection: sa.Connection, rows: Rows) -> tuple[set[str], list[SpanData]]:
     """Join the traces that this batch links. Return those that have grown, and the tool calls that have no span."""
     pairs = sorted(_pairs(connection, rows), key=lambda pair: _start_us(pair[1]))
-    links = [(asker.trace_id, call.trace_id, call.ts) for asker, call in pairs] + list(_resumed_tools(connection, rows))
+    links = [(asker.trace_id, call.trace_id, call.ts) for asker, call in pairs] + list(
+        _resumed_tools(connection, rows)
+    )
     now_in: dict[str, str] = {}
 
     def current(trace_id: str) -> str:
@@ -98,17 +106,28 @@ def follow(connection: sa.Connection, rows: Rows) -> tuple[set[str], list[SpanDa
             and joined_traces.join(connection, later, earlier)
         ):
             now_in[later] = earlier
-    pairs = [(asker, call) for asker, call in pairs if current(asker.trace_id) == current(call.trace_id)]
+    pairs = [
+        (asker, call) for asker, call in pairs if current(asker.trace_id) == current(call.trace_id)
+    ]
     query = sa.select(_tools.trace_id, _tools.tool_call_id, _tools.ts).where(among(_tools.trace_id))
-    query = query.where(_tools.result_json.is_not(None), _tools.ts >= min((one.ts for one, _ in pairs), default=""))
+    query = query.where(
+        _tools.result_json.is_not(None), _tools.ts >= min((one.ts for one, _ in pairs), default="")
+    )
     latest = {
         row[:2]: row[2]
-        for row in in_batches(connection, query.order_by(_tools.ts), (current(c.trace_id) for _, c in pairs))
+        for row in in_batches(
+            connection, query.order_by(_tools.ts), (current(c.trace_id) for _, c in pairs)
+        )
     }
     tools: list[SpanData] = []
     for asker, call in pairs:
-        trace_id, asked = current(call.trace_id), lenient_json.objects(lenient_json.decode(asker.tool_requests_json))
-        if not asked or not all(one["id"] and latest.get((trace_id, one["id"]), "") >= asker.ts for one in asked):
+        trace_id, asked = (
+            current(call.trace_id),
+            lenient_json.objects(lenient_json.decode(asker.tool_requests_json)),
+        )
+        if not asked or not all(
+            one["id"] and latest.get((trace_id, one["id"]), "") >= asker.ts for one in asked
+        ):
             content = rows.contents.get((call.trace_id, call.span_id))
             if request := content.request if content else stored_content(connection, call.id)[0]:
                 tools += _tool_spans(trace_id, asker, call, Sent(request))
@@ -119,7 +138,9 @@ def _pairs(connection: sa.Connection, rows: Rows) -> Iterator[tuple[Any, Any]]:
     """Each call that brings results, with the latest call before it that asked for them."""
     wanted = {row.get(name) for row in rows.calls.values() for name in ("asks_key", "answers_key")}
     askers = defaultdict(list)
-    for asker in sorted(in_batches(connection, _LINKED.where(among(_calls.asks_key)), wanted), key=_start_us):
+    for asker in sorted(
+        in_batches(connection, _LINKED.where(among(_calls.asks_key)), wanted), key=_start_us
+    ):
         askers[asker.asks_key, asker.trace_id].append(asker)
         askers[asker.asks_key, _named(rows, asker.session_id)].append(asker)
     for call in in_batches(connection, _LINKED.where(among(_calls.answers_key)), wanted):
@@ -142,8 +163,13 @@ def _latest_before(askers: list[Any], call: Any) -> Any:
 
 def _resumed_tools(connection: sa.Connection, rows: Rows) -> Iterator[tuple[str, str, str]]:
     """The trace in which a tool paused, and the trace and the time at which it ran."""
-    ran = {(row["tool_call_id"], row["tool_name"], _named(rows, row["session_id"])): row for row in rows.tools.values()}
-    for paused in in_batches(connection, _PAUSED.order_by(_tools.ts.desc()), (key[0] for key in ran)):
+    ran = {
+        (row["tool_call_id"], row["tool_name"], _named(rows, row["session_id"])): row
+        for row in rows.tools.values()
+    }
+    for paused in in_batches(
+        connection, _PAUSED.order_by(_tools.ts.desc()), (key[0] for key in ran)
+    ):
         key = (paused.tool_call_id, paused.tool_name, _named(rows, paused.session_id))
         if key in ran and paused.ts <= ran[key]["ts"] and paused.trace_id != ran[key]["trace_id"]:
             yield paused.trace_id, ran[key]["trace_id"], ran.pop(key)["ts"]
@@ -161,19 +187,30 @@ def _start_us(call: Any) -> int:
 def _tool_spans(trace_id: str, asker: Any, call: Any, sent: Sent) -> Iterator[SpanData]:
     """As at the wire, a tool's time is the whole gap between the two calls."""
     end_us = _start_us(call)
-    start_us = min(end_us, _start_us(asker) + (asker.latency_ms or 0) * 1000 + (asker.latency_extra_us or 0))
+    start_us = min(
+        end_us, _start_us(asker) + (asker.latency_ms or 0) * 1000 + (asker.latency_extra_us or 0)
+    )
     for number, (request, result) in enumerate(_step(sent)):
         if result is None:
             continue
         arguments = lenient_json.structure(request.arguments)
-        attributes = {attr.OPERATION: attr.EXECUTE_TOOL, attr.INFERRED: True, attr.SESSION: call.session_id}
+        attributes = {
+            attr.OPERATION: attr.EXECUTE_TOOL,
+            attr.INFERRED: True,
+            attr.SESSION: call.session_id,
+        }
         attributes |= {attr.TOOL_NAME: request.name, attr.TOOL_CALL_ID: request.id}
         attributes |= {attr.TOOL_ARGUMENTS: arguments, attr.TOOL_RESULT: result.content}
         if not sent.results and request.name in (actions.GENERIC, "bash"):
             attributes |= (
-                {attr.SUCCESS_UNKNOWN: True} if has_failed(request.name, arguments, result.content) is None else {}
+                {attr.SUCCESS_UNKNOWN: True}
+                if has_failed(request.name, arguments, result.content) is None
+                else {}
             )
-        ids = (int(trace_id, 16), derived_id(asker.answers_key, call.answers_key, len(sent.request.messages), number))
+        ids = (
+            int(trace_id, 16),
+            derived_id(asker.answers_key, call.answers_key, len(sent.request.messages), number),
+        )
         parent_id = int(call.parent_span_id, 16) if call.parent_span_id else None
         span = SpanData(request.name, *ids, parent_id, attributes, start_us * 1000, end_us * 1000)
         span.error = (

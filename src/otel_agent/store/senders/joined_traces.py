@@ -21,7 +21,12 @@ def moved(connection: sa.Connection, rows: Rows) -> Rows:
     locked: set[str] = set()
     into: dict[str, str] = {}
     while wanted := {*rows.received_traces, *into.values()} - locked:
-        links = (row[name] for row in rows.calls.values() for name in ("asks_key", "answers_key") if row.get(name))
+        links = (
+            row[name]
+            for row in rows.calls.values()
+            for name in ("asks_key", "answers_key")
+            if row.get(name)
+        )
         postgres.lock(connection, {*wanted, *links})
         locked |= wanted
         into = dict(run_for(connection, _ALL, _joined.trace_id, list(rows.received_traces)))
@@ -37,7 +42,12 @@ def moved(connection: sa.Connection, rows: Rows) -> Rows:
     names = ("chats", "tools", "calls", "others", "scores", "awaited_chats")
     tables = {name: table(getattr(rows, name)) for name in names}
     contents = {key(one): content for one, content in rows.contents.items()}
-    return replace(rows, **tables, contents=contents, received_traces={into.get(t, t) for t in rows.received_traces})
+    return replace(
+        rows,
+        **tables,
+        contents=contents,
+        received_traces={into.get(t, t) for t in rows.received_traces},
+    )
 
 
 def join(connection: sa.Connection, trace_id: str, into: str) -> bool:
@@ -45,9 +55,13 @@ def join(connection: sa.Connection, trace_id: str, into: str) -> bool:
     postgres.lock(connection, [trace_id, into])
     for table in COLUMNS:
         other = table.alias()
-        is_taken = sa.exists().where(other.c.span_id == table.c.span_id, other.c.trace_id.concat("") == into)
+        is_taken = sa.exists().where(
+            other.c.span_id == table.c.span_id, other.c.trace_id.concat("") == into
+        )
         if connection.scalar(
-            sa.exists().where(table.c.trace_id == trace_id, sa.or_(table.c.scope == "", is_taken)).select()
+            sa.exists()
+            .where(table.c.trace_id == trace_id, sa.or_(table.c.scope == "", is_taken))
+            .select()
         ):
             return False
     stand_in = (llm_chats.c.trace_id == trace_id, llm_chats.c.scope.is_(None))
@@ -55,6 +69,8 @@ def join(connection: sa.Connection, trace_id: str, into: str) -> bool:
     connection.execute(llm_chats.delete().where(*stand_in))
     for table in (*COLUMNS, scores):
         connection.execute(table.update().where(table.c.trace_id == trace_id).values(trace_id=into))
-    connection.execute(joined_traces.update().where(_joined.into_trace_id == trace_id).values(into_trace_id=into))
+    connection.execute(
+        joined_traces.update().where(_joined.into_trace_id == trace_id).values(into_trace_id=into)
+    )
     insert_new(connection, joined_traces, [{"trace_id": trace_id, "into_trace_id": into}])
     return True

@@ -18,7 +18,17 @@ COLUMNS = {
     tool_calls: ("direct_parent_span_id", "parent_span_id", "tool_name"),
     spans: ("parent_span_id", "chat_span_id", "name"),
 }
-_SHARED = ("id", "trace_id", "span_id", "ts", "ts_extra_us", "latency_ms", "latency_extra_us", "session_id", "error")
+_SHARED = (
+    "id",
+    "trace_id",
+    "span_id",
+    "ts",
+    "ts_extra_us",
+    "latency_ms",
+    "latency_extra_us",
+    "session_id",
+    "error",
+)
 _OF_SOME = (
     "scope",
     "borrows",
@@ -33,7 +43,9 @@ _OF_SOME = (
 )
 _NAMES = {table: (*own, *_SHARED, *_OF_SOME) for table, own in COLUMNS.items()}
 _QUERIES = {
-    table: sa.select(*(table.c.get(name, sa.null()) for name in names)).where(among(table.c.trace_id))
+    table: sa.select(*(table.c.get(name, sa.null()) for name in names)).where(
+        among(table.c.trace_id)
+    )
     for table, names in _NAMES.items()
 }
 
@@ -93,7 +105,10 @@ class StoredSpan(Struct, eq=False):
         return self.start_us + (self.latency_ms or 0) * 1000 + (self.latency_extra_us or 0)
 
     def overlaps(self, other: "StoredSpan") -> bool:
-        return all(one.latency_ms is None or two.start_us <= one.end_us for one, two in ((self, other), (other, self)))
+        return all(
+            one.latency_ms is None or two.start_us <= one.end_us
+            for one, two in ((self, other), (other, self))
+        )
 
 
 class Trace(dict[str, StoredSpan]):
@@ -109,7 +124,9 @@ class Trace(dict[str, StoredSpan]):
             yield parent
 
 
-def load(connection: sa.Connection, trace_ids: Collection[str], coming: dict[Key, Row]) -> dict[str, Trace]:
+def load(
+    connection: sa.Connection, trace_ids: Collection[str], coming: dict[Key, Row]
+) -> dict[str, Trace]:
     """`coming` are chats that have not been written yet."""
     traces = {trace_id: Trace() for trace_id in trace_ids}
     for table, query in _QUERIES.items():

@@ -34,4 +34,7 @@ def _has_paused(span: SpanData) -> bool:
     if span.error is None:
         return "pydantic_ai.tool.deferral.name" in span.attributes
     raised = (event.attributes.get("exception.type") for event in span.events)
-    return any(_PAUSE.match(str(name)) for name in (span.error, span.attributes.get(attr.ERROR_TYPE), *raised))
+    return any(
+        _PAUSE.match(str(name))
+        for name in (span.error, span.attributes.get(attr.ERROR_TYPE), *raised)
+    )

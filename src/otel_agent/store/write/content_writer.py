@@ -52,7 +52,9 @@ class ContentWriter:
                 self._call(row, content)
             _insert_messages(connection, [self._messages[key] for key in sorted(self._messages)])
             for table, rows in ((histories, self._links), (bodies, self._bodies)):
-                insert_new(connection, table, (rows[key] for key in sorted(rows)))  # in order, against deadlocks
+                insert_new(
+                    connection, table, (rows[key] for key in sorted(rows))
+                )  # in order, against deadlocks
         finally:
             self._messages, self._links, self._bodies, self._done = {}, {}, {}, {}
 
@@ -67,10 +69,19 @@ class ContentWriter:
             row["tools_id"] = self._message(bytes(request.tools)) if request.tools else None
             row["request_frame_id"] = self._frame(_cut_out(request))
         if content.streamed:
-            texts = [response.text, response.reasoning, *(tool.arguments for tool in response.tool_requests)]
-            texts += [lenient_json.encode([tool.arguments, tool.result]) for tool in response.provider_tools]
+            texts = [
+                response.text,
+                response.reasoning,
+                *(tool.arguments for tool in response.tool_requests),
+            ]
+            texts += [
+                lenient_json.encode([tool.arguments, tool.result])
+                for tool in response.provider_tools
+            ]
             body = self._redactor.stream(content.body, [*texts, response.error or ""])
-            if body != content.body and content.body[:1] == b"\0":  # binary frames do not survive an edit
+            if (
+                body != content.body and content.body[:1] == b"\0"
+            ):  # binary frames do not survive an edit
                 body = None
             row["response_body_id"] = self._body(body or WITHHELD)
         elif content.body:
@@ -105,7 +116,12 @@ class ContentWriter:
             parent, message_id = links[-1] if links else None, self._message(bytes(message))
             link = link_id(parent, message_id)
             links.append(link)
-            self._links[link] = {"id": link, "parent_id": parent, "message_id": message_id, "length": len(links)}
+            self._links[link] = {
+                "id": link,
+                "parent_id": parent,
+                "message_id": message_id,
+                "length": len(links),
+            }
         size = len(request.body) + len(opening) + _LINK_BYTES * len(links)
         self._recent[opening] = _History(request.messages, links, size)
         self._recent_bytes += self._recent[opening].size
@@ -124,7 +140,11 @@ class ContentWriter:
         pairs = enumerate(zip(earlier.messages, sent, strict=False))
         links = earlier.links[: next((i for i, (old, new) in pairs if old != new), len(sent))]
         # They may have been rolled back, or deleted since.
-        if links and links[-1] not in self._links and not has_id(self._connection, histories, links[-1]):
+        if (
+            links
+            and links[-1] not in self._links
+            and not has_id(self._connection, histories, links[-1])
+        ):
             return []
         return links
 
@@ -132,16 +152,23 @@ class ContentWriter:
 def _insert_messages(connection: sa.Connection, rows: list[Row]) -> None:
     """Insert messages whose JSON is bytes. With an emoji, Python's text of them would take five times the memory."""
     if sum(len(row["json"]) for row in rows) <= _MAX_DECODED_BYTES:  # the quicker way
-        insert_new(connection, messages, ({"id": row["id"], "json": row["json"].decode()} for row in rows))
+        insert_new(
+            connection, messages, ({"id": row["id"], "json": row["json"].decode()} for row in rows)
+        )
         return
-    from sqlalchemy.dialects import postgresql, sqlite  # most programs never need the first, which is slow to load
+    from sqlalchemy.dialects import (
+        postgresql,
+        sqlite,
+    )  # most programs never need the first, which is slow to load
 
     data = sa.bindparam("data", type_=sa.LargeBinary)
     if is_postgres(connection):
         statement: Any = postgresql.insert(messages).values(json=sa.func.convert_from(data, "UTF8"))
     else:
         statement = sqlite.insert(messages).values(json=sa.cast(data, sa.Text))
-    connection.execute(statement.on_conflict_do_nothing(), [{"id": row["id"], "data": row["json"]} for row in rows])
+    connection.execute(
+        statement.on_conflict_do_nothing(), [{"id": row["id"], "data": row["json"]} for row in rows]
+    )
 
 
 def _cut_out(request: Request) -> bytes:
@@ -152,7 +179,9 @@ def _cut_out(request: Request) -> bytes:
         separator = body[after_first : body.find(sent[1], after_first)] if len(sent) > 1 else b""
         joined = separator.join(sent)
         if separator.strip() in (b"", b",") and body.startswith(joined, start):
-            body = b"".join((body[:start], HISTORY, separator, HISTORY, body[start + len(joined) :]))
+            body = b"".join(
+                (body[:start], HISTORY, separator, HISTORY, body[start + len(joined) :])
+            )
     for mark, part in ((SYSTEM, request.system), (TOOLS, request.tools)):
         # Short values such as null or "" could also be found inside a string.
         if len(part) > 16:

@@ -20,7 +20,9 @@ _IS_OPEN = (
 )
 
 
-def complete(connection: sa.Connection, rows: Rows, contents: ContentWriter | None) -> dict[Key, Row]:
+def complete(
+    connection: sa.Connection, rows: Rows, contents: ContentWriter | None
+) -> dict[Key, Row]:
     """Return what changes in their chats."""
     chats: dict[Key, Row] = {}
     for row, content in rows.fetched:
@@ -37,5 +39,7 @@ def complete(connection: sa.Connection, rows: Rows, contents: ContentWriter | No
                 {call.id: values | {"latency_ms": max(0, epoch_ms(row["ts"]) - epoch_ms(call.ts))}},
             )
             answer = content and content.response.text
-            chats[call.trace_id, call.chat_span_id] = {"assistant_message": text(rows.redact(answer))} if answer else {}
+            chats[call.trace_id, call.chat_span_id] = (
+                {"assistant_message": text(rows.redact(answer))} if answer else {}
+            )
     return chats

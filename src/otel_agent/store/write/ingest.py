@@ -26,7 +26,12 @@ _MOST_ASIDE_BYTES = 16 << 20  # in one file, since it is moved in whole
 
 class Ingest:
     def __init__(
-        self, path: str, chosen: Settings, redactor: Redactor, session: str | None, patience: float = 10
+        self,
+        path: str,
+        chosen: Settings,
+        redactor: Redactor,
+        session: str | None,
+        patience: float = 10,
     ) -> None:
         """`session` is for spans that name none. Without it, each process that sends has its own."""
         self.database = open_database(path, patience)
@@ -52,7 +57,9 @@ class Ingest:
     def write_logs(self, records: Sequence[LogRecord]) -> int:
         """Like `write`."""
         with_content = self._setup[0].content
-        return self.write(self.database.read(lambda store: log_records.as_spans(store, records, with_content)))
+        return self.write(
+            self.database.read(lambda store: log_records.as_spans(store, records, with_content))
+        )
 
     def set_aside(self, spans: Sequence[SpanData]) -> Path:
         """Leave them for `pending.move_in`, and return the folder. Raises StoreError."""
@@ -63,7 +70,9 @@ class Ingest:
         holds_spans, aside = draft.exists(), Ingest(str(draft), *self._setup)
         try:
             with aside.database:
-                with contextlib.suppress(StoreError):  # another process may just have removed the empty folder
+                with contextlib.suppress(
+                    StoreError
+                ):  # another process may just have removed the empty folder
                     aside.database.read(lambda _: None)
                 aside.write(spans)
                 holds_spans = True
@@ -85,7 +94,9 @@ class Ingest:
             if not spans:
                 raise StoreError(f"it could not be opened ({type(error).__name__})") from None
             if spans[0].content:
-                return self._write([spans[0].without_content()])  # its counts and cost may still go in
+                return self._write(
+                    [spans[0].without_content()]
+                )  # its counts and cost may still go in
             return 1
         return 0
 

@@ -16,25 +16,47 @@ from otel_agent.store.db.statements import run_for, update
 Labels = tuple[str | None, str | None]  # the user, and the attributes as JSON
 
 _chats = llm_chats.c
-_LABELS = sa.select(*_chats["id", "trace_id", "span_id", "parent_chat_span_id", "user_id", "attributes_json"])
+_LABELS = sa.select(
+    *_chats["id", "trace_id", "span_id", "parent_chat_span_id", "user_id", "attributes_json"]
+)
 
 
 def labels_of(connection: sa.Connection, chats: Collection[Key]) -> dict[Key, Labels]:
     """Of those that have any."""
-    found = run_for(connection, _LABELS, _chats.span_id, [span_id for _, span_id in chats]) if chats else ()
-    return {(row[1], row[2]): (row[4], row[5]) for row in found if (row[1], row[2]) in chats and any(row[4:])}
+    found = (
+        run_for(connection, _LABELS, _chats.span_id, [span_id for _, span_id in chats])
+        if chats
+        else ()
+    )
+    return {
+        (row[1], row[2]): (row[4], row[5])
+        for row in found
+        if (row[1], row[2]) in chats and any(row[4:])
+    }
 
 
 def givers(written: dict[Key, Row]) -> set[Key]:
     return {key for key, row in written.items() if row.get("user_id") or row.get("attributes_json")}
 
 
-def hand_down(connection: sa.Connection, written: dict[Key, Row], before: dict[Key, Labels]) -> None:
+def hand_down(
+    connection: sa.Connection, written: dict[Key, Row], before: dict[Key, Labels]
+) -> None:
     """`before` is what the givers had until now. A sub-agent that has the same is taken to have inherited it."""
-    giving, taking = givers(written), {key for key, row in written.items() if row.get("parent_chat_span_id")}
-    parents = labels_of(connection, giving | {(key[0], written[key]["parent_chat_span_id"]) for key in taking})
+    giving, taking = (
+        givers(written),
+        {key for key, row in written.items() if row.get("parent_chat_span_id")},
+    )
+    parents = labels_of(
+        connection, giving | {(key[0], written[key]["parent_chat_span_id"]) for key in taking}
+    )
     while parents:
-        children = run_for(connection, _LABELS, _chats.parent_chat_span_id, [key[1] for key in parents.keys() & giving])
+        children = run_for(
+            connection,
+            _LABELS,
+            _chats.parent_chat_span_id,
+            [key[1] for key in parents.keys() & giving],
+        )
         children += run_for(connection, _LABELS, _chats.span_id, [span_id for _, span_id in taking])
         changed, had, changes = {}, {}, {}
         for row_id, trace_id, span_id, parent_id, *own in children:
@@ -48,9 +70,13 @@ def hand_down(connection: sa.Connection, written: dict[Key, Row], before: dict[K
 
 
 def _merged(own_json: str | None, *parents_json: str | None) -> str | None:
-    own, new, old = (lenient_json.obj(lenient_json.decode(one or "{}")) for one in (own_json, *parents_json))
+    own, new, old = (
+        lenient_json.obj(lenient_json.decode(one or "{}")) for one in (own_json, *parents_json)
+    )
     taken = {
-        name: one for name, one in new.items() if name not in own or (name in old and old[name] == own[name] != one)
+        name: one
+        for name, one in new.items()
+        if name not in own or (name in old and old[name] == own[name] != one)
     }
     more = {name: one for name, one in taken.items() if len(str(one)) <= MOST_INHERITED_CHARACTERS}
     return lenient_json.encode(own | more) if more else own_json

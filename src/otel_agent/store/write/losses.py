@@ -64,9 +64,16 @@ def _marked(address: str) -> dict[str, dict[str, str]]:
         if found := _NAME.search(path):
             ns, process, count, cause, since_ns = found.groups()
             since = timestamp(int(since_ns or ns))
-            fields = lenient_json.encode({"spans": int(count), "cause": cause.replace("-", " "), "since": since})
+            fields = lenient_json.encode(
+                {"spans": int(count), "cause": cause.replace("-", " "), "since": since}
+            )
             ids = {"trace_id": _TRACE, "span_id": f"{process}{int(count):08x}", "scope": ""}
-            rows[path] = ids | {"ts": timestamp(int(ns)), "name": "lost", "kind": "event", "attributes_json": fields}
+            rows[path] = ids | {
+                "ts": timestamp(int(ns)),
+                "name": "lost",
+                "kind": "event",
+                "attributes_json": fields,
+            }
     return rows
 
 
@@ -84,9 +91,15 @@ def recent(address: str, store: sa.Connection | None) -> list[Loss]:
     return between(address, store, timestamp(time.time_ns() - SHOWN_DAYS * 86_400 * 10**9), None)
 
 
-def between(address: str, store: sa.Connection | None, since: str | None, until: str | None) -> list[Loss]:
+def between(
+    address: str, store: sa.Connection | None, since: str | None, until: str | None
+) -> list[Loss]:
     """Return, for each cause, the losses of the processes that were recording at some time in this stretch."""
-    stored = [] if store is None else store.execute(spans.select().where(spans.c.trace_id == _TRACE)).mappings().all()
+    stored = (
+        []
+        if store is None
+        else store.execute(spans.select().where(spans.c.trace_id == _TRACE)).mappings().all()
+    )
     rows = sorted([*map(dict, stored), *_marked(address).values()], key=lambda row: row["span_id"])
     last_words = {row["span_id"][:8]: row for row in rows}  # of each process
     by_cause: dict[str, Loss] = {}

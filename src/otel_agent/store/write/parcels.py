@@ -24,11 +24,25 @@ TABLES = {
     "score": schema.scores,
 }
 # What belongs to no session. A run's id is only there for its results to refer to.
-REST = {"scenario_run": schema.eval_runs, "scenario_result": schema.eval_results, "proxy_key": schema.proxy_keys}
-_LOCAL = ("id", "process", "run_id", "recorder", "proxy_recorder")  # they mean nothing in another store
+REST = {
+    "scenario_run": schema.eval_runs,
+    "scenario_result": schema.eval_results,
+    "proxy_key": schema.proxy_keys,
+}
+_LOCAL = (
+    "id",
+    "process",
+    "run_id",
+    "recorder",
+    "proxy_recorder",
+)  # they mean nothing in another store
 # For each kind of row: the type of each column, and whether it must have a value
 COLUMNS = {
-    kind: {c.name: (c.type.python_type, not c.nullable) for c in table.columns if kind in REST or c.name not in _LOCAL}
+    kind: {
+        c.name: (c.type.python_type, not c.nullable)
+        for c in table.columns
+        if kind in REST or c.name not in _LOCAL
+    }
     for kind, table in (TABLES | REST).items()
 }
 
@@ -49,9 +63,13 @@ def read_rows(connection: sa.Connection, session_id: str) -> dict[str, dict[Any,
     traces = sa.select(schema.llm_chats.c.trace_id).where(in_session(schema.llm_chats, session_id))
     for kind, table in TABLES.items():
         if kind == "comment":
-            query = sa.select(table.c.trace_id.label("id"), table).where(table.c.trace_id.in_(traces))
+            query = sa.select(table.c.trace_id.label("id"), table).where(
+                table.c.trace_id.in_(traces)
+            )
         else:
-            belongs = table.c.trace_id.in_(traces) if kind == "score" else in_session(table, session_id)
+            belongs = (
+                table.c.trace_id.in_(traces) if kind == "score" else in_session(table, session_id)
+            )
             query = sa.select(table).where(belongs).order_by(table.c.id)
         found[kind] = {row["id"]: _typed(kind, row) for row in connection.execute(query).mappings()}
     places = {row_id: place for place, row_id in enumerate(found["chat"], 1)}
@@ -68,7 +86,9 @@ def read_rows(connection: sa.Connection, session_id: str) -> dict[str, dict[Any,
 
 def read_rest(connection: sa.Connection) -> list[tuple[str, Row]]:
     rows = (
-        (kind, row) for kind, table in REST.items() for row in connection.execute(table.select().order_by(table.c.id))
+        (kind, row)
+        for kind, table in REST.items()
+        for row in connection.execute(table.select().order_by(table.c.id))
     )
     return [(kind, _typed(kind, row._mapping)) for kind, row in rows]
 
@@ -76,7 +96,9 @@ def read_rest(connection: sa.Connection) -> list[tuple[str, Row]]:
 def unpack_rest(connection: sa.Connection, parcel: Parcel) -> tuple[int, int]:
     """Add what the store lacks, and return the numbers of new runs and new keys. A revoked key stays revoked."""
     runs, results, keys = REST.values()
-    known = {(run.ts, run.dataset_id, run.target): run.id for run in connection.execute(runs.select())}
+    known = {
+        (run.ts, run.dataset_id, run.target): run.id for run in connection.execute(runs.select())
+    }
     ids, runs_before = {}, len(known)
     for row in parcel.rows["scenario_run"]:
         if (same := (row["ts"], row["dataset_id"], row["target"])) not in known:
@@ -84,9 +106,17 @@ def unpack_rest(connection: sa.Connection, parcel: Parcel) -> tuple[int, int]:
             known[same] = connection.scalar(runs.insert().values(values).returning(runs.c.id))
         ids[row["id"]] = known[same]
     had = {tuple(row) for row in connection.execute(sa.select(*results.c["run_id", "trace_id"]))}
-    mapped = (row | {"run_id": ids[row["run_id"]]} for row in parcel.rows["scenario_result"] if row["run_id"] in ids)
-    insert(connection, results, (row for row in mapped if (row["run_id"], row["trace_id"]) not in had))
-    new_keys = {row["id"] for row in parcel.rows["proxy_key"]} - set(connection.scalars(sa.select(keys.c.id)))
+    mapped = (
+        row | {"run_id": ids[row["run_id"]]}
+        for row in parcel.rows["scenario_result"]
+        if row["run_id"] in ids
+    )
+    insert(
+        connection, results, (row for row in mapped if (row["run_id"], row["trace_id"]) not in had)
+    )
+    new_keys = {row["id"] for row in parcel.rows["proxy_key"]} - set(
+        connection.scalars(sa.select(keys.c.id))
+    )
     insert_new(connection, keys, parcel.rows["proxy_key"])
     for row in parcel.rows["proxy_key"]:
         active = keys.update().where(keys.c.id == row["id"], keys.c.revoked_ts.is_(None))
@@ -117,19 +147,38 @@ def unpack(connection: sa.Connection, parcel: Parcel) -> int:
     before = connection.scalars(count).one()
 
     def keyed(kind: str, mark: str) -> dict[Key, Row]:
-        ours = (row for row in parcel.rows[kind] if mark in row and "trace_id" in row and "span_id" in row)
+        ours = (
+            row
+            for row in parcel.rows[kind]
+            if mark in row and "trace_id" in row and "span_id" in row
+        )
         blank = dict.fromkeys(COLUMNS[kind].keys() - {"parent_chat_id"})
-        return {(row["trace_id"], row["span_id"]): {name: row.get(name) for name in blank} for row in ours}
+        return {
+            (row["trace_id"], row["span_id"]): {name: row.get(name) for name in blank}
+            for row in ours
+        }
 
     chats_and_tools = keyed("chat", "llm_calls_count"), keyed("tool_call", "revision")
     rows = Rows(*chats_and_tools, keyed("call", "ts"), keyed("span", "ts"))
     writer.write(connection, rows)
     of_ra_h = {n: row for n, row in enumerate(parcel.rows["tool_call"]) if "revision" not in row}
     _add_ra_h_rows(connection, "tool_call", of_ra_h)
-    chats = {place: row for place, row in enumerate(parcel.rows["chat"], 1) if "llm_calls_count" not in row}
+    chats = {
+        place: row
+        for place, row in enumerate(parcel.rows["chat"], 1)
+        if "llm_calls_count" not in row
+    }
     ids = _add_ra_h_rows(connection, "chat", chats)
-    parents = {ids[place]: ids.get(row["parent_chat_id"]) for place, row in chats.items() if "parent_chat_id" in row}
-    update(connection, schema.llm_chats, {row_id: {"parent_chat_id": parent} for row_id, parent in parents.items()})
+    parents = {
+        ids[place]: ids.get(row["parent_chat_id"])
+        for place, row in chats.items()
+        if "parent_chat_id" in row
+    }
+    update(
+        connection,
+        schema.llm_chats,
+        {row_id: {"parent_chat_id": parent} for row_id, parent in parents.items()},
+    )
     return connection.scalars(count).one() - before
 
 
@@ -152,7 +201,9 @@ def _add_ra_h_rows(connection: sa.Connection, kind: str, rows: dict[int, Row]) -
 
     def stored() -> dict[frozenset[Any], list[int]]:
         alike: dict[frozenset[Any], list[int]] = {}
-        for row in in_batches(connection, sa.select(table).where(among(table.c.ts)), (r["ts"] for r in rows.values())):
+        for row in in_batches(
+            connection, sa.select(table).where(among(table.c.ts)), (r["ts"] for r in rows.values())
+        ):
             alike.setdefault(likeness(_typed(kind, row._mapping)), []).append(row.id)
         return alike
 
@@ -162,6 +213,10 @@ def _add_ra_h_rows(connection: sa.Connection, kind: str, rows: dict[int, Row]) -
         ranks[place] = (key := likeness(row), seen[key])
         seen[key] += 1
     had = stored()
-    insert(connection, table, (rows[place] for place, (key, rank) in ranks.items() if rank >= len(had.get(key, ()))))
+    insert(
+        connection,
+        table,
+        (rows[place] for place, (key, rank) in ranks.items() if rank >= len(had.get(key, ()))),
+    )
     has = stored()
     return {place: has[key][rank] for place, (key, rank) in ranks.items()}

@@ -27,7 +27,9 @@ _SPANS = (schema.llm_chats, schema.tool_calls, schema.llm_calls, schema.spans, s
 def folder_of(address: str) -> Path:
     if not is_url(address):
         return Path(f"{address}-pending")
-    return Path("logs", f"{hashlib.sha256(without_password(address).encode()).hexdigest()[:12]}-pending").absolute()
+    return Path(
+        "logs", f"{hashlib.sha256(without_password(address).encode()).hexdigest()[:12]}-pending"
+    ).absolute()
 
 
 def waiting(folder: Path) -> list[Path]:
@@ -70,7 +72,10 @@ def move_in(folder: Path, database: Database) -> None:
     for path in paths:
         try:
             with snapshot(str(path)) as source:
-                tables = {t: [dict(row) for row in source.execute(t.select()).mappings()] for t in (*_CONTENT, *_SPANS)}
+                tables = {
+                    t: [dict(row) for row in source.execute(t.select()).mappings()]
+                    for t in (*_CONTENT, *_SPANS)
+                }
         except StoreError as error:
             if path.exists():
                 warn_once(f"cannot read {path}, which is left as it is: {error}")
@@ -84,7 +89,10 @@ def move_in(folder: Path, database: Database) -> None:
 def _write(connection: sa.Connection, tables: dict[sa.Table, list[Row]]) -> None:
     def keyed(table: sa.Table) -> dict[Key, Row]:
         names = [name for name in table.columns.keys() if name not in ("id", "parent_chat_id")]  # noqa: SIM118
-        return {(row["trace_id"], row["span_id"]): {name: row[name] for name in names} for row in tables[table]}
+        return {
+            (row["trace_id"], row["span_id"]): {name: row[name] for name in names}
+            for row in tables[table]
+        }
 
     for table in _CONTENT:
         insert_new(connection, table, tables[table])

@@ -15,16 +15,35 @@ from otel_agent.base.redaction import Redactor
 from otel_agent.protocols import lenient_json
 from otel_agent.rules import scores
 from otel_agent.settings import RUN_VARIABLE, Settings
-from otel_agent.spans import CHAT_FIELDS, CallContent, ChatContent, Json, SpanData, ToolContent, plain_name
+from otel_agent.spans import (
+    CHAT_FIELDS,
+    CallContent,
+    ChatContent,
+    Json,
+    SpanData,
+    ToolContent,
+    plain_name,
+)
 from otel_agent.store.db import liveness
-from otel_agent.store.db.rows import BORROWS_ALL, RUNNING, Row, Rows, latency, text, timestamp, whole
+from otel_agent.store.db.rows import (
+    BORROWS_ALL,
+    RUNNING,
+    Row,
+    Rows,
+    latency,
+    text,
+    timestamp,
+    whole,
+)
 from otel_agent.store.senders import billing, continuations, translation
 from otel_agent.store.senders.dialects.message_forms import structured
 from otel_agent.store.senders.dialects.older_genai import DETAILS_EVENT, MESSAGE_EVENTS
 
 Attributes = Mapping[str, Any]
 
-_CHAT_COLUMNS = [(field.column, field.attribute, text if field.kind is str else whole) for field in CHAT_FIELDS]
+_CHAT_COLUMNS = [
+    (field.column, field.attribute, text if field.kind is str else whole) for field in CHAT_FIELDS
+]
 _TOOL_TEXTS = {
     "helper_name": attr.HELPER,
     "dataset_id": attr.DATASET_ID,
@@ -45,9 +64,19 @@ _CALL_TEXTS = {
     "completion_id": attr.COMPLETION_ID,
 }
 _AGENT_SPAN = re.compile(r"^(invoke_(agent|workflow)|ai\.\w+$)")
-_READ_EVENTS = (*MESSAGE_EVENTS, DETAILS_EVENT, "gen_ai.content.", "ai.stream.")  # into the content, or a column
+_READ_EVENTS = (
+    *MESSAGE_EVENTS,
+    DETAILS_EVENT,
+    "gen_ai.content.",
+    "ai.stream.",
+)  # into the content, or a column
 _OTHER_NAMES_FOR_USER = (
-    *("enduser.id", "langfuse.user.id", "traceloop.association.properties.user_id", "ai.telemetry.metadata.userId"),
+    *(
+        "enduser.id",
+        "langfuse.user.id",
+        "traceloop.association.properties.user_id",
+        "ai.telemetry.metadata.userId",
+    ),
 )
 _NO_LATENCY = dict.fromkeys(latency(0))
 _OTHER_ID = 0xA5A5A5A5A5A5A5A5
@@ -74,7 +103,9 @@ class RowMaker:
         key = (row["trace_id"], row["span_id"])
         if attr.IN_PROXY in span.attributes:
             rows.proxy_chats.add((key[0], text(span.attributes.get(attr.CHAT)) or key[1]))
-        if span.attributes.get(attr.EVENT) == attr.EVALUATION_EVENT and (score := self._score(row, span)):
+        if span.attributes.get(attr.EVENT) == attr.EVALUATION_EVENT and (
+            score := self._score(row, span)
+        ):
             rows.scores[key] = score
         elif attr.SCORE in span.attributes:
             pass  # it only carries its event
@@ -86,7 +117,11 @@ class RowMaker:
         elif operation == attr.EXECUTE_TOOL:
             rows.tools[key] = row | self._tool(row, span)
         elif operation in attr.CALL_OPERATIONS:
-            rows.calls[key] = row | self._call(row, span) | {"revision": int(not span.is_received) + span.revision}
+            rows.calls[key] = (
+                row
+                | self._call(row, span)
+                | {"revision": int(not span.is_received) + span.revision}
+            )
             if self._content and isinstance(span.content, CallContent):
                 rows.contents[key] = span.content
             elif span.lost_content:
@@ -100,7 +135,9 @@ class RowMaker:
         trace_id, span_id = row["trace_id"], row["span_id"]
         rows.received_traces.add(trace_id)
         if not span.library and (chat_id := text(span.attributes.get(attr.CHAT))):
-            rows.awaited_chats.setdefault((trace_id, chat_id), _awaited_chat(row, chat_id, span.attributes))
+            rows.awaited_chats.setdefault(
+                (trace_id, chat_id), _awaited_chat(row, chat_id, span.attributes)
+            )
         for number, event in enumerate(span.events):
             if not (span.library and event.name.startswith(_READ_EVENTS)):
                 named = event if self._content else event._replace(name=plain_name(event.name))
@@ -108,7 +145,9 @@ class RowMaker:
         if span.operation != attr.INVOKE_AGENT:
             return
         chat = rows.chats[trace_id, span_id]
-        chat["borrows"] = " ".join(role for role in BORROWS_ALL.split() if not chat[f"{role}_message"])
+        chat["borrows"] = " ".join(
+            role for role in BORROWS_ALL.split() if not chat[f"{role}_message"]
+        )
         if span.library and attr.AGENT_NAME not in span.attributes:
             chat["helper_name"] = self._text(_AGENT_SPAN.sub("", span.name).strip() or None)
         if span.library and billing.usage(span):
@@ -138,9 +177,16 @@ class RowMaker:
     def _chat(self, row: Row, span: SpanData) -> Row:
         attributes, running = span.attributes, span.end_time is None
         status = attributes.get(attr.STATUS) or ("error" if row["error"] else "ok")
-        texts = span.content if self._content and isinstance(span.content, ChatContent) else ChatContent()
+        texts = (
+            span.content
+            if self._content and isinstance(span.content, ChatContent)
+            else ChatContent()
+        )
         return {
-            **{column: read(attributes[key]) if key in attributes else None for column, key, read in _CHAT_COLUMNS},
+            **{
+                column: read(attributes[key]) if key in attributes else None
+                for column, key, read in _CHAT_COLUMNS
+            },
             "user_id": row["user_id"],
             "status": "running" if running else text(status),
             "run_id": self._run,
@@ -157,19 +203,29 @@ class RowMaker:
         }
 
     def _tool(self, row: Row, span: SpanData) -> Row:
-        content = span.content if self._content and isinstance(span.content, ToolContent) else ToolContent()
+        content = (
+            span.content
+            if self._content and isinstance(span.content, ToolContent)
+            else ToolContent()
+        )
         attributes, error = span.attributes, self._text(content.error) or row["error"]
         is_open = span.end_time is None or attr.PAUSED in attributes
-        by_provider = attr.INFERRED in attributes and attributes.get(attr.TOOL_TYPE) == attr.PROVIDER_TOOL
+        by_provider = (
+            attr.INFERRED in attributes and attributes.get(attr.TOOL_TYPE) == attr.PROVIDER_TOOL
+        )
         return {
             **{column: text(attributes.get(key)) for column, key in _TOOL_TEXTS.items()},
             "direct_parent_span_id": row["parent_span_id"],
-            "tool_name": text(attributes.get(attr.TOOL_NAME) or span.name.removeprefix(f"{attr.EXECUTE_TOOL} ")),
+            "tool_name": text(
+                attributes.get(attr.TOOL_NAME) or span.name.removeprefix(f"{attr.EXECUTE_TOOL} ")
+            ),
             "args_json": None if content.arguments is None else self._json(content.arguments),
             "result_json": self._json(content.result) if content.has_result else None,
             "error": error,
             "latency_ms": None if by_provider else row["latency_ms"],
-            "success": None if is_open or attr.SUCCESS_UNKNOWN in attributes else int(error is None),
+            "success": None
+            if is_open or attr.SUCCESS_UNKNOWN in attributes
+            else int(error is None),
             "inferred": int(bool(attributes.get(attr.INFERRED))),
             "attributes_json": self._own_attributes(span),
             "revision": span.revision,
@@ -178,7 +234,11 @@ class RowMaker:
     def _call(self, row: Row, span: SpanData) -> Row:
         attributes, content = span.attributes, span.content
         call: Row = {column: text(attributes.get(key)) for column, key in _CALL_TEXTS.items()}
-        provider, usage, quote = text(attributes.get(attr.PROVIDER)), billing.usage(span), billing.our_quote(attributes)
+        provider, usage, quote = (
+            text(attributes.get(attr.PROVIDER)),
+            billing.usage(span),
+            billing.our_quote(attributes),
+        )
         if span.library:
             provider = self._billing.provider(attributes)
             quote = self._billing.quote(span, provider, usage)
@@ -186,12 +246,20 @@ class RowMaker:
         if usage:
             # The one place where the spans' count, which includes cached tokens, becomes the tables'.
             call["input_tokens"], call["output_tokens"] = usage.uncached_input, usage.output
-            call["cache_read_tokens"], call["cache_write_tokens"] = usage.cache_read, usage.cache_write
+            call["cache_read_tokens"], call["cache_write_tokens"] = (
+                usage.cache_read,
+                usage.cache_write,
+            )
             call["reasoning_tokens"] = None if usage.output is None else usage.reasoning
         tools = attributes.get(attr.TOOL_REQUESTS)
         if tools is None:
-            tools = lenient_json.encode(content.response.function_requests if isinstance(content, CallContent) else [])
-        reasons, status = structured(attributes.get(attr.FINISH_REASONS)), whole(attributes.get(attr.HTTP_STATUS))
+            tools = lenient_json.encode(
+                content.response.function_requests if isinstance(content, CallContent) else []
+            )
+        reasons, status = (
+            structured(attributes.get(attr.FINISH_REASONS)),
+            whole(attributes.get(attr.HTTP_STATUS)),
+        )
         recorder_column = "proxy_recorder" if attr.IN_PROXY in attributes else "recorder"
         return call | {
             recorder_column: text(attributes.get(attr.RECORDER)),
@@ -201,12 +269,16 @@ class RowMaker:
             "cache_saved_usd": quote.cache_saved,
             "input_price": quote.input_price,
             "cache_read_price": quote.cache_read_price,
-            "unpriced": int(quote.cost is None and not attributes.get(attr.REJECTED) and (status or 0) < 400),
+            "unpriced": int(
+                quote.cost is None and not attributes.get(attr.REJECTED) and (status or 0) < 400
+            ),
             "replayed": 1 if attributes.get(attr.REPLAYED) else None,
             "replayed_cost_usd": lenient_json.money(attributes.get(attr.REPLAYED_COST)),
             "tool_requests_json": text(tools),
             "outcome": _outcome(span),
-            "finish_reason": text(reasons[0] if isinstance(reasons, tuple | list) and reasons else reasons or None),
+            "finish_reason": text(
+                reasons[0] if isinstance(reasons, tuple | list) and reasons else reasons or None
+            ),
             "http_status": status,
             "attempt": whole(attributes.get(attr.ATTEMPT)) or 1,
             "first_chunk_latency_ms": whole(attributes.get(attr.FIRST_CHUNK), 1000),
@@ -215,11 +287,19 @@ class RowMaker:
 
     def _other(self, span: SpanData) -> Row:
         attributes = span.attributes
-        kind = "event" if attr.EVENT in attributes else "phase" if attr.PHASE in attributes else "other"
+        kind = (
+            "event"
+            if attr.EVENT in attributes
+            else "phase"
+            if attr.PHASE in attributes
+            else "other"
+        )
         is_ours = kind != "other" or attr.REPEATS_CALL in attributes
         return {
             "kind": kind,
-            "name": self._text(text(attributes.get(attr.EVENT) or attributes.get(attr.PHASE) or span.name)),
+            "name": self._text(
+                text(attributes.get(attr.EVENT) or attributes.get(attr.PHASE) or span.name)
+            ),
             "chat_span_id": text(attributes.get(attr.CHAT)),
             "attributes_json": self._own_attributes(span, _IN_COLUMNS if is_ours else _OURS),
         }
@@ -229,11 +309,15 @@ class RowMaker:
         given = span.given or {}
         value, label = given.get(attr.EVALUATION_VALUE), given.get(attr.EVALUATION_LABEL)
         try:
-            rating = scores.rating(given.get(attr.EVALUATION_NAME), label if value is None else value)
+            rating = scores.rating(
+                given.get(attr.EVALUATION_NAME), label if value is None else value
+            )
         except ValueError:
             return None
         comment = self._text(text(given.get(attr.EVALUATION_COMMENT))) if self._content else None
-        return {name: row[name] for name in ("ts", "ts_extra_us", "trace_id", "span_id", "user_id")} | {
+        return {
+            name: row[name] for name in ("ts", "ts_extra_us", "trace_id", "span_id", "user_id")
+        } | {
             "name": self._text(rating.name),
             "value": rating.value,
             "label": self._text(rating.label or (label if type(label) is str and label else None)),
@@ -251,13 +335,21 @@ class RowMaker:
 
     def _own_attributes(self, span: SpanData, known: tuple[str, ...] = _IN_COLUMNS) -> str | None:
         own = {key: value for key, value in span.attributes.items() if not key.startswith(known)}
-        may_be_the_programs = span.library or (span.is_received and span.operation == attr.INVOKE_AGENT)
+        may_be_the_programs = span.library or (
+            span.is_received and span.operation == attr.INVOKE_AGENT
+        )
         if known is _IN_COLUMNS and not may_be_the_programs:
             own.pop(attr.USER, None)
         own.update(span.given or ())
         if not self._content:
-            own = {k: v for k, v in own.items() if isinstance(v, int | float) or k in self._budget_attributes}
-        own |= {key: msgspec.Raw(value.encode()) for key, value in own.items() if type(value) is Json}
+            own = {
+                k: v
+                for k, v in own.items()
+                if isinstance(v, int | float) or k in self._budget_attributes
+            }
+        own |= {
+            key: msgspec.Raw(value.encode()) for key, value in own.items() if type(value) is Json
+        }
         return self._json(own) if own else None
 
     def _text(self, value: str | None) -> str | None:
@@ -289,15 +381,25 @@ def _user_of(span: SpanData) -> str | None:
 def _session_of(span: SpanData) -> object:
     """One for each process, or for each day where the sender does not tell its processes apart."""
     given = span.resource or {}
-    process = given.get("service.instance.id") or given.get("process.pid") or span.start_time // (86_400 * 10**9)
+    process = (
+        given.get("service.instance.id")
+        or given.get("process.pid")
+        or span.start_time // (86_400 * 10**9)
+    )
     mark = zlib.crc32(ascii((given.get("host.name"), process)).encode())
     return given.get(attr.SESSION) or f"{given.get('service.name') or 'otlp'}@{mark:08x}"
 
 
 def _awaited_chat(member: Row, span_id: str, attributes: Attributes) -> Row:
     """Another process sends a chat's span when it ends, which a killed one never does."""
-    return {name: member[name] for name in ("ts", "ts_extra_us", "trace_id", "session_id", "user_id", "scope")} | {
-        **{name: text(attributes.get(_TOOL_TEXTS[name])) for name in ("helper_name", "dataset_id", "scenario_id")},
+    return {
+        name: member[name]
+        for name in ("ts", "ts_extra_us", "trace_id", "session_id", "user_id", "scope")
+    } | {
+        **{
+            name: text(attributes.get(_TOOL_TEXTS[name]))
+            for name in ("helper_name", "dataset_id", "scenario_id")
+        },
         "span_id": span_id,
         "status": "running",
         "process": "elsewhere",

@@ -11,9 +11,17 @@ from otel_agent.store.db.statements import run_for
 from otel_agent.store.write import proxied_calls
 
 _calls, _tools = llm_calls.c, tool_calls.c
-_SUMMED = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
+_SUMMED = (
+    "input_tokens",
+    "output_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+    "reasoning_tokens",
+)
 _MONEY = ("estimated_cost_usd", "cache_saved_usd")
-_SAVING_UNKNOWN = sa.and_(_calls.cache_saved_usd.is_(None), _calls.cache_read_tokens + _calls.cache_write_tokens > 0)
+_SAVING_UNKNOWN = sa.and_(
+    _calls.cache_saved_usd.is_(None), _calls.cache_read_tokens + _calls.cache_write_tokens > 0
+)
 _MODEL = sa.func.coalesce(_calls.response_model, _calls.request_model)
 _BY_MODEL = sa.select(
     *(_calls.trace_id, _calls.chat_span_id, _MODEL, _calls.provider, _calls.operation),
@@ -28,8 +36,23 @@ _BY_TOOL = (
 )
 _CALLS_MADE = sa.select(*llm_chats.c["trace_id", "span_id", "calls_made"])
 _NONE_YET: Row = dict.fromkeys(
-    (*_SUMMED, *_MONEY, "total_tokens", "cache_hit", "cache_savings_pct", "model", "provider", "replayed_calls")
-) | {"llm_calls_count": 0, "unpriced_calls": 0, "models_count": 0, "tool_calls_count": 0, "tools_used_json": "[]"}
+    (
+        *_SUMMED,
+        *_MONEY,
+        "total_tokens",
+        "cache_hit",
+        "cache_savings_pct",
+        "model",
+        "provider",
+        "replayed_calls",
+    )
+) | {
+    "llm_calls_count": 0,
+    "unpriced_calls": 0,
+    "models_count": 0,
+    "tool_calls_count": 0,
+    "tools_used_json": "[]",
+}
 
 
 def derive(connection: sa.Connection, chats: Mapping[Key, Row]) -> dict[Key, Row]:
@@ -41,7 +64,18 @@ def derive(connection: sa.Connection, chats: Mapping[Key, Row]) -> dict[Key, Row
     weights: dict[Key, tuple[bool, int]] = {}
     saving_unknown = set()
     groups = run_for(connection, _BY_MODEL, _calls.chat_span_id, span_ids)
-    for trace, span, model, provider, operation, calls, unpriced, unknown_savings, replayed, *sums in groups:
+    for (
+        trace,
+        span,
+        model,
+        provider,
+        operation,
+        calls,
+        unpriced,
+        unknown_savings,
+        replayed,
+        *sums,
+    ) in groups:
         if (row := totals.get(key := (trace, span))) is None:
             continue
         row["llm_calls_count"] += calls
@@ -77,8 +111,12 @@ def _calls_made(connection: sa.Connection, chats: Mapping[Key, Row]) -> dict[Key
     """Return how many calls each chat says that it has started."""
     made = {key: row["calls_made"] or 0 for key, row in chats.items() if "calls_made" in row}
     if stored := chats.keys() - made.keys():
-        rows = run_for(connection, _CALLS_MADE, llm_chats.c.span_id, [span_id for _, span_id in stored])
-        made |= {(trace, span): count or 0 for trace, span, count in rows if (trace, span) in stored}
+        rows = run_for(
+            connection, _CALLS_MADE, llm_chats.c.span_id, [span_id for _, span_id in stored]
+        )
+        made |= {
+            (trace, span): count or 0 for trace, span, count in rows if (trace, span) in stored
+        }
     return made
 
 
@@ -98,6 +136,8 @@ def _complete(row: Row) -> None:
     read = row["cache_read_tokens"]
     all_input = row["input_tokens"] + read + row["cache_write_tokens"]
     row["cache_hit"] = int(read > 0)
-    row["cache_savings_pct"] = (200 * read + all_input) // (2 * all_input) if all_input else 0  # halves round up
+    row["cache_savings_pct"] = (
+        (200 * read + all_input) // (2 * all_input) if all_input else 0
+    )  # halves round up
     if row["output_tokens"] is not None:
         row["total_tokens"] = all_input + row["output_tokens"]

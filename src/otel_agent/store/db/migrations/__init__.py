@@ -41,7 +41,12 @@ def version(connection: sa.Connection) -> int:
     """0 if we have never written to it. Raises StoreError if a newer release has."""
     if not sa.inspect(connection).has_table(_VERSIONS):
         return 0
-    found = connection.scalar(sa.select(sa.func.max(tables_after(len(STEPS)).tables[_VERSIONS].c.version))) or 0
+    found = (
+        connection.scalar(
+            sa.select(sa.func.max(tables_after(len(STEPS)).tables[_VERSIONS].c.version))
+        )
+        or 0
+    )
     if found > len(STEPS):
         raise Newer(
             f"a newer otel-agent wrote it (format {found}; this one knows up to {len(STEPS)}), "
@@ -59,15 +64,23 @@ def upgrade(connection: sa.Connection) -> None:
         _add_what_is_missing(connection, tables.values())
         for statement in getattr(step, "statements", lambda _: ())(is_postgres(connection)):
             connection.exec_driver_sql(statement)
-        connection.execute(tables[_VERSIONS].insert().values(version=number, applied_at=timestamp(time.time_ns())))
+        connection.execute(
+            tables[_VERSIONS].insert().values(version=number, applied_at=timestamp(time.time_ns()))
+        )
 
 
 def refuse_clashes(connection: sa.Connection, done: int = 0) -> None:
     """The names that the remaining steps need must be free."""
     inspector = sa.inspect(connection)
-    needed = {*tables_after(len(STEPS)).tables, *(() if done else ["chats"])} - {*tables_after(done).tables}
-    if clashes := sorted((needed - _RA_H_TABLES) & {*inspector.get_table_names(), *inspector.get_view_names()}):
-        raise Foreign(f'it is another program\'s database, with a "{clashes[0]}" of its own; choose another')
+    needed = {*tables_after(len(STEPS)).tables, *(() if done else ["chats"])} - {
+        *tables_after(done).tables
+    }
+    if clashes := sorted(
+        (needed - _RA_H_TABLES) & {*inspector.get_table_names(), *inspector.get_view_names()}
+    ):
+        raise Foreign(
+            f'it is another program\'s database, with a "{clashes[0]}" of its own; choose another'
+        )
 
 
 def present_columns(connection: sa.Connection, names: Collection[str]) -> dict[str, set[str]]:

@@ -13,4 +13,10 @@ def extend(metadata: sa.MetaData) -> None:
     calls.append_column(sa.Column("proxy_recorder", TEXT))
     sa.Index("idx_llm_calls_time", calls.c.ts)
     is_running = sa.text("outcome = 'running'")
-    sa.Index("idx_llm_calls_running", calls.c.outcome, calls.c.ts, sqlite_where=is_running, postgresql_where=is_running)
+    sa.Index(
+        "idx_llm_calls_running",
+        calls.c.outcome,
+        calls.c.ts,
+        sqlite_where=is_running,
+        postgresql_where=is_running,
+    )

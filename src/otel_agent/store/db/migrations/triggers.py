@@ -67,7 +67,8 @@ def loggable(value: str) -> str:
 def json_object(fields: Mapping[str, str]) -> str:
     pairs = [f"{literal(name)}, {value}" for name, value in fields.items()]
     parts = [
-        f"json_object({', '.join(pairs[n : n + _COLUMNS_AT_ONCE])})" for n in range(0, len(pairs), _COLUMNS_AT_ONCE)
+        f"json_object({', '.join(pairs[n : n + _COLUMNS_AT_ONCE])})"
+        for n in range(0, len(pairs), _COLUMNS_AT_ONCE)
     ]
     whole = parts[0]
     for part in parts[1:]:

@@ -30,9 +30,13 @@ _WITHHELD = ("<REDACTED>", "[REDACTED]")
 
 def translate(span: SpanData) -> Mapping[str, Any] | None:
     """Their spans repeat what their events say."""
-    is_theirs = span.name.startswith("claude_code.") or (span.resource or {}).get("service.name") in _CODEX
+    is_theirs = (
+        span.name.startswith("claude_code.") or (span.resource or {}).get("service.name") in _CODEX
+    )
     return (
-        {**span.attributes, attr.OPERATION: None} if is_theirs and not span.library.startswith(attr.LOG_SCOPE) else None
+        {**span.attributes, attr.OPERATION: None}
+        if is_theirs and not span.library.startswith(attr.LOG_SCOPE)
+        else None
     )
 
 
@@ -46,7 +50,9 @@ def span_of(record: LogRecord) -> SpanData | None:
     if (found := _event(record)) is None:
         return None
     (agent, event), given = found, record.attributes
-    session = given.get(attr.SESSION) or given.get("conversation.id") or record.resource.get(attr.SESSION)
+    session = (
+        given.get(attr.SESSION) or given.get("conversation.id") or record.resource.get(attr.SESSION)
+    )
     prompt = given.get("prompt.id") or given.get("prompt_id")
     trace_id = derived_id(session, prompt, size=16) if prompt else 0
     own_id, took_ms = (
@@ -58,8 +64,15 @@ def span_of(record: LogRecord) -> SpanData | None:
     ids: tuple[int, int, int | None]
     if event == "user_prompt":
         trace_id = trace_id or derived_id(session, own_id, size=16)
-        said = {attr.AGENT_NAME: _AGENTS[agent], attr.INPUT_MESSAGES: _messages("user", given.get("prompt"))}
-        attributes, ids, took_ms = {attr.OPERATION: attr.INVOKE_AGENT, **said}, (trace_id, chat_id(trace_id), None), 0
+        said = {
+            attr.AGENT_NAME: _AGENTS[agent],
+            attr.INPUT_MESSAGES: _messages("user", given.get("prompt")),
+        }
+        attributes, ids, took_ms = (
+            {attr.OPERATION: attr.INVOKE_AGENT, **said},
+            (trace_id, chat_id(trace_id), None),
+            0,
+        )
     elif event in ("tool_result", "tool_call"):
         attributes, ids, took_ms = _tool(given), (trace_id, own_id, chat_id(trace_id)), took_ms or 0
     elif event == "assistant_response" and request_id and _is_for_the_user(given):
@@ -69,7 +82,11 @@ def span_of(record: LogRecord) -> SpanData | None:
         attributes, ids = call, (trace_id, (not error and request_id) or own_id, chat_id(trace_id))
     else:
         return None
-    known = {key: value for key, value in (attributes | {attr.SESSION: session}).items() if value is not None}
+    known = {
+        key: value
+        for key, value in (attributes | {attr.SESSION: session}).items()
+        if value is not None
+    }
     span = record.as_span(event, ids, known, took_ms)
     span.error = error
     return span
@@ -82,7 +99,12 @@ def chat_id(trace_id: int) -> int:
 def _event(record: LogRecord) -> tuple[str, str] | None:
     name = lenient_json.text(record.attributes.get("event.name"))
     sender = f"{record.library} {record.resource.get('service.name')}".replace("-", "_")
-    for candidate in (name, record.name, record.body, f"claude_code.{name}" * ("claude_code" in sender)):
+    for candidate in (
+        name,
+        record.name,
+        record.body,
+        f"claude_code.{name}" * ("claude_code" in sender),
+    ):
         agent, _, event = lenient_json.text(candidate).partition(".")
         if agent in _AGENTS:
             return agent, event
@@ -102,7 +124,9 @@ def _messages(role: str, said: Any) -> list[Object] | None:
 def _is_for_the_user(given: Mapping[str, Any]) -> bool:
     """Not the text of a sub-agent, a summary or a title."""
     source = str(given.get("query_source", "sdk"))
-    return source.startswith(("repl_main_thread", "sdk")) and bool(_messages("assistant", given.get("response")))
+    return source.startswith(("repl_main_thread", "sdk")) and bool(
+        _messages("assistant", given.get("response"))
+    )
 
 
 def _tool(given: Mapping[str, Any]) -> Object:
@@ -119,11 +143,19 @@ def _tool(given: Mapping[str, Any]) -> Object:
 
 def _call(agent: str, event: str, given: Mapping[str, Any], error: str | None) -> Object | None:
     status = whole(given.get("status_code", given.get(attr.HTTP_STATUS)))
-    call = {attr.OPERATION: "chat", attr.REQUEST_MODEL: given.get("model") or given.get("model_name")}
-    call |= {attr.HTTP_STATUS: status, attr.ATTEMPT: given.get("attempt") if agent == "claude_code" else None}
+    call = {
+        attr.OPERATION: "chat",
+        attr.REQUEST_MODEL: given.get("model") or given.get("model_name"),
+    }
+    call |= {
+        attr.HTTP_STATUS: status,
+        attr.ATTEMPT: given.get("attempt") if agent == "claude_code" else None,
+    }
 
     def usage(*counts: int | None) -> Object:
-        return {attr.USAGE + name: number for name, number in zip(billing.COUNTS, counts, strict=False)}
+        return {
+            attr.USAGE + name: number for name, number in zip(billing.COUNTS, counts, strict=False)
+        }
 
     def counted(*names: str) -> list[int]:
         return [whole(given.get(name)) or 0 for name in names]
@@ -131,9 +163,14 @@ def _call(agent: str, event: str, given: Mapping[str, Any], error: str | None) -
     if event == "api_error" or (event == "api_request" and (error or (status or 0) >= 400)):
         return call | {attr.OUTCOME: "error"}
     if (agent, event) == ("claude_code", "api_request"):
-        new, out, read, written = counted("input_tokens", "output_tokens", "cache_read_tokens", "cache_creation_tokens")
+        new, out, read, written = counted(
+            "input_tokens", "output_tokens", "cache_read_tokens", "cache_creation_tokens"
+        )
         # Its own figure knows how long the cache was written for, which the event does not tell.
-        stated = {billing.STATED_COST: lenient_json.structure(given.get("cost_usd", "")), "speed": given.get("speed")}
+        stated = {
+            billing.STATED_COST: lenient_json.structure(given.get("cost_usd", "")),
+            "speed": given.get("speed"),
+        }
         return call | usage(new + read + written, out, read, written) | stated
     if (agent, event) == ("codex", "sse_event") and "input_token_count" in given:
         kinds = ("input", "output", "cached", "cache_write", "reasoning")

@@ -11,4 +11,8 @@ def translate(span: SpanData) -> Mapping[str, Any] | None:
     if span.attributes.get("mcp.method.name") != "tools/call":
         return None
     tool = {attr.OPERATION: attr.EXECUTE_TOOL, attr.TOOL_NAME: span.name.rpartition(" ")[2]}
-    return tool | dict(span.attributes) | {attr.TOOL_SERVER: span.attributes.get(attr.SERVER_ADDRESS) or "mcp"}
+    return (
+        tool
+        | dict(span.attributes)
+        | {attr.TOOL_SERVER: span.attributes.get(attr.SERVER_ADDRESS) or "mcp"}
+    )

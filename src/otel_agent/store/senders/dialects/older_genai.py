@@ -7,7 +7,13 @@ from typing import Any
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
 from otel_agent.spans import SpanData, SpanEvent
-from otel_agent.store.senders.dialects.message_forms import CUT, has_lost_messages, numbered, structured, with_parts
+from otel_agent.store.senders.dialects.message_forms import (
+    CUT,
+    has_lost_messages,
+    numbered,
+    structured,
+    with_parts,
+)
 
 _USAGE = {
     "prompt_tokens": attr.INPUT_TOKENS,
@@ -28,7 +34,10 @@ _RENAMED = {attr.USAGE + old: attr.USAGE + new for old, new in _USAGE.items()} |
     attr.WORKFLOW_NAME: attr.WORKFLOW_KEY,
 }
 DETAILS_EVENT = "gen_ai.client.inference.operation.details"
-MESSAGE_EVENTS = (*(f"gen_ai.{role}.message" for role in ("system", "user", "assistant", "tool")), "gen_ai.choice")
+MESSAGE_EVENTS = (
+    *(f"gen_ai.{role}.message" for role in ("system", "user", "assistant", "tool")),
+    "gen_ai.choice",
+)
 # A span with such a name is only around the tools that run side by side.
 _GROUP = re.compile(r"(execute_tool |running |execute[_ ])?(\(merged( tools)?\)|(\d+ )?tools)")
 _OPERATIONS = {
@@ -38,7 +47,10 @@ _OPERATIONS = {
     "text_completions": "text_completion",
 }
 # Side: (its attribute now, what it was called, whose it is unless it says otherwise)
-_SIDES = ((attr.INPUT_MESSAGES, "gen_ai.prompt", "user"), (attr.OUTPUT_MESSAGES, "gen_ai.completion", "assistant"))
+_SIDES = (
+    (attr.INPUT_MESSAGES, "gen_ai.prompt", "user"),
+    (attr.OUTPUT_MESSAGES, "gen_ai.completion", "assistant"),
+)
 
 
 def translate(span: SpanData) -> Mapping[str, Any] | None:
@@ -52,13 +64,17 @@ def translate(span: SpanData) -> Mapping[str, Any] | None:
     if operation not in attr.CALL_OPERATIONS and operation != attr.INVOKE_AGENT:
         return attributes
     told = _from_events(span.events)
-    attributes = told | attributes | ({CUT: True} if has_lost_messages(span, "gen_ai.prompt.") else {})
+    attributes = (
+        told | attributes | ({CUT: True} if has_lost_messages(span, "gen_ai.prompt.") else {})
+    )
     if reason := lenient_json.name(given.get("gen_ai.response.finish_reason")):
         attributes.setdefault(attr.FINISH_REASONS, reason.removeprefix("FinishReason.").lower())
     if attr.WORKFLOW_NAME in given and given.get(attr.OPERATION) == "invoke_workflow":
         attributes.setdefault(attr.AGENT_NAME, given[attr.WORKFLOW_NAME])
     for key, old, role in _SIDES:
-        messages = attributes.get(key) or numbered(given, f"{old}.") or given.get(old) or told.get(old)
+        messages = (
+            attributes.get(key) or numbered(given, f"{old}.") or given.get(old) or told.get(old)
+        )
         attributes.pop(old, None)
         if messages:
             attributes[key] = with_parts(messages, role)
@@ -75,7 +91,9 @@ def _tool(span: SpanData, attributes: dict[str, Any]) -> dict[str, Any]:
         elif event.name == "gen_ai.choice":
             attributes.setdefault(attr.TOOL_RESULT, event.attributes.get("message"))
     if span.library.startswith("strands") and attr.TOOL_RESULT in attributes:
-        attributes[attr.TOOL_RESULT] = lenient_json.text_if_plain(structured(attributes[attr.TOOL_RESULT]))
+        attributes[attr.TOOL_RESULT] = lenient_json.text_if_plain(
+            structured(attributes[attr.TOOL_RESULT])
+        )
     return attributes
 
 
@@ -87,7 +105,11 @@ def _operation(attributes: Mapping[str, Any]) -> str | None:
     if attr.TOOL_NAME in attributes:
         return attr.EXECUTE_TOOL
     is_call = attr.PROVIDER in attributes or attr.USAGE + attr.INPUT_TOKENS in attributes
-    return "chat" if is_call and (attr.REQUEST_MODEL in attributes or attr.RESPONSE_MODEL in attributes) else None
+    return (
+        "chat"
+        if is_call and (attr.REQUEST_MODEL in attributes or attr.RESPONSE_MODEL in attributes)
+        else None
+    )
 
 
 def _from_events(events: Sequence[SpanEvent]) -> dict[str, Any]:
@@ -101,9 +123,13 @@ def _from_events(events: Sequence[SpanEvent]) -> dict[str, Any]:
         fields = lenient_json.obj(structured(fields.get("gen_ai.event.content"))) or fields
         if event.name == "gen_ai.choice":
             message = fields.get("message", fields.get("content"))
-            is_whole = not {"role", "content", "tool_calls"}.isdisjoint(lenient_json.obj(structured(message)))
+            is_whole = not {"role", "content", "tool_calls"}.isdisjoint(
+                lenient_json.obj(structured(message))
+            )
             is_whole = is_whole and "parts" not in structured(message)
             completion.append(fields | (structured(message) if is_whole else {"content": message}))
         elif (words[0], words[2:]) == ("gen_ai", ["message"]):
-            prompt.append({"role": words[1], **fields, "tool_calls": structured(fields.get("tool_calls"))})
+            prompt.append(
+                {"role": words[1], **fields, "tool_calls": structured(fields.get("tool_calls"))}
+            )
     return {"gen_ai.prompt": prompt, "gen_ai.completion": completion} | told

@@ -8,11 +8,22 @@ from otel_agent.protocols import genai, lenient_json
 from otel_agent.protocols.lenient_json import Object
 from otel_agent.spans import SpanData
 from otel_agent.store.senders import billing
-from otel_agent.store.senders.dialects.message_forms import CUT, has_lost_messages, numbered, structured, with_parts
+from otel_agent.store.senders.dialects.message_forms import (
+    CUT,
+    has_lost_messages,
+    numbered,
+    structured,
+    with_parts,
+)
 
 KIND = "openinference.span.kind"
 
-_OPERATIONS = {"LLM": "chat", "EMBEDDING": "embeddings", "TOOL": attr.EXECUTE_TOOL, "AGENT": attr.INVOKE_AGENT}
+_OPERATIONS = {
+    "LLM": "chat",
+    "EMBEDDING": "embeddings",
+    "TOOL": attr.EXECUTE_TOOL,
+    "AGENT": attr.INVOKE_AGENT,
+}
 _COUNTS = {
     "prompt": attr.INPUT_TOKENS,
     "completion": attr.OUTPUT_TOKENS,
@@ -52,14 +63,26 @@ def translate(span: SpanData) -> Mapping[str, Any] | None:
     else:
         found |= _agent(given) if operation == attr.INVOKE_AGENT else _call(span)
     rest = {key: value for key, value in given.items() if not key.startswith(_TRANSLATED)}
-    return {key: value for key, value in found.items() if value is not None} | rest | {attr.OPERATION: operation}
+    return (
+        {key: value for key, value in found.items() if value is not None}
+        | rest
+        | {attr.OPERATION: operation}
+    )
 
 
 def _tool(given: Mapping[str, Any]) -> Object:
-    found = {attr.TOOL_ARGUMENTS: given.get("input.value"), attr.TOOL_RESULT: given.get("output.value")}
+    found = {
+        attr.TOOL_ARGUMENTS: given.get("input.value"),
+        attr.TOOL_RESULT: given.get("output.value"),
+    }
     wrapper = lenient_json.obj(structured(found[attr.TOOL_RESULT]))
-    if wrapper.get("type") == "tool" and "content" in (message := lenient_json.obj(wrapper.get("data"))):  # LangChain's
-        found |= {attr.TOOL_RESULT: message["content"], attr.TOOL_CALL_ID: message.get("tool_call_id")}
+    if wrapper.get("type") == "tool" and "content" in (
+        message := lenient_json.obj(wrapper.get("data"))
+    ):  # LangChain's
+        found |= {
+            attr.TOOL_RESULT: message["content"],
+            attr.TOOL_CALL_ID: message.get("tool_call_id"),
+        }
     return found
 
 
@@ -72,21 +95,32 @@ def _agent(given: Mapping[str, Any]) -> Object:
 
 
 def _call(span: SpanData) -> Object:
-    given, is_cut = span.attributes, bool(span.dropped) or has_lost_messages(span, "llm.input_messages.")
-    parameters = given.get("llm.invocation_parameters", given.get("embedding.invocation_parameters"))
-    request, response = (lenient_json.obj(structured(given.get(f"{side}.value"))) for side in ("input", "output"))
+    given, is_cut = (
+        span.attributes,
+        bool(span.dropped) or has_lost_messages(span, "llm.input_messages."),
+    )
+    parameters = given.get(
+        "llm.invocation_parameters", given.get("embedding.invocation_parameters")
+    )
+    request, response = (
+        lenient_json.obj(structured(given.get(f"{side}.value"))) for side in ("input", "output")
+    )
     sent, said = (_messages(given, side) for side in ("input", "output"))
     # A span keeps 128 attributes, so a long history is whole only in the copy of the request.
     whole = request.get("messages") if given.get("llm.system") == "openai" else None
     if type(whole) is list and len(lenient_json.objects(whole)) >= len(sent):
         sent = whole
     tools = [structured(tool.get("json_schema")) for tool in numbered(given, "llm.tools.", "tool.")]
-    options, of_langchain = lenient_json.obj(structured(parameters)), lenient_json.obj(response.get("llm_output"))
+    options, of_langchain = (
+        lenient_json.obj(structured(parameters)),
+        lenient_json.obj(response.get("llm_output")),
+    )
     found = {
         attr.REQUEST_MODEL: given.get("llm.request.model_name") or options.get("model"),
         "gen_ai.request.service_tier": lenient_json.name(options.get("service_tier")),
         "gen_ai.response.service_tier": lenient_json.name(of_langchain.get("service_tier")),
-        attr.RESPONSE_ID: lenient_json.name(response.get("id")) or lenient_json.name(of_langchain.get("id")),
+        attr.RESPONSE_ID: lenient_json.name(response.get("id"))
+        or lenient_json.name(of_langchain.get("id")),
         attr.INPUT_MESSAGES: with_parts(sent) or None,
         attr.OUTPUT_MESSAGES: with_parts(said, "assistant") or None,
         attr.TOOL_DEFINITIONS: request.get("tools") or tools or None,
@@ -98,7 +132,11 @@ def _call(span: SpanData) -> Object:
         return found | {billing.COPY: copy}
     # A full span drops its oldest attributes, the counts among them, but the copy of the response comes late.
     said = [genai.write_message(copy.message)]
-    lost = {attr.RESPONSE_MODEL: copy.model, attr.FINISH_REASONS: copy.finish_reason, attr.OUTPUT_MESSAGES: said}
+    lost = {
+        attr.RESPONSE_MODEL: copy.model,
+        attr.FINISH_REASONS: copy.finish_reason,
+        attr.OUTPUT_MESSAGES: said,
+    }
     return found | billing.usage_of(copy) | lost
 
 
@@ -107,5 +145,7 @@ def _messages(given: Mapping[str, Any], side: str) -> list[Object]:
     for message in messages:
         if "content" not in message:
             parts = numbered(message, "contents.", "message_content.")
-            message["content"] = "\n".join(lenient_json.text(part["text"]) for part in parts if "text" in part)
+            message["content"] = "\n".join(
+                lenient_json.text(part["text"]) for part in parts if "text" in part
+            )
     return messages
