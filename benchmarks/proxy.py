@@ -102,7 +102,8 @@ if __name__ == "__main__":
                     ("direct", "proxy"), ports, latencies(ports), strict=True
                 ):
                     whole, seconds = asyncio.run(streams(port))
-                    spread = f"median {statistics.median(times):.2f} ms, 99% {statistics.quantiles(times, n=100)[98]:.2f} ms"
+                    slowest = statistics.quantiles(times, n=100)[98]
+                    spread = f"median {statistics.median(times):.2f} ms, 99% {slowest:.2f} ms"
                     print(
                         f"{name:<8}{spread}; {whole} of {STREAMS} streams whole, in {seconds:.1f} s"
                     )

@@ -47,9 +47,10 @@ def test_the_receiver(default_store):
         ).encode()
         body = export(b"".join(call(10 + n, text) for n in range(60)))
         with ThreadPoolExecutor(30) as pool:
-            send = lambda _: client.post(
-                "/v1/traces", content=body, headers={"content-type": PROTOBUF}
-            )
+
+            def send(_):
+                return client.post("/v1/traces", content=body, headers={"content-type": PROTOBUF})
+
             answers = {
                 (one.status_code, one.headers.get("retry-after"))
                 for one in pool.map(send, range(30))

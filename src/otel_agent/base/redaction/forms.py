@@ -55,7 +55,10 @@ def _header_fields(quote: str) -> list[str]:
     """`"name": "value"`, also as a pair, with a list of values, or as a "name" and a "value" in either order."""
     q, text = quote, rf"(?:[^{quote}\\]|\\.)"
     # "authorization" and "cookie" are also plain words, as in {"authorization": "approved by phone"}.
-    plain = rf"authorization{q}\s*[:,]\s*{q}(?!{_SCHEME})(?:[a-z_]{{1,16}}{q}|\S+ \S+ )|cookie{q}\s*[:,]\s*{q}[^={q}]*{q}"
+    plain = (
+        rf"authorization{q}\s*[:,]\s*{q}(?!{_SCHEME})(?:[a-z_]{{1,16}}{q}|\S+ \S+ )"
+        rf"|cookie{q}\s*[:,]\s*{q}[^={q}]*{q}"
+    )
     name, value = (
         rf"{q}(?!(?i:{plain})){_HEADER}{q}",
         rf"{q}{_SCHEME}?+{_NO_PLACEHOLDER}(?P<secret>{text}++)",

@@ -67,8 +67,8 @@ def _begin(session: Any, url: Any, options: dict[str, Any]) -> Exchange | None:
     given = options.get("headers")
     headers = {
         **session.headers,
-        **(dict(given) if isinstance(given, list | tuple) or hasattr(given, "keys") else {}),
-    }  # type: ignore[arg-type]
+        **(dict(given) if isinstance(given, list | tuple) or hasattr(given, "keys") else {}),  # type: ignore[arg-type]
+    }
     return exchange.begin_at(str(url), headers, body, options.get("params"))
 
 

@@ -105,9 +105,9 @@ class Export:
         partial = {"rejected_spans": self.rejected, "error_message": warning} if warning else None
         return bytes(
             trace_service_pb2.ExportTraceServiceResponse(
-                partial_success=partial
+                partial_success=partial  # type: ignore[arg-type]
             ).SerializeToString()
-        )  # type: ignore[arg-type]
+        )
 
     def _spans(self, body: bytes) -> Iterator[tuple[SpanData | LogRecord, int]]:
         for sender in (
