@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from otel_agent.base import attributes as attr
 from otel_agent.protocols.types import Request, Response
 
-MOST_INHERITED_CHARACTERS = 1000  # a longer attribute stays on its own chat
+MAX_INHERITED_CHARACTERS = 1000  # a longer attribute stays on its own chat
 
 _PLAIN_NAME = re.compile(r"[A-Za-z][\w.:-]{0,63}", re.ASCII)
 

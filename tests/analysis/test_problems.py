@@ -100,7 +100,7 @@ def test_two_prompts_that_break_the_cache_are_two_problems(provider, store):
 
 
 def test_a_long_session_is_checked_in_parts(provider, store, monkeypatch):
-    monkeypatch.setattr("otel_agent.analysis.session.chat_in_session.MOST_CHATS", 2)
+    monkeypatch.setattr("otel_agent.analysis.session.chat_in_session.MAX_CHATS", 2)
     monkeypatch.setattr(occurrences, "_CHATS_AT_ONCE", 2)
     for count in (3, 5):
         while len(provider.requests) < 8 * count:

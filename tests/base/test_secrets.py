@@ -249,7 +249,7 @@ def test_the_keys_of_many_tenants(provider, everywhere):
 
 
 def test_the_oldest_credentials_are_forgotten(monkeypatch):
-    monkeypatch.setattr(known, "MOST_SENT", 100)
+    monkeypatch.setattr(known, "MAX_SENT", 100)
     redactor = Redactor()
     for n in range(1000):
         redactor.learn(f"key-{n:08}")

@@ -24,9 +24,9 @@ def ask(provider, messages, model="gpt-5"):
 
 
 def test_every_step_of_a_long_chat_is_a_few_links_away(provider, store, site, monkeypatch):
-    monkeypatch.setattr(outline, "_MOST_SHOWN", 20)
-    monkeypatch.setattr(outline, "_MOST_SIDE_BY_SIDE", 5)
-    monkeypatch.setattr(outline, "_MOST_COLUMNS", 2)
+    monkeypatch.setattr(outline, "_MAX_SHOWN", 20)
+    monkeypatch.setattr(outline, "_MAX_SIDE_BY_SIDE", 5)
+    monkeypatch.setattr(outline, "_MAX_COLUMNS", 2)
     with otel_agent.chat():
         for number in range(30):
             ask(provider, [{"role": "user", "content": "hello"}])
@@ -75,7 +75,7 @@ def test_a_long_session_has_the_figures_of_a_short_one(
     otel_agent.traced_tool(str)("outside any chat")
     monkeypatch.setattr(session_page, "_REQUESTS_ON_A_PAGE", 5)
     whole = [site.data("/sessions/long", page=page) for page in (1, 3, 4)]
-    monkeypatch.setattr(session_page, "MOST_CHATS", 3)
+    monkeypatch.setattr(session_page, "MAX_CHATS", 3)
 
     for expected in whole:
         found = site.data("/sessions/long", page=expected["page"])
@@ -117,8 +117,8 @@ def test_kept_sums_of_days_follow_every_change(agent, store, clock, site, monkey
 
 
 def test_a_resent_history_waits_in_the_queue_only_once(provider, store, monkeypatch):
-    monkeypatch.setattr(span_queue, "_MOST_WHOLE_BYTES", 0)
-    monkeypatch.setattr(span_queue, "_MOST_CONTENT_BYTES", 400_000)
+    monkeypatch.setattr(span_queue, "_MAX_WHOLE_BYTES", 0)
+    monkeypatch.setattr(span_queue, "_MAX_CONTENT_BYTES", 400_000)
     rng, histories = (
         random.Random(14),
         [[{"role": "user", "content": name * 9000}] * 2 for name in "ab"],

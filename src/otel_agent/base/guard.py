@@ -11,8 +11,8 @@ from types import TracebackType
 from otel_agent.base.controls import safe
 from otel_agent.base.redaction import Redactor
 
-_MOST_WARNINGS = 1000
-_MOST_CHARACTERS = 2000
+_MAX_WARNINGS = 1000
+_MAX_CHARACTERS = 2000
 
 _root = logging.getLogger("otel_agent")
 # An application that logs at DEBUG did not ask for our log as well.
@@ -35,7 +35,7 @@ def _make_plain(record: logging.LogRecord) -> bool:
 
 
 def _plain(message: str) -> str:
-    return safe(message[:_MOST_CHARACTERS]).replace("\n", "\\n")
+    return safe(message[:_MAX_CHARACTERS]).replace("\n", "\\n")
 
 
 def configure_log(levels: Mapping[str, int], file: Path | None) -> None:
@@ -70,7 +70,7 @@ def configure_log(levels: Mapping[str, int], file: Path | None) -> None:
 
 def warn_once(message: str, *, key: Hashable = None) -> None:
     key = key or message
-    if key not in _warned and len(_warned) < _MOST_WARNINGS:
+    if key not in _warned and len(_warned) < _MAX_WARNINGS:
         _warned.add(key)
         _root.warning("otel-agent: %s", _plain(message))
 

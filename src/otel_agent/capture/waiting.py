@@ -10,7 +10,7 @@ from otel_agent.tracing.fetches import Fetch
 from otel_agent.tracing.state import Recorder, ids
 
 _QUIET_SECONDS = 30
-_LEAST_PAUSE = 0.005
+_MIN_PAUSE = 0.005
 _TRIES_A_SECOND = 500  # of all waiting calls together
 
 
@@ -25,7 +25,7 @@ def for_room(recorder: Recorder, call: Call | Fetch) -> Iterator[Callable[[], fl
             warn_once(
                 "model calls are waiting for others to end, because those could use up a limit on cost or tokens"
             )
-        mean = max(_LEAST_PAUSE, len(waiting_calls) / _TRIES_A_SECOND)
+        mean = max(_MIN_PAUSE, len(waiting_calls) / _TRIES_A_SECOND)
         return mean * ids.random.uniform(
             0.1, 1.9
         )  # calls that began together must not all try together

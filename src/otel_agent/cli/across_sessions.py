@@ -17,14 +17,14 @@ from otel_agent.base.controls import safe
 from otel_agent.cli import common
 from otel_agent.cli.terminal import Printer, progress
 
-_MOST_SHOWN, _MOST_IN_JSON, _MOST_IN_A_TREND = 10, 1000, 14
+_MAX_SHOWN, _MAX_IN_JSON, _MAX_IN_A_TREND = 10, 1000, 14
 _TITLES = {"cost_usd": "cost", "llm_calls": "calls", "error_rate": "errors"}
 _TITLES |= {"median_ms": "median", "p95_ms": "p95", "cache_hit_rate": "cache hit"}
 
 
 def show_problems(period: Period, db: str | None, as_json: bool) -> None:
     with common.reading(db) as store, progress("Checking chats:") as show:
-        part = slice(0, _MOST_IN_JSON if as_json else _MOST_SHOWN)
+        part = slice(0, _MAX_IN_JSON if as_json else _MAX_SHOWN)
         found = problems.problems(store, common.store_path(db), period, part, progress=show)
     out = Printer()
     if as_json:
@@ -59,7 +59,7 @@ def show_problems(period: Period, db: str | None, as_json: bool) -> None:
 
 
 def _facts(one: problems.Problem, zone: tzinfo, may_be_older: bool) -> list[tuple[str, str]]:
-    first, size = one.first_seen, math.ceil(len(one.trend) / _MOST_IN_A_TREND)
+    first, size = one.first_seen, math.ceil(len(one.trend) / _MAX_IN_A_TREND)
     wasted = [f"about {dollars(one.cost_usd, one.unpriced_requests)}"] * (one.cost_usd is not None)
     wasted += [duration(one.ms)] * bool(one.ms)
     before = (

@@ -33,8 +33,8 @@ from otel_agent.cli.terminal import Printer, one_line
 from otel_agent.rules.replay import ReplayError
 from otel_agent.settings import new_session_id, shown_path
 
-_MOST_REQUESTS = 20
-_MOST_FINDINGS = 3
+_MAX_REQUESTS = 20
+_MAX_FINDINGS = 3
 _NOTICE_OPENINGS = {
     "unrecorded": "",
     "overrun": "",
@@ -254,17 +254,17 @@ def _summarize(
             "otel-agent: nothing was recorded. Either the program called no model that we capture, or it "
             "names a store of its own, or its Python has no otel-agent installed."
         )
-    dearest = sorted(receipt.chats, key=lambda request: -(request.cost_usd or 0))[:_MOST_REQUESTS]
+    dearest = sorted(receipt.chats, key=lambda request: -(request.cost_usd or 0))[:_MAX_REQUESTS]
     if resumed or "replay" in notices:  # the run as a whole was not free
         receipt.replayed_calls = 0
     show_receipt(out, sorted(dearest, key=lambda request: request.request), receipt)
     if resumed:
         _show_resumption(out, session, notices.get("live"))
     out.write()
-    for finding in findings[:_MOST_FINDINGS]:
+    for finding in findings[:_MAX_FINDINGS]:
         out.say(f"{finding.kind}, {finding.message}", "! ", fg="yellow")
-    if findings[_MOST_FINDINGS:]:
-        out.say(f"And {len(findings) - _MOST_FINDINGS} more.", "! ", fg="yellow")
+    if findings[_MAX_FINDINGS:]:
+        out.say(f"And {len(findings) - _MAX_FINDINGS} more.", "! ", fg="yellow")
     if findings:
         out.write()
     names = list(dict.fromkeys(chat.record.session_id for chat in session.chats))

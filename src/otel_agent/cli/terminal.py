@@ -25,7 +25,7 @@ _COLORS = {
     "running": "cyan",
     UNKNOWN: "yellow",
 }
-_LEAST_WIDTH, _PIPED_WIDTH = 60, 80
+_MIN_WIDTH, _PIPED_WIDTH = 60, 80
 
 
 def one_line(text: str | None) -> str:
@@ -99,7 +99,7 @@ class Printer:
         self._err, self._stream = err, sys.stderr if err else sys.stdout
         self.is_terminal = self._stream.isatty()
         self.width = (
-            max(_LEAST_WIDTH, shutil.get_terminal_size().columns)
+            max(_MIN_WIDTH, shutil.get_terminal_size().columns)
             if self.is_terminal
             else _PIPED_WIDTH
         )

@@ -30,7 +30,7 @@ from otel_agent.cli.common import (
 from otel_agent.cli.reports import note_unpriced
 from otel_agent.cli.terminal import Printer, clipped, one_line
 
-_MOST_SCORES = 3
+_MAX_SCORES = 3
 _FORMULA = re.compile(r"(^|[;\t\n])(?=[\s\"]*[-=+@\uff0b\uff0d\uff1d\uff20])")
 
 
@@ -95,7 +95,7 @@ def usage(
 def _show_groups(out: Printer, found: analysis.UsageTotals, *, has_period: bool) -> None:
     by = found.by
     titles = ("runs", "failed", "time", "chats") if by == "tool" else ("chats", "calls", "tokens")
-    scores = [score.name for score in found.total.scores[:_MOST_SCORES]]
+    scores = [score.name for score in found.total.scores[:_MAX_SCORES]]
     rows = [
         [group.key or "(none)", *_cells(group), *_score_cells(group, scores)]
         for group in found.groups

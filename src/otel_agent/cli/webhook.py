@@ -11,8 +11,8 @@ from otel_agent.analysis.reports.alerts import Alert, BudgetAlert
 from otel_agent.analysis.words import count
 from otel_agent.cli.terminal import Printer
 
-_MOST_WAITING = 10_000
-_SECONDS, _FIRST_PAUSE, _LONGEST_PAUSE = 10, 0.5, 30
+_MAX_WAITING = 10_000
+_SECONDS, _FIRST_PAUSE, _MAX_PAUSE = 10, 0.5, 30
 
 
 class Webhook:
@@ -22,11 +22,11 @@ class Webhook:
         threading.Thread(target=self._send_all, name="otel-agent webhook", daemon=True).start()
 
     def post(self, alert: Alert | BudgetAlert) -> None:
-        if self._waiting.qsize() < _MOST_WAITING:
+        if self._waiting.qsize() < _MAX_WAITING:
             self._waiting.put(alert)
         else:
             _warn(
-                f"{_MOST_WAITING:,} alerts wait for the webhook already, so this one is only printed"
+                f"{_MAX_WAITING:,} alerts wait for the webhook already, so this one is only printed"
             )
 
     def close(self) -> None:
@@ -42,7 +42,7 @@ class Webhook:
                     alert
                 )  # behind the others, in case it is this one that is refused
                 time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE) if trouble else _FIRST_PAUSE
+            pause = min(2 * pause, _MAX_PAUSE) if trouble else _FIRST_PAUSE
             self._waiting.task_done()
 
     def _send(self, alert: Alert | BudgetAlert) -> str | None:

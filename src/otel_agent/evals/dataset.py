@@ -15,9 +15,9 @@ from otel_agent.analysis.findings import KINDS
 from otel_agent.evals import slips
 from otel_agent.settings import values
 
-MOST_BYTES = 8 << 20
-_MOST_VALUES = 1_000_000  # with aliases spelled out
-_MOST_ID_CHARACTERS = 200
+MAX_BYTES = 8 << 20
+_MAX_VALUES = 1_000_000  # with aliases spelled out
+_MAX_ID_CHARACTERS = 200
 # Where a slip could let a scenario pass. A shorter text only makes `answer_not_contains` stricter, for example.
 _SLIPS: dict[str, tuple[Callable[[Node], str | None], ...]] = {
     **dict.fromkeys(
@@ -75,9 +75,9 @@ def load(path: Path) -> Dataset:
     """Raises Mistake."""
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
-        if len(data) > MOST_BYTES:
-            raise Mistake(f"{path}: it is over the limit of {MOST_BYTES >> 20} MiB")
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise Mistake(f"{path}: it is over the limit of {MAX_BYTES >> 20} MiB")
         if path.suffix.lower() == ".json":
             document = json.loads(data, object_pairs_hook=_without_repeats)
             root: Node | None = yaml.representer.SafeRepresenter(sort_keys=False).represent_data(
@@ -295,9 +295,9 @@ class _Reader:
         return self._text(fields[name]).strip() if name in fields else None
 
     def _id(self, node: Node) -> str:
-        if len(text := self._text(node).strip()) > _MOST_ID_CHARACTERS or not text.isprintable():
+        if len(text := self._text(node).strip()) > _MAX_ID_CHARACTERS or not text.isprintable():
             raise self._mistake(
-                node, f"an id is one line of at most {_MOST_ID_CHARACTERS} characters"
+                node, f"an id is one line of at most {_MAX_ID_CHARACTERS} characters"
             )
         return text
 
@@ -370,8 +370,8 @@ class _Reader:
 
     def _count(self, node: Node) -> None:
         self._values += 1
-        if self._values > _MOST_VALUES:
-            raise Mistake(f"{self._path}: it is over the limit of {_MOST_VALUES:,} values")
+        if self._values > _MAX_VALUES:
+            raise Mistake(f"{self._path}: it is over the limit of {_MAX_VALUES:,} values")
         for inner in _children(node):
             self._count(inner)
 

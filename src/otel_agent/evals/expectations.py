@@ -19,7 +19,7 @@ from otel_agent.evals.users_code import UsersCheck
 from otel_agent.protocols import lenient_json
 from otel_agent.store.read.records import ToolRecord
 
-_MOST_NAMED = 8
+_MAX_NAMED = 8
 
 
 class Examiners(Struct):
@@ -109,8 +109,8 @@ class Checker:
         namesakes = [tool for tool in tools if tool.tool_name == use.name and not _fits(use, tool)]
         if namesakes and self._quotes:
             return f"it was called with {excerpt(namesakes[0].args_json, 120)}"
-        names = [tool.tool_name for tool in tools[:_MOST_NAMED]] + ["..."] * (
-            len(tools) > _MOST_NAMED
+        names = [tool.tool_name for tool in tools[:_MAX_NAMED]] + ["..."] * (
+            len(tools) > _MAX_NAMED
         )
         return f"the calls were {', '.join(names)}" if names else "no tool was"
 

@@ -49,7 +49,7 @@ _FORMAT = {
 _WRAPPING = re.compile(r"\s*(?:<think>.*?</think>\s*)?(?:```\w*)?(.*?)(?:```)?", re.S)
 _OPENAI = "https://api.openai.com/v1"
 _SECONDS, _PAUSES = 120, (1, 4)
-_MOST_ANSWER_CHARACTERS, _MOST_CHARACTERS, _MOST_TOOL_CHARACTERS, _MOST_TOOLS = (
+_MAX_ANSWER_CHARACTERS, _MAX_CHARACTERS, _MAX_TOOL_CHARACTERS, _MAX_TOOLS = (
     200_000,
     20_000,
     1000,
@@ -108,10 +108,10 @@ class Judge:
 
     def verdict(self, criterion: str, requests: list[ChatNode], answer: str) -> Verdict:
         """`requests` are the turns of a conversation, and `answer` is that of the last."""
-        if len(answer) > _MOST_ANSWER_CHARACTERS:  # a verdict on a part of it could be wrong
+        if len(answer) > _MAX_ANSWER_CHARACTERS:  # a verdict on a part of it could be wrong
             return Verdict(
                 None,
-                f"the answer is over the limit of {_MOST_ANSWER_CHARACTERS:,} characters",
+                f"the answer is over the limit of {_MAX_ANSWER_CHARACTERS:,} characters",
                 None,
             )
         record = lenient_json.encode(self._redactor.value(_record(requests, answer)))
@@ -177,7 +177,7 @@ def read_verdict(reply: str) -> tuple[bool | None, str]:
 
 
 def _record(requests: list[ChatNode], answer: str) -> dict[str, Any]:
-    def cut(text: str | None, most: int = _MOST_CHARACTERS) -> str | None:
+    def cut(text: str | None, most: int = _MAX_CHARACTERS) -> str | None:
         return text if text is None or len(text) <= most else f"{text[:most]}[cut]"
 
     *earlier, last = requests
@@ -191,9 +191,9 @@ def _record(requests: list[ChatNode], answer: str) -> dict[str, Any]:
     )
     tools = [
         {"name": tool.tool_name}
-        | {"arguments": cut(tool.args_json, _MOST_TOOL_CHARACTERS)}
-        | {"result": cut(tool.result_json or tool.error, _MOST_TOOL_CHARACTERS)}
-        for tool in ran[-_MOST_TOOLS:]
+        | {"arguments": cut(tool.args_json, _MAX_TOOL_CHARACTERS)}
+        | {"result": cut(tool.result_json or tool.error, _MAX_TOOL_CHARACTERS)}
+        for tool in ran[-_MAX_TOOLS:]
     ]
     more = {"earlier_turns": turns, "earlier_tools_left_out": len(ran) - len(tools)}
     own = {"request": cut(last.record.user_message), "tools": tools, "answer": answer}

@@ -18,7 +18,7 @@ from otel_agent.store.read import sessions
 from otel_agent.store.read.filters import SCORE
 
 DEFAULT_CAP_USD = 1.0
-_MOST_ERRORS_IN_A_ROW = 5
+_MAX_ERRORS_IN_A_ROW = 5
 _LOCAL = ("localhost", "127.0.0.1", "::1")
 
 
@@ -105,7 +105,7 @@ def _answered_requests(path: str, trace_id: str) -> list[ChatNode]:
 def _why_stop(
     judge: Judge, costs: list[float | None], cap_usd: float | None, errors_in_a_row: int
 ) -> str | None:
-    if errors_in_a_row >= _MOST_ERRORS_IN_A_ROW:
+    if errors_in_a_row >= _MAX_ERRORS_IN_A_ROW:
         return f"the judge gave no verdict {errors_in_a_row} times in a row"
     if None in costs and (cap_usd is not None or judge.host not in _LOCAL):
         return f"the cost of {judge.model} is unknown, so the cap cannot be kept; give its price in [prices]"

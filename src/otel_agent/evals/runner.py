@@ -31,7 +31,7 @@ from otel_agent.store.read.filters import Period
 from otel_agent.store.scenario_runs import Result
 from otel_agent.tracing import propagation
 
-_MOST_ANSWER_CHARACTERS = 20_000
+_MAX_ANSWER_CHARACTERS = 20_000
 _POLL_SECONDS = 0.1
 _COMMIT_SECONDS = 1.0  # within which another process's spans are in the store
 
@@ -112,7 +112,7 @@ class Runner:
                 [result.problems, result.warnings]
             )
             result.answer = (
-                self._redactor.text(result.answer)[:_MOST_ANSWER_CHARACTERS]
+                self._redactor.text(result.answer)[:_MAX_ANSWER_CHARACTERS]
                 if result.answer and self._quotes
                 else None
             )

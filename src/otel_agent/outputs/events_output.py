@@ -23,13 +23,13 @@ from otel_agent.store.read.records import (
 )
 from otel_agent.store.write.row_maker import RowMaker
 
-_MOST_REMEMBERED = 20_000
+_MAX_REMEMBERED = 20_000
 
 
 class EventsOutput(Output):
     def __init__(self, path: Path, chosen: Settings, redactor: Redactor, session: str) -> None:
         self._path, self._rows = path, RowMaker(redactor, chosen, session)
-        self._redactor, self._stream = redactor, Stream(_MOST_REMEMBERED)
+        self._redactor, self._stream = redactor, Stream(_MAX_REMEMBERED)
 
     def write(self, spans: Sequence[SpanData]) -> bool:
         rows = self._rows.rows(())

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 from otel_agent.protocols.types import Request
 from otel_agent.spans import BodyChange, CallContent, SpanData
 
-_LEAST_BYTES = 8 << 10
-_MOST_CONVERSATIONS = 64
-_MOST_IN_A_ROW = 200  # each change keeps those before it in memory
+_MIN_BYTES = 8 << 10
+_MAX_CONVERSATIONS = 64
+_MAX_IN_A_ROW = 200  # each change keeps those before it in memory
 
 
 class ResentHistories:
@@ -22,14 +22,14 @@ class ResentHistories:
 
     def shortened(self, span: SpanData) -> SpanData:
         content = span.content
-        if not isinstance(content, CallContent) or len(body := content.request.body) < _LEAST_BYTES:
+        if not isinstance(content, CallContent) or len(body := content.request.body) < _MIN_BYTES:
             return span
         opening = hash(b"".join(content.request.messages[:2]))
         earlier, base, in_a_row = self._latest.pop(opening, (b"", None, 0))
-        shared = _shared_start(earlier, body) if in_a_row < _MOST_IN_A_ROW else 0
+        shared = _shared_start(earlier, body) if in_a_row < _MAX_IN_A_ROW else 0
         change = BodyChange(base if shared else None, shared, body[shared:])
         self._latest[opening] = (body, change, in_a_row + 1 if shared else 0)
-        if len(self._latest) > _MOST_CONVERSATIONS:
+        if len(self._latest) > _MAX_CONVERSATIONS:
             self._latest.pop(next(iter(self._latest.copy()), 0), None)
         return replace(
             span,

@@ -20,9 +20,9 @@ from otel_agent.outputs.resent import ResentHistories
 from otel_agent.spans import CallContent, SpanData
 
 _SPAN_BYTES = 1000
-_MOST_CONTENT_BYTES = 128 << 20
-_MOST_WHOLE_BYTES = 16 << 20  # of content, beyond which a resent history is kept only once
-_MOST_BYTES = 256 << 20  # of spans, without the content beside them
+_MAX_CONTENT_BYTES = 128 << 20
+_MAX_WHOLE_BYTES = 16 << 20  # of content, beyond which a resent history is kept only once
+_MAX_BYTES = 256 << 20  # of spans, without the content beside them
 _RETRY_SECONDS = 2.0
 
 # A SpanData, or for OTLP the SDK's span; its bytes; and its content's. None in place of a span only asks for a write.
@@ -94,20 +94,20 @@ class SpanQueue:
             if self._closed:
                 return
             held = self._bytes_in - self._bytes_out
-            if held > _MOST_BYTES or len(self._spans) >= self._batching.queue_spans:
+            if held > _MAX_BYTES or len(self._spans) >= self._batching.queue_spans:
                 self._dropped += bool(span and span.end_time)
                 dropped = "spans are"
             else:
                 if content_size and self._is_too_early_for(span, content_size):
                     span, content_size = replace(span, content=None), 0
                 if content_size and (
-                    self._resent or self._content_in - self._content_out > _MOST_WHOLE_BYTES
+                    self._resent or self._content_in - self._content_out > _MAX_WHOLE_BYTES
                 ):
                     span = self._resent.shortened(span)
                     content_size = span.content.size
                 is_tight = (
-                    self._content_in - self._content_out > _MOST_CONTENT_BYTES
-                    or held > _MOST_BYTES * 0.75
+                    self._content_in - self._content_out > _MAX_CONTENT_BYTES
+                    or held > _MAX_BYTES * 0.75
                 )
                 if (
                     is_tight and content_size > _SPAN_BYTES and isinstance(span, SpanData)
@@ -132,7 +132,7 @@ class SpanQueue:
         is_running_call = span.end_time is None and isinstance(span.content, CallContent)
         return (
             is_running_call
-            and self._content_in - self._content_out + content_size > _MOST_CONTENT_BYTES // 16
+            and self._content_in - self._content_out + content_size > _MAX_CONTENT_BYTES // 16
         )
 
     def count_loss(self, cause: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Raw
 
 from otel_agent.protocols import lenient_json
-from otel_agent.protocols.interface import MOST_CHOICES, Fold, Protocol, RequestFields, split
+from otel_agent.protocols.interface import MAX_CHOICES, Fold, Protocol, RequestFields, split
 from otel_agent.protocols.lenient_json import Object, count, name, obj, objects, text
 from otel_agent.protocols.types import (
     Charge,
@@ -96,7 +96,7 @@ class _Fold(Fold):
         if any(key.endswith("TokenCount") for key in usage):
             self._usage = usage
         for other in objects(event.get("candidates")):
-            if 0 < (index := count(other.get("index")) or 0) < MOST_CHOICES:
+            if 0 < (index := count(other.get("index")) or 0) < MAX_CHOICES:
                 self._others.setdefault(index, _Fold()).document(
                     {"candidates": [other | {"index": 0}]}
                 )

@@ -13,7 +13,7 @@ from otel_agent.protocols.lenient_json import Object
 from otel_agent.protocols.types import Message, Request, Response
 
 _decoder: Any = functools.cache(msgspec.json.Decoder)
-MOST_CHOICES = 128
+MAX_CHOICES = 128
 _ITEMS = msgspec.json.Decoder(list[Raw] | None)
 
 

@@ -6,7 +6,7 @@ import msgspec
 
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.framing import DONE
-from otel_agent.protocols.interface import MOST_CHOICES, Fold, Protocol, RequestFields
+from otel_agent.protocols.interface import MAX_CHOICES, Fold, Protocol, RequestFields
 from otel_agent.protocols.lenient_json import Object, name, obj, objects, text
 from otel_agent.protocols.openai_usage import read_usage
 from otel_agent.protocols.types import (
@@ -154,7 +154,7 @@ class ChatFold(Fold):
 
     def _choice(self, index: int, choice: Object, *, whole: bool) -> None:
         if index:
-            if index < MOST_CHOICES:
+            if index < MAX_CHOICES:
                 self._others.setdefault(index, ChatFold())._choice(0, choice, whole=whole)
             return
         self.add(obj(choice.get("message" if whole else "delta")), whole=whole)

@@ -11,14 +11,14 @@ from otel_agent.protocols.framing import AwsEventStream, Framing, ServerSentEven
 from otel_agent.protocols.interface import Protocol
 from otel_agent.protocols.types import Response
 
-MOST_BODY_BYTES = 32 << 20
+MAX_BODY_BYTES = 32 << 20
 # Events are parsed in bulk, which costs less than one at a time between the program's own work.
 _BULK_BYTES = 256 << 10
-_MOST_READ_BYTES = 128 << 20  # of events, most of whose bytes are not text
+_MAX_READ_BYTES = 128 << 20  # of events, most of whose bytes are not text
 _PIECE_BYTES = 1 << 20
 _END_BYTES = 64 << 10
 _LAST_EVENTS = 8
-_MOST_FIELDS = 100
+_MAX_FIELDS = 100
 _NEXT_FIELD = re.compile(rb',\s*"')
 _SSE_STARTS = dict.fromkeys(
     (b"d", b"e", b"i", b"r", b":"), ServerSentEvents
@@ -51,8 +51,8 @@ class BodyReader:
         self._broken: str | None = None
         self.size = self._taken = 0
         self._kept: list[bytes] = []
-        self._max_kept_bytes = MOST_BODY_BYTES
-        self._max_event_bytes = _MOST_READ_BYTES
+        self._max_kept_bytes = MAX_BODY_BYTES
+        self._max_event_bytes = _MAX_READ_BYTES
         self._end = b""  # of a body that is cut
         self._last_events: deque[bytes] = deque(maxlen=_LAST_EVENTS)
         self._waiting: list[bytes] = []
@@ -132,7 +132,7 @@ class BodyReader:
         if (room := self._max_kept_bytes - self._taken) > 0:
             self._keep(data[:room])
         self._taken += len(data)
-        if self._taken > MOST_BODY_BYTES - _END_BYTES:
+        if self._taken > MAX_BODY_BYTES - _END_BYTES:
             self._end = (self._end + data)[-_END_BYTES:]
         # Content types are often wrong or missing; the first byte never is.
         if not self._known_form and (first := data.lstrip(b" \t\r\n\xef\xbb\xbf")[:1]):
@@ -155,7 +155,7 @@ class BodyReader:
 
     def _read_events(self, payloads: list[bytes]) -> None:
         # Of an endless stream only the end matters, which has the usage.
-        if self._taken > _MOST_READ_BYTES:
+        if self._taken > _MAX_READ_BYTES:
             self._last_events.extend(payloads)
         else:
             self._fold_events(payloads)
@@ -181,7 +181,7 @@ class MeteredReader(BodyReader):
     ) -> None:
         super().__init__(protocol, status, content_encoding, eager=eager)
         self._meter = meter
-        self._max_event_bytes = MOST_BODY_BYTES
+        self._max_event_bytes = MAX_BODY_BYTES
         self._compressed: list[bytes] = []  # what follows `_kept`
         self._kept_bytes = 0
         self._text_bytes = 0
@@ -229,7 +229,7 @@ class MeteredReader(BodyReader):
         return self._excerpt(self.body, excerpts.MAX_TEXT_BYTES)
 
     def _read_events(self, payloads: list[bytes]) -> None:
-        if self._text_bytes > excerpts.MAX_TEXT_BYTES or self._taken > _MOST_READ_BYTES:
+        if self._text_bytes > excerpts.MAX_TEXT_BYTES or self._taken > _MAX_READ_BYTES:
             self._last_events.extend(
                 self._excerpt(payload, _BULK_BYTES) for payload in payloads[-_LAST_EVENTS:]
             )
@@ -276,10 +276,10 @@ def _outer_fields(head: bytes, end: bytes) -> bytes:
     """The fields of a huge JSON object that stand whole at its start or its end, as the model and the usage do."""
     firsts = (
         head[: comma.start()] + b"}"
-        for comma in reversed(list(_NEXT_FIELD.finditer(head))[:_MOST_FIELDS])
+        for comma in reversed(list(_NEXT_FIELD.finditer(head))[:_MAX_FIELDS])
     )
     lasts = (
-        b"{" + end[comma.start() + 1 :] for comma in list(_NEXT_FIELD.finditer(end))[-_MOST_FIELDS:]
+        b"{" + end[comma.start() + 1 :] for comma in list(_NEXT_FIELD.finditer(end))[-_MAX_FIELDS:]
     )
     first, last = (
         next(filter(None, map(lenient_json.decode, parts)), None) for parts in (firsts, lasts)

@@ -10,9 +10,9 @@ from otel_agent.protocols import lenient_json
 
 GENERIC = "action"  # the name of a tool that the reply does not name
 
-_MOST_CHARACTERS = 200_000  # from the end of a reply
-_MOST_TAGS = 200
-_MOST_AFTERWORD = 20  # characters after an action that still ends its reply, such as a stop word
+_MAX_CHARACTERS = 200_000  # from the end of a reply
+_MAX_TAGS = 200
+_MAX_AFTERWORD = 20  # characters after an action that still ends its reply, such as a stop word
 
 _FENCE = re.compile(
     r"```[ \t]*([\w+#.-]{0,40}+)[^\n`]{0,200}+\n(.*?)(?:\n[ \t]*```|```(?!\w)|\Z)", re.S
@@ -88,7 +88,7 @@ class Action(Struct, frozen=True):
 
 
 def read(reply: str) -> Action | None:
-    text = reply[-_MOST_CHARACTERS:].rpartition("</think>")[2].strip()
+    text = reply[-_MAX_CHARACTERS:].rpartition("</think>")[2].strip()
     if not (
         ":" in text or "<" in text or "```" in text or text.endswith((")", "]"))
     ):  # as most answers
@@ -122,7 +122,7 @@ def _labelled(text: str) -> Action | None:
             name, _arguments(more), rest, form, ends_reply=not more or more.startswith("{")
         )
     return Action(
-        GENERIC, {"input": name}, line, form, is_code=True, ends_reply=len(more) <= _MOST_AFTERWORD
+        GENERIC, {"input": name}, line, form, is_code=True, ends_reply=len(more) <= _MAX_AFTERWORD
     )
 
 
@@ -131,7 +131,7 @@ def _tagged(text: str) -> Action | None:
     if "<" not in text:
         return None
     closing = _CLOSING_TAG.fullmatch(text, max(0, text.rfind("</")))
-    for opening in itertools.islice(_OPENING_TAG.finditer(text), _MOST_TAGS):
+    for opening in itertools.islice(_OPENING_TAG.finditer(text), _MAX_TAGS):
         tag, is_telling = opening[1], _TAG_OF_AN_ACTION.search(opening[1])
         if closing and closing[1] == tag:
             body = text[opening.end() : closing.start()].partition(f"</{tag}>")[0]
@@ -172,7 +172,7 @@ def _fenced(text: str) -> Action | None:
     if not blocks:
         return None
     last = blocks[-1]
-    language, ends = last[1].lower(), len(text) - last.end() <= _MOST_AFTERWORD
+    language, ends = last[1].lower(), len(text) - last.end() <= _MAX_AFTERWORD
     if language in ("json", "") and (inner := _json(last[2].strip())):
         return Action(inner.name, inner.arguments, inner.text, inner.form, ends_reply=ends)
     known = (

@@ -10,23 +10,23 @@ import msgspec
 from msgspec import Struct
 
 from otel_agent.rules import tool_results
-from otel_agent.rules.tool_results import Purpose, Vain
+from otel_agent.rules.tool_results import NoResult, Purpose
 
 REJECTED, REPEATED = (
     "(rejected reply)",
     "(repeated reply)",
 )  # the names of steps in which no tool ran
 
-_LONGEST_CYCLE = 8
+_MAX_CYCLE_LENGTH = 8
 _SAME_STEPS = 3
-_MOST_NEWS = 4  # new steps between the first and the last of those
+_MAX_NEWS = 4  # new steps between the first and the last of those
 _VAIN_STEPS = 5
 
 _NOT_THE_VALUE = re.compile(rb"<\d+ bytes>| at 0x[0-9a-f]+>")  # how we record what has no JSON form
 _TIMING = re.compile(rb"\d+\.\d+ ?(s|ms|seconds)\b")
 _TIMING_REACH = 200  # from the end, where a program says how long it took
 _WORD = re.compile(rb"\w+")
-_MOST_EDIT_BYTES = 20_000
+_MAX_EDIT_BYTES = 20_000
 
 
 class Step(Struct, frozen=True):
@@ -37,7 +37,7 @@ class Step(Struct, frozen=True):
     action: int | None = None  # a hash, like the next two; None if it is not known
     result: int | None = None
     words: int | None = None  # of an edit, in any order: the edit that takes it back has the same
-    vain: Vain | None = None
+    vain: NoResult | None = None
     purpose: Purpose = "other"
 
     @staticmethod
@@ -51,7 +51,7 @@ class Step(Struct, frozen=True):
         )
         if _NOT_THE_VALUE.search(given) or _NOT_THE_VALUE.search(got):
             return Step(name, turn, vain=vain, purpose=purpose)
-        is_edit = purpose == "changes" and len(given) <= _MOST_EDIT_BYTES
+        is_edit = purpose == "changes" and len(given) <= _MAX_EDIT_BYTES
         words = hash((name, *sorted(_WORD.findall(given)))) if is_edit else None
         outcome = hash((_TIMING.sub(b"", got[-_TIMING_REACH:]).strip(), got[:-_TIMING_REACH]))
         return Step(name, turn, hash((name, given)), outcome, words, vain, purpose)
@@ -127,7 +127,7 @@ class Watch:
     def __init__(self, ignored: Sequence[str] = ()) -> None:
         """`ignored` are patterns for the names of tools that are meant to repeat."""
         self._ignored = ignored
-        self._recent: deque[_Seen] = deque(maxlen=_LONGEST_CYCLE)
+        self._recent: deque[_Seen] = deque(maxlen=_MAX_CYCLE_LENGTH)
         self._vain: dict[str, _VainSeries] = {}
         self._place, self._news = -1, 0
 
@@ -184,8 +184,8 @@ class Watch:
 
     def _repeat(self, step: Step, earlier: _Seen | None) -> Series:
         series, news = Series(), 0
-        if earlier and earlier.series and (news := self._news - earlier.news) <= _MOST_NEWS:
-            if news + earlier.news_before <= _MOST_NEWS:
+        if earlier and earlier.series and (news := self._news - earlier.news) <= _MAX_NEWS:
+            if news + earlier.news_before <= _MAX_NEWS:
                 series = earlier.series
             else:
                 series.places.append(earlier.series.places[-1])

@@ -15,7 +15,7 @@ from otel_agent.base.guard import Refusal
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import Request
 
-_MOST_COMPARED = 50
+_MAX_COMPARED = 50
 _SHOWN = 40  # characters, on each side of a difference
 _NOTHING = object()
 _REDACTED = re.compile(rb"\[REDACTED:([^\]]{1,200})\]")
@@ -102,7 +102,7 @@ class Replay:
             if found is None and same is not None:
                 raise ReplayError(f"this request comes more often than it did in {self._name}")
             if found is None:
-                raise ReplayError(self._mismatch(sent, list(left)[:_MOST_COMPARED], redact))
+                raise ReplayError(self._mismatch(sent, list(left)[:_MAX_COMPARED], redact))
             del left[found]
         if found.protocol != request.protocol.name or (
             found.status < 300 and found.streamed != request.stream

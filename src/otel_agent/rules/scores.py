@@ -4,8 +4,8 @@ import numbers
 import re
 from typing import Any, NamedTuple
 
-MOST_CHARACTERS, MOST_COMMENT_CHARACTERS = 200, 20_000
-_MOST_SIZE = 1e15
+MAX_CHARACTERS, MAX_COMMENT_CHARACTERS = 200, 20_000
+_MAX_SIZE = 1e15
 
 
 class Rating(NamedTuple):
@@ -18,7 +18,7 @@ def rating(name: object, value: object) -> Rating:
     """Raises ValueError."""
     if not isinstance(name, str) or not _fits(name) or re.search("[=<>]", name):
         raise ValueError(
-            f"its name must be text of at most {MOST_CHARACTERS} characters, without =, < or >"
+            f"its name must be text of at most {MAX_CHARACTERS} characters, without =, < or >"
         )
     if getattr(value, "shape", None) == ():  # NumPy's bool is no number
         value = value.item()  # type: ignore[attr-defined]
@@ -31,7 +31,7 @@ def rating(name: object, value: object) -> Rating:
     if isinstance(value, numbers.Number) and not isinstance(value, complex) and _is_small(value):
         return Rating(name.strip(), float(value), None)  # type: ignore[arg-type]
     raise ValueError(
-        f"its value must be a bool, a number below 1e15, or a label of 1 to {MOST_CHARACTERS} characters"
+        f"its value must be a bool, a number below 1e15, or a label of 1 to {MAX_CHARACTERS} characters"
     )
 
 
@@ -44,8 +44,8 @@ def trace_id(given: object) -> str:
 
 
 def _is_small(number: Any) -> bool:
-    return bool(number == number and abs(number) < _MOST_SIZE)  # NaN differs from itself
+    return bool(number == number and abs(number) < _MAX_SIZE)  # NaN differs from itself
 
 
 def _fits(text: str) -> bool:
-    return 0 < len(text.strip()) <= MOST_CHARACTERS
+    return 0 < len(text.strip()) <= MAX_CHARACTERS

@@ -18,7 +18,7 @@ from otel_agent.rules.actions import Action
 
 _ENOUGH = 3  # points of evidence that a program wrote a message
 _HEAD = 40  # characters by which a resent reply is known
-_MOST_PROMPT_CHARACTERS, _MOST_COMPLAINT_CHARACTERS = 50_000, 4000
+_MAX_PROMPT_CHARACTERS, _MAX_COMPLAINT_CHARACTERS = 50_000, 4000
 
 _RESULT = r"(?:outputs?|results?|observations?|feedback|stdout)\b"
 _PROMISES_RESULTS = re.compile(
@@ -99,7 +99,7 @@ class FollowUp(NamedTuple):
     is_rewritten: bool = False  # the program cut the reply down, or added to it
 
 
-class Habit(NamedTuple):
+class ActionStyle(NamedTuple):
     """How a conversation's program has acted so far."""
 
     form: str
@@ -117,7 +117,7 @@ class Prompt(NamedTuple):
     def promises(self) -> bool:
         """It tells the model that its actions will be run, or that results will come back."""
         system, first = (
-            text[:_MOST_PROMPT_CHARACTERS] for text in (self.system, self.first_message)
+            text[:_MAX_PROMPT_CHARACTERS] for text in (self.system, self.first_message)
         )
         # A person may well say that a script will be run, but does not tell the model how to reply.
         return _has(_PROMISES_RESULTS, system) or (
@@ -127,7 +127,7 @@ class Prompt(NamedTuple):
     def shows(self, form: str) -> bool:
         """A person's first message may hold code too, so there a code block does not count."""
         system, first = (
-            text[:_MOST_PROMPT_CHARACTERS].lower() for text in (self.system, self.first_message)
+            text[:_MAX_PROMPT_CHARACTERS].lower() for text in (self.system, self.first_message)
         )
         if form.startswith("```"):
             return "```" in system or "code block" in system
@@ -213,7 +213,7 @@ def shared_start(one: str, other: str) -> int:
 
 
 def read(
-    reply: Reply, follow: FollowUp, prompt: Prompt, habit: Habit | None, *, is_declared: bool
+    reply: Reply, follow: FollowUp, prompt: Prompt, style: ActionStyle | None, *, is_declared: bool
 ) -> Reading | None:
     """None if a person may have written the follow-up. In a chat that `is_declared`, only the program writes."""
     text, action = follow.texts[0], reply.tool
@@ -221,20 +221,20 @@ def read(
         text = frames.without_cue(text)
         if not text.strip() and action is None:
             return Reading("")  # the program asks for the next part of the same step
-    frame = _frame_points(text, prompt, habit)
+    frame = _frame_points(text, prompt, style)
     # What an action printed may read like a complaint too.
     may_be_result = action and (
-        frame or not ((habit and habit.frame) or action.form in text.lower())
+        frame or not ((style and style.frame) or action.form in text.lower())
     )
     if (
         not may_be_result
         and is_complaint(text)
-        and (is_declared or habit or follow.is_rewritten or prompt.promises)
+        and (is_declared or style or follow.is_rewritten or prompt.promises)
     ):
         return Reading(frames.removed(text), is_rejection=True)
     reads_as_typed = frame < 2 and is_typed(text)
-    is_usual = habit and (frame or not habit.frame)  # a program that frames its results always does
-    expected = _expectation(action, prompt, habit if is_usual else None)
+    is_usual = style and (frame or not style.frame)  # a program that frames its results always does
+    expected = _expectation(action, prompt, style if is_usual else None)
     points = frame + expected + follow.is_rewritten - 2 * reads_as_typed
     if not is_declared and (points < _ENOUGH or _SPEAKER.match(text)):
         return None
@@ -244,9 +244,9 @@ def read(
     return Reading(frames.removed(text), action if has_run else None)
 
 
-def _frame_points(text: str, prompt: Prompt, habit: Habit | None) -> int:
+def _frame_points(text: str, prompt: Prompt, style: ActionStyle | None) -> int:
     opening = frames.opening(text)
-    if habit and opening and habit.frame == opening:
+    if style and opening and style.frame == opening:
         return _ENOUGH
     if opening and opening == frames.opening(
         prompt.first_message
@@ -255,26 +255,26 @@ def _frame_points(text: str, prompt: Prompt, habit: Habit | None) -> int:
     return 2 if frames.is_unmistakable(text) else int(frames.has_label(text))
 
 
-def _expectation(action: Action | None, prompt: Prompt, habit: Habit | None) -> int:
+def _expectation(action: Action | None, prompt: Prompt, style: ActionStyle | None) -> int:
     """The evidence that a program will answer a reply, before it has."""
     if action is None or not action.ends_reply:
-        return (habit is not None or prompt.promises) + prompt.has_stop
-    if habit and habit.form == action.form:
+        return (style is not None or prompt.promises) + prompt.has_stop
+    if style and style.form == action.form:
         return _ENOUGH
     asked_for = 1 + prompt.shows(action.form) if prompt.promises else 0
     return (1 if action.is_code else 2) + asked_for + prompt.has_stop
 
 
-def awaits_program(reply: Reply, prompt: Callable[[], Prompt], habit: Habit | None) -> bool:
+def awaits_program(reply: Reply, prompt: Callable[[], Prompt], style: ActionStyle | None) -> bool:
     """Whether the task is surely not over. Most replies settle that without the prompt."""
     if reply.action:
-        return not reply.action.is_final and _expectation(reply.action, prompt(), habit) >= _ENOUGH
+        return not reply.action.is_final and _expectation(reply.action, prompt(), style) >= _ENOUGH
     is_a_thought = (
         frames.cue(reply.asked)
         and "\n" not in reply.text.strip()
         and "answer:" not in reply.text.lower()
     )
-    return bool(is_a_thought) and _expectation(None, prompt(), habit) == 2
+    return bool(is_a_thought) and _expectation(None, prompt(), style) == 2
 
 
 def is_typed(text: str) -> bool:
@@ -289,6 +289,6 @@ def is_nudge(text: str) -> bool:
 def is_complaint(text: str) -> bool:
     """Whether it tells the model that its reply was in the wrong form."""
     head = text[:200]
-    if len(text) > _MOST_COMPLAINT_CHARACTERS or _FIRST_PERSON.match(head):
+    if len(text) > _MAX_COMPLAINT_CHARACTERS or _FIRST_PERSON.match(head):
         return False
     return bool(_COMPLAINT.search(head) and _OF_A_REPLY.search(head))

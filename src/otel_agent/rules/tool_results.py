@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from otel_agent.protocols import lenient_json
 
 # "bare" is an empty answer from a tool that may not be a search at all, such as one that lists a ticket's comments.
-Vain = Literal["empty", "bare", "failed"]
+NoResult = Literal["empty", "bare", "failed"]
 Purpose = Literal["searches", "reads", "runs", "changes", "undoes", "checks", "thinks", "other"]
 
 # The exceptions by which LangGraph, pydantic-ai and Strands stop to wait for a person
@@ -18,8 +18,8 @@ PAUSES = (
     "CallDeferred",
     "InterruptException",
 )
-_MOST_SHORT_CHARACTERS, _MOST_ERROR_CHARACTERS, _MOST_JSON_CHARACTERS = 300, 1000, 200_000
-_MOST_COMMAND_CHARACTERS = 4000
+_MAX_SHORT_CHARACTERS, _MAX_ERROR_CHARACTERS, _MAX_JSON_CHARACTERS = 300, 1000, 200_000
+_MAX_COMMAND_CHARACTERS = 4000
 
 # By the words in a tool's name; the first that fits wins. To one that runs, changes or checks, silence is success.
 _PURPOSES: dict[Purpose, str] = {
@@ -111,7 +111,7 @@ def purpose(name: str, arguments: Any = None) -> Purpose:
         return inner
     if kind != "runs":
         return kind
-    texts = [value[:_MOST_COMMAND_CHARACTERS] for value in fields.values() if type(value) is str]
+    texts = [value[:_MAX_COMMAND_CHARACTERS] for value in fields.values() if type(value) is str]
     if any(map(_WRITING_SQL.match, texts)):
         return "changes"
     return next(
@@ -153,14 +153,14 @@ def has_failed(name: str, arguments: Any, result: Any) -> bool | None:
         return True if says_so and all(map(_OF_AN_ERROR.match, content)) else None
     if type(content) is not str:
         return None
-    head = content[:_MOST_SHORT_CHARACTERS].lstrip()
+    head = content[:_MAX_SHORT_CHARACTERS].lstrip()
     if _ERROR_HEADING.match(head) or (runs_code(name) and _SHELL_ERROR.match(head)):
         return True
     opens_so = bool(_ERROR.match(head))
     if not (opens_so or _TRACEBACK in content or "Error:\n" in content):
         return None
     if purpose(name, arguments) in ("reads", "searches"):
-        is_short = len(content) <= _MOST_ERROR_CHARACTERS and content.strip().count("\n") < 3
+        is_short = len(content) <= _MAX_ERROR_CHARACTERS and content.strip().count("\n") < 3
         return (
             True
             if (opens_so and is_short) or (head.startswith(_TRACEBACK) and not runs_code(name))
@@ -168,11 +168,11 @@ def has_failed(name: str, arguments: Any, result: Any) -> bool | None:
         )
     if opens_so or head.startswith(_TRACEBACK):
         return True
-    ends_so = _TRACEBACK in content and _EXCEPTION_LINE.search(content[-_MOST_ERROR_CHARACTERS:])
+    ends_so = _TRACEBACK in content and _EXCEPTION_LINE.search(content[-_MAX_ERROR_CHARACTERS:])
     return True if runs_code(name) and (ends_so or _ERROR_HEADING.search(content)) else None
 
 
-def judge(name: str, arguments: Any, result: Any, failed: bool) -> Vain | None:
+def judge(name: str, arguments: Any, result: Any, failed: bool) -> NoResult | None:
     """`failed` says that the tool is known to have failed."""
     kind, (content, exit_code) = purpose(name, arguments), _unwrapped(result)
     if kind == "searches" and exit_code == 1 and not content:  # how grep says that nothing matched
@@ -185,9 +185,9 @@ def judge(name: str, arguments: Any, result: Any, failed: bool) -> Vain | None:
     return _emptiness(kind, arguments, content)
 
 
-def _emptiness(kind: Purpose, arguments: Any, result: Any) -> Vain | None:
+def _emptiness(kind: Purpose, arguments: Any, result: Any) -> NoResult | None:
     if type(result) is str and result.strip():
-        short = len(result) <= _MOST_SHORT_CHARACTERS and "\n" not in result.strip()
+        short = len(result) <= _MAX_SHORT_CHARACTERS and "\n" not in result.strip()
         return (
             "empty" if short and (_NO_RESULTS.search(result) or _NOT_FOUND.search(result)) else None
         )
@@ -202,10 +202,10 @@ def _emptiness(kind: Purpose, arguments: Any, result: Any) -> Vain | None:
 def _unwrapped(result: Any) -> _Result:
     """On its way to the model, a result has become text, or been put into an object."""
     if type(result) is str:
-        is_record = result[:1] == "{" and len(result) <= _MOST_JSON_CHARACTERS
+        is_record = result[:1] == "{" and len(result) <= _MAX_JSON_CHARACTERS
         decoded = (
             lenient_json.decode(result)
-            if is_record or len(result) <= _MOST_ERROR_CHARACTERS
+            if is_record or len(result) <= _MAX_ERROR_CHARACTERS
             else None
         )
         result = None if result in ("null", "None") else result if decoded is None else decoded
@@ -230,7 +230,7 @@ def _unwrapped(result: Any) -> _Result:
 
 def _unwrapped_text(text: str) -> _Result:
     """An exit code counts in the first line or the last. Anywhere else it is part of what was printed."""
-    last_line = text.rfind("\n", -_MOST_SHORT_CHARACTERS) + 1
+    last_line = text.rfind("\n", -_MAX_SHORT_CHARACTERS) + 1
     said = _EXIT_CODE.match(text) or (_EXIT_CODE.fullmatch(text, last_line) if last_line else None)
     if said:
         text = (text[: said.start()] + text[said.end() :]).strip()
@@ -247,7 +247,7 @@ def _holds_nothing(result: Any, searches: bool) -> bool:
         if type(value) in (list, dict) and key not in _NOT_RESULTS
     ]
     long = any(
-        type(value) is str and len(value) > _MOST_SHORT_CHARACTERS for value in result.values()
+        type(value) is str and len(value) > _MAX_SHORT_CHARACTERS for value in result.values()
     )
     lists_results = not _RESULTS.isdisjoint(result) or (
         searches and len(result) <= 3 and "id" not in result

@@ -16,7 +16,7 @@ from otel_agent.server.pages import rendering
 
 CHALLENGE = {"www-authenticate": "Bearer"}
 
-_MOST_SIGN_IN_BYTES = 4096
+_MAX_SIGN_IN_BYTES = 4096
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -98,7 +98,7 @@ class AccessControl:
         raise HTTPException(401, "Send the token, as `Authorization: Bearer TOKEN`.", CHALLENGE)
 
     async def _sign_in(self, request: Request) -> Response:
-        form = parse_qs((await read_body(request, _MOST_SIGN_IN_BYTES)).decode(errors="replace"))
+        form = parse_qs((await read_body(request, _MAX_SIGN_IN_BYTES)).decode(errors="replace"))
         target = "/" + form.get("next", [""])[0].lstrip("/\\")
         if not _same(form.get("token", [""])[0].strip().encode(), self._token or ""):
             return _sign_in_page(request, target, wrong=True)

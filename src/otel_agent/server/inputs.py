@@ -22,11 +22,11 @@ from otel_agent.store.read.filters import Condition, Period
 T = TypeVar("T")
 Reserve = Callable[[int], None]  # makes room for a body of this size, or raises HTTPException
 
-_MOST_POSTED_BYTES = 1 << 20
-_MOST_VALUE_CHARACTERS = 2000
-_MOST_CONDITIONS = 20
+_MAX_POSTED_BYTES = 1 << 20
+_MAX_VALUE_CHARACTERS = 2000
+_MAX_CONDITIONS = 20
 _PIECE = 1 << 20
-_MOST_UPLOAD_SECONDS = 120  # a sender that stalls holds room that others need
+_MAX_UPLOAD_SECONDS = 120  # a sender that stalls holds room that others need
 
 
 class Room:
@@ -65,14 +65,14 @@ async def read_body(request: Request, limit: int, reserve: Reserve = lambda _: N
     reserve(int(stated) if stated.isdecimal() else 0)
     body = io.BytesIO()
     try:
-        with anyio.fail_after(_MOST_UPLOAD_SECONDS):
+        with anyio.fail_after(_MAX_UPLOAD_SECONDS):
             async for chunk in request.stream():
                 if (size := body.tell() + body.write(chunk)) > limit:
                     raise _too_large(limit)
                 reserve(size)
     except TimeoutError:
         raise HTTPException(
-            408, f"The body took over {_MOST_UPLOAD_SECONDS} seconds to arrive."
+            408, f"The body took over {_MAX_UPLOAD_SECONDS} seconds to arrive."
         ) from None
     except ClientDisconnect:
         raise HTTPException(400, "The body broke off.") from None
@@ -97,9 +97,9 @@ def query(request: Request, kind: type[T], **fixed: str) -> T:
     given = {
         name: text(value) or "" for name, value in request.query_params.items() if value
     } | fixed
-    if long := [name for name, value in given.items() if len(value) > _MOST_VALUE_CHARACTERS]:
+    if long := [name for name, value in given.items() if len(value) > _MAX_VALUE_CHARACTERS]:
         raise HTTPException(
-            400, f"{long[0][:40]} is over the limit of {_MOST_VALUE_CHARACTERS:,} characters."
+            400, f"{long[0][:40]} is over the limit of {_MAX_VALUE_CHARACTERS:,} characters."
         )
     try:
         return msgspec.convert(given, kind, strict=False)
@@ -112,7 +112,7 @@ def query(request: Request, kind: type[T], **fixed: str) -> T:
 
 async def posted(request: Request, kind: type[T], what: str) -> T:
     """From a page's form, or as JSON."""
-    body = await read_body(request, _MOST_POSTED_BYTES)
+    body = await read_body(request, _MAX_POSTED_BYTES)
     try:
         if not wants_page(request):
             return msgspec.json.decode(body, type=kind)
@@ -181,13 +181,13 @@ def period(request: Request) -> Period:
             raise HTTPException(400, f"{name}: {error}.") from None
     try:
         given_conditions = filter(
-            str.strip, request.query_params.getlist("where")[: _MOST_CONDITIONS + 1]
+            str.strip, request.query_params.getlist("where")[: _MAX_CONDITIONS + 1]
         )
         where = tuple(Condition.parse(one) for one in given_conditions)
     except ValueError as error:
         raise HTTPException(400, f"where: {error}.") from None
-    if len(where) > _MOST_CONDITIONS:
-        raise HTTPException(400, f"where: the limit is {_MOST_CONDITIONS} conditions.")
+    if len(where) > _MAX_CONDITIONS:
+        raise HTTPException(400, f"where: the limit is {_MAX_CONDITIONS} conditions.")
     if wants_page(request) and ends[0] and ends[1] and ends[0] > ends[1]:
         raise HTTPException(400, "The period ends before it starts.")
     return Period(ends[0], ends[1], zone(request), where)

@@ -41,7 +41,7 @@ FILE_VARIABLE = (
 )
 RESUME_VARIABLE = "_OTEL_AGENT_RESUME"  # likewise: go live where the replay ends
 RA_H_URL_VARIABLE, RA_H_PATH = "RAH_EVALS_BASE_URL", "/api/rah/chat"
-_MOST_FILE_BYTES = 1 << 20
+_MAX_FILE_BYTES = 1 << 20
 _VARIABLE_PREFIX = "OTEL_AGENT_"
 _OTLP_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 
@@ -257,8 +257,8 @@ def _read_file(settings: Settings) -> int:
     problems, rules_lost, content = settings.problems, 0, b""
     try:
         with open(file_path(), "rb") as file:
-            content = file.read(_MOST_FILE_BYTES + 1)
-        if len(content) > _MOST_FILE_BYTES:
+            content = file.read(_MAX_FILE_BYTES + 1)
+        if len(content) > _MAX_FILE_BYTES:
             raise ValueError("it is larger than 1 MiB")
         document = tomllib.loads(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read())
     except FileNotFoundError:

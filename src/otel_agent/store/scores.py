@@ -14,7 +14,7 @@ from otel_agent.store.db.statements import among, in_batches, insert
 
 _scores, _later = scores.c, scores.alias("later").c
 _chats, _others = llm_chats.c, llm_chats.alias("others").c
-_MOST_NAMES = 200
+_MAX_NAMES = 200
 
 
 def _when(of: Any) -> Any:
@@ -111,6 +111,6 @@ def of_chats(
 def names(connection: sa.Connection) -> list[str]:
     return list(
         connection.scalars(
-            sa.select(_scores.name).distinct().order_by(_scores.name).limit(_MOST_NAMES)
+            sa.select(_scores.name).distinct().order_by(_scores.name).limit(_MAX_NAMES)
         )
     )

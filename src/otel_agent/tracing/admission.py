@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 log = logger("limits")
 
-_MOST_QUOTED = 50
+_MAX_QUOTED = 50
 
 
 def budgets_here(recorder: Recorder, chat: "Chat | None") -> tuple[Budget, ...]:
@@ -107,5 +107,5 @@ def _name(chat: "Chat | None") -> str:
     if chat is None:
         return "a tool outside any chat"
     helper = chat.span.recorded.get(attr.AGENT_NAME)
-    named = f'chat "{helper[:_MOST_QUOTED]}"' if helper else "the chat"
+    named = f'chat "{helper[:_MAX_QUOTED]}"' if helper else "the chat"
     return f"{named} in trace {f'{chat.span.context.trace_id:032x}'[:12]}"

@@ -7,8 +7,8 @@ from contextvars import Context
 from otel_agent.base import native
 from otel_agent.base.guard import guard
 
-_MOST_JOBS = 64
-_MOST_JOB_BYTES = 1 << 20
+_MAX_JOBS = 64
+_MAX_JOB_BYTES = 1 << 20
 
 
 class Backlog:
@@ -25,8 +25,8 @@ class Backlog:
         """False if the caller must do it."""
         if (
             self.wake is None
-            or len(self._jobs) >= _MOST_JOBS
-            or size > _MOST_JOB_BYTES
+            or len(self._jobs) >= _MAX_JOBS
+            or size > _MAX_JOB_BYTES
             or key in self.keys
         ):
             return False

@@ -24,7 +24,7 @@ from otel_agent.tracing.call_budgets import CallBudgets
 from otel_agent.tracing.chat import Chat, usage_counts
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
-from otel_agent.tracing.text_steps import Kept
+from otel_agent.tracing.text_steps import TrackedReply
 from otel_agent.tracing.tool import record_provider_tool
 
 Outcome = Literal["completed", "error", "closed", "cancelled", "abandoned"]
@@ -106,7 +106,7 @@ class Call:
         """`has_metrics` says that another library records this call's tokens and duration."""
         self.request, self.provider = request, provider
         self.sent = Sent(request)
-        self.kept_reply: Kept | None = None
+        self.tracked_reply: TrackedReply | None = None
         self._server, self._parent, self._has_metrics = server, parent, has_metrics
         self._start_ns: int | None = start_ns or time.time_ns()
 
@@ -291,7 +291,7 @@ class Call:
         if response.tool_requests and not failed:
             chat.tools.add(response.tool_requests, end_ns)
         if (response.text or response.tool_requests) and ending.outcome in ("completed", "closed"):
-            self.kept_reply = chat.text_steps.keep(self.sent, response, end_ns)
+            self.tracked_reply = chat.text_steps.keep(self.sent, response, end_ns)
             if not response.tool_requests:
                 chat.tools.take_unasked()  # they ran before this reply, so not for it
         if self._implicit:

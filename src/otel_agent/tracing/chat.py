@@ -17,7 +17,7 @@ from otel_agent.rules.sent import Sent
 from otel_agent.rules.tool_results import PAUSES
 from otel_agent.spans import (
     CHAT_FIELDS,
-    MOST_INHERITED_CHARACTERS,
+    MAX_INHERITED_CHARACTERS,
     ChatContent,
     Invocation,
     ToolContent,
@@ -28,7 +28,7 @@ from otel_agent.tracing.requested_tools import RequestedTools
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.text_steps import TextSteps
-from otel_agent.tracing.values import MOST_CHARACTERS, clean, cut, label
+from otel_agent.tracing.values import MAX_CHARACTERS, clean, cut, label
 
 _GIVEN = {field.keyword: field for field in CHAT_FIELDS if field.keyword}
 _TEXTS = {"system_message": "system", "user_message": "user", "assistant_message": "answer"}
@@ -39,7 +39,7 @@ _HANDED_DOWN = {attr.AGENT_NAME: attr.HELPER} | {
 }
 
 _BYTES_WITHOUT_TEXT = 6000
-_MOST_MESSAGE_CHARACTERS = 10 * MOST_CHARACTERS
+_MAX_MESSAGE_CHARACTERS = 10 * MAX_CHARACTERS
 
 
 def usage_counts(usage: Usage) -> dict[str, int]:
@@ -64,7 +64,7 @@ def is_failure(error: BaseException) -> bool:
 
 def _cut(text: str | None) -> str | None:
     return text and (
-        text if len(text) <= _MOST_MESSAGE_CHARACTERS else cut(text, _MOST_MESSAGE_CHARACTERS)
+        text if len(text) <= _MAX_MESSAGE_CHARACTERS else cut(text, _MAX_MESSAGE_CHARACTERS)
     )
 
 
@@ -225,7 +225,7 @@ class Chat:
             self.labels = (
                 kept
                 | user
-                | {k: v for k, v in attributes.items() if len(str(v)) <= MOST_INHERITED_CHARACTERS}
+                | {k: v for k, v in attributes.items() if len(str(v)) <= MAX_INHERITED_CHARACTERS}
             )
             self.publish()
 
@@ -353,7 +353,7 @@ class Chat:
 
     def yielded(self, item: object) -> None:
         # What a framework's run yields is progress, not the answer.
-        if isinstance(item, str) and self.declared and self._yielded_size < 16 * MOST_CHARACTERS:
+        if isinstance(item, str) and self.declared and self._yielded_size < 16 * MAX_CHARACTERS:
             self._yielded.append(item)
             self._yielded_size += len(item)
 

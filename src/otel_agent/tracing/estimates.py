@@ -19,7 +19,7 @@ _ASSUMED_OUTPUT = 1000  # if the request states no maximum
 _MAX_ASSUMED_OUTPUT = 4096  # a higher maximum says little about the answer
 _FIRST_MAX_OUTPUT = 8192
 
-_LEAST_MAX_OUTPUT = 1024
+_MIN_MAX_OUTPUT = 1024
 _MAX_MODELS = 10_000
 
 
@@ -158,7 +158,7 @@ def _tokens_written(response: Response) -> int:
 
 
 def _with_call(history: _History, output: int, amount: Amount) -> _History:
-    max_output = max(2 * output, _LEAST_MAX_OUTPUT)
+    max_output = max(2 * output, _MIN_MAX_OUTPUT)
     if history.latest is None:
         return _History(history.served_model, output, max_output, amount)
     mean_output = 0.9 * history.mean_output + 0.1 * output

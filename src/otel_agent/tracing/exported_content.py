@@ -9,7 +9,7 @@ from otel_agent.protocols.genai import text_parts, tool_definitions, write_messa
 from otel_agent.protocols.types import Message, Request, Response
 from otel_agent.spans import CallContent, Content, ToolContent
 
-_MOST_REMEMBERED_BYTES = 16 << 20
+_MAX_REMEMBERED_BYTES = 16 << 20
 _ENTRY_BYTES = 200
 
 
@@ -69,7 +69,7 @@ class ExportedContent:
         return text
 
     def _messages(self, request: Request) -> list[str]:
-        if self._known_bytes > _MOST_REMEMBERED_BYTES + 2 * len(request.body):
+        if self._known_bytes > _MAX_REMEMBERED_BYTES + 2 * len(request.body):
             self._known, self._known_bytes = {}, 0
         known, written = self._known.setdefault(request.protocol.name, {}), []
         for index, sent in enumerate(map(bytes, request.messages)):

@@ -25,7 +25,7 @@ from otel_agent.tracing.backlog import Backlog
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.retries import Sender
 from otel_agent.tracing.scope import Owner, latest_implicit_chat
-from otel_agent.tracing.text_steps import Kept, Match
+from otel_agent.tracing.text_steps import Match, TrackedReply
 from otel_agent.tracing.waiting_chats import Waiting, WaitingChats
 
 if TYPE_CHECKING:
@@ -160,8 +160,8 @@ class ImplicitChats:
         keys, tools = self._what_is_awaited(chat, call, response, status, again)
         if not keys or self._closed:
             self.end(chat, end_ns, status)
-            if call.kept_reply:
-                self._remember(chat, call.kept_reply)
+            if call.tracked_reply:
+                self._remember(chat, call.tracked_reply)
             return
         if status != "ok" and not chat.ended:
             # No retry may ever come, and until one does the chat has failed.
@@ -177,8 +177,8 @@ class ImplicitChats:
             return self._retry_keys(chat, call.sent), []
         if status == "ok" and (response.tool_requests or response.continues):
             return waiting_chats.keys_of_response(call.request, response), response.tool_requests
-        reply = call.kept_reply.reply if call.kept_reply else None
-        if reply and steps.awaits_program(reply, call.sent.prompt, chat.text_steps.habit):
+        reply = call.tracked_reply.reply if call.tracked_reply else None
+        if reply and steps.awaits_program(reply, call.sent.prompt, chat.text_steps.style):
             return [_ANY_REPLY], [ToolRequest(None, reply.action.name)] if reply.action else []
         return [], []
 
@@ -193,7 +193,7 @@ class ImplicitChats:
         # In the middle of a task, the text holds a reply that only this conversation got.
         return chat.text_steps.latest is not None or chat.recorder.is_named(chat.owner)
 
-    def _remember(self, chat: Chat, reply: Kept) -> None:
+    def _remember(self, chat: Chat, reply: TrackedReply) -> None:
         keys = [(chat.owner, key) for key in _keys_of_text(chat, reply)]
         self._ended.add(chat, keys, chat.bytes_held)
         self._ended.trim(self._max_ended, _MAX_ENDED_BYTES)
@@ -314,7 +314,7 @@ class ImplicitChats:
                         self._expire(chat)
 
 
-def _keys_of_text(chat: Chat, reply: Kept) -> list[Hashable]:
+def _keys_of_text(chat: Chat, reply: TrackedReply) -> list[Hashable]:
     return [
         *text_steps.keys_of_reply(reply),
         waiting_chats.key_of_question(chat.seen.user),

@@ -33,7 +33,7 @@ _NO_MESSAGE = re.compile(
     rf"(^|_)(id|uuid|user|name|username|email|model|provider|session|thread|tenant|system|instructions|{_SECRETS}"
     r"|path|file|filename|dir|url|mode|role|lang|language|locale|version|format)(_|$)"
 )
-_MOST_CHARACTERS, _ITEM_CHARACTERS, _MOST_DEPTH = 4000, 16, 10
+_MAX_CHARACTERS, _ITEM_CHARACTERS, _MAX_DEPTH = 4000, 16, 10
 
 
 def target_of(function: Function) -> str | None:
@@ -84,8 +84,8 @@ def _copy(found: Invocation, value: Any, name: str, depth: int = 0) -> Any:
     kind = type(value)
     found.size += _ITEM_CHARACTERS + len(name) + (len(value) if kind is str else 0)
     if (
-        found.size > _MOST_CHARACTERS
-        or depth > _MOST_DEPTH
+        found.size > _MAX_CHARACTERS
+        or depth > _MAX_DEPTH
         or (kind in (str, dict) and _SECRET.search(name))
     ):
         raise ValueError

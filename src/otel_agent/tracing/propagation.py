@@ -16,7 +16,7 @@ from otel_agent.tracing.values import label
 
 Headers = Mapping[Any, Any] | Iterable[tuple[Any, Any]]
 
-_MOST_LABEL_CHARACTERS = 200
+_MAX_LABEL_CHARACTERS = 200
 _LABELS = context.create_key("otel_agent.labels")
 
 
@@ -24,7 +24,7 @@ def scenario_labels(redactor: Redactor) -> dict[str, str]:
     if not (carried := baggage.get_all()):
         return {}
     keys = (key for key in (attr.DATASET_ID, attr.SCENARIO_ID) if carried.get(key))
-    return {key: redactor.text(label(carried[key]))[:_MOST_LABEL_CHARACTERS] for key in keys}
+    return {key: redactor.text(label(carried[key]))[:_MAX_LABEL_CHARACTERS] for key in keys}
 
 
 def read_headers(headers: Headers) -> dict[str, str]:
@@ -75,7 +75,7 @@ def with_session(session: str, inside: context.Context) -> context.Context:
 
 def carried_session(inside: context.Context | None = None) -> str | None:
     carried = baggage.get_baggage(attr.SESSION, inside)
-    return label(carried)[:_MOST_LABEL_CHARACTERS] if carried else None
+    return label(carried)[:_MAX_LABEL_CHARACTERS] if carried else None
 
 
 def with_labels(labels: Mapping[str, object], inside: context.Context) -> context.Context:

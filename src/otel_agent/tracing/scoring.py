@@ -33,7 +33,7 @@ def score(
             attr.EVALUATION_LABEL: rating.label,
             attr.EVALUATION_COMMENT: said,
         }
-        most = scores.MOST_COMMENT_CHARACTERS
+        most = scores.MAX_COMMENT_CHARACTERS
         fields = {
             k: clean(active.redactor.text(v)[:most]) if isinstance(v, str) else v
             for k, v in fields.items()

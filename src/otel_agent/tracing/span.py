@@ -21,7 +21,7 @@ from otel_agent.tracing.state import Recorder, ids
 from otel_agent.tracing.values import PlainCopy, clean, describe, label
 
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
-_MOST_ERROR_CHARACTERS = 4000
+_MAX_ERROR_CHARACTERS = 4000
 MAX_GIVEN = 10_000  # attributes of one span, and as many events
 # What programs read from a span that says it is recording, beyond the API
 _AS_IN_THE_SDK = {
@@ -152,7 +152,7 @@ class Span(trace.Span):
         return data
 
     def _shortened(self, message: str) -> str:
-        return clean(self.recorder.redactor.text(message)[:_MOST_ERROR_CHARACTERS])
+        return clean(self.recorder.redactor.text(message)[:_MAX_ERROR_CHARACTERS])
 
     def _end_twin(self, twin: trace.Span, content: Content | None) -> None:
         exports_content = self.recorder.settings.export_content

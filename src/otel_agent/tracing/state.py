@@ -54,7 +54,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=ids.random.seed)
 
 
-_MOST_IMPORT_SECONDS = 10  # in case it needs a module that our caller is in the middle of importing
+_MAX_IMPORT_SECONDS = 10  # in case it needs a module that our caller is in the middle of importing
 
 
 def _undisturbed(imports: Callable[[], None]) -> None:
@@ -72,7 +72,7 @@ def _undisturbed(imports: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # Python is exiting
             thread.start()
         if thread.ident:
-            thread.join(_MOST_IMPORT_SECONDS)
+            thread.join(_MAX_IMPORT_SECONDS)
     else:
         load()
 

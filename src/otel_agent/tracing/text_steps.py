@@ -19,7 +19,7 @@ _KEY_CHARACTERS = 200
 _ANY = "any"
 
 
-class Kept(Struct, eq=False):
+class TrackedReply(Struct, eq=False):
     reply: steps.Reply
     known_as: tuple[
         str | None, ...
@@ -31,11 +31,11 @@ class Kept(Struct, eq=False):
 
 
 class Match(NamedTuple):
-    kept: Kept
+    kept: TrackedReply
     follow: steps.FollowUp
 
 
-def keys_of_reply(kept: Kept) -> list[Hashable]:
+def keys_of_reply(kept: TrackedReply) -> list[Hashable]:
     """Return the keys by which the request that answers a reply can find it among many."""
     asked = hash(kept.reply.asked)
     keys: list[Hashable] = [
@@ -56,18 +56,18 @@ def keys_of_follow_up(sent: Sent) -> list[Hashable]:
 class TextSteps:
     """Tracks the replies of one chat, to match each result that comes back as text to its action."""
 
-    __slots__ = ("_kept", "habit", "latest")
+    __slots__ = ("_kept", "latest", "style")
 
     def __init__(self) -> None:
-        self._kept = Indexed[Kept]()
-        self.latest: Kept | None = None
-        self.habit: steps.Habit | None = None
+        self._kept = Indexed[TrackedReply]()
+        self.latest: TrackedReply | None = None
+        self.style: steps.ActionStyle | None = None
 
     @property
     def characters(self) -> int:
         return self._kept.size
 
-    def keep(self, sent: Sent, response: Response, at_ns: int) -> Kept:
+    def keep(self, sent: Sent, response: Response, at_ns: int) -> TrackedReply:
         asked = steps.text_of(sent.tail[-1]) if sent.tail else sent.ending.echo
         reply = steps.Reply(
             response.text, response.tool_requests, asked, len(sent.request.messages)
@@ -75,12 +75,12 @@ class TextSteps:
         for answered in self._kept.newest(_ANY, _MAX_COMPARED):
             if answered.is_answered:
                 self._kept.remove(answered)
-        kept = self.latest = Kept(reply, (response.id, sent.request.conversation), at_ns)
+        kept = self.latest = TrackedReply(reply, (response.id, sent.request.conversation), at_ns)
         self._kept.add(kept, [_ANY, *keys_of_reply(kept)], len(asked) + len(reply.text))
         self._kept.trim(_MAX_REPLIES, _MAX_CHARACTERS)
         return kept
 
-    def _candidates(self, sent: Sent) -> list[Kept]:
+    def _candidates(self, sent: Sent) -> list[TrackedReply]:
         """Return the replies that this request may go on from, the most likely first."""
         if len(self._kept) <= _MAX_COMPARED:
             return self._kept.newest(_ANY, _MAX_COMPARED)
@@ -99,7 +99,7 @@ class TextSteps:
             if (
                 has_ended
                 and kept.reply.length == len(sent.request.messages)
-                and not (self.habit or kept.reply.action)
+                and not (self.style or kept.reply.action)
             ):
                 continue
             if not chained:
@@ -118,7 +118,7 @@ class TextSteps:
         kept, texts = match.kept, match.follow.texts
         if not kept.is_answered:
             return steps.read(
-                kept.reply, match.follow, sent.prompt(), self.habit, is_declared=is_declared
+                kept.reply, match.follow, sent.prompt(), self.style, is_declared=is_declared
             )
         is_news = texts[1:] and not (
             frames.is_unmistakable(texts[-1]) or steps.is_complaint(texts[-1])
@@ -129,8 +129,8 @@ class TextSteps:
         match.kept.is_answered = True
         if reading.action:
             frame = frames.opening(match.follow.texts[0]) or (
-                self.habit.frame if self.habit else ""
+                self.style.frame if self.style else ""
             )
-            self.habit = steps.Habit(
-                reading.action.form or (self.habit.form if self.habit else ""), frame
+            self.style = steps.ActionStyle(
+                reading.action.form or (self.style.form if self.style else ""), frame
             )

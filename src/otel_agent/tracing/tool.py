@@ -19,11 +19,11 @@ from otel_agent.tracing.requested_tools import Requested
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.text_steps import Match
-from otel_agent.tracing.values import MOST_CHARACTERS, PlainCopy, cut, label
+from otel_agent.tracing.values import MAX_CHARACTERS, PlainCopy, cut, label
 from otel_agent.tracing.wrappers import Operation
 
 _FAILED = "tool_error"
-_MOST_ERROR_CHARACTERS = 4000  # the result has the rest
+_MAX_ERROR_CHARACTERS = 4000  # the result has the rest
 
 
 class ToolOutcome(NamedTuple):
@@ -112,12 +112,12 @@ class ToolCall:
 
     def yielded(self, item: object) -> None:
         self._yielded = self._yielded or []
-        if self._yielded_size <= MOST_CHARACTERS:
+        if self._yielded_size <= MAX_CHARACTERS:
             copy = PlainCopy(item)
             self._yielded_size += copy.size
             self._yielded += (
                 [copy.value, "[cut: more items]"]
-                if self._yielded_size > MOST_CHARACTERS
+                if self._yielded_size > MAX_CHARACTERS
                 else [copy.value]
             )
 
@@ -252,6 +252,6 @@ def _content(name: str, arguments: PlainCopy, outcome: ToolOutcome) -> ToolConte
         type(outcome.result) is dict and outcome.result.get("success") is False
     )  # the copy may be cut before it
     error = error_in(name, arguments.value, copy.value, outcome.failed or says_so)
-    if error and len(error) > _MOST_ERROR_CHARACTERS:
-        error = cut(error, _MOST_ERROR_CHARACTERS)
+    if error and len(error) > _MAX_ERROR_CHARACTERS:
+        error = cut(error, _MAX_ERROR_CHARACTERS)
     return ToolContent(arguments.value, copy.value, True, error, arguments.size + copy.size)

@@ -11,8 +11,8 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-MOST_CHARACTERS = 1_000_000
-_MOST_DEPTH = 32
+MAX_CHARACTERS = 1_000_000
+_MAX_DEPTH = 32
 _ITEM_CHARACTERS = 16  # what an item counts for, so that a huge list of small things is bounded too
 _CUT_NOTE = re.compile(r"\[cut: ([0-9]+) more characters]\Z")
 _CUT_NOTE_CHARACTERS = 50
@@ -64,7 +64,7 @@ class PlainCopy:
             return self._text(value)
         if value is None or type(value) is bool:
             return value
-        if id(value) in self._within or len(self._within) >= _MOST_DEPTH:
+        if id(value) in self._within or len(self._within) >= _MAX_DEPTH:
             return (
                 "[cut: it contains itself]"
                 if id(value) in self._within
@@ -97,7 +97,7 @@ class PlainCopy:
                 kind for kind in (list, tuple, set, frozenset) if isinstance(value, kind)
             )
             for item in kind.__iter__(value):  # a subclass's own might consume it
-                if self.size > MOST_CHARACTERS:
+                if self.size > MAX_CHARACTERS:
                     items.append(f"[cut: {len(value) - len(items)} more items]")
                     break
                 items.append(self._copy(item))
@@ -114,7 +114,7 @@ class PlainCopy:
     def _fields(self, pairs: Iterable[tuple[object, object]]) -> dict[str, Any]:
         fields = {}
         for key, item in pairs:
-            if self.size > MOST_CHARACTERS:
+            if self.size > MAX_CHARACTERS:
                 fields["[cut]"] = "more fields"
                 break
             name = self._text(label(key))
@@ -122,7 +122,7 @@ class PlainCopy:
         return fields
 
     def _text(self, text: str) -> str:
-        room = max(MOST_CHARACTERS - self.size, 200)
+        room = max(MAX_CHARACTERS - self.size, 200)
         if len(text) > room:
             text = cut(text, room)
         self.size += len(text)

@@ -18,7 +18,7 @@ _MAX_COMPARED = (
     32  # of the chats under one key, so that the time for a request does not grow with their number
 )
 
-_SHORTEST_UNIQUE_ID = 16  # some providers count their tool calls from 0 in each conversation
+_MIN_UNIQUE_ID_LENGTH = 16  # some providers count their tool calls from 0 in each conversation
 
 _ANY = "any"
 _ARGUMENTS_NOT_FILED = "arguments not filed"
@@ -156,7 +156,7 @@ class WaitingChats:
         for result in sent.request.results_before(sent.tail, 2):
             for chat in self.newest(owner, ("tool", result.id)):
                 waiting = self._waiting[chat]
-                is_its_id = chat is own or len(result.id or "") >= _SHORTEST_UNIQUE_ID
+                is_its_id = chat is own or len(result.id or "") >= _MIN_UNIQUE_ID_LENGTH
                 if waiting.tools and is_its_id and waiting.is_history_of(sent.request):
                     return chat
         return None

@@ -17,8 +17,8 @@ from otel_agent.store.read.contents import content_id, link_id
 from otel_agent.store.read.records import NO_SESSION
 from otel_agent.store.write.parcels import COLUMNS, REST, TABLES, Parcel, unpack, unpack_rest
 
-MOST_LINE_BYTES = 256 << 20
-MOST_BYTES = 2 << 30
+MAX_LINE_BYTES = 256 << 20
+MAX_BYTES = 2 << 30
 _ZSTD_START = b"\x28\xb5\x2f\xfd"
 _FOR_READERS = ("cost", "error", "event")
 _TYPE_NAMES = {str: "text", int: "a whole number", float: "a number"}
@@ -62,9 +62,9 @@ def read(file: io.BufferedReader, progress: Callable[[int], None] = lambda _: No
     size = 0
     for number in itertools.count(1):
         try:
-            data = source.readline(MOST_LINE_BYTES + 1)
+            data = source.readline(MAX_LINE_BYTES + 1)
             size += len(data)
-            if len(data) > MOST_LINE_BYTES or size > MOST_BYTES:
+            if len(data) > MAX_LINE_BYTES or size > MAX_BYTES:
                 raise ValueError(
                     "it is over the limit of 256 MiB for a line, or 2 GiB for the file, uncompressed"
                 )

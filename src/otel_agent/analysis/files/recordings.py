@@ -13,7 +13,7 @@ from otel_agent.analysis.session.tree import NotFound, Session, load
 from otel_agent.base.errors import StoreError
 from otel_agent.protocols import BY_NAME, lenient_json
 from otel_agent.protocols.genai import GENAI
-from otel_agent.protocols.reader import MOST_BODY_BYTES
+from otel_agent.protocols.reader import MAX_BODY_BYTES
 from otel_agent.rules.replay import RecordedAnswer, ReplayError, redaction_rule_in
 from otel_agent.settings import without_password
 from otel_agent.store.db.snapshots import snapshot
@@ -99,7 +99,7 @@ def _answers(session: Session, only_whole: bool) -> Iterator[RecordedAnswer]:
             functools.partial(requests.body, call),
             call.http_status or 0,
             None
-            if body == contents.WITHHELD or (call.cut and len(body) >= MOST_BODY_BYTES // 2)
+            if body == contents.WITHHELD or (call.cut and len(body) >= MAX_BODY_BYTES // 2)
             else body,
             call.first_chunk_latency_ms is not None,
             figures.bill_as_recorded([call]).cost_usd,

@@ -4,14 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, agent_of, cost_of
+from otel_agent.analysis.findings.finding import MAX_EXAMPLES, Finding, about, agent_of, cost_of
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.figures import grouped
 from otel_agent.analysis.session.tree import Session
 from otel_agent.analysis.words import count, excerpt, number, times
 from otel_agent.store.read.records import CallRecord
 
-_LEAST_RETRIES, _LONG_RETRY_MS = 2, 5000
+_MIN_RETRIES, _LONG_RETRY_MS = 2, 5000
 _CUT = (
     "length",
     "max_tokens",
@@ -80,9 +80,9 @@ def retries(session: Session) -> Iterator[Finding]:
             if call.outcome == "error":
                 waiting.append(call)
     ms = figures.milliseconds(figures.covered(waits))
-    if len(failed) >= _LEAST_RETRIES or ms >= _LONG_RETRY_MS:
+    if len(failed) >= _MIN_RETRIES or ms >= _LONG_RETRY_MS:
         errors = Counter(excerpt(call.error, 120) for call in failed)
-        evidence = (f"{times(n)}: {error}" for error, n in errors.most_common(MOST_EXAMPLES))
+        evidence = (f"{times(n)}: {error}" for error, n in errors.most_common(MAX_EXAMPLES))
         what = f"{count(len(failed), 'attempt')} failed and had to be repeated"
         causes = [
             f"Calls to {one.request_model} are repeated after {_failure(one)}" for one in failed
@@ -108,7 +108,7 @@ def cut_outputs(session: Session) -> Iterator[Finding]:
     if calls:
         ends = (
             (_named(session, call), number(call.output_tokens), call.finish_reason)
-            for call in calls[:MOST_EXAMPLES]
+            for call in calls[:MAX_EXAMPLES]
         )
         evidence = (
             f"{name} stopped after {tokens} tokens ({reason})" for name, tokens, reason in ends

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from otel_agent.analysis.findings.finding import (
-    MOST_EXAMPLES,
+    MAX_EXAMPLES,
     Finding,
     about,
     agent_of,
@@ -172,8 +172,8 @@ def loops(session: Session) -> Iterator[Finding]:
 def _finding(session: Session, loop: Loop) -> Finding:
     records, calls, chat = [one.record for one in loop], _calls_for(loop), loop[0].chat
     examples = list(dict.fromkeys(map(_quote, loop)))
-    if len(examples) > MOST_EXAMPLES + 1:
-        examples[MOST_EXAMPLES:] = [f"and {len(examples) - MOST_EXAMPLES:,} other forms"]
+    if len(examples) > MAX_EXAMPLES + 1:
+        examples[MAX_EXAMPLES:] = [f"and {len(examples) - MAX_EXAMPLES:,} other forms"]
     command = see_tools(session, calls[-1] if calls else None, records[-1])
     taken = [one.step for one in loop if one.step.purpose != "thinks"] or [one.step for one in loop]
     names = sorted({step.name for step in taken} - {REJECTED, REPEATED})

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from otel_agent.analysis.findings.finding import MOST_EXAMPLES, Finding, about, agent_of
+from otel_agent.analysis.findings.finding import MAX_EXAMPLES, Finding, about, agent_of
 from otel_agent.analysis.session.compressions import told_drops
 from otel_agent.analysis.session.figures import grouped, known_sum
 from otel_agent.analysis.session.histories import HistoryNode, Said, as_text
@@ -24,7 +24,7 @@ _LARGE_CHARACTERS = 20_000
 _TIMES_THE_MEDIAN, _SHARE_OF_CONTEXT = 5, 0.5
 _SHARE_THAT_MATTERS = 0.25  # of all that was sent
 _DROPS_OF_A_WINDOW = 3
-_LEAST_CACHEABLE_TOKENS = 1024
+_MIN_CACHEABLE_TOKENS = 1024
 _MARKED_CHARACTERS = 80
 _NOT_USED = "the provider did not use it"
 _CACHE_LIFETIME_US = 300_000_000
@@ -61,7 +61,7 @@ def large_messages(session: Session) -> Iterator[Finding]:
         resent = sent[biggest.said].times - 1
         what = f"{source} of {biggest.said.size:,} characters was {f'resent {times(resent)}' if resent else 'sent'}"
         what += f", and {len(found) - 1:,} more like it" if found[1:] else ""
-        shown = found[:MOST_EXAMPLES]
+        shown = found[:MAX_EXAMPLES]
         evidence = (
             f"{_origin(one)}, {one.said.size:,} characters: {excerpt(one.said.text, 40)}"
             for one in shown
@@ -124,7 +124,7 @@ def _large_results(session: Session) -> Iterator[Finding]:
         if found := sorted(found, key=lambda tool: -sizes[tool]):
             evidence = (
                 f"{name}({excerpt(tool.args_json, 50)}), {sizes[tool]:,} characters"
-                for tool in found[:MOST_EXAMPLES]
+                for tool in found[:MAX_EXAMPLES]
             )
             what = f"{a_or_an(name)} result had {sizes[found[0]]:,} characters"
             yield about(session, found, what, evidence, "events", f"Large results of {name}")
@@ -144,7 +144,7 @@ def truncations(session: Session) -> Iterator[Finding]:
     # What the user said is what the model will miss most.
     telling = sorted(
         dropped, key=lambda node: (node.said.role != "user", node.said.role != "tool")
-    )[:MOST_EXAMPLES]
+    )[:MAX_EXAMPLES]
     evidence = [f"dropped, {node.said.role}: {excerpt(node.said.content)}" for node in telling]
     numbers = [session.call_numbers[call] for call in (drops[0].before, drops[0].after)]
     evidence.insert(0, "first between calls {} and {}".format(*numbers))
@@ -258,7 +258,7 @@ def _miss(session: Session, before: CallRecord, call: CallRecord) -> _Miss | Non
         start, end = shared_start(*systems), shared_start(*(text[::-1] for text in systems))
         changed_early = systems[0] != systems[1] and end > max(start, len(systems[1]) / 2)
         reusable = (call.all_input or 0) * end // max(1, new.size) if changed_early else 0
-    if reusable - read < _LEAST_CACHEABLE_TOKENS or 2 * read >= reusable:
+    if reusable - read < _MIN_CACHEABLE_TOKENS or 2 * read >= reusable:
         return None
     names = [f"call {session.call_numbers[one]}" for one in (before, call)]
     pairs = [("the system prompt", "", *systems)]
@@ -288,7 +288,7 @@ def _miss(session: Session, before: CallRecord, call: CallRecord) -> _Miss | Non
             )
     # With nothing changed, only a cache that has been working can be said to miss.
     cached = min(reusable, (before.cache_read_tokens or 0) + (before.cache_write_tokens or 0))
-    if cached - read < _LEAST_CACHEABLE_TOKENS or 2 * read >= cached:
+    if cached - read < _MIN_CACHEABLE_TOKENS or 2 * read >= cached:
         return None
     idle = call.start_us - before.end_us > _CACHE_LIFETIME_US
     cause = "it expired during a pause of over five minutes" if idle else _NOT_USED

@@ -8,7 +8,7 @@ from typing import Any
 
 from otel_agent.analysis.findings.about_loops import all_loops, step_of
 from otel_agent.analysis.findings.finding import (
-    MOST_EXAMPLES,
+    MAX_EXAMPLES,
     Finding,
     about,
     cost_of,
@@ -25,9 +25,9 @@ from otel_agent.rules import tool_results
 from otel_agent.rules.actions import Action
 from otel_agent.store.read.records import CallRecord, ToolRecord
 
-_LEAST_ERRORS, _LEAST_ERROR_SHARE = 2, 0.2
+_MIN_ERRORS, _MIN_ERROR_SHARE = 2, 0.2
 _LASTING_ERRORS = 3  # with one message
-_SLOW_MS, _LEAST_SLOW_SHARE = 5000, 1 / 3
+_SLOW_MS, _MIN_SLOW_SHARE = 5000, 1 / 3
 
 
 def tool_errors(session: Session) -> Iterator[Finding]:
@@ -37,14 +37,14 @@ def tool_errors(session: Session) -> Iterator[Finding]:
     in_loops = {taken.record for loop in all_loops(session) for taken in loop} if failing else set()
     for name, tools in grouped(session.tools, lambda tool: tool.tool_name).items():
         failures = [tool for tool in tools if tool in failing]
-        if len(failures) < max(
-            _LEAST_ERRORS, _LEAST_ERROR_SHARE * len(tools)
-        ) or in_loops.issuperset(failures):
+        if len(failures) < max(_MIN_ERRORS, _MIN_ERROR_SHARE * len(tools)) or in_loops.issuperset(
+            failures
+        ):
             continue
         errors = Counter(
             excerpt(tool.error or as_text(tool.result), 120) or "no message" for tool in failures
         )
-        evidence = (f"{times(n)}: {error}" for error, n in errors.most_common(MOST_EXAMPLES))
+        evidence = (f"{times(n)}: {error}" for error, n in errors.most_common(MAX_EXAMPLES))
         around = [_calls_around(session, tool) for tool in failures]
         what = f"{name} failed {len(failures):,} of {len(tools):,} times"
         command = see_tools(session, around[-1][-1] if around[-1] else None, failures[-1])
@@ -99,7 +99,7 @@ def unanswered_results(session: Session) -> Iterator[Finding]:
         what = f"the run ended on a result of {tools[0].tool_name}, which the model never answered"
         shown = (
             (one.tool_name, one.args_json, one.error or as_text(one.result))
-            for one in tools[:MOST_EXAMPLES]
+            for one in tools[:MAX_EXAMPLES]
         )
         evidence = (
             f"{name}({excerpt(arguments, 50)}) -> {excerpt(result)}"
@@ -140,9 +140,9 @@ def slow_tools(session: Session) -> Iterator[Finding]:
         # A tool that runs a sub-agent is waiting for a model.
         calls = [call for chat in chats for call in chat.calls]
         ms = time_of(session, [*tools, *calls]) - time_of(session, calls)
-        if ms < max(_SLOW_MS, _LEAST_SLOW_SHARE * (figures.times(session, chats).task_ms or 0)):
+        if ms < max(_SLOW_MS, _MIN_SLOW_SHARE * (figures.times(session, chats).task_ms or 0)):
             continue
-        slowest = sorted(tools, key=lambda tool: -time_of(session, [tool]))[:MOST_EXAMPLES]
+        slowest = sorted(tools, key=lambda tool: -time_of(session, [tool]))[:MAX_EXAMPLES]
         evidence = [
             f"{tool.tool_name}({excerpt(tool.args_json, 50)}): {duration(time_of(session, [tool]))}"
             + ", not ended" * (not tool.ended)

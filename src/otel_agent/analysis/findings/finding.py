@@ -9,7 +9,7 @@ from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import Session
 from otel_agent.store.read.records import CallRecord, Record, ToolRecord
 
-MOST_EXAMPLES = 3
+MAX_EXAMPLES = 3
 
 
 class Finding(Struct, dict=True):

@@ -11,7 +11,7 @@ from pathlib import Path
 from otel_agent import rules, settings
 from otel_agent.analysis.findings import SURE_WHILE_RUNNING, diagnose
 from otel_agent.analysis.session import figures
-from otel_agent.analysis.session.chat_in_session import MOST_CHATS, can_be_read_whole
+from otel_agent.analysis.session.chat_in_session import MAX_CHATS, can_be_read_whole
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import checked_chats, sessions
@@ -70,7 +70,7 @@ def _sessions(
 ) -> Iterator[tuple[Session, list[ChatState]]]:
     """Each comes with the chats that it settles. A long session comes in parts."""
     for name, own in figures.grouped(waiting, lambda chat: chat.session_id or NO_SESSION).items():
-        if can_be_read_whole(sessions.extent(store, name, MOST_CHATS + 1)):
+        if can_be_read_whole(sessions.extent(store, name, MAX_CHATS + 1)):
             yield Session(store, name, sessions.read_session(store, name)), cache.states(name)
             continue
         left = {chat.id for chat in own}

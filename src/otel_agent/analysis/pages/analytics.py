@@ -13,7 +13,7 @@ from otel_agent.store.read.filters import ATTRIBUTE, Period
 from otel_agent.store.read.usage_sums import By
 from otel_agent.store.write.losses import Loss
 
-_MOST_GROUPS = 15
+_MAX_GROUPS = 15
 _TOOL_ORDERS = {
     "calls": "tool_calls",
     "failures": "failures",
@@ -75,7 +75,7 @@ def analytics(store: Snapshot, period: Period, days: DayCache, chosen: Choices) 
 
 def _breakdown(totals: UsageTotals) -> Breakdown:
     """The tool that fails most is always there."""
-    shown = totals.groups[: None if totals.by == "day" else _MOST_GROUPS]
+    shown = totals.groups[: None if totals.by == "day" else _MAX_GROUPS]
     worst = max(totals.groups, key=lambda group: getattr(group, "failures", 0), default=None)
     shown += [worst] if worst and worst not in shown else []
     return Breakdown(totals.by, shown, len(totals.groups) - len(shown))

@@ -9,7 +9,7 @@ from otel_agent.analysis.session.chat_in_session import ChatInSession
 from otel_agent.analysis.session.tree import Session
 from otel_agent.store.read.records import step_key
 
-_MOST_KEPT = 2000
+_MAX_KEPT = 2000
 
 
 class ChatFinding(Struct):
@@ -41,7 +41,7 @@ class FindingCache:
             return found
         found = _diagnosed(session or around.load()[0], around.is_whole)
         if around.is_settled:
-            self._kept = {} if len(self._kept) >= _MOST_KEPT else self._kept
+            self._kept = {} if len(self._kept) >= _MAX_KEPT else self._kept
             self._kept[around.key] = found
         return found
 

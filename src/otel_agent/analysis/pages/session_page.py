@@ -8,7 +8,7 @@ from otel_agent.analysis.findings import diagnose
 from otel_agent.analysis.pages.long_session import LongSession
 from otel_agent.analysis.reports.info import Info, info
 from otel_agent.analysis.reports.report import Report, report
-from otel_agent.analysis.session.chat_in_session import MOST_CHATS
+from otel_agent.analysis.session.chat_in_session import MAX_CHATS
 from otel_agent.analysis.session.tree import ChatNode, find, load
 from otel_agent.analysis.words import shortened
 from otel_agent.store import scores
@@ -17,7 +17,7 @@ from otel_agent.store.read import sessions
 from otel_agent.store.read.records import NO_SESSION, step_key
 
 _REQUESTS_ON_A_PAGE = 200
-_MOST_FINDINGS, _MOST_CHARACTERS = 20, 4000
+_MAX_FINDINGS, _MAX_CHARACTERS = 20, 4000
 
 
 class SessionFinding(Struct):
@@ -63,7 +63,7 @@ def session_page(store: Snapshot, given: str, page: int) -> SessionPage:
     )
     is_long = (
         session_id != NO_SESSION
-        and sessions.extent(store, session_id, MOST_CHATS + 1).chats > MOST_CHATS
+        and sessions.extent(store, session_id, MAX_CHATS + 1).chats > MAX_CHATS
     )
     if is_long and (long := LongSession(store, session_id)).adds_up:
         session, whole = long.part(part), long.info()
@@ -83,7 +83,7 @@ def session_page(store: Snapshot, given: str, page: int) -> SessionPage:
         chat_id = owner.record.id if owner else None
         findings.append(SessionFinding(finding.kind, finding.message, chat_id, step_key(first)))
     return SessionPage(
-        *(whole, is_running, findings[:_MOST_FINDINGS], len(findings[_MOST_FINDINGS:]), receipt),
+        *(whole, is_running, findings[:_MAX_FINDINGS], len(findings[_MAX_FINDINGS:]), receipt),
         *(
             [chat.record.id for chat in shown],
             page,
@@ -96,7 +96,7 @@ def session_page(store: Snapshot, given: str, page: int) -> SessionPage:
 
 def _turns(store: Snapshot, requests: list[ChatNode]) -> list[Turn]:
     def cut(text: str | None) -> str | None:
-        return text and shortened(text, _MOST_CHARACTERS)
+        return text and shortened(text, _MAX_CHARACTERS)
 
     rated, turns = scores.of_chats(store, (chat.record.id for chat in requests)), []
     for chat in requests:

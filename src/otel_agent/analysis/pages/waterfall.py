@@ -21,8 +21,8 @@ from otel_agent.store.read.records import (
     step_kind,
 )
 
-_LEAST_FOLDED = 4
-_MOST_DEPTH = 24  # deeper steps stand beside their parent
+_MIN_FOLDED = 4
+_MAX_DEPTH = 24  # deeper steps stand beside their parent
 
 
 class Bar(Struct, omit_defaults=True):
@@ -86,7 +86,7 @@ class Waterfall:
             self._parents |= {span: chat.record for span in outside if self._parents[span] is None}
         for record in sorted(owners, key=lambda record: record.start_us):
             line = list(self._above(record))[1:]
-            self._below.setdefault(line[-_MOST_DEPTH:][0] if line else None, []).append(record)
+            self._below.setdefault(line[-_MAX_DEPTH:][0] if line else None, []).append(record)
         self.steps = self._steps(None)
 
     def _above(self, record: Record | None) -> Iterator[Record]:
@@ -106,7 +106,7 @@ class Waterfall:
             rounds = sum(map(bool, tools[start:end])) or end - start
             folded += (
                 [self._fold(steps[start:end], inside)]
-                if rounds >= _LEAST_FOLDED
+                if rounds >= _MIN_FOLDED
                 else steps[start:end]
             )
             start = end
@@ -138,7 +138,7 @@ class Waterfall:
             )  # the last of them asked for what follows
         end, kind = start + 1, None
         for index in range(start, len(steps)):
-            if steps[index].kind == "chat" or index - end >= _LEAST_FOLDED:
+            if steps[index].kind == "chat" or index - end >= _MIN_FOLDED:
                 break
             kinds: set[Hashable] = {
                 self._loop_of.get(tool, tool.tool_name) for tool in tools[index]

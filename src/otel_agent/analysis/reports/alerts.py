@@ -20,7 +20,7 @@ from otel_agent.store.read import sessions
 from otel_agent.store.read.budget_spending import Spending
 from otel_agent.store.read.filters import Period
 
-_MOST_REMEMBERED = 100_000
+_MAX_REMEMBERED = 100_000
 _BUDGET_MARKS = (80, 100)  # percent
 _FIGURES = ("cost_usd", "unpriced_calls", "total_tokens", "llm_calls", "tool_calls")
 
@@ -88,8 +88,8 @@ class Watch:
                         alerts[key] = self._alert(session, chat, some)
         self._marks = now
         self._told |= dict.fromkeys(alerts)
-        if len(self._told) > _MOST_REMEMBERED:
-            self._told = dict.fromkeys(list(self._told)[_MOST_REMEMBERED // 2 :])
+        if len(self._told) > _MAX_REMEMBERED:
+            self._told = dict.fromkeys(list(self._told)[_MAX_REMEMBERED // 2 :])
         return list(alerts.values())
 
     def _budget_alerts(self, uses: list[BudgetUse]) -> dict[Hashable, BudgetAlert]:

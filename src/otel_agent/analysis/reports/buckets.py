@@ -14,7 +14,7 @@ Size = Literal["hour", "day"]
 _HOUR_MS = 3_600_000
 _TICK_MS = _HOUR_MS // 4  # every zone's hours begin at a quarter
 _LAST_MS = 253_370_764_800_000  # the start of the year 9999
-_MOST_HOURS = 72
+_MAX_HOURS = 72
 _LEAST, _MOST = 24, 1100
 
 
@@ -40,7 +40,7 @@ def covering(
     if size != "day":
         size = (
             "hour"
-            if last_ms - start_ms <= (_MOST - 2 if size else _MOST_HOURS) * _HOUR_MS
+            if last_ms - start_ms <= (_MOST - 2 if size else _MAX_HOURS) * _HOUR_MS
             else "day"
         )
     longest_ms = 25 * _HOUR_MS if size == "day" else _HOUR_MS

@@ -18,7 +18,7 @@ from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import sessions
 from otel_agent.store.read.records import CallRecord, ChatRecord, Record, ToolRecord, step_key
 
-MOST_STEPS = 1000
+MAX_STEPS = 1000
 _SHOWN, _AROUND = 400, 80
 
 
@@ -91,7 +91,7 @@ def find(store: Snapshot, given: str) -> ChatRecord:
 def compare(store: Snapshot, a: ChatRecord, b: ChatRecord) -> ChatComparison:
     loaded = [ChatInSession(store, record).load() for record in (a, b)]
     left, right = (list(_steps(*one)) for one in loaded)
-    rows = [_row(*pair) for pair in _lined_up(left[:MOST_STEPS], right[:MOST_STEPS])]
+    rows = [_row(*pair) for pair in _lined_up(left[:MAX_STEPS], right[:MAX_STEPS])]
     first = next((index for index, row in enumerate(rows) if not row.same), None)
     return ChatComparison(
         _summary(loaded[0][1], len(left)), _summary(loaded[1][1], len(right)), rows, first
@@ -119,7 +119,7 @@ def _summary(chat: ChatNode, steps: int) -> Compared:
         llm_calls=len(calls),
         tool_calls=sum(member.tool_count for member in family),
         latency_ms=record.latency_ms,
-        steps_left_out=max(0, steps - MOST_STEPS),
+        steps_left_out=max(0, steps - MAX_STEPS),
         has_text=all(call.request_frame_id for call in calls),
     )
 

@@ -15,7 +15,7 @@ from otel_agent.store.scenario_runs import Result, ScenarioRun
 
 Rated = dict[str | None, list[scores.Score]]
 
-_MOST_RUNS = 100
+_MAX_RUNS = 100
 FIGURES = ("cost_usd", "total_tokens", "tool_calls", "latency_ms")
 
 
@@ -68,7 +68,7 @@ class Comparison(RunSummary):
 
 
 def recent(store: Snapshot, **equal: object) -> list[RunSummary]:
-    found = scenario_runs.latest(store, _MOST_RUNS, **equal)  # type: ignore[arg-type]
+    found = scenario_runs.latest(store, _MAX_RUNS, **equal)  # type: ignore[arg-type]
     results = scenario_runs.results(store, [run.id for run in found])
     return [_summary(run, results[run.id]) for run in found]
 

@@ -16,7 +16,7 @@ from otel_agent.store.read import sessions
 from otel_agent.store.write import losses, pending
 
 _UNRECORDED_DAYS = 7
-_MOST_CHECKED_BYTES = 500_000_000
+_MAX_CHECKED_BYTES = 500_000_000
 
 
 class DoctorLine(NamedTuple):
@@ -77,7 +77,7 @@ def _readable(db: str, is_suspect: bool) -> list[DoctorLine]:
         f"format {version}" if version else "it is migrated when it is first opened",
     )
     size = None if settings.is_url(db) else os.path.getsize(db)
-    if size and (is_suspect or size < _MOST_CHECKED_BYTES):
+    if size and (is_suspect or size < _MAX_CHECKED_BYTES):
         check_every_page(db)
     sizes = [] if size is None else [DoctorLine("size", f"{size / 1e6:.1f} MB")]
     return [state, DoctorLine("chats", f"{chats:,}"), *sizes, *_unrecorded(db)]

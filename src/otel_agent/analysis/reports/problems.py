@@ -22,9 +22,9 @@ _ADVICE = {check.kind: check.advice for check in CHECKS}
 _ADVICE[occurrences.FAILED] = "Read the error in an example, and handle it where it is raised."
 # Conditions that the chat with the problem must meet itself, and not just another one of its request
 _OF_ITS_OWN_CHAT = {"agent": "helper", "helper": "helper", "model": "model"}
-_EXAMPLES, _MOST_HELPERS = 3, 5
-_MOST_OLDER_CHATS = 5000  # that are checked only to learn when a problem began
-_LEAST_MS = 1000  # for a request; less is not worth ranking by
+_EXAMPLES, _MAX_HELPERS = 3, 5
+_MAX_OLDER_CHATS = 5000  # that are checked only to learn when a problem began
+_MIN_MS = 1000  # for a request; less is not worth ranking by
 
 
 class Example(Struct):
@@ -93,7 +93,7 @@ def problems(
         own = [chat for chat in waiting if chat.ts >= (period.since or "")]
         left = occurrences.check(store, cache, own, deadline, progress)
         older = waiting[len(own) :]
-        if older and time.monotonic() < deadline and (seconds or len(older) <= _MOST_OLDER_CHATS):
+        if older and time.monotonic() < deadline and (seconds or len(older) <= _MAX_OLDER_CHATS):
             older = occurrences.check(store, cache, older, deadline, progress)
         if period.where:
             found = cache.found_in(
@@ -128,7 +128,7 @@ def problems(
 
 
 def _time_worth_counting(one: Occurrence) -> int:
-    return one.ms if one.ms and one.ms >= _LEAST_MS else 0
+    return one.ms if one.ms and one.ms >= _MIN_MS else 0
 
 
 def _within(some: list[Occurrence], period: Period | buckets.Bucket) -> list[Occurrence]:
@@ -151,7 +151,7 @@ def _problem(
     steps: list[buckets.Bucket],
 ) -> Problem:
     first, cost = ever[0], known_sum(one.cost_usd for one in now)
-    helpers = Counter(one.helper for one in now if one.helper).most_common(_MOST_HELPERS)
+    helpers = Counter(one.helper for one in now if one.helper).most_common(_MAX_HELPERS)
     return Problem(
         *(first.kind, first.cause.partition("\n")[0], _ADVICE[first.kind]),
         *(_requests(now), len({one.session for one in now}), [name for name, _ in helpers]),

@@ -24,7 +24,7 @@ from otel_agent.store.read.filters import SCORE, Condition, Period
 from otel_agent.store.read.records import NO_SESSION
 
 SESSION, HISTORY = "$session", "$history"  # in a turn's input
-MOST_REQUESTS = 1000
+MAX_REQUESTS = 1000
 _TO_DO = "TODO: replace this with what a good answer says"  # which fails until somebody does
 _ROOM = 1.5  # for a model's moods
 _INVOCATION = msgspec.json.Decoder(Invocation)
@@ -86,9 +86,9 @@ def of_chats(
     store: Snapshot, ids: Sequence[int], conversation: str | None, is_bad: bool | None
 ) -> Draft:
     """Of the requests that they belong to. Without `is_bad`, each one's scores tell."""
-    if len(ids) > MOST_REQUESTS:
+    if len(ids) > MAX_REQUESTS:
         raise NotFound(
-            f"More than {MOST_REQUESTS:,} chats match, which is the limit. Narrow the filter."
+            f"More than {MAX_REQUESTS:,} chats match, which is the limit. Narrow the filter."
         )
     requests = {}
     for row_id in ids:

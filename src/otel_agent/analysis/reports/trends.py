@@ -20,7 +20,7 @@ Split = Literal["model", "agent"]
 
 _RATES = ("error_rate", "cache_hit_rate")
 _AMOUNTS = ("cost_usd", "llm_calls", "median_ms", "p95_ms")
-_MOST_LINES, _MOST_CHARTED = 30, 6
+_MAX_LINES, _MAX_CHARTED = 30, 6
 
 
 class Measures(Struct, kw_only=True):
@@ -98,8 +98,8 @@ def trends(
     )
     keys = sorted(now, key=lambda key: (-sum(part.cost_usd or 0 for part in now[key]), key or ""))
     lines = [
-        line(key, now[key], then.get(key, []), at < _MOST_CHARTED)
-        for at, key in enumerate(keys[:_MOST_LINES])
+        line(key, now[key], then.get(key, []), at < _MAX_CHARTED)
+        for at, key in enumerate(keys[:_MAX_LINES])
     ]
     stretch = Stretch(before.since, before.until) if before else None
     return Trends(

@@ -8,12 +8,12 @@ from otel_agent.store.read import sessions
 from otel_agent.store.read.records import NO_SESSION, ChatRecord
 
 # In a longer session, such as a web server's, each request is looked at alone.
-MOST_CHATS, MOST_SPANS = 500, 4000
+MAX_CHATS, MAX_SPANS = 500, 4000
 _AT_ONCE = 2000
 
 
 def can_be_read_whole(extent: sessions.Extent) -> bool:
-    return extent.chats <= MOST_CHATS and extent.spans <= MOST_SPANS
+    return extent.chats <= MAX_CHATS and extent.spans <= MAX_SPANS
 
 
 class ChatInSession:
@@ -27,7 +27,7 @@ class ChatInSession:
         )
         extents = {} if extents is None else extents
         if self._session_id not in extents:
-            extents[self._session_id] = sessions.extent(store, self._session_id, MOST_CHATS + 1)
+            extents[self._session_id] = sessions.extent(store, self._session_id, MAX_CHATS + 1)
         extent = extents[self._session_id]
         self.is_whole = can_be_read_whole(extent)
         own = (chat.id, chat.ts, chat.status, chat.llm_calls_count or 0, chat.tool_calls_count or 0)

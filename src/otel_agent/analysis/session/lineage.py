@@ -13,7 +13,7 @@ from msgspec import Struct
 from otel_agent.analysis.session.histories import Histories, HistoryNode, Said
 from otel_agent.store.read.records import CallRecord
 
-_MOST_CANDIDATES = 16
+_MAX_CANDIDATES = 16
 # A summary itself, and not a request for one
 _SUMMARY = re.compile(
     r"^(?!\W*(please |can you |could you )?(write|give|make|create|generate|provide|suggest|summari[sz]e)\b)"
@@ -60,7 +60,7 @@ class Lineage:
         ends: dict[CallRecord, None] = {}  # the last calls of the conversations so far
         for call in self._of:
             if call in doubtful:
-                recent = itertools.islice(reversed(ends), _MOST_CANDIDATES)
+                recent = itertools.islice(reversed(ends), _MAX_CANDIDATES)
                 self._link(
                     call,
                     [end for end in recent if end.end_us <= call.start_us >= went_on_until[end]],

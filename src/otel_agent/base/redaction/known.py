@@ -4,8 +4,8 @@ import re
 
 from otel_agent.base.redaction import values
 
-MOST_SENT = 10_000
-_MOST_SEARCHED_ONE_BY_ONE = 32
+MAX_SENT = 10_000
+_MAX_SEARCHED_ONE_BY_ONE = 32
 _MARK_BYTES = 12
 _WORDS = re.compile(rb"[A-Za-z0-9]+")
 _ONLY_WORDS = bytes(byte if bytes([byte]).isalnum() else 32 for byte in range(256))
@@ -35,7 +35,7 @@ class KnownCredentials:
         """Threads share this without a lock, so each change is one step."""
         self._sizes.add(len(mark := _mark(credential)))
         self._by_mark.setdefault(mark, set()).add(credential)
-        for oldest in list(self._sent)[:-MOST_SENT] if len(self._sent) > MOST_SENT * 1.1 else ():
+        for oldest in list(self._sent)[:-MAX_SENT] if len(self._sent) > MAX_SENT * 1.1 else ():
             self._sent.pop(oldest, None)
             (alike := self._by_mark.get(mark := _mark(oldest), set())).discard(oldest)
             if not alike:
@@ -46,7 +46,7 @@ class KnownCredentials:
         if not self._by_mark:
             return []
         data = text.encode(errors="replace") if isinstance(text, str) else text
-        if len(self._by_mark) <= _MOST_SEARCHED_ONE_BY_ONE:
+        if len(self._by_mark) <= _MAX_SEARCHED_ONE_BY_ONE:
             marks = {mark for mark in list(self._by_mark) if mark in data}
         else:
             words = set(data.translate(_ONLY_WORDS).split())

@@ -23,7 +23,7 @@ log = logger("otlp")
 NAME = "OTLP endpoint"
 _BATCH_BYTES = 3 << 20  # gRPC receivers refuse more than 4 MiB
 _BACKOFF_SECONDS = (0.5, 1, 2, 4, 8)
-_MOST_WAITING_SECONDS = 3600  # for one batch, when the endpoint asks for it
+_MAX_WAITING_SECONDS = 3600  # for one batch, when the endpoint asks for it
 
 
 def _number(variable: str, default: float) -> float:
@@ -91,7 +91,7 @@ class OtlpOutput(Output):
         ):  # gevent has patched since, and our connections no longer work
             self._tls_class, self._transport = ssl.SSLContext, None
         self._transport = self._transport or transports.connect(self._settings, _timeout())
-        backoff, deadline = iter(_BACKOFF_SECONDS), time.monotonic() + _MOST_WAITING_SECONDS
+        backoff, deadline = iter(_BACKOFF_SECONDS), time.monotonic() + _MAX_WAITING_SECONDS
         while True:
             try:
                 return self._transport.send(body)

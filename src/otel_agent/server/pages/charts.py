@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from otel_agent.analysis.pages.waterfall import Bar
 
-_LEAST_BARS = 16  # so that one bar is not a wall
+_MIN_BARS = 16  # so that one bar is not a wall
 
 
 class Box(NamedTuple):
@@ -30,7 +30,7 @@ def stacked(values: Sequence[float | None]) -> list[Box]:
     ]
 
 
-def slot(index: int, count: int, least: int = _LEAST_BARS) -> Box:
+def slot(index: int, count: int, least: int = _MIN_BARS) -> Box:
     width = 100 / max(count, least)
     return Box(round(index * width, 3), round(width, 3))
 

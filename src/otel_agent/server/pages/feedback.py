@@ -102,9 +102,9 @@ class Feedback:
         try:
             name, value, label = rules.rating(given.name, given.value)
             trace_id = given.trace_id if is_known else rules.trace_id(given.trace_id)
-            if len(given.comment or "") > rules.MOST_COMMENT_CHARACTERS:
+            if len(given.comment or "") > rules.MAX_COMMENT_CHARACTERS:
                 raise ValueError(
-                    f"its comment is over the limit of {rules.MOST_COMMENT_CHARACTERS:,} characters"
+                    f"its comment is over the limit of {rules.MAX_COMMENT_CHARACTERS:,} characters"
                 )
         except ValueError as error:
             raise HTTPException(400, f"The score was not stored, because {error}.") from None

@@ -7,22 +7,22 @@ from msgspec.structs import replace
 from otel_agent.analysis.pages.chat_page import CallPoint
 from otel_agent.analysis.pages.waterfall import Bar, fold_of
 
-_MOST_SHOWN = 400
-_MOST_SIDE_BY_SIDE = 100
-_MOST_COLUMNS = 150
+_MAX_SHOWN = 400
+_MAX_SIDE_BY_SIDE = 100
+_MAX_COLUMNS = 150
 
 
 def shown(steps: list[Bar], chosen: str) -> list[Bar]:
     """Of a long chat, only the steps that lead to the chosen one are opened."""
-    if sum(1 for step in steps for _ in step.walk()) <= _MOST_SHOWN:
+    if sum(1 for step in steps for _ in step.walk()) <= _MAX_SHOWN:
         return steps
     return _opened(steps, chosen)
 
 
 def _opened(steps: list[Bar], chosen: str) -> list[Bar]:
     size = 1
-    while len(steps) > size * _MOST_SIDE_BY_SIDE:
-        size *= _MOST_SIDE_BY_SIDE
+    while len(steps) > size * _MAX_SIDE_BY_SIDE:
+        size *= _MAX_SIDE_BY_SIDE
     if size > 1:
         steps = [_part(steps[start : start + size]) for start in range(0, len(steps), size)]
     return [_open_or_closed(step, chosen) for step in steps]
@@ -49,6 +49,6 @@ def _part(steps: list[Bar]) -> Bar:
 
 def columns(calls: Sequence[CallPoint], figure: str) -> list[CallPoint]:
     """For a chart. Of calls that would share a column, the one with the largest figure stands for them."""
-    size = -(-len(calls) // _MOST_COLUMNS)
+    size = -(-len(calls) // _MAX_COLUMNS)
     parts = (calls[start : start + size] for start in range(0, len(calls), size or 1))
     return [max(part, key=lambda call: getattr(call, figure) or 0) for part in parts]

@@ -241,7 +241,7 @@ class Pages:
             }:
                 draft = scenario_draft.of_matching(store, request.query_params["session"], ALWAYS)
             else:
-                ids = self._listing(request, store).after(None, scenario_draft.MOST_REQUESTS + 1)
+                ids = self._listing(request, store).after(None, scenario_draft.MAX_REQUESTS + 1)
                 score = request.query_params.get("score", "")
                 scored = [Condition.parse(SCORE + score)] if re.search("[=<>]", score) else []
                 is_bad = scenario_draft.asks_for_low_scores(

@@ -26,7 +26,7 @@ from otel_agent.store.db.snapshots import Snapshot, snapshot_or_empty
 
 T = TypeVar("T")
 
-_MOST_BODY_BYTES = 4096
+_MAX_BODY_BYTES = 4096
 
 
 class _Listing(Struct):
@@ -81,7 +81,7 @@ class Admin:
             return await self._data(proxy_keys.listed)
         try:
             name = msgspec.json.decode(
-                await inputs.read_body(request, _MOST_BODY_BYTES) or b"{}", type=_NewKey
+                await inputs.read_body(request, _MAX_BODY_BYTES) or b"{}", type=_NewKey
             ).name
         except (msgspec.DecodeError, ValueError) as error:
             raise HTTPException(400, f'Expected {{"name": "..."}}: {error}.') from None

@@ -28,10 +28,10 @@ from otel_agent.tracing import call, propagation, scope, state
 
 SESSION_HEADER, USER_HEADER = "x-otel-agent-session", "x-otel-agent-user"
 KEY_HEADERS = (b"authorization", b"x-api-key", b"x-goog-api-key", b"api-key")
-MOST_BODY_BYTES = 64 << 20
+MAX_BODY_BYTES = 64 << 20
 
 _MAX_ERROR_BYTES = 1 << 20
-_MOST_NAME_CHARACTERS = 200
+_MAX_NAME_CHARACTERS = 200
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 _HOP_BY_HOP |= {b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"}
 _NOT_PASSED_ON = {
@@ -232,18 +232,18 @@ def _credential(request: Request) -> int:
 def _named(request: Request, header: str) -> str:
     """A header is bytes, and clients put UTF-8 there."""
     return unquote(request.headers.get(header, "").encode("latin-1").decode(errors="replace"))[
-        :_MOST_NAME_CHARACTERS
+        :_MAX_NAME_CHARACTERS
     ]
 
 
 async def _body(request: Request, reserve: inputs.Reserve) -> tuple[bytes, set[bytes]]:
     """With the headers that are not to be passed on."""
-    body, dropped = await inputs.read_body(request, MOST_BODY_BYTES, reserve), _NOT_PASSED_ON
+    body, dropped = await inputs.read_body(request, MAX_BODY_BYTES, reserve), _NOT_PASSED_ON
     encoding = request.headers.get("content-encoding")
     if encoding and protocols.for_path(request.scope["path"]):
         if encoding.lower() != "gzip":
             raise HTTPException(415, "Send the request plain, or with gzip.")
-        body = await asyncio.to_thread(inputs.gunzip, body, MOST_BODY_BYTES, reserve)
+        body = await asyncio.to_thread(inputs.gunzip, body, MAX_BODY_BYTES, reserve)
         dropped = dropped | {b"content-encoding"}
     return body, dropped
 

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from otel_agent.server.receiver.splitting import Signal
     from otel_agent.store.write.ingest import Ingest
 
-MOST_BODY_BYTES = 64 << 20
-_MOST_BYTES_IN_FLIGHT = 64 << 20
+MAX_BODY_BYTES = 64 << 20
+_MAX_BYTES_IN_FLIGHT = 64 << 20
 _EXPORT_DELAY_NS = 60 * 10**9  # by which a sender may be late with a span
 
 
@@ -34,11 +34,11 @@ class Receiver:
         self._lock = threading.Lock()  # against the threads of gRPC
         self._losses: losses.Marker | None = None
         self._lost_spans = 0
-        self.room = inputs.Room(_MOST_BYTES_IN_FLIGHT)
+        self.room = inputs.Room(_MAX_BYTES_IN_FLIGHT)
 
     async def post(self, request: Request) -> Response:
         with self.room.for_a_request() as reserve:
-            body = await inputs.read_body(request, MOST_BODY_BYTES, reserve)
+            body = await inputs.read_body(request, MAX_BODY_BYTES, reserve)
             return await anyio.to_thread.run_sync(
                 self._answer, request, body, limiter=self._one_at_a_time
             )
@@ -58,7 +58,7 @@ class Receiver:
                 415, f"Send {otlp_messages.PROTOBUF} or {otlp_messages.JSON}, plain or with gzip."
             )
         signal: Signal = "logs" if request.scope["path"].endswith("/logs") else "traces"
-        body = inputs.gunzip(body, MOST_BODY_BYTES) if encoding == "gzip" else body
+        body = inputs.gunzip(body, MAX_BODY_BYTES) if encoding == "gzip" else body
         return Response(self.store(signal, form, body), media_type=form)
 
     def store(self, signal: "Signal", form: str, body: bytes) -> bytes:

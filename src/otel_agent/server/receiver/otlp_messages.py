@@ -37,7 +37,9 @@ _SHORT_TEXT_CHARACTERS = 1000
 _BASE64_ID = re.compile(r"[\w+/-]{11}=?|[\w+/-]{22}(==)?")
 _ID_FIELDS = ("traceId", "trace_id", "spanId", "span_id", "parentSpanId", "parent_span_id")
 _INVALID = "they have no valid trace id and span id, or could not be stored"
-_TOO_LARGE = f"a span may have {splitting.MOST_SPAN_BYTES >> 20} MiB, and not hundreds of thousands of values"
+_TOO_LARGE = (
+    f"a span may have {splitting.MAX_SPAN_BYTES >> 20} MiB, and not hundreds of thousands of values"
+)
 
 
 def media_type(content_type: str) -> str:
@@ -211,8 +213,8 @@ class Export:
 
     def _counted(self, items: Any) -> Iterable[Any]:
         self._values += len(items)
-        if self._values > splitting.MOST_VALUES:
-            raise splitting.TooMuch(splitting.MOST_VALUES, "values")
+        if self._values > splitting.MAX_VALUES:
+            raise splitting.TooMuch(splitting.MAX_VALUES, "values")
         return items  # type: ignore[no-any-return]
 
     def _attributes(self, pairs: Any) -> dict[str, Any]:

@@ -12,11 +12,11 @@ from otel_agent.base import json_text
 from otel_agent.base.protobuf_fields import fields
 from otel_agent.protocols import lenient_json
 
-MOST_SPANS = 50_000
-MOST_VALUES = 4_000_000
-MOST_SPAN_BYTES = 16 << 20
-_MOST_SPAN_FIELDS = 200_000  # in protobuf
-_MOST_SPAN_JSON_VALUES = 600_000  # also in JSON that is held in a string
+MAX_SPANS = 50_000
+MAX_VALUES = 4_000_000
+MAX_SPAN_BYTES = 16 << 20
+_MAX_SPAN_FIELDS = 200_000  # in protobuf
+_MAX_SPAN_JSON_VALUES = 600_000  # also in JSON that is held in a string
 
 Piece = memoryview | Raw
 Signal = Literal["traces", "logs"]
@@ -49,9 +49,9 @@ def of_protobuf(body: bytes) -> list[Sender]:
         found: dict[int, list[memoryview]] = {1: [], 2: []}
         for number, value in fields(message):
             if (
-                next(seen) > 6 * MOST_SPANS
+                next(seen) > 6 * MAX_SPANS
             ):  # each span may come with a resource and a scope of its own
-                raise TooMuch(MOST_SPANS, "spans")
+                raise TooMuch(MAX_SPANS, "spans")
             if number in found and isinstance(value, memoryview):
                 found[number].append(value)
         return found
@@ -92,8 +92,8 @@ def _items(message: Any) -> list[Any]:
 
 def of_json(body: bytes, signal: Signal) -> list[Sender]:
     """Raises msgspec.DecodeError, ValueError or TooMuch."""
-    if json_text.count_values_up_to(body, MOST_VALUES) > MOST_VALUES:
-        raise TooMuch(MOST_VALUES, "values")
+    if json_text.count_values_up_to(body, MAX_VALUES) > MAX_VALUES:
+        raise TooMuch(MAX_VALUES, "values")
     try:
         export = msgspec.json.decode(body, type=_JSON_FORMS[signal])
     except msgspec.DecodeError as error:
@@ -103,30 +103,27 @@ def of_json(body: bytes, signal: Signal) -> list[Sender]:
         mended = lenient_json.mended(body, quote_constants=True)
         export = msgspec.json.decode(mended, type=_JSON_FORMS[signal])
     senders = _items(export)
-    if sum(1 + len(_items(sender)) for sender in senders) > 2 * MOST_SPANS:
-        raise TooMuch(MOST_SPANS, "spans")
+    if sum(1 + len(_items(sender)) for sender in senders) > 2 * MAX_SPANS:
+        raise TooMuch(MAX_SPANS, "spans")
     return _counted(
         [Sender(one.resource, [Group(g.scope, _items(g)) for g in _items(one)]) for one in senders]
     )
 
 
 def _counted(senders: list[Sender]) -> list[Sender]:
-    if sum(len(group.spans) for sender in senders for group in sender.groups) > MOST_SPANS:
-        raise TooMuch(MOST_SPANS, "spans")
+    if sum(len(group.spans) for sender in senders for group in sender.groups) > MAX_SPANS:
+        raise TooMuch(MAX_SPANS, "spans")
     return senders
 
 
 def is_light(piece: Piece, descriptor: Any = None) -> bool:
     """Whether parsing it takes little memory. `descriptor` is its type in protobuf."""
-    if len(piece) <= 2 * _MOST_SPAN_FIELDS:  # since each takes two bytes or more
+    if len(piece) <= 2 * _MAX_SPAN_FIELDS:  # since each takes two bytes or more
         return True
-    if (
-        len(piece) > MOST_SPAN_BYTES
-        or json_text.count_values(bytes(piece)) > _MOST_SPAN_JSON_VALUES
-    ):
+    if len(piece) > MAX_SPAN_BYTES or json_text.count_values(bytes(piece)) > _MAX_SPAN_JSON_VALUES:
         return False
     nested = _all_fields(memoryview(piece), descriptor) if descriptor else iter(())
-    return next(itertools.islice(nested, _MOST_SPAN_FIELDS, None), None) is None
+    return next(itertools.islice(nested, _MAX_SPAN_FIELDS, None), None) is None
 
 
 def _all_fields(message: memoryview, descriptor: Any) -> Iterator[int]:

@@ -25,7 +25,7 @@ Work = Callable[[sa.Connection], T]
 
 # SQLite waits only briefly and we try again, since a fork has to wait for whatever SQLite is doing.
 _BUSY_SECONDS = 0.05
-_MOST_WAITING_SECONDS = 30
+_MAX_WAITING_SECONDS = 30
 _TIGHT_SECONDS = (
     60  # how long after a full disk the log is kept empty, so that the room goes to rows
 )
@@ -228,7 +228,7 @@ class _File(Database):
                 with contextlib.suppress(OSError):
                     if written != (written := os.path.getmtime(f"{self.address}-wal")):
                         moved = now
-                if not busy or now > min(moved + self._patience, started + _MOST_WAITING_SECONDS):
+                if not busy or now > min(moved + self._patience, started + _MAX_WAITING_SECONDS):
                     if not busy:
                         self.close()
                     if isinstance(

@@ -41,7 +41,7 @@ _INDEXED = (
     "scenario_id",
     "tool_name",
 )
-_MOST_INDEXED_BYTES = 600  # an index's entry holds about 2,700
+_MAX_INDEXED_BYTES = 600  # an index's entry holds about 2,700
 
 
 def begin(address: str, access: Access) -> str:
@@ -147,5 +147,5 @@ def is_deadlock(error: sa.exc.DBAPIError) -> bool:
 
 def fit(row: Row) -> None:
     for name in (*_INDEXED, "response_id"):
-        if (value := row.get(name)) and len(value) > _MOST_INDEXED_BYTES // 4:
-            row[name] = value.encode()[:_MOST_INDEXED_BYTES].decode(errors="ignore")
+        if (value := row.get(name)) and len(value) > _MAX_INDEXED_BYTES // 4:
+            row[name] = value.encode()[:_MAX_INDEXED_BYTES].decode(errors="ignore")

@@ -20,7 +20,7 @@ from otel_agent.store.db.statements import is_postgres
 Snapshot = sa.Connection  # to other packages, only something to hand back
 
 _BUSY_SECONDS = 10
-_LEAST_FREE_BYTES = 128 << 10
+_MIN_FREE_BYTES = 128 << 10
 
 
 @contextlib.contextmanager
@@ -58,7 +58,7 @@ def describe(path: str) -> tuple[int, int]:
 def is_on_a_full_disk(path: Path) -> bool:
     return (
         shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free
-        < _LEAST_FREE_BYTES
+        < _MIN_FREE_BYTES
     )
 
 

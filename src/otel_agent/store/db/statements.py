@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from otel_agent.protocols import lenient_json
 from otel_agent.store.db.rows import Key, Row
 
-_MOST_VALUES = 10_000
+_MAX_VALUES = 10_000
 _ROWS_AT_ONCE = 16
 
 
@@ -121,9 +121,7 @@ def in_batches(connection: sa.Connection, query: Any, values: Iterable[Any]) -> 
 
 def batches(values: Iterable[Any]) -> list[list[Any]]:
     distinct = [value for value in dict.fromkeys(values) if value is not None]
-    return [
-        distinct[start : start + _MOST_VALUES] for start in range(0, len(distinct), _MOST_VALUES)
-    ]
+    return [distinct[start : start + _MAX_VALUES] for start in range(0, len(distinct), _MAX_VALUES)]
 
 
 @functools.cache

@@ -20,7 +20,7 @@ _IN_FLIGHT_NS = (
     120 * 10**9
 )  # a call that has run for longer counts as spent, since its process may be gone
 _RECENT_NS = 60 * 10**9
-_LEAST_RECOUNT_SECONDS = 30
+_MIN_RECOUNT_SECONDS = 30
 _RECOUNT_REST = 50  # times the time that the last count of the older calls took
 
 
@@ -50,7 +50,7 @@ class Spending:
             reading = self._add_up(
                 connection, [_calls.ts < timestamp(until_ns)], now_ns, without_recorder
             )
-            rest = max(_LEAST_RECOUNT_SECONDS, _RECOUNT_REST * (time.monotonic() - began))
+            rest = max(_MIN_RECOUNT_SECONDS, _RECOUNT_REST * (time.monotonic() - began))
             older = self._older = _Older(until_ns, starts_ns, reading, time.monotonic() + rest)
         recent = self._add_up(connection, [], now_ns, without_recorder, since_ns=older.until_ns)
         return Reading(

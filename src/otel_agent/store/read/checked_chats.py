@@ -24,7 +24,7 @@ from otel_agent.store.read.filters import in_sessions, starts_with, status_now
 _chats = llm_chats.c
 _DAY = sa.func.substr(_chats.ts, sa.literal_column("1"), sa.literal_column("10"))
 _UNUSED_SECONDS = 30 * 86_400
-_MOST_DAYS_ALONE = 10
+_MAX_DAYS_ALONE = 10
 _TABLES = """
 CREATE TABLE IF NOT EXISTS checked (day TEXT, id INTEGER, ts TEXT, mark INTEGER, PRIMARY KEY (day, id)) WITHOUT ROWID;
 CREATE UNIQUE INDEX IF NOT EXISTS checked_id ON checked (id);
@@ -138,7 +138,7 @@ class CheckedChats:
             return []
         some = (
             sa.or_(*(starts_with(_chats.ts, day) for day in days))
-            if len(days) <= _MOST_DAYS_ALONE
+            if len(days) <= _MAX_DAYS_ALONE
             else _DAY.in_(days)
         )
         states = self._store.execute(self._states.where(some)).all()

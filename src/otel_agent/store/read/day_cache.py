@@ -12,7 +12,7 @@ from otel_agent.store.read.filters import Period
 Query = Callable[[Period], list[Any]]
 
 _DAYS = sa.table("otel_agent_days", sa.column("day"), sa.column("mark"))
-_MOST_DAYS, _MOST_KEPT = 2000, 30_000
+_MAX_DAYS, _MAX_KEPT = 2000, 30_000
 
 
 class DayCache:
@@ -30,10 +30,10 @@ class DayCache:
     ) -> list[Any]:
         """The rows of `query` for stretches of time that together make up the period. They hold while `also` stays."""
         rows, since = [], period.since
-        if len(self._kept) > _MOST_KEPT:  # each zone has its own
+        if len(self._kept) > _MAX_KEPT:  # each zone has its own
             self._kept = {}
         latest = connection.execute(
-            _DAYS.select().order_by(_DAYS.c.day.desc()).limit(_MOST_DAYS)
+            _DAYS.select().order_by(_DAYS.c.day.desc()).limit(_MAX_DAYS)
         ).all()
         for day, mark in reversed(latest):
             start, end = _edges(day)

@@ -19,7 +19,7 @@ Sort = Literal["time", "cost", "tools", "latency", "score"]
 Status = Literal["running", "ok", "error", "limited", "interrupted", "unknown"]
 
 _chats = llm_chats.c
-_MOST_DEPTH = 100  # which also ends a circle of parents
+_MAX_DEPTH = 100  # which also ends a circle of parents
 
 
 def _of_sub_agents() -> sa.Subquery:
@@ -35,7 +35,7 @@ def _of_sub_agents() -> sa.Subquery:
         above.parent_chat_id, line.c.usd, line.c.unpriced, line.c.depth + sa.literal_column("1")
     )
     further = further.where(
-        above.id == line.c.owner, above.parent_chat_id.is_not(None), line.c.depth < _MOST_DEPTH
+        above.id == line.c.owner, above.parent_chat_id.is_not(None), line.c.depth < _MAX_DEPTH
     )
     line = line.union_all(further)
     sums = (sa.func.sum(line.c.usd).label("usd"), sa.func.sum(line.c.unpriced).label("unpriced"))
@@ -54,7 +54,7 @@ _SORTED: dict[Sort, Any] = {
     "latency": sa.func.coalesce(_chats.latency_ms, -1),
 }
 _CHECKED_AT_ONCE = 100
-_MOST_CHOICES, _LATEST = 200, 20_000
+_MAX_CHOICES, _LATEST = 200, 20_000
 
 
 class Selection(Struct):
@@ -185,7 +185,7 @@ def choices(connection: sa.Connection) -> dict[str, list[str]]:
     columns = {"helper": _chats.helper_name, "model": _chats.model, "session": _chats.session_id}
     latest_users = sa.select(_chats.user_id).order_by(_chats.id.desc()).limit(_LATEST // 10)
     users = [user for user in dict.fromkeys(connection.scalars(latest_users)) if user][
-        :_MOST_CHOICES
+        :_MAX_CHOICES
     ]
     found = {}
     for name, column in columns.items():
@@ -194,7 +194,7 @@ def choices(connection: sa.Connection) -> dict[str, list[str]]:
             .where(column != "")
             .distinct()
             .order_by(_chats.ts.desc())
-            .limit(_MOST_CHOICES)
+            .limit(_MAX_CHOICES)
         )
         if is_postgres(connection):  # which orders distinct values only by themselves
             latest = (
@@ -205,7 +205,7 @@ def choices(connection: sa.Connection) -> dict[str, list[str]]:
                 .c
             )
             query = sa.select(latest.value).where(latest.value != "").group_by(latest.value)
-            query = query.order_by(sa.func.max(latest.ts).desc()).limit(_MOST_CHOICES)
+            query = query.order_by(sa.func.max(latest.ts).desc()).limit(_MAX_CHOICES)
         found[name] = [str(value) for value in connection.scalars(query)]
     return found | {
         "helper": sorted(found["helper"]),

@@ -23,7 +23,7 @@ from otel_agent.store.db.statements import among, in_batches, run_for
 
 _chats = llm_chats.c
 _TEXTS = "user_message assistant_message error helper_name tools_used_json scenario_id trace_id session_id user_id"
-_MOST_TOOL_CHARACTERS = 200_000
+_MAX_TOOL_CHARACTERS = 200_000
 _tools = tool_calls.c
 _OF_CHATS = sa.select(
     _chats.id,
@@ -36,14 +36,14 @@ _OF_TOOLS = sa.select(
     _tools.parent_span_id,
     _tools.trace_id,
     *(
-        sa.func.substr(_tools[name], 1, _MOST_TOOL_CHARACTERS)
+        sa.func.substr(_tools[name], 1, _MAX_TOOL_CHARACTERS)
         for name in ("args_json", "result_json", "error")
     ),
 )
 
 _RECENT = 1000  # chats that may still change, and are always checked
 _AT_ONCE = 1000
-_MOST_CANDIDATES = 5000  # with more, the newest chats soon fill a page anyway
+_MAX_CANDIDATES = 5000  # with more, the newest chats soon fill a page anyway
 
 # Up to Arabic, and in Vietnamese, spaces part the words. Further on they may not, so any two characters are a word.
 _SPACED = "0-9a-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u05bd\u05d0-\u05ff\u0620-\u0669\u066e-\u06d3\u1e00-\u1fff"
@@ -184,7 +184,7 @@ class Index:
             if self._index is None or not expression:
                 return None
             found = self._index.execute(
-                "SELECT rowid FROM words(?) LIMIT ?", (expression, _MOST_CANDIDATES)
+                "SELECT rowid FROM words(?) LIMIT ?", (expression, _MAX_CANDIDATES)
             )
             ids = [row_id for (row_id,) in found]
             known = Candidates([*ids, *self._running, *self._gaps], self._last[0])
@@ -199,7 +199,7 @@ class Index:
                 sa.union(commented, sa.select(_chats.id).where(_chats.trace_id.in_(rated)))
             )
         )
-        return None if len(ids) == _MOST_CANDIDATES else known
+        return None if len(ids) == _MAX_CANDIDATES else known
 
     def _build(self) -> None:
         try:

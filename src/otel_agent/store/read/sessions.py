@@ -30,8 +30,8 @@ _TABLES: dict[Any, sa.Table] = {
     ToolRecord: tool_calls,
     SpanRecord: spans,
 }
-_MOST_MATCHES, _NEAR = 6, 10_000
-_MOST_COMMIT_SECONDS = 120
+_MAX_MATCHES, _NEAR = 6, 10_000
+_MAX_COMMIT_SECONDS = 120
 
 # RA-H's rows do not say how many calls their cost leaves out.
 UNPRICED = sa.func.coalesce(
@@ -56,7 +56,7 @@ def matching(connection: sa.Connection, given: str) -> list[str]:
             sa.select(_chats.session_id)
             .where(starts_with(column, given))
             .distinct()
-            .limit(_MOST_MATCHES)
+            .limit(_MAX_MATCHES)
         )
         if found := [session or NO_SESSION for session in connection.scalars(query)]:
             return found
@@ -79,7 +79,7 @@ def first_chats(connection: sa.Connection, prefix: str) -> list[int]:
         sa.select(_chats.trace_id)
         .where(starts_with(_chats.trace_id, prefix))
         .distinct()
-        .limit(_MOST_MATCHES)
+        .limit(_MAX_MATCHES)
     )
     return [first_chat(connection, trace_id) or 0 for trace_id in connection.scalars(query).all()]
 
@@ -101,7 +101,7 @@ def with_call(connection: sa.Connection, given: str) -> list[str]:
     query = (
         sa.select(llm_calls.c.session_id).where(starts_with(llm_calls.c.span_id, given)).distinct()
     )
-    return list(connection.scalars(query.limit(_MOST_MATCHES)))
+    return list(connection.scalars(query.limit(_MAX_MATCHES)))
 
 
 def names(
@@ -175,7 +175,7 @@ def changed_since(
         ]
         changed.update(row[1] for row in new)
         for row_id in {*earlier, *range(last + 1, top)} - {row.id for row in new}:
-            if (since := earlier.get(row_id, clock)) > clock - _MOST_COMMIT_SECONDS:
+            if (since := earlier.get(row_id, clock)) > clock - _MAX_COMMIT_SECONDS:
                 gaps[row_id] = since
     return sorted({name or NO_SESSION for name in changed}), now
 

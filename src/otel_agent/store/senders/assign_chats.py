@@ -24,7 +24,7 @@ from otel_agent.store.senders.trace_tree import StoredSpan, Trace
 
 _DELETE_CHATS = llm_chats.delete().where(among(llm_chats.c.id))
 _CALL = sa.select(llm_calls).where(llm_calls.c.id == sa.bindparam("id"))
-_MOST_SIDE_CALLS = 4  # after the answer, such as for a title
+_MAX_SIDE_CALLS = 4  # after the answer, such as for a title
 _NAMED_AFTER_A_PROCESS = re.compile(r"@[0-9a-f]{8}$")  # see `row_maker._session_of`
 
 
@@ -186,7 +186,7 @@ class ChatAssignment:
             return {}
         request, answers = (
             self._said(calls[0])[0],
-            (self._said(call)[1].text for call in calls[:-_MOST_SIDE_CALLS:-1]),
+            (self._said(call)[1].text for call in calls[:-_MAX_SIDE_CALLS:-1]),
         )
         system, user = (
             (request.system_text(), request.newest_user_text()) if request else (None, None)

@@ -24,8 +24,8 @@ from otel_agent.store.senders import joined_traces
 from otel_agent.store.senders.assign_chats import is_named, stored_content
 
 _calls, _tools = llm_calls.c, tool_calls.c
-_SHORTEST_UNIQUE_ID = 16  # some providers count their tool calls from 0 in each conversation
-_MOST_ERROR_CHARACTERS = 4000  # the result has the rest
+_MIN_UNIQUE_ID_LENGTH = 16  # some providers count their tool calls from 0 in each conversation
+_MAX_ERROR_CHARACTERS = 4000  # the result has the rest
 _LINKED = sa.select(
     *_calls["id", "trace_id", "span_id", "parent_span_id", "session_id", "scope", "user_id"],
     *_calls["asks_key", "answers_key"],
@@ -51,7 +51,7 @@ def keys(content: CallContent) -> Row:
 
 
 def _key(request: Request, first: ToolRequest) -> str:
-    is_unique = len(first.id or "") >= _SHORTEST_UNIQUE_ID
+    is_unique = len(first.id or "") >= _MIN_UNIQUE_ID_LENGTH
     told = (
         () if is_unique else (lenient_json.structure(first.arguments), Sent(request).first_message)
     )
@@ -214,7 +214,7 @@ def _tool_spans(trace_id: str, asker: Any, call: Any, sent: Sent) -> Iterator[Sp
         parent_id = int(call.parent_span_id, 16) if call.parent_span_id else None
         span = SpanData(request.name, *ids, parent_id, attributes, start_us * 1000, end_us * 1000)
         span.error = (
-            error[:_MOST_ERROR_CHARACTERS]
+            error[:_MAX_ERROR_CHARACTERS]
             if (error := error_in(request.name, arguments, result.content, result.failed))
             else None
         )

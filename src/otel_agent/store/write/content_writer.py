@@ -11,7 +11,7 @@ from otel_agent.base import json_text
 from otel_agent.base.compression import zstd
 from otel_agent.base.redaction import Redactor
 from otel_agent.protocols import lenient_json
-from otel_agent.protocols.reader import MOST_BODY_BYTES
+from otel_agent.protocols.reader import MAX_BODY_BYTES
 from otel_agent.protocols.types import Request
 from otel_agent.spans import CallContent
 from otel_agent.store.db.rows import Row
@@ -19,8 +19,8 @@ from otel_agent.store.db.schema import bodies, histories, messages
 from otel_agent.store.db.statements import has_id, insert_new, is_postgres
 from otel_agent.store.read.contents import HISTORY, SYSTEM, TOOLS, WITHHELD, content_id, link_id
 
-_MOST_REMEMBERED_BYTES = 32 << 20
-_MOST_REMEMBERED = 256
+_MAX_REMEMBERED_BYTES = 32 << 20
+_MAX_REMEMBERED = 256
 _LINK_BYTES = 150
 _MAX_DECODED_BYTES = 1 << 20
 
@@ -61,8 +61,8 @@ class ContentWriter:
     def _call(self, row: Row, content: CallContent) -> None:
         request, response = content.whole_request(), content.response
         row["protocol"], row["cut"] = request.protocol.name, int(content.cut)
-        if len(request.body) > MOST_BODY_BYTES:
-            row["cut"], row["request_frame_id"] = 1, self._frame(request.body[:MOST_BODY_BYTES])
+        if len(request.body) > MAX_BODY_BYTES:
+            row["cut"], row["request_frame_id"] = 1, self._frame(request.body[:MAX_BODY_BYTES])
         else:
             row["history_id"] = self._history(request)
             row["system_id"] = self._message(bytes(request.system)) if request.system else None
@@ -125,7 +125,7 @@ class ContentWriter:
         size = len(request.body) + len(opening) + _LINK_BYTES * len(links)
         self._recent[opening] = _History(request.messages, links, size)
         self._recent_bytes += self._recent[opening].size
-        while len(self._recent) > _MOST_REMEMBERED or self._recent_bytes > _MOST_REMEMBERED_BYTES:
+        while len(self._recent) > _MAX_REMEMBERED or self._recent_bytes > _MAX_REMEMBERED_BYTES:
             self._forget(next(iter(self._recent)))
         return links[-1]
 

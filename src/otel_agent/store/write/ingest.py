@@ -21,7 +21,7 @@ from otel_agent.store.write.content_writer import ContentWriter
 from otel_agent.store.write.row_maker import RowMaker
 
 _LOSSES_SECONDS = 30
-_MOST_ASIDE_BYTES = 16 << 20  # in one file, since it is moved in whole
+_MAX_ASIDE_BYTES = 16 << 20  # in one file, since it is moved in whole
 
 
 class Ingest:
@@ -65,7 +65,7 @@ class Ingest:
         """Leave them for `pending.move_in`, and return the folder. Raises StoreError."""
         draft = self._pending / f"{time.time_ns()}-{os.getpid()}{pending.DRAFT}"
         with contextlib.suppress(OSError):  # another process may have moved it in
-            if self._aside and self._aside.stat().st_size < _MOST_ASIDE_BYTES:
+            if self._aside and self._aside.stat().st_size < _MAX_ASIDE_BYTES:
                 self._aside.rename(draft)
         holds_spans, aside = draft.exists(), Ingest(str(draft), *self._setup)
         try:

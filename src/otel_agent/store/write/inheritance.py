@@ -8,7 +8,7 @@ from collections.abc import Collection
 import sqlalchemy as sa
 
 from otel_agent.protocols import lenient_json
-from otel_agent.spans import MOST_INHERITED_CHARACTERS
+from otel_agent.spans import MAX_INHERITED_CHARACTERS
 from otel_agent.store.db.rows import Key, Row
 from otel_agent.store.db.schema import llm_chats
 from otel_agent.store.db.statements import run_for, update
@@ -78,5 +78,5 @@ def _merged(own_json: str | None, *parents_json: str | None) -> str | None:
         for name, one in new.items()
         if name not in own or (name in old and old[name] == own[name] != one)
     }
-    more = {name: one for name, one in taken.items() if len(str(one)) <= MOST_INHERITED_CHARACTERS}
+    more = {name: one for name, one in taken.items() if len(str(one)) <= MAX_INHERITED_CHARACTERS}
     return lenient_json.encode(own | more) if more else own_json

@@ -321,7 +321,7 @@ class RowMaker:
             "name": self._text(rating.name),
             "value": rating.value,
             "label": self._text(rating.label or (label if type(label) is str and label else None)),
-            "comment": comment and comment[: scores.MOST_COMMENT_CHARACTERS],
+            "comment": comment and comment[: scores.MAX_COMMENT_CHARACTERS],
             "source": "otlp" if span.library else "python",
         }
 

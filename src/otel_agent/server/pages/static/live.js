@@ -1,7 +1,7 @@
 // Keeps a page current. It fetches the page again, and changes only what differs, so nothing moves under the reader.
 "use strict";
 
-const POLL_MS = 2000, MOST_KEPT = 1000;
+const POLL_MS = 2000, MAX_KEPT = 1000;
 const root = document.documentElement;
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
 const byId = (id) => document.getElementById(id);
@@ -58,7 +58,7 @@ function morph(old, fresh, isBeingRead) {
   const unused = Map.groupBy(old.childNodes, keyOf);
   const pairs = [...fresh.childNodes].map((node) => [unused.get(keyOf(node))?.shift(), node]);
   // Rows that new ones push off the page stay for as long as somebody reads the list.
-  const keeps = isBeingRead && "keeps" in old.dataset && old.children.length < MOST_KEPT;
+  const keeps = isBeingRead && "keeps" in old.dataset && old.children.length < MAX_KEPT;
   const last = pairs.findLast(([kept]) => kept?.id)?.[0];
   for (const node of [...unused.values()].flat()) {
     const isPushedOff = node.id && (!last || last.compareDocumentPosition(node) & Node.DOCUMENT_POSITION_FOLLOWING);

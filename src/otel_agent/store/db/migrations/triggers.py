@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 KEPT = 10_000
-PREVIEW, _MOST_TEXT, _MOST_JSON = 160, 2000, 20_000
+PREVIEW, _MAX_TEXT, _MAX_JSON = 160, 2000, 20_000
 _COLUMNS_AT_ONCE = 50  # a function takes 127 arguments
 VIEW = """SELECT id, ts, table_name, action, row_id,
   COALESCE(enriched_summary, summary, table_name || ' ' || row_id) AS detail, summary, enriched_summary, snapshot_json
@@ -59,9 +59,9 @@ def loggable(value: str) -> str:
     return f"""CASE WHEN typeof({value}) = 'blob' THEN '<' || length({value}) || ' bytes>'
     WHEN typeof({value}) = 'real' AND abs({value}) = 9e999 THEN {value} || ''
     WHEN typeof({value}) != 'text' THEN {value}
-    WHEN substr({value}, 1, 1) IN ('{{', '[') AND length({value}) <= {_MOST_JSON} AND json_valid({value})
+    WHEN substr({value}, 1, 1) IN ('{{', '[') AND length({value}) <= {_MAX_JSON} AND json_valid({value})
       THEN json({value})
-    WHEN length({value}) > {_MOST_TEXT} THEN substr({value}, 1, {_MOST_TEXT}) || '...' ELSE {value} || '' END"""
+    WHEN length({value}) > {_MAX_TEXT} THEN substr({value}, 1, {_MAX_TEXT}) || '...' ELSE {value} || '' END"""
 
 
 def json_object(fields: Mapping[str, str]) -> str:
