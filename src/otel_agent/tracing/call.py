@@ -17,6 +17,7 @@ from otel_agent.protocols.openai_responses import UNFINISHED
 from otel_agent.protocols.types import Request, Response
 from otel_agent.rules.replay import RecordedAnswer
 from otel_agent.rules.sent import Sent
+from otel_agent.rules.text_steps import TrackedReply
 from otel_agent.spans import CallContent
 from otel_agent.tracing import admission, placement, retries, scope
 from otel_agent.tracing.budgets import Reservation
@@ -24,7 +25,6 @@ from otel_agent.tracing.call_budgets import CallBudgets
 from otel_agent.tracing.chat import Chat, usage_counts
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
-from otel_agent.tracing.text_steps import TrackedReply
 from otel_agent.tracing.tool import record_provider_tool
 
 Outcome = Literal["completed", "error", "closed", "cancelled", "abandoned"]

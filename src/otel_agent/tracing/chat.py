@@ -13,7 +13,9 @@ from otel_agent.base.guard import warn_once
 from otel_agent.protocols.types import Message, Request, Usage
 from otel_agent.rules import loops
 from otel_agent.rules.limits import LimitExceeded, Limits
+from otel_agent.rules.nudges import Interjections
 from otel_agent.rules.sent import Sent
+from otel_agent.rules.text_steps import TextSteps
 from otel_agent.rules.tool_results import PAUSES
 from otel_agent.spans import (
     CHAT_FIELDS,
@@ -23,11 +25,9 @@ from otel_agent.spans import (
     ToolContent,
 )
 from otel_agent.tracing import budgets, propagation, scope, tool_callers
-from otel_agent.tracing.nudges import Interjections
 from otel_agent.tracing.requested_tools import RequestedTools
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
-from otel_agent.tracing.text_steps import TextSteps
 from otel_agent.tracing.values import MAX_CHARACTERS, clean, cut, label
 
 _GIVEN = {field.keyword: field for field in CHAT_FIELDS if field.keyword}

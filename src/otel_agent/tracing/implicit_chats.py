@@ -18,14 +18,14 @@ from otel_agent.base import native
 from otel_agent.base.guard import guard
 from otel_agent.base.indexed import Indexed
 from otel_agent.protocols.types import Response, ToolRequest
-from otel_agent.rules import steps
+from otel_agent.rules import steps, text_steps
 from otel_agent.rules.sent import Sent
-from otel_agent.tracing import retries, scope, text_steps, waiting_chats
+from otel_agent.rules.text_steps import Match, TrackedReply
+from otel_agent.tracing import retries, scope, waiting_chats
 from otel_agent.tracing.backlog import Backlog
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.retries import Sender
 from otel_agent.tracing.scope import Owner, latest_implicit_chat
-from otel_agent.tracing.text_steps import Match, TrackedReply
 from otel_agent.tracing.waiting_chats import Waiting, WaitingChats
 
 if TYPE_CHECKING:

@@ -11,6 +11,7 @@ from otel_agent.protocols.types import ProviderTool, ToolResult
 from otel_agent.rules import steps
 from otel_agent.rules.actions import GENERIC, Action
 from otel_agent.rules.limits import LimitExceeded
+from otel_agent.rules.text_steps import Match
 from otel_agent.rules.tool_results import error_in, has_failed
 from otel_agent.spans import ToolContent
 from otel_agent.tracing import admission, budgets, scope
@@ -18,7 +19,6 @@ from otel_agent.tracing.chat import Chat, is_failure, is_pause
 from otel_agent.tracing.requested_tools import Requested
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
-from otel_agent.tracing.text_steps import Match
 from otel_agent.tracing.values import MAX_CHARACTERS, PlainCopy, cut, label
 from otel_agent.tracing.wrappers import Operation
 
