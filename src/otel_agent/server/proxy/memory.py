@@ -142,7 +142,7 @@ class ChatTexts:
         """Count the texts of this call's chat. Over the limit, shorten those of ended chats, and then the largest."""
         seen = call.chat.seen
         texts = [seen.system, seen.user, seen.answer]
-        if kept := call.kept_reply:
+        if kept := call.tracked_reply:
             texts += [kept.reply.asked, kept.reply.text]
         size = sum({id(text): sys.getsizeof(text) for text in texts}.values())
         if size <= _SMALL_CHAT_BYTES:
