@@ -19,7 +19,7 @@ from otel_agent.store.db import schema
 from otel_agent.store.db.database import Database, open_database
 from otel_agent.store.db.rows import Row, Rows, epoch_ms, timestamp
 from otel_agent.store.db.statements import insert_new
-from otel_agent.store.write import parcels, writer
+from otel_agent.store.write import transfer, writer
 
 CHATS, IN_A_SESSION, DAYS = 100_000, 50, 90
 RUNAWAYS = 0.11  # the share of chats with 50 spans; the others have 5 on average
@@ -50,7 +50,7 @@ def recorded_demo(target: Database) -> dict[str, list[Row]]:
                 target.write(functools.partial(insert_new, table=table, rows=rows))
             return {
                 kind: list(rows.values())
-                for kind, rows in source.read(lambda c: parcels.read_rows(c, "demo")).items()
+                for kind, rows in source.read(lambda c: transfer.read_rows(c, "demo")).items()
             }
 
 
@@ -70,7 +70,7 @@ def sessions(template: dict[str, list[Row]]) -> Iterator[Rows]:
                 for row in (row for row in template[kind] if row["trace_id"] == chat["trace_id"]):
                     ids[row["span_id"]] = chance.randbytes(8).hex()
                     table[trace_id, ids[row["span_id"]]] = (
-                        dict.fromkeys(parcels.COLUMNS[kind])
+                        dict.fromkeys(transfer.COLUMNS[kind])
                         | {name: ids.get(value, value) for name, value in row.items()}
                         | {
                             "trace_id": trace_id,

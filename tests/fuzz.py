@@ -23,9 +23,9 @@ with atheris.instrument_imports(include=["otel_agent"], enable_loader_override=F
     from otel_agent.base.redaction import Redactor
     from otel_agent.pricing.prices import Prices
     from otel_agent.protocols.reader import BodyReader
-    from otel_agent.server.receiver import otlp_messages
+    from otel_agent.receiver import otlp_messages
     from otel_agent.store.read import sessions
-    from otel_agent.store.write import ingest, parcels
+    from otel_agent.store.write import ingest, transfer
 
 from support import replies
 from support.provider import HELLO, WITH_USAGE
@@ -211,7 +211,7 @@ def receiver_target(data):
     if spans:
         INGEST.write(spans)
         INGEST.database.read(read_everything)
-        for table in parcels.TABLES.values():
+        for table in transfer.TABLES.values():
             INGEST.database.write(lambda store, table=table: store.execute(table.delete()))
 
 
@@ -225,7 +225,7 @@ def importer_target(data):
         found = importing.read(io.BufferedReader(io.BytesIO(data)))
     except importing.Damaged:
         return
-    with parcels.in_memory(found) as store:
+    with transfer.in_memory(found) as store:
         read_everything(store)
 
 

@@ -2,8 +2,8 @@
 
 import os
 
-from otel_agent.outputs.adapter import OutputExporter
 from otel_agent.outputs.store_output import StoreOutput
+from otel_agent.receiver.exporter import OutputExporter
 
 __all__ = ["EvalsExporter"]
 

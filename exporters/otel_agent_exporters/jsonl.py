@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from otel_agent.outputs.adapter import OutputExporter
 from otel_agent.outputs.events_output import EventsOutput
+from otel_agent.receiver.exporter import OutputExporter
 
 __all__ = ["JsonlExporter"]
 

@@ -69,7 +69,7 @@ def install_change_log(engine: "Engine", tables: Iterable[str] | Mapping[str, st
     A mapping gives, for each table, a SQL expression that describes the row `NEW`.
     A mistake raises ValueError and changes nothing.
     """
-    from otel_agent.store.change_log import application_tables
+    from otel_agent.change_log import application_tables
 
     names = [tables] if isinstance(tables, str) else tables
     application_tables.install(

@@ -94,7 +94,7 @@ class _Recording:
             importlib.import_module("otel_agent.outputs.otlp.transports").preload(self.settings)
 
     def _open_spending(self) -> Reader:
-        from otel_agent.analysis.reports.budgets import LiveSpending
+        from otel_agent.analysis.usage.budgets import LiveSpending
 
         return LiveSpending(self.settings.db, self.settings.budgets, _LOCK_SECONDS)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from otel_agent import bootstrap, settings
 from otel_agent.analysis.findings import diagnose
-from otel_agent.analysis.reports import offences
+from otel_agent.analysis.reports import violations
 from otel_agent.analysis.reports.report import report
 from otel_agent.analysis.session.tree import Session
 from otel_agent.cli.reports import show_receipt
@@ -41,7 +41,7 @@ class AgentTrace(RecordedTrace):
         if self._limits.warn_only or not maxima(self._limits):
             return None
         with self._session() as session:
-            found = offences.check(session, self._limits, None, ["limited"]).offences
+            found = violations.check(session, self._limits, None, ["limited"]).offences
         return next((f"agent_limits: {one.message}" for one in found if one.kind != "empty"), None)
 
     @property

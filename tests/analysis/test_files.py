@@ -8,7 +8,8 @@ import pytest
 
 import otel_agent
 from otel_agent.base.compression import zstd
-from otel_agent.store import proxy_keys, scenario_runs
+from otel_agent.evals import scenario_runs
+from otel_agent.proxy import keys
 from otel_agent.store.db.database import open_database
 from support import cli, ra_h
 from support.agent import Agent, runaway
@@ -216,8 +217,8 @@ def test_moving_a_store_takes_its_scenario_runs_and_its_keys(default_store):
             run_id,
             scenario_runs.Result("order", None, 1, "ab" * 16, "failed", ["too dear"]),
         )
-        proxy_keys.revoke(connection, proxy_keys.issue(connection, "gone")[0].id)
-        proxy_keys.issue(connection, "in use")
+        keys.revoke(connection, keys.issue(connection, "gone")[0].id)
+        keys.issue(connection, "in use")
 
     def rest(store):
         tables = ("eval_runs", "eval_results", "proxy_keys")

@@ -10,8 +10,8 @@ from zoneinfo import ZoneInfo
 import pytest
 
 import otel_agent
-from otel_agent.analysis.reports import buckets
-from otel_agent.analysis.reports.trends import percentile
+from otel_agent.analysis.usage import buckets
+from otel_agent.analysis.usage.trends import percentile
 from otel_agent.store.read.filters import Period
 from support import cli
 

@@ -9,7 +9,7 @@ import pytest
 import otel_agent
 from otel_agent import Limits
 from otel_agent.analysis.reports.alerts import Watch
-from otel_agent.analysis.reports.offences import Rules
+from otel_agent.analysis.reports.violations import Rules
 from otel_agent.store.read.filters import Period
 from support import cli
 from support.agent import Agent, runaway

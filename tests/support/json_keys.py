@@ -8,8 +8,8 @@ from starlette.testclient import TestClient
 
 import otel_agent
 from otel_agent import settings
-from otel_agent.server.proxy import gateway
-from otel_agent.server.proxy.routing import Router
+from otel_agent.proxy import gateway
+from otel_agent.proxy.routing import Router
 from otel_agent.settings import values
 from support import cli, release
 from support.provider import HELLO, Provider

@@ -19,9 +19,9 @@ import otel_agent
 from otel_agent import settings
 from otel_agent.base.compression import zstd
 from otel_agent.cli import main
+from otel_agent.proxy import keys
+from otel_agent.proxy.admin import Admin
 from otel_agent.server.app import routes
-from otel_agent.server.proxy.admin import Admin
-from otel_agent.store import proxy_keys
 from otel_agent.store.db import schema
 from otel_agent.store.db.database import open_database
 from otel_agent.testing import AgentTrace
@@ -124,7 +124,7 @@ def record(db):
     otel_agent.shutdown()
     Site(otel_agent.evals_app(db)).put("/evals/api/chats/1/comment", json={"comment": "a loop"})
     with open_database(db) as database:
-        database.write(lambda store: proxy_keys.issue(store, "a key"))
+        database.write(lambda store: keys.issue(store, "a key"))
         joined = {"trace_id": "ab" * 16, "into_trace_id": "cd" * 16}
         database.write(lambda store: store.execute(schema.joined_traces.insert().values(joined)))
     Path("agent.py").write_text(

@@ -7,27 +7,27 @@ from typing import Any
 
 import click
 
+from otel_agent.change_log.command import logs
 from otel_agent.cli import (
     across_sessions,
     calls,
     check,
     compare,
     doctor,
-    evals,
     events,
-    logs,
     mcp,
-    proxy,
     reports,
     run,
-    scoring,
-    serve,
     transfer,
     usage,
 )
+from otel_agent.evals import scoring_commands
+from otel_agent.evals.command import evals
+from otel_agent.proxy.command import proxy
+from otel_agent.server.command import serve
 
 GROUPS = {
-    "Record a run": (run.demo, run.run, proxy.proxy, doctor.doctor),
+    "Record a run": (run.demo, run.run, proxy, doctor.doctor),
     "Find out what happened in it": (
         reports.diagnose,
         reports.report,
@@ -37,15 +37,20 @@ GROUPS = {
         compare.compare,
     ),
     "Look across runs": (
-        serve.serve,
+        serve,
         reports.sessions,
         usage.usage,
         across_sessions.trends,
         events.events,
-        logs.logs,
+        logs,
         mcp.mcp,
     ),
-    "Keep a problem from coming back": (check.check, scoring.scenarios, evals.evals, scoring.judge),
+    "Keep a problem from coming back": (
+        check.check,
+        scoring_commands.scenarios,
+        evals,
+        scoring_commands.judge,
+    ),
     "Move or delete sessions": (transfer.export, transfer.import_, transfer.prune, transfer.forget),
 }
 

@@ -8,10 +8,11 @@ from typing import get_args
 import click
 
 from otel_agent.analysis import words
-from otel_agent.analysis.reports import buckets, problems
-from otel_agent.analysis.reports import trends as analysis
-from otel_agent.analysis.reports.usage_totals import Condition, Period
+from otel_agent.analysis.findings import problems
 from otel_agent.analysis.times import clock, localized
+from otel_agent.analysis.usage import buckets
+from otel_agent.analysis.usage import trends as analysis
+from otel_agent.analysis.usage.usage_totals import Condition, Period
 from otel_agent.analysis.words import count, dollars, duration, number
 from otel_agent.base.controls import safe
 from otel_agent.cli import common

@@ -10,9 +10,9 @@ import click
 
 from otel_agent import settings
 from otel_agent.analysis import stores
-from otel_agent.analysis.reports import offences
+from otel_agent.analysis.reports import violations
 from otel_agent.analysis.reports.alerts import Watch
-from otel_agent.analysis.reports.usage_totals import Condition
+from otel_agent.analysis.usage.usage_totals import Condition
 from otel_agent.analysis.words import count, excerpt
 from otel_agent.base.errors import StoreError
 from otel_agent.cli.common import (
@@ -116,13 +116,13 @@ def check(
     kinds = {
         kind.strip().lower().replace("-", "_") for given in fail_on for kind in given.split(",")
     } - {""}
-    for kind in kinds - {*offences.FAIL_ON}:
-        raise BadInput(f"--fail-on: {values.unknown('kind', kind, offences.FAIL_ON)}")
+    for kind in kinds - {*violations.FAIL_ON}:
+        raise BadInput(f"--fail-on: {values.unknown('kind', kind, violations.FAIL_ON)}")
     limits, session_cost = next(iter(chosen.limits), Limits()), chosen.max_session_cost_usd
     if not kinds:
         kinds = {"limited"} if chosen.limits or session_cost is not None else {"any"}
     rules, when = (
-        offences.Rules(limits, session_cost, kinds),
+        violations.Rules(limits, session_cost, kinds),
         period(since, None, where, zone_for(tz, False)),
     )
     with explained(db) as path:
@@ -134,9 +134,9 @@ def check(
                 as_json,
             )
         judged = (
-            offences.check_period(path, when, rules)
+            violations.check_period(path, when, rules)
             if since or where
-            else offences.check_stored(path, session, rules)
+            else violations.check_stored(path, session, rules)
         )
     Printer().json(judged) if as_json else _show(Printer(), judged)
     raise SystemExit(0 if judged.passed else 1)
@@ -174,7 +174,7 @@ def _watch(path: str, watch: Watch, url: str | None, as_json: bool) -> None:
         webhook.close()
 
 
-def _show(out: Printer, judged: offences.Judgement) -> None:
+def _show(out: Printer, judged: violations.Judgement) -> None:
     shown: tuple[object, ...] = (None, None, None)
     for offence in judged.offences:
         if offence.session_id and offence.session_id != shown[0]:

@@ -11,8 +11,8 @@ import click
 
 from otel_agent import settings
 from otel_agent.analysis import stores, times
-from otel_agent.analysis.reports.usage_totals import Condition, Period
 from otel_agent.analysis.session.tree import NotFound
+from otel_agent.analysis.usage.usage_totals import Condition, Period
 from otel_agent.base.controls import safe
 from otel_agent.base.errors import NoStore, StoreError
 from otel_agent.settings import shown_path

@@ -38,7 +38,7 @@ def listening(
     host: str, port: int, danger: str | None, option: str = "--port"
 ) -> Iterator[tuple[socket.socket, str]]:
     """Gives the socket and its URL. `danger` is why it must stay on loopback."""
-    from otel_agent.server.access import is_loopback
+    from otel_agent.web.access import is_loopback
 
     try:
         found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)

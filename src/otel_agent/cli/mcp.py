@@ -15,6 +15,6 @@ def mcp(db: str | None) -> None:
     path = store_path(db)
     if not (importlib.util.find_spec("mcp") and importlib.util.find_spec("mcp.server.mcpserver")):
         raise BadInput(f"This needs version 2 of the mcp package. {how_to_install('mcp')}")
-    from otel_agent.server.mcp_server import build
+    from otel_agent.web.mcp_server import build
 
     build(path).run()

@@ -27,10 +27,10 @@ from otel_agent.cli.common import (
 )
 from otel_agent.cli.events import relayed_to
 from otel_agent.cli.reports import show_receipt
-from otel_agent.cli.serve import address_options, serve_until_stopped
 from otel_agent.cli.supervisor import Notices, supervise
 from otel_agent.cli.terminal import Printer, one_line
 from otel_agent.rules.replay import ReplayError
+from otel_agent.server.command import address_options, serve_until_stopped
 from otel_agent.settings import new_session_id, shown_path
 
 _MAX_REQUESTS = 20

@@ -9,9 +9,9 @@ from typing import Any
 import click
 
 from otel_agent.analysis import words
-from otel_agent.analysis.reports import usage_totals as analysis
-from otel_agent.analysis.reports.budgets import BudgetUse, most_used
 from otel_agent.analysis.times import localized
+from otel_agent.analysis.usage import usage_totals as analysis
+from otel_agent.analysis.usage.budgets import BudgetUse, most_used
 from otel_agent.analysis.words import dollars, duration, number
 from otel_agent.base.controls import safe
 from otel_agent.cli.common import (

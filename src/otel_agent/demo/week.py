@@ -16,8 +16,8 @@ from importlib import resources
 from otel_agent.base import attributes as attr
 from otel_agent.base.redaction import Redactor
 from otel_agent.demo.made_up_chat import Conversation, MadeUpChat
+from otel_agent.evals import scenario_runs
 from otel_agent.settings import Settings
-from otel_agent.store import scenario_runs
 from otel_agent.store.db.snapshots import Snapshot, snapshot_or_empty
 from otel_agent.store.read import sessions
 from otel_agent.store.write.ingest import Ingest

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from otel_agent.analysis.reports.scenario_draft import HISTORY, SESSION
+from otel_agent.evals.scenario_draft import HISTORY, SESSION
 from otel_agent.protocols import lenient_json
 from otel_agent.tracing.invocations import message_name
 

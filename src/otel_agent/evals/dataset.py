@@ -12,7 +12,7 @@ from msgspec import Struct
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from otel_agent.analysis.findings import KINDS
-from otel_agent.evals import slips
+from otel_agent.evals import yaml_mistakes
 from otel_agent.settings import values
 
 MAX_BYTES = 8 << 20
@@ -21,13 +21,19 @@ _MAX_ID_CHARACTERS = 200
 # Where a slip could let a scenario pass. A shorter text only makes `answer_not_contains` stricter, for example.
 _SLIPS: dict[str, tuple[Callable[[Node], str | None], ...]] = {
     **dict.fromkeys(
-        ("input", "answer_contains", "answer_matches", "judge", "arguments"), (slips.cut_short,)
+        ("input", "answer_contains", "answer_matches", "judge", "arguments"),
+        (yaml_mistakes.cut_short,),
     ),
     **dict.fromkeys(
-        ("categories", "answer_not_contains"), (slips.several_in_one, slips.dash_without_space)
+        ("categories", "answer_not_contains"),
+        (yaml_mistakes.several_in_one, yaml_mistakes.dash_without_space),
     ),
-    "unwanted tool": (slips.several_in_one, slips.dash_without_space, slips.several_tools),
-    "unwanted arguments": (slips.cut_short, slips.not_a_bool),
+    "unwanted tool": (
+        yaml_mistakes.several_in_one,
+        yaml_mistakes.dash_without_space,
+        yaml_mistakes.several_tools,
+    ),
+    "unwanted arguments": (yaml_mistakes.cut_short, yaml_mistakes.not_a_bool),
 }
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
@@ -328,7 +334,7 @@ class _Reader:
     def _tool(self, node: Node) -> ToolUse:
         if not isinstance(node, MappingNode):
             if "," in (name := self._text(node).strip()) and (
-                slips.is_unquoted(node) or not node.start_mark
+                yaml_mistakes.is_unquoted(node) or not node.start_mark
             ):
                 raise self._mistake(
                     node, f'for several tools, write a list: [{name}]; for one, write "{name}"'

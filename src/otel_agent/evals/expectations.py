@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from otel_agent.analysis.findings import KINDS, diagnose, lacks_text_for
-from otel_agent.analysis.reports.offences import Figure, measure
+from otel_agent.analysis.reports.violations import Figure, measure
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import excerpt

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from otel_agent.analysis.reports.usage_totals import Condition, Period
 from otel_agent.analysis.session.figures import known_sum
 from otel_agent.analysis.session.tree import ChatNode, Session
+from otel_agent.analysis.usage.usage_totals import Condition, Period
 from otel_agent.analysis.words import dollars
 from otel_agent.evals.judge import Judge, Verdict
 from otel_agent.store import scores

@@ -3,7 +3,7 @@
 import re
 from xml.etree import ElementTree
 
-from otel_agent.analysis.reports.comparison import Comparison
+from otel_agent.evals.comparison import Comparison
 
 _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 

@@ -11,24 +11,23 @@ from typing import Any
 
 from msgspec import Struct
 
-from otel_agent.analysis.reports import comparison
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.base.redaction import Redactor
-from otel_agent.evals import conversations
+from otel_agent.evals import comparison, conversations
+from otel_agent.evals import scenario_runs as runs
 from otel_agent.evals.dataset import Scenario, Turn
 from otel_agent.evals.expectations import Checker, Examiners
 from otel_agent.evals.judge import Verdict
+from otel_agent.evals.scenario_runs import Result
 from otel_agent.evals.targets import Target, TargetReply
 from otel_agent.settings import Settings, without_password
-from otel_agent.store import scenario_runs as runs
 from otel_agent.store import scores
 from otel_agent.store.db.database import open_database
 from otel_agent.store.db.rows import timestamp
 from otel_agent.store.db.snapshots import snapshot_or_empty
 from otel_agent.store.read import sessions
 from otel_agent.store.read.filters import Period
-from otel_agent.store.scenario_runs import Result
 from otel_agent.tracing import propagation
 
 _MAX_ANSWER_CHARACTERS = 20_000

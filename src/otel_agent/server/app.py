@@ -14,14 +14,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from otel_agent.analysis.session.tree import NotFound
 from otel_agent.base.errors import StoreError
-from otel_agent.server.access import AccessControl, route_path
-from otel_agent.server.pages import rendering
-from otel_agent.server.pages.feedback import Feedback
-from otel_agent.server.pages.views import Pages
-from otel_agent.server.receiver.endpoint import Receiver
+from otel_agent.receiver.endpoint import Receiver
 from otel_agent.settings import Settings
 from otel_agent.store.db.rows import text
 from otel_agent.store.write import pending
+from otel_agent.web import rendering
+from otel_agent.web.access import AccessControl, route_path
+from otel_agent.web.feedback import Feedback
+from otel_agent.web.views import Pages
 
 PREFIX = "/evals"
 
@@ -57,7 +57,7 @@ def routes(chosen: Settings, receiver: Receiver | None = None) -> list[BaseRoute
         Route("/traces/{id:path}", pages.trace),
         Route("/v1/traces", receiver.post, methods=["POST"]),
         Route("/v1/logs", receiver.post, methods=["POST"]),
-        Mount("/static", StaticFiles(directory=Path(__file__).parent / "pages" / "static")),
+        Mount("/static", StaticFiles(directory=Path(rendering.__file__).parent / "static")),
     ]
 
 

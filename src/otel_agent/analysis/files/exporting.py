@@ -12,7 +12,7 @@ from otel_agent.protocols.types import Response
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import contents, sessions
 from otel_agent.store.read.records import CallRecord, Record, Records
-from otel_agent.store.write import parcels
+from otel_agent.store.write import transfer
 
 FORMAT, VERSION = "otel-agent-session", 1
 
@@ -26,7 +26,7 @@ def all_sessions(store: Snapshot, *, may_be_none: bool) -> list[str]:
 
 def rest_of_the_store(store: Snapshot) -> Iterator[Line]:
     """What belongs to no session, if there is any. It is framed as a session is."""
-    if rows := parcels.read_rest(store):
+    if rows := transfer.read_rest(store):
         yield {"type": "store", "format": FORMAT, "version": VERSION}
         yield from ({"type": kind, "row": row} for kind, row in rows)
         yield {"type": "end", "lines": len(rows) + 1}
@@ -44,7 +44,7 @@ def lines(session: Session) -> Iterator[Line]:
 class _Export:
     def __init__(self, session: Session) -> None:
         self._session, self._store = session, session.store
-        self._rows = parcels.read_rows(session.store, session.id)
+        self._rows = transfer.read_rows(session.store, session.id)
         self._links, self._json = contents.read_pieces(session.store, session.calls)
         self._bodies: set[str | None] = {None}
         self._continued = set(session.lineage.previous.values())

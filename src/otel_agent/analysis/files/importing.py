@@ -15,7 +15,7 @@ from otel_agent.store.db.database import open_database
 from otel_agent.store.db.rows import epoch_ms
 from otel_agent.store.read.contents import content_id, link_id
 from otel_agent.store.read.records import NO_SESSION
-from otel_agent.store.write.parcels import COLUMNS, REST, TABLES, Parcel, unpack, unpack_rest
+from otel_agent.store.write.transfer import COLUMNS, REST, TABLES, Parcel, unpack, unpack_rest
 
 MAX_LINE_BYTES = 256 << 20
 MAX_BYTES = 2 << 30

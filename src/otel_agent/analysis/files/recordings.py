@@ -20,7 +20,7 @@ from otel_agent.store.db.snapshots import snapshot
 from otel_agent.store.read import contents
 from otel_agent.store.read import sessions as queries
 from otel_agent.store.read.records import CallRecord
-from otel_agent.store.write import parcels
+from otel_agent.store.write import transfer
 
 
 def is_file(source: str) -> bool:
@@ -32,7 +32,7 @@ def _opened(source: str, db: str | None) -> Iterator[list[Session]]:
     """Raises ReplayError."""
     try:
         if is_file(source):
-            with open(source, "rb") as file, parcels.in_memory(found := _sessions(file)) as store:
+            with open(source, "rb") as file, transfer.in_memory(found := _sessions(file)) as store:
                 yield [load(store, parcel.session_id) for parcel in found]
         elif db is None:
             raise NotFound(
@@ -54,7 +54,7 @@ def _opened(source: str, db: str | None) -> Iterator[list[Session]]:
         ) from None
 
 
-def _sessions(file: Any) -> list[parcels.Parcel]:
+def _sessions(file: Any) -> list[transfer.Parcel]:
     if found := [parcel for parcel in importing.read(file) if parcel.session_id is not None]:
         return found
     raise NotFound("the file has no session")

@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from otel_agent.analysis.reports import buckets, trends
-from otel_agent.analysis.reports.budgets import BudgetUse
-from otel_agent.analysis.reports.usage_totals import Group, UsageTotals, usages
+from otel_agent.analysis.usage import buckets, trends
+from otel_agent.analysis.usage.budgets import BudgetUse
+from otel_agent.analysis.usage.usage_totals import Group, UsageTotals, usages
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read.day_cache import DayCache
 from otel_agent.store.read.filters import ATTRIBUTE, Period

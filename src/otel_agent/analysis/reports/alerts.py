@@ -7,12 +7,12 @@ from urllib.parse import quote
 from msgspec import Struct
 
 from otel_agent.analysis.findings.about_loops import most_repeats
-from otel_agent.analysis.reports import offences
-from otel_agent.analysis.reports.budgets import BudgetUse, budget_use
+from otel_agent.analysis.reports import violations
 from otel_agent.analysis.reports.report import add_up
 from otel_agent.analysis.session.chat_in_session import requests_in_sessions
 from otel_agent.analysis.session.figures import grouped
 from otel_agent.analysis.session.tree import ChatNode, Session
+from otel_agent.analysis.usage.budgets import BudgetUse, budget_use
 from otel_agent.analysis.words import count, dollars, duration, excerpt
 from otel_agent.rules.budget_rules import BudgetRule
 from otel_agent.store.db.snapshots import snapshot_or_empty
@@ -55,7 +55,7 @@ class Watch:
         self,
         path: str,
         period: Period,
-        rules: offences.Rules,
+        rules: violations.Rules,
         budgets: Sequence[BudgetRule],
         pages_url: str,
     ) -> None:
@@ -78,9 +78,9 @@ class Watch:
             if self._marks is None and self._period.since:
                 ids += dict(sessions.matching_requests(store, self._period))
             for session, requests in requests_in_sessions(store, ids):
-                found = offences.so_far(session, requests, self._rules)
-                self.gaps |= {one.kind: one.message for one in found if offences.is_gap(one)}
-                sure = (one for one in found if not offences.is_gap(one))
+                found = violations.so_far(session, requests, self._rules)
+                self.gaps |= {one.kind: one.message for one in found if violations.is_gap(one)}
+                sure = (one for one in found if not violations.is_gap(one))
                 for number, some in grouped(sure, lambda one: one.request).items():
                     chat = session.requests[number - 1] if number else requests[-1]
                     key = (chat.record.trace_id, chat.record.id) if number else session.id
@@ -108,7 +108,7 @@ class Watch:
                 alerts[key] = BudgetAlert(text, ["budget"], link, percent, use)
         return alerts
 
-    def _alert(self, session: Session, chat: ChatNode, found: list[offences.Offence]) -> Alert:
+    def _alert(self, session: Session, chat: ChatNode, found: list[violations.Offence]) -> Alert:
         record, sums = chat.record, add_up(session, chat.family())
         reasons = "; ".join(dict.fromkeys(_reason(session, chat, one) for one in found))
         path = (
@@ -135,7 +135,7 @@ class Watch:
         )
 
 
-def _reason(session: Session, chat: ChatNode, offence: offences.Offence) -> str:
+def _reason(session: Session, chat: ChatNode, offence: violations.Offence) -> str:
     """Only the message about a limit is sure to quote nothing."""
     if offence.kind.startswith("max_"):
         return offence.message
@@ -146,6 +146,6 @@ def _reason(session: Session, chat: ChatNode, offence: offences.Offence) -> str:
         return f"a loop of {repeats:,} repeats"
     return (
         f"it ended as {offence.kind}"
-        if offence.kind in offences.STATUSES
+        if offence.kind in violations.STATUSES
         else offence.kind.replace("_", " ")
     )

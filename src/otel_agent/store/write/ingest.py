@@ -11,11 +11,11 @@ import sqlalchemy as sa
 from otel_agent.base.errors import StoreError
 from otel_agent.base.guard import fault, guard
 from otel_agent.base.redaction import Redactor
+from otel_agent.receiver import continuations, joined_traces, log_records
 from otel_agent.settings import Settings
 from otel_agent.spans import LogRecord, SpanData
 from otel_agent.store.db.database import open_database
 from otel_agent.store.db.rows import Rows
-from otel_agent.store.senders import continuations, joined_traces, log_records
 from otel_agent.store.write import losses, pending, writer
 from otel_agent.store.write.content_writer import ContentWriter
 from otel_agent.store.write.row_maker import RowMaker

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import sqlalchemy as sa
 
-from otel_agent.store.change_log.entries import forget_chats
+from otel_agent.change_log.entries import forget_chats
 from otel_agent.store.db import postgres
 from otel_agent.store.db.rows import Key, Row
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls

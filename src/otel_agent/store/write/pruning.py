@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from otel_agent.base.errors import Full
 from otel_agent.base.pseudonyms import spellings
-from otel_agent.store.change_log.entries import forget_chats
+from otel_agent.change_log.entries import forget_chats
 from otel_agent.store.db import schema
 from otel_agent.store.db.database import Database
 from otel_agent.store.db.schema import (

@@ -13,6 +13,9 @@ from otel_agent.base import attributes as attr
 from otel_agent.base import pseudonyms
 from otel_agent.base.redaction import Redactor
 from otel_agent.protocols import lenient_json
+from otel_agent.receiver import billing, continuations, translation
+from otel_agent.receiver.dialects.message_forms import structured
+from otel_agent.receiver.dialects.older_genai import DETAILS_EVENT, MESSAGE_EVENTS
 from otel_agent.rules import scores
 from otel_agent.settings import RUN_VARIABLE, Settings
 from otel_agent.spans import (
@@ -35,9 +38,6 @@ from otel_agent.store.db.rows import (
     timestamp,
     whole,
 )
-from otel_agent.store.senders import billing, continuations, translation
-from otel_agent.store.senders.dialects.message_forms import structured
-from otel_agent.store.senders.dialects.older_genai import DETAILS_EVENT, MESSAGE_EVENTS
 
 Attributes = Mapping[str, Any]
 

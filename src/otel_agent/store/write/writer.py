@@ -15,7 +15,7 @@ from otel_agent.store.db.statements import (
     run_for,
     update,
 )
-from otel_agent.store.senders.assign_chats import ChatAssignment
+from otel_agent.store.reconcile.assign_chats import ChatAssignment
 from otel_agent.store.write import fetched_calls, inheritance, proxied_calls, totals
 from otel_agent.store.write.content_writer import ContentWriter
 
