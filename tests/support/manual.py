@@ -41,7 +41,8 @@ def commands():
         cli.main, info_name="otel-agent", terminal_width=100, **cli.main.context_settings
     )
     parts.append(f"```text\n{cli.main.get_help(top)}\n```")
-    for name, command in cli.main.commands.items():
+    for name in (entry.name for entries in cli.SECTIONS.values() for entry in entries):
+        command = cli.main.get_command(top, name)
         parts += [
             f"## {name}",
             f"```text\n{command.get_help(click.Context(command, top, name))}\n```",

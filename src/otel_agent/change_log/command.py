@@ -8,11 +8,11 @@ from typing import Any
 import click
 
 from otel_agent.analysis import stores
-from otel_agent.analysis.times import clock, localized
+from otel_agent.analysis.times import clock
 from otel_agent.analysis.words import count, dollars, number
 from otel_agent.base.controls import safe
 from otel_agent.change_log import changes
-from otel_agent.cli.common import BadInput, explained, json_option, tz_option, zone_for
+from otel_agent.cli.common import BadInput, explained, for_json, json_option, tz_option, zone_for
 from otel_agent.cli.terminal import Printer
 from otel_agent.cli.terminal import as_json as json_text
 from otel_agent.settings import shown_path
@@ -56,7 +56,7 @@ def logs(
     as_json: bool,
 ) -> None:
     """Show the latest changes, or with ENTRY the snapshot of one."""
-    out, zone = Printer(), zone_for(tz, as_json)
+    out, zone = Printer(), zone_for(tz)
     with explained(db) as path:
         with stores.snapshot(path, is_store=False) as database:
             found, one = (
@@ -66,11 +66,11 @@ def logs(
         if entry and not one:
             raise BadInput(f"There is no entry {entry}; only the last 10,000 are kept.")
         if one:
-            return out.json(localized(one, zone)) if as_json else _show_entry(out, one, zone)
+            return out.json(for_json(one, tz)) if as_json else _show_entry(out, one, zone)
         if follow:
-            return _follow(out, path, found, table, action, as_json, zone)
+            return _follow(out, path, found, table, action, as_json, tz)
     if as_json:
-        return out.json(localized(found, zone))
+        return out.json(for_json(found, tz))
     if not found.installed:
         advice = "It gets one when otel-agent writes it, or from install_change_log."
         return out.say(f"{shown_path(path)} has no change log. {advice}")
@@ -120,14 +120,15 @@ def _follow(
     table: str | None,
     action: changes.ChangeAction | None,
     as_json: bool,
-    zone: tzinfo,
+    tz: tzinfo | None,
 ) -> None:
+    zone = zone_for(tz)
     last = 0
     with contextlib.suppress(KeyboardInterrupt):
         while True:
             for entry in reversed(found.entries):
                 last, (*start, detail) = entry.id, _cells(entry, zone)
-                out.write(json_text(localized(entry, zone))) if as_json else out.say(
+                out.write(json_text(for_json(entry, tz))) if as_json else out.say(
                     detail, safe("  ".join(start) + "  "), "    "
                 )
             time.sleep(_POLL_SECONDS)

@@ -1,12 +1,11 @@
 """The entries of a change log."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import sqlalchemy as sa
 
 from otel_agent.store.db.schema import logs
-from otel_agent.store.db.statements import among, batches, is_postgres
+from otel_agent.store.db.statements import is_postgres
 
 
 def exists(connection: sa.Connection) -> bool:
@@ -37,10 +36,3 @@ def newest(
 
 def tables(connection: sa.Connection) -> list[str]:
     return sorted(map(str, connection.scalars(sa.select(logs.c.table_name).distinct())))
-
-
-def forget_chats(connection: sa.Connection, ids: Iterable[int]) -> None:
-    """Their entries hold some of their text."""
-    statement = logs.delete().where(logs.c.table_name == "llm_chats", among(logs.c.row_id))
-    for batch in batches(ids):
-        connection.execute(statement, {"values": batch})

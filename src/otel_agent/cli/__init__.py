@@ -1,70 +1,138 @@
-"""The `otel-agent` command."""
+"""The `otel-agent` command, and the table of its subcommands."""
 
 import io
 import os
+import pkgutil
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
-from otel_agent.change_log.command import logs
-from otel_agent.cli import (
-    across_sessions,
-    calls,
-    check,
-    compare,
-    doctor,
-    events,
-    mcp,
-    reports,
-    run,
-    transfer,
-    usage,
-)
-from otel_agent.evals import scoring_commands
-from otel_agent.evals.command import evals
-from otel_agent.proxy.command import proxy
-from otel_agent.server.command import serve
 
-GROUPS = {
-    "Record a run": (run.demo, run.run, proxy, doctor.doctor),
-    "Find out what happened in it": (
-        reports.diagnose,
-        reports.report,
-        reports.info,
-        calls.calls,
-        calls.context,
-        compare.compare,
-    ),
-    "Look across runs": (
-        serve,
-        reports.sessions,
-        usage.usage,
-        across_sessions.trends,
-        events.events,
-        logs,
-        mcp.mcp,
-    ),
-    "Keep a problem from coming back": (
-        check.check,
-        scoring_commands.scenarios,
-        evals,
-        scoring_commands.judge,
-    ),
-    "Move or delete sessions": (transfer.export, transfer.import_, transfer.prune, transfer.forget),
+class Entry(NamedTuple):
+    """A subcommand in the table. Its module is imported only when it runs, which keeps starts quick."""
+
+    name: str
+    source: str  # module:function, inside otel_agent
+    summary: str  # the first sentence of its help
+
+    def load(self) -> click.Command:
+        command: click.Command = pkgutil.resolve_name(f"otel_agent.{self.source}")
+        return command
+
+
+SECTIONS = {
+    "Record a run": [
+        Entry(
+            "demo",
+            "demo.command:demo",
+            "Trace a small agent against a scripted model, and serve the pages.",
+        ),
+        Entry(
+            "run", "cli.run:run", "Run a Python program and record it, with no change to its code."
+        ),
+        Entry(
+            "proxy",
+            "proxy.command:proxy",
+            "Stand between any client and its provider, and record what passes.",
+        ),
+        Entry("doctor", "cli.doctor:doctor", "Find out why nothing is being recorded."),
+    ],
+    "Find out what happened in it": [
+        Entry(
+            "diagnose", "cli.reports:diagnose", "Find what wasted money or time, the worst first."
+        ),
+        Entry("report", "cli.reports:report", "Print a receipt, with a row for each user request."),
+        Entry(
+            "info", "cli.reports:info", "Show a session's models, tokens, cache use and sub-agents."
+        ),
+        Entry("calls", "cli.calls:calls", "List a session's calls, or show one."),
+        Entry("context", "cli.calls:context", "List the messages as the model last saw them."),
+        Entry(
+            "compare",
+            "cli.compare:compare",
+            "Line up the steps of two chats, and show where they first differ.",
+        ),
+    ],
+    "Look across runs": [
+        Entry(
+            "serve",
+            "server.command:serve",
+            "Serve the /evals pages, and receive OTLP at /v1/traces and /v1/logs.",
+        ),
+        Entry("sessions", "cli.reports:sessions", "List the recent sessions, the latest first."),
+        Entry("usage", "cli.usage:usage", "Add up tokens, cost and scores over all sessions."),
+        Entry(
+            "trends",
+            "cli.across_sessions:trends",
+            "Show cost, errors, latency and cache hits over time.",
+        ),
+        Entry(
+            "events", "cli.events:events", "Print a session's events, one JSON object to a line."
+        ),
+        Entry(
+            "logs",
+            "change_log.command:logs",
+            "Show the latest changes, or with ENTRY the snapshot of one.",
+        ),
+        Entry(
+            "mcp", "cli.mcp:mcp", "Let a coding agent read the store, as an MCP server over stdio."
+        ),
+    ],
+    "Keep a problem from coming back": [
+        Entry(
+            "check", "cli.check:check", "Check a session or a period for CI, or watch for trouble."
+        ),
+        Entry(
+            "scenarios",
+            "evals.scoring_commands:scenarios",
+            "Turn recorded chats into a file of scenarios.",
+        ),
+        Entry(
+            "evals",
+            "evals.command:evals",
+            "Run a file of scenarios against a function or an application.",
+        ),
+        Entry(
+            "judge",
+            "evals.scoring_commands:judge",
+            "Have a model score recorded chats against a criterion.",
+        ),
+    ],
+    "Move or delete sessions": [
+        Entry(
+            "export",
+            "cli.transfer:export",
+            "Write a session to one file, with its prompts and answers.",
+        ),
+        Entry("import", "cli.transfer:import_", "Add an exported file to the store."),
+        Entry(
+            "prune", "cli.transfer:prune", "Delete old chats, and the messages that only they used."
+        ),
+        Entry("forget", "cli.transfer:forget", "Erase everything about one user or session."),
+    ],
 }
+_ENTRIES = {entry.name: entry for entries in SECTIONS.values() for entry in entries}
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
+    """A group that takes its subcommands from the table."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(_ENTRIES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _ENTRIES:
+            return _ENTRIES[cmd_name].load()
+        # Click suggests a similar name from among the commands that were added to the group.
+        for entry in _ENTRIES.values():
+            self.add_command(entry.load())
+        return None
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, commands in GROUPS.items():
+        for title, entries in SECTIONS.items():
             with formatter.section(title):
-                formatter.write_dl(
-                    [
-                        (f"{command.name:<9}", command.get_short_help_str(200))
-                        for command in commands
-                    ]
-                )
+                formatter.write_dl([(f"{entry.name:<9}", entry.summary) for entry in entries])
 
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -76,15 +144,11 @@ class _Commands(click.Group):
             return None
 
 
-@click.group(
-    cls=_Commands,
-    commands=[command for commands in GROUPS.values() for command in commands],
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="otel-agent")
 def main() -> None:
     """Trace LLM agents: every model call and tool call, with tokens and cost.
 
-    Where a command takes a SESSION, give its id, the start of its id, or the start of a trace id. The default is the
-    latest session.
+    Where a command takes a SESSION, give its id, the start of its id, or the start of a trace id.
+    The default is the latest session.
     """

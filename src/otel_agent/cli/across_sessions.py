@@ -9,13 +9,14 @@ import click
 
 from otel_agent.analysis import words
 from otel_agent.analysis.findings import problems
-from otel_agent.analysis.times import clock, localized
+from otel_agent.analysis.times import clock
 from otel_agent.analysis.usage import buckets
 from otel_agent.analysis.usage import trends as analysis
 from otel_agent.analysis.usage.usage_totals import Condition, Period
 from otel_agent.analysis.words import count, dollars, duration, number
 from otel_agent.base.controls import safe
 from otel_agent.cli import common
+from otel_agent.cli.common import for_json
 from otel_agent.cli.terminal import Printer, progress
 
 _MAX_SHOWN, _MAX_IN_JSON, _MAX_IN_A_TREND = 10, 1000, 14
@@ -23,13 +24,13 @@ _TITLES = {"cost_usd": "cost", "llm_calls": "calls", "error_rate": "errors"}
 _TITLES |= {"median_ms": "median", "p95_ms": "p95", "cache_hit_rate": "cache hit"}
 
 
-def show_problems(period: Period, db: str | None, as_json: bool) -> None:
+def show_problems(period: Period, tz: tzinfo | None, db: str | None, as_json: bool) -> None:
     with common.reading(db) as store, progress("Checking chats:") as show:
         part = slice(0, _MAX_IN_JSON if as_json else _MAX_SHOWN)
         found = problems.problems(store, common.store_path(db), period, part, progress=show)
     out = Printer()
     if as_json:
-        return out.json(localized(found, period.zone))
+        return out.json(for_json(found, tz))
     out.say(
         f"{count(found.total, 'problem')}, the worst first" if found.total else "No problems",
         bold=True,
@@ -113,12 +114,12 @@ def trends(
     as_json: bool,
 ) -> None:
     """Show cost, errors, latency and cache hits over time."""
-    period = common.period(since, until, where, common.zone_for(tz, as_json))
+    period = common.period(since, until, where, common.zone_for(tz))
     with common.reading(db) as store:
         found = analysis.trends(store, period, by, every)
     out, total = Printer(), found.total
     if as_json:
-        return out.json(localized(found, period.zone))
+        return out.json(for_json(found, tz))
     if not total.now.chats:
         return out.say("No chat matches.")
     rows = [[line.key or "(none)", *_cells(line.now)] for line in found.lines]

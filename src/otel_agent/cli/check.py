@@ -123,7 +123,7 @@ def check(
         kinds = {"limited"} if chosen.limits or session_cost is not None else {"any"}
     rules, when = (
         violations.Rules(limits, session_cost, kinds),
-        period(since, None, where, zone_for(tz, False)),
+        period(since, None, where, zone_for(tz)),
     )
     with explained(db) as path:
         if watch:

@@ -44,7 +44,7 @@ tz_option = click.option(
     "--tz",
     metavar="ZONE",
     callback=_zone,
-    help="The zone of days and times.  [default: this machine's; UTC in JSON and CSV]",
+    help="The zone of days and times.  [default: this machine's, but JSON prints times in UTC]",
 )
 
 
@@ -75,8 +75,14 @@ until_option = click.option(
 )
 
 
-def zone_for(given: tzinfo | None, is_for_a_program: bool) -> tzinfo:
-    return given or (UTC if is_for_a_program else times.machine_zone())
+def zone_for(given: tzinfo | None) -> tzinfo:
+    """Return the zone of dates and days. It selects the same chats whatever the form of output."""
+    return given or times.machine_zone()
+
+
+def for_json(report: Any, given: tzinfo | None) -> Any:
+    """Return a report with its times in the zone that --tz gave, and otherwise in UTC."""
+    return times.localized(report, given or UTC)
 
 
 def moment(option: str, text: str | None, zone: tzinfo, *, end: bool = False) -> str | None:

@@ -10,7 +10,7 @@ from otel_agent.analysis.reports import info as infos
 from otel_agent.analysis.reports import report as reports
 from otel_agent.analysis.reports import session_list
 from otel_agent.analysis.session.tree import load
-from otel_agent.analysis.times import clock, localized
+from otel_agent.analysis.times import clock
 from otel_agent.analysis.usage.usage_totals import Condition
 from otel_agent.analysis.words import count, dollars, duration, number, percent, times
 from otel_agent.base.controls import safe
@@ -19,6 +19,7 @@ from otel_agent.cli.common import (
     BadInput,
     db_flag,
     db_option,
+    for_json,
     json_option,
     period,
     reading,
@@ -69,7 +70,7 @@ def sessions(
     as_json: bool,
 ) -> None:
     """List the recent sessions, the latest first."""
-    zone = zone_for(tz, as_json)
+    zone = zone_for(tz)
     with reading(db) as store:
         among = session_list.matching(store, search, period(since, None, where, zone))
         found = session_list.sessions(
@@ -77,7 +78,7 @@ def sessions(
         )
     out, shown = Printer(), found.sessions
     if as_json:
-        return out.json({"sessions": localized(shown, zone)})
+        return out.json({"sessions": for_json(shown, tz)})
     if not shown and (since or where or search):
         return out.say("No session has a chat that matches.")
     if not shown:
@@ -166,7 +167,7 @@ def diagnose(
                 "--since, --until and --where look across sessions, so they take no SESSION and no --all."
             )
         return across_sessions.show_problems(
-            period(since, until, where, zone_for(tz, as_json)), db, as_json
+            period(since, until, where, zone_for(tz)), tz, db, as_json
         )
     with reading(db) as store:
         found = checks.diagnose(load(store, session), with_minor=checks.KINDS if with_minor else ())
@@ -201,9 +202,9 @@ def info(session: str | None, tz: tzinfo | None, db: str | None, as_json: bool) 
     """Show a session's models, tokens, cache use and sub-agents."""
     with reading(db) as store:
         found = infos.info(load(store, session))
-    out, zone = Printer(), zone_for(tz, as_json)
+    out, zone = Printer(), zone_for(tz)
     if as_json:
-        return out.json(localized(found, zone))
+        return out.json(for_json(found, tz))
     start = f"{clock(found.ts, zone)[:16]} {zone}"
     out.say(
         f"Session {found.session_id}: {count(found.requests, 'request')}, from {start}", bold=True

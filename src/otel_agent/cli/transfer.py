@@ -13,7 +13,7 @@ import click
 
 from otel_agent.analysis.files import exporting, importing, retention
 from otel_agent.analysis.session.tree import find, load
-from otel_agent.analysis.times import clock, localized
+from otel_agent.analysis.times import clock
 from otel_agent.analysis.words import count
 from otel_agent.base.compression import zstd
 from otel_agent.base.redaction import Redactor
@@ -22,6 +22,7 @@ from otel_agent.cli.common import (
     BadInput,
     db_option,
     explained,
+    for_json,
     json_option,
     load_settings,
     moment,
@@ -171,12 +172,12 @@ def prune(
         raise BadInput(
             "--older-than: for minutes write 30min, and for months give days, such as 180d."
         )
-    zone = zone_for(tz, False)  # what is deleted must not depend on --json
+    zone = zone_for(tz)
     before = moment("--older-than", older_than, zone)
     with explained(db) as path, progress("Chats deleted:") as show:
         done = retention.prune(path, before, keep, load_settings(db=db).budgets, dry_run, show)
     if as_json:
-        return Printer().json(localized(done, zone_for(tz, as_json)))
+        return Printer().json(for_json(done, tz))
     what = f"{count(done.chats, 'chat')} from {count(done.sessions, 'session')}"
     what += f", begun before {clock(done.before, zone)[:16]} {zone}" if done.before else ""
     space = "" if is_url(path) else f", and freed {done.freed_bytes / 1e6:,.2f} MB"

@@ -9,7 +9,6 @@ from typing import Any
 import click
 
 from otel_agent.analysis import words
-from otel_agent.analysis.times import localized
 from otel_agent.analysis.usage import usage_totals as analysis
 from otel_agent.analysis.usage.budgets import BudgetUse, most_used
 from otel_agent.analysis.words import dollars, duration, number
@@ -17,6 +16,7 @@ from otel_agent.base.controls import safe
 from otel_agent.cli.common import (
     BadInput,
     db_option,
+    for_json,
     json_option,
     load_settings,
     period,
@@ -69,7 +69,7 @@ def usage(
 
     It also shows how much of each budget is used.
     """
-    zone = zone_for(tz, as_json or as_csv)
+    zone = zone_for(tz)
     chosen = period(since, until, where, zone)
     if as_csv and as_json:
         raise BadInput("Choose one of --csv and --json.")
@@ -77,7 +77,7 @@ def usage(
         found = analysis.usage(store, by, chosen, load_settings(db=db).budgets)
     out = Printer()
     if as_json:
-        return out.json(localized(found, zone))
+        return out.json(for_json(found, tz))
     if as_csv:
         return _write_csv(found)
     if found.groups:

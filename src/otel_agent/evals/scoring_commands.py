@@ -80,7 +80,7 @@ def judge(
         raise BadInput(
             'The criterion is empty; write one such as "The answer names a delivery day".'
         )
-    when = period(since, None, where, zone_for(tz, False))
+    when = period(since, None, where, zone_for(tz))
     with explained(db) as path:
         done = judging.judge_recorded(
             path, examiner, name, criterion, when, sample, cap, _show_progress
@@ -150,7 +150,7 @@ def scenarios(
     """
     with reading(db) as store:
         draft = scenario_draft.of_matching(
-            store, session, period(since, None, where, zone_for(tz, False)), is_bad
+            store, session, period(since, None, where, zone_for(tz)), is_bad
         )
     if output in (None, "-"):
         return click.echo(draft.yaml.encode(), nl=False)

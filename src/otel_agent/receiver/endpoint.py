@@ -8,6 +8,7 @@ import anyio
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
 from otel_agent.base.errors import StoreError
 from otel_agent.base.redaction import Redactor
@@ -20,9 +21,18 @@ if TYPE_CHECKING:
     from otel_agent.receiver.splitting import Signal
     from otel_agent.store.write.ingest import Ingest
 
+PATHS = ("/v1/traces", "/v1/logs")
 MAX_BODY_BYTES = 64 << 20
 _MAX_BYTES_IN_FLIGHT = 64 << 20
 _EXPORT_DELAY_NS = 60 * 10**9  # by which a sender may be late with a span
+
+
+def error_response(request: Request, error: HTTPException) -> Response:
+    """Answer an export with an error, in the form that OTLP prescribes."""
+    from otel_agent.receiver import otlp_messages
+
+    body, media_type = otlp_messages.failure(request.headers.get("content-type", ""), error.detail)
+    return Response(body, error.status_code, error.headers, media_type)
 
 
 class Receiver:
@@ -35,6 +45,9 @@ class Receiver:
         self._losses: losses.Marker | None = None
         self._lost_spans = 0
         self.room = inputs.Room(_MAX_BYTES_IN_FLIGHT)
+
+    def routes(self) -> list[Route]:
+        return [Route(path, self.post, methods=["POST"]) for path in PATHS]
 
     async def post(self, request: Request) -> Response:
         with self.room.for_a_request() as reserve:

@@ -3,8 +3,8 @@
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from otel_agent.change_log.entries import forget_chats
 from otel_agent.store.db import postgres
+from otel_agent.store.db.deletion import delete_chats
 from otel_agent.store.db.rows import Key, Row, Rows
 from otel_agent.store.db.schema import joined_traces, llm_chats, scores
 from otel_agent.store.db.statements import insert_new, run_for
@@ -65,8 +65,7 @@ def join(connection: sa.Connection, trace_id: str, into: str) -> bool:
         ):
             return False
     stand_in = (llm_chats.c.trace_id == trace_id, llm_chats.c.scope.is_(None))
-    forget_chats(connection, connection.scalars(sa.select(llm_chats.c.id).where(*stand_in)).all())
-    connection.execute(llm_chats.delete().where(*stand_in))
+    delete_chats(connection, connection.scalars(sa.select(llm_chats.c.id).where(*stand_in)).all())
     for table in (*COLUMNS, scores):
         connection.execute(table.update().where(table.c.trace_id == trace_id).values(trace_id=into))
     connection.execute(

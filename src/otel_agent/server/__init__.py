@@ -1,1 +1,1 @@
-"""The /evals pages, their JSON, and the OTLP receiver."""
+"""`otel-agent serve`, which puts the core pages and those of the features into one application."""

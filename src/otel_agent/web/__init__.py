@@ -1,1 +1,1 @@
-"""The /evals pages and their JSON."""
+"""The core pages of /evals and their JSON, the MCP server, and what every server shares."""

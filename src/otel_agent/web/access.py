@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qs, quote
 
@@ -44,7 +45,15 @@ def is_loopback(host: str) -> bool | None:
 
 
 class AccessControl:
-    def __init__(self, app: ASGIApp, token: str | None, guarded_elsewhere: bool) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        token: str | None,
+        guarded_elsewhere: bool,
+        refuse: Callable[[Request, HTTPException], Response],
+    ) -> None:
+        """`refuse` makes the response for a client that is not let in."""
+        self._refuse = refuse
         self._app, self._token, self._only_local = app, token, not token and not guarded_elsewhere
         # A cookie is shared among a host's ports, so it does not hold the token itself.
         self._cookie = hmac.new((token or "").encode(), b"signed in", "sha256").hexdigest()
@@ -61,7 +70,7 @@ class AccessControl:
         try:
             refusal = await self._check(request)
         except HTTPException as error:
-            refusal = rendering.error(request, error.status_code, error.detail, error.headers)
+            refusal = self._refuse(request, error)
         await (refusal or self._app)(scope, receive, send_guarded)
 
     async def _check(self, request: Request) -> Response | None:

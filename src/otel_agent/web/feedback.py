@@ -5,6 +5,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
+from starlette.routing import Route
 
 from otel_agent.analysis.pages.chat_page import find_chat
 from otel_agent.base.redaction import Redactor
@@ -41,6 +42,14 @@ class Feedback:
     def __init__(self, chosen: Settings, path: str) -> None:
         self._path, self._keeps_text = path, chosen.content
         self._redactor = Redactor(chosen.redact).learn_environment()
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/chats/{id:int}/comment", self.comment, methods=["POST"]),
+            Route("/chats/{id:int}/thumb", self.thumb, methods=["POST"]),
+            Route("/api/scores", self.score, methods=["POST"]),
+            Route("/api/chats/{id:int}/comment", self.comment, methods=["PUT"]),
+        ]
 
     async def comment(self, request: Request) -> Response:
         given, chat_id = await inputs.posted(request, _Comment, "a comment"), inputs.row_id(request)

@@ -7,7 +7,7 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator
 from datetime import UTC, tzinfo
-from typing import TypeVar
+from typing import Annotated, TypeVar
 from urllib.parse import parse_qs
 
 import anyio
@@ -20,6 +20,7 @@ from otel_agent.store.db.rows import text, timestamp
 from otel_agent.store.read.filters import Condition, Period
 
 T = TypeVar("T")
+RowId = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
 Reserve = Callable[[int], None]  # makes room for a body of this size, or raises HTTPException
 
 _MAX_POSTED_BYTES = 1 << 20

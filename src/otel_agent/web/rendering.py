@@ -14,6 +14,7 @@ import jinja2
 import msgspec
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
 
 from otel_agent.analysis import times, words
 from otel_agent.protocols import lenient_json
@@ -23,6 +24,7 @@ from otel_agent.web import charts, inputs, outline
 _zone: ContextVar[tzinfo] = ContextVar(
     "otel_agent.zone"
 )  # of the page that is being rendered, for its macros too
+_CORE_TEMPLATES = "otel_agent.web"
 View = Callable[[Request], Any]
 
 # A page drops these or obeys them, so they are spelled out.
@@ -52,9 +54,11 @@ def _clock(ts: str, short: bool) -> str:
 
 
 @functools.cache
-def _templates() -> jinja2.Environment:
+def _templates(package: str) -> jinja2.Environment:
+    """Return the templates of a package, which may extend those of the core pages."""
+    loaders = [jinja2.PackageLoader(package), jinja2.PackageLoader(_CORE_TEMPLATES)]
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("otel_agent.web"),
+        loader=jinja2.ChoiceLoader(loaders),
         autoescape=True,
         auto_reload=False,
         undefined=jinja2.StrictUndefined,
@@ -106,6 +110,7 @@ def page(
     name: str,
     status: int = 200,
     headers: Mapping[str, str] | None = None,
+    templates: str = _CORE_TEMPLATES,
     **values: Any,
 ) -> Response:
     given, root = (
@@ -134,7 +139,7 @@ def page(
     values |= {name: getattr(request.state, name, None) for name in ("signed_in", "setup")}
     _zone.set(inputs.zone(request) if status == 200 else UTC)
     html = (
-        _templates()
+        _templates(templates)
         .get_template(f"{name}.html")
         .render(values, link=link, given=given, conditions=conditions, page=name, origin=origin)
     )
@@ -145,12 +150,21 @@ def json(value: object, status: int = 200, headers: Mapping[str, str] | None = N
     return Response(msgspec.json.encode(value), status, headers, "application/json")
 
 
-def as_page(view: View, request: Request) -> Response:
-    return page(request, view.__name__, data=view(request))
+def routes(
+    path: str, view: View, *, api_path: str | None = None, templates: str = _CORE_TEMPLATES
+) -> list[Route]:
+    """Return the two routes of a view: its page, and the same data as JSON under /api.
 
+    The page's template has the view's name, and is in the package that `templates` names.
+    """
 
-def as_json(view: View, request: Request) -> Response:
-    return json(times.localized(view(request), inputs.zone(request)))
+    def as_page(request: Request) -> Response:
+        return page(request, view.__name__, templates=templates, data=view(request))
+
+    def as_json(request: Request) -> Response:
+        return json(times.localized(view(request), inputs.zone(request)))
+
+    return [Route(path, as_page), Route(f"/api{api_path or path}", as_json)]
 
 
 def error(
@@ -158,9 +172,4 @@ def error(
 ) -> Response:
     if inputs.wants_page(request):
         return page(request, "error", status, headers, code=status, message=message)
-    if request.scope["path"].endswith(("/v1/traces", "/v1/logs")):
-        from otel_agent.receiver import otlp_messages
-
-        body, media_type = otlp_messages.failure(request.headers.get("content-type", ""), message)
-        return Response(body, status, headers, media_type)
     return json({"error": message}, status, headers)

@@ -1,16 +1,18 @@
 """What each page shows. The same data is its JSON."""
 
-import contextlib
 import mimetypes
 import re
 import shlex
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
+from starlette.routing import BaseRoute, Mount, Route
+from starlette.staticfiles import StaticFiles
 
 from otel_agent.analysis.findings import problems
 from otel_agent.analysis.pages import analytics, chat_list, chat_page, session_page, step_details
@@ -19,22 +21,16 @@ from otel_agent.analysis.reports import call_list, chat_comparison, session_list
 from otel_agent.analysis.session.chat_in_session import ChatInSession
 from otel_agent.analysis.session.tree import NotFound
 from otel_agent.analysis.usage import budgets
-from otel_agent.base.errors import NoStore
-from otel_agent.change_log import changes
-from otel_agent.evals import comparison, scenario_draft
 from otel_agent.protocols.attachments import PLAIN_IMAGES
 from otel_agent.settings import Settings, without_password
-from otel_agent.store.db.snapshots import Snapshot, snapshot, snapshot_or_empty
+from otel_agent.store.db.snapshots import Snapshot, snapshot_or_empty
 from otel_agent.store.read import listing, search, sessions
 from otel_agent.store.read.budget_spending import Spending
 from otel_agent.store.read.day_cache import DayCache
-from otel_agent.store.read.filters import ALWAYS, SCORE, Condition
 from otel_agent.store.read.listing import Listing, Selection
 from otel_agent.store.read.records import step_key
 from otel_agent.store.write import losses
 from otel_agent.web import inputs, rendering
-
-Id = Annotated[int, Meta(ge=1, le=1 << 62)]
 
 _ON_A_PAGE = 50
 _SPANS_FOR_A_FIRST_LOOK = 600  # the page fetches the other badges afterwards
@@ -42,8 +38,8 @@ _SPANS_FOR_A_FIRST_LOOK = 600  # the page fetches the other badges afterwards
 
 class _Paging(Struct):
     limit: Annotated[int, Meta(ge=1, le=500)] = 50
-    after: Id | None = None
-    before: Id | None = None
+    after: inputs.RowId | None = None
+    before: inputs.RowId | None = None
 
 
 class _Focus(Struct):
@@ -52,20 +48,7 @@ class _Focus(Struct):
 
 
 class _Part(Struct):
-    page: Id = 1
-
-
-class _LogFilter(Struct):
-    source: Literal["store", "app"] | None = None
-    table: str | None = None
-    action: changes.ChangeAction | None = None
-    before: Id | None = None
-
-
-class Logs(changes.Feed):
-    source: str
-    has_app: bool
-    older: int | None  # `before` for the next page, if there is one
+    page: inputs.RowId = 1
 
 
 class _SessionOrder(Struct):
@@ -88,19 +71,6 @@ class ComparePage(Struct):
     alike: list[chat_list.ChatRow]  # to choose the second chat from
 
 
-class _Baseline(Struct):
-    baseline: str | None = None  # a run's number, or "none"; by default the run before
-
-
-class Runs(Struct):
-    runs: list[comparison.RunSummary]
-
-
-class RunPage(Struct):
-    run: comparison.Comparison
-    others: list[comparison.RunSummary]  # of its dataset
-
-
 class Pages:
     def __init__(self, chosen: Settings, path: str) -> None:
         self._settings, self._path = chosen, path
@@ -116,13 +86,28 @@ class Pages:
             "has_token": bool(chosen.token),
         }
 
+    def routes(self) -> list[BaseRoute]:
+        return [
+            *rendering.routes("/", self.chats, api_path="/chats"),
+            *rendering.routes("/chats/{id:int}", self.chat),
+            *rendering.routes("/problems", self.problems),
+            *rendering.routes("/compare", self.compare),
+            *rendering.routes("/sessions", self.sessions),
+            *rendering.routes("/sessions/{id:path}", self.session),
+            *rendering.routes("/analytics", self.analytics),
+            Route("/chats/{id:int}/{step}/{part}", self.body),
+            Route("/chats/{id:int}/{step}/attachments/{attachment}", self.attachment),
+            Route("/traces/{id:path}", self.trace),
+            Mount("/static", StaticFiles(directory=Path(__file__).parent / "static")),
+        ]
+
     def chats(self, request: Request) -> chat_list.ChatList:
         paging = msgspec.structs.asdict(inputs.query(request, _Paging))
         first_look = inputs.wants_page(request) and "x-refresh" not in request.headers
         with snapshot_or_empty(self._path) as store:
             most_spans = _SPANS_FOR_A_FIRST_LOOK if first_look else None
             page = chat_list.page(
-                store, self._listing(request, store), self._cache, **paging, most_spans=most_spans
+                store, self.listing(request, store), self._cache, **paging, most_spans=most_spans
             )
             page.losses = losses.recent(self._path, store)
         request.state.setup = self._setup  # for the recipes of an empty store, and not for JSON
@@ -131,7 +116,7 @@ class Pages:
     def sessions(self, request: Request) -> Sessions:
         order = inputs.query(request, _SessionOrder)
         with snapshot_or_empty(self._path) as store:
-            among, part = self._listing(request, store, sort="time"), _part(order.page)
+            among, part = self.listing(request, store, sort="time"), _part(order.page)
             found = session_list.sessions(
                 store, self._path, among, order.sort, part, _seconds(request) or 10
             )
@@ -160,7 +145,7 @@ class Pages:
     def chat(self, request: Request) -> chat_page.ChatPage:
         focus = inputs.query(request, _Focus)
         with snapshot_or_empty(self._path) as store:
-            among = self._listing(request, store)
+            among = self.listing(request, store)
             found = chat_page.chat_page(
                 store, inputs.row_id(request), focus.step, focus.view, self._cache, among
             )
@@ -184,65 +169,6 @@ class Pages:
                 budgets.budget_use(store, self._spending)
             )
         return page
-
-    def logs(self, request: Request) -> Logs:
-        chosen, app_db = inputs.query(request, _LogFilter), self._settings.app_db
-        if chosen.source == "app" and not app_db:
-            raise NotFound("No application's database is set; name it with --app-db.")
-        found = changes.Feed(False, [], [])
-        path = str(app_db) if chosen.source == "app" else self._path
-        with contextlib.suppress(NoStore), snapshot(path, is_store=False) as database:
-            found = changes.feed(
-                database, chosen.table, chosen.action, changes.LENGTH + 1, before=chosen.before
-            )
-        shown = found.entries[: changes.LENGTH]
-        older = shown[-1].id if len(found.entries) > len(shown) else None
-        return Logs(
-            found.installed, found.tables, shown, chosen.source or "store", bool(app_db), older
-        )
-
-    def runs(self, request: Request) -> Runs:
-        with snapshot_or_empty(self._path) as store:
-            return Runs(comparison.recent(store))
-
-    def run(self, request: Request) -> RunPage:
-        given = inputs.query(request, _Baseline).baseline
-        with snapshot_or_empty(self._path) as store:
-            run = comparison.find(store, str(request.path_params["id"]))
-            others = [
-                one
-                for one in comparison.recent(store, dataset_id=run.dataset_id)
-                if one.run_id != run.id
-            ]
-            given = given or next(
-                (str(one.run_id) for one in others if one.run_id < run.id), "none"
-            )
-            baseline = (
-                None if given == "none" else comparison.find(store, given, run.dataset_id, run.id)
-            )
-            return RunPage(comparison.compare(store, run, baseline), others)
-
-    def scenario(self, request: Request) -> Response:
-        with snapshot_or_empty(self._path) as store:
-            around = ChatInSession(store, chat_page.find_chat(store, inputs.row_id(request)))
-            return Response(scenario_draft.of_chat(*around.load()).yaml, media_type="text/plain")
-
-    def scenarios(self, request: Request) -> Response:
-        """Of a whole session, or of what the list's filters match."""
-        with snapshot_or_empty(self._path) as store:
-            if {name for name, value in request.query_params.items() if value} - {"tz", "sort"} == {
-                "session"
-            }:
-                draft = scenario_draft.of_matching(store, request.query_params["session"], ALWAYS)
-            else:
-                ids = self._listing(request, store).after(None, scenario_draft.MAX_REQUESTS + 1)
-                score = request.query_params.get("score", "")
-                scored = [Condition.parse(SCORE + score)] if re.search("[=<>]", score) else []
-                is_bad = scenario_draft.asks_for_low_scores(
-                    [*inputs.period(request).where, *scored]
-                )
-                draft = scenario_draft.of_chats(store, ids[::-1], None, is_bad)
-        return Response(draft.yaml, media_type="text/plain")
 
     def trace(self, request: Request) -> Response:
         """A link that stays good when the chat is imported elsewhere."""
@@ -289,7 +215,7 @@ class Pages:
             "application/octet-stream",
         )
 
-    def _listing(self, request: Request, store: Snapshot, **fixed: str) -> Listing:
+    def listing(self, request: Request, store: Snapshot, **fixed: str) -> Listing:
         try:
             return Listing(
                 store,

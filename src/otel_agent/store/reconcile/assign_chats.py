@@ -10,11 +10,11 @@ from collections import defaultdict
 
 import sqlalchemy as sa
 
-from otel_agent.change_log.entries import forget_chats
 from otel_agent.protocols import BY_NAME
 from otel_agent.protocols.reader import read_response
 from otel_agent.protocols.types import Request, Response
 from otel_agent.store.db import postgres
+from otel_agent.store.db.deletion import delete_chats
 from otel_agent.store.db.rows import BORROWS_ALL, Key, Origin, Row, Rows, latency, text
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, update
@@ -58,7 +58,7 @@ class ChatAssignment:
             update(self._connection, table, moves)
         if self._emptied:
             self._connection.execute(_DELETE_CHATS, {"values": self._emptied})
-            forget_chats(self._connection, self._emptied)
+            delete_chats(self._connection, self._emptied)
 
     def _demote(self, repeat: StoredSpan, kept: StoredSpan | None) -> None:
         if repeat.table is spans or (kept and kept.table is spans):

@@ -8,8 +8,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from otel_agent.base import attributes as attr
-from otel_agent.change_log.entries import forget_chats
 from otel_agent.protocols import lenient_json
+from otel_agent.store.db.deletion import delete_chats
 from otel_agent.store.db.rows import Key, Origin, Row, epoch_ms, timestamp
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, in_batches, insert_new, run_for
@@ -257,7 +257,7 @@ def demote(connection: sa.Connection, repeat: StoredSpan, kept: StoredSpan | Non
     if repeat.id is not None:
         connection.execute(table.delete().where(table.c.id == repeat.id))
         if table is llm_chats:
-            forget_chats(connection, [repeat.id])
+            delete_chats(connection, [repeat.id])
     row = {name: getattr(repeat, name) for name in repeat.__struct_fields__}
     row |= {"name": repeat.name or "agent", "kind": "other", "parent_span_id": repeat.parent}
     marks = {attr.REPEATS_CALL: True} | ({attr.INFERRED: True} if repeat.is_made_up else {})

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import sqlalchemy as sa
 
-from otel_agent.change_log.entries import forget_chats
 from otel_agent.store.db import postgres
+from otel_agent.store.db.deletion import delete_chats
 from otel_agent.store.db.rows import Key, Row
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, in_batches
@@ -67,10 +67,9 @@ def delete_emptied(connection: sa.Connection, chats: set[Key]) -> set[Key]:
     }:
         if count_moved(connection, (trace_id, chat_id)):
             same = (llm_chats.c.span_id == chat_id, llm_chats.c.trace_id == trace_id)
-            forget_chats(
+            delete_chats(
                 connection, connection.scalars(sa.select(llm_chats.c.id).where(*same)).all()
             )
-            connection.execute(llm_chats.delete().where(*same))
             for table, chat in (
                 (tool_calls, tool_calls.c.parent_span_id),
                 (spans, spans.c.chat_span_id),

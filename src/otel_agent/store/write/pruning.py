@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from otel_agent.base.errors import Full
 from otel_agent.base.pseudonyms import spellings
-from otel_agent.change_log.entries import forget_chats
 from otel_agent.store.db import schema
 from otel_agent.store.db.database import Database
+from otel_agent.store.db.deletion import delete_chats
 from otel_agent.store.db.schema import (
     bodies,
     eval_runs,
@@ -304,8 +304,7 @@ def _delete_chats(
     ids, traces, span_ids = zip(*chats, strict=True)
     for column in _CHAT_COLUMNS.values():
         _delete(connection, column, span_ids)
-    _delete(connection, _chats.id, ids)
-    forget_chats(connection, ids)
+    delete_chats(connection, ids)
     left = {
         row[0]
         for row in in_batches(

@@ -1,0 +1,95 @@
+"""The pages of scenario runs, and the routes that draft scenarios from recorded chats."""
+
+import re
+from collections.abc import Callable
+
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from otel_agent.analysis.pages import chat_page
+from otel_agent.analysis.session.chat_in_session import ChatInSession
+from otel_agent.evals import comparison, scenario_draft
+from otel_agent.store.db.snapshots import Snapshot, snapshot_or_empty
+from otel_agent.store.read.filters import ALWAYS, SCORE, Condition
+from otel_agent.store.read.listing import Listing
+from otel_agent.web import inputs, rendering
+
+
+class _Baseline(Struct):
+    baseline: str | None = None  # a run's number, or "none"; by default the run before
+
+
+class Runs(Struct):
+    runs: list[comparison.RunSummary]
+
+
+class RunPage(Struct):
+    run: comparison.Comparison
+    others: list[comparison.RunSummary]  # the other runs of its dataset
+
+
+class EvalsPages:
+    """The views of evals. `listing` gives the chats that a URL's filters select."""
+
+    def __init__(self, path: str, listing: Callable[[Request, Snapshot], Listing]) -> None:
+        self._path = path
+        self._listing = listing
+
+    def routes(self) -> list[Route]:
+        return [
+            *rendering.routes("/runs", self.runs, templates=__package__),
+            *rendering.routes("/runs/{id:int}", self.run, templates=__package__),
+            Route("/scenarios", self.scenarios),
+            Route("/chats/{id:int}/scenario", self.scenario),
+        ]
+
+    def runs(self, request: Request) -> Runs:
+        """List the latest runs."""
+        with snapshot_or_empty(self._path) as store:
+            return Runs(comparison.recent(store))
+
+    def run(self, request: Request) -> RunPage:
+        """Compare one run with its baseline."""
+        baseline_name = inputs.query(request, _Baseline).baseline
+        with snapshot_or_empty(self._path) as store:
+            run = comparison.find(store, str(request.path_params["id"]))
+            recent = comparison.recent(store, dataset_id=run.dataset_id)
+            others = [other for other in recent if other.run_id != run.id]
+            if not baseline_name:
+                earlier = (str(other.run_id) for other in others if other.run_id < run.id)
+                baseline_name = next(earlier, "none")
+            baseline = None
+            if baseline_name != "none":
+                baseline = comparison.find(store, baseline_name, run.dataset_id, run.id)
+            return RunPage(comparison.compare(store, run, baseline), others)
+
+    def scenario(self, request: Request) -> Response:
+        """Draft a file of scenarios from one chat."""
+        with snapshot_or_empty(self._path) as store:
+            record = chat_page.find_chat(store, inputs.row_id(request))
+            session, chat = ChatInSession(store, record).load()
+            draft = scenario_draft.of_chat(session, chat)
+        return Response(draft.yaml, media_type="text/plain")
+
+    def scenarios(self, request: Request) -> Response:
+        """Draft a file of scenarios from a whole session, or from what the list's filters match."""
+        filters = {name for name, value in request.query_params.items() if value} - {"tz", "sort"}
+        with snapshot_or_empty(self._path) as store:
+            if filters == {"session"}:
+                draft = scenario_draft.of_matching(store, request.query_params["session"], ALWAYS)
+            else:
+                newest = self._listing(request, store).after(None, scenario_draft.MAX_REQUESTS + 1)
+                is_bad = scenario_draft.asks_for_low_scores(_conditions(request))
+                draft = scenario_draft.of_chats(store, newest[::-1], None, is_bad)
+        return Response(draft.yaml, media_type="text/plain")
+
+
+def _conditions(request: Request) -> list[Condition]:
+    """Return the conditions of a URL, with its filter by score if that compares a value."""
+    conditions = list(inputs.period(request).where)
+    score = request.query_params.get("score", "")
+    if re.search("[=<>]", score):
+        conditions.append(Condition.parse(SCORE + score))
+    return conditions
