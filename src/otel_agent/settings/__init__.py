@@ -14,7 +14,7 @@ from typing import Any
 from otel_agent.rules.budget_rules import BudgetRule
 from otel_agent.rules.limits import LEAST, Limits, maxima
 from otel_agent.settings import values
-from otel_agent.settings.meant_limits import (
+from otel_agent.settings.limit_names import (
     is_meant_as_a_limit,
     names_a_limit,
     seems_to_set_a_limit,
