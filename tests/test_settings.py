@@ -27,7 +27,9 @@ def test_forms_of_db(tmp_path):
 def test_a_file_saved_on_windows():
     FILE.write_bytes(codecs.BOM_UTF8 + 'session = "é"\r\ncontent = false\r\n'.encode())
     chosen = settings.load()
-    assert (chosen.session, chosen.content, chosen.problems) == ("é", False, [])
+    assert chosen.session == "é"
+    assert chosen.content is False
+    assert chosen.problems == []
 
 
 @pytest.mark.parametrize(
@@ -64,4 +66,5 @@ def test_a_mistake_is_named_and_the_run_is_still_recorded(
 
     assert problem in caplog.text
     chat = default_store.only_chat()
-    assert (chat.total_tokens, chat.user_message) == (120, "hello" if content else None)
+    assert chat.total_tokens == 120
+    assert chat.user_message == ("hello" if content else None)

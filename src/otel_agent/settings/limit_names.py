@@ -1,16 +1,20 @@
-"""Telling whether a setting that cannot be read was meant to be a limit. The program must not run without one."""
+"""Telling whether a setting that cannot be read was meant to be a limit.
+
+A program must not run without a limit that its user tried to set.
+"""
 
 import difflib
 import re
 
 from otel_agent.rules.limits import LEAST
 
-_PLAIN_NAMES = [
-    name.replace("_", "")
-    for name in (*LEAST, "max_session_cost_usd", "max_cost", "budgets", "limits")
-]
+_LIMIT_NAMES = (*LEAST, "max_session_cost_usd", "max_cost", "budgets", "limits")
+_LIMIT_NAMES_AS_LETTERS = [name.replace("_", "") for name in _LIMIT_NAMES]
+_MIN_SIMILARITY = 0.78
+# Other ways to name a limit, in letters only: "spendlimit", "maxdailycost" or "monthlybudget"
 _OTHER_WORDING = re.compile(
-    r"(cost|spend|spending|usd|budget)(limit|cap|max)|(limit|cap|max)(daily|monthly)?(cost|spend|usd|budget|dollar)"
+    r"(cost|spend|spending|usd|budget)(limit|cap|max)"
+    r"|(limit|cap|max)(daily|monthly)?(cost|spend|usd|budget|dollar)"
     r"|^(daily|monthly)(budget|limit|cap)"
 )
 _COMMENT = re.compile(r"#.*")
@@ -19,16 +23,16 @@ _NAME_IN_FILE = re.compile(r"""^[^\w\n]*+([\w-]+)|(?<![\w-])([\w-]++)["']?[ \t]*
 
 
 def is_meant_as_a_limit(name: str) -> bool:
-    """Whether a setting's name is that of a limit or of the budgets, perhaps mistyped."""
-    plain = re.sub(r"[^a-z]", "", name.lower())
-    return bool(
-        _OTHER_WORDING.search(plain)
-        or difflib.get_close_matches(plain, _PLAIN_NAMES, n=1, cutoff=0.78)
-    )
+    """Return whether a name is that of a limit or of the budgets, perhaps mistyped."""
+    letters = re.sub(r"[^a-z]", "", name.lower())
+    if _OTHER_WORDING.search(letters):
+        return True
+    close = difflib.get_close_matches(letters, _LIMIT_NAMES_AS_LETTERS, n=1, cutoff=_MIN_SIMILARITY)
+    return bool(close)
 
 
 def names_a_limit(value: object) -> bool:
-    """Whether a part of the file has the name of a limit among its keys, at any depth."""
+    """Return whether a part of the file has a limit's name among its keys, at any depth."""
     if isinstance(value, list):
         return any(map(names_a_limit, value))
     if isinstance(value, dict):
@@ -37,7 +41,9 @@ def names_a_limit(value: object) -> bool:
 
 
 def seems_to_set_a_limit(content: bytes) -> bool:
-    """Whether a file that is not valid TOML names a limit outside its comments."""
-    text = content.decode("ascii", errors="ignore").replace("\0", "")  # which also reads UTF-16
-    names = {"".join(groups) for groups in _NAME_IN_FILE.findall(_COMMENT.sub("", text))}
-    return any(map(is_meant_as_a_limit, names))
+    """Return whether a file that is not valid TOML names a limit outside its comments."""
+    # Dropping the zero bytes makes UTF-16 readable too.
+    text = content.decode("ascii", errors="ignore").replace("\0", "")
+    without_comments = _COMMENT.sub("", text)
+    names = {found[1] or found[2] for found in _NAME_IN_FILE.finditer(without_comments)}
+    return any(is_meant_as_a_limit(name) for name in names)

@@ -1,4 +1,7 @@
-"""Reading the value of one setting. Each function raises ValueError, with a message that says what was expected."""
+"""Reading the value of one setting.
+
+For a bad value, each function raises ValueError with a message that says what was expected.
+"""
 
 import difflib
 import logging
@@ -13,6 +16,7 @@ from urllib.parse import urlsplit
 from otel_agent.rules.budget_rules import ATTRIBUTE, GROUPS, PERIODS, BudgetRule
 from otel_agent.rules.limits import amount
 
+# What an entry of [prices] may give a rate for
 RATES = (
     "input",
     "output",
@@ -23,23 +27,48 @@ RATES = (
     "output_audio",
     "output_image",
 )
-YES, NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+YES = ("1", "true", "yes", "on")
+NO = ("0", "false", "no", "off")
+
+# OpenTelemetry's modes for capturing content, and whether each puts it on spans
+_CONTENT_MODES = {
+    "no_content": False,
+    "event_only": False,
+    "span_only": True,
+    "span_and_event": True,
+}
+_SQLITE_PREFIX = "sqlite:///"
+
+_DECIMAL = re.compile(r"\d+(\.\d+)?")
+# "5", "$0.50", "100_000" or "1e-3"
+_AMOUNT = re.compile(r"\s*\$?(?P<number>[\d_]*\.?\d+(e-?\d+)?)\s*", re.IGNORECASE)
+_HTTP_URL_WITHOUT_QUERY = re.compile(r"https?://[^\s/?#]+[^\s?#]*", re.IGNORECASE)
+_AT_SIGN_IN_QUERY = re.compile(r"\?\w+=.*@")
+# "host=db user=app", or a URL that lacks a slash, such as "postgres:/db"
+_OTHER_POSTGRES_ADDRESS = re.compile(
+    r"(host|hostaddr|dbname|user|password|service) ?=|postgres(ql)?(\+\w+)?:"
+)
 
 Api = Literal["openai", "anthropic", "gemini"]
 
 
 class Upstream(NamedTuple):
+    """A provider that the proxy forwards calls to."""
+
     url: str
-    key_env: str | None = None
+    key_env: str | None = None  # the variable that holds the provider's key
     api: Api | None = None
 
 
 class Alias(NamedTuple):
+    """The model, and perhaps the upstream, that the proxy uses in place of a model's name."""
+
     model: str
     upstream: str | None = None
 
 
 def boolean(value: object) -> bool:
+    """Read true or false, in any of their usual spellings."""
     text = str(value).strip().lower()
     if text not in YES + NO:
         raise ValueError(f"expected true or false, not {value!r}")
@@ -47,35 +76,54 @@ def boolean(value: object) -> bool:
 
 
 def read_text(value: object) -> str:
+    """Read a string or a path that is not blank, and strip the space around it."""
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
         raise ValueError(f"expected some text, not {value!r}")
     return str(os.fspath(value)).strip()
 
 
 def seconds(value: object) -> float:
-    if not re.fullmatch(r"\d+(\.\d+)?", text := str(value).strip()) or not float(text):
+    """Read a duration, which is a number above 0."""
+    text = str(value).strip()
+    if not _DECIMAL.fullmatch(text) or float(text) == 0:
         raise ValueError(f"expected a number above 0, not {value!r}")
     return float(text)
 
 
 def limit(name: str, value: object) -> float:
-    is_number = isinstance(value, str) and re.fullmatch(
-        r"\s*\$?([\d_]*\.?\d+(e-?\d+)?)\s*", value, re.IGNORECASE
-    )
-    return amount(name, float(is_number[1]) if is_number else value)  # type: ignore[no-any-return]
+    """Read a value for the limit of this name, from a number or from text such as "$0.50"."""
+    if isinstance(value, str):
+        written = _AMOUNT.fullmatch(value)
+        if written:
+            value = float(written["number"])
+    return amount(name, value)  # type: ignore[no-any-return]
 
 
 def read_path(value: object) -> Path:
-    # Absolute, so that a program that changes directory keeps writing to one place.
+    """Read a path, and make it absolute.
+
+    A program that changes its directory then keeps writing to the same place.
+    """
     return Path(os.path.expanduser(read_text(value))).absolute()
 
 
+def read_sqlite_path(value: object) -> Path:
+    """Read the path of a SQLite file, which may be written as a sqlite:/// URL."""
+    return read_path(read_text(value).removeprefix(_SQLITE_PREFIX))
+
+
 def read_recording(value: object) -> str:
-    return str(read_path(value)) if os.path.isfile(read_text(value)) else read_text(value)
+    """Read what to replay: the path of a file if there is one, and otherwise a session."""
+    text = read_text(value)
+    if os.path.isfile(text):
+        return str(read_path(text))
+    return text
 
 
 def web_address(value: object) -> str:
-    if not re.fullmatch(r"https?://[^\s/?#]+[^\s?#]*", text := read_text(value), re.IGNORECASE):
+    """Read an HTTP or HTTPS URL that has no query, and drop the slash at its end."""
+    text = read_text(value)
+    if not _HTTP_URL_WITHOUT_QUERY.fullmatch(text):
         raise ValueError(
             "expected an address that starts with http:// or https://, and has no query"
         )
@@ -87,60 +135,74 @@ def web_address(value: object) -> str:
 
 
 def read_database(value: object) -> str | None:
+    """Read a store's address, as an absolute path or a postgresql:// URL. "none" gives None."""
     text = read_text(value)
     if text.lower() == "none":
         return None
     scheme, _, rest = text.partition("://")
-    if scheme.partition("+")[0] in ("postgresql", "postgres") and rest:
-        if rest.count("@") > 1 or re.search(
-            r"\?\w+=.*@", rest
-        ):  # a part of the password would pass for the host
+    dialect = scheme.partition("+")[0]  # without the driver of "postgresql+psycopg"
+    if dialect in ("postgresql", "postgres") and rest:
+        # With a stray @, a part of the password would be taken for the host.
+        if rest.count("@") > 1 or _AT_SIGN_IN_QUERY.search(rest):
             raise ValueError("write an @ in the user's name or the password as %40")
         return f"postgresql://{rest}"
-    if re.match(r"(host|hostaddr|dbname|user|password|service) ?=|postgres(ql)?(\+\w+)?:", text):
+    if _OTHER_POSTGRES_ADDRESS.match(text):
         raise ValueError(
             "write PostgreSQL's address as postgresql://user:password@host:5432/database"
         )
-    if "://" in text and not text.startswith("sqlite:///"):
+    if "://" in text and not text.startswith(_SQLITE_PREFIX):
         raise ValueError(
             f"expected a path, or a sqlite:/// or postgresql:// URL, not a {scheme}:// URL"
         )
-    return str(read_path(text.removeprefix("sqlite:///")))
+    return str(read_sqlite_path(text))
 
 
-def _parts(value: object, kind: type[Upstream | Alias]) -> dict[str, str]:
-    """Text alone is the first part."""
-    parts = value if isinstance(value, dict) else {kind._fields[0]: value}
-    for name, part in parts.items():
+def _read_parts(value: object, names: tuple[str, ...]) -> dict[str, str]:
+    """Read a table of texts whose keys are among `names`.
+
+    The first name is required. A value that is not a table is short for that part alone.
+    """
+    required = names[0]
+    if not isinstance(value, dict):
+        return {required: read_text(value)}
+    for name, part in value.items():
         if isinstance(part, dict):
             raise ValueError("a name with a dot needs quotes")
-        if name not in kind._fields:
-            raise ValueError(unknown("part", name, kind._fields))
-    if kind._fields[0] not in parts:
-        raise ValueError(f"{kind._fields[0]} is needed")
-    return {name: read_text(part) for name, part in parts.items()}
+        if name not in names:
+            raise ValueError(unknown("part", name, names))
+    if required not in value:
+        raise ValueError(f"{required} is needed")
+    return {name: read_text(part) for name, part in value.items()}
 
 
 def read_alias(value: object) -> Alias:
-    return Alias(**_parts(value, Alias))
+    """Read an entry of [aliases]: a model's name, or a table."""
+    return Alias(**_read_parts(value, Alias._fields))
 
 
 def read_upstream(value: object) -> Upstream:
-    parts: dict[str, Any] = _parts(value, Upstream)
-    if parts.get("api", "openai") not in get_args(Api):
-        raise ValueError(unknown("api", parts["api"], get_args(Api)))
-    return Upstream(web_address(parts["url"]), parts.get("key_env"), parts.get("api"))
+    """Read an entry of [upstreams]: a URL, or a table."""
+    parts: dict[str, Any] = _read_parts(value, Upstream._fields)
+    api = parts.get("api")
+    if api is not None and api not in get_args(Api):
+        raise ValueError(unknown("api", api, get_args(Api)))
+    return Upstream(url=web_address(parts["url"]), key_env=parts.get("key_env"), api=api)
 
 
 def read_export_content(value: object) -> bool:
-    modes = {"no_content": False, "event_only": False, "span_only": True, "span_and_event": True}
+    """Read whether exported spans carry text: true, false, or one of OpenTelemetry's modes."""
     mode = str(value).strip().lower()
-    return modes[mode] if mode in modes else boolean(value)
+    if mode in _CONTENT_MODES:
+        return _CONTENT_MODES[mode]
+    return boolean(value)
 
 
 def read_log_levels(value: object) -> dict[str, int]:
+    """Read a level for each logger, from text such as "info,otel_agent.capture=debug"."""
     levels = {}
-    for entry in filter(str.strip, read_text(value).split(",")):
+    for entry in read_text(value).split(","):
+        if not entry.strip():
+            continue
         module, _, name = (part.strip() for part in entry.rpartition("="))
         level = logging.getLevelNamesMapping().get(name.upper())
         if level is None:
@@ -152,6 +214,7 @@ def read_log_levels(value: object) -> dict[str, int]:
 
 
 def read_price(rates: object) -> dict[str, float]:
+    """Read an entry of [prices]: a model's rates, in USD per million tokens."""
     if not isinstance(rates, dict):
         raise ValueError("expected a table with input and output, in USD per million tokens")
     for name, rate in rates.items():
@@ -159,22 +222,30 @@ def read_price(rates: object) -> dict[str, float]:
             raise ValueError('a model name with a dot needs quotes, as in [prices."gpt-5.4"]')
         if name not in RATES:
             raise ValueError(unknown("rate", name, RATES))
-        if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate < math.inf:
+        if not _is_a_rate(rate):
             raise ValueError(
                 f"{name} must be a number of USD per million tokens, 0 or more, not {rate!r}"
             )
-    if not {"input", "output"} <= rates.keys():
+    if "input" not in rates or "output" not in rates:
         raise ValueError("both input and output are needed")
     return rates
 
 
+def _is_a_rate(value: object) -> bool:
+    if isinstance(value, bool):
+        return False
+    return isinstance(value, int | float) and 0 <= value < math.inf
+
+
 def read_provider(value: object) -> str:
+    """Read an entry of [providers]: the name of the provider at a host."""
     if isinstance(value, dict):
         raise ValueError('a host with a dot needs quotes, as in "llm.example.com" = "openai"')
     return read_text(value).lower()
 
 
 def read_pattern(value: object) -> re.Pattern[str]:
+    """Read an entry of [redact]: a regular expression."""
     if not isinstance(value, str):
         raise ValueError(f"expected a regular expression in quotes, not {value!r}")
     if "\b" in value:
@@ -186,38 +257,48 @@ def read_pattern(value: object) -> re.Pattern[str]:
 
 
 def read_tool_names(value: object) -> list[str]:
-    if not isinstance(value, list | str):
+    """Read a list of tool names, or a single name."""
+    if isinstance(value, str):
+        return [read_text(value)]
+    if not isinstance(value, list):
         raise ValueError(f'expected a list of tool names, as in ["wait_for_build"], not {value!r}')
-    return list(map(read_text, value if isinstance(value, list) else [value]))
+    return [read_text(name) for name in value]
 
 
 def read_budgets(value: object) -> list[BudgetRule]:
-    entries = (
-        value if isinstance(value, list) else [value]
-    )  # [budgets] with single brackets is one budget
-    return list(dict.fromkeys(map(_budget, entries)))
+    """Read the [[budgets]] tables. A budget that is given twice counts once."""
+    if not isinstance(value, list):  # [budgets] with single brackets is one budget
+        return [_read_budget(value)]
+    budgets = [_read_budget(entry) for entry in value]
+    return list(dict.fromkeys(budgets))
 
 
-def _budget(entry: object) -> BudgetRule:
+def _read_budget(entry: object) -> BudgetRule:
+    """Read one [[budgets]] table."""
     if not isinstance(entry, dict):
         raise ValueError("expected a table, [[budgets]], with max_cost_usd and period")
-    for name in entry.keys() - BudgetRule._fields:
-        raise ValueError(
-            f"{unknown('entry', name, BudgetRule._fields)} (a setting must stand above [[budgets]])"
-        )
+    for name in entry:
+        if name not in BudgetRule._fields:
+            problem = unknown("entry", name, BudgetRule._fields)
+            raise ValueError(f"{problem} (a setting must stand above [[budgets]])")
     if "max_cost_usd" not in entry or "period" not in entry:
         raise ValueError('each budget needs max_cost_usd, and a period of "day" or "month"')
     period: Any = read_text(entry["period"]).lower()
     if period not in PERIODS:
         raise ValueError(unknown("period", period, PERIODS))
-    per = _budget_group(entry["per"]) if "per" in entry else None
+    per = None
+    if "per" in entry:
+        per = _read_budget_group(entry["per"])
     return BudgetRule(limit("max_cost_usd", entry["max_cost_usd"]), period, per)
 
 
-def _budget_group(value: object) -> str:
+def _read_budget_group(value: object) -> str:
+    """Read a budget's `per`. Only the name of an attribute keeps its case."""
     per = read_text(value)
-    if per.lower().startswith(ATTRIBUTE) and (name := per[len(ATTRIBUTE) :].strip()):
-        return ATTRIBUTE + name
+    if per.lower().startswith(ATTRIBUTE):
+        attribute = per[len(ATTRIBUTE) :].strip()
+        if attribute:
+            return ATTRIBUTE + attribute
     if per.lower() not in GROUPS:
         raise ValueError(
             f'per is "user", "key", "agent" or an attribute such as "attr:customer", not "{per}"'
@@ -226,7 +307,8 @@ def _budget_group(value: object) -> str:
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    """Return the message for an unknown name. It suggests a close name, or else lists them all."""
     close = difflib.get_close_matches(name.lower(), list(known), n=1)
-    return f'unknown {kind} "{name}"; ' + (
-        f'did you mean "{close[0]}"?' if close else f"use {', '.join(known)}"
-    )
+    if close:
+        return f'unknown {kind} "{name}"; did you mean "{close[0]}"?'
+    return f'unknown {kind} "{name}"; use {", ".join(known)}'
