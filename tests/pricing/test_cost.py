@@ -43,7 +43,10 @@ def test_list_prices(provider, store, model, per_million):
         {"input": 0, "output": 1000},
     ):
         provider.reply(**counts)
-        ask_claude(provider) if "claude" in model else provider.ask(model=model)
+        if "claude" in model:
+            ask_claude(provider)
+        else:
+            provider.ask(model=model)
 
     assert [cost * 1000 for cost in costs(store)] == pytest.approx(per_million)
 
@@ -55,7 +58,9 @@ def test_cached_tokens_are_billed_once(provider, store):
 
     chat = store.only_chat()
     assert tokens(chat) == (86, 0, 17_817, 0, 0)
-    assert (chat.total_tokens, chat.cache_hit, chat.cache_savings_pct) == (17_903, 1, 100)
+    assert chat.total_tokens == 17_903
+    assert chat.cache_hit == 1
+    assert chat.cache_savings_pct == 100
     assert chat.estimated_cost_usd == pytest.approx(0.002334625)
 
 
@@ -155,7 +160,9 @@ def test_an_unknown_price_is_null_and_the_total_says_so(provider, store, caplog)
 
     chat = store.only_chat()
     assert costs(store) == [0.000325, None, None]
-    assert (chat.estimated_cost_usd, chat.unpriced_calls, chat.total_tokens) == (0.000325, 2, 360)
+    assert chat.estimated_cost_usd == 0.000325
+    assert chat.unpriced_calls == 2
+    assert chat.total_tokens == 360
     assert caplog.text.count("no price for 'mystery'") == 1
 
 
@@ -171,7 +178,8 @@ def test_an_open_model_at_an_unknown_host_is_not_billed_as_its_makers_api(provid
 def test_a_server_that_counts_nothing_is_not_free(provider, store):
     provider.reply("an answer", input=0, output=0)
     provider.ask()
-    assert (costs(store), store.only_chat().unpriced_calls) == ([None], 1)
+    assert costs(store) == [None]
+    assert store.only_chat().unpriced_calls == 1
 
 
 def test_more_cached_tokens_than_input_tokens(provider, store):
@@ -223,9 +231,8 @@ def test_our_multiplication_equals_genai_prices(seed):
         output, at = rng.randrange(5000), rng.randrange(1_740_000_000, 1_800_000_000)
         one_hour, reasoning = rng.randint(0, write), rng.randint(0, output)
         listed = get_snapshot().find_provider_model(model, None, seller, None)[1].prices
-        one_hour *= "1h" in str(
-            listed
-        )  # where the list lacks that rate, genai-prices bills the ordinary one
+        if "1h" not in str(listed):  # then genai-prices bills the ordinary rate
+            one_hour = 0
         usage = Usage(uncached + read + write, output, read, write, reasoning)
         theirs = genai_prices.Usage(
             input_tokens=usage.input,

@@ -33,16 +33,9 @@ def cost_of(provider, store, model, url=None, **reply):
     ],
 )
 def test_tokens_that_are_not_text(provider, store, model, side, kind, cost):
-    assert (
-        cost_of(
-            provider,
-            store,
-            model,
-            GATEWAY,
-            usage={f"{side}_tokens_details": {f"{kind}_tokens": 90}},
-        )
-        == cost
-    )
+    usage = {f"{side}_tokens_details": {f"{kind}_tokens": 90}}
+
+    assert cost_of(provider, store, model, GATEWAY, usage=usage) == cost
 
 
 def test_the_users_own_price_for_audio(provider, default_store):
@@ -113,7 +106,8 @@ def test_anthropics_refusals(provider, store, stream, category, output, cost):
         )
     )
 
-    assert (store.only_call().input_tokens, store.only_call().estimated_cost_usd) == (1000, cost)
+    assert store.only_call().input_tokens == 1000
+    assert store.only_call().estimated_cost_usd == cost
 
 
 @pytest.mark.parametrize(
@@ -150,10 +144,8 @@ def test_a_stream_that_a_fallback_model_takes_over(provider, store, category, fi
         )
     )
 
-    assert (store.only_call().response_model, store.only_call().estimated_cost_usd) == (
-        "claude-opus-5",
-        cost,
-    )
+    assert store.only_call().response_model == "claude-opus-5"
+    assert store.only_call().estimated_cost_usd == cost
 
 
 def test_cached_counts_of_ollama_and_perplexity(provider, store):

@@ -1,4 +1,8 @@
-"""What a call cost: the provider's own word, else the user's prices, else genai-prices at the call's date."""
+"""Finding what a call cost.
+
+A cost that the provider states comes first. Then come the user's own prices, and then the price
+table of genai-prices, at the date of the call.
+"""
 
 import fnmatch
 import functools
@@ -8,94 +12,128 @@ import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import genai_prices
 from genai_prices.data_snapshot import get_snapshot
 from genai_prices.types import ModelInfo, ModelPrice, Tier, TieredPrices
 
 from otel_agent.base import attributes as attr
 from otel_agent.pricing.providers import Providers, is_listed, price_id, seller, spellings
+from otel_agent.pricing.tariff import Tariff, rates_of
 from otel_agent.protocols.types import Charge, Response, Usage
 
+# The end of "gpt-5-2025-08-07" or of "claude-sonnet-4-5@20250929"
 _SNAPSHOT_DATE = re.compile(r"[-@](\d{4}-\d\d-\d\d|\d{8})$")
-# Prices change by date and by time of day, always on a quarter of an hour.
+# Prices change by date and by time of day, always on a quarter of an hour. So one tariff holds for
+# a whole slot of that length.
 _SLOT_SECONDS = 900
-_DEARER_LONG_WRITES = re.compile(
-    r"gpt-(5\.6|6|6\.1)-"
-)  # for Claude and later GPTs it is twice the input
-_CACHING = ("read", "write", "write_1h")
-# We take a gateway for one of these by its SDK or by the model that was asked for, and it may serve another.
-_OFTEN_GUESSED = ("openai", "anthropic", "gcp.gemini", "x_ai")
-# These cost several times what text does. An image in a prompt costs the same, unless it has a price of its own.
-_NOT_AS_TEXT = ("input_audio", "input_video", "output_audio", "output_image", "output_video")
-# The list gives one rate for all that goes into Gemini, and one for a model that makes only one kind of output.
-_ONE_RATE = {
-    "input": re.compile(r"gemini|gpt-6\.3|transcribe"),
-    "output": re.compile(r"-tts|-translate|gpt-image"),
-}
+_COST_DECIMALS = 12
+# A long-lived cache write costs 2.5 times the input for these models. For Claude and for later
+# GPTs it costs twice the input.
+_MODELS_WITH_COSTLIER_LONG_WRITES = re.compile(r"gpt-(5\.6|6|6\.1)-")
+# We take a gateway for one of these providers because of its SDK or of the requested model. The
+# gateway may then serve another provider's model.
+_OFTEN_GUESSED_PROVIDERS = ("openai", "anthropic", "gcp.gemini", "x_ai")
 
 
 class Quote(NamedTuple):
-    """In USD. None is unknown."""
+    """What a call cost, in USD. None means unknown."""
 
     cost: float | None = None
-    cache_saved: float | None = (
-        None  # against the same call with no cache; negative while the cache is being filled
-    )
+    # Compared with the same call without a cache. It is negative while the cache is being filled.
+    cache_saved: float | None = None
     input_price: float | None = None  # of a million tokens
-    cache_read_price: float | None = None
+    cache_read_price: float | None = None  # of a million tokens
 
     @property
     def attributes(self) -> dict[str, float]:
-        keys = (attr.COST, attr.CACHE_SAVED, attr.INPUT_PRICE, attr.CACHE_READ_PRICE)
-        return {key: value for key, value in zip(keys, self, strict=True) if value is not None}
+        """The known figures, as the attributes of a span."""
+        figures = {
+            attr.COST: self.cost,
+            attr.CACHE_SAVED: self.cache_saved,
+            attr.INPUT_PRICE: self.input_price,
+            attr.CACHE_READ_PRICE: self.cache_read_price,
+        }
+        return {key: value for key, value in figures.items() if value is not None}
 
 
 @functools.cache
 def prepare() -> None:
-    """Load the table and compile its patterns, which the first call would otherwise wait for."""
+    """Load the price table and compile its patterns, so that the first call need not wait."""
     Providers({}).identify("", None, "", "")
+    response = Response(charges=[Charge(Usage(input=1, output=1))])
     for provider, model in (("openai", "gpt-5"), ("anthropic", "claude-haiku-4-5")):
-        Prices({}).quote(provider, model, Response(charges=[Charge(Usage(1, 1))]), time.time_ns())
+        Prices({}).quote(provider, model, response, time.time_ns())
 
 
 class Prices:
+    """Prices calls, by the user's own prices and the price table."""
+
     def __init__(self, own: Mapping[str, Mapping[str, float]]) -> None:
-        self._own = {name.lower(): _own_price(rates) for name, rates in own.items()}
-        self._tariff = functools.lru_cache(maxsize=256)(self._find_tariff)
+        """`own` is the user's [prices] table, whose keys may hold wildcards."""
+        self._own_prices = {name.lower(): _as_model_price(rates) for name, rates in own.items()}
+        self._cached_tariff = functools.lru_cache(maxsize=256)(self._find_tariff)
 
     def quote(
         self, provider: str, request_model: str | None, response: Response, at_ns: int
     ) -> Quote:
-        """The cost is unknown if any part of the charge is."""
-        total, saved, prices = response.stated_fee, 0.0, None
+        """Return what a call cost at the time `at_ns`.
+
+        If any one of its charges cannot be priced, only a cost that the provider stated is known.
+        """
+        stated_only = Quote(cost=response.stated_cost)
         slot = at_ns // 1_000_000_000 // _SLOT_SECONDS
-        unlisted = Quote(response.stated_cost)
+        total = response.stated_fee
+        saved = 0.0
+        input_prices = None  # those of the first charge
         for charge in response.charges:
-            models = (charge.model, None) if charge.model else (response.model, request_model)
-            tariff = self._tariff(provider, *models, response.price_context, slot)
-            if (
-                tariff is None
-                or charge.usage.output is None
-                or (charge.units and not tariff.covers(charge))
-            ):
-                return unlisted
+            tariff = self._tariff_for(charge, provider, request_model, response, slot)
+            if tariff is None:
+                return stated_only
             try:
-                total += (cost := tariff.cost(charge))
+                cost = tariff.cost(charge)
+                total += cost
                 if charge.usage.cache_read or charge.usage.cache_write:
                     saved += tariff.cost(_without_cache(charge)) - cost
-                prices = prices or tariff.input_prices(charge.usage.input)
+                if input_prices is None:
+                    input_prices = tariff.input_prices(charge.usage.input)
             except ValueError:  # the counts contradict each other
-                return unlisted
-        if prices is None:
-            return unlisted
+                return stated_only
+        if input_prices is None:  # there are no charges
+            return stated_only
+        call_cost = response.stated_cost
+        if call_cost is None:
+            call_cost = round(total, _COST_DECIMALS)
         return Quote(
-            round(total, 12) if unlisted.cost is None else unlisted.cost, round(saved, 12), *prices
+            cost=call_cost,
+            cache_saved=round(saved, _COST_DECIMALS),
+            input_price=input_prices.uncached,
+            cache_read_price=input_prices.cache_read,
         )
 
     def has_own(self, provider: str, models: list[str]) -> bool:
-        return self._own_match(provider, models) is not None
+        """Return whether the user has set a price for any of these models."""
+        return self._own_price(provider, models) is not None
+
+    def _tariff_for(
+        self,
+        charge: Charge,
+        provider: str,
+        request_model: str | None,
+        response: Response,
+        slot: int,
+    ) -> Tariff | None:
+        """Return the tariff for one charge of a response, or None if it cannot be priced."""
+        context = response.price_context
+        if charge.model:
+            tariff = self._cached_tariff(provider, charge.model, None, context, slot)
+        else:
+            tariff = self._cached_tariff(provider, response.model, request_model, context, slot)
+        if tariff is None or charge.usage.output is None:
+            return None
+        if not tariff.covers(charge):
+            return None
+        return tariff
 
     def _find_tariff(
         self,
@@ -104,180 +142,145 @@ class Prices:
         requested: str | None,
         context: tuple[tuple[str, str], ...],
         slot: int,
-    ) -> "_Tariff | None":
-        # The requested model stands in only when nothing else was named: a router may have served another.
-        given = (
-            [served, _SNAPSHOT_DATE.sub("", served)] if served else [requested] if requested else []
-        )
-        if (
-            provider == "aws.bedrock" and requested
-        ):  # only its own id tells a regional price from a global one
-            given.insert(0, requested)
-        # The user's price for a deployment name or an alias also overrides the table.
-        if price := self._own_match(provider, given) or self._own_match(
-            provider, [requested] if requested else []
-        ):
-            return _Tariff(price, served or requested or "")
-        is_a_guess = provider != "ollama" and (
-            provider in _OFTEN_GUESSED or not is_listed(provider)
-        )
-        sellers = dict.fromkeys(
-            filter(None, [provider, *(map(seller, given) if is_a_guess else ())])
-        )
-        for one, name in itertools.product(
-            sellers, [name for model in given for name in spellings(model)]
-        ):
-            try:
-                listing, model = get_snapshot().find_provider_model(name, None, price_id(one), None)
-            except LookupError:
-                continue
-            # Service tiers are the maker's, and do not carry over to a reseller.
-            variant = dict(context) if any(model is listed for listed in listing.models) else None
-            price = _in_tier(model, datetime.fromtimestamp(slot * _SLOT_SECONDS, UTC), variant)
-            return _Tariff(_with_long_writes(price, model.id), model.id)
+    ) -> Tariff | None:
+        """Look a model up in the user's prices, and then in the price table."""
+        models = _models_to_look_up(provider, served=served, requested=requested)
+        own_price = self._own_price(provider, models)
+        if own_price is None and requested:
+            # The user's price for a deployment name or an alias also overrides the table.
+            own_price = self._own_price(provider, [requested])
+        if own_price is not None:
+            return Tariff(own_price, served or requested or "")
+        return _listed_tariff(provider, models, context, slot)
+
+    def _own_price(self, provider: str, models: list[str]) -> ModelPrice | None:
+        """Return the user's price for one of these models. An exact name wins over a wildcard."""
+        names = []
+        for spelling in _all_spellings(models):
+            names.append(f"{provider}/{spelling}".lower())
+            names.append(spelling.lower())
+        for name in names:
+            if name in self._own_prices:
+                return self._own_prices[name]
+        for pattern, price in self._own_prices.items():
+            if fnmatch.filter(names, pattern):
+                return price
         return None
 
-    def _own_match(self, provider: str, models: list[str]) -> ModelPrice | None:
-        names = [
-            name.lower()
-            for model in models
-            for one in spellings(model)
-            for name in (f"{provider}/{one}", one)
-        ]
-        exact = (self._own[name] for name in names if name in self._own)
-        globbed = (price for glob, price in self._own.items() if fnmatch.filter(names, glob))
-        return next(exact, None) or next(globbed, None)
+
+def _models_to_look_up(provider: str, *, served: str | None, requested: str | None) -> list[str]:
+    """Return the names under which to look for a call's price, the best first."""
+    models = []
+    if provider == "aws.bedrock" and requested:
+        # Only Bedrock's own id tells a regional price from a global one.
+        models.append(requested)
+    if served:
+        models += [served, _SNAPSHOT_DATE.sub("", served)]
+    elif requested:
+        # This stands in only if the response names no model: a router may have served another.
+        models.append(requested)
+    return models
+
+
+def _all_spellings(models: list[str]) -> list[str]:
+    names = []
+    for model in models:
+        names += spellings(model)
+    return names
+
+
+def _providers_to_look_up(provider: str, models: list[str]) -> list[str]:
+    """Return the provider and, if it may be a wrong guess, those that the models' names show."""
+    candidates: list[str | None] = [provider]
+    if _may_be_a_guess(provider):
+        candidates += [seller(model) for model in models]
+    return [name for name in dict.fromkeys(candidates) if name]
+
+
+def _may_be_a_guess(provider: str) -> bool:
+    if provider == "ollama":
+        return False
+    return provider in _OFTEN_GUESSED_PROVIDERS or not is_listed(provider)
+
+
+def _listed_tariff(
+    provider: str, models: list[str], context: tuple[tuple[str, str], ...], slot: int
+) -> Tariff | None:
+    """Return the tariff of the first of these models that the price table has."""
+    providers = _providers_to_look_up(provider, models)
+    for provider_name, model_name in itertools.product(providers, _all_spellings(models)):
+        try:
+            listing, model = get_snapshot().find_provider_model(
+                model_name, None, price_id(provider_name), None
+            )
+        except LookupError:
+            continue
+        # Service tiers are the maker's, and do not carry over to a reseller.
+        service_tier = None
+        if any(model is listed for listed in listing.models):
+            service_tier = dict(context)
+        at = datetime.fromtimestamp(slot * _SLOT_SECONDS, UTC)
+        price = _price_at(model, at, service_tier)
+        return Tariff(_with_long_write_rate(price, model.id), model.id)
+    return None
+
+
+def _price_at(model: ModelInfo, at: datetime, service_tier: dict[str, str] | None) -> ModelPrice:
+    """Return a model's price at a time, in a service tier.
+
+    The table has a service tier's price only from the day on which its authors looked it up. If
+    the standard price has not changed since the call, today's price for the tier held then too.
+    """
+    price = model.get_prices(at, service_tier)
+    now = datetime.now(UTC)
+    if not service_tier or at >= now:
+        return price
+    standard_then = rates_of(model.get_prices(at))
+    tier_was_not_listed = rates_of(price) == standard_then
+    standard_is_unchanged = standard_then == rates_of(model.get_prices(now))
+    if tier_was_not_listed and standard_is_unchanged:
+        return model.get_prices(now, service_tier)
+    return price
+
+
+def _with_long_write_rate(price: ModelPrice, model: str) -> ModelPrice:
+    """Add the rate for a long-lived cache write, which the table often leaves out.
+
+    That rate is a multiple of the rate for input.
+    """
+    rates = rates_of(price)
+    if "cache_write_1h_mtok" in rates:
+        return price
+    if "cache_write_mtok" not in rates or "input_mtok" not in rates:
+        return price
+    factor = Decimal(2)
+    if _MODELS_WITH_COSTLIER_LONG_WRITES.search(model):
+        factor = Decimal("2.5")
+    input_rate = rates["input_mtok"]
+    if isinstance(input_rate, TieredPrices):
+        tiers = [Tier(tier.start, factor * tier.price) for tier in input_rate.tiers]
+        long_write_rate = TieredPrices(factor * input_rate.base, tiers)
+    else:
+        long_write_rate = factor * input_rate
+    return ModelPrice(**rates, cache_write_1h_mtok=long_write_rate)
 
 
 def _without_cache(charge: Charge) -> Charge:
-    usage, units = (
-        charge.usage,
-        {name: n for name, n in charge.units.items() if not name.startswith("cache_")},
-    )
+    """Return the charge that the same call would have had without a prompt cache."""
+    usage = charge.usage
     all_input = usage.uncached_input + usage.cache_read + usage.cache_write
-    return Charge(Usage(all_input, usage.output, reasoning=usage.reasoning), units=units)
+    units = {name: count for name, count in charge.units.items() if not name.startswith("cache_")}
+    uncached = Usage(input=all_input, output=usage.output, reasoning=usage.reasoning)
+    return Charge(uncached, units=units)
 
 
-def _in_tier(model: ModelInfo, at: datetime, variant: dict[str, str] | None) -> ModelPrice:
-    """The list has a tier only from the day on which it was looked up. It held before, if the standard price did."""
-    price, now = model.get_prices(at, variant), datetime.now(UTC)
-    is_standard = variant and _rates(price) == _rates(model.get_prices(at)) == _rates(
-        model.get_prices(now)
-    )
-    return model.get_prices(now, variant) if is_standard and at < now else price
-
-
-def _with_long_writes(price: ModelPrice, model: str) -> ModelPrice:
-    """The list often leaves out the price of a long-lived cache write, which is a multiple of the input's."""
-    rates = _rates(price)
-    if "cache_write_1h_mtok" in rates or not rates.keys() >= {"cache_write_mtok", "input_mtok"}:
-        return price
-    factor = Decimal("2.5") if _DEARER_LONG_WRITES.search(model) else 2
-    if isinstance(rate := rates["input_mtok"], TieredPrices):
-        tiers = [Tier(tier.start, factor * tier.price) for tier in rate.tiers]
-        return ModelPrice(**rates, cache_write_1h_mtok=TieredPrices(factor * rate.base, tiers))
-    return ModelPrice(**rates, cache_write_1h_mtok=factor * rate)
-
-
-def _rates(price: ModelPrice) -> dict[str, Any]:
-    return {
-        name: rate
-        for name, rate in vars(price).items()
-        if rate is not None and not name.startswith("_")
-    }
-
-
-def _own_price(rates: Mapping[str, float]) -> ModelPrice:
-    if "cache_write_1h" in rates:  # genai-prices wants the general rate beside the special one
-        rates = {"cache_write": rates["input"], **rates}
-    if "input_audio" in rates:  # and one for what is both audio and cached
-        rates = {
-            **rates,
-            **{
-                f"cache_audio_{way}": rates["input_audio"]
-                for way in _CACHING
-                if f"cache_{way}" in rates
-            },
-        }
+def _as_model_price(own_rates: Mapping[str, float]) -> ModelPrice:
+    """Convert an entry of the user's [prices], and add the rates that genai-prices requires."""
+    rates = dict(own_rates)
+    if "cache_write_1h" in rates:  # it requires the general rate beside the special one
+        rates.setdefault("cache_write", rates["input"])
+    if "input_audio" in rates:  # it requires a rate for tokens that are both audio and cached
+        for use in ("read", "write", "write_1h"):
+            if f"cache_{use}" in rates:
+                rates[f"cache_audio_{use}"] = rates["input_audio"]
     return ModelPrice(**{f"{name}_mtok": Decimal(str(rate)) for name, rate in rates.items()})
-
-
-class _Tariff:
-    """One model's prices at one time.
-
-    genai-prices takes 100 us for a sum. Within a long-context tier the sum is linear in the token
-    counts, so we ask it once for what one more token of each kind costs, and multiply.
-    """
-
-    def __init__(self, price: ModelPrice, model: str) -> None:
-        self._price, rates = price, _rates(price)
-        unlisted = [
-            kind for kind in _NOT_AS_TEXT if f"{kind}_mtok" not in rates and any(rates.values())
-        ]
-        self._unpriced = [
-            f"{kind}_tokens"
-            for kind in unlisted
-            if not _ONE_RATE[kind.partition("_")[0]].search(model)
-        ]
-        tiered = [value for value in vars(price).values() if isinstance(value, TieredPrices)]
-        self._thresholds = sorted(
-            {tier.start for value in tiered for tier in value.tiers}, reverse=True
-        )
-        self._rates: dict[int, list[float]] = {}
-
-    def covers(self, charge: Charge) -> bool:
-        return not any(map(charge.units.get, self._unpriced))
-
-    def cost(self, charge: Charge) -> float:
-        usage = charge.usage
-        output = usage.output or 0
-        write_1h, reasoning = (
-            min(charge.long_cache_write, usage.cache_write),
-            min(usage.reasoning, output),
-        )
-        counts = (
-            usage.uncached_input,
-            usage.cache_read,
-            usage.cache_write,
-            write_1h,
-            output,
-            reasoning,
-        )
-        if charge.units:
-            return float(self._ask(*counts, **charge.units))
-        fee, *rates = self._tier(sum(counts[:3]))
-        return fee + sum(map(float.__mul__, rates, counts))
-
-    def input_prices(self, all_input: int) -> tuple[float, float]:
-        """Of a million tokens: uncached, and read from the cache."""
-        rates = self._tier(all_input)
-        return round(rates[1] * 1e6, 9), round(rates[2] * 1e6, 9)
-
-    def _tier(self, all_input: int) -> list[float]:
-        threshold = next((start for start in self._thresholds if all_input > start), 0)
-        return self._rates.get(threshold) or self._measure(threshold)
-
-    def _measure(self, threshold: int) -> list[float]:
-        base = (threshold + 1, 0, 1, 0, 1, 0)
-        cost = self._ask(*base)
-        rates = [
-            self._ask(*(n + (i == kind) for i, n in enumerate(base))) - cost
-            for kind in range(len(base))
-        ]
-        fee = cost - sum(rate * n for rate, n in zip(rates, base, strict=True))
-        self._rates[threshold] = [float(value) for value in (fee, *rates)]
-        return self._rates[threshold]
-
-    def _ask(self, *counts: int, **units: int) -> Decimal:
-        uncached, read, write, write_1h, output, reasoning = counts
-        usage = genai_prices.Usage(
-            input_tokens=uncached + read + write,
-            cache_read_tokens=read,
-            cache_write_tokens=write,
-            cache_write_5m_tokens=write - write_1h,
-            cache_write_1h_tokens=write_1h,
-            output_tokens=output,
-            output_reasoning_tokens=reasoning,
-            **units,
-        )
-        return self._price.calc_price(usage)["total_price"]
