@@ -301,7 +301,5 @@ def test_an_attribute_with_a_secrets_name_is_not_exported(application, default_s
         otel_agent.annotate(db_password="Zq8vN2xLk4Tr", customer="acme")
 
     attributes = application.spans()[0].attributes
-    assert (attributes["db_password"], attributes["customer"]) == (
-        "[REDACTED:named-secret]",
-        "acme",
-    )
+    assert attributes["db_password"] == "[REDACTED:named-secret]"
+    assert attributes["customer"] == "acme"

@@ -227,10 +227,8 @@ def test_credential_headers_in_a_tools_arguments(provider, everywhere, default_s
 
     assert re.findall(r"Y2FuYXJ5|can\W*ary", everywhere()) == []
     stored = json.loads(default_store.only_tool().args_json)
-    assert (stored["headers"]["x-api-key"], stored["auth_types"]) == (
-        "[REDACTED:credential-header]",
-        ["BASIC"],
-    )
+    assert stored["headers"]["x-api-key"] == "[REDACTED:credential-header]"
+    assert stored["auth_types"] == ["BASIC"]
     answer = read_response(for_path(path), default_store.bodies(default_store.only_call())[1])
     assert json.loads(answer.tool_requests[0].arguments)["more"] == stored["more"]
 
@@ -329,9 +327,9 @@ def test_with_content_off_no_text_is_stored(provider, default_store, monkeypatch
 
     assert b"PRIVATE" not in default_store.every_byte()
     chat, tool = default_store.only_chat(), default_store.only_tool()
-    assert (chat.total_tokens, chat.estimated_cost_usd, chat.error) == (
-        120,
-        0.000325,
-        "BadRequestError",
-    )
-    assert (tool.tool_name, tool.success, chat.attributes_json) == ("echo", 0, '{"size":3}')
+    assert chat.total_tokens == 120
+    assert chat.estimated_cost_usd == 0.000325
+    assert chat.error == "BadRequestError"
+    assert tool.tool_name == "echo"
+    assert tool.success == 0
+    assert chat.attributes_json == '{"size":3}'

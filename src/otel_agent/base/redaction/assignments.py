@@ -1,4 +1,4 @@
-"""The syntaxes in which a value follows its name: assignments, YAML, XML, flags and directives."""
+"""Finding the value that follows a name: in assignments, YAML, XML, flags and directives."""
 
 import re
 
@@ -6,6 +6,7 @@ from otel_agent.base.redaction import fields, names, quoted, unquoted, values
 from otel_agent.base.redaction.matches import Span
 from otel_agent.base.redaction.names import Kind, Name
 
+# What stands between a name and its value: ` = `, `: `, `"] = `, `: str = ` or ` := `
 _ASSIGNMENT = re.compile(
     r"""
     (?P<closing> ["']\]? | \*\* | \[[0-9]*\] )?
@@ -14,37 +15,57 @@ _ASSIGNMENT = re.compile(
     """,
     re.VERBOSE,
 )
-_LOGIN_PAIR = re.compile(r"""(?:\w{0,20}Auth)?\(["'][^"'\n]{1,80}["'], ?""")  # auth=("ann", "...")
+# The `("ann", ` of `auth=("ann", "...")`
+_LOGIN_PAIR = re.compile(r"""(?:\w{0,20}Auth)?\(["'][^"'\n]{1,80}["'], ?""")
+
 _NEXT_LINE = rf"[ \t]*+ \r?\n {unquoted.LINE_PREFIX} [ \t]*+"
+# The `value: ` on the line after `- name: DB_PASSWORD`
 _YAML_VALUE = re.compile(rf"""["']? {_NEXT_LINE} value: [ \t]++""", re.VERBOSE)
+# The `, value: ` of `{name: DB_PASSWORD, value: ...}`
 _YAML_FLOW_VALUE = re.compile(r"""["']?,[ ]*value[ ]?[:=][ ]*""")
+# An anchor or a tag before a value: `&db ` or `!!str `
 _YAML_ANCHOR = re.compile(r"(?:&[\w-]+|!!\w+) +")
+# The `|` or `>-` that opens a block
 _YAML_BLOCK = re.compile(rf"[|>][+-]? (?={_NEXT_LINE})", re.VERBOSE)
+# A line of a block that is a single word, and not the next key
 _YAML_BLOCK_LINE = re.compile(
     rf"{_NEXT_LINE} (?P<line>[^\s\"'\\]++) (?<!:) (?=\r?\n|\Z)", re.VERBOSE
 )
 
+# The `" value=` of `<add key="Password" value="..."/>`
 _XML_VALUE_ATTRIBUTE = re.compile(r"""["']\s++(?i:value)=""")
+# The text after a name, in `<password>...</`, `<entry key="password">...</` or
+# `<key>password</key><string>...</`
 _XML_TEXT = re.compile(
     r"""
-    (?: (?P<entry>["']) | (?P<pair> </(?:name|key)> \s*+ <(?:value|string) ) | [ ][^<>\n]{1,200}+ )? > \s*+
-    (?: <!\[CDATA\[ (?P<cdata>[^\n]{1,256}?) \]\]> | (?P<text> [^<\s]++ (?:[ ][^<\s]++){0,9}+ ) ) \s*+ </
+    (?: (?P<entry>["']) | (?P<pair> </(?:name|key)> \s*+ <(?:value|string) ) | [ ][^<>\n]{1,200}+ )?
+    > \s*+
+    (?: <!\[CDATA\[ (?P<cdata>[^\n]{1,256}?) \]\]> | (?P<text> [^<\s]++ (?:[ ][^<\s]++){0,9}+ ) )
+    \s*+ </
     """,
     re.VERBOSE,
 )
 _XML_TAG_OPENING = re.compile(r"<(?:\w+:)?\Z")
 _XML_NAME_ATTRIBUTE = re.compile(r"""\b(?:name|key)=["']\Z""")
+_XML_LOOK_BACK = 20
 
 _SPACES = re.compile(r"[ \t]++")
+# A command that takes a name and then a value, such as `ENV ` or `aws configure set `
 _DIRECTIVE = re.compile(r"(?:\b(?:ENV|setenv|setx|config(?:ure)? set)|\bset -[gx]+) +\Z")
+_DIRECTIVE_LOOK_BACK = 20
+# What comes before `password` in a .netrc file: `machine HOST `, and perhaps `login USER `
 _NETRC_ENTRY = re.compile(
     rf"""(?: \bmachine [ ]+ \S+ | (?<![a-z][ ]) \bdefault ) (?: [ \t]+ | {_NEXT_LINE} )
     (?: (?P<login>login) [ \t]+ \S+ (?: [ \t]+ | {_NEXT_LINE} ) )? \Z
     """,
     re.VERBOSE,
 )
-_NETRC_LOGIN = re.compile(rf"(?: [ \t]+ | {_NEXT_LINE} ) (?:login|machine|account) [ ]", re.VERBOSE)
-_SERVER_DIRECTIVES = ("requirepass", "masterauth")
+# The keyword that follows a password in a .netrc file
+_NETRC_KEYWORD = re.compile(
+    rf"(?: [ \t]+ | {_NEXT_LINE} ) (?:login|machine|account) [ ]", re.VERBOSE
+)
+_REDIS_DIRECTIVES = ("requirepass", "masterauth")
+# What follows a flag in a manual: `--password PASSWORD`, or "the --password flag"
 _USAGE_WORD = re.compile(
     r"[A-Z_]+|flags?|options?|arguments?|parameters?|switch|instead|when|which|as|via|from"
 )
@@ -59,36 +80,44 @@ def secret_after(text: str, name: Name) -> Span | None:
     assignment = _ASSIGNMENT.match(text, name.end)
     if assignment:
         return _assigned(text, name, assignment)
-    return _paired(text, name) or _in_xml(text, name) or _after_a_space(text, name)
+    return _in_name_value_entry(text, name) or _in_xml(text, name) or _after_a_space(text, name)
 
 
 def _assigned(text: str, name: Name, assignment: re.Match[str]) -> Span | None:
+    """Read the value after an operator such as `=` or `:`."""
     position = assignment.end()
-    separator = assignment["separator"].replace("*", "")
-    is_field = assignment["closing"] in ('"', "'") and separator.strip() in (":", "=>")
+    separator = assignment["separator"].replace("*", "")  # without Markdown's bold
+    operator = separator.strip()
     if quoted.opens_at(text, position):
-        if is_field:  # it has been judged as one
+        is_field = assignment["closing"] in ('"', "'") and operator in (":", "=>")
+        if is_field:  # `fields` has judged it already
             return None
-        opens_line = not names.line_before(text, name.start).strip()
-        return quoted.secret_at(text, position, name, surely_opens=opens_line)
+        starts_line = not names.line_before(text, name.start).strip()
+        return quoted.secret_at(text, position, name, surely_opens=starts_line)
     login = _LOGIN_PAIR.match(text, position)
     if login and name.text == "auth":
-        return quoted.secret_at(text, login.end(), name._replace(kind=Kind.PASSWORD))
-    if separator.strip() not in ("=", ":", ":=", "?="):
+        return quoted.secret_at(text, login.end(), name.with_kind(Kind.PASSWORD))
+    if operator not in ("=", ":", ":=", "?="):
         return None
-    if (
-        text.endswith("/", 0, name.start) and separator.strip() == ":"
-    ):  # a file, as in "/etc/passwd: ..."
+    is_source_code = assignment["closing"] in ('"', "'", '"]', "']") or assignment["type"]
+    if is_source_code:  # where a value without quotes is usually an expression
+        name = name.with_kind(Kind.AMBIGUOUS)
+    if operator == ":":
+        return _after_a_colon(text, position, name, separator)
+    return unquoted.secret_at(text, position, name, separator)
+
+
+def _after_a_colon(text: str, position: int, name: Name, separator: str) -> Span | None:
+    """Read a value without quotes after a colon. It may use YAML's anchors and blocks."""
+    is_file_name = text.endswith("/", 0, name.start)  # as in "/etc/passwd: ..."
+    if is_file_name:
         return None
-    if assignment["closing"] in ('"', "'", '"]', "']") or assignment["type"]:
-        name = name._replace(kind=Kind.AMBIGUOUS)
-    if separator.strip() == ":":
-        anchor = _YAML_ANCHOR.match(text, position)
-        if anchor:
-            return _literal(text, anchor.end(), name)
-        block = _YAML_BLOCK.match(text, position)
-        if block:
-            return _yaml_block(text, block.end(), name)
+    anchor = _YAML_ANCHOR.match(text, position)
+    if anchor:
+        return _literal(text, anchor.end(), name)
+    block = _YAML_BLOCK.match(text, position)
+    if block:
+        return _yaml_block(text, block.end(), name)
     return unquoted.secret_at(text, position, name, separator)
 
 
@@ -103,11 +132,11 @@ def _yaml_block(text: str, position: int, name: Name) -> Span | None:
         line = _YAML_BLOCK_LINE.match(text, end)
         if line and line["line"].startswith("---"):
             break
-    return start, end
+    return Span(start, end)
 
 
-def _paired(text: str, name: Name) -> Span | None:
-    """Read the value of an entry that has a `name` and a `value`, as a container's environment does."""
+def _in_name_value_entry(text: str, name: Name) -> Span | None:
+    """Read the value of an entry with a `name` and a `value`, as in a container's environment."""
     pair = _YAML_VALUE.match(text, name.end) or _XML_VALUE_ATTRIBUTE.match(text, name.end)
     if pair:
         return _literal(text, pair.end(), name)
@@ -120,7 +149,8 @@ def _paired(text: str, name: Name) -> Span | None:
 
 
 def _in_xml(text: str, name: Name) -> Span | None:
-    before = text[max(name.start - 20, 0) : name.start]
+    """Read the text of an XML element that has the name as its tag or its key."""
+    before = text[max(name.start - _XML_LOOK_BACK, 0) : name.start]
     is_tag = _XML_TAG_OPENING.search(before) is not None
     is_attribute = _XML_NAME_ATTRIBUTE.search(before) is not None
     if not (is_tag or is_attribute or before.endswith(">")):
@@ -133,11 +163,11 @@ def _in_xml(text: str, name: Name) -> Span | None:
     part = "cdata" if element["cdata"] else "text"
     if not values.is_secret(name, element[part]):
         return None
-    return element.span(part)
+    return Span.of_group(element, part)
 
 
 def _after_a_space(text: str, name: Name) -> Span | None:
-    """Read the value of a flag, of a directive such as `ENV`, of a `.netrc` entry or of SQL's `PASSWORD`."""
+    """Read a value after a space: of a flag, a directive, a .netrc entry or SQL's `PASSWORD`."""
     spaces = _SPACES.match(text, name.end)
     if spaces is None:
         return None
@@ -145,7 +175,7 @@ def _after_a_space(text: str, name: Name) -> Span | None:
     if name.text.startswith("-"):
         return _flag_value(text, position, name)
     before = text[max(name.start - names.MAX_LOOK_BACK, 0) : name.start]
-    if name.text in _SERVER_DIRECTIVES or _DIRECTIVE.search(before[-20:]):
+    if name.text in _REDIS_DIRECTIVES or _DIRECTIVE.search(before[-_DIRECTIVE_LOOK_BACK:]):
         return _literal(text, position, name)
     if name.text.upper() == "PASSWORD" and _is_sql(text, position, name, before):
         return quoted.secret_at(text, position, name, surely_opens=False)
@@ -157,14 +187,15 @@ def _after_a_space(text: str, name: Name) -> Span | None:
 
 
 def _flag_value(text: str, position: int, name: Name) -> Span | None:
+    """Read the value of a flag such as `--password`, unless the text only describes the flag."""
     if quoted.opens_at(text, position):
         return quoted.secret_at(text, position, name, surely_opens=False)
-    found = unquoted.word_at(text, position, name)
-    if (
-        found is None or position > name.end + 1
-    ):  # a wide gap comes before the description in a help text
+    if position > name.end + 1:  # in a help text, a wide gap comes before the description
         return None
-    value = text[found[0] : found[1]].rstrip(".,")
+    found = unquoted.word_at(text, position, name)
+    if found is None:
+        return None
+    value = found.of(text).rstrip(".,")
     if value.startswith(("-", "[", "|")) or _USAGE_WORD.fullmatch(value):
         return None
     if values.has_prose_words(value):
@@ -173,12 +204,14 @@ def _flag_value(text: str, position: int, name: Name) -> Span | None:
 
 
 def _is_sql(text: str, position: int, name: Name, before: str) -> bool:
+    """Return whether the word `password` is SQL's keyword, as in `WITH PASSWORD '...'`."""
     if not text.startswith("'", position):
         return False
     return name.text.isupper() or before.lower().endswith(("with ", "login ", "encrypted "))
 
 
 def _netrc_password(text: str, position: int, name: Name, before: str) -> Span | None:
+    """Read the value after the word `password`, if it stands in an entry of a .netrc file."""
     if "machine" not in before and "login" not in before:
         return None
     entry = _NETRC_ENTRY.search(before)
@@ -187,14 +220,15 @@ def _netrc_password(text: str, position: int, name: Name, before: str) -> Span |
     found = _literal(text, position, name)
     if found is None:
         return None
-    is_followed_by_more = _NETRC_LOGIN.match(text, found[1]) is not None
-    is_complete = entry["login"] is not None and unquoted.ends_line(text, found[1])
+    is_followed_by_more = _NETRC_KEYWORD.match(text, found.end) is not None
+    is_complete = entry["login"] is not None and unquoted.ends_line(text, found.end)
     if is_followed_by_more or is_complete:
         return found
     return None
 
 
 def _literal(text: str, position: int, name: Name) -> Span | None:
+    """Read a string in quotes or a single word, in a place where no source code can stand."""
     if quoted.opens_at(text, position):
         return quoted.secret_at(text, position, name)
     return unquoted.word_at(text, position, name)

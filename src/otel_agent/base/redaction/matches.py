@@ -8,16 +8,33 @@ from typing import NamedTuple
 MARKER_OPENING = "[REDACTED:"
 MARKER = re.compile(r"\[REDACTED:[\w.-]{1,64}\]")
 
-Span = tuple[int, int]
+
+class Span(NamedTuple):
+    """A range of positions in a text. It has nothing to do with the spans of a trace."""
+
+    start: int
+    end: int
+
+    @classmethod
+    def of_group(cls, match: re.Match[str], group: int | str = 0) -> "Span":
+        """Return the range that a group of a regular expression matched."""
+        return cls(match.start(group), match.end(group))
+
+    def of(self, text: str) -> str:
+        """Return this range of the text."""
+        return text[self.start : self.end]
 
 
 class Match(NamedTuple):
+    """A secret's range in a text, and the marker that replaces it."""
+
     start: int
     end: int
     marker: str
 
 
 def marker_for(rule: str) -> str:
+    """Return the marker for the secrets that a rule finds."""
     return f"{MARKER_OPENING}{rule}]"
 
 
@@ -29,11 +46,15 @@ def replace(text: str, matches: Iterable[Match]) -> str:
         if match.start >= position:
             pieces += [text[position : match.start], match.marker]
         position = max(position, match.end)
-    return "".join([*pieces, text[position:]])
+    pieces.append(text[position:])
+    return "".join(pieces)
 
 
 def outside_markers(text: str, matches: list[Match]) -> list[Match]:
-    """Cut the markers that the text already holds out of the matches, so that none is redacted again."""
+    """Return the parts of the matches that lie outside the markers already in the text.
+
+    This keeps a marker from being redacted again.
+    """
     if not matches or MARKER_OPENING not in text:
         return matches
     markers = list(MARKER.finditer(text))

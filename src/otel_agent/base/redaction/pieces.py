@@ -1,4 +1,7 @@
-"""Redacting a large body a piece at a time, since redaction takes tens of times the memory of what it reads."""
+"""Redacting a large body a piece at a time.
+
+Redaction takes tens of times the memory of what it reads.
+"""
 
 import io
 from collections.abc import Callable
@@ -11,8 +14,15 @@ _MARGIN_BYTES = 32 << 10  # on each side of a cut; ten times the length of a pri
 
 
 class _Cut(NamedTuple):
+    """A position at which the body is split, and whether it lies inside a JSON string."""
+
     position: int
     is_in_string: bool
+
+    @property
+    def quote(self) -> bytes:
+        """The quote that a piece lacks at this cut, if any."""
+        return b'"' if self.is_in_string else b""
 
 
 def redact_in_pieces(data: bytes, redact: Callable[[bytes], bytes]) -> bytes:
@@ -21,11 +31,14 @@ def redact_in_pieces(data: bytes, redact: Callable[[bytes], bytes]) -> bytes:
 
 
 class _Body:
+    """A large body, and the function that redacts each of its pieces."""
+
     def __init__(self, data: bytes, redact: Callable[[bytes], bytes]) -> None:
         self._data = data
         self._redact = redact
 
     def redacted(self) -> bytes:
+        """Return the whole body, redacted."""
         result = io.BytesIO()
         start = _Cut(0, is_in_string=False)
         while start.position < len(self._data):
@@ -35,7 +48,7 @@ class _Body:
         return result.getvalue()
 
     def _safe_cut_after(self, start: _Cut) -> _Cut:
-        """Find a cut whose two sides are redacted alike, whether they are read apart or together."""
+        """Find the next cut whose two sides are redacted alike, whether read apart or together."""
         before = self._advance(start, PIECE_BYTES)
         while True:
             cut = self._advance(before, _MARGIN_BYTES)
@@ -48,14 +61,21 @@ class _Body:
             before = cut
 
     def _advance(self, start: _Cut, size: int) -> _Cut:
+        """Return the cut that lies at most `size` bytes after `start`."""
         end = piece_end(self._data, start.position, size)
         passed = self._data[start.position : end]
-        quotes = passed.replace(b"\\\\", b"").replace(b'\\"', b"").count(b'"')
-        return _Cut(end, is_in_string=start.is_in_string != bool(quotes % 2))
+        without_escapes = passed.replace(b"\\\\", b"").replace(b'\\"', b"")
+        quotes = without_escapes.count(b'"')
+        if quotes % 2 == 0:
+            return _Cut(end, is_in_string=start.is_in_string)
+        return _Cut(end, is_in_string=not start.is_in_string)
 
     def _redact_between(self, start: _Cut, end: _Cut) -> bytes:
-        """Redact a part of the body, with quotes around it where it starts or ends inside a string."""
+        """Redact a part of the body.
+
+        Where a cut splits a string, the part gets a quote while it is redacted.
+        """
         piece = self._data[start.position : end.position]
-        opening = b'"' if start.is_in_string else b""
-        closing = b'"' if end.is_in_string else b""
+        opening = start.quote
+        closing = end.quote
         return self._redact(opening + piece + closing).removeprefix(opening).removesuffix(closing)

@@ -1,4 +1,4 @@
-"""Removing secrets from a stream, which spells out its texts in pieces over many events."""
+"""Removing secrets from a stream, which sends each text in pieces over many events."""
 
 import bisect
 import itertools
@@ -10,19 +10,24 @@ from typing import NamedTuple
 from otel_agent.base.redaction import json_strings
 from otel_agent.base.redaction.matches import MARKER, Match, replace
 
-MAX_SEARCHES = 500  # of a whole stream, which keeps the time linear
+MAX_SEARCHES = 500  # how often a whole stream may be searched, which keeps the time linear
 _MIN_SEARCHED_LENGTH = 16
 
 # The fields in which streams of every protocol carry their pieces of text.
 _PIECE_FIELD = (
     rb'"(?:content|text|delta|thinking|reasoning|reasoning_content|arguments|partial_json)": ?'
 )
-_PIECE = re.compile(_PIECE_FIELD + b"(?P<literal>" + json_strings.PATTERN.encode() + b")")
+_PIECE = re.compile(_PIECE_FIELD + b"(?P<literal>" + json_strings.PATTERN + b")")
 _BEFORE_A_PIECE = re.compile(_PIECE_FIELD + rb"\Z")
+_MAX_PIECE_FIELD_BYTES = 24
 
 
 class Secret(NamedTuple):
-    """A secret of a reply. A short one comes with the text before it, since the same word may be harmless elsewhere."""
+    """A secret in a reply.
+
+    A short secret comes with the text that leads up to it, since the same word may be harmless
+    elsewhere in the reply.
+    """
 
     lead: str
     value: str
@@ -30,6 +35,7 @@ class Secret(NamedTuple):
 
 
 def secrets_of(text: str, matches: Iterable[Match]) -> list[Secret]:
+    """Return the secret that each match marks in a text."""
     secrets = []
     for start, end, marker in matches:
         lead = text[max(end - _MIN_SEARCHED_LENGTH, 0) : start]
@@ -38,7 +44,10 @@ def secrets_of(text: str, matches: Iterable[Match]) -> list[Secret]:
 
 
 def without_secrets(stream: bytes, secrets: Sequence[Secret]) -> bytes | None:
-    """Take each secret out of the pieces that spell it. Return None if its pieces cannot all be found."""
+    """Take each secret out of the pieces that hold it.
+
+    Return None if there are too many secrets, or if the pieces of one cannot all be found.
+    """
     if len(secrets) > MAX_SEARCHES:
         return None
     pieces = [piece for piece in _PIECE.finditer(stream) if piece["closed"]]
@@ -46,32 +55,42 @@ def without_secrets(stream: bytes, secrets: Sequence[Secret]) -> bytes | None:
     whole = "".join(texts)
     matches = []
     for secret in secrets:
-        places = _places(whole, secret)
-        if not places and secret.value.encode(errors="replace") not in stream:
+        occurrences = _occurrences(whole, secret)
+        if not occurrences and secret.value.encode(errors="replace") not in stream:
             return None
-        matches += places
+        matches += occurrences
     parts = []
     position = 0
-    for index, within in sorted(_by_piece(texts, matches).items()):
+    for index, piece_matches in sorted(_by_piece(texts, matches).items()):
         start, end = pieces[index].span("literal")
-        parts += [stream[position:start], json_strings.encode(replace(texts[index], within))]
+        redacted = replace(texts[index], piece_matches)
+        parts += [stream[position:start], json_strings.encode(redacted)]
         position = end
-    return b"".join([*parts, stream[position:]])
+    parts.append(stream[position:])
+    return b"".join(parts)
 
 
-def _places(whole: str, secret: Secret) -> list[Match]:
-    lead = secret.lead if secret.lead + secret.value in whole else ""
+def _occurrences(whole: str, secret: Secret) -> list[Match]:
+    """Find a secret in the joined pieces: after its lead if that is there, or else anywhere."""
+    lead = ""
+    if secret.lead + secret.value in whole:
+        lead = secret.lead
     found = re.finditer(re.escape(lead + secret.value), whole)
     return [Match(place.start() + len(lead), place.end(), secret.marker) for place in found]
 
 
 def _by_piece(texts: list[str], matches: list[Match]) -> dict[int, list[Match]]:
-    """Divide matches in the joined texts among the pieces. The marker goes into the piece where its secret starts."""
+    """Divide the matches in the joined texts among the pieces, by the index of the piece.
+
+    The marker goes into the piece where its secret starts. The later pieces just lose their part.
+    """
     starts = [0, *itertools.accumulate(map(len, texts))]
     divided = defaultdict(list)
-    covered = 0
+    covered = 0  # where the matches so far end
     for match in sorted(matches, key=lambda match: match.start):
-        marker = match.marker if match.start >= covered else ""
+        marker = match.marker
+        if match.start < covered:  # it shares the marker of the match that it overlaps
+            marker = ""
         start = max(match.start, covered)
         covered = max(covered, match.end)
         index = bisect.bisect_right(starts, start) - 1
@@ -84,34 +103,40 @@ def _by_piece(texts: list[str], matches: list[Match]) -> dict[int, list[Match]]:
     return divided
 
 
-class JudgedTexts:
-    """The whole texts of a stream, which have been searched already.
+class SearchedTexts:
+    """The whole texts of a stream, which have been searched for secrets already.
 
-    A piece of one must not be judged again by itself: `password = req` looks like a secret until `uest.form` follows.
+    A piece of one must not be judged again by itself: `password = req` looks like a secret until
+    `uest.form` follows.
     """
 
     def __init__(self, texts: Sequence[str]) -> None:
         self._whole = "\0".join(texts)
         self._searches_left = MAX_SEARCHES
 
-    def hold(self, string: re.Match[bytes], text: str) -> bool:
-        """Whether a string of the stream, which reads as `text`, is a piece of these texts."""
-        if not _BEFORE_A_PIECE.search(string.string, max(string.start() - 24, 0), string.start()):
+    def has_piece(self, string: re.Match[bytes], text: str) -> bool:
+        """Return whether a string of the stream, which reads as `text`, is a piece of a text."""
+        field_start = max(string.start() - _MAX_PIECE_FIELD_BYTES, 0)
+        if not _BEFORE_A_PIECE.search(string.string, field_start, string.start()):
             return False
         parts = MARKER.split(text)
         self._searches_left -= len(parts)
-        return self._searches_left >= 0 and all(part in self._whole for part in parts)
+        if self._searches_left < 0:
+            return False
+        return all(part in self._whole for part in parts)
 
 
 def without_repeats(stream: bytes) -> bytes:
-    """Shorten a stream for a search. Most of it is the same opening of each event, which needs searching only once."""
+    """Shorten a stream for a quick search, by keeping the opening of its events only once.
+
+    Most of a stream is that same opening, up to the quote that starts each event's piece.
+    """
     piece = _PIECE.search(stream, len(stream) // 2)
     if piece is None:
         return stream
     start = stream.rfind(b"\n", 0, piece.start())
     if start < 0:
         return stream
-    opening = stream[
-        start : piece.start("literal") + 1
-    ]  # no secret reaches over the newline or the quote
+    # No secret reaches across the newline at its start or the quote at its end.
+    opening = stream[start : piece.start("literal") + 1]
     return opening + stream.replace(opening, b'\n"')
