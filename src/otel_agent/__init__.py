@@ -1,7 +1,8 @@
 """OpenTelemetry tracing for LLM agents.
 
-The names that `otel_agent` exports are the public API, together with the two exporters and the pytest fixture.
-Every other module is private. While recording is off, the decorators and blocks run your code and record nothing.
+The names that `otel_agent` exports are the public API, together with the two exporters and the
+pytest fixture. Every other module is private. While recording is off, the decorators and blocks
+run your code and record nothing.
 """
 
 from typing import TYPE_CHECKING
@@ -18,28 +19,29 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """The API loads at its first use, so that commands which only read do not wait for OpenTelemetry."""
-        if name in __all__:
-            from otel_agent import api, bootstrap
-            from otel_agent.rules import limits
-            from otel_agent.rules import replay as replay_rules
-            from otel_agent.tracing import blocks, decorators, manual_calls, scoring
+        """Load the public API at its first use.
 
-            for module in (
-                bootstrap,
-                blocks,
-                decorators,
-                manual_calls,
-                scoring,
-                limits,
-                replay_rules,
-                api,
-            ):
-                globals().update(
-                    {key: value for key, value in vars(module).items() if key in __all__}
-                )
-            return globals()[name]
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        Commands that only read the store then do not wait for OpenTelemetry to be imported.
+        """
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        _load_api()
+        return globals()[name]
+
+    def _load_api() -> None:
+        """Import the modules that define the public names, and copy those names here."""
+        from otel_agent import api, bootstrap
+        from otel_agent.rules import limits
+        from otel_agent.rules import replay as replay_rules
+        from otel_agent.tracing import blocks, decorators, manual_calls, scoring
+
+        modules = (bootstrap, blocks, decorators, manual_calls, scoring, limits, replay_rules, api)
+        public = {}
+        for module in modules:
+            for name, value in vars(module).items():
+                if name in __all__:
+                    public[name] = value
+        globals().update(public)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

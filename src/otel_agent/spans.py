@@ -1,4 +1,4 @@
-"""All that crosses from recording to storing: one type of span, the content beside it, and the fields of a chat."""
+"""The data that passes from recording to storing: spans, their content and a chat's fields."""
 
 import hashlib
 import re
@@ -13,7 +13,11 @@ from otel_agent.protocols.types import Request, Response
 
 MAX_INHERITED_CHARACTERS = 1000  # a longer attribute stays on its own chat
 
+# A name such as "cache.miss", as opposed to a sentence
 _PLAIN_NAME = re.compile(r"[A-Za-z][\w.:-]{0,63}", re.ASCII)
+# 2**64 divided by the golden ratio. Its multiples spread evenly over the 64-bit ids.
+_EVENT_ID_STEP = 0x9E3779B97F4A7C15
+_NANOSECONDS_PER_MS = 1e6
 
 
 class ChatField(NamedTuple):
@@ -21,7 +25,7 @@ class ChatField(NamedTuple):
 
     column: str
     attribute: str
-    keyword: str | None = None  # by which a program gives it to `annotate`; None if we measure it
+    keyword: str | None = None  # the argument of `annotate` that sets it; None if we measure it
     kind: type[str | int] = str
 
 
@@ -43,22 +47,26 @@ CHAT_FIELDS = [
 
 
 class Json(str):
-    """A list or a mapping of the user's. To exporters it is text, as an attribute must be; the store keeps its form."""
+    """A list or a mapping of the user's, written as JSON.
+
+    Exporters see text, as an attribute requires. The store keeps the list or the mapping.
+    """
 
 
 class Invocation(Struct, omit_defaults=True):
     """How a decorated function was called, so that a scenario can call it again."""
 
     target: str | None = None  # module:function
-    message: str | None = (
-        None  # the parameter that took the user's message; "" if that was all it got
-    )
-    arguments: dict[str, Any] = {}  # the others
-    left_out: list[str] = []
+    # The parameter that took the user's message. It is "" if the message was the only argument.
+    message: str | None = None
+    arguments: dict[str, Any] = {}  # the other arguments
+    left_out: list[str] = []  # the names of the arguments that were not recorded
     size: int = 0
 
 
 class ChatContent(Struct):
+    """The texts of a chat: its system prompt, the user's message and the answer."""
+
     system: str | None = None
     user: str | None = None
     answer: str | None = None
@@ -66,20 +74,25 @@ class ChatContent(Struct):
 
     @property
     def size(self) -> int:
-        texts = len(self.system or "") + len(self.user or "") + len(self.answer or "")
-        return texts + (self.invocation.size if self.invocation else 0)
+        """Roughly how much memory the content takes."""
+        size = len(self.system or "") + len(self.user or "") + len(self.answer or "")
+        if self.invocation:
+            size += self.invocation.size
+        return size
 
 
 class BodyChange(Struct):
-    """A request's body, as the first `shared` bytes of an earlier one and then the `rest`."""
+    """A request body, kept as the first `shared` bytes of an earlier body and then the `rest`."""
 
     earlier: "BodyChange | None"
     shared: int
     rest: bytes
 
     def applied(self) -> bytes:
+        """Rebuild the whole body, from its end back to its start."""
         pieces: list[bytes] = [self.rest]
-        change, needed = self.earlier, self.shared
+        change = self.earlier
+        needed = self.shared  # how many bytes at the start of the body are still missing
         while change and needed:
             if needed > change.shared:
                 pieces.append(change.rest[: needed - change.shared])
@@ -89,27 +102,35 @@ class BodyChange(Struct):
 
 
 class CallContent(Struct):
+    """What a call sent to the model, and what came back."""
+
     request: Request
     response: Response
-    body: bytes  # the response's, decompressed
+    body: bytes  # the response body, decompressed
     streamed: bool = False
-    cut: bool = False
-    change: BodyChange | None = (
-        None  # in place of the request's body, while it waits in a long queue
-    )
+    cut: bool = False  # whether the response body was longer than what is kept of it
+    change: BodyChange | None = None  # replaces the request body while it waits in a long queue
 
     @property
     def size(self) -> int:
-        return len(self.change.rest if self.change else self.request.body) + 2 * len(self.body)
+        """Roughly how much memory the content takes."""
+        response_size = 2 * len(self.body)  # it is held both as bytes and parsed
+        if self.change:
+            return len(self.change.rest) + response_size
+        return len(self.request.body) + response_size
 
     def whole_request(self) -> Request:
+        """Return `request`, with its body rebuilt if the queue kept only a change."""
         if self.change is None:
             return self.request
-        protocol, body = self.request.protocol, self.change.applied()
+        protocol = self.request.protocol
+        body = self.change.applied()
         return protocol.read_request("", body) or Request(protocol, body)
 
 
 class ToolContent(Struct):
+    """The arguments and the result of a tool call."""
+
     arguments: Any = None  # plain data
     result: Any = None
     has_result: bool = False
@@ -117,18 +138,23 @@ class ToolContent(Struct):
     size: int = 0
 
 
-# Content is no attribute, so that other people's exporters never see it by surprise.
+# Content is kept out of the attributes, so that other exporters never see it by surprise.
 Content = ChatContent | CallContent | ToolContent
 
 
 class SpanEvent(NamedTuple):
+    """Something that happened at one moment of a span."""
+
     name: str
     attributes: Mapping[str, Any]
     time: int
 
 
 class SpanData(Struct):
-    """A span as the store takes it, whether we recorded it, an exporter was given it, or it came over OTLP."""
+    """A span in the form that the store takes.
+
+    We may have recorded it, an exporter may have been given it, or it may have come over OTLP.
+    """
 
     name: str
     trace_id: int
@@ -137,23 +163,22 @@ class SpanData(Struct):
     attributes: Mapping[str, Any]
     start_time: int
     end_time: int | None  # None while it runs
-    error: str | None = (
-        None  # None unless it failed; then the status's description, which may be empty
-    )
+    # None unless the span failed. Then it is the status's description, which may be empty.
+    error: str | None = None
     content: Content | None = None
-    revision: int = (
-        0  # a chat is published again as more becomes known, and the highest revision wins
-    )
-    given: Mapping[str, Any] | None = (
-        None  # attributes that the program set, which never fill a column
-    )
+    # A chat is published again as more becomes known, and the highest revision wins.
+    revision: int = 0
+    # The attributes that the program set. They never fill a column.
+    given: Mapping[str, Any] | None = None
     lost_content: bool = False
-    calls_made: int | None = None  # by a chat, so that the store can tell if the row of one is lost
+    # How many calls a chat made, so that the store can tell if the row of one is lost.
+    calls_made: int | None = None
+
     # The rest is only for spans that were received, and not recorded in this process.
     resource: Mapping[str, Any] | None = None
     library: str = ""  # the instrumentation that made it; empty for otel-agent
     events: Sequence[SpanEvent] = ()
-    dropped: int = 0  # attributes and events, because of the sender's limits
+    dropped: int = 0  # how many attributes and events the sender's limits dropped
 
     @property
     def is_received(self) -> bool:
@@ -161,39 +186,51 @@ class SpanData(Struct):
 
     @property
     def operation(self) -> object:
-        """None for a span that only repeats a call of ours."""
-        return None if attr.REPEATS_CALL in self.attributes else self.attributes.get(attr.OPERATION)
+        """The span's GenAI operation, or None if the span only repeats a call that we record."""
+        if attr.REPEATS_CALL in self.attributes:
+            return None
+        return self.attributes.get(attr.OPERATION)
 
     def without_content(self) -> "SpanData":
+        """Return a copy that has no content, and is marked as having lost it."""
         return replace(self, content=None, lost_content=True)
 
     def event_as_span(self, number: int, event: SpanEvent) -> "SpanData":
-        """Its id follows from its number, so that it is stored once however often this span arrives."""
-        chat = (
-            f"{self.span_id:016x}"
-            if self.operation == attr.INVOKE_AGENT
-            else self.attributes.get(attr.CHAT)
-        )
+        """Return one of this span's events as a child span with no duration.
+
+        The child's id follows from the event's number, so the event is stored once however often
+        this span arrives.
+        """
         attributes = {
             attr.SESSION: self.attributes.get(attr.SESSION),
-            attr.CHAT: chat,
+            attr.CHAT: self._chat_span_id(),
             attr.EVENT: event.name,
         }
-        attributes |= (
-            {attr.USER: self.attributes[attr.USER]} if attr.USER in self.attributes else {}
+        if attr.USER in self.attributes:
+            attributes[attr.USER] = self.attributes[attr.USER]
+        time = event.time or self.start_time
+        return SpanData(
+            name=event.name,
+            trace_id=self.trace_id,
+            span_id=(self.span_id + (number + 1) * _EVENT_ID_STEP) % (1 << 64),
+            parent_id=self.span_id,
+            attributes=attributes,
+            start_time=time,
+            end_time=time,
+            given=event.attributes,
+            resource=self.resource,
+            library=self.library,
         )
-        ids = (
-            self.trace_id,
-            (self.span_id + (number + 1) * 0x9E3779B97F4A7C15) % (1 << 64),
-            self.span_id,
-        )
-        times = (event.time or self.start_time,) * 2
-        span = SpanData(event.name, *ids, attributes, *times, given=event.attributes)
-        return replace(span, resource=self.resource, library=self.library)
+
+    def _chat_span_id(self) -> Any:
+        """Return the span id, in hex, of the chat that this span is or belongs to."""
+        if self.operation == attr.INVOKE_AGENT:
+            return f"{self.span_id:016x}"
+        return self.attributes.get(attr.CHAT)
 
 
 class LogRecord(Struct):
-    """One that came over OTLP. The ids are those of the span in which it was made, or 0."""
+    """A log record that came over OTLP. Its ids are those of the span it was made in, or 0."""
 
     name: str
     trace_id: int
@@ -211,31 +248,51 @@ class LogRecord(Struct):
         attributes: Mapping[str, Any],
         took_ms: float | None,
     ) -> SpanData:
-        """A record is made when the work ends."""
-        start, end = (
-            max(0, self.time - int((took_ms or 0) * 1e6)),
-            None if took_ms is None else self.time,
-        )
+        """Return a span for the work that this record reports.
+
+        `ids` are those of the trace, the span and its parent. A record is made when the work ends,
+        so the span starts `took_ms` earlier. Without `took_ms`, the span has no end.
+        """
+        trace_id, span_id, parent_id = ids
+        start_time = self.time
+        end_time = None
+        if took_ms is not None:
+            start_time -= int(took_ms * _NANOSECONDS_PER_MS)
+            end_time = self.time
         return SpanData(
-            name,
-            *ids,
-            attributes,
-            start,
-            end,
+            name=name,
+            trace_id=trace_id,
+            span_id=span_id,
+            parent_id=parent_id,
+            attributes=attributes,
+            start_time=max(0, start_time),
+            end_time=end_time,
             resource=self.resource,
             library=attr.LOG_SCOPE + self.library,
         )
 
 
 def derived_id(*parts: object, size: int = 8) -> int:
-    """For a span that we make up. It is the same however often its source arrives."""
-    return int.from_bytes(hashlib.blake2b(ascii(parts).encode(), digest_size=size).digest()) or 1
+    """Return an id of `size` bytes for a span that we make up.
+
+    The id depends only on `parts`, so it is the same however often the span's source arrives.
+    """
+    digest = hashlib.blake2b(ascii(parts).encode(), digest_size=size).digest()
+    return int.from_bytes(digest) or 1  # 0 is not a valid id
 
 
 def plain_name(event: str) -> str:
-    """For an event while content is off. Logging handlers put a whole message in the name."""
-    return event if _PLAIN_NAME.fullmatch(event) else "event"
+    """Return the name to store for an event while content is off.
+
+    Logging handlers put a whole message in the name, so such a name becomes "event".
+    """
+    if _PLAIN_NAME.fullmatch(event):
+        return event
+    return "event"
 
 
 def library_name(instrumentation_scope: str | None) -> str:
-    return "" if instrumentation_scope == attr.SCOPE else instrumentation_scope or "unnamed"
+    """Return the `library` of a span that has this scope. It is empty for our own spans."""
+    if instrumentation_scope == attr.SCOPE:
+        return ""
+    return instrumentation_scope or "unnamed"

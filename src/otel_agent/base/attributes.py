@@ -1,20 +1,27 @@
-"""Span attribute names. The GenAI constants in OpenTelemetry's package are deprecated, so ours live here."""
+"""The names of span attributes, events and metrics.
 
+The GenAI constants in OpenTelemetry's package are deprecated, so we define our own.
+"""
+
+# Instrumentation scopes
 SCOPE = "otel_agent"
-LOG_SCOPE = "log:"  # before the scope of a span that was made from a log record
+LOG_SCOPE = "log:"  # prefixes the scope of a span that was made from a log record
 ANTHROPIC_SCOPE = "com.anthropic.sdk.python"
 
+# Operations
 OPERATION = "gen_ai.operation.name"
 INVOKE_AGENT = "invoke_agent"
 EXECUTE_TOOL = "execute_tool"
 CALL_OPERATIONS = frozenset({"chat", "generate_content", "text_completion", "embeddings"})
 
+# Any span
 SESSION = "session.id"
 CONVERSATION = "gen_ai.conversation.id"
 USER = "user.id"
 ERROR_TYPE = "error.type"
 COST = "operation.cost"
 
+# Token counts. An attribute's name is one of the two prefixes and then a kind of token.
 USAGE = "gen_ai.usage."
 AGGREGATED_USAGE = "gen_ai.aggregated_usage."
 INPUT_TOKENS = "input_tokens"
@@ -49,7 +56,7 @@ PHASE_MS = {
 
 # Everything inside a chat
 CHAT = "otel_agent.chat.span_id"
-HELPER = "otel_agent.helper"
+HELPER = "otel_agent.helper"  # the name of the chat's agent
 
 # Calls
 PROVIDER = "gen_ai.provider.name"
@@ -68,26 +75,28 @@ ATTEMPT = "otel_agent.attempt"
 CACHE_SAVED = "otel_agent.cache_saved"
 INPUT_PRICE = "otel_agent.price.input"
 CACHE_READ_PRICE = "otel_agent.price.cache_read"
-REJECTED = "otel_agent.rejected"  # the model never ran, so a missing cost is not an unknown one
+TOOL_REQUESTS = "otel_agent.tool_requests"
+REPLAYED = "otel_agent.replayed"
+REPLAYED_COST = "otel_agent.replayed_cost"  # what the call cost when it was recorded
+# The model never ran, so a missing cost does not mean an unknown cost.
+REJECTED = "otel_agent.rejected"
+# The span holds the end of a background response, which another process may have started.
+FETCHED = "otel_agent.fetched"
+# The span is another library's, for a call that we record too.
+REPEATS_CALL = "otel_agent.repeats_call"
+
+# Calls under [[budgets]]
+RECORDER = "otel_agent.recorder"  # lets a process tell its own calls from those of others
+BUDGET_ESTIMATE = "otel_agent.budget_estimate"  # counts against budgets while the cost is unknown
+
+# The proxy
+IN_PROXY = "otel_agent.proxy"  # on every span that the proxy makes
 INPUT_MODEL = "otel_agent.proxy.input_model"
 KEY_ID = "otel_agent.proxy.key_id"
 COMPLETION_ID = "otel_agent.proxy.completion_id"
-PROXY_CALL = "otel_agent.proxy.call"  # the ids of the proxy's trace, chat and span, on its span and on its client's
-IN_PROXY = "otel_agent.proxy"  # on every span that the proxy makes
+# The ids of the proxy's trace, chat and span. Both the proxy's span and its client's carry them.
+PROXY_CALL = "otel_agent.proxy.call"
 PROXY_CALL_HEADER = "x-otel-agent-call"
-FETCHED = (
-    "otel_agent.fetched"  # the end of a background response that another process may have started
-)
-REPLAYED = "otel_agent.replayed"
-REPLAYED_COST = "otel_agent.replayed_cost"  # what it cost when it was recorded
-RECORDER = (
-    "otel_agent.recorder"  # by which a process tells its own calls from others', under [[budgets]]
-)
-BUDGET_ESTIMATE = (
-    "otel_agent.budget_estimate"  # what counts against those while the cost is unknown
-)
-TOOL_REQUESTS = "otel_agent.tool_requests"
-REPEATS_CALL = "otel_agent.repeats_call"  # on another library's span for a call that we record too
 
 # Tool calls
 TOOL_NAME = "gen_ai.tool.name"
@@ -95,10 +104,9 @@ TOOL_CALL_ID = "gen_ai.tool.call.id"
 TOOL_TYPE = "gen_ai.tool.type"
 PROVIDER_TOOL = "extension"
 TOOL_SERVER = "otel_agent.tool.server"
-PAUSED = (
-    "otel_agent.paused"  # it stopped to wait for a person, and has neither succeeded nor failed
-)
-SUCCESS_UNKNOWN = "otel_agent.success_unknown"  # its result does not tell
+# The tool stopped to wait for a person, and has neither succeeded nor failed.
+PAUSED = "otel_agent.paused"
+SUCCESS_UNKNOWN = "otel_agent.success_unknown"  # the result does not say whether the tool succeeded
 INFERRED = "otel_agent.inferred"
 
 # Phases and events
@@ -120,7 +128,7 @@ DURATION_METRIC = "gen_ai.client.operation.duration"
 COST_METRIC = "otel_agent.cost"
 TOKEN_TYPE = "gen_ai.token.type"
 
-# Content, on exported spans only by the user's choice
+# Content. Exported spans carry it only if the user asks for that.
 INPUT_MESSAGES = "gen_ai.input.messages"
 OUTPUT_MESSAGES = "gen_ai.output.messages"
 SYSTEM_INSTRUCTIONS = "gen_ai.system_instructions"

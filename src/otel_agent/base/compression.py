@@ -1,4 +1,4 @@
-"""zstd from the standard library or its backport, and HTTP content encodings."""
+"""Decompressing HTTP bodies, and `zstd` from the standard library or its backport."""
 
 import sys
 import zlib
@@ -12,26 +12,30 @@ else:
 __all__ = ["decompressor", "zstd"]
 
 _PIECE_BYTES = 1 << 20
+_DETECT_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
 def decompressor(content_encoding: str) -> Callable[[bytes], Iterator[bytes]] | None:
-    """Return a function from each chunk of a body to its plain bytes, or None if the body is plain already.
+    """Return a function that decompresses each chunk of a body, or None if the body is plain.
 
-    The plain bytes come in pieces of about 1 MiB, since a chunk can grow to thousands of times its size.
+    The function yields pieces of about 1 MiB, since a chunk can grow to thousands of times its
+    size.
     """
     match content_encoding.strip().lower():
         case "gzip" | "deflate":
             return _Zlib().decompress
         case "zstd":
-            return _Frames().decompress
+            return _Zstd().decompress
         case "br":
             return _Brotli().decompress
     return None
 
 
 class _Zlib:
+    """Decompresses a gzip or deflate body."""
+
     def __init__(self) -> None:
-        self._stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        self._stream = zlib.decompressobj(_DETECT_GZIP_OR_ZLIB)
 
     def decompress(self, data: bytes) -> Iterator[bytes]:
         while not self._stream.eof:
@@ -42,8 +46,11 @@ class _Zlib:
             yield piece
 
 
-class _Frames:
-    """A streamed zstd body is often a frame per event, and a ZstdDecompressor reads only one."""
+class _Zstd:
+    """Decompresses a zstd body of any number of frames.
+
+    A streamed body often has a frame for each event, and a ZstdDecompressor reads only one.
+    """
 
     def __init__(self) -> None:
         self._frame = zstd.ZstdDecompressor()
@@ -58,17 +65,19 @@ class _Frames:
 
 
 class _Brotli:
+    """Decompresses a Brotli body."""
+
     def __init__(self) -> None:
         import brotli  # HTTP clients only ask for this encoding when it is installed
 
         self._stream = brotli.Decompressor()
 
     def decompress(self, data: bytes) -> Iterator[bytes]:
-        if not hasattr(
-            self._stream, "can_accept_more_data"
-        ):  # before 1.2 it cannot limit its output
+        can_limit_output = hasattr(self._stream, "can_accept_more_data")  # since Brotli 1.2
+        if not can_limit_output:
             yield self._stream.process(data)
             return
-        while piece := self._stream.process(data, output_buffer_limit=_PIECE_BYTES):
-            data = b""
+        piece = self._stream.process(data, output_buffer_limit=_PIECE_BYTES)
+        while piece:
             yield piece
+            piece = self._stream.process(b"", output_buffer_limit=_PIECE_BYTES)

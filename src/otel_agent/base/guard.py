@@ -12,96 +12,122 @@ from otel_agent.base.controls import safe
 from otel_agent.base.redaction import Redactor
 
 _MAX_WARNINGS = 1000
-_MAX_CHARACTERS = 2000
+_MAX_MESSAGE_CHARACTERS = 2000
+_LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
 _root = logging.getLogger("otel_agent")
 # An application that logs at DEBUG did not ask for our log as well.
 _root.setLevel(logging.WARNING)
 _handler: logging.Handler | None = None
-_adjusted: list[logging.Logger] = []
+_loggers_with_levels: list[logging.Logger] = []
 _warned: set[Hashable] = set()
 
 
 def logger(name: str) -> logging.Logger:
-    """Its messages can quote recorded text, so each is made one line that no terminal obeys."""
-    made = _root.getChild(name)
-    made.addFilter(_make_plain)
-    return made
+    """Return the logger for one part of otel-agent.
+
+    A message can quote recorded text, so each becomes one line without control characters.
+    """
+    child = _root.getChild(name)
+    child.addFilter(_sanitize_record)
+    return child
 
 
-def _make_plain(record: logging.LogRecord) -> bool:
-    record.msg, record.args = _plain(record.getMessage()), ()
+def _sanitize_record(record: logging.LogRecord) -> bool:
+    record.msg = _one_safe_line(record.getMessage())
+    record.args = ()
     return True
 
 
-def _plain(message: str) -> str:
-    return safe(message[:_MAX_CHARACTERS]).replace("\n", "\\n")
+def _one_safe_line(message: str) -> str:
+    return safe(message[:_MAX_MESSAGE_CHARACTERS]).replace("\n", "\\n")
 
 
 def configure_log(levels: Mapping[str, int], file: Path | None) -> None:
-    """Send the log to stderr or a file. With neither argument, warnings go the way of the application's."""
+    """Send our log to the file, or else to stderr, and set the level of each named logger.
+
+    With no levels and no file, our warnings go to the application's own log handlers.
+    """
+    global _handler
+    _reset_log()
+    if not levels and not file:
+        return
+    _handler = _open_handler(file)
+    _handler.setFormatter(logging.Formatter(_LOG_FORMAT))
+    _root.addHandler(_handler)
+    _root.propagate = False
+    for name, level in levels.items():
+        named_logger = logging.getLogger(name)
+        _loggers_with_levels.append(named_logger)
+        named_logger.setLevel(level)
+
+
+def _reset_log() -> None:
+    """Undo `configure_log`, and forget which warnings were given."""
     global _handler
     if _handler:
         _root.removeHandler(_handler)
         _handler.close()
-    while _adjusted:
-        _adjusted.pop().setLevel(logging.NOTSET)
-    _handler, _root.propagate = None, True
+    _handler = None
+    while _loggers_with_levels:
+        _loggers_with_levels.pop().setLevel(logging.NOTSET)
+    _root.propagate = True
     _root.setLevel(logging.WARNING)
     _warned.clear()
-    if not levels and not file:
-        return
-    try:
-        _handler = (
-            logging.FileHandler(file, encoding="utf-8")
-            if file
-            else logging.StreamHandler(sys.stderr)
-        )
-    except OSError as error:
-        warn_once(f"cannot write the log file {file}: {error.strerror}")
-        _handler = logging.StreamHandler(sys.stderr)
-    _handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    _root.addHandler(_handler)
-    _root.propagate = False
-    for name, level in levels.items():
-        _adjusted.append(logging.getLogger(name))
-        _adjusted[-1].setLevel(level)
+
+
+def _open_handler(file: Path | None) -> logging.Handler:
+    """Return a handler for the file, or for stderr if there is no file that can be written."""
+    if file:
+        try:
+            return logging.FileHandler(file, encoding="utf-8")
+        except OSError as error:
+            warn_once(f"cannot write the log file {file}: {error.strerror}")
+    return logging.StreamHandler(sys.stderr)
 
 
 def warn_once(message: str, *, key: Hashable = None) -> None:
+    """Log a warning, unless one with the same key was logged. The default key is the message."""
     key = key or message
     if key not in _warned and len(_warned) < _MAX_WARNINGS:
         _warned.add(key)
-        _root.warning("otel-agent: %s", _plain(message))
+        _root.warning("otel-agent: %s", _one_safe_line(message))
 
 
 def fault(error: BaseException) -> None:
-    """Report a failure of ours, once for each place."""
+    """Report a failure of ours, once for each place in the code."""
     frames = traceback.extract_tb(error.__traceback__)
-    place = (
-        f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else "an unknown place"
-    )
-    # The message can quote recorded text, so only its type is logged.
+    place = "an unknown place"
+    if frames:
+        place = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}"
+    # The error's message can quote recorded text, so only its type is logged.
     warn_once(
-        f"internal {type(error).__name__} at {place}; the program is unaffected, but the trace may have a gap"
+        f"internal {type(error).__name__} at {place}; "
+        "the program is unaffected, but the trace may have a gap"
     )
     _root.debug("%s", Redactor().text("".join(frames.format())))
 
 
 class Refusal(Exception):
-    """What we raise into the program, at its own wish."""
+    """An error that the program asked for, as by setting a limit. The guard lets it through."""
 
 
-def _is_from_a_signal(error: Exception) -> bool:
-    """A handler of the program's, as for a time limit, raises into whatever code happens to run."""
-    if isinstance(error, RecursionError):
-        return False
-    handlers = (signal.getsignal(number) for number in signal.valid_signals())
-    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+def _is_from_a_signal_handler(error: Exception) -> bool:
+    """Return whether one of the program's signal handlers raised the error.
+
+    A handler, such as one for a time limit, raises into whatever code happens to be running.
+    """
+    handler_code = set()
+    for number in signal.valid_signals():
+        handler = signal.getsignal(number)
+        function = getattr(handler, "func", handler)  # unwraps a functools.partial
+        handler_code.add(getattr(function, "__code__", None))
+    return any(frame.f_code in handler_code for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 class _Guard:
+    """A context manager that turns an exception in our code into one warning."""
+
     __slots__ = ()
 
     def __enter__(self) -> None:
@@ -110,17 +136,19 @@ class _Guard:
     def __exit__(
         self, kind: type | None, error: BaseException | None, _: TracebackType | None
     ) -> bool:
-        if (
-            not isinstance(error, Exception)
-            or isinstance(error, Refusal)
-            or _is_from_a_signal(error)
-        ):
+        if not isinstance(error, Exception):  # no error, or one such as KeyboardInterrupt
             return False
-        # Near the recursion limit even logging fails, and the program's own error is about to say so.
-        if not isinstance(error, RecursionError):
-            fault(error)
+        if isinstance(error, Refusal):
+            return False
+        if isinstance(error, RecursionError):
+            # Near the recursion limit even logging fails. The program is about to get its own
+            # RecursionError, which says what is wrong.
+            return True
+        if _is_from_a_signal_handler(error):
+            return False
+        fault(error)
         return True
 
 
+# Put `with guard:` around our code wherever the host program calls it, and never around the host's.
 guard = _Guard()
-"""`with guard:` goes around our code wherever the host program calls it, and never around the host's."""

@@ -11,6 +11,8 @@ T = TypeVar("T", bound=Hashable)
 
 
 class _Entry(NamedTuple):
+    """The keys and the size of one item."""
+
     keys: set[Hashable]
     size: int
 
@@ -24,7 +26,7 @@ class Indexed(Generic[T]):
     def __init__(self) -> None:
         self.size = 0  # the sum of the sizes that were given
         self._entries: OrderedDict[T, _Entry] = OrderedDict()
-        self._by_key: dict[Hashable, dict[T, None]] = {}
+        self._by_key: dict[Hashable, dict[T, None]] = {}  # each inner dict is an ordered set
         self._lock = native.RLock()
 
     def __len__(self) -> int:
@@ -34,7 +36,7 @@ class Indexed(Generic[T]):
         return item in self._entries
 
     def add(self, item: T, keys: Iterable[Hashable] = (), size: int = 0) -> None:
-        """Add an item as the newest. If it is there already, it gets these keys in place of its old ones."""
+        """Add an item as the newest. If it is there already, these keys replace its old ones."""
         entry = _Entry(set(keys), size)
         with self._lock:
             self.remove(item)
@@ -50,14 +52,14 @@ class Indexed(Generic[T]):
             if entry is None:
                 return False
             self.size -= entry.size
-            self._unfile(item, entry.keys)
+            self._remove_from_index(item, entry.keys)
             return True
 
     def remove_keys(self, item: T, keys: Collection[Hashable]) -> None:
-        """Take some of its keys from an item, which keeps its place."""
+        """Remove some of an item's keys. The item keeps its place in the order."""
         with self._lock:
             self._entries[item].keys.difference_update(keys)
-            self._unfile(item, keys)
+            self._remove_from_index(item, keys)
 
     def newest(self, key: Hashable, limit: int) -> list[T]:
         """Return up to `limit` of the items under this key, the newest first."""
@@ -68,7 +70,10 @@ class Indexed(Generic[T]):
         return self._entries[item].keys
 
     def oldest_beyond(self, max_items: int, max_size: int) -> T | None:
-        """Return the oldest item if there are too many or they are too large. The newest always stays."""
+        """Return the oldest item if the items exceed either bound, and otherwise None.
+
+        The newest item is never returned for its size alone.
+        """
         with self._lock:
             is_too_large = self.size > max_size and len(self._entries) > 1
             if is_too_large or len(self._entries) > max_items:
@@ -76,18 +81,21 @@ class Indexed(Generic[T]):
             return None
 
     def trim(self, max_items: int, max_size: int) -> int:
-        """Remove the oldest items until the rest fit these bounds. Return how many were removed."""
+        """Remove the oldest items until the rest fit the bounds. Return how many were removed."""
         removed = 0
-        while (oldest := self.oldest_beyond(max_items, max_size)) is not None:
-            removed += self.remove(oldest)
-        return removed
+        while True:
+            oldest = self.oldest_beyond(max_items, max_size)
+            if oldest is None:
+                return removed
+            if self.remove(oldest):  # another thread may have been first
+                removed += 1
 
     def all(self) -> list[T]:
         """Return every item, the oldest first."""
         with self._lock:
             return list(self._entries)
 
-    def _unfile(self, item: T, keys: Iterable[Hashable]) -> None:
+    def _remove_from_index(self, item: T, keys: Iterable[Hashable]) -> None:
         for key in keys:
             items = self._by_key[key]
             del items[item]

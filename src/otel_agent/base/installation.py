@@ -2,8 +2,12 @@
 
 
 def how_to_install(extra: str) -> str:
-    """Give the README's install command, which replaces none of the program's packages, for one extra."""
+    """Return the README's install command for one extra.
+
+    The command replaces none of the program's packages.
+    """
     return (
-        "In your clone of otel-agent, run: pip list --format=freeze --exclude otel-agent > installed.txt && "
+        "In your clone of otel-agent, run: "
+        "pip list --format=freeze --exclude otel-agent > installed.txt && "
         f"pip install --constraint installed.txt '.[{extra}]'"
     )

@@ -1,7 +1,7 @@
-"""Real threads and real locks, also in a program that gevent has patched, or patches later.
+"""Real threads and real locks, even in a program that gevent has patched or patches later.
 
-gevent turns `threading`'s threads into greenlets. Our writer would then stop the whole program while it waits for
-SQLite, and a forked worker would inherit it in the middle of a wait.
+gevent turns `threading`'s threads into greenlets. Our writer would then stop the whole program
+while it waits for SQLite, and a forked worker would inherit the writer in the middle of a wait.
 """
 
 import contextlib
@@ -18,13 +18,14 @@ from otel_agent.base.guard import guard
 
 __all__ = ["RLock", "SimpleQueue", "sleep", "start_thread", "wait"]
 
-_TURN_SECONDS = 0.005
+_GREENLET_TURN_SECONDS = 0.005
 
 
 def _unpatched_thread_module() -> Any:
-    """A second copy of the built-in module, which no library has touched."""
+    """Load a second copy of the built-in `_thread` module, which no library has patched."""
     loader = importlib.machinery.BuiltinImporter
-    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("_thread", loader))  # type: ignore[arg-type]
+    spec = importlib.machinery.ModuleSpec("_thread", loader)  # type: ignore[arg-type]
+    module = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
     return module
 
@@ -36,7 +37,10 @@ RLock: Callable[[], threading.RLock] = _thread.RLock
 
 
 def start_thread(work: Callable[[], object]) -> bool:
-    """It does not keep the program alive. False if Python is exiting, or is out of threads."""
+    """Run `work` under the guard, in a thread that does not keep the program alive.
+
+    Return False if the thread cannot start, because Python is exiting or is out of threads.
+    """
 
     def run() -> None:
         with guard:
@@ -59,14 +63,19 @@ def wait(signals: "SimpleQueue[bool]", seconds: float, *, politely: bool = False
 
     With `politely`, the program's other greenlets run meanwhile, and it may return False early.
     """
-    gevent = sys.modules.get("gevent") if politely else None
-    if (
-        gevent
-        and time.sleep is getattr(gevent, "sleep", None)
-        and gevent.getcurrent() is not gevent.get_hub()
-    ):
-        time.sleep(min(seconds, _TURN_SECONDS))
+    if politely and _can_yield_to_greenlets():
+        time.sleep(min(seconds, _GREENLET_TURN_SECONDS))
         seconds = 0
     with contextlib.suppress(Empty):
         return signals.get(timeout=min(max(0, seconds), threading.TIMEOUT_MAX))
     return False
+
+
+def _can_yield_to_greenlets() -> bool:
+    """Return whether `time.sleep` is gevent's, and the current greenlet is allowed to call it."""
+    gevent = sys.modules.get("gevent")
+    if not gevent:
+        return False
+    if time.sleep is not getattr(gevent, "sleep", None):
+        return False
+    return gevent.getcurrent() is not gevent.get_hub()

@@ -14,109 +14,156 @@ log = logger("capture")
 Function = Callable[..., Any]
 Wrap = Callable[[Function], Function]
 
-_wanted: dict[str, dict[str, tuple[Wrap, bool]]] = {}
-_applied: dict[tuple[object, str], tuple[Function, Function]] = {}
-missing: dict[str, str] = {}  # by module, a target that is not optional and is not there
-on_missing: Callable[[], None] = lambda: None  # noqa: E731  It may raise a Refusal, which fails the module's import.
+
+class _Patch(NamedTuple):
+    """A replacement that was asked for, whether or not its module is imported yet."""
+
+    wrap: Wrap
+    optional: bool
+
+
+class _Location(NamedTuple):
+    """Where a patched function lives: its module or class, and its attribute's name."""
+
+    owner: object
+    name: str
+
+
+class _Replacement(NamedTuple):
+    """A function, and the wrapper that has taken its place."""
+
+    original: Function
+    wrapper: Function
+
+
+def _do_nothing() -> None:
+    pass
+
+
+_wanted: dict[str, dict[str, _Patch]] = {}  # by module, then by target
+_applied: dict[_Location, _Replacement] = {}
+
+# For each module, a required target that its installed version lacks
+missing: dict[str, str] = {}
+# Called after the import of such a module. It may raise a Refusal, which fails the import.
+on_missing: Callable[[], None] = _do_nothing
 
 
 class Arguments(NamedTuple):
-    """What a wrapped function was called with."""
+    """The arguments that a wrapped function was called with."""
 
     positional: tuple[Any, ...]
     keywords: dict[str, Any]
 
     @property
     def self(self) -> Any:
+        """The object that a wrapped method was called on."""
         return self.positional[0]
 
     def get(self, position: int, name: str) -> Any:
-        return (
-            self.positional[position]
-            if len(self.positional) > position
-            else self.keywords.get(name)
-        )
+        """Return an argument, whether it was passed by position or by name, or else None."""
+        if position < len(self.positional):
+            return self.positional[position]
+        return self.keywords.get(name)
 
     def replacing(self, position: int, name: str, value: object) -> "Arguments":
-        args = self.positional
-        if len(args) > position:
-            return Arguments((*args[:position], value, *args[position + 1 :]), self.keywords)
-        return Arguments(args, self.keywords | {name: value})
+        """Return a copy in which one argument has a new value."""
+        if position < len(self.positional):
+            positional = list(self.positional)
+            positional[position] = value
+            return Arguments(tuple(positional), self.keywords)
+        return Arguments(self.positional, self.keywords | {name: value})
 
     def passed_to(self, function: Function) -> Any:
+        """Call the function with these arguments, and return its result."""
         return function(*self.positional, **self.keywords)
 
 
 def patch(module: str, target: str, wrap: Wrap, *, optional: bool = False) -> None:
-    """Replace `target` (`Class.method` or `function`) with `wrap(original)`, now or when `module` is imported.
+    """Replace `target` with `wrap(original)`, now or when `module` is imported.
 
-    A wrapper must pass on whatever arguments it gets. Without an `optional` target, calls are still recorded.
+    `target` is `Class.method` or `function`. A wrapper must pass on whatever arguments it gets.
+    A target is `optional` if calls are still recorded without it.
     """
-    _wanted.setdefault(module, {})[target] = (wrap, optional)
+    _wanted.setdefault(module, {})[target] = _Patch(wrap, optional)
     if module in sys.modules:
-        _apply(module, sys.modules[module])
-    elif len(_wanted[module]) == 1:
+        _apply_all(module, sys.modules[module])
+    elif len(_wanted[module]) == 1:  # the module's first patch installs the hook for them all
         log.info("skipped %s for now: it is not imported", module)
-        after_import(module, _on_import(module))
+        after_import(module, _import_hook(module))
 
 
 def wanted(package: str) -> list[tuple[str, str, bool]]:
-    """The module and the target of each patch in this package, and whether it is optional."""
-    modules = [module for module in _wanted if module.partition(".")[0] == package]
-    return [
-        (module, target, optional)
-        for module in modules
-        for target, (_, optional) in _wanted[module].items()
-    ]
+    """List the patches in a package: each one's module, its target, and whether it is optional."""
+    found = []
+    for module, patches in list(_wanted.items()):
+        if module.partition(".")[0] != package:
+            continue
+        for target, wanted_patch in patches.items():
+            found.append((module, target, wanted_patch.optional))
+    return found
 
 
 def is_applied(module: str, target: str) -> bool:
-    return _place(sys.modules[module], target) in _applied
-
-
-def _place(module: ModuleType, target: str) -> tuple[object, str]:
-    class_name, _, name = target.rpartition(".")
-    return getattr(module, class_name, None) if class_name else module, name
+    """Return whether the target, in a module that is imported, has been replaced."""
+    return _locate(sys.modules[module], target) in _applied
 
 
 def unpatch_all() -> None:
+    """Put the original functions back, and forget the patches that wait for an import."""
     _wanted.clear()
     missing.clear()
-    for (owner, name), (original, wrapper) in list(_applied.items()):
+    for location, replacement in list(_applied.items()):
         # If somebody has wrapped our wrapper, it stays. With recording off it only calls through.
-        if vars(owner).get(name) is wrapper:
-            setattr(owner, name, original)
-            del _applied[owner, name]
+        if vars(location.owner).get(location.name) is replacement.wrapper:
+            setattr(location.owner, location.name, replacement.original)
+            del _applied[location]
+
+
+def _locate(module: ModuleType, target: str) -> _Location:
+    """Find a target in its module. The owner is None if the module lacks the target's class."""
+    class_name, _, name = target.rpartition(".")
+    if class_name:
+        return _Location(getattr(module, class_name, None), name)
+    return _Location(module, name)
 
 
 @functools.cache
-def _on_import(name: str) -> Callable[[ModuleType], None]:
+def _import_hook(module_name: str) -> Callable[[ModuleType], None]:
+    """Return the hook that patches a module. It is cached, so that it is registered only once."""
+
     def hook(module: ModuleType) -> None:
-        _apply(name, module)
-        if name in missing:
+        _apply_all(module_name, module)
+        if module_name in missing:
             on_missing()
 
     return hook
 
 
-def _apply(module_name: str, module: ModuleType) -> None:
+def _apply_all(module_name: str, module: ModuleType) -> None:
+    """Apply each of a module's patches that is not applied yet."""
     with guard:
-        for target, (wrap, optional) in list(_wanted.get(module_name, {}).items()):
-            owner, name = _place(module, target)
-            if (owner, name) in _applied:
+        for target, wanted_patch in list(_wanted.get(module_name, {}).items()):
+            location = _locate(module, target)
+            if location in _applied:
                 continue
-            original = getattr(owner, name, None)
+            original = getattr(location.owner, location.name, None)
             if original is None:
-                reason = f"skipped {module_name}: this version has no {target}"
-                if optional:
-                    log.info(reason)
-                else:
-                    missing[module_name] = target
-                    warn_once(f"{reason}, so its calls are not recorded; upgrade otel-agent")
+                _report_missing(module_name, target, optional=wanted_patch.optional)
                 continue
-            wrapper = functools.wraps(original)(wrap(original))
-            if owner is module:  # pickle finds a function by this name
-                wrapper.__module__ = module_name
-            _applied[owner, name] = (original, wrapper)
-            setattr(owner, name, wrapper)
+            wrapper = functools.wraps(original)(wanted_patch.wrap(original))
+            if location.owner is module:
+                wrapper.__module__ = module_name  # pickle finds a function by this name
+            _applied[location] = _Replacement(original, wrapper)
+            setattr(location.owner, location.name, wrapper)
             log.info("hooked %s.%s", module_name, target)
+
+
+def _report_missing(module_name: str, target: str, *, optional: bool) -> None:
+    """Log that a module lacks a target. If the target is required, warn and remember it."""
+    reason = f"skipped {module_name}: this version has no {target}"
+    if optional:
+        log.info(reason)
+        return
+    missing[module_name] = target
+    warn_once(f"{reason}, so its calls are not recorded; upgrade otel-agent")

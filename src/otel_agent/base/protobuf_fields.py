@@ -1,39 +1,65 @@
-"""Walking over a protobuf message without building it, since a parsed message can be a hundred times its size."""
+"""Walking over a protobuf message without parsing it.
+
+A parsed message can take a hundred times the memory of its bytes.
+"""
 
 from collections.abc import Iterator
 
-_VARINT, _BYTES = 0, 2
-_FIXED_SIZES = {1: 8, 5: 4}
+# Wire types
+_VARINT = 0
+_FIXED_64 = 1
+_LENGTH_PREFIXED = 2
+_FIXED_32 = 5
+
+_FIXED_SIZES = {_FIXED_64: 8, _FIXED_32: 4}
+_MAX_VARINT_BYTES = 10
 
 
 def fields(message: memoryview) -> Iterator[tuple[int, memoryview | int]]:
-    """The number and the value of each field, with 0 for a value of a fixed size. Raises ValueError."""
-    at, end = 0, len(message)
-    while at < end:
-        tag, at = _varint(message, at)
-        if (kind := tag & 7) in (_VARINT, _BYTES):
-            number, at = _varint(message, at)
-        elif kind not in _FIXED_SIZES:
+    """Yield the number and the value of each field. A value of a fixed size is given as 0.
+
+    Raise ValueError if the message is malformed.
+    """
+    position = 0
+    end = len(message)
+    value: memoryview | int
+    while position < end:
+        tag, position = _read_varint(message, position)
+        wire_type = tag & 0b111
+        if wire_type == _VARINT:
+            value, position = _read_varint(message, position)
+        elif wire_type == _LENGTH_PREFIXED:
+            length, start = _read_varint(message, position)
+            position = start + length
+            value = message[start:position]
+        elif wire_type in _FIXED_SIZES:
+            position += _FIXED_SIZES[wire_type]
+            value = 0
+        else:
             raise ValueError("it is not protobuf")
-        start, at = at, at + (number if kind == _BYTES else _FIXED_SIZES.get(kind, 0))
-        if at > end:
+        if position > end:
             raise ValueError("it breaks off")
-        yield tag >> 3, message[start:at] if kind == _BYTES else number if kind == _VARINT else 0
+        yield tag >> 3, value
 
 
 def parts(message: memoryview | bytes, number: int) -> list[memoryview]:
-    """The messages or texts in the field of this number."""
+    """Return the nested messages or strings in the field that has this number."""
     return [
         value
-        for found, value in fields(memoryview(message))
-        if found == number and isinstance(value, memoryview)
+        for field_number, value in fields(memoryview(message))
+        if field_number == number and isinstance(value, memoryview)
     ]
 
 
-def _varint(data: memoryview, start: int) -> tuple[int, int]:
+def _read_varint(data: memoryview, start: int) -> tuple[int, int]:
+    """Return the integer at `start`, and the position after it.
+
+    Each byte holds seven bits, the lowest first. Its top bit says that another byte follows.
+    """
     value = 0
-    for at in range(start, min(start + 10, len(data))):
-        value |= (data[at] & 0x7F) << 7 * (at - start)
-        if data[at] < 0x80:
-            return value, at + 1
+    for position in range(start, min(start + _MAX_VARINT_BYTES, len(data))):
+        byte = data[position]
+        value |= (byte & 0x7F) << (7 * (position - start))
+        if byte < 0x80:
+            return value, position + 1
     raise ValueError("it breaks off")

@@ -1,4 +1,7 @@
-"""Ids that hold a secret. Redacting one like other text would give many users the same id."""
+"""Pseudonyms for ids that hold a secret.
+
+Redacting such an id like other text would give many users the same id.
+"""
 
 import hashlib
 import re
@@ -10,7 +13,10 @@ _HEX_AS_LETTERS = str.maketrans("0123456789abcdef", "abcdefghijklmnop")
 
 
 def pseudonym(identifier: str) -> str:
-    """Return what stands for an id in the store. It is the same in every process, whatever the patterns are."""
+    """Return what stands for an id in the store.
+
+    It is the same in every process, whatever the redaction patterns are.
+    """
     digest = hashlib.sha256(identifier.encode(errors="replace")).hexdigest()[:24]
     return f"[REDACTED:id-{digest.translate(_HEX_AS_LETTERS)}]"
 

@@ -1,4 +1,7 @@
-"""Reading the body of an httpx2 response up to a limit. httpx2 decompresses it a piece at a time."""
+"""Reading the body of an httpx2 response, up to a limit.
+
+httpx2 decompresses the body a piece at a time.
+"""
 
 import io
 from typing import TYPE_CHECKING, NamedTuple
@@ -8,6 +11,8 @@ if TYPE_CHECKING:
 
 
 class Body(NamedTuple):
+    """The bytes that were read of a body, and whether the limit cut it short."""
+
     data: bytes
     is_cut: bool
 
@@ -17,7 +22,7 @@ class Body(NamedTuple):
 
 
 def read(response: "httpx2.Response", limit: int) -> Body:
-    """Read the first `limit` plain bytes of a streamed response."""
+    """Read the first `limit` bytes of a streamed response, after decompression."""
     body = io.BytesIO()
     for piece in response.iter_bytes():
         body.write(piece)
@@ -27,7 +32,7 @@ def read(response: "httpx2.Response", limit: int) -> Body:
 
 
 async def aread(response: "httpx2.Response", limit: int) -> Body:
-    """Like `read`, for an asynchronous client."""
+    """Read the first `limit` bytes of an asynchronous client's response, as `read` does."""
     body = io.BytesIO()
     async for piece in response.aiter_bytes():
         body.write(piece)
