@@ -14,6 +14,7 @@ import otel_agent
 from otel_agent.base.redaction import Redactor, known
 from otel_agent.protocols import for_path
 from otel_agent.protocols.reader import read_response
+from support import replies
 from support.provider import HELLO, WITH_USAGE
 
 # Put together here, so that no scanner takes this file for a leak.
@@ -72,6 +73,55 @@ def test_a_key_spread_over_a_stream_is_nowhere(provider, everywhere, default_sto
     assert stored.text == "it is [REDACTED:openai-key], keep it"
     assert json.loads(stored.tool_requests[0].arguments) == {"key": "[REDACTED:openai-key]"}
     assert not any(TAIL[i : i + 4] in everywhere() for i in range(0, 32, 5))
+
+
+def chat_chunk(**delta):
+    return {"choices": [{"index": 0, "delta": delta}]}
+
+
+def chat_refusal(pieces):
+    return [chat_chunk(refusal=piece) for piece in pieces]
+
+
+def chat_transcript(pieces):
+    return [chat_chunk(audio={"data": "AAAA", "transcript": piece}) for piece in pieces]
+
+
+def chat_text_and_transcript(pieces):
+    return [chat_chunk(content="Listen: "), *chat_transcript(pieces)]
+
+
+def responses_refusal(pieces):
+    deltas = [{"type": "response.refusal.delta", "delta": piece} for piece in pieces]
+    return [*deltas, {"type": "response.refusal.done", "refusal": "".join(pieces)}]
+
+
+def responses_transcript(pieces):
+    return [{"type": "response.audio.transcript.delta", "delta": piece} for piece in pieces]
+
+
+@pytest.mark.parametrize(
+    ("path", "events_of"),
+    [
+        ("/v1/chat/completions", chat_refusal),
+        ("/v1/chat/completions", chat_transcript),
+        ("/v1/chat/completions", chat_text_and_transcript),
+        ("/v1/responses", responses_refusal),
+        ("/v1/responses", responses_transcript),
+    ],
+)
+def test_a_key_spread_over_a_refusal_or_a_transcript_is_redacted(provider, store, path, events_of):
+    def stream_of(pieces):
+        return [replies.event(event) for event in events_of(pieces)]
+
+    provider.stream(stream_of(["not with ", KEY[:12], KEY[12:26], KEY[26:], ", sorry"]))
+
+    provider.http().post(
+        f"http://model.invalid{path}", json={"model": "gpt-5", "messages": [HELLO], **WITH_USAGE}
+    )
+
+    redacted = stream_of(["not with ", "[REDACTED:openai-key]", "", "", ", sorry"])
+    assert store.bodies(store.only_call())[1] == b"".join(redacted)
 
 
 @pytest.mark.parametrize(

@@ -78,9 +78,10 @@ class Redactor:
     def stream(self, data: bytes, texts: Sequence[str]) -> bytes | None:
         """Redact a streamed body, in which a secret can be spread over many events.
 
-        `texts` are the whole texts that the stream's pieces add up to. Return None if the pieces
-        of a secret cannot all be found.
+        `texts` are the whole texts that the stream's pieces add up to. They need not include a
+        refusal or a transcript. Return None if the pieces of a secret cannot all be found.
         """
+        texts = [*texts, *streams.refusal_and_transcript(data)]
         texts = [text for text in texts if text]
         secrets = []
         for text in texts:

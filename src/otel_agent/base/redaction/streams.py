@@ -1,6 +1,7 @@
 """Removing secrets from a stream, which sends each text in pieces over many events."""
 
 import bisect
+import io
 import itertools
 import re
 from collections import defaultdict
@@ -15,11 +16,14 @@ _MIN_SEARCHED_LENGTH = 16
 
 # The fields in which streams of every protocol carry their pieces of text.
 _PIECE_FIELD = (
-    rb'"(?:content|text|delta|thinking|reasoning|reasoning_content|arguments|partial_json)": ?'
+    rb'"(?:content|text|delta|thinking|reasoning|reasoning_content|refusal|transcript'
+    rb'|arguments|partial_json)": ?'
 )
-_PIECE = re.compile(_PIECE_FIELD + b"(?P<literal>" + json_strings.PATTERN + b")")
+_LITERAL = b"(?P<literal>" + json_strings.PATTERN + b")"
+_PIECE = re.compile(_PIECE_FIELD + _LITERAL)
 _BEFORE_A_PIECE = re.compile(_PIECE_FIELD + rb"\Z")
 _MAX_PIECE_FIELD_BYTES = 24
+_DELTA_PIECE = re.compile(rb'"delta": ?' + _LITERAL)
 
 
 class Secret(NamedTuple):
@@ -32,6 +36,35 @@ class Secret(NamedTuple):
     lead: str
     value: str
     marker: str
+
+
+def refusal_and_transcript(stream: bytes) -> list[str]:
+    """Return the refusal and the audio transcript that a stream sends in pieces.
+
+    Neither need be a part of the reply's text, but either can repeat a secret.
+    """
+    return [_joined_pieces(stream, b"refusal"), _joined_pieces(stream, b"transcript")]
+
+
+def _joined_pieces(stream: bytes, kind: bytes) -> str:
+    """Join the pieces of one kind of text, from the events that hold a delta.
+
+    Chat Completions sends `"delta": {"refusal": "..."}`. The Responses API sends
+    `"type": "response.refusal.delta", "delta": "..."`, and repeats the whole text in other events.
+    """
+    if not re.search(kind + rb'(?:": ?"|\.delta")', stream):  # most streams have none
+        return ""
+    own_field = re.compile(b'"' + kind + b'": ?' + _LITERAL)
+    event_type = kind + b'.delta"'
+    texts = []
+    for event in io.BytesIO(stream):
+        if b'"delta"' not in event:
+            continue
+        pattern = _DELTA_PIECE if event_type in event else own_field
+        piece = pattern.search(event)
+        if piece and piece["closed"]:
+            texts.append(json_strings.decode(piece["literal"]))
+    return "".join(texts)
 
 
 def secrets_of(text: str, matches: Iterable[Match]) -> list[Secret]:
