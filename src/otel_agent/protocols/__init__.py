@@ -1,4 +1,9 @@
-"""Bytes to typed requests and responses. Pure: no I/O, no clock and no settings."""
+"""Reads the bytes of each wire format into typed requests and responses.
+
+This package is pure: it uses no I/O, no clock and no settings.
+"""
+
+import itertools
 
 from otel_agent.protocols.anthropic_messages import AnthropicMessages
 from otel_agent.protocols.bedrock_converse import BedrockConverse
@@ -11,6 +16,7 @@ from otel_agent.protocols.openai_completions import OpenAICompletions
 from otel_agent.protocols.openai_embeddings import OpenAIEmbeddings
 from otel_agent.protocols.openai_responses import OpenAIResponses
 
+# The first match wins, so "/chat/completions" comes before "/completions".
 _PATH_ENDINGS: dict[Protocol, tuple[str, ...]] = {
     OpenAIChat(): ("/chat/completions",),
     OpenAICompletions(): ("/completions",),
@@ -27,13 +33,16 @@ _PATH_ENDINGS: dict[Protocol, tuple[str, ...]] = {
     BedrockConverse(): ("/converse", "/converse-stream"),
     OllamaChat(): ("/api/chat",),
 }
-_ENDINGS = tuple(ending for endings in _PATH_ENDINGS.values() for ending in endings)
+_ALL_PATH_ENDINGS = tuple(itertools.chain.from_iterable(_PATH_ENDINGS.values()))
 
 BY_NAME = {protocol.name: protocol for protocol in (*_PATH_ENDINGS, GENAI)}
 
 
 def for_path(path: str) -> Protocol | None:
-    """The protocol of a POST to this URL path."""
-    if not path.endswith(_ENDINGS):
+    """Return the protocol of a POST to this URL path, or None if it is not a model call."""
+    if not path.endswith(_ALL_PATH_ENDINGS):  # one quick check for the program's other traffic
         return None
-    return next(protocol for protocol, endings in _PATH_ENDINGS.items() if path.endswith(endings))
+    for protocol, endings in _PATH_ENDINGS.items():
+        if path.endswith(endings):
+            return protocol
+    return None

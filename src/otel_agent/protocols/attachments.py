@@ -1,4 +1,4 @@
-"""Images, sound and documents in a message, in any protocol."""
+"""Finds the images, sound and documents in a message of any protocol."""
 
 import base64
 import hashlib
@@ -6,113 +6,183 @@ import mimetypes
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from otel_agent.protocols.lenient_json import Object, encode, name, obj
+from otel_agent.protocols.lenient_json import Object, encode, first_filled, name, obj
 
-# A part's `type`, or its only key
+# The kind of attachment, by a part's `type` or by the key that holds its fields
 _KINDS = {
-    **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "image"),
-    **dict.fromkeys(("input_audio", "audio", "audio_url"), "audio"),
-    **dict.fromkeys(("video", "video_url"), "video"),
-    **dict.fromkeys(
-        ("document", "document_url", "file", "input_file", "container_upload", "blob", "uri"),
-        "file",
-    ),
-    **dict.fromkeys(("inlineData", "inline_data", "fileData", "file_data"), "file"),
+    "image": "image",
+    "image_url": "image",
+    "input_image": "image",
+    "computer_screenshot": "image",
+    "input_audio": "audio",
+    "audio": "audio",
+    "audio_url": "audio",
+    "video": "video",
+    "video_url": "video",
+    "document": "file",
+    "document_url": "file",
+    "file": "file",
+    "input_file": "file",
+    "container_upload": "file",
+    "blob": "file",
+    "uri": "file",
+    "inlineData": "file",
+    "inline_data": "file",
+    "fileData": "file",
+    "file_data": "file",
 }
-_DATA = ("data", "bytes", "file_data", "content")
-_PLACES = ("url", "image_url", "document_url", "file_url", "uri", "fileUri", "file_uri", "file_id")
-_TYPES = ("media_type", "mediaType", "mimeType", "mime_type")
-# Ollama names no type, so the start of the base64 has to tell.
-_SIGNATURES = {
+_DATA_KEYS = ("data", "bytes", "file_data", "content")
+_LOCATION_KEYS = (
+    "url",
+    "image_url",
+    "document_url",
+    "file_url",
+    "uri",
+    "fileUri",
+    "file_uri",
+    "file_id",
+)
+_MEDIA_TYPE_KEYS = ("media_type", "mediaType", "mimeType", "mime_type")
+_LABEL_KEYS = ("filename", "title", "name", "displayName")
+_TOOL_ARGUMENT_KEYS = ("input", "args", "arguments", "tool_calls")
+# Ollama names no media type, so the start of the base64 has to tell.
+_BASE64_SIGNATURES = {
     "iVBORw0KGg": "image/png",
     "/9j/": "image/jpeg",
     "R0lGOD": "image/gif",
     "UklGR": "image/webp",
 }
-PLAIN_IMAGES = tuple(_SIGNATURES.values())
+PLAIN_IMAGES = tuple(_BASE64_SIGNATURES.values())
 
 
 class Attachment(NamedTuple):
+    """Describes one image, sound, video or document in a message."""
+
     kind: str  # image, audio, video or file
     media_type: str | None
-    name: str | None  # or where it is
+    name: str | None  # its name, or else its URL or file id
     data: bytes | None  # None if the message only points to it
 
     @property
     def id(self) -> str:
+        """Return a short hash of the data."""
         return hashlib.blake2b(self.data or b"", digest_size=8).hexdigest()
 
 
 def found_in(value: Any) -> Iterator[Attachment]:
-    """In order, also inside tools' results. The arguments of a tool are not looked into."""
-    waiting = [value]
-    while waiting:
-        if type(part := waiting.pop()) is list:
-            waiting += part[::-1]
-        elif type(part) is dict and (attachment := _read(part)):
-            yield attachment
+    """Yield the attachments of a decoded message in order, also those in the results of tools.
+
+    The arguments of tools are not searched.
+    """
+    stack = [value]
+    while stack:
+        part = stack.pop()
+        if type(part) is list:
+            stack += reversed(part)
         elif type(part) is dict:
-            for image in (
-                part["images"] if type(part.get("images")) is list and "role" in part else ()
-            ):
-                known = (
-                    kind for start, kind in _SIGNATURES.items() if str(image).startswith(start)
-                )
-                yield Attachment("image", next(known, None), None, _decoded(image))
-            waiting += [
-                part[key]
-                for key in reversed(part)
-                if key not in ("input", "args", "arguments", "tool_calls")
-            ]
+            attachment = _read_part(part)
+            if attachment:
+                yield attachment
+            else:
+                yield from _ollama_images(part)
+                stack += [part[key] for key in reversed(part) if key not in _TOOL_ARGUMENT_KEYS]
 
 
-def _read(part: Object) -> Attachment | None:
-    key = name(part.get("type")) or next(
-        (key for key in part if key in _KINDS and type(part[key]) is dict), ""
-    )
-    if key not in _KINDS:
+def _ollama_images(message: Object) -> Iterator[Attachment]:
+    """Yield the images that Ollama lists beside a message's text, as bare base64."""
+    images = message.get("images")
+    if type(images) is not list or "role" not in message:
+        return
+    for image in images:
+        yield Attachment("image", _image_type(str(image)), name=None, data=_from_base64(image))
+
+
+def _image_type(encoded: str) -> str | None:
+    for signature, media_type in _BASE64_SIGNATURES.items():
+        if encoded.startswith(signature):
+            return media_type
+    return None
+
+
+def _read_part(part: Object) -> Attachment | None:
+    """Read one part of a message. Return None if it is not an attachment."""
+    part_type = _type_of(part)
+    if part_type not in _KINDS:
         return None
-    fields = part | obj(part.get(key))
-    fields |= (source := obj(fields.get("source")))
+    # The protocols nest the same fields at different depths.
+    fields = part | obj(part.get(part_type))
+    source = obj(fields.get("source"))
+    fields |= source
     fields |= obj(source.get("s3Location"))
-    data, place, media_type = (
-        next(filter(None, (name(fields.get(k)) for k in keys)), None)
-        for keys in (_DATA, _PLACES, _TYPES)
-    )
-    label = name(
-        fields.get("filename")
-        or fields.get("title")
-        or fields.get("name")
-        or fields.get("displayName")
-    )
-    if (data or place or "").startswith("data:"):
-        head, _, data = (data or place or "").partition(",")
-        place, media_type = None, head[5:].partition(";")[0] or media_type
-    content = _decoded(data)
-    if (
-        source.get("type") in ("text", "content") or "text" in source
-    ):  # a document that is given as text
-        text = source.get("data") or source.get("text") or source.get("content")
-        content, media_type = (
-            (text if type(text) is str else encode(text)).encode(errors="replace"),
-            "text/plain",
-        )
-    if not (data or place or content):
+
+    encoded = _first_string(fields, _DATA_KEYS)
+    location = _first_string(fields, _LOCATION_KEYS)
+    media_type = _first_string(fields, _MEDIA_TYPE_KEYS)
+    url = encoded or location or ""
+    if url.startswith("data:"):  # such as data:image/png;base64,iVBORw0KGg
+        header, _, encoded = url.removeprefix("data:").partition(",")
+        media_type = header.partition(";")[0] or media_type
+        location = None
+    data = _from_base64(encoded)
+    if source.get("type") in ("text", "content") or "text" in source:
+        data = _text_document(source)
+        media_type = "text/plain"
+    if not (encoded or location or data):
         return None
-    if not media_type and (
-        hint := f"a.{fields['format']}" if name(fields.get("format")) else label or place
-    ):
-        media_type = mimetypes.guess_type(hint.partition("?")[0].rpartition("/")[2])[0]
+
+    label = name(first_filled(fields, _LABEL_KEYS)) or location
+    media_type = media_type or _guess_media_type(name(fields.get("format")), label)
     kind = (media_type or name(fields.get("modality")) or "").partition("/")[0]
-    return Attachment(
-        kind if kind in _KINDS.values() else _KINDS[key], media_type, label or place, content
-    )
+    if kind not in _KINDS.values():
+        kind = _KINDS[part_type]
+    return Attachment(kind, media_type, label, data)
 
 
-def _decoded(data: Any) -> bytes | None:
-    """None too if it was cut or redacted."""
-    digits = "".join(data.split()).rstrip("=") if type(data) is str else ""
+def _type_of(part: Object) -> str:
+    """Return a part's `type`. Bedrock and Gemini have none, and key its fields by the type."""
+    stated = name(part.get("type"))
+    if stated:
+        return stated
+    for key, value in part.items():
+        if key in _KINDS and type(value) is dict:
+            return key
+    return ""
+
+
+def _first_string(fields: Object, keys: tuple[str, ...]) -> str | None:
+    """Return the first value under these keys that is a string and is not empty."""
+    for key in keys:
+        value = name(fields.get(key))
+        if value:
+            return value
+    return None
+
+
+def _text_document(source: Object) -> bytes:
+    """Return the bytes of a document that is given as text, and not as base64."""
+    text = source.get("data") or source.get("text") or source.get("content")
+    if type(text) is not str:
+        text = encode(text)
+    return text.encode(errors="replace")
+
+
+def _guess_media_type(file_format: str | None, name_or_url: str | None) -> str | None:
+    """Guess a media type from a format such as "png", or else from a file's extension."""
+    if file_format:
+        name_or_url = f"file.{file_format}"
+    if not name_or_url:
+        return None
+    file_name = name_or_url.partition("?")[0].rpartition("/")[2]
+    return mimetypes.guess_type(file_name)[0]
+
+
+def _from_base64(encoded: Any) -> bytes | None:
+    """Decode base64 of either alphabet. Return None if it is empty, or was cut or redacted."""
+    if type(encoded) is not str:
+        return None
+    digits = "".join(encoded.split()).rstrip("=")
+    padding = "=" * (-len(digits) % 4)
     try:
-        return base64.b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True) or None
+        return base64.b64decode(digits + padding, altchars=b"-_", validate=True) or None
     except ValueError:
         return None

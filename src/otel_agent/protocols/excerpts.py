@@ -1,7 +1,8 @@
-"""Reading only the start of very long texts, where one process reads the traffic of many programs.
+"""Reads only the start of very long texts, where one process reads the traffic of many programs.
 
-The proxy and the receiver store bodies whole, as bytes. They decode them only to follow the conversation, and a decoded
-text can take four times the memory of its bytes. Inside a program nothing is cut here: it holds those texts anyway.
+The proxy and the receiver store bodies whole, as bytes. They decode them only to follow the
+conversation, and a decoded text can take four times the memory of its bytes. Inside a program
+nothing is cut here, because the program holds those texts anyway.
 """
 
 import contextlib
@@ -23,29 +24,32 @@ _PIECE_BYTES = 1 << 20
 class Meter(Struct, eq=False):
     """Tells the proxy how much memory the reader of one response takes."""
 
-    before_recording: Callable[
-        [int], None
-    ]  # is given `body_bytes`, before the body is put together for the store
-    held_bytes: int = 0
-    body_bytes: int = 0
+    # Called with `body_bytes`, before the body is put together for the store.
+    before_recording: Callable[[int], None]
+    held_bytes: int = 0  # the memory that the reader takes now
+    body_bytes: int = 0  # the size of the body, once it is put together
 
 
+# It is set only in a context that reads excerpts.
 meter: ContextVar[Meter | None] = ContextVar("otel_agent.meter", default=None)
 
 
 @contextlib.contextmanager
 def enabled(before_recording: Callable[[int], None] = lambda body_bytes: None) -> Iterator[Meter]:
-    """Read only excerpts of very long texts in this context, and meter the response that is read in it."""
-    new = Meter(before_recording)
-    token = meter.set(new)
+    """Read only excerpts of very long texts in this context, and meter its response."""
+    new_meter = Meter(before_recording)
+    token = meter.set(new_meter)
     try:
-        yield new
+        yield new_meter
     finally:
         meter.reset(token)
 
 
 def shortened(document: bytes | Raw, max_bytes: int = MAX_TEXT_BYTES) -> bytes | Raw:
-    """Cut the longest strings of a JSON document to one length, so that together they fit. Each cut is marked."""
+    """Cut the longest strings of a JSON document to one length, so that together they fit.
+
+    A mark at each cut says how many characters are missing.
+    """
     if len(document) <= max_bytes:
         return document
     data = bytes(document)
@@ -66,19 +70,20 @@ def shortened(document: bytes | Raw, max_bytes: int = MAX_TEXT_BYTES) -> bytes |
 
 
 def without_excess_parts(text: str) -> str:
-    """Cut a text that was joined from so many parts that it is too long even though each was shortened."""
-    if len(text) <= MAX_TEXT_BYTES + _PIECE_BYTES:  # which leaves room for the marks
+    """Cut a text that has so many parts that it is too long, though each part was shortened."""
+    if len(text) <= MAX_TEXT_BYTES + _PIECE_BYTES:  # the margin leaves room for the marks
         return text
     return f"{text[:MAX_TEXT_BYTES]}[cut: more parts]"
 
 
 def common_length(lengths: list[int], total: int) -> int:
-    """Return the greatest length to which the longer ones can be cut, so that all add up to at most `total`."""
+    """Return the length to which the longest items must be cut, so that all fit in `total`."""
+    remaining = total
     for index, length in enumerate(sorted(lengths)):
-        share = total // (len(lengths) - index)
+        share = remaining // (len(lengths) - index)
         if length > share:
             return max(share, _MIN_STRING_BYTES)
-        total -= length
+        remaining -= length
     return max(lengths, default=0)
 
 
@@ -89,6 +94,7 @@ def _count_characters(data: bytes, start: int, end: int) -> int:
         stop = end
         if end - start > _PIECE_BYTES:
             stop = json_text.piece_end(data, start, _PIECE_BYTES)
-        count += len(lenient_json.text(lenient_json.decode(b'"%s"' % data[start:stop])))
+        piece = lenient_json.decode(b'"%s"' % data[start:stop])
+        count += len(lenient_json.text(piece))
         start = stop
     return count

@@ -1,13 +1,13 @@
-"""Google's generateContent, on the Gemini API and on Vertex AI."""
+"""Reads Google's generateContent, on the Gemini API and on Vertex AI."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Raw
 
 from otel_agent.protocols import lenient_json
-from otel_agent.protocols.interface import MAX_CHOICES, Fold, Protocol, RequestFields, split
-from otel_agent.protocols.lenient_json import Object, count, name, obj, objects, text
+from otel_agent.protocols.interface import MAX_CHOICES, Fold, Protocol, RequestFields, split_array
+from otel_agent.protocols.lenient_json import Object, count, joined_text, name, obj, objects, text
 from otel_agent.protocols.types import (
     Charge,
     Message,
@@ -19,16 +19,27 @@ from otel_agent.protocols.types import (
     Usage,
 )
 
-# Vertex's own clients ask for enums as numbers.
+# Vertex's own clients ask for enums as numbers, so these three know the numbers too.
 _FINISH_REASONS = {1: "STOP", 2: "MAX_TOKENS", 3: "SAFETY", 4: "RECITATION", 5: "OTHER"}
-_MODALITIES = {"IMAGE": "image", "DOCUMENT": "image", "VIDEO": "video", "AUDIO": "audio"}
-_MODALITIES |= {"2": "image", "3": "video", "4": "audio", "5": "image"}
-_UNITS = {
+_OUTCOME_OK = ("OUTCOME_OK", 1)
+_MODALITIES = {
+    "IMAGE": "image",
+    "VIDEO": "video",
+    "AUDIO": "audio",
+    "DOCUMENT": "image",
+    "2": "image",
+    "3": "video",
+    "4": "audio",
+    "5": "image",
+}
+# The name of the priced unit for each list of token counts by modality
+_UNIT_TEMPLATES = {
     "promptTokensDetails": "input_{}_tokens",
     "toolUsePromptTokensDetails": "input_{}_tokens",
     "cacheTokensDetails": "cache_{}_read_tokens",
     "candidatesTokensDetails": "output_{}_tokens",
 }
+_BEFORE_GEMINI_3 = re.compile(r"gemini-[12]\b")
 
 
 class _Fields(RequestFields):
@@ -37,37 +48,53 @@ class _Fields(RequestFields):
     system_instruction: Raw = Raw()  # the API takes both spellings
 
 
-def _parts(content: Any) -> list[Object]:
+class _FunctionCall(NamedTuple):
+    """Holds a function call, to whose arguments later parts of a stream may add."""
+
+    id: str | None
+    name: str
+    arguments: Object
+
+
+def _parts_of(content: Any) -> list[Object]:
+    """Return the parts of a message. A single part need not be in a list."""
     parts = obj(content).get("parts")
-    return [parts] if type(parts) is dict else objects(parts)
+    if type(parts) is dict:
+        return [parts]
+    return objects(parts)
 
 
 def _read_parts(message: Message, parts: list[Object], separator: str = "") -> Message:
-    message.text = lenient_json.joined_text(
-        [part for part in parts if not part.get("thought")], separator
-    )
-    message.reasoning = lenient_json.joined_text([part for part in parts if part.get("thought")])
-    calls: list[tuple[Object, Object]] = []
+    """Fill an empty message from its parts, and return it."""
+    message.text = joined_text([part for part in parts if not part.get("thought")], separator)
+    message.reasoning = joined_text([part for part in parts if part.get("thought")])
+    calls: list[_FunctionCall] = []
     for part in parts:
-        if call := obj(part.get("functionCall") or part.get("function_call")):
-            if name(call.get("name")):
-                calls.append((call, dict(obj(call.get("args")))))
-            for piece in objects(call.get("partialArgs")) if calls else ():
-                _add_argument(calls[-1][1], piece)
-        elif answer := obj(part.get("functionResponse") or part.get("function_response")):
-            result = answer.get("response")
-            failed = bool(obj(result).get("error"))
-            message.tool_results.append(
-                ToolResult(name(answer.get("id")), name(answer.get("name")), result, failed)
-            )
+        call = obj(part.get("functionCall") or part.get("function_call"))
+        if call:
+            _add_function_call(calls, call)
+            continue
+        result = obj(part.get("functionResponse") or part.get("function_response"))
+        if result:
+            message.tool_results.append(_read_function_response(result))
     message.tool_requests = [
-        ToolRequest(name(c.get("id")), c["name"], lenient_json.encode(args)) for c, args in calls
+        ToolRequest(call.id, call.name, lenient_json.encode(call.arguments)) for call in calls
     ]
     return message
 
 
+def _add_function_call(calls: list[_FunctionCall], call: Object) -> None:
+    """Start a new call if this one has a name, and add its streamed arguments to the latest."""
+    tool_name = name(call.get("name"))
+    if tool_name:
+        calls.append(_FunctionCall(name(call.get("id")), tool_name, dict(obj(call.get("args")))))
+    if calls:
+        for piece in objects(call.get("partialArgs")):
+            _add_argument(calls[-1].arguments, piece)
+
+
 def _add_argument(arguments: Object, piece: Object) -> None:
-    """Streamed arguments come by JSON path. A nested one keeps its path as its name."""
+    """Add a streamed argument, which comes by JSON path. A nested one keeps its path as its key."""
     key = text(piece.get("jsonPath")).removeprefix("$.")
     if "stringValue" in piece:
         arguments[key] = text(arguments.get(key)) + text(piece["stringValue"])
@@ -75,108 +102,162 @@ def _add_argument(arguments: Object, piece: Object) -> None:
         arguments[key] = piece.get("numberValue", piece.get("boolValue"))
 
 
+def _read_function_response(result: Object) -> ToolResult:
+    content = result.get("response")
+    return ToolResult(
+        id=name(result.get("id")),
+        name=name(result.get("name")),
+        content=content,
+        failed=bool(obj(content).get("error")),
+    )
+
+
+def _provider_tools_in(parts: list[Object]) -> list[ProviderTool]:
+    """Return the tools that Google ran itself. Searches are left to the grounding metadata."""
+    tools: list[ProviderTool] = []
+    for part in parts:
+        code = obj(part.get("executableCode"))
+        code_result = obj(part.get("codeExecutionResult"))
+        call = obj(part.get("toolCall"))
+        if code:
+            arguments = {"code": code.get("code")}
+            tools.append(ProviderTool(name(code.get("id")), "code_execution", arguments))
+        elif code_result and tools:
+            tools[-1].result = code_result.get("output")
+            tools[-1].failed = code_result.get("outcome") not in _OUTCOME_OK
+        elif call and call.get("toolType") != "GOOGLE_SEARCH_WEB":
+            tool_name = text(call.get("toolType")).lower()
+            tools.append(ProviderTool(name(call.get("id")), tool_name, call.get("args")))
+    return tools
+
+
+def _read_tokens(usage: Object, *, is_complete: bool) -> Usage:
+    """Read the token counts. Chunks carry running counts, so a cut stream's output is unknown."""
+    prompt = count(usage.get("promptTokenCount")) or 0
+    tool_use_prompt = count(usage.get("toolUsePromptTokenCount")) or 0
+    reasoning = count(usage.get("thoughtsTokenCount")) or 0
+    output = None
+    if is_complete:
+        output = (count(usage.get("candidatesTokenCount")) or 0) + reasoning
+    return Usage(
+        input=prompt + tool_use_prompt,
+        output=output,
+        cache_read=count(usage.get("cachedContentTokenCount")) or 0,
+        reasoning=reasoning,
+    )
+
+
+def _modality_units(usage: Object) -> dict[str, int]:
+    """Return the audio, image and video tokens, under names such as `input_audio_tokens`."""
+    units: dict[str, int] = {}
+    for field, template in _UNIT_TEMPLATES.items():
+        for detail in objects(usage.get(field)):
+            modality = _MODALITIES.get(str(detail.get("modality")))
+            if modality:
+                unit = template.format(modality)
+                units[unit] = units.get(unit, 0) + (count(detail.get("tokenCount")) or 0)
+    return units
+
+
 class _Fold(Fold):
+    """Builds a response from chunks that all have the form of a whole response.
+
+    It reads the first candidate itself, and keeps another fold for each further candidate.
+    """
+
     def __init__(self) -> None:
         super().__init__()
         self._parts: list[Object] = []
         self._usage: Object = {}
-        self._queries: dict[str, None] = {}
-        self._sources: list[Object] = []
-        self._others: dict[int, _Fold] = {}  # candidates, by index
+        self._search_queries: dict[str, None] = {}  # an ordered set
+        self._search_sources: list[Object] = []
+        self._other_candidates: dict[int, _Fold] = {}
 
-    def document(self, event: Object) -> None:
+    def document(self, document: Object) -> None:
         response = self.response
-        response.id = name(event.get("responseId")) or response.id
-        response.model = name(event.get("modelVersion")) or response.model
-        response.error = lenient_json.error(event.get("error")) or response.error
-        response.finish_reason = (
-            name(obj(event.get("promptFeedback")).get("blockReason")) or response.finish_reason
-        )
-        usage = obj(event.get("usageMetadata"))
+        response.id = name(document.get("responseId")) or response.id
+        response.model = name(document.get("modelVersion")) or response.model
+        response.error = lenient_json.error(document.get("error")) or response.error
+        block_reason = name(obj(document.get("promptFeedback")).get("blockReason"))
+        response.finish_reason = block_reason or response.finish_reason
+        usage = obj(document.get("usageMetadata"))
         if any(key.endswith("TokenCount") for key in usage):
             self._usage = usage
-        for other in objects(event.get("candidates")):
-            if 0 < (index := count(other.get("index")) or 0) < MAX_CHOICES:
-                self._others.setdefault(index, _Fold()).document(
-                    {"candidates": [other | {"index": 0}]}
-                )
-        for candidate in [c for c in objects(event.get("candidates")) if not c.get("index")][:1]:
-            self._parts += _parts(candidate.get("content"))
-            self.has_token = bool(self._parts)
-            if reason := candidate.get("finishReason"):
-                response.finish_reason = name(reason) or _FINISH_REASONS.get(
-                    count(reason) or 0, "OTHER"
-                )
-            grounding = obj(candidate.get("groundingMetadata"))
-            queries = grounding.get("webSearchQueries")
-            self._queries |= dict.fromkeys(filter(name, queries if type(queries) is list else ()))
-            self._sources += objects(grounding.get("groundingChunks"))
+        self._read_candidates(objects(document.get("candidates")))
 
     def result(self) -> Response:
-        response = self.response.saying(_read_parts(Message("assistant"), self._parts))
-        response.text = response.text or lenient_json.joined_text(
-            [part.get("audioTranscription") for part in self._parts]
-        )
-        response.other_choices = [self._others[index].result() for index in sorted(self._others)]
-        response.provider_tools = self._provider_tools()
+        response = self.response
+        response.set_message(_read_parts(Message("assistant"), self._parts))
+        if not response.text:
+            response.text = joined_text([part.get("audioTranscription") for part in self._parts])
+        indexes = sorted(self._other_candidates)
+        response.other_choices = [self._other_candidates[index].result() for index in indexes]
+        response.provider_tools = _provider_tools_in(self._parts)
+        if self._search_queries:
+            arguments = {"queries": list(self._search_queries)}
+            search = ProviderTool(None, "google_search", arguments, result=self._search_sources)
+            response.provider_tools.append(search)
         response.continues = response.finish_reason == "CONTINUATION"
         if self._usage:
-            self._read_usage(response, self._usage)
+            self._read_usage()
         return response
 
-    def _read_usage(self, response: Response, usage: Object) -> None:
-        def tokens(kind: str) -> int:
-            return count(usage.get(f"{kind}TokenCount")) or 0
+    def _read_candidates(self, candidates: list[Object]) -> None:
+        """Add each candidate to the fold for its index."""
+        has_read_the_first = False
+        for candidate in candidates:
+            index = candidate.get("index")
+            if index:
+                index = count(index)
+                if index and index < MAX_CHOICES:
+                    self._other_candidates.setdefault(index, _Fold())._add_candidate(candidate)
+            elif not has_read_the_first:
+                self._add_candidate(candidate)
+                has_read_the_first = True
 
-        # Chunks carry running counts, so those of a cut stream are too low.
-        complete = self.finished or response.finish_reason is not None
-        sent = tokens("prompt") + tokens("toolUsePrompt")
-        written = tokens("candidates") + tokens("thoughts") if complete else None
-        response.usage = Usage(
-            sent, written, cache_read=tokens("cachedContent"), reasoning=tokens("thoughts")
-        )
-        units: dict[str, int] = {}
-        for field, unit in _UNITS.items():
-            for detail in objects(usage.get(field)):
-                if modality := _MODALITIES.get(str(detail.get("modality"))):
-                    key = unit.format(modality)
-                    units[key] = units.get(key, 0) + (count(detail.get("tokenCount")) or 0)
-        if self._queries:  # billed by the query since Gemini 3, and by the request before
-            units["web_searches"] = (
-                1 if re.search(r"gemini-[12]\b", response.model or "") else len(self._queries)
-            )
+    def _add_candidate(self, candidate: Object) -> None:
+        self._parts += _parts_of(candidate.get("content"))
+        self.has_token = bool(self._parts)
+        reason = candidate.get("finishReason")
+        if reason:
+            by_number = _FINISH_REASONS.get(count(reason) or 0, "OTHER")
+            self.response.finish_reason = name(reason) or by_number
+        grounding = obj(candidate.get("groundingMetadata"))
+        queries = grounding.get("webSearchQueries")
+        if type(queries) is list:
+            self._search_queries |= dict.fromkeys(query for query in queries if name(query))
+        self._search_sources += objects(grounding.get("groundingChunks"))
+
+    def _read_usage(self) -> None:
+        response = self.response
+        usage = self._usage
+        is_complete = self.finished or response.finish_reason is not None
+        response.usage = _read_tokens(usage, is_complete=is_complete)
+        units = _modality_units(usage)
+        if self._search_queries:
+            units["web_searches"] = self._count_billed_searches()
         response.charges = [Charge(response.usage, units=units)]
-        tier = name(usage.get("serviceTier")) or text(usage.get("trafficType")).removeprefix(
-            "ON_DEMAND_"
-        )
-        response.price_context = (("service_tier", tier.lower()),) if tier else ()
+        vertex_tier = text(usage.get("trafficType")).removeprefix("ON_DEMAND_")
+        tier = name(usage.get("serviceTier")) or vertex_tier
+        response.set_service_tier(tier.lower())
 
-    def _provider_tools(self) -> list[ProviderTool]:
-        tools: list[ProviderTool] = []
-        for part in self._parts:
-            if code := obj(part.get("executableCode")):
-                tools.append(
-                    ProviderTool(name(code.get("id")), "code_execution", {"code": code.get("code")})
-                )
-            elif (result := obj(part.get("codeExecutionResult"))) and tools:
-                tools[-1].result = result.get("output")
-                tools[-1].failed = result.get("outcome") not in ("OUTCOME_OK", 1)
-            elif (call := obj(part.get("toolCall"))) and call.get(
-                "toolType"
-            ) != "GOOGLE_SEARCH_WEB":
-                tools.append(
-                    ProviderTool(
-                        name(call.get("id")), text(call.get("toolType")).lower(), call.get("args")
-                    )
-                )
-        if self._queries:
-            tools.append(
-                ProviderTool(None, "google_search", {"queries": list(self._queries)}, self._sources)
-            )
-        return tools
+    def _count_billed_searches(self) -> int:
+        """Count the searches to pay for: each query since Gemini 3, and one a call before that."""
+        if _BEFORE_GEMINI_3.search(self.response.model or ""):
+            return 1
+        return len(self._search_queries)
+
+
+def _model_of(resource: str) -> str | None:
+    """Return the id in `.../models/{id}`, or else the last segment, as of a tuned endpoint."""
+    if "/models/" in resource:
+        return name(resource.rpartition("/models/")[2])
+    return name(resource.rpartition("/")[2])
 
 
 class Gemini(Protocol):
+    """Reads calls to `:generateContent` and `:streamGenerateContent`."""
+
     name = "gemini"
     operation = "generate_content"
     bills_output = True
@@ -186,25 +267,24 @@ class Gemini(Protocol):
     def read_request(self, path: str, body: bytes) -> Request | None:
         fields = _Fields.of(body)
         resource, _, method = path.rpartition(":")
-        model = name(resource.rpartition("/models/" if "/models/" in resource else "/")[2])
-        system = fields.systemInstruction or fields.system_instruction
         return Request(
             self,
             body,
-            model,
-            method.startswith("stream"),
-            split(fields.contents),
-            system,
-            fields.tools,
+            model=_model_of(resource),
+            stream=method.startswith("stream"),
+            messages=split_array(fields.contents),
+            system=fields.systemInstruction or fields.system_instruction,
+            tools=fields.tools,
         )
 
     def write_answer(self, response: Response) -> list[Object]:
         return [{"role": "model", "parts": [{"text": response.text}]}]
 
     def read_message(self, message: Any) -> Message:
+        parts = _parts_of(message)
         if obj(message).get("role") == "model":
-            return _read_parts(Message("assistant"), _parts(message))
-        return _read_parts(Message("user"), _parts(message), "\n").with_tool_role()
+            return _read_parts(Message("assistant"), parts)
+        return _read_parts(Message("user"), parts, separator="\n").with_tool_role()
 
     def read_system(self, system: Any) -> str:
-        return text(system) or lenient_json.joined_text(_parts(system), "\n\n")
+        return text(system) or joined_text(_parts_of(system), "\n\n")

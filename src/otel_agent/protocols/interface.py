@@ -1,8 +1,8 @@
-"""What a module for a wire format implements: a `Protocol` for its requests, and a `Fold` for its responses."""
+"""Defines what the module of a wire format implements: a `Protocol` and a `Fold`."""
 
 import functools
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import msgspec
 from msgspec import Raw
@@ -10,15 +10,19 @@ from msgspec import Raw
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.framing import Framing
 from otel_agent.protocols.lenient_json import Object
-from otel_agent.protocols.types import Message, Request, Response
+from otel_agent.protocols.types import RequestFormat, Response
 
-_decoder: Any = functools.cache(msgspec.json.Decoder)
-MAX_CHOICES = 128
-_ITEMS = msgspec.json.Decoder(list[Raw] | None)
+MAX_CHOICES = 128  # of one response
+
+_decoder_for: Any = functools.cache(msgspec.json.Decoder)
+_ARRAY_ITEMS = msgspec.json.Decoder(list[Raw] | None)
 
 
 class RequestFields(msgspec.Struct):
-    """The top of a request's body, with the long parts left as bytes. A protocol with other fields subclasses it."""
+    """Holds the top-level fields of a request body, with the long ones left as bytes.
+
+    A protocol that has other fields subclasses it.
+    """
 
     model: Any = None
     stream: Any = None
@@ -30,86 +34,102 @@ class RequestFields(msgspec.Struct):
 
     @classmethod
     def of(cls, body: bytes) -> Self:
-        return lenient_json.decode_as(_decoder(cls), body) or cls()
+        """Read the fields of a body. All are empty if the body does not have this form."""
+        return lenient_json.decode_as(_decoder_for(cls), body) or cls()
 
 
 class Fold(ABC):
-    """Gathers one response, from a whole document or from its events. Nothing in them is trusted to have a type."""
+    """Builds one response, from a whole JSON document or from the events of a stream.
+
+    No field of a document or an event is trusted to have the documented type.
+    """
 
     def __init__(self) -> None:
         self.response = Response()
         self.has_token = False  # the model has produced something
         self.finished = False  # the stream's last event has come
 
-    def whole(self, body: bytes) -> bool:
-        """Read a body that was not framed as a stream. False if it is not JSON."""
+    def read_body(self, body: bytes) -> bool:
+        """Read a body that was not framed as a stream. Return False if it is not JSON."""
         document = lenient_json.decode(body)
         if type(document) is dict:
             self.document(document)
             self.finished = True
-        elif type(document) is list:  # Google's stream without `alt=sse`
+            return True
+        if type(document) is list:  # Google's stream without `alt=sse`
             for event in lenient_json.objects(document):
-                self.event(event)
+                self.read_event(event)
             self.end_of_body()
-        return type(document) in (dict, list)
+            return True
+        return False
 
     @abstractmethod
-    def document(self, document: Object) -> None: ...
+    def document(self, document: Object) -> None:
+        """Read the decoded body of a response that was not streamed."""
 
-    def events(self, payloads: list[bytes]) -> None:
+    def read_events(self, payloads: list[bytes]) -> None:
+        """Decode and read the next events of a stream. Skip those that are not JSON objects."""
         for payload in payloads:
-            if payload and type(event := lenient_json.decode(payload)) is dict:
-                self.event(event)
+            if not payload:
+                continue
+            event = lenient_json.decode(payload)
+            if type(event) is dict:
+                self.read_event(event)
 
-    def event(self, event: Object) -> None:
+    def read_event(self, event: Object) -> None:
+        """Read one event of a stream. By default, an event has the form of a whole document."""
         self.document(event)
 
     def result(self) -> Response:
+        """Return the response, as far as it has been read."""
         return self.response
 
     def end_of_body(self) -> None:
-        """Many streams end without a last event."""
-        self.finished |= self.response.finish_reason is not None
+        """Count the stream as finished if it gave a finish reason, as many have no last event."""
+        if self.response.finish_reason is not None:
+            self.finished = True
 
 
-class Protocol(ABC):
-    name: ClassVar[str]
-    operation: ClassVar[str] = "chat"
+class ChainLink(NamedTuple):
+    """Names what a request continues, in place of resending its history."""
+
+    previous_response_id: str | None = None
+    conversation: str | None = None
+
+
+class Protocol(RequestFormat):
+    """Reads the requests and the responses of one wire format.
+
+    A subclass sets `name` and `fold`, and implements `read_request` and `read_message`.
+    """
+
     fold: ClassVar[type[Fold]]
-    chains: ClassVar[bool] = (
-        False  # a request may continue an earlier response, in place of resending its history
-    )
-    keeps_instructions: ClassVar[bool] = (
-        False  # and then it does not resend its system prompt and tools either
-    )
-    bills_output: ClassVar[bool] = False  # some fees show in the output, and not in the usage
-    json_framing: ClassVar[type[Framing] | None] = None  # for a body that starts like a JSON object
-    user_hint: ClassVar[bytes] = (
-        b'"user"'  # in every user message but the first, which spares decoding the others
-    )
+    # A request may continue an earlier response, in place of resending its history.
+    chains: ClassVar[bool] = False
+    # Such a request does not resend its system prompt and its tools either.
+    keeps_instructions: ClassVar[bool] = False
+    # Some fees show only in the output, and not in the usage.
+    bills_output: ClassVar[bool] = False
+    # How to cut a body into events if it starts like a JSON object. None reads it as one document.
+    json_framing: ClassVar[type[Framing] | None] = None
 
-    @abstractmethod
-    def read_request(self, path: str, body: bytes) -> Request | None:
-        """None if this is another API's request, at a path that only looks like ours. A stored body has no path."""
-
-    @abstractmethod
-    def read_message(self, message: Any) -> Message: ...
-
-    def earlier(self, request: Object) -> tuple[str | None, str | None]:
-        """If it `chains`: the response and the conversation that these fields of a request continue."""
-        return None, None
+    def earlier(self, request: Object) -> ChainLink:
+        """Return what a request with these top-level fields continues, if the protocol `chains`."""
+        return ChainLink()
 
     def write_answer(self, response: Response) -> list[Object]:
-        """The text, as the next request would hold it."""
+        """Return the messages by which the next request would resend this reply."""
         return [{"role": "assistant", "content": response.text}]
 
-    def read_system(self, system: Any) -> str:
-        return lenient_json.joined_text(system, "\n\n")
 
+def split_array(array: Raw) -> list[Raw]:
+    """Return the items of a JSON array, as views of its bytes.
 
-def split(array: Raw) -> list[Raw]:
-    """The items of a JSON array, as views of its bytes. Any other value but null is one item."""
+    Null has no items, and any other value counts as one item.
+    """
+    if not array:
+        return []
     try:
-        return _ITEMS.decode(array) or []
+        return _ARRAY_ITEMS.decode(array) or []
     except msgspec.DecodeError:
-        return [array] if array else []
+        return [array]

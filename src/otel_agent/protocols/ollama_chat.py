@@ -1,4 +1,4 @@
-"""Ollama's own chat API."""
+"""Reads Ollama's own chat API."""
 
 from typing import Any
 
@@ -17,47 +17,61 @@ from otel_agent.protocols.types import (
 )
 
 
-def _read_pieces(pieces: list[Object]) -> Message:
-    said, thought = (
-        "".join(text(piece.get(key)) for piece in pieces) for key in ("content", "thinking")
+def _read_reply(pieces: list[Object]) -> Message:
+    """Join the `message` objects of a stream into one reply. A whole reply is one piece."""
+    message = Message(
+        "assistant",
+        text="".join(text(piece.get("content")) for piece in pieces),
+        reasoning="".join(text(piece.get("thinking")) for piece in pieces),
     )
-    message = Message("assistant", said, thought)
-    for call in (call for piece in pieces for call in objects(piece.get("tool_calls"))):
-        function = obj(call.get("function"))
-        arguments = lenient_json.arguments(function.get("arguments"))
-        message.tool_requests.append(
-            ToolRequest(name(call.get("id")), text(function.get("name")), arguments)
-        )
+    for piece in pieces:
+        for call in objects(piece.get("tool_calls")):
+            function = obj(call.get("function"))
+            arguments = lenient_json.arguments(function.get("arguments"))
+            request = ToolRequest(name(call.get("id")), text(function.get("name")), arguments)
+            message.tool_requests.append(request)
     return message
 
 
 class _Fold(Fold):
+    """Builds a response from lines that all have the same form. The last has the usage."""
+
     def __init__(self) -> None:
         super().__init__()
         self._pieces: list[Object] = []
 
     def document(self, document: Object) -> None:
-        response, piece = self.response, obj(document.get("message"))
+        response = self.response
         response.model = name(document.get("model")) or response.model
         response.error = lenient_json.error(document.get("error")) or response.error
+        piece = obj(document.get("message"))
         self._pieces.append(piece)
-        self.has_token |= any(piece.get(field) for field in ("content", "thinking", "tool_calls"))
+        if piece.get("content") or piece.get("thinking") or piece.get("tool_calls"):
+            self.has_token = True
         if document.get("done") is True:
-            self.finished, response.finish_reason = True, name(document.get("done_reason"))
-            counts = count(document.get("prompt_eval_count")), count(document.get("eval_count"))
-            if counts != (None, None):  # a count of zero is left out
-                response.usage = Usage(
-                    counts[0] or 0,
-                    counts[1] or 0,
-                    count(document.get("prompt_eval_cached_count")) or 0,
-                )
-                response.charges = [Charge(response.usage)]
+            self.finished = True
+            response.finish_reason = name(document.get("done_reason"))
+            self._read_usage(document)
 
     def result(self) -> Response:
-        return self.response.saying(_read_pieces(self._pieces))
+        self.response.set_message(_read_reply(self._pieces))
+        return self.response
+
+    def _read_usage(self, document: Object) -> None:
+        input_tokens = count(document.get("prompt_eval_count"))
+        output_tokens = count(document.get("eval_count"))
+        if input_tokens is None and output_tokens is None:
+            return
+        # Ollama leaves out a count of zero.
+        cache_read = count(document.get("prompt_eval_cached_count")) or 0
+        usage = Usage(input_tokens or 0, output_tokens or 0, cache_read)
+        self.response.usage = usage
+        self.response.charges = [Charge(usage)]
 
 
 class OllamaChat(Protocol):
+    """Reads calls to `/api/chat`, which stream unless the request says otherwise."""
+
     name = "ollama-chat"
     fold = _Fold
     json_framing = JsonLines
@@ -69,20 +83,22 @@ class OllamaChat(Protocol):
         return Request(
             self,
             body,
-            fields.model,
-            fields.stream is not False,
-            fields.messages,
+            model=fields.model,
+            stream=fields.stream is not False,
+            messages=fields.messages,
             tools=fields.tools,
         )
 
     def read_message(self, message: Any) -> Message:
         message = obj(message)
-        role, content = message.get("role"), message.get("content")
+        role = message.get("role")
+        content = message.get("content")
         if role == "assistant":
-            return _read_pieces([message])
+            return _read_reply([message])
         if role == "tool":
-            tool = name(message.get("tool_name") or message.get("name"))
-            return Message(
-                "tool", tool_results=[ToolResult(name(message.get("tool_call_id")), tool, content)]
-            )
-        return Message("system" if role == "system" else "user", text(content))
+            tool_name = name(message.get("tool_name") or message.get("name"))
+            result = ToolResult(name(message.get("tool_call_id")), tool_name, content)
+            return Message("tool", tool_results=[result])
+        if role == "system":
+            return Message("system", text(content))
+        return Message("user", text(content))

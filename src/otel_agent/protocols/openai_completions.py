@@ -1,4 +1,4 @@
-"""OpenAI's older Completions: Chat Completions, with text in place of messages."""
+"""Reads OpenAI's older Completions API: Chat Completions, with text in place of messages."""
 
 from typing import Any
 
@@ -8,22 +8,35 @@ from otel_agent.protocols.openai_chat import ChatFold, OpenAIChat, azure_deploym
 from otel_agent.protocols.types import Message, Request
 
 
-class _Fold(ChatFold):
-    def document(self, document: Object) -> None:
-        super().document(_as_chat(document, "message"))
-
-    def event(self, event: Object) -> None:
-        super().event(_as_chat(event, "delta"))
+def read_prompts(prompts: Any) -> Message:
+    """Read a string or a list of strings as one user message. Token ids are left out."""
+    if type(prompts) is not list:
+        prompts = [prompts]
+    return Message("user", "\n".join(prompt for prompt in prompts if type(prompt) is str))
 
 
 def _as_chat(document: Object, field: str) -> Object:
+    """Return the document with each choice's text under `field`, where a chat would have it."""
     choices = [
-        one | {field: {"content": one.get("text")}} for one in objects(document.get("choices"))
+        choice | {field: {"content": choice.get("text")}}
+        for choice in objects(document.get("choices"))
     ]
     return document | {"choices": choices}
 
 
+class _Fold(ChatFold):
+    """Builds a response by reading each document as that of a chat."""
+
+    def document(self, document: Object) -> None:
+        super().document(_as_chat(document, "message"))
+
+    def read_event(self, event: Object) -> None:
+        super().read_event(_as_chat(event, "delta"))
+
+
 class OpenAICompletions(OpenAIChat):
+    """Reads calls to `/completions`. The prompt counts as one user message."""
+
     name = "openai-completions"
     operation = "text_completion"
     fold = _Fold
@@ -31,12 +44,9 @@ class OpenAICompletions(OpenAIChat):
     def read_request(self, path: str, body: bytes) -> Request | None:
         fields = RequestFields.of(body)
         model = name(fields.model) or azure_deployment(path)
-        return (
-            Request(self, body, model, fields.stream is True, [fields.prompt])
-            if model and fields.prompt
-            else None
-        )
+        if not model or not fields.prompt:
+            return None
+        return Request(self, body, model, stream=fields.stream is True, messages=[fields.prompt])
 
     def read_message(self, message: Any) -> Message:
-        prompts = message if type(message) is list else [message]
-        return Message("user", "\n".join(prompt for prompt in prompts if type(prompt) is str))
+        return read_prompts(message)

@@ -1,39 +1,50 @@
-"""Reading a response body as it arrives, in any protocol."""
+"""Reads a response body as it arrives, in any protocol."""
 
+import codecs
 import io
 import re
 from collections import deque
 
 from otel_agent.base import json_text
 from otel_agent.base.compression import decompressor, zstd
-from otel_agent.protocols import excerpts, lenient_json
+from otel_agent.protocols import BY_NAME, excerpts, lenient_json
 from otel_agent.protocols.framing import AwsEventStream, Framing, ServerSentEvents
 from otel_agent.protocols.interface import Protocol
-from otel_agent.protocols.types import Response
+from otel_agent.protocols.types import RequestFormat, Response
 
-MAX_BODY_BYTES = 32 << 20
-# Events are parsed in bulk, which costs less than one at a time between the program's own work.
-_BULK_BYTES = 256 << 10
-_MAX_READ_BYTES = 128 << 20  # of events, most of whose bytes are not text
+MAX_BODY_BYTES = 32 << 20  # the most that is kept of a body
+
+# Events are parsed in batches, which costs less than one at a time between the program's own work.
+_BATCH_BYTES = 256 << 10
+_MAX_STREAM_BYTES = 128 << 20  # the most that is parsed; most bytes of an event are not its text
 _PIECE_BYTES = 1 << 20
-_END_BYTES = 64 << 10
-_LAST_EVENTS = 8
-_MAX_FIELDS = 100
-_NEXT_FIELD = re.compile(rb',\s*"')
-_SSE_STARTS = dict.fromkeys(
-    (b"d", b"e", b"i", b"r", b":"), ServerSentEvents
-)  # data, event, id, retry, a comment
+_MAX_ERROR_BYTES = 64 << 10
+
+# What is still read of a body that is too long
+_EDGE_BYTES = 64 << 10  # at each end of a document
+_MAX_EDGE_FIELDS = 100
+_LAST_EVENTS = 8  # of a stream
+_COMMA_BEFORE_A_KEY = re.compile(rb',\s*"')
+
+_LEADING_BLANKS = b" \t\r\n" + codecs.BOM_UTF8
+_SSE_FIRST_BYTES = (b"d", b"e", b"i", b"r", b":")  # data, event, id, retry, or a comment
 
 # For a metered reader
-_MAX_VALUES = 2_000_000
+_MAX_JSON_VALUES = 2_000_000
+_MAX_BYTES_PER_CHARACTER = 4  # in a Python string
+# A field that holds the model's output in any protocol, such as "content": "Hello"
 _TEXT_FIELD = re.compile(
-    rb'"(?:content|text|delta|thinking|reasoning|reasoning_content|refusal|transcript|arguments|partial_json)": ?(%s)'
-    % json_text.STRING.pattern
+    rb'"(?:content|text|delta|thinking|reasoning|reasoning_content|refusal|transcript|arguments'
+    rb'|partial_json)": ?(%s)' % json_text.STRING.pattern
 )
-_BYTES_A_CHARACTER = 4
 
 
 class BodyReader:
+    """Keeps a copy of one response body, and reads it into a `Response`.
+
+    Pass each chunk to `feed`, and then call `finish`.
+    """
+
     def __init__(
         self,
         protocol: Protocol,
@@ -42,107 +53,140 @@ class BodyReader:
         *,
         eager: bool = True,
     ) -> None:
-        """When `eager`, it reads each chunk at once until the first token."""
-        self._eager, self._protocol = eager, protocol
-        self._skipped = False  # an event that was too large to read
+        """Start reading. An `eager` reader parses each chunk at once, until the first token."""
         self.fold = protocol.fold()
+        self.size = 0  # of all that was fed, after decompression
+        self._protocol = protocol
         self._status = status
-        self._decompress = decompressor(content_encoding) if content_encoding else None
-        self._broken: str | None = None
-        self.size = self._taken = 0
+        self._eager = eager
+
+        self._decompress = None
+        if content_encoding:
+            self._decompress = decompressor(content_encoding)
+        self._decompression_error: str | None = None
+
+        self._pending_chunks: list[bytes] = []
+        self._processed_bytes = 0
         self._kept: list[bytes] = []
         self._max_kept_bytes = MAX_BODY_BYTES
-        self._max_event_bytes = _MAX_READ_BYTES
-        self._end = b""  # of a body that is cut
+        self._last_bytes = b""  # of a body that is too long to keep
+
+        self._framing: Framing | None = None  # None unless the body is a stream
+        self._has_chosen_framing = status >= 300  # errors are never streamed
+        self._max_event_bytes = _MAX_STREAM_BYTES
+        self._has_skipped_an_event = False  # because it was too large
         self._last_events: deque[bytes] = deque(maxlen=_LAST_EVENTS)
-        self._waiting: list[bytes] = []
-        self._known_form = status >= 300  # errors are never streamed
-        self._events: Framing | None = None
-        self._framings = {b"\0": AwsEventStream, b"{": protocol.json_framing} | _SSE_STARTS
 
     @property
     def streamed(self) -> bool:
-        return self._events is not None
+        """Return whether the body is a stream of events."""
+        return self._framing is not None
 
     @property
     def cut(self) -> bool:
-        """Whether the body is longer than what is kept of it."""
-        return self._taken > self._max_kept_bytes
+        """Return whether the body is longer than what is kept of it."""
+        return self._processed_bytes > self._max_kept_bytes
 
     @property
     def body(self) -> bytes:
+        """Return what is kept of the body, decompressed."""
         return b"".join(self._kept)
 
     def feed(self, chunk: bytes) -> None:
+        """Take the next chunk of the body, as it came over the wire."""
         if self._decompress is None:
             self._add(chunk)
             return
         pieces = self._decompress(chunk)
-        while not self._broken:
+        while not self._decompression_error:
             try:
                 piece = next(pieces, None)
             except Exception as error:  # each library has an exception of its own
-                self._broken = f"the body could not be decompressed: {error}"
+                self._decompression_error = f"the body could not be decompressed: {error}"
                 return
             if piece is None:
                 return
             self._add(piece)
 
-    def _add(self, chunk: bytes) -> None:
-        self.size += len(chunk)
-        self._waiting.append(chunk)
-        if (self._eager and not self.fold.has_token) or self.size - self._taken > _BULK_BYTES:
-            self._catch_up()
-
     def finish(self, *, at_end: bool = True) -> Response:
-        """What was read. `at_end` says that the body ended, as opposed to our reading of it."""
-        self._catch_up()
-        understood = True
-        if self._events:
-            self._fold_events([*self._last_events, *self._events.finish()])
+        """Return the response, as far as it was read.
+
+        `at_end` is true if the body ended, and false if only the reading of it stopped.
+        """
+        self._process_pending()
+        is_json = True
+        if self._framing:
+            self._fold_events([*self._last_events, *self._framing.finish()])
             if at_end:
                 self.fold.end_of_body()
         else:
-            understood = self.fold.whole(self._document())
+            is_json = self.fold.read_body(self._document())
         response = self.fold.result()
-        if self.cut and not self._events and self._protocol.bills_output:
-            response.charges = []
-        if self._status >= 400 and not response.error:
-            response.error = (
-                self.body[:65536].decode(errors="replace").strip() or f"HTTP {self._status}"
-            )
-        elif (
-            at_end
-            and self._status < 300
-            and not (response.error or self.fold.finished or self._skipped)
-        ):
-            reason = (
-                "the stream ended before its last event" if understood else "the body is not JSON"
-            )
-            response.error = self._broken or reason
+        if self.cut and not self._framing and self._protocol.bills_output:
+            response.charges = []  # the output that was not read may have had fees
+        if not response.error:
+            response.error = self._find_error(at_end=at_end, is_json=is_json)
         return response
 
-    def _catch_up(self) -> None:
-        data = b"".join(self._waiting)
-        self._waiting.clear()
-        for start in range(0, len(data), _PIECE_BYTES):
-            self._take(data[start : start + _PIECE_BYTES])
+    def _find_error(self, *, at_end: bool, is_json: bool) -> str | None:
+        """Return what went wrong with a response that states no error in its protocol's way."""
+        if self._status >= 400:
+            page = self.body[:_MAX_ERROR_BYTES].decode(errors="replace").strip()
+            return page or f"HTTP {self._status}"
+        if not at_end or self._status >= 300:
+            return None
+        if self.fold.finished or self._has_skipped_an_event:
+            return None
+        if self._decompression_error:
+            return self._decompression_error
+        if is_json:
+            return "the stream ended before its last event"
+        return "the body is not JSON"
 
-    def _take(self, data: bytes) -> None:
-        if (room := self._max_kept_bytes - self._taken) > 0:
+    def _add(self, chunk: bytes) -> None:
+        """Queue decompressed bytes, and process the queue if that is due."""
+        self.size += len(chunk)
+        self._pending_chunks.append(chunk)
+        awaits_first_token = self._eager and not self.fold.has_token
+        if awaits_first_token or self.size - self._processed_bytes > _BATCH_BYTES:
+            self._process_pending()
+
+    def _process_pending(self) -> None:
+        data = b"".join(self._pending_chunks)
+        self._pending_chunks.clear()
+        for start in range(0, len(data), _PIECE_BYTES):
+            self._process(data[start : start + _PIECE_BYTES])
+
+    def _process(self, data: bytes) -> None:
+        """Keep the next bytes of the body, and read the events that they complete."""
+        room = self._max_kept_bytes - self._processed_bytes
+        if room > 0:
             self._keep(data[:room])
-        self._taken += len(data)
-        if self._taken > MAX_BODY_BYTES - _END_BYTES:
-            self._end = (self._end + data)[-_END_BYTES:]
-        # Content types are often wrong or missing; the first byte never is.
-        if not self._known_form and (first := data.lstrip(b" \t\r\n\xef\xbb\xbf")[:1]):
-            self._known_form = True
-            if framing := self._framings.get(first):
-                self._events, data = framing(), self.body
-        if self._events:
-            self._read_events(self._events.feed(data))
-            if self._events.held > self._max_event_bytes:
-                self._events, self._skipped = type(self._events)(), True
+        self._processed_bytes += len(data)
+        if self._processed_bytes > MAX_BODY_BYTES - _EDGE_BYTES:
+            self._last_bytes = (self._last_bytes + data)[-_EDGE_BYTES:]
+        if not self._has_chosen_framing:
+            self._choose_framing(data)
+            if self._framing:
+                data = self.body  # the framing gets the body from its start
+        if self._framing:
+            self._read_events(self._framing.feed(data))
+            if self._framing.buffered_bytes > self._max_event_bytes:
+                self._framing = type(self._framing)()  # a new one, to drop the buffer
+                self._has_skipped_an_event = True
+
+    def _choose_framing(self, data: bytes) -> None:
+        """Choose the framing by the body's first byte. Content types are often wrong or missing."""
+        first_byte = data.lstrip(_LEADING_BLANKS)[:1]
+        if not first_byte:
+            return
+        self._has_chosen_framing = True
+        if first_byte in _SSE_FIRST_BYTES:
+            self._framing = ServerSentEvents()
+        elif first_byte == b"\0":
+            self._framing = AwsEventStream()
+        elif first_byte == b"{" and self._protocol.json_framing:
+            self._framing = self._protocol.json_framing()
 
     def _keep(self, data: bytes) -> None:
         self._kept.append(data)
@@ -150,24 +194,25 @@ class BodyReader:
     def _document(self) -> bytes:
         """Return what to read of a body that is not a stream."""
         if self.cut:
-            return _outer_fields(self.body[:_END_BYTES], self._end)
+            return _outer_fields(self.body[:_EDGE_BYTES], self._last_bytes)
         return self.body
 
     def _read_events(self, payloads: list[bytes]) -> None:
         # Of an endless stream only the end matters, which has the usage.
-        if self._taken > _MAX_READ_BYTES:
+        if self._processed_bytes > _MAX_STREAM_BYTES:
             self._last_events.extend(payloads)
         else:
             self._fold_events(payloads)
 
     def _fold_events(self, payloads: list[bytes]) -> None:
-        self.fold.events(payloads)
+        self.fold.read_events(payloads)
 
 
 class MeteredReader(BodyReader):
     """Reads a response in the proxy or the receiver, which serve many programs at once.
 
-    It keeps a large body compressed, decodes only excerpts of very long texts, and reports the memory that it holds.
+    It keeps a large body compressed, decodes only excerpts of very long texts, and reports the
+    memory that it holds.
     """
 
     def __init__(
@@ -182,10 +227,10 @@ class MeteredReader(BodyReader):
         super().__init__(protocol, status, content_encoding, eager=eager)
         self._meter = meter
         self._max_event_bytes = MAX_BODY_BYTES
-        self._compressed: list[bytes] = []  # what follows `_kept`
+        self._compressed: list[bytes] = []  # the part of the body that follows `_kept`
         self._kept_bytes = 0
         self._text_bytes = 0
-        self._read_bytes = 0  # of the stream, up to the end of the last event that was read whole
+        self._end_of_last_whole_event = 0  # the last that was read without a cut
         self._has_too_many_values = False
 
     @property
@@ -203,20 +248,20 @@ class MeteredReader(BodyReader):
         return super().body[: self._max_kept_bytes]
 
     def finish(self, *, at_end: bool = True) -> Response:
-        self._catch_up()
+        self._process_pending()
         self._meter.before_recording(self._meter.body_bytes)
         return super().finish(at_end=at_end)
 
-    def _take(self, data: bytes) -> None:
-        super()._take(data)
-        framing_bytes = self._events.held if self._events else 0
-        self._meter.held_bytes = (
-            self._kept_bytes + framing_bytes + _BYTES_A_CHARACTER * self._text_bytes
-        )
-        self._meter.body_bytes = min(self._taken, self._max_kept_bytes)
+    def _process(self, data: bytes) -> None:
+        super()._process(data)
+        held_bytes = self._kept_bytes + _MAX_BYTES_PER_CHARACTER * self._text_bytes
+        if self._framing:
+            held_bytes += self._framing.buffered_bytes
+        self._meter.held_bytes = held_bytes
+        self._meter.body_bytes = min(self._processed_bytes, self._max_kept_bytes)
 
     def _keep(self, data: bytes) -> None:
-        if self._taken < _BULK_BYTES:
+        if self._processed_bytes < _BATCH_BYTES:
             self._kept.append(data)
         else:
             data = zstd.compress(data, level=1)
@@ -224,70 +269,93 @@ class MeteredReader(BodyReader):
         self._kept_bytes += len(data)
 
     def _document(self) -> bytes:
-        if self.cut or self._protocol.operation == "embeddings":  # whose vectors are never decoded
+        # Embeddings need no excerpt, because their vectors are never decoded.
+        if self.cut or self._protocol.operation == "embeddings":
             return super()._document()
         return self._excerpt(self.body, excerpts.MAX_TEXT_BYTES)
 
     def _read_events(self, payloads: list[bytes]) -> None:
-        if self._text_bytes > excerpts.MAX_TEXT_BYTES or self._taken > _MAX_READ_BYTES:
-            self._last_events.extend(
-                self._excerpt(payload, _BULK_BYTES) for payload in payloads[-_LAST_EVENTS:]
-            )
+        if self._has_too_much_text or self._processed_bytes > _MAX_STREAM_BYTES:
+            for payload in payloads[-_LAST_EVENTS:]:
+                self._last_events.append(self._excerpt(payload, _BATCH_BYTES))
             return
-        if self._taken > _BULK_BYTES:  # which spares most streams the counting
+        if self._processed_bytes > _BATCH_BYTES:  # most streams are too short to need counting
             self._count_text(payloads)
-        if self._events and self._text_bytes <= excerpts.MAX_TEXT_BYTES:
-            self._read_bytes = self._taken - self._events.held
+        if self._framing and not self._has_too_much_text:
+            self._end_of_last_whole_event = self._processed_bytes - self._framing.buffered_bytes
         self._fold_events(payloads)
 
+    @property
+    def _has_too_much_text(self) -> bool:
+        return self._text_bytes > excerpts.MAX_TEXT_BYTES
+
     def _count_text(self, payloads: list[bytes]) -> None:
+        """Add up the text in these events, and stop keeping the body once there is too much."""
         fields = _TEXT_FIELD.finditer(b"".join(payloads))
-        text_bytes = self._text_bytes + sum(field.end(1) - field.start(1) for field in fields)
-        self._text_bytes = min(text_bytes, excerpts.MAX_TEXT_BYTES + 1)
-        if text_bytes > excerpts.MAX_TEXT_BYTES:
-            # A secret that is spread over events is found only in text that was read, so the rest cannot be stored.
-            self._max_kept_bytes = min(self._max_kept_bytes, self._read_bytes)
+        new_bytes = sum(field.end(1) - field.start(1) for field in fields)
+        self._text_bytes = min(self._text_bytes + new_bytes, excerpts.MAX_TEXT_BYTES + 1)
+        if self._has_too_much_text:
+            # A secret that is spread over events is found only in text that was read. So the rest
+            # of the body cannot be stored.
+            self._max_kept_bytes = min(self._max_kept_bytes, self._end_of_last_whole_event)
 
     def _fold_events(self, payloads: list[bytes]) -> None:
-        if self._taken > excerpts.MAX_TEXT_BYTES:
+        if self._processed_bytes > excerpts.MAX_TEXT_BYTES:
             payloads = [self._excerpt(payload, excerpts.MAX_TEXT_BYTES) for payload in payloads]
-        self.fold.events(payloads)
+        self.fold.read_events(payloads)
 
     def _excerpt(self, document: bytes, max_bytes: int) -> bytes:
+        """Return a version of a JSON document that is small enough to decode."""
         if len(document) <= max_bytes:
             return document
-        if json_text.count_values_up_to(document, _MAX_VALUES) > _MAX_VALUES:
+        if json_text.count_values_up_to(document, _MAX_JSON_VALUES) > _MAX_JSON_VALUES:
             self._has_too_many_values = True
-            return _outer_fields(document[:_END_BYTES], document[-_END_BYTES:])
+            return _outer_fields(document[:_EDGE_BYTES], document[-_EDGE_BYTES:])
         return bytes(excerpts.shortened(document, max_bytes))
 
 
 def reader_for(
-    protocol: Protocol, status: int, content_encoding: str, *, eager: bool
+    protocol: RequestFormat, status: int, content_encoding: str, *, eager: bool
 ) -> BodyReader:
-    """Return a reader for a response. It is metered if this context reads excerpts."""
+    """Return a reader for the response to a request. It is metered if excerpts are enabled."""
+    whole_protocol = BY_NAME[protocol.name]  # a request knows only the half that reads requests
     meter = excerpts.meter.get()
     if meter is None:
-        return BodyReader(protocol, status, content_encoding, eager=eager)
-    return MeteredReader(meter, protocol, status, content_encoding, eager=eager)
-
-
-def _outer_fields(head: bytes, end: bytes) -> bytes:
-    """The fields of a huge JSON object that stand whole at its start or its end, as the model and the usage do."""
-    firsts = (
-        head[: comma.start()] + b"}"
-        for comma in reversed(list(_NEXT_FIELD.finditer(head))[:_MAX_FIELDS])
-    )
-    lasts = (
-        b"{" + end[comma.start() + 1 :] for comma in list(_NEXT_FIELD.finditer(end))[-_MAX_FIELDS:]
-    )
-    first, last = (
-        next(filter(None, map(lenient_json.decode, parts)), None) for parts in (firsts, lasts)
-    )
-    return lenient_json.encode(lenient_json.obj(first) | lenient_json.obj(last)).encode()
+        return BodyReader(whole_protocol, status, content_encoding, eager=eager)
+    return MeteredReader(meter, whole_protocol, status, content_encoding, eager=eager)
 
 
 def read_response(protocol: Protocol, body: bytes, status: int = 200) -> Response:
-    reader = reader_for(protocol, status, "", eager=True)
+    """Read a body that is already whole, such as a stored one."""
+    reader = reader_for(protocol, status, content_encoding="", eager=True)
     reader.feed(body)
     return reader.finish()
+
+
+def _outer_fields(first_bytes: bytes, last_bytes: bytes) -> bytes:
+    """Return a JSON object of the fields that stand whole at either end of a huge one.
+
+    The model and the usage are among them.
+    """
+    fields = _leading_fields(first_bytes) | _trailing_fields(last_bytes)
+    return lenient_json.encode(fields).encode()
+
+
+def _leading_fields(first_bytes: bytes) -> lenient_json.Object:
+    """Close the start of an object at the last comma that makes it valid JSON, and decode it."""
+    commas = list(_COMMA_BEFORE_A_KEY.finditer(first_bytes))[:_MAX_EDGE_FIELDS]
+    for comma in reversed(commas):
+        fields = lenient_json.decode(first_bytes[: comma.start()] + b"}")
+        if fields:
+            return lenient_json.obj(fields)
+    return {}
+
+
+def _trailing_fields(last_bytes: bytes) -> lenient_json.Object:
+    """Open the end of an object at the first comma that makes it valid JSON, and decode it."""
+    commas = list(_COMMA_BEFORE_A_KEY.finditer(last_bytes))[-_MAX_EDGE_FIELDS:]
+    for comma in commas:
+        fields = lenient_json.decode(b"{" + last_bytes[comma.start() + 1 :])
+        if fields:
+            return lenient_json.obj(fields)
+    return {}
