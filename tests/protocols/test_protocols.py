@@ -103,11 +103,9 @@ def test_chunk_boundaries_and_line_endings_never_change_a_reading(path, stream):
 
         response = reader.finish()
 
-        assert (response.text, response.reasoning, response.error) == (
-            reply.text,
-            reply.reasoning,
-            None,
-        )
+        assert response.text == reply.text
+        assert response.reasoning == reply.reasoning
+        assert response.error is None
         assert response.usage == Usage(reply.input, reply.output, *expected_details(reply, path))
         tools = [
             (None if path == OLLAMA else id, name, arguments) for id, name, arguments in reply.tools
@@ -188,21 +186,22 @@ def test_no_body_raises_into_the_program(provider, store, path):
 
         assert client.post(f"http://model.invalid{path}", json=request).content == body
 
-    assert (
-        len(store.calls()) > 100
-    )  # and the `faults` fixture fails the test if anything had to be hidden
+    # The `faults` fixture also fails the test if the guard had to hide an error.
+    assert len(store.calls()) > 100
 
 
 def test_comments_and_data_over_several_lines():
     body = b': waiting\n\nid: 1\ndata:{"choices": [{"delta":\ndata: {"content": "hi"}}]}\n\ndata: [DONE]'
     response = read_response(CHAT, body)
-    assert (response.text, response.error) == ("hi", None)
+    assert response.text == "hi"
+    assert response.error is None
 
 
 def test_json_that_only_pythons_parser_accepts_still_has_its_usage():
     body = rb'{"choices": [{"message": {"content": "a\ud83d"}, "score": NaN}], "usage": {"prompt_tokens": 3, "completion_tokens": 1}}'  # noqa: E501
     response = read_response(CHAT, body)
-    assert (response.text, response.usage) == ("a?", Usage(3, 1))
+    assert response.text == "a?"
+    assert response.usage == Usage(3, 1)
 
 
 def test_only_the_first_choice_is_the_answer():
@@ -308,6 +307,5 @@ def test_a_spoken_answer_shows_its_transcript():
         {"audio": {"data": "Ukl"}},
         {"audio": {"transcript": " rain."}},
     )
-    assert (read_response(BY_NAME["openai-chat"], whole.encode()).text, streamed.text) == (
-        "It will rain.",
-    ) * 2
+    assert read_response(BY_NAME["openai-chat"], whole.encode()).text == "It will rain."
+    assert streamed.text == "It will rain."

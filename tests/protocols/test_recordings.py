@@ -60,10 +60,8 @@ def cut(data, rng):
 def test_every_recording_reads_as_expected(source, name, encoding):
     rng = random.Random(1)
     for recording in recordings(source, name) * 3:
-        path, expected = (
-            unquote(urlsplit(recording["request"]["url"]).path),
-            dict(recording["expect"]),
-        )
+        path = unquote(urlsplit(recording["request"]["url"]).path)
+        expected = dict(recording["expect"])
         protocol = protocols.for_path(path)
         request = protocol.read_request(path, json.dumps(recording["request"]["body"]).encode())
         reader = BodyReader(protocol, recording["response"]["status"], encoding)
@@ -79,7 +77,8 @@ def test_every_recording_reads_as_expected(source, name, encoding):
             assert response.stated_cost > stated, recording["id"]
         else:
             assert response.stated_cost == stated, recording["id"]
-        assert (protocol.name, request.stream) == (name, recording["stream"]), recording["id"]
+        assert protocol.name == name, recording["id"]
+        assert request.stream == recording["stream"], recording["id"]
         assert expected == {
             "request_model": request.model,
             "response_model": response.model,
@@ -133,7 +132,5 @@ def test_every_recording_through_its_sdk_into_the_store(provider, store, source,
         # An SDK stops at the last event or at an error, and may leave what follows unread.
         whole = body_of(recording)
         needed = whole.rstrip().removesuffix(b"data: [DONE]" if expected["error"] else b"").rstrip()
-        assert (whole.startswith(response_body), response_body.startswith(needed)) == (
-            True,
-            True,
-        ), recording["id"]
+        assert whole.startswith(response_body), recording["id"]
+        assert response_body.startswith(needed), recording["id"]
