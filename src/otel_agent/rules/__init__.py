@@ -1,1 +1,5 @@
-"""Judgements that limits make while a program runs, and `diagnose` makes afterwards. Pure, so the two agree."""
+"""Decides what a step, a loop, a failed tool, a limit and a replay are.
+
+Limits use these rules while a program runs, and `diagnose` uses them afterwards. They are pure, so
+the two agree.
+"""

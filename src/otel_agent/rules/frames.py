@@ -1,90 +1,123 @@
-"""The frame that a program puts around a result when it sends it as text: `Observation: ...`, `<output>...`."""
+"""Recognises and removes the frame that a program puts around a result that it sends as text.
+
+A frame is a label such as `Observation:`, a tag such as `<output>`, an id, or a step counter.
+"""
 
 import re
 
-_REACH = 400  # a frame is at the start or the end
+from otel_agent.rules import phrases
 
-_RESULT_WORDS = r"observations?|output|results?|returned|response|stdout|stderr|feedback"
-_EXIT_CODE = r"(?:exit|return)[ _-]?(?:code|status)"
-# Nobody types these.
-_UNMISTAKABLE = re.compile(
-    r"\W{0,4}(?:observation[ \d]*\W{0,3}[:\n\]]|(?:tool[ _])?call[ _]id\b|(?:tool|function)[ _](?:result|output|resp))"
-    rf"|(?-i:<[a-z_-]{{0,30}}?(?:{_RESULT_WORDS}|{_EXIT_CODE}|reminder)[ >])"
-    rf'|\{{.{{0,60}}?"(?:observation|stdout|{_EXIT_CODE})":'
-    rf"|\W{{0,4}}{_EXIT_CODE}\W+\d+.{{0,100}}?(?:output|stdout|stderr)\W"
-    r"|\[[a-z]+_\w+[^\n]{0,150}?\] result:",
-    re.I | re.S,
-)
-# A person might type or paste these too.
-_LABEL = re.compile(
-    rf"(?!no\b|\d)(?:\[[^\n]{{0,150}}?\] |[^\n:<{{]{{0,60}}?)\b(?:{_RESULT_WORDS})"
-    r"(?: ?\d+| (?:of|from|for|is|was)\b[^\n:]{0,60}| ?[(\[][^\n:]{0,60})?\**:\**(?!\S)",
-    re.I,
-)
-_DATA = re.compile(rf'<(?:information|error)>|\{{.{{0,60}}?"(?:{_RESULT_WORDS})":', re.S)
-_STATUS = re.compile(rf"[^\n]{{0,60}}?\b(?:{_EXIT_CODE}|exit(?:ed with \w+)?)\W+-?\d", re.I)
-_ERROR = re.compile(r"\W*(?:\w*error|failure|failed|\w*exception)\b", re.I)
-_ID_LINE = re.compile(r"^(?:tool[ _])?call[ _]id: ?\S+\n", re.I | re.M)
-# In a result, "step 2 of 9" may be the progress of what the tool runs. Before the result's label it is the agent's.
-_STEP_NUMBER = re.compile(r"\W*step\W{1,2}\d+(?: ?(?:of|/) ?\d+)?\W*\n", re.I)
-_COUNTER = re.compile(
-    r"\W*(?:(?:\w+ ){0,3}turn\W{1,2}\d+ ?(?:of|/) ?\d+"
-    r"|(?:\w+\W{1,2}){0,5}\d+ (?:more )?(?:steps?|turns?|rounds?|attempts?|actions?) (?:left|remaining))",
-    re.I,
-)
-_REMINDER = re.compile(r"\n<([\w-]*(?:environment|reminder)[\w-]*)>")
+_MAX_FRAME_CHARACTERS = 400  # at the start of a text, or in its last line
+_MAX_CUE_CHARACTERS = 60
+
+# A tag's name or a label, such as `<output` or `Observation 2:`
+_FIRST_TAG_OR_LABEL = re.compile(r"<\w+|[^\n:]{1,80}:")
+# A last line that is only a label or a shell's prompt, such as `Action 2:` or `>`
 _CUE = re.compile(r"(?:\A|\n)[ \t]*([A-Za-z][\w ]{0,24}:|>)\s*\Z")
-
-
-def _head(text: str) -> str:
-    head = text[:_REACH].lstrip()
-    return head[number.end() :] if (number := _STEP_NUMBER.match(head)) else head
+_NUMBER = re.compile(r"\d+")
 
 
 def is_unmistakable(text: str) -> bool:
+    """Return whether the text opens with a frame that only a program would write."""
     head = _head(text)
-    return bool(_UNMISTAKABLE.match(head) or _COUNTER.match(head))
+    return bool(
+        phrases.UNMISTAKABLE_OPENING.regex.match(head) or phrases.TURN_COUNTER.regex.match(head)
+    )
 
 
 def has_label(text: str) -> bool:
-    """It opens by saying that a result follows, as a person also may."""
+    """Return whether the text opens by saying that a result follows, as a person also may."""
     head = _head(text)
-    return bool(_LABEL.match(head) or _STATUS.match(head) or _DATA.match(head))
+    return bool(
+        phrases.RESULT_LABEL.regex.match(head)
+        or phrases.STATUS_OPENING.regex.match(head)
+        or phrases.DATA_OPENING.regex.match(head)
+    )
 
 
 def opening(text: str) -> str:
-    """What a later result of the same program would open with too. Empty if there is no frame."""
-    is_framed = is_unmistakable(text) or has_label(text)
-    found = re.match(r"<\w+|[^\n:]{1,80}:", _head(text)) if is_framed else None
-    return re.sub(r"\d+", "0", found[0]) if found else ""
+    """Return the start of the frame, which later results of the same program will share.
+
+    Every number in it becomes 0. It is empty if the text has no frame.
+    """
+    if not is_unmistakable(text) and not has_label(text):
+        return ""
+    found = _FIRST_TAG_OR_LABEL.match(_head(text))
+    if found is None:
+        return ""
+    return _NUMBER.sub("0", found[0])
 
 
 def cue(prompt: str) -> str:
-    """The label that a prompt ends in, such as `Action 2:`, which the reply goes on from."""
-    end = prompt[-60:].rstrip()
-    found = _CUE.search(end) if end.endswith((":", ">")) else None
-    return found[1] if found else ""
+    """Return the label that ends a prompt for the reply to continue, such as `Action 2:`, or ""."""
+    end = prompt[-_MAX_CUE_CHARACTERS:].rstrip()
+    if not end.endswith((":", ">")):
+        return ""
+    found = _CUE.search(end)
+    if found is None:
+        return ""
+    return found[1]
 
 
 def without_cue(text: str) -> str:
+    """Return the text without the cue at its end."""
     return text.rstrip().removesuffix(cue(text))
 
 
 def removed(text: str) -> str:
-    """The result alone. Ids, counters and clocks in the frame would make every result look new."""
-    text = _ID_LINE.sub("", text.strip())
-    number = _STEP_NUMBER.match(text[:_REACH])
-    if not _ERROR.match(text) and (label := _LABEL.match(text, number.end() if number else 0)):
-        text = text[label.end() :].lstrip()
-        if (inner := _LABEL.match(text)) and inner[0].endswith(
-            " returned:"
-        ):  # one frame may hold another
-            text = text[inner.end() :].lstrip()
-    if (
-        text.endswith(">")
-        and (reminder := _REMINDER.search(text))
-        and text.endswith(f"</{reminder[1]}>")
-    ):
-        text = text[: reminder.start()]
-    rest, _, last = text.rpartition("\n")
-    return (rest if rest and _COUNTER.match(last[:_REACH]) else text).strip()
+    """Return the result without its frame.
+
+    Ids, counters and clocks in the frame would make every result look new.
+    """
+    text = phrases.CALL_ID_LINE.regex.sub("", text.strip())
+    text = _without_label(text)
+    text = _without_reminder(text)
+    text = _without_turn_counter(text)
+    return text.strip()
+
+
+def _head(text: str) -> str:
+    """Return the start of a text, where a frame would be, after any step number."""
+    head = text[:_MAX_FRAME_CHARACTERS].lstrip()
+    return head[_end_of_step_number(head) :]
+
+
+def _end_of_step_number(head: str) -> int:
+    """Return where a first line such as `Step 2 of 9` ends, or 0 if there is none."""
+    line = phrases.STEP_NUMBER_LINE.regex.match(head)
+    if line is None:
+        return 0
+    return line.end()
+
+
+def _without_label(text: str) -> str:
+    """Remove the label that opens a result, and a step number before that label."""
+    if phrases.ERROR_WORD.regex.match(text):
+        return text
+    start = _end_of_step_number(text[:_MAX_FRAME_CHARACTERS])
+    label = phrases.RESULT_LABEL.regex.match(text, start)
+    if label is None:
+        return text
+    text = text[label.end() :].lstrip()
+    inner_label = phrases.RESULT_LABEL.regex.match(text)
+    if inner_label and inner_label[0].endswith(" returned:"):  # one frame may hold another
+        return text[inner_label.end() :].lstrip()
+    return text
+
+
+def _without_reminder(text: str) -> str:
+    """Remove an element such as `<environment_details>` that ends the text."""
+    if not text.endswith(">"):
+        return text
+    reminder = phrases.REMINDER_TAG.regex.search(text)
+    if reminder and text.endswith(f"</{reminder['tag']}>"):
+        return text[: reminder.start()]
+    return text
+
+
+def _without_turn_counter(text: str) -> str:
+    """Remove a last line such as `3 steps left`, unless it is the only line."""
+    earlier_lines, _, last_line = text.rpartition("\n")
+    if earlier_lines and phrases.TURN_COUNTER.regex.match(last_line[:_MAX_FRAME_CHARACTERS]):
+        return earlier_lines
+    return text

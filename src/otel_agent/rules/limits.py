@@ -1,4 +1,4 @@
-"""`Limits` and `LimitExceeded`."""
+"""Defines `Limits`, how their values are checked, and the errors that they raise."""
 
 import dataclasses
 import math
@@ -7,7 +7,7 @@ from typing import Any
 
 from otel_agent.base.guard import Refusal
 
-# Limit: the least that it may be, of the type that it has
+# The lowest value of each limit. Its type is the limit's type.
 LEAST: dict[str, float] = {
     "max_cost_usd": 0.0,
     "max_tokens": 0,
@@ -16,7 +16,8 @@ LEAST: dict[str, float] = {
     "max_repeats": 1,
     "max_seconds": 0.0,
 }
-_FIGURES = {
+# How a message says what has been used of each limit
+_USAGE_TEMPLATES = {
     "max_cost_usd": "has cost ${:,.6g}",
     "max_tokens": "has used {:,} tokens",
     "max_llm_calls": "has made {:,} model calls",
@@ -27,23 +28,34 @@ _FIGURES = {
 
 
 def amount(name: str, value: object) -> Any:
-    """Raises ValueError."""
-    least = LEAST[name]
-    number = (
-        float(value)
-        if isinstance(value, numbers.Number) and hasattr(value, "__float__")
-        else math.nan
-    )
-    if isinstance(value, bool) or not least <= number < math.inf or type(least)(number) != number:
-        raise ValueError(
-            f"expected a {'whole ' * (type(least) is int)}number, {least:g} or more, not {value!r}"
-        )
-    return type(least)(number)
+    """Check a value for the named limit, and return it in the limit's type. Raises ValueError."""
+    minimum = LEAST[name]
+    must_be_whole = type(minimum) is int
+    number = _as_float(value)
+    is_in_range = minimum <= number < math.inf
+    if is_in_range and not must_be_whole:
+        return number
+    if is_in_range and number.is_integer():
+        return int(number)
+    expected = "a whole number" if must_be_whole else "a number"
+    raise ValueError(f"expected {expected}, {minimum:g} or more, not {value!r}")
+
+
+def _as_float(value: object) -> float:
+    """Return a real number as a float. Return NaN for anything else, and for a bool."""
+    if isinstance(value, bool):
+        return math.nan
+    if isinstance(value, numbers.Number) and hasattr(value, "__float__"):
+        return float(value)
+    return math.nan
 
 
 def describe(name: str, value: float, maximum: float) -> str:
-    figure = _FIGURES[name].format(value)
-    return f"{figure.removesuffix('s') if value == 1 else figure} ({name} is {maximum:,.15g})"
+    """Say how much of a limit is used, as in `has made 3 model calls (max_llm_calls is 3)`."""
+    usage = _USAGE_TEMPLATES[name].format(value)
+    if value == 1:
+        usage = usage.removesuffix("s")
+    return f"{usage} ({name} is {maximum:,.15g})"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,11 +82,13 @@ class Limits:
 
 
 def maxima(limits: Limits) -> dict[str, float]:
-    """Those that are set."""
-    return {name: value for name in LEAST if (value := getattr(limits, name)) is not None}
+    """Return the limits that are set, by name."""
+    values = {name: getattr(limits, name) for name in LEAST}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def checked(limits: object) -> Limits | None:
+    """Return a user's `limits` argument. Raises TypeError unless it is `Limits` or None."""
     if limits is not None and not isinstance(limits, Limits):
         raise TypeError(
             f"limits: expected Limits(max_cost_usd=..., ...), not a {type(limits).__name__}"
@@ -89,7 +103,8 @@ class CannotEnforce(Refusal, RuntimeError):
 class LimitExceeded(Refusal):
     """Raised in place of a model call or a tool call, once a limit is reached.
 
-    `limit` is the limit's name, such as "max_cost_usd". `value` is what was used, and `maximum` is what was allowed.
+    `limit` is the limit's name, such as "max_cost_usd". `value` is what was used, and `maximum`
+    is what was allowed.
     """
 
     def __init__(
@@ -101,4 +116,7 @@ class LimitExceeded(Refusal):
         trace_id: str | None = None,
     ) -> None:
         super().__init__(message)
-        self.limit, self.value, self.maximum, self.trace_id = limit, value, maximum, trace_id
+        self.limit = limit
+        self.value = value
+        self.maximum = maximum
+        self.trace_id = trace_id

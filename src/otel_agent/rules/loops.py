@@ -1,4 +1,4 @@
-"""What a loop is: steps that repeat recent ones, or that one tool takes in vain again and again."""
+"""Detects loops: steps that repeat recent ones, or one tool that keeps giving no result."""
 
 import re
 from collections import deque
@@ -9,186 +9,241 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from otel_agent.rules import tool_results
-from otel_agent.rules.tool_results import NoResult, Purpose
+from otel_agent.rules import tool_purposes, tool_results
+from otel_agent.rules.tool_purposes import Purpose
+from otel_agent.rules.tool_results import NoResult
 
-REJECTED, REPEATED = (
-    "(rejected reply)",
-    "(repeated reply)",
-)  # the names of steps in which no tool ran
+# The names of steps in which no tool ran
+REJECTED = "(rejected reply)"
+REPEATED = "(repeated reply)"
 
 _MAX_CYCLE_LENGTH = 8
-_SAME_STEPS = 3
-_MAX_NEWS = 4  # new steps between the first and the last of those
-_VAIN_STEPS = 5
+_MIN_SAME_STEPS = 3  # that make a loop
+_MAX_NEW_STEPS_BETWEEN = 4  # the first and the last of those
+_MIN_NO_RESULT_STEPS = 5  # that make a loop
+_WEAK_WEIGHT = 0.5  # of a step that is only a weak sign of a loop
 
-_NOT_THE_VALUE = re.compile(rb"<\d+ bytes>| at 0x[0-9a-f]+>")  # how we record what has no JSON form
-_TIMING = re.compile(rb"\d+\.\d+ ?(s|ms|seconds)\b")
-_TIMING_REACH = 200  # from the end, where a program says how long it took
+# How we record a value that has no JSON form: `<12 bytes>` or `<Page object at 0x7f3a>`
+_PLACEHOLDER = re.compile(rb"<\d+ bytes>| at 0x[0-9a-f]+>")
+_DURATION = re.compile(rb"\d+\.\d+ ?(s|ms|seconds)\b")  # as in `3 passed in 0.12s`
+_DURATION_BYTES = 200  # from the end of a result, where a program says how long it took
 _WORD = re.compile(rb"\w+")
 _MAX_EDIT_BYTES = 20_000
 
 
 class Step(Struct, frozen=True):
-    """An action and its result, reduced to what is compared."""
+    """Holds an action and its result, reduced to the hashes by which steps are compared."""
 
     name: str
-    turn: Hashable  # the same for the steps that one reply asked for
-    action: int | None = None  # a hash, like the next two; None if it is not known
-    result: int | None = None
-    words: int | None = None  # of an edit, in any order: the edit that takes it back has the same
-    vain: NoResult | None = None
+    turn: Hashable  # the same for all steps that one reply asked for
+    action: int | None = None  # a hash, or None if the action is not known
+    result: int | None = None  # likewise
+    # For an edit, a hash of its words in any order. The edit that takes it back has the same.
+    words: int | None = None
+    vain: NoResult | None = None  # why the step gave no result
     purpose: Purpose = "other"
 
     @staticmethod
     def of_tool(name: str, arguments: Any, result: Any, failed: bool, turn: Hashable) -> "Step":
-        given, got = (
-            msgspec.json.encode(value, order="deterministic") for value in (arguments, result)
+        """Return the step for a tool call. `failed` says that the tool is known to have failed."""
+        arguments_json = msgspec.json.encode(arguments, order="deterministic")
+        result_json = msgspec.json.encode(result, order="deterministic")
+        no_result = tool_results.no_result_kind(name, arguments, result, failed=failed)
+        purpose = tool_purposes.of_call(name, arguments)
+        if _PLACEHOLDER.search(arguments_json) or _PLACEHOLDER.search(result_json):
+            return Step(name, turn, vain=no_result, purpose=purpose)  # it cannot be compared
+        words = None
+        if purpose == "changes" and len(arguments_json) <= _MAX_EDIT_BYTES:
+            words = hash((name, *sorted(_WORD.findall(arguments_json))))
+        return Step(
+            name,
+            turn,
+            action=hash((name, arguments_json)),
+            result=_hash_without_durations(result_json),
+            words=words,
+            vain=no_result,
+            purpose=purpose,
         )
-        vain, purpose = (
-            tool_results.judge(name, arguments, result, failed),
-            tool_results.purpose(name, arguments),
-        )
-        if _NOT_THE_VALUE.search(given) or _NOT_THE_VALUE.search(got):
-            return Step(name, turn, vain=vain, purpose=purpose)
-        is_edit = purpose == "changes" and len(given) <= _MAX_EDIT_BYTES
-        words = hash((name, *sorted(_WORD.findall(given)))) if is_edit else None
-        outcome = hash((_TIMING.sub(b"", got[-_TIMING_REACH:]).strip(), got[:-_TIMING_REACH]))
-        return Step(name, turn, hash((name, given)), outcome, words, vain, purpose)
 
     @staticmethod
     def of_words(reply: str, follow_up: str, is_rejection: bool, turn: Hashable) -> "Step":
-        """No tool is known to have run. Rejected replies count as the same, however they differ."""
+        """Return the step for a reply after which no tool is known to have run.
+
+        All rejected replies count as the same, however they differ.
+        """
         if is_rejection:
-            return Step(REJECTED, turn, hash(REJECTED), hash(REJECTED), vain="failed")
-        return Step(REPEATED, turn, hash(reply.strip()), hash(follow_up.strip()))
+            return Step(REJECTED, turn, action=hash(REJECTED), result=hash(REJECTED), vain="failed")
+        return Step(REPEATED, turn, action=hash(reply.strip()), result=hash(follow_up.strip()))
 
     @property
     def signature(self) -> Hashable:
-        return None if self.action is None else (self.action, self.result)
+        """Return a value that equal steps share, or None if the action is not known."""
+        if self.action is None:
+            return None
+        return (self.action, self.result)
+
+
+def _hash_without_durations(result_json: bytes) -> int:
+    start = result_json[:-_DURATION_BYTES]
+    end = _DURATION.sub(b"", result_json[-_DURATION_BYTES:]).strip()
+    return hash((end, start))
 
 
 class Series:
-    """Steps that are the same, or that one tool took in vain. `places` counts them among all the steps, from 0."""
+    """Collects steps that are the same. `places` has their indexes among all the steps."""
 
     def __init__(self) -> None:
         self.places: list[int] = []
 
     @property
     def repeats(self) -> int:
+        """Return how many steps count towards a loop."""
         return len(self.places)
 
     @property
     def is_loop(self) -> bool:
-        return self.repeats >= _SAME_STEPS
+        return self.repeats >= _MIN_SAME_STEPS
 
 
-class _VainSeries(Series):
+class _NoResultSeries(Series):
+    """Collects the steps in which one tool failed or found nothing, whatever its arguments."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._halves = 0
+        self._weight = 0.0
         self._turns: set[Hashable] = set()
         self._results: set[int | None] = set()
 
     def add(self, step: Step, place: int) -> None:
-        """Code that fails in a new way each time is being debugged, which is a weaker sign."""
-        is_new_error = (
-            step.vain == "failed"
-            and tool_results.runs_code(step.name)
-            and step.result not in self._results
-        )
-        self._halves += 1 if step.vain == "bare" or (is_new_error and self.places) else 2
+        if step.vain == "bare" or self._is_debugging(step):
+            self._weight += _WEAK_WEIGHT
+        else:
+            self._weight += 1
         self.places.append(place)
         self._turns.add(step.turn)
         self._results.add(step.result)
 
     @property
     def repeats(self) -> int:
-        # A model that asks for them together has not yet seen one fail.
-        return self._halves // (2 if len(self._turns) > 1 else 4)
+        if len(self._turns) > 1:
+            return int(self._weight)
+        # A model that asks for all the steps in one reply has not yet seen one fail.
+        return int(self._weight * _WEAK_WEIGHT)
 
     @property
     def is_loop(self) -> bool:
-        return self.repeats >= _VAIN_STEPS
+        return self.repeats >= _MIN_NO_RESULT_STEPS
+
+    def _is_debugging(self, step: Step) -> bool:
+        """Return whether the model's code has failed again, but in a new way."""
+        if not self.places or step.vain != "failed":
+            return False
+        return tool_results.runs_code(step.name) and step.result not in self._results
 
 
-class _Seen(Struct):
+class _RecentStep(Struct):
+    """Holds a step that a later one may repeat. A "new" step is one that repeats none."""
+
     step: Step
-    series: (
-        Series | None
-    )  # None once something has changed, so that the same again would be no repeat
-    news: int  # how many new steps there had been
-    news_before: int  # between the one before it in its series, and it
+    # None once something has changed, so that the same step again would be no repeat
+    series: Series | None
+    new_steps_so_far: int
+    new_steps_in_gap: int  # between the previous step of its series and this one
 
 
 class Watch:
-    """Follows the steps of one conversation."""
+    """Follows the steps of one conversation, and sorts them into series that may be loops."""
 
     def __init__(self, ignored: Sequence[str] = ()) -> None:
-        """`ignored` are patterns for the names of tools that are meant to repeat."""
+        """Start with no steps. `ignored` has patterns for the names of tools that may repeat."""
         self._ignored = ignored
-        self._recent: deque[_Seen] = deque(maxlen=_MAX_CYCLE_LENGTH)
-        self._vain: dict[str, _VainSeries] = {}
-        self._place, self._news = -1, 0
+        self._recent: deque[_RecentStep] = deque(maxlen=_MAX_CYCLE_LENGTH)
+        self._no_results_by_tool: dict[str, _NoResultSeries] = {}
+        self._place = -1  # the index of the latest step
+        self._new_steps = 0
 
     def add(self, step: Step) -> list[Series]:
-        """The series that this step is part of."""
+        """Add the next step, and return each series that it is part of."""
         self._place += 1
         if any(fnmatchcase(step.name, pattern) for pattern in self._ignored):
             return []
-        step = self._as_undo(step)
-        same = [
-            seen
-            for seen in self._recent
-            if step.action is not None and seen.step.action == step.action
-        ]
-        earlier = next((seen for seen in reversed(same) if seen.step.result == step.result), None)
-        if earlier is None and step.purpose != "thinks":
-            self._note_news(step, has_moved_on=bool(same))
-        found = [self._repeat(step, earlier)]
+        if self._takes_back_the_last_edit(step):
+            # All such edits count as one and the same step.
+            undo = hash((step.name, "undo"))
+            step = Step(step.name, step.turn, action=undo, result=step.result, purpose="undoes")
+        same_actions = self._with_action_of(step)
+        repeated = _latest_with_result(same_actions, step.result)
+        if repeated is None and step.purpose != "thinks":
+            self._note_new_step(step, has_new_result=bool(same_actions))
+        found = [self._add_to_series(step, repeated)]
         if step.vain:
-            found.append(vain := self._vain.setdefault(step.name, _VainSeries()))
-            vain.add(step, self._place)
+            no_results = self._no_results_by_tool.setdefault(step.name, _NoResultSeries())
+            no_results.add(step, self._place)
+            found.append(no_results)
         return found
 
     def new_request(self) -> None:
-        """A person who asks again expects the same calls again, but not the same failures."""
-        self._vain.clear()
-        for seen in self._recent:
-            seen.series = seen.series if seen.step.vain == "failed" else None
+        """End the series at a person's new request, apart from those of repeated failures.
 
-    def _as_undo(self, step: Step) -> Step:
-        """Edits that each take back the edit before count as one and the same step."""
-        last = next(
-            (seen.step for seen in reversed(self._recent) if seen.step.words is not None), None
-        )
-        is_new = all(seen.step.action != step.action for seen in self._recent)
-        if last and is_new and (step.words, step.result) == (last.words, last.result):
-            return Step(
-                step.name, step.turn, hash((step.name, "undo")), step.result, purpose="undoes"
-            )
-        return step
+        A person who asks again expects the same calls again, but not the same failures.
+        """
+        self._no_results_by_tool.clear()
+        for recent in self._recent:
+            if recent.step.vain != "failed":
+                recent.series = None
 
-    def _note_news(self, step: Step, has_moved_on: bool) -> None:
-        """`has_moved_on` says that the same action has had another result, as in paging or polling."""
-        self._news += 1
+    def _with_action_of(self, step: Step) -> list[_RecentStep]:
+        """Return the recent steps that are known to have the same action."""
+        if step.action is None:
+            return []
+        return [recent for recent in self._recent if recent.step.action == step.action]
+
+    def _takes_back_the_last_edit(self, step: Step) -> bool:
+        """Return whether a step is a new edit with the words and the result of the last edit."""
+        edits = [recent.step for recent in self._recent if recent.step.words is not None]
+        if not edits or any(recent.step.action == step.action for recent in self._recent):
+            return False
+        return step.words == edits[-1].words and step.result == edits[-1].result
+
+    def _note_new_step(self, step: Step, *, has_new_result: bool) -> None:
+        """Count a step that repeats none, and end the series that its progress makes harmless.
+
+        `has_new_result` says that a recent action now has another result, as in paging or polling.
+        """
+        self._new_steps += 1
         if step.vain:
             return
-        self._vain.clear()
-        for seen in self._recent:
-            if seen.step.purpose == "undoes":
+        self._no_results_by_tool.clear()
+        for recent in self._recent:
+            purpose = recent.step.purpose
+            if purpose == "undoes":
                 continue
-            is_rerun = step.purpose == "changes" and seen.step.purpose not in ("reads", "searches")
-            if is_rerun or has_moved_on:
-                seen.series = None
+            # After a change, it makes sense to run a test again.
+            is_worth_rerunning = step.purpose == "changes" and purpose not in ("reads", "searches")
+            if is_worth_rerunning or has_new_result:
+                recent.series = None
 
-    def _repeat(self, step: Step, earlier: _Seen | None) -> Series:
-        series, news = Series(), 0
-        if earlier and earlier.series and (news := self._news - earlier.news) <= _MAX_NEWS:
-            if news + earlier.news_before <= _MAX_NEWS:
-                series = earlier.series
-            else:
-                series.places.append(earlier.series.places[-1])
+    def _add_to_series(self, step: Step, repeated: _RecentStep | None) -> Series:
+        """Add a step to the series of the step that it repeats, or start a new series."""
+        series = Series()
+        gap = 0
+        if repeated and repeated.series:
+            new_steps_since = self._new_steps - repeated.new_steps_so_far
+            if new_steps_since <= _MAX_NEW_STEPS_BETWEEN:
+                gap = new_steps_since
+                if gap + repeated.new_steps_in_gap <= _MAX_NEW_STEPS_BETWEEN:
+                    series = repeated.series
+                else:  # the earlier steps of that series are too far back
+                    series.places.append(repeated.series.places[-1])
         series.places.append(self._place)
-        self._recent.append(_Seen(step, series, self._news, news if series.repeats > 1 else 0))
+        self._recent.append(
+            _RecentStep(step, series, new_steps_so_far=self._new_steps, new_steps_in_gap=gap)
+        )
         return series
+
+
+def _latest_with_result(steps: list[_RecentStep], result: int | None) -> _RecentStep | None:
+    for recent in reversed(steps):
+        if recent.step.result == result:
+            return recent
+    return None

@@ -1,24 +1,27 @@
-"""Finding the recorded answer to a request."""
+"""Finds the recorded answer to a request."""
 
 import hashlib
+import itertools
 import os
 import re
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import msgspec
 from msgspec import Struct
 
 from otel_agent.base.guard import Refusal
+from otel_agent.base.redaction.matches import MARKER_OPENING
 from otel_agent.protocols import lenient_json
+from otel_agent.protocols.lenient_json import Object
 from otel_agent.protocols.types import Request
+from otel_agent.rules import json_differences
 
-_MAX_COMPARED = 50
-_SHOWN = 40  # characters, on each side of a difference
-_NOTHING = object()
-_REDACTED = re.compile(rb"\[REDACTED:([^\]]{1,200})\]")
+_MAX_COMPARED = 50  # recorded requests, to find the one that is nearest to a mismatch
+# The marker of any rule. It is wider than `matches.MARKER`, because the name of a user's rule may
+# hold any character, as in `[REDACTED:employee id]`.
+_MARKER_OF_ANY_RULE = re.compile(re.escape(MARKER_OPENING.encode()) + rb"(?P<rule>[^\]]{1,200})\]")
 
 Redact = Callable[[bytes], bytes]
 
@@ -28,32 +31,41 @@ class ReplayError(Refusal):
 
 
 class RecordedAnswer(Struct, eq=False):
-    """One recorded call."""
+    """Holds one recorded call."""
 
     number: int  # as `otel-agent calls` counts
     protocol: str
     model: str | None
-    request: Callable[
-        [], bytes
-    ]  # put together on demand, as all of them would grow with the square of the run
+    # It builds the request body on demand. All bodies together grow with the square of the run.
+    request: Callable[[], bytes]
     status: int
-    body: bytes | None  # None: it was not stored whole
+    body: bytes | None  # None if it was not stored whole
     streamed: bool
     cost_usd: float | None
 
     @property
     def headers(self) -> dict[str, str]:
+        """Return the HTTP headers to send with the body."""
         body = self.body or b""
-        kind = (
-            "text/event-stream"
-            if self.streamed and body.lstrip()[:1] not in b"{["
-            else "application/json"
-        )
-        kind = "application/vnd.amazon.eventstream" if body[:1] == b"\0" else kind
-        return {"content-type": kind, "content-length": str(len(body)), "retry-after-ms": "1"}
+        return {
+            "content-type": _content_type(body, streamed=self.streamed),
+            "content-length": str(len(body)),
+            "retry-after-ms": "1",  # so that an SDK retries a recorded error at once
+        }
+
+
+def _content_type(body: bytes, *, streamed: bool) -> str:
+    """Return the content type of a response, judged by its first byte."""
+    if body.startswith(b"\0"):
+        return "application/vnd.amazon.eventstream"
+    if streamed and body.lstrip()[:1] not in (b"{", b"[", b""):
+        return "text/event-stream"
+    return "application/json"
 
 
 class Replay:
+    """Answers requests from a recording, and uses each recorded answer once."""
+
     def __init__(
         self,
         name: str,
@@ -62,137 +74,138 @@ class Replay:
         by_order: bool,
         goes_live: bool = False,
     ) -> None:
-        """With `goes_live`, the first request that has no answer is sent, and so are all after it."""
-        self._name, self._load, self._by_order, self.goes_live = name, load, by_order, goes_live
-        self.went_live: str | None = None  # why
-        self._left: dict[RecordedAnswer, None] | None = None
+        """Set up a replay, without loading the recording yet.
+
+        With `by_order`, the answers are given in turn, whatever is asked. With `goes_live`, the
+        first request that has no answer is sent to the provider, and so are all after it.
+        """
+        self.goes_live = goes_live
+        self.went_live: str | None = None  # the reason, once it has
+        self._name = name
+        self._load = load
+        self._by_order = by_order
+        self._unused: dict[RecordedAnswer, None] | None = None  # an ordered set
         self._by_key: dict[bytes, deque[RecordedAnswer]] | None = None
         self._lock = threading.Lock()
 
     def prepare(self) -> dict[RecordedAnswer, None]:
-        """Raises ReplayError."""
-        if self._left is None:
-            self._left = dict.fromkeys(self._load())
-        return self._left
-
-    def _answers_by_key(self, redact: Redact) -> dict[bytes, deque[RecordedAnswer]]:
-        if self._by_key is None:
-            by_key: dict[bytes, deque[RecordedAnswer]] = {}
-            for one in () if self._by_order else self.prepare():
-                by_key.setdefault(_key(_recorded(one, redact)), deque()).append(one)
-            self._by_key = by_key
-        return self._by_key
+        """Load the recording if need be, and return its unused answers. Raises ReplayError."""
+        if self._unused is None:
+            self._unused = dict.fromkeys(self._load())
+        return self._unused
 
     def answer(self, request: Request, redact: Redact) -> RecordedAnswer | None:
-        """Each is given once. None says to send the request. Raises ReplayError."""
+        """Return the answer to a request, or None if the request is to be sent to the provider.
+
+        Raises ReplayError if there is no answer and the replay may not go live.
+        """
+        if self.went_live:
+            return None
         try:
-            return None if self.went_live else self._find(request, redact)
+            answer = self._take(request, redact)
+            self._check_usable(answer, request)
         except ReplayError as error:
             if not self.goes_live:
                 raise
             self.went_live = str(error)
             return None
+        return answer
 
-    def _find(self, request: Request, redact: Redact) -> RecordedAnswer:
-        sent = _fields(request.protocol.name, request.model, redact(request.body))
+    def _take(self, request: Request, redact: Redact) -> RecordedAnswer:
+        """Find the answer to a request, and mark it as used."""
+        sent = _compared_fields(request.protocol.name, request.model, redact(request.body))
         with self._lock:
-            left = self.prepare()
-            same = self._answers_by_key(redact).get(_key(sent))
-            found = same.popleft() if same else next(iter(left), None) if self._by_order else None
-            if found is None and same is not None:
-                raise ReplayError(f"this request comes more often than it did in {self._name}")
-            if found is None:
-                raise ReplayError(self._mismatch(sent, list(left)[:_MAX_COMPARED], redact))
-            del left[found]
-        if found.protocol != request.protocol.name or (
-            found.status < 300 and found.streamed != request.stream
-        ):
-            form = f"{'a streamed' if found.streamed else 'a whole'} {found.protocol} response"
+            answer = self._next_answer(sent, redact)
+            if answer is None:
+                raise ReplayError(self._describe_mismatch(sent, redact))
+            del self.prepare()[answer]
+        return answer
+
+    def _next_answer(self, sent: Object, redact: Redact) -> RecordedAnswer | None:
+        """Return the next answer in order or to an equal request, or None if there is none."""
+        if self._by_order:
+            return next(iter(self.prepare()), None)
+        answers = self._answers_by_key(redact).get(_key(sent))
+        if answers is None:
+            return None
+        if not answers:
+            raise ReplayError(f"this request comes more often than it did in {self._name}")
+        return answers.popleft()
+
+    def _answers_by_key(self, redact: Redact) -> dict[bytes, deque[RecordedAnswer]]:
+        """Return the answers by the key of their request, and index them on the first call."""
+        if self._by_key is None:
+            by_key: dict[bytes, deque[RecordedAnswer]] = {}
+            for answer in self.prepare():
+                key = _key(_recorded_fields(answer, redact))
+                by_key.setdefault(key, deque()).append(answer)
+            self._by_key = by_key
+        return self._by_key
+
+    def _check_usable(self, answer: RecordedAnswer, request: Request) -> None:
+        """Raise ReplayError unless the answer fits the request and was stored as it came."""
+        call = f"call {answer.number} of {self._name}"
+        # An error is never streamed, so it fits either kind of request.
+        differs_in_streaming = answer.status < 300 and answer.streamed != request.stream
+        if answer.protocol != request.protocol.name or differs_in_streaming:
+            form = "a streamed" if answer.streamed else "a whole"
             raise ReplayError(
-                f"call {found.number} of {self._name} has {form}, which does not fit this request"
+                f"{call} has {form} {answer.protocol} response, which does not fit this request"
             )
-        if (
-            found.body is not None
-            and found.status < 400
-            and (rule := redaction_rule_in(found.body))
-        ):
+        if answer.body is None:
+            raise ReplayError(f"the response to {call} was not stored whole")
+        if answer.status >= 400:
+            return
+        rule = redaction_rule_in(answer.body)
+        if rule:
             raise ReplayError(
-                f"the reply to call {found.number} of {self._name} held a secret, which was redacted ({rule}), "
+                f"the reply to {call} held a secret, which was redacted ({rule}), "
                 "so the recording does not have the model's words"
             )
-        if found.body is None:
-            raise ReplayError(
-                f"the response to call {found.number} of {self._name} was not stored whole"
-            )
-        return found
 
-    def _mismatch(
-        self, sent: lenient_json.Object, candidates: list[RecordedAnswer], redact: Redact
-    ) -> str:
-        if not candidates:
+    def _describe_mismatch(self, sent: Object, redact: Redact) -> str:
+        """Say how a request differs from the unused recorded one that starts most like it."""
+        candidates = itertools.islice(self.prepare(), _MAX_COMPARED)
+        recorded = {answer: _recorded_fields(answer, redact) for answer in candidates}
+        if not recorded:
             return f"{self._name} has no more calls to answer this request with"
-        whole = _canonical(sent)
-        recorded = {one: _recorded(one, redact) for one in candidates}
-        nearest = max(
-            recorded, key=lambda one: len(os.path.commonprefix([whole, _canonical(recorded[one])]))
-        )
-        place, before, now = next(
-            _differences("", recorded[nearest], sent), ("a number's form", "", "")
-        )
-        start = len(os.path.commonprefix([before, now])) if type(before) is type(now) is str else 0
-        change = f"it was {_shown(before, start)}, and now is {_shown(now, start)}"
-        return (
-            f"this request differs from call {nearest.number} of {self._name} at {place}: {change}"
-        )
+        sent_json = _canonical_json(sent)
+
+        def shared_bytes(answer: RecordedAnswer) -> int:
+            return len(os.path.commonprefix([sent_json, _canonical_json(recorded[answer])]))
+
+        nearest = max(recorded, key=shared_bytes)
+        difference = json_differences.describe_first(before=recorded[nearest], now=sent)
+        return f"this request differs from call {nearest.number} of {self._name} at {difference}"
 
 
 def redaction_rule_in(stored: bytes) -> str | None:
     """Return the name of a rule that has taken a secret out of this stored text, if any has."""
-    found = _REDACTED.search(stored)
-    return found[1].decode(errors="replace") if found else None
+    marker = _MARKER_OF_ANY_RULE.search(stored)
+    if marker is None:
+        return None
+    return marker["rule"].decode(errors="replace")
 
 
-def _recorded(answer: RecordedAnswer, redact: Redact) -> lenient_json.Object:
-    """Return a recorded request, redacted again. Today's rules may find more than those that it was stored with."""
-    return _fields(answer.protocol, answer.model, redact(answer.request()))
+def _recorded_fields(answer: RecordedAnswer, redact: Redact) -> Object:
+    """Return the fields of a recorded request, redacted again.
+
+    Today's rules may find more secrets than those that it was stored with.
+    """
+    return _compared_fields(answer.protocol, answer.model, redact(answer.request()))
 
 
-def _fields(protocol: str, model: str | None, body: bytes) -> lenient_json.Object:
-    """Some protocols have the model in the path. Whether a stream asks for its usage may be our own doing."""
-    fields = {"(protocol)": protocol, "model": model} | lenient_json.obj(lenient_json.decode(body))
-    fields.pop("stream_options", None)
+def _compared_fields(protocol: str, model: str | None, body: bytes) -> Object:
+    """Return the fields by which requests are compared."""
+    fields: Object = {"(protocol)": protocol, "model": model}  # the model may be only in the path
+    fields |= lenient_json.obj(lenient_json.decode(body))
+    fields.pop("stream_options", None)  # we may have added it ourselves, to get a stream's usage
     return fields
 
 
-def _canonical(fields: lenient_json.Object) -> bytes:
+def _canonical_json(fields: Object) -> bytes:
     return msgspec.json.encode(fields, order="deterministic")
 
 
-def _key(fields: lenient_json.Object) -> bytes:
-    return hashlib.sha256(_canonical(fields)).digest()
-
-
-def _differences(place: str, before: Any, now: Any) -> Iterator[tuple[str, Any, Any]]:
-    if type(before) is type(now) is dict:
-        for name in before | now:
-            yield from _differences(
-                f"{place}.{name}".lstrip("."), before.get(name, _NOTHING), now.get(name, _NOTHING)
-            )
-    elif type(before) is type(now) is list:
-        for index in range(max(len(before), len(now))):
-            pair = (items[index] if index < len(items) else _NOTHING for items in (before, now))
-            yield from _differences(f"{place}[{index}]", *pair)
-    elif type(before) is not type(now) or before != now:
-        yield place, before, now
-
-
-def _shown(value: Any, at: int) -> str:
-    if value is _NOTHING:
-        return "missing"
-    text, start = value if type(value) is str else lenient_json.encode(value), max(0, at - _SHOWN)
-    part = (
-        "..." * bool(start)
-        + text[start : start + 2 * _SHOWN]
-        + "..." * (len(text) > start + 2 * _SHOWN)
-    )
-    return lenient_json.encode(part) if type(value) is str else part
+def _key(fields: Object) -> bytes:
+    return hashlib.sha256(_canonical_json(fields)).digest()

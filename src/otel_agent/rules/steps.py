@@ -1,6 +1,7 @@
-"""Reading steps. A step is a reply of the model, together with what the program sent back because of it.
+"""Reads steps. A step is a reply of the model, with what the program sent back because of it.
 
-`follow_up` finds what a request has added after a reply. `read` says whether a program wrote that, and what it was.
+`follow_up` finds what a request has added after a reply. `read` decides whether a program or a
+person wrote that, by adding up points of evidence.
 """
 
 import bisect
@@ -13,282 +14,379 @@ from msgspec import Struct
 
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import Message, ToolRequest
-from otel_agent.rules import actions, frames
+from otel_agent.rules import actions, frames, phrases
 from otel_agent.rules.actions import Action
 
-_ENOUGH = 3  # points of evidence that a program wrote a message
-_HEAD = 40  # characters by which a resent reply is known
-_MAX_PROMPT_CHARACTERS, _MAX_COMPLAINT_CHARACTERS = 50_000, 4000
+# Points of evidence that a program wrote a message
+_ENOUGH_POINTS = 3
+_STRONG_SIGN = 2
+_WEAK_SIGN = 1
 
-_RESULT = r"(?:outputs?|results?|observations?|feedback|stdout)\b"
-_PROMISES_RESULTS = re.compile(
-    r"\bobservations?\b\W{0,3}(?:\d|[:,>]|will|steps?\b|and\b)"
-    r"|\b(?:interact\w* [^.\n]{0,30}with|wait for (?:an?|the) \w+ from) (?:an?|the) (?:\w+ ){0,2}"
-    r"(?:shell|terminal|computer|environment|system|database|browser|sandbox|interpreter|repl|household|game)\b"
-    r"|(?:action|command|tool|code|query|reply)s?\b[^.\n]{0,30} (?:will (?:then )?be|gets?) (?:executed|run)\b"
-    r"|it will be executed|for the user to execute"
-    r"|(?:\b(?:i|we)(?: will|'ll)|(?:system|program|environment)(?: will)?) (?:then )?(?:run|execute)s? "
-    r"(?:it|th|your|each)"
-    r"|(?:(?:you|will|'ll)(?: then)? (?:see|get|receive|be given|be shown)|(?:give|send)s? (?:back|you)|wait for) "
-    rf"(?:(?!search)\w+ ){{0,4}}?{_RESULT}"
-    rf"|{_RESULT} [^.\n]{{0,40}}(?:returned|sent|fed|given|shown|comes?) (?:back|to you)"
-    r"|\bexact(?:ly)? one (?:\w+ ){0,3}(?:action|tool)s?\b|\bone (?:action|tool) (?:per|at a time)"
-)
-_INSTRUCTS = re.compile(
-    r"your (?:\w+ )?(?:repl|respon|output|action|command|turn)|\b(?:reply|respond|action)|observation"
-)
-_FIRST_PERSON = re.compile(r"[^\n]{0,200}\b(?:I|[Mm]y|me)\b")
-_TYPED = re.compile(
-    r"\b(?:i|i'm|i've|my|me|thanks?|thx|please|why|still|(?:can|could|would) you|(?:does|did|is|wo)n'?t work)\b"
-    r"(?![-/:=])|\?\s*$",
-    re.I,
-)
-_NUDGE = re.compile(
-    r"\W*(?:(?:please|continue|go|on|ahead|keep|going|more|next|try|again|retry|proceed|ok(?:ay)?|y(?:es)?|no?)\W*){1,4}",
-    re.I,
-)
-_SPEAKER = re.compile(r"\W*(?:human|user|customer|me|you|q|question)[ \d]*\W{0,2}[:>\n]", re.I)
-_FORM = r"(?:format\w*|json|xml|actions?|code (?:block|snippet|blob)s?|tools?(?: calls?)?|function calls?|commands?)"
-_COMPLAINT = re.compile(
-    r"\b(?:invalid|incorrect|malformed|wrong|missing|no valid|not (?:a |in the )?(?:valid|correct|required|right)"
-    r"|exactly one|(?:must|should|(?:did|does) ?n[o']t) (?:\w+ )?(?:contain|include|use|follow|provide|call|match))"
-    rf" (?:\S+ ){{0,3}}?{_FORM}\b"
-    rf"|\bno {_FORM} (?:\w+ )?(?:found|detected|provided)|\b(?:format\w*|pars(?:e|ing)|tool call) error"
-    r"|\b(?:parse|parsing) (?:of )?(?:the |your |llm |model )*(?:output|response|reply|action|code|tool call)",
-    re.I,
-)
-_OF_A_REPLY = re.compile(r"respon|reply|output|format|error|pars|action|tool|block", re.I)
+_PREFIX_CHARACTERS = 40  # by which a resent reply or prompt is recognised
+_MAX_CUE_CHARACTERS = 40
+_MAX_NUDGE_CHARACTERS = 39
+_OPENING_CHARACTERS = 200  # in which a message shows that it is typed, or is a complaint
+_MAX_PROMPT_CHARACTERS = 50_000
+_MAX_COMPLAINT_CHARACTERS = 4000
 
 
 class Reply(Struct):
-    """What the model said, with enough of its request to know the next one."""
+    """Holds a reply of the model, with enough of its request to recognise the next request."""
 
     text: str
     requests: Sequence[ToolRequest] = ()
     asked: str = ""  # the request's last message
     length: int = 0  # of the request, in messages
-    _action: Action | Literal[False] | None = False  # not yet read
+    _action: Action | Literal[False] | None = False  # False until it is read
 
     @property
     def action(self) -> Action | None:
-        """Of several tool requests, the first."""
+        """Return the first tool request as an action, or else the action in the text."""
         if self.requests:
-            return Action(self.requests[0].name, None, self.requests[0].name, "tool call")
+            name = self.requests[0].name
+            return Action(name, arguments=None, text=name, form="tool call")
         if self._action is False:
             self._action = actions.read(frames.cue(self.asked) + self.text)
         return self._action
 
     @property
     def tool(self) -> Action | None:
-        """Its action, if a tool is to run for it."""
-        return None if self.action is None or self.action.is_final else self.action
+        """Return the action, if a tool is to run for it."""
+        action = self.action
+        if action is None or action.is_final:
+            return None
+        return action
 
 
 class RequestEnd(NamedTuple):
-    """How a request ends."""
+    """Describes the last messages of a request."""
 
-    before: str  # the message before the model's latest
-    echo: str  # the model's latest, as the program resent it
-    tail: Sequence[Message]  # the messages since
-    length: int
+    before: str  # the message before the model's latest reply
+    echo: str  # that reply, as the program resent it
+    tail: Sequence[Message]  # the messages after that reply
+    length: int  # of the whole request, in messages
 
 
 class FollowUp(NamedTuple):
+    """Holds what a request has added after a reply."""
+
     texts: list[str]  # one for each message
     is_in_place: bool  # the request also has the message that the reply answered
     is_rewritten: bool = False  # the program cut the reply down, or added to it
 
 
 class ActionStyle(NamedTuple):
-    """How a conversation's program has acted so far."""
+    """Describes how a conversation's program has acted so far."""
 
-    form: str
-    frame: str
+    form: str  # of the actions that it ran; see `Action.form`
+    frame: str  # how its results open; see `frames.opening`
 
 
 class Prompt(NamedTuple):
-    """What a conversation's instructions say about actions."""
+    """Holds a conversation's instructions, to tell what they say about actions."""
 
     system: str
     first_message: str
-    has_stop: bool = False  # a stop sequence
+    has_stop: bool = False  # the request has a stop sequence
 
     @property
     def promises(self) -> bool:
-        """It tells the model that its actions will be run, or that results will come back."""
-        system, first = (
-            text[:_MAX_PROMPT_CHARACTERS] for text in (self.system, self.first_message)
-        )
+        """Return whether it tells the model that its actions will be run, or results come back."""
+        if _contains(phrases.PROMISE_OF_RESULTS.regex, self.system[:_MAX_PROMPT_CHARACTERS]):
+            return True
         # A person may well say that a script will be run, but does not tell the model how to reply.
-        return _has(_PROMISES_RESULTS, system) or (
-            _has(_INSTRUCTS, first) and _has(_PROMISES_RESULTS, first)
-        )
+        first_message = self.first_message[:_MAX_PROMPT_CHARACTERS]
+        if not _contains(phrases.INSTRUCTION.regex, first_message):
+            return False
+        return _contains(phrases.PROMISE_OF_RESULTS.regex, first_message)
 
     def shows(self, form: str) -> bool:
-        """A person's first message may hold code too, so there a code block does not count."""
-        system, first = (
-            text[:_MAX_PROMPT_CHARACTERS].lower() for text in (self.system, self.first_message)
-        )
+        """Return whether it shows the model this form of action.
+
+        A code block in the first message does not count, because a person's may hold code too.
+        """
+        system = self.system[:_MAX_PROMPT_CHARACTERS].lower()
         if form.startswith("```"):
             return "```" in system or "code block" in system
-        return form.rstrip(":") in system or form.rstrip(":") in first
+        marker = form.rstrip(":")
+        return marker in system or marker in self.first_message[:_MAX_PROMPT_CHARACTERS].lower()
 
 
-@functools.lru_cache(maxsize=16)
-def _has(pattern: re.Pattern[str], text: str) -> bool:
+@functools.lru_cache(maxsize=16)  # every step resends the same prompt
+def _contains(pattern: re.Pattern[str], text: str) -> bool:
     return pattern.search(text.lower()) is not None
 
 
 class Reading(NamedTuple):
+    """Describes a step, as it was read from a program's follow-up."""
+
     result: str
-    action: Action | None = (
-        None  # None if the program only asked the model to go on, or to try again
-    )
-    is_rejection: bool = False
-
-
-def follow_up(reply: Reply, ending: RequestEnd) -> FollowUp | None:
-    """None if the request does not go on from this reply."""
-    texts, new = [text_of(message) for message in ending.tail], ending.length - reply.length
-    if (
-        reply.asked and 0 < new < len(texts) and texts[-new - 1] == reply.asked
-    ):  # the reply was left out
-        return FollowUp(texts[-new:], True, is_rewritten=True)
-    said, echo, is_in_place = reply.text.strip(), ending.echo.strip(), ending.before == reply.asked
-    if not texts:  # the program writes on in the model's own message
-        added = echo.rpartition(said)[2] if said and said in echo else ""
-        return (
-            FollowUp([added], is_in_place or echo.startswith(reply.asked.strip()))
-            if added
-            else None
-        )
-    if echo and _is_echo(reply, echo, is_in_place):
-        has_reminder = len(texts) > 1 and texts[-1] == reply.asked  # which ends every request
-        return FollowUp(
-            texts[: len(texts) - has_reminder], is_in_place, echo != said and "</think>" not in said
-        )
-    inserted = None if new else _inserted(reply, texts[-1])
-    return None if inserted is None else FollowUp([inserted], True)
-
-
-def _is_echo(reply: Reply, echo: str, is_in_place: bool) -> bool:
-    """Programs cut a reply down to its action, add to it, or write it anew."""
-    said = reply.text.strip()
-    if said and (said[:_HEAD] in echo or (echo in said and (is_in_place or len(echo) > _HEAD))):
-        return True
-    action = reply.action if is_in_place or reply.requests else None
-    return action is not None and (action.name in echo or action.text in echo)
+    action: Action | None = None  # None if the program only asked the model to go on or try again
+    is_rejection: bool = False  # the program complained about the form of the reply
 
 
 def text_of(message: Message) -> str:
-    results = [lenient_json.arguments(one.content) for one in message.tool_results]
-    return "\n".join(filter(None, (*results, message.text)))
+    """Return the tool results and the text of a message as one text."""
+    texts = [lenient_json.arguments(result.content) for result in message.tool_results]
+    texts.append(message.text)
+    return "\n".join(text for text in texts if text)
 
 
-def _inserted(reply: Reply, prompt: str) -> str | None:
-    """For an agent that keeps one growing prompt: what it has put after the reply."""
-    old, said = reply.asked, reply.text.strip()
-    if not old or len(prompt) <= len(old) or prompt[:_HEAD] != old[:_HEAD]:
+def follow_up(reply: Reply, ending: RequestEnd) -> FollowUp | None:
+    """Return what a request has added after this reply, or None if it does not go on from it."""
+    texts = [text_of(message) for message in ending.tail]
+    if not texts:
+        return _added_to_the_reply(reply, ending)
+    new_messages = ending.length - reply.length
+    if _leaves_out_the_reply(reply, texts, new_messages):
+        return FollowUp(texts[-new_messages:], is_in_place=True, is_rewritten=True)
+    after_the_reply = _added_after_the_reply(reply, ending, texts)
+    if after_the_reply or new_messages != 0:
+        return after_the_reply
+    inserted = _added_to_a_growing_prompt(reply, prompt=texts[-1])
+    if inserted is None:
         return None
-    if said not in prompt:  # some keep only the action
-        said = reply.action.text if reply.action else ""
-    if not said or said not in prompt:
+    return FollowUp([inserted], is_in_place=True)
+
+
+def _leaves_out_the_reply(reply: Reply, texts: list[str], new_messages: int) -> bool:
+    """Return whether the new messages come right after the one that the reply answered."""
+    if not reply.asked or not 0 < new_messages < len(texts):
+        return False
+    return texts[-new_messages - 1] == reply.asked
+
+
+def _added_to_the_reply(reply: Reply, ending: RequestEnd) -> FollowUp | None:
+    """Return what a program has appended to the model's own message."""
+    reply_text = reply.text.strip()
+    echo = ending.echo.strip()
+    if not reply_text or reply_text not in echo:
         return None
-    start = len(old) if prompt.startswith(old) else shared_start(old, prompt)
-    end = len(prompt) - shared_start(old[start:][::-1], prompt[::-1])
-    if len(old) - start - (len(prompt) - end) > _HEAD:  # more has changed than the cue
+    added = echo.rpartition(reply_text)[2]
+    if not added:
         return None
-    at = prompt.find(said, max(0, start - min(_HEAD, len(said) - 1)), start + _HEAD + len(said))
-    if at < 0:
+    is_in_place = ending.before == reply.asked or echo.startswith(reply.asked.strip())
+    return FollowUp([added], is_in_place)
+
+
+def _added_after_the_reply(reply: Reply, ending: RequestEnd, texts: list[str]) -> FollowUp | None:
+    """Return the messages that follow the reply, if the request resends it as a message."""
+    echo = ending.echo.strip()
+    is_in_place = ending.before == reply.asked
+    if not echo or not _is_echo(reply, echo, is_in_place=is_in_place):
         return None
-    added, cue = prompt[at + len(said) : end], frames.cue(old[:start])
-    return frames.without_cue(added) if cue and end < len(prompt) else added
+    if len(texts) > 1 and texts[-1] == reply.asked:  # a reminder that ends every request
+        texts = texts[:-1]
+    reply_text = reply.text.strip()
+    is_rewritten = echo != reply_text and "</think>" not in reply_text
+    return FollowUp(texts, is_in_place, is_rewritten)
+
+
+def _is_echo(reply: Reply, echo: str, *, is_in_place: bool) -> bool:
+    """Return whether a resent message stands for this reply.
+
+    Programs add to a reply, cut it down to its action, or write it anew.
+    """
+    reply_text = reply.text.strip()
+    if reply_text and reply_text[:_PREFIX_CHARACTERS] in echo:
+        return True
+    if echo in reply_text and (is_in_place or len(echo) > _PREFIX_CHARACTERS):
+        return True
+    if not is_in_place and not reply.requests:
+        return False
+    action = reply.action
+    return action is not None and (action.name in echo or action.text in echo)
+
+
+def _added_to_a_growing_prompt(reply: Reply, prompt: str) -> str | None:
+    """Return what follows the reply, for an agent that keeps its whole history in one prompt."""
+    old_prompt = reply.asked
+    if not old_prompt or len(prompt) <= len(old_prompt):
+        return None
+    if prompt[:_PREFIX_CHARACTERS] != old_prompt[:_PREFIX_CHARACTERS]:
+        return None
+    echo = _echo_in(prompt, reply)
+    if not echo:
+        return None
+
+    # The new text lies between a start and an end that both prompts share.
+    start = len(old_prompt)
+    if not prompt.startswith(old_prompt):
+        start = shared_start(old_prompt, prompt)
+    shared_end = shared_start(old_prompt[start:][::-1], prompt[::-1])
+    if len(old_prompt) - start - shared_end > _MAX_CUE_CHARACTERS:
+        return None  # more of the old prompt has changed than its cue
+
+    # The reply must stand about where the new text starts.
+    earliest = max(0, start - min(_MAX_CUE_CHARACTERS, len(echo) - 1))
+    position = prompt.find(echo, earliest, start + _MAX_CUE_CHARACTERS + len(echo))
+    if position < 0:
+        return None
+    added = prompt[position + len(echo) : len(prompt) - shared_end]
+    if shared_end > 0 and frames.cue(old_prompt[:start]):
+        return frames.without_cue(added)
+    return added
+
+
+def _echo_in(prompt: str, reply: Reply) -> str:
+    """Return as much of the reply as the prompt holds: all of it, only its action, or nothing."""
+    reply_text = reply.text.strip()
+    if reply_text in prompt:
+        return reply_text
+    if reply.action and reply.action.text in prompt:
+        return reply.action.text
+    return ""
 
 
 def shared_start(one: str, other: str) -> int:
-    """How many characters two texts begin with alike."""
-    return bisect.bisect(
-        range(1, min(len(one), len(other)) + 1), False, key=lambda size: one[:size] != other[:size]
-    )
+    """Return the length of the longest start that two texts share."""
+    # A binary search compares whole slices, which is much faster than a loop over characters.
+    lengths = range(1, min(len(one), len(other)) + 1)
+    return bisect.bisect_left(lengths, True, key=lambda length: one[:length] != other[:length])
 
 
 def read(
     reply: Reply, follow: FollowUp, prompt: Prompt, style: ActionStyle | None, *, is_declared: bool
 ) -> Reading | None:
-    """None if a person may have written the follow-up. In a chat that `is_declared`, only the program writes."""
-    text, action = follow.texts[0], reply.tool
+    """Read a follow-up as a step. Return None if a person may have written it.
+
+    In a chat that `is_declared`, only the program writes.
+    """
+    text = follow.texts[0]
+    action = reply.tool
     if frames.cue(reply.asked) and frames.cue(text):
         text = frames.without_cue(text)
         if not text.strip() and action is None:
             return Reading("")  # the program asks for the next part of the same step
-    frame = _frame_points(text, prompt, style)
+
+    frame_points = _frame_points(text, prompt, style)
+    has_frame = frame_points > 0
     # What an action printed may read like a complaint too.
-    may_be_result = action and (
-        frame or not ((style and style.frame) or action.form in text.lower())
-    )
-    if (
-        not may_be_result
-        and is_complaint(text)
-        and (is_declared or style or follow.is_rewritten or prompt.promises)
-    ):
-        return Reading(frames.removed(text), is_rejection=True)
-    reads_as_typed = frame < 2 and is_typed(text)
-    is_usual = style and (frame or not style.frame)  # a program that frames its results always does
-    expected = _expectation(action, prompt, style if is_usual else None)
-    points = frame + expected + follow.is_rewritten - 2 * reads_as_typed
-    if not is_declared and (points < _ENOUGH or _SPEAKER.match(text)):
+    if not _may_be_a_result(text, action, style, has_frame=has_frame) and is_complaint(text):
+        expects_a_program = is_declared or style or follow.is_rewritten or prompt.promises
+        if expects_a_program:
+            return Reading(frames.removed(text), is_rejection=True)
+
+    if style and style.frame and not has_frame:
+        style = None  # a program that frames its results always does
+    points = frame_points + _expectation_points(action, prompt, style)
+    if follow.is_rewritten:
+        points += _WEAK_SIGN
+    looks_typed = frame_points < _STRONG_SIGN and is_typed(text)
+    if looks_typed:
+        points -= _STRONG_SIGN
+    is_certain = points >= _ENOUGH_POINTS
+    if not is_declared and (not is_certain or phrases.SPEAKER_LABEL.regex.match(text)):
         return None
-    if frame and not reads_as_typed:
-        return Reading(frames.removed(text), action or actions.unnamed(reply.text))
-    has_run = action and action.ends_reply and (points >= _ENOUGH or not reads_as_typed)
-    return Reading(frames.removed(text), action if has_run else None)
+
+    ran = _action_that_ran(
+        reply, has_frame=has_frame, looks_typed=looks_typed, is_certain=is_certain
+    )
+    return Reading(frames.removed(text), ran)
+
+
+def _may_be_a_result(
+    text: str, action: Action | None, style: ActionStyle | None, *, has_frame: bool
+) -> bool:
+    """Return whether a message may be the output of the reply's action."""
+    if action is None:
+        return False
+    if has_frame:
+        return True
+    if style and style.frame:  # this program's results have a frame
+        return False
+    shows_the_form = action.form in text.lower()  # as a complaint about the form would
+    return not shows_the_form
+
+
+def _action_that_ran(
+    reply: Reply, *, has_frame: bool, looks_typed: bool, is_certain: bool
+) -> Action | None:
+    """Return the action whose result a program's message is, or None if no tool ran."""
+    action = reply.tool
+    if has_frame and not looks_typed:
+        return action or actions.unnamed(reply.text)
+    if action is None or not action.ends_reply:
+        return None
+    if looks_typed and not is_certain:
+        return None
+    return action
 
 
 def _frame_points(text: str, prompt: Prompt, style: ActionStyle | None) -> int:
+    """Return the evidence in a message's frame that a program wrote it."""
     opening = frames.opening(text)
-    if style and opening and style.frame == opening:
-        return _ENOUGH
-    if opening and opening == frames.opening(
-        prompt.first_message
-    ):  # it is how this program passes on questions
-        return 0
-    return 2 if frames.is_unmistakable(text) else int(frames.has_label(text))
+    if opening and style and opening == style.frame:
+        return _ENOUGH_POINTS
+    if opening and opening == frames.opening(prompt.first_message):
+        return 0  # it is how this program passes on a person's questions
+    if frames.is_unmistakable(text):
+        return _STRONG_SIGN
+    if frames.has_label(text):
+        return _WEAK_SIGN
+    return 0
 
 
-def _expectation(action: Action | None, prompt: Prompt, style: ActionStyle | None) -> int:
-    """The evidence that a program will answer a reply, before it has."""
+def _expectation_points(action: Action | None, prompt: Prompt, style: ActionStyle | None) -> int:
+    """Return the evidence that a program will answer a reply, before it has."""
+    points = 0
+    if prompt.has_stop:
+        points += _WEAK_SIGN
     if action is None or not action.ends_reply:
-        return (style is not None or prompt.promises) + prompt.has_stop
+        if style is not None or prompt.promises:
+            points += _WEAK_SIGN
+        return points
     if style and style.form == action.form:
-        return _ENOUGH
-    asked_for = 1 + prompt.shows(action.form) if prompt.promises else 0
-    return (1 if action.is_code else 2) + asked_for + prompt.has_stop
+        return _ENOUGH_POINTS
+    points += _WEAK_SIGN if action.is_code else _STRONG_SIGN
+    if prompt.promises:
+        points += _STRONG_SIGN if prompt.shows(action.form) else _WEAK_SIGN
+    return points
 
 
 def awaits_program(reply: Reply, prompt: Callable[[], Prompt], style: ActionStyle | None) -> bool:
-    """Whether the task is surely not over. Most replies settle that without the prompt."""
-    if reply.action:
-        return not reply.action.is_final and _expectation(reply.action, prompt(), style) >= _ENOUGH
-    is_a_thought = (
-        frames.cue(reply.asked)
-        and "\n" not in reply.text.strip()
-        and "answer:" not in reply.text.lower()
-    )
-    return bool(is_a_thought) and _expectation(None, prompt(), style) == 2
+    """Return whether a program will surely answer this reply, so that the task is not over.
+
+    `prompt` is a function, because most replies settle this without the prompt.
+    """
+    action = reply.action
+    if action is None:
+        # Without an action, it takes both signs: a stop sequence, and a program that acts.
+        if not _is_a_thought(reply):
+            return False
+        return _expectation_points(None, prompt(), style) == 2 * _WEAK_SIGN
+    if action.is_final:
+        return False
+    return _expectation_points(action, prompt(), style) >= _ENOUGH_POINTS
+
+
+def _is_a_thought(reply: Reply) -> bool:
+    """Return whether the reply is one line after a cue such as `Thought 2:`, and no answer."""
+    if not frames.cue(reply.asked):
+        return False
+    return "\n" not in reply.text.strip() and "answer:" not in reply.text.lower()
 
 
 def is_typed(text: str) -> bool:
-    """Whether it opens the way that people write."""
-    return is_nudge(text) or _TYPED.search(text.lstrip()[:200].partition("\n")[0]) is not None
+    """Return whether a message opens the way that people write."""
+    if is_nudge(text):
+        return True
+    first_line = text.lstrip()[:_OPENING_CHARACTERS].partition("\n")[0]
+    return phrases.TYPED_BY_A_PERSON.regex.search(first_line) is not None
 
 
 def is_nudge(text: str) -> bool:
-    return len(text) < _HEAD and _NUDGE.fullmatch(text) is not None
+    """Return whether a message only tells the model to go on, as "continue" does."""
+    return len(text) <= _MAX_NUDGE_CHARACTERS and phrases.NUDGE.regex.fullmatch(text) is not None
 
 
 def is_complaint(text: str) -> bool:
-    """Whether it tells the model that its reply was in the wrong form."""
-    head = text[:200]
-    if len(text) > _MAX_COMPLAINT_CHARACTERS or _FIRST_PERSON.match(head):
+    """Return whether a message tells the model that its reply was in the wrong form."""
+    if len(text) > _MAX_COMPLAINT_CHARACTERS:
         return False
-    return bool(_COMPLAINT.search(head) and _OF_A_REPLY.search(head))
+    opening = text[:_OPENING_CHARACTERS]
+    if phrases.FIRST_PERSON.regex.match(opening):
+        return False
+    if not phrases.COMPLAINT.regex.search(opening):
+        return False
+    return phrases.WORD_ABOUT_A_REPLY.regex.search(opening) is not None

@@ -1,4 +1,4 @@
-"""Following an agent that acts in text: its replies are kept until the request that answers them comes."""
+"""Follows an agent that acts in text, by keeping each reply until a request answers it."""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -10,127 +10,170 @@ from otel_agent.protocols.types import Response
 from otel_agent.rules import frames, steps
 from otel_agent.rules.sent import Sent
 
-# Of conversations that run side by side in one declared chat
+# Many conversations may run side by side in one declared chat, so many replies may be waiting.
 _MAX_REPLIES = 20_000
 _MAX_CHARACTERS = 32 << 20
-_MAX_COMPARED = 16
+_MAX_COMPARED = 16  # replies for each key of a request
 _KEY_CHARACTERS = 200
 
-_ANY = "any"
+_ALL = "any"  # the key under which every reply is filed
 
 
 class TrackedReply(Struct, eq=False):
+    """Holds a reply that a later request may answer."""
+
     reply: steps.Reply
-    known_as: tuple[
-        str | None, ...
-    ]  # its response and its conversation, by which a request may continue it
+    # The ids of its response and its conversation, by which a request may continue it
+    known_as: tuple[str | None, ...]
     at_ns: int
-    is_answered: bool = (
-        False  # its step is recorded, but a retry or a refusal may bring the request again
-    )
+    # Its step is recorded, but a retry or a refusal may bring the same request again.
+    is_answered: bool = False
 
 
 class Match(NamedTuple):
+    """Pairs a reply with what a request has added after it."""
+
     kept: TrackedReply
     follow: steps.FollowUp
 
 
 def keys_of_reply(kept: TrackedReply) -> list[Hashable]:
     """Return the keys by which the request that answers a reply can find it among many."""
-    asked = hash(kept.reply.asked)
-    keys: list[Hashable] = [
-        ("asked", asked),
-        ("said", asked, kept.reply.text.strip()[:_KEY_CHARACTERS]),
-    ]
-    return keys + [("response", name) for name in kept.known_as if name]
+    question = hash(kept.reply.asked)
+    reply_start = kept.reply.text.strip()[:_KEY_CHARACTERS]
+    keys: list[Hashable] = [("asked", question), ("said", question, reply_start)]
+    keys += [("response", known_id) for known_id in kept.known_as if known_id]
+    return keys
 
 
 def keys_of_follow_up(sent: Sent) -> list[Hashable]:
-    """Return the keys of the replies that a request may answer, the most telling first."""
+    """Return the keys of the replies that a request may answer, the most specific first."""
     if sent.request.continues:
         return [("response", sent.request.continues)]
-    asked = hash(sent.ending.before)
-    return [("said", asked, sent.ending.echo.strip()[:_KEY_CHARACTERS]), ("asked", asked)]
+    question = hash(sent.ending.before)
+    reply_start = sent.ending.echo.strip()[:_KEY_CHARACTERS]
+    return [("said", question, reply_start), ("asked", question)]
 
 
 class TextSteps:
-    """Tracks the replies of one chat, to match each result that comes back as text to its action."""
+    """Tracks the replies of one chat, to match each result that comes as text to its action.
 
-    __slots__ = ("_kept", "latest", "style")
+    Call `keep` for each response. For each request, call `match`, `read` and `note` in turn.
+    """
+
+    __slots__ = ("_replies", "latest", "style")
 
     def __init__(self) -> None:
-        self._kept = Indexed[TrackedReply]()
+        self._replies = Indexed[TrackedReply]()
         self.latest: TrackedReply | None = None
         self.style: steps.ActionStyle | None = None
 
     @property
     def characters(self) -> int:
-        return self._kept.size
+        """Return how much text is kept."""
+        return self._replies.size
 
     def keep(self, sent: Sent, response: Response, at_ns: int) -> TrackedReply:
-        asked = steps.text_of(sent.tail[-1]) if sent.tail else sent.ending.echo
+        """Start tracking a reply, and forget the recent ones that have been answered."""
+        for earlier in self._replies.newest(_ALL, _MAX_COMPARED):
+            if earlier.is_answered:
+                self._replies.remove(earlier)
         reply = steps.Reply(
-            response.text, response.tool_requests, asked, len(sent.request.messages)
+            text=response.text,
+            requests=response.tool_requests,
+            asked=_last_message(sent),
+            length=len(sent.request.messages),
         )
-        for answered in self._kept.newest(_ANY, _MAX_COMPARED):
-            if answered.is_answered:
-                self._kept.remove(answered)
-        kept = self.latest = TrackedReply(reply, (response.id, sent.request.conversation), at_ns)
-        self._kept.add(kept, [_ANY, *keys_of_reply(kept)], len(asked) + len(reply.text))
-        self._kept.trim(_MAX_REPLIES, _MAX_CHARACTERS)
+        kept = TrackedReply(reply, known_as=(response.id, sent.request.conversation), at_ns=at_ns)
+        self.latest = kept
+        self._replies.add(kept, [_ALL, *keys_of_reply(kept)], len(reply.asked) + len(reply.text))
+        self._replies.trim(_MAX_REPLIES, _MAX_CHARACTERS)
         return kept
 
-    def _candidates(self, sent: Sent) -> list[TrackedReply]:
-        """Return the replies that this request may go on from, the most likely first."""
-        if len(self._kept) <= _MAX_COMPARED:
-            return self._kept.newest(_ANY, _MAX_COMPARED)
-        keys = [*keys_of_follow_up(sent), _ANY]
-        candidates = (kept for key in keys for kept in self._kept.newest(key, _MAX_COMPARED))
-        return sorted(dict.fromkeys(candidates), key=lambda kept: kept.is_answered)
-
     def match(self, sent: Sent, *, has_ended: bool = False) -> Match | None:
-        """The reply that this request goes on from, unless it answers tool requests in the protocol's own way."""
+        """Return the reply that this request goes on from, with what the request has added.
+
+        Return None if there is none, or if the request answers the protocol's own tool calls.
+        `has_ended` says that the chat has ended, so that the request would reopen it.
+        """
         if sent.results and self.latest and self.latest.reply.requests:
             self.latest.is_answered = True
             return None
-        chained, found = sent.request.continues, None
+        fallback = None
         for kept in self._candidates(sent):
-            # Long prompts are dear to compare, and a batch job sends many that are alike.
-            if (
-                has_ended
-                and kept.reply.length == len(sent.request.messages)
-                and not (self.style or kept.reply.action)
-            ):
+            if has_ended and self._looks_like_a_batch_job(kept.reply, sent):
                 continue
-            if not chained:
-                follow = steps.follow_up(kept.reply, sent.ending)
-            elif chained in kept.known_as and sent.tail:
-                follow = steps.FollowUp(list(map(steps.text_of, sent.tail)), is_in_place=True)
-            else:
+            follow = _follow_up(kept, sent)
+            if follow is None:
                 continue
-            if follow and follow.is_in_place:
+            if follow.is_in_place:
                 return Match(kept, follow)
-            found = found or (Match(kept, follow) if follow else None)
-        return found
+            if fallback is None:
+                fallback = Match(kept, follow)
+        return fallback
 
     def read(self, match: Match, sent: Sent, *, is_declared: bool) -> steps.Reading | None:
-        """None if a person may have written what follows the reply."""
-        kept, texts = match.kept, match.follow.texts
-        if not kept.is_answered:
+        """Read a match as a step. Return None if a person may have written the follow-up."""
+        if not match.kept.is_answered:
             return steps.read(
-                kept.reply, match.follow, sent.prompt(), self.style, is_declared=is_declared
+                match.kept.reply, match.follow, sent.prompt(), self.style, is_declared=is_declared
             )
-        is_news = texts[1:] and not (
-            frames.is_unmistakable(texts[-1]) or steps.is_complaint(texts[-1])
-        )
-        return None if is_news and not is_declared else steps.Reading("")
+        # The step is already recorded, so this is a retry, unless a person has added a message.
+        if not is_declared and _may_end_in_a_persons_message(match.follow):
+            return None
+        return steps.Reading("")
 
     def note(self, match: Match, reading: steps.Reading) -> None:
+        """Mark the reply as answered, and learn the program's style from the step."""
         match.kept.is_answered = True
-        if reading.action:
-            frame = frames.opening(match.follow.texts[0]) or (
-                self.style.frame if self.style else ""
-            )
-            self.style = steps.ActionStyle(
-                reading.action.form or (self.style.form if self.style else ""), frame
-            )
+        if reading.action is None:
+            return
+        known = self.style or steps.ActionStyle(form="", frame="")
+        self.style = steps.ActionStyle(
+            form=reading.action.form or known.form,
+            frame=frames.opening(match.follow.texts[0]) or known.frame,
+        )
+
+    def _candidates(self, sent: Sent) -> list[TrackedReply]:
+        """Return the replies that this request may go on from, the most likely first."""
+        if len(self._replies) <= _MAX_COMPARED:
+            return self._replies.newest(_ALL, _MAX_COMPARED)
+        candidates: list[TrackedReply] = []
+        for key in [*keys_of_follow_up(sent), _ALL]:
+            candidates += self._replies.newest(key, _MAX_COMPARED)
+        distinct = dict.fromkeys(candidates)
+        return sorted(distinct, key=lambda kept: kept.is_answered)
+
+    def _looks_like_a_batch_job(self, reply: steps.Reply, sent: Sent) -> bool:
+        """Return whether the request adds no message, and nothing points to an agent.
+
+        A batch job sends many long prompts that are alike, and comparing them is slow.
+        """
+        if reply.length != len(sent.request.messages):
+            return False
+        return self.style is None and reply.action is None
+
+
+def _last_message(sent: Sent) -> str:
+    """Return the text of a request's last message, which may be the model's own."""
+    if sent.tail:
+        return steps.text_of(sent.tail[-1])
+    return sent.ending.echo
+
+
+def _follow_up(kept: TrackedReply, sent: Sent) -> steps.FollowUp | None:
+    """Return what the request has added after a reply, whether it resends or names that reply."""
+    continued_id = sent.request.continues
+    if not continued_id:
+        return steps.follow_up(kept.reply, sent.ending)
+    if continued_id in kept.known_as and sent.tail:
+        return steps.FollowUp([steps.text_of(message) for message in sent.tail], is_in_place=True)
+    return None
+
+
+def _may_end_in_a_persons_message(follow: steps.FollowUp) -> bool:
+    """Return whether the result is followed by a last message that is not clearly a program's."""
+    if len(follow.texts) < 2:
+        return False
+    last = follow.texts[-1]
+    return not frames.is_unmistakable(last) and not steps.is_complaint(last)

@@ -1,14 +1,18 @@
-"""Whether a tool call failed or was in vain, judged from its name and its result. In doubt it was neither."""
+"""Decides whether a tool call failed or found nothing, from the tool's name and its result.
 
-import functools
-import re
+When in doubt, it decides that the call did neither.
+"""
+
 from typing import Any, Literal, NamedTuple
 
 from otel_agent.protocols import lenient_json
+from otel_agent.protocols.lenient_json import Object
+from otel_agent.rules import phrases, tool_purposes
+from otel_agent.rules.tool_purposes import Purpose
 
-# "bare" is an empty answer from a tool that may not be a search at all, such as one that lists a ticket's comments.
+# Why a call gave the model nothing to go on. "empty" is a search that found nothing. "bare" is an
+# empty answer from a tool that may be no search at all, such as one that lists a ticket's comments.
 NoResult = Literal["empty", "bare", "failed"]
-Purpose = Literal["searches", "reads", "runs", "changes", "undoes", "checks", "thinks", "other"]
 
 # The exceptions by which LangGraph, pydantic-ai and Strands stop to wait for a person
 PAUSES = (
@@ -18,238 +22,228 @@ PAUSES = (
     "CallDeferred",
     "InterruptException",
 )
-_MAX_SHORT_CHARACTERS, _MAX_ERROR_CHARACTERS, _MAX_JSON_CHARACTERS = 300, 1000, 200_000
-_MAX_COMMAND_CHARACTERS = 4000
 
-# By the words in a tool's name; the first that fits wins. To one that runs, changes or checks, silence is success.
-_PURPOSES: dict[Purpose, str] = {
-    "undoes": "undo revert restore rollback",
-    "thinks": "think reflect todo todos scratchpad",
-    "changes": """write edit save set put update delete remove create add insert send append apply patch move copy
-        rename replace mkdir click press scroll notify upload mark print emit publish close wait sleep fix modify change
-        editor install""",
-    "checks": "lint check validate verify scan audit diagnostics errors warnings problems mypy",
-    "searches": "grep rg search find query lookup look glob retrieve locate",
-    "runs": """run exec execute bash shell sh cmd command terminal python ipython sql test tests format commit post
-        log store type record""",
-    "reads": "list ls get fetch read view",
-}
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-# By the command or code that a tool runs; the first that fits wins.
-_COMMANDS: dict[Purpose, re.Pattern[str]] = {
-    "undoes": re.compile(
-        r"\bgit (checkout (--|\.|HEAD)|restore|reset --hard|revert|stash\s*($|[;&]))|\bpatch -R"
-    ),
-    "changes": re.compile(
-        r"(^|&&|[;|\n])[ \t]*((sed|perl)\b.{0,20} -\w*i|(tee|patch|mv|cp|rm|touch|mkdir|chmod|edit|git apply) )"
-        r"|\b(pip3?|npm|apt-get|apt|conda) install "
-        r"|\b(cat|echo|printf|sed|awk)\b[^\n|]{0,200}[^2&=-]>>? ?(?!/dev/|&)[\w./~$\"']|\.write(_text|lines)?\("
-    ),
-    "searches": re.compile(
-        r"(^|&&|[;|])\s*(git )?(grep|rg|ag|find|fd|locate) (?!.*(-delete|-exec|xargs|>[^&/]))"
-    ),
-    "reads": re.compile(
-        r"^(cd \S+ *(&&|;))?\s*(cat|ls|nl|head|tail|less|sed -n|git (log|show|diff))\b[^;&\n]*$"
-    ),
-}
-_WRITING_SQL = re.compile(r"\s*(insert|update|delete|create|drop|alter|mutation)\b", re.IGNORECASE)
-_NO_RESULTS = re.compile(r"\b(no|0|zero) (\w+ ){0,2}(results?|match(es)?|hits?)\b", re.IGNORECASE)
-_NOT_FOUND = re.compile(
-    r"\bno (?!(\w+ )?(issues|errors|problems|warnings|vulnerabilities|conflicts))(\w+ ){0,3}found\b"
-    r"|\b(nothing|not) found(\.?$|:| for| in)|\bfound (nothing|no|0)\b|\b(could ?n[o']t|did ?n[o']t) find\b",
-    re.IGNORECASE,
-)
-_ERROR = re.compile(
-    r"\W{0,4}(((execution|tool|fatal|runtime) )?error|[\w.]+Error|[\w.]*Exception|fatal|failure|an error occurred"
-    r"|((command|execution|tool|action) )?failed)\b(:|>|\]| (while|executing|calling|running|\d{3,4})\b| in \w+:)",
-    re.IGNORECASE,
-)
-_ERROR_HEADING = re.compile(r"^(Error|ERROR):\r?$", re.MULTILINE)
+_MAX_SHORT_CHARACTERS = 300
+_MAX_ERROR_CHARACTERS = 1000
+_MAX_ERROR_LINES = 3
+_MAX_JSON_CHARACTERS = 200_000
+_MAX_SEARCH_RESULT_KEYS = 3
+
 _TRACEBACK = "Traceback (most recent call last)"
-_EXCEPTION_LINE = re.compile(r"^[\w.]*(Error|Exception|Interrupt|Exit)\b", re.MULTILINE)
-_SHELL_ERROR = re.compile(
-    r"[^\n:]{1,40}: [^\n]{0,200}?(command not found|No such file or directory|Permission denied|[Ss]yntax error"
-    r"|unexpected EOF|(invalid|unrecognized|unknown) (option|argument|predicate)|missing (operand|argument))"
-)
-_EXIT_KEY = re.compile(r"(exit|return)_?(code|status)", re.IGNORECASE)
-_EXIT_CODE = re.compile(
-    r"[\[(<]?(\w+ ){0,4}((exit|return)[ _]?(code|status)|exited with( \w+)?)"
-    r"\W{1,3}?(?P<code>-?\d{1,4})\b(?! (?-i:[a-z]))(</\w+>|[])\.])?",
-    re.IGNORECASE,
-)
-_ELEMENT = re.compile(r"<(output|stdout|result|observation|tool_\w+)>(.*)</\1>", re.DOTALL)
-_OF_AN_ERROR = re.compile(
-    r"error|message|code|status|success|ok$|detail|type|reason|request_?id|retry|hint", re.I
-)
-_WRAPPERS = {"result", "output", "response", "content", "text"}
-_RESULTS = {"results", "matches", "hits", "items", "rows", "data", "files", "documents"}
-_NOT_RESULTS = ("errors", "warnings", "metadata", "filters")
+_GREP_NO_MATCH = 1  # an exit code
+
+_WRAPPER_KEYS = {"result", "output", "response", "content", "text"}
+_QUERY_KEYS = {"q", "query", "pattern"}
+_RESULT_LIST_KEYS = {"results", "matches", "hits", "items", "rows", "data", "files", "documents"}
+_METADATA_KEYS = ("errors", "warnings", "metadata", "filters")
 
 
-class _Result(NamedTuple):
+class _Unwrapped(NamedTuple):
+    """Holds what a tool returned, without the wrapping that it got on its way to the model."""
+
     content: Any
     exit_code: int | None = None
 
 
-@functools.lru_cache(maxsize=1024)
-def _purpose_by_name(name: str) -> Purpose:
-    words = {word.lower() for word in _WORD.findall(name)}
-    return next(
-        (kind for kind, signs in _PURPOSES.items() if not words.isdisjoint(signs.split())), "other"
-    )
-
-
-def purpose(name: str, arguments: Any = None) -> Purpose:
-    """What a call is for. A shell's depends on its command, and an editor's on its subcommand."""
-    kind, fields = _purpose_by_name(name), lenient_json.obj(arguments)
-    if kind == "changes" and (
-        inner := _purpose_by_name(lenient_json.text(fields.get("command"))[:20])
-    ) in (
-        "reads",
-        "undoes",
-    ):
-        return inner
-    if kind != "runs":
-        return kind
-    texts = [value[:_MAX_COMMAND_CHARACTERS] for value in fields.values() if type(value) is str]
-    if any(map(_WRITING_SQL.match, texts)):
-        return "changes"
-    return next(
-        (kind for kind, signs in _COMMANDS.items() if any(map(signs.search, texts))), "runs"
-    )
-
-
 def runs_code(name: str) -> bool:
-    """Whether the model writes what this tool does, so that a failure is the model's and not the tool's."""
-    return _purpose_by_name(name) == "runs"
+    """Return whether the model writes what this tool does, so that a failure is the model's."""
+    return tool_purposes.of_name(name) == "runs"
 
 
 def error_in(name: str, arguments: Any, result: Any, is_marked: bool = False) -> str | None:
-    """What went wrong, if the result `is_marked` as a failure or reads as one."""
+    """Return what went wrong, if the result `is_marked` as a failure or reads as one."""
+    fields = lenient_json.obj(result)
     # On its way to the model, a mapping has become JSON.
-    may_say = type(result) is str and result[:1] == "{" and '"success"' in result
-    fields = lenient_json.obj(lenient_json.decode(result) if may_say else result)
-    if not (is_marked or fields.get("success") is False or has_failed(name, arguments, result)):
+    if type(result) is str and result.startswith("{") and '"success"' in result:
+        fields = lenient_json.obj(lenient_json.decode(result))
+    failed = is_marked or fields.get("success") is False or has_failed(name, arguments, result)
+    if not failed:
         return None
-    return (
-        lenient_json.arguments(fields.get("error") or fields.get("message") or result)
-        or "the tool reported a failure"
-    )
+    error = fields.get("error") or fields.get("message") or result
+    return lenient_json.arguments(error) or "the tool reported a failure"
 
 
 def has_failed(name: str, arguments: Any, result: Any) -> bool | None:
-    """Most protocols cannot mark a result as a failure, so programs say it in words. None if it says neither."""
-    content, exit_code = _unwrapped(result)
-    # A job's record or a log tells of a failure that is not the tool's.
-    if exit_code is not None and _purpose_by_name(name) not in ("reads", "searches"):
+    """Return whether the result says that the call failed, or None if it does not say.
+
+    Most protocols cannot mark a result as a failure, so programs say it in words.
+    """
+    content, exit_code = _unwrap(result)
+    # A job's record or a log may hold the exit code of a failure that is not the tool's.
+    if exit_code is not None and tool_purposes.of_name(name) not in ("reads", "searches"):
         return exit_code != 0
-    if type(content) is dict:
-        status = content.get("status", content.get("status_code"))
-        says_so = (
-            content.get("error")
-            or status == "error"
-            or (type(status) is int and 400 <= status < 600)
-        )
-        return True if says_so and all(map(_OF_AN_ERROR.match, content)) else None
-    if type(content) is not str:
-        return None
-    head = content[:_MAX_SHORT_CHARACTERS].lstrip()
-    if _ERROR_HEADING.match(head) or (runs_code(name) and _SHELL_ERROR.match(head)):
+    if type(content) is dict and _is_error_object(content):
         return True
-    opens_so = bool(_ERROR.match(head))
-    if not (opens_so or _TRACEBACK in content or "Error:\n" in content):
-        return None
-    if purpose(name, arguments) in ("reads", "searches"):
-        is_short = len(content) <= _MAX_ERROR_CHARACTERS and content.strip().count("\n") < 3
-        return (
-            True
-            if (opens_so and is_short) or (head.startswith(_TRACEBACK) and not runs_code(name))
-            else None
-        )
-    if opens_so or head.startswith(_TRACEBACK):
+    if type(content) is str and _is_error_text(name, arguments, content):
         return True
-    ends_so = _TRACEBACK in content and _EXCEPTION_LINE.search(content[-_MAX_ERROR_CHARACTERS:])
-    return True if runs_code(name) and (ends_so or _ERROR_HEADING.search(content)) else None
+    return None
 
 
-def judge(name: str, arguments: Any, result: Any, failed: bool) -> NoResult | None:
-    """`failed` says that the tool is known to have failed."""
-    kind, (content, exit_code) = purpose(name, arguments), _unwrapped(result)
-    if kind == "searches" and exit_code == 1 and not content:  # how grep says that nothing matched
+def no_result_kind(name: str, arguments: Any, result: Any, *, failed: bool) -> NoResult | None:
+    """Return why a call gave the model nothing to go on, or None if it gave something.
+
+    `failed` says that the tool is known to have failed.
+    """
+    purpose = tool_purposes.of_call(name, arguments)
+    content, exit_code = _unwrap(result)
+    if purpose == "searches" and exit_code == _GREP_NO_MATCH and not content:
         return "empty"
     if failed or has_failed(name, arguments, result):
         return "failed"
-    texts = [value for value in lenient_json.obj(arguments).values() if type(value) is str]
-    if kind not in ("searches", "reads", "other") or any(map(_WRITING_SQL.match, texts)):
+    # For a tool that runs, changes or checks something, silence is success.
+    if purpose not in ("searches", "reads", "other") or tool_purposes.has_writing_query(arguments):
         return None
-    return _emptiness(kind, arguments, content)
+    return _kind_of_emptiness(purpose, arguments, content)
 
 
-def _emptiness(kind: Purpose, arguments: Any, result: Any) -> NoResult | None:
-    if type(result) is str and result.strip():
-        short = len(result) <= _MAX_SHORT_CHARACTERS and "\n" not in result.strip()
-        return (
-            "empty" if short and (_NO_RESULTS.search(result) or _NOT_FOUND.search(result)) else None
-        )
-    searches = kind == "searches" or not {"q", "query", "pattern"}.isdisjoint(
-        lenient_json.obj(arguments)
-    )
-    if not _holds_nothing(result, searches) or (result is None and kind == "other"):
+def _is_error_object(fields: Object) -> bool:
+    """Return whether an object reports an error, and holds nothing else."""
+    status = fields.get("status", fields.get("status_code"))
+    is_http_error = type(status) is int and 400 <= status < 600
+    if not (fields.get("error") or status == "error" or is_http_error):
+        return False
+    return all(phrases.ERROR_OBJECT_KEY.regex.match(key) for key in fields)
+
+
+def _is_error_text(name: str, arguments: Any, text: str) -> bool:
+    """Return whether a text reports a failure of the tool itself."""
+    head = text[:_MAX_SHORT_CHARACTERS].lstrip()
+    if phrases.ERROR_HEADING.regex.match(head):
+        return True
+    if runs_code(name) and phrases.SHELL_ERROR.regex.match(head):
+        return True
+    opens_with_error = phrases.ERROR_OPENING.regex.match(head) is not None
+    opens_with_traceback = head.startswith(_TRACEBACK)
+    if not (opens_with_error or _TRACEBACK in text or "Error:\n" in text):
+        return False  # as for most results, which spares working out the purpose
+    if tool_purposes.of_call(name, arguments) in ("reads", "searches"):
+        # The error may be in the file or the log that was read.
+        if opens_with_traceback and not runs_code(name):
+            return True
+        return opens_with_error and _is_as_short_as_an_error(text)
+    if opens_with_error or opens_with_traceback:
+        return True
+    return runs_code(name) and _has_error_after_output(text)
+
+
+def _is_as_short_as_an_error(text: str) -> bool:
+    return len(text) <= _MAX_ERROR_CHARACTERS and text.strip().count("\n") < _MAX_ERROR_LINES
+
+
+def _has_error_after_output(text: str) -> bool:
+    """Return whether code printed something, and then ended in a traceback or an error."""
+    if _TRACEBACK in text and phrases.EXCEPTION_LINE.regex.search(text[-_MAX_ERROR_CHARACTERS:]):
+        return True
+    return phrases.ERROR_HEADING.regex.search(text) is not None
+
+
+def _kind_of_emptiness(purpose: Purpose, arguments: Any, content: Any) -> NoResult | None:
+    """Return in what way the result of a call that did not fail is empty, if it is."""
+    if type(content) is str and content.strip():
+        if _says_nothing_was_found(content):
+            return "empty"
         return None
-    return "empty" if searches else "bare"
+    if content is None and purpose == "other":  # many functions return nothing when they succeed
+        return None
+    is_search = purpose == "searches" or not _QUERY_KEYS.isdisjoint(lenient_json.obj(arguments))
+    if not _holds_nothing(content, is_search=is_search):
+        return None
+    return "empty" if is_search else "bare"
 
 
-def _unwrapped(result: Any) -> _Result:
-    """On its way to the model, a result has become text, or been put into an object."""
-    if type(result) is str:
-        is_record = result[:1] == "{" and len(result) <= _MAX_JSON_CHARACTERS
-        decoded = (
-            lenient_json.decode(result)
-            if is_record or len(result) <= _MAX_ERROR_CHARACTERS
-            else None
-        )
-        result = None if result in ("null", "None") else result if decoded is None else decoded
-    if type(result) is str:
-        return _unwrapped_text(result.strip())
-    if type(result) is not dict:
-        return _Result(result)
-    fields = lenient_json.obj(result.get("metadata")) | result
-    exit_code = next(
-        (code for key, code in fields.items() if type(code) is int and _EXIT_KEY.fullmatch(key)),
-        None,
-    )
-    if "stdout" in result or (exit_code is not None and "output" in result):
-        return _Result(
-            result.get("stdout") or result.get("output") or result.get("stderr") or "", exit_code
-        )
-    if "id" in result:  # the record of a job, which the tool has only fetched
-        return _Result(result)
-    is_wrapped = len(result) == 1 and result.keys() <= _WRAPPERS
-    return _Result(next(iter(result.values())) if is_wrapped else result, exit_code)
+def _says_nothing_was_found(text: str) -> bool:
+    """Return whether a text is one short line, such as "No results found."."""
+    if len(text) > _MAX_SHORT_CHARACTERS or "\n" in text.strip():
+        return False
+    return phrases.NOTHING_FOUND.regex.search(text) is not None
 
 
-def _unwrapped_text(text: str) -> _Result:
-    """An exit code counts in the first line or the last. Anywhere else it is part of what was printed."""
-    last_line = text.rfind("\n", -_MAX_SHORT_CHARACTERS) + 1
-    said = _EXIT_CODE.match(text) or (_EXIT_CODE.fullmatch(text, last_line) if last_line else None)
-    if said:
-        text = (text[: said.start()] + text[said.end() :]).strip()
-    element = _ELEMENT.fullmatch(text) if text.endswith(">") else None
-    return _Result(element[2].strip() if element else text, int(said["code"]) if said else None)
-
-
-def _holds_nothing(result: Any, searches: bool) -> bool:
-    if type(result) is not dict or not result:
-        return result is None or result in ([], {}) or type(result) is str
-    held = [
+def _holds_nothing(content: Any, *, is_search: bool) -> bool:
+    """Return whether a result is blank, or is an object whose lists of results are all empty."""
+    if content is None or content in ([], {}):
+        return True
+    if type(content) is str:
+        return not content.strip()
+    if type(content) is not dict or not _is_list_of_results(content, is_search=is_search):
+        return False
+    for value in content.values():
+        if type(value) is str and len(value) > _MAX_SHORT_CHARACTERS:
+            return False
+    collections = [
         value
-        for key, value in result.items()
-        if type(value) in (list, dict) and key not in _NOT_RESULTS
+        for key, value in content.items()
+        if type(value) in (list, dict) and key not in _METADATA_KEYS
     ]
-    long = any(
-        type(value) is str and len(value) > _MAX_SHORT_CHARACTERS for value in result.values()
-    )
-    lists_results = not _RESULTS.isdisjoint(result) or (
-        searches and len(result) <= 3 and "id" not in result
-    )
-    return lists_results and bool(held) and not any(held) and not long
+    return bool(collections) and not any(collections)
+
+
+def _is_list_of_results(fields: Object, *, is_search: bool) -> bool:
+    """Return whether an object is a list of results, as opposed to one record."""
+    if not _RESULT_LIST_KEYS.isdisjoint(fields):
+        return True
+    return is_search and len(fields) <= _MAX_SEARCH_RESULT_KEYS and "id" not in fields
+
+
+def _unwrap(result: Any) -> _Unwrapped:
+    """Undo what happened to a result on its way to the model: it became text, or got a wrapper."""
+    if type(result) is str:
+        result = _decode_if_json(result)
+    if type(result) is str:
+        return _unwrap_text(result.strip())
+    if type(result) is dict:
+        return _unwrap_object(result)
+    return _Unwrapped(result)
+
+
+def _decode_if_json(text: str) -> Any:
+    """Return the value that a text spells, or else the text. Of long texts only objects count."""
+    if text in ("null", "None"):
+        return None
+    may_be_object = text.startswith("{") and len(text) <= _MAX_JSON_CHARACTERS
+    if not may_be_object and len(text) > _MAX_ERROR_CHARACTERS:
+        return text
+    decoded = lenient_json.decode(text)
+    if decoded is None:
+        return text
+    return decoded
+
+
+def _unwrap_object(fields: Object) -> _Unwrapped:
+    """Take the output and the exit code out of an object such as {"stdout": "", "exit_code": 0}."""
+    exit_code = _exit_code_in(lenient_json.obj(fields.get("metadata")) | fields)
+    if "stdout" in fields or (exit_code is not None and "output" in fields):
+        output = fields.get("stdout") or fields.get("output") or fields.get("stderr") or ""
+        return _Unwrapped(output, exit_code)
+    if "id" in fields:  # the record of a job, which the tool has only fetched
+        return _Unwrapped(fields)
+    if len(fields) == 1 and fields.keys() <= _WRAPPER_KEYS:
+        [content] = fields.values()
+        return _Unwrapped(content, exit_code)
+    return _Unwrapped(fields, exit_code)
+
+
+def _exit_code_in(fields: Object) -> int | None:
+    for key, value in fields.items():
+        if type(value) is int and phrases.EXIT_CODE_KEY.regex.fullmatch(key):
+            return value
+    return None
+
+
+def _unwrap_text(text: str) -> _Unwrapped:
+    """Take the exit code out of a text, and the output out of an element such as `<output>`.
+
+    An exit code counts in the first line or the last. Anywhere else it is part of the output.
+    """
+    exit_code = None
+    statement = phrases.EXIT_CODE.regex.match(text)
+    last_newline = text.rfind("\n", -_MAX_SHORT_CHARACTERS)
+    if statement is None and last_newline >= 0:
+        statement = phrases.EXIT_CODE.regex.fullmatch(text, last_newline + 1)
+    if statement:
+        exit_code = int(statement["code"])
+        text = (text[: statement.start()] + text[statement.end() :]).strip()
+    if text.endswith(">"):
+        element = phrases.RESULT_ELEMENT.regex.fullmatch(text)
+        if element:
+            text = element["content"].strip()
+    return _Unwrapped(text, exit_code)
