@@ -24,7 +24,8 @@ with atheris.instrument_imports(include=["otel_agent"], enable_loader_override=F
     from otel_agent.pricing.prices import Prices
     from otel_agent.protocols.reader import BodyReader
     from otel_agent.receiver import otlp_messages
-    from otel_agent.store.read import sessions
+    from otel_agent.receiver.ingest import ReceivedIngest
+    from otel_agent.store.read import loading, sessions
     from otel_agent.store.write import ingest, transfer
 
 from support import replies
@@ -196,7 +197,7 @@ def receiver_seeds():
 
 
 def read_everything(store):
-    session = Session(store, sessions.latest(store) or "", sessions.read_everything(store))
+    session = Session(store, sessions.latest(store) or "", loading.read_everything(store))
     if session.chats:
         report(session), diagnose(session, "")
 
@@ -237,7 +238,7 @@ if __name__ == "__main__":
     name, *options = sys.argv[1:]
     ingest.fault = fail
     with tempfile.TemporaryDirectory() as folder:
-        INGEST = ingest.Ingest(f"{folder}/evals.sqlite", settings.load(), Redactor(), None)
+        INGEST = ReceivedIngest(f"{folder}/evals.sqlite", settings.load(), Redactor(), None)
         (corpus := Path(folder, "corpus")).mkdir()
         for number, seed in enumerate(globals()[f"{name}_seeds"]()):
             (corpus / str(number)).write_bytes(seed)

@@ -43,6 +43,11 @@ def test_the_keys_of_all_json():
     assert json_keys.lines(outputs) == (release.FOLDER / "json_keys.txt").read_text().splitlines()
 
 
+def test_the_fixtures_of_a_format_are_never_overwritten():
+    with pytest.raises(SystemExit, match="Format 2 has fixtures already"):
+        release.refuse_existing(["2"])
+
+
 def as_in(old, new):
     """`new` without the keys that have been added since."""
     if isinstance(old, dict) and isinstance(new, dict):
@@ -96,7 +101,8 @@ def reads_as_released(store):
 @each_format
 def test_a_released_store_reads_the_same_and_takes_new_rows(provider, released):
     before = rows(released)
-    assert all(before.values())
+    empty = {name for name, its_rows in before.items() if not its_rows}
+    assert empty <= {"otel_agent_days"}  # which nothing writes since format 7
     assert reads_as_released(released)
 
     otel_agent.init(db=released.address)

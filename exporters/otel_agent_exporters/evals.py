@@ -1,9 +1,11 @@
 """The exporter that writes the evals store."""
 
+import functools
 import os
 
 from otel_agent.outputs.store_output import StoreOutput
 from otel_agent.receiver.exporter import OutputExporter
+from otel_agent.receiver.ingest import ReceivedIngest
 
 __all__ = ["EvalsExporter"]
 
@@ -15,4 +17,4 @@ class EvalsExporter(OutputExporter):
     """
 
     def __init__(self, db: str | os.PathLike[str] | None = None) -> None:
-        super().__init__(StoreOutput, "db", db)
+        super().__init__(functools.partial(StoreOutput, ingest=ReceivedIngest), "db", db)

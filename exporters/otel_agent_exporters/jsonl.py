@@ -1,10 +1,12 @@
 """The exporter that writes a run's events, one JSON object to a line."""
 
+import functools
 import os
 from pathlib import Path
 
 from otel_agent.outputs.events_output import EventsOutput
 from otel_agent.receiver.exporter import OutputExporter
+from otel_agent.receiver.row_maker import ReceivedRowMaker
 
 __all__ = ["JsonlExporter"]
 
@@ -16,4 +18,5 @@ class JsonlExporter(OutputExporter):
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        super().__init__(EventsOutput, "events", path, Path("logs/events.jsonl").absolute())
+        output = functools.partial(EventsOutput, row_maker=ReceivedRowMaker)
+        super().__init__(output, "events", path, Path("logs/events.jsonl").absolute())

@@ -18,7 +18,7 @@ from otel_agent.cli.terminal import Printer
 from otel_agent.evals.recorded_trace import RecordedTrace
 from otel_agent.rules.limits import Limits, maxima
 from otel_agent.store.db.snapshots import snapshot_or_empty
-from otel_agent.store.read import sessions
+from otel_agent.store.read import loading, sessions
 from otel_agent.tracing import state
 
 
@@ -34,7 +34,7 @@ class AgentTrace(RecordedTrace):
         if not bootstrap.flush():
             raise RuntimeError(f"the trace could not be written to {self.db}")
         with snapshot_or_empty(str(self.db)) as store:
-            yield Session(store, sessions.latest(store) or "", sessions.read_everything(store))
+            yield Session(store, sessions.latest(store) or "", loading.read_everything(store))
 
     def _breach(self) -> str | None:
         """The program may have caught the exception, or its last call may have gone over."""

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import otel_agent
-from otel_agent.analysis.findings import occurrences
-from support import cli
+from otel_agent.analysis.findings import cache, occurrences
+from support import cli, otlp
 from support.agent import Agent
 
 pytestmark = pytest.mark.both_stores
@@ -99,9 +99,43 @@ def test_two_prompts_that_break_the_cache_are_two_problems(provider, store):
     ]
 
 
+def test_a_root_span_that_fails_after_its_calls_came_is_a_problem(site):
+    call = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "gpt-5"}
+    otlp.send(site, otlp.span(2, call, parent=1))
+    assert "error" not in [one["kind"] for one in problems("--since", "2020-01-01")]
+
+    otlp.send(site, otlp.span(1, {}, until=3, status={"code": 2, "message": "TimeoutError: late"}))
+
+    titles = [one["title"] for one in problems("--since", "2020-01-01")]
+    assert "An unnamed agent ends in TimeoutError" in titles
+
+
+def test_a_problem_goes_with_the_chat_that_it_rested_on(provider, store, site):
+    for user, time in (("ann", "09:00"), ("bob", "09:01")):
+        with otel_agent.session("shared", user=user):
+            agent = Agent(provider, system=f"It is {time}. " + "Be exact. " * 3000)
+            agent.user(f"a question of {user}").answer(input=6000)
+    assert [one["kind"] for one in problems()] == ["cache_miss"]
+
+    cli.command("forget", "--user", "ann")
+
+    assert problems() == []
+    assert site.data("/chats")["chats"][0]["findings"] == []
+
+
+def test_a_change_by_another_program_is_noticed(provider, store, site):
+    loop(provider, "a")
+    assert ranking() == [("A loop of grep", 1, 8)]
+
+    store.query("UPDATE tool_calls SET tool_name = 'find'")
+
+    assert ranking() == [("A loop of find", 1, 8)]
+    assert site.data("/chats")["chats"][0]["findings"][0]["message"] == "A loop of find"
+
+
 def test_a_long_session_is_checked_in_parts(provider, store, monkeypatch):
     monkeypatch.setattr("otel_agent.analysis.session.chat_in_session.MAX_CHATS", 2)
-    monkeypatch.setattr(occurrences, "_CHATS_AT_ONCE", 2)
+    monkeypatch.setattr(cache, "_CHECKED_AT_ONCE", 2)
     for count in (3, 5):
         while len(provider.requests) < 8 * count:
             loop(provider, "server")

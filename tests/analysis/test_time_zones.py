@@ -73,6 +73,22 @@ def test_each_chat_counts_for_its_own_day(site, zone):
     assert {point["key"]: point["chats"] for point in points if point["chats"]} == expected
 
 
+@pytest.mark.parametrize("command", ["usage", "trends", "sessions"])
+def test_a_date_selects_the_same_chats_with_and_without_json(site, monkeypatch, command):
+    hourly(site, "2026-01-31T23:30Z", 1)  # which is 1 February in Tokyo
+    monkeypatch.setattr(tzlocal, "get_localzone_name", lambda: "Asia/Tokyo")
+
+    def chats(*period):
+        found = cli.data(command, *period)
+        if command == "sessions":
+            return sum(session["chats"] for session in found["sessions"])
+        return found["total"].get("now", found["total"])["chats"]
+
+    assert chats("--since", "2026-02-01") == 1
+    assert chats("--since", "2026-02-01T08:31") == 0
+    assert cli.data("usage", "--since", "2026-02-01")["since"] == "2026-01-31T15:00:00.000Z"
+
+
 def test_people_get_their_zone_and_programs_get_utc(site, monkeypatch):
     hourly(site, "2026-01-31T23:30Z", 1)
     monkeypatch.setattr(tzlocal, "get_localzone_name", lambda: "Asia/Tokyo")
@@ -85,7 +101,7 @@ def test_people_get_their_zone_and_programs_get_utc(site, monkeypatch):
         site.words("/chats/1"),
     ):
         assert ("2026-02-01" in shown, "Asia/Tokyo" in shown) == (True, True)
-    assert "2026-01-31," in cli.text("usage", "--by", "day", "--csv")
+    assert "2026-02-01," in cli.text("usage", "--by", "day", "--csv")
     assert (
         cli.data("info")["ts"]
         == site.data("/chats")["chats"][0]["ts"]

@@ -12,7 +12,7 @@ import pytest
 import otel_agent
 from otel_agent.analysis.usage import buckets
 from otel_agent.analysis.usage.trends import percentile
-from otel_agent.store.read.filters import Period
+from otel_agent.store.read.periods import Period
 from support import cli
 
 pytestmark = pytest.mark.both_stores

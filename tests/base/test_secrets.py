@@ -91,6 +91,11 @@ def chat_text_and_transcript(pieces):
     return [chat_chunk(content="Listen: "), *chat_transcript(pieces)]
 
 
+def chat_second_choice(pieces):
+    second = [{"choices": [{"index": 1, "delta": {"content": piece}}]} for piece in pieces]
+    return [chat_chunk(content="The first."), *second]
+
+
 def responses_refusal(pieces):
     deltas = [{"type": "response.refusal.delta", "delta": piece} for piece in pieces]
     return [*deltas, {"type": "response.refusal.done", "refusal": "".join(pieces)}]
@@ -106,11 +111,12 @@ def responses_transcript(pieces):
         ("/v1/chat/completions", chat_refusal),
         ("/v1/chat/completions", chat_transcript),
         ("/v1/chat/completions", chat_text_and_transcript),
+        ("/v1/chat/completions", chat_second_choice),
         ("/v1/responses", responses_refusal),
         ("/v1/responses", responses_transcript),
     ],
 )
-def test_a_key_spread_over_a_refusal_or_a_transcript_is_redacted(provider, store, path, events_of):
+def test_a_key_spread_over_any_streamed_text_is_redacted(provider, store, path, events_of):
     def stream_of(pieces):
         return [replies.event(event) for event in events_of(pieces)]
 

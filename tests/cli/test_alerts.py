@@ -10,7 +10,7 @@ import otel_agent
 from otel_agent import Limits
 from otel_agent.analysis.reports.alerts import Watch
 from otel_agent.analysis.reports.violations import Rules
-from otel_agent.store.read.filters import Period
+from otel_agent.store.read.periods import Period
 from support import cli
 from support.agent import Agent, runaway
 from support.processes import BIN, eventually, until_ctrl_c

@@ -5,17 +5,62 @@ import json
 import random
 
 import pytest
+from openinference.instrumentation.openai import OpenAIInstrumentor
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter, SpanExportResult
 
 import otel_agent
 from otel_agent import LimitExceeded, Limits
 from otel_agent.rules import actions, frames, steps, tool_results
 from support import cli
-from support.agent import TextAgent
+from support.agent import Agent, TextAgent
 from support.provider import Raw
 from support.replies import Reply
 
 RUNS_COMMANDS = "Reply with one command in a ```bash block. I will run it and send you the output."
 CODING_HELP = "You are a coding assistant. Put code in ```python blocks."
+
+
+class Posting(SpanExporter):
+    """Sends each span to the receiver at once."""
+
+    def __init__(self, site):
+        self.site = site
+
+    def export(self, spans):
+        body = encode_spans(spans).SerializeToString()
+        headers = {"content-type": "application/x-protobuf"}
+        assert self.site.post("/v1/traces", content=body, headers=headers).status_code == 200
+        return SpanExportResult.SUCCESS
+
+
+@pytest.fixture(params=["wire", "otlp"])
+def way(request, default_store, application):
+    """How the calls are recorded: by our hook, or by another library, each in a trace of its own."""
+    if request.param == "wire":
+        yield "wire"
+        return
+    application.add_span_processor(SimpleSpanProcessor(Posting(request.getfixturevalue("site"))))
+    OpenAIInstrumentor().instrument(tracer_provider=application)
+    yield "otlp"
+    OpenAIInstrumentor().uninstrument()
+
+
+@pytest.fixture
+def store(way, default_store):
+    if way == "wire":
+        otel_agent.init()
+    return default_store
+
+
+# These need our decorators or limits, or what no other library's span tells.
+only_at_the_wire = pytest.mark.parametrize("way", ["wire"], indirect=True)
+
+
+def start(way, limits):
+    """Start recording. Limits can only be kept at the wire."""
+    if way == "wire":
+        otel_agent.init(limits=limits)
 
 
 def summary(store):
@@ -165,6 +210,7 @@ def test_a_runaway_is_stopped_and_named(provider, default_store, style):
     )
 
 
+@only_at_the_wire
 def test_the_chat_runs_while_its_action_does(provider, store, clock):
     agent = TextAgent(provider, system=RUNS_COMMANDS).user("build it").answer("```bash\nmake\n```")
     assert store.only_chat().status == "running"
@@ -188,7 +234,13 @@ def test_one_growing_prompt(provider, store, api, suffix):
             provider.ask(prompt + suffix, stop=["\nObservation"])
         else:
             provider.script.append(
-                Raw([json.dumps({"model": "gpt-5", "choices": [{"text": reply}]}).encode()])
+                Raw(
+                    [
+                        json.dumps(
+                            {"model": "gpt-5", "choices": [{"index": 0, "text": reply}]}
+                        ).encode()
+                    ]
+                )
             )
             client.completions.create(model="gpt-5", prompt=prompt + suffix, stop=["\nObservation"])
         prompt += f"{reply}\nObservation {number}: about {page}\nThought:"
@@ -253,6 +305,7 @@ def test_tool_calls_whose_results_come_back_as_text(provider, store):
     assert store.only_tool().tool_call_id == "call_1"
 
 
+@only_at_the_wire
 def test_a_conversation_that_the_provider_keeps(provider, store):
     provider.reply("Action: clock\nAction Input: {}")
     create = provider.openai().responses.create
@@ -279,16 +332,18 @@ def test_many_agents_interleaved(provider, store):
     assert all(f"/{tasks[tool.parent_span_id]}/" in tool.result_json for tool in store.tools())
 
 
-def test_a_retry_adds_no_second_row(provider, store):
+def test_a_retry_adds_no_second_row(provider, store, way):
     agent = TextAgent(provider, system=RUNS_COMMANDS).user("the task").shell("ls", "a.py")
     agent.client = provider.openai(max_retries=1)
     provider.fail(500)
     agent.answer()
 
-    assert summary(store) == [("the task", 3, 1)]
+    calls = 3 if way == "wire" else 2  # another library does not see the SDK's retries
+    assert summary(store) == [("the task", calls, 1)]
 
 
 @pytest.mark.parametrize("declared", [False, True])
+@only_at_the_wire
 def test_a_measured_tool_has_one_row(provider, store, declared):
     run = otel_agent.traced_tool(name="run")(lambda command: "a.py")
     with otel_agent.chat() if declared else contextlib.nullcontext():
@@ -299,6 +354,7 @@ def test_a_measured_tool_has_one_row(provider, store, declared):
     assert (summary(store), store.only_tool().inferred) == ([("the task", 2, 1)], 0)
 
 
+@only_at_the_wire
 def test_in_a_declared_chat_no_evidence_is_needed(provider, store):
     with otel_agent.chat():
         TextAgent(provider, system="").user("the task").step("```bash\nls\n```", "a.py").answer()
@@ -309,6 +365,7 @@ def test_in_a_declared_chat_no_evidence_is_needed(provider, store):
     )
 
 
+@only_at_the_wire
 def test_a_declared_chat_that_repeats_itself_in_an_unknown_form_is_stopped(provider, store):
     agent = TextAgent(provider, system="").user("the task")
     with pytest.raises(LimitExceeded), otel_agent.chat(limits=Limits(max_repeats=3)):
@@ -350,6 +407,49 @@ def test_replies_that_are_rejected_for_their_format(provider, default_store, res
     )
 
 
+@pytest.mark.parametrize("style", STYLES)
+def test_a_loop_is_named(provider, store, style):
+    system, reply, result, (name, *_) = STYLES[style]
+    agent = TextAgent(provider, system=system).user("the task")
+    for _ in range(4):
+        agent.step(reply, result)
+    agent.answer()
+
+    assert f"{name} ran 4 times with the same arguments" in cli.findings()[0]["message"]
+
+
+@pytest.mark.parametrize("resends_the_reply", [True, False])
+def test_rejected_replies_stay_in_their_chat(provider, store, resends_the_reply):
+    agent = TextAgent(provider, system=RUNS_COMMANDS).user("the task")
+    for number in range(3):
+        agent.answer(f"I would look at file {number}.")
+        if not resends_the_reply:
+            agent.messages.pop()
+        agent.user("Your reply must contain exactly one code block.")
+    agent.answer()
+
+    assert summary(store) == [("the task", 4, 0)]
+
+
+def test_twin_agents_that_say_the_same_stay_apart(provider, store):
+    twins = [TextAgent(provider, system=RUNS_COMMANDS).user("the task") for _ in range(2)]
+    for step in range(3):
+        for agent in twins:
+            agent.shell(f"cat {step}.py", f"x = {step}")
+
+    assert summary(store) == [("the task", 3, 2)] * 2
+
+
+def test_a_program_that_adds_the_same_words_to_each_result(provider, store):
+    agent = Agent(provider).user("the task")
+    for step in range(4):
+        agent.use("grep", {"step": step}, "found").user("Continue.")
+    agent.answer()
+
+    # The first nudge cannot be told from a person who cuts in.
+    assert [chat.llm_calls_count for chat in store.chats()] == [1, 4]
+
+
 CODE = "Try this:\n```python\nprint(total)\n```"
 TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\nNameError: total'
 
@@ -378,8 +478,8 @@ TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\nNameErro
         ("<poem>Roses are red</poem>", "Another"),
     ],
 )
-def test_people_are_not_programs(provider, default_store, system, reply, typed):
-    otel_agent.init(limits=Limits(max_repeats=1, max_llm_calls=1, max_tool_calls=0))
+def test_people_are_not_programs(provider, default_store, way, system, reply, typed):
+    start(way, Limits(max_repeats=1, max_llm_calls=1, max_tool_calls=0))
     person = TextAgent(provider, system=system).user(
         "Why does this fail when I execute it? It will be run by cron.\n```python\nx\n```"
     )
@@ -482,7 +582,7 @@ def test_a_transcript_of_a_person_in_one_prompt(provider, store):
 )
 def test_whether_it_failed(provider, store, reply, result, success):
     with otel_agent.chat():
-        TextAgent(provider).user("the task").step(reply, result).answer()
+        TextAgent(provider, system=RUNS_COMMANDS).user("the task").step(reply, result).answer()
     assert store.only_tool().success == success
 
 

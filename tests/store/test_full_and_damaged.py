@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -91,12 +92,9 @@ def test_a_process_that_goes_on_losing_counts_once(default_store, site, monkeypa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cause", ["the store", "another file", "another file, nearly"])
-def test_prune_on_a_full_disk(small_disk, default_store, cause, monkeypatch):
-    run_python(CALL, SESSIONS.format(count=45 if cause == "the store" else 20), **ON)
-    fill(small_disk, leaving=500_000 * cause.endswith("nearly"))
-    if cause.endswith("nearly"):
-        monkeypatch.setattr("tempfile.tempdir", str(small_disk))  # so that no copy can be made
+def test_prune_on_a_disk_that_is_nearly_full(small_disk, default_store):
+    run_python(CALL, SESSIONS.format(count=20), **ON)
+    fill(small_disk, leaving=500_000)
     before = sessions()
 
     done = cli.data("prune", "--keep", "2")
@@ -104,10 +102,7 @@ def test_prune_on_a_full_disk(small_disk, default_store, cause, monkeypatch):
     assert (done["chats"], done["freed_bytes"] > 1_000_000) == (len(before) - 2, True)
     assert sessions() == before[:2]
     assert default_store.query("PRAGMA integrity_check")[0].integrity_check == "ok"
-    assert (
-        os.path.islink(default_store.address),
-        os.stat(default_store.address).st_mode & 0o777,
-    ) == (False, 0o600)
+    assert os.stat(default_store.address).st_mode & 0o777 == 0o600
     assert run_python(CALL, "call()", **ON).stderr == ""
 
 
@@ -129,13 +124,16 @@ def test_a_backlog_goes_in_as_far_as_there_is_room(small_disk, provider, default
 
 
 @pytest.mark.slow
-def test_prune_with_no_room_anywhere_says_what_to_do(small_disk, default_store, monkeypatch):
+def test_prune_on_a_full_disk_says_how_much_room_to_free(small_disk, default_store):
     run_python(CALL, SESSIONS.format(count=3), **ON)
     fill(small_disk)
-    monkeypatch.setattr("tempfile.tempdir", str(small_disk))
 
-    assert "set TMPDIR to a folder on another disk" in cli.refusal("prune", "--keep", "1")
+    megabytes = re.search(r"free (\d+) MB on it", cli.refusal("prune", "--keep", "1"))[1]
     assert len(sessions()) == 3
+
+    filler = small_disk / "filler"
+    os.truncate(filler, filler.stat().st_size - int(megabytes) * 10**6)
+    assert cli.data("prune", "--keep", "1")["chats"] == 2
 
 
 @pytest.mark.parametrize("table", ["sqlite_master", "llm_calls"])

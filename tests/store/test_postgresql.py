@@ -10,11 +10,11 @@ import pytest
 import otel_agent
 from otel_agent import settings
 from otel_agent.base.redaction import Redactor
+from otel_agent.receiver.ingest import ReceivedIngest
 from otel_agent.spans import SpanData
 from otel_agent.store.db.snapshots import snapshot
-from otel_agent.store.read import sessions
+from otel_agent.store.read.following import Progress
 from otel_agent.store.write import writer
-from otel_agent.store.write.ingest import Ingest
 from support import cli
 from support.processes import CALL, run, script
 from support.web import Site
@@ -84,7 +84,10 @@ AGENT_SPAN = {"gen_ai.operation.name": "invoke_agent"}
 def test_a_writer_that_stalls_holds_up_only_its_own_trace_and_is_not_missed(postgres, monkeypatch):
     store, has_written, may_commit = postgres.new_store(), threading.Event(), threading.Event()
     slow, quick, write = (
-        *(Ingest(store.address, settings.load(), Redactor(), name) for name in ("slow", "quick")),
+        *(
+            ReceivedIngest(store.address, settings.load(), Redactor(), name)
+            for name in ("slow", "quick")
+        ),
         writer.write,
     )
     quick.write([])
@@ -100,7 +103,8 @@ def test_a_writer_that_stalls_holds_up_only_its_own_trace_and_is_not_missed(post
 
     def changed(marks):
         with snapshot(store.address) as connection:
-            return sessions.changed_since(connection, marks)
+            names = marks.changed_since(connection) if marks else None
+            return names, Progress(connection, "session")
 
     monkeypatch.setattr(writer, "write", stalling)
     _, marks = changed(None)
@@ -115,4 +119,8 @@ def test_a_writer_that_stalls_holds_up_only_its_own_trace_and_is_not_missed(post
         finally:
             may_commit.set()
 
-    assert (first, changed(marks)[0]) == (["quick"], ["slow"])
+    assert first == ["quick"]
+    # What was committed after an open transaction began may be named once more.
+    second, marks = changed(marks)
+    assert "slow" in second
+    assert changed(marks)[0] == []

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from otel_agent.store.read import search
+from otel_agent.store.read import search_index
 from support.agent import chat_about
 
 pytestmark = pytest.mark.both_stores
@@ -70,11 +70,11 @@ def test_the_index_finds_what_reading_every_chat_finds(store, site, monkeypatch)
             pass
     queries = [text(chance.randint(1, 3)) for _ in range(80)]
     expected = [site.requests(q=query) for query in queries]
-    used, candidates = [], search.Index.candidates
-    monkeypatch.setattr(search, "_RECENT", 10)
-    monkeypatch.setattr(search, "_AT_ONCE", 20)
+    used, candidates = [], search_index.Index.candidates
+    monkeypatch.setattr(search_index, "_MAX_UNINDEXED", 10)
+    monkeypatch.setattr(search_index, "_INDEXED_AT_ONCE", 20)
     monkeypatch.setattr(
-        search.Index, "candidates", lambda *given: used.append(candidates(*given)) or used[-1]
+        search_index.Index, "candidates", lambda *given: used.append(candidates(*given)) or used[-1]
     )
     site.requests()
     for thread in threading.enumerate():
@@ -82,4 +82,4 @@ def test_the_index_finds_what_reading_every_chat_finds(store, site, monkeypatch)
             thread.join()
 
     assert [site.requests(q=query) for query in queries] == expected
-    assert sum(bool(found and found.ids) for found in used) > 30
+    assert sum(bool(found) for found in used) > 30

@@ -22,7 +22,7 @@ from otel_agent.cli import main
 from otel_agent.proxy import keys
 from otel_agent.proxy.admin import Admin
 from otel_agent.server.app import routes
-from otel_agent.store.db import schema
+from otel_agent.store.db import migrations, schema
 from otel_agent.store.db.database import open_database
 from otel_agent.testing import AgentTrace
 from otel_agent_exporters.evals import EvalsExporter
@@ -141,8 +141,17 @@ def _write_readings(path, db):
     path.write_text(re.sub(r'(?<=\}), (?="\w+": \{")', ",\n", text) + "\n", "utf-8")
 
 
+def refuse_existing(numbers):
+    """Stop unless each number is that of a migration step without fixtures."""
+    for number in numbers:
+        if (FOLDER / number).exists():
+            sys.exit(f"Format {number} has fixtures already, and those never change.")
+        if number != str(len(migrations.STEPS)):
+            sys.exit(f"Today's code writes format {len(migrations.STEPS)}, and not {number}.")
+
+
 def make_fixtures(folder):
-    folder.mkdir(exist_ok=True)
+    folder.mkdir()
     record("evals.sqlite")
     cli.command("export", SESSION, "--db", "evals.sqlite", "--output", folder / "session.jsonl.zst")
     _write_readings(folder / "readings.json", "evals.sqlite")
@@ -156,6 +165,7 @@ def make_fixtures(folder):
 if __name__ == "__main__":
     from support import json_keys
 
+    refuse_existing(sys.argv[1:])
     (FOLDER / "surface.txt").write_text("\n".join(surface()) + "\n")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         (FOLDER / "json_keys.txt").write_text(

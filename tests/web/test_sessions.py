@@ -111,8 +111,8 @@ def test_search_finds_results_comments_accents_and_humps(
     for request in ("ёлка", "его", "мой", "call getHTTPResponse", "plain"):
         provider.ask(request)
     if is_indexed:
-        monkeypatch.setattr("otel_agent.store.read.search._RECENT", 0)
-        monkeypatch.setattr("otel_agent.store.read.search._AT_ONCE", 2)
+        monkeypatch.setattr("otel_agent.store.read.search_index._MAX_UNINDEXED", 2)
+        monkeypatch.setattr("otel_agent.store.read.search_index._INDEXED_AT_ONCE", 2)
         site.requests()
         for thread in threading.enumerate():
             if thread.name == "otel-agent search":

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from otel_agent.store.read.filters import in_zone
+from otel_agent.store.read.periods import in_zone
 
 _TIME_FIELDS = ("ts", "since", "until", "before", "bucket")
 _DAYS_BACK = {"today": 0, "yesterday": 1}

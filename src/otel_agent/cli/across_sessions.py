@@ -3,16 +3,16 @@
 import math
 import shlex
 from datetime import tzinfo
-from typing import get_args
+from typing import Any, get_args
 
 import click
 
 from otel_agent.analysis import words
 from otel_agent.analysis.findings import problems
+from otel_agent.analysis.selection import TIME_UNITS, Condition, Period
 from otel_agent.analysis.times import clock
 from otel_agent.analysis.usage import buckets
 from otel_agent.analysis.usage import trends as analysis
-from otel_agent.analysis.usage.usage_totals import Condition, Period
 from otel_agent.analysis.words import count, dollars, duration, number
 from otel_agent.base.controls import safe
 from otel_agent.cli import common
@@ -85,11 +85,7 @@ def _facts(one: problems.Problem, zone: tzinfo, may_be_older: bool) -> list[tupl
 
 
 @click.command()
-@click.option(
-    "--by",
-    type=click.Choice(get_args(analysis.Split)),
-    help="A row for each of these, in place of times.",
-)
+@common.by_option(help="What to give a row for, in place of each day.")
 @click.option(
     "--every",
     type=click.Choice(get_args(buckets.Size)),
@@ -104,7 +100,7 @@ def _facts(one: problems.Problem, zone: tzinfo, may_be_older: bool) -> list[tupl
 @common.tz_option
 @common.json_option
 def trends(
-    by: analysis.Split | None,
+    by: Any,
     every: buckets.Size,
     since: str | None,
     until: str | None,
@@ -115,6 +111,8 @@ def trends(
 ) -> None:
     """Show cost, errors, latency and cache hits over time."""
     period = common.period(since, until, where, common.zone_for(tz))
+    if by in TIME_UNITS:
+        by, every = None, by
     with common.reading(db) as store:
         found = analysis.trends(store, period, by, every)
     out, total = Printer(), found.total
@@ -140,6 +138,8 @@ def trends(
             ]
         )
     out.table([f"~{by or found.bucket}", *_TITLES.values()], rows)
+    if found.more:
+        out.say(f"The total includes {found.more:,} more, which `usage --by {by}` lists.", dim=True)
     against = " The change is against the period before." * bool(total.change)
     return out.say(
         f"Latency and errors are those of chats. Times are in {period.zone}.{against}", dim=True

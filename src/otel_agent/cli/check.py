@@ -12,7 +12,7 @@ from otel_agent import settings
 from otel_agent.analysis import stores
 from otel_agent.analysis.reports import violations
 from otel_agent.analysis.reports.alerts import Watch
-from otel_agent.analysis.usage.usage_totals import Condition
+from otel_agent.analysis.selection import Condition
 from otel_agent.analysis.words import count, excerpt
 from otel_agent.base.errors import StoreError
 from otel_agent.cli.common import (
@@ -174,7 +174,7 @@ def _watch(path: str, watch: Watch, url: str | None, as_json: bool) -> None:
         webhook.close()
 
 
-def _show(out: Printer, judged: violations.Judgement) -> None:
+def _show(out: Printer, judged: violations.CheckResult) -> None:
     shown: tuple[object, ...] = (None, None, None)
     for offence in judged.offences:
         if offence.session_id and offence.session_id != shown[0]:

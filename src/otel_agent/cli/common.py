@@ -3,7 +3,7 @@
 import contextlib
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, tzinfo
 from typing import IO, Any
 
@@ -11,8 +11,8 @@ import click
 
 from otel_agent import settings
 from otel_agent.analysis import stores, times
+from otel_agent.analysis.selection import ATTRIBUTE, GROUPINGS, Condition, Period
 from otel_agent.analysis.session.tree import NotFound
-from otel_agent.analysis.usage.usage_totals import Condition, Period
 from otel_agent.base.controls import safe
 from otel_agent.base.errors import NoStore, StoreError
 from otel_agent.settings import shown_path
@@ -73,6 +73,18 @@ since_option = click.option(
 until_option = click.option(
     "--until", metavar="WHEN", help="Up to this time. A date includes its day."
 )
+
+
+class _Grouping(click.Choice):  # type: ignore[type-arg]  # it takes no type argument in click 8.1
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if value.startswith(ATTRIBUTE) and value != ATTRIBUTE:
+            return str(value)
+        return str(super().convert(value, param, ctx))
+
+
+def by_option(**details: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Return the option `--by`, which takes the same values in every command."""
+    return click.option("--by", type=_Grouping([*GROUPINGS, f"{ATTRIBUTE}NAME"]), **details)
 
 
 def zone_for(given: tzinfo | None) -> tzinfo:

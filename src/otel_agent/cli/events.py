@@ -10,7 +10,7 @@ from typing import IO
 
 import click
 
-from otel_agent.analysis.reports.event_stream import Event, Totals, stored_events
+from otel_agent.analysis.reports.event_stream import Event, RunningTotals, stored_events
 from otel_agent.cli.common import BadInput, db_option, explained, session_argument
 from otel_agent.cli.private_files import open_private
 from otel_agent.cli.terminal import as_json
@@ -62,7 +62,7 @@ def relayed_to(target: str) -> Iterator[str]:
 
 
 def _relay(spool: Path, output: IO[bytes], ended: threading.Event) -> None:
-    totals, rest, last = Totals(), b"", False
+    totals, rest, last = RunningTotals(), b"", False
     with spool.open("rb") as source:
         try:
             while not last:

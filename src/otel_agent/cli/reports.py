@@ -9,9 +9,9 @@ from otel_agent.analysis import findings as checks
 from otel_agent.analysis.reports import info as infos
 from otel_agent.analysis.reports import report as reports
 from otel_agent.analysis.reports import session_list
+from otel_agent.analysis.selection import Condition
 from otel_agent.analysis.session.tree import load
 from otel_agent.analysis.times import clock
-from otel_agent.analysis.usage.usage_totals import Condition
 from otel_agent.analysis.words import count, dollars, duration, number, percent, times
 from otel_agent.base.controls import safe
 from otel_agent.cli import across_sessions

@@ -9,12 +9,14 @@ from typing import Any
 import click
 
 from otel_agent.analysis import words
+from otel_agent.analysis.selection import TIME_UNITS, Condition
 from otel_agent.analysis.usage import usage_totals as analysis
 from otel_agent.analysis.usage.budgets import BudgetUse, most_used
 from otel_agent.analysis.words import dollars, duration, number
 from otel_agent.base.controls import safe
 from otel_agent.cli.common import (
     BadInput,
+    by_option,
     db_option,
     for_json,
     json_option,
@@ -34,20 +36,8 @@ _MAX_SCORES = 3
 _FORMULA = re.compile(r"(^|[;\t\n])(?=[\s\"]*[-=+@\uff0b\uff0d\uff1d\uff20])")
 
 
-class _Grouping(click.Choice):  # type: ignore[type-arg]  # it takes no type argument in click 8.1
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        is_attribute = value.startswith(analysis.ATTRIBUTE) and value != analysis.ATTRIBUTE
-        return str(value) if is_attribute else super().convert(value, param, ctx)
-
-
 @click.command()
-@click.option(
-    "--by",
-    type=_Grouping([*analysis.GROUPINGS, f"{analysis.ATTRIBUTE}NAME"]),
-    default="helper",
-    show_default=True,
-    help="What to group by. Agent and helper are the same.",
-)
+@by_option(default="helper", help="What to group by.")
 @since_option
 @until_option
 @where_option
@@ -59,7 +49,7 @@ def usage(
     by: Any,
     since: str | None,
     until: str | None,
-    where: tuple[analysis.Condition, ...],
+    where: tuple[Condition, ...],
     as_csv: bool,
     tz: tzinfo | None,
     db: str | None,
@@ -116,7 +106,7 @@ def _show_groups(out: Printer, found: analysis.UsageTotals, *, has_period: bool)
             dim=True,
         )
     note_unpriced(out, found.total.unpriced_calls if found.total.cost_usd is not None else 0)
-    if by in ("hour", "day") or has_period:
+    if by in TIME_UNITS or has_period:
         out.say(f"Days and times are in {found.tz}.", dim=True)
     if by == "tool":
         out.say(

@@ -17,10 +17,10 @@ from otel_agent.base import attributes as attr
 from otel_agent.base.redaction import Redactor
 from otel_agent.demo.made_up_chat import Conversation, MadeUpChat
 from otel_agent.evals import scenario_runs
+from otel_agent.receiver.ingest import ReceivedIngest
 from otel_agent.settings import Settings
 from otel_agent.store.db.snapshots import Snapshot, snapshot_or_empty
-from otel_agent.store.read import sessions
-from otel_agent.store.write.ingest import Ingest
+from otel_agent.store.read import loading, sessions
 
 _DAY = 86_400 * 10**9
 _RULES = "".join(
@@ -71,7 +71,7 @@ def add(chosen: Settings, path: str) -> int:
     chance, now_ns, ingest = (
         random.Random(7),
         time.time_ns(),
-        Ingest(path, chosen, Redactor({}), None),
+        ReceivedIngest(path, chosen, Redactor({}), None),
     )
     with ingest.database as database:
         talks = list(_conversations(chance, now_ns))
@@ -245,7 +245,7 @@ def _store_run(store: Snapshot, version: str, results: list[scenario_runs.Result
         store, "support", "support:ask", 1.0, len(results), f"prompt-{version}"
     )
     for result in results:
-        (chat,) = sessions.read_trace(store, result.trace_id).chats
+        (chat,) = loading.read_trace(store, result.trace_id).chats
         result.cost_usd, result.total_tokens = chat.estimated_cost_usd, chat.total_tokens
         result.tool_calls, result.latency_ms, result.answer = (
             chat.tool_calls_count,

@@ -11,7 +11,7 @@ from otel_agent.analysis.usage.usage_totals import MeanScore, mean_scores
 from otel_agent.evals import scenario_runs
 from otel_agent.evals.scenario_runs import Result, ScenarioRun
 from otel_agent.store import scores
-from otel_agent.store.db.rows import text
+from otel_agent.store.db.rows import as_text
 from otel_agent.store.db.snapshots import Snapshot
 
 Rated = dict[str | None, list[scores.Score]]
@@ -86,7 +86,7 @@ def find(
             if given.isdecimal() and len(given) < 19
             else []
         )
-        found = found or scenario_runs.latest(store, 1, dataset_id=dataset_id, label=text(given))
+        found = found or scenario_runs.latest(store, 1, dataset_id=dataset_id, label=as_text(given))
     if not found:
         others = ", ".join(
             str(run.id)

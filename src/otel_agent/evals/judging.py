@@ -6,16 +6,16 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from otel_agent.analysis.selection import Period
 from otel_agent.analysis.session.figures import known_sum
 from otel_agent.analysis.session.tree import ChatNode, Session
-from otel_agent.analysis.usage.usage_totals import Condition, Period
 from otel_agent.analysis.words import dollars
 from otel_agent.evals.judge import Judge, Verdict
 from otel_agent.store import scores
 from otel_agent.store.db.database import open_database
 from otel_agent.store.db.snapshots import Snapshot, snapshot
-from otel_agent.store.read import sessions
-from otel_agent.store.read.filters import SCORE
+from otel_agent.store.read import loading, lookup
+from otel_agent.store.read.filters import SCORE, Condition
 
 DEFAULT_CAP_USD = 1.0
 _MAX_ERRORS_IN_A_ROW = 5
@@ -53,11 +53,11 @@ def judge_recorded(
     """Each verdict is stored at once, so that a run which is stopped loses none."""
     done, costs, errors = Judged(name), list[float | None](), 0
     with snapshot(path) as store:
-        matching = sessions.matching_requests(store, period.without_scenarios())
-        traces = list(dict.fromkeys(trace for _, trace in matching if trace))
+        matching = lookup.matching_requests(store, period.without_scenarios())
+        traces = list(dict.fromkeys(trace for trace in matching.values() if trace))
         unscored = Period(period.since, period.until, where=(Condition(SCORE + name, ""),))
-        waiting = {trace for _, trace in sessions.matching_requests(store, unscored)} & {*traces}
-        answered = sessions.with_an_answer(store, waiting)
+        waiting = set(traces).intersection(lookup.matching_requests(store, unscored).values())
+        answered = lookup.with_an_answer(store, waiting)
     done.already_scored, done.without_answer = (
         len(traces) - len(waiting),
         len(waiting) - len(answered),
@@ -90,7 +90,7 @@ def judge_recorded(
 
 
 def _store(store: Snapshot, score: scores.Score, call: scores.JudgeCall) -> None:
-    if sessions.first_chat(
+    if lookup.first_chat(
         store, score.trace_id
     ):  # or its user was forgotten meanwhile, whom the reason may quote
         scores.add(store, score, call)
@@ -98,7 +98,7 @@ def _store(store: Snapshot, score: scores.Score, call: scores.JudgeCall) -> None
 
 def _answered_requests(path: str, trace_id: str) -> list[ChatNode]:
     with snapshot(path) as store:
-        requests = Session(store, "", sessions.read_trace(store, trace_id)).requests
+        requests = Session(store, "", loading.read_trace(store, trace_id)).requests
     return [chat for chat in requests if chat.record.assistant_message]
 
 

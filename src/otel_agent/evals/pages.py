@@ -9,11 +9,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from otel_agent.analysis.pages import chat_page
-from otel_agent.analysis.session.chat_in_session import ChatInSession
+from otel_agent.analysis.session.chat_in_session import load_chat
 from otel_agent.evals import comparison, scenario_draft
 from otel_agent.store.db.snapshots import Snapshot, snapshot_or_empty
-from otel_agent.store.read.filters import ALWAYS, SCORE, Condition
+from otel_agent.store.read.filters import SCORE, Condition
 from otel_agent.store.read.listing import Listing
+from otel_agent.store.read.periods import ALWAYS
 from otel_agent.web import inputs, rendering
 
 
@@ -69,7 +70,7 @@ class EvalsPages:
         """Draft a file of scenarios from one chat."""
         with snapshot_or_empty(self._path) as store:
             record = chat_page.find_chat(store, inputs.row_id(request))
-            session, chat = ChatInSession(store, record).load()
+            session, chat, _ = load_chat(store, record)
             draft = scenario_draft.of_chat(session, chat)
         return Response(draft.yaml, media_type="text/plain")
 

@@ -26,8 +26,8 @@ from otel_agent.store import scores
 from otel_agent.store.db.database import open_database
 from otel_agent.store.db.rows import timestamp
 from otel_agent.store.db.snapshots import snapshot_or_empty
-from otel_agent.store.read import sessions
-from otel_agent.store.read.filters import Period
+from otel_agent.store.read import loading, lookup, sessions
+from otel_agent.store.read.periods import Period
 from otel_agent.tracing import propagation
 
 _MAX_ANSWER_CHARACTERS = 20_000
@@ -167,11 +167,11 @@ class Runner:
         """Note its chats and its answer, and return it as two messages."""
         with snapshot_or_empty(self._path) as store:
             turn.chats = [
-                row_id for row_id in sessions.statuses(store, trace_id) if row_id not in before
+                row_id for row_id in lookup.statuses(store, trace_id) if row_id not in before
             ]
             requests = [
                 chat
-                for chat in sessions.read_chats(store, turn.chats)
+                for chat in loading.read_chats(store, turn.chats)
                 if chat.parent_chat_id is None
             ]
         if turn.reply.answer is None:
@@ -208,7 +208,7 @@ class Runner:
         with snapshot_or_empty(self._path) as store:
             return [
                 status
-                for row_id, status in sessions.statuses(store, trace_id).items()
+                for row_id, status in lookup.statuses(store, trace_id).items()
                 if row_id not in before
             ]
 
@@ -239,7 +239,7 @@ class Runner:
             reply.answer,
         )
         with snapshot_or_empty(self._path) as store:
-            session = Session(store, "", sessions.read_trace(store, result.trace_id))
+            session = Session(store, "", loading.read_trace(store, result.trace_id))
             if not session.chats:
                 return []
             checker = functools.partial(Checker, examiners=self._examiners, quotes=self._quotes)
@@ -247,7 +247,10 @@ class Runner:
             items = figures.billed(session.chats)
             bill = figures.bill_as_recorded(items)
             result.cost_usd, result.unpriced_calls = bill.cost_usd, bill.unpriced_calls
-            result.total_tokens, result.latency_ms = figures.tokens(items).total, whole.latency_ms
+            result.total_tokens, result.latency_ms = (
+                figures.Tokens.of(figures.add_up(items)).total,
+                whole.latency_ms,
+            )
             result.tool_calls = sum(chat.tool_count for chat in session.chats)
             if reply.failure:
                 return []
@@ -255,7 +258,7 @@ class Runner:
             earlier: list[ChatNode] = []
             for place, turn, one in zip(places, scenario.turns, played, strict=True):
                 own = (
-                    Session(store, "", sessions.read_with_steps(store, one.chats))
+                    Session(store, "", loading.read_with_steps(store, one.chats))
                     if played[1:]
                     else session
                 )

@@ -19,9 +19,10 @@ from otel_agent.settings import is_made_up
 from otel_agent.spans import Invocation
 from otel_agent.store import scores
 from otel_agent.store.db.snapshots import Snapshot
-from otel_agent.store.read import sessions
-from otel_agent.store.read.filters import SCORE, Condition, Period
-from otel_agent.store.read.records import NO_SESSION
+from otel_agent.store.read import loading, lookup
+from otel_agent.store.read.filters import SCORE, Condition
+from otel_agent.store.read.periods import Period
+from otel_agent.store.read.ra_h import NO_SESSION
 
 SESSION, HISTORY = "$session", "$history"  # in a turn's input
 MAX_REQUESTS = 1000
@@ -56,10 +57,12 @@ def of_matching(
     name = find(store, given) if given or not is_filtered else None
     only = (Condition("session", name),) if name else ()
     period = msgspec.structs.replace(period, where=period.where + only).without_scenarios()
-    found = sessions.matching_requests(store, period)
+    found = lookup.matching_requests(store, period)
     is_trace = bool(given and name and not name.startswith(given))
     ids = [
-        row_id for row_id, trace in found if not is_trace or (trace or "").startswith(given or "")
+        row_id
+        for row_id, trace in found.items()
+        if not is_trace or (trace or "").startswith(given or "")
     ]
     is_named = (
         name
@@ -92,7 +95,7 @@ def of_chats(
         )
     requests = {}
     for row_id in ids:
-        session = Session(store, "", sessions.read_request(store, row_id))
+        session = Session(store, "", loading.read_request(store, row_id))
         *_, root = next(chat for chat in session.chats if chat.record.id == row_id).ancestors()
         requests[root.record.id] = _request(session, root, is_bad)
     return _draft(list(requests.values()), conversation)

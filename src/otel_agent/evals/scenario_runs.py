@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from otel_agent.protocols import lenient_json
-from otel_agent.store.db.rows import Row, text, timestamp
+from otel_agent.store.db.rows import Row, as_text, timestamp
 from otel_agent.store.db.schema import eval_results, eval_runs
 from otel_agent.store.db.statements import among, in_batches, insert
 
@@ -53,12 +53,12 @@ def begin(
 ) -> int:
     values = {
         "dataset_id": dataset_id,
-        "target": text(target),
+        "target": as_text(target),
         "min_pass_rate": min_pass_rate,
         "planned": planned,
     }
     done = connection.execute(
-        eval_runs.insert().values(ts=timestamp(time.time_ns()), label=text(label), **values)
+        eval_runs.insert().values(ts=timestamp(time.time_ns()), label=as_text(label), **values)
     )
     return int((done.inserted_primary_key or [0])[0])
 
@@ -66,10 +66,10 @@ def begin(
 def add(connection: sa.Connection, run_id: int, result: Result) -> None:
     row: Row = msgspec.structs.asdict(result) | {
         "run_id": run_id,
-        "name": text(result.name),
-        "answer": text(result.answer),
+        "name": as_text(result.name),
+        "answer": as_text(result.answer),
     }
-    row |= {f"{name}_json": lenient_json.encode(list(map(text, row[name]))) for name in _LISTS}
+    row |= {f"{name}_json": lenient_json.encode(list(map(as_text, row[name]))) for name in _LISTS}
     insert(connection, eval_results, [row])
 
 

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 import click
 
-from otel_agent.analysis.usage.usage_totals import Condition
 from otel_agent.analysis.words import count, dollars, excerpt
 from otel_agent.cli.common import (
     BadInput,
@@ -26,6 +25,7 @@ from otel_agent.cli.terminal import Printer, one_line
 from otel_agent.evals import scenario_draft
 from otel_agent.rules import scores
 from otel_agent.settings import values
+from otel_agent.store.read.filters import Condition
 
 if TYPE_CHECKING:
     from otel_agent.evals.judge import Verdict

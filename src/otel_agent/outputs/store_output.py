@@ -13,41 +13,49 @@ from otel_agent.store.write.ingest import Ingest
 
 log = logger("store")
 
-_CAUSES: dict[object, str] = {None: "the store refused them", Full: "the disk was full"}
-
 
 class StoreOutput(Output):
+    """Writes spans to the store. If that cannot work, it leaves them in a folder beside it."""
+
     def __init__(
-        self, db: str, chosen: Settings, redactor: Redactor, session: str, patience: float = 10
+        self,
+        db: str,
+        chosen: Settings,
+        redactor: Redactor,
+        session: str,
+        patience: float = 10,
+        ingest: type[Ingest] = Ingest,
     ) -> None:
-        self._ingest, self._name = (
-            Ingest(db, chosen, redactor, session, patience),
-            without_password(db),
-        )
         self._db = db
+        self._name = without_password(db)
+        self._ingest = ingest(db, chosen, redactor, session, patience)
         self._marker = losses.Marker(db)
         self._markers_by_cause: dict[str, losses.Marker] = {}
-        self._trouble: type[StoreError] | None = None
+        self._last_error: type[StoreError] | None = None
 
     def write(self, spans: Sequence[SpanData]) -> bool:
+        spans = newest(spans)
         try:
-            self.refused += self._ingest.write(spans := newest(spans))
+            self.refused += self._ingest.write(spans)
         except StoreError as error:
-            self._trouble = type(error)
+            self._last_error = type(error)
             warn_once(f"cannot write to {self._name}: {error}")
-            self.is_diverting = (
-                self._trouble in (Damaged, Newer) and bool(spans) and self._put_aside(spans, "new")
-            )
+            self.is_diverting = False
+            if spans and self._last_error in (Damaged, Newer):  # trying again would not help
+                self.is_diverting = self._put_aside(spans, "new")
             return self.is_diverting
-        self._trouble, self.is_diverting = None, False
+        self._last_error = None
+        self.is_diverting = False
         log.debug("committed %d spans", len(spans))
         return True
 
     def is_busy(self) -> bool:
-        return self._trouble is Busy
+        return self._last_error is Busy
 
     def set_aside(self, spans: Sequence[SpanData]) -> bool:
-        return self._trouble is not Foreign and self._put_aside(newest(spans), "the last")
+        if self._last_error is Foreign:  # nothing will ever move them into that database
+            return False
+        return self._put_aside(newest(spans), "the last")
 
     def _put_aside(self, spans: Sequence[SpanData], which: str) -> bool:
         try:
@@ -60,15 +68,17 @@ class StoreOutput(Output):
         return True
 
     def note_lost(self, count: int, cause: str | None) -> None:
-        usual = _CAUSES.get(self._trouble, "the store could not be written")
-        self._marker.note(count, usual if self._trouble else cause or usual)
+        if self._last_error is Full:
+            cause = "the disk was full"
+        elif self._last_error:
+            cause = "the store could not be written"
+        self._marker.note(count, cause or "the store refused them")
 
     def note_left_out(self, counts: Mapping[str, int]) -> None:
         for cause, count in counts.items():
-            marker = self._markers_by_cause.setdefault(
-                cause, losses.Marker(self._db, self._marker.since_ns)
-            )
-            marker.note(count, cause)
+            if cause not in self._markers_by_cause:
+                self._markers_by_cause[cause] = losses.Marker(self._db, self._marker.since_ns)
+            self._markers_by_cause[cause].note(count, cause)
 
     def close(self) -> None:
         self._ingest.database.close()

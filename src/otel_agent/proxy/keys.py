@@ -7,7 +7,7 @@ import time
 import sqlalchemy as sa
 from msgspec import Struct
 
-from otel_agent.store.db.rows import epoch_ms, text, timestamp
+from otel_agent.store.db.rows import as_text, epoch_ms, timestamp
 from otel_agent.store.db.schema import proxy_keys
 
 _keys = proxy_keys.c
@@ -33,14 +33,14 @@ def issue(connection: sa.Connection, name: str | None) -> tuple[ProxyKey, str]:
     )
     connection.execute(
         proxy_keys.insert().values(
-            id=key_id, name=text(name), hash=digest(secret), ts=timestamp(now)
+            id=key_id, name=as_text(name), hash=digest(secret), ts=timestamp(now)
         )
     )
-    return ProxyKey(key_id, text(name), now // 10**9, None), secret
+    return ProxyKey(key_id, as_text(name), now // 10**9, None), secret
 
 
 def revoke(connection: sa.Connection, key_id: str) -> ProxyKey | None:
-    active = proxy_keys.update().where(_keys.id == text(key_id), _keys.revoked_ts.is_(None))
+    active = proxy_keys.update().where(_keys.id == as_text(key_id), _keys.revoked_ts.is_(None))
     connection.execute(active.values(revoked_ts=timestamp(time.time_ns())))
     return next((key for key in listed(connection) if key.id == key_id), None)
 

@@ -11,8 +11,9 @@ from otel_agent.protocols import lenient_json
 from otel_agent.proxy import stored_calls
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import contents
-from otel_agent.store.read.filters import Period
+from otel_agent.store.read.periods import Period
 from otel_agent.store.read.records import CallRecord
+from otel_agent.store.read.totals import Totals
 
 Bucket = Literal["hour", "day", "week", "month"]
 
@@ -105,21 +106,29 @@ def _completion(store: Snapshot, call: CallRecord) -> Completion:
 def usage(
     store: Snapshot, key_id: str | None, period: Period, bucket: Bucket | None
 ) -> list[Total]:
-    groups: dict[tuple[str | None, str | None, str | None], list[Any]] = {}
-    for start, key, model, *sums in stored_calls.sums(
-        store, key_id, period, "hour" if bucket == "hour" else "day"
-    ):
-        groups.setdefault((_start(start, bucket, period), key, model), []).append(sums)
-    totals = []
+    """Add up the proxy's calls by time, key and model."""
+    unit = "hour" if bucket == "hour" else "day"
+    groups: dict[tuple[str | None, ...], list[Totals]] = {}
+    for (slot, key, model), part in stored_calls.sums(store, key_id, period, unit).items():
+        groups.setdefault((_start(slot, bucket, period), key, model), []).append(part)
+
+    found = []
     for names in sorted(groups, key=lambda names: [name or "" for name in names]):
-        columns = zip(*groups[names], strict=True)
-        calls, uncached, output, read, written, cost, unpriced = map(figures.known_sum, columns)
-        all_input = figures.known_sum([uncached, read, written])
-        tokens = (all_input, output, figures.known_sum([all_input, output]))
-        totals.append(
-            Total(*names, calls or 0, *tokens, cost if cost or unpriced else 0.0, unpriced or 0)
+        start, key, model = names
+        totals = Totals.sum(groups[names])
+        total = Total(
+            bucket=start,
+            key_id=key,
+            model=model,
+            calls=totals.exact_llm_calls or 0,
+            input_tokens=totals.all_input_tokens,
+            output_tokens=totals.output_tokens,
+            total_tokens=figures.Tokens.of(totals).total,
+            cost=totals.cost_usd,
+            unpriced_calls=totals.unpriced_calls,
         )
-    return totals
+        found.append(total)
+    return found
 
 
 def _start(piece: str, bucket: Bucket | None, period: Period) -> str | None:

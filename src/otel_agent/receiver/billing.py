@@ -15,7 +15,8 @@ from otel_agent.protocols.lenient_json import Object, count, money, name
 from otel_agent.protocols.types import Charge, Response, Usage
 from otel_agent.settings import Settings
 from otel_agent.spans import SpanData
-from otel_agent.store.db.rows import text, whole
+from otel_agent.store.db.rows import as_int, as_text
+from otel_agent.store.write.call_rows import CallBill, stated_usage
 
 Attributes = Mapping[str, Any]
 COUNTS = (
@@ -76,27 +77,22 @@ def usage_of(copy: Response) -> Object:
 
 
 def usage(span: SpanData) -> Usage | None:
-    sent, output, *parts = (count(span.attributes.get(attr.USAGE + name)) for name in COUNTS)
-    if sent is None:
+    """Return the tokens of another library's call, counted as the conventions count them."""
+    stated = stated_usage(span)
+    if stated is None:
         return None
-    output = output or 0 if span.operation == "embeddings" else output
-    read, written, reasoning = (part or 0 for part in parts)
-    if span.library:
-        # Anthropic and Bedrock leave the cache out of the input, and Gemini its thoughts out of the output.
-        gap = (count(span.attributes.get(f"{attr.USAGE}total_tokens")) or 0) - sent - (output or 0)
-        if sent < read + written or gap == read + written:
-            sent += read + written
-        elif output is not None and (gap == reasoning or output < reasoning):
-            output += reasoning
-    return Usage(sent, output, read, written, reasoning)
-
-
-def our_quote(attributes: Attributes) -> Quote:
-    cost, *prices = (
-        money(attributes.get(key)) for key in (attr.COST, attr.INPUT_PRICE, attr.CACHE_READ_PRICE)
-    )
-    saved = attributes.get(attr.CACHE_SAVED)
-    return Quote(cost, saved if type(saved) is float and abs(saved) < 1e15 else None, *prices)
+    cached = stated.cache_read + stated.cache_write
+    total = count(span.attributes.get(f"{attr.USAGE}total_tokens")) or 0
+    uncounted = total - stated.input - (stated.output or 0)
+    # Anthropic and Bedrock leave the cache out of the input.
+    if stated.input < cached or uncounted == cached:
+        return msgspec.structs.replace(stated, input=stated.input + cached)
+    if stated.output is None:
+        return stated
+    # Gemini leaves its thoughts out of the output.
+    if uncounted == stated.reasoning or stated.output < stated.reasoning:
+        return msgspec.structs.replace(stated, output=stated.output + stated.reasoning)
+    return stated
 
 
 class Billing:
@@ -105,13 +101,19 @@ class Billing:
     def __init__(self, chosen: Settings) -> None:
         self._prices, self._providers = Prices(chosen.prices), providers.Providers(chosen.providers)
 
-    def provider(self, attributes: Attributes) -> str | None:
+    def bill(self, span: SpanData) -> CallBill:
+        """Work out who served a call, and price it."""
+        provider = self._provider(span.attributes)
+        tokens = usage(span)
+        return CallBill(provider, tokens, self._quote(span, provider, tokens))
+
+    def _provider(self, attributes: Attributes) -> str | None:
         """A library names itself, or the maker of the SDK, also when that talks to another host."""
-        named, model = text(attributes.get(attr.PROVIDER)), next(iter(_models(attributes)), None)
+        named, model = as_text(attributes.get(attr.PROVIDER)), next(iter(_models(attributes)), None)
         named = named and providers.usual_name(named)
         host, port = _server(attributes)
         if host and named in (None, "openai", "anthropic"):
-            return text(self._providers.identify(host, port, "/", model))
+            return as_text(self._providers.identify(host, port, "/", model))
         if named in ("openai", "anthropic") and len(providers.spellings(model or "")) > 1:
             return providers.seller(model)  # neither has a prefix in its own names
         return (
@@ -120,13 +122,13 @@ class Billing:
             else providers.seller(model) or named
         )
 
-    def quote(self, span: SpanData, provider: str | None, tokens: Usage | None) -> Quote:
+    def _quote(self, span: SpanData, provider: str | None, tokens: Usage | None) -> Quote:
         attributes = span.attributes
         copy = attributes.get(COPY)
         response = copy if type(copy) is Response else _response(attributes, tokens)
-        response.model = response.model or text(attributes.get(attr.RESPONSE_MODEL))
+        response.model = response.model or as_text(attributes.get(attr.RESPONSE_MODEL))
         quote = self._prices.quote(
-            provider or "", text(attributes.get(attr.REQUEST_MODEL)), response, span.start_time
+            provider or "", as_text(attributes.get(attr.REQUEST_MODEL)), response, span.start_time
         )
         stated, estimate = money(attributes.get(STATED_COST)), money(attributes.get(attr.COST))
         given = estimate if stated is None else stated
@@ -155,7 +157,7 @@ def _models(attributes: Attributes) -> list[str]:
     return [
         model
         for key in (attr.RESPONSE_MODEL, attr.REQUEST_MODEL)
-        if (model := text(attributes.get(key)))
+        if (model := as_text(attributes.get(key)))
     ]
 
 
@@ -164,7 +166,7 @@ def _server(attributes: Attributes) -> tuple[str | None, int | None]:
         return None, None
     try:
         url = urlsplit(address if "//" in address else f"//{address}")  # some give a whole URL
-        return url.hostname, url.port or whole(attributes.get(attr.SERVER_PORT))
+        return url.hostname, url.port or as_int(attributes.get(attr.SERVER_PORT))
     except ValueError:
         return address, None
 

@@ -18,8 +18,8 @@ from otel_agent.store.write import losses
 from otel_agent.web import inputs
 
 if TYPE_CHECKING:
+    from otel_agent.receiver.ingest import ReceivedIngest
     from otel_agent.receiver.splitting import Signal
-    from otel_agent.store.write.ingest import Ingest
 
 PATHS = ("/v1/traces", "/v1/logs")
 MAX_BODY_BYTES = 64 << 20
@@ -38,7 +38,7 @@ def error_response(request: Request, error: HTTPException) -> Response:
 class Receiver:
     def __init__(self, chosen: Settings, path: str) -> None:
         self._settings, self._path = chosen, path
-        self._ingest: Ingest | None = None
+        self._ingest: ReceivedIngest | None = None
         # The store has one writer anyway, and senders that wait must not take the threads that pages need.
         self._one_at_a_time = anyio.CapacityLimiter(1)
         self._lock = threading.Lock()  # against the threads of gRPC
@@ -77,14 +77,14 @@ class Receiver:
     def store(self, signal: "Signal", form: str, body: bytes) -> bytes:
         """Return the body of the answer. Raises HTTPException."""
         from otel_agent.receiver import otlp_messages, splitting
-        from otel_agent.store.write.ingest import Ingest
+        from otel_agent.receiver.ingest import ReceivedIngest
 
         export = otlp_messages.Export(form, signal)
         try:
             with self._lock, excerpts.enabled():
                 if self._ingest is None:
                     redactor = Redactor(self._settings.redact).learn_environment()
-                    self._ingest = Ingest(self._path, self._settings, redactor, None)
+                    self._ingest = ReceivedIngest(self._path, self._settings, redactor, None)
                 for batch in export.batches(body):
                     export.rejected += (
                         self._ingest.write if signal == "traces" else self._ingest.write_logs

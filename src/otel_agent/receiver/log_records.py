@@ -13,9 +13,9 @@ from otel_agent.receiver.dialects import coding_agents
 from otel_agent.receiver.dialects.message_forms import structured
 from otel_agent.receiver.dialects.older_genai import DETAILS_EVENT, MESSAGE_EVENTS
 from otel_agent.spans import LogRecord, SpanData, SpanEvent, derived_id
-from otel_agent.store.db.rows import Key, Rows, epoch_ms, text
+from otel_agent.store.db.rows import Key, Rows, as_text, epoch_ms
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
-from otel_agent.store.db.statements import among, in_batches, run_for
+from otel_agent.store.db.statements import among, execute_for_values, in_batches
 
 _MESSAGES = sa.select(spans).where(
     among(spans.c.trace_id), spans.c.name.in_(MESSAGE_EVENTS), spans.c.kind == "other"
@@ -58,7 +58,7 @@ def _of_a_score(connection: sa.Connection, record: LogRecord) -> SpanData | None
     """It names its trace, or else the response that it rates."""
     fields = {**lenient_json.obj(structured(record.body)), **record.attributes}
     rated = sa.select(llm_calls.c.trace_id).where(
-        llm_calls.c.response_id == (text(fields.get(attr.RESPONSE_ID)) or "")
+        llm_calls.c.response_id == (as_text(fields.get(attr.RESPONSE_ID)) or "")
     )
     if not (trace_id := record.trace_id or int(connection.scalar(rated) or "0", 16)):
         return None
@@ -96,7 +96,7 @@ def _find_prompts(connection: sa.Connection, session: object, of_session: list[S
     """An event that does not name its prompt belongs to the latest one before it."""
     chats = llm_chats.c
     query = sa.select(chats.ts, chats.trace_id).where(
-        chats.session_id == text(session), chats.scope.like("log:%")
+        chats.session_id == as_text(session), chats.scope.like("log:%")
     )
     prompts = [(epoch_ms(ts), int(trace_id, 16)) for ts, trace_id in connection.execute(query)]
     prompts += [
@@ -127,7 +127,9 @@ def take_messages(connection: sa.Connection, rows: Rows) -> list[SpanData]:
     ):
         waiting.setdefault((row.trace_id, row.parent_span_id), []).append(row)
     calls = (
-        run_for(connection, _CALLS, llm_calls.c.span_id, [span_id for _, span_id in waiting])
+        execute_for_values(
+            connection, _CALLS, llm_calls.c.span_id, [span_id for _, span_id in waiting]
+        )
         if waiting
         else []
     )

@@ -1,13 +1,14 @@
 """Follows an agent that acts in text, by keeping each reply until a request answers it."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from otel_agent.base.indexed import Indexed
-from otel_agent.protocols.types import Response
-from otel_agent.rules import frames, steps
+from otel_agent.protocols import lenient_json
+from otel_agent.protocols.types import Response, ToolResult
+from otel_agent.rules import actions, frames, steps, tool_results
 from otel_agent.rules.sent import Sent
 
 # Many conversations may run side by side in one declared chat, so many replies may be waiting.
@@ -35,6 +36,36 @@ class Match(NamedTuple):
 
     kept: TrackedReply
     follow: steps.FollowUp
+
+
+class ToolRun(NamedTuple):
+    """Describes a tool call that we know only from the messages before and after it."""
+
+    name: str
+    arguments: Any
+    result: ToolResult
+    call_id: str | None = None  # if the model asked for it in the protocol's own way
+    is_success_unknown: bool = False
+
+
+def tool_runs(match: Match, reading: steps.Reading) -> list[ToolRun]:
+    """Return the tool calls of a step. There are none if the program only had the model go on."""
+    action = reading.action
+    if action is None:
+        return []
+    runs = []
+    for request in match.kept.reply.requests:
+        result = ToolResult(request.id, request.name, reading.result)
+        runs.append(
+            ToolRun(request.name, lenient_json.structure(request.arguments), result, request.id)
+        )
+    if runs:
+        return runs
+    run = ToolRun(action.name, action.arguments, ToolResult(None, None, reading.result))
+    if action.name in (actions.GENERIC, "bash"):  # a shell's output does not show that it worked
+        has_failed = tool_results.has_failed(action.name, action.arguments, reading.result)
+        run = run._replace(is_success_unknown=has_failed is None)
+    return [run]
 
 
 def keys_of_reply(kept: TrackedReply) -> list[Hashable]:
@@ -133,6 +164,21 @@ class TextSteps:
             form=reading.action.form or known.form,
             frame=frames.opening(match.follow.texts[0]) or known.frame,
         )
+
+    def learn_style(self, sent: Sent) -> None:
+        """Learn the program's style from the last step in a request's own history.
+
+        This is for a conversation whose earlier calls this tracker has not seen.
+        """
+        ending = sent.ending
+        if not ending.echo or not sent.tail:
+            return
+        reply = TrackedReply(steps.Reply(ending.echo, asked=ending.before), known_as=(), at_ns=0)
+        texts = [steps.text_of(message) for message in sent.tail]
+        match = Match(reply, steps.FollowUp(texts, is_in_place=True))
+        reading = self.read(match, sent, is_declared=False)
+        if reading:
+            self.note(match, reading)
 
     def _candidates(self, sent: Sent) -> list[TrackedReply]:
         """Return the replies that this request may go on from, the most likely first."""

@@ -15,7 +15,7 @@ from otel_agent.evals.pages import EvalsPages
 from otel_agent.receiver import endpoint
 from otel_agent.receiver.endpoint import Receiver
 from otel_agent.settings import Settings
-from otel_agent.store.db.rows import text
+from otel_agent.store.db.rows import as_text
 from otel_agent.store.write import pending
 from otel_agent.web import inputs, rendering
 from otel_agent.web.access import AccessControl, route_path
@@ -74,7 +74,9 @@ def build(
         """Wherever it is mounted, it answers both there and under /evals."""
         if scope["type"] != "http":
             return await site(scope, receive, send)
-        path = text(route_path(scope)) or ""  # as the store holds it, which PostgreSQL insists on
+        path = (
+            as_text(route_path(scope)) or ""
+        )  # as the store holds it, which PostgreSQL insists on
         if standalone and path == "/":
             return await RedirectResponse(PREFIX)(scope, receive, send)
         root = scope.get("root_path", "")

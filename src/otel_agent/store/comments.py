@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import sqlalchemy as sa
 
-from otel_agent.store.db.rows import text, timestamp
+from otel_agent.store.db.rows import as_text, timestamp
 from otel_agent.store.db.schema import eval_comments
 from otel_agent.store.db.statements import among, in_batches
 
@@ -31,14 +31,14 @@ def write(
     """An empty one removes it. If the stored one is no longer the `previous`, it stays, and is returned."""
     stored = read(connection, [trace_id]).get(trace_id, "")
     if previous is not None and stored.split() not in (
-        (text(one) or "").split() for one in (previous, comment)
+        (as_text(one) or "").split() for one in (previous, comment)
     ):
         return stored
     connection.execute(eval_comments.delete().where(_comments.trace_id == trace_id))
     if comment:
         row = {
             "scenario_id": scenario_id,
-            "comment": text(comment),
+            "comment": as_text(comment),
             "updated_at": timestamp(time.time_ns()),
         }
         connection.execute(eval_comments.insert().values(trace_id=trace_id, **row))

@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct, structs
 
-from otel_agent.store.db.rows import text, timestamp
+from otel_agent.store.db.rows import as_text, timestamp
 from otel_agent.store.db.schema import joined_traces, llm_chats, scores
 from otel_agent.store.db.statements import among, in_batches, insert
 
@@ -71,7 +71,7 @@ def add(connection: sa.Connection, score: Score, call: JudgeCall | None = None) 
     )
     score = structs.replace(score, ts=timestamp(now), trace_id=moved or score.trace_id)
     row = structs.asdict(score) | (structs.asdict(call) if call else {})
-    row = {name: text(value) if isinstance(value, str) else value for name, value in row.items()}
+    row = {name: as_text(value) if isinstance(value, str) else value for name, value in row.items()}
     insert(
         connection,
         scores,

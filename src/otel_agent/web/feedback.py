@@ -13,9 +13,9 @@ from otel_agent.rules import scores as rules
 from otel_agent.settings import Settings
 from otel_agent.store import comments, scores
 from otel_agent.store.db.database import open_database
-from otel_agent.store.db.rows import text
+from otel_agent.store.db.rows import as_text
 from otel_agent.store.db.snapshots import snapshot_or_empty
-from otel_agent.store.read import sessions
+from otel_agent.store.read import lookup
 from otel_agent.store.read.records import ChatRecord
 from otel_agent.web import inputs, rendering
 
@@ -104,8 +104,8 @@ class Feedback:
     def _save_score(self, given: _Score, source: str) -> scores.Score:
         """Its chat may still be on its way."""
         with snapshot_or_empty(self._path) as store:
-            is_known = sessions.first_chat(
-                store, text(given.trace_id) or ""
+            is_known = lookup.first_chat(
+                store, as_text(given.trace_id) or ""
             )  # RA-H's ids have another form
         try:
             name, value, label = rules.rating(given.name, given.value)

@@ -16,8 +16,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from otel_agent.analysis.times import moment, zone_named
-from otel_agent.store.db.rows import text, timestamp
-from otel_agent.store.read.filters import Condition, Period
+from otel_agent.store.db.rows import as_text, timestamp
+from otel_agent.store.read.filters import Condition
+from otel_agent.store.read.periods import Period
 
 T = TypeVar("T")
 RowId = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
@@ -96,7 +97,7 @@ def gunzip(data: bytes, limit: int, reserve: Reserve = lambda _: None) -> bytes:
 def query(request: Request, kind: type[T], **fixed: str) -> T:
     """An empty value, as a form sends for "any", is none."""
     given = {
-        name: text(value) or "" for name, value in request.query_params.items() if value
+        name: as_text(value) or "" for name, value in request.query_params.items() if value
     } | fixed
     if long := [name for name, value in given.items() if len(value) > _MAX_VALUE_CHARACTERS]:
         raise HTTPException(

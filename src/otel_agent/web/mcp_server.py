@@ -15,13 +15,16 @@ from otel_agent.analysis import findings, times
 from otel_agent.analysis.findings import problems
 from otel_agent.analysis.findings.finding import Finding
 from otel_agent.analysis.reports import call_list, context, session_list
+from otel_agent.analysis.selection import GROUPINGS
 from otel_agent.analysis.session import histories, tree
 from otel_agent.analysis.usage import usage_totals
 from otel_agent.analysis.words import excerpt, shortened
 from otel_agent.base.errors import NoStore, StoreError
+from otel_agent.rules.budget_rules import ATTRIBUTE
 from otel_agent.settings import shown_path
 from otel_agent.store.db.snapshots import Snapshot, snapshot
-from otel_agent.store.read.filters import ATTRIBUTE, Condition, Period
+from otel_agent.store.read.filters import Condition
+from otel_agent.store.read.periods import Period
 
 Page = Annotated[
     int, Field(ge=1, le=1 << 30, description="Ask for the next one while an answer has next_page.")
@@ -174,17 +177,15 @@ class _Tools:
 
     def usage(
         self,
-        by: Annotated[
-            str, Field(description=f"{', '.join(usage_totals.GROUPINGS)} or attr:NAME")
-        ] = "agent",
+        by: Annotated[str, Field(description=f"{', '.join(GROUPINGS)} or attr:NAME")] = "agent",
         since: When = None,
         until: When = None,
         where: Where = None,
         page: Page = 1,
     ) -> str:
         """Add up cost, tokens and mean scores, in groups."""
-        if by not in usage_totals.GROUPINGS and not by.startswith(ATTRIBUTE):
-            raise ToolError(f"by must be one of {', '.join(usage_totals.GROUPINGS)}, or attr:NAME.")
+        if by not in GROUPINGS and not by.startswith(ATTRIBUTE):
+            raise ToolError(f"by must be one of {', '.join(GROUPINGS)}, or attr:NAME.")
         with self._store() as store:
             found = usage_totals.usage(store, by, _period(since, until, where))
         details = ("cache_write_tokens", "unpriced_cache_chats", "inferred_tools")

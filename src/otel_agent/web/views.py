@@ -16,19 +16,19 @@ from starlette.staticfiles import StaticFiles
 
 from otel_agent.analysis.findings import problems
 from otel_agent.analysis.pages import analytics, chat_list, chat_page, session_page, step_details
-from otel_agent.analysis.pages.finding_cache import FindingCache
 from otel_agent.analysis.reports import call_list, chat_comparison, session_list
-from otel_agent.analysis.session.chat_in_session import ChatInSession
+from otel_agent.analysis.session.chat_in_session import load_chat
 from otel_agent.analysis.session.tree import NotFound
 from otel_agent.analysis.usage import budgets
 from otel_agent.protocols.attachments import PLAIN_IMAGES
 from otel_agent.settings import Settings, without_password
 from otel_agent.store.db.snapshots import Snapshot, snapshot_or_empty
-from otel_agent.store.read import listing, search, sessions
+from otel_agent.store.read import listing, lookup
 from otel_agent.store.read.budget_spending import Spending
 from otel_agent.store.read.day_cache import DayCache
 from otel_agent.store.read.listing import Listing, Selection
 from otel_agent.store.read.records import step_key
+from otel_agent.store.read.search_index import Index
 from otel_agent.store.write import losses
 from otel_agent.web import inputs, rendering
 
@@ -74,7 +74,8 @@ class ComparePage(Struct):
 class Pages:
     def __init__(self, chosen: Settings, path: str) -> None:
         self._settings, self._path = chosen, path
-        self._cache, self._index, self._days = FindingCache(), search.Index(path), DayCache()
+        self._index = Index(path)
+        self._days = DayCache()
         self._spending = Spending(chosen.budgets)
         is_secret = without_password(path) != path
         place = (
@@ -105,9 +106,9 @@ class Pages:
         paging = msgspec.structs.asdict(inputs.query(request, _Paging))
         first_look = inputs.wants_page(request) and "x-refresh" not in request.headers
         with snapshot_or_empty(self._path) as store:
-            most_spans = _SPANS_FOR_A_FIRST_LOOK if first_look else None
+            max_spans = _SPANS_FOR_A_FIRST_LOOK if first_look else None
             page = chat_list.page(
-                store, self.listing(request, store), self._cache, **paging, most_spans=most_spans
+                store, self._path, self.listing(request, store), **paging, max_spans=max_spans
             )
             page.losses = losses.recent(self._path, store)
         request.state.setup = self._setup  # for the recipes of an empty store, and not for JSON
@@ -137,9 +138,9 @@ class Pages:
                 return ComparePage(
                     chat_comparison.compare(store, first, chat_comparison.find(store, given.b)), []
                 )
-            ids = [first.id or 0, *sessions.alike(store, first, 20)]
+            ids = [first.id or 0, *lookup.similar_chats(store, first, 20)]
             return ComparePage(
-                None, chat_list.rows(store, ids, self._cache, _SPANS_FOR_A_FIRST_LOOK)
+                None, chat_list.rows(store, self._path, ids, _SPANS_FOR_A_FIRST_LOOK)
             )
 
     def chat(self, request: Request) -> chat_page.ChatPage:
@@ -147,7 +148,7 @@ class Pages:
         with snapshot_or_empty(self._path) as store:
             among = self.listing(request, store)
             found = chat_page.chat_page(
-                store, inputs.row_id(request), focus.step, focus.view, self._cache, among
+                store, inputs.row_id(request), focus.step, focus.view, among
             )
         if self._settings.jaeger_url and re.fullmatch("[0-9a-f]{32}", found.chat.trace_id or ""):
             found.jaeger_url = f"{self._settings.jaeger_url}/trace/{found.chat.trace_id}"
@@ -173,16 +174,14 @@ class Pages:
     def trace(self, request: Request) -> Response:
         """A link that stays good when the chat is imported elsewhere."""
         with snapshot_or_empty(self._path) as store:
-            if (chat_id := sessions.first_chat(store, request.path_params["id"])) is None:
+            if (chat_id := lookup.first_chat(store, request.path_params["id"])) is None:
                 raise NotFound("No chat has this trace id.")
         return RedirectResponse(f"{rendering.base(request)}/chats/{chat_id}")
 
     def body(self, request: Request) -> Response:
         step, part = request.path_params["step"], request.path_params["part"]
         with snapshot_or_empty(self._path) as store:
-            session, _ = ChatInSession(
-                store, chat_page.find_chat(store, inputs.row_id(request))
-            ).load()
+            session = load_chat(store, chat_page.find_chat(store, inputs.row_id(request))).session
             calls = (call for call in session.calls if step_key(call) == step)
             body = next((call_list.bodies(session, call).parts.get(part) for call in calls), None)
         if body is None:
@@ -193,9 +192,7 @@ class Pages:
         """Only a plain image is shown. Anything else could hold a script, so it is a download."""
         step, wanted = request.path_params["step"], request.path_params["attachment"]
         with snapshot_or_empty(self._path) as store:
-            session, _ = ChatInSession(
-                store, chat_page.find_chat(store, inputs.row_id(request))
-            ).load()
+            session = load_chat(store, chat_page.find_chat(store, inputs.row_id(request))).session
             calls = (call for call in session.histories.of if step_key(call) == step)
             found = (
                 one

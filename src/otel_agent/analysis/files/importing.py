@@ -14,8 +14,8 @@ from otel_agent.protocols import lenient_json
 from otel_agent.store.db.database import open_database
 from otel_agent.store.db.rows import epoch_ms
 from otel_agent.store.read.contents import content_id, link_id
-from otel_agent.store.read.records import NO_SESSION
-from otel_agent.store.write.transfer import COLUMNS, REST, TABLES, Parcel, unpack, unpack_rest
+from otel_agent.store.read.ra_h import NO_SESSION
+from otel_agent.store.write.transfer import COLUMNS, REST, TABLES, Bundle, unpack, unpack_rest
 
 MAX_LINE_BYTES = 256 << 20
 MAX_BYTES = 2 << 30
@@ -36,7 +36,7 @@ class Imported(msgspec.Struct):
     new_keys: int
 
 
-def into_store(path: str, parcels: list[Parcel]) -> Imported:
+def into_store(path: str, parcels: list[Bundle]) -> Imported:
     sessions = [parcel for parcel in parcels if parcel.session_id is not None]
 
     def write(connection: Any) -> Imported:
@@ -54,10 +54,10 @@ def into_store(path: str, parcels: list[Parcel]) -> Imported:
         return database.write(write)
 
 
-def read(file: io.BufferedReader, progress: Callable[[int], None] = lambda _: None) -> list[Parcel]:
+def read(file: io.BufferedReader, progress: Callable[[int], None] = lambda _: None) -> list[Bundle]:
     """A file has one session or several, one after another."""
     source = zstd.ZstdFile(file) if file.peek(4).startswith(_ZSTD_START) else file
-    parcels: list[Parcel] = []
+    parcels: list[Bundle] = []
     reader: _SessionReader | None = None
     size = 0
     for number in itertools.count(1):
@@ -107,7 +107,7 @@ class _SessionReader:
                 f"its format is version {version}, and this otel-agent reads up to {VERSION}; upgrade it"
             )
         session_id = _field(header, "session_id", str) if header["type"] == "session" else None
-        self.parcel = Parcel(
+        self.parcel = Bundle(
             session_id, {kind: [] for kind in (REST if session_id is None else TABLES)}
         )
         self._lines = 1

@@ -54,7 +54,7 @@ def _opened(source: str, db: str | None) -> Iterator[list[Session]]:
         ) from None
 
 
-def _sessions(file: Any) -> list[transfer.Parcel]:
+def _sessions(file: Any) -> list[transfer.Bundle]:
     if found := [parcel for parcel in importing.read(file) if parcel.session_id is not None]:
         return found
     raise NotFound("the file has no session")

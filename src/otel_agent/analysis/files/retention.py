@@ -1,5 +1,6 @@
 """Deleting from a store, and saying what went."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -8,14 +9,17 @@ from typing import Literal
 from msgspec import Struct
 
 from otel_agent.analysis.words import count
-from otel_agent.base.errors import Busy, Full
+from otel_agent.base.errors import Busy, Full, StoreError
 from otel_agent.rules.budget_rules import BudgetRule
 from otel_agent.settings import is_url
-from otel_agent.store.db import elsewhere, migrations
+from otel_agent.store.db import migrations
 from otel_agent.store.db.database import Database, open_database
-from otel_agent.store.db.rows import text, timestamp
+from otel_agent.store.db.rows import as_text, timestamp
 from otel_agent.store.db.snapshots import Snapshot, snapshot
 from otel_agent.store.write import pending, pruning
+
+# SQLite logs each page that it changes. Pruning goes in small steps, and this is room for one.
+_MAX_LOG_BYTES = 64_000_000
 
 
 class Pruned(Struct):
@@ -61,7 +65,11 @@ def prune(
         plan, is_ours = pruning.plan(store, before, keep), bool(migrations.version(store))
     size = _size(path)
     if not dry_run and (plan.chats or is_ours):
-        _change(path, lambda database: pruning.carry_out(database, plan, progress))
+        _change(
+            path,
+            lambda database: pruning.carry_out(database, plan, progress),
+            min(size, _MAX_LOG_BYTES),
+        )
     freed = max(0, size - _size(path))
     return Pruned(
         dry_run, before, len(plan.chats), plan.sessions, freed, len(plan.runs), is_held_back
@@ -77,7 +85,7 @@ def forget(
     progress: pruning.Progress,
 ) -> Forgotten:
     """Erase a user or a session from the store. Raises NotErased."""
-    value = text(value) or ""
+    value = as_text(value) or ""
     if pending.waiting(folder := pending.folder_of(path)):
         raise NotErased(
             f"Nothing was deleted, because the spans that wait in {folder} may be theirs too."
@@ -94,7 +102,7 @@ def forget(
             *_copies(path),
         ]
     if not dry_run and (plan.chats or is_ours):
-        _change(path, lambda database: _erase(database, plan, progress))
+        _change(path, lambda database: _erase(database, plan, progress), _size(path))
     return Forgotten(
         dry_run, len(plan.chats), plan.sessions, plan.running, plan.results, shared, not_reached
     )
@@ -154,15 +162,15 @@ def _copies(path: str) -> list[str]:
     return copies
 
 
-def _change(path: str, work: Callable[[Database], None]) -> None:
-    def change(address: str) -> None:
-        with open_database(address) as database:
-            work(database)
-
+def _change(path: str, work: Callable[[Database], None], needed_bytes: int) -> None:
+    """Change the store. On a full disk, raise a StoreError that says how much room to free."""
     try:
-        change(path)
+        with open_database(path) as database:
+            work(database)
     except Full:
-        elsewhere.shrink_a_copy(path, change)
+        megabytes = math.ceil(needed_bytes / 1e6) + 1
+        advice = f"free {megabytes:,} MB on it, and run this again"
+        raise StoreError(f"the disk is full, and even deleting needs room; {advice}") from None
 
 
 def _size(path: str) -> int:

@@ -157,6 +157,12 @@ def _notes(session: Session) -> list[str]:
         notes.append(
             "Some calls have no stored text, so their messages, cache use and tool results were not checked."
         )
+    return notes + ending_notes(session)
+
+
+def ending_notes(session: Session) -> list[str]:
+    """Return the notes about requests that ended in an error or at a limit."""
+    notes = []
     if failed := [chat.record for chat in session.requests if chat.record.status == "error"]:
         last = words.excerpt(failed[-1].error, 160) or "no message"
         notes.append(f"{words.count(len(failed), 'request')} ended in an error; the last: {last}")

@@ -140,9 +140,7 @@ def unknown_costs(session: Session) -> Iterator[Finding]:
             "Calls were not stored",
         )
     if chats := [
-        chat.record
-        for chat in session.chats
-        if not chat.has_calls and figures.is_unpriced(chat.record)
+        chat.record for chat in session.chats if not chat.has_calls and chat.record.unpriced_calls
     ]:
         what = f"the cost of {count(len(chats), 'chat')} is unknown, since none was recorded"
         yield about(

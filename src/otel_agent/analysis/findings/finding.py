@@ -26,6 +26,11 @@ class Finding(Struct, dict=True):
     share: float = 0.0  # of the session's money or time, whichever is more
     minor: bool = False  # true, but acting on it would change little
 
+    @property
+    def description(self) -> str:
+        """Its message, without the numbers of the requests at its start."""
+        return self.message.partition(": ")[2]
+
     @functools.cached_property
     def records(self) -> list[Record]:
         """What it is about. No field, since it is not for JSON."""

@@ -1,139 +1,142 @@
-"""Checking a store's chats once, and keeping each request's part in what was found."""
+"""Each chat's part in a session's findings, in a form that quotes nothing and so can be cached."""
 
-import contextlib
+import functools
 import re
-import time
-import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from otel_agent import rules, settings
 from otel_agent.analysis.findings import SURE_WHILE_RUNNING, diagnose
+from otel_agent.analysis.findings.finding import Finding
 from otel_agent.analysis.session import figures
-from otel_agent.analysis.session.chat_in_session import MAX_CHATS, can_be_read_whole
 from otel_agent.analysis.session.tree import ChatNode, Session
-from otel_agent.store.db.snapshots import Snapshot
-from otel_agent.store.read import checked_chats, sessions
-from otel_agent.store.read.checked_chats import ChatState, CheckedChats, Occurrence
-from otel_agent.store.read.records import NO_SESSION, Record, step_key
+from otel_agent.spans import derived_id
+from otel_agent.store.read.records import Record, step_key
 
-Progress = Callable[[int, int], None]
+FAILED = "error"  # the kind for a request that ended in one; it is not silent, so it is no finding
 
-FAILED = (
-    "error"  # the kind of a request that ended in one, which is no finding since it is not silent
-)
-_CHATS_AT_ONCE, _CHATS_BEFORE = 100, 10  # of a long session
-_KEPT_AT_ONCE = 1000
+_EXCEPTION_NAME = re.compile(r"[A-Z][\w.]{1,60}(?=:|$)")  # as in "TimeoutError: no answer"
 
 
-def opened(store: Snapshot, path: str) -> contextlib.AbstractContextManager[CheckedChats]:
-    """What was found by other code or with other settings does not count."""
-    code = (
-        file
-        for folder in (Path(__file__).parent, Path(rules.__file__).parent)
-        for file in folder.glob("*.py")
-    )
-    changed = max((file.stat().st_mtime_ns for file in code), default=0)
-    return checked_chats.opened(store, path, f"{changed} {settings.load().ignored_in_loops}")
+class Occurrence(NamedTuple):
+    """A request's part in a finding."""
+
+    chat_id: int
+    ts: str
+    kind: str
+    cause: str
+    cost_usd: float | None
+    ms: int | None
+    unpriced_calls: int  # of its request
+    session: int  # a hash of its name
+    agent: str | None
+    model: str | None
+    prompt_version: str | None
+    step: str
 
 
-def check(
-    store: Snapshot,
-    cache: CheckedChats,
-    waiting: list[ChatState],
-    deadline: float,
-    progress: Progress | None = None,
-) -> list[ChatState]:
-    """In their order, until that moment of `time.monotonic`. Return those that still wait."""
-    done: set[int] = set()
-    chats: dict[int, ChatState] = {}  # the parts of a long session may overlap
-    found: list[Occurrence] = []
-    for session, checked in _sessions(store, cache, waiting):
-        settled = {chat.id: chat for chat in checked}
-        chats |= settled
-        found += (one for one in _occurrences(session) if one.chat_id in settled)
-        done.update(settled)
-        if time.monotonic() > deadline:
-            break
-        if len(chats) >= _KEPT_AT_ONCE:
-            cache.keep(chats.values(), dict.fromkeys(found))
-            chats, found = {}, []
-        if progress:
-            progress(min(len(done), len(waiting)), len(waiting))
-    cache.keep(chats.values(), dict.fromkeys(found))
-    return [chat for chat in waiting if chat.id not in done]
+class ChatBadge(NamedTuple):
+    """The worst finding of one kind in a chat or its sub-agents."""
+
+    chat_id: int
+    kind: str
+    title: str
+    step: str
 
 
-def _sessions(
-    store: Snapshot, cache: CheckedChats, waiting: list[ChatState]
-) -> Iterator[tuple[Session, list[ChatState]]]:
-    """Each comes with the chats that it settles. A long session comes in parts."""
-    for name, own in figures.grouped(waiting, lambda chat: chat.session_id or NO_SESSION).items():
-        if can_be_read_whole(sessions.extent(store, name, MAX_CHATS + 1)):
-            yield Session(store, name, sessions.read_session(store, name)), cache.states(name)
-            continue
-        left = {chat.id for chat in own}
-        for start in range(0, len(own), _CHATS_AT_ONCE):
-            if some := [chat for chat in own[start : start + _CHATS_AT_ONCE] if chat.id in left]:
-                family = sessions.with_their_traces(store, [chat.id for chat in some])
-                # A prompt that breaks the cache shows only beside the request before.
-                before = sessions.with_their_traces(
-                    store, sessions.before(store, name, some[-1].ts, _CHATS_BEFORE)
-                )
-                left -= {*family}
-                records = sessions.read_with_steps(store, [*family, *before])
-                yield Session(store, name, records), cache.states(name, family)
+class Found(NamedTuple):
+    occurrences: list[Occurrence]
+    badges: list[ChatBadge]
 
 
-def _occurrences(session: Session) -> Iterator[Occurrence]:
-    """A finding's money and time are shared out evenly among what it is about."""
-    owners: dict[Record, ChatNode] = session.chat_of | {chat.record: chat for chat in session.chats}
-    for finding in diagnose(session).findings:
-        pairs = [
-            (record, cause)
-            for record, cause in zip(finding.records, finding.causes, strict=True)
-            if record in owners
-        ]
-        firsts = {(owners[record].request, cause): record for record, cause in reversed(pairs)}
-        for (number, cause), parts in Counter(
-            (owners[record].request, cause) for record, cause in pairs
-        ).items():
-            request, share, first = (
-                session.requests[number - 1],
-                parts / len(finding.records),
-                firsts[number, cause],
-            )
-            if finding.kind in SURE_WHILE_RUNNING or not request.is_running:
-                cost, ms = (
-                    finding.cost_usd and finding.cost_usd * share,
-                    finding.ms and round(finding.ms * share),
-                )
-                yield _occurrence(
-                    session, request, owners[first], (finding.kind, cause, cost, ms), first
-                )
+@functools.lru_cache(maxsize=1024)
+def session_hash(session_id: str) -> int:
+    return derived_id(session_id, size=7)
+
+
+def title_of(cause: str) -> str:
+    """Return the part of a cause that is for the reader."""
+    return cause.partition("\n")[0]
+
+
+def find(session: Session) -> Found:
+    """Diagnose a session, and share out the findings among its chats."""
+    findings = diagnose(session).findings
+    occurrences = [one for finding in findings for one in _of_finding(session, finding)]
     for request in session.requests:
         if request.record.status == "error":
-            named = re.match(r"[A-Z][\w.]{1,60}(?=:|$)", request.record.error or "")
-            cause = f"{request.record.helper_name or 'An unnamed agent'} ends in {named[0] if named else 'an error'}"
-            cost, ms = (
-                figures.bill(figures.billed(request.family())).cost_usd,
-                request.record.latency_ms,
-            )
-            yield _occurrence(session, request, request, (FAILED, cause, cost, ms), request.record)
+            occurrences.append(_of_failure(session, request))
+    return Found(occurrences, _badges(session, findings))
+
+
+def _steps(session: Session, finding: Finding) -> Iterator[tuple[Record, ChatNode, str]]:
+    """Yield each step that a finding is about, with its chat and its cause."""
+    for record, cause in zip(finding.records, finding.causes, strict=True):
+        chat = session.owner_of(record)
+        if chat:
+            yield record, chat, cause
+
+
+def _of_finding(session: Session, finding: Finding) -> Iterator[Occurrence]:
+    """Yield a finding's parts. Its money and time are shared evenly among its steps."""
+    first_steps: dict[tuple[int, str], Record] = {}
+    step_counts: Counter[tuple[int, str]] = Counter()
+    for record, chat, cause in _steps(session, finding):
+        first_steps.setdefault((chat.request, cause), record)
+        step_counts[chat.request, cause] += 1
+
+    for (number, cause), steps in step_counts.items():
+        request = session.requests[number - 1]
+        if request.is_running and finding.kind not in SURE_WHILE_RUNNING:
+            continue
+        occurrence = _occurrence(session, request, first_steps[number, cause], finding.kind, cause)
+        share = steps / len(finding.records)
+        if finding.cost_usd is not None:
+            occurrence = occurrence._replace(cost_usd=finding.cost_usd * share)
+        if finding.ms is not None:
+            occurrence = occurrence._replace(ms=round(finding.ms * share))
+        yield occurrence
+
+
+def _of_failure(session: Session, request: ChatNode) -> Occurrence:
+    """Return the occurrence for a request that failed. All its money and time were wasted."""
+    record = request.record
+    exception = _EXCEPTION_NAME.match(record.error or "")
+    ending = exception[0] if exception else "an error"
+    cause = f"{record.helper_name or 'An unnamed agent'} ends in {ending}"
+    cost_usd = figures.totals_of(request.family()).cost_usd
+    occurrence = _occurrence(session, request, record, FAILED, cause)
+    return occurrence._replace(cost_usd=cost_usd, ms=record.latency_ms)
 
 
 def _occurrence(
-    session: Session,
-    request: ChatNode,
-    owner: ChatNode,
-    what: tuple[str, str, float | None, int | None],
-    at: Record,
+    session: Session, request: ChatNode, step: Record, kind: str, cause: str
 ) -> Occurrence:
-    version = next(filter(None, (chat.record.prompt_version for chat in owner.ancestors())), None)
-    who = (owner.record.helper_name, owner.record.model, version)
-    unpriced = figures.bill(figures.billed(request.family())).unpriced_calls
-    session_hash = zlib.crc32(ascii(session.id).encode())
+    chat = session.owner_of(step) or request
+    versions = (above.record.prompt_version for above in chat.ancestors())
     return Occurrence(
-        request.record.id or 0, request.record.ts, *what, unpriced, session_hash, *who, step_key(at)
+        chat_id=request.record.id or 0,
+        ts=request.record.ts,
+        kind=kind,
+        cause=cause,
+        cost_usd=None,
+        ms=None,
+        unpriced_calls=sum(member.record.unpriced_calls or 0 for member in request.family()),
+        session=session_hash(session.id),
+        agent=chat.record.helper_name,
+        model=chat.record.model,
+        prompt_version=next((version for version in versions if version), None),
+        step=step_key(step),
     )
+
+
+def _badges(session: Session, findings: list[Finding]) -> list[ChatBadge]:
+    badges: dict[tuple[int, str], ChatBadge] = {}
+    for finding in findings:
+        for record, chat, cause in _steps(session, finding):
+            for above in chat.ancestors():
+                chat_id = above.record.id or 0
+                if (chat_id, finding.kind) not in badges:
+                    badge = ChatBadge(chat_id, finding.kind, title_of(cause), step_key(record))
+                    badges[chat_id, finding.kind] = badge
+    return list(badges.values())

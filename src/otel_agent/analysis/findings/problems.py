@@ -5,24 +5,29 @@ import math
 import time
 from collections import Counter
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from otel_agent.analysis.findings import CHECKS, occurrences
+from otel_agent.analysis.findings import CHECKS, cache
+from otel_agent.analysis.findings.cache import FindingCache, Progress
+from otel_agent.analysis.findings.occurrences import FAILED, Occurrence, title_of
 from otel_agent.analysis.session.figures import grouped, known_sum
 from otel_agent.analysis.usage import buckets
 from otel_agent.analysis.words import excerpt
 from otel_agent.store.db.snapshots import Snapshot
-from otel_agent.store.read import sessions
-from otel_agent.store.read.checked_chats import Occurrence
-from otel_agent.store.read.filters import Period
-from otel_agent.store.read.records import NO_SESSION
+from otel_agent.store.read import loading, lookup, totals
+from otel_agent.store.read.chat_states import ChatState
+from otel_agent.store.read.periods import Period
 
 _ADVICE = {check.kind: check.advice for check in CHECKS}
-_ADVICE[occurrences.FAILED] = "Read the error in an example, and handle it where it is raised."
-# Conditions that the chat with the problem must meet itself, and not just another one of its request
-_OF_ITS_OWN_CHAT = {"agent": "helper", "helper": "helper", "model": "model"}
-_EXAMPLES, _MAX_HELPERS = 3, 5
+_ADVICE[FAILED] = "Read the error in an example, and handle it where it is raised."
+
+# The chat with the problem must meet these conditions itself, and not another chat of its request.
+# Each comes with its field in an occurrence.
+_OWN_CONDITIONS = {"agent": "agent", "helper": "agent", "model": "model"}
+_MAX_EXAMPLES = 3
+_MAX_AGENTS = 5
 _MAX_OLDER_CHATS = 5000  # that are checked only to learn when a problem began
 _MIN_MS = 1000  # for a request; less is not worth ranking by
 
@@ -60,9 +65,8 @@ class Problem(Struct):
     cost_usd: float | None
     unpriced_requests: int  # that have calls of unknown cost, so it may be more
     ms: int | None
-    requests_before: (
-        int | None
-    )  # in as long a period just before; None if there is none, or it is not checked
+    # In as long a period just before. It is None if there is no such period, or it is unchecked.
+    requests_before: int | None
     trend: list[TrendPoint]
     first_seen: FirstSeen  # at any time
     ts: str  # of the latest
@@ -78,113 +82,171 @@ class Problems(Struct):
     unchecked_older_chats: int  # so a problem may have begun earlier
 
 
+class _Unchecked(NamedTuple):
+    in_period: list[ChatState]
+    older: list[ChatState]  # the latest first
+
+
+class _Cause(NamedTuple):
+    """The occurrences of one problem, the oldest first."""
+
+    in_period: list[Occurrence]
+    ever: list[Occurrence]
+
+
 def problems(
     store: Snapshot,
     path: str,
     period: Period,
     part: slice,
     seconds: float | None = None,
-    progress: occurrences.Progress | None = None,
+    progress: Progress | None = None,
 ) -> Problems:
-    """With `seconds`, it checks new chats only for about that long, and the next look goes on from there."""
-    deadline, before = time.monotonic() + (seconds or math.inf), period.before(datetime.now(UTC))
-    with occurrences.opened(store, path) as cache:
-        waiting = [chat for chat in cache.waiting() if not period.until or chat.ts < period.until]
-        own = [chat for chat in waiting if chat.ts >= (period.since or "")]
-        left = occurrences.check(store, cache, own, deadline, progress)
-        older = waiting[len(own) :]
-        if older and time.monotonic() < deadline and (seconds or len(older) <= _MAX_OLDER_CHATS):
-            older = occurrences.check(store, cache, older, deadline, progress)
+    """Return a part of the period's problems, the worst first.
+
+    With `seconds`, it checks new chats only for about that long, and the next look goes on.
+    """
+    before = period.before(datetime.now(UTC))
+    with cache.opened(store, path) as findings:
+        unchecked = _check(findings, period, seconds, progress)
         if period.where:
-            found = cache.found_in(
-                dict(sessions.matching_requests(store, Period(where=period.where)))
-            )
-            for condition in (one for one in period.where if one.name in _OF_ITS_OWN_CHAT):
-                found = [
-                    one
-                    for one in found
-                    if (getattr(one, _OF_ITS_OWN_CHAT[condition.name]) or "") == condition.value
-                ]
+            found = _matching_occurrences(store, findings, period)
         else:
-            found = cache.found_since((before or period).since or "")
-    before = None if before and older and older[0].ts >= (before.since or "") else before
-    whole_usd, whole_ms = sessions.cost_and_time(store, period)
+            found = findings.file.occurrences_since((before or period).since or "")
+    if before and unchecked.older and unchecked.older[0].ts >= (before.since or ""):
+        before = None
 
-    def weight(now: list[Occurrence]) -> tuple[float, int]:
-        """Its share of the period's cost, plus its share of the time."""
-        usd, ms = (
-            sum(one.cost_usd or 0 for one in now),
-            sum(_time_worth_counting(one) for one in now),
-        )
-        return (usd / whole_usd if whole_usd else 0) + (ms / whole_ms if whole_ms else 0), len(now)
-
-    ever = grouped(found, lambda one: (one.kind, one.cause)).values()
-    current = [(now, some) for some in ever if (now := _within(some, period))]
-    current.sort(key=lambda pair: weight(pair[0]), reverse=True)
-    times = [one.ts for now, _ in current for one in (now[0], now[-1])]
-    steps = buckets.covering(period, min(times), max(times))[1] if times else []
-    shown = [_problem(store, now, some, before, steps) for now, some in current[part]]
-    return Problems(period.since, period.until, shown, len(current), len(left), len(older))
-
-
-def _time_worth_counting(one: Occurrence) -> int:
-    return one.ms if one.ms and one.ms >= _MIN_MS else 0
-
-
-def _within(some: list[Occurrence], period: Period | buckets.Bucket) -> list[Occurrence]:
-    start, end = (
-        bisect.bisect_left(some, at, key=lambda one: one.ts)
-        for at in (period.since or "", period.until or "~")
+    causes = _ranked_causes(store, found, period)
+    steps: list[buckets.Bucket] = []
+    if causes:
+        first = min(cause.in_period[0].ts for cause in causes)
+        last = max(cause.in_period[-1].ts for cause in causes)
+        _, steps = buckets.covering(period, first, last)
+    return Problems(
+        since=period.since,
+        until=period.until,
+        problems=[_problem(store, cause, before, steps) for cause in causes[part]],
+        total=len(causes),
+        unchecked_chats=len(unchecked.in_period),
+        unchecked_older_chats=len(unchecked.older),
     )
-    return some[start:end]
 
 
-def _requests(some: list[Occurrence]) -> int:
-    return len({one.chat_id for one in some})
+def _check(
+    findings: FindingCache, period: Period, seconds: float | None, progress: Progress | None
+) -> _Unchecked:
+    """Check the period's chats, and then older ones if that is quick. Return those that are left."""
+    deadline = time.monotonic() + (seconds or math.inf)
+    waiting = findings.unchecked_in_store()
+    if period.until:
+        waiting = [chat for chat in waiting if chat.ts < period.until]
+    in_period = [chat for chat in waiting if chat.ts >= (period.since or "")]
+    older = waiting[len(in_period) :]
+
+    in_period = findings.check(in_period, deadline, progress)
+    is_bounded = seconds or len(older) <= _MAX_OLDER_CHATS
+    if is_bounded and time.monotonic() < deadline:
+        older = findings.check(older, deadline, progress)
+    return _Unchecked(in_period, older)
+
+
+def _matching_occurrences(
+    store: Snapshot, findings: FindingCache, period: Period
+) -> list[Occurrence]:
+    """Return the occurrences of all time that meet the period's conditions."""
+    requests = lookup.matching_requests(store, Period(where=period.where))
+    found = findings.file.occurrences_in(requests)
+    for condition in period.where:
+        if condition.name in _OWN_CONDITIONS:
+            field = _OWN_CONDITIONS[condition.name]
+            found = [one for one in found if (getattr(one, field) or "") == condition.value]
+    return found
+
+
+def _ranked_causes(store: Snapshot, found: list[Occurrence], period: Period) -> list[_Cause]:
+    """Rank the causes by their share of the period's cost, plus their share of its time."""
+    causes = []
+    for ever in grouped(found, lambda one: (one.kind, one.cause)).values():
+        in_period = _within(ever, period)
+        if in_period:
+            causes.append(_Cause(in_period, ever))
+    whole = totals.of_chats(store, period.chats(store))
+
+    def weight(cause: _Cause) -> tuple[float, int]:
+        share = 0.0
+        if whole.cost_usd:
+            share += sum(one.cost_usd or 0 for one in cause.in_period) / whole.cost_usd
+        if whole.latency_ms:
+            times = (one.ms or 0 for one in cause.in_period)
+            share += sum(ms for ms in times if ms >= _MIN_MS) / whole.latency_ms
+        return share, len(cause.in_period)
+
+    return sorted(causes, key=weight, reverse=True)
+
+
+def _within(occurrences: list[Occurrence], period: Period | buckets.Bucket) -> list[Occurrence]:
+    start = bisect.bisect_left(occurrences, period.since or "", key=lambda one: one.ts)
+    if not period.until:
+        return occurrences[start:]
+    end = bisect.bisect_left(occurrences, period.until, key=lambda one: one.ts)
+    return occurrences[start:end]
+
+
+def _count_requests(occurrences: list[Occurrence]) -> int:
+    return len({one.chat_id for one in occurrences})
 
 
 def _problem(
-    store: Snapshot,
-    now: list[Occurrence],
-    ever: list[Occurrence],
-    before: Period | None,
-    steps: list[buckets.Bucket],
+    store: Snapshot, cause: _Cause, before: Period | None, steps: list[buckets.Bucket]
 ) -> Problem:
-    first, cost = ever[0], known_sum(one.cost_usd for one in now)
-    helpers = Counter(one.helper for one in now if one.helper).most_common(_MAX_HELPERS)
-    return Problem(
-        *(first.kind, first.cause.partition("\n")[0], _ADVICE[first.kind]),
-        *(_requests(now), len({one.session for one in now}), [name for name, _ in helpers]),
-        cost_usd=cost,
-        unpriced_requests=0
-        if cost is None
-        else _requests([one for one in now if one.unpriced_calls]),
+    now = cause.in_period
+    first = cause.ever[0]
+    agents = Counter(one.agent for one in now if one.agent)
+    problem = Problem(
+        kind=first.kind,
+        title=title_of(first.cause),
+        advice=_ADVICE[first.kind],
+        requests=_count_requests(now),
+        sessions=len({one.session for one in now}),
+        helpers=[name for name, _ in agents.most_common(_MAX_AGENTS)],
+        cost_usd=known_sum(one.cost_usd for one in now),
+        unpriced_requests=0,
         ms=known_sum(one.ms for one in now),
-        requests_before=_requests(_within(ever, before)) if before else None,
+        requests_before=None,
         trend=[
-            TrendPoint(step.key, step.since, step.until, _requests(_within(now, step)))
+            TrendPoint(step.key, step.since, step.until, _count_requests(_within(now, step)))
             for step in steps
         ],
         first_seen=FirstSeen(first.chat_id, first.ts, first.model, first.prompt_version),
         ts=now[-1].ts,
         examples=_examples(store, now),
     )
+    if problem.cost_usd is not None:
+        problem.unpriced_requests = _count_requests([one for one in now if one.unpriced_calls])
+    if before:
+        problem.requests_before = _count_requests(_within(cause.ever, before))
+    return problem
 
 
-def _examples(store: Snapshot, now: list[Occurrence]) -> list[Example]:
-    """The costliest requests, and the latest."""
-    worst = sorted(now, key=lambda one: (one.cost_usd or 0, one.ms or 0, one.ts), reverse=True)[
-        :_EXAMPLES
-    ]
-    ids = list(dict.fromkeys(one.chat_id for one in (*worst[:-1], now[-1], *worst[-1:])))[
-        :_EXAMPLES
-    ]
+def _examples(store: Snapshot, occurrences: list[Occurrence]) -> list[Example]:
+    """Return the costliest requests, and the latest."""
+    by_cost = sorted(occurrences, key=lambda one: (one.cost_usd or 0, one.ms or 0, one.ts))
+    *costliest, spare = by_cost[::-1][:_MAX_EXAMPLES]
+    candidates = [*costliest, occurrences[-1], spare]
+    ids = list(dict.fromkeys(one.chat_id for one in candidates))[:_MAX_EXAMPLES]
     examples = []
-    for chat in sessions.read_chats(store, ids):
-        own = [one for one in now if one.chat_id == chat.id]
-        place = (own[0].chat_id, own[0].step, chat.ts, chat.session_id or NO_SESSION, chat.trace_id)
-        wasted = (known_sum(one.cost_usd for one in own), known_sum(one.ms for one in own))
-        examples.append(
-            Example(*place, excerpt(chat.user_message, 120), *wasted, own[0].unpriced_calls)
+    for chat in loading.read_chats(store, ids):
+        own = [one for one in occurrences if one.chat_id == chat.id]
+        example = Example(
+            chat_id=own[0].chat_id,
+            step=own[0].step,
+            ts=chat.ts,
+            session_id=chat.session_id,
+            trace_id=chat.trace_id,
+            user_message=excerpt(chat.user_message, 120),
+            cost_usd=known_sum(one.cost_usd for one in own),
+            ms=known_sum(one.ms for one in own),
+            unpriced_calls=own[0].unpriced_calls,
         )
+        examples.append(example)
     return examples

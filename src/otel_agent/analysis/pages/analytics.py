@@ -1,16 +1,17 @@
-"""Usage over the whole store, by every grouping at once."""
+"""The page of analytics: a period's usage over time, and by every grouping at once."""
 
 from typing import Literal
 
 from msgspec import Struct
 
-from otel_agent.analysis.usage import buckets, trends
+from otel_agent.analysis.usage import trends
 from otel_agent.analysis.usage.budgets import BudgetUse
 from otel_agent.analysis.usage.usage_totals import Group, UsageTotals, usages
+from otel_agent.rules.budget_rules import ATTRIBUTE
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read.day_cache import DayCache
-from otel_agent.store.read.filters import ATTRIBUTE, Period
-from otel_agent.store.read.usage_sums import By
+from otel_agent.store.read.groups import By
+from otel_agent.store.read.periods import Period
 from otel_agent.store.write.losses import Loss
 
 _MAX_GROUPS = 15
@@ -24,8 +25,8 @@ _TOOL_ORDERS = {
 
 class Choices(Struct):
     by: str | None = None  # an attribute, for one more table
-    split: trends.Split | None = None
-    bucket: buckets.Size | None = None
+    split: Literal["model", "agent"] | None = None
+    bucket: Literal["hour", "day"] | None = None
     tools: Literal["calls", "failures", "time", "cost"] = "calls"  # the order of their table
 
 
@@ -50,32 +51,41 @@ class Analytics(Struct):
     more_budgets: int = 0
 
 
-def analytics(store: Snapshot, period: Period, days: DayCache, chosen: Choices) -> Analytics:
-    cache = days if days.works_on(store) else None
-    found = trends.trends(store, period, chosen.split, chosen.bucket, cache)
+def analytics(store: Snapshot, period: Period, cache: DayCache, chosen: Choices) -> Analytics:
+    """Gather the charts and tables of the page."""
+    charts = trends.trends(store, period, chosen.split, chosen.bucket, cache)
+    few_values = ["helper", "model", "tool", "prompt_version"]
+    agents, models, tools, versions = usages(store, few_values, period, cache)
     # Sessions are many, and would multiply the groups of a single pass.
-    helpers, models, tools, versions = usages(
-        store, ["helper", "model", "tool", "prompt_version"], period, cache
-    )
     sessions, users = usages(store, ["session", "user"], period, cache)
-    asked = (
-        usages(store, [ATTRIBUTE + chosen.by.strip().removeprefix(ATTRIBUTE)], period)
-        if chosen.by
-        else []
-    )
-    named = [one for one in (versions, users) if any(group.key for group in one.groups)]
-    daily = _breakdown(*usages(store, ["day"], period, cache)) if found.bucket == "hour" else None
     tools.groups.sort(key=lambda group: -(getattr(group, _TOOL_ORDERS[chosen.tools]) or 0))
-    breakdowns = list(map(_breakdown, (*asked, helpers, models, sessions, tools, *named)))
-    totals = (period.since, period.until, helpers.total)
+
+    tables = []
+    if chosen.by:
+        tables += usages(store, [ATTRIBUTE + chosen.by.strip().removeprefix(ATTRIBUTE)], period)
+    tables += [agents, models, sessions, tools]
+    tables += [table for table in (versions, users) if any(group.key for group in table.groups)]
+    days = None
+    if charts.bucket == "hour":
+        (by_day,) = usages(store, ["day"], period, cache)
+        days = Breakdown(by_day.by, by_day.groups, more=0)
     return Analytics(
-        *totals, found.bucket, found.total.over_time, breakdowns, helpers.tz, found, daily
+        since=period.since,
+        until=period.until,
+        total=agents.total,
+        bucket=charts.bucket,
+        over_time=charts.total.over_time,
+        breakdowns=[_breakdown(table) for table in tables],
+        tz=agents.tz,
+        trends=charts,
+        days=days,
     )
 
 
-def _breakdown(totals: UsageTotals) -> Breakdown:
-    """The tool that fails most is always there."""
-    shown = totals.groups[: None if totals.by == "day" else _MAX_GROUPS]
-    worst = max(totals.groups, key=lambda group: getattr(group, "failures", 0), default=None)
-    shown += [worst] if worst and worst not in shown else []
-    return Breakdown(totals.by, shown, len(totals.groups) - len(shown))
+def _breakdown(table: UsageTotals) -> Breakdown:
+    """Keep the first few groups of a table. The tool that fails most is always among them."""
+    shown = table.groups[:_MAX_GROUPS]
+    worst = max(table.groups, key=lambda group: getattr(group, "failures", 0), default=None)
+    if worst and worst not in shown:
+        shown.append(worst)
+    return Breakdown(table.by, shown, more=len(table.groups) - len(shown))

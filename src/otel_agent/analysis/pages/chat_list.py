@@ -4,19 +4,21 @@ from typing import Any
 
 from msgspec import Struct
 
-from otel_agent.analysis.pages.finding_cache import ChatFinding, Diagnosed, FindingCache
-from otel_agent.analysis.session.chat_in_session import ChatInSession
-from otel_agent.analysis.session.figures import Bill, known_sum
+from otel_agent.analysis.findings import cache
+from otel_agent.analysis.session.chat_in_session import can_be_read_whole, size_of
+from otel_agent.analysis.session.figures import Bill, grouped
 from otel_agent.analysis.words import excerpt
 from otel_agent.store import comments, scores
 from otel_agent.store.db.snapshots import Snapshot
-from otel_agent.store.read import listing, sessions
+from otel_agent.store.read import listing, loading
 from otel_agent.store.read.listing import Listing
-from otel_agent.store.read.records import NO_SESSION, ChatRecord
+from otel_agent.store.read.records import ChatRecord
+from otel_agent.store.read.totals import Totals
 from otel_agent.store.scores import Score
 from otel_agent.store.write.losses import Loss
 
-_PREVIEW = 240
+_PREVIEW_CHARACTERS = 240
+_SPANS_OF_CONTEXT = 10  # a guess at what is read with a chat of a long session
 
 
 class Badge(Struct):
@@ -52,7 +54,7 @@ class ChatSummary(Struct, kw_only=True):
 class ChatRow(ChatSummary):
     user_message: str  # its start
     has_comment: bool
-    findings: list[Badge] | None  # None: not looked at yet
+    findings: list[Badge] | None  # None until it is checked
     scores: list[Score]
     with_sub_agents: Bill | None = None
 
@@ -66,88 +68,114 @@ class ChatList(Struct):
 
 
 def summary(chat: ChatRecord) -> dict[str, Any]:
-    """The fields of a `Summary`."""
-    unpriced = (
-        int(chat.estimated_cost_usd is None) if chat.unpriced_calls is None else chat.unpriced_calls
-    )
-    read, all_input = chat.cache_read_tokens, chat.all_input
-    same = (
-        "id",
-        "ts",
-        "trace_id",
-        "span_id",
-        "parent_chat_id",
-        "scenario_id",
-        "model",
-        "status",
-        "total_tokens",
-    )
-    return {name: getattr(chat, name) for name in (*same, "latency_ms")} | {
-        "session_id": chat.session_id or NO_SESSION,
+    """Return the fields of a chat's `ChatSummary`."""
+    totals = Totals.of_record(chat)
+    cache_read_share = None
+    if chat.cache_read_tokens is not None and chat.all_input:
+        cache_read_share = round(chat.cache_read_tokens / chat.all_input, 6)
+    return {
+        "id": chat.id,
+        "ts": chat.ts,
+        "session_id": chat.session_id,
+        "trace_id": chat.trace_id,
+        "span_id": chat.span_id,
+        "parent_chat_id": chat.parent_chat_id,
+        "scenario_id": chat.scenario_id,
         "helper": chat.helper_name,
-        "user": chat.user_id,
-        "cost_usd": 0.0
-        if chat.estimated_cost_usd is None and not unpriced
-        else chat.estimated_cost_usd,
-        "unpriced_calls": unpriced,
-        "cache_read_share": round(read / all_input, 6) if read is not None and all_input else None,
-        "replayed_calls": chat.replayed_calls or 0,
+        "model": chat.model,
+        "status": chat.status,
+        "cost_usd": totals.cost_usd,
+        "unpriced_calls": totals.unpriced_calls,
+        "total_tokens": chat.total_tokens,
+        "cache_read_share": cache_read_share,
         "llm_calls": chat.llm_calls_count,
         "tool_calls": chat.tool_calls_count,
+        "latency_ms": chat.latency_ms,
+        "replayed_calls": chat.replayed_calls or 0,
+        "user": chat.user_id,
     }
 
 
 def page(
     store: Snapshot,
+    path: str,
     chosen: Listing,
-    cache: FindingCache,
     *,
     limit: int,
     after: int | None,
     before: int | None,
-    most_spans: int | None,
+    max_spans: int | None,
 ) -> ChatList:
-    ids = chosen.after(before or after, limit + 1, backwards=bool(before))
-    more, ids = len(ids) > limit, ids[:limit][:: -1 if before else 1]
-    has_before, has_after = (more, True) if before else (bool(after), more)
-    earlier, later = ids[0] if ids and has_before else None, ids[-1] if ids and has_after else None
-    return ChatList(rows(store, ids, cache, most_spans), earlier, later, listing.choices(store))
+    """Return the chats that come after one chat or before another, or else the first ones."""
+    nearest = chosen.after(before or after, limit + 1, backwards=bool(before))
+    ids = nearest[:limit]
+    has_more = len(nearest) > limit
+    if before:
+        ids.reverse()
+        has_previous, has_next = has_more, True
+    else:
+        has_previous, has_next = bool(after), has_more
+
+    found = ChatList(rows(store, path, ids, max_spans), None, None, listing.choices(store))
+    if ids and has_previous:
+        found.before = ids[0]
+    if ids and has_next:
+        found.after = ids[-1]
+    return found
 
 
-def rows(
-    store: Snapshot, ids: list[int], cache: FindingCache, most_spans: int | None
-) -> list[ChatRow]:
-    """So that it answers quickly, it reads only `most_spans` for findings that are not known yet."""
-    records = sessions.read_chats(store, ids)
-    commented = comments.read(store, (chat.trace_id for chat in records))
+def rows(store: Snapshot, path: str, ids: list[int], max_spans: int | None) -> list[ChatRow]:
+    """Return the rows of some chats. To answer quickly, it checks at most `max_spans` new spans."""
+    chats = loading.read_chats(store, ids)
+    if not chats:
+        return []
+    commented = comments.read(store, (chat.trace_id for chat in chats))
     rated = scores.of_chats(store, ids)
-    below = listing.cost_of_sub_agents(store, [chat.span_id for chat in records])
-    extents: dict[str, sessions.Extent] = {}
-    seen: dict[object, Diagnosed] = {}
-    listed = []
-    for chat in records:
-        around = ChatInSession(store, chat, extents)
-        found = seen.get(around.key) or cache.known(around)
-        if found is None and (most_spans is None or around.spans <= most_spans):
-            found = seen[around.key] = cache.of(around)
-            most_spans = most_spans and most_spans - around.spans
-        preview, given = excerpt(chat.user_message, _PREVIEW), rated.get(chat.id, [])
-        row = ChatRow(preview, chat.trace_id in commented, None, given, **summary(chat))
-        if chat.id in below:
-            usd, unpriced = below[chat.id]
-            row.with_sub_agents = Bill(
-                known_sum([row.cost_usd, usd]), row.unpriced_calls + unpriced
-            )
-        if found:
-            row.findings = _badges(found.by_chat.get(chat.id, []))
-            row.tool_calls = found.tool_counts.get(chat.id, row.tool_calls)
-        listed.append(row)
-    return listed
+    sub_agents = listing.cost_of_sub_agents(store, [chat.span_id for chat in chats])
+    badges = _badges(store, path, chats, max_spans)
+    found = []
+    for chat in chats:
+        row = ChatRow(
+            user_message=excerpt(chat.user_message, _PREVIEW_CHARACTERS),
+            has_comment=chat.trace_id in commented,
+            findings=badges.get(chat.id),
+            scores=rated.get(chat.id, []),
+            **summary(chat),
+        )
+        if chat.id in sub_agents:
+            family = Totals.sum([Totals.of_record(chat), sub_agents[chat.id]])
+            row.with_sub_agents = Bill.of(family)
+        found.append(row)
+    return found
 
 
-def _badges(findings: list[ChatFinding]) -> list[Badge]:
-    """The first of each kind."""
-    badges: dict[str, Badge] = {}
-    for one in findings:
-        badges.setdefault(one.kind, Badge(one.kind, one.message, one.steps[0]))
-    return list(badges.values())
+def _badges(
+    store: Snapshot, path: str, chats: list[ChatRecord], max_spans: int | None
+) -> dict[int | None, list[Badge]]:
+    """Return the badges of those chats that are checked, or that can be within `max_spans`."""
+    badges: dict[int | None, list[Badge]] = {}
+    with cache.opened(store, path) as findings:
+        to_check = []
+        for name, shown in grouped(chats, lambda chat: chat.session_id).items():
+            size = size_of(store, name)
+            if can_be_read_whole(size):
+                unchecked = findings.unchecked_in_session(name, findings.states.of_session(name))
+                spans = size.spans
+            else:
+                unchecked = findings.unchecked_among([chat.id or 0 for chat in shown])
+                spans = sum(_spans_to_read(chat) for chat in shown)
+            if unchecked and max_spans is not None:
+                if spans > max_spans:
+                    continue
+                max_spans -= spans
+            to_check += unchecked
+            badges |= {chat.id: [] for chat in shown}
+
+        findings.check(to_check)
+        for badge in findings.file.badges_of([chat_id or 0 for chat_id in badges]):
+            badges[badge.chat_id].append(Badge(badge.kind, badge.title, badge.step))
+    return badges
+
+
+def _spans_to_read(chat: ChatRecord) -> int:
+    return _SPANS_OF_CONTEXT + (chat.llm_calls_count or 0) + (chat.tool_calls_count or 0)

@@ -1,141 +1,123 @@
 """The figures of a session that is too long to be read whole for a page, as a web server's is."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from msgspec import structs
 
-from otel_agent.analysis.reports.info import Info, ModelUse, SubAgent, Use
-from otel_agent.analysis.reports.report import Figures
-from otel_agent.analysis.session.figures import (
-    Bill,
-    Times,
-    Tokens,
-    covered,
-    grouped,
-    known_sum,
-    milliseconds,
-)
+from otel_agent.analysis.reports.info import Info, SubAgent, Use, use_of
+from otel_agent.analysis.reports.report import Figures, Report, report
+from otel_agent.analysis.session.figures import Interval, covered, grouped, milliseconds
 from otel_agent.analysis.session.tree import Session
 from otel_agent.store.db.snapshots import Snapshot
-from otel_agent.store.read import session_sums, sessions
-from otel_agent.store.read.session_sums import CallSums, ChatLine
+from otel_agent.store.read import loading, long_sessions
+from otel_agent.store.read.long_sessions import CallGroup, ChatOutline, StepTime
+from otel_agent.store.read.totals import Totals
 
 
 class LongSession:
+    """Gives the same figures as `info` and `report`, from sums that the database makes."""
+
     def __init__(self, store: Snapshot, session_id: str) -> None:
-        self._store, self._id = store, session_id
-        self.chats, self._sums = (
-            session_sums.chat_lines(store, session_id),
-            session_sums.call_sums(store, session_id),
-        )
+        self._store = store
+        self._id = session_id
+        self.chats = long_sessions.chat_outlines(store, session_id)
+        self._groups = long_sessions.call_groups(store, session_id)
+        self._totals = Totals.sum(group.totals for group in self._groups)
         ids = {chat.id for chat in self.chats}
-        self._children = grouped(
-            (chat for chat in self.chats if chat.parent_id in ids), lambda chat: chat.parent_id
-        )
+        self._sub_agents = [chat for chat in self.chats if chat.parent_id in ids]
         self.requests = [chat for chat in self.chats if chat.parent_id not in ids]
-        self.replayed_calls = sum(one.replayed for one in self._sums)
 
     @property
     def adds_up(self) -> bool:
-        """It does not if some chats have no calls recorded, as RA-H's, or some calls have no chat."""
-        counts = [chat.calls for chat in self.chats]
-        return None not in counts and known_sum(counts) == sum(one.calls for one in self._sums)
+        """Whether the stored calls are just those that the chats count. If not, the sums are off."""
+        counts = [chat.calls for chat in self.chats if chat.calls is not None]
+        if not counts or len(counts) < len(self.chats):
+            return False
+        return sum(counts) == self._totals.exact_llm_calls
 
     def part(self, requests: slice) -> Session:
-        """These requests with their sub-agents, under their numbers in the whole session."""
+        """Read some requests with their sub-agents, under their numbers in the whole session."""
+        children = grouped(self._sub_agents, lambda chat: chat.parent_id)
         family = self.requests[requests]
-        for chat in family:
-            family += self._children.get(chat.id, ())
-        part = Session(
-            self._store,
-            self._id,
-            sessions.read_with_steps(self._store, [chat.id for chat in family]),
-        )
+        for chat in family:  # the list grows as we go
+            family += children.get(chat.id, ())
+        records = loading.read_with_steps(self._store, [chat.id for chat in family])
+        part = Session(self._store, self._id, records)
         for node in part.chats:
             node.request += requests.start
         return part
 
     def info(self) -> Info:
-        sub_agents, sums = [], grouped(self._sums, lambda one: one.sub_agent)
-        nested = sorted(
-            (chat for chats in self._children.values() for chat in chats),
-            key=lambda chat: chat.start_us,
+        sub_agents = []
+        for agent, chats in grouped(self._sub_agents, lambda chat: chat.agent).items():
+            groups = [one for one in self._groups if one.is_of_sub_agents and one.agent == agent]
+            sub_agents.append(SubAgent(agent, **structs.asdict(_use(chats, groups))))
+        return Info(
+            session_id=self._id,
+            ts=self.chats[0].ts,
+            requests=len(self.requests),
+            sub_agents=sub_agents,
+            compression=None,
+            **structs.asdict(_use(self.chats, self._groups)),
         )
-        for helper, chats in grouped(nested, lambda chat: chat.helper).items():
-            own = [one for chat in chats for one in sums.get(chat.span_id, ())]
-            sub_agents.append(SubAgent(helper, **structs.asdict(_use(chats, own))))
-        whole = structs.asdict(_use(self.chats, self._sums))
-        return Info(self._id, self.chats[0].ts, len(self.requests), sub_agents, None, **whole)
 
-    def total(self, info: Info, now_us: int) -> tuple[Figures, int]:
-        """The receipt's total, and the number of tool calls outside any chat."""
-        ends = {chat.span_id: now_us if chat.is_running else chat.end_us for chat in self.chats}
+    def report(self, part: Session, info: Info) -> Report:
+        """Return the receipt, with the rows of one part and the total of the whole session."""
+        calls = long_sessions.call_times(self._store, self._id)
+        all_tools = long_sessions.tool_times(self._store, self._id)
+        spans = long_sessions.span_times(self._store, self._id)
+        lifetimes = self._lifetimes([*calls, *all_tools, *spans], part.now_us)
+        tools = [tool for tool in all_tools if tool.chat_span_id in lifetimes]
+
+        in_models = [(call.start_us, call.end_us) for call in calls]
+        model_us = covered(in_models)
+        in_tools = self._tool_intervals(tools, part.now_us)
+        tool_ms = None
+        if in_tools or not info.tool_calls:
+            tool_ms = milliseconds(covered([*in_models, *in_tools]) - model_us)
+        total = Figures(
+            cost_usd=info.cost_usd,
+            unpriced_calls=info.unpriced_calls,
+            total_tokens=info.total_tokens,
+            llm_calls=info.llm_calls,
+            tool_calls=info.tool_calls,
+            task_ms=milliseconds(covered(lifetimes.values())),
+            ai_ms=milliseconds(model_us),
+            tool_ms=tool_ms,
+            inferred_tools=any(tool.timing == "inferred" for tool in tools),
+        )
+        return Report(
+            session_id=self._id,
+            chats=report(part).chats,
+            total=total,
+            tool_calls_outside_chats=len(all_tools) - len(tools),
+            replayed_calls=self._totals.replayed_calls or 0,
+        )
+
+    def _lifetimes(self, steps: list[StepTime], now_us: int) -> dict[str, Interval]:
+        """Return the time of each chat, which lasts at least as long as its steps."""
+        ends = {chat.span_id: chat.end_us for chat in self.chats}
+        ends |= {chat.span_id: now_us for chat in self.chats if chat.is_running}
+        for step in steps:
+            if step.end_us > ends.get(step.chat_span_id, step.end_us):
+                ends[step.chat_span_id] = step.end_us
+        return {chat.span_id: (chat.start_us, ends[chat.span_id]) for chat in self.chats}
+
+    def _tool_intervals(self, tools: list[StepTime], now_us: int) -> list[Interval]:
         running = {chat.span_id for chat in self.chats if chat.is_running}
-        calls, tools, spans = (
-            session_sums.intervals(self._store, self._id, kind) for kind in ("call", "tool", "span")
-        )
-        for chat, _, end, _ in (*calls, *tools, *spans):
-            if end > ends.get(chat, end):
-                ends[chat] = end
-        inside = [tool for tool in tools if tool[0] in ends]
-        timed = [
-            (start, now_us if how == "open" and chat in running else end)
-            for chat, start, end, how in inside
-            if how
-        ]
-        waits = [call[1:3] for call in calls]
-        task, ai = (
-            covered((chat.start_us, ends[chat.span_id]) for chat in self.chats),
-            covered(waits),
-        )
-        tool_ms = (
-            milliseconds(covered([*waits, *timed]) - ai) if timed or not info.tool_calls else None
-        )
-        same = ("cost_usd", "unpriced_calls", "total_tokens", "llm_calls", "tool_calls")
-        return Figures(
-            **{name: getattr(info, name) for name in same},
-            **structs.asdict(Times(milliseconds(task), milliseconds(ai), tool_ms)),
-            inferred_tools=any(tool[3] == "inferred" for tool in inside),
-        ), len(tools) - len(inside)
+        intervals = []
+        for tool in tools:
+            if tool.timing == "open" and tool.chat_span_id in running:
+                intervals.append((tool.start_us, now_us))
+            elif tool.timing:
+                intervals.append((tool.start_us, tool.end_us))
+        return intervals
 
 
-def _use(chats: Sequence[ChatLine], sums: Sequence[CallSums]) -> Use:
-    models = [
-        ModelUse(
-            model,
-            sum(one.calls for one in some),
-            _tokens(some).total,
-            *structs.astuple(_bill(some)),
-        )
-        for model, some in grouped(sums, lambda one: one.model).items()
-    ]
-    tokens, timed_us = _tokens(sums), sum(one.timed_us or 0 for one in sums)
-    is_saving_known = tokens.cache_read is not None and not any(one.unknown_savings for one in sums)
-    return Use(
-        chats=len(chats),
-        llm_calls=sum(one.calls for one in sums),
-        tool_calls=sum(chat.tool_calls or 0 for chat in chats),
-        models=sorted(models, key=lambda use: -(use.total_tokens or 0)),
-        total_tokens=tokens.total,
-        tokens=tokens,
-        calls_without_usage=sum(one.without_usage for one in sums),
-        cache_saved_usd=known_sum(one.cache_saved_usd for one in sums) or 0.0
-        if is_saving_known
-        else None,
-        tokens_per_second=round(sum(one.timed_output or 0 for one in sums) / (timed_us / 1e6), 1)
-        if timed_us
-        else None,
-        **structs.asdict(_bill(sums)),
-    )
-
-
-def _tokens(sums: Sequence[CallSums]) -> Tokens:
-    names = ("input", "output", "cache_read", "cache_write", "reasoning")
-    parts: dict[str, Any] = {name: known_sum(getattr(one, name) for one in sums) for name in names}
-    return Tokens(known_sum(parts.values()), **parts)
-
-
-def _bill(sums: Sequence[CallSums]) -> Bill:
-    cost, unpriced = known_sum(one.cost_usd for one in sums), sum(one.unpriced for one in sums)
-    return Bill(0.0 if cost is None and not unpriced else cost, unpriced)
+def _use(chats: Sequence[ChatOutline], groups: Sequence[CallGroup]) -> Use:
+    by_model = {
+        model: Totals.sum(group.totals for group in some)
+        for model, some in grouped(groups, lambda group: group.model).items()
+    }
+    tool_calls = sum(chat.tool_calls or 0 for chat in chats)
+    return use_of(by_model, chats=len(chats), tool_calls=tool_calls)

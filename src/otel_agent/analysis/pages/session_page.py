@@ -8,13 +8,12 @@ from otel_agent.analysis.findings import diagnose
 from otel_agent.analysis.pages.long_session import LongSession
 from otel_agent.analysis.reports.info import Info, info
 from otel_agent.analysis.reports.report import Report, report
-from otel_agent.analysis.session.chat_in_session import MAX_CHATS
+from otel_agent.analysis.session.chat_in_session import MAX_CHATS, size_of
 from otel_agent.analysis.session.tree import ChatNode, find, load
 from otel_agent.analysis.words import shortened
 from otel_agent.store import scores
 from otel_agent.store.db.snapshots import Snapshot
-from otel_agent.store.read import sessions
-from otel_agent.store.read.records import NO_SESSION, step_key
+from otel_agent.store.read.records import step_key
 
 _REQUESTS_ON_A_PAGE = 200
 _MAX_FINDINGS, _MAX_CHARACTERS = 20, 4000
@@ -61,14 +60,10 @@ def session_page(store: Snapshot, given: str, page: int) -> SessionPage:
         find(store, given),
         slice((page - 1) * _REQUESTS_ON_A_PAGE, page * _REQUESTS_ON_A_PAGE),
     )
-    is_long = (
-        session_id != NO_SESSION
-        and sessions.extent(store, session_id, MAX_CHATS + 1).chats > MAX_CHATS
-    )
+    is_long = size_of(store, session_id).chats > MAX_CHATS
     if is_long and (long := LongSession(store, session_id)).adds_up:
         session, whole = long.part(part), long.info()
-        rows = report(session).chats
-        receipt = Report(session_id, rows, *long.total(whole, session.now_us), long.replayed_calls)
+        receipt = long.report(session, whole)
         shown, is_running = session.requests, any(chat.is_running for chat in long.chats)
     else:
         session, is_long = load(store, session_id), False
@@ -77,9 +72,9 @@ def session_page(store: Snapshot, given: str, page: int) -> SessionPage:
             session.requests[part],
             any(chat.record.status == "running" for chat in session.chats),
         )
-    owners, findings = session.chat_of | {chat.record: chat for chat in session.chats}, []
+    findings = []
     for finding in diagnose(session, "page" if is_long else "session").findings:
-        owner = owners.get(first := finding.records[0])
+        owner = session.owner_of(first := finding.records[0])
         chat_id = owner.record.id if owner else None
         findings.append(SessionFinding(finding.kind, finding.message, chat_id, step_key(first)))
     return SessionPage(

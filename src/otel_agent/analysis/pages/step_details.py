@@ -130,7 +130,11 @@ def chat_step(session: Session, chat: ChatNode) -> ChatStep:
     labels = {name: value for name in _LABELS if (value := getattr(record, name)) is not None}
     return ChatStep(
         *(record.system_message, record.user_message, record.assistant_message, record.error),
-        *(figures.tokens(items), figures.cache_saved(items), _timing(session, chat)),
+        *(
+            figures.Tokens.of(figures.add_up(items)),
+            figures.add_up(items).exact_cache_saved_usd,
+            _timing(session, chat),
+        ),
         labels | lenient_json.obj(lenient_json.decode(record.attributes_json or "{}")),
         **summary(record) | {"tool_calls": chat.tool_count},  # type: ignore[arg-type]
     )

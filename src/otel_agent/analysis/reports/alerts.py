@@ -16,9 +16,10 @@ from otel_agent.analysis.usage.budgets import BudgetUse, budget_use
 from otel_agent.analysis.words import count, dollars, duration, excerpt
 from otel_agent.rules.budget_rules import BudgetRule
 from otel_agent.store.db.snapshots import snapshot_or_empty
-from otel_agent.store.read import sessions
+from otel_agent.store.read import lookup
 from otel_agent.store.read.budget_spending import Spending
-from otel_agent.store.read.filters import Period
+from otel_agent.store.read.following import Progress
+from otel_agent.store.read.periods import Period
 
 _MAX_REMEMBERED = 100_000
 _BUDGET_MARKS = (80, 100)  # percent
@@ -62,7 +63,7 @@ class Watch:
         """It starts with the requests that are running, and those of the period if that has a start."""
         self._path, self._period, self._rules, self._pages_url = path, period, rules, pages_url
         self._spending = Spending(budgets)
-        self._marks: sessions.Marks | None = None
+        self._progress: Progress | None = None
         self._told: dict[Hashable, None] = {}
         self.gaps: dict[str, str] = {}  # what could not be checked, by kind
 
@@ -71,12 +72,11 @@ class Watch:
         alerts: dict[Hashable, Alert | BudgetAlert] = {}
         with snapshot_or_empty(self._path) as store:
             alerts |= self._budget_alerts(budget_use(store, self._spending))
-            changed, now = sessions.changed_since(store, self._marks, "trace_id")
-            ids = sessions.chats_of_traces(
-                store, changed or now.unfinished, Period(where=self._period.where)
-            )
-            if self._marks is None and self._period.since:
-                ids += dict(sessions.matching_requests(store, self._period))
+            now = Progress(store, "trace")
+            changed = self._progress.changed_since(store) if self._progress else now.running
+            ids = lookup.chats_of_traces(store, changed, Period(where=self._period.where))
+            if self._progress is None and self._period.since:
+                ids += lookup.matching_requests(store, self._period)
             for session, requests in requests_in_sessions(store, ids):
                 found = violations.so_far(session, requests, self._rules)
                 self.gaps |= {one.kind: one.message for one in found if violations.is_gap(one)}
@@ -86,7 +86,7 @@ class Watch:
                     key = (chat.record.trace_id, chat.record.id) if number else session.id
                     if key not in self._told:
                         alerts[key] = self._alert(session, chat, some)
-        self._marks = now
+        self._progress = now
         self._told |= dict.fromkeys(alerts)
         if len(self._told) > _MAX_REMEMBERED:
             self._told = dict.fromkeys(list(self._told)[_MAX_REMEMBERED // 2 :])
@@ -108,7 +108,7 @@ class Watch:
                 alerts[key] = BudgetAlert(text, ["budget"], link, percent, use)
         return alerts
 
-    def _alert(self, session: Session, chat: ChatNode, found: list[violations.Offence]) -> Alert:
+    def _alert(self, session: Session, chat: ChatNode, found: list[violations.Violation]) -> Alert:
         record, sums = chat.record, add_up(session, chat.family())
         reasons = "; ".join(dict.fromkeys(_reason(session, chat, one) for one in found))
         path = (
@@ -135,7 +135,7 @@ class Watch:
         )
 
 
-def _reason(session: Session, chat: ChatNode, offence: violations.Offence) -> str:
+def _reason(session: Session, chat: ChatNode, offence: violations.Violation) -> str:
     """Only the message about a limit is sure to quote nothing."""
     if offence.kind.startswith("max_"):
         return offence.message

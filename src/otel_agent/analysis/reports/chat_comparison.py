@@ -8,14 +8,14 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from otel_agent.analysis.session import figures
-from otel_agent.analysis.session.chat_in_session import ChatInSession
+from otel_agent.analysis.session.chat_in_session import load_chat
 from otel_agent.analysis.session.histories import as_text
 from otel_agent.analysis.session.tree import ChatNode, NotFound, Session
 from otel_agent.analysis.words import excerpt, shortened
 from otel_agent.protocols import genai, lenient_json
 from otel_agent.rules.steps import shared_start
 from otel_agent.store.db.snapshots import Snapshot
-from otel_agent.store.read import sessions
+from otel_agent.store.read import loading, lookup
 from otel_agent.store.read.records import CallRecord, ChatRecord, Record, ToolRecord, step_key
 
 MAX_STEPS = 1000
@@ -74,11 +74,9 @@ class ChatComparison(Struct):
 def find(store: Snapshot, given: str) -> ChatRecord:
     """By its number, or the start of its trace id."""
     given = given.strip()
-    found = (
-        sessions.read_chats(store, [int(given)]) if given.isdecimal() and len(given) < 12 else []
-    )
-    found = found or sessions.read_chats(
-        store, sessions.first_chats(store, given) if len(given) >= 6 else []
+    found = loading.read_chats(store, [int(given)]) if given.isdecimal() and len(given) < 12 else []
+    found = found or loading.read_chats(
+        store, lookup.first_chats(store, given) if len(given) >= 6 else []
     )
     if len(found) != 1:
         problem = "fits several chats" if found else "is no chat"
@@ -89,7 +87,8 @@ def find(store: Snapshot, given: str) -> ChatRecord:
 
 
 def compare(store: Snapshot, a: ChatRecord, b: ChatRecord) -> ChatComparison:
-    loaded = [ChatInSession(store, record).load() for record in (a, b)]
+    found = [load_chat(store, record) for record in (a, b)]
+    loaded = [(one.session, one.chat) for one in found]
     left, right = (list(_steps(*one)) for one in loaded)
     rows = [_row(*pair) for pair in _lined_up(left[:MAX_STEPS], right[:MAX_STEPS])]
     first = next((index for index, row in enumerate(rows) if not row.same), None)

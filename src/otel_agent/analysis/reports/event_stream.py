@@ -10,9 +10,9 @@ from otel_agent.analysis.session import histories, tree
 from otel_agent.protocols.types import Response
 from otel_agent.store.db.rows import timestamp
 from otel_agent.store.db.snapshots import snapshot
-from otel_agent.store.read import sessions
+from otel_agent.store.read import loading, sessions
+from otel_agent.store.read.following import Progress
 from otel_agent.store.read.records import (
-    NO_SESSION,
     CallRecord,
     ChatRecord,
     Record,
@@ -28,7 +28,7 @@ _OF_A_FINDING = ("kind", "message", "cost_usd", "ms")
 _COUNTS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 
 
-class Totals:
+class RunningTotals:
     """Puts each session's running totals on its `cost` events."""
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class Stream:
 
     def __init__(self, most: int | None = None) -> None:
         self._told: dict[Hashable, None] = {}
-        self._most, self._totals = most, Totals()
+        self._most, self._totals = most, RunningTotals()
 
     def new(self, records: Records, response_of: ResponseOf) -> Iterator[Event]:
         """In order of time."""
@@ -66,14 +66,12 @@ class Stream:
         moments += [(tool.end_us, 2, tool) for tool in records.tools if tool.ended]
         moments += [(span.start_us, 3, span) for span in records.spans if span.kind == "event"]
         moments += [
-            (chat.end_us, 4, chat)
-            for chat in records.chats
-            if chat.error or chat.llm_calls_count is None
+            (chat.end_us, 4, chat) for chat in records.chats if chat.error or not chat.has_calls
         ]
         for at_us, step, record in sorted(moments, key=lambda moment: moment[:2]):
             if self._is_new((step, record.trace_id, record.span_id, record.id)):
                 for event in self._events(step, record, response_of):
-                    session = record.session_id or NO_SESSION
+                    session = record.session_id
                     ids = {
                         "session_id": session,
                         "trace_id": record.trace_id,
@@ -149,7 +147,7 @@ class Stream:
         elif isinstance(record, SpanRecord):
             yield record.fields | {"type": record.name}
         elif isinstance(record, ChatRecord):
-            if record.llm_calls_count is None:
+            if not record.has_calls:
                 if record.assistant_message:
                     yield {"type": "assistant", "content": record.assistant_message}
                 yield _cost(record, record.total_tokens)
@@ -159,21 +157,20 @@ class Stream:
 
 def stored_events(path: str, given: str | None, poll_seconds: float | None) -> Iterator[Event]:
     """With `poll_seconds` it never ends, and unless a session is `given` it also follows those that start."""
-    stream, marks = Stream(), None
+    stream = Stream()
+    progress = None
     while True:
         with snapshot(path) as store:
-            if marks is None:
-                first = (
-                    tree.find(store, given) if given or not poll_seconds else sessions.latest(store)
-                )
-            changed, marks = sessions.changed_since(store, marks)
-            chosen = (
-                [first]
-                if changed is None
-                else [name for name in changed if name == first or not given]
-            )
-            for name in filter(None, chosen):
-                records = sessions.read_session(store, name)
+            if progress is None:
+                must_exist = given or not poll_seconds
+                first = tree.find(store, given) if must_exist else sessions.latest(store)
+                chosen = [first] if first else []
+            else:
+                changed = progress.changed_since(store)
+                chosen = [name for name in changed if name == first or not given]
+            progress = Progress(store, "session")
+            for name in chosen:
+                records = loading.read_session(store, name)
                 yield from stream.new(records, functools.partial(histories.response, store))
                 yield from stream.findings(tree.Session(store, name, records))
         if not poll_seconds:

@@ -12,7 +12,7 @@ from otel_agent.base.errors import NoStore, StoreError
 from otel_agent.settings import Settings
 from otel_agent.store.db.rows import timestamp
 from otel_agent.store.db.snapshots import check_every_page, describe, is_on_a_full_disk, snapshot
-from otel_agent.store.read import sessions
+from otel_agent.store.read import loading, sessions
 from otel_agent.store.write import losses, pending
 
 _UNRECORDED_DAYS = 7
@@ -86,7 +86,7 @@ def _readable(db: str, is_suspect: bool) -> list[DoctorLine]:
 def _unrecorded(db: str) -> list[DoctorLine]:
     since = timestamp(time.time_ns() - _UNRECORDED_DAYS * 86_400 * 10**9)
     with snapshot(db) as store:
-        events = sessions.events_named(store, attr.UNRECORDED_EVENT, since)
+        events = loading.events_named(store, attr.UNRECORDED_EVENT, since)
         missed = [
             one
             for one in events

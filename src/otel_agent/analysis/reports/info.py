@@ -1,6 +1,6 @@
 """Where a session's tokens went."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct, structs
 
@@ -8,7 +8,7 @@ from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.compressions import compressions
 from otel_agent.analysis.session.figures import Tokens, known_sum
 from otel_agent.analysis.session.tree import ChatNode, Session
-from otel_agent.store.read.records import Billed, CallRecord
+from otel_agent.store.read.totals import Totals
 
 
 class ModelUse(Struct):
@@ -20,6 +20,8 @@ class ModelUse(Struct):
 
 
 class Use(Struct, kw_only=True):
+    """What some chats used."""
+
     chats: int
     llm_calls: int | None
     tool_calls: int
@@ -46,7 +48,7 @@ class Compressions(Struct):
 
 
 class Info(Use):
-    """The figures are those of the whole session, with its sub-agents."""
+    """What a whole session used, with its sub-agents."""
 
     session_id: str
     ts: str
@@ -56,67 +58,72 @@ class Info(Use):
 
 
 def info(session: Session) -> Info:
-    helpers = figures.grouped(
-        (chat for chat in session.chats if chat.parent), lambda chat: chat.record.helper_name
+    """Add up a session by model, by kind of token and by sub-agent."""
+    nested = (chat for chat in session.chats if chat.parent)
+    by_agent = figures.grouped(nested, lambda chat: chat.record.helper_name)
+    return Info(
+        session_id=session.id,
+        ts=session.chats[0].record.ts,
+        requests=len(session.requests),
+        sub_agents=[
+            SubAgent(agent, **structs.asdict(_use_of_chats(chats)))
+            for agent, chats in by_agent.items()
+        ],
+        compression=_compressions(session),
+        **structs.asdict(_use_of_chats(session.chats)),
     )
-    sub_agents = [
-        SubAgent(helper, **structs.asdict(_use(chats))) for helper, chats in helpers.items()
-    ]
-    own = (
-        session.id,
-        session.chats[0].record.ts,
-        len(session.requests),
-        sub_agents,
-        _compressions(session),
-    )
-    return Info(*own, **structs.asdict(_use(session.chats)))
 
 
-def _use(chats: Sequence[ChatNode]) -> Use:
-    items = figures.billed(chats)
-    by_model = figures.grouped(items, lambda item: item.model)
+def _use_of_chats(chats: Sequence[ChatNode]) -> Use:
+    items = figures.grouped(figures.billed(chats), lambda item: item.model)
+    by_model = {model: figures.add_up(some) for model, some in items.items()}
+    return use_of(by_model, chats=len(chats), tool_calls=sum(chat.tool_count for chat in chats))
+
+
+def use_of(by_model: Mapping[str | None, Totals], *, chats: int, tool_calls: int) -> Use:
+    """Describe some chats, given the totals of each model that they used."""
     models = [
         ModelUse(
-            model, _calls(used), figures.tokens(used).total, *structs.astuple(figures.bill(used))
+            model=model,
+            llm_calls=totals.exact_llm_calls,
+            total_tokens=Tokens.of(totals).total,
+            cost_usd=totals.cost_usd,
+            unpriced_calls=totals.unpriced_calls,
         )
-        for model, used in by_model.items()
+        for model, totals in by_model.items()
     ]
-    tokens = figures.tokens(items)
-    writing = [
-        call
-        for chat in chats
-        for call in chat.calls
-        if call.output_tokens and call.end_us > call.start_us
-    ]
-    seconds = sum(call.end_us - call.start_us for call in writing) / 1e6
+    whole = Totals.sum(by_model.values())
+    tokens = Tokens.of(whole)
     return Use(
-        chats=len(chats),
-        llm_calls=_calls(items),
-        tool_calls=sum(chat.tool_count for chat in chats),
-        models=sorted(models, key=lambda use: -(use.total_tokens or 0)),
+        chats=chats,
+        llm_calls=whole.exact_llm_calls,
+        tool_calls=tool_calls,
+        models=sorted(models, key=lambda use: (-(use.total_tokens or 0), use.model or "")),
         total_tokens=tokens.total,
         tokens=tokens,
-        calls_without_usage=sum(map(figures.lacks_usage, items)),
-        cache_saved_usd=figures.cache_saved(items),
-        tokens_per_second=round(sum(call.output_tokens or 0 for call in writing) / seconds, 1)
-        if writing
-        else None,
-        **structs.asdict(figures.bill(items)),
+        calls_without_usage=whole.calls_without_usage or 0,
+        cost_usd=whole.cost_usd,
+        unpriced_calls=whole.unpriced_calls,
+        cache_saved_usd=whole.exact_cache_saved_usd,
+        tokens_per_second=_tokens_per_second(whole),
     )
 
 
-def _calls(items: Sequence[Billed]) -> int | None:
-    return len(items) if all(isinstance(item, CallRecord) for item in items) else None
+def _tokens_per_second(totals: Totals) -> float | None:
+    if not totals.timed_us:
+        return None
+    return round((totals.timed_output_tokens or 0) / (totals.timed_us / 1e6), 1)
 
 
 def _compressions(session: Session) -> Compressions | None:
-    if not (found := compressions(session)):
+    found = compressions(session)
+    if not found:
         return None
     ratios = [one.ratio for one in found if one.ratio is not None]
     return Compressions(
-        len(found),
-        known_sum(one.messages_removed for one in found),
-        known_sum(one.tokens_saved for one in found),
-        round(sum(ratios) / len(ratios), 3) if ratios else None,
-        any(None in (one.messages_removed, one.tokens_saved) for one in found),
+        count=len(found),
+        messages_removed=known_sum(one.messages_removed for one in found),
+        tokens_saved=known_sum(one.tokens_saved for one in found),
+        mean_ratio=round(sum(ratios) / len(ratios), 3) if ratios else None,
+        incomplete=any(None in (one.messages_removed, one.tokens_saved) for one in found),
     )

@@ -6,8 +6,9 @@ from msgspec import Struct, structs
 
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import ChatNode, Session
-from otel_agent.store.read import sessions
-from otel_agent.store.read.filters import Condition, Period
+from otel_agent.store.read import lookup
+from otel_agent.store.read.filters import Condition
+from otel_agent.store.read.periods import Period
 
 
 class Figures(Struct, kw_only=True):
@@ -50,7 +51,7 @@ def report(session: Session, part: slice = slice(None)) -> Report:
 def of_matching(session: Session, where: tuple[Condition, ...]) -> Report:
     """Of the requests that have a chat which matches."""
     period = Period(where=(*where, Condition("session", session.id)))
-    ids = dict(sessions.matching_requests(session.store, period))
+    ids = lookup.matching_requests(session.store, period)
     requests = [
         chat
         for chat in session.requests
@@ -72,7 +73,7 @@ def add_up(session: Session, chats: Sequence[ChatNode]) -> Figures:
     return Figures(
         **structs.asdict(figures.bill(items)),
         **structs.asdict(figures.times(session, chats)),
-        total_tokens=figures.tokens(items).total,
+        total_tokens=figures.Tokens.of(figures.add_up(items)).total,
         llm_calls=len(items) if all(chat.has_calls for chat in chats) else None,
         tool_calls=sum(chat.tool_count for chat in chats),
         inferred_tools=any(

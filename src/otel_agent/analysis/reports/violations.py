@@ -19,8 +19,8 @@ from otel_agent.rules.limits import Limits, describe, maxima
 from otel_agent.settings import shown_path
 from otel_agent.store.db.rows import timestamp
 from otel_agent.store.db.snapshots import snapshot
-from otel_agent.store.read import sessions
-from otel_agent.store.read.filters import Period
+from otel_agent.store.read import lookup, sessions
+from otel_agent.store.read.periods import Period
 from otel_agent.store.write import losses, pending
 
 STATUSES = ("error", "limited", "interrupted")
@@ -28,7 +28,7 @@ FAIL_ON = ("any", *KINDS, *STATUSES)
 _UNCHECKED = "cannot be checked"
 
 
-class Offence(Struct):
+class Violation(Struct):
     kind: str  # a limit, a kind of finding, a status, "empty" or "unknown"
     message: str
     request: int | None = None
@@ -37,11 +37,11 @@ class Offence(Struct):
     session_id: str | None = None
 
 
-class Judgement(Struct):
+class CheckResult(Struct):
     session_id: str | None
     passed: bool
     requests: int
-    offences: list[Offence]
+    offences: list[Violation]
     sessions: int = 1
 
 
@@ -60,7 +60,7 @@ def measure(session: Session, chats: list[ChatNode]) -> dict[str, Figure]:
     """By the name of the limit on it."""
     items = figures.billed(chats)
     bill, task_ms = figures.bill_as_recorded(items), figures.times(session, chats).task_ms
-    without_usage = sum(map(figures.lacks_usage, items))
+    without_usage = sum(item.lacks_usage for item in items)
     has_calls = all(chat.has_calls for chat in chats)
     unread = sum(
         tool.args_json is None and tool.result_json is None for chat in chats for tool in chat.tools
@@ -75,7 +75,8 @@ def measure(session: Session, chats: list[ChatNode]) -> dict[str, Figure]:
     return {
         "max_cost_usd": Figure(bill.cost_usd, cost_gap),
         "max_tokens": Figure(
-            figures.tokens(items).total or 0, _gap(without_usage, "call", "no usage")
+            figures.Tokens.of(figures.add_up(items)).total or 0,
+            _gap(without_usage, "call", "no usage"),
         ),
         "max_llm_calls": Figure(len(items), "" if has_calls else "its calls were not recorded"),
         "max_tool_calls": Figure(sum(chat.tool_count for chat in chats)),
@@ -100,19 +101,19 @@ def _over(name: str, figure: Figure, maximum: float, who: str) -> str | None:
 
 def check(
     session: Session, limits: Limits, session_cost: float | None, fail_on: Collection[str]
-) -> Judgement:
+) -> CheckResult:
     offences = sorted(_offences(session, limits, session_cost, fail_on), key=_by_request)
-    return Judgement(session.id, not offences, len(session.requests), offences)
+    return CheckResult(session.id, not offences, len(session.requests), offences)
 
 
-def _by_request(offence: Offence) -> float:
+def _by_request(offence: Violation) -> float:
     return offence.request or math.inf
 
 
-def check_stored(path: str, given: str | None, rules: Rules) -> Judgement:
+def check_stored(path: str, given: str | None, rules: Rules) -> CheckResult:
     """A missing session fails, and so does a store that spans have yet to reach."""
     what = f'no session "{given}"' if given else "no chat"
-    judged = Judgement(given, False, 0, [Offence("empty", f"{shown_path(path)} has {what}")])
+    judged = CheckResult(given, False, 0, [Violation("empty", f"{shown_path(path)} has {what}")])
     with contextlib.suppress(NoStore), snapshot(path) as store:
         if sessions.matching(store, given) if given else sessions.latest(store):
             session = load(store, given)
@@ -127,13 +128,13 @@ def check_stored(path: str, given: str | None, rules: Rules) -> Judgement:
     return _with_waiting_spans(path, judged)
 
 
-def check_period(path: str, period: Period, rules: Rules) -> Judgement:
+def check_period(path: str, period: Period, rules: Rules) -> CheckResult:
     """The requests that ran in it. A quiet period passes. A running request is judged as far as it has come."""
-    judged = Judgement(None, True, 0, [], 0)
+    judged = CheckResult(None, True, 0, [], 0)
     with snapshot(path) as store:
-        wanted = dict(sessions.matching_requests(store, period))
+        wanted = lookup.matching_requests(store, period)
         for session, requests in requests_in_sessions(
-            store, [*sessions.lasting_into(store, period), *wanted]
+            store, [*lookup.lasting_into(store, period), *wanted]
         ):
             found = so_far(session, requests, rules)
             judged.offences += [one for one in found if one.request or one not in judged.offences]
@@ -144,7 +145,7 @@ def check_period(path: str, period: Period, rules: Rules) -> Judgement:
     return _with_waiting_spans(path, judged)
 
 
-def so_far(session: Session, requests: list[ChatNode], rules: Rules) -> list[Offence]:
+def so_far(session: Session, requests: list[ChatNode], rules: Rules) -> list[Violation]:
     """The offences of these requests and of their session, less those that a running request may yet undo."""
     chosen = {chat.request: chat for chat in requests}
     found = []
@@ -159,15 +160,16 @@ def so_far(session: Session, requests: list[ChatNode], rules: Rules) -> list[Off
         ):
             found.append(one)
     if rules.session_cost is not None:
-        cost, unpriced = sessions.cost(session.store, session.id)
+        bill = sessions.bill(session.store, session.id)
         if message := _session_over(
-            Figure(cost, _gap(unpriced, "call", "no known cost")), rules.session_cost
+            Figure(bill.known_cost_usd, _gap(bill.unpriced_calls, "call", "no known cost")),
+            rules.session_cost,
         ):
-            found.append(Offence("max_session_cost_usd", message))
+            found.append(Violation("max_session_cost_usd", message))
     return [structs.replace(one, session_id=session.id) for one in sorted(found, key=_by_request)]
 
 
-def is_gap(offence: Offence) -> bool:
+def is_gap(offence: Violation) -> bool:
     """Whether it only says that something cannot be checked."""
     return offence.kind == "unknown" or offence.message.startswith(f"{offence.kind} {_UNCHECKED}")
 
@@ -177,18 +179,20 @@ def _session_over(cost: Figure, maximum: float) -> str | None:
     return message and message.replace("max_cost_usd", "max_session_cost_usd")
 
 
-def _add_losses(judged: Judgement, lost: list[losses.Loss]) -> None:
+def _add_losses(judged: CheckResult, lost: list[losses.Loss]) -> None:
     for loss in lost:
         judged.passed = False
         judged.offences.append(
-            Offence("unknown", f"the record lacks {count(loss.spans, 'span')}, since {loss.cause}")
+            Violation(
+                "unknown", f"the record lacks {count(loss.spans, 'span')}, since {loss.cause}"
+            )
         )
 
 
-def _with_waiting_spans(path: str, judged: Judgement) -> Judgement:
+def _with_waiting_spans(path: str, judged: CheckResult) -> CheckResult:
     if pending.waiting(pending.folder_of(path)):
         judged.passed = False
-        judged.offences.append(Offence("unknown", "some spans have not reached the store yet"))
+        judged.offences.append(Violation("unknown", "some spans have not reached the store yet"))
     return judged
 
 
@@ -198,15 +202,15 @@ def _offences(
     session_cost: float | None,
     fail_on: Collection[str],
     only: Collection[int] = (),
-) -> Iterator[Offence]:
-    def of(request: ChatNode, kind: str, message: str) -> Offence:
-        return Offence(
+) -> Iterator[Violation]:
+    def of(request: ChatNode, kind: str, message: str) -> Violation:
+        return Violation(
             kind, message, request.request, request.record.trace_id, request.record.user_message
         )
 
     statuses = {*fail_on, "limited"} if "any" in fail_on else fail_on
     if not session.tools and not figures.billed(session.chats):
-        yield Offence("empty", "the session has no model call and no tool call")
+        yield Violation("empty", "the session has no model call and no tool call")
     for request in (chat for chat in session.requests if not only or chat.request in only):
         measured = measure(session, request.family()) if maxima(limits) else {}
         for name, maximum in maxima(limits).items():
@@ -224,13 +228,13 @@ def _offences(
                 f"it ended as {record.status}: {record.error or 'no message'}",
             )
     if lacks_text_for(session, KINDS if "any" in fail_on else fail_on):
-        yield Offence(
+        yield Violation(
             "unknown", "findings cannot be checked in full, since the calls' text was not recorded"
         )
     if session_cost is not None and (
         message := _session_over(measure(session, session.chats)["max_cost_usd"], session_cost)
     ):
-        yield Offence("max_session_cost_usd", message)
+        yield Violation("max_session_cost_usd", message)
     for finding in (
         diagnose(session, with_minor=fail_on).findings if {*fail_on} - {*STATUSES} else ()
     ):
@@ -243,7 +247,7 @@ def _offences(
             offenders = _offenders(session, finding, only)
             yield from (of(request, finding.kind, message) for request in offenders)
             if not offenders:
-                yield Offence(finding.kind, message)
+                yield Violation(finding.kind, message)
 
 
 def _offenders(session: Session, finding: Finding, only: Collection[int]) -> list[ChatNode]:

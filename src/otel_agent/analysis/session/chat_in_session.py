@@ -1,68 +1,63 @@
-"""A chat with the rest of its session, as far as that can be read quickly."""
+"""Reading a chat with the rest of its session, as far as that can be done quickly."""
 
-from collections.abc import Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.store.db.snapshots import Snapshot
-from otel_agent.store.read import sessions
-from otel_agent.store.read.records import NO_SESSION, ChatRecord
+from otel_agent.store.read import loading, sessions
+from otel_agent.store.read.records import ChatRecord
 
-# In a longer session, such as a web server's, each request is looked at alone.
-MAX_CHATS, MAX_SPANS = 500, 4000
-_AT_ONCE = 2000
-
-
-def can_be_read_whole(extent: sessions.Extent) -> bool:
-    return extent.chats <= MAX_CHATS and extent.spans <= MAX_SPANS
+# In a longer session, such as a web server's, each request is read alone.
+MAX_CHATS = 500
+MAX_SPANS = 4000
+_READ_AT_ONCE = 2000
 
 
-class ChatInSession:
-    def __init__(
-        self, store: Snapshot, chat: ChatRecord, extents: dict[str, sessions.Extent] | None = None
-    ) -> None:
-        self._store, self._chat_id, self._session_id = (
-            store,
-            chat.id or 0,
-            chat.session_id or NO_SESSION,
-        )
-        extents = {} if extents is None else extents
-        if self._session_id not in extents:
-            extents[self._session_id] = sessions.extent(store, self._session_id, MAX_CHATS + 1)
-        extent = extents[self._session_id]
-        self.is_whole = can_be_read_whole(extent)
-        own = (chat.id, chat.ts, chat.status, chat.llm_calls_count or 0, chat.tool_calls_count or 0)
-        self.key: Hashable = (self._session_id, extent) if self.is_whole else own
-        self.spans = extent.spans if self.is_whole else 10 + own[3] + own[4]
-        self.is_settled = not extent.running if self.is_whole else chat.status != "running"
+class ChatInSession(NamedTuple):
+    session: Session
+    chat: ChatNode
+    is_whole: bool  # otherwise the session has only this chat's request
 
-    def load(self) -> tuple[Session, ChatNode]:
-        store, chat_id = self._store, self._chat_id
-        found = (
-            sessions.read_session(store, self._session_id)
-            if self.is_whole
-            else sessions.read_request(store, chat_id)
-        )
-        session = Session(store, self._session_id, found)
-        return session, next(chat for chat in session.chats if chat.record.id == chat_id)
+
+def size_of(store: Snapshot, session_id: str) -> sessions.Size:
+    """Count a session's chats and spans, as far as `can_be_read_whole` needs them."""
+    return sessions.size(store, session_id, MAX_CHATS + 1)
+
+
+def can_be_read_whole(size: sessions.Size) -> bool:
+    return size.chats <= MAX_CHATS and size.spans <= MAX_SPANS
+
+
+def load_chat(store: Snapshot, record: ChatRecord) -> ChatInSession:
+    """Read a chat with its session, or only with its request if the session is long."""
+    is_whole = can_be_read_whole(size_of(store, record.session_id))
+    session = _load(store, record.session_id, None if is_whole else record.id)
+    chat = next(chat for chat in session.chats if chat.record.id == record.id)
+    return ChatInSession(session, chat, is_whole)
 
 
 def requests_in_sessions(
     store: Snapshot, chat_ids: list[int]
 ) -> Iterator[tuple[Session, list[ChatNode]]]:
-    """The requests that these chats belong to."""
-    extents: dict[str, sessions.Extent] = {}
-    alike: dict[Hashable, tuple[ChatInSession, set[int | None]]] = {}
-    for start in range(0, len(chat_ids), _AT_ONCE):
-        for chat in sessions.read_chats(store, chat_ids[start : start + _AT_ONCE]):
-            around = ChatInSession(store, chat, extents)
-            alike.setdefault(around.key, (around, set()))[1].add(chat.id)
-    for around, ids in alike.values():
-        session = around.load()[0]
-        yield (
-            session,
-            [
-                chat
-                for chat in session.requests
-                if any(one.record.id in ids for one in chat.family())
-            ],
-        )
+    """Yield the requests that these chats belong to, each with as much of its session as fits."""
+    is_whole: dict[str, bool] = {}
+    parts: dict[tuple[str, int | None], set[int | None]] = defaultdict(set)
+    for start in range(0, len(chat_ids), _READ_AT_ONCE):
+        for chat in loading.read_chats(store, chat_ids[start : start + _READ_AT_ONCE]):
+            name = chat.session_id
+            if name not in is_whole:
+                is_whole[name] = can_be_read_whole(size_of(store, name))
+            parts[name, None if is_whole[name] else chat.id].add(chat.id)
+
+    for (name, only_request_of), ids in parts.items():
+        session = _load(store, name, only_request_of)
+        wanted = {chat.request for chat in session.chats if chat.record.id in ids}
+        yield session, [chat for chat in session.requests if chat.request in wanted]
+
+
+def _load(store: Snapshot, session_id: str, only_request_of: int | None) -> Session:
+    if only_request_of is None:
+        return Session(store, session_id, loading.read_session(store, session_id))
+    return Session(store, session_id, loading.read_request(store, only_request_of))

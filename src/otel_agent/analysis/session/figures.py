@@ -1,4 +1,7 @@
-"""Adding up tokens, money and time. None is unknown; a sum of which only a part is known says so."""
+"""The tokens, cost and time of chats that have been read.
+
+None is unknown. A sum of which only a part is known says so.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
@@ -7,16 +10,18 @@ from msgspec import Struct
 
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.store.db.rows import INTERRUPTED
-from otel_agent.store.read.records import Billed, CallRecord, ChatRecord, Record, ToolRecord
+from otel_agent.store.read.records import CallRecord, ChatRecord, Record, ToolRecord
+from otel_agent.store.read.totals import Totals
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 N = TypeVar("N", int, float)
-Interval = tuple[int, int]  # in microseconds
+Interval = tuple[int, int]  # a start and an end, in microseconds
+BillItem = CallRecord | ChatRecord
 
 
 class Tokens(Struct):
-    """The parts add up to the total, so here `output` leaves out reasoning."""
+    """Tokens by kind. The parts add up to the total, so here `output` leaves out reasoning."""
 
     total: int | None
     input: int | None
@@ -26,10 +31,32 @@ class Tokens(Struct):
     reasoning: int | None
     unsplit: int = 0  # of chats for which only the total was recorded
 
+    @staticmethod
+    def of(totals: Totals) -> "Tokens":
+        output = totals.output_tokens
+        if output is not None:
+            output -= totals.reasoning_tokens or 0
+        parts = [totals.all_input_tokens, output, totals.reasoning_tokens]
+        return Tokens(
+            total=known_sum([*parts, totals.unsplit_tokens or None]),
+            input=totals.input_tokens,
+            output=output,
+            cache_read=totals.cache_read_tokens,
+            cache_write=totals.cache_write_tokens,
+            reasoning=totals.reasoning_tokens,
+            unsplit=totals.unsplit_tokens or 0,
+        )
+
 
 class Bill(Struct):
+    """A cost, and the number of calls that it leaves out."""
+
     cost_usd: float | None
     unpriced_calls: int
+
+    @staticmethod
+    def of(totals: Totals) -> "Bill":
+        return Bill(totals.cost_usd, totals.unpriced_calls)
 
 
 class Times(Struct):
@@ -39,130 +66,118 @@ class Times(Struct):
 
 
 def known_sum(values: Iterable[N | None]) -> N | None:
+    """Add up the values that are known. The sum is None if there are none."""
     known = [value for value in values if value is not None]
-    return round(sum(known), 12) if known else None
+    if not known:
+        return None
+    return round(sum(known), 12)
 
 
-def billed(chats: Iterable[ChatNode]) -> list[CallRecord | ChatRecord]:
-    """Return their calls, or a chat itself where those were not recorded. A lost call is one of unknown cost."""
-    items: list[CallRecord | ChatRecord] = []
+def billed(chats: Iterable[ChatNode]) -> list[BillItem]:
+    """Return the lines of these chats' bill.
+
+    Those are their calls, or a chat itself where its calls were not recorded. A call whose row was
+    lost is one of unknown cost.
+    """
+    items: list[BillItem] = []
     for chat in chats:
-        items += chat.calls if chat.has_calls else [chat.record]
+        if chat.has_calls:
+            items += chat.calls
+        else:
+            items.append(chat.record)
         items += [CallRecord(ts=chat.record.ts, unpriced=1) for _ in range(chat.lost_calls)]
     return items
 
 
-def is_unpriced(item: Billed) -> bool:
-    return bool(item.unpriced) if isinstance(item, CallRecord) else item.estimated_cost_usd is None
+def add_up(items: Iterable[BillItem]) -> Totals:
+    return Totals.sum(map(Totals.of_record, items))
 
 
-def lacks_usage(item: Billed) -> bool:
-    if isinstance(item, ChatRecord):
-        return item.output_tokens is None and item.total_tokens is None
-    return item.output_tokens is None and (is_unpriced(item) or item.estimated_cost_usd is not None)
+def totals_of(chats: Iterable[ChatNode]) -> Totals:
+    """Add up the bill of some chats."""
+    return add_up(billed(chats))
 
 
-def bill(items: Sequence[Billed]) -> Bill:
-    cost, unpriced = (
-        known_sum(item.estimated_cost_usd for item in items),
-        sum(map(is_unpriced, items)),
-    )
-    return Bill(0.0 if cost is None and not unpriced else cost, unpriced)
+def bill(items: Iterable[BillItem]) -> Bill:
+    return Bill.of(add_up(items))
 
 
-def bill_as_recorded(items: Sequence[Billed]) -> Bill:
-    """A replayed call counts for what it cost when it was recorded."""
-    costs = [
-        item.replayed_cost_usd for item in items if isinstance(item, CallRecord) and item.replayed
-    ]
-    rest = bill([item for item in items if not (isinstance(item, CallRecord) and item.replayed)])
-    unpriced = rest.unpriced_calls + costs.count(None)
-    return Bill(known_sum([rest.cost_usd, *costs]) or (None if unpriced else 0.0), unpriced)
-
-
-def tokens(items: Sequence[Billed]) -> Tokens:
-    parts = [_parts(item) for item in items]
-    sums = [known_sum(part[index] for part in parts) for index in range(5)]
-    totals = ((item.total_tokens or 0) if isinstance(item, ChatRecord) else 0 for item in items)
-    unsplit = sum(
-        max(0, total - sum(filter(None, part))) for total, part in zip(totals, parts, strict=True)
-    )
-    uncached, output, read, written, reasoning = sums
-    return Tokens(
-        known_sum([*sums, unsplit or None]), uncached, output, read, written, reasoning, unsplit
-    )
-
-
-def _parts(item: Billed) -> tuple[int | None, ...]:
-    output, reasoning = item.output_tokens, item.reasoning_tokens
-    if output is not None and reasoning is not None:
-        reasoning = min(reasoning, output)
-        output -= reasoning
-    return item.input_tokens, output, item.cache_read_tokens, item.cache_write_tokens, reasoning
-
-
-def cache_saved(items: Sequence[Billed]) -> float | None:
-    cached = [
-        item.cache_saved_usd for item in items if item.cache_read_tokens or item.cache_write_tokens
-    ]
-    if None in cached or all(item.cache_read_tokens is None for item in items):
-        return None
-    return known_sum(cached) or 0.0
+def bill_as_recorded(items: Iterable[BillItem]) -> Bill:
+    """Return a bill in which a replayed call counts for what it cost when it was recorded."""
+    parts = []
+    for item in items:
+        if isinstance(item, CallRecord) and item.replayed:
+            cost = item.replayed_cost_usd
+            parts.append(Totals(known_cost_usd=cost, unpriced_calls=int(cost is None)))
+        else:
+            parts.append(Totals.of_record(item))
+    return Bill.of(Totals.sum(parts))
 
 
 def covered(intervals: Iterable[Interval]) -> int:
-    """Overlapping time counts once."""
-    total, reached = 0, None
+    """Return the microseconds that some intervals cover. Overlapping time counts once."""
+    total = 0
+    covered_until = None
     for start, end in sorted(intervals):
-        start = start if reached is None else max(start, reached)
+        if covered_until is not None:
+            start = max(start, covered_until)
         if end > start:
-            total, reached = total + end - start, end
+            total += end - start
+            covered_until = end
     return total
 
 
 def interval(session: Session, record: Record) -> Interval:
-    """What still runs has lasted until now."""
-    chat = session.chat_of.get(record)
-    running = (
-        isinstance(record, ToolRecord)
-        and not record.ended
-        and chat
-        and chat.record.status == "running"
-    )
-    running = running or (isinstance(record, CallRecord) and record.is_running)
-    return record.start_us, max(record.start_us, session.now_us) if running else record.end_us
+    """Return the time of a step. One that still runs has lasted until now."""
+    if _is_running(session, record):
+        return record.start_us, max(record.start_us, session.now_us)
+    return record.start_us, record.end_us
+
+
+def _is_running(session: Session, record: Record) -> bool:
+    if isinstance(record, CallRecord):
+        return record.is_running
+    if isinstance(record, ToolRecord) and not record.ended:
+        chat = session.chat_of.get(record)
+        return chat is not None and chat.record.status == "running"
+    return False
 
 
 def lifetime(session: Session, chat: ChatNode) -> Interval | None:
-    """A killed chat lasted until the last thing that it did."""
+    """Return the time of a chat. A killed one lasted until the last thing that it did."""
     record = chat.record
-    if record.latency_ms is None and not chat.has_calls:
+    ends = [record.end_us]
+    if chat.has_calls:
+        ends += [step.end_us for step in (*chat.calls, *chat.tools, *chat.spans)]
+    elif record.latency_ms is None:
         return None
-    members: list[Record] = [record, *chat.calls, *chat.tools, *chat.spans]
-    ends = [member.end_us for member in members] if chat.has_calls else [record.end_us]
-    return record.start_us, max(*ends, session.now_us if record.status == "running" else 0)
+    if record.status == "running":
+        ends.append(session.now_us)
+    return record.start_us, max(ends)
 
 
 def times(session: Session, chats: Sequence[ChatNode]) -> Times:
-    """While a tool waits for a model, as a sub-agent's does, that is model time."""
-    lives = [life for chat in chats if (life := lifetime(session, chat))]
-    calls = [interval(session, call) for chat in chats for call in chat.calls]
+    """Return how long some chats took, and how much of that went to models and to tools.
+
+    While a tool waits for a model, as a sub-agent's does, that is model time.
+    """
+    found = Times(task_ms=None, ai_ms=None, tool_ms=None)
+    lifetimes = [lifetime(session, chat) for chat in chats]
+    if any(lifetimes):
+        found.task_ms = milliseconds(covered(life for life in lifetimes if life))
+
+    calls = [call for chat in chats for call in chat.calls]
+    in_models = [interval(session, call) for call in calls]
+    model_us = covered(in_models)
+    was_killed_in_a_call = any(call.outcome == INTERRUPTED for call in calls)
+    if all(chat.has_calls for chat in chats) and not was_killed_in_a_call:
+        found.ai_ms = milliseconds(model_us)
+
     tools = [tool for chat in chats for tool in chat.tools]
-    timed = [
-        interval(session, tool)
-        for tool in tools
-        if tool.latency_ms is not None or tool.revision is not None
-    ]
-    ai = covered(calls)
-    was_killed_in_a_call = any(call.outcome == INTERRUPTED for chat in chats for call in chat.calls)
-    knows_model_time = all(chat.has_calls for chat in chats) and not was_killed_in_a_call
-    return Times(
-        milliseconds(covered(lives)) if lives else None,
-        milliseconds(ai) if knows_model_time else None,
-        milliseconds(covered([*calls, *timed]) - ai)
-        if timed or not any(chat.tool_count for chat in chats)
-        else None,
-    )
+    in_tools = [interval(session, tool) for tool in tools if tool.is_timed]
+    if in_tools or not any(chat.tool_count for chat in chats):
+        found.tool_ms = milliseconds(covered([*in_models, *in_tools]) - model_us)
+    return found
 
 
 def milliseconds(microseconds: int) -> int:
@@ -170,6 +185,7 @@ def milliseconds(microseconds: int) -> int:
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """Group items by a key. Groups and their items keep their order."""
     groups: dict[K, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)

@@ -1,11 +1,9 @@
 """A session's rows as a tree: requests, their chats and sub-agents, and what each of those did."""
 
-import bisect
 import functools
 import re
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from otel_agent import settings
 from otel_agent.analysis.session.histories import Histories
@@ -13,7 +11,7 @@ from otel_agent.analysis.session.lineage import Lineage
 from otel_agent.store.db.liveness import SILENCE_MS
 from otel_agent.store.db.rows import INTERRUPTED
 from otel_agent.store.db.snapshots import Snapshot
-from otel_agent.store.read import sessions
+from otel_agent.store.read import loading, sessions
 from otel_agent.store.read.records import (
     CallRecord,
     ChatRecord,
@@ -40,8 +38,7 @@ class ChatNode:
 
     @property
     def has_calls(self) -> bool:
-        """RA-H records a chat's totals, but not its calls."""
-        return self.record.llm_calls_count is not None
+        return self.record.has_calls
 
     @property
     def is_running(self) -> bool:
@@ -78,24 +75,26 @@ class Session:
         self.chats = [ChatNode(record) for record in records.chats]
         self.calls, self.tools, self.spans = records.calls, records.tools, records.spans
         self.call_numbers = {call: number for number, call in enumerate(self.calls, 1)}
-        self.chat_of: dict[Record, ChatNode] = {}
-        self._by_ids: dict[tuple[Any, ...], list[ChatNode]] = {}
-        for chat in self.chats:
-            self._by_ids.setdefault((chat.record.trace_id, chat.record.span_id), []).append(chat)
-            if not chat.has_calls:
-                self._by_ids.setdefault((chat.record.trace_id,), []).append(chat)
+        self._nodes = {chat.record: chat for chat in self.chats}
+        self.chat_of = {step: self._nodes[chat] for step, chat in records.chat_of.items()}
         self._nest()
-        for call in self.calls:
-            if owner := self._own(call, call.chat_span_id):
-                owner.calls.append(call)
-            if call.is_running and self._has_no_process(call, owner):
-                call.outcome = INTERRUPTED
-        for tool in self.tools:
-            if owner := self._own(tool, tool.parent_span_id):
-                owner.tools.append(tool)
         for span in self.spans:
-            if owner := self._own(span, span.chat_span_id):
-                owner.spans.append(span)
+            if span in self.chat_of:
+                self.chat_of[span].spans.append(span)
+        for tool in self.tools:
+            if tool in self.chat_of:
+                self.chat_of[tool].tools.append(tool)
+        for call in self.calls:
+            if call in self.chat_of:
+                self.chat_of[call].calls.append(call)
+            if call.is_running and self._has_no_process(call, self.chat_of.get(call)):
+                call.outcome = INTERRUPTED
+
+    def owner_of(self, record: Record) -> ChatNode | None:
+        """Return the chat that a step belongs to, or a chat's own node."""
+        if isinstance(record, ChatRecord):
+            return self._nodes.get(record)
+        return self.chat_of.get(record)
 
     @functools.cached_property
     def histories(self) -> Histories:
@@ -144,15 +143,14 @@ class Session:
         return status == "interrupted" or (status != "running" and is_old)
 
     def _nest(self) -> None:
+        """Put each sub-agent under its parent, and number the requests."""
         by_row = {chat.record.id: chat for chat in self.chats}
+        by_span = {(chat.record.trace_id, chat.record.span_id): chat for chat in self.chats}
         for chat in self.chats:
             record = chat.record
-            named = (
-                self._by_ids.get((record.trace_id, record.parent_chat_span_id))
-                if record.parent_chat_span_id
-                else None
-            )
-            parent = named[0] if named else by_row.get(record.parent_chat_id)
+            parent = by_row.get(record.parent_chat_id)
+            if record.parent_chat_span_id:
+                parent = by_span.get((record.trace_id, record.parent_chat_span_id), parent)
             if parent and chat not in parent.ancestors():
                 chat.parent = parent
                 parent.sub_agents.append(chat)
@@ -160,20 +158,6 @@ class Session:
         for number, request in enumerate(self.requests, 1):
             for chat in request.family():
                 chat.request = number
-
-    def _own(self, record: Record, chat_span_id: str | None) -> ChatNode | None:
-        """RA-H repeats ids and leaves some out. Among the chats that fit, it is the last to start before the record."""
-        chats = self._by_ids.get((record.trace_id, chat_span_id))
-        chats = chats or (self._by_ids.get((record.trace_id,)) if record.trace_id else None)
-        if not chats:
-            return None
-        after = (
-            bisect.bisect(chats, record.start_us, key=lambda chat: chat.record.start_us)
-            if len(chats) > 1
-            else 0
-        )
-        self.chat_of[record] = chat = chats[max(0, after - 1)]
-        return chat
 
 
 def is_number(given: str) -> bool:
@@ -202,7 +186,7 @@ def find(store: Snapshot, given: str | None) -> str:
 
 def load(store: Snapshot, given: str | None = None) -> Session:
     session_id = find(store, given)
-    return Session(store, session_id, sessions.read_session(store, session_id))
+    return Session(store, session_id, loading.read_session(store, session_id))
 
 
 def load_for_call(store: Snapshot, given: str) -> tuple[Session, CallRecord | None]:
@@ -225,5 +209,5 @@ def load_for_call(store: Snapshot, given: str) -> tuple[Session, CallRecord | No
 
 def load_run(store: Snapshot, run_id: str) -> Session | None:
     """What one `otel-agent run` recorded, under the name of its last session."""
-    records = sessions.read_run(store, run_id)
+    records = loading.read_run(store, run_id)
     return Session(store, records.chats[-1].session_id or "", records) if records.chats else None

@@ -1,26 +1,23 @@
-"""Cost, calls, errors, latency and cache hits over time, with their change since the period before."""
+"""Cost, calls, errors, latency and cache hits over time, and their change since the period before."""
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any, Literal
 
 from msgspec import Struct, structs
 
-from otel_agent.analysis.session.figures import grouped, known_sum
 from otel_agent.analysis.usage import buckets
-from otel_agent.store.db.rows import text, whole
 from otel_agent.store.db.snapshots import Snapshot
-from otel_agent.store.read import series, usage_sums
 from otel_agent.store.read.day_cache import DayCache
-from otel_agent.store.read.filters import Period
+from otel_agent.store.read.groups import By, GroupedTotals, first_and_last
+from otel_agent.store.read.periods import Period
+from otel_agent.store.read.totals import Totals
 
-Split = Literal["model", "agent"]
-
-_RATES = ("error_rate", "cache_hit_rate")
 _AMOUNTS = ("cost_usd", "llm_calls", "median_ms", "p95_ms")
-_MAX_LINES, _MAX_CHARTED = 30, 6
+_RATES = ("error_rate", "cache_hit_rate")
+_MAX_LINES = 30
+_MAX_CHARTED_LINES = 6
+_NOTHING = Totals(llm_calls=0)
 
 
 class Measures(Struct, kw_only=True):
@@ -42,6 +39,8 @@ class Point(Measures):
 
 
 class Line(Struct):
+    """The measures of one group, or of all chats."""
+
     key: str | None
     now: Measures
     before: Measures | None
@@ -49,105 +48,132 @@ class Line(Struct):
     over_time: list[Point]  # only for the costliest few
 
 
-class Stretch(Struct):
+class TimeRange(Struct):
     since: str | None
     until: str | None
 
 
 class Trends(Struct):
     bucket: buckets.Size
-    split: Split | None
-    before: Stretch | None
+    split: By | None
+    before: TimeRange | None
     total: Line
-    lines: list[Line]  # for each model or agent, the costliest first
+    lines: list[Line]  # for each group, the costliest first
     more: int
 
 
 def trends(
     store: Snapshot,
     period: Period,
-    split: Split | None,
+    split: By | None,
     size: buckets.Size | None,
     cache: DayCache | None = None,
 ) -> Trends:
-    first, last = usage_sums.first_and_last(store, period)
-    size, steps = (
-        buckets.covering(period, str(first), str(last), size) if first else (size or "hour", [])
-    )
-    whole, apart = series.parts(store, size, split, period, cache)
+    """Measure a period over time, in all and for each group of `split`.
+
+    Without a `size`, the buckets are hours for a short period and days for a long one.
+    """
+    steps: list[buckets.Bucket] = []
+    extent = first_and_last(store, period)
+    if extent:
+        size, steps = buckets.covering(period, *extent, size)
+    size = size or "hour"
+
+    by = [size, split] if split else [size]
+    now = GroupedTotals(store, by, period, cache, with_outcomes=True)
+    found = Trends(size, split, None, _line(None, now.total(), None), [], 0)
+    earlier = None
     before = period.before(datetime.now(UTC))
-    earlier_whole, earlier_apart = (
-        series.parts(store, size, split, before, cache) if before else ([], [])
-    )
-    name_of = functools.cache(period.name_of)
+    if before:
+        earlier = GroupedTotals(store, by, before, cache, with_outcomes=True)
+        found.before = TimeRange(before.since, before.until)
+        found.total = _line(None, now.total(), earlier.total())
+    found.total.over_time = _points(steps, now.by(size))
 
-    def line(
-        key: str | None, parts: list[series.Part], earlier: list[series.Part], is_charted: bool
-    ) -> Line:
-        now, then = _measures(parts), _measures(earlier) if before else None
-        by_time = grouped(parts, lambda part: name_of(str(part.piece), size))
-        points = (
-            Point(**structs.asdict(step), **structs.asdict(_measures(by_time.get(step.key, []))))
-            for step in (steps if is_charted else ())
-        )
-        return Line(key, now, then, _change(now, then) if then else {}, list(points))
+    if split:
+        groups = now.by(split)
+        found.lines = _lines(groups, earlier.by(split) if earlier else None)
+        found.more = len(groups) - len(found.lines)
+        over_time = now.by_all([split, size])
+        for line in found.lines[:_MAX_CHARTED_LINES]:
+            own = {step.key: over_time.get((line.key, step.key), _NOTHING) for step in steps}
+            line.over_time = _points(steps, own)
+    return found
 
-    now, then = (
-        grouped(parts if split else (), lambda part: text(part.key))
-        for parts in (apart, earlier_apart)
+
+def _lines(
+    groups: Mapping[str | None, Totals], earlier: Mapping[str | None, Totals] | None
+) -> list[Line]:
+    """Return the lines of the costliest groups."""
+    keys = sorted(groups, key=lambda key: (-(groups[key].cost_usd or 0), key or ""))[:_MAX_LINES]
+    if earlier is None:
+        return [_line(key, groups[key], None) for key in keys]
+    return [_line(key, groups[key], earlier.get(key, _NOTHING)) for key in keys]
+
+
+def _line(key: str | None, totals: Totals, earlier: Totals | None) -> Line:
+    now = _measures(totals)
+    if earlier is None:
+        return Line(key, now, before=None, change={}, over_time=[])
+    before = _measures(earlier)
+    return Line(key, now, before, _change(now, before), over_time=[])
+
+
+def _points(
+    steps: Sequence[buckets.Bucket], by_time: Mapping[str | None, Totals] | Mapping[str, Totals]
+) -> list[Point]:
+    points = []
+    for step in steps:
+        measures = _measures(by_time.get(step.key, _NOTHING))
+        points.append(Point(**structs.asdict(step), **structs.asdict(measures)))
+    return points
+
+
+def _measures(totals: Totals) -> Measures:
+    if not totals.chats:
+        totals = _NOTHING
+    latencies = sorted(int(ms) for ms in (totals.latencies or "").split(",") if ms)
+    return Measures(
+        chats=totals.chats,
+        cost_usd=totals.cost_usd,
+        unpriced_calls=totals.unpriced_calls,
+        llm_calls=totals.llm_calls,
+        errors=totals.failed_chats or 0,
+        error_rate=_rate(totals.failed_chats, totals.ended_chats),
+        median_ms=percentile(latencies, 0.5),
+        p95_ms=percentile(latencies, 0.95),
+        cache_hit_rate=_rate(totals.cache_read_tokens, totals.all_input_tokens),
     )
-    keys = sorted(now, key=lambda key: (-sum(part.cost_usd or 0 for part in now[key]), key or ""))
-    lines = [
-        line(key, now[key], then.get(key, []), at < _MAX_CHARTED)
-        for at, key in enumerate(keys[:_MAX_LINES])
-    ]
-    stretch = Stretch(before.since, before.until) if before else None
-    return Trends(
-        size, split, stretch, line(None, whole, earlier_whole, True), lines, len(keys) - len(lines)
-    )
+
+
+def _rate(part: int | None, whole: int | None) -> float | None:
+    if part is None or not whole:
+        return None
+    return round(part / whole, 6)
 
 
 def percentile(ordered: Sequence[float], share: float) -> float | None:
-    """Between two values, it lies in proportion."""
+    """Return a percentile of sorted values. Between two of them, it is interpolated."""
     if not ordered:
         return None
     place = share * (len(ordered) - 1)
-    low, high = ordered[math.floor(place)], ordered[math.ceil(place)]
+    low = ordered[math.floor(place)]
+    high = ordered[math.ceil(place)]
     return round(low + (high - low) * (place % 1), 1)
 
 
-def _measures(parts: Sequence[series.Part]) -> Measures:
-    sums: dict[str, Any] = {}
-    for name in (
-        "chats",
-        "ended",
-        "errors",
-        "llm_calls",
-        "unpriced_calls",
-        *series.Part._fields[-3:],
-    ):
-        sums[name] = whole(known_sum(getattr(part, name) for part in parts)) if parts else 0
-    cost, read = known_sum(part.cost_usd for part in parts), sums["cache_read_tokens"]
-    sent = sum(sums[name] or 0 for name in series.Part._fields[-3:])
-    latencies = sorted(
-        int(ms) for part in parts if part.latencies for ms in part.latencies.split(",")
-    )
-    return Measures(
-        **{name: sums[name] for name in ("chats", "llm_calls", "unpriced_calls", "errors")},
-        cost_usd=0.0 if cost is None and not sums["unpriced_calls"] else cost,
-        error_rate=round(sums["errors"] / sums["ended"], 6) if sums["ended"] else None,
-        median_ms=percentile(latencies, 0.5),
-        p95_ms=percentile(latencies, 0.95),
-        cache_hit_rate=round(read / sent, 6) if sent and read is not None else None,
-    )
-
-
-def _change(now: Measures, then: Measures) -> dict[str, float]:
-    """Only of what is known both times."""
-    found = {}
+def _change(now: Measures, before: Measures) -> dict[str, float]:
+    """Return the change in each measure that is known both times."""
+    change = {}
     for name in (*_AMOUNTS, *_RATES):
-        new, old = getattr(now, name), getattr(then, name)
-        is_partial = name == "cost_usd" and (now.unpriced_calls or then.unpriced_calls)
-        if new is not None and old is not None and not is_partial and (old or name in _RATES):
-            found[name] = round(new - old if name in _RATES else new / old - 1, 4)
-    return found
+        new = getattr(now, name)
+        old = getattr(before, name)
+        if new is None or old is None:
+            continue
+        if name == "cost_usd" and (now.unpriced_calls or before.unpriced_calls):
+            continue
+        if name in _RATES:
+            change[name] = round(new - old, 4)
+        elif old:
+            change[name] = round(new / old - 1, 4)
+    return change

@@ -1,33 +1,23 @@
-"""Usage over the whole store, in groups."""
+"""What a period's chats used and cost, in groups."""
 
 import math
 import operator
 from collections.abc import Iterable, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from otel_agent.analysis.session.figures import grouped
+from otel_agent.analysis.session.figures import grouped, known_sum
 from otel_agent.analysis.usage.budgets import BudgetUse, budget_use
 from otel_agent.rules.budget_rules import BudgetRule
 from otel_agent.store.db.rows import epoch_ms
 from otel_agent.store.db.snapshots import Snapshot
-from otel_agent.store.read import usage_sums as queries
+from otel_agent.store.read import score_groups, tool_runs
 from otel_agent.store.read.budget_spending import Spending
 from otel_agent.store.read.day_cache import DayCache
-from otel_agent.store.read.filters import ATTRIBUTE, Condition, Period
-from otel_agent.store.read.usage_sums import GROUPINGS, By, Sums, ToolSums
-
-__all__ = [
-    "ATTRIBUTE",
-    "GROUPINGS",
-    "Condition",
-    "Group",
-    "Period",
-    "ToolGroup",
-    "UsageTotals",
-    "usage",
-    "usages",
-]
+from otel_agent.store.read.groups import By, GroupedTotals
+from otel_agent.store.read.periods import TIME_UNITS, Period
+from otel_agent.store.read.tool_runs import ToolRuns
+from otel_agent.store.read.totals import Totals
 
 
 class MeanScore(Struct):
@@ -37,6 +27,8 @@ class MeanScore(Struct):
 
 
 class Group(Struct):
+    """The totals of one group, as reports show them."""
+
     key: str | None
     chats: int
     llm_calls: int | None
@@ -54,13 +46,8 @@ class Group(Struct):
     scores: list[MeanScore]  # the most frequent first
 
 
-_COUNTS = [
-    name for name in Group.__struct_fields__ if name not in ("key", "scores") and "_usd" not in name
-]
-
-
 class ToolGroup(Group):
-    """Its tokens and cost are those of the chats that used the tool."""
+    """The runs of one tool. Its tokens and cost are those of the chats that used it."""
 
     failures: int
     tool_ms: int | None
@@ -82,86 +69,94 @@ class UsageTotals(Struct):
 def usage(
     store: Snapshot, by: By, period: Period, budgets: Sequence[BudgetRule] = ()
 ) -> UsageTotals:
+    """Add up a period by one grouping, with the cost of judging it and the state of the budgets."""
     (found,) = usages(store, [by], period)
     found.budgets = budget_use(store, Spending(budgets))
-    found.judge_cost_usd, found.unpriced_verdicts = queries.judging_cost(store, period)
+    found.judge_cost_usd, found.unpriced_verdicts = score_groups.judge_cost(store, period)
     return found
 
 
 def usages(
     store: Snapshot, groupings: Sequence[By], period: Period, cache: DayCache | None = None
 ) -> list[UsageTotals]:
-    sums, whole = queries.by_groups(store, groupings, period, cache)
-    runs = queries.tool_runs(store, period, cache) if "tool" in groupings else {}
-    found = [_usage(by, period, sums[by], whole, runs) for by in groupings]
-    rated = queries.scores_by_groups(store, groupings, period, cache)
-    of_all = mean_scores(rated.total.values())
-    for totals in found if of_all else ():
-        totals.total.scores = of_all
-        for group in totals.groups:
-            group.scores = mean_scores(rated.groups[totals.by].get(group.key, {}).values())
+    """Add up a period by several groupings, in one pass over its chats."""
+    totals = GroupedTotals(store, groupings, period, cache)
+    whole = totals.total()
+    scores = score_groups.grouped_scores(store, groupings, period, cache)
+    found = []
+    for by in groupings:
+        if by == "tool":
+            runs = tool_runs.by_tool(store, period, cache)
+            groups = _tool_groups(totals.by(by), runs)
+            total: Group = _tool_group(None, whole, list(runs.values()))
+        else:
+            groups = _in_order(by, [_group(key, one) for key, one in totals.by(by).items()])
+            total = _group(None, whole)
+        if scores.total:
+            total.scores = mean_scores(scores.total.values())
+            for group in groups:
+                group.scores = mean_scores(scores.groups[by].get(group.key, {}).values())
+        found.append(UsageTotals(by, period.since, period.until, groups, total, str(period.zone)))
     return found
 
 
 def mean_scores(scores: Iterable[tuple[str, float]]) -> list[MeanScore]:
-    named = grouped(scores, operator.itemgetter(0)).items()
-    means = (
-        MeanScore(name, round(math.fsum(one[1] for one in some) / len(some), 6), len(some))
-        for name, some in named
-    )
+    """Return the mean of each name's values, the most frequent name first."""
+    means = []
+    for name, named in grouped(scores, operator.itemgetter(0)).items():
+        mean = math.fsum(value for _, value in named) / len(named)
+        means.append(MeanScore(name, round(mean, 6), len(named)))
     return sorted(means, key=lambda score: (-score.count, score.name))
 
 
-def _usage(
-    by: By, period: Period, sums: dict[str | None, Sums], whole: Sums, runs: dict[str, ToolSums]
-) -> UsageTotals:
-    if by == "tool":
-        groups: list[Group] = [
-            _tool_group(name, sums.get(name, Sums()), [one]) for name, one in runs.items()
-        ]
-        groups.sort(key=lambda group: (-(group.tool_calls or 0), group.key))
-        return UsageTotals(
-            by,
-            period.since,
-            period.until,
-            groups,
-            _tool_group(None, whole, list(runs.values())),
-            str(period.zone),
-        )
-    groups = sorted(
-        (_group(key, one) for key, one in sums.items()), key=lambda group: group.key or ""
-    )
+def _in_order(by: By, groups: list[Group]) -> list[Group]:
+    """Sort times from the earliest, and anything else from the costliest."""
+    groups.sort(key=lambda group: group.key or "")
     if by == "hour":  # one comes twice when the clocks go back
         groups.sort(key=lambda group: epoch_ms(group.key or ""))
-    elif by != "day":
+    elif by not in TIME_UNITS:
         groups.sort(key=lambda group: (-(group.cost_usd or 0), -(group.total_tokens or 0)))
-    return UsageTotals(
-        by, period.since, period.until, groups, _group(None, whole), str(period.zone)
+    return groups
+
+
+def _group(key: str | None, totals: Totals) -> Group:
+    saved = totals.cache_saved_usd
+    return Group(
+        key=key,
+        chats=totals.chats,
+        llm_calls=totals.llm_calls,
+        tool_calls=totals.tool_calls,
+        input_tokens=totals.input_tokens,
+        output_tokens=totals.output_tokens,
+        cache_read_tokens=totals.cache_read_tokens,
+        cache_write_tokens=totals.cache_write_tokens,
+        total_tokens=totals.total_tokens,
+        cost_usd=totals.cost_usd,
+        unpriced_calls=totals.unpriced_calls,
+        mean_cost_usd=totals.mean_cost_usd,
+        cache_saved_usd=None if saved is None else round(saved, 12),
+        unpriced_cache_chats=totals.unknown_savings,
+        scores=[],
     )
 
 
-def _group(key: str | None, sums: Sums) -> Group:
-    cost = 0.0 if sums.cost_usd is None and not sums.unpriced_calls else sums.cost_usd
-    mean = (
-        (sums.priced_cost_usd or 0) / sums.priced_chats
-        if sums.priced_chats and cost is not None
-        else None
-    )
-    cost, mean, saved = (
-        None if usd is None else round(usd, 12) for usd in (cost, mean, sums.cache_saved_usd)
-    )
-    counts = {name: getattr(sums, name) for name in _COUNTS}
-    return Group(key, **counts, cost_usd=cost, mean_cost_usd=mean, cache_saved_usd=saved, scores=[])
+def _tool_groups(chats: dict[str | None, Totals], runs: dict[str, ToolRuns]) -> list[Group]:
+    """Return a group for each tool that ran, the most used first."""
+    groups: list[Group] = []
+    for name, its_runs in runs.items():
+        group = _tool_group(name, chats.get(name, Totals()), [its_runs])
+        if name and not group.chats:  # no chat says that it used the tool
+            group.cost_usd = None
+        groups.append(group)
+    return sorted(groups, key=lambda group: (-(group.tool_calls or 0), group.key))
 
 
-def _tool_group(name: str | None, sums: Sums, runs: list[ToolSums]) -> ToolGroup:
-    group, timed = _group(name, sums), [one.ms for one in runs if one.ms is not None]
-    group.tool_calls = sum(one.runs for one in runs)
-    if name and not sums.chats:  # no chat says that it used the tool
-        group.cost_usd = None
+def _tool_group(name: str | None, chats: Totals, tools: list[ToolRuns]) -> ToolGroup:
+    group = _group(name, chats)
+    group.tool_calls = sum(tool.runs for tool in tools)
     return ToolGroup(
-        **{field: getattr(group, field) for field in Group.__struct_fields__},
-        failures=sum(one.failures for one in runs),
-        tool_ms=sum(timed) if timed else None,
-        inferred_tools=any(one.inferred_runs for one in runs),
+        **structs.asdict(group),
+        failures=sum(tool.failures for tool in tools),
+        tool_ms=known_sum(tool.ms for tool in tools),
+        inferred_tools=any(tool.inferred_runs for tool in tools),
     )

@@ -12,7 +12,7 @@ from otel_agent.protocols.lenient_json import Object
 from otel_agent.protocols.reader import read_response
 from otel_agent.receiver import billing
 from otel_agent.spans import LogRecord, SpanData, derived_id
-from otel_agent.store.db.rows import whole
+from otel_agent.store.db.rows import as_int
 
 # By how their events' names begin
 _AGENTS = {"claude_code": "claude-code", "codex": "codex", "gemini_cli": "gemini-cli"}
@@ -57,7 +57,7 @@ def span_of(record: LogRecord) -> SpanData | None:
     trace_id = derived_id(session, prompt, size=16) if prompt else 0
     own_id, took_ms = (
         derived_id(record.time, sorted(given.items())),
-        whole(given.get("duration_ms", given.get("duration"))),
+        as_int(given.get("duration_ms", given.get("duration"))),
     )
     request_id = given.get("request_id") and derived_id(session, given["request_id"])
     error = _error(given)
@@ -142,7 +142,7 @@ def _tool(given: Mapping[str, Any]) -> Object:
 
 
 def _call(agent: str, event: str, given: Mapping[str, Any], error: str | None) -> Object | None:
-    status = whole(given.get("status_code", given.get(attr.HTTP_STATUS)))
+    status = as_int(given.get("status_code", given.get(attr.HTTP_STATUS)))
     call = {
         attr.OPERATION: "chat",
         attr.REQUEST_MODEL: given.get("model") or given.get("model_name"),
@@ -158,7 +158,7 @@ def _call(agent: str, event: str, given: Mapping[str, Any], error: str | None) -
         }
 
     def counted(*names: str) -> list[int]:
-        return [whole(given.get(name)) or 0 for name in names]
+        return [as_int(given.get(name)) or 0 for name in names]
 
     if event == "api_error" or (event == "api_request" and (error or (status or 0) >= 400)):
         return call | {attr.OUTCOME: "error"}

@@ -106,6 +106,8 @@ def _call(span: SpanData) -> Object:
         lenient_json.obj(structured(given.get(f"{side}.value"))) for side in ("input", "output")
     )
     sent, said = (_messages(given, side) for side in ("input", "output"))
+    sent = sent or _completion_texts(given, "llm.prompts.", "prompt.")
+    said = said or _completion_texts(given, "llm.choices.", "completion.")
     # A span keeps 128 attributes, so a long history is whole only in the copy of the request.
     whole = request.get("messages") if given.get("llm.system") == "openai" else None
     if type(whole) is list and len(lenient_json.objects(whole)) >= len(sent):
@@ -138,6 +140,11 @@ def _call(span: SpanData) -> Object:
         attr.OUTPUT_MESSAGES: said,
     }
     return found | billing.usage_of(copy) | lost
+
+
+def _completion_texts(given: Mapping[str, Any], prefix: str, inner: str) -> list[Object]:
+    """Return the prompts or the choices of the older Completions API, as messages."""
+    return [{"content": item["text"]} for item in numbered(given, prefix, inner) if "text" in item]
 
 
 def _messages(given: Mapping[str, Any], side: str) -> list[Object]:

@@ -1,4 +1,4 @@
-"""Values as the tables hold them."""
+"""Values as the tables hold them, and a batch of rows that is about to be written."""
 
 import enum
 import functools
@@ -14,10 +14,15 @@ from otel_agent.spans import CallContent
 Row = dict[str, Any]
 Key = tuple[str, str]  # trace id, span id
 
-# The messages that a chat takes from its calls, as `llm_chats.borrows` lists them
+# A received chat may lack some of its messages, and takes those from its calls. The column
+# `borrows` lists their roles.
 BORROWS_ALL = "system user assistant"
+
 # The outcomes of a call that has not ended, and of one that never will
-RUNNING, INTERRUPTED = "running", "interrupted"
+RUNNING = "running"
+INTERRUPTED = "interrupted"
+
+MAX_INTEGER = 1 << 62  # safely within a 64-bit column
 
 
 class Origin(enum.Enum):
@@ -25,15 +30,19 @@ class Origin(enum.Enum):
 
     OTEL_AGENT = "an empty scope"
     LIBRARY = "another instrumentation's name"
-    NO_SPAN = "NULL, as in a stand-in chat or a row of RA-H's"
+    NO_SPAN = "NULL, as in a stand-in chat"
 
     @staticmethod
     def of(scope: str | None) -> "Origin":
-        return Origin.LIBRARY if scope else Origin.NO_SPAN if scope is None else Origin.OTEL_AGENT
+        if scope is None:
+            return Origin.NO_SPAN
+        if scope:
+            return Origin.LIBRARY
+        return Origin.OTEL_AGENT
 
 
 class Rows(Struct):
-    """A batch, by table."""
+    """A batch of rows, by table."""
 
     chats: dict[Key, Row] = {}
     tools: dict[Key, Row] = {}
@@ -50,43 +59,57 @@ class Rows(Struct):
 
 
 @functools.lru_cache(maxsize=16)
-def _second(seconds: int) -> str:
+def _whole_second(seconds: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
 def timestamp(ns: int) -> str:
+    """Write a time as the store does, such as 2026-01-31T09:00:00.000Z."""
     seconds, rest = divmod(ns, 1_000_000_000)
-    return f"{_second(seconds)}.{rest // 1_000_000:03}Z"
+    return f"{_whole_second(seconds)}.{rest // 1_000_000:03}Z"
 
 
 def epoch_ms(ts: str) -> int:
-    """0 if another writer left something that is no time."""
+    """Read a stored time. It is 0 if another writer left something that is no time."""
     try:
         moment = datetime.fromisoformat(ts)
     except (TypeError, ValueError):
         return 0
-    return round((moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp() * 1000)
+    if moment.tzinfo is None:
+        moment = moment.replace(tzinfo=UTC)
+    return round(moment.timestamp() * 1000)
 
 
-def text(value: object) -> str | None:
-    """Without what some database refuses: NUL, and half a surrogate pair."""
+def start_us(ts: str, extra_us: int | None) -> int:
+    """Return a row's start in microseconds, from its columns `ts` and `ts_extra_us`."""
+    return epoch_ms(ts) * 1000 + (extra_us or 0)
+
+
+def duration_us(latency_ms: int | None, extra_us: int | None) -> int:
+    """Return a row's latency in microseconds. It is 0 until the row has ended."""
+    return (latency_ms or 0) * 1000 + (extra_us or 0)
+
+
+def latency_columns(us: int) -> Row:
+    """Split a latency into whole milliseconds, and the microseconds that those round away."""
+    latency_ms = (us + 500) // 1000
+    return {"latency_ms": latency_ms, "latency_extra_us": us - latency_ms * 1000}
+
+
+def as_text(value: object) -> str | None:
+    """Return a value as text that every database takes: without NUL, or half a surrogate pair."""
     if value is None:
         return None
-    string = value if type(value) is str else str(value)
-    if not string.isascii():
-        string = string.encode(errors="replace").decode()
-    return string.replace("\0", "\N{SYMBOL FOR NULL}")
+    text = str(value)
+    if not text.isascii():
+        text = text.encode(errors="replace").decode()
+    return text.replace("\0", "\N{SYMBOL FOR NULL}")
 
 
-def latency(us: int) -> Row:
-    return {"latency_ms": (us + 500) // 1000, "latency_extra_us": (us + 500) % 1000 - 500}
-
-
-def whole(value: object, scale: int = 1) -> int | None:
+def as_int(value: object, scale: int = 1) -> int | None:
+    """Return a number, or its digits, times `scale` as an integer. It is None if no column fits it."""
     if type(value) is str and value.isdecimal() and len(value) < 19:
         value = int(value)
-    return (
-        round(value * scale)
-        if isinstance(value, int | float) and abs(value * scale) < 1 << 62
-        else None
-    )
+    if isinstance(value, int | float) and abs(value * scale) < MAX_INTEGER:
+        return round(value * scale)
+    return None

@@ -5,14 +5,20 @@ from otel_agent.store.db import migrations
 metadata = migrations.tables_after(len(migrations.STEPS))
 tables = metadata.tables
 
-llm_chats, llm_calls, tool_calls, spans = (
-    tables[name] for name in ("llm_chats", "llm_calls", "tool_calls", "spans")
-)
-messages, histories, bodies = tables["messages"], tables["histories"], tables["bodies"]
-eval_comments, eval_runs, eval_results = (
-    tables["eval_comments"],
-    tables["eval_runs"],
-    tables["eval_results"],
-)
-proxy_keys, logs, joined_traces = tables["proxy_keys"], tables["logs"], tables["joined_traces"]
+llm_chats = tables["llm_chats"]
+llm_calls = tables["llm_calls"]
+tool_calls = tables["tool_calls"]
+spans = tables["spans"]
 scores = tables["scores"]
+
+messages = tables["messages"]
+histories = tables["histories"]
+bodies = tables["bodies"]
+
+eval_comments = tables["eval_comments"]
+eval_runs = tables["eval_runs"]
+eval_results = tables["eval_results"]
+proxy_keys = tables["proxy_keys"]
+logs = tables["logs"]
+joined_traces = tables["joined_traces"]
+trace_revisions = tables["otel_agent_revisions"]

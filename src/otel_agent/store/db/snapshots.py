@@ -6,6 +6,7 @@ import operator
 import os
 import shutil
 import sqlite3
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ from otel_agent.store.db.statements import is_postgres
 Snapshot = sa.Connection  # to other packages, only something to hand back
 
 _BUSY_SECONDS = 10
+_SHARED_REVISION = "shared revision"  # a key of a connection's `info`
+_UNSETTLED_NS = 2 * 10**9
 _MIN_FREE_BYTES = 128 << 10
 
 
@@ -44,7 +47,31 @@ def snapshot_or_empty(path: str) -> Iterator[Snapshot]:
                 sa.create_engine("sqlite://", poolclass=sa.NullPool).connect()
             )
             _fill_gaps(connection, 0)
+            connection.info[_SHARED_REVISION] = 0
         yield connection
+
+
+def revision_of_older_format(connection: Snapshot) -> int | None:
+    """Return the revision of a whole store whose format has none, or None if it has its own."""
+    revision: int | None = connection.info.get(_SHARED_REVISION)
+    return revision
+
+
+def _has_revisions(version: int) -> bool:
+    return schema.trace_revisions.name in migrations.tables_after(version).tables
+
+
+def _last_write_ns(path: str) -> int:
+    """Return when a file was last written, as a number that changes with each write."""
+    written_ns = os.stat(path).st_mtime_ns
+    with contextlib.suppress(OSError):
+        log = os.stat(f"{path}-wal")
+        if log.st_size:  # a reader makes an empty one
+            written_ns = max(written_ns, log.st_mtime_ns)
+    # A file's time is coarse, so a further write may yet get the same one.
+    if abs(time.time_ns() - written_ns) < _UNSETTLED_NS:
+        return time.time_ns()
+    return written_ns
 
 
 def describe(path: str) -> tuple[int, int]:
@@ -76,6 +103,9 @@ def _of_a_server(url: str) -> Iterator[Snapshot]:
         if not (version := migrations.version(connection)):
             migrations.refuse_clashes(connection)
             raise NoStore("nothing has been written to it")
+        if not _has_revisions(version):
+            transactions = sa.cast(sa.func.txid_current_snapshot(), sa.Text)
+            connection.info[_SHARED_REVISION] = connection.scalar(sa.func.hashtext(transactions))
         _fill_gaps(connection, version)
         yield connection
 
@@ -86,10 +116,14 @@ def _of_a_file(path: str, is_store: bool) -> Iterator[Snapshot]:
         raise NoStore("there is no such file")
     if os.path.isdir(path):
         raise StoreError("it is a folder; name the .sqlite file")
+    written_ns = _last_write_ns(path)
     with _engine(path).connect() as connection:
         connection.exec_driver_sql("BEGIN")
         if is_store:
-            _fill_gaps(connection, migrations.version(connection))
+            version = migrations.version(connection)
+            if not _has_revisions(version):
+                connection.info[_SHARED_REVISION] = written_ns
+            _fill_gaps(connection, version)
         yield connection
 
 

@@ -9,7 +9,7 @@ import importlib
 import itertools
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import sqlalchemy as sa
 
@@ -94,7 +94,7 @@ def _for_json_values(
     return str(compiled), [compiled.params[name] for name in compiled.positiontup]
 
 
-def run_for(
+def execute_for_values(
     connection: sa.Connection, statement: Any, column: sa.Column[Any], values: Sequence[str]
 ) -> list[Any]:
     """Run a long-lived statement on the rows whose `column` has one of these values, and return what it selects."""
@@ -130,21 +130,24 @@ def _select(table: sa.Table, *names: str) -> Any:
 
 
 def has_id(connection: sa.Connection, table: sa.Table, row_id: str) -> bool:
-    return bool(run_for(connection, _select(table, "id"), table.c.id, [row_id]))
+    return bool(execute_for_values(connection, _select(table, "id"), table.c.id, [row_id]))
+
+
+class StoredRow(NamedTuple):
+    id: int
+    revision: int
 
 
 def existing_spans(
     connection: sa.Connection, table: sa.Table, keys: Collection[Key]
-) -> dict[Key, tuple[int, int]]:
-    """The row id and the revision of those that are stored."""
+) -> dict[Key, StoredRow]:
+    """Return the row id and the revision of those of these spans that are stored."""
+    if not keys:
+        return {}
     query = _select(table, "trace_id", "span_id", "id", "revision")
-    found = (
-        run_for(connection, query, table.c.span_id, [span_id for _, span_id in keys])
-        if keys
-        else ()
-    )
+    found = execute_for_values(connection, query, table.c.span_id, [span_id for _, span_id in keys])
     return {
-        (trace, span): (row_id, revision or 0)
-        for trace, span, row_id, revision in found
-        if (trace, span) in keys
+        (trace_id, span_id): StoredRow(row_id, revision or 0)
+        for trace_id, span_id, row_id, revision in found
+        if (trace_id, span_id) in keys
     }

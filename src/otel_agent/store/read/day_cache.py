@@ -1,76 +1,94 @@
-"""Keeping a query's result for each day, until a chat or a tool call of that day changes."""
+"""Keeping a query's result for each day, until something of that day is written."""
 
-import contextlib
 from collections.abc import Callable, Hashable
 from datetime import date, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from otel_agent.store.read.filters import Period
+from otel_agent.store.read import revisions
+from otel_agent.store.read.periods import Period
 
-Query = Callable[[Period], list[Any]]
+Query = Callable[[Period], Any]  # makes the statement for a part of a period
 
-_DAYS = sa.table("otel_agent_days", sa.column("day"), sa.column("mark"))
-_MAX_DAYS, _MAX_KEPT = 2000, 30_000
+_MAX_DAYS = 2000
+_MAX_RESULTS = 30_000
+
+
+class _Result(NamedTuple):
+    revision: revisions.DayRevision
+    rows: list[tuple[Any, ...]]
 
 
 class DayCache:
-    """For one store. PostgreSQL has no marks, since writers would wait for each other to set them."""
+    """The results of queries on one store, for each whole UTC day."""
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[Hashable, str], tuple[object, list[Any]]] = {}
-
-    @staticmethod
-    def works_on(connection: sa.Connection) -> bool:
-        return sa.inspect(connection).has_table(_DAYS.name)
+        self._results: dict[tuple[Hashable, str], _Result] = {}
 
     def rows(
-        self, connection: sa.Connection, name: Hashable, query: Query, period: Period, also: object
-    ) -> list[Any]:
-        """The rows of `query` for stretches of time that together make up the period. They hold while `also` stays."""
-        rows, since = [], period.since
-        if len(self._kept) > _MAX_KEPT:  # each zone has its own
-            self._kept = {}
-        latest = connection.execute(
-            _DAYS.select().order_by(_DAYS.c.day.desc()).limit(_MAX_DAYS)
-        ).all()
-        for day, mark in reversed(latest):
-            start, end = _edges(day)
-            if not start or start < (since or "") or (period.until and end > period.until):
+        self, connection: sa.Connection, name: Hashable, query: Query, period: Period
+    ) -> list[tuple[Any, ...]]:
+        """Return the rows of a query for parts of the period that together make up all of it."""
+        if len(self._results) > _MAX_RESULTS:  # each zone has its own
+            self._results = {}
+        rows = []
+        done_until = period.since
+        for day, revision in _revisions_of_days(connection, period):
+            whole_day = _as_period(day)
+            if whole_day is None or not _lies_within(whole_day, done_until, period.until):
                 continue
-            if start != since:
-                rows += query(Period(since, start))
-            if (kept := self._kept.get((name, day))) is None or kept[0] != (mark, also):
-                kept = self._kept[name, day] = ((mark, also), query(Period(start, end)))
-            rows += kept[1]
-            since = end
-        return rows + query(Period(since, period.until))
+            if whole_day.since != done_until:
+                rows += _run(connection, query(Period(done_until, whole_day.since)))
+            result = self._results.get((name, day))
+            if result is None or result.revision != revision:
+                result = _Result(revision, _run(connection, query(whole_day)))
+                self._results[name, day] = result
+            rows += result.rows
+            done_until = whole_day.until
+        return rows + _run(connection, query(Period(done_until, period.until)))
 
 
 def rows_of(
-    connection: sa.Connection,
-    name: Hashable,
-    query: Callable[[Period], Any],
-    period: Period,
-    cache: DayCache | None,
-    also: object = None,
-) -> list[Any]:
-    """With a cache, a group may come in several rows."""
+    connection: sa.Connection, name: Hashable, query: Query, period: Period, cache: DayCache | None
+) -> list[tuple[Any, ...]]:
+    """Run a query for a period. With a cache, one group may come as several rows.
 
-    def run(part: Period) -> list[Any]:
-        return list(map(tuple, connection.execute(query(part)).all()))
-
-    return (
-        cache.rows(connection, name, run, period, also)
-        if cache and not period.where
-        else run(period)
-    )
+    `name` must tell the query from all others. Results under a condition are not kept.
+    """
+    if cache is None or period.where:
+        return _run(connection, query(period))
+    return cache.rows(connection, name, query, period)
 
 
-def _edges(day: str) -> tuple[str, str]:
-    """Empty if another writer left something that is no date."""
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        if (found := date.fromisoformat(day)).isoformat() == day:
-            return day, (found + timedelta(days=1)).isoformat()
-    return "", ""
+def _run(connection: sa.Connection, statement: Any) -> list[tuple[Any, ...]]:
+    return [tuple(row) for row in connection.execute(statement).all()]
+
+
+def _revisions_of_days(
+    connection: sa.Connection, period: Period
+) -> list[tuple[str, revisions.DayRevision]]:
+    """Return the latest days of the period in order. They are read once for each snapshot."""
+    key = ("revisions of days", period.since, period.until)
+    if key not in connection.info:
+        connection.info[key] = sorted(revisions.of_days(connection, period).items())[-_MAX_DAYS:]
+    days: list[tuple[str, revisions.DayRevision]] = connection.info[key]
+    return days
+
+
+def _as_period(day: str) -> Period | None:
+    """Return a day as a period, or None if another writer left something that is no date."""
+    try:
+        start = date.fromisoformat(day)
+        end = start + timedelta(days=1)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    if start.isoformat() != day:
+        return None
+    return Period(day, end.isoformat())
+
+
+def _lies_within(day: Period, since: str | None, until: str | None) -> bool:
+    if since and (day.since or "") < since:
+        return False
+    return not until or (day.until or "") <= until

@@ -1,35 +1,27 @@
-"""Conditions that many queries share."""
+"""Conditions on chats, as `--where` and the pages' filters give them."""
 
-import contextlib
-import functools
 import math
 import operator
 import re
-from collections.abc import Collection
-from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Any
 
 import sqlalchemy as sa
 from msgspec import Struct
 
 from otel_agent.base.pseudonyms import spellings
-from otel_agent.rules.budget_rules import ATTRIBUTE as ATTRIBUTE
+from otel_agent.rules.budget_rules import ATTRIBUTE
 from otel_agent.spans import CHAT_FIELDS
 from otel_agent.store.db import liveness
-from otel_agent.store.db.rows import text, timestamp
+from otel_agent.store.db.rows import as_text
 from otel_agent.store.db.schema import llm_calls, llm_chats, scores, tool_calls
 from otel_agent.store.db.statements import is_postgres
-from otel_agent.store.read.records import NO_SESSION
+from otel_agent.store.read.ra_h import CHAT_STATUS, NO_SESSION, in_sessions
 from otel_agent.store.scores import COUNTS, IS_ABOUT_THE_CHAT
 
 _chats = llm_chats.c
-# RA-H's rows have no status.
-STORED_STATUS = sa.case(
-    (_chats.status.is_not(None), _chats.status),
-    (sa.or_(_chats.success == 0, sa.and_(_chats.success.is_(None), _chats.error != "")), "error"),
-    (_chats.success.is_(None), "unknown"),
-    else_="ok",
-)
+_calls = llm_calls.c
+_tools = tool_calls.c
+
 # What chats can be grouped and filtered by, besides `attr:NAME`
 FIELDS = {
     field.keyword: _chats[field.column]
@@ -38,6 +30,8 @@ FIELDS = {
 }
 FIELDS |= {"agent": _chats.helper_name, "model": _chats.model, "session": _chats.session_id}
 SCORE = "score:"
+CALL_MODEL = sa.func.coalesce(_calls.response_model, _calls.request_model)
+
 _COMPARISONS = {
     "=": operator.eq,
     "<": operator.lt,
@@ -45,228 +39,129 @@ _COMPARISONS = {
     "<=": operator.le,
     ">=": operator.ge,
 }
+# As in `customer=acme` or `score:helpful >= 0.5`
+_CONDITION = re.compile(
+    r"\s*(?P<name>[^=<>!]*[^=<>!:\s])\s*(?P<comparison>==?|[<>]=?)\s*(?P<value>.*?)\s*", re.DOTALL
+)
 
 
 class Condition(Struct, frozen=True):
+    """A test of one field, attribute or score of a chat."""
+
     name: str
-    value: str  # empty for none
+    value: str  # empty for chats that have none
     comparison: str = "="
 
     @staticmethod
     def parse(given: str) -> "Condition":
-        """Raises ValueError."""
-        if not (
-            found := re.fullmatch(
-                r"\s*([^=<>!]*[^=<>!:\s])\s*(==?|[<>]=?)\s*(.*?)\s*", text(given) or "", re.S
-            )
-        ):
-            raise ValueError(
-                f'"{given[:60]}" is not NAME=VALUE, such as customer=acme, user=ann or score:thumbs=0'
-            )
-        name, comparison, value = found[1], found[2].replace("==", "="), found[3]
-        if comparison != "=" and not (name.startswith(SCORE) and _number(value) is not None):
-            raise ValueError(
-                f"{comparison} compares only a score with a number, as in score:helpful{comparison}0.5"
-            )
-        return Condition("user" if name in ("user_id", "user.id") else name, value, comparison)
+        """Read a condition such as `user=ann`. Raises ValueError."""
+        match = _CONDITION.fullmatch(as_text(given) or "")
+        if not match:
+            examples = "customer=acme, user=ann or score:thumbs=0"
+            raise ValueError(f'"{given[:60]}" is not NAME=VALUE, such as {examples}')
+        name = match["name"]
+        if name in ("user_id", "user.id"):
+            name = "user"
+        comparison = match["comparison"].replace("==", "=")
+        is_numeric_score = name.startswith(SCORE) and _number(match["value"]) is not None
+        if comparison != "=" and not is_numeric_score:
+            example = f"score:helpful{comparison}0.5"
+            raise ValueError(f"{comparison} compares only a score with a number, as in {example}")
+        return Condition(name, match["value"], comparison)
 
     def holds(self, connection: sa.Connection) -> sa.ColumnElement[bool]:
+        """Return the condition in SQL, over `llm_chats`."""
         if self.name.startswith(SCORE):
-            return self._of_scores()
+            return self._score_matches()
         if self.name == "status":
             return status_now(connection) == self.value
         if self.name in ("tool", "failed_tool"):
-            tools = tool_calls.c
-            ran = (
-                tools.tool_name == self.value,
-                *[tools.success == 0] * (self.name == "failed_tool"),
-            )
-            return _chats.span_id.in_(sa.select(tools.parent_span_id).where(*ran))
+            return self._ran_the_tool()
         if self.name == "session":
             return in_sessions(llm_chats, spellings(self.value or NO_SESSION))
+
         column = value_of(connection, self.name)
-        if self.name == "model" and self.value:
-            return sa.or_(column == self.value, _chats.id.in_(_also_used(self.value)))
+        if not self.value:
+            return sa.func.coalesce(column, "") == ""
+        if self.name == "model":
+            return sa.or_(column == self.value, _chats.id.in_(_chats_that_also_used(self.value)))
         if self.value in ("True", "False"):  # as Python spells what JSON has in lower case
             return column.in_([self.value, self.value.lower()])
-        return (
-            column.in_(spellings(self.value)) if self.value else sa.func.coalesce(column, "") == ""
-        )
+        return column.in_(spellings(self.value))
 
-    def _of_scores(self) -> sa.ColumnElement[bool]:
-        named = scores.c.name == self.name.removeprefix(SCORE).strip()
-        rated = sa.select(_chats.id).where(named, IS_ABOUT_THE_CHAT, COUNTS).correlate(None)
+    def _ran_the_tool(self) -> sa.ColumnElement[bool]:
+        runs = sa.select(_tools.parent_span_id).where(_tools.tool_name == self.value)
+        if self.name == "failed_tool":
+            runs = runs.where(_tools.success == 0)
+        return _chats.span_id.in_(runs)
+
+    def _score_matches(self) -> sa.ColumnElement[bool]:
+        has_the_name = scores.c.name == self.name.removeprefix(SCORE).strip()
+        rated = sa.select(_chats.id).where(has_the_name, IS_ABOUT_THE_CHAT, COUNTS).correlate(None)
         if not self.value:
             return _chats.id.not_in(rated)
-        fits = [scores.c.label == self.value] * (self.comparison == "=")
-        if (number := _number(self.value)) is not None:
-            fits.append(_COMPARISONS[self.comparison](scores.c.value, number))
-        return _chats.id.in_(rated.where(sa.or_(*fits)))
+        alternatives = []
+        if self.comparison == "=":
+            alternatives.append(scores.c.label == self.value)
+        number = _number(self.value)
+        if number is not None:
+            alternatives.append(_COMPARISONS[self.comparison](scores.c.value, number))
+        return _chats.id.in_(rated.where(sa.or_(*alternatives)))
 
 
 def _number(value: str) -> float | None:
-    with contextlib.suppress(ValueError):
+    """Return the finite number that a text spells. True is 1 and false is 0."""
+    try:
         number = float({"true": "1", "false": "0"}.get(value.lower(), value))
-        return number if math.isfinite(number) else None
-    return None
+    except ValueError:
+        return None
+    if not math.isfinite(number):
+        return None
+    return number
 
 
-def _also_used(model: str) -> Any:
-    mixed, calls = llm_chats.alias("mixed").c, llm_calls.c
-    same = (
-        calls.chat_span_id == mixed.span_id,
-        sa.func.coalesce(calls.response_model, calls.request_model) == model,
-    )
-    return sa.select(mixed.id).where(
-        mixed.models_count > sa.literal_column("1"), sa.exists().where(*same)
-    )
+def _chats_that_also_used(model: str) -> Any:
+    """Select the ids of the chats with several models, of which this is one."""
+    mixed = llm_chats.alias("mixed").c
+    called_it = sa.exists().where(_calls.chat_span_id == mixed.span_id, CALL_MODEL.in_([model]))
+    # A parameter in place of the 1 would not use the index.
+    return sa.select(mixed.id).where(mixed.models_count > sa.literal_column("1"), called_it)
 
 
 def value_of(connection: sa.Connection, name: str) -> sa.ColumnElement[Any]:
-    """A chat's field or attribute, as text."""
+    """Return a chat's field or attribute, as text."""
     if name in FIELDS:
         return FIELDS[name]
-    name, stored = name.removeprefix(ATTRIBUTE), _chats.attributes_json
-    if is_postgres(connection):  # which cannot read a NUL out of JSON
-        parsed = sa.func.otel_agent_json(sa.func.replace(stored, r"\u0000", r"\u2400"))
-        return sa.case(
-            (stored.is_not(None), sa.func.json_extract_path_text(parsed, sa.cast(name, sa.Text)))
-        )
-    each = sa.func.json_each(stored).table_valued("key", "value", "type")
-    value = sa.case(
-        (each.c.type.in_(["true", "false"]), each.c.type), else_=sa.cast(each.c.value, sa.Text)
+    attribute = name.removeprefix(ATTRIBUTE)
+    if is_postgres(connection):
+        return _attribute_in_postgres(attribute)
+    return _attribute_in_sqlite(attribute)
+
+
+def _attribute_in_postgres(name: str) -> sa.ColumnElement[Any]:
+    # PostgreSQL cannot read a NUL out of JSON.
+    readable = sa.func.replace(_chats.attributes_json, r"\u0000", r"\u2400")
+    value = sa.func.json_extract_path_text(
+        sa.func.otel_agent_json(readable), sa.cast(name, sa.Text)
     )
-    return sa.case(
-        (
-            sa.func.json_valid(stored) == 1,
-            sa.select(value).where(each.c.key == name).scalar_subquery(),
-        )
-    )
+    return sa.case((_chats.attributes_json.is_not(None), value))
+
+
+def _attribute_in_sqlite(name: str) -> sa.ColumnElement[Any]:
+    item = sa.func.json_each(_chats.attributes_json).table_valued("key", "value", "type").c
+    is_boolean = item.type.in_(["true", "false"])
+    spelled = sa.case((is_boolean, item.type), else_=sa.cast(item.value, sa.Text))
+    value = sa.select(spelled).where(item.key == name).scalar_subquery()
+    return sa.case((sa.func.json_valid(_chats.attributes_json) == 1, value))
 
 
 def status_now(connection: sa.Connection) -> sa.ColumnElement[str]:
-    """A killed chat's row still says `running`."""
-    killed: Any = sa.bindparam(
-        "killed", sorted(liveness.interrupted_chats(connection)), literal_execute=True
-    )
-    return sa.case((_chats.id.in_(killed), "interrupted"), else_=STORED_STATUS)
-
-
-class Period(Struct, frozen=True):
-    """A stretch of time, and conditions on its chats. Times are as the store writes them. `until` is not included."""
-
-    since: str | None = None
-    until: str | None = None
-    zone: tzinfo = UTC  # of its days and hours
-    where: tuple[Condition, ...] = ()
-
-    def piece(self, ts: sa.Column[Any], by: str) -> sa.ColumnElement[str]:
-        """The start of a stretch of a UTC day or hour that lies within one day or hour of the zone.
-
-        Grouping by these needs no database to know about zones.
-        """
-        start, edges = (
-            (14, _edges(self.zone, 60)) if by == "hour" else (11, _edges(self.zone, 24 * 60))
-        )
-        marks = [
-            f"{edge:02}" if by == "hour" else f"{edge // 60:02}:{edge % 60:02}" for edge in edges
-        ]
-        rest = sa.func.substr(ts, start + 1, len(marks[0]))
-        mark = (
-            sa.case(*((rest >= one, one) for one in marks[:-1]), else_=marks[-1])
-            if marks[1:]
-            else marks[0]
-        )
-        return sa.func.substr(ts, 1, start).concat(mark)
-
-    def name_of(self, piece: str, by: str) -> str:
-        """Of the day or the hour that this time lies in."""
-        if (found := in_zone(piece, self.zone)) is None:
-            return piece[:10]  # another writer left something that is no time
-        hour = found.replace(minute=0).isoformat(timespec="minutes")
-        return (
-            hour[:10] if by == "day" else hour.replace("+00:00", "Z") if self.zone is UTC else hour
-        )
-
-    def without_scenarios(self) -> "Period":
-        """Tests are no traffic, unless a condition asks for them."""
-        is_asked_for = any(
-            one.name in ("dataset_id", "scenario_id", "session") for one in self.where
-        )
-        return (
-            self
-            if is_asked_for
-            else Period(
-                self.since, self.until, self.zone, (*self.where, Condition("scenario_id", ""))
-            )
-        )
-
-    def before(self, now: datetime) -> "Period | None":
-        """As long a stretch just before it. If it starts at midnight, that is the same hours of earlier days."""
-        if (start := in_zone(self.since or "", self.zone)) is None or start.year < 1970:
-            return None
-        end = min(filter(None, (in_zone(self.until or "", self.zone), now.astimezone(self.zone))))
-        if start.time() == datetime.min.time():
-            shift = timedelta(
-                days=math.ceil((end - start) / timedelta(days=1))
-            )  # by the clock, also when that changes
-        else:
-            start, end = start.astimezone(UTC), end.astimezone(UTC)
-            shift = end - start
-        since, until = (
-            timestamp(max(0, round((one - shift).timestamp() * 1000)) * 10**6)
-            for one in (start, end)
-        )
-        return Period(since, until, self.zone, self.where) if since < until else None
-
-    def holds(self, table: sa.Table) -> list[sa.ColumnElement[bool]]:
-        """Of its times alone."""
-        return [
-            *([table.c.ts >= self.since] if self.since else []),
-            *([table.c.ts < self.until] if self.until else []),
-        ]
-
-    def chats(self, connection: sa.Connection) -> list[sa.ColumnElement[bool]]:
-        return [*self.holds(llm_chats), *(one.holds(connection) for one in self.where)]
-
-    def tools(self, connection: sa.Connection) -> list[sa.ColumnElement[bool]]:
-        chats = sa.select(_chats.span_id).where(*(one.holds(connection) for one in self.where))
-        return self.holds(tool_calls) + [tool_calls.c.parent_span_id.in_(chats)] * bool(self.where)
-
-
-ALWAYS = Period()
-
-
-def in_zone(ts: str, zone: tzinfo) -> datetime | None:
-    try:
-        found = datetime.fromisoformat(ts)
-        return found.replace(tzinfo=found.tzinfo or UTC).astimezone(zone)
-    except (ValueError, OverflowError):
-        return None
-
-
-@functools.cache
-def _edges(zone: tzinfo, minutes: int) -> list[int]:
-    """The minutes of a UTC day or hour at which one of the zone's has ever begun, the latest first."""
-    months = (
-        datetime(year, month, 1, tzinfo=UTC) for year in range(2000, 2050) for month in range(1, 13)
-    )
-    offsets = {month.astimezone(zone).utcoffset() or timedelta() for month in months}
-    return sorted(
-        {0, *(-offset // timedelta(minutes=1) % minutes for offset in offsets)}, reverse=True
-    )
-
-
-def in_session(table: sa.Table, session_id: str) -> sa.ColumnElement[bool]:
-    named = table.c.session_id == session_id
-    return sa.or_(named, table.c.session_id.is_(None)) if session_id == NO_SESSION else named
-
-
-def in_sessions(table: sa.Table, names: Collection[str]) -> sa.ColumnElement[bool]:
-    named = table.c.session_id.in_(list(names))
-    return sa.or_(named, table.c.session_id.is_(None)) if NO_SESSION in names else named
+    """Return a chat's status. That of a killed chat is `interrupted`, though its row says `running`."""
+    killed_ids = sorted(liveness.interrupted_chats(connection))
+    killed: Any = sa.bindparam("killed", killed_ids, literal_execute=True, unique=True)
+    return sa.case((_chats.id.in_(killed), "interrupted"), else_=CHAT_STATUS)
 
 
 def starts_with(column: sa.Column[Any], prefix: str) -> sa.ColumnElement[bool]:
-    """Unlike LIKE it tells case, has no wildcards, and uses an index."""
+    """Match a prefix. Unlike LIKE, this tells case, has no wildcards, and uses an index."""
     return sa.and_(column >= prefix, column <= prefix + "\U0010ffff")

@@ -11,8 +11,11 @@ from msgspec import Struct
 from otel_agent.store.db.schema import llm_chats, scores
 from otel_agent.store.db.statements import is_postgres
 from otel_agent.store.read import search
-from otel_agent.store.read.filters import SCORE, Condition, Period, in_session
-from otel_agent.store.read.records import NO_SESSION
+from otel_agent.store.read.filters import SCORE, Condition
+from otel_agent.store.read.periods import Period
+from otel_agent.store.read.ra_h import in_sessions, session_of
+from otel_agent.store.read.search_index import Index
+from otel_agent.store.read.totals import Totals
 from otel_agent.store.scores import COUNTS, IS_ABOUT_THE_CHAT, names
 
 Sort = Literal["time", "cost", "tools", "latency", "score"]
@@ -76,7 +79,7 @@ class Listing:
         connection: sa.Connection,
         chosen: Selection,
         period: Period,
-        index: search.Index | None,
+        index: Index | None,
     ) -> None:
         """Raises ValueError."""
         self._connection, self._query = connection, search.Query(chosen.q)
@@ -125,31 +128,24 @@ class Listing:
 
     def possible_sessions(self) -> Any:
         """A query for those that may have a matching chat, or None for all."""
-        query = (
-            sa.select(sa.func.coalesce(_chats.session_id, NO_SESSION))
-            .where(*self._where)
-            .correlate(None)
-        )
-        return self._narrowed(query) if self._where or self._candidates else None
+        query = sa.select(session_of(llm_chats)).where(*self._where).correlate(None)
+        return self._narrowed(query) if self._where or self._candidates is not None else None
 
     def has_match_in(self, session_id: str) -> bool:
         """For one of the possible sessions."""
         if not self._query:
             return True
         query = self._narrowed(
-            sa.select(_chats.id).where(in_session(llm_chats, session_id), *self._where)
+            sa.select(_chats.id).where(in_sessions(llm_chats, [session_id]), *self._where)
         )
         with self._connection.scalars(query) as ids:
             return next(self._matching(ids), None) is not None
 
     def _narrowed(self, query: sa.Select[Any]) -> Any:
-        if (found := self._candidates) is None:
+        if self._candidates is None:
             return query
-        known = _chats.id.in_(sa.bindparam("found", found.ids, literal_execute=True))
-        newer = sa.and_(
-            _chats.id > found.and_after, _chats.id < 1 << 62
-        )  # two bounds make SQLite go by the id
-        return sa.union(query.where(known), query.where(newer))
+        candidates: Any = sa.bindparam("found", self._candidates, literal_execute=True)
+        return query.where(_chats.id.in_(candidates))
 
     def _matching(self, ids: sa.ScalarResult[int]) -> Iterator[int]:
         for some in ids.partitions(_CHECKED_AT_ONCE):
@@ -157,16 +153,16 @@ class Listing:
             yield from (row_id for row_id in some if self._query.matches(texts[row_id]))
 
 
-def cost_of_sub_agents(
-    connection: sa.Connection, span_ids: list[str | None]
-) -> dict[int, tuple[float | None, int]]:
+def cost_of_sub_agents(connection: sa.Connection, span_ids: list[str | None]) -> dict[int, Totals]:
     """For those of these chats that have any: the cost, and the number of calls that it leaves out."""
     has_any = sa.select(_chats.parent_chat_id).where(_chats.parent_chat_span_id.in_(span_ids))
     parents = [parent for parent in set(connection.scalars(has_any)) if parent]
     rows = (
         connection.execute(sa.select(_BELOW).where(_BELOW.c.owner.in_(parents))) if parents else ()
     )
-    return {row.owner: (row.usd, int(row.unpriced)) for row in rows}
+    return {
+        row.owner: Totals(known_cost_usd=row.usd, unpriced_calls=int(row.unpriced)) for row in rows
+    }
 
 
 def _score_name(given: str) -> str:

@@ -1,4 +1,4 @@
-"""Rows as typed values, whoever wrote them."""
+"""Rows as typed records, whoever wrote them."""
 
 import functools
 import typing
@@ -10,12 +10,13 @@ from msgspec import Struct
 
 from otel_agent.protocols import lenient_json
 from otel_agent.spans import CHAT_FIELDS
-from otel_agent.store.db.rows import INTERRUPTED, RUNNING, Row, epoch_ms, whole
-
-NO_SESSION = "no-session"  # stands for the rows that have none, as RA-H's
+from otel_agent.store.db import rows
+from otel_agent.store.db.rows import INTERRUPTED, RUNNING, Row, as_int
 
 
 class Record(Struct, array_like=True, dict=True, eq=False):
+    """What the rows of all four tables of spans have."""
+
     id: int | None = None  # of the row, so it differs from store to store
     ts: str = ""
     ts_extra_us: int | None = None
@@ -24,20 +25,22 @@ class Record(Struct, array_like=True, dict=True, eq=False):
     trace_id: str | None = None
     span_id: str | None = None
     parent_span_id: str | None = None
-    session_id: str | None = None
+    session_id: str = ""
     error: str | None = None
 
     @functools.cached_property
     def start_us(self) -> int:
-        return epoch_ms(self.ts) * 1000 + (self.ts_extra_us or 0)
+        return rows.start_us(self.ts, self.ts_extra_us)
 
     @property
     def end_us(self) -> int:
-        """Its start, if it has not ended."""
-        return self.start_us + max(0, (self.latency_ms or 0) * 1000 + (self.latency_extra_us or 0))
+        """When it ended. Until it has, that is its start."""
+        return self.start_us + max(0, rows.duration_us(self.latency_ms, self.latency_extra_us))
 
 
 class Billed(Record):
+    """The tokens and the cost of a chat or a call."""
+
     input_tokens: int | None = None
     output_tokens: int | None = None
     cache_read_tokens: int | None = None
@@ -51,6 +54,7 @@ class Billed(Record):
 
     @property
     def all_input(self) -> int | None:
+        """Its input tokens, with the cached ones."""
         if self.input_tokens is None:
             return None
         return self.input_tokens + (self.cache_read_tokens or 0) + (self.cache_write_tokens or 0)
@@ -65,7 +69,7 @@ else:
 
 
 class ChatRecord(_WithChatFields):
-    """It has all of `CHAT_FIELDS`. Those that code reads by name stand here again, for the type checker."""
+    """A chat. It has all of `CHAT_FIELDS`, and some stand here again for the type checker."""
 
     helper_name: str | None = None
     user_id: str | None = None
@@ -77,9 +81,7 @@ class ChatRecord(_WithChatFields):
     parent_chat_id: int | None = None
     parent_chat_span_id: str | None = None
     total_tokens: int | None = None
-    llm_calls_count: int | None = (
-        None  # None: another program wrote the row, and there are no calls
-    )
+    llm_calls_count: int | None = None
     calls_made: int | None = None
     unpriced_calls: int | None = None
     tool_calls_count: int | None = None
@@ -90,6 +92,15 @@ class ChatRecord(_WithChatFields):
     user_message: str | None = None
     assistant_message: str | None = None
     invocation_json: str | None = None
+
+    @property
+    def has_calls(self) -> bool:
+        """Whether its calls have rows of their own. Otherwise only its totals were recorded."""
+        return self.llm_calls_count is not None
+
+    @property
+    def lacks_usage(self) -> bool:
+        return self.output_tokens is None and self.total_tokens is None
 
 
 class CallRecord(Billed):
@@ -124,12 +135,18 @@ class CallRecord(Billed):
         return self.response_model or self.request_model
 
     @property
+    def lacks_usage(self) -> bool:
+        """Whether it was billed, or may have been, for tokens that we do not know."""
+        is_billed = bool(self.unpriced) or self.estimated_cost_usd is not None
+        return is_billed and self.output_tokens is None
+
+    @property
     def is_running(self) -> bool:
         return self.outcome == RUNNING
 
     @property
     def has_ending(self) -> bool:
-        """False while it runs, and for ever if its process was killed meanwhile."""
+        """Whether it has ended. It never does if its process was killed meanwhile."""
         return self.outcome not in (RUNNING, INTERRUPTED)
 
     @functools.cached_property
@@ -147,6 +164,15 @@ class ToolRecord(Record):
     revision: int | None = None
     args_json: str | None = None
     result_json: str | None = None
+
+    @property
+    def chat_span_id(self) -> str | None:
+        return self.parent_span_id
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether it has a time, or will have one when it ends."""
+        return self.latency_ms is not None or self.revision is not None
 
     @property
     def arguments(self) -> Any:
@@ -177,12 +203,13 @@ class SpanRecord(Record):
 
 
 class Records(Struct):
-    """Each list is in order of start."""
+    """Some chats and their steps. Each list is in order of start."""
 
     chats: list[ChatRecord] = []
     calls: list[CallRecord] = []
     tools: list[ToolRecord] = []
     spans: list[SpanRecord] = []
+    chat_of: dict[Record, ChatRecord] = {}  # for each call, tool call and span that has one
 
 
 R = TypeVar("R", bound=Record)
@@ -194,35 +221,42 @@ def step_kind(record: Record) -> str:
 
 
 def step_key(record: Record) -> str:
-    """What names it in a page's URL."""
+    """Return what names a record in a page's URL."""
     return f"{step_kind(record)}-{record.id}"
 
 
-def from_values(kind: type[R], rows: Iterable[Sequence[Any]]) -> list[R]:
-    """Each row has the record's fields, in their order."""
+def from_values(kind: type[R], values: Iterable[Sequence[Any]]) -> list[R]:
+    """Make records, in order of start, from rows that have their fields in order."""
     records = []
-    for row in map(tuple, rows):
+    for row in map(tuple, values):
         try:
             records.append(msgspec.convert(row, kind))
         except msgspec.ValidationError:
-            records.append(kind(*map(_fitted, row, msgspec.structs.fields(kind))))
+            records.append(kind(*map(_as_field, row, msgspec.structs.fields(kind))))
     return sorted(records, key=lambda record: record.start_us)
 
 
-def from_rows(kind: type[R], rows: Iterable[Row]) -> list[R]:
-    return from_values(kind, ([row.get(name) for name in kind.__struct_fields__] for row in rows))
+def from_rows(kind: type[R], by_name: Iterable[Row]) -> list[R]:
+    """Make records, in order of start, from rows that name their columns."""
+    names = kind.__struct_fields__
+    return from_values(kind, ([row.get(name) for name in names] for row in by_name))
 
 
-def _fitted(value: object, field: msgspec.structs.FieldInfo) -> Any:
-    """SQLite lets a column hold anything. What is of another type is unknown."""
+def _as_field(value: object, field: msgspec.structs.FieldInfo) -> Any:
+    """Convert a value to a field's type, or else to its default. SQLite takes anything anywhere."""
     types = typing.get_args(field.type) or (field.type,)
-    fitted = (
-        whole(value) if int in types else lenient_json.money(value) if float in types else value
-    )
-    return fitted if type(fitted) in types else field.default
+    if int in types:
+        value = as_int(value)
+    elif float in types:
+        value = lenient_json.money(value)
+    return value if type(value) in types else field.default
 
 
 def _value(text: str | None) -> Any:
-    """Other writers do not always put JSON where they should."""
-    decoded = lenient_json.decode(text) if text else None
-    return text if decoded is None and text != "null" else decoded
+    """Decode a column of JSON. Where another writer has put plain text there, return that."""
+    if not text:
+        return text
+    decoded = lenient_json.decode(text)
+    if decoded is None and text != "null":
+        return text
+    return decoded

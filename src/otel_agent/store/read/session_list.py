@@ -1,4 +1,7 @@
-"""The list of sessions. A session is in it if one of its chats matches, and its figures are those of all its chats."""
+"""The list of sessions.
+
+A session is in it if one of its chats matches, and its figures are those of all its chats.
+"""
 
 import itertools
 from typing import Any, Literal
@@ -8,16 +11,19 @@ from msgspec import Struct
 
 from otel_agent.store.db.schema import llm_chats
 from otel_agent.store.db.statements import batches, is_postgres
-from otel_agent.store.read.filters import in_session, in_sessions, status_now
+from otel_agent.store.read import totals
+from otel_agent.store.read.filters import status_now
 from otel_agent.store.read.listing import Listing
-from otel_agent.store.read.records import NO_SESSION
-from otel_agent.store.read.sessions import UNPRICED
+from otel_agent.store.read.ra_h import in_sessions, session_of
 
 Sort = Literal["time", "cost", "duration", "chats"]
 
 _chats = llm_chats.c
-_NAME = sa.func.coalesce(_chats.session_id, NO_SESSION)
+_SESSION = session_of(llm_chats)
 _WORST_FIRST = ("running", "interrupted", "limited", "error", "ok", "unknown")
+_PREVIEW_CHARACTERS = 240
+_JULIAN_DAY_OF_1970 = 2440587.5
+_DAY_MS = 86_400_000
 
 
 class SessionSummary(Struct):
@@ -26,98 +32,106 @@ class SessionSummary(Struct):
     chats: int
     cost_usd: float | None
     unpriced_calls: int
-    status: str
+    status: str  # the worst of its chats'
     requests: int
     duration_ms: int | None  # from its first start to its last end
-    user_message: str | None  # the start of its first request
+    user_message: str | None  # the start of its first one
     user: str | None  # the first that it names
     users: int
-    findings: dict[str, int] | None = (
-        None  # how many requests have each kind; None until they are checked
-    )
+    # How many requests have each kind of finding. It is None until they are checked.
+    findings: dict[str, int] | None = None
 
 
 def page(
-    connection: sa.Connection, among: Listing, sort: Sort, part: slice
+    connection: sa.Connection, listing: Listing, sort: Sort, part: slice
 ) -> list[SessionSummary]:
-    """By time, the one whose last chat started latest comes first."""
-    latest = sa.func.max(_chats.ts)
-    keys = {
-        "time": latest,
-        "chats": sa.func.count(),
-        "duration": sa.func.coalesce(_duration_ms(connection), -1),
-    }
-    key = keys.get(sort, sa.func.coalesce(sa.func.sum(_chats.estimated_cost_usd), -1))
-    query = (
-        sa.select(_chats.session_id)
-        .group_by(_chats.session_id)
-        .order_by(key.desc(), latest.desc(), _chats.session_id)
+    """Return a part of the list. By time, the one whose last chat started latest comes first."""
+    query = sa.select(sa.func.min(_SESSION)).group_by(_chats.session_id)
+    latest_start = sa.func.max(_chats.ts)
+    query = query.order_by(
+        _sort_key(connection, sort).desc(), latest_start.desc(), _chats.session_id
     )
-    if (possible := among.possible_sessions()) is not None:
-        query = query.where(_NAME.in_(possible))
-    with connection.scalars(query) as found:
-        matching = filter(among.has_match_in, (name or NO_SESSION for name in found))
+    possible = listing.possible_sessions()
+    if possible is not None:
+        query = query.where(_SESSION.in_(possible))
+
+    with connection.scalars(query) as in_order:
+        matching = filter(listing.has_match_in, in_order)
         names = list(dict.fromkeys(itertools.islice(matching, part.start, part.stop)))
-    summaries = {
-        one.session_id: one for some in batches(names) for one in _summaries(connection, some)
-    }
+    summaries: dict[str, SessionSummary] = {}
+    for batch in batches(names):
+        summaries |= _summaries(connection, batch)
     return [summaries[name] for name in names]
 
 
-def _summaries(connection: sa.Connection, names: list[str]) -> list[SessionSummary]:
-    rank = sa.case(
-        {name: place for place, name in enumerate(_WORST_FIRST)},
-        value=status_now(connection),
-        else_=5,
-    )
+def _sort_key(connection: sa.Connection, sort: Sort) -> Any:
+    """Return what sessions are sorted by. Those for which it is unknown come last."""
+    if sort == "time":
+        return sa.func.max(_chats.ts)
+    if sort == "chats":
+        return sa.func.count()
+    if sort == "duration":
+        return sa.func.coalesce(_duration_ms(connection), -1)
+    return sa.func.coalesce(sa.func.sum(_chats.estimated_cost_usd), -1)
+
+
+def _summaries(connection: sa.Connection, names: list[str]) -> dict[str, SessionSummary]:
+    chosen = in_sessions(llm_chats, names)
+    bills = totals.read(connection, totals.query([_SESSION], [chosen]))
+    ranks = {status: rank for rank, status in enumerate(_WORST_FIRST)}
+    rank = sa.case(ranks, value=status_now(connection), else_=ranks["unknown"])
     query = sa.select(
-        *(
-            _NAME.label("name"),
-            sa.func.min(_chats.ts),
-            sa.func.count(),
-            sa.func.sum(_chats.estimated_cost_usd),
-        ),
-        *(
-            sa.func.sum(UNPRICED),
-            sa.func.min(rank),
-            sa.func.count(_chats.parent_chat_id),
-            _duration_ms(connection),
-        ),
-        sa.func.count(_chats.user_id.distinct()),
+        _SESSION.label("name"),
+        sa.func.min(_chats.ts).label("ts"),
+        sa.func.min(rank).label("worst"),
+        sa.func.count(_chats.parent_chat_id).label("sub_agents"),
+        _duration_ms(connection).label("duration_ms"),
+        sa.func.count(_chats.user_id.distinct()).label("users"),
     )
-    found = []
-    for name, ts, chats, cost, unpriced, worst, nested, ms, users in connection.execute(
-        query.where(in_sessions(llm_chats, names)).group_by("name")
-    ).all():
-        usd = round(cost, 12) if cost else None if unpriced and cost is None else 0.0
-        asked = _first(connection, name, sa.func.substr(_chats.user_message, 1, 240))
-        own = (
-            chats - nested,
-            ms and round(ms),
-            asked,
-            _first(connection, name, _chats.user_id) if users else None,
+    preview = sa.func.substr(_chats.user_message, 1, _PREVIEW_CHARACTERS)
+
+    summaries = {}
+    for row in connection.execute(query.where(chosen).group_by("name")).all():
+        bill = bills[(row.name,)]
+        summary = summaries[row.name] = SessionSummary(
+            session_id=row.name,
+            ts=str(row.ts),
+            chats=bill.chats,
+            cost_usd=bill.cost_usd,
+            unpriced_calls=bill.unpriced_calls,
+            status=_WORST_FIRST[row.worst],
+            requests=bill.chats - row.sub_agents,
+            duration_ms=None,
+            user_message=_first_text(connection, row.name, preview),
+            user=None,
+            users=row.users,
         )
-        found.append(
-            SessionSummary(
-                name, str(ts), chats, usd, int(unpriced), _WORST_FIRST[worst], *own, users
-            )
-        )
-    return found
+        if row.duration_ms is not None:
+            summary.duration_ms = round(row.duration_ms)
+        if row.users:
+            summary.user = _first_text(connection, row.name, _chats.user_id)
+    return summaries
 
 
-def _first(connection: sa.Connection, session_id: str, value: Any) -> str | None:
-    query = sa.select(value).where(in_session(llm_chats, session_id), value != "")
+def _first_text(connection: sa.Connection, session_id: str, value: Any) -> str | None:
+    """Return a value of the first chat in the session that has it."""
+    query = sa.select(value).where(in_sessions(llm_chats, [session_id]), value != "")
     found = connection.scalar(query.order_by(_chats.ts, _chats.ts_extra_us, _chats.id).limit(1))
     return found if type(found) is str else None
 
 
 def _duration_ms(connection: sa.Connection) -> Any:
-    """A chat that has not ended counts with its start. It is unknown if no chat has ended."""
-    start: Any = sa.func.round((sa.func.julianday(_chats.ts) - 2440587.5) * 86_400_000)
+    """Return the time from a session's first start to its last end.
+
+    A chat that has not ended counts with its start. It is unknown if no chat has ended.
+    """
+    start_ms: Any
     if is_postgres(connection):
         is_a_time = _chats.ts.regexp_match(r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d")
-        start = sa.case(
-            (is_a_time, sa.extract("epoch", sa.cast(_chats.ts, sa.DateTime(timezone=True))) * 1000)
-        )
-    span = sa.func.max(start + sa.func.coalesce(_chats.latency_ms, 0)) - sa.func.min(start)
-    return sa.case((sa.func.count(_chats.latency_ms) > 0, span))
+        seconds = sa.extract("epoch", sa.cast(_chats.ts, sa.DateTime(timezone=True)))
+        start_ms = sa.case((is_a_time, seconds * 1000))
+    else:
+        start_ms = sa.func.round((sa.func.julianday(_chats.ts) - _JULIAN_DAY_OF_1970) * _DAY_MS)
+    last_end_ms = sa.func.max(start_ms + sa.func.coalesce(_chats.latency_ms, 0))
+    has_an_end = sa.func.count(_chats.latency_ms) > 0
+    return sa.case((has_an_end, last_end_ms - sa.func.min(start_ms)))

@@ -1,46 +1,60 @@
-"""A run that paused for a person comes as two agent spans. The second becomes a part of the first."""
+"""The rule for a run that paused for a person, and so comes as two agent spans.
 
-from collections.abc import Iterator
+The second becomes a part of the first.
+"""
 
-from otel_agent.store.db.rows import Row, latency
-from otel_agent.store.db.schema import llm_calls, llm_chats, tool_calls
-from otel_agent.store.reconcile.trace_tree import StoredSpan, Trace
+from collections.abc import Hashable, Iterator
+
+from otel_agent.store.db.rows import latency_columns
+from otel_agent.store.reconcile.changes import AnswerSource, Plan
+from otel_agent.store.reconcile.trace_tree import CALL, CHAT, TOOL, Node, Trace
 
 
-def find(trace: Trace) -> Iterator[tuple[StoredSpan, StoredSpan]]:
-    """A chat and the one that resumes it. The caller merges each pair before it takes the next."""
-    if sum(chat.from_library for chat in trace.of(llm_chats)) < 2:
+def find(trace: Trace) -> Iterator[tuple[Node, Node]]:
+    """Yield each chat with the one that resumes it. The caller merges a pair before the next."""
+    if sum(chat.from_library for chat in trace.of(CHAT)) < 2:
         return
-
-    def outermost(node: StoredSpan) -> StoredSpan | None:
-        return next(
-            (above for above in reversed(list(trace.above(node))) if above.table is llm_chats), None
-        )
-
-    waiting: dict[object, StoredSpan] = {}
-    for node in sorted(trace.of(llm_calls, tool_calls), key=lambda node: node.start_us):
-        tool = node.tool_call_id and (node.tool_call_id, node.name)
-        if earlier := waiting.get(node.answers_key or tool):
-            first, second = outermost(earlier), outermost(node)
-            if (
-                first
-                and second
-                and first.from_library
-                and second.from_library
-                and first.start_us < second.start_us
-            ):
-                yield first, second
-        if key := node.asks_key or (node.success is None and tool):
-            waiting[key] = node
+    waiting: dict[Hashable, Node] = {}
+    for step in sorted(trace.of(CALL, TOOL), key=lambda node: node.start_us):
+        earlier = waiting.get(step.answers_key or _tool_key(step))
+        if earlier:
+            paused = _outermost_agent(trace, earlier)
+            resumed = _outermost_agent(trace, step)
+            if paused and resumed and paused.start_us < resumed.start_us:
+                yield paused, resumed
+        if step.asks_key:
+            waiting[step.asks_key] = step
+        elif step.tool_call_id and step.success is None:
+            waiting[_tool_key(step)] = step
 
 
-def merged(first: StoredSpan, second: StoredSpan, second_row: Row) -> Row:
-    """What changes in the first chat, whose node is updated too."""
-    borrows = [role for role in (first.borrows or "").split() if role != "assistant"]
-    first.borrows = " ".join(borrows + ["assistant"] * ("assistant" in (second.borrows or "")))
-    took = latency(max(first.end_us, second.end_us) - first.start_us)
-    first.latency_ms, first.latency_extra_us = took.values()
-    ending = {
-        name: second_row[name] for name in ("status", "success", "error", "assistant_message")
+def _tool_key(step: Node) -> Hashable:
+    return step.tool_call_id, step.name
+
+
+def _outermost_agent(trace: Trace, step: Node) -> Node | None:
+    """Return the request that a step belongs to, if another library recorded that."""
+    chats = trace.chats_above(step)
+    if chats and chats[-1].from_library:
+        return chats[-1]
+    return None
+
+
+def merge(plan: Plan, paused: Node, resumed: Node) -> None:
+    """Give the paused chat the end and the answer of the one that resumed it."""
+    roles = [role for role in (paused.borrows or "").split() if role != "assistant"]
+    if "assistant" in (resumed.borrows or ""):
+        roles.append("assistant")
+    columns = {
+        "status": resumed.status,
+        "success": resumed.success,
+        "error": resumed.error,
+        "borrows": " ".join(roles),
+        **latency_columns(max(paused.end_us, resumed.end_us) - paused.start_us),
     }
-    return ending | took | {"borrows": first.borrows}
+    for name, value in columns.items():
+        setattr(paused, name, value)
+    plan.change_chat(paused.key, columns)
+    plan.chats.pop(resumed.key, None)
+    plan.answers[paused.key] = plan.answers.pop(resumed.key, AnswerSource(resumed.key, resumed.id))
+    resumed.parent = paused.span_id

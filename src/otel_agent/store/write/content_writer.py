@@ -12,7 +12,7 @@ from otel_agent.base.compression import zstd
 from otel_agent.base.redaction import Redactor
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.reader import MAX_BODY_BYTES
-from otel_agent.protocols.types import Request
+from otel_agent.protocols.types import Request, Response
 from otel_agent.spans import CallContent
 from otel_agent.store.db.rows import Row
 from otel_agent.store.db.schema import bodies, histories, messages
@@ -69,16 +69,7 @@ class ContentWriter:
             row["tools_id"] = self._message(bytes(request.tools)) if request.tools else None
             row["request_frame_id"] = self._frame(_cut_out(request))
         if content.streamed:
-            texts = [
-                response.text,
-                response.reasoning,
-                *(tool.arguments for tool in response.tool_requests),
-            ]
-            texts += [
-                lenient_json.encode([tool.arguments, tool.result])
-                for tool in response.provider_tools
-            ]
-            body = self._redactor.stream(content.body, [*texts, response.error or ""])
+            body = self._redactor.stream(content.body, _streamed_texts(response))
             if (
                 body != content.body and content.body[:1] == b"\0"
             ):  # binary frames do not survive an edit
@@ -147,6 +138,16 @@ class ContentWriter:
         ):
             return []
         return links
+
+
+def _streamed_texts(response: Response) -> list[str]:
+    """Return each text that came in pieces, since a secret may be split over those."""
+    texts = [response.error or ""]
+    for choice in (response, *response.other_choices):
+        texts += [choice.text, choice.reasoning]
+        texts += [tool.arguments for tool in choice.tool_requests]
+        texts += [lenient_json.encode([one.arguments, one.result]) for one in choice.provider_tools]
+    return texts
 
 
 def _insert_messages(connection: sa.Connection, rows: list[Row]) -> None:

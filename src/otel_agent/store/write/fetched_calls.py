@@ -4,7 +4,7 @@ import sqlalchemy as sa
 
 from otel_agent.protocols.openai_responses import UNFINISHED
 from otel_agent.store.db import postgres
-from otel_agent.store.db.rows import Key, Row, Rows, epoch_ms, text
+from otel_agent.store.db.rows import Key, Row, Rows, as_text, epoch_ms
 from otel_agent.store.db.schema import llm_calls
 from otel_agent.store.db.statements import update
 from otel_agent.store.write.content_writer import ContentWriter
@@ -40,6 +40,6 @@ def complete(
             )
             answer = content and content.response.text
             chats[call.trace_id, call.chat_span_id] = (
-                {"assistant_message": text(rows.redact(answer))} if answer else {}
+                {"assistant_message": as_text(rows.redact(answer))} if answer else {}
             )
     return chats

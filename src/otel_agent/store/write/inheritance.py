@@ -11,7 +11,7 @@ from otel_agent.protocols import lenient_json
 from otel_agent.spans import MAX_INHERITED_CHARACTERS
 from otel_agent.store.db.rows import Key, Row
 from otel_agent.store.db.schema import llm_chats
-from otel_agent.store.db.statements import run_for, update
+from otel_agent.store.db.statements import execute_for_values, update
 
 Labels = tuple[str | None, str | None]  # the user, and the attributes as JSON
 
@@ -24,7 +24,7 @@ _LABELS = sa.select(
 def labels_of(connection: sa.Connection, chats: Collection[Key]) -> dict[Key, Labels]:
     """Of those that have any."""
     found = (
-        run_for(connection, _LABELS, _chats.span_id, [span_id for _, span_id in chats])
+        execute_for_values(connection, _LABELS, _chats.span_id, [span_id for _, span_id in chats])
         if chats
         else ()
     )
@@ -51,13 +51,15 @@ def hand_down(
         connection, giving | {(key[0], written[key]["parent_chat_span_id"]) for key in taking}
     )
     while parents:
-        children = run_for(
+        children = execute_for_values(
             connection,
             _LABELS,
             _chats.parent_chat_span_id,
             [key[1] for key in parents.keys() & giving],
         )
-        children += run_for(connection, _LABELS, _chats.span_id, [span_id for _, span_id in taking])
+        children += execute_for_values(
+            connection, _LABELS, _chats.span_id, [span_id for _, span_id in taking]
+        )
         changed, had, changes = {}, {}, {}
         for row_id, trace_id, span_id, parent_id, *own in children:
             new, old = (some.get((trace_id, parent_id), (None, None)) for some in (parents, before))

@@ -28,8 +28,8 @@ from otel_agent.store.db.schema import (
 )
 from otel_agent.store.db.statements import among, in_batches
 from otel_agent.store.read import contents, sessions
-from otel_agent.store.read.filters import in_sessions, status_now
-from otel_agent.store.read.records import NO_SESSION
+from otel_agent.store.read.filters import status_now
+from otel_agent.store.read.ra_h import NO_SESSION, in_sessions
 
 _chats, _calls, _results = llm_chats.c, llm_calls.c, schema.eval_results.c
 _CHAT_COLUMNS = {
@@ -37,6 +37,12 @@ _CHAT_COLUMNS = {
     tool_calls: tool_calls.c.parent_span_id,
     spans: spans.c.chat_span_id,
 }
+_revisions = schema.trace_revisions.c
+_IS_EMPTIED = (
+    _revisions.trace_id != "",  # which stands for all the rows without a trace
+    ~sa.exists().where(_chats.trace_id == _revisions.trace_id),
+    ~sa.exists().where(tool_calls.c.trace_id == _revisions.trace_id),
+)
 _AT_ONCE = 500
 _PAGES_AT_ONCE = 2000
 
@@ -215,6 +221,7 @@ def carry_out(database: Database, chosen: Plan, progress: Progress) -> None:
     _in_steps(database, chats, _delete_chats, progress)
     for table, rows in loose.items():
         _in_steps(database, rows, functools.partial(_delete_rows, table=table))
+    _in_steps(database, database.read(_emptied_revisions), _delete_revisions)
     _free_content(database)
     database.shrink(_PAGES_AT_ONCE)
 
@@ -291,6 +298,16 @@ def _delete(connection: sa.Connection, column: sa.Column[Any], values: Iterable[
 
 def _delete_rows(connection: sa.Connection, ids: list[int], table: sa.Table) -> None:
     _delete(connection, table.c.id, ids)
+
+
+def _emptied_revisions(connection: sa.Connection) -> list[str]:
+    """Return the traces that have a revision, but no chat or tool call any more."""
+    return list(connection.scalars(sa.select(_revisions.trace_id).where(*_IS_EMPTIED).distinct()))
+
+
+def _delete_revisions(connection: sa.Connection, trace_ids: list[str]) -> None:
+    statement = schema.trace_revisions.delete().where(among(_revisions.trace_id), *_IS_EMPTIED)
+    connection.execute(statement, {"values": trace_ids})
 
 
 def _delete_runs(connection: sa.Connection, ids: list[int]) -> None:

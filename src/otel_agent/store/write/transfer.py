@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from otel_agent.protocols import lenient_json
 from otel_agent.store.db import migrations, schema
-from otel_agent.store.db.rows import INTERRUPTED, RUNNING, Key, Row, Rows, whole
+from otel_agent.store.db.rows import INTERRUPTED, RUNNING, Key, Row, Rows, as_int
 from otel_agent.store.db.statements import among, in_batches, insert, insert_new, update
-from otel_agent.store.read.filters import in_session
+from otel_agent.store.read.ra_h import in_sessions
 from otel_agent.store.write import writer
 
 TABLES = {
@@ -47,7 +47,7 @@ COLUMNS = {
 }
 
 
-class Parcel(Struct):
+class Bundle(Struct):
     """One session, or without an id the `REST`. A chat's `parent_chat_id` is its parent's place, counted from 1."""
 
     session_id: str | None
@@ -60,7 +60,9 @@ class Parcel(Struct):
 def read_rows(connection: sa.Connection, session_id: str) -> dict[str, dict[Any, Row]]:
     """By kind and row id, without what is NULL. A chat that still runs will never end in another store."""
     found: dict[str, dict[Any, Row]] = {}
-    traces = sa.select(schema.llm_chats.c.trace_id).where(in_session(schema.llm_chats, session_id))
+    traces = sa.select(schema.llm_chats.c.trace_id).where(
+        in_sessions(schema.llm_chats, [session_id])
+    )
     for kind, table in TABLES.items():
         if kind == "comment":
             query = sa.select(table.c.trace_id.label("id"), table).where(
@@ -68,7 +70,9 @@ def read_rows(connection: sa.Connection, session_id: str) -> dict[str, dict[Any,
             )
         else:
             belongs = (
-                table.c.trace_id.in_(traces) if kind == "score" else in_session(table, session_id)
+                table.c.trace_id.in_(traces)
+                if kind == "score"
+                else in_sessions(table, [session_id])
             )
             query = sa.select(table).where(belongs).order_by(table.c.id)
         found[kind] = {row["id"]: _typed(kind, row) for row in connection.execute(query).mappings()}
@@ -93,7 +97,7 @@ def read_rest(connection: sa.Connection) -> list[tuple[str, Row]]:
     return [(kind, _typed(kind, row._mapping)) for kind, row in rows]
 
 
-def unpack_rest(connection: sa.Connection, parcel: Parcel) -> tuple[int, int]:
+def unpack_rest(connection: sa.Connection, parcel: Bundle) -> tuple[int, int]:
     """Add what the store lacks, and return the numbers of new runs and new keys. A revoked key stays revoked."""
     runs, results, keys = REST.values()
     known = {
@@ -129,21 +133,23 @@ def _typed(kind: str, row: Any) -> Row:
     for name, (expected, required) in COLUMNS[kind].items():
         value = row[name]
         if type(value) is not expected:  # SQLite lets another writer put anything anywhere
-            read = {int: whole, float: lenient_json.money}.get(expected)
+            read = {int: as_int, float: lenient_json.money}.get(expected)
             value = read(value) if read else "" if required else None
         if value is not None:
             typed[name] = value
     return typed
 
 
-def unpack(connection: sa.Connection, parcel: Parcel) -> int:
+def unpack(connection: sa.Connection, parcel: Bundle) -> int:
     """Add what the store lacks, and return the number of new chats."""
     insert_new(connection, schema.messages, parcel.messages)
     insert_new(connection, schema.histories, parcel.links)
     insert_new(connection, schema.bodies, parcel.bodies)
     insert_new(connection, schema.eval_comments, parcel.rows["comment"])
     insert_new(connection, schema.scores, parcel.rows["score"])
-    count = sa.select(sa.func.count()).where(in_session(schema.llm_chats, parcel.session_id or ""))
+    count = sa.select(sa.func.count()).where(
+        in_sessions(schema.llm_chats, [parcel.session_id or ""])
+    )
     before = connection.scalars(count).one()
 
     def keyed(kind: str, mark: str) -> dict[Key, Row]:
@@ -183,7 +189,7 @@ def unpack(connection: sa.Connection, parcel: Parcel) -> int:
 
 
 @contextlib.contextmanager
-def in_memory(parcels: list[Parcel]) -> Iterator[sa.Connection]:
+def in_memory(parcels: list[Bundle]) -> Iterator[sa.Connection]:
     """A store of just these."""
     with sa.create_engine("sqlite://", poolclass=sa.NullPool).connect() as connection:
         migrations.upgrade(connection)

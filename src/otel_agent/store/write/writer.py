@@ -8,143 +8,172 @@ from otel_agent.store.db import postgres
 from otel_agent.store.db.rows import Key, Row, Rows
 from otel_agent.store.db.schema import llm_calls, llm_chats, scores, spans, tool_calls
 from otel_agent.store.db.statements import (
+    StoredRow,
+    execute_for_values,
     existing_spans,
     insert,
     insert_new,
     is_postgres,
-    run_for,
     update,
 )
-from otel_agent.store.reconcile.assign_chats import ChatAssignment
-from otel_agent.store.write import fetched_calls, inheritance, proxied_calls, totals
+from otel_agent.store.reconcile import reconcile
+from otel_agent.store.write import chat_totals, fetched_calls, inheritance, proxied_calls
 from otel_agent.store.write.content_writer import ContentWriter
 
-Stored = dict[Key, tuple[int, int]]  # row id and revision
+ByKey = dict[Key, Row]
+Stored = dict[Key, StoredRow]
 
-_parent = llm_chats.alias("parent")
+_chats = llm_chats.c
+_parent = llm_chats.alias("parent").c
+# The empty concatenation keeps the database from using the index by trace, and a trace may be huge.
 _PARENT_ID = (
-    sa.select(sa.func.min(_parent.c.id))
-    .where(
-        _parent.c.span_id == llm_chats.c.parent_chat_span_id,
-        _parent.c.trace_id.concat("") == llm_chats.c.trace_id,
-    )
+    sa.select(sa.func.min(_parent.id))
+    .where(_parent.span_id == _chats.parent_chat_span_id)
+    .where(_parent.trace_id.concat("") == _chats.trace_id)
     .scalar_subquery()
 )
-_UNLINKED = sa.and_(llm_chats.c.parent_chat_id.is_(None), _PARENT_ID.is_not(None))
-_LINK_SUB_AGENTS = llm_chats.update().where(_UNLINKED).values(parent_chat_id=_PARENT_ID)
+_LINK_SUB_AGENTS = (
+    llm_chats.update()
+    .where(_chats.parent_chat_id.is_(None), _PARENT_ID.is_not(None))
+    .values(parent_chat_id=_PARENT_ID)
+)
 
 
 def write(connection: sa.Connection, rows: Rows, contents: ContentWriter | None = None) -> None:
-    chats, calls, tools = rows.awaited_chats | rows.chats, rows.calls, rows.tools
+    """Write the steps of a batch, and then each chat that they change, with its new totals."""
+    chats = rows.awaited_chats | rows.chats
+    calls = rows.calls
+    tools = rows.tools
     if is_postgres(connection):
-        for row in (*chats.values(), *calls.values(), *tools.values(), *rows.others.values()):
-            postgres.fit(row)
+        for table in (chats, calls, tools, rows.others):
+            for row in table.values():
+                postgres.fit(row)
         _lock(connection, rows)
     if rows.scores:
         insert_new(connection, scores, rows.scores.values())
-    if rows.received_traces:
+    if rows.received_traces:  # a repeat that arrives again has become a plain span
         repeats = existing_spans(connection, spans, {*chats, *calls, *tools})
-        chats, calls, tools = (
-            {k: v for k, v in some.items() if k not in repeats} for some in (chats, calls, tools)
-        )
-    stored, calls = _news(connection, llm_calls, calls)
-    if contents:
-        contents.write(
-            connection,
-            [(row, rows.contents[key]) for key, row in calls.items() if key in rows.contents],
-        )
-    for key in (
-        calls.keys() & stored.keys()
-    ):  # a later revision does not know what the store has added
-        calls[key] = {
-            n: v
-            for n, v in calls[key].items()
-            if v is not None or n not in proxied_calls.FROM_THE_PROXY
-        }
-    _put(connection, llm_calls, stored, calls)
-    _put(connection, spans, *_news(connection, spans, rows.others))
-    stored, tools = _news(connection, tool_calls, tools)
-    _put(connection, tool_calls, stored, tools)
+        chats = _without(chats, repeats)
+        calls = _without(calls, repeats)
+        tools = _without(tools, repeats)
 
-    touched = {
-        (row["trace_id"], row["chat_span_id"]) for row in calls.values() if row["chat_span_id"]
-    }
-    touched |= {
-        (key[0], row["parent_span_id"])
-        for key, row in tools.items()
-        if row["parent_span_id"] and key not in stored
-    }
+    calls = _write_calls(connection, calls, rows, contents)
+    _write_plain_spans(connection, rows.others)
+    affected = _chats_of(calls, "chat_span_id")
+    affected |= _chats_of(_write_tools(connection, tools), "parent_span_id")
+
     if rows.proxy_chats or any(row.get("proxy_call") for row in calls.values()):
-        touched |= (merged := proxied_calls.count_once(connection, calls.values()))
-        emptied = proxied_calls.delete_emptied(connection, rows.proxy_chats | merged)
-        chats = {key: row for key, row in chats.items() if key not in emptied}
+        merged = proxied_calls.count_once(connection, calls.values())
+        affected |= merged
+        chats = _without(chats, proxied_calls.delete_emptied(connection, rows.proxy_chats | merged))
     answered = fetched_calls.complete(connection, rows, contents)
-    touched |= answered.keys()
-    stored, chats = _news(connection, llm_chats, chats, touched)
-    for key in chats.keys() & stored.keys():
-        if (
-            chats[key]["assistant_message"] is None and chats[key]["status"] == "ok"
-        ):  # another process may have set it
-            chats[key] = {
-                name: value for name, value in chats[key].items() if name != "assistant_message"
-            }
-    assignment = ChatAssignment(connection, rows, chats)
-    assignment.run(list(calls.values()))
-    if rows.received_traces or assignment.amended:
-        stored = existing_spans(connection, llm_chats, {*chats, *touched, *assignment.amended})
-    changes: dict[Key, Row] = chats | {
-        key: {} for key in touched if key not in chats
-    }  # new ones keep their order
-    for key, values in (*assignment.amended.items(), *answered.items()):
-        changes[key] = changes.get(key, {}) | values
-    _write_chats(
-        connection,
-        stored,
-        {key: row for key, row in changes.items() if key in stored or "ts" in row},
-    )
+    affected |= answered.keys()
+
+    stored = existing_spans(connection, llm_chats, {*chats, *affected})
+    chats = _keeping_stored_answers(_new_or_revised(chats, stored), stored)
+    reconciled = reconcile(connection, rows, chats, calls)
+    if rows.received_traces or reconciled:
+        stored = existing_spans(connection, llm_chats, {*chats, *affected, *reconciled})
+
+    changes = dict(chats)  # new ones keep their order
+    for key in affected:
+        changes.setdefault(key, {})
+    for key, columns in (*reconciled.items(), *answered.items()):
+        changes[key] = changes.get(key, {}) | columns
+    # A step may name a chat that has not come yet.
+    present = {key: row for key, row in changes.items() if key in stored or "ts" in row}
+    _write_chats(connection, stored, present)
 
 
 def _lock(connection: sa.Connection, rows: Rows) -> None:
-    """Their traces, and their responses, which another library may have recorded in another trace."""
-    traces = {
-        key[0] for table in (rows.chats, rows.calls, rows.tools, rows.others) for key in table
-    }
-    traces |= {
-        proxied_calls.proxys_chat(row)[0] for row in rows.calls.values() if row.get("proxy_call")
-    }
-    traces |= rows.received_traces
-    answered = [row for row in rows.calls.values() if row["response_id"]]
-    theirs = {row["response_id"] for row in answered if row["scope"]}
+    """Lock the batch's traces, and its responses, which another library may have in other traces."""
+    traces = set(rows.received_traces)
+    for table in (rows.chats, rows.calls, rows.tools, rows.others, rows.scores):
+        traces.update(trace_id for trace_id, _ in table)
+    responses = set()
+    responses_of_libraries = set()
+    for call in rows.calls.values():
+        if call.get("proxy_call"):
+            traces.add(proxied_calls.proxys_chat(call)[0])
+        if call["response_id"]:
+            responses.add(call["response_id"])
+            if call["scope"]:
+                responses_of_libraries.add(call["response_id"])
     postgres.lock(
-        connection, traces | theirs, shared={row["response_id"] for row in answered} - theirs
+        connection, traces | responses_of_libraries, shared=responses - responses_of_libraries
     )
 
 
-def _news(
-    connection: sa.Connection, table: sa.Table, rows: dict[Key, Row], also: Collection[Key] = ()
-) -> tuple[Stored, dict[Key, Row]]:
-    """What is stored of them, and those that are new or of a later revision."""
-    stored = existing_spans(connection, table, {*rows, *also})
-    return stored, {
-        k: row
-        for k, row in rows.items()
-        if k not in stored or (row.get("revision") or 0) > stored[k][1]
+def _write_calls(
+    connection: sa.Connection, calls: ByKey, rows: Rows, contents: ContentWriter | None
+) -> ByKey:
+    """Write the calls that are new or revised, with their content, and return those."""
+    stored = existing_spans(connection, llm_calls, calls)
+    calls = _new_or_revised(calls, stored)
+    if contents:
+        with_content = [key for key in calls if key in rows.contents]
+        contents.write(connection, [(calls[key], rows.contents[key]) for key in with_content])
+    for key in calls.keys() & stored.keys():
+        # A later revision does not know what the store has added from the proxy's copy.
+        unknown = {name for name in proxied_calls.FROM_THE_PROXY if calls[key].get(name) is None}
+        calls[key] = {name: value for name, value in calls[key].items() if name not in unknown}
+    _put(connection, llm_calls, stored, calls)
+    return calls
+
+
+def _write_plain_spans(connection: sa.Connection, others: ByKey) -> None:
+    stored = existing_spans(connection, spans, others)
+    _put(connection, spans, stored, _new_or_revised(others, stored))
+
+
+def _write_tools(connection: sa.Connection, tools: ByKey) -> ByKey:
+    """Write the tool calls that are new or revised, and return the new ones."""
+    stored = existing_spans(connection, tool_calls, tools)
+    _put(connection, tool_calls, stored, _new_or_revised(tools, stored))
+    return _without(tools, stored)
+
+
+def _write_chats(connection: sa.Connection, stored: Stored, changes: ByKey) -> None:
+    """Write each chat once, with its totals, so that no reader or trigger sees it without them."""
+    totals = chat_totals.derive(connection, changes)
+    labels = inheritance.labels_of(connection, inheritance.givers(changes) & stored.keys())
+    _put(connection, llm_chats, stored, {key: row | totals[key] for key, row in changes.items()})
+
+    parents = [row["parent_chat_span_id"] for row in changes.values() if _is_a_sub_agent(row)]
+    parents += [span_id for _, span_id in _without(changes, stored)]
+    execute_for_values(connection, _LINK_SUB_AGENTS, _chats.parent_chat_span_id, parents)
+    inheritance.hand_down(connection, changes, labels)
+
+
+def _is_a_sub_agent(chat: Row) -> bool:
+    return bool(chat.get("parent_chat_span_id"))
+
+
+def _keeping_stored_answers(chats: ByKey, stored: Stored) -> ByKey:
+    """Keep a chat that ends without an answer from erasing one that another process fetched."""
+    for key in chats.keys() & stored.keys():
+        if chats[key]["assistant_message"] is None and chats[key]["status"] == "ok":
+            chats[key] = dict(chats[key])
+            del chats[key]["assistant_message"]
+    return chats
+
+
+def _chats_of(steps: ByKey, chat_column: str) -> set[Key]:
+    return {(row["trace_id"], row[chat_column]) for row in steps.values() if row[chat_column]}
+
+
+def _without(rows: ByKey, keys: Collection[Key]) -> ByKey:
+    return {key: row for key, row in rows.items() if key not in keys}
+
+
+def _new_or_revised(rows: ByKey, stored: Stored) -> ByKey:
+    return {
+        key: row
+        for key, row in rows.items()
+        if key not in stored or (row.get("revision") or 0) > stored[key].revision
     }
 
 
-def _put(connection: sa.Connection, table: sa.Table, stored: Stored, rows: dict[Key, Row]) -> None:
+def _put(connection: sa.Connection, table: sa.Table, stored: Stored, rows: ByKey) -> None:
     insert(connection, table, (row for key, row in rows.items() if key not in stored))
-    update(connection, table, {stored[key][0]: row for key, row in rows.items() if key in stored})
-
-
-def _write_chats(connection: sa.Connection, stored: Stored, changes: dict[Key, Row]) -> None:
-    """Each row is written once, with its totals, so that no reader or trigger sees one without the other."""
-    rows = {key: changes[key] | sums for key, sums in totals.derive(connection, changes).items()}
-    labels = inheritance.labels_of(connection, inheritance.givers(changes) & stored.keys())
-    _put(connection, llm_chats, stored, rows)
-    parents = [row.get("parent_chat_span_id") for row in changes.values()]
-    parents += [span_id for trace_id, span_id in changes if (trace_id, span_id) not in stored]
-    run_for(
-        connection, _LINK_SUB_AGENTS, llm_chats.c.parent_chat_span_id, list(filter(None, parents))
-    )
-    inheritance.hand_down(connection, changes, labels)
+    update(connection, table, {stored[key].id: row for key, row in rows.items() if key in stored})

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.schema import CreateColumn
 
 from otel_agent.base.errors import Foreign, Newer
-from otel_agent.store.db.migrations import step_1, step_2, step_3, step_4, step_5, step_6
+from otel_agent.store.db.migrations import step_1, step_2, step_3, step_4, step_5, step_6, step_7
 from otel_agent.store.db.rows import timestamp
 from otel_agent.store.db.statements import is_postgres
 
@@ -23,6 +23,7 @@ STEPS = [
     step_4,
     step_5,
     step_6,
+    step_7,
 ]
 
 _VERSIONS = "otel_agent_migrations"

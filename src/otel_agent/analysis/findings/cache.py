@@ -1,0 +1,187 @@
+"""The one cache of findings, which spares every command and page from checking a chat twice.
+
+What was found in a chat holds for as long as its revision stays, and no chat leaves its session.
+Ask which chats are unchecked, check those, and then read the results from the file.
+"""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from otel_agent import rules, settings
+from otel_agent.analysis.findings import cache_file, occurrences
+from otel_agent.analysis.findings.cache_file import CacheFile, CheckedChat
+from otel_agent.analysis.findings.occurrences import ChatBadge, Occurrence, session_hash
+from otel_agent.analysis.session.chat_in_session import can_be_read_whole, size_of
+from otel_agent.analysis.session.figures import grouped
+from otel_agent.analysis.session.tree import Session
+from otel_agent.store.db.snapshots import Snapshot
+from otel_agent.store.read import loading, lookup, revisions
+from otel_agent.store.read.chat_states import ChatState, ChatStates
+
+Progress = Callable[[int, int], None]  # gets the numbers of chats that are done, and of all
+
+_CHECKED_AT_ONCE = 100  # chats of a long session
+_CHATS_FOR_CONTEXT = 10  # before those; a broken prompt cache shows only beside an earlier request
+_KEPT_AT_ONCE = 1000
+
+
+@contextlib.contextmanager
+def opened(store: Snapshot, address: str) -> Iterator["FindingCache"]:
+    """Open the cache of a store. Other code or other settings get another one."""
+    if not settings.is_url(address):
+        address = os.path.realpath(address)
+    identity = (address, _code_version(), settings.load().ignored_in_loops)
+    with cache_file.opened(identity) as file:
+        yield FindingCache(store, file)
+
+
+def _code_version() -> int:
+    """Return when the code that finds problems last changed."""
+    folders = (Path(__file__).parent, Path(rules.__file__).parent)
+    files = (file for folder in folders for file in folder.glob("*.py"))
+    return max((file.stat().st_mtime_ns for file in files), default=0)
+
+
+class _Part(NamedTuple):
+    """A session or a part of a long one, with the chats whose findings it shows."""
+
+    session: Session
+    chats: list[ChatState]
+    is_whole: bool
+
+
+class FindingCache:
+    """Compares the file with one snapshot of the store, and brings it up to date."""
+
+    def __init__(self, store: Snapshot, file: CacheFile) -> None:
+        self._store = store
+        self.file = file
+        self.states = ChatStates(store)
+
+    def unchecked_in_store(self) -> list[ChatState]:
+        """Return all the chats that are new or have changed, the latest first."""
+        day_revisions = revisions.of_days(self._store)
+        states: dict[str, list[ChatState]] = {}
+        # Dropping a chat also drops results of its session, which may be on other days.
+        while days := self._incomplete_days(day_revisions) - states.keys():
+            for day in days:
+                states[day] = self.states.of_day(day)
+                self._drop_departed(self.file.checked("day", [day]), states[day])
+
+        unchecked = []
+        for day, chats in states.items():
+            checked = self.file.checked("day", [day])
+            of_this_day = _unchecked(chats, checked)
+            unchecked += of_this_day
+            is_quiet = not any(chat.is_running for chat in chats)
+            if day in day_revisions and is_quiet and not of_this_day:
+                self.file.mark_complete(day, day_revisions[day], checked)
+        return _latest_first(unchecked)
+
+    def _incomplete_days(self, day_revisions: dict[str, str]) -> set[str]:
+        complete = self.file.complete_days()
+        changed = {day for day, revision in day_revisions.items() if complete.get(day) != revision}
+        return changed | (self.file.checked_days() - day_revisions.keys())
+
+    def unchecked_in_session(self, session_id: str, chats: list[ChatState]) -> list[ChatState]:
+        """Return those of a session's chats that need a check. `chats` are all that it has."""
+        session = [session_hash(session_id)]
+        self._drop_departed(self.file.checked("session", session), chats)
+        return _latest_first(_unchecked(chats, self.file.checked("session", session)))
+
+    def unchecked_among(self, chat_ids: Collection[int]) -> list[ChatState]:
+        """Return those of a few chats that need a check, without looking at their whole session."""
+        checked = self.file.checked("id", chat_ids)
+        return _latest_first(_unchecked(self.states.of_chats(chat_ids), checked))
+
+    def _drop_departed(self, checked: list[CheckedChat], chats: list[ChatState]) -> None:
+        """Drop the chats that were deleted, or that have moved to another day or session."""
+        places = {(chat.id, chat.ts[:10], session_hash(chat.session_id)) for chat in chats}
+        self.file.drop([one for one in checked if (one.id, one.day, one.session) not in places])
+
+    def check(
+        self,
+        unchecked: list[ChatState],
+        deadline: float = math.inf,
+        progress: Progress | None = None,
+    ) -> list[ChatState]:
+        """Check chats in their order until `time.monotonic` passes the deadline. Return the rest."""
+        done: set[int] = set()
+        results = _Results()
+        for part in self._parts(unchecked):
+            results.add(part)
+            done.update(chat.id for chat in part.chats)
+            if time.monotonic() > deadline:
+                break
+            if len(results.chats) >= _KEPT_AT_ONCE:
+                results.keep_in(self.file)
+                results = _Results()
+            if progress:
+                progress(min(len(done), len(unchecked)), len(unchecked))
+        results.keep_in(self.file)
+        return [chat for chat in unchecked if chat.id not in done]
+
+    def _parts(self, unchecked: list[ChatState]) -> Iterator[_Part]:
+        for name, chats in grouped(unchecked, lambda chat: chat.session_id).items():
+            if can_be_read_whole(size_of(self._store, name)):
+                session = Session(self._store, name, loading.read_session(self._store, name))
+                yield _Part(session, self.states.of_session(name), is_whole=True)
+            else:
+                yield from self._parts_of_long_session(name, chats)
+
+    def _parts_of_long_session(self, name: str, chats: list[ChatState]) -> Iterator[_Part]:
+        store = self._store
+        done: set[int] = set()
+        for start in range(0, len(chats), _CHECKED_AT_ONCE):
+            some = [chat for chat in chats[start : start + _CHECKED_AT_ONCE] if chat.id not in done]
+            if not some:
+                continue
+            ids = lookup.with_their_traces(store, [chat.id for chat in some])
+            done.update(ids)
+            before = lookup.chats_before(store, name, some[-1].ts, _CHATS_FOR_CONTEXT)
+            context = lookup.with_their_traces(store, before)
+            session = Session(store, name, loading.read_with_steps(store, [*ids, *context]))
+            yield _Part(session, self.states.of_chats(ids), is_whole=False)
+
+
+class _Results:
+    """What was found in some chats, until it is written to the file."""
+
+    def __init__(self) -> None:
+        self.chats: dict[int, CheckedChat] = {}
+        self._occurrences: list[Occurrence] = []
+        self._badges: list[ChatBadge] = []
+
+    def add(self, part: _Part) -> None:
+        # The parts of a long session may overlap.
+        new = {chat.id: chat for chat in part.chats if chat.id not in self.chats}
+        found = occurrences.find(part.session)
+        self._occurrences += [one for one in found.occurrences if one.chat_id in new]
+        self._badges += [one for one in found.badges if one.chat_id in new]
+        for chat in new.values():
+            self.chats[chat.id] = CheckedChat(
+                id=chat.id,
+                day=chat.ts[:10],
+                session=session_hash(chat.session_id),
+                revision=chat.revision,
+                was_running=bool(chat.is_running),
+                with_whole_session=part.is_whole,
+            )
+
+    def keep_in(self, file: CacheFile) -> None:
+        if self.chats:
+            file.keep(self.chats.values(), dict.fromkeys(self._occurrences), self._badges)
+
+
+def _unchecked(chats: list[ChatState], checked: list[CheckedChat]) -> list[ChatState]:
+    seen = {(one.id, one.revision, one.was_running) for one in checked}
+    return [chat for chat in chats if (chat.id, chat.revision, chat.is_running) not in seen]
+
+
+def _latest_first(chats: Iterable[ChatState]) -> list[ChatState]:
+    return sorted(chats, key=lambda chat: chat.ts, reverse=True)

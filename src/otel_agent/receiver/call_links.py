@@ -1,0 +1,205 @@
+"""Finding which stored call goes on from which, by the keys of `call_keys`."""
+
+import bisect
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+from msgspec import Struct
+
+from otel_agent.protocols.types import Request, Response
+from otel_agent.receiver import call_keys, call_steps
+from otel_agent.receiver.call_steps import TextStep
+from otel_agent.rules.sent import Sent
+from otel_agent.store.db.rows import Key, Rows, duration_us, epoch_ms, start_us, timestamp
+from otel_agent.store.db.schema import llm_calls
+from otel_agent.store.db.statements import among, in_batches, update
+from otel_agent.store.read.exchanges import Exchanges
+from otel_agent.store.reconcile.membership import is_named
+
+_calls = llm_calls.c
+# Many conversations share a key for text, so those are looked for only near in time.
+_MAX_TEXT_STEP_MS = 3_600_000
+_TEXT_LINK = "text:"  # the start of the keys that `record` writes
+_MAX_COMPARED = 128  # earlier calls, for each call that may answer one in text
+
+
+class StoredCall(Struct, eq=False):
+    id: int
+    trace_id: str
+    span_id: str
+    parent_span_id: str | None
+    session_id: str | None
+    user_id: str | None
+    scope: str | None
+    asks_key: str | None
+    answers_key: str | None
+    asks_text_key: str | None
+    answers_text_key: str | None
+    tool_requests_json: str | None
+    ts: str
+    ts_extra_us: int | None
+    latency_ms: int | None
+    latency_extra_us: int | None
+
+    @property
+    def key(self) -> Key:
+        return self.trace_id, self.span_id
+
+    @property
+    def start_us(self) -> int:
+        return start_us(self.ts, self.ts_extra_us)
+
+    @property
+    def end_us(self) -> int:
+        return self.start_us + duration_us(self.latency_ms, self.latency_extra_us)
+
+
+class Link(NamedTuple):
+    asker: StoredCall
+    follower: StoredCall
+    text_step: TextStep | None  # None if the follower brings the protocol's own tool results
+
+
+_STORED_CALLS = sa.select(*_calls[StoredCall.__struct_fields__])
+
+
+def find(connection: sa.Connection, rows: Rows, exchanges: Exchanges) -> list[Link]:
+    """Return the links that a stored batch makes, in the order of their later calls."""
+    links = [*_tool_links(connection, rows), *_text_links(connection, rows, exchanges)]
+    return sorted(links, key=lambda link: link.follower.start_us)
+
+
+def named_or_none(rows: Rows, session: str | None) -> str | None:
+    """Return a session if the program chose it. A run without one may go on in another process."""
+    return session if is_named(session, rows.unnamed_session) else None
+
+
+def record(connection: sa.Connection, link: Link) -> None:
+    """Give the two calls of a step in text equal keys, as those of a tool call have."""
+    update(connection, llm_calls, {link.asker.id: {"asks_key": link.asker.asks_key}})
+    update(connection, llm_calls, {link.follower.id: {"answers_key": link.follower.answers_key}})
+
+
+def _tool_links(connection: sa.Connection, rows: Rows) -> Iterator[Link]:
+    """Link each call that brings tool results to the latest call before it that asked for them."""
+    keys = call_keys.of_rows(rows, "asks_key", "answers_key")
+    followers = _read(connection, _STORED_CALLS.where(among(_calls.answers_key)), keys)
+    answered = {follower.answers_key for follower in followers}
+    calls = _read(connection, _STORED_CALLS.where(among(_calls.asks_key)), answered)
+    askers = _Askers(rows, [(call.asks_key, call) for call in calls])
+    for follower in followers:
+        asker = next(askers.before(follower, follower.answers_key), None)
+        if asker and not rows.received_traces.isdisjoint((follower.trace_id, asker.trace_id)):
+            yield Link(asker, follower, None)
+
+
+def _text_links(connection: sa.Connection, rows: Rows, exchanges: Exchanges) -> Iterator[Link]:
+    """Link each call that answers a reply in text to the call that got this reply."""
+    keys = call_keys.of_rows(rows, "asks_text_key", "answers_text_key")
+    if not keys:
+        return
+    times = [row["ts"] for row in rows.calls.values()]
+    earliest = _shifted(min(times), -_MAX_TEXT_STEP_MS)
+    latest = _shifted(max(times), _MAX_TEXT_STEP_MS)
+    query = _STORED_CALLS.where(
+        among(_calls.answers_text_key), _calls.ts.between(min(times), latest)
+    )
+    followers = _read(connection, query, keys)
+    query = _STORED_CALLS.where(among(_calls.asks_text_key), _calls.ts.between(earliest, latest))
+    calls = _read(connection, query, {follower.answers_text_key for follower in followers})
+    askers = _Askers(rows, [(call.asks_text_key, call) for call in calls])
+
+    reader = _TextStepReader(exchanges)
+    for follower in sorted(followers, key=lambda call: call.start_us):
+        nearest = itertools.islice(
+            askers.before(follower, follower.answers_text_key), _MAX_COMPARED
+        )
+        candidates = list(dict.fromkeys(nearest))
+        if not any(call.key in rows.calls for call in (follower, *candidates)):
+            continue
+        # Agents that run side by side may say the same. Each reply then goes to one of them.
+        candidates.sort(key=functools.partial(_is_answered_by_another, follower))
+        link = reader.best_link(candidates, follower)
+        if link and (follower.key in rows.calls or link.asker.key in rows.calls):
+            link.asker.asks_key = follower.answers_key = _TEXT_LINK + link.asker.span_id
+            yield link
+
+
+def _is_answered_by_another(follower: StoredCall, asker: StoredCall) -> bool:
+    is_answered = (asker.asks_key or "").startswith(_TEXT_LINK)
+    return is_answered and asker.asks_key != follower.answers_key
+
+
+class _Askers:
+    """Some calls, by a key and by the trace or the session that they are in."""
+
+    def __init__(self, rows: Rows, keyed_calls: list[tuple[str | None, StoredCall]]) -> None:
+        self._rows = rows
+        self._calls: dict[tuple[str | None, str | None], list[StoredCall]] = defaultdict(list)
+        for key, call in sorted(keyed_calls, key=lambda pair: pair[1].start_us):
+            for place in self._places(call):
+                self._calls[key, place].append(call)
+
+    def _places(self, call: StoredCall) -> tuple[str, str | None]:
+        return call.trace_id, named_or_none(self._rows, call.session_id)
+
+    def before(self, follower: StoredCall, key: str | None) -> Iterator[StoredCall]:
+        """Yield the earlier calls that a call may go on from.
+
+        Those of its trace come first, and then those of its session, each with the latest first.
+        """
+        for place in self._places(follower):
+            calls = self._calls.get((key, place), [])
+            earlier = bisect.bisect_left(calls, follower.start_us, key=lambda call: call.start_us)
+            for index in reversed(range(earlier)):
+                user = calls[index].user_id
+                if user is None or follower.user_id is None or user == follower.user_id:
+                    yield calls[index]
+
+
+class _TextStepReader:
+    """Compares calls by their content, which it reads only once."""
+
+    def __init__(self, exchanges: Exchanges) -> None:
+        self._exchanges = exchanges
+        self._request = functools.lru_cache(maxsize=_MAX_COMPARED + 1)(self._read_request)
+        self._response = functools.lru_cache(maxsize=_MAX_COMPARED)(self._read_response)
+
+    def best_link(self, candidates: list[StoredCall], follower: StoredCall) -> Link | None:
+        """Link a call to the nearest one that it answers. One with the same task is preferred."""
+        request = self._request(follower)
+        if request is None:
+            return None
+        sent = Sent(request)
+        fallback = None
+        for asker in candidates:
+            earlier = self._request(asker)
+            if earlier is None:
+                continue
+            step = call_steps.text_step(earlier, self._response(asker), sent)
+            if step is None:
+                continue
+            # A prompt that grows begins with the task, and a sliding window may have dropped it.
+            if not sent.ending.echo or Sent(earlier).first_message == sent.first_message:
+                return Link(asker, follower, step)
+            if step.is_in_place and fallback is None:
+                fallback = Link(asker, follower, step)
+        return fallback
+
+    def _read_request(self, call: StoredCall) -> Request | None:
+        return self._exchanges.request(call.key, call.id)
+
+    def _read_response(self, call: StoredCall) -> Response:
+        return self._exchanges.response(call.key, call.id)
+
+
+def _read(connection: sa.Connection, query: Any, keys: Iterable[str | None]) -> list[StoredCall]:
+    return [StoredCall(*row) for row in in_batches(connection, query, keys)]
+
+
+def _shifted(ts: str, ms: int) -> str:
+    return timestamp(max(0, epoch_ms(ts) + ms) * 10**6)

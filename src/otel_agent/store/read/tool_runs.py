@@ -1,0 +1,65 @@
+"""How often each tool ran and failed in a period, and how long it took."""
+
+from collections import defaultdict
+from typing import Any
+
+import sqlalchemy as sa
+from msgspec import Struct
+
+from otel_agent.store.db.schema import tool_calls
+from otel_agent.store.read.day_cache import DayCache, rows_of
+from otel_agent.store.read.periods import Period
+
+_tools = tool_calls.c
+
+
+class ToolRuns(Struct):
+    runs: int = 0
+    failures: int = 0
+    inferred_runs: int = 0
+    timed_runs: int = 0
+    us: float = 0
+
+    @property
+    def ms(self) -> int | None:
+        """Their time, or None if none of them has one."""
+        return round(self.us / 1000) if self.timed_runs else None
+
+
+def by_tool(
+    connection: sa.Connection, period: Period, cache: DayCache | None = None
+) -> dict[str, ToolRuns]:
+    """Add up the tool calls that began in the period."""
+    query = sa.select(
+        _tools.tool_name,
+        sa.func.count(),
+        sa.func.count(sa.case((_tools.success == 0, 1))),
+        sa.func.count(sa.case((_tools.inferred == 1, 1))),
+        sa.func.count(_tools.latency_ms),
+        sa.func.sum(_tools.latency_ms),
+        sa.func.sum(_tools.latency_extra_us),
+    ).group_by(_tools.tool_name)
+    # With the names given, the index by name and time finds a period's rows without the others.
+    names = _tool_names()
+
+    def of_part(part: Period) -> Any:
+        return query.where(_tools.tool_name.in_(names), *part.tools(connection))
+
+    found: dict[str, ToolRuns] = defaultdict(ToolRuns)
+    rows = rows_of(connection, "tools", of_part, period, cache)
+    for name, runs, failures, inferred, timed, ms, extra_us in rows:
+        tool = found[str(name)]
+        tool.runs += runs
+        tool.failures += failures
+        tool.inferred_runs += inferred
+        tool.timed_runs += timed
+        tool.us += (ms or 0) * 1000 + (extra_us or 0)
+    return dict(found)
+
+
+def _tool_names() -> Any:
+    """Select the name of each tool, by skipping through the index from one name to the next."""
+    name = tool_calls.alias().c.tool_name
+    names = sa.select(sa.func.min(name).label("name")).cte(recursive=True)
+    following = sa.select(sa.func.min(name)).where(name > names.c.name).scalar_subquery()
+    return sa.select(names.union_all(sa.select(following).where(names.c.name.is_not(None))))
