@@ -72,9 +72,7 @@ class _Recording:
         self.settings, self.provider, self.automatic = chosen, provider, automatic
         periods = PeriodBudgets(chosen.budgets, self._open_spending) if chosen.budgets else None
         recorder = self.recorder = Recorder(chosen, provider, self._connect, self._join, periods)
-        recorder.implicit = ImplicitChats(
-            chosen.idle_seconds, recorder.backlog, recorder.note_lost_tool_call
-        )
+        recorder.implicit = ImplicitChats(chosen.idle_seconds, recorder.note_lost_tool_call)
         self.recorder.load_outputs = self._load_outputs
         self.store: SpanQueue | None = None
         self.events: SpanQueue | None = None
@@ -111,8 +109,6 @@ class _Recording:
                 "store", lambda: StoreOutput(db, *setup, active.session, _LOCK_SECONDS)
             )
             active.count_loss = self.store.count_loss
-            self.store.before_batch = active.backlog.catch_up
-            active.backlog.wake = None if chosen.events else self.store.nudge
             # Python's finalizers fail at exit if another thread adds one meanwhile, as connecting does.
             weakref.finalize(self, int).detach()  # which registers them, so that we come first
             atexit.register(self.store.settle, _WORKER_PATIENCE)
@@ -253,8 +249,6 @@ def flush(timeout: float = 10.0) -> bool:
         if (current := _recording) is None:
             return True
         current.open_store()
-        if not current.recorder.backlog.catch_up(max(0, min(timeout, 60))):
-            return False
         if current.events:
             current.events.flush(min(deadline - time.monotonic(), _EXPORT_PATIENCE))
         if not current.settings.db:

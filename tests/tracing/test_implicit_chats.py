@@ -15,6 +15,7 @@ import otel_agent
 from support.processes import eventually, run, shared
 from support.provider import HELLO, WITH_USAGE
 from support.replies import Reply
+from support.sdks import CHAT
 from support.store import Store
 
 
@@ -450,3 +451,45 @@ def test_the_applications_own_chat_route_is_not_ollama(provider, store):
     client.post("http://app.invalid/api/chat", json={"model": "gpt-5", "messages": [HELLO]})
 
     assert summary(store) == [("inside", "ok", 1, 0)]
+
+
+def test_a_tool_that_was_not_offered_still_continues_the_chat(provider, store):
+    provider.call_tool("grep", {"q": 1})
+    reply = provider.ask().choices[0].message
+    otel_agent.traced_tool(name="grep")(lambda q: "found")(1)
+    provider.ask(
+        HELLO, reply.model_dump(), {"role": "tool", "tool_call_id": "call_1", "content": "found"}
+    )
+
+    assert store.only_chat().llm_calls_count == 2
+    assert store.only_tool().inferred == 0
+
+
+def test_a_retry_after_an_error_inside_a_stream_still_continues_the_chat(provider, store):
+    provider.stream([b'data: {"error": {"message": "overloaded"}}\n\n'])
+    with pytest.raises(openai.APIError):
+        list(provider.ask(**WITH_USAGE))
+    list(provider.ask(**WITH_USAGE))
+
+    assert store.only_chat().status == "ok"
+    assert [call.attempt for call in store.calls()] == [1, 2]
+
+
+def test_calls_keep_their_times_and_their_order(provider, store, clock):
+    provider.ask("first")
+    clock.wait(60)
+    provider.ask("second", tools=[{"type": "function", "function": {"name": "grep"}}])
+
+    first, second = store.calls()
+    assert first.ts < second.ts
+    assert first.latency_ms < 60_000
+    assert store.chats()[0].latency_ms < 60_000
+
+
+def test_every_call_of_a_burst_is_stored(provider, store):
+    with provider.http() as client:
+        for number in range(200):
+            body = CHAT | {"messages": [HELLO] * number}
+            client.post("http://model.invalid/chat/completions", json=body)
+
+    assert len(store.calls()) == 200

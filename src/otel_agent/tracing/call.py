@@ -1,7 +1,6 @@
 """A call: one attempt at a model."""
 
 import time
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Literal
 
@@ -193,22 +192,6 @@ class Call:
         span.recorded[attr.PROXY_CALL] = f"{span.context.trace_id:032x}-{chat.span.id}-{span.id}"
         span.recorded[attr.INPUT_MODEL] = self.request.model or ""
         span.recorded |= {key: value for key, value in in_proxy.labels.items() if value}
-
-    def leave(self, finish: Callable[[], None], response_bytes: int) -> bool:
-        """Have it finished later, if no limit, tool, decorator or exporter of the program's is waiting for it."""
-        recorder, request = self.span.recorder, self.request
-        if (
-            not self._implicit
-            or request.tools
-            or self._budgets
-            or self.span.twin
-            or recorder.settle
-        ):
-            return False
-        size = len(request.body) + response_bytes
-        return recorder.metrics.are_off and recorder.backlog.add(
-            retries.text_key(request), finish, size
-        )
 
     def _settle(self, response: Response | None, cost: float | None, ending: Ending) -> None:
         """Count the call against its limits. They cannot wait for usage that never comes, so they take an estimate."""

@@ -2,7 +2,6 @@
 
 import re
 import time
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -28,12 +27,8 @@ class Fetch:
     def try_start(self, *, blocks_thread: bool) -> bool:
         return True
 
-    def leave(self, finish: Callable[[], None], response_bytes: int) -> bool:
-        return False
-
     def finish(self, content: CallContent, ending: Ending) -> None:
         recorder, response = self._recorder, content.response
-        recorder.backlog.catch_up()
         if ending.http_status != 200 or response.finish_reason in (None, *UNFINISHED):
             return recorder.background.is_still_wanted(self._id)
         ending.outcome = "cancelled" if response.finish_reason == "cancelled" else ending.outcome

@@ -22,7 +22,6 @@ from otel_agent.rules import steps, text_steps
 from otel_agent.rules.sent import Sent
 from otel_agent.rules.text_steps import Match, TrackedReply
 from otel_agent.tracing import retries, scope, waiting_chats
-from otel_agent.tracing.backlog import Backlog
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.retries import Sender
 from otel_agent.tracing.scope import Owner, latest_implicit_chat
@@ -49,10 +48,9 @@ class Resumed(NamedTuple):
 
 
 class ImplicitChats:
-    def __init__(self, idle_seconds: float, backlog: Backlog, on_lost: Callable[[], None]) -> None:
+    def __init__(self, idle_seconds: float, on_lost: Callable[[], None]) -> None:
         """`on_lost` is called for each tool result whose chat there was no room to keep."""
         self._idle_seconds = idle_seconds
-        self._backlog = backlog
         self._on_lost = on_lost
         self._calling: dict[Chat, Sender] = {}
         self._waiting = WaitingChats()
@@ -71,10 +69,6 @@ class ImplicitChats:
 
     def resume(self, owner: Owner, sent: Sent, sender: Sender) -> Resumed | None:
         """Return the waiting chat that this request continues."""
-        if self._backlog.keys:
-            is_first_question = sent.asks_anew and not sent.may_follow_a_reply
-            if not is_first_question or retries.text_key(sent.request) in self._backlog.keys:
-                self._backlog.catch_up()
         if not self._waiting and not self._dropped_tools:
             return None
         with self._lock:
@@ -97,7 +91,6 @@ class ImplicitChats:
         """Return the chat whose reply a program answers with this request."""
         if not sent.may_follow_a_reply:
             return None
-        self._backlog.catch_up()
         if (found := self._find_by_text(owner, sent)) is None:
             return None
         chat, match = found
@@ -248,7 +241,6 @@ class ImplicitChats:
 
     def awaiting(self, owner: Owner, tool: str, arguments: Any, call_id: str | None) -> Chat | None:
         """Return the chat for which this tool is about to run."""
-        self._backlog.catch_up()
         own = latest_implicit_chat.get()
         with self._lock:
             if chat := self._waiting.asking_for(owner, tool, arguments, call_id, own):
@@ -261,7 +253,6 @@ class ImplicitChats:
 
     def in_a_tool(self, owner: Owner) -> Chat | None:
         """Return the chat whose tools this worker is presumably running."""
-        self._backlog.catch_up()
         chat = latest_implicit_chat.get()
         if chat is None or not self.awaited_tools(chat, owner):
             return None
@@ -284,7 +275,6 @@ class ImplicitChats:
 
     def end_trace(self, trace_id: int) -> None:
         """End the waiting chats of a trace whose work is known to be over."""
-        self._backlog.catch_up()
         for chat in self._waiting.all():
             if chat.span.context.trace_id == trace_id:
                 self._expire(chat)
@@ -292,7 +282,6 @@ class ImplicitChats:
     def close(self) -> None:
         self._closed = True
         self._closing.put(True)
-        self._backlog.catch_up()
         for chat in self._waiting.all():
             self._expire(chat)
 

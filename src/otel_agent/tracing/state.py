@@ -18,7 +18,6 @@ from otel_agent.settings import Settings, is_made_up, new_session_id
 from otel_agent.spans import SpanData
 from otel_agent.tracing import propagation
 from otel_agent.tracing.background import BackgroundCalls
-from otel_agent.tracing.backlog import Backlog
 from otel_agent.tracing.estimates import Estimator
 from otel_agent.tracing.exported_content import ExportedContent
 from otel_agent.tracing.ledger import Ledger
@@ -113,7 +112,6 @@ class Recorder:
             None  # for OTLP while the application has no provider
         )
         self.unfinished: dict[Unfinished, None] = {}
-        self.backlog = Backlog()
         self.background, self.paused = BackgroundCalls(settings.idle_seconds), PausedChats()
         self.load_outputs: Callable[[], None] = lambda: None  # what `connect` will need
         self.ready = self._is_loaded = False
@@ -210,7 +208,6 @@ class Recorder:
         for unfinished in reversed(list(self.unfinished)):  # the innermost started last
             with guard:
                 unfinished.interrupt()
-        self.backlog.catch_up()
         self.background.close()
         self.implicit.close()
         if self.ledger.periods:
@@ -220,14 +217,11 @@ class Recorder:
         """What was running belongs to the parent process, which will end it."""
         self._lock = native.RLock()
         self.unfinished = {}
-        self.backlog.after_fork()
         self.background, self.paused = BackgroundCalls(self.settings.idle_seconds), PausedChats()
         self.forks += 1
         self.settle = None
         self.session = self.settings.session or new_session_id()
-        self.implicit = type(self.implicit)(
-            self.settings.idle_seconds, self.backlog, self.note_lost_tool_call
-        )
+        self.implicit = type(self.implicit)(self.settings.idle_seconds, self.note_lost_tool_call)
         self.ledger.after_fork()
 
 
