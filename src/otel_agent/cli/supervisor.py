@@ -13,7 +13,7 @@ import psutil
 
 from otel_agent import settings
 from otel_agent.cli.common import BadInput
-from otel_agent.tracing import run_budgets
+from otel_agent.tracing.budgets import run_budgets
 from otel_agent.tracing.notices import OVERDUE, PROCESS
 
 # What the program's processes have told us, by the kinds in `tracing.notices`. "ended" and "overrun" are our own.

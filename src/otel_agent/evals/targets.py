@@ -22,7 +22,7 @@ from otel_agent.protocols import lenient_json
 from otel_agent.rules.limits import Limits
 from otel_agent.settings import RA_H_PATH
 from otel_agent.tracing import blocks, scope, state
-from otel_agent.tracing.budgets import Budget
+from otel_agent.tracing.budgets.budget import Budget
 from otel_agent.tracing.values import PlainCopy
 
 _MAX_ERROR_BYTES = 64 << 10

@@ -9,8 +9,9 @@ from otel_agent.base import patching
 from otel_agent.base.guard import logger
 from otel_agent.rules.limits import CannotEnforce, LimitExceeded, Limits, maxima
 from otel_agent.rules.replay import ReplayError
-from otel_agent.tracing import budgets, notices, scope, state
-from otel_agent.tracing.budgets import Breach, Budget, Reservation
+from otel_agent.tracing import notices, scope, state
+from otel_agent.tracing.budgets import budget as budgets
+from otel_agent.tracing.budgets.budget import Breach, Budget, Reservation
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
 

@@ -19,7 +19,7 @@ from otel_agent.rules.sent import Sent
 from otel_agent.rules.text_steps import TrackedReply
 from otel_agent.spans import CallContent
 from otel_agent.tracing import admission, placement, retries, scope
-from otel_agent.tracing.budgets import Reservation
+from otel_agent.tracing.budgets.budget import Reservation
 from otel_agent.tracing.call_budgets import CallBudgets
 from otel_agent.tracing.chat import Chat, usage_counts
 from otel_agent.tracing.span import Span

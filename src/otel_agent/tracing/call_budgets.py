@@ -8,8 +8,10 @@ from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import Request, Response
 from otel_agent.rules.budget_rules import BudgetRule
 from otel_agent.rules.limits import CannotEnforce
-from otel_agent.tracing import admission, budgets, estimates, state
-from otel_agent.tracing.budgets import Budget, Reservation
+from otel_agent.tracing import admission, state
+from otel_agent.tracing.budgets import budget as budgets
+from otel_agent.tracing.budgets import estimates
+from otel_agent.tracing.budgets.budget import Budget, Reservation
 from otel_agent.tracing.chat import Chat
 
 

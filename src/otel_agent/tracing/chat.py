@@ -24,7 +24,8 @@ from otel_agent.spans import (
     Invocation,
     ToolContent,
 )
-from otel_agent.tracing import budgets, propagation, scope, tool_callers
+from otel_agent.tracing import propagation, scope, tool_callers
+from otel_agent.tracing.budgets import budget as budgets
 from otel_agent.tracing.requested_tools import RequestedTools
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder

@@ -15,7 +15,7 @@ from otel_agent.tracing import propagation
 if TYPE_CHECKING:
     import asyncio
 
-    from otel_agent.tracing.budgets import Budget
+    from otel_agent.tracing.budgets.budget import Budget
     from otel_agent.tracing.chat import Chat
     from otel_agent.tracing.tool import ToolCall
 

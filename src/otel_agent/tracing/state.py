@@ -18,11 +18,11 @@ from otel_agent.settings import Settings, is_made_up, new_session_id
 from otel_agent.spans import SpanData
 from otel_agent.tracing import propagation
 from otel_agent.tracing.background import BackgroundCalls
-from otel_agent.tracing.estimates import Estimator
+from otel_agent.tracing.budgets.estimates import Estimator
+from otel_agent.tracing.budgets.ledger import Ledger
+from otel_agent.tracing.budgets.period_budgets import PeriodBudgets
 from otel_agent.tracing.exported_content import ExportedContent
-from otel_agent.tracing.ledger import Ledger
 from otel_agent.tracing.paused_chats import PausedChats
-from otel_agent.tracing.period_budgets import PeriodBudgets
 from otel_agent.tracing.scope import Owner, Scope
 
 if typing.TYPE_CHECKING:

@@ -14,7 +14,8 @@ from otel_agent.rules.limits import LimitExceeded
 from otel_agent.rules.text_steps import Match
 from otel_agent.rules.tool_results import error_in, has_failed
 from otel_agent.spans import ToolContent
-from otel_agent.tracing import admission, budgets, scope
+from otel_agent.tracing import admission, scope
+from otel_agent.tracing.budgets import budget as budgets
 from otel_agent.tracing.chat import Chat, is_failure, is_pause
 from otel_agent.tracing.requested_tools import Requested
 from otel_agent.tracing.span import Span

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from otel_agent.base import native
 from otel_agent.rules.limits import CannotEnforce, Limits
-from otel_agent.tracing.budgets import COST, Budget, Elsewhere, Reservation, exclusively
+from otel_agent.tracing.budgets.budget import COST, Budget, Elsewhere, Reservation, exclusively
 
 VARIABLE = "_OTEL_AGENT_RUN_FILES"
 WHOLE_RUN = "the run"

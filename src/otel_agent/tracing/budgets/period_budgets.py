@@ -15,7 +15,7 @@ from otel_agent.base.errors import StoreError
 from otel_agent.base.guard import guard, warn_once
 from otel_agent.rules.budget_rules import BudgetKey, BudgetRule, Reading, Used
 from otel_agent.rules.limits import CannotEnforce, Limits
-from otel_agent.tracing.budgets import COST, Breach, Budget, Elsewhere
+from otel_agent.tracing.budgets.budget import COST, Breach, Budget, Elsewhere
 
 _IDLE_SECONDS = 1.0  # between two readings
 _BUSY_SECONDS = 0.05  # between two readings while this process makes calls

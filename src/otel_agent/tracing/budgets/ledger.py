@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from otel_agent.base import native
 from otel_agent.rules.limits import Limits
 from otel_agent.settings import Settings
-from otel_agent.tracing import run_budgets
-from otel_agent.tracing.budgets import Budget
-from otel_agent.tracing.period_budgets import PeriodBudgets
-from otel_agent.tracing.run_budgets import SharedBudget
+from otel_agent.tracing.budgets import run_budgets
+from otel_agent.tracing.budgets.budget import Budget
+from otel_agent.tracing.budgets.period_budgets import PeriodBudgets
+from otel_agent.tracing.budgets.run_budgets import SharedBudget
 
 _MAX_SESSIONS = 100_000
 

@@ -24,9 +24,10 @@ from otel_agent.rules.limits import Limits, checked
 from otel_agent.rules.replay import RecordedAnswer, Replay
 from otel_agent.settings import values
 from otel_agent.spans import SpanData
-from otel_agent.tracing import admission, run_budgets, state
+from otel_agent.tracing import admission, state
+from otel_agent.tracing.budgets import run_budgets
+from otel_agent.tracing.budgets.period_budgets import PeriodBudgets, Reader
 from otel_agent.tracing.implicit_chats import ImplicitChats
-from otel_agent.tracing.period_budgets import PeriodBudgets, Reader
 from otel_agent.tracing.state import Recorder
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from otel_agent.protocols import lenient_json, request_options
 from otel_agent.protocols.types import Charge, Request, Response, Usage
-from otel_agent.tracing.budgets import Amount, Estimate, Spending
+from otel_agent.tracing.budgets.budget import Amount, Estimate, Spending
 
 if TYPE_CHECKING:
     from otel_agent.pricing.prices import Prices
