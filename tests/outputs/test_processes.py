@@ -71,7 +71,7 @@ def test_a_signal_handler_may_flush_whatever_it_interrupts(default_store):
         import otel_agent
         from otel_agent import bootstrap
         call()
-        with bootstrap._recording.store._lock:  # as when the signal comes in the middle of a span's end
+        with bootstrap._recording.outputs.store_queue._lock:  # as when the signal comes while a span ends
             otel_agent.flush(5)
         assert otel_agent.flush(60)
     """

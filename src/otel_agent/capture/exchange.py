@@ -20,7 +20,8 @@ from otel_agent.protocols.types import Request, Response
 from otel_agent.rules.replay import RecordedAnswer, ReplayError
 from otel_agent.spans import CallContent
 from otel_agent.tracing import admission, notices, scope, state
-from otel_agent.tracing.call import Call, Ending, Outcome
+from otel_agent.tracing.call import Call
+from otel_agent.tracing.endings import Ending, Outcome
 from otel_agent.tracing.fetches import Fetch
 from otel_agent.tracing.state import Recorder
 

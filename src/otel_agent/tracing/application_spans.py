@@ -1,7 +1,7 @@
-"""The application's own spans, such as those of its HTTP client and its database, where they are inside a chat."""
+"""Storing the application's own spans, such as its HTTP client's, where they are inside a chat."""
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.trace import StatusCode
@@ -11,11 +11,12 @@ from otel_agent.base.guard import guard
 from otel_agent.spans import SpanData, library_name
 from otel_agent.tracing import scope, state
 from otel_agent.tracing.chat import Chat
+from otel_agent.tracing.sink import Outputs
 from otel_agent.tracing.values import PlainCopy, label
 
 MAX_IN_A_CHAT = 100_000
-# Such a span is about a model, an agent or a tool, which we record ourselves.
-_OF_AN_AGENT = (
+# A span with one of these is about a model, an agent or a tool, which we record ourselves.
+_AGENT_ATTRIBUTES = (
     attr.OPERATION,
     attr.REPEATS_CALL,
     "gen_ai.system",
@@ -24,73 +25,99 @@ _OF_AN_AGENT = (
 )
 
 
+class _Started(NamedTuple):
+    """A span that has started inside a chat."""
+
+    chat: Chat
+    span: weakref.ref[Span]  # its callback drops this entry if the span never ends
+
+
 class ApplicationSpans(SpanProcessor):
-    def __init__(self, recorder: state.Recorder) -> None:
-        self._recorder = weakref.ref(recorder)  # a provider keeps its processors for ever
-        # By span id, for as long as the span itself lives
-        self._chats: dict[int, tuple[Chat, weakref.ref[Span]]] = {}
+    """Notes the chat of each span when it starts, and stores the span when it ends."""
+
+    def __init__(self, outputs: Outputs) -> None:
+        """It works only while the active recorder has these `outputs`."""
+        self._outputs = weakref.ref(outputs)  # a provider keeps its processors for ever
+        self._started: dict[int, _Started] = {}  # by span id
 
     def on_start(self, span: Span, parent_context: Any = None) -> None:
         with guard:
-            if (
-                (active := state.active) is None
-                or active is not self._recorder()
-                or not _library_of(span)
-            ):
+            chat = self._chat_around(span)
+            if chat is None:
                 return
-            here, ids = scope.current(), span.get_span_context()
-            chat = here.chat or (
-                active.implicit.in_a_tool(active.owner_in(here)) if span.parent else None
-            )
-            if chat and ids and chat.span.context.trace_id == ids.trace_id:
-                self._chats[ids.span_id] = (
-                    chat,
-                    weakref.ref(span, lambda _: self._chats.pop(ids.span_id, None)),
-                )
+            span_id = span.context.span_id
+            reference = weakref.ref(span, lambda _: self._started.pop(span_id, None))
+            self._started[span_id] = _Started(chat, reference)
+
+    def _chat_around(self, span: Span) -> Chat | None:
+        """Return the chat in which another library's span starts, if they share a trace."""
+        recorder = state.active
+        if recorder is None or recorder.sink.outputs is not self._outputs():
+            return None
+        if not _library_of(span):  # it is a twin of ours
+            return None
+        here = scope.current()
+        chat = here.chat
+        if chat is None and span.parent:
+            chat = recorder.implicit.running_tools_here(recorder.owner_in(here))
+        if chat and span.context and chat.span.context.trace_id == span.context.trace_id:
+            return chat
+        return None
 
     def on_end(self, span: ReadableSpan) -> None:
         with guard:
-            chat, _ = self._chats.pop(span.context.span_id, (None, None))
-            is_inside = chat and not chat.ended and state.active is chat.recorder
-            if (
-                chat
-                and is_inside
-                and not any(key in (span.attributes or ()) for key in _OF_AN_AGENT)
-            ):
-                _store(chat, span)
+            started = self._started.pop(span.context.span_id, None)
+            if started and _is_being_recorded(started.chat) and not _is_about_an_agent(span):
+                _store(started.chat, span)
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
-        return (
-            True  # in older SDKs the default is None, which ends the provider's flush as a failure
-        )
+        # In older SDKs the default is None, which ends the provider's flush as a failure.
+        return True
 
 
 def _library_of(span: ReadableSpan) -> str:
-    return library_name(span.instrumentation_scope.name if span.instrumentation_scope else None)
+    """Return the name of the instrumentation that made a span, or "" if we did."""
+    if span.instrumentation_scope is None:
+        return library_name(None)
+    return library_name(span.instrumentation_scope.name)
+
+
+def _is_being_recorded(chat: Chat) -> bool:
+    recorder = state.active
+    return not chat.ended and recorder is not None and recorder.sink is chat.sink
+
+
+def _is_about_an_agent(span: ReadableSpan) -> bool:
+    attributes = span.attributes or {}
+    return any(key in attributes for key in _AGENT_ATTRIBUTES)
 
 
 def _store(chat: Chat, span: ReadableSpan) -> None:
+    """Store a span as a part of this chat."""
+    sink = chat.sink
     chat.application_spans += 1
     if chat.application_spans > MAX_IN_A_CHAT:
-        return chat.recorder.note_loss("a chat had too many spans of the application")
-    chat.show()
-    name, given = label(span.name), PlainCopy(dict(span.attributes or {}))
-    name = (
-        name if chat.recorder.settings.content else name.partition(" ")[0]
-    )  # the rest may be a query or a path
-    ours = {key: chat.shared[key] for key in (attr.SESSION, attr.USER) if key in chat.shared} | {
-        attr.CHAT: chat.span.id
-    }
-    ids = (
-        span.context.trace_id,
-        span.context.span_id,
-        span.parent.span_id if span.parent else None,
+        sink.note_loss("a chat had too many spans of the application")
+        return
+    chat.ensure_row()
+
+    name = label(span.name)
+    if not sink.settings.content:
+        name = name.partition(" ")[0]  # the rest may be a query or a path
+    attributes = {key: chat.shared[key] for key in (attr.SESSION, attr.USER) if key in chat.shared}
+    attributes[attr.CHAT] = chat.span.id
+    given = PlainCopy(dict(span.attributes or {}))
+    data = SpanData(
+        name=name,
+        trace_id=span.context.trace_id,
+        span_id=span.context.span_id,
+        parent_id=span.parent.span_id if span.parent else None,
+        attributes=attributes,
+        start_time=span.start_time or 0,
+        end_time=span.end_time,
+        given=given.value,
+        library=_library_of(span),
     )
-    error = (
-        label(span.status.description or "")
-        if span.status.status_code is StatusCode.ERROR
-        else None
-    )
-    data = SpanData(name, *ids, ours, span.start_time or 0, span.end_time, error, given=given.value)
-    data.library = _library_of(span)
-    return chat.recorder.store(data, given.size)
+    if span.status.status_code is StatusCode.ERROR:
+        data.error = label(span.status.description or "")
+    sink.outputs.store(data, given.size)

@@ -1,22 +1,27 @@
 """`chat`, `session`, `phase`, `annotate` and `event`: marking up a program from the inside."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from otel_agent.base import attributes as attr
 from otel_agent.base.guard import guard, warn_once
+from otel_agent.base.patching import Arguments
 from otel_agent.protocols import lenient_json
 from otel_agent.rules.limits import Limits, checked
 from otel_agent.spans import Json
-from otel_agent.tracing import admission, propagation, scope, state
-from otel_agent.tracing.chat import FIELDS, Chat, is_failure
-from otel_agent.tracing.scope import Ambient
+from otel_agent.tracing import admission, chat_fields, propagation, scope, state
+from otel_agent.tracing.chat import inherited_labels
+from otel_agent.tracing.chat_runs import ChatRun
+from otel_agent.tracing.failures import is_failure
+from otel_agent.tracing.scope import Ambient, Scope
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.values import PlainCopy, label
 from otel_agent.tracing.wrappers import Block, Execution, Operation, with_limits
 
-_RESERVED = ("gen_ai.", "otel_agent.", attr.SESSION, attr.COST, attr.ERROR_TYPE)
+# A program's own attribute may not start with one of these.
+_RESERVED_PREFIXES = ("gen_ai.", "otel_agent.", attr.SESSION, attr.COST, attr.ERROR_TYPE)
 
 
 def chat(
@@ -30,9 +35,19 @@ def chat(
     limits: Limits | None = None,
 ) -> Block:
     """Record a `with` block as a chat. The arguments are those of `traced_chat`."""
-    fields = dict(locals())  # the arguments
-    own = checked(limits)
-    return Block(with_limits(lambda active, *_: Chat(active, fields, limits=own), own))
+    fields = {
+        "helper": helper,
+        "prompt_version": prompt_version,
+        "mode": mode,
+        "workflow_key": workflow_key,
+        "workflow_node_id": workflow_node_id,
+        "session_id": session_id,
+    }
+
+    def begin(recorder: Recorder, _: Arguments) -> ChatRun:
+        return ChatRun.begin(recorder, fields, limits=limits)
+
+    return Block(with_limits(begin, checked(limits)))
 
 
 def session(
@@ -42,89 +57,116 @@ def session(
     user: str | None = None,
     attributes: Mapping[str, object] | None = None,
 ) -> Block:
-    """Put the chats that start in this `with` block into the named session. `limits` apply to all of them together.
+    """Put the chats that start in this `with` block into the named session.
 
-    `user` and `attributes`, such as {"customer": "acme"}, say whom the work is for. Those chats get them too.
+    `limits` apply to all of those chats together. `user` and `attributes`, such as
+    `{"customer": "acme"}`, say whom the work is for. The chats get them too.
     """
-    name, own = None if id is None else label(id), checked(limits)
-
-    def ambient() -> Ambient:
-        here = Ambient.here()
-        inside = here.scope._replace(session=name)
-        if own and (active := state.ready_for_limits()):
-            admission.require_hooks(own)
-            budget = active.ledger.of_session(active.session_in(inside), own)
-            inside = inside._replace(budgets=tuple(dict.fromkeys((*inside.budgets, budget))))
-        carried = state.active.session_in(inside) if state.active and name else None
-        around = propagation.with_session(carried, here.context) if carried else here.context
-        with guard:
-            if user is not None or attributes is not None:
-                around = propagation.with_labels(_labels(user, attributes), around)
-        return Ambient(inside, around)
-
-    return _Within(ambient)
-
-
-def _labels(user: object, attributes: object) -> dict[str, object]:
-    if not isinstance(attributes, Mapping | None):
-        warn_once("the attributes of session() must be a mapping, so they were left out")
-    given = (
-        {label(name): value for name, value in attributes.items()}
-        if isinstance(attributes, Mapping)
-        else {}
+    name = None if id is None else label(id)
+    return _AmbientBlock(
+        functools.partial(_enter_session, name, checked(limits), user=user, attributes=attributes)
     )
-    active = state.ready()
-    own = _own_attributes(active, given) if active else {}
+
+
+def _enter_session(
+    name: str | None, limits: Limits | None, *, user: object, attributes: object
+) -> Ambient:
+    """Return the ambient inside a `session` block."""
+    here = Ambient.here()
+    inside = here.scope._replace(session=name)
+    if limits:
+        inside = _with_session_budget(inside, limits)
+    context = here.context
+    recorder = state.active
+    if recorder and name:
+        context = propagation.with_session(recorder.session_in(inside), context)
+    if user is not None or attributes is not None:
+        with guard:
+            context = propagation.with_labels(_session_labels(user, attributes), context)
+    return Ambient(inside, context)
+
+
+def _with_session_budget(inside: Scope, limits: Limits) -> Scope:
+    """Return the scope with its session's budget added, unless it has that already."""
+    recorder = state.ready_for_limits()
+    if recorder is None:
+        return inside
+    admission.require_hooks(limits)
+    budget = recorder.ledger.of_session(recorder.session_in(inside), limits)
+    if budget in inside.budgets:
+        return inside
+    return inside._replace(budgets=(*inside.budgets, budget))
+
+
+def _session_labels(user: object, attributes: object) -> dict[str, object]:
+    """Return the labels that apply here, with those of a new `session` block on top."""
+    given = {}
+    if isinstance(attributes, Mapping):
+        given = {label(name): value for name, value in attributes.items()}
+    elif attributes is not None:
+        warn_once("the attributes of session() must be a mapping, so they were left out")
+
+    labels = dict(inherited_labels(scope.current().chat, propagation.block_labels()))
+    recorder = state.ready()
+    if recorder:
+        labels |= _own_attributes(recorder, given)
     if user is not None:
-        own[attr.USER] = active.stored_id(label(user)) if active else label(user)
-    return {**scope.labels(scope.current().chat), **own}
+        user_id = label(user)
+        if recorder:
+            user_id = recorder.stored_id(user_id)
+        labels[attr.USER] = user_id
+    return labels
 
 
 def continue_trace(headers: propagation.Headers) -> Block:
-    """Put what happens in this `with` block into the trace that a request's headers name.
+    """Put what happens in this `with` block into the trace that an HTTP request's headers name.
 
-    The headers are read by the propagators of OTEL_PROPAGATORS, which are W3C's by default. The chats take their
-    session, dataset and scenario from the request's baggage.
+    The headers are read by the propagators of OTEL_PROPAGATORS, which are W3C's by default. The
+    chats take their session, dataset and scenario from the baggage in the headers.
     """
-    pairs = propagation.read_headers(headers)
+    by_name = propagation.read_headers(headers)
 
-    def ambient() -> Ambient:
+    def enter_trace() -> Ambient:
         here = Ambient.here()
         with guard:
-            return Ambient(here.scope._replace(continues=True), propagation.adopted(pairs))
+            return Ambient(here.scope._replace(continues_trace=True), propagation.adopted(by_name))
         return here
 
-    return _Within(ambient)
+    return _AmbientBlock(enter_trace)
 
 
-class _Within(Block, Operation):
-    """It works while recording is off too, since `init` may be called inside it."""
+class _AmbientBlock(Block, Operation):
+    """A block that records nothing, and only changes the ambient. It is its own operation."""
 
-    def __init__(self, ambient: Callable[[], Ambient]) -> None:
+    def __init__(self, make_ambient: Callable[[], Ambient]) -> None:
         super().__init__(lambda *_: self)
-        self._ambient = ambient
+        self._make_ambient = make_ambient
 
-    def __enter__(self) -> None:
-        self._executions.append(run := Execution(self))
-        run.last_stretch()
+    def _start(self) -> Execution:
+        """Start even while recording is off, since `init` may be called inside the block."""
+        return Execution(self)
 
     def open(self) -> Ambient:
-        return self._ambient()
+        return self._make_ambient()
 
 
 def phase(name: str) -> Block:
     """Time a `with` block as a step of the current chat.
 
-    The phases prompt_build, tools_build, model_resolve, message_assembly, stream_setup and tool_loop also add up in
-    columns of the chat, such as `tool_loop_ms`.
+    The phases prompt_build, tools_build, model_resolve, message_assembly, stream_setup and
+    tool_loop also add up in columns of the chat, such as `tool_loop_ms`.
     """
-    return Block(lambda active, *_: _Phase(active, label(name)))
+    return Block(lambda recorder, _: _Phase(recorder, label(name)))
 
 
 class _Phase(Operation):
-    def __init__(self, active: Recorder, name: str) -> None:
-        self._name, self._scope = name, scope.current()._replace()
-        self._span = _span(active, f"phase {name}", {attr.PHASE: name})
+    """The operation of a `phase` block."""
+
+    def __init__(self, recorder: Recorder, name: str) -> None:
+        self._name = name
+        # This is a copy, because `Ambient.leave` tells blocks apart by the identity of their scope.
+        self._scope = scope.current()._replace()
+        self._span = _start_span(recorder, f"phase {name}", {attr.PHASE: name})
 
     def open(self) -> Ambient:
         return Ambient.under(self._span, self._scope)
@@ -141,66 +183,83 @@ class _Phase(Operation):
 def annotate(**fields: object) -> None:
     """Set fields of the current chat. Any other name becomes an attribute of your own on its span.
 
-    The fields are helper, user, prompt_version, mode, workflow_key, workflow_node_id, dataset_id, scenario_id,
-    system_message, user_message and assistant_message. Sub-agents inherit the user and your attributes.
+    The fields are helper, user, prompt_version, mode, workflow_key, workflow_node_id, dataset_id,
+    scenario_id, system_message, user_message and assistant_message. Sub-agents inherit the user and
+    your attributes.
     """
     with guard:
-        if (active := state.active) is None:
+        recorder = state.active
+        if recorder is None:
             return
-        if (current := scope.current().chat) is None:
+        current_chat = scope.current().chat
+        if current_chat is None:
             warn_once("annotate() was called outside a chat, so it had no effect")
             return
         if fields.pop("session_id", None) is not None:
             warn_once(
-                "annotate() cannot move a running chat; give session_id to the chat, or use session()"
+                "annotate() cannot move a running chat; "
+                "give session_id to the chat, or use session()"
             )
-        own = _own_attributes(
-            active, {name: value for name, value in fields.items() if name not in FIELDS}
-        )
-        current.annotate(fields, own)
+        others = {name: value for name, value in fields.items() if name not in chat_fields.KEYWORDS}
+        current_chat.annotate(fields, _own_attributes(recorder, others))
 
 
 def event(type: str, /, **fields: object) -> None:
-    """Mark a moment in the current chat or session, such as `event("compression", messages_removed=40)`.
+    """Mark a moment in the current chat or session: `event("compression", messages_removed=40)`.
 
-    The usual types are compression, checkpoint, knowledge, command, plan, schedule, injected and skill.
-    Any other name works too.
+    The usual types are compression, checkpoint, knowledge, command, plan, schedule, injected and
+    skill. Any other name works too.
     """
     with guard:
-        if active := state.ready():
-            type = label(type)
-            span = _span(
-                active, f"event {type}", _own_attributes(active, fields) | {attr.EVENT: type}
-            )
-            span.finish(end_ns=span.start_ns)
+        recorder = state.ready()
+        if recorder is None:
+            return
+        event_type = label(type)
+        attributes = _own_attributes(recorder, fields)
+        attributes[attr.EVENT] = event_type
+        span = _start_span(recorder, f"event {event_type}", attributes)
+        span.finish(end_ns=span.start_ns)
 
 
-def _span(active: Recorder, name: str, attributes: Mapping[str, object]) -> Span:
-    here = scope.current()
-    if here.chat:
-        here.chat.show()
-    shared = scope.shared_attributes(active.session_in(here), here.chat)
-    span = Span(active, name, {**attributes, **shared}, scope.parent_in(here.chat))
+def _start_span(recorder: Recorder, name: str, attributes: Mapping[str, object]) -> Span:
+    """Start the span of a phase or an event, in the current chat or session."""
+    current_chat = scope.current().chat
+    if current_chat:
+        current_chat.ensure_row()
+    shared = recorder.shared_attributes(current_chat)
+    span = Span(recorder.sink, name, {**attributes, **shared}, scope.parent_in(current_chat))
     span.annotate(attributes)
     return span
 
 
-def _own_attributes(active: Recorder, fields: Mapping[str, object]) -> dict[str, Any]:
+def _own_attributes(recorder: Recorder, fields: Mapping[str, object]) -> dict[str, Any]:
+    """Return the program's own values as attributes, without those that may not be recorded."""
     attributes = {}
     for name, given in fields.items():
-        if name.startswith(_RESERVED):
+        if name.startswith(_RESERVED_PREFIXES):
             warn_once(f"the attribute {name} is one of otel-agent's own, so it was left out")
             continue
-        value, has_a_budget = PlainCopy(given).value, name in active.settings.budget_attributes
-        if has_a_budget and isinstance(value, str):
-            value = active.stored_id(value)
-        else:
-            (value,) = active.redactor.value(
-                {name: value}
-            ).values()  # its name may say that it is a secret
-        keeps_text = active.settings.content or has_a_budget
-        if isinstance(value, bool | int | float) or (value is not None and keeps_text):
-            attributes[label(name)] = (
-                Json(lenient_json.encode(value)) if isinstance(value, dict | list) else value
-            )
+        value = _attribute_value(recorder, name, given)
+        if value is not None:
+            attributes[label(name)] = value
     return attributes
+
+
+def _attribute_value(recorder: Recorder, name: str, given: object) -> Any:
+    """Return a value as it is recorded: copied and redacted. Return None to leave it out.
+
+    While content is off, only numbers stay, and the values that have a budget.
+    """
+    value = PlainCopy(given).value
+    has_a_budget = name in recorder.settings.budget_attributes
+    if has_a_budget and isinstance(value, str):
+        return recorder.stored_id(value)
+    # The redactor gets the name too, which may say that the value is a secret.
+    (value,) = recorder.redactor.value({name: value}).values()
+    if isinstance(value, bool | int | float):
+        return value
+    if not recorder.settings.content and not has_a_budget:
+        return None
+    if isinstance(value, dict | list):
+        return Json(lenient_json.encode(value))
+    return value

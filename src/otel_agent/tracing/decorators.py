@@ -2,15 +2,18 @@
 
 import inspect
 from collections.abc import Callable
+from inspect import Parameter
 from typing import Any, overload
 
 from otel_agent.base.patching import Arguments, Function
 from otel_agent.rules.limits import Limits, checked
 from otel_agent.tracing import invocations
-from otel_agent.tracing.chat import Chat
+from otel_agent.tracing.chat_runs import ChatRun
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.tool import begin_tool
-from otel_agent.tracing.wrappers import Begin, F, with_limits, wrap
+from otel_agent.tracing.wrappers import Begin, F, Operation, with_limits, wrap
+
+_RECEIVERS = ("self", "cls")  # the parameter that takes the object that a method runs on
 
 
 @overload
@@ -38,31 +41,42 @@ def traced_chat(
     session_id: str | None = None,
     limits: Limits | None = None,
 ) -> Any:
-    """Record each run of a function as a chat: one user request, with all its model calls and tool calls.
+    """Record each run of a function as a chat, with all its model calls and tool calls.
 
-    It goes on functions, methods, coroutines and generators, with or without arguments. `helper` names the agent,
-    and is the function's name by default. `limits` apply to the chat together with its sub-agents.
+    It goes on functions, methods, coroutines and generators, with or without arguments. `helper`
+    names the agent, and is the function's name by default. `limits` apply to the chat together with
+    its sub-agents.
     """
 
-    options = dict(locals())
-
-    def prepare(function: Function, parameters: "_Parameters") -> Begin:
-        fields = options | {"helper": helper or _name(function)}
+    def make_begin(function: Function) -> Begin:
+        parameters = _Parameters(function)
         target = invocations.target_of(function)
+        fields: dict[str, object] = {
+            "helper": helper or _name_of(function),
+            "prompt_version": prompt_version,
+            "mode": mode,
+            "workflow_key": workflow_key,
+            "workflow_node_id": workflow_node_id,
+            "session_id": session_id,
+        }
 
-        def begin(recorder: Recorder, given: Arguments) -> Chat:
-            message = invocations.message_name(named := parameters.named(*given))
-            called = invocations.invocation(target, named, message, parameters.first)
-            return Chat(
-                recorder,
-                fields | {"user_message": message and named[message]},
-                limits=limits,
-                invocation=called,
+        def begin(recorder: Recorder, given: Arguments) -> ChatRun:
+            arguments = parameters.by_name(*given)
+            message_parameter = invocations.message_name(arguments)
+            message = arguments[message_parameter] if message_parameter else None
+            invocation = invocations.describe_invocation(
+                target,
+                arguments,
+                message_parameter=message_parameter,
+                first_parameter=parameters.first,
+            )
+            return ChatRun.begin(
+                recorder, fields | {"user_message": message}, limits=limits, invocation=invocation
             )
 
         return with_limits(begin, checked(limits))
 
-    return _decorate(function, prepare, "traced_chat(helper=...)", follow_generators=True)
+    return _decorate(function, make_begin, usage="traced_chat(helper=...)", follow_generators=True)
 
 
 @overload
@@ -75,56 +89,73 @@ def traced_tool(function: Function | None = None, /, *, name: str | None = None)
     `name` is the tool's name as the model knows it, and is the function's name by default.
     """
 
-    def prepare(function: Function, parameters: "_Parameters") -> Begin:
-        tool = name or _name(function)
-        return lambda recorder, given: begin_tool(recorder, tool, parameters.named(*given))
+    def make_begin(function: Function) -> Begin:
+        parameters = _Parameters(function)
+        tool_name = name or _name_of(function)
 
-    return _decorate(function, prepare, "traced_tool(name=...)")
+        def begin(recorder: Recorder, given: Arguments) -> Operation:
+            return begin_tool(recorder, tool_name, parameters.by_name(*given))
+
+        return begin
+
+    return _decorate(function, make_begin, usage="traced_tool(name=...)")
 
 
 def _decorate(
     function: Function | None,
-    prepare: Callable[[Function, "_Parameters"], Begin],
-    usage: str,
+    make_begin: Callable[[Function], Begin],
     *,
+    usage: str,
     follow_generators: bool = False,
 ) -> Any:
+    """Wrap the function. If there is none, as in `@traced_tool(name=...)`, return the decorator."""
+
     def decorator(function: Any) -> Any:
         if isinstance(function, staticmethod | classmethod):
             return type(function)(decorator(function.__func__))
         if not callable(function):
             raise TypeError(
-                f"expected a function, not a {type(function).__name__}; give options by name: @{usage}"
+                f"expected a function, not a {type(function).__name__}; "
+                f"give options by name: @{usage}"
             )
-        return wrap(
-            function, prepare(function, _Parameters(function)), follow_generators=follow_generators
-        )
+        return wrap(function, make_begin(function), follow_generators=follow_generators)
 
-    return decorator if function is None else decorator(function)
+    if function is None:
+        return decorator
+    return decorator(function)
 
 
-def _name(function: Function) -> str:
-    function = getattr(function, "func", function)  # a partial
+def _name_of(function: Function) -> str:
+    """Return the name of a function, of the function in a partial, or of a callable's class."""
+    function = getattr(function, "func", function)
     return getattr(function, "__name__", type(function).__name__)
 
 
 class _Parameters:
-    def __init__(self, function: Function) -> None:
-        try:
-            parameters = list(inspect.signature(function).parameters.values())
-        except (ValueError, TypeError, NameError):  # some built-in functions have no signature
-            parameters = []
-        self._positional = [
-            p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-        ]
-        self.first = next((name for name in self._positional if name not in ("self", "cls")), None)
-        self._rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+    """The names of a function's parameters, which are read once, when it is decorated."""
 
-    def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """What the caller passed, less the object that a method runs on."""
-        named = dict(zip(self._positional, args, strict=False))
-        if self._positional and self._positional[0] in ("self", "cls"):
-            named.pop(self._positional[0], None)
-        if rest := args[len(self._positional) :]:
-            named[self._rest] = rest
-        return named | kwargs
+    def __init__(self, function: Function) -> None:
+        self._positional: list[str] = []
+        self._variadic = "args"
+        self.first: str | None = None  # the first that is not `self` or `cls`
+        try:
+            signature = inspect.signature(function)
+        except (ValueError, TypeError, NameError):  # some built-in functions have no signature
+            return
+        for name, parameter in signature.parameters.items():
+            if parameter.kind is Parameter.VAR_POSITIONAL:
+                self._variadic = name
+            elif parameter.kind in (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD):
+                self._positional.append(name)
+                if self.first is None and name not in _RECEIVERS:
+                    self.first = name
+
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return a call's arguments by name, without the object that a method runs on."""
+        arguments = dict(zip(self._positional, args, strict=False))
+        if self._positional and self._positional[0] in _RECEIVERS:
+            arguments.pop(self._positional[0], None)
+        extra = args[len(self._positional) :]
+        if extra:
+            arguments[self._variadic] = extra
+        return arguments | kwargs

@@ -1,75 +1,98 @@
-"""Chats that nobody declared, pieced together from the traffic.
-
-A chat waits after a response that asks for tools, or after a failure that may be retried. The request that
-carries the results, or repeats the failed one, continues it. Any other request starts a new chat.
-
-A reply in text may be an action or an answer. Its chat waits if it is surely an action. Otherwise the chat ends, and
-is opened again if the next request shows that a program acted on the reply after all.
-
-A request only ever joins a chat of the same owner.
-"""
+"""Following each implicit chat from one call to the next, and ending it."""
 
 import time
-from collections.abc import Callable, Hashable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from otel_agent.base import attributes as attr
 from otel_agent.base import native
-from otel_agent.base.guard import guard
-from otel_agent.base.indexed import Indexed
 from otel_agent.protocols.types import Response, ToolRequest
 from otel_agent.rules import steps, text_steps
 from otel_agent.rules.sent import Sent
 from otel_agent.rules.text_steps import Match, TrackedReply
 from otel_agent.tracing import retries, scope, waiting_chats
 from otel_agent.tracing.chat import Chat
+from otel_agent.tracing.dropped_tools import DroppedTools
+from otel_agent.tracing.ended_chats import EndedChats
+from otel_agent.tracing.endings import Ending
+from otel_agent.tracing.owners import Owner
 from otel_agent.tracing.retries import Sender
-from otel_agent.tracing.scope import Owner, latest_implicit_chat
-from otel_agent.tracing.waiting_chats import Waiting, WaitingChats
-
-if TYPE_CHECKING:
-    from otel_agent.tracing.call import Call, Outcome
+from otel_agent.tracing.scope import latest_implicit_chat
+from otel_agent.tracing.span import Span
+from otel_agent.tracing.sweeper import Sweeper
+from otel_agent.tracing.waiting_chats import ANY_REPLY, Waiting, WaitingChats
 
 MAX_WAITING = 100_000
 _MAX_WAITING_BYTES = 256 << 20
-_MIN_ENDED = 256  # more are kept if more calls have run side by side
-_MAX_ENDED_BYTES = 64 << 20
-_MAX_COMPARED = 64
-_BARE_QUESTION_SECONDS = (
-    5  # for which a limit goes on refusing the first question of a user without a name
-)
+# For this long, a limit goes on refusing the first question of a user without a name.
+_ANONYMOUS_REFUSAL_SECONDS = 5
 
-_ANY_REPLY = "any reply"
+# A chat's status, by the outcome of its last call. After any other outcome it is "ok".
+_FAILED_STATUSES = {"error": "error", "cancelled": "interrupted"}
+
+
+class EndedCall(Struct):
+    """A call that has just ended in an implicit chat."""
+
+    span: Span
+    sent: Sent
+    response: Response
+    ending: Ending
+    tracked_reply: TrackedReply | None
 
 
 class Resumed(NamedTuple):
+    """A waiting chat that a call goes on with."""
+
     chat: Chat
     is_retry: bool
 
 
+class ResumedByText(NamedTuple):
+    """A chat whose reply in text a call answers, with that reply and what the answer says."""
+
+    chat: Chat
+    match: Match
+    reading: steps.Reading
+
+
+class _Awaited(Struct):
+    """What a chat waits for."""
+
+    keys: list[Hashable]  # by which its next call will find it
+    tools: list[ToolRequest] = []  # that are to run meanwhile
+
+
 class ImplicitChats:
-    def __init__(self, idle_seconds: float, on_lost: Callable[[], None]) -> None:
-        """`on_lost` is called for each tool result whose chat there was no room to keep."""
+    """Holds the implicit chats. Each is making a call, is waiting, or has lately ended."""
+
+    def __init__(
+        self, *, idle_seconds: float, process_session: str, note_loss: Callable[[str], None]
+    ) -> None:
+        """A chat that has waited for `idle_seconds` ends."""
         self._idle_seconds = idle_seconds
-        self._on_lost = on_lost
+        self._process_session = process_session
         self._calling: dict[Chat, Sender] = {}
         self._waiting = WaitingChats()
-        self._ended = Indexed[Chat]()  # the latest that ended on a reply in text
-        self._max_ended = _MIN_ENDED
-        self._dropped_tools = 0
+        self._ended = EndedChats()
+        self._dropped_tools = DroppedTools(note_loss)
+        self._sweeper = Sweeper(self._expire_idle_chats, idle_seconds)
+        self._is_closed = False
         self._lock = native.RLock()
-        self._closed = self._has_sweeper = False
-        self._closing: native.SimpleQueue[bool] = native.SimpleQueue()
 
-    def add(self, chat: Chat, sender: Sender) -> None:
-        """Note that a chat is making a call."""
+    # When a call starts
+
+    def note_calling(self, chat: Chat, sender: Sender) -> None:
+        """Note that a chat is making a call, in the running thread or task."""
         latest_implicit_chat.set(chat)
         self._calling[chat] = sender
-        self._max_ended = max(self._max_ended, 2 * len(self._calling))
+        self._ended.make_room_for(len(self._calling))
 
     def resume(self, owner: Owner, sent: Sent, sender: Sender) -> Resumed | None:
-        """Return the waiting chat that this request continues."""
-        if not self._waiting and not self._dropped_tools:
+        """Return the waiting chat that this call retries, or brings tool results to."""
+        if not self._waiting and not self._dropped_tools.count:
             return None
         with self._lock:
             retried = self._waiting.retried_by(owner, sent, sender)
@@ -78,198 +101,212 @@ class ImplicitChats:
             )
             waiting = self._waiting.remove(chat) if chat else None
             if chat is None or waiting is None:
-                self._note_unknown_results(sent)
+                for _ in sent.results:
+                    self._dropped_tools.note_unmatched_result()
                 return None
-            self.add(chat, sender)
+            self.note_calling(chat, sender)
         if waiting.status != "ok" and not chat.ended:
-            chat.reopen()
+            chat.reopen()  # its row says that it has failed
         return Resumed(chat, is_retry=chat is retried)
 
-    def resume_by_text(
-        self, owner: Owner, sent: Sent, sender: Sender
-    ) -> tuple[Chat, Match, steps.Reading] | None:
-        """Return the chat whose reply a program answers with this request."""
+    def resume_by_text(self, owner: Owner, sent: Sent, sender: Sender) -> ResumedByText | None:
+        """Return the chat whose reply in text a program answers with this call."""
         if not sent.may_follow_a_reply:
             return None
-        if (found := self._find_by_text(owner, sent)) is None:
+        found = self._find_by_text(owner, sent)
+        if found is None:
             return None
         chat, match = found
-        if (reading := chat.text_steps.read(match, sent, is_declared=False)) is None:
+        reading = chat.text_steps.read(match, sent, is_declared=False)
+        if reading is None:  # a person has answered, so the chat is over
             self._ended.remove(chat)
-            if not chat.own_breach:
+            if not chat.limits.own_breach:
                 self._expire(chat)
             return None
         with self._lock:
             if self._waiting.remove(chat) is None and not self._ended.remove(chat):
                 return None  # another thread was first
-            self.add(chat, sender)
-        if chat.span.end_ns and not chat.own_breach:
+            self.note_calling(chat, sender)
+        if chat.span.end_ns and not chat.limits.own_breach:
             chat.reopen()
-        return chat, match, reading
+        return ResumedByText(chat, match, reading)
 
     def _find_by_text(self, owner: Owner, sent: Sent) -> tuple[Chat, Match] | None:
-        own = latest_implicit_chat.get()
-        best, best_score = None, (False, False, False)
-        for chat in self._chats_with_a_reply(owner, sent, own):
+        """Return the chat and the reply that a call most likely goes on from."""
+        latest = latest_implicit_chat.get()
+        best = None
+        best_score = (False, False, False)
+        for chat in self._chats_with_a_reply(owner, sent, latest):
             match = chat.text_steps.match(sent, has_ended=chat.ended)
             if match is None:
                 continue
-            is_in_place, has_same_question = (
-                match.follow.is_in_place,
-                chat.seen.user == sent.first_message,
-            )
-            score = (is_in_place, has_same_question, chat is own)
+            is_in_place = match.follow.is_in_place
+            has_same_question = chat.seen.user == sent.first_message
+            score = (is_in_place, has_same_question, chat is latest)
             if score > best_score and (is_in_place or has_same_question):
-                best, best_score = (chat, match), score
-            if is_in_place and chat is own:
+                best = (chat, match)
+                best_score = score
+            if is_in_place and chat is latest:
                 break
         return best
 
-    def _chats_with_a_reply(self, owner: Owner, sent: Sent, own: Chat | None) -> Iterable[Chat]:
-        """Yield the chats that a request may go on from, the most likely first."""
-        if own and own.owner == owner and (own in self._waiting or own in self._ended):
-            yield own
+    def _chats_with_a_reply(self, owner: Owner, sent: Sent, latest: Chat | None) -> Iterator[Chat]:
+        """Yield the chats that a call may go on from, the most likely first."""
+        if latest and latest.owner == owner and (latest in self._waiting or latest in self._ended):
+            yield latest
         keys = [
             *text_steps.keys_of_follow_up(sent),
             waiting_chats.key_of_question(sent.first_message),
-            _ANY_REPLY,
+            ANY_REPLY,
         ]
-        chats = [chat for key in keys for chat in self._waiting.newest(owner, key)]
-        chats += [chat for key in keys for chat in self._ended.newest((owner, key), _MAX_COMPARED)]
+        chats = self._waiting.under(owner, keys) + self._ended.under(owner, keys)
         for chat in dict.fromkeys(chats):
-            # A stranger whose conversation opens alike must not be refused for this chat's limit.
-            if chat is not own and (not chat.own_breach or chat.recorder.is_named(owner)):
+            if chat is latest:
+                continue
+            # Another user whose conversation opens alike must not be refused for this limit.
+            if not chat.limits.own_breach or owner.is_named(self._process_session):
                 yield chat
 
-    def after_call(
-        self, chat: Chat, call: "Call", response: Response, outcome: "Outcome", again: bool
-    ) -> None:
-        """End the chat, or have it wait for the request that continues it. `again` says that a retry may come."""
+    # When a call has ended
+
+    def after_call(self, chat: Chat, call: EndedCall) -> None:
+        """End the chat, or have it wait for the call that continues it."""
         end_ns = call.span.end_ns or time.time_ns()
-        status = {"error": "error", "cancelled": "interrupted"}.get(outcome, "ok")
-        if status != "ok" and not chat.ended:
+        status = _FAILED_STATUSES.get(call.ending.outcome, "ok")
+        has_failed = status != "ok" and not chat.ended
+        if has_failed:
             chat.span.own_error = call.span.own_error
-            chat.span.recorded[attr.ERROR_TYPE] = call.span.recorded.get(attr.ERROR_TYPE, outcome)
-        keys, tools = self._what_is_awaited(chat, call, response, status, again)
-        if not keys or self._closed:
+            error_type = call.span.recorded.get(attr.ERROR_TYPE, call.ending.outcome)
+            chat.span.recorded[attr.ERROR_TYPE] = error_type
+
+        awaited = self._awaited_after(chat, call, status)
+        if awaited is None or self._is_closed:
             self.end(chat, end_ns, status)
             if call.tracked_reply:
-                self._remember(chat, call.tracked_reply)
+                self._ended.add(chat)
             return
-        if status != "ok" and not chat.ended:
-            # No retry may ever come, and until one does the chat has failed.
-            chat.span.end_ns, chat.span.recorded[attr.STATUS] = end_ns, status
+        if has_failed:
+            # No retry may ever come, and until one does the chat's row says that it has failed.
+            chat.span.end_ns = end_ns
+            chat.span.recorded[attr.STATUS] = status
             chat.publish()
-        self._wait(chat, call.sent, keys, status, end_ns, tools)
+        self._wait(chat, call.sent, awaited, status=status, end_ns=end_ns)
 
-    def _what_is_awaited(
-        self, chat: Chat, call: "Call", response: Response, status: str, again: bool
-    ) -> tuple[list[Hashable], list[ToolRequest]]:
-        """Return the keys by which the next request will find the chat, and the tools that are to run meanwhile."""
-        if again:
-            return self._retry_keys(chat, call.sent), []
+    def _awaited_after(self, chat: Chat, call: EndedCall, status: str) -> _Awaited | None:
+        """Return what the chat must wait for: a retry, tool results or a program's next step."""
+        response = call.response
+        if call.ending.may_be_retried:
+            return _Awaited(self._retry_keys(chat, call.sent))
         if status == "ok" and (response.tool_requests or response.continues):
-            return waiting_chats.keys_of_response(call.request, response), response.tool_requests
-        reply = call.tracked_reply.reply if call.tracked_reply else None
-        if reply and steps.awaits_program(reply, call.sent.prompt, chat.text_steps.style):
-            return [_ANY_REPLY], [ToolRequest(None, reply.action.name)] if reply.action else []
-        return [], []
-
-    def _retry_keys(self, chat: Chat, sent: Sent) -> list[Hashable]:
-        text_is_enough = self._is_told_by_text(chat)
-        return retries.keys_after_failure(
-            sent.request, self._calling[chat], text_is_enough=text_is_enough
-        )
-
-    def _is_told_by_text(self, chat: Chat) -> bool:
-        """Whether an equal request of the same owner is surely this chat's."""
-        # In the middle of a task, the text holds a reply that only this conversation got.
-        return chat.text_steps.latest is not None or chat.recorder.is_named(chat.owner)
-
-    def _remember(self, chat: Chat, reply: TrackedReply) -> None:
-        keys = [(chat.owner, key) for key in _keys_of_text(chat, reply)]
-        self._ended.add(chat, keys, chat.bytes_held)
-        self._ended.trim(self._max_ended, _MAX_ENDED_BYTES)
+            keys = waiting_chats.keys_of_response(call.sent.request, response)
+            return _Awaited(keys, response.tool_requests)
+        if call.tracked_reply is None:
+            return None
+        reply = call.tracked_reply.reply
+        if not steps.awaits_program(reply, call.sent.prompt, chat.text_steps.style):
+            return None
+        if reply.action:
+            return _Awaited([ANY_REPLY], [ToolRequest(None, reply.action.name)])
+        return _Awaited([ANY_REPLY])
 
     def after_refusal(self, chat: Chat, sent: Sent) -> None:
         """Keep a chat that a limit has ended, or its next try would get a new budget."""
-        if not chat.own_breach:  # any other limit stops the next try in any case
+        if not chat.limits.own_breach:  # any other limit stops the next try in any case
             self.end(chat, time.time_ns())
             return
-        results = waiting_chats.keys_of_results(sent.results)
-        # A bare question may be somebody else's, so asking it again and again must not keep it shut out for ever.
-        if results or chat.refused_at is None:
+        result_keys = waiting_chats.keys_of_results(sent.results)
+        # A bare question may be somebody else's, so repeating it must not prolong the refusal.
+        if result_keys or chat.refused_at is None:
             chat.refused_at = time.monotonic()
-            if not self._is_told_by_text(
-                chat
-            ):  # a server's one thread may bring it for the next stranger
-                chat.refused_at -= max(0, self._idle_seconds - _BARE_QUESTION_SECONDS)
-        self._wait(chat, sent, [*self._retry_keys(chat, sent), *results], "ok", time.time_ns(), [])
+            if not self._is_identified_by_text(chat):
+                # A server's one thread may bring the same question for its next user. So the
+                # refusal is backdated, and the chat idles out in a few seconds.
+                chat.refused_at -= max(0, self._idle_seconds - _ANONYMOUS_REFUSAL_SECONDS)
+        awaited = _Awaited([*self._retry_keys(chat, sent), *result_keys])
+        self._wait(chat, sent, awaited, status="ok", end_ns=time.time_ns())
 
-    def _wait(
-        self,
-        chat: Chat,
-        sent: Sent,
-        keys: list[Hashable],
-        status: str,
-        end_ns: int,
-        tools: list[ToolRequest],
-    ) -> None:
-        if chat.text_steps.latest:
-            keys = [*keys, *_keys_of_text(chat, chat.text_steps.latest)]
-        length = len(sent.request.messages)
+    def _retry_keys(self, chat: Chat, sent: Sent) -> list[Hashable]:
+        return retries.keys_after_failure(
+            sent.request, self._calling[chat], text_is_enough=self._is_identified_by_text(chat)
+        )
+
+    def _is_identified_by_text(self, chat: Chat) -> bool:
+        """Whether a call of the same owner with the same text is surely this chat's."""
+        # In the middle of a task, the text holds a reply that only this conversation got.
+        is_mid_task = chat.text_steps.latest is not None
+        return is_mid_task or chat.owner.is_named(self._process_session)
+
+    def _wait(self, chat: Chat, sent: Sent, awaited: _Awaited, *, status: str, end_ns: int) -> None:
+        """File a chat as waiting. If no call comes, it ends with this status, as of `end_ns`."""
+        message_count = len(sent.request.messages)
         waiting = Waiting(
             status=status,
             end_ns=end_ns,
-            since=chat.refused_at or time.monotonic(),
-            tools=tools,
-            length=length,
-            last_message=retries.fingerprint(sent.request, length),
+            idle_since=chat.refused_at or time.monotonic(),
+            tools=awaited.tools,
+            message_count=message_count,
+            last_message=retries.fingerprint(sent.request, message_count),
             sender=self._calling.pop(chat),
         )
+        keys = awaited.keys + waiting_chats.keys_of_latest_reply(chat)
         with self._lock:
             self._waiting.add(chat, waiting, keys)
-            self._has_sweeper = self._has_sweeper or native.start_thread(self._sweep)
+            self._sweeper.start()
         while oldest := self._waiting.oldest_beyond(MAX_WAITING, _MAX_WAITING_BYTES):
             dropped = self._expire(oldest)
-            self._dropped_tools += len(dropped.tools) if dropped else 0
+            if dropped:
+                self._dropped_tools.add(len(dropped.tools))
 
-    def _note_unknown_results(self, sent: Sent) -> None:
-        for _ in sent.results[: self._dropped_tools]:
-            self._dropped_tools -= 1
-            self._on_lost()
+    # While tools run
 
-    def awaiting(self, owner: Owner, tool: str, arguments: Any, call_id: str | None) -> Chat | None:
+    def asking_for(
+        self, owner: Owner, tool: str, arguments: Any, call_id: str | None
+    ) -> Chat | None:
         """Return the chat for which this tool is about to run."""
-        own = latest_implicit_chat.get()
+        latest = latest_implicit_chat.get()
         with self._lock:
-            if chat := self._waiting.asking_for(owner, tool, arguments, call_id, own):
-                return chat
-        # Under another name than the model used, or before its stream has ended: only the worker tells.
-        sender = self._calling.get(own) if own else None
-        if own and sender and own.owner == owner and sender.worker is scope.worker_token():
-            return own
-        return self.in_a_tool(owner)
+            chat = self._waiting.asking_for(owner, tool, arguments, call_id, latest)
+        if chat:
+            return chat
+        # The tool may run before the stream that asks for it has ended, or under another name than
+        # the model used. Then only the thread or the task tells.
+        if latest and latest.owner == owner and self._is_calling_here(latest):
+            return latest
+        return self.running_tools_here(owner)
 
-    def in_a_tool(self, owner: Owner) -> Chat | None:
-        """Return the chat whose tools this worker is presumably running."""
+    def _is_calling_here(self, chat: Chat) -> bool:
+        """Whether the running thread or task has a call of this chat in flight."""
+        sender = self._calling.get(chat)
+        return sender is not None and sender.worker is scope.worker_token()
+
+    def running_tools_here(self, owner: Owner) -> Chat | None:
+        """Return the chat whose tools the running thread or task is presumably executing."""
         chat = latest_implicit_chat.get()
         if chat is None or not self.awaited_tools(chat, owner):
             return None
         waiting = self._waiting.get(chat)
-        return chat if waiting and waiting.sender.worker is scope.worker_token() else None
+        if waiting and waiting.sender.worker is scope.worker_token():
+            return chat
+        return None
 
     def awaited_tools(self, chat: Chat, owner: Owner) -> list[ToolRequest]:
         """Return the tools whose results a chat waits for, if it is this owner's."""
         waiting = self._waiting.get(chat)
-        return waiting.tools if waiting and chat.owner == owner else []
+        if waiting and chat.owner == owner:
+            return waiting.tools
+        return []
 
-    def touch(self, chat: Chat) -> None:
-        """Note that one of its tools has just ended."""
-        if waiting := self._waiting.get(chat):
-            waiting.since, waiting.end_ns = time.monotonic(), time.time_ns()
+    def note_tool_ended(self, chat: Chat) -> None:
+        """Restart a waiting chat's idle time, and make it last at least until now."""
+        waiting = self._waiting.get(chat)
+        if waiting:
+            waiting.idle_since = time.monotonic()
+            waiting.end_ns = time.time_ns()
+
+    # Ending chats
 
     def end(self, chat: Chat, end_ns: int, status: str = "ok") -> None:
+        """End a chat that is making a call."""
         self._calling.pop(chat, None)
         chat.end(status, end_ns)
 
@@ -280,8 +317,9 @@ class ImplicitChats:
                 self._expire(chat)
 
     def close(self) -> None:
-        self._closed = True
-        self._closing.put(True)
+        """End every waiting chat, and let none wait from now on."""
+        self._is_closed = True
+        self._sweeper.stop()
         for chat in self._waiting.all():
             self._expire(chat)
 
@@ -293,19 +331,10 @@ class ImplicitChats:
             chat.end(waiting.status, waiting.end_ns)
         return waiting
 
-    def _sweep(self) -> None:
-        while not native.wait(self._closing, min(self._idle_seconds / 4, 5)):
-            with guard:
-                for chat in self._waiting.all():
-                    waiting = self._waiting.get(chat)
-                    is_idle = waiting and time.monotonic() - waiting.since > self._idle_seconds
-                    if is_idle and not chat.tools.running:
-                        self._expire(chat)
-
-
-def _keys_of_text(chat: Chat, reply: TrackedReply) -> list[Hashable]:
-    return [
-        *text_steps.keys_of_reply(reply),
-        waiting_chats.key_of_question(chat.seen.user),
-        _ANY_REPLY,
-    ]
+    def _expire_idle_chats(self) -> None:
+        for chat in self._waiting.all():
+            waiting = self._waiting.get(chat)
+            if waiting is None or chat.tools.running:
+                continue
+            if time.monotonic() - waiting.idle_since > self._idle_seconds:
+                self._expire(chat)

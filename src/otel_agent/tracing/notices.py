@@ -1,60 +1,59 @@
-"""Telling `otel-agent run` what happened, even if the program catches our exceptions and has no store."""
+"""Telling `otel-agent run` what happened, through files in a folder that it names.
+
+That works even if the program catches our exceptions and has no store.
+"""
 
 import contextlib
 import os
 import threading
 import time
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from otel_agent import settings
 from otel_agent.base.guard import guard
-
-if TYPE_CHECKING:
-    from otel_agent.tracing.state import Recorder
+from otel_agent.tracing.state import Recorder
 
 Kind = Literal["limit", "replay", "live", "unrecorded", "connected"]
-# Each process that calls a model keeps a file of this name and its pid. It says OVERDUE if the process has not ended
-# since a refusal, and is doing nothing else that we can see.
-PROCESS, OVERDUE = "process-", "overdue"
 
-GRACE_SECONDS = 2.0
+# Each process that calls a model keeps a file whose name is this and its pid.
+PROCESS = "process-"
+# That file says this if the process has not ended since a refusal, and is idle as far as we see.
+OVERDUE = "overdue"
+GRACE_SECONDS = 2.0  # from a refusal until the process is overdue
 
 _watcher: threading.Thread | None = None
-_announced: int | None = None  # the pid, which a fork changes
+_announced_pid: int | None = None  # a fork changes the pid, so the child announces itself too
 
 
 def is_under_run() -> bool:
+    """Whether `otel-agent run` started this program."""
     return bool(os.environ.get(settings.NOTICES_VARIABLE))
 
 
 def tell(kind: Kind, message: str) -> None:
-    """Only the first of each kind is kept."""
-    _write(kind, message, "x")
+    """Leave a notice. Only the first of each kind is kept."""
+    _write(kind, message, mode="x")
 
 
-def _write(name: str, text: str, mode: str) -> None:
-    if path := os.environ.get(settings.NOTICES_VARIABLE):
-        with (
-            contextlib.suppress(OSError),
-            open(os.path.join(path, name), mode, encoding="utf-8") as file,
-        ):
-            file.write(text)
+def went_on(recorder: Recorder) -> None:
+    """Note that a call has been let through, so the process is at work and not overdue."""
+    global _announced_pid
+    if recorder.refused_at or _announced_pid != os.getpid():
+        recorder.refused_at = None
+        _announced_pid = os.getpid()
+        _write_process_file("")
 
 
-def went_on(recorder: "Recorder") -> None:
-    """A call has been let through."""
-    global _announced
-    if recorder.refused_at or _announced != os.getpid():
-        recorder.refused_at, _announced = None, os.getpid()
-        _write(f"{PROCESS}{_announced}", "", "w")
+def refused(recorder: Recorder, kind: Literal["limit", "replay"], message: str) -> None:
+    """Leave a notice of a refused call, and watch whether the process then ends.
 
-
-def refused(recorder: "Recorder", kind: Literal["limit", "replay"], message: str) -> None:
-    """Many programs take a refusal for a server's error, and try again for minutes."""
+    Many programs take a refusal for a server's error, and try again for minutes.
+    """
     global _watcher
     tell(kind, message)
     recorder.refused_at = recorder.refused_at or time.monotonic()
-    if is_under_run() and not (_watcher and _watcher.is_alive()):
+    is_watching = _watcher is not None and _watcher.is_alive()
+    if is_under_run() and not is_watching:
         _watcher = threading.Thread(
             target=_watch, args=(recorder,), name="otel-agent-refused", daemon=True
         )
@@ -62,12 +61,29 @@ def refused(recorder: "Recorder", kind: Literal["limit", "replay"], message: str
             _watcher.start()
 
 
-def _watch(recorder: "Recorder") -> None:
+def _watch(recorder: Recorder) -> None:
+    """Mark the process as overdue once its grace is over, unless a call gets through first."""
     with guard:
-        while since := recorder.refused_at:
-            if time.monotonic() - since >= GRACE_SECONDS and not any(
-                one.is_busy for one in list(recorder.unfinished)
-            ):
-                return _write(f"{PROCESS}{os.getpid()}", OVERDUE, "w")
+        while refused_at := recorder.refused_at:
+            if time.monotonic() - refused_at >= GRACE_SECONDS and not _is_busy(recorder):
+                _write_process_file(OVERDUE)
+                return
             time.sleep(GRACE_SECONDS / 10)
-    return None
+
+
+def _is_busy(recorder: Recorder) -> bool:
+    return any(work.is_busy for work in list(recorder.unfinished))
+
+
+def _write_process_file(text: str) -> None:
+    _write(f"{PROCESS}{os.getpid()}", text, mode="w")
+
+
+def _write(name: str, text: str, *, mode: str) -> None:
+    """Write a file in the run's folder, if there is a run. A failure is passed over."""
+    folder = os.environ.get(settings.NOTICES_VARIABLE)
+    if not folder:
+        return
+    path = os.path.join(folder, name)
+    with contextlib.suppress(OSError), open(path, mode, encoding="utf-8") as file:
+        file.write(text)

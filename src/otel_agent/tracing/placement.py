@@ -1,139 +1,181 @@
-"""Finding the chat that a model call belongs to, and recording the tool results that its request brings."""
+"""Finding the chat that a model call belongs to, and recording the tool results that it brings."""
 
 import re
-from typing import NamedTuple
 
+from msgspec import Struct
 from opentelemetry.trace import SpanContext
 
 from otel_agent.protocols.types import ToolResult
 from otel_agent.rules import frames, steps
 from otel_agent.rules.sent import Sent
-from otel_agent.tracing import scope, tool_callers
+from otel_agent.tracing import inferred_tools, scope, tool_callers
 from otel_agent.tracing.chat import Chat
+from otel_agent.tracing.chat_runs import start_chat
+from otel_agent.tracing.implicit_chats import Resumed
+from otel_agent.tracing.owners import Owner
 from otel_agent.tracing.retries import Sender
 from otel_agent.tracing.state import Recorder
-from otel_agent.tracing.tool import record_inferred, record_step
 
+# A field that holds an image or a file in any protocol, such as `"image_url": {`
 _ATTACHMENT = re.compile(
-    rb'"(?:image_url|images?|file|file_id|file_data|fileData|inline_data|inlineData|source)": ?[\[{"]'
+    rb'"(?:image_url|images?|file|file_id|file_data|fileData|inline_data|inlineData|source)"'
+    rb': ?[\[{"]'
 )
+_MAX_MESSAGES_PER_RESULT = 3  # before a request's tail
 
 
-class Placement(NamedTuple):
+class Placement(Struct):
+    """The chat of a call, and the call's part in it."""
+
     chat: Chat
-    is_implicit: bool  # the chat was found in the traffic, and ends by it
-    is_aside: bool  # a tool makes the call, or it is for an embedding
+    is_implicit: bool = False  # the chat was found in the traffic, and ends by it
+    is_auxiliary: bool = False  # a tool makes the call, or it is for an embedding
 
 
 def place(
     recorder: Recorder, sent: Sent, sender: Sender, parent: SpanContext | None, now_ns: int
 ) -> Placement:
-    """Find or start the chat for a request."""
+    """Find or start the chat for a call. `parent` is the span above a chat that starts."""
     here = scope.current()
-    is_embedding = sent.request.protocol.operation == "embeddings"
-    chat = here.chat
-    if chat is None and is_embedding:
-        chat = recorder.implicit.in_a_tool(recorder.owner_in(here))
-    if chat is None:
-        return Placement(
-            _implicit_chat(recorder, sent, sender, parent, now_ns), is_implicit=True, is_aside=False
-        )
+    if here.chat:
+        return _place_in(here.chat, sent, now_ns, is_in_a_tool=here.tool is not None)
 
-    is_aside = is_embedding or here.tool is not None
-    is_step = False
-    if not is_embedding:
-        _record_results(chat, sent, now_ns)
-        reading = _record_text_step(chat, sent, now_ns)
-        is_step = reading is not None and bool(
-            reading.action or reading.is_rejection or not reading.result
-        )
-    chat.note_request(sent.request, sent.tail, is_aside, is_step)
-    return Placement(chat, is_implicit=False, is_aside=is_aside)
+    owner = recorder.owner_in(here)
+    if _is_embedding(sent):
+        caller = recorder.implicit.running_tools_here(owner)
+        if caller:
+            return _place_in(caller, sent, now_ns, is_in_a_tool=True)
+
+    chat = _implicit_chat(recorder, owner, sent, sender, parent, now_ns)
+    if chat.budgets:
+        chat.agent_hash = tool_callers.hash_of_agent(sent)
+    chat.note_request(sent, is_auxiliary=False, is_step=True)
+    return Placement(chat, is_implicit=True)
+
+
+def _is_embedding(sent: Sent) -> bool:
+    return sent.request.protocol.operation == "embeddings"
+
+
+def _place_in(chat: Chat, sent: Sent, now_ns: int, *, is_in_a_tool: bool) -> Placement:
+    """Put a call into the chat whose code or tool makes it."""
+    if _is_embedding(sent):
+        chat.note_request(sent, is_auxiliary=True, is_step=False)
+        return Placement(chat, is_auxiliary=True)
+    _record_results(chat, sent, now_ns)
+    reading = _record_text_step(chat, sent, now_ns)
+    chat.note_request(sent, is_auxiliary=is_in_a_tool, is_step=_is_programs_step(reading))
+    return Placement(chat, is_auxiliary=is_in_a_tool)
+
+
+def _is_programs_step(reading: steps.Reading | None) -> bool:
+    """Whether what follows a reply is surely the program's, and not a new message of the user's."""
+    if reading is None:
+        return False
+    return bool(reading.action or reading.is_rejection or not reading.result)
 
 
 def _implicit_chat(
-    recorder: Recorder, sent: Sent, sender: Sender, parent: SpanContext | None, now_ns: int
+    recorder: Recorder,
+    owner: Owner,
+    sent: Sent,
+    sender: Sender,
+    parent: SpanContext | None,
+    now_ns: int,
 ) -> Chat:
-    owner, implicit = recorder.owner_in(scope.current()), recorder.implicit
-    is_embedding = sent.request.protocol.operation == "embeddings"
-    chat = interrupted = None
-    if resumed := implicit.resume(owner, sent, sender):
-        chat = resumed.chat
-        has_results = _record_results(chat, sent, now_ns)
-        is_a_text_step = (
-            not (has_results and sent.asks_anew)
-            and _record_text_step(chat, sent, now_ns) is not None
-        )
-        if (
-            has_results
-            and not (resumed.is_retry or is_a_text_step)
-            and _person_has_cut_in(chat, sent)
-        ):
-            # The results only close the books on the request before.
-            implicit.end(chat, now_ns)
-            chat, interrupted = None, chat
-    elif not is_embedding and (found := implicit.resume_by_text(owner, sent, sender)):
-        chat = found[0]
-        record_step(*found, now_ns)
-    if chat is None:
-        chat = Chat(recorder, {}, parent, now_ns, declared=False, first_request=sent)
-        implicit.add(chat, sender)
-    if interrupted:
-        chat.cuts_in_on(interrupted, sent.tail[-1].text)
-    if chat.budgets:
-        chat.agent = tool_callers.agent_of(sent)
-    chat.note_request(sent.request, sent.tail, aside=False, is_step=True)
+    """Return the implicit chat that a call continues, or else start one."""
+    implicit = recorder.implicit
+    resumed = implicit.resume(owner, sent, sender)
+    if resumed:
+        if _take_results(resumed, sent, now_ns):
+            return resumed.chat
+        implicit.end(resumed.chat, now_ns)
+    elif not _is_embedding(sent):
+        by_text = implicit.resume_by_text(owner, sent, sender)
+        if by_text:
+            inferred_tools.record_text_step(by_text.chat, by_text.match, by_text.reading, now_ns)
+            return by_text.chat
+
+    chat = start_chat(
+        recorder, owner, {}, declared=False, first_call=sent, parent=parent, start_ns=now_ns
+    )
+    implicit.note_calling(chat, sender)
+    if resumed:
+        chat.note_interjection(resumed.chat, sent.tail[-1].text)
     return chat
 
 
-def _record_results(chat: Chat, sent: Sent, now_ns: int) -> bool:
-    """Record the unmeasured tools whose results the request brings in the protocol's own way. Say if it brings any."""
-    answered = chat.tools.answer(sent.results)
-    earlier = _results_before_the_tail(chat, sent)
-    answered[:0] = chat.tools.answer(earlier)
-    for requested, result in answered:
-        record_inferred(chat, requested, result, now_ns)
-    return bool(sent.results or earlier)
+def _take_results(resumed: Resumed, sent: Sent, now_ns: int) -> bool:
+    """Record what a call brings to a waiting chat. Return whether the chat goes on with the call.
 
-
-def _results_before_the_tail(chat: Chat, sent: Sent) -> list[ToolResult]:
-    """Return the awaited results that the program has followed with a message in the model's name."""
-    missing, reply = chat.tools.missing_ids(), chat.text_steps.latest
-    if not missing:
-        return []
-    messages = 3 * len(missing)
-    if sent.asks_anew:  # an older turn may have used the same ids
-        added = len(sent.request.messages) - len(sent.tail) - reply.reply.length if reply else 0
-        messages = max(0, min(messages, added))
-    return [
-        result
-        for result in sent.request.results_before(sent.tail, messages)
-        if result.id in missing
-    ]
-
-
-def _record_text_step(chat: Chat, sent: Sent, now_ns: int) -> steps.Reading | None:
-    """Record what the request sends back as text, and return it. None says that it answers no reply in that way."""
-    match = chat.text_steps.match(sent)
-    reading = chat.text_steps.read(match, sent, is_declared=True) if match else None
-    if match and reading:
-        record_step(chat, match, reading, now_ns)
-    return reading
-
-
-def _person_has_cut_in(chat: Chat, sent: Sent) -> bool:
-    """Whether a person's message follows the tool results, and not a nudge of the program's."""
-    if not sent.tail or not _ends_in_a_users_words(sent):
-        return False
-    if not chat.interjections.is_nudge(sent.tail[-1].text):
+    It does not if a person's message follows the tool results. They then only complete the old
+    chat, and the message starts a new one.
+    """
+    chat = resumed.chat
+    has_results = _record_results(chat, sent, now_ns)
+    reading = None
+    if not (has_results and sent.asks_anew):
+        reading = _record_text_step(chat, sent, now_ns)
+    if not has_results or resumed.is_retry or reading is not None:
         return True
-    chat.was_nudged()
+    if not _ends_in_a_user_message(sent):
+        return True
+    if chat.interjections.is_nudge(sent.tail[-1].text):
+        chat.note_nudge()
+        return True
     return False
 
 
-def _ends_in_a_users_words(sent: Sent) -> bool:
+def _ends_in_a_user_message(sent: Sent) -> bool:
+    """Whether the last message is in the user's name, and is not plainly a tool's output."""
+    if not sent.tail:
+        return False
     last = sent.tail[-1]
     if last.role != "user" or not last.text or frames.is_unmistakable(last.text):
         return False
-    # Few protocols let a tool's result hold an image or a file, so programs send it in the user's name.
+    # Few protocols let a tool's result hold an image or a file, so that goes in the user's name.
     return not _ATTACHMENT.search(bytes(sent.request.messages[-1]))
+
+
+def _record_results(chat: Chat, sent: Sent, now_ns: int) -> bool:
+    """Record the unmeasured tools whose results a call brings in the protocol's own way.
+
+    Return whether it brings any results.
+    """
+    answered_in_tail = chat.tools.answer(sent.results)
+    earlier_results = _results_before_the_tail(chat, sent)
+    answered_earlier = chat.tools.answer(earlier_results)
+    inferred_tools.record_answered(chat, answered_earlier + answered_in_tail, now_ns)
+    return bool(sent.results or earlier_results)
+
+
+def _results_before_the_tail(chat: Chat, sent: Sent) -> list[ToolResult]:
+    """Return the awaited results that the program has followed with words in the model's name."""
+    missing_ids = chat.tools.missing_ids()
+    if not missing_ids:
+        return []
+    max_messages = _MAX_MESSAGES_PER_RESULT * len(missing_ids)
+    if sent.asks_anew:  # an older turn may have used the same ids
+        max_messages = min(max_messages, _messages_added_before_the_tail(chat, sent))
+    results = sent.request.results_before(sent.tail, max_messages)
+    return [result for result in results if result.id in missing_ids]
+
+
+def _messages_added_before_the_tail(chat: Chat, sent: Sent) -> int:
+    """Count the messages between the end of the chat's previous request and this one's tail."""
+    latest = chat.text_steps.latest
+    if latest is None:
+        return 0
+    tail_start = len(sent.request.messages) - len(sent.tail)
+    return max(0, tail_start - latest.reply.length)
+
+
+def _record_text_step(chat: Chat, sent: Sent, now_ns: int) -> steps.Reading | None:
+    """Record what a call sends back as text, and return it. Return None if it answers no reply."""
+    match = chat.text_steps.match(sent)
+    if match is None:
+        return None
+    reading = chat.text_steps.read(match, sent, is_declared=True)
+    if reading:
+        inferred_tools.record_text_step(chat, match, reading, now_ns)
+    return reading

@@ -1,30 +1,35 @@
-"""The tools that a chat's model has asked for, and which of them were seen to run."""
+"""The tools that a chat's model has asked for, and which of them were seen to run.
+
+A tool call is "measured" if a decorator or a hook saw its function run. Any other is inferred
+from the result that the program sends back to the model.
+"""
 
 import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_agent.base import native
 from otel_agent.base.indexed import Indexed
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import ToolRequest, ToolResult
+from otel_agent.tracing.dropped_tools import DroppedTools
 
 MAX_UNANSWERED = 100_000
 _MAX_UNANSWERED_CHARACTERS = 128 << 20
 _MAX_COMPARED = 1000
 
-_ANY = "any"
+_ANY = "any"  # the key that every request has
 
 
-class Requested:
-    """A request for a tool that has had no result yet."""
+class RequestedTool:
+    """A model's request for a tool, from its reply until its result."""
 
     def __init__(self, request: ToolRequest, at_ns: int) -> None:
         self.request = request
         self.at_ns = at_ns
-        self.measured = False
+        self.is_measured = False
         self.is_answered = False
 
     @functools.cached_property
@@ -32,152 +37,194 @@ class Requested:
         return lenient_json.decode(self.request.arguments)
 
     def fits(self, arguments: Any) -> bool:
-        """Whether a function got these arguments. It may take more, such as defaults or a context."""
+        """Whether a function got these arguments. It may take more, such as a context."""
         if type(self.arguments) is not dict or type(arguments) is not dict:
             return False
         return all(arguments.get(name) == value for name, value in self.arguments.items())
 
 
-class RequestedTools:
-    """Matches one chat's tool requests with the functions that run, and with the results that are sent back."""
+class AnsweredTool(NamedTuple):
+    """A model's request for a tool, with the result that the program sent back."""
 
-    def __init__(self, on_lost: Callable[[], None]) -> None:
-        """`on_lost` is called for each result whose request there was no room to keep."""
-        self.running = 0
-        self._on_lost = on_lost
-        self._unanswered = Indexed[Requested]()
-        self._of_latest_response: list[Requested] = []
-        self._dropped = 0
-        self._unasked: deque[tuple[str, Any]] | None = None  # measured, but under no request's name
+    requested: RequestedTool
+    result: ToolResult
+
+
+class _UnrequestedRun(NamedTuple):
+    """A tool that was measured, under a name that no tool request has."""
+
+    name: str
+    result: Any
+
+
+class RequestedTools:
+    """Matches one chat's tool requests with the functions that run, and with their results."""
+
+    def __init__(self, note_loss: Callable[[str], None]) -> None:
+        self.running = 0  # how many measured tools are running now
+        self._unanswered = Indexed[RequestedTool]()
+        self._of_latest_response: list[RequestedTool] = []
+        self._dropped = DroppedTools(note_loss)
+        self._unrequested: deque[_UnrequestedRun] | None = None
         self._lock = native.RLock()
 
     @property
     def characters(self) -> int:
+        """The length of the arguments that are held."""
         return self._unanswered.size
 
     def add(self, requests: list[ToolRequest], at_ns: int) -> None:
+        """Note the tools that a response asks for."""
         with self._lock:
-            self._of_latest_response = [Requested(request, at_ns) for request in requests]
-            # The newest is found first, and that should be the first request of the latest response.
+            self._of_latest_response = [RequestedTool(request, at_ns) for request in requests]
+            # The newest is found first, and that should be the response's first request.
             for requested in reversed(self._of_latest_response):
                 request = requested.request
                 keys = [_ANY, ("id", request.id or None), *_keys_until_measured(request)]
                 self._unanswered.add(requested, keys, len(request.arguments))
-            self._dropped += self._unanswered.trim(MAX_UNANSWERED, _MAX_UNANSWERED_CHARACTERS)
+            self._dropped.add(self._unanswered.trim(MAX_UNANSWERED, _MAX_UNANSWERED_CHARACTERS))
 
-    def find(self, name: str, arguments: Any, call_id: str | None) -> Requested | None:
-        """Return the request that a run of this tool answers."""
+    def find(self, name: str, arguments: Any, call_id: str | None) -> RequestedTool | None:
+        """Return the unmeasured request that a run of this tool answers."""
         if call_id:
-            for requested in self._under(("unmeasured id", call_id)):
-                return requested
-        first = None
-        for requested in self._under(("unmeasured name", name)):
+            with_id = self._newest_under(("unmeasured id", call_id))
+            if with_id:
+                return with_id
+        return self._find_by_name(name, arguments) or self._find_with_prefix(name, arguments)
+
+    def _find_by_name(self, name: str, arguments: Any) -> RequestedTool | None:
+        """Return a request for this tool, if possible one with these arguments."""
+        key = ("unmeasured name", name)
+        for requested in self._all_under(key):
             if requested.fits(arguments):
                 return requested
-            first = first or requested
-        if first:
-            return first
-        # The tools of several MCP servers go to the model with the server's name in front.
-        for requested in self._under(_ANY):
+        return self._newest_under(key)
+
+    def _find_with_prefix(self, name: str, arguments: Any) -> RequestedTool | None:
+        """Return a request for `<prefix>_<name>` with these arguments.
+
+        The tools of several MCP servers go to the model with the server's name in front.
+        """
+        for requested in self._all_under(_ANY):
             is_prefixed = requested.request.name.endswith(f"_{name}")
-            if is_prefixed and not requested.measured and requested.fits(arguments):
+            if is_prefixed and not requested.is_measured and requested.fits(arguments):
                 return requested
         return None
 
-    def started(self, name: str, arguments: Any, call_id: str | None) -> Requested | None:
+    def note_started(self, name: str, arguments: Any, call_id: str | None) -> RequestedTool | None:
+        """Note that a measured tool starts, and return the request that it answers."""
         with self._lock:
             self.running += 1
-            return self._claim(name, arguments, call_id)
+            return self._mark_measured(name, arguments, call_id)
 
-    def refused(self, name: str, arguments: Any, call_id: str | None) -> None:
+    def note_refused(self, name: str, arguments: Any, call_id: str | None) -> None:
         """Note that a tool never ran, whatever the program tells the model."""
         with self._lock:
-            self._claim(name, arguments, call_id)
+            self._mark_measured(name, arguments, call_id)
 
-    def ended(self, name: str, requested: Requested | None, result: Any) -> None:
+    def note_ended(self, name: str, requested: RequestedTool | None, result: Any) -> None:
+        """Note that a measured tool has ended. `requested` is what `note_started` returned."""
         with self._lock:
             self.running -= 1
             if requested is not None:
                 return
-            if self._unasked is None:
-                self._unasked = deque(maxlen=MAX_UNANSWERED)
-            # A result may be large, and is needed only to match the run with a request.
-            self._unasked.append((name, result if self._unanswered else None))
+            if self._unrequested is None:
+                self._unrequested = deque(maxlen=MAX_UNANSWERED)
+            if not self._unanswered:
+                result = None  # it may be large, and there is no request to match it with
+            self._unrequested.append(_UnrequestedRun(name, result))
 
-    def answer(self, results: list[ToolResult]) -> list[tuple[Requested, ToolResult]]:
-        """Take the requests that these results answer, and return those that nothing measured."""
+    def answer(self, results: list[ToolResult]) -> list[AnsweredTool]:
+        """Remove the requests that these results answer. Return those that nothing measured."""
         unmeasured = []
         has_answered = False
         with self._lock:
             for result in results:
                 requested = self._request_for(result)
                 if requested is None:
-                    self._note_unknown_result()
+                    self._dropped.note_unmatched_result()
                     continue
                 self._unanswered.remove(requested)
-                requested.is_answered = has_answered = True
-                if not requested.measured and not self._ran_unasked(requested, result):
-                    unmeasured.append((requested, result))
+                requested.is_answered = True
+                has_answered = True
+                if not requested.is_measured and not self._take_run_for(requested, result):
+                    unmeasured.append(AnsweredTool(requested, result))
             if has_answered:
-                self._unasked = None
+                self._unrequested = None
         return unmeasured
 
-    def take_unasked(self) -> list[str]:
-        """Return the names of the tools that were measured since the last time, and that no tool request names."""
-        unasked, self._unasked = self._unasked, None
-        return [name for name, _ in unasked or ()]
+    def take_unrequested(self) -> list[str]:
+        """Return and forget the names of the measured tools that no tool request names."""
+        runs = self._unrequested or ()
+        self._unrequested = None
+        return [run.name for run in runs]
 
     def missing_ids(self) -> set[str]:
         """Return the ids of the latest response's requests that have had no result."""
         return {
-            one.request.id
-            for one in self._of_latest_response
-            if one.request.id and not one.is_answered
+            requested.request.id
+            for requested in self._of_latest_response
+            if requested.request.id and not requested.is_answered
         }
 
-    def _claim(self, name: str, arguments: Any, call_id: str | None) -> Requested | None:
+    def _mark_measured(
+        self, name: str, arguments: Any, call_id: str | None
+    ) -> RequestedTool | None:
+        """Find the request for this run of a tool, and keep other runs from finding it."""
         requested = self.find(name, arguments, call_id)
         if requested:
-            requested.measured = True
+            requested.is_measured = True
             self._unanswered.remove_keys(requested, _keys_until_measured(requested.request))
         return requested
 
-    def _under(self, key: Hashable) -> Iterator[Requested]:
-        """Yield the requests under a key. The first is nearly always the right one, so the rest are fetched later."""
+    def _newest_under(self, key: Hashable) -> RequestedTool | None:
+        return next(self._all_under(key), None)
+
+    def _all_under(self, key: Hashable) -> Iterator[RequestedTool]:
+        """Yield the requests under a key, the newest first.
+
+        That one is nearly always the right one, so the rest are fetched only when needed.
+        """
         yield from self._unanswered.newest(key, 1)
         yield from self._unanswered.newest(key, _MAX_COMPARED)[1:]
 
-    def _request_for(self, result: ToolResult) -> Requested | None:
+    def _request_for(self, result: ToolResult) -> RequestedTool | None:
+        """Return the request that a result answers, going by its id and then by its name."""
         for key in _keys_for(result):
-            first = next(self._under(key), None)
-            if first is None:
+            newest = self._newest_under(key)
+            if newest is None:
                 continue
             if not result.name:
-                return first
-            named = (
-                requested for requested in self._under(key) if requested.request.name == result.name
-            )
-            return next(named, first if result.id else None)
+                return newest
+            for requested in self._all_under(key):
+                if requested.request.name == result.name:
+                    return requested
+            if result.id:
+                return newest
         return None
 
-    def _note_unknown_result(self) -> None:
-        if self._dropped:
-            self._dropped -= 1
-            self._on_lost()
+    def _take_run_for(self, requested: RequestedTool, result: ToolResult) -> bool:
+        """Remove the unrequested run that produced this result. Return whether there was one.
 
-    def _ran_unasked(self, requested: Requested, result: ToolResult) -> bool:
-        """Whether a function with another name than the model's tool has run for it, as its result shows."""
-        if not self._unasked:
+        A function may have another name than the model's tool. Then its result gives it away.
+        """
+        if not self._unrequested:
             return False
-        sent = [result.content]
+        sent_forms = [result.content]
         if type(result.content) is str:
-            sent.append(lenient_json.decode(result.content))
-        for place, (name, returned) in enumerate(itertools.islice(self._unasked, _MAX_COMPARED)):
-            has_the_result = returned is not None and (returned in sent or str(returned) in sent)
-            if name == requested.request.name or has_the_result:
-                del self._unasked[place]
+            sent_forms.append(lenient_json.decode(result.content))
+        for index, run in enumerate(itertools.islice(self._unrequested, _MAX_COMPARED)):
+            if run.name == requested.request.name or _was_sent(run.result, sent_forms):
+                del self._unrequested[index]
                 return True
         return False
+
+
+def _was_sent(returned: Any, sent_forms: list[Any]) -> bool:
+    """Whether what a function returned went to the model, as it is or as text."""
+    if returned is None:
+        return False
+    return returned in sent_forms or str(returned) in sent_forms
 
 
 def _keys_until_measured(request: ToolRequest) -> list[Hashable]:

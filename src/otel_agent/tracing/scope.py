@@ -1,104 +1,71 @@
-"""Which session and chat the running code belongs to."""
+"""Which session, chat and tool the running code belongs to, and which worker runs it."""
 
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opentelemetry import context, trace
 
-from otel_agent.base import attributes as attr
-from otel_agent.settings import is_made_up
-from otel_agent.tracing import propagation
+from otel_agent.tracing.budgets.budget import Budget
+from otel_agent.tracing.chat import Chat
+from otel_agent.tracing.running_tool import RunningTool
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a program without asyncio need not import it
     import asyncio
-
-    from otel_agent.tracing.budgets.budget import Budget
-    from otel_agent.tracing.chat import Chat
-    from otel_agent.tracing.tool import ToolCall
 
 
 class Scope(NamedTuple):
+    """What the running code is inside."""
+
     session: str | None = None
-    chat: "Chat | None" = None
-    tool: "ToolCall | None" = None  # of that chat
-    in_daemon: bool = False  # a thread that is meant to run for ever
-    budgets: "tuple[Budget, ...]" = ()  # of the `session` blocks around
-    continues: bool = False  # a trace from elsewhere
+    chat: Chat | None = None
+    tool: RunningTool | None = None  # of that chat
+    in_daemon: bool = False  # in a thread that is meant to run for ever
+    budgets: tuple[Budget, ...] = ()  # of the `session` blocks around
+    continues_trace: bool = False  # in a `continue_trace` block
     key: str | None = None  # the id of the key that the proxy issued to this client
-
-
-class Owner(NamedTuple):
-    """Whom a chat works for. A request joins only a chat with the same owner."""
-
-    session: str
-    user: str | None
-    key: str | None
 
 
 NOWHERE = Scope()
 _scope = ContextVar("otel_agent.scope", default=NOWHERE)
-latest_implicit_chat: "ContextVar[Chat | None]" = ContextVar(
+# The implicit chat in which this thread or task last made a call
+latest_implicit_chat: ContextVar[Chat | None] = ContextVar(
     "otel_agent.latest_implicit_chat", default=None
 )
 
 
 def current() -> Scope:
+    """Return the scope of the running code, without a chat that it no longer works for."""
     scope = _scope.get()
     if scope.chat and scope.chat.has_lapsed(scope.in_daemon):
         return Scope(scope.session, budgets=scope.budgets)
     return scope
 
 
-def task() -> "asyncio.Task[Any] | None":
-    tasks: Any = sys.modules.get("asyncio.tasks")  # a program without asyncio need not import it
-    return (
-        tasks.current_task()
-        if hasattr(tasks, "current_task") and tasks.events._get_running_loop()
-        else None
-    )
+def parent_in(chat: Chat | None, proposed: trace.SpanContext | None = None) -> trace.SpanContext:
+    """Return the parent for a new span: the `proposed` one, or else the current span.
 
+    The span never leaves its chat's trace. Where it would, the chat's own span is the parent.
+    """
+    parent = proposed
+    if parent is None:
+        parent = trace.get_current_span().get_span_context()
+    if chat:
+        is_inside = chat is current().chat and parent.trace_id == chat.span.context.trace_id
+        return parent if is_inside else chat.span.context
 
-def is_stop(error: BaseException | None) -> bool:
-    cancelled = getattr(sys.modules.get("asyncio.exceptions"), "CancelledError", KeyboardInterrupt)
-    return isinstance(error, (KeyboardInterrupt, cancelled))
-
-
-def worker() -> int:
-    """The task or thread that is running."""
-    running = task()
-    return id(running) if running else threading.get_ident()
-
-
-class _WorkerToken:
-    def __init__(self, worker_id: int) -> None:
-        self.worker_id = worker_id
-
-
-_worker_token: ContextVar[_WorkerToken | None] = ContextVar("otel_agent.worker", default=None)
-
-
-def worker_token() -> object:
-    """Return an object that stands for the running task or thread. Unlike an id, a later one never gets the same."""
-    token, worker_id = _worker_token.get(), worker()
-    if token is None or token.worker_id != worker_id:
-        token = _WorkerToken(worker_id)
-        _worker_token.set(token)
-    return token
-
-
-def as_new_worker(job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Run a job of a thread pool. The thread's next job may be for somebody else."""
-    _worker_token.set(None)
-    return job(*args, **kwargs)
+    lapsed_chat = _scope.get().chat
+    if proposed is None and lapsed_chat and lapsed_chat.span.context.trace_id == parent.trace_id:
+        return trace.INVALID_SPAN_CONTEXT  # the chat's trace has lapsed with it
+    return parent
 
 
 class Ambient(NamedTuple):
     """Our scope and OpenTelemetry's context, which move together.
 
-    They are set and never reset: a token fails in another thread, where a generator may well resume.
+    They are set and never reset: a token fails in another thread, where a generator may resume.
     """
 
     scope: Scope
@@ -106,10 +73,12 @@ class Ambient(NamedTuple):
 
     @staticmethod
     def here() -> "Ambient":
+        """Return the current ambient."""
         return Ambient(_scope.get(), context.get_current())
 
     @staticmethod
     def under(span: trace.Span, scope: Scope) -> "Ambient":
+        """Return an ambient with this scope, in which this span is the current one."""
         return Ambient(scope, trace.set_span_in_context(span))
 
     def enter(self) -> "Ambient":
@@ -120,38 +89,63 @@ class Ambient(NamedTuple):
         return previous
 
     def leave(self, previous: "Ambient") -> None:
-        """End a `with` block, which in a generator can happen somewhere else than it began."""
+        """Go back to the previous ambient, if this one is still current.
+
+        It may not be: in a generator, a `with` block can end somewhere else than it began.
+        """
         if _scope.get() is self.scope:
             _scope.set(previous.scope)
         if context.get_current() is self.context:
             context.attach(previous.context)
 
 
-def parent_in(chat: "Chat | None", span: trace.SpanContext | None = None) -> trace.SpanContext:
-    """The parent for a new span: the current span, but never outside its chat's trace."""
-    if span is None:
-        span = trace.get_current_span().get_span_context()
-        scope = _scope.get()
-        if chat is None and scope.chat and scope.chat.span.context.trace_id == span.trace_id:
-            return trace.INVALID_SPAN_CONTEXT  # the chat has lapsed, and its trace with it
-    if chat and (chat is not current().chat or span.trace_id != chat.span.context.trace_id):
-        return chat.span.context
-    return span
+def task() -> "asyncio.Task[Any] | None":
+    """Return the running asyncio task, if there is one, without importing asyncio."""
+    tasks: Any = sys.modules.get("asyncio.tasks")
+    if not hasattr(tasks, "current_task") or not tasks.events._get_running_loop():
+        return None
+    running: asyncio.Task[Any] | None = tasks.current_task()
+    return running
 
 
-def shared_attributes(session: str, chat: "Chat | None") -> dict[str, object]:
-    """What every span carries, so that each one makes sense alone."""
-    if chat:
-        return chat.shared.copy()
-    shared: dict[str, object] = {attr.SESSION: session} | (
-        {} if is_made_up(session) else {attr.CONVERSATION: session}
-    )
-    if (given := propagation.block_labels()) and attr.USER in given:
-        shared[attr.USER] = given[attr.USER]
-    return shared
+def is_stop(error: BaseException | None) -> bool:
+    """Whether this is Ctrl-C, or the cancellation of a task."""
+    cancelled = getattr(sys.modules.get("asyncio.exceptions"), "CancelledError", KeyboardInterrupt)
+    return isinstance(error, (KeyboardInterrupt, cancelled))
 
 
-def labels(chat: "Chat | None") -> Mapping[str, object]:
-    """The user and the attributes that a new chat inherits, from this chat or from a `session` block inside it."""
-    block = propagation.block_labels()
-    return chat.labels if chat and (block is None or block is chat.block_labels) else block or {}
+def worker() -> int:
+    """Return the id of the running task, or else of the running thread."""
+    running = task()
+    if running:
+        return id(running)
+    return threading.get_ident()
+
+
+class _WorkerToken:
+    """Stands for one task, thread or job of a thread pool. Only its identity matters."""
+
+    def __init__(self, worker_id: int) -> None:
+        self.worker_id = worker_id
+
+
+_worker_token: ContextVar[_WorkerToken | None] = ContextVar("otel_agent.worker", default=None)
+
+
+def worker_token() -> object:
+    """Return an object that stands for the running task or thread.
+
+    A later task or thread may get the same id, but never the same token.
+    """
+    token = _worker_token.get()
+    worker_id = worker()
+    if token is None or token.worker_id != worker_id:
+        token = _WorkerToken(worker_id)
+        _worker_token.set(token)
+    return token
+
+
+def as_new_worker(job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run a job of a thread pool under a new token, as each job may be for somebody else."""
+    _worker_token.set(None)
+    return job(*args, **kwargs)

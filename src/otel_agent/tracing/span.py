@@ -1,13 +1,13 @@
 """One span of ours.
 
-The store gets every span, whatever the sampler and the attribute limits say, since a bill with gaps is wrong.
-So what we record lives here, and a tracer provider, if there is one, gets a twin with the same ids.
+The store gets every span, whatever the sampler and the attribute limits say, since a bill with
+gaps is wrong. So what we record lives here. A tracer provider, if there is one, gets a "twin": a
+span of its own with the same ids.
 """
 
 import time
 import traceback
-import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry import trace
@@ -16,15 +16,14 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 from otel_agent.base import attributes as attr
 from otel_agent.base.guard import guard
 from otel_agent.spans import Content, SpanData, SpanEvent, plain_name
-from otel_agent.tracing import scope
-from otel_agent.tracing.state import Recorder, ids
+from otel_agent.tracing.sink import SpanSink
 from otel_agent.tracing.values import PlainCopy, clean, describe, label
 
-_SAMPLED = TraceFlags(TraceFlags.SAMPLED)
+MAX_GIVEN = 10_000  # attributes that a program may give one span, and as many events
 _MAX_ERROR_CHARACTERS = 4000
-MAX_GIVEN = 10_000  # attributes of one span, and as many events
+_SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 # What programs read from a span that says it is recording, beyond the API
-_AS_IN_THE_SDK = {
+_SDK_DEFAULTS = {
     "events": (),
     "links": (),
     "kind": SpanKind.INTERNAL,
@@ -34,85 +33,126 @@ _AS_IN_THE_SDK = {
 
 
 class Span(trace.Span):
-    """Inside a chat, a tool or a phase, this is what `trace.get_current_span()` returns."""
+    """Records one chat, call, tool call, phase or event.
 
+    Inside a chat, a tool or a phase, this is what `trace.get_current_span()` returns. What the
+    program sets through that is called "given", and is kept apart from what we have `recorded`.
+    """
+
+    # The defaults are on the class, so that a span costs less to make.
     twin: trace.Span | None = None
     end_ns: int | None = None
     own_error: str | None = None
-    given_error: str | None = None  # by the program
-    calls_made: int | None = None  # of a chat
-    has_news = _is_declared_ok = False
-    _annotated_size = _given_size = _events = 0
+    given_error: str | None = None
+    calls_made: int | None = None  # only a chat counts them
+    has_unpublished_attributes = False
+    # A chat that has no row yet sets this, because an event's row needs that of its chat.
+    before_event: Callable[[], None] | None = None
     _given: dict[str, Any] | None = None
+    _given_size = 0
+    _annotated_size = 0
+    _event_count = 0
+    _has_given_ok = False
 
     def __init__(
         self,
-        recorder: Recorder,
+        sink: SpanSink,
         name: str,
         recorded: dict[str, Any],
         parent: SpanContext,
         kind: SpanKind = SpanKind.INTERNAL,
         start_ns: int | None = None,
     ) -> None:
-        """`recorded` are our own attributes."""
-        self.recorder, self.name, self.recorded = recorder, name, recorded
+        """`recorded` are our own attributes. An invalid `parent` starts a new trace."""
+        self.sink = sink
+        self.name = name
+        self.recorded = recorded
         self.parent = parent if parent.is_valid else None
-        self.start_ns, self._forks = start_ns or time.time_ns(), recorder.forks
-        if tracer := recorder.tracer():
-            under = trace.set_span_in_context(trace.NonRecordingSpan(parent))
-            twin = tracer.start_span(name, under, kind, dict(recorded), start_time=self.start_ns)
-            self.context = twin.get_span_context()
-            # A tracer that is switched off hands back the parent's ids.
-            if self.context.is_valid and self.context.span_id != parent.span_id:
-                self.twin = twin
+        self.start_ns = start_ns or time.time_ns()
+        self._forks = sink.forks
+        tracer = sink.tracer()
+        if tracer:
+            self.twin = self._start_twin(tracer, parent, kind)
         if self.twin is None:
-            span_id = ids.generate_span_id()
-            if self.parent:
-                self.context = SpanContext(
-                    parent.trace_id, span_id, False, parent.trace_flags, parent.trace_state
-                )
-            else:
-                self.context = SpanContext(ids.generate_trace_id(), span_id, False, _SAMPLED)
+            self.context = self._new_context()
+        else:
+            self.context = self.twin.get_span_context()
         self.id = f"{self.context.span_id:016x}"
+
+    def _start_twin(
+        self, tracer: trace.Tracer, parent: SpanContext, kind: SpanKind
+    ) -> trace.Span | None:
+        """Start the provider's span. Return None if the tracer is switched off."""
+        under_parent = trace.set_span_in_context(trace.NonRecordingSpan(parent))
+        twin = tracer.start_span(
+            self.name, under_parent, kind, dict(self.recorded), start_time=self.start_ns
+        )
+        context = twin.get_span_context()
+        # A tracer that is switched off hands back the parent's ids.
+        if context.is_valid and context.span_id != parent.span_id:
+            return twin
+        return None
+
+    def _new_context(self) -> SpanContext:
+        """Make the ids of a span that has no twin."""
+        ids = self.sink.ids
+        span_id = ids.generate_span_id()
+        if self.parent is None:
+            trace_id = ids.generate_trace_id()
+            return SpanContext(trace_id, span_id, is_remote=False, trace_flags=_SAMPLED)
+        return SpanContext(
+            self.parent.trace_id,
+            span_id,
+            is_remote=False,
+            trace_flags=self.parent.trace_flags,
+            trace_state=self.parent.trace_state,
+        )
 
     @property
     def error(self) -> str | None:
         return self.own_error or self.given_error
 
     def attribute(self, name: str) -> Any:
-        """Return the value that the store will have for an attribute, whether we or the program set it."""
+        """Return the value that the store will have for an attribute, whoever has set it."""
         if self._given and name in self._given:
-            return self.recorder.redactor.value(self._given[name])
+            return self.sink.redactor.value(self._given[name])
         return self.recorded.get(name)
 
     def fail(self, kind: str, message: str | None = None) -> None:
-        self.recorded[attr.ERROR_TYPE] = self.own_error = kind
-        if message and self.recorder.settings.content:  # an error can quote a prompt
-            self.own_error = f"{kind}: {self._shortened(message)}"
+        """Mark the span as failed. The message is content, since it can quote a prompt."""
+        self.recorded[attr.ERROR_TYPE] = kind
+        self.own_error = kind
+        if message and self.sink.settings.content:
+            self.own_error = f"{kind}: {self._safe_error_text(message)}"
 
     def fail_with(self, error: BaseException) -> None:
         self.fail(type(error).__name__, describe(error, str))
 
     def recover(self) -> None:
+        """Take back an earlier `fail`."""
         self.recorded.pop(attr.ERROR_TYPE, None)
         self.own_error = None
 
     def annotate(self, attributes: Mapping[str, object]) -> None:
-        """Add the program's own attributes. They can be long, so they count against the size of the queue."""
+        """Record attributes that the program passed to our API. They replace any given ones.
+
+        They can be long, so they count against the size of the queue.
+        """
         self.recorded.update(attributes)
-        for key in attributes.keys() & (given := self._given or {}):
-            self._given_size -= PlainCopy(given.pop(key)).size
+        if self._given:
+            for key in attributes.keys() & self._given.keys():
+                self._given_size -= PlainCopy(self._given.pop(key)).size
         self._annotated_size = sum(
             len(value) for value in self.recorded.values() if isinstance(value, str)
         )
 
     def publish(self, content: Content | None = None, revision: int = 0) -> None:
-        """Give the store the span as it stands."""
-        self.has_news = False
+        """Give the store the span as it stands. The highest revision wins there."""
+        self.has_unpublished_attributes = False
+        if not self.sink.settings.content:
+            content = None
         size = self._annotated_size + self._given_size
-        self.recorder.store(
-            self._data(content if self.recorder.settings.content else None, revision), size
-        )
+        self.sink.outputs.store(self._snapshot(content, revision), size)
 
     def finish(
         self,
@@ -122,56 +162,56 @@ class Span(trace.Span):
         *,
         store: bool = True,
     ) -> None:
+        """End the span and its twin. Without `store`, it gets no row."""
         self.end_ns = max(end_ns or time.time_ns(), self.start_ns)
         if store:
             self.publish(content, revision)
         if self.twin and self.twin.is_recording():
             self._end_twin(self.twin, content)
-        if self.recorder.settle and not self.recorder.unfinished:
-            self.recorder.settle()
+        if not self.sink.unfinished:
+            self.sink.outputs.note_idle()
 
-    def _data(self, content: Content | None = None, revision: int = 0) -> SpanData:
-        ids = (
+    def _snapshot(self, content: Content | None = None, revision: int = 0) -> SpanData:
+        """Return a copy that another thread can read while the span goes on."""
+        data = SpanData(
+            self.name,
             self.context.trace_id,
             self.context.span_id,
             self.parent.span_id if self.parent else None,
-        )
-        recorded, given = self.recorded.copy(), self._given and self._given.copy()
-        data = SpanData(
-            self.name,
-            *ids,
-            recorded,
+            self.recorded.copy(),
             self.start_ns,
             self.end_ns,
             self.error,
             content,
             revision,
-            given,
         )
         data.calls_made = self.calls_made
+        if self._given is not None:
+            data.given = self._given.copy()
         return data
 
-    def _shortened(self, message: str) -> str:
-        return clean(self.recorder.redactor.text(message)[:_MAX_ERROR_CHARACTERS])
+    def _safe_error_text(self, message: str) -> str:
+        return clean(self.sink.redactor.text(message)[:_MAX_ERROR_CHARACTERS])
 
     def _end_twin(self, twin: trace.Span, content: Content | None) -> None:
-        exports_content = self.recorder.settings.export_content
+        """Copy what we have recorded to the twin, and end it."""
+        exports_content = self.sink.settings.export_content
         if content and exports_content:
             with guard:
-                twin.set_attributes(self.recorder.exported_content.attributes(content))
+                twin.set_attributes(self.sink.exported_content.attributes(content))
         twin.set_attributes(self.recorded)  # last, since a full span drops its oldest attributes
-        if self.own_error:  # its message is content
-            twin.set_status(
-                StatusCode.ERROR,
-                self.own_error if exports_content else self.recorded.get(attr.ERROR_TYPE),
-            )
+        if self.own_error and exports_content:
+            twin.set_status(StatusCode.ERROR, self.own_error)
+        elif self.own_error:  # its message is content
+            twin.set_status(StatusCode.ERROR, self.recorded.get(attr.ERROR_TYPE))
         twin.update_name(self.name)
         twin.end(self.end_ns)
 
-    # OpenTelemetry's interface, for the program. The twin gets each call as it is, and the store gets a copy.
+    # The rest is OpenTelemetry's interface, for the program. The twin gets each call as it is, and
+    # the store gets a copy.
 
     @property
-    def _exported(self) -> trace.Span:
+    def _twin_or_no_op(self) -> trace.Span:
         return self.twin or trace.INVALID_SPAN
 
     def get_span_context(self) -> SpanContext:
@@ -181,16 +221,19 @@ class Span(trace.Span):
         return self.end_ns is None
 
     def set_attribute(self, key: str, value: Any) -> None:
-        self._exported.set_attribute(key, value)
-        self._keep({key: value})
+        self._twin_or_no_op.set_attribute(key, value)
+        with guard:
+            self._keep_attributes({key: value})
 
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
-        self._exported.set_attributes(attributes)
-        self._keep(attributes)
+        self._twin_or_no_op.set_attributes(attributes)
+        with guard:
+            self._keep_attributes(attributes)
 
     def add_event(self, name: str, attributes: Any = None, timestamp: int | None = None) -> None:
-        self._exported.add_event(name, attributes, timestamp)
-        self._keep_event(name, attributes, timestamp)
+        self._twin_or_no_op.add_event(name, attributes, timestamp)
+        with guard:
+            self._store_event(name, attributes, timestamp, defaults={})
 
     def record_exception(
         self,
@@ -199,92 +242,119 @@ class Span(trace.Span):
         timestamp: int | None = None,
         escaped: bool = False,
     ) -> None:
-        self._exported.record_exception(exception, attributes, timestamp, escaped)
-        stack = describe(exception, lambda _: "".join(traceback.format_exception(exception)))
-        told = {
-            "type": type(exception).__name__,
-            "message": describe(exception, str),
-            "stacktrace": stack,
-        }
-        self._keep_event(
-            "exception", attributes, timestamp, **{f"exception.{key}": told[key] for key in told}
-        )
+        self._twin_or_no_op.record_exception(exception, attributes, timestamp, escaped)
+        with guard:
+            defaults = {
+                "exception.type": type(exception).__name__,
+                "exception.message": describe(exception, str),
+                "exception.stacktrace": describe(exception, _stack_trace),
+            }
+            self._store_event("exception", attributes, timestamp, defaults)
 
     def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
-        self._exported.set_status(status, description)
-        code, said = (
-            (status.status_code, status.description)
-            if isinstance(status, Status)
-            else (status, description)
-        )
+        self._twin_or_no_op.set_status(status, description)
         with guard:
-            if (
-                self.is_recording()
-                and not self._is_declared_ok
-                and code in (StatusCode.OK, StatusCode.ERROR)
-            ):
-                self._is_declared_ok = code is StatusCode.OK  # which is final, as in the SDK
-                self.given_error = (
-                    None if self._is_declared_ok else self._shortened(label(said or "error"))
-                )
+            if isinstance(status, Status):
+                self._keep_status(status.status_code, status.description)
+            else:
+                self._keep_status(status, description)
 
     def add_link(self, context: SpanContext, attributes: Any = None) -> None:
-        self._exported.add_link(context, attributes)
+        self._twin_or_no_op.add_link(context, attributes)
 
     def update_name(self, name: str) -> None:
-        self._exported.update_name(name)
+        self._twin_or_no_op.update_name(name)
 
     def end(self, end_time: int | None = None) -> None:
-        """In the store, a chat or a tool call ends when its code does."""
-        self._exported.end(end_time)
-
-    def _keep(self, attributes: Mapping[str, Any]) -> None:
-        with guard:
-            given = self._given = self._given or {}
-            for key, value in attributes.items() if self.is_recording() else ():
-                if (key := label(key)) not in given and len(given) >= MAX_GIVEN:
-                    return self.recorder.note_loss("a span had too many attributes")
-                copy = PlainCopy(value)
-                self._given_size += copy.size - (PlainCopy(given[key]).size if key in given else 0)
-                given[key], self.has_news = copy.value, True
-        return None
-
-    def _keep_event(self, name: str, attributes: Any, timestamp: int | None, **more: str) -> None:
-        with guard:
-            if (
-                not self.is_recording() or self._forks != self.recorder.forks
-            ):  # the parent process stores this span
-                return None
-            if (number := self._events) >= MAX_GIVEN:
-                return self.recorder.note_loss("a span had too many events")
-            self._events += 1
-            if chat := scope.current().chat:
-                chat.show()
-            name = label(name) if self.recorder.settings.content else plain_name(label(name))
-            copy = PlainCopy(more | dict(attributes if isinstance(attributes, Mapping) else {}))
-            event = SpanEvent(
-                name, copy.value, timestamp if type(timestamp) is int else time.time_ns()
-            )
-            self.recorder.store(self._data().event_as_span(number, event), copy.size + len(name))
-        return None
+        """End only the twin. In the store, a chat or a tool call ends when its code does."""
+        self._twin_or_no_op.end(end_time)
 
     def __exit__(self, *exception: Any) -> None:
-        self._exported.__exit__(*exception)
+        self._twin_or_no_op.__exit__(*exception)
 
-    if (
-        not TYPE_CHECKING
-    ):  # Programs and span processors take the current span for the SDK's, and read from it.
-        __class__ = property(
-            lambda self: type(self.twin if hasattr(self.twin, "attributes") else self)
-        )
+    def _keep_attributes(self, attributes: Mapping[str, Any]) -> None:
+        """Copy the program's attributes, to be stored with the span."""
+        if self._given is None:
+            self._given = {}
+        if not self.is_recording():
+            return
+        for key, value in attributes.items():
+            name = label(key)
+            if name not in self._given and len(self._given) >= MAX_GIVEN:
+                self.sink.note_loss("a span had too many attributes")
+                return
+            copy = PlainCopy(value)
+            if name in self._given:
+                self._given_size -= PlainCopy(self._given[name]).size
+            self._given_size += copy.size
+            self._given[name] = copy.value
+            self.has_unpublished_attributes = True
+
+    def _keep_status(self, code: StatusCode, description: str | None) -> None:
+        """Keep the status that the program sets. OK is final, as in the SDK."""
+        if not self.is_recording() or self._has_given_ok:
+            return
+        if code is StatusCode.OK:
+            self._has_given_ok = True
+            self.given_error = None
+        elif code is StatusCode.ERROR:
+            self.given_error = self._safe_error_text(label(description or "error"))
+
+    def _store_event(
+        self, name: str, attributes: Any, timestamp: int | None, defaults: dict[str, Any]
+    ) -> None:
+        """Store an event at once, as a span of its own. Its `attributes` override `defaults`."""
+        belongs_to_parent_process = self._forks != self.sink.forks
+        if not self.is_recording() or belongs_to_parent_process:
+            return
+        number = self._event_count
+        if number >= MAX_GIVEN:
+            self.sink.note_loss("a span had too many events")
+            return
+        self._event_count += 1
+        before_event = self.before_event
+        if before_event:
+            before_event()
+
+        name = label(name)
+        if not self.sink.settings.content:
+            name = plain_name(name)
+        if not isinstance(attributes, Mapping):
+            attributes = {}
+        copy = PlainCopy(defaults | dict(attributes))
+        if type(timestamp) is not int:
+            timestamp = time.time_ns()
+        data = self._snapshot().event_as_span(number, SpanEvent(name, copy.value, timestamp))
+        self.sink.outputs.store(data, copy.size + len(name))
+
+    # Programs and span processors take the current span for the SDK's, and read from it. This is
+    # hidden from type checkers, which would otherwise accept any attribute.
+    if not TYPE_CHECKING:
+
+        @property
+        def __class__(self):
+            """Pass for the SDK's span in `isinstance`, if the twin is one."""
+            if hasattr(self.twin, "attributes"):
+                return type(self.twin)
+            return type(self)
 
         def __getattr__(self, name):
+            """Return what the SDK's span has under this name."""
             if hasattr(self.twin, name):
                 return getattr(self.twin, name)
-            own = {"attributes": self.recorded | (self._given or {}), "start_time": self.start_ns}
-            return getattr(
-                types.SimpleNamespace(end_time=self.end_ns, **own, **_AS_IN_THE_SDK), name
-            )
+            as_in_the_sdk = _SDK_DEFAULTS | {
+                "attributes": self.recorded | (self._given or {}),
+                "start_time": self.start_ns,
+                "end_time": self.end_ns,
+            }
+            if name not in as_in_the_sdk:
+                raise AttributeError(f"'Span' object has no attribute {name!r}")
+            return as_in_the_sdk[name]
 
         def __reduce__(self):
+            """Pickle and copy only the span's ids."""
             return trace.NonRecordingSpan, (self.context,)
+
+
+def _stack_trace(exception: BaseException) -> str:
+    return "".join(traceback.format_exception(exception))

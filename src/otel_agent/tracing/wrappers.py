@@ -1,4 +1,8 @@
-"""Running a function of any kind inside a chat or a tool call, with no change in how it behaves."""
+"""Running a function of any kind inside a chat or a tool call, with no change in how it behaves.
+
+An `Operation` is what is recorded, and a `Begin` makes one for each call of a function. An
+`Execution` keeps that operation current for as long as the function's own code runs.
+"""
 
 import functools
 import inspect
@@ -20,22 +24,31 @@ F = TypeVar("F", bound=Function)
 
 
 class Operation(Protocol):
-    """A chat, a tool call or a phase, as the code that runs inside it sees it."""
+    """A chat, a tool call or a phase, which the program's code runs inside."""
 
-    def open(self) -> Ambient: ...
+    def open(self) -> Ambient:
+        """Start the operation, and return the ambient for the code inside it."""
 
     def yielded(self, item: object) -> None:
-        return None
+        """Note an item that the code has yielded."""
+        return
 
     def finish(self, result: object = None, error: BaseException | None = None) -> None:
-        return None
+        """End the operation, with what the code returned or raised."""
+        return
 
 
+# Makes the operation for one call of a function, or returns None if it is not to be recorded
 Begin = Callable[[Recorder, Arguments], Operation | None]
 
 
 class Execution:
-    """`with run:` is one stretch of the function's own code. Between stretches nothing of it is current."""
+    """One run of a function or a block inside an operation.
+
+    A generator runs in several stretches, and its consumer runs between them. So `with execution:`
+    goes around each stretch, and between stretches nothing of the operation is current. Code that
+    runs in one piece uses `enter` and `end` instead.
+    """
 
     __slots__ = ("_inside", "_operation", "_outside")
 
@@ -49,6 +62,15 @@ class Execution:
     def __exit__(self, *_: object) -> None:
         self._inside = self._outside.enter()
 
+    def enter(self) -> None:
+        """Make the operation current until `end`."""
+        self._outside = self._inside.enter()
+
+    def end(self, result: object = None, error: BaseException | None = None) -> None:
+        """Undo `enter`, and finish. The garbage collector can do this in another task or thread."""
+        self._inside.leave(self._outside)
+        self.finish(result, error)
+
     def yielded(self, item: object) -> None:
         with guard:
             self._operation.yielded(item)
@@ -57,15 +79,11 @@ class Execution:
         with guard:
             self._operation.finish(result, error)
 
-    def unless_resumed(self, rest: object) -> None:
-        """End the run if `rest`, which is to carry it on, is dropped before it starts."""
-        outside = self._outside
-        weakref.finalize(
-            rest, lambda: self.finish() if self._outside is outside else None
-        ).atexit = False
-
     def call(self, function: Callable[[], Any]) -> Any:
-        """Its result may stand for work that is still to come, so only an exception ends the run."""
+        """Call a function as one stretch, and return its result.
+
+        Only an exception finishes the operation, as the result may stand for work still to come.
+        """
         outside = Ambient.here()
         try:
             with self:
@@ -75,16 +93,9 @@ class Execution:
             self.finish(error=error)
             raise
 
-    def last_stretch(self) -> None:
-        self._outside = self._inside.enter()
-
-    def end(self, result: object = None, error: BaseException | None = None) -> None:
-        """After `last_stretch`. The garbage collector can do this from within another task or thread."""
-        self._inside.leave(self._outside)
-        self.finish(result, error)
-
     async def wait(self, function: Callable[[], Awaitable[Any]]) -> Any:
-        self.last_stretch()
+        """Await a function's result inside the operation, and then finish it."""
+        self.enter()
         try:
             result = await function()
         except BaseException as error:
@@ -93,12 +104,32 @@ class Execution:
         self.end(result)
         return result
 
+    def finish_if_dropped(self, continuation: object) -> None:
+        """Finish if the coroutine or generator that is to go on is collected before it starts."""
+        outside = self._outside
 
-_Start = Callable[[tuple[Any, ...], dict[str, Any]], Execution | None]
+        def finish_unless_started() -> None:
+            if self._outside is outside:  # each stretch replaces it
+                self.finish()
+
+        weakref.finalize(continuation, finish_unless_started).atexit = False
+
+
+class _Unrecorded(Execution):
+    """An execution that does nothing.
+
+    Async generators have no `yield from`, so with recording off they go through the same loop.
+    """
+
+    def __init__(self) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *_: object) -> None: ...
+    def yielded(self, item: object) -> None: ...
+    def finish(self, result: object = None, error: BaseException | None = None) -> None: ...
 
 
 @dataclass
-class _Limited:
+class _LimitedBegin:
     """A `Begin` that comes with limits."""
 
     begin: Begin
@@ -110,14 +141,23 @@ class _Limited:
 
 
 def with_limits(begin: Begin, limits: Limits | None) -> Begin:
-    """Return a `Begin` whose limits hold even while recording is off."""
-    return _Limited(begin, limits) if limits else begin
+    """Return a `Begin` that is called even while recording is off, so that its limits hold."""
+    if limits:
+        return _LimitedBegin(begin, limits)
+    return begin
 
 
 def start(begin: Begin, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Execution | None:
+    """Open the operation for a call with these arguments. Return None if nothing is recorded."""
+    has_limits = type(begin) is _LimitedBegin
+    if state.active is None and not has_limits:
+        return None
     with guard:
-        active = state.ready_for_limits() if type(begin) is _Limited else state.ready()
-        if active and (operation := begin(active, Arguments(args, kwargs))):
+        recorder = state.ready_for_limits() if has_limits else state.ready()
+        if recorder is None:
+            return None
+        operation = begin(recorder, Arguments(args, kwargs))
+        if operation:
             return Execution(operation)
     return None
 
@@ -125,21 +165,27 @@ def start(begin: Begin, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Execut
 class Block:
     """An operation as a `with` block, or as a decorator.
 
-    A class, because `contextlib.contextmanager` writes to the program's exception, which may be frozen.
+    This is a class because `contextlib.contextmanager` writes to the program's exception, which may
+    be frozen.
     """
 
     def __init__(self, begin: Begin) -> None:
         self._begin = begin
-        self._executions: list[Execution | None] = []
+        self._executions: list[Execution | None] = []  # a block may be entered inside itself
+
+    def _start(self) -> Execution | None:
+        return start(self._begin, (), {})
 
     def __enter__(self) -> None:
-        self._executions.append(run := start(self._begin, (), {}))
-        if run:
-            run.last_stretch()
+        execution = self._start()
+        self._executions.append(execution)
+        if execution:
+            execution.enter()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if run := self._executions.pop():
-            run.end(error=error)
+        execution = self._executions.pop()
+        if execution:
+            execution.end(error=error)
 
     async def __aenter__(self) -> None:
         self.__enter__()
@@ -151,114 +197,139 @@ class Block:
         return cast(F, wrap(function, self._begin))
 
 
+# Starts the execution for a generator, given its positional and keyword arguments
+_Start = Callable[[tuple[Any, ...], dict[str, Any]], Execution | None]
+
+
 def wrap(function: Function, begin: Begin, *, follow_generators: bool = False) -> Function:
-    """With `follow_generators`, a generator that the function returns is part of its work."""
+    """Return a function of the same kind, each call of which runs inside an operation.
+
+    With `follow_generators`, a generator that the function returns is part of its work.
+    """
     if inspect.isasyncgenfunction(function):
-        wrapper = _async_generator(function, functools.partial(start, begin))
+        wrapper = _wrap_async_generator(function, functools.partial(start, begin))
     elif inspect.isgeneratorfunction(function):
-        wrapper = _generator(function, functools.partial(start, begin))
+        wrapper = _wrap_generator(function, functools.partial(start, begin))
     elif inspect.iscoroutinefunction(function):
-        wrapper = _coroutine(function, begin)
+        wrapper = _wrap_coroutine(function, begin)
     else:
-        inner = inspect.unwrap(function)
-        hidden = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(
-            inner
-        )  # under another decorator
-        wrapper = _plain(function, begin, follow_generators or hidden)
+        follows = follow_generators or _is_decorated_generator(function)
+        wrapper = _wrap_plain(function, begin, follow_generators=follows)
     return functools.wraps(function)(wrapper)
 
 
-def _plain(function: Function, begin: Begin, follow_generators: bool) -> Function:
+def _is_decorated_generator(function: Function) -> bool:
+    """Whether this is a generator function under somebody else's decorator."""
+    inner = inspect.unwrap(function)
+    return inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
+
+
+def _wrap_plain(function: Function, begin: Begin, *, follow_generators: bool) -> Function:
     def traced(*args: Any, **kwargs: Any) -> Any:
-        if (state.active is None and type(begin) is not _Limited) or (
-            run := start(begin, args, kwargs)
-        ) is None:
+        execution = start(begin, args, kwargs)
+        if execution is None:
             return function(*args, **kwargs)
-        result = run.call(lambda: function(*args, **kwargs))
-        if type(result) is CoroutineType:  # an async function under another decorator
-            rest: Any = run.wait(lambda: result)
-        elif follow_generators and type(result) is GeneratorType and not result.gi_suspended:
-            rest = _generator(lambda: result, lambda *_: run)()
-        elif follow_generators and type(result) is AsyncGeneratorType:
-            rest = _async_generator(lambda: result, lambda *_: run)()
-        else:
-            run.finish(result)
+        result = execution.call(lambda: function(*args, **kwargs))
+        continuation = _continuation_of(execution, result, follow_generators=follow_generators)
+        if continuation is None:
+            execution.finish(result)
             return result
-        run.unless_resumed(rest)
-        return rest
+        execution.finish_if_dropped(continuation)
+        return continuation
 
     return traced
 
 
-def _coroutine(function: Function, begin: Begin) -> Function:
+def _continuation_of(execution: Execution, result: Any, *, follow_generators: bool) -> Any:
+    """Wrap a result that has yet to run, so that it runs in the same execution.
+
+    Return None for an ordinary result.
+    """
+    if type(result) is CoroutineType:  # of an async function under another decorator
+        return execution.wait(lambda: result)
+    if not follow_generators:
+        return None
+    if type(result) is GeneratorType and not result.gi_suspended:
+        return _wrap_generator(lambda: result, lambda *_: execution)()
+    if type(result) is AsyncGeneratorType:
+        return _wrap_async_generator(lambda: result, lambda *_: execution)()
+    return None
+
+
+def _wrap_coroutine(function: Function, begin: Begin) -> Function:
     async def traced(*args: Any, **kwargs: Any) -> Any:
-        if (state.active is None and type(begin) is not _Limited) or (
-            run := start(begin, args, kwargs)
-        ) is None:
+        execution = start(begin, args, kwargs)
+        if execution is None:
             return await function(*args, **kwargs)
-        return await run.wait(lambda: function(*args, **kwargs))
+        return await execution.wait(lambda: function(*args, **kwargs))
 
     return traced
 
 
-def _generator(function: Function, start_run: _Start) -> Function:
+def _wrap_generator(function: Function, start_execution: _Start) -> Function:
+    """Wrap a generator function. The loop is `yield from`, with each step inside the execution."""
+
     def traced(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         generator = function(*args, **kwargs)
-        if (run := start_run(args, kwargs)) is None:
+        execution = start_execution(args, kwargs)
+        if execution is None:
             return (yield from generator)
-        step, value = generator.send, None
+        resume = generator.send
+        value = None
         while True:
             try:
-                with run:
-                    item = step(value)
+                with execution:
+                    item = resume(value)
             except StopIteration as stop:
-                run.finish(stop.value)
+                execution.finish(stop.value)
                 return stop.value
             except BaseException as error:
-                run.finish(error=error)
+                execution.finish(error=error)
                 raise
-            run.yielded(item)
+            execution.yielded(item)
             try:
-                step, value = generator.send, (yield item)
+                value = yield item
+                resume = generator.send
             except BaseException as error:  # GeneratorExit too, so that its clean-up runs inside
-                step, value = generator.throw, error
+                value = error
+                resume = generator.throw
 
     return traced
 
 
-class _Untraced(Execution):
-    """Async generators have no `yield from`, so with recording off they go through the same loop."""
+def _wrap_async_generator(function: Function, start_execution: _Start) -> Function:
+    """Wrap an async generator function, in the same way as `_wrap_generator`."""
 
-    def __init__(self) -> None: ...
-    def __enter__(self) -> None: ...
-    def __exit__(self, *_: object) -> None: ...
-    def yielded(self, item: object) -> None: ...
-    def finish(self, result: object = None, error: BaseException | None = None) -> None: ...
-
-
-def _async_generator(function: Function, start_run: _Start) -> Function:
     async def traced(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         generator = function(*args, **kwargs)
-        run = start_run(args, kwargs) or _Untraced()
-        # Hidden from the event loop, which would otherwise close it and this wrapper at the same time.
-        hooks = sys.get_asyncgen_hooks()
-        sys.set_asyncgen_hooks(None, lambda _: None)
-        step = generator.asend(None)
-        sys.set_asyncgen_hooks(*hooks)
+        execution = start_execution(args, kwargs) or _Unrecorded()
+        step = _first_step_hidden_from_the_loop(generator)
         while True:
             try:
-                with run:
+                with execution:
                     item = await step
             except StopAsyncIteration:
-                run.finish()
+                execution.finish()
                 return
             except BaseException as error:
-                run.finish(error=error)
+                execution.finish(error=error)
                 raise
-            run.yielded(item)
+            execution.yielded(item)
             try:
                 step = generator.asend((yield item))
             except BaseException as error:
                 step = generator.athrow(error)
 
     return traced
+
+
+def _first_step_hidden_from_the_loop(generator: AsyncGenerator[Any, Any]) -> Awaitable[Any]:
+    """Return a generator's first step, without the event loop hearing of the generator.
+
+    The loop would otherwise close the generator and its wrapper at the same time.
+    """
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
+    step = generator.asend(None)
+    sys.set_asyncgen_hooks(*hooks)
+    return step

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from otel_agent.base.patching import Arguments, patch
 from otel_agent.tracing import scope
-from otel_agent.tracing.chat import Chat
+from otel_agent.tracing.chat_runs import ChatRun
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.wrappers import Begin, wrap
 
@@ -23,7 +23,7 @@ def begin_chat(
     is_graph: bool = False,
     task: object = None,
     resumes: Iterable[object] = (),
-) -> Chat | None:
+) -> ChatRun | None:
     """A run is a chat, unless it is a step of the user's chat or a graph's sub-graph. In a tool it is a sub-agent.
 
     `resumes` has the keys of a paused chat that this run goes on with.
@@ -32,11 +32,11 @@ def begin_chat(
     if here.chat and not here.tool and (is_graph or here.chat.declared):
         return None
     if here.chat is None and (paused := recorder.paused.take(recorder.owner_in(here), resumes)):
-        return paused.resume()
+        return ChatRun.resume(recorder, paused)
     fields = {"helper": getattr(agent, "name", None), "user_message": task or None}
-    return Chat(recorder, fields, declared=False)
+    return ChatRun.begin(recorder, fields, declared=False)
 
 
-def begin_task(recorder: Recorder, given: Arguments) -> Chat | None:
+def begin_task(recorder: Recorder, given: Arguments) -> ChatRun | None:
     """For a method that takes the task first. The messages may not show it, as they wrap it in instructions."""
     return begin_chat(recorder, given.self, task=given.get(1, "task"))

@@ -1,44 +1,59 @@
 """The daily and monthly `[[budgets]]`, which all programs that write to one store share.
 
-A process counts its own calls in memory. A thread reads from the store what all others have spent, so that no
-model call waits for a query.
+A process counts its own calls in memory. A thread reads from the store what all others have spent,
+so that no model call waits for a query.
 """
 
 import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from otel_agent.base import native
 from otel_agent.base.errors import StoreError
 from otel_agent.base.guard import guard, warn_once
 from otel_agent.rules.budget_rules import BudgetKey, BudgetRule, Reading, Used
 from otel_agent.rules.limits import CannotEnforce, Limits
-from otel_agent.tracing.budgets.budget import COST, Breach, Budget, Elsewhere
+from otel_agent.tracing.budgets.amounts import COST
+from otel_agent.tracing.budgets.budget import Breach, Budget, OtherProcesses
 
 _IDLE_SECONDS = 1.0  # between two readings
 _BUSY_SECONDS = 0.05  # between two readings while this process makes calls
-_REST = 10  # times the last query's time, which bounds the load on the store
+# After a query, the thread rests so many times as long as it took. That bounds the store's load.
+_REST_FACTOR = 10
 
 
-class Reader(Protocol):
+class SpendingReader(Protocol):
+    """Reads from the store what has been spent of the budgets."""
+
     def read(self, recorder_id: str) -> Reading:
         """Return what was spent, without the calls of this recorder. Raises StoreError."""
 
     def close(self) -> None: ...
 
 
+class _Period(NamedTuple):
+    """The current day or month of one rule."""
+
+    start_ns: int
+    budgets: dict[str | None, Budget]  # by user, key, agent or value of an attribute
+
+
 class PeriodBudgets:
-    def __init__(self, rules: Sequence[BudgetRule], open_reader: Callable[[], Reader]) -> None:
+    """Holds this process's count for each period, and the latest reading of the others'."""
+
+    def __init__(
+        self, rules: Sequence[BudgetRule], open_reader: Callable[[], SpendingReader]
+    ) -> None:
         """`open_reader` is called again after a fork."""
-        self.recorder_id = os.urandom(8).hex()  # it marks our own calls in the store
+        self.recorder_id = _new_recorder_id()  # it marks our own calls in the store
         self.reading: Reading | None = None
         self._rules = rules
         self._open_reader = open_reader
-        self._reader: Reader | None = None
-        self._trouble = "it has not been read"
-        self._budgets: dict[BudgetRule, tuple[int, dict[str | None, _PeriodBudget]]] = {}
+        self._reader: SpendingReader | None = None
+        self._read_error = "it has not been read"
+        self._periods: dict[BudgetRule, _Period] = {}
         self._wake: native.SimpleQueue[bool] = native.SimpleQueue()
         self._is_closed = False
         self._lock = native.RLock()
@@ -49,7 +64,7 @@ class PeriodBudgets:
             if self._reader is None:
                 reader = self._reader = self._open_reader()
                 self._refresh(reader)
-                native.start_thread(lambda: self._follow(reader))
+                native.start_thread(lambda: self._keep_reading(reader))
 
     def close(self) -> None:
         self._is_closed = True
@@ -59,85 +74,96 @@ class PeriodBudgets:
         """Go on under a new id. What the parent has spent is now part of what others have."""
         self._lock = native.RLock()
         self._wake = native.SimpleQueue()
-        self.recorder_id = os.urandom(8).hex()
+        self.recorder_id = _new_recorder_id()
         if self.reading:
             self.reading = self.reading._replace(parts=[*self.reading.parts, self._own_spending()])
-        self._budgets = {}
+        self._periods = {}
         if self._reader:
             reader = self._reader = self._open_reader()
-            native.start_thread(lambda: self._follow(reader))
+            native.start_thread(lambda: self._keep_reading(reader))
 
     def of_call(
-        self, value_of: Callable[[BudgetRule], str | None], *, must_hold: bool
+        self, value_of: Callable[[BudgetRule], str | None], *, must_enforce: bool
     ) -> list[Budget]:
-        """Return the budgets of a call, given its user, key, agent or attribute. Raises CannotEnforce."""
-        if self.reading is None and must_hold:
+        """Return the budgets of a call. `value_of` gives its user, key, agent or attribute.
+
+        With `must_enforce`, it raises CannotEnforce if the store could never be read.
+        """
+        if self.reading is None and must_enforce:
             raise CannotEnforce(
-                f"the [[budgets]] cannot be kept without their store: {self._trouble}"
+                f"the [[budgets]] cannot be kept without their store: {self._read_error}"
             )
         if self._wake.empty():
             self._wake.put(True)
         now_ns = time.time_ns()
         with self._lock:
-            return [
-                self._budget(rule, rule.start_ns(now_ns), value_of(rule)) for rule in self._rules
-            ]
+            return [self._budget(rule, value_of(rule), now_ns) for rule in self._rules]
 
-    def _budget(self, rule: BudgetRule, start_ns: int, value: str | None) -> "_PeriodBudget":
-        if rule not in self._budgets or self._budgets[rule][0] != start_ns:
-            self._budgets[rule] = (start_ns, {})
-        by_value = self._budgets[rule][1]
-        if value not in by_value:
-            by_value[value] = _PeriodBudget(self, rule, start_ns, value)
-        return by_value[value]
+    def _budget(self, rule: BudgetRule, value: str | None, now_ns: int) -> Budget:
+        """Return the budget for this value in the rule's current period, making it if need be."""
+        start_ns = rule.start_ns(now_ns)
+        period = self._periods.get(rule)
+        if period is None or period.start_ns != start_ns:
+            period = self._periods[rule] = _Period(start_ns, budgets={})
+        if value not in period.budgets:
+            period.budgets[value] = _PeriodBudget(self, rule, start_ns, value)
+        return period.budgets[value]
 
     def _own_spending(self) -> dict[BudgetKey, Used]:
-        return {
-            (rule, start_ns, value): Used(budget.spent[COST])
-            for rule, (start_ns, by_value) in self._budgets.items()
-            for value, budget in by_value.items()
-        }
+        spending = {}
+        for rule, period in self._periods.items():
+            for value, budget in period.budgets.items():
+                spending[rule, period.start_ns, value] = Used(budget.spent[COST])
+        return spending
 
-    def _follow(self, reader: Reader) -> None:
+    def _keep_reading(self, reader: SpendingReader) -> None:
+        """Read the store again and again until `close`. A call makes the next reading sooner."""
         native.wait(self._wake, _IDLE_SECONDS)
         while not self._is_closed:
             started = time.monotonic()
             with guard:
                 self._refresh(reader)
-            took = min(time.monotonic() - started, _IDLE_SECONDS)
-            native.sleep(max(_BUSY_SECONDS, _REST * took))
+            query_seconds = min(time.monotonic() - started, _IDLE_SECONDS)
+            native.sleep(max(_BUSY_SECONDS, _REST_FACTOR * query_seconds))
             native.wait(self._wake, _IDLE_SECONDS)
         reader.close()
 
-    def _refresh(self, reader: Reader) -> None:
+    def _refresh(self, reader: SpendingReader) -> None:
+        """Take a new reading. If that fails, the one before stays."""
         try:
             self.reading = reader.read(self.recorder_id)
         except StoreError as error:
-            self._trouble = str(error)
+            self._read_error = str(error)
             warn_once(f"cannot read what other programs have spent of the [[budgets]]: {error}")
+
+
+def _new_recorder_id() -> str:
+    return os.urandom(8).hex()
 
 
 class _PeriodBudget(Budget):
     """The budget of one user, key, agent or value in one period."""
 
-    stays_breached = False  # an estimate for a call elsewhere may prove too high
+    stays_breached = False  # an estimate for another process's call may prove too high
     counts_replays = False
 
     def __init__(
         self, source: PeriodBudgets, rule: BudgetRule, start_ns: int, value: str | None
     ) -> None:
-        super().__init__(Limits(max_cost_usd=rule.max_cost_usd), rule.title(value))
+        super().__init__(Limits(max_cost_usd=rule.max_cost_usd), owner=rule.title(value))
         self._source = source
         self._key = (rule, start_ns, value)
 
     @contextlib.contextmanager
     def synchronized(self) -> Iterator[None]:
-        if reading := self._source.reading:
+        """Take what the others have used from the latest reading. They learn ours by the store."""
+        reading = self._source.reading
+        if reading:
             used = reading.of(self._key)
-            self.elsewhere = Elsewhere(used.spent, used.in_flight)
+            self.other_processes = OtherProcesses(spent=used.spent, in_flight=used.in_flight)
         yield
 
-    def breach_of(self, limit: str, value: float, estimated: bool) -> Breach:
+    def breach_of(self, limit: str, value: float, *, estimated: bool) -> Breach:
         maximum = self.maxima[limit]
         reason = f"{self.owner} is used up: ${value:,.6g} of ${maximum:,.15g} is spent"
         return Breach(limit, value, maximum, self.owner, estimated, reason)

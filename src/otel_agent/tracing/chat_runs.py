@@ -1,0 +1,168 @@
+"""Starting a chat where the code runs, and running a function or a block inside one."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.trace import SpanContext
+
+from otel_agent.rules.limits import LimitExceeded, Limits
+from otel_agent.rules.sent import Sent
+from otel_agent.spans import Invocation
+from otel_agent.tracing import propagation, scope, tool_callers
+from otel_agent.tracing.chat import Chat
+from otel_agent.tracing.failures import is_failure
+from otel_agent.tracing.owners import Owner
+from otel_agent.tracing.scope import Ambient, Scope
+from otel_agent.tracing.state import Recorder
+from otel_agent.tracing.values import MAX_CHARACTERS, clean, label
+
+_MAX_YIELDED_CHARACTERS = 16 * MAX_CHARACTERS
+
+
+def start_chat(
+    recorder: Recorder,
+    owner: Owner,
+    fields: Mapping[str, object],
+    *,
+    declared: bool,
+    limits: Limits | None = None,
+    invocation: Invocation | None = None,
+    first_call: Sent | None = None,
+    parent: SpanContext | None = None,
+    start_ns: int | None = None,
+) -> Chat:
+    """Start a chat. If there is a current chat, the new one is its sub-agent.
+
+    The new chat also spends the budgets of the chat that it works for.
+    """
+    here = scope.current()
+    outer = here.chat
+    caller = None
+    if outer is None:
+        caller = tool_callers.find_caller(recorder.implicit, owner, first_call)
+    works_for = outer or caller
+    chat_limits = recorder.ledger.limits_of_chat(
+        owner.session,
+        given=limits,
+        of_blocks=here.budgets,
+        of_caller=works_for.budgets if works_for else (),
+        is_top_level=outer is None,
+    )
+    chat = Chat(
+        recorder.sink,
+        fields,
+        owner=owner,
+        outer=outer,
+        parent=scope.parent_in(outer, parent),
+        limits=chat_limits,
+        declared=declared,
+        start_ns=start_ns,
+        invocation=invocation,
+    )
+    chat.caller = caller
+    return chat
+
+
+class ChatRun:
+    """The `Operation` of a chat that lasts as long as a function, a block or a framework's run."""
+
+    def __init__(self, recorder: Recorder, chat: Chat) -> None:
+        self.thread: str | None = None  # the key by which a graph would resume the chat
+        self._recorder = recorder
+        self._chat = chat
+        self._yielded: list[str] = []
+        self._yielded_characters = 0
+
+    @classmethod
+    def begin(
+        cls,
+        recorder: Recorder,
+        fields: Mapping[str, object],
+        *,
+        declared: bool = True,
+        limits: Limits | None = None,
+        invocation: Invocation | None = None,
+    ) -> "ChatRun":
+        """Start a chat with these fields. A `session_id` among them overrides the current one."""
+        here = scope.current()
+        session = fields.get("session_id")
+        if session is not None:
+            here = here._replace(session=label(session))
+        owner = recorder.owner_in(here)
+        chat = start_chat(
+            recorder, owner, fields, declared=declared, limits=limits, invocation=invocation
+        )
+        return cls(recorder, chat)
+
+    @classmethod
+    def resume(cls, recorder: Recorder, chat: Chat) -> "ChatRun":
+        """Go on with a chat that paused for a person.
+
+        What it spent still counts against its limits, but the wait does not.
+        """
+        before_pause = chat.limits
+        before_pause.leave_out_pause((time.time_ns() - (chat.span.end_ns or 0)) / 1e9)
+        chat.limits = recorder.ledger.limits_of_chat(
+            chat.owner.session,
+            given=None,
+            of_blocks=scope.current().budgets,
+            of_caller=chat.caller.budgets if chat.caller else (),
+            is_top_level=True,
+        )
+        chat.limits.take_over(before_pause)
+        chat.reopen()
+        return cls(recorder, chat)
+
+    def open(self) -> Ambient:
+        chat = self._chat
+        inside = Scope(chat.owner.session, chat, budgets=scope.current().budgets)
+        chat.open()
+        context = trace.set_span_in_context(chat.span)
+        return Ambient(inside, propagation.with_session(chat.owner.session, context))
+
+    def yielded(self, item: object) -> None:
+        """Collect the text that a declared chat yields, as its answer."""
+        # What a framework's run yields is progress, not the answer.
+        if not self._chat.declared or not isinstance(item, str):
+            return
+        if self._yielded_characters < _MAX_YIELDED_CHARACTERS:
+            self._yielded.append(item)
+            self._yielded_characters += len(item)
+
+    def finish(self, result: Any = None, error: BaseException | None = None) -> None:
+        chat = self._chat
+        self._keep_answer(result)
+        if error is None or not is_failure(error):
+            chat.end("ok")
+            if chat.is_top_level and not chat.declared:
+                self._keep_for_resuming()
+        elif not chat.ended:
+            chat.span.fail_with(error)
+            chat.end(_status_after(error))
+
+    def _keep_answer(self, result: Any) -> None:
+        """Take the text that was yielded or returned as the answer, unless one was annotated."""
+        answer = "".join(self._yielded)
+        if not answer and issubclass(type(result), str):
+            answer = str.__str__(result)  # which runs none of a subclass's code
+        given = self._chat.texts.given
+        if answer and given.answer is None:
+            given.answer = clean(answer)
+
+    def _keep_for_resuming(self) -> None:
+        """Keep a framework's run under the keys by which a later run would resume it."""
+        keys = self._chat.tools.missing_ids()
+        if self.thread is not None:
+            keys.add(self.thread)
+        self._recorder.paused.add(self._chat, keys)
+
+
+def _status_after(error: BaseException) -> str:
+    """Return the status of a chat that has failed with this exception."""
+    if scope.is_stop(error):
+        return "interrupted"
+    if isinstance(error, LimitExceeded):
+        return "limited"
+    return "error"

@@ -1,0 +1,80 @@
+"""The three texts that sum up a chat: the system prompt, the user's message and the answer."""
+
+from otel_agent.protocols.types import Message
+from otel_agent.rules.sent import Sent
+from otel_agent.spans import ChatContent, Invocation
+from otel_agent.tracing.values import MAX_CHARACTERS, cut
+
+_MAX_TEXT_CHARACTERS = 10 * MAX_CHARACTERS
+
+
+class ChatTexts:
+    """Collects a chat's texts from its calls. Those that the program gives take precedence.
+
+    An "auxiliary" call is one that a tool makes, or an embedding. Its texts count only for as
+    long as the chat has had no main call.
+    """
+
+    __slots__ = ("given", "has_main_call", "seen")
+
+    def __init__(self, invocation: Invocation | None) -> None:
+        self.seen = ChatContent()
+        self.given = ChatContent(invocation=invocation)
+        self.has_main_call = False
+
+    def note_request(self, sent: Sent, *, is_auxiliary: bool, may_have_new_message: bool) -> bool:
+        """Take the system prompt and the user's message from a call. Return whether they changed.
+
+        Without `may_have_new_message`, the message that the chat already has stays.
+        """
+        system = user = None
+        if self.has_main_call:
+            system = self.seen.system
+            user = self.seen.user
+        self.has_main_call = not is_auxiliary
+
+        if may_have_new_message or not user:
+            user = _last_user_text(sent.tail) or user or sent.request.newest_user_text()
+        system = system or sent.request.system_text(sent.tail)
+        if user == self.seen.user and system == self.seen.system:
+            return False
+        self.seen.user = user
+        self.seen.system = system
+        return True
+
+    def note_answer(self, text: str, *, is_auxiliary: bool) -> None:
+        if is_auxiliary and self.has_main_call:
+            return
+        if text:
+            self.seen.answer = text
+
+    def shorten(self, length: int) -> None:
+        """Keep only the start of each text that the calls showed."""
+        self.seen.system = _at_most(self.seen.system, length)
+        self.seen.user = _at_most(self.seen.user, length)
+        self.seen.answer = _at_most(self.seen.answer, length)
+
+    def content(self, *, has_ended: bool) -> ChatContent:
+        """Return the texts to store. A reply counts as the answer only once the chat has ended."""
+        answer = self.given.answer or None
+        if has_ended and not answer:
+            answer = self.seen.answer
+        return ChatContent(
+            system=_at_most(self.given.system or self.seen.system, _MAX_TEXT_CHARACTERS),
+            user=_at_most(self.given.user or self.seen.user, _MAX_TEXT_CHARACTERS),
+            answer=_at_most(answer, _MAX_TEXT_CHARACTERS),
+            invocation=self.given.invocation,
+        )
+
+
+def _last_user_text(messages: list[Message]) -> str | None:
+    for message in reversed(messages):
+        if message.role == "user" and message.text:
+            return message.text
+    return None
+
+
+def _at_most(text: str | None, length: int) -> str | None:
+    if text and len(text) > length:
+        return cut(text, length)
+    return text
