@@ -312,7 +312,7 @@ def test_or_after_an_idle_time(provider, default_store, monkeypatch):
 
 
 def test_what_is_remembered_is_bounded(provider, store, monkeypatch):
-    monkeypatch.setattr("otel_agent.tracing.implicit_chats.MAX_WAITING", 3)
+    monkeypatch.setattr("otel_agent.tracing.implicit.chats.MAX_WAITING", 3)
     provider.model = lambda _: Reply("", [("call_0", "never_run", {})])
 
     for n in range(5):

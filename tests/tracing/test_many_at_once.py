@@ -121,7 +121,7 @@ def too_many_events(provider):
 @pytest.mark.parametrize(
     ("cap", "work"),
     [
-        ("implicit_chats.MAX_WAITING", too_many_agents),
+        ("implicit.chats.MAX_WAITING", too_many_agents),
         ("requested_tools.MAX_UNANSWERED", too_many_tools),
         ("span.MAX_GIVEN", too_many_events),
     ],

@@ -23,8 +23,8 @@ from otel_agent.tracing.budgets.reservations import Reservation
 from otel_agent.tracing.call_budgets import CallBudgets
 from otel_agent.tracing.chat import FailedCall
 from otel_agent.tracing.endings import Ending, Outcome, is_unfinished, response_attributes
-from otel_agent.tracing.implicit_chats import EndedCall
-from otel_agent.tracing.retries import Sender
+from otel_agent.tracing.implicit.chats import EndedCall
+from otel_agent.tracing.implicit.retries import Sender
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
 

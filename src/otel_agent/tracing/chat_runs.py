@@ -10,9 +10,10 @@ from opentelemetry.trace import SpanContext
 from otel_agent.rules.limits import LimitExceeded, Limits
 from otel_agent.rules.sent import Sent
 from otel_agent.spans import Invocation
-from otel_agent.tracing import propagation, scope, tool_callers
+from otel_agent.tracing import propagation, scope
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.failures import is_failure
+from otel_agent.tracing.implicit import tool_callers
 from otel_agent.tracing.owners import Owner
 from otel_agent.tracing.scope import Ambient, Scope
 from otel_agent.tracing.state import Recorder

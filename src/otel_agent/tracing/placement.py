@@ -8,12 +8,13 @@ from opentelemetry.trace import SpanContext
 from otel_agent.protocols.types import ToolResult
 from otel_agent.rules import frames, steps
 from otel_agent.rules.sent import Sent
-from otel_agent.tracing import inferred_tools, scope, tool_callers
+from otel_agent.tracing import inferred_tools, scope
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.chat_runs import start_chat
-from otel_agent.tracing.implicit_chats import Resumed
+from otel_agent.tracing.implicit import tool_callers
+from otel_agent.tracing.implicit.chats import Resumed
+from otel_agent.tracing.implicit.retries import Sender
 from otel_agent.tracing.owners import Owner
-from otel_agent.tracing.retries import Sender
 from otel_agent.tracing.state import Recorder
 
 # A field that holds an image or a file in any protocol, such as `"image_url": {`

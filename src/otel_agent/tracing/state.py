@@ -21,7 +21,7 @@ from otel_agent.tracing.budgets.ledger import Ledger
 from otel_agent.tracing.budgets.period_budgets import PeriodBudgets
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.id_generator import IdGenerator
-from otel_agent.tracing.implicit_chats import ImplicitChats
+from otel_agent.tracing.implicit.chats import ImplicitChats
 from otel_agent.tracing.owners import Owner
 from otel_agent.tracing.paused_chats import PausedChats
 from otel_agent.tracing.scope import Scope

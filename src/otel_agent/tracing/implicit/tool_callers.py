@@ -12,7 +12,7 @@ from otel_agent.protocols.types import Request
 from otel_agent.rules.actions import Action
 from otel_agent.rules.sent import Sent
 from otel_agent.tracing.chat import Chat
-from otel_agent.tracing.implicit_chats import ImplicitChats
+from otel_agent.tracing.implicit.chats import ImplicitChats
 from otel_agent.tracing.owners import Owner
 from otel_agent.tracing.scope import latest_implicit_chat
 

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterable
 from otel_agent.base import native
 from otel_agent.base.indexed import Indexed
 from otel_agent.tracing.chat import Chat
+from otel_agent.tracing.implicit.waiting_chats import keys_of_latest_reply
 from otel_agent.tracing.owners import Owner
-from otel_agent.tracing.waiting_chats import keys_of_latest_reply
 
 _MIN_CAPACITY = 256
 _MAX_BYTES = 64 << 20

@@ -12,17 +12,18 @@ from otel_agent.protocols.types import Response, ToolRequest
 from otel_agent.rules import steps, text_steps
 from otel_agent.rules.sent import Sent
 from otel_agent.rules.text_steps import Match, TrackedReply
-from otel_agent.tracing import retries, scope, waiting_chats
+from otel_agent.tracing import scope
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.dropped_tools import DroppedTools
-from otel_agent.tracing.ended_chats import EndedChats
 from otel_agent.tracing.endings import Ending
+from otel_agent.tracing.implicit import retries, waiting_chats
+from otel_agent.tracing.implicit.ended_chats import EndedChats
+from otel_agent.tracing.implicit.retries import Sender
+from otel_agent.tracing.implicit.waiting_chats import ANY_REPLY, Waiting, WaitingChats
 from otel_agent.tracing.owners import Owner
-from otel_agent.tracing.retries import Sender
 from otel_agent.tracing.scope import latest_implicit_chat
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.sweeper import Sweeper
-from otel_agent.tracing.waiting_chats import ANY_REPLY, Waiting, WaitingChats
 
 MAX_WAITING = 100_000
 _MAX_WAITING_BYTES = 256 << 20

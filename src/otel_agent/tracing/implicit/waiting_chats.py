@@ -10,10 +10,11 @@ from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import Request, Response, ToolRequest, ToolResult
 from otel_agent.rules import text_steps
 from otel_agent.rules.sent import Sent
-from otel_agent.tracing import retries, scope
+from otel_agent.tracing import scope
 from otel_agent.tracing.chat import Chat
+from otel_agent.tracing.implicit import retries
+from otel_agent.tracing.implicit.retries import Sender
 from otel_agent.tracing.owners import Owner
-from otel_agent.tracing.retries import Sender
 
 # So many of the chats under one key are compared. The time for a call then does not grow with them.
 _MAX_COMPARED = 32
