@@ -34,11 +34,10 @@ trace.set_tracer_provider(provider)
 def test_the_variable_alone(default_store, value):
     done = run_python(CALL, "call()", OTEL_AGENT_ENABLED=value, OTEL_AGENT_SESSION="mine")
 
-    assert (done.stdout, done.stderr) == ("", "")
-    assert (default_store.only_chat().session_id, default_store.only_chat().total_tokens) == (
-        "mine",
-        120,
-    )
+    assert done.stdout == ""
+    assert done.stderr == ""
+    assert default_store.only_chat().session_id == "mine"
+    assert default_store.only_chat().total_tokens == 120
 
 
 @pytest.mark.parametrize("variables", [{}, {"OTEL_AGENT_ENABLED": "0"}])
@@ -111,7 +110,8 @@ def test_import_order_does_not_matter(default_store, first):
 
 def test_arguments_of_init_win_over_the_automatic_start(default_store):
     run_python(CALL, "import otel_agent; otel_agent.init(db='mine.sqlite'); call()", **ON)
-    assert (len(Store("mine.sqlite").calls()), default_store.path.exists()) == (1, False)
+    assert len(Store("mine.sqlite").calls()) == 1
+    assert default_store.path.exists() is False
 
 
 def test_a_tracer_provider_that_is_set_later_keeps_working(default_store):
@@ -122,7 +122,8 @@ def test_a_tracer_provider_that_is_set_later_keeps_working(default_store):
     """
     done = run_python(CALL, "call('before')", PROVIDER, program, **ON)
 
-    assert (done.stdout, done.stderr) == ("['chat gpt-5', 'invoke_agent', 'request']\n", "")
+    assert done.stdout == "['chat gpt-5', 'invoke_agent', 'request']\n"
+    assert done.stderr == ""
     assert [chat.user_message for chat in default_store.chats()] == ["before", "after"]
 
 
@@ -131,7 +132,8 @@ def test_the_log_says_what_was_hooked_and_skipped():
 
     assert "hooked httpx2.Client._send_single_request" in done.stderr
     assert "skipped httpx for now: it is not imported" in done.stderr
-    assert (done.stdout, "otel_agent.bootstrap" in done.stderr) == ("", False)
+    assert done.stdout == ""
+    assert "otel_agent.bootstrap" not in done.stderr
 
 
 @pytest.mark.slow
@@ -140,10 +142,8 @@ def test_opentelemetry_instrument(default_store, exporter):
     variables = NO_OTLP | {"OTEL_TRACES_EXPORTER": exporter}
     run(BIN / "opentelemetry-instrument", sys.executable, script(CALL, "call()"), **variables)
 
-    assert (default_store.only_chat().user_message, default_store.only_chat().total_tokens) == (
-        "hello",
-        120,
-    )
+    assert default_store.only_chat().user_message == "hello"
+    assert default_store.only_chat().total_tokens == 120
 
 
 @pytest.mark.slow
@@ -160,10 +160,8 @@ def test_the_exporter_by_name_without_our_capture(provider, default_store):
 
     run(BIN / "opentelemetry-instrument", sys.executable, program, **variables)
 
-    assert (default_store.only_chat().estimated_cost_usd, default_store.only_call().protocol) == (
-        0.0002,
-        None,
-    )
+    assert default_store.only_chat().estimated_cost_usd == 0.0002
+    assert default_store.only_call().protocol is None
 
 
 def test_run_passes_on_arguments_output_and_status():

@@ -33,11 +33,18 @@ def test_a_chats_fields(store):
         )
 
     chat = store.only_chat()
-    assert (chat.helper_name, chat.prompt_version, chat.mode) == ("planner", "v2", "hard")
-    assert (chat.workflow_key, chat.workflow_node_id, chat.scenario_id) == ("w", 7, None)
-    assert (chat.user_message, chat.assistant_message) == ("asked", "said")
+    assert chat.helper_name == "planner"
+    assert chat.prompt_version == "v2"
+    assert chat.mode == "hard"
+    assert chat.workflow_key == "w"
+    assert chat.workflow_node_id == 7
+    assert chat.scenario_id is None
+    assert chat.user_message == "asked"
+    assert chat.assistant_message == "said"
     assert json.loads(chat.attributes_json) == {"customer": "acme", "seats": 3}
-    assert (chat.estimated_cost_usd, chat.total_tokens, chat.llm_calls_count) == (None, None, 0)
+    assert chat.estimated_cost_usd is None
+    assert chat.total_tokens is None
+    assert chat.llm_calls_count == 0
 
 
 def test_mistakes_in_annotate_warn_and_lose_nothing_else(store, caplog):
@@ -45,7 +52,8 @@ def test_mistakes_in_annotate_warn_and_lose_nothing_else(store, caplog):
     with otel_agent.chat():
         otel_agent.annotate(workflow_node_id="seven", mode="kept")
 
-    assert (store.only_chat().workflow_node_id, store.only_chat().mode) == (None, "kept")
+    assert store.only_chat().workflow_node_id is None
+    assert store.only_chat().mode == "kept"
     assert "outside a chat" in caplog.text
     assert "workflow_node_id must be a whole number" in caplog.text
 
@@ -65,12 +73,10 @@ def test_phases_add_up_in_their_columns(store, monkeypatch):
                 now[0] += ms * 10**6
 
     chat = store.only_chat()
-    assert (chat.prompt_build_ms, chat.tool_loop_ms, chat.stream_setup_ms, chat.latency_ms) == (
-        12,
-        40,
-        None,
-        61,
-    )
+    assert chat.prompt_build_ms == 12
+    assert chat.tool_loop_ms == 40
+    assert chat.stream_setup_ms is None
+    assert chat.latency_ms == 61
     assert (
         store.query("SELECT latency_ms FROM spans WHERE kind = 'phase' AND name = 'my_own'")[
             0
@@ -84,7 +90,8 @@ def test_an_event_is_stored_while_its_chat_still_runs(store):
         otel_agent.event("compression", messages_removed=40, name="summary")
         (event,) = store.query("SELECT * FROM spans WHERE kind = 'event'")
 
-    assert (event.name, event.chat_span_id) == ("compression", store.only_chat().span_id)
+    assert event.name == "compression"
+    assert event.chat_span_id == store.only_chat().span_id
     assert json.loads(event.attributes_json) == {"messages_removed": 40, "name": "summary"}
 
 
@@ -97,18 +104,17 @@ def test_record_call(store):
     otel_agent.record_call("llama", error=MemoryError("no room"))
 
     priced, free, failed = store.chats()
-    assert (priced.system_message, priced.user_message, priced.assistant_message) == (
-        "rules",
-        "asked",
-        "said",
-    )
-    assert (tokens(priced), priced.estimated_cost_usd, priced.latency_ms) == (
-        (200, 100, 800, 0, 0),
-        0.00135,
-        250,
-    )
-    assert (free.provider, free.estimated_cost_usd, free.total_tokens) == ("in-process", 0, None)
-    assert (failed.status, failed.error) == ("error", "MemoryError: no room")
+    assert priced.system_message == "rules"
+    assert priced.user_message == "asked"
+    assert priced.assistant_message == "said"
+    assert tokens(priced) == (200, 100, 800, 0, 0)
+    assert priced.estimated_cost_usd == 0.00135
+    assert priced.latency_ms == 250
+    assert free.provider == "in-process"
+    assert free.estimated_cost_usd == 0
+    assert free.total_tokens is None
+    assert failed.status == "error"
+    assert failed.error == "MemoryError: no room"
 
 
 def test_everything_works_with_recording_off(tmp_path, caplog):
@@ -119,7 +125,8 @@ def test_everything_works_with_recording_off(tmp_path, caplog):
     otel_agent.shutdown()
 
     assert otel_agent.flush()
-    assert (list(tmp_path.iterdir()), caplog.text) == ([], "")
+    assert list(tmp_path.iterdir()) == []
+    assert caplog.text == ""
 
 
 def test_init_twice_records_once(provider, store, caplog):

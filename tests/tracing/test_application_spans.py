@@ -48,18 +48,11 @@ def test_they_are_in_the_waterfall_and_those_outside_are_not_stored(
         "GET": None,
         "INSERT": "locked",
     }
-    assert (
-        KEY.encode() in default_store.every_byte(),
-        "shop.invalid" in stored(default_store)[1].attributes_json,
-    ) == (
-        False,
-        True,
-    )
-    assert (page["chat"]["status"], page["chat"]["llm_calls"], len(application.spans())) == (
-        "ok",
-        1,
-        10,
-    )
+    assert KEY.encode() not in default_store.every_byte()
+    assert "shop.invalid" in stored(default_store)[1].attributes_json
+    assert page["chat"]["status"] == "ok"
+    assert page["chat"]["llm_calls"] == 1
+    assert len(application.spans()) == 10
 
 
 def test_an_undecorated_agent_has_those_of_its_tools(provider, application, default_store):
@@ -86,12 +79,6 @@ def test_without_content_a_query_leaves_no_text(application, default_store):
         ).end()
 
     (span,) = stored(default_store)
-    assert (
-        span.name,
-        json.loads(span.attributes_json),
-        b"canary" in default_store.every_byte(),
-    ) == (
-        "SELECT",
-        {"rows": 2},
-        False,
-    )
+    assert span.name == "SELECT"
+    assert json.loads(span.attributes_json) == {"rows": 2}
+    assert b"canary" not in default_store.every_byte()

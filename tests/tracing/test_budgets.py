@@ -65,7 +65,8 @@ def test_it_holds_across_restarts(provider, default_store):
         LimitExceeded, match=r"the daily budget is used up: \$0.001625 of \$0.001625"
     ) as caught:
         provider.ask()
-    assert (caught.value.limit, caught.value.maximum) == ("max_cost_usd", 0.001625)
+    assert caught.value.limit == "max_cost_usd"
+    assert caught.value.maximum == 0.001625
     assert default_store.chats()[-1].status == "limited"
 
 

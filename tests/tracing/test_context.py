@@ -54,12 +54,12 @@ def test_sub_agents_have_a_parent_and_their_own_totals(provider, store):
         delegate()
 
     lead, researcher = store.chats()
-    assert (lead.parent_chat_id, researcher.parent_chat_id) == (None, lead.id)
-    assert (researcher.trace_id, researcher.parent_span_id) == (
-        lead.trace_id,
-        store.only_tool().span_id,
-    )
-    assert (lead.total_tokens, researcher.total_tokens) == (120, 240)
+    assert lead.parent_chat_id is None
+    assert researcher.parent_chat_id == lead.id
+    assert researcher.trace_id == lead.trace_id
+    assert researcher.parent_span_id == store.only_tool().span_id
+    assert lead.total_tokens == 120
+    assert researcher.total_tokens == 240
 
 
 def in_threads(jobs):
@@ -122,7 +122,8 @@ def test_a_daemon_thread_does_not_keep_the_chat_that_started_it(provider, store)
     worker.join()
 
     starter, other = store.chats()
-    assert (starter.llm_calls_count, other.llm_calls_count) == (0, 1)
+    assert starter.llm_calls_count == 0
+    assert other.llm_calls_count == 1
     assert other.trace_id != starter.trace_id
 
 
@@ -166,7 +167,8 @@ def test_a_generator_stepped_from_different_threads_leaks_nothing(store, caplog)
             thread.submit(step).result()
 
     chat = store.only_chat()
-    assert (chat.status, chat.tool_calls_count) == ("ok", 3)
+    assert chat.status == "ok"
+    assert chat.tool_calls_count == 3
     assert {("inside" in t.args_json, t.trace_id == chat.trace_id) for t in store.tools()} == {
         (True, True),
         (False, False),

@@ -39,9 +39,11 @@ def ask(message):
 def assert_it_is_all_there(store, tool_error):
     chat, tool = store.only_chat(), store.only_tool()
     events = store.query("SELECT * FROM spans WHERE kind = 'event' ORDER BY ts, ts_extra_us")
-    assert (chat.status, json.loads(chat.attributes_json)) == ("ok", {"user.id": "u-7"})
+    assert chat.status == "ok"
+    assert json.loads(chat.attributes_json) == {"user.id": "u-7"}
     assert json.loads(tool.attributes_json) == {"shop.order": 1042, "shop.shelves": ["a", "b"]}
-    assert (tool.success, tool.error) == (0, tool_error)
+    assert tool.success == 0
+    assert tool.error == tool_error
     assert [
         (e.name, e.attributes_json, e.parent_span_id, e.chat_span_id, e.session_id) for e in events
     ] == [
@@ -66,10 +68,8 @@ def test_they_reach_the_applications_exporter_as_they_were_given_and_a_store_beh
     ask("where is it")
 
     tool, chat = application.spans()
-    assert (tool.attributes["shop.shelves"], tool.status.description) == (
-        ("a", "b"),
-        "no such order",
-    )
+    assert tool.attributes["shop.shelves"] == ("a", "b")
+    assert tool.status.description == "no such order"
     assert [[event.name for event in span.events] for span in (chat, tool)] == [
         ["checkpoint"],
         ["cache_miss"],
@@ -103,7 +103,8 @@ def test_an_exception_outweighs_a_status_of_ok(store):
         get_current_span().set_status(StatusCode.OK)
         raise ValueError("late")
 
-    assert (store.only_chat().status, store.only_chat().error) == ("error", "ValueError: late")
+    assert store.only_chat().status == "error"
+    assert store.only_chat().error == "ValueError: late"
 
 
 def test_a_recorded_exception_is_an_event_of_its_phase(store):
@@ -112,16 +113,12 @@ def test_a_recorded_exception_is_an_event_of_its_phase(store):
 
     event, phase = store.query("SELECT * FROM spans ORDER BY kind")
     fields = json.loads(event.attributes_json)
-    assert (event.name, event.parent_span_id, store.only_chat().status) == (
-        "exception",
-        phase.span_id,
-        "ok",
-    )
-    assert (fields["exception.type"], fields["exception.message"], fields["retried"]) == (
-        "KeyError",
-        "'doc-1'",
-        True,
-    )
+    assert event.name == "exception"
+    assert event.parent_span_id == phase.span_id
+    assert store.only_chat().status == "ok"
+    assert fields["exception.type"] == "KeyError"
+    assert fields["exception.message"] == "'doc-1'"
+    assert fields["retried"] is True
 
 
 def test_the_program_cannot_change_a_figure_or_end_the_chat(provider, store):
@@ -136,12 +133,10 @@ def test_the_program_cannot_change_a_figure_or_end_the_chat(provider, store):
     span.set_attribute("late", 1)
 
     chat = store.only_chat()
-    assert (chat.helper_name, chat.total_tokens, chat.llm_calls_count, span.is_recording()) == (
-        "shop",
-        120,
-        1,
-        False,
-    )
+    assert chat.helper_name == "shop"
+    assert chat.total_tokens == 120
+    assert chat.llm_calls_count == 1
+    assert span.is_recording() is False
     assert list(json.loads(chat.attributes_json)) == [
         "gen_ai.usage.input_tokens",
         "gen_ai.operation.name",
@@ -156,10 +151,8 @@ def test_a_running_chat_has_its_attributes_from_its_next_call_on(provider, store
         get_current_span().set_attribute("user.id", "u-7")
         provider.ask()
 
-        assert (store.only_chat().status, store.only_chat().attributes_json) == (
-            "running",
-            '{"user.id":"u-7"}',
-        )
+        assert store.only_chat().status == "running"
+        assert store.only_chat().attributes_json == '{"user.id":"u-7"}'
 
 
 @pytest.mark.parametrize("content", [True, False])
@@ -174,7 +167,8 @@ def test_secrets_and_text_are_treated_as_everywhere(default_store, content):
         span.set_status(StatusCode.ERROR, f"canary {KEY}")
 
     stored = default_store.every_byte()
-    assert (KEY.encode() in stored, b"canary" in stored) == (False, content)
+    assert KEY.encode() not in stored
+    assert (b"canary" in stored) == content
     assert json.loads(default_store.only_chat().attributes_json)["tries"] == 2
 
 
@@ -234,12 +228,12 @@ def test_without_an_exported_span_it_is_still_ours_alone_and_can_be_read(
         ):
             theirs.set_attribute("url", "theirs")
             raise KeyError
-        assert (span.is_recording(), span.attributes["tenant"], span.events) == (True, "acme", ())
+        assert span.is_recording() is True
+        assert span.attributes["tenant"] == "acme"
+        assert span.events == ()
 
-    assert (default_store.only_chat().status, default_store.only_chat().attributes_json) == (
-        "ok",
-        '{"tenant":"acme"}',
-    )
+    assert default_store.only_chat().status == "ok"
+    assert default_store.only_chat().attributes_json == '{"tenant":"acme"}'
 
 
 def test_floods_of_events_and_of_one_attribute_cost_no_call(provider, store):
@@ -251,9 +245,7 @@ def test_floods_of_events_and_of_one_attribute_cost_no_call(provider, store):
         provider.ask()
 
     chat = store.only_chat()
-    assert (
-        chat.status,
-        chat.llm_calls_count,
-        json.loads(chat.attributes_json)["draft"].strip(),
-    ) == ("ok", 1, "2999")
+    assert chat.status == "ok"
+    assert chat.llm_calls_count == 1
+    assert json.loads(chat.attributes_json)["draft"].strip() == "2999"
     assert len(store.query("SELECT * FROM spans")) == 3000

@@ -56,24 +56,21 @@ def test_each_kind_of_function_is_a_chat(store, original, finish):
     assert finish(traced_chat(original)("a question")) == "the answer"
 
     chat, tool = store.only_chat(), store.only_tool()
-    assert (chat.helper_name, chat.user_message, chat.assistant_message) == (
-        original.__name__,
-        "a question",
-        "the answer",
-    )
-    assert (chat.status, chat.success, chat.tool_calls_count, chat.tools_used_json) == (
-        "ok",
-        1,
-        1,
-        '["grep"]',
-    )
-    assert (tool.trace_id, tool.parent_span_id, tool.session_id) == (
-        chat.trace_id,
-        chat.span_id,
-        chat.session_id,
-    )
-    assert (tool.args_json, tool.result_json) == ('{"pattern":"a question"}', '[".: a question"]')
-    assert (tool.success, tool.inferred, tool.helper_name) == (1, 0, original.__name__)
+    assert chat.helper_name == original.__name__
+    assert chat.user_message == "a question"
+    assert chat.assistant_message == "the answer"
+    assert chat.status == "ok"
+    assert chat.success == 1
+    assert chat.tool_calls_count == 1
+    assert chat.tools_used_json == '["grep"]'
+    assert tool.trace_id == chat.trace_id
+    assert tool.parent_span_id == chat.span_id
+    assert tool.session_id == chat.session_id
+    assert tool.args_json == '{"pattern":"a question"}'
+    assert tool.result_json == '[".: a question"]'
+    assert tool.success == 1
+    assert tool.inferred == 0
+    assert tool.helper_name == original.__name__
 
 
 @pytest.mark.parametrize(("original", "finish"), KINDS)
@@ -81,10 +78,8 @@ def test_each_kind_of_function_is_a_tool(store, original, finish):
     assert finish(traced_tool(name="lookup")(original)("x", loud=True)) == "the answer"
 
     tool = store.tools()[0]
-    assert (tool.tool_name, json.loads(tool.args_json)) == (
-        "lookup",
-        {"message": "x", "loud": True},
-    )
+    assert tool.tool_name == "lookup"
+    assert json.loads(tool.args_json) == {"message": "x", "loud": True}
     assert "".join(json.loads(tool.result_json)) == "the answer"
 
 
@@ -97,7 +92,8 @@ def test_with_recording_off_they_are_the_same_function(tmp_path, decorator, orig
 
     assert finish(decorated("x")) == "the answer"
     assert inspect.signature(decorated) == inspect.signature(original)
-    assert (decorated.__name__, decorated.__doc__) == (original.__name__, original.__doc__)
+    assert decorated.__name__ == original.__name__
+    assert decorated.__doc__ == original.__doc__
     for is_kind in (
         inspect.iscoroutinefunction,
         inspect.isgeneratorfunction,
@@ -154,10 +150,8 @@ def test_methods(store):
 def test_an_async_function_under_a_plain_decorator(store):
     wrapped = functools.wraps(coroutine)(lambda *args: coroutine(*args))
     assert asyncio.run(traced_chat(wrapped)("x")) == "the answer"
-    assert (store.only_chat().assistant_message, store.only_chat().tool_calls_count) == (
-        "the answer",
-        1,
-    )
+    assert store.only_chat().assistant_message == "the answer"
+    assert store.only_chat().tool_calls_count == 1
 
 
 @pytest.mark.parametrize(("original", "finish"), KINDS[2:])
@@ -175,7 +169,8 @@ def test_blocks_work_as_decorators_too(store):
     assert (
         asyncio.run(otel_agent.session("s")(otel_agent.chat("h")(coroutine))("x")) == "the answer"
     )
-    assert (store.only_chat().session_id, store.only_chat().tool_calls_count) == ("s", 1)
+    assert store.only_chat().session_id == "s"
+    assert store.only_chat().tool_calls_count == 1
 
 
 def test_an_exception_that_is_frozen_and_falsy(store):
@@ -196,7 +191,8 @@ def test_an_exception_that_is_frozen_and_falsy(store):
             return "caught"
 
     assert asyncio.run(main()) == "caught"
-    assert (store.only_chat().status, store.only_tool().success) == ("error", 0)
+    assert store.only_chat().status == "error"
+    assert store.only_tool().success == 0
 
 
 def test_a_name_given_by_position_is_explained():
@@ -225,7 +221,8 @@ def test_the_user_message_is_the_obvious_argument_else_the_newest_sent(
     )(**arguments)
 
     chat = store.only_chat()
-    assert (chat.user_message, chat.assistant_message) == (user_message, "from the model")
+    assert chat.user_message == user_message
+    assert chat.assistant_message == "from the model"
     assert chat.system_message == system["content"]
 
 
@@ -245,10 +242,8 @@ def test_anthropic_tool_results_are_not_user_messages(provider, store):
             model="claude-x", max_tokens=1, system=system, messages=[HELLO, use, result]
         )
 
-    assert (store.only_chat().user_message, store.only_chat().system_message) == (
-        "hello",
-        "one\n\ntwo",
-    )
+    assert store.only_chat().user_message == "hello"
+    assert store.only_chat().system_message == "one\n\ntwo"
 
 
 def test_exceptions_pass_through_as_themselves(store):
@@ -263,13 +258,18 @@ def test_exceptions_pass_through_as_themselves(store):
 
     assert caught.value is error
     chat, tool = store.only_chat(), store.only_tool()
-    assert (chat.status, chat.success, chat.error) == ("error", 0, "KeyError: 'lost'")
-    assert (tool.success, tool.error, tool.result_json) == (0, "KeyError: 'lost'", None)
+    assert chat.status == "error"
+    assert chat.success == 0
+    assert chat.error == "KeyError: 'lost'"
+    assert tool.success == 0
+    assert tool.error == "KeyError: 'lost'"
+    assert tool.result_json is None
 
 
 def test_a_tool_that_reports_failure(store):
     traced_tool(lambda: {"success": False, "error": "no such file"})()
-    assert (store.only_tool().success, store.only_tool().error) == (0, "no such file")
+    assert store.only_tool().success == 0
+    assert store.only_tool().error == "no such file"
 
 
 def test_a_tool_call_gets_the_id_that_the_model_gave_it(provider, store):
@@ -319,14 +319,16 @@ def test_an_async_generator_left_to_the_event_loop_is_closed_once(store, caplog)
     kept = ask()
     asyncio.run(main())
 
-    assert (store.only_chat().assistant_message, store.only_chat().tool_calls_count) == ("ab", 1)
+    assert store.only_chat().assistant_message == "ab"
+    assert store.only_chat().tool_calls_count == 1
     assert caplog.text == ""
 
 
 def test_a_cancelled_chat_is_interrupted(store):
     with pytest.raises(TimeoutError):
         asyncio.run(asyncio.wait_for(traced_chat(asyncio.sleep)(60), 0.01))
-    assert (store.only_chat().status, store.only_chat().success) == ("interrupted", 0)
+    assert store.only_chat().status == "interrupted"
+    assert store.only_chat().success == 0
 
 
 @pytest.mark.parametrize("own_provider", [False, True])

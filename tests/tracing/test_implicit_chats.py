@@ -66,10 +66,8 @@ def test_a_tool_loop_is_one_chat_and_a_new_question_another(provider, store):
     drive(provider, agent("second", history))
 
     assert summary(store) == [("first", "ok", 3, 3), ("second", "ok", 1, 0)]
-    assert (store.chats()[0].assistant_message, store.chats()[0].tools_used_json) == (
-        "the answer",
-        '["grep","read"]',
-    )
+    assert store.chats()[0].assistant_message == "the answer"
+    assert store.chats()[0].tools_used_json == '["grep","read"]'
     assert [
         (t.tool_call_id, t.args_json, t.result_json, t.inferred, t.success) for t in store.tools()
     ] == [(id, f'{{"q":{n}}}', f'"found {n}"', 1, 1) for n, id in enumerate("abc", 1)]
@@ -192,7 +190,8 @@ def test_anthropic_marks_failures_and_may_add_text_to_results(provider, store):
     )
 
     assert summary(store) == [("hello", "ok", 2, 1)]
-    assert (store.only_tool().success, store.only_tool().error) == (0, "no such file")
+    assert store.only_tool().success == 0
+    assert store.only_tool().error == "no such file"
 
 
 def test_responses_chained_by_id(provider, store):
@@ -353,7 +352,8 @@ def test_the_story_is_the_same_with_and_without_decorators():
 
     chats, tools = story("plain.db")
 
-    assert (len(chats), len(tools)) == (3, 89)
+    assert len(chats) == 3
+    assert len(tools) == 89
     assert (chats, tools) == story("decorated.db", "--decorated")
     assert os.path.getsize("plain.db") < 750_000
 

@@ -48,12 +48,10 @@ def test_exactly_twenty_tools_run(store):
         ("ok", 20),
     ]
     error = pickle.loads(pickle.dumps(caught.value))
-    assert (error.limit, error.value, error.maximum, error.trace_id) == (
-        "max_tool_calls",
-        20,
-        20,
-        stopped.trace_id,
-    )
+    assert error.limit == "max_tool_calls"
+    assert error.value == 20
+    assert error.maximum == 20
+    assert error.trace_id == stopped.trace_id
     assert str(error) == (
         f'stopped chat "reader" in trace {stopped.trace_id[:12]}: it has made 20 tool calls (max_tool_calls is 20)'
     )
@@ -86,7 +84,8 @@ def test_calls_stop_once_it_is_reached(provider, store, limits, calls):
     with otel_agent.chat(limits=Limits(**limits)):
         assert calls_until_stopped(provider) == calls
 
-    assert (store.only_chat().status, store.only_chat().llm_calls_count) == ("limited", calls)
+    assert store.only_chat().status == "limited"
+    assert store.only_chat().llm_calls_count == calls
 
 
 def test_seconds(provider, store, monkeypatch):
@@ -110,15 +109,11 @@ def test_it_arrives_as_itself_and_is_not_retried(provider, default_store, way, c
     with pytest.raises(LimitExceeded) as caught:
         WAYS[way](provider)
 
-    assert (type(caught.value), provider.requests, "Retrying" in caplog.text) == (
-        LimitExceeded,
-        [],
-        False,
-    )
-    assert (default_store.only_chat().status, default_store.only_chat().user_message) == (
-        "limited",
-        "hello",
-    )
+    assert type(caught.value) is LimitExceeded
+    assert provider.requests == []
+    assert "Retrying" not in caplog.text
+    assert default_store.only_chat().status == "limited"
+    assert default_store.only_chat().user_message == "hello"
 
 
 @pytest.mark.parametrize("in_a_chat", [True, False])
@@ -135,7 +130,9 @@ def test_an_agent_that_swallows_tool_errors_stops_at_its_next_call(
                 read(number)
 
     chat = default_store.only_chat()
-    assert (chat.status, chat.llm_calls_count, chat.tool_calls_count) == ("limited", 3, 2)
+    assert chat.status == "limited"
+    assert chat.llm_calls_count == 3
+    assert chat.tool_calls_count == 2
 
 
 def test_an_undecorated_chat_stays_stopped_and_others_go_on(provider, default_store):
@@ -247,7 +244,8 @@ def test_only_warning(store, caplog):
         for number in range(5):
             read(number)
 
-    assert (store.only_chat().status, store.only_chat().tool_calls_count) == ("ok", 5)
+    assert store.only_chat().status == "ok"
+    assert store.only_chat().tool_calls_count == 5
     assert caplog.text.count("a limit would have stopped the chat") == 1
     assert (
         json.loads(store.query("SELECT * FROM spans WHERE name = 'limit'")[0].attributes_json)[

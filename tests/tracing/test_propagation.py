@@ -27,7 +27,8 @@ def test_the_session_crosses_in_baggage(provider, store, block):
     provider.ask("afterwards")
 
     sessions = {chat.user_message: chat.session_id for chat in store.chats()}
-    assert (sessions["carried"], sessions["named"]) == ("café 1", "its own")
+    assert sessions["carried"] == "café 1"
+    assert sessions["named"] == "its own"
     assert sessions["afterwards"] not in ("café 1", "its own")
     assert "baggage" not in provider.requests[0].headers
 
@@ -45,7 +46,8 @@ def test_so_does_a_session_that_nobody_named(default_store):
     )
 
     first, second = default_store.chats()
-    assert (second.session_id, second.trace_id) == (first.session_id, first.trace_id)
+    assert second.session_id == first.session_id
+    assert second.trace_id == first.trace_id
 
 
 @pytest.mark.parametrize(

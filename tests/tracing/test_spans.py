@@ -32,7 +32,9 @@ def test_whole_spans(provider, application, default_store):
         "execute_tool grep",
         "invoke_agent developer",
     ]
-    assert (call.parent, tool.parent, chat.parent) == (chat.context, chat.context, request.context)
+    assert call.parent == chat.context
+    assert tool.parent == chat.context
+    assert chat.parent == request.context
     session = {"session.id": "s", "gen_ai.conversation.id": "s"}
     shared = {
         **session,
@@ -98,10 +100,8 @@ def test_content_goes_on_spans_by_choice(provider, application, monkeypatch, val
         {"type": "text", "content": "looking"},
         {"type": "tool_call", "id": "t1", "name": "grep", "arguments": {"pattern": "needle"}},
     ]
-    assert (tool["gen_ai.tool.call.arguments"], tool["gen_ai.tool.call.result"]) == (
-        '{"pattern":"needle"}',
-        '"haystack"',
-    )
+    assert tool["gen_ai.tool.call.arguments"] == '{"pattern":"needle"}'
+    assert tool["gen_ai.tool.call.result"] == '"haystack"'
     assert json.loads(chat["gen_ai.system_instructions"]) == [{"type": "text", "content": "rules"}]
 
 
@@ -138,11 +138,9 @@ def test_model_usage_and_session_survive_200_messages(provider, application, mon
     provider.ask(*map(str, range(200)))
 
     call = application.spans()[0].attributes
-    assert (
-        call["gen_ai.request.model"],
-        call["gen_ai.usage.input_tokens"],
-        call["session.id"],
-    ) == ("gpt-5", 100, "s")
+    assert call["gen_ai.request.model"] == "gpt-5"
+    assert call["gen_ai.usage.input_tokens"] == 100
+    assert call["session.id"] == "s"
     assert len(json.loads(call["gen_ai.input.messages"])) == 200
 
 
@@ -156,7 +154,9 @@ def test_the_store_is_whole_whatever_the_provider_drops(provider, default_store,
     run_agent(provider)
 
     chat = default_store.only_chat()
-    assert (chat.total_tokens, chat.tool_calls_count, chat.session_id) == (1020, 1, "s")
+    assert chat.total_tokens == 1020
+    assert chat.tool_calls_count == 1
+    assert chat.session_id == "s"
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -199,10 +199,12 @@ def test_options_tools_and_several_choices(provider, application, default_store,
         call[f"gen_ai.request.{name}"]
         for name in ("temperature", "max_tokens", "seed", "choice.count")
     ]
-    assert (options, call["gen_ai.response.finish_reasons"]) == ([1.0, 9, 7, 2], ("stop", "length"))
+    assert options == [1.0, 9, 7, 2]
+    assert call["gen_ai.response.finish_reasons"] == ("stop", "length")
     assert [one["parts"][0]["content"] for one in json.loads(call["gen_ai.output.messages"])] == [
         "A",
         "B",
     ]
     assert json.loads(call["gen_ai.tool.definitions"]) == [{"type": "function", **function}]
-    assert ("session.id" in call, "gen_ai.conversation.id" in {*call, *chat}) == (True, False)
+    assert "session.id" in call
+    assert "gen_ai.conversation.id" not in {*call, *chat}
