@@ -13,6 +13,8 @@ from opentelemetry.trace import Status, StatusCode, get_current_span
 
 import otel_agent
 from otel_agent import traced_chat, traced_tool
+from otel_agent.tracing.chat_runs import ChatRun
+from otel_agent.tracing.wrappers import Block
 from otel_agent_exporters.evals import EvalsExporter
 from support import cli
 from support.store import Store
@@ -249,3 +251,18 @@ def test_floods_of_events_and_of_one_attribute_cost_no_call(provider, store):
     assert chat.llm_calls_count == 1
     assert json.loads(chat.attributes_json)["draft"].strip() == "2999"
     assert len(store.query("SELECT * FROM spans")) == 3000
+
+
+@pytest.mark.parametrize(
+    "mark", [lambda: get_current_span().add_event("routed"), lambda: otel_agent.score("ok", True)]
+)
+def test_an_event_or_a_score_gives_a_frameworks_run_its_row(store, mark):
+    run = Block(lambda recorder, _: ChatRun.begin(recorder, {}, declared=False))
+
+    with run:
+        pass
+    assert store.chats() == []
+
+    with run:
+        mark()
+    assert store.only_chat().status == "ok"
