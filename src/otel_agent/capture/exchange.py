@@ -20,7 +20,8 @@ from otel_agent.protocols.types import Request, Response
 from otel_agent.rules.replay import RecordedAnswer, ReplayError
 from otel_agent.spans import CallContent
 from otel_agent.tracing import admission, notices, scope, state
-from otel_agent.tracing.call import Call, Ending, Outcome
+from otel_agent.tracing.call import Call
+from otel_agent.tracing.endings import Ending, Outcome
 from otel_agent.tracing.fetches import Fetch
 from otel_agent.tracing.state import Recorder
 
@@ -363,16 +364,6 @@ class Exchange:
             ending.end_ns = time.time_ns()
             if self._finalizer:
                 self._finalizer.detach()
-            went_well = ending.http_status == 200 and outcome in ("completed", "closed")
-            if (
-                reader
-                and went_well
-                and self._call.leave(lambda: self._record(reader, outcome, None), reader.size)
-            ):
-                return
-            self._recorder.backlog.catch_up(
-                0
-            )  # so that calls are stored in the order in which they ended
         self._record(reader, outcome, error)
 
     def _record(
