@@ -363,16 +363,6 @@ class Exchange:
             ending.end_ns = time.time_ns()
             if self._finalizer:
                 self._finalizer.detach()
-            went_well = ending.http_status == 200 and outcome in ("completed", "closed")
-            if (
-                reader
-                and went_well
-                and self._call.leave(lambda: self._record(reader, outcome, None), reader.size)
-            ):
-                return
-            self._recorder.backlog.catch_up(
-                0
-            )  # so that calls are stored in the order in which they ended
         self._record(reader, outcome, error)
 
     def _record(
