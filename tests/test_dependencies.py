@@ -22,7 +22,6 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 # OpenTelemetry's releases of the past year, as programs have them: the API alone, the SDK, or an exporter too
 OPENTELEMETRY_HOSTS = [
-    "opentelemetry-api==1.39.0 protobuf==4.25.*",
     "opentelemetry-api==1.39.0 protobuf==5.29.*",
     "opentelemetry-exporter-otlp==1.40.* protobuf==5.29.*",
     "opentelemetry-sdk==1.41.* protobuf==5.29.*",
@@ -37,8 +36,8 @@ WEB_HOST = ["fastapi==0.110.0", "uvicorn==0.27.0", "click==8.1.7", "anyio==4.3.0
 
 # The TestClient of the oldest starlette needs this httpx, and the oldest httpx2 decodes zstd only with zstandard.
 FOR_THE_TESTS = """aiohttp anthropic boto3 brotli fastapi==0.110.0 google-genai groq httpx==0.27.* ollama openai
-opentelemetry-exporter-otlp==1.39.0 opentelemetry-propagator-b3==1.39.0 playwright pytest pytest-timeout zstandard"""
-# Mistral's SDK asks for newer OpenTelemetry packages than it needs. Google's protos must load under protobuf 4.25.0.
+opentelemetry-propagator-b3==1.39.0 playwright pytest pytest-timeout zstandard"""
+# Mistral's SDK asks for newer OpenTelemetry packages than it needs. Google's protos must load under protobuf 5.26.
 FOR_THE_TESTS_WITHOUT_DEPENDENCIES = (
     "mistralai>=3 eval-type-backport jsonpath-python googleapis-common-protos==1.65.0"
 )
@@ -124,6 +123,12 @@ class Host:
         )
 
 
+def release_of(packages, name):
+    """Return a package's major and minor version, such as ["1", "39"]."""
+    version, _ = packages[name]
+    return version.split(".")[:2]
+
+
 def small_project(name):
     folder = Path(name).absolute()
     folder.mkdir()
@@ -185,6 +190,19 @@ def test_an_old_web_application_keeps_its_packages_through_an_install_and_an_upg
 
 
 @pytest.mark.slow
+def test_beside_protobuf_4_the_install_fails_and_changes_nothing():
+    host = Host()
+    host.pip("install", "opentelemetry-api==1.39.0", "protobuf==4.25.*")
+    before = host.packages()
+
+    done = host.install_as_the_readme_says(status=1)
+
+    assert "ResolutionImpossible" in done.stderr
+    assert "(constraint) protobuf==4.25." in done.stdout
+    assert host.packages() == before
+
+
+@pytest.mark.slow
 def test_beside_pydantic_1_the_install_fails_and_changes_nothing():
     host = Host()
     host.pip("install", *WEB_HOST, "pydantic==1.10.*")
@@ -211,18 +229,19 @@ def test_the_manual_and_the_messages_install_only_as_the_readme_does():
 def test_beside_opentelemetry_and_an_older_protobuf_nothing_is_upgraded_and_spans_go_out_and_in():
     host = Host()
     for number, requirements in enumerate(OPENTELEMETRY_HOSTS):
-        if earlier := [
-            name
-            for name in host.packages()
-            if name.startswith(("opentelemetry", "otel", "googleapis"))
-        ]:
+        prefixes = ("opentelemetry", "otel", "googleapis")
+        earlier = [name for name in host.packages() if name.startswith(prefixes)]
+        if earlier:
             host.pip("uninstall", "--yes", *earlier)
         host.pip("install", *requirements.split())
         before = host.packages()
 
         host.install_as_the_readme_says()
 
-        assert before.items() <= host.packages().items(), requirements
+        after = host.packages()
+        assert before.items() <= after.items(), requirements
+        exporter_release = release_of(after, "opentelemetry-exporter-otlp")
+        assert exporter_release == release_of(after, "opentelemetry-api"), requirements
         host.pip("check")
         received = f"{number}.sqlite"
         with serve(
@@ -239,7 +258,8 @@ def test_beside_opentelemetry_and_an_older_protobuf_nothing_is_upgraded_and_span
                 "OTEL_EXPORTER_OTLP_ENDPOINT": url,
             }
             done = run(host.python, program, **settings, **host.variables)
-        assert (done.stderr, Store(received).only_chat().total_tokens) == ("", 120), requirements
+        assert done.stderr == "", requirements
+        assert Store(received).only_chat().total_tokens == 120, requirements
 
 
 @pytest.mark.slow

@@ -54,5 +54,8 @@ def test_it_names_what_is_wrong_and_shows_no_password(monkeypatch):
     assert "OTEL_AGENT_CONTENT: expected true or false" in report["settings"]["mistake"][1]
     assert report["store"]["state"] == ("unusable", str(Damaged("file is not a database")))
     assert "it has no Client._send_single_request" in report["libraries"]["httpx"][1]
-    assert report["otlp"]["endpoint"][1] == "does not answer (ConnectError) over http/protobuf"
+    assert (
+        report["otlp"]["endpoint"][1]
+        == "did not get our spans (ConnectionError) over http/protobuf"
+    )
     assert "hunter2" not in str(report)

@@ -1,189 +1,219 @@
-"""What we send over OTLP, and what we make of a back end's answers."""
+"""What we send over OTLP, what we make of a back end's answers, and that the program is unharmed."""
 
-import contextlib
-import email.utils
-import gzip
+import logging
 import random
+import socket
+import ssl
+import sys
 import threading
 import time
-from collections import deque
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+from pathlib import Path
 
-import grpc
 import pytest
-from google.rpc import error_details_pb2, status_pb2
-from opentelemetry import trace
-from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc
+from opentelemetry.sdk.trace.export import SpanExportResult
 
 import otel_agent
-from otel_agent.outputs.otlp import encoding, sender
-from support.processes import eventually, run_python
-from support.provider import QuietHandler, serving
+from otel_agent import settings
+from otel_agent.base import native
+from otel_agent.cli import main
+from otel_agent.outputs.otlp import sender, transports
+from support import cli
+from support.otlp_back_end import UNAUTHENTICATED, UNAVAILABLE, BackEnd, Refusal
+from support.processes import eventually, run, run_python
 
-PARTIAL = otlp.ExportTraceServiceResponse(
-    partial_success={"rejected_spans": 1, "error_message": "too old \x1b[2J"}
-)
-
-
-class BackEnd(trace_service_pb2_grpc.TraceServiceServicer):
-    """An answer is a response, or the seconds to wait."""
-
-    def __init__(self):
-        self.answers, self.requests = deque(), []
-
-    def take(self, request, headers):
-        groups = [group for sender in request.resource_spans for group in sender.scope_spans]
-        self.requests.append(
-            SimpleNamespace(
-                spans=[s.name for group in groups for s in group.spans], headers=headers
-            )
-        )
-        return self.answers.popleft() if self.answers else otlp.ExportTraceServiceResponse()
-
-    def Export(self, request, context):
-        if isinstance(answer := self.take(request, dict(context.invocation_metadata())), int):
-            status = status_pb2.Status(code=8)
-            status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": answer}))
-            context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
-            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "later")
-        return answer
-
-    @contextlib.contextmanager
-    def over_grpc(self):
-        server = grpc.server(ThreadPoolExecutor(1))
-        trace_service_pb2_grpc.add_TraceServiceServicer_to_server(self, server)
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
-        yield f"http://127.0.0.1:{port}"
-        server.stop(None).wait()
-
-    def over_http(self):
-        take = self.take
-
-        class Handler(QuietHandler):
-            def do_POST(self):
-                body = self.rfile.read(int(self.headers["content-length"]))
-                body = gzip.decompress(body) if self.headers["content-encoding"] == "gzip" else body
-                answer = take(
-                    otlp.ExportTraceServiceRequest.FromString(body),
-                    {"path": self.path, **self.headers},
-                )
-                is_late = isinstance(answer, int | str)
-                body = b"" if is_late else answer.SerializeToString()
-                self.send_response(429 if is_late else 200)
-                self.send_header("retry-after", answer if is_late else "")
-                self.send_header("content-length", len(body))
-                self.end_headers()
-                self.wfile.write(body)
-
-        return serving(Handler)
+over_http = pytest.mark.parametrize("back_end", ["http/protobuf"], indirect=True)
 
 
 @pytest.fixture(params=["http/protobuf", "grpc"])
 def back_end(request, monkeypatch):
     back_end = BackEnd()
-    with back_end.over_grpc() if request.param == "grpc" else back_end.over_http() as back_end.url:
-        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", back_end.url)
-        monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", request.param)
-        monkeypatch.setenv("OTEL_AGENT_DB", "none")
+    serve = {"http/protobuf": back_end.over_http, "grpc": back_end.over_grpc}[request.param]
+    with serve() as back_end.url:
+        export_only_to(back_end.url, request.param, monkeypatch)
         yield back_end
         otel_agent.shutdown()
 
 
-over_http = pytest.mark.parametrize("back_end", ["http/protobuf"], indirect=True)
+@pytest.fixture
+def refusing_socket():
+    """A socket that holds a port of ours, and refuses every connection."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield holder
 
 
 @pytest.fixture
-def pauses(monkeypatch):
-    """The waits between tries, which take no time."""
-    waits = []
-    monkeypatch.setattr(
-        sender.OtlpOutput, "_sleep", lambda _, seconds: waits.append(round(seconds)) or True
+def https_back_end(monkeypatch):
+    """A back end whose certificate is in `authorities/`, under the name that OpenSSL looks for."""
+    run(
+        *["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "1"],
+        *["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"],
+        *["-keyout", "key.pem", "-out", "certificate.pem"],
     )
-    return waits
+    name = run("openssl", "x509", "-hash", "-noout", "-in", "certificate.pem").stdout.strip()
+    Path("authorities").mkdir()
+    Path(f"authorities/{name}.0").write_bytes(Path("certificate.pem").read_bytes())
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain("certificate.pem", "key.pem")
+    back_end = BackEnd()
+    with back_end.over_http(tls) as url:
+        back_end.url = url.replace("http:", "https:")
+        export_only_to(back_end.url, "http/protobuf", monkeypatch)
+        monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(Path("certificate.pem").absolute()))
+        yield back_end
+        otel_agent.shutdown()
 
 
-def events(count):
+def export_only_to(url, protocol, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", url)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
+    monkeypatch.setenv("OTEL_AGENT_DB", "none")
+
+
+def record_events(count):
     otel_agent.init()
     for _ in range(count):
         otel_agent.event("checkpoint")
 
 
-def test_a_partial_success_is_reported_and_not_sent_again(back_end, caplog):
-    back_end.answers.append(PARTIAL)
-    events(1)
+def assert_that_an_event_arrives(back_end):
+    record_events(1)
+    assert otel_agent.flush(60)
+    assert back_end.requests[-1].spans == ["event checkpoint"]
 
-    assert not otel_agent.flush()
+
+# The back end's answers
+
+
+def test_a_refused_batch_is_reported_and_counted_and_the_next_one_goes_out(back_end, caplog):
+    back_end.refusals.append(UNAUTHENTICATED)
+    record_events(2)
+    assert not otel_agent.flush(60)
+    record_events(1)
     otel_agent.shutdown()
 
-    assert len(back_end.requests) == 1
-    assert r"rejected 1 of 1 spans: too old \x1b[2J" in caplog.text
-    assert "1 span did not reach the OTLP endpoint" in caplog.text
+    assert [len(request.spans) for request in back_end.requests] == [2, 1]
+    why, how_many = caplog.messages
+    assert why.endswith(("did not get our spans (HTTP 401)", "spans (UNAUTHENTICATED)"))
+    assert how_many == "otel-agent: 2 spans did not reach the OTLP endpoint"
 
 
-def test_it_waits_as_long_and_as_often_as_it_is_asked_to(back_end, pauses):
-    back_end.answers += [120] * 8
-    events(1)
+def test_a_batch_is_retried_without_a_word_in_the_programs_log(back_end, caplog):
+    caplog.set_level("DEBUG", "opentelemetry")
+    caplog.set_level("DEBUG", "urllib3")
+    back_end.refusals.append(UNAVAILABLE)
 
-    assert otel_agent.flush()
-    assert (pauses, back_end.requests[-1].spans) == ([120] * 8, ["event checkpoint"])
+    assert_that_an_event_arrives(back_end)
 
-
-@over_http
-def test_retry_after_as_a_date_or_as_nonsense(back_end, pauses):
-    back_end.answers += [email.utils.formatdate(time.time() + 1000, usegmt=True), "soon"]
-    events(1)
-
-    assert otel_agent.flush()
-    assert pauses == [pytest.approx(1000, abs=300), 0]
+    assert len(back_end.requests) == 2
+    assert caplog.text == ""
 
 
 @over_http
+def test_the_programs_own_exporter_still_logs(back_end, caplog):
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+
+    assert_that_an_event_arrives(back_end)
+    back_end.refusals.append(UNAUTHENTICATED)
+
+    assert OTLPSpanExporter().export([]) is SpanExportResult.FAILURE
+    assert "Failed to export" in caplog.text
+
+
+@over_http
+def test_a_loss_is_reported_when_the_exporters_log_is_switched_off(back_end, monkeypatch, caplog):
+    exporter_logger = logging.getLogger("opentelemetry.exporter.otlp.proto.http.trace_exporter")
+    monkeypatch.setattr(exporter_logger, "disabled", True)
+    back_end.refusals.append(UNAUTHENTICATED)
+    record_events(1)
+
+    assert not otel_agent.flush(60)
+    eventually(lambda: "the cause is unknown" in caplog.text)
+
+
+@over_http
+def test_a_redirect_is_followed(back_end):
+    back_end.refusals.append(Refusal(308, http_headers=(("location", "/moved"),)))
+
+    assert_that_an_event_arrives(back_end)
+
+    assert back_end.requests[-1].headers["path"] == "/moved"
+
+
+@over_http
+@pytest.mark.slow
 def test_a_flush_does_not_cut_a_wait_short_and_an_exit_is_not_held_up(back_end, caplog):
-    back_end.answers.append(3000)
-    events(1)
+    back_end.refusals += [UNAVAILABLE] * 3  # so that the exporter waits for about 7 seconds
+    record_events(1)
     eventually(lambda: back_end.requests)
 
     assert not otel_agent.flush(0.1)
     otel_agent.shutdown()
 
-    assert (len(back_end.requests), "1 span did not reach" in caplog.text) == (1, True)
+    assert len(back_end.requests) <= 3
+    assert "1 span did not reach" in caplog.text
+    eventually(lambda: len(back_end.requests) == 4)  # or it would retry at a port that we closed
+
+
+def test_grpc_sends_the_first_batch_after_an_outage(refusing_socket, monkeypatch):
+    port = refusing_socket.getsockname()[1]
+    export_only_to(f"http://127.0.0.1:{port}", "grpc", monkeypatch)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0.7")  # too short for a retry
+    record_events(1)
+    assert not otel_agent.flush(60)
+
+    refusing_socket.close()
+    back_end = BackEnd()
+    with back_end.over_grpc(port):
+        record_events(1)
+        otel_agent.shutdown()
+
+    assert [request.spans for request in back_end.requests] == [["event checkpoint"]]
+
+
+def test_doctor_tells_a_refusal_from_an_answer(back_end):
+    back_end.refusals.append(UNAUTHENTICATED)
+
+    refused = cli.runner().invoke(main, ["doctor"]).stdout
+    answered = cli.runner().invoke(main, ["doctor"]).stdout
+
+    assert "(HTTP 401) over http" in refused or "(UNAUTHENTICATED) over grpc" in refused
+    assert "answers over" in answered
+
+
+# The environment
 
 
 def test_the_standard_variables(back_end, monkeypatch):
-    variables = {
-        "EXPORTER_OTLP_HEADERS": "x-team=a%20b",
-        "EXPORTER_OTLP_COMPRESSION": "gzip",
-        "TRACES_EXPORTER": "OTLP",
-    }
-    variables |= {"BSP_MAX_EXPORT_BATCH_SIZE": "3", "BSP_SCHEDULE_DELAY": "3600000"}
-    for name, value in variables.items():
-        monkeypatch.setenv(f"OTEL_{name}", value)
-    events(7)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-team=a%20b")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip")
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "OTLP")
+    monkeypatch.setenv("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "3")
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "3600000")
+    record_events(7)
 
     eventually(lambda: len(back_end.requests) == 2)  # full batches go at once, and the rest waits
     assert otel_agent.flush()
-    assert [(len(one.spans), one.headers["x-team"]) for one in back_end.requests] == [
-        (3, "a b"),
-        (3, "a b"),
-        (1, "a b"),
-    ]
+    assert [len(request.spans) for request in back_end.requests] == [3, 3, 1]
+    assert {request.headers["x-team"] for request in back_end.requests} == {"a b"}
+
+
+def test_compression_can_be_switched_off_by_name(back_end, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_COMPRESSION", "none")
+
+    assert_that_an_event_arrives(back_end)
 
 
 @over_http
 @pytest.mark.parametrize(
     ("variable", "path"), [("ENDPOINT", "/otlp/v1/traces"), ("TRACES_ENDPOINT", "/otlp")]
 )
-def test_only_the_general_endpoint_gets_a_path(back_end, monkeypatch, caplog, variable, path):
+def test_only_the_general_endpoint_gets_a_path(back_end, monkeypatch, variable, path):
     monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{variable}", f"{back_end.url}/otlp")
-    caplog.set_level("INFO", "httpx2")
-    events(1)
 
-    assert otel_agent.flush()
-    assert (back_end.requests[0].headers["path"], caplog.text) == (path, "")
+    assert_that_an_event_arrives(back_end)
+
+    assert back_end.requests[0].headers["path"] == path
 
 
 @over_http
@@ -191,14 +221,165 @@ def test_the_size_of_the_queue(back_end, monkeypatch, caplog):
     monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "4")
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "soon")
     release = threading.Event()
-    monkeypatch.setattr(sender.OtlpOutput, "_sleep", lambda *_: release.wait(60))
-    back_end.answers.append(1)
-    events(10)
+    monkeypatch.setattr(sender.OtlpOutput, "write", lambda *_: release.wait(60))
+    record_events(10)
     release.set()
     otel_agent.shutdown()
 
     assert "6 spans did not reach" in caplog.text
     assert "OTEL_BSP_SCHEDULE_DELAY: expected a number above 0, not 'soon'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("variables", "protocol", "endpoint"),
+    [
+        ({}, "grpc", "localhost:4317"),
+        ({"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}, "grpc", "localhost:4317"),
+        (
+            {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"},
+            "http/protobuf",
+            "http://localhost:4318/v1/traces",
+        ),
+        (
+            {"OTEL_TRACES_EXPORTER": "console,otlp_proto_http"},
+            "http/protobuf",
+            "http://localhost:4318/v1/traces",
+        ),
+    ],
+)
+def test_asking_for_otlp_without_an_endpoint_means_the_standard_one(
+    monkeypatch, variables, protocol, endpoint
+):
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "otlp")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    chosen = settings.load()
+
+    assert chosen.exports_otlp
+    assert transports.protocol(chosen) == protocol
+    exporter = transports.make_exporter(chosen, timeout=1)  # it connects only when it exports
+    exporter.shutdown()
+    assert exporter._endpoint == endpoint
+    assert not settings.load(outputs=False).exports_otlp
+
+
+@pytest.mark.parametrize("exporter", ["", "none", "console"])
+def test_without_an_endpoint_nothing_is_exported_unasked(monkeypatch, exporter):
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", exporter)
+
+    assert not settings.load().exports_otlp
+
+
+def test_a_socks_proxy_for_other_hosts(back_end, refusing_socket, monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", f"socks5://127.0.0.1:{refusing_socket.getsockname()[1]}")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+    assert_that_an_event_arrives(back_end)
+
+
+def test_a_directory_of_certificates(https_back_end, monkeypatch):
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(Path("authorities").absolute()))
+
+    assert_that_an_event_arrives(https_back_end)
+
+
+def test_a_certificate_file_that_is_gone(back_end, monkeypatch):
+    monkeypatch.delenv("REQUESTS_CA_BUNDLE", raising=False)
+    monkeypatch.setenv("SSL_CERT_FILE", "gone.pem")
+
+    assert_that_an_event_arrives(back_end)
+
+
+@over_http
+def test_a_header_in_latin_1(back_end, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-team=caf%C3%A9")
+
+    assert_that_an_event_arrives(back_end)
+
+    assert back_end.requests[0].headers["x-team"] == "café"
+
+
+def test_a_header_that_cannot_be_sent_is_reported_and_not_quoted(back_end, monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-key=hunter2%E6%97%A5")
+    record_events(1)
+    otel_agent.shutdown()
+
+    assert "did not get our spans" in caplog.text
+    assert "1 span did not reach" in caplog.text
+    assert "hunter2" not in caplog.text
+
+
+def test_a_malformed_header_is_left_out_and_not_quoted(back_end, monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "Bearer hunter2")
+
+    assert_that_an_event_arrives(back_end)
+
+    assert "an OTLP header is left out" in caplog.text
+    assert "hunter2" not in caplog.text
+
+
+# Values that OTLP cannot hold
+
+
+def test_half_of_a_surrogate_pair_costs_no_span_of_ours(back_end):
+    @otel_agent.traced_tool(name="tool \ud83d")
+    def fail():
+        raise ValueError("cut \ud83d")
+
+    otel_agent.init()
+    with otel_agent.chat("agent \ud83d"), pytest.raises(ValueError, match="cut"):
+        otel_agent.event("event \ud83d", text="\ud83d")
+        fail()
+
+    assert otel_agent.flush(60)
+    assert sum(len(request.spans) for request in back_end.requests) == 3
+
+
+def test_an_attribute_that_cannot_be_encoded_is_left_out(back_end, application, caplog):
+    otel_agent.init(tracer_provider=application)
+    otel_agent.event("checkpoint")
+    application.get_tracer("shop").start_span("order", attributes={"id": 1 << 70}).end()
+
+    assert otel_agent.flush(60)
+    assert back_end.requests[-1].spans[-1] == "order"
+    (warning,) = caplog.messages
+    assert "an attribute is left out of the export" in warning
+
+
+# The program is unharmed
+
+
+def test_a_seeded_programs_random_numbers_stay_the_same(back_end):
+    assert_that_an_event_arrives(back_end)
+    back_end.refusals.append(UNAVAILABLE)
+    before = random.getstate()
+
+    assert_that_an_event_arrives(back_end)
+
+    assert random.getstate() == before
+
+
+@over_http
+def test_our_export_is_not_taken_for_model_traffic(back_end, monkeypatch, caplog):
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{back_end.url}/v1")
+
+    assert_that_an_event_arrives(back_end)
+    otel_agent.shutdown()
+
+    assert [request.spans for request in back_end.requests] == [["event checkpoint"]]
+    assert caplog.text == ""
+
+
+def test_without_a_thread_a_failing_endpoint_is_not_waited_for(back_end, monkeypatch):
+    """From Python 3.12 on, no thread can be started at exit."""
+    monkeypatch.setattr(native, "start_thread", lambda work: False)
+    back_end.refusals += [UNAVAILABLE] * 6
+    record_events(1)
+    started = time.monotonic()
+    otel_agent.shutdown()
+
+    assert len(back_end.requests) <= 2
+    assert time.monotonic() - started < 6  # all of the exporter's retries take longer
 
 
 @over_http
@@ -214,29 +395,61 @@ def test_the_sending_thread_imports_nothing(back_end):
         otel_agent.record_call("gpt-5", text="ok")
         assert otel_agent.flush()
     """
-    assert (run_python(program).stdout, len(back_end.requests)) == ("", 1)
+    assert run_python(program).stdout == ""
+    assert len(back_end.requests) == 1
 
 
-def test_our_encoding_is_the_official_one(application):
-    rng = random.Random(13)
-    values = ["", "é\0", 0, -(1 << 63), 1.5, True, False, (), ("a", "b"), (1, 2), (0.5,), b"\xff"]
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_forked_child_and_its_parent_both_export(back_end):
+    program = """
+        import os, otel_agent
+        otel_agent.init()
+        otel_agent.event("before")
+        assert otel_agent.flush(60)
+        child = os.fork()
+        if not child:
+            otel_agent.event("child")
+            os._exit(0 if otel_agent.flush(60) else 1)
+        assert os.waitpid(child, 0)[1] == 0
+        otel_agent.event("parent")
+        assert otel_agent.flush(60)
+    """
+    run_python(program)
 
-    def attributes():
-        return {f"key{n}": rng.choice(values) for n in range(rng.randrange(5))}
+    names = [request.spans for request in back_end.requests]
+    assert names == [["event before"], ["event child"], ["event parent"]]
 
-    remote = trace.SpanContext(5, 6, True, trace.TraceFlags(1), trace.TraceState([("a", "b")]))
-    tracers = [
-        application.get_tracer("one", "1.0", "schema", {"a": 1}),
-        application.get_tracer("two"),
-    ]
-    for tracer in sorted(rng.choices(tracers, k=100), key=tracers.index):
-        parent = rng.choice([None, trace.set_span_in_context(trace.NonRecordingSpan(remote))])
-        links = [trace.Link(remote, attributes())] * rng.randrange(2)
-        with tracer.start_span(
-            "name", parent, rng.choice(list(trace.SpanKind)), attributes(), links
-        ) as span:
-            span.add_event("event", attributes())
-            span.set_status(*rng.choice([[trace.StatusCode.OK], [trace.StatusCode.ERROR, "boom"]]))
 
-    ours = otlp.ExportTraceServiceRequest.FromString(encoding.request(application.spans()))
-    assert ours == encode_spans(application.spans())
+PATCH = "import gevent.monkey; gevent.monkey.patch_all()"
+FIRST_EXPORT = """
+    import otel_agent
+    otel_agent.init()
+    otel_agent.event("first")
+    assert otel_agent.flush(60)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "start", [(PATCH, FIRST_EXPORT), (FIRST_EXPORT, PATCH)], ids=["before", "after"]
+)
+def test_under_gevent_https_works_for_us_and_for_the_program(https_back_end, start):
+    program = """
+        import os, requests
+        requests.post(os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"], data=b"").raise_for_status()
+        otel_agent.event("second")
+        assert otel_agent.flush(60)
+    """
+    run_python(*start, program)
+
+    names = [request.spans for request in https_back_end.requests]
+    assert names == [["event first"], [], ["event second"]]
+
+
+@pytest.mark.slow
+def test_under_gevent_a_batch_is_retried(back_end):
+    back_end.refusals.append(UNAVAILABLE)
+
+    assert run_python(PATCH, FIRST_EXPORT).stderr == ""
+    assert len(back_end.requests) == 2

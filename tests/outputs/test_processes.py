@@ -72,7 +72,6 @@ def test_a_signal_handler_may_flush_whatever_it_interrupts(default_store):
         from otel_agent import bootstrap
         call()
         with bootstrap._recording.store._lock:  # as when the signal comes in the middle of a span's end
-            bootstrap._recording.recorder.backlog.catch_up(0)
             otel_agent.flush(5)
         assert otel_agent.flush(60)
     """

@@ -205,6 +205,8 @@ def load(arguments: Mapping[str, object] | None = None, *, outputs: bool = True)
             settings.lost_limits.pop(name, None)
     if not settings.budgets:  # which would be counted in the wrong store
         settings.lost_limits.pop("db", None)
+    if settings.otlp_endpoint is None:
+        _use_default_otlp_endpoint(settings)
     if not outputs:
         settings.otlp_endpoint = settings.events = None
     if rules_lost:
@@ -215,6 +217,20 @@ def load(arguments: Mapping[str, object] | None = None, *, outputs: bool = True)
             " (no text is recorded until this is fixed, as it may hide secrets)"
         )
     return settings
+
+
+def _use_default_otlp_endpoint(settings: Settings) -> None:
+    """Export to the official SDK's default endpoint, if `OTEL_TRACES_EXPORTER` asks for OTLP."""
+    exporters = os.environ.get("OTEL_TRACES_EXPORTER", "").lower()
+    if "otlp" not in exporters:
+        return
+    for_traces = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "").strip()
+    protocol = for_traces or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL", "")
+    if "http" in protocol.lower() or "otlp_proto_http" in exporters:
+        settings.otlp_endpoint = "http://localhost:4318"
+    else:
+        settings.otlp_endpoint = "http://localhost:4317"  # for gRPC
+    settings.sources["otlp_endpoint"] = "OTEL_TRACES_EXPORTER"
 
 
 def _try_set(settings: Settings, name: str, value: object, source: str, place: str) -> None:

@@ -1,6 +1,5 @@
-"""Exporting OTLP, as the standard `OTEL_EXPORTER_OTLP_*` and `OTEL_BSP_*` variables say.
+"""Export spans over OTLP, with our queue in front of OpenTelemetry's own exporter.
 
-We do not use OpenTelemetry's exporters. Each of their releases pins the SDK and pulls in the newest protobuf, so
-installing them upgrades the program's packages. They also ignore a partial success, and drop a batch that is told
-to wait.
+`processor` puts each finished span into the queue, and the queue hands batches to `sender`.
+`transports` sets up the official exporter for HTTP or gRPC, and `exporter_log` reads its log.
 """
