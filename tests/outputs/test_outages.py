@@ -187,7 +187,7 @@ def test_a_full_queue_drops_text_first_and_counts_what_it_drops(
     assert (store.only_chat().total_tokens, store.only_chat().user_message) == (1200, "hello")
     assert "no room for the text of 7 spans" in caplog.text
 
-    monkeypatch.setattr(span_queue, "_MAX_BYTES", 100_000)
+    monkeypatch.setattr(span_queue, "_MAX_SPAN_BYTES", 100_000)
     otel_agent.init()
     with locked(store):
         for _ in range(10):

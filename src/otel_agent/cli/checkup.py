@@ -1,4 +1,4 @@
-"""What `otel-agent doctor` finds, as plain data."""
+"""Run the checks of `otel-agent doctor`, and return what they find as plain data."""
 
 import importlib
 import importlib.metadata
@@ -6,6 +6,7 @@ import logging
 import os
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 from otel_agent import capture, settings
 from otel_agent.analysis.reports.health import DoctorLine, store_health
@@ -14,7 +15,8 @@ from otel_agent.base.redaction import Redactor
 from otel_agent.outputs.otlp import sender, transports
 from otel_agent.settings import Settings, values
 
-_THROUGH_THEIR_CLIENT = (
+# These need no hook of their own.
+_RECORDED_THROUGH_HTTP_CLIENT = (
     "openai",
     "google-genai",
     "groq",
@@ -23,98 +25,124 @@ _THROUGH_THEIR_CLIENT = (
     "litellm",
     "llama-index-core",
 )
-_SCHEMES = (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user"))
+_INSTALL_SCHEMES = (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user"))
 
 
 def examine(chosen: Settings) -> dict[str, list[DoctorLine]]:
-    parts = {"Settings": _settings(chosen), "Store": store_health(chosen)}
-    return parts | {"Libraries": _libraries(), "OTLP": _export(chosen)}
+    """Return the lines of each part of the report, by the part's title."""
+    return {
+        "Settings": _settings_lines(chosen),
+        "Store": store_health(chosen),
+        "Libraries": _library_lines(),
+        "OTLP": [_endpoint_line(chosen)],
+    }
 
 
-def _settings(chosen: Settings) -> list[DoctorLine]:
-    enabled = os.environ.get("OTEL_AGENT_ENABLED", "").strip().lower() in values.YES
-    source = "OTEL_AGENT_ENABLED" if enabled else "default: init() must be called"
-    lines = [DoctorLine("enabled", str(enabled).lower(), source)]
-    if settings.sdk_disabled():
-        lines = [
-            DoctorLine(
-                "enabled", "false", "OTEL_SDK_DISABLED is true, so nothing is recorded", ok=False
-            )
-        ]
-    elif enabled and not any(
-        Path(sysconfig.get_path("purelib", s), "otel_agent.pth").exists() for s in _SCHEMES
-    ):
-        lines.append(
-            DoctorLine(
-                "enabled",
-                "no effect",
-                "otel_agent.pth is not in site-packages; reinstall",
-                ok=False,
-            )
-        )
+def _settings_lines(chosen: Settings) -> list[DoctorLine]:
+    """List each setting with its value and its source, and then each mistake."""
+    lines = _enabled_lines()
     for name in settings.NAMES:
-        value = getattr(chosen, name)
-        if name.endswith("token"):
-            value = value and "set"
-        if name == "log" and value:
-            value = [
-                f"{module}={logging.getLevelName(level).lower()}" for module, level in value.items()
-            ]
-        text = ", ".join(map(str, value)) if isinstance(value, dict | list) else str(value)
-        text = (
-            text.lower() if isinstance(value, bool) else "-" if value is None or not text else text
-        )
-        shown = settings.without_password(text) if name == "db" else Redactor().text(text)
-        lines.append(DoctorLine(name, shown, chosen.sources.get(name, "default")))
-    return lines + [DoctorLine("mistake", "", problem, ok=False) for problem in chosen.problems]
+        value = _shown_value(name, getattr(chosen, name))
+        lines.append(DoctorLine(name, value, chosen.sources.get(name, "default")))
+    for problem in chosen.problems:
+        lines.append(DoctorLine("mistake", "", problem, ok=False))
+    return lines
 
 
-def _libraries() -> list[DoctorLine]:
-    lines, hooked = [], capture.libraries()
+def _enabled_lines() -> list[DoctorLine]:
+    """Say whether recording starts by itself."""
+    if settings.sdk_disabled():
+        note = "OTEL_SDK_DISABLED is true, so nothing is recorded"
+        return [DoctorLine("enabled", "false", note, ok=False)]
+    if os.environ.get("OTEL_AGENT_ENABLED", "").strip().lower() not in values.YES:
+        return [DoctorLine("enabled", "false", "default: init() must be called")]
+    lines = [DoctorLine("enabled", "true", "OTEL_AGENT_ENABLED")]
+    if not _is_pth_file_installed():
+        note = "otel_agent.pth is not in site-packages; reinstall"
+        lines.append(DoctorLine("enabled", "no effect", note, ok=False))
+    return lines
+
+
+def _is_pth_file_installed() -> bool:
+    folders = [sysconfig.get_path("purelib", scheme) for scheme in _INSTALL_SCHEMES]
+    return any(Path(folder, "otel_agent.pth").exists() for folder in folders)
+
+
+def _shown_value(name: str, value: Any) -> str:
+    """Return a setting's value as text, without any secret."""
+    if name.endswith("token") and value:
+        value = "set"
+    if name == "log" and value:
+        value = [
+            f"{module}={logging.getLevelName(level).lower()}" for module, level in value.items()
+        ]
+    text = _as_text(value) or "-"
+    if name == "db":
+        return settings.without_password(text)
+    return Redactor().text(text)
+
+
+def _as_text(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, dict | list):
+        return ", ".join(str(item) for item in value)
+    return str(value)
+
+
+def _library_lines() -> list[DoctorLine]:
+    """List the installed libraries that we know, and try our hooks on each."""
+    lines = []
+    packages = capture.libraries()
     capture.install()
     try:
-        for name in (*hooked, *_THROUGH_THEIR_CLIENT):
+        for name in (*packages, *_RECORDED_THROUGH_HTTP_CLIENT):
             try:
                 version = importlib.metadata.version(name)
             except importlib.metadata.PackageNotFoundError:
                 continue
-            unhooked = DoctorLine(name, version, "through its HTTP client")
-            lines.append(_hooked(name, hooked[name], version) if name in hooked else unhooked)
+            if name in packages:
+                lines.append(_hook_line(name, version, package=packages[name]))
+            else:
+                lines.append(DoctorLine(name, version, "through its HTTP client"))
     finally:
         patching.unpatch_all()
-    return [
-        *lines,
-        DoctorLine("genai-prices", importlib.metadata.version("genai-prices"), "the price table"),
-    ]
+    prices_version = importlib.metadata.version("genai-prices")
+    lines.append(DoctorLine("genai-prices", prices_version, "the price table"))
+    return lines
 
 
-def _hooked(name: str, package: str, version: str) -> DoctorLine:
-    missing = []
+def _hook_line(name: str, version: str, *, package: str) -> DoctorLine:
+    """Import the modules of a library that we hook, and say whether every hook found its target."""
+    missing_targets = []
+    is_harmless = True
     for module, target, optional in patching.wanted(package):
         try:
             importlib.import_module(module)
         except Exception as error:  # importing runs the library's own code
-            return DoctorLine(
-                name, version, f"not hooked: importing {module} fails with {error!r}", ok=optional
-            )
+            note = f"not hooked: importing {module} fails with {error!r}"
+            return DoctorLine(name, version, note, ok=optional)
         if not patching.is_applied(module, target):
-            missing.append((target, optional))
-    if missing:
-        lacks = ", ".join(target for target, _ in missing)
-        is_harmless = all(optional for _, optional in missing)
-        return DoctorLine(name, version, f"not fully hooked: it has no {lacks}", ok=is_harmless)
+            missing_targets.append(target)
+            if not optional:
+                is_harmless = False
+    if missing_targets:
+        note = f"not fully hooked: it has no {', '.join(missing_targets)}"
+        return DoctorLine(name, version, note, ok=is_harmless)
     return DoctorLine(name, version, "hooked")
 
 
-def _export(chosen: Settings) -> list[DoctorLine]:
+def _endpoint_line(chosen: Settings) -> DoctorLine:
+    """Say whether spans are exported, and whether the endpoint takes an empty batch."""
     if chosen.otlp_endpoint is None:
-        return [DoctorLine("endpoint", "none", "set OTEL_EXPORTER_OTLP_ENDPOINT to export")]
+        return DoctorLine("endpoint", "none", "set OTEL_EXPORTER_OTLP_ENDPOINT to export")
     address = transports.address(chosen.otlp_endpoint)
     if not chosen.exports_otlp:
-        return [
-            DoctorLine("endpoint", address, "not used: OTEL_TRACES_EXPORTER does not name otlp")
-        ]
-    protocol, trouble = transports.protocol(chosen), sender.probe(chosen)
-    return [
-        DoctorLine("endpoint", address, f"{trouble or 'answers'} over {protocol}", ok=not trouble)
-    ]
+        return DoctorLine("endpoint", address, "not used: OTEL_TRACES_EXPORTER does not name otlp")
+    protocol = transports.protocol(chosen)
+    failure = sender.probe(chosen)
+    if failure:
+        return DoctorLine("endpoint", address, f"{failure} over {protocol}", ok=False)
+    return DoctorLine("endpoint", address, f"answers over {protocol}")
