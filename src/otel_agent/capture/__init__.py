@@ -1,4 +1,8 @@
-"""Hooks into other libraries, which turn their traffic into calls."""
+"""Hook into other libraries, and turn their traffic into calls.
+
+A hook in `clients` hands each HTTP request to `intercept`. If it is a model call, the hook gets an
+`Exchange`, and feeds the response to it. The hooks in `frameworks` add runs and tool calls.
+"""
 
 from otel_agent.capture import frameworks, other_tracers, thread_context, unrecorded
 from otel_agent.capture.clients import (
@@ -13,21 +17,20 @@ _CLIENTS = (httpx_clients, aiohttp_client, urllib3_clients, dspy_transport)
 
 
 def install() -> None:
-    for hooks in (
-        thread_context,
-        *_CLIENTS,
-        unrecorded,
-        *frameworks.FRAMEWORKS,
-        other_tracers,
-        stainless,
-    ):
-        hooks.install()
+    """Install every hook. One for a library that is not imported yet waits for its import."""
+    thread_context.install()
+    for client in _CLIENTS:
+        client.install()
+    unrecorded.install()
+    for framework in frameworks.FRAMEWORKS:
+        framework.install()
+    other_tracers.install()
+    stainless.install()
 
 
 def libraries() -> dict[str, str]:
-    """For each distribution that we hook, its top-level module."""
-    return {
-        name: module
-        for hooks in (*_CLIENTS, *frameworks.FRAMEWORKS)
-        for name, module in hooks.LIBRARIES.items()
-    }
+    """Map the name of each distribution that we hook to its top-level module."""
+    modules: dict[str, str] = {}
+    for hooks in (*_CLIENTS, *frameworks.FRAMEWORKS):
+        modules.update(hooks.LIBRARIES)
+    return modules

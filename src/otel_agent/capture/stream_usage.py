@@ -1,6 +1,10 @@
-"""The `stream_usage` setting: ask a Chat Completions stream for its usage, and keep the answer from the program."""
+"""Ask a Chat Completions stream for its usage, and hide that usage from the program.
+
+This is the `stream_usage` setting.
+"""
 
 import re
+from typing import Any
 
 import msgspec
 
@@ -9,58 +13,81 @@ from otel_agent.protocols import lenient_json
 from otel_agent.protocols.openai_chat import OpenAIChat
 from otel_agent.protocols.types import Request
 
-# They send usage unasked, and some refuse the option.
-_UNASKED = ("mistral_ai", "groq", "openrouter", "perplexity")
-_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_EVENT = re.compile(rb".*?(?:\r\n\r\n|\n\n|\r\r)", re.S)
+# These send usage unasked, and some of them refuse the option.
+_PROVIDERS_THAT_SEND_USAGE = ("mistral_ai", "groq", "openrouter", "perplexity")
+_TOP_LEVEL_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+# One server-sent event, with the empty line that ends it: b'data: {...}\n\n'
+_EVENT = re.compile(rb".*?(?:\r\n\r\n|\n\n|\r\r)", re.DOTALL)
+# What the option adds to every event but the last: b',"usage":null'
 _NULL_USAGE = re.compile(rb', ?"usage": ?null')
 
 
 def lacks_usage(request: Request, provider: str) -> bool:
-    return isinstance(request.protocol, OpenAIChat) and request.stream and provider not in _UNASKED
+    """Whether this is a stream that reports its usage only if it is asked to."""
+    if not isinstance(request.protocol, OpenAIChat):
+        return False
+    return request.stream and provider not in _PROVIDERS_THAT_SEND_USAGE
 
 
 def asking_for_usage(body: bytes) -> bytes | None:
-    """None if the program has made its own choice."""
+    """Return the request body with `include_usage` switched on.
+
+    Return None if the program has set that option itself, or if the body is not a JSON object.
+    """
     try:
-        fields = _FIELDS.decode(body)
+        fields = _TOP_LEVEL_FIELDS.decode(body)
     except msgspec.DecodeError:
         return None
     options = lenient_json.obj(lenient_json.decode(fields.get("stream_options", b"{}")))
     if "include_usage" in options:
         return None
-    return msgspec.json.encode(fields | {"stream_options": options | {"include_usage": True}})
+    options = options | {"include_usage": True}
+    return msgspec.json.encode(fields | {"stream_options": options})
 
 
 class UsageFilter:
-    """Turns the stream into what it would have been without the option, event by event, and decompressed."""
+    """Turns a stream into what it would have been without the option, and decompresses it."""
 
     def __init__(self, content_encoding: str) -> None:
         self._decompress = decompressor(content_encoding)
-        self._rest = b""
+        self._partial_event = b""
 
     def feed(self, chunk: bytes) -> bytes:
-        data = self._rest + (b"".join(self._decompress(chunk)) if self._decompress else chunk)
+        """Return the events that this chunk completes, without their usage."""
+        if self._decompress:
+            chunk = b"".join(self._decompress(chunk))
+        data = self._partial_event + chunk
         events = []
-        while event := _EVENT.match(data):
-            events.append(event[0])
-            data = data[event.end() :]
-        self._rest = data
-        return b"".join(map(_without_usage, events))
+        position = 0
+        while event := _EVENT.match(data, position):
+            events.append(_without_usage(event[0]))
+            position = event.end()
+        self._partial_event = data[position:]
+        return b"".join(events)
 
     def finish(self) -> bytes:
-        rest, self._rest = self._rest, b""
-        return _without_usage(rest)
+        """Return what is left at the end of the stream."""
+        last_event = self._partial_event
+        self._partial_event = b""
+        return _without_usage(last_event)
 
 
 def _without_usage(event: bytes) -> bytes:
+    """Return the event without its empty usage, or nothing if usage is all that it holds."""
     event = _NULL_USAGE.sub(b"", event)
     if b'"usage"' not in event:
         return event
-    chunk = lenient_json.obj(lenient_json.decode(event.partition(b"data:")[2]))
-    choices = lenient_json.objects(chunk.get("choices"))
-    said = any(
-        one.get("finish_reason") or any(lenient_json.obj(one.get("delta")).values())
-        for one in choices
-    )
-    return b"" if chunk.get("usage") and not said and not chunk.get("error") else event
+    _, _, data = event.partition(b"data:")
+    if _has_only_usage(lenient_json.obj(lenient_json.decode(data))):
+        return b""
+    return event
+
+
+def _has_only_usage(chunk: dict[str, Any]) -> bool:
+    if not chunk.get("usage") or chunk.get("error"):
+        return False
+    for choice in lenient_json.objects(chunk.get("choices")):
+        delta = lenient_json.obj(choice.get("delta"))
+        if choice.get("finish_reason") or any(delta.values()):
+            return False
+    return True

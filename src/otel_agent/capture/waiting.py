@@ -1,4 +1,7 @@
-"""Pacing the calls that wait for room in a budget. They try again and again, as other processes may free it."""
+"""Pace the calls that wait for room in a budget.
+
+They poll, because another process may be the one that frees the room.
+"""
 
 import contextlib
 import time
@@ -9,30 +12,31 @@ from otel_agent.tracing.call import Call
 from otel_agent.tracing.fetches import Fetch
 from otel_agent.tracing.state import Recorder, ids
 
-_QUIET_SECONDS = 30
-_MIN_PAUSE = 0.005
-_TRIES_A_SECOND = 500  # of all waiting calls together
+_SECONDS_BEFORE_WARNING = 30
+_MIN_PAUSE_SECONDS = 0.005
+_TRIES_PER_SECOND = 500  # of all waiting calls together
+_LONG_WAIT_WARNING = (
+    "model calls are waiting for others to end, "
+    "because those could use up a limit on cost or tokens"
+)
 
 
 @contextlib.contextmanager
 def for_room(recorder: Recorder, call: Call | Fetch) -> Iterator[Callable[[], float]]:
-    """Count a call as waiting. It gives a function that returns the seconds until the next try."""
+    """Count a call as waiting. Yield a function that returns the seconds until its next try."""
     waiting_calls = recorder.ledger.waiting_calls
-    warn_at = time.monotonic() + _QUIET_SECONDS
+    warn_at = time.monotonic() + _SECONDS_BEFORE_WARNING
 
-    def pause() -> float:
+    def next_pause() -> float:
         if time.monotonic() > warn_at:
-            warn_once(
-                "model calls are waiting for others to end, because those could use up a limit on cost or tokens"
-            )
-        mean = max(_MIN_PAUSE, len(waiting_calls) / _TRIES_A_SECOND)
-        return mean * ids.random.uniform(
-            0.1, 1.9
-        )  # calls that began together must not all try together
+            warn_once(_LONG_WAIT_WARNING)
+        mean = max(_MIN_PAUSE_SECONDS, len(waiting_calls) / _TRIES_PER_SECOND)
+        jitter = ids.random.uniform(0.1, 1.9)  # calls that began together must not all try together
+        return mean * jitter
 
     waiting_calls.add(call)
     try:
-        yield pause
+        yield next_pause
     except BaseException as error:
         with guard:
             if isinstance(call, Call) and not isinstance(error, Refusal):

@@ -1,1 +1,1 @@
-"""Hooks into HTTP clients. Each one hands a model's traffic to `exchange`."""
+"""Hook into HTTP clients. Each hook hands a model's traffic to an `Exchange`."""

@@ -1,4 +1,4 @@
-"""Following the body of an aiohttp response."""
+"""Copy the body of an aiohttp response to its exchange, as the program reads it."""
 
 import functools
 from typing import Any
@@ -9,32 +9,40 @@ from otel_agent.capture.exchange import Exchange
 
 
 class Tee(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """In place of a response's StreamReader."""
+    """Stands in for a response's StreamReader.
 
-    def __init__(self, reader: Any, started: Exchange) -> None:
+    wrapt keeps a name that starts with `_self_` on the proxy, and passes others on to the reader.
+    """
+
+    def __init__(self, reader: Any, exchange: Exchange) -> None:
         super().__init__(reader)
-        self._self_exchange = started
+        self._self_exchange = exchange
 
     async def _self_read(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        self._self_exchange.await_chunk()
+        """Call one of the reader's methods, and copy what it returns."""
+        self._self_exchange.note_reading()
         try:
-            return self._self_seen(await getattr(self.__wrapped__, method)(*args, **kwargs))
-        except EOFError as error:  # readexactly, at the end
-            self._self_seen(getattr(error, "partial", b""))
+            result = await getattr(self.__wrapped__, method)(*args, **kwargs)
+            self._self_copy(result)
+        except EOFError as error:  # `readexactly` raises it at the end, with the last bytes
+            self._self_copy(getattr(error, "partial", b""))
             raise
         except BaseException as error:
             self._self_exchange.fail(error)
             raise
-
-    def _self_seen(self, result: Any) -> Any:
-        self._self_exchange.chunk(result[0] if isinstance(result, tuple) else result)
-        if self.__wrapped__.at_eof():
-            self._self_exchange.end()
         return result
 
+    def _self_copy(self, result: Any) -> None:
+        if isinstance(result, tuple):  # `readchunk` returns the bytes and a flag
+            result = result[0]
+        self._self_exchange.chunk(result)
+        if self.__wrapped__.at_eof():
+            self._self_exchange.end()
+
     def _self_iterate(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        """The reader's own iterators, reading through us."""
-        return getattr(type(self.__wrapped__), method)(self, *args, **kwargs)
+        """Return one of the reader's own iterators, made to read through this proxy."""
+        unbound_method = getattr(type(self.__wrapped__), method)
+        return unbound_method(self, *args, **kwargs)
 
     read = functools.partialmethod(_self_read, "read")
     readany = functools.partialmethod(_self_read, "readany")
@@ -48,9 +56,11 @@ class Tee(wrapt.ObjectProxy):  # type: ignore[type-arg]
     __aiter__ = functools.partialmethod(_self_iterate, "__aiter__")
 
     def read_nowait(self, *args: Any, **kwargs: Any) -> Any:
-        return self._self_seen(self.__wrapped__.read_nowait(*args, **kwargs))
+        result = self.__wrapped__.read_nowait(*args, **kwargs)
+        self._self_copy(result)
+        return result
 
     def set_exception(self, *args: Any, **kwargs: Any) -> None:
-        """How a response tells its reader that it is closed."""
+        """Close the exchange, since this is how a response tells its reader that it is closed."""
         self._self_exchange.close()
         self.__wrapped__.set_exception(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""The hook into aiohttp, which asynchronous google-genai uses whenever it is installed."""
+"""Hook into aiohttp, which asynchronous google-genai uses whenever it is installed."""
 
 import socket
 import sys
@@ -6,7 +6,7 @@ from typing import Any
 
 from otel_agent.base.guard import guard
 from otel_agent.base.patching import Arguments, Function, patch
-from otel_agent.capture import exchange
+from otel_agent.capture import intercept
 from otel_agent.capture.exchange import Exchange
 from otel_agent.rules.replay import RecordedAnswer
 
@@ -14,74 +14,94 @@ LIBRARIES = {"aiohttp": "aiohttp"}
 
 
 def install() -> None:
-    patch("aiohttp.client", "ClientSession._request", _wrap)
+    patch("aiohttp.client", "ClientSession._request", _wrap_request)
 
 
-def _wrap(original: Function) -> Function:
-    from otel_agent.capture.clients.aiohttp_body import Tee  # with wrapt, which is slow to import
+def _wrap_request(original: Function) -> Function:
+    from otel_agent.capture.clients.aiohttp_body import Tee  # it needs wrapt, a slow import
 
     async def request(*args: Any, **options: Any) -> Any:
-        started, given = None, Arguments(args, options)
+        arguments = Arguments(args, options)
+        exchange = None
         with guard:
-            if str(given.get(1, "method")).upper() == "POST":
-                started = _begin(session := given.self, given.get(2, "str_or_url"), options)
-        if started is None:
+            exchange = _begin(arguments)
+        if exchange is None:
             return await original(*args, **options)
-        await started.start_async()
-        with started:
-            try:
-                if answer := started.recorded_answer():
-                    raises = options.get("raise_for_status")
-                    raises = session._raise_for_status if raises is None else raises
-                    response = await _replayed(answer, original, raises)
-                else:
-                    response = await original(*args, **options)
-            except Exception as error:
-                if (
-                    isinstance(status := getattr(error, "status", None), int) and status >= 400
-                ):  # raise_for_status
-                    started.whole(status, b"")
-                raise
+        await exchange.start_async()
+        with exchange:
+            response = await _send(exchange, original, arguments)
         with guard:
-            decompressed = options.get("auto_decompress")
-            decompressed = session.auto_decompress if decompressed is None else decompressed
-            encoding = "" if decompressed else response.headers.get("content-encoding", "")
-            started.respond(response.status, encoding, response.headers)
-            response.content = Tee(response.content, started)
-            started.watch(response.content)
+            encoding = _encoding_of_body(response, arguments)
+            exchange.respond(response.status, encoding, response.headers)
+            response.content = Tee(response.content, exchange)
+            exchange.end_when_collected(response.content)
         return response
 
     return request
 
 
-def _begin(session: Any, url: Any, options: dict[str, Any]) -> Exchange | None:
-    def body() -> object:
-        return (
-            options.get("data")
-            if options.get("json") is None
-            else session.json_serialize(options["json"])
-        )
+def _begin(arguments: Arguments) -> Exchange | None:
+    if str(arguments.get(1, "method")).upper() != "POST":
+        return None
+    session = arguments.self
+    options = arguments.keywords
 
+    def get_body() -> object:
+        if options.get("json") is None:
+            return options.get("data")
+        return session.json_serialize(options["json"])
+
+    url = arguments.get(2, "str_or_url")
     if getattr(session, "_base_url", None) and "://" not in str(url):
         url = session._build_url(url)
-    given = options.get("headers")
-    headers = {
-        **session.headers,
-        **(dict(given) if isinstance(given, list | tuple) or hasattr(given, "keys") else {}),  # type: ignore[arg-type]
-    }
-    return exchange.begin_at(str(url), headers, body, options.get("params"))
+    headers = dict(session.headers)
+    more_headers: Any = options.get("headers")
+    # Headers in an iterator can be read only once, and aiohttp must do that.
+    if isinstance(more_headers, list | tuple) or hasattr(more_headers, "keys"):
+        headers.update(more_headers)
+    return intercept.begin_from_url(str(url), headers, get_body, params=options.get("params"))
 
 
-async def _replayed(answer: RecordedAnswer, original: Function, raise_for_status: object) -> Any:
-    """A response is hard to make by hand, so aiohttp reads this one from a pair of sockets."""
+async def _send(exchange: Exchange, original: Function, arguments: Arguments) -> Any:
+    """Return the model's response, or under a replay the recorded one."""
+    try:
+        answer = exchange.recorded_answer()
+        if answer is None:
+            return await arguments.passed_to(original)
+        raise_for_status = arguments.keywords.get("raise_for_status")
+        if raise_for_status is None:
+            raise_for_status = arguments.self._raise_for_status
+        return await _replayed_response(answer, original, raise_for_status)
+    except Exception as error:
+        status = getattr(error, "status", None)  # with `raise_for_status`, there is no response
+        if isinstance(status, int) and status >= 400:
+            exchange.respond_in_full(status, b"")
+        raise
+
+
+def _encoding_of_body(response: Any, arguments: Arguments) -> str:
+    """Return how the bytes that the program reads are compressed, if aiohttp leaves them so."""
+    is_decompressed = arguments.keywords.get("auto_decompress")
+    if is_decompressed is None:
+        is_decompressed = arguments.self.auto_decompress
+    if is_decompressed:
+        return ""
+    return str(response.headers.get("content-encoding", ""))
+
+
+async def _replayed_response(
+    answer: RecordedAnswer, original: Function, raise_for_status: object
+) -> Any:
+    """Return the answer as an aiohttp response.
+
+    One is hard to make by hand, so aiohttp reads it from a pair of sockets.
+    """
     import asyncio
 
-    aiohttp, (ours, theirs) = sys.modules["aiohttp"], socket.socketpair()
-    head = "".join(f"{name}: {value}\r\n" for name, value in answer.headers.items())
-    loop, reply = (
-        asyncio.get_running_loop(),
-        f"HTTP/1.1 {answer.status} \r\n{head}\r\n".encode() + (answer.body or b""),
-    )
+    aiohttp = sys.modules["aiohttp"]
+    loop = asyncio.get_running_loop()
+    server_socket, client_socket = socket.socketpair()
+    reply = _as_http_message(answer)
 
     class Server(asyncio.Protocol):
         def connection_made(self, transport: Any) -> None:
@@ -92,8 +112,9 @@ async def _replayed(answer: RecordedAnswer, original: Function, raise_for_status
             self.transport.close()
 
     async def connect(*_: object) -> Any:
-        await loop.connect_accepted_socket(Server, ours)
-        return (await loop.create_connection(connector._factory, sock=theirs))[1]
+        await loop.connect_accepted_socket(Server, server_socket)
+        _transport, protocol = await loop.create_connection(connector._factory, sock=client_socket)
+        return protocol
 
     connector = aiohttp.BaseConnector(force_close=True)
     connector._create_connection = connect
@@ -102,3 +123,9 @@ async def _replayed(answer: RecordedAnswer, original: Function, raise_for_status
         return await original(session, "GET", "http://replay.invalid/", allow_redirects=False)
     finally:
         session.detach()
+
+
+def _as_http_message(answer: RecordedAnswer) -> bytes:
+    headers = "".join(f"{name}: {value}\r\n" for name, value in answer.headers.items())
+    head = f"HTTP/1.1 {answer.status} \r\n{headers}\r\n"
+    return head.encode() + (answer.body or b"")

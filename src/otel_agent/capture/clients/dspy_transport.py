@@ -1,4 +1,4 @@
-"""The hook into the HTTP client that DSPy brings with it."""
+"""Hook into the HTTP client that DSPy brings with it."""
 
 import sys
 from collections.abc import AsyncIterator
@@ -6,8 +6,9 @@ from typing import Any
 
 from otel_agent.base.guard import guard
 from otel_agent.base.patching import Arguments, Function, patch
-from otel_agent.capture import exchange
-from otel_agent.capture.exchange import AsyncChunks, Exchange
+from otel_agent.capture import intercept
+from otel_agent.capture.clients.async_chunks import AsyncChunks
+from otel_agent.capture.exchange import Exchange
 from otel_agent.rules.replay import RecordedAnswer
 
 _PACKAGE = "dspy._vendor.lm15.transports"
@@ -19,28 +20,26 @@ def install() -> None:
     patch(f"{_PACKAGE}._async", "StdlibAsyncTransport._do_stream", _wrap_async)
 
 
-def _begin(given: Arguments) -> Exchange | None:
-    with guard:
-        if (request := given.get(1, "request")).method == "POST":
-            return exchange.begin_at(request.url, dict(request.headers), lambda: request.body)
-    return None
-
-
 def _wrap_sync(original: Function) -> Function:
     def stream(*args: Any, **kwargs: Any) -> Any:
-        if (started := _begin(Arguments(args, kwargs))) is None:
+        exchange = _begin(Arguments(args, kwargs))
+        if exchange is None:
             return original(*args, **kwargs)
-        started.start()
-        with started:
-            if answer := started.recorded_answer():
-                response = _replayed(
-                    "TransportResponse", answer, iter([answer.body]), lambda _: None
+        exchange.start()
+        with exchange:
+            answer = exchange.recorded_answer()
+            if answer:
+                response = _replayed_response(
+                    "TransportResponse",
+                    answer,
+                    chunks=iter([answer.body]),
+                    release=_release_nothing,
                 )
             else:
                 response = original(*args, **kwargs)
         with guard:
-            response._chunks = started.tee(response._chunks)
-            _follow(started, response)
+            response._chunks = exchange.tee(response._chunks)
+            _follow(exchange, response)
         return response
 
     return stream
@@ -48,63 +47,85 @@ def _wrap_sync(original: Function) -> Function:
 
 def _wrap_async(original: Function) -> Function:
     async def stream(*args: Any, **kwargs: Any) -> Any:
-        if (started := _begin(Arguments(args, kwargs))) is None:
+        exchange = _begin(Arguments(args, kwargs))
+        if exchange is None:
             return await original(*args, **kwargs)
-        await started.start_async()
-        with started:
-            if answer := started.recorded_answer():
-                response = _replayed(
+        await exchange.start_async()
+        with exchange:
+            answer = exchange.recorded_answer()
+            if answer:
+                response = _replayed_response(
                     "AsyncTransportResponse",
                     answer,
-                    AsyncChunks([answer.body or b""]),
-                    _release_nothing,
+                    chunks=AsyncChunks([answer.body or b""]),
+                    release=_release_nothing_async,
                 )
             else:
                 response = await original(*args, **kwargs)
         with guard:
-            response._chunks = _tee(started, response._chunks)
-            _follow(started, response)
+            response._chunks = _tee_async(exchange, response._chunks)
+            _follow(exchange, response)
         return response
 
     return stream
 
 
-def _follow(started: Exchange, response: Any) -> None:
-    """Its chunks are decompressed already."""
+def _begin(arguments: Arguments) -> Exchange | None:
+    with guard:
+        request = arguments.get(1, "request")
+        if request.method == "POST":
+            return intercept.begin_from_url(
+                request.url, dict(request.headers), get_body=lambda: request.body
+            )
+    return None
+
+
+def _follow(exchange: Exchange, response: Any) -> None:
+    """Give the exchange the response's status, and end it when the response is released."""
     release = response._release
 
-    def close(*args: Any, **kwargs: Any) -> Any:
-        started.close()
+    def close_and_release(*args: Any, **kwargs: Any) -> Any:
+        exchange.close()
         return release(*args, **kwargs)
 
-    started.respond(response.status)
-    started.watch(response)
-    response._release = close
+    exchange.respond(response.status)  # no encoding, as the chunks are decompressed already
+    exchange.end_when_collected(response)
+    response._release = close_and_release
 
 
-async def _tee(started: Exchange, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+async def _tee_async(exchange: Exchange, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Do as `Exchange.tee` does, for an asynchronous body."""
     try:
-        started.await_chunk()
+        exchange.note_reading()
         async for chunk in chunks:
-            started.chunk(chunk)
+            exchange.chunk(chunk)
             yield chunk
-            started.await_chunk()
+            exchange.note_reading()
     except GeneratorExit:
         raise
     except BaseException as error:
-        started.fail(error)
+        exchange.fail(error)
         raise
-    started.end()
+    exchange.end()
 
 
-def _replayed(kind: str, answer: RecordedAnswer, chunks: object, release: Function) -> Any:
-    response, headers = (
-        getattr(sys.modules[f"{_PACKAGE}._types"], kind),
-        list(answer.headers.items()),
+def _replayed_response(
+    class_name: str, answer: RecordedAnswer, *, chunks: object, release: Function
+) -> Any:
+    response_class = getattr(sys.modules[f"{_PACKAGE}._types"], class_name)
+    return response_class(
+        status=answer.status,
+        reason="",
+        http_version="HTTP/1.1",
+        headers=list(answer.headers.items()),
+        chunks=chunks,
+        release=release,
     )
-    line = {"status": answer.status, "reason": "", "http_version": "HTTP/1.1"}
-    return response(**line, headers=headers, chunks=chunks, release=release)
 
 
-async def _release_nothing(_: bool) -> None:
-    pass
+def _release_nothing(_: bool) -> None:
+    """Do nothing, since a replayed response has no connection."""
+
+
+async def _release_nothing_async(_: bool) -> None:
+    """Do nothing, since a replayed response has no connection."""

@@ -1,4 +1,8 @@
-"""Getting a refusal of ours through SDKs made with Stainless, which retry any Exception and then disguise it."""
+"""Get our refusals through SDKs made with Stainless, such as OpenAI's and Anthropic's.
+
+Those retry any Exception, and then disguise it as a connection error. So a refusal crosses the SDK
+inside a BaseException, and is unwrapped where it leaves the SDK's `request` method.
+"""
 
 from contextvars import ContextVar
 from typing import Any
@@ -9,11 +13,16 @@ from otel_agent.tracing.scope import worker
 
 _SDKS = ("openai", "anthropic", "groq", "cerebras.cloud.sdk", "together")
 
-_catcher: ContextVar[int | None] = ContextVar("otel_agent.catcher", default=None)
+# The thread or task that is inside an SDK's `request`, where a `_Carrier` will be caught
+_worker_in_sdk: ContextVar[int | None] = ContextVar("otel_agent.worker_in_sdk", default=None)
 
 
 class _Carrier(BaseException):
-    """It lives only between the wire and the SDK's `request`."""
+    """Holds a refusal on its way from the HTTP client to the SDK's `request`."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal)
+        self.refusal = refusal
 
 
 def install() -> None:
@@ -23,32 +32,35 @@ def install() -> None:
 
 
 def carried(refusal: Refusal) -> BaseException:
-    return _Carrier(refusal) if _catcher.get() == worker() else refusal
+    """Return what to raise for this refusal: a carrier inside such an SDK, and otherwise itself."""
+    if _worker_in_sdk.get() == worker():
+        return _Carrier(refusal)
+    return refusal
 
 
 def _wrap_sync(original: Function) -> Function:
     def request(*args: Any, **kwargs: Any) -> Any:
-        before = _catcher.get()
-        _catcher.set(worker())
+        outer_worker = _worker_in_sdk.get()
+        _worker_in_sdk.set(worker())
         try:
             return original(*args, **kwargs)
         except _Carrier as carrier:
-            raise carrier.args[0].with_traceback(None) from None
+            raise carrier.refusal.with_traceback(None) from None
         finally:
-            _catcher.set(before)
+            _worker_in_sdk.set(outer_worker)
 
     return request
 
 
 def _wrap_async(original: Function) -> Function:
     async def request(*args: Any, **kwargs: Any) -> Any:
-        before = _catcher.get()
-        _catcher.set(worker())
+        outer_worker = _worker_in_sdk.get()
+        _worker_in_sdk.set(worker())
         try:
             return await original(*args, **kwargs)
         except _Carrier as carrier:
-            raise carrier.args[0].with_traceback(None) from None
+            raise carrier.refusal.with_traceback(None) from None
         finally:
-            _catcher.set(before)
+            _worker_in_sdk.set(outer_worker)
 
     return request

@@ -1,4 +1,4 @@
-"""The hooks into botocore and requests, which both hand out urllib3's responses."""
+"""Hook into botocore and requests, which both hand out urllib3's responses."""
 
 import io
 import sys
@@ -6,50 +6,64 @@ from typing import Any
 
 from otel_agent.base.guard import guard
 from otel_agent.base.patching import Arguments, Function, patch
-from otel_agent.capture import exchange
+from otel_agent.capture import intercept
+from otel_agent.capture.exchange import Exchange
 from otel_agent.rules.replay import RecordedAnswer
 
 LIBRARIES = {"requests": "requests", "botocore": "botocore"}
 
 
 def install() -> None:
-    patch("botocore.endpoint", "Endpoint._send", _wrap)
-    patch("requests.adapters", "HTTPAdapter.send", _wrap)
+    patch("botocore.endpoint", "Endpoint._send", _wrap_send)
+    patch("requests.adapters", "HTTPAdapter.send", _wrap_send)
 
 
-def _wrap(original: Function) -> Function:
-    from otel_agent.capture.clients.urllib3_body import Tee  # with wrapt, which is slow to import
+def _wrap_send(original: Function) -> Function:
+    from otel_agent.capture.clients.urllib3_body import Tee  # it needs wrapt, a slow import
 
     def send(*args: Any, **kwargs: Any) -> Any:
-        started = None
-        with guard:
-            if (request := Arguments(args, kwargs).get(1, "request")).method == "POST":
-                started = exchange.begin_at(request.url, request.headers, lambda: request.body)
-        if started is None:
+        arguments = Arguments(args, kwargs)
+        exchange = _begin(arguments.get(1, "request"))
+        if exchange is None:
             return original(*args, **kwargs)
-        started.start()
-        with started:
-            answer = started.recorded_answer()
-            response = _replayed(answer, args[0], request) if answer else original(*args, **kwargs)
+        exchange.start()
+        with exchange:
+            response = _send(exchange, original, arguments)
         with guard:
             if isinstance(response._content, bytes):  # botocore has read all that is not a stream
-                started.whole(response.status_code, response._content, response.headers)
+                exchange.respond_in_full(response.status_code, response._content, response.headers)
             else:
-                started.respond(response.status_code, "", response.headers)
-                response.raw = Tee(response.raw, started)
-                started.watch(response.raw)
+                exchange.respond(response.status_code, headers=response.headers)
+                response.raw = Tee(response.raw, exchange)
+                exchange.end_when_collected(response.raw)
         return response
 
     return send
 
 
-def _replayed(answer: RecordedAnswer, sender: Any, request: Any) -> Any:
+def _begin(request: Any) -> Exchange | None:
+    with guard:
+        if request.method == "POST":
+            return intercept.begin_from_url(
+                request.url, request.headers, get_body=lambda: request.body
+            )
+    return None
+
+
+def _send(exchange: Exchange, original: Function, arguments: Arguments) -> Any:
+    """Return the model's response, or under a replay the recorded one."""
+    answer = exchange.recorded_answer()
+    if answer:
+        return _replayed_response(answer, arguments.self, arguments.get(1, "request"))
+    return arguments.passed_to(original)
+
+
+def _replayed_response(answer: RecordedAnswer, sender: Any, request: Any) -> Any:
+    """Return the answer as a response of the library that `sender` belongs to."""
     body = io.BytesIO(answer.body or b"")
-    raw = sys.modules["urllib3"].HTTPResponse(
-        body, answer.headers, answer.status, preload_content=False
-    )
-    if hasattr(sender, "build_response"):
+    urllib3 = sys.modules["urllib3"]
+    raw = urllib3.HTTPResponse(body, answer.headers, answer.status, preload_content=False)
+    if hasattr(sender, "build_response"):  # an adapter of requests
         return sender.build_response(request, raw)
-    return sys.modules["botocore.awsrequest"].AWSResponse(
-        request.url, answer.status, answer.headers, raw
-    )
+    awsrequest = sys.modules["botocore.awsrequest"]
+    return awsrequest.AWSResponse(request.url, answer.status, answer.headers, raw)

@@ -1,7 +1,8 @@
-"""Hooks into agent frameworks, for what the wire cannot tell.
+"""Hook into agent frameworks, to learn what the HTTP traffic cannot show.
 
-That is where a run starts and ends, how long a tool took, whether it failed, and which model calls it made.
-Without a hook, as in a version that lacks its target, chats and tool calls are still inferred from the traffic.
+That is where a run starts and ends, how long a tool took, whether it failed, and which model calls
+it made. Without a hook, as in a version that lacks its target, chats and tool calls are still
+inferred from the traffic.
 """
 
 from . import (

@@ -1,4 +1,4 @@
-"""The tool runner of Anthropic's SDK."""
+"""Record the tool calls of the tool runner in Anthropic's SDK."""
 
 from otel_agent.base.patching import Arguments
 from otel_agent.capture.frameworks.hooks import hook
@@ -12,10 +12,10 @@ LIBRARIES = {"anthropic": "anthropic"}
 def install() -> None:
     hook(
         "anthropic.lib.tools._beta_functions",
-        "BetaFunctionTool.call BetaAsyncFunctionTool.call",
-        _tool,
+        ["BetaFunctionTool.call", "BetaAsyncFunctionTool.call"],
+        _begin_tool,
     )
 
 
-def _tool(recorder: Recorder, given: Arguments) -> Operation:
-    return begin_tool(recorder, given.self.name, given.get(1, "input"), "anthropic")
+def _begin_tool(recorder: Recorder, arguments: Arguments) -> Operation:
+    return begin_tool(recorder, arguments.self.name, arguments.get(1, "input"), "anthropic")

@@ -1,4 +1,4 @@
-"""What the hooks into frameworks share."""
+"""The steps that the hooks into frameworks share."""
 
 import functools
 from collections.abc import Iterable
@@ -10,9 +10,9 @@ from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.wrappers import Begin, wrap
 
 
-def hook(module: str, targets: str, begin: Begin) -> None:
-    """Run each of these functions or methods inside the chat or the tool call that `begin` returns, if any."""
-    for target in targets.split():
+def hook(module: str, targets: list[str], begin: Begin) -> None:
+    """Run each target inside the chat or the tool call that `begin` returns, if it returns one."""
+    for target in targets:
         patch(module, target, functools.partial(wrap, begin=begin), optional=True)
 
 
@@ -22,21 +22,29 @@ def begin_chat(
     *,
     is_graph: bool = False,
     task: object = None,
-    resumes: Iterable[object] = (),
+    resume_keys: Iterable[object] = (),
 ) -> Chat | None:
-    """A run is a chat, unless it is a step of the user's chat or a graph's sub-graph. In a tool it is a sub-agent.
+    """Begin a chat for an agent's run, or resume the paused chat that has one of `resume_keys`.
 
-    `resumes` has the keys of a paused chat that this run goes on with.
+    Return None if the run is only a step of a chat that the user declared, or a graph's sub-graph.
+    A run inside a tool is a sub-agent, and always gets a chat.
     """
     here = scope.current()
-    if here.chat and not here.tool and (is_graph or here.chat.declared):
-        return None
-    if here.chat is None and (paused := recorder.paused.take(recorder.owner_in(here), resumes)):
-        return paused.resume()
+    if here.chat is None:
+        paused = recorder.paused.take(recorder.owner_in(here), resume_keys)
+        if paused:
+            return paused.resume()
+    elif not here.tool:
+        is_step_of_chat = is_graph or here.chat.declared
+        if is_step_of_chat:
+            return None
     fields = {"helper": getattr(agent, "name", None), "user_message": task or None}
     return Chat(recorder, fields, declared=False)
 
 
-def begin_task(recorder: Recorder, given: Arguments) -> Chat | None:
-    """For a method that takes the task first. The messages may not show it, as they wrap it in instructions."""
-    return begin_chat(recorder, given.self, task=given.get(1, "task"))
+def begin_task(recorder: Recorder, arguments: Arguments) -> Chat | None:
+    """Begin a chat for a method that takes the user's task as its first argument.
+
+    The prompt may not show the task, since the framework wraps it in instructions.
+    """
+    return begin_chat(recorder, arguments.self, task=arguments.get(1, "task"))

@@ -1,4 +1,4 @@
-"""The MCP client."""
+"""Record the tool calls that a program makes through the MCP client."""
 
 from typing import Any
 
@@ -13,19 +13,20 @@ LIBRARIES = {"mcp": "mcp"}
 
 
 def install() -> None:
-    hook("mcp.client.session", "ClientSession.call_tool", _tool)
+    hook("mcp.client.session", ["ClientSession.call_tool"], _begin_tool)
 
 
-def _tool(recorder: Recorder, given: Arguments) -> Operation:
-    def read(result: Any) -> ToolOutcome:
-        fields = result.model_dump(mode="json", by_alias=True, exclude_none=True)
-        content = (
-            lenient_json.text_if_plain(fields.get("content"))
-            or fields.get("structuredContent")
-            or ""
-        )
-        return ToolOutcome(content, failed=bool(fields.get("isError")))
+def _begin_tool(recorder: Recorder, arguments: Arguments) -> Operation:
+    name = arguments.get(1, "name")
+    tool_arguments = arguments.get(2, "arguments") or {}
+    server_info = getattr(arguments.self, "server_info", None)
+    server = getattr(server_info, "name", None)
+    return begin_tool(recorder, name, tool_arguments, "mcp", server=server, read=_read_result)
 
-    name, arguments = given.get(1, "name"), given.get(2, "arguments") or {}
-    server = getattr(getattr(given.self, "server_info", None), "name", None)
-    return begin_tool(recorder, name, arguments, "mcp", server=server, read=read)
+
+def _read_result(result: Any) -> ToolOutcome:
+    fields = result.model_dump(mode="json", by_alias=True, exclude_none=True)
+    content = lenient_json.text_if_plain(fields.get("content"))
+    if not content:
+        content = fields.get("structuredContent") or ""
+    return ToolOutcome(content, failed=bool(fields.get("isError")))

@@ -1,4 +1,4 @@
-"""mini-swe-agent."""
+"""Record each run of mini-swe-agent as a chat."""
 
 from otel_agent.capture.frameworks.hooks import begin_task, hook
 
@@ -6,4 +6,4 @@ LIBRARIES = {"mini-swe-agent": "minisweagent"}
 
 
 def install() -> None:
-    hook("minisweagent.agents.default", "DefaultAgent.run", begin_task)
+    hook("minisweagent.agents.default", ["DefaultAgent.run"], begin_task)

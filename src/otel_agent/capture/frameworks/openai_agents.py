@@ -1,4 +1,4 @@
-"""OpenAI's Agents SDK."""
+"""Record the runs and the tool calls of OpenAI's Agents SDK."""
 
 import sys
 from typing import Any
@@ -17,49 +17,49 @@ LIBRARIES = {"openai-agents": "agents"}
 
 
 def install() -> None:
-    hook("agents.run", "AgentRunner.run", _run)
-    patch("agents.run", "AgentRunner.run_streamed", _streamed_run, optional=True)
+    hook("agents.run", ["AgentRunner.run"], _begin_run)
+    patch("agents.run", "AgentRunner.run_streamed", _wrap_streamed_run, optional=True)
     patch(
         "agents.run_internal.tool_execution",
         "_invoke_function_tool_with_metadata",
-        _tool_run,
+        _wrap_tool_invocation,
         optional=True,
     )
     patch(
         "agents.tool",
         "maybe_invoke_function_tool_failure_error_function",
-        _tool_failure,
+        _wrap_tool_failure,
         optional=True,
     )
 
 
-def _run(recorder: Recorder, given: Arguments) -> Operation | None:
-    waiting: list[Any] = getattr(
-        given.get(2, "input"), "get_interruptions", list
-    )()  # of a `RunState`
-    return begin_chat(
-        recorder, given.get(1, "starting_agent"), resumes=[item.call_id for item in waiting]
-    )
+def _begin_run(recorder: Recorder, arguments: Arguments) -> Operation | None:
+    """Begin a chat for a run, or resume the one whose tool calls were waiting for approval."""
+    run_input = arguments.get(2, "input")
+    waiting_call_ids = []
+    if hasattr(run_input, "get_interruptions"):  # it is the `RunState` of a paused run
+        waiting_call_ids = [item.call_id for item in run_input.get_interruptions()]
+    return begin_chat(recorder, arguments.get(1, "starting_agent"), resume_keys=waiting_call_ids)
 
 
-def _streamed_run(original: Function) -> Function:
+def _wrap_streamed_run(original: Function) -> Function:
+    """Wrap `run_streamed`, which returns at once. Its chat ends when its background task does."""
+
     def run_streamed(*args: Any, **kwargs: Any) -> Any:
-        if (run := wrappers.start(_run, args, kwargs)) is None:
+        run = wrappers.start(_begin_run, args, kwargs)
+        if run is None:
             return original(*args, **kwargs)
         result = run.call(lambda: original(*args, **kwargs))
 
         def finish(task: Any) -> None:
-            error = (
-                sys.modules["asyncio"].CancelledError() if task.cancelled() else task.exception()
-            )
+            error = _error_of_task(task)
             with guard:
-                error = _raised_to_the_reader(result) or error
+                error = _error_for_the_reader(result) or error
             run.finish(error=error)
 
         with guard:
-            if task := getattr(result, "run_loop_task", None) or getattr(
-                result, "_run_impl_task", None
-            ):  # until 0.6
+            task = _background_task(result)
+            if task:
                 task.add_done_callback(finish)
             else:
                 run.finish()
@@ -68,53 +68,77 @@ def _streamed_run(original: Function) -> Function:
     return run_streamed
 
 
-def _raised_to_the_reader(result: Any) -> BaseException | None:
-    """A streamed run's task ends quietly at a limit or a guardrail. Only whoever reads its events gets the error."""
-    errors, error = sys.modules["agents.exceptions"], result._stored_exception
-    if tripped := [
-        found for found in result.input_guardrail_results if found.output.tripwire_triggered
-    ]:
-        error = error or errors.InputGuardrailTripwireTriggered(tripped[0])
-    is_handled = getattr(result, "_max_turns_handled", False)
-    if result.max_turns is not None and result.current_turn > result.max_turns and not is_handled:
-        error = error or errors.MaxTurnsExceeded(f"more than {result.max_turns} turns")
-    return error if isinstance(error, BaseException) else None
+def _background_task(result: Any) -> Any:
+    task = getattr(result, "run_loop_task", None)
+    return task or getattr(result, "_run_impl_task", None)  # its name until version 0.6
 
 
-def _tool(recorder: Recorder, given: Arguments) -> Operation:
-    def read(result: Any) -> ToolOutcome:
-        return ToolOutcome(result.output, failed=result.is_sdk_generated_error)
-
-    name, call_id = (
-        given.keywords["function_tool"].name,
-        getattr(given.keywords["context"], "tool_call_id", None),
-    )
-    arguments = lenient_json.structure(given.keywords["arguments"])
-    return begin_tool(recorder, name, arguments, "agents", call_id=call_id, read=read)
+def _error_of_task(task: Any) -> Any:
+    if task.cancelled():
+        return sys.modules["asyncio"].CancelledError()
+    return task.exception()
 
 
-def _tool_run(original: Function) -> Function:
-    traced = wrappers.wrap(original, _tool)
+def _error_for_the_reader(result: Any) -> BaseException | None:
+    """Return the error that a streamed run raises to whoever reads its events.
+
+    At a limit or a guardrail the run's task ends quietly, so the task does not tell.
+    """
+    exceptions = sys.modules["agents.exceptions"]
+    error = result._stored_exception
+    tripped = [check for check in result.input_guardrail_results if check.output.tripwire_triggered]
+    if not error and tripped:
+        error = exceptions.InputGuardrailTripwireTriggered(tripped[0])
+    if not error and _has_exceeded_max_turns(result):
+        error = exceptions.MaxTurnsExceeded(f"more than {result.max_turns} turns")
+    if isinstance(error, BaseException):
+        return error
+    return None
+
+
+def _has_exceeded_max_turns(result: Any) -> bool:
+    """Whether the run took too many turns, and the program has no handler for that."""
+    if result.max_turns is None or getattr(result, "_max_turns_handled", False):
+        return False
+    return bool(result.current_turn > result.max_turns)
+
+
+def _begin_tool(recorder: Recorder, arguments: Arguments) -> Operation:
+    name = arguments.keywords["function_tool"].name
+    call_id = getattr(arguments.keywords["context"], "tool_call_id", None)
+    tool_arguments = lenient_json.structure(arguments.keywords["arguments"])
+    return begin_tool(recorder, name, tool_arguments, "agents", call_id=call_id, read=_read_result)
+
+
+def _read_result(result: Any) -> ToolOutcome:
+    return ToolOutcome(result.output, failed=result.is_sdk_generated_error)
+
+
+def _wrap_tool_invocation(original: Function) -> Function:
+    """Record a tool call, and turn a limit that stops it into a failed result.
+
+    The SDK would wrap LimitExceeded in an error of its own. The next model call raises it again,
+    and from there it reaches the program as itself.
+    """
+    traced = wrappers.wrap(original, _begin_tool)
 
     async def invoke(*args: Any, **kwargs: Any) -> Any:
         try:
             return await traced(*args, **kwargs)
-        except (
-            LimitExceeded
-        ) as error:  # the SDK would wrap it; from the next model call it arrives as itself
-            return sys.modules["agents.tool"]._FunctionToolInvocationResult(
-                str(error), is_sdk_generated_error=True
-            )
+        except LimitExceeded as error:
+            result_class = sys.modules["agents.tool"]._FunctionToolInvocationResult
+            return result_class(str(error), is_sdk_generated_error=True)
 
     return invoke
 
 
-def _tool_failure(original: Function) -> Function:
-    """The SDK catches a tool's exception, and hands the model a sentence about it."""
+def _wrap_tool_failure(original: Function) -> Function:
+    """Record a tool's exception, which the SDK catches and turns into a sentence for the model."""
 
     def describe(*args: Any, **kwargs: Any) -> Any:
         with guard:
-            if tool := scope.current().tool:
+            tool = scope.current().tool
+            if tool:
                 tool.span.fail_with(kwargs["error"])
         return original(*args, **kwargs)
 
