@@ -1,4 +1,4 @@
-"""What otel-agent costs when idle, at the start, and over a long run: `python benchmarks/footprint.py`."""
+"""Measure what otel-agent costs when idle, at the start, and over a long run. See `make bench`."""
 
 import json
 import os
@@ -26,8 +26,13 @@ print(ready - start, time.perf_counter() - ready)
 
 
 def added_us(plain: Callable[[], object], traced: Callable[[], object]) -> float:
-    rounds = [[timeit.timeit(one, number=10_000) for one in (plain, traced)] for _ in range(31)]
-    return statistics.median(after - before for before, after in rounds) * 100
+    """Return how many microseconds longer one call of `traced` takes, as a median."""
+    calls = 10_000
+    added_seconds = []
+    for _ in range(31):
+        plain_seconds = timeit.timeit(plain, number=calls)
+        added_seconds.append(timeit.timeit(traced, number=calls) - plain_seconds)
+    return statistics.median(added_seconds) / calls * 1e6
 
 
 def when_idle() -> None:
@@ -36,12 +41,12 @@ def when_idle() -> None:
 
     for decorator in (otel_agent.traced_chat, otel_agent.traced_tool):
         traced = decorator(work)
-        print(
-            f"{decorator.__name__}, recording off: {added_us(lambda: work('x'), lambda f=traced: f('x')):.2f} us"
-        )
+        us = added_us(lambda: work("x"), lambda f=traced: f("x"))
+        print(f"{decorator.__name__}, recording off: {us:.2f} us")
 
     # The method under the hook does nothing, or its own noise would hide the difference.
-    real, client = httpx2.Client._send_single_request, httpx2.Client()
+    real = httpx2.Client._send_single_request
+    client = httpx2.Client()
     httpx2.Client._send_single_request = bare = lambda client, request: None
     otel_agent.init(db="none")
     hooked = httpx2.Client._send_single_request
@@ -57,27 +62,28 @@ def at_the_start() -> None:
     runs = [
         subprocess.check_output([sys.executable, "-c", START], text=True).split() for _ in range(9)
     ]
-    ready, first = (
-        statistics.median(map(float, times)) * 1000 for times in zip(*runs, strict=True)
-    )
+    ready = statistics.median(float(seconds) for seconds, _ in runs) * 1000
+    first = statistics.median(float(seconds) for _, seconds in runs) * 1000
     print(f"import and init: {ready:.0f} ms; the first span: {first:.0f} ms")
 
 
 def answer(request: httpx2.Request) -> httpx2.Response:
-    """Two tool calls, then an answer."""
+    """Reply as a model that asks for a tool twice, and then answers."""
     sent = json.loads(request.content)["messages"]
     call = {"id": os.urandom(8).hex(), "function": {"name": "read", "arguments": "{}"}}
-    said = {"role": "assistant"} | (
-        {"tool_calls": [call]} if len(sent) < 5 else {"content": "done"}
-    )
+    message = {"role": "assistant", "content": "done"}
+    if len(sent) < 5:
+        message = {"role": "assistant", "tool_calls": [call]}
     usage = {"prompt_tokens": 100, "completion_tokens": 20}
     return httpx2.Response(
-        200, json={"model": "gpt-5", "choices": [{"message": said}], "usage": usage}
+        200, json={"model": "gpt-5", "choices": [{"message": message}], "usage": usage}
     )
 
 
 def over_a_long_run() -> None:
-    client, messages, sizes = httpx2.Client(transport=httpx2.MockTransport(answer)), [], []
+    client = httpx2.Client(transport=httpx2.MockTransport(answer))
+    messages = []
+    sizes = []
     otel_agent.init()
     for number in range(1, 100_001):
         messages = messages or [{"role": "user", "content": f"question {number} " * 50}]
@@ -85,13 +91,15 @@ def over_a_long_run() -> None:
             "http://model.invalid/v1/chat/completions",
             json={"model": "gpt-5", "messages": messages},
         )
-        said = reply.json()["choices"][0]["message"]
+        message = reply.json()["choices"][0]["message"]
         results = [
             {"role": "tool", "tool_call_id": one["id"], "content": "ok"}
-            for one in said.get("tool_calls", ())
+            for one in message.get("tool_calls", ())
         ]
-        # Many conversations are dropped halfway, and so wait in vain.
-        messages = [*messages, said, *results] if results and number % 4 else []
+        is_dropped_halfway = number % 4 == 0  # its chat then waits for a result that never comes
+        messages = [*messages, message, *results]
+        if is_dropped_halfway or not results:
+            messages = []
         if number % 500 == 0:  # the mock answers faster than any model, and than the store
             assert otel_agent.flush(60)
         if number % 10_000 == 0:

@@ -9,11 +9,20 @@ the median of the per-round differences, with its 95% interval. `caller` is time
 the calls; `total` is time.process_time over the calls and the flush after each batch.
 `--subject none` compares plain with plain, which shows the noise.
 
-Peers capture message content and export to a counting null exporter, so they pay for no encoding
-or I/O; otel_agent pays for its SQLite writes. Each run checks for one span with token counts per call.
+Every subject captures message content. They differ in where the spans go:
+
+    PEER                  to a counting null exporter, so it pays for no encoding or I/O
+    PEER_otlp             through a batch processor and the official OTLP/HTTP exporter, to a sink
+                          on loopback in another process, whose CPU is not counted
+    otel_agent            to SQLite
+    otel_agent_exporting  to SQLite, and to the null exporter
+    otel_agent_otlp       only over OTLP/HTTP, to the same kind of sink
+
+Each run checks that every call arrived as one span with token counts.
 """
 
 import argparse
+import contextlib
 import json
 import math
 import os
@@ -23,24 +32,36 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from importlib import import_module, metadata
+from typing import NamedTuple
+
+import otlp_sink
 
 INSTRUMENTORS = {
     "official": "opentelemetry.instrumentation.genai.openai",
     "openllmetry": "opentelemetry.instrumentation.openai",
     "openinference": "openinference.instrumentation.openai",
 }
-SUBJECTS = ["none", *INSTRUMENTORS, "logfire", "otel_agent", "otel_agent_exporting"]
+SUBJECTS = [
+    "none",
+    *INSTRUMENTORS,
+    *(f"{name}_otlp" for name in INSTRUMENTORS),
+    "logfire",
+    "otel_agent",
+    "otel_agent_exporting",
+    "otel_agent_otlp",
+]
 BATCH = {"short": 20, "agent": 5, "stream": 3}  # calls per round
 ENV = {
     "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "span_only",
     "TRACELOOP_TRACE_CONTENT": "true",
     "TRACELOOP_TELEMETRY": "false",
     "PYTHONHASHSEED": "0",
+    "no_proxy": "127.0.0.1",  # for the sink
 }
 MODEL = "gpt-4o-mini"
 USAGE = {"prompt_tokens": 1234, "completion_tokens": 200, "total_tokens": 1434}
-TOKEN_KEYS = ("gen_ai.usage.input_tokens", "llm.token_count.prompt")
 PROSE = "The build step reads each module, resolves its imports and writes a short report. "
 
 
@@ -54,54 +75,97 @@ def null_pipeline():
         def export(self, spans):
             for span in spans:
                 counts["spans"] += 1
-                counts["with_tokens"] += any(span.attributes.get(k) for k in TOKEN_KEYS)
+                counts["with_tokens"] += any(span.attributes.get(k) for k in otlp_sink.TOKEN_KEYS)
             return SpanExportResult.SUCCESS
 
     return BatchSpanProcessor(Null()), counts
 
 
-def instrument(subject, tmp):
-    """Switch the subject on; return (flush, count)."""
+class Tracing(NamedTuple):
+    """A subject that is switched on."""
+
+    flush: Callable[[], object]
+    count: Callable[[], dict]  # the spans that have arrived, and those of them with token counts
+
+
+def instrument(subject, stack):
+    """Switch the subject on. `stack` cleans up its folder and its sink."""
     if subject == "none":
-        return lambda: None, dict
+        return Tracing(flush=lambda: None, count=dict)
+    if subject.endswith("_otlp"):
+        sink = stack.enter_context(otlp_sink.Sink())
+        return instrument_over_otlp(subject.removesuffix("_otlp"), sink)
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
     if subject.startswith("otel_agent"):
+        return instrument_with_store(folder, is_exporting=subject == "otel_agent_exporting")
+    if subject == "logfire":
+        return instrument_logfire(folder)
+    processor, counts = null_pipeline()
+    instrument_peer(subject, processor)
+    return Tracing(flush=processor.force_flush, count=lambda: counts)
+
+
+def instrument_over_otlp(name, sink):
+    if name == "otel_agent":
         import otel_agent
 
-        db, provider = os.path.join(tmp, "spans.db"), None
-        if (
-            subject == "otel_agent_exporting"
-        ):  # as well as the store, the same pipeline as the peers', with content
-            provider = import_module("opentelemetry.sdk.trace").TracerProvider()
-            provider.add_span_processor(null_pipeline()[0])
-        otel_agent.init(db=db, tracer_provider=provider)
-        return provider.force_flush if provider else otel_agent.flush, lambda: row_counts(db)
-    processor, counts = null_pipeline()
-    if subject == "logfire":
-        import logfire
+        otel_agent.init(db="none", otlp_endpoint=sink.url)
+        return Tracing(flush=otel_agent.flush, count=sink.counts)
 
-        logfire.configure(
-            send_to_logfire=False,
-            console=False,
-            fleet=False,
-            config_dir=tmp,
-            data_dir=tmp,
-            additional_span_processors=[processor],
-        )
-        logfire.instrument_openai()
-        return logfire.force_flush, lambda: counts  # also drains logfire's own queue
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    processor = BatchSpanProcessor(OTLPSpanExporter(endpoint=sink.url))
+    instrument_peer(name, processor)
+    return Tracing(flush=processor.force_flush, count=sink.counts)
+
+
+def instrument_with_store(folder, *, is_exporting):
+    import otel_agent
+
+    db = os.path.join(folder, "spans.db")
+    if not is_exporting:
+        otel_agent.init(db=db)
+        return Tracing(flush=otel_agent.flush, count=lambda: row_counts(db))
+
+    from opentelemetry.sdk.trace import TracerProvider
+
+    processor, _ = null_pipeline()
+    provider = TracerProvider()
+    provider.add_span_processor(processor)
+    otel_agent.init(db=db, tracer_provider=provider)
+    return Tracing(flush=provider.force_flush, count=lambda: row_counts(db))
+
+
+def instrument_logfire(folder):
+    import logfire
+
+    processor, counts = null_pipeline()
+    logfire.configure(
+        send_to_logfire=False,
+        console=False,
+        fleet=False,
+        config_dir=folder,
+        data_dir=folder,
+        additional_span_processors=[processor],
+    )
+    logfire.instrument_openai()
+    # Its flush also drains logfire's own queue.
+    return Tracing(flush=logfire.force_flush, count=lambda: counts)
+
+
+def instrument_peer(name, processor):
     from opentelemetry.sdk.trace import TracerProvider
 
     provider = TracerProvider()
     provider.add_span_processor(processor)
-    import_module(INSTRUMENTORS[subject]).OpenAIInstrumentor().instrument(tracer_provider=provider)
-    return processor.force_flush, lambda: counts
+    import_module(INSTRUMENTORS[name]).OpenAIInstrumentor().instrument(tracer_provider=provider)
 
 
 def row_counts(path):
     query = "SELECT count(*), count(nullif(input_tokens, 0)) FROM llm_calls"
-    return dict(
-        zip(("spans", "with_tokens"), sqlite3.connect(path).execute(query).fetchone(), strict=True)
-    )
+    spans, with_tokens = sqlite3.connect(path).execute(query).fetchone()
+    return {"spans": spans, "with_tokens": with_tokens}
 
 
 def mock_client():
@@ -233,9 +297,10 @@ def timed(call, calls, flush):
 
 def worker(subject):
     """Answer one JSON command per line of stdin."""
-    out, sys.stdout = sys.stdout, sys.stderr
-    with tempfile.TemporaryDirectory() as tmp:
-        flush, count = instrument(subject, tmp)
+    out = sys.stdout
+    sys.stdout = sys.stderr  # so that nothing that a library prints is taken for a reply
+    with contextlib.ExitStack() as stack:
+        flush, count = instrument(subject, stack)
         jobs = workloads()
         jobs["short"](-1)(0)
         startup = time.process_time()
@@ -257,6 +322,8 @@ def worker(subject):
 
 
 class Worker:
+    """A process that runs one subject. Calling it sends a command, and returns the reply."""
+
     def __init__(self, python, subject):
         # Inherited settings could point an exporter at a real backend.
         env = {
@@ -284,21 +351,28 @@ class Worker:
 
 
 def median_interval(values):
-    """The median and its distribution-free 95% interval."""
+    """Return the median and its distribution-free 95% interval."""
     values = sorted(values)
     k = max(0, math.floor(len(values) / 2 - 0.98 * math.sqrt(len(values))) - 1)
     return [round(v) for v in (statistics.median(values), values[k], values[-1 - k])]
 
 
 def measure(python, subject, rounds, pairs):
-    samples, starts, checks = {name: [] for name in BATCH}, [], []
-    warmup, per_pair = 2, math.ceil(rounds / pairs)
+    """Compare the subject with an untraced worker, and return all figures."""
+    samples = {name: [] for name in BATCH}
+    starts = []
+    checks = []
+    warmup = 2
+    per_pair = math.ceil(rounds / pairs)
     for _ in range(pairs):  # fresh processes, so that one lucky memory layout does not decide
         with Worker(python, "none") as plain, Worker(python, subject) as traced:
             starts.append((plain("startup"), traced("startup")))
             for name in BATCH:
                 for n in range(warmup + per_pair):
-                    got = {w: w(name, n) for w in ((plain, traced) if n % 2 else (traced, plain))}
+                    order = [traced, plain]
+                    if n % 2:
+                        order.reverse()
+                    got = {worker: worker(name, n) for worker in order}
                     if n >= warmup:
                         samples[name].append((got[plain], got[traced]))
             checks.append(traced("count"))
