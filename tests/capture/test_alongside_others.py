@@ -34,16 +34,12 @@ def test_each_call_is_counted_once(provider, application, default_store, other, 
     list(provider.ask(HELLO, {"role": "tool", "tool_call_id": "call_1", "content": "x"}, **options))
 
     chat, spans = default_store.only_chat(), application.spans()
-    assert (
-        chat.llm_calls_count,
-        chat.tool_calls_count,
-        chat.total_tokens,
-        chat.parent_span_id,
-    ) == (2, 1, 240, None)
-    assert (total(spans, "gen_ai.usage.input_tokens"), total(spans, "operation.cost")) == (
-        200,
-        0.00065,
-    )
+    assert chat.llm_calls_count == 2
+    assert chat.tool_calls_count == 1
+    assert chat.total_tokens == 240
+    assert chat.parent_span_id is None
+    assert total(spans, "gen_ai.usage.input_tokens") == 200
+    assert total(spans, "operation.cost") == 0.00065
     assert total(spans, "otel_agent.repeats_call") == 2
 
 
@@ -102,8 +98,6 @@ def test_metrics(provider, official):
         for name, p in points
         if name == "otel_agent.cost"
     ]
-    assert (sorted(used), sorted(timed)) == (
-        [("input", 1000), ("output", 100)],
-        [(False, 1), (True, 1)],
-    )
+    assert sorted(used) == [("input", 1000), ("output", 100)]
+    assert sorted(timed) == [(False, 1), (True, 1)]
     assert costs == [("gpt-5", 0.00135)]

@@ -71,25 +71,23 @@ def test_a_call_is_recorded_and_the_program_sees_no_difference(
     assert provider.requests[1] == provider.requests[0]
     call = default_store.only_call()
     assert tokens(call) == (300, 50, 600, 100, 30)
-    assert (call.provider, call.request_model) == (APIS[api][0], APIS[api][2]["model"])
-    assert (call.response_model, call.outcome, call.http_status, call.attempt) == (
-        "served-1",
-        "completed",
-        200,
-        1,
-    )
+    assert call.provider == APIS[api][0]
+    assert call.request_model == APIS[api][2]["model"]
+    assert call.response_model == "served-1"
+    assert call.outcome == "completed"
+    assert call.http_status == 200
+    assert call.attempt == 1
     assert (
         call.finish_reason
         == {"chat": "tool_calls", "responses": "completed", "messages": "tool_use"}[api]
     )
     assert json.loads(call.tool_requests_json) == [{"id": "t1", "name": "grep"}]
-    assert (call.first_chunk_latency_ms is not None, call.first_token_latency_ms is not None) == (
-        stream,
-        stream,
-    )
+    assert (call.first_chunk_latency_ms is not None) == stream
+    assert (call.first_token_latency_ms is not None) == stream
     assert default_store.bodies(call) == (provider.requests[1].body, provider.bodies[1])
     chat = default_store.only_chat()
-    assert (chat.user_message, chat.assistant_message) == ("hello", "Grüße, 世界")
+    assert chat.user_message == "hello"
+    assert chat.assistant_message == "Grüße, 世界"
 
 
 @pytest.mark.parametrize("library", [httpx, httpx2])
@@ -137,17 +135,14 @@ def test_the_first_token_is_not_the_first_chunk(provider, store, monkeypatch):
         list(provider.ask(**WITH_USAGE))
 
     call, chat = store.only_call(), store.only_chat()
-    assert (call.first_chunk_latency_ms, call.first_token_latency_ms, call.latency_ms) == (
-        100,
-        350,
-        750,
-    )
-    assert (chat.first_chunk_latency_ms, chat.first_token_latency_ms, chat.latency_ms) == (
-        130,
-        380,
-        780,
-    )
-    assert (chat.ts, call.ts) == ("2027-01-15T08:00:00.000Z", "2027-01-15T08:00:00.030Z")
+    assert call.first_chunk_latency_ms == 100
+    assert call.first_token_latency_ms == 350
+    assert call.latency_ms == 750
+    assert chat.first_chunk_latency_ms == 130
+    assert chat.first_token_latency_ms == 380
+    assert chat.latency_ms == 780
+    assert chat.ts == "2027-01-15T08:00:00.000Z"
+    assert call.ts == "2027-01-15T08:00:00.030Z"
 
 
 @pytest.mark.parametrize(
@@ -190,12 +185,10 @@ def test_each_retry_is_a_call_of_the_same_chat(provider, store, sdk):
         (3, "completed", 200, None, 100),
     ]
     chat = store.only_chat()
-    assert (chat.status, chat.error, chat.llm_calls_count, chat.unpriced_calls) == (
-        "ok",
-        None,
-        3,
-        0,
-    )
+    assert chat.status == "ok"
+    assert chat.error is None
+    assert chat.llm_calls_count == 3
+    assert chat.unpriced_calls == 0
 
 
 def test_a_timeout_may_have_been_billed(provider, store):
@@ -205,7 +198,9 @@ def test_a_timeout_may_have_been_billed(provider, store):
         provider.ask()
 
     chat = store.only_chat()
-    assert (chat.status, chat.estimated_cost_usd, chat.unpriced_calls) == ("error", None, 1)
+    assert chat.status == "error"
+    assert chat.estimated_cost_usd is None
+    assert chat.unpriced_calls == 1
 
 
 def test_an_error_reaches_the_program_as_itself(provider, store):
@@ -215,7 +210,8 @@ def test_an_error_reaches_the_program_as_itself(provider, store):
         create(provider, "messages", stream=True)
 
     assert store.only_call().error == "400: max_tokens is too large"
-    assert (store.only_chat().status, store.only_chat().success) == ("error", 0)
+    assert store.only_chat().status == "error"
+    assert store.only_chat().success == 0
 
 
 @pytest.mark.slow
@@ -293,7 +289,8 @@ def test_a_request_body_that_is_a_stream_is_left_to_the_client(provider, store):
     )
 
     assert provider.requests[0].body == body
-    assert (store.only_call().request_model, store.only_call().output_tokens) == (None, 20)
+    assert store.only_call().request_model is None
+    assert store.only_call().output_tokens == 20
 
 
 def test_a_transport_that_forwards_through_another_client_counts_once(provider, store):

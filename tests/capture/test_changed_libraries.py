@@ -55,7 +55,8 @@ def test_httpx_with_a_new_keyword(provider, default_store, monkeypatch, is_async
         url, json=body
     )
 
-    assert (seen, default_store.only_chat().total_tokens) == ([7], 120)
+    assert seen == [7]
+    assert default_store.only_chat().total_tokens == 120
     assert next(iter(WITH_USAGE["stream_options"])).encode() in provider.requests[0].body
     otel_agent.shutdown()
 

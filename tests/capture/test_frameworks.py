@@ -103,17 +103,13 @@ def url(provider):
 
 def assert_one_run(store, helper="forecaster", inferred=0):
     chat = store.only_chat()
-    assert (chat.helper_name, chat.status, chat.llm_calls_count, chat.estimated_cost_usd) == (
-        helper,
-        "ok",
-        2,
-        0.00065,
-    )
-    assert (chat.system_message, chat.user_message, chat.assistant_message) == (
-        "rules",
-        "hello",
-        "Sunny in both.",
-    )
+    assert chat.helper_name == helper
+    assert chat.status == "ok"
+    assert chat.llm_calls_count == 2
+    assert chat.estimated_cost_usd == 0.00065
+    assert chat.system_message == "rules"
+    assert chat.user_message == "hello"
+    assert chat.assistant_message == "Sunny in both."
     assert sorted(
         (t.tool_call_id, t.tool_name, t.args_json, t.result_json, t.inferred) for t in store.tools()
     ) == [
@@ -156,11 +152,9 @@ def test_a_limit_arrives_as_itself(url, provider, default_store, run, stream, li
         run(url, weather, stream)
 
     chat = default_store.only_chat()
-    assert (chat.status, len(provider.requests), chat.tool_calls_count) == (
-        "limited",
-        1,
-        1 + (limit == "max_llm_calls"),
-    )
+    assert chat.status == "limited"
+    assert len(provider.requests) == 1
+    assert chat.tool_calls_count == 1 + (limit == "max_llm_calls")
 
 
 @FRAMEWORKS
@@ -173,11 +167,9 @@ def test_replay(url, provider, store, run, stream):
         run(url, weather, stream)
 
     again = store.chats()[1]
-    assert (again.assistant_message, again.tool_calls_count, len(provider.requests)) == (
-        "Sunny in both.",
-        2,
-        2,
-    )
+    assert again.assistant_message == "Sunny in both."
+    assert again.tool_calls_count == 2
+    assert len(provider.requests) == 2
 
 
 def test_every_hook_finds_its_target(store):
@@ -209,7 +201,9 @@ def test_a_failure_that_the_framework_hands_to_the_model(url, store, run):
     run(url, weather, False)
 
     fine, failed = sorted(store.tools(), key=lambda tool: tool.tool_call_id)
-    assert (store.only_chat().status, fine.success, failed.success) == ("ok", 1, 0)
+    assert store.only_chat().status == "ok"
+    assert fine.success == 1
+    assert failed.success == 0
     assert "no station" in failed.error
 
 
@@ -226,7 +220,8 @@ def test_a_graph_with_several_prompts_is_one_chat_and_one_without_a_model_is_non
         {"messages": [HELLO]}
     )
 
-    assert (store.only_chat().user_message, store.only_chat().llm_calls_count) == ("hello", 2)
+    assert store.only_chat().user_message == "hello"
+    assert store.only_chat().llm_calls_count == 2
 
 
 def test_structured_output_ends_the_chat(provider, store):
@@ -240,7 +235,8 @@ def test_structured_output_ends_the_chat(provider, store):
     )
 
     assert result.output.sunny
-    assert (store.only_chat().status, store.only_chat().llm_calls_count) == ("ok", 1)
+    assert store.only_chat().status == "ok"
+    assert store.only_chat().llm_calls_count == 1
 
 
 def test_an_agent_used_as_a_tool_is_a_sub_agent(provider, store):
@@ -251,12 +247,12 @@ def test_an_agent_used_as_a_tool_is_a_sub_agent(provider, store):
     asyncio.run(agents.Runner.run(agents.Agent("lead", model=model, tools=[helper]), "hello"))
 
     lead, researcher = store.chats()
-    assert (lead.llm_calls_count, lead.tool_calls_count, lead.user_message) == (2, 1, "hello")
-    assert (researcher.parent_chat_id, researcher.llm_calls_count, researcher.user_message) == (
-        lead.id,
-        1,
-        "look it up",
-    )
+    assert lead.llm_calls_count == 2
+    assert lead.tool_calls_count == 1
+    assert lead.user_message == "hello"
+    assert researcher.parent_chat_id == lead.id
+    assert researcher.llm_calls_count == 1
+    assert researcher.user_message == "look it up"
 
 
 def test_anthropics_tool_runner(url, store):
@@ -265,25 +261,23 @@ def test_anthropics_tool_runner(url, store):
 
     client.beta.messages.tool_runner(tools=[anthropic.beta_tool(weather)], **options).until_done()
 
-    assert (store.only_chat().status, store.only_chat().llm_calls_count) == ("ok", 2)
+    assert store.only_chat().status == "ok"
+    assert store.only_chat().llm_calls_count == 2
     assert [(tool.tool_call_id, tool.inferred) for tool in store.tools()] == [("c1", 0), ("c2", 0)]
 
 
 def assert_mcp_tools(store):
-    assert (store.only_chat().status, store.only_chat().llm_calls_count) == ("ok", 2)
+    assert store.only_chat().status == "ok"
+    assert store.only_chat().llm_calls_count == 2
     good, bad = sorted(store.tools(), key=lambda tool: tool.tool_call_id)
-    assert (good.tool_name, good.server, good.args_json, good.inferred) == (
-        "divide",
-        "arithmetic",
-        '{"a":1,"b":2}',
-        0,
-    )
-    assert ("0.5" in good.result_json, good.success, bad.success, bad.server) == (
-        True,
-        1,
-        0,
-        "arithmetic",
-    )
+    assert good.tool_name == "divide"
+    assert good.server == "arithmetic"
+    assert good.args_json == '{"a":1,"b":2}'
+    assert good.inferred == 0
+    assert "0.5" in good.result_json
+    assert good.success == 1
+    assert bad.success == 0
+    assert bad.server == "arithmetic"
 
 
 @pytest.mark.slow
@@ -340,7 +334,8 @@ def test_an_mcp_tool_with_its_servers_name_in_front(provider, store):
             )
 
     asyncio.run(main())
-    assert (store.only_tool().tool_call_id, store.only_tool().inferred) == ("call_1", 0)
+    assert store.only_tool().tool_call_id == "call_1"
+    assert store.only_tool().inferred == 0
 
 
 @pytest.mark.slow
@@ -388,10 +383,8 @@ def test_a_streamed_run_that_fails(url, store, guardrails, turns, error):
 
     with pytest.raises(error):
         asyncio.run(main())
-    assert (store.only_chat().status, store.only_chat().error.partition(":")[0]) == (
-        "error",
-        error.__name__,
-    )
+    assert store.only_chat().status == "error"
+    assert store.only_chat().error.partition(":")[0] == error.__name__
 
 
 def test_a_guardrails_agent_is_a_sub_agent(provider, store):
@@ -409,11 +402,9 @@ def test_a_guardrails_agent_is_a_sub_agent(provider, store):
     )
 
     lead, checker = store.chats()
-    assert (lead.assistant_message, checker.assistant_message, checker.parent_chat_id) == (
-        "the answer",
-        "SAFE",
-        1,
-    )
+    assert lead.assistant_message == "the answer"
+    assert checker.assistant_message == "SAFE"
+    assert checker.parent_chat_id == 1
 
 
 def test_progress_from_a_graph_is_not_its_answer(url, store):
@@ -440,11 +431,9 @@ def test_a_tool_that_waits_for_approval_has_neither_succeeded_nor_failed(provide
         )
     )
 
-    assert (store.only_chat().status, store.only_tool().success, store.only_tool().error) == (
-        "ok",
-        None,
-        None,
-    )
+    assert store.only_chat().status == "ok"
+    assert store.only_tool().success is None
+    assert store.only_tool().error is None
 
 
 def test_an_agent_still_takes_its_name_from_its_variable(provider, store):
@@ -454,7 +443,8 @@ def test_an_agent_still_takes_its_name_from_its_variable(provider, store):
             assert [node async for node in run]
         return my_agent.name
 
-    assert (asyncio.run(main()), store.only_chat().status) == ("my_agent", "ok")
+    assert asyncio.run(main()) == "my_agent"
+    assert store.only_chat().status == "ok"
 
 
 def pause_in_langgraph(url):
@@ -523,10 +513,8 @@ def test_a_run_that_waits_for_approval_and_resumes_is_one_chat(provider, default
     resume()
 
     chat = default_store.only_chat()
-    assert (chat.status, chat.user_message, chat.assistant_message, chat.llm_calls_count) == (
-        "ok",
-        "hello",
-        "Sunny.",
-        2,
-    )
+    assert chat.status == "ok"
+    assert chat.user_message == "hello"
+    assert chat.assistant_message == "Sunny."
+    assert chat.llm_calls_count == 2
     assert [tool.success for tool in default_store.tools() if tool.success is not None] == [1]

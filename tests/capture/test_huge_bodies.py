@@ -55,13 +55,12 @@ def test_a_response_of_100_mb_keeps_its_usage(store, indent):
     )
 
     call = store.only_call()
-    assert (got, call.cut, call.outcome, call.input_tokens) == (
-        digest(chunks),
-        1,
-        "completed",
-        5000,
-    )
-    assert (call.response_model, call.estimated_cost_usd) == ("text-embedding-3-small", 0.0001)
+    assert got == digest(chunks)
+    assert call.cut == 1
+    assert call.outcome == "completed"
+    assert call.input_tokens == 5000
+    assert call.response_model == "text-embedding-3-small"
+    assert call.estimated_cost_usd == 0.0001
     assert len(store.bodies(call)[1]) == 32 << 20
 
 
@@ -70,15 +69,11 @@ def test_a_request_of_100_mb(provider, store):
     provider.ask("x" * 100 * MB)
 
     chat, call = store.only_chat(), store.only_call()
-    assert (len(provider.requests[0].body) > 100 * MB, call.cut, chat.total_tokens) == (
-        True,
-        1,
-        120,
-    )
-    assert (len(store.bodies(call)[0]), chat.user_message[10 * MB :]) == (
-        32 << 20,
-        "[cut: 90000000 more characters]",
-    )
+    assert len(provider.requests[0].body) > 100 * MB
+    assert call.cut == 1
+    assert chat.total_tokens == 120
+    assert len(store.bodies(call)[0]) == 32 << 20
+    assert chat.user_message[10 * MB :] == "[cut: 90000000 more characters]"
 
 
 @pytest.mark.slow
@@ -98,7 +93,8 @@ def test_memory_does_not_grow_with_an_endless_stream(store, path):
     assert store.only_call().cut
     got, long = post(path, request, stream(600))
 
-    assert (got, long < 1.2 * short) == (digest(stream(600)), True)
+    assert got == digest(stream(600))
+    assert long < 1.2 * short
     assert [(call.cut, call.outcome, call.output_tokens) for call in store.calls()] == [
         (1, "completed", 20)
     ] * 2
@@ -122,5 +118,8 @@ def test_a_cut_body_gives_no_figure_that_its_middle_could_change(store):
     )
 
     unread, broken = store.calls()
-    assert (unread.output_tokens, unread.estimated_cost_usd, unread.unpriced) == (20, None, 1)
-    assert (broken.outcome, broken.output_tokens) == ("error", None)
+    assert unread.output_tokens == 20
+    assert unread.estimated_cost_usd is None
+    assert unread.unpriced == 1
+    assert broken.outcome == "error"
+    assert broken.output_tokens is None

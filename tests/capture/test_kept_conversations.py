@@ -44,15 +44,9 @@ def test_a_background_response_is_one_call_however_often_it_is_fetched(store):
     responses = answering(QUEUED, QUEUED, {}, done(text="The report."), done(text="The report."))
 
     responses.create(model="gpt-5", input="Write a report", background=True)
-    assert (
-        store.only_call().finish_reason,
-        store.only_call().unpriced,
-        store.only_chat().status,
-    ) == (
-        "queued",
-        1,
-        "running",
-    )
+    assert store.only_call().finish_reason == "queued"
+    assert store.only_call().unpriced == 1
+    assert store.only_chat().status == "running"
     responses.retrieve("resp_1")
     with pytest.raises(openai.InternalServerError):
         responses.retrieve("resp_1")
@@ -60,13 +54,12 @@ def test_a_background_response_is_one_call_however_often_it_is_fetched(store):
     responses.retrieve("resp_1")
 
     chat = store.only_chat()
-    assert (chat.status, chat.llm_calls_count, chat.estimated_cost_usd, chat.unpriced_calls) == (
-        "ok",
-        1,
-        0.00225,
-        0,
-    )
-    assert (chat.user_message, chat.assistant_message) == ("Write a report", "The report.")
+    assert chat.status == "ok"
+    assert chat.llm_calls_count == 1
+    assert chat.estimated_cost_usd == 0.00225
+    assert chat.unpriced_calls == 0
+    assert chat.user_message == "Write a report"
+    assert chat.assistant_message == "The report."
 
 
 def test_its_tools_continue_the_chat_and_its_cost_counts_against_a_limit(default_store):
@@ -79,10 +72,8 @@ def test_its_tools_continue_the_chat_and_its_cost_counts_against_a_limit(default
         result = {"type": "function_call_output", "call_id": "c1", "output": "found"}
         responses.create(model="gpt-5", input=[result], previous_response_id="resp_1")
 
-    assert (default_store.only_chat().status, default_store.only_tool().result_json) == (
-        "limited",
-        '"found"',
-    )
+    assert default_store.only_chat().status == "limited"
+    assert default_store.only_tool().result_json == '"found"'
 
 
 def test_a_background_stream_that_is_resumed(store):
@@ -100,17 +91,16 @@ def test_a_background_stream_that_is_resumed(store):
         next(stream)
     list(responses.retrieve("resp_1", stream=True, starting_after=1))
 
-    assert (store.only_call().estimated_cost_usd, store.only_chat().assistant_message) == (
-        0.00225,
-        "The report.",
-    )
+    assert store.only_call().estimated_cost_usd == 0.00225
+    assert store.only_chat().assistant_message == "The report."
 
 
 def test_a_cancelled_one(store):
     responses = answering(QUEUED, QUEUED | {"status": "cancelled"})
     responses.create(model="gpt-5", input="Write a report", background=True)
     responses.cancel("resp_1")
-    assert (store.only_call().outcome, store.only_call().estimated_cost_usd) == ("cancelled", None)
+    assert store.only_call().outcome == "cancelled"
+    assert store.only_call().estimated_cost_usd is None
 
 
 @pytest.mark.both_stores
@@ -124,11 +114,9 @@ def test_one_that_a_later_process_fetches(store):
     responses.retrieve("resp_of_nobody")
 
     chat = store.only_chat()
-    assert (chat.llm_calls_count, chat.estimated_cost_usd, chat.assistant_message) == (
-        1,
-        0.00225,
-        "The report.",
-    )
+    assert chat.llm_calls_count == 1
+    assert chat.estimated_cost_usd == 0.00225
+    assert chat.assistant_message == "The report."
     assert json.loads(store.bodies(store.only_call())[1])["status"] == "completed"
 
 
@@ -161,7 +149,8 @@ def test_openais_conversation(provider, store):
     for text in ("Find it", "Observation: found"):
         provider.openai().responses.create(input=text, **options)
 
-    assert (store.only_chat().user_message, store.only_tool().tool_name) == ("Find it", "search")
+    assert store.only_chat().user_message == "Find it"
+    assert store.only_tool().tool_name == "search"
     assert contents()[1:4] == ["Find it", "Action: search[it]", "Observation: found"]
     assert otel_agent.load_messages(store.only_chat().session_id)[0] == {
         "role": "user",
@@ -191,5 +180,7 @@ def test_anthropics_thread(provider, store):
         thread={"type": "continue", "previous_message_id": "m1"},
     )
 
-    assert (store.only_chat().llm_calls_count, store.only_tool().result_json) == (2, '"found"')
-    assert (contents()[:4], cli.findings()) == (["Be brief.", "hello", "search({})", "found"], [])
+    assert store.only_chat().llm_calls_count == 2
+    assert store.only_tool().result_json == '"found"'
+    assert contents()[:4] == ["Be brief.", "hello", "search({})", "found"]
+    assert cli.findings() == []

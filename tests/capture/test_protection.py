@@ -69,7 +69,8 @@ def test_a_server_that_refuses_the_option_is_asked_without_it(provider, store):
         False,
         False,
     ]
-    assert ("".join(said), [call.outcome for call in store.calls()]) == ("okok", ["completed"] * 2)
+    assert "".join(said) == "okok"
+    assert [call.outcome for call in store.calls()] == ["completed"] * 2
 
 
 def test_a_stream_that_was_recorded_under_a_limit_replays_without_it(provider, store):
@@ -189,7 +190,8 @@ def test_a_replay_refuses_it(provider, unhooked):
         run(*RUN, "--replay", "first", sys.executable, program, status=1).stderr.split()
     )
 
-    assert (len(provider.requests), "free" in said) == (1, False)
+    assert len(provider.requests) == 1
+    assert "free" not in said
     assert f"the replay failed: {library} tried to reach 127.0.0.1" in said
 
 

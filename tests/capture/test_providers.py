@@ -77,21 +77,15 @@ def test_gemini(provider, store, way, vertex):
 
     assert "".join(chunk.text or "" for chunk in chunks) == "an answer"
     call, chat = store.only_call(), store.only_chat()
-    assert (call.provider, call.operation) == (
-        "gcp.vertex_ai" if vertex else "gcp.gemini",
-        "generate_content",
-    )
-    assert (call.outcome, call.request_model, tokens(call)) == (
-        "completed",
-        "gemini-2.5-flash",
-        (600, 100, 400, 0, 90),
-    )
+    assert call.provider == ("gcp.vertex_ai" if vertex else "gcp.gemini")
+    assert call.operation == "generate_content"
+    assert call.outcome == "completed"
+    assert call.request_model == "gemini-2.5-flash"
+    assert tokens(call) == (600, 100, 400, 0, 90)
     assert call.estimated_cost_usd == pytest.approx((600 * 0.3 + 400 * 0.03 + 100 * 2.5) / 1e6)
-    assert (chat.system_message, chat.user_message, chat.assistant_message) == (
-        "rules",
-        "hello",
-        "an answer",
-    )
+    assert chat.system_message == "rules"
+    assert chat.user_message == "hello"
+    assert chat.assistant_message == "an answer"
     assert store.bodies(call) == (provider.requests[0].body, provider.bodies[0])
 
 
@@ -111,7 +105,8 @@ def test_geminis_own_function_calling_has_no_ids(provider, store):
         model="gemini-2.5-flash", contents="hello", config={"tools": [weather]}
     )
 
-    assert (store.only_chat().llm_calls_count, store.only_chat().status) == (2, "ok")
+    assert store.only_chat().llm_calls_count == 2
+    assert store.only_chat().status == "ok"
     assert [(t.args_json, t.success) for t in store.tools()] == [
         ('{"city":"Paris"}', 1),
         ('{"city":"Atlantis"}', 0),
@@ -126,7 +121,8 @@ def test_a_gemini_stream_left_early_has_no_output_count(provider, store):
     next(client.models.generate_content_stream(model="gemini-2.5-flash", contents="hello"))
     gc.collect()
 
-    assert (store.only_call().output_tokens, store.only_chat().assistant_message) == (None, "one ")
+    assert store.only_call().output_tokens is None
+    assert store.only_chat().assistant_message == "one "
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -154,18 +150,16 @@ def test_bedrock_converse(provider, store, stream):
         assert reply["usage"]["outputTokens"] == 20
 
     call, chat, tool = store.calls()[0], store.only_chat(), store.only_tool()
-    assert (call.provider, call.request_model, tokens(call)) == (
-        "aws.bedrock",
-        f"global.{SONNET}",
-        (400, 20, 500, 100, 0),
-    )
+    assert call.provider == "aws.bedrock"
+    assert call.request_model == f"global.{SONNET}"
+    assert tokens(call) == (400, 20, 500, 100, 0)
     assert call.estimated_cost_usd == pytest.approx((400 * 3 + 500 * 0.3 + 100 * 6 + 20 * 15) / 1e6)
-    assert (chat.system_message, chat.assistant_message, chat.status) == (
-        "rules",
-        "the answer",
-        "ok",
-    )
-    assert (tool.args_json, tool.success, tool.error) == ('{"q":1}', 0, "denied")
+    assert chat.system_message == "rules"
+    assert chat.assistant_message == "the answer"
+    assert chat.status == "ok"
+    assert tool.args_json == '{"q":1}'
+    assert tool.success == 0
+    assert tool.error == "denied"
     assert store.bodies(call) == (provider.requests[0].body, provider.bodies[0])
 
 
@@ -221,11 +215,9 @@ def test_anthropic_in_the_clouds(provider, store, way, stream):
     # A regional endpoint at Bedrock costs a tenth more.
     expected = ("gcp.vertex_ai", 0.003) if way == "vertex" else ("aws.bedrock", 0.0033)
     assert (call.provider, call.estimated_cost_usd) == expected
-    assert (call.request_model, call.outcome, store.only_chat().assistant_message) == (
-        model,
-        "completed",
-        "an answer",
-    )
+    assert call.request_model == model
+    assert call.outcome == "completed"
+    assert store.only_chat().assistant_message == "an answer"
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -242,12 +234,11 @@ def test_ollama(provider, store, stream):
         list(client.chat("deepseek-r1", [HELLO, *more], stream=stream))
 
     chat = store.only_chat()
-    assert (chat.provider, chat.total_tokens, chat.assistant_message) == (
-        "ollama",
-        240,
-        "the answer",
-    )
-    assert (chat.estimated_cost_usd, store.only_tool().result_json) == (None, '"found"')
+    assert chat.provider == "ollama"
+    assert chat.total_tokens == 240
+    assert chat.assistant_message == "the answer"
+    assert chat.estimated_cost_usd is None
+    assert store.only_tool().result_json == '"found"'
 
 
 def test_embeddings(provider, application, default_store):
@@ -257,11 +248,9 @@ def test_embeddings(provider, application, default_store):
     provider.openai().embeddings.create(model="text-embedding-3-small", input=["one", "two"])
 
     call = default_store.only_call()
-    assert (call.operation, tokens(call), call.estimated_cost_usd) == (
-        "embeddings",
-        (1000, 0, 0, 0, 0),
-        0.00002,
-    )
+    assert call.operation == "embeddings"
+    assert tokens(call) == (1000, 0, 0, 0, 0)
+    assert call.estimated_cost_usd == 0.00002
     assert application.spans()[0].name == "embeddings text-embedding-3-small"
     assert default_store.bodies(call)[0] == provider.requests[0].body
 
@@ -291,10 +280,8 @@ def test_compatible_hosts_and_the_users_own(
     provider.openai(base_url=base_url).chat.completions.create(model=model, messages=[HELLO])
 
     call = default_store.only_call()
-    assert (call.provider, call.estimated_cost_usd) == (
-        name,
-        input_price and pytest.approx(input_price / 1000),
-    )
+    assert call.provider == name
+    assert call.estimated_cost_usd == (input_price and pytest.approx(input_price / 1000))
 
 
 def test_groqs_and_mistrals_own_sdks(provider, store):
@@ -330,7 +317,8 @@ def test_requests(provider, store, way):
         }
         assert read.get(way, lambda: gzip.decompress(response.raw.read()))() == plain
 
-    assert (store.only_call().outcome, store.only_call().output_tokens) == ("completed", 20)
+    assert store.only_call().outcome == "completed"
+    assert store.only_call().output_tokens == 20
 
 
 def test_aiohttp_by_hand(provider, store):
@@ -397,12 +385,11 @@ def test_a_web_search_by_the_provider_is_visible_and_priced(provider, store, sea
     cost = search(provider)
 
     chat, tool = store.only_chat(), store.only_tool()
-    assert (chat.status, chat.estimated_cost_usd) == ("ok", pytest.approx(cost))
-    assert (tool.tool_name.endswith("_search"), tool.server, tool.latency_ms) == (
-        True,
-        chat.provider,
-        None,
-    )
+    assert chat.status == "ok"
+    assert chat.estimated_cost_usd == pytest.approx(cost)
+    assert tool.tool_name.endswith("_search")
+    assert tool.server == chat.provider
+    assert tool.latency_ms is None
     assert "cats" in tool.args_json
 
 
@@ -422,7 +409,5 @@ def test_a_generated_image_without_its_counts_makes_the_cost_unknown(provider, s
 
     provider.openai().responses.create(model="gpt-5", input="draw")
 
-    assert (store.only_chat().unpriced_calls, store.only_tool().tool_name) == (
-        1,
-        "image_generation",
-    )
+    assert store.only_chat().unpriced_calls == 1
+    assert store.only_tool().tool_name == "image_generation"

@@ -35,17 +35,14 @@ def test_every_sdk_gets_its_answer_and_nothing_is_sent(provider, store, recorded
             WAYS[way](provider)
 
     first, again, refused = store.calls()
-    assert (len(provider.requests), refused.unpriced) == (1, 0)
-    assert (again.replayed, again.estimated_cost_usd, again.replayed_cost_usd) == (
-        1,
-        0,
-        first.estimated_cost_usd,
-    )
-    assert (again.outcome, again.output_tokens, store.bodies(again)) == (
-        "completed",
-        20,
-        store.bodies(first),
-    )
+    assert len(provider.requests) == 1
+    assert refused.unpriced == 0
+    assert again.replayed == 1
+    assert again.estimated_cost_usd == 0
+    assert again.replayed_cost_usd == first.estimated_cost_usd
+    assert again.outcome == "completed"
+    assert again.output_tokens == 20
+    assert store.bodies(again) == store.bodies(first)
 
 
 @pytest.mark.slow
@@ -68,12 +65,11 @@ def test_the_story_runs_offline_again_and_again_and_from_a_file(default_store):
         "--offline",
     )
 
-    assert (
-        json.loads(done.stdout)["tool_calls"],
-        "Replayed, and so free: 92 calls" in done.stderr,
-    ) == (89, True)
+    assert json.loads(done.stdout)["tool_calls"] == 89
+    assert "Replayed, and so free: 92 calls" in done.stderr
     total = cli.data("usage", "--by", "model")["total"]
-    assert (total["llm_calls"], total["cost_usd"]) == (3 * 92, 0.2487145)
+    assert total["llm_calls"] == 3 * 92
+    assert total["cost_usd"] == 0.2487145
 
 
 def test_a_difference_is_named(provider, recorded):
@@ -155,7 +151,8 @@ def test_with_recording_off_it_answers_and_records_nothing(provider, store, reco
         provider.ask()
     provider.ask()
 
-    assert (len(provider.requests), len(store.calls())) == (2, 1)
+    assert len(provider.requests) == 2
+    assert len(store.calls()) == 1
 
 
 def test_a_recording_that_cannot_be_read_sends_nothing(provider, default_store):
@@ -242,10 +239,8 @@ def test_neither_init_nor_shutdown_lets_a_call_out(provider, store, recorded):
         otel_agent.shutdown()
         provider.ask()
 
-    assert (
-        len(provider.requests),
-        cli.data("report", "--db", "other.sqlite")["replayed_calls"],
-    ) == (2, 1)
+    assert len(provider.requests) == 2
+    assert cli.data("report", "--db", "other.sqlite")["replayed_calls"] == 1
 
 
 @pytest.mark.slow

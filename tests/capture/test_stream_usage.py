@@ -66,7 +66,8 @@ def test_the_program_gets_the_bytes_that_it_would_have_got(provider, asking, for
 
     response = client.post("http://model.invalid/v1/chat/completions", json=REQUEST)
 
-    assert (response.content, json.loads(response.request.content)) == (expected, REQUEST)
+    assert response.content == expected
+    assert json.loads(response.request.content) == REQUEST
     assert asking.only_call().output_tokens == 20
 
 

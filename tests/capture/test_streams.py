@@ -20,8 +20,11 @@ CHUNKS = replies.openai_chat(Reply("one two three"), REQUEST)
 
 def assert_partial(store, outcome, text="one "):
     call, chat = store.only_call(), store.only_chat()
-    assert (call.outcome, chat.assistant_message) == (outcome, text)
-    assert (call.output_tokens, call.estimated_cost_usd, chat.unpriced_calls) == (None, None, 1)
+    assert call.outcome == outcome
+    assert chat.assistant_message == text
+    assert call.output_tokens is None
+    assert call.estimated_cost_usd is None
+    assert chat.unpriced_calls == 1
 
 
 def test_break(provider, store):
@@ -175,7 +178,8 @@ def test_anthropic_output_is_unknown_if_abandoned(provider, store):
         next(stream), next(stream), next(stream)
 
     assert_partial(store, "closed")
-    assert (store.only_chat().input_tokens, store.only_chat().total_tokens) == (100, None)
+    assert store.only_chat().input_tokens == 100
+    assert store.only_chat().total_tokens is None
 
 
 def test_responses_keep_their_partial_text(provider, store):
@@ -188,9 +192,12 @@ def test_responses_keep_their_partial_text(provider, store):
 def test_a_chat_that_returns_its_stream_gets_the_totals_later(provider, store):
     provider.stream(CHUNKS)
     stream = otel_agent.traced_chat(lambda: provider.ask(**WITH_USAGE))()
-    assert (store.only_call().outcome, store.only_chat().total_tokens) == ("running", None)
+    assert store.only_call().outcome == "running"
+    assert store.only_chat().total_tokens is None
 
     list(stream)
 
     chat = store.only_chat()
-    assert (chat.status, chat.total_tokens, chat.assistant_message) == ("ok", 120, "one two three")
+    assert chat.status == "ok"
+    assert chat.total_tokens == 120
+    assert chat.assistant_message == "one two three"

@@ -25,7 +25,8 @@ def test_jaeger_has_the_same_run_as_the_store(jaeger, default_store, protocol):
     for chat in default_store.chats():
         spans = jaeger.spans(chat.trace_id, 1 + chat.llm_calls_count + chat.tool_calls_count)
         (root,) = [span for span in spans if span.parent is None]
-        assert (root.name, root.id) == ("invoke_agent demo", chat.span_id)
+        assert root.name == "invoke_agent demo"
+        assert root.id == chat.span_id
         assert {span.parent for span in spans if span is not root} == {root.id}
         assert {(span.service, span.tags["session.id"]) for span in spans} == {
             ("shop", chat.session_id)

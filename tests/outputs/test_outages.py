@@ -49,11 +49,12 @@ def test_a_pools_workers_lose_nothing_when_they_are_killed_during_a_lock(store):
 @pytest.mark.slow
 def test_a_lock_of_30_seconds(provider, store, caplog):
     with locked(store):
-        end, calls = time.monotonic() + 30, 0
-        while (
-            time.monotonic() < end
-        ):  # it would never get here if a call waited for the lock, which we hold
-            provider.ask(str(calls := calls + 1))
+        end = time.monotonic() + 30
+        calls = 0
+        # This loop would never end if a call waited for the lock, which we hold.
+        while time.monotonic() < end:
+            calls += 1
+            provider.ask(str(calls))
             assert not otel_agent.flush(timeout=0.5)
 
     assert [chat.user_message for chat in store.chats()] == [
@@ -73,19 +74,18 @@ def test_a_program_that_exits_under_the_lock_leaves_its_spans_for_the_next(store
             in cli.command("check", "--max-llm-calls", "9", status=1).stdout
         )
 
-    {
-        "command": lambda: cli.command("sessions"),
-        "run": lambda: run_python("import otel_agent; otel_agent.flush()", **ON),
-        "page": lambda: site.requests(),
-    }[next_one]()
+    if next_one == "command":
+        cli.command("sessions")
+    elif next_one == "run":
+        run_python("import otel_agent; otel_agent.flush()", **ON)
+    else:
+        site.requests()
 
     chat = store.only_chat()
-    assert (chat.user_message, chat.status, chat.total_tokens, chat.tool_calls_count) == (
-        "meanwhile",
-        "ok",
-        120,
-        1,
-    )
+    assert chat.user_message == "meanwhile"
+    assert chat.status == "ok"
+    assert chat.total_tokens == 120
+    assert chat.tool_calls_count == 1
     assert json.loads(store.bodies(store.only_call())[0])["messages"][0]["content"] == "meanwhile"
     assert not list(Path("logs").glob("*pending"))
 
@@ -100,7 +100,9 @@ def test_a_chat_whose_start_was_stored_before_the_lock_is_completed(provider, st
         otel_agent.shutdown()
 
     (chat,) = cli.data("report")["chats"]
-    assert (chat["status"], chat["llm_calls"], chat["cost_usd"]) == ("ok", 2, 0.00065)
+    assert chat["status"] == "ok"
+    assert chat["llm_calls"] == 2
+    assert chat["cost_usd"] == 0.00065
 
 
 def test_a_program_that_exits_while_postgresql_is_away(postgres):
@@ -115,11 +117,9 @@ def test_a_program_that_exits_while_postgresql_is_away(postgres):
         postgres.start()
 
     (chat,) = cli.data("report", "--db", store.address)["chats"]
-    assert (chat["user_message"], chat["cost_usd"], chat["tool_calls"]) == (
-        "meanwhile",
-        0.000325,
-        1,
-    )
+    assert chat["user_message"] == "meanwhile"
+    assert chat["cost_usd"] == 0.000325
+    assert chat["tool_calls"] == 1
 
 
 @pytest.mark.slow
@@ -137,11 +137,9 @@ def test_a_full_disk(default_store):
     """
     why, how_many = run_python(CALL, program, ROOM="never", **ON).stderr.splitlines()
 
-    assert ("cannot write to" in why, "disk" in why, "6 spans did not reach" in how_many) == (
-        True,
-        True,
-        True,
-    )
+    assert "cannot write to" in why
+    assert "disk" in why
+    assert "6 spans did not reach" in how_many
     assert default_store.query("PRAGMA integrity_check")[0].integrity_check == "ok"
     assert default_store.only_chat().user_message == "before"
 
@@ -154,24 +152,23 @@ def test_a_full_disk(default_store):
 @pytest.mark.parametrize("has_store", [False, True])
 def test_a_read_only_folder(has_store):
     folder = Path("logs")
-    run_python(CALL, "call()", **ON) if has_store else folder.mkdir()
+    if has_store:
+        run_python(CALL, "call()", **ON)
+    else:
+        folder.mkdir()
     before = {path: path.read_bytes() for path in folder.iterdir()}
     folder.chmod(0o555)
-    as_any_user = (
-        ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
-    )  # root may write anywhere
+    as_any_user = []
+    if os.geteuid() == 0:  # root may write anywhere
+        as_any_user = ["setpriv", "--bounding-set=-dac_override"]
 
     done = run(*as_any_user, sys.executable, script(CALL, "call(), call(), print('done')"), **ON)
 
     why, how_many = done.stderr.splitlines()
-    assert (
-        "Permission denied" in why or "readonly" in why,
-        "4 spans did not reach" in how_many,
-    ) == (True, True)
-    assert (done.stdout, {path: path.read_bytes() for path in folder.iterdir()}) == (
-        "done\n",
-        before,
-    )
+    assert "Permission denied" in why or "readonly" in why
+    assert "4 spans did not reach" in how_many
+    assert done.stdout == "done\n"
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
 def test_a_full_queue_drops_text_first_and_counts_what_it_drops(
@@ -184,7 +181,8 @@ def test_a_full_queue_drops_text_first_and_counts_what_it_drops(
     otel_agent.shutdown()
 
     assert [call.cut for call in store.calls()] == [0] * 3 + [1] * 7
-    assert (store.only_chat().total_tokens, store.only_chat().user_message) == (1200, "hello")
+    assert store.only_chat().total_tokens == 1200
+    assert store.only_chat().user_message == "hello"
     assert "no room for the text of 7 spans" in caplog.text
 
     monkeypatch.setattr(span_queue, "_MAX_SPAN_BYTES", 100_000)
@@ -195,10 +193,8 @@ def test_a_full_queue_drops_text_first_and_counts_what_it_drops(
     assert not otel_agent.flush()
     otel_agent.shutdown()
 
-    assert (len(store.query("SELECT * FROM spans")), "5 spans did not reach" in caplog.text) == (
-        5,
-        True,
-    )
+    assert len(store.query("SELECT * FROM spans")) == 5
+    assert "5 spans did not reach" in caplog.text
 
 
 @pytest.mark.slow
@@ -213,7 +209,8 @@ def test_flush_says_no_when_the_writer_is_dead(provider, store, monkeypatch):
 def test_a_store_that_is_deleted_under_two_writers(provider, store, pattern):
     other = Ingest(store.address, settings.load(), Redactor(), None)
     with other.database:
-        assert (otel_agent.flush(), other.write([])) == (True, 0)
+        assert otel_agent.flush()
+        assert other.write([]) == 0
         for path in Path("logs").glob(pattern):
             path.unlink()
         other.write([])

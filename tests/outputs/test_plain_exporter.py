@@ -74,13 +74,16 @@ def test_spans_in_any_order_and_batches_give_the_same_chats(run_of_two_agents, d
         del spans[:size]
 
     lead, sub = sorted(default_store.chats(), key=lambda chat: chat.helper_name)
-    assert (tokens(lead), lead.estimated_cost_usd) == ((400, 200, 1600, 0, 0), 0.0027)
-    assert (lead.user_message, lead.assistant_message, lead.session_id) == ("asked", "said", "s")
-    assert (sub.parent_chat_id, sub.llm_calls_count, lead.tool_calls_count) == (lead.id, 1, 1)
-    assert (default_store.only_tool().parent_span_id, default_store.only_tool().args_json) == (
-        lead.span_id,
-        '{"q":1}',
-    )
+    assert tokens(lead) == (400, 200, 1600, 0, 0)
+    assert lead.estimated_cost_usd == 0.0027
+    assert lead.user_message == "asked"
+    assert lead.assistant_message == "said"
+    assert lead.session_id == "s"
+    assert sub.parent_chat_id == lead.id
+    assert sub.llm_calls_count == 1
+    assert lead.tool_calls_count == 1
+    assert default_store.only_tool().parent_span_id == lead.span_id
+    assert default_store.only_tool().args_json == '{"q":1}'
 
 
 def test_writing_the_same_spans_twice_changes_nothing(run_of_two_agents, default_store):
@@ -98,12 +101,10 @@ def test_a_call_with_no_agent_above_it_gets_a_chat(application):
     application.get_tracer("theirs").start_span("chat", attributes=CALL).end()
 
     chat = Store("theirs.sqlite").only_chat()
-    assert (chat.status, chat.model, chat.user_message, chat.estimated_cost_usd) == (
-        "ok",
-        "gpt-5",
-        "asked",
-        0.00135,
-    )
+    assert chat.status == "ok"
+    assert chat.model == "gpt-5"
+    assert chat.user_message == "asked"
+    assert chat.estimated_cost_usd == 0.00135
 
 
 @pytest.mark.parametrize("db", [None, "none"])
@@ -115,9 +116,7 @@ def test_together_with_our_capture_each_call_counts_once(provider, application, 
         provider.ask()
 
     chat = default_store.only_chat()
-    assert (chat.helper_name, chat.total_tokens, chat.estimated_cost_usd) == (
-        "developer",
-        120,
-        0.000325,
-    )
+    assert chat.helper_name == "developer"
+    assert chat.total_tokens == 120
+    assert chat.estimated_cost_usd == 0.000325
     assert chat.user_message == (None if db else "hello")

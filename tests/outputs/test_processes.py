@@ -40,12 +40,10 @@ def test_a_killed_run_keeps_what_had_ended_and_reads_as_interrupted(default_stor
     run_python(CALL, program, status=-getattr(signal, name), **ON)
 
     (chat,) = cli.data("report")["chats"]
-    assert (chat["status"], chat["llm_calls"], chat["tool_calls"], chat["cost_usd"]) == (
-        "interrupted",
-        2,
-        1,
-        0.00065,
-    )
+    assert chat["status"] == "interrupted"
+    assert chat["llm_calls"] == 2
+    assert chat["tool_calls"] == 1
+    assert chat["cost_usd"] == 0.00065
     assert default_store.only_chat().total_tokens == 240
 
 
@@ -117,10 +115,8 @@ def test_an_exception_or_an_exit_at_top_level(default_store, ending, status, rec
         CALL, f"import otel_agent\nwith otel_agent.chat():\n call()\n {ending}", status=status, **ON
     )
 
-    assert (default_store.only_chat().status, default_store.only_chat().total_tokens) == (
-        recorded,
-        120,
-    )
+    assert default_store.only_chat().status == recorded
+    assert default_store.only_chat().total_tokens == 120
 
 
 @pytest.mark.parametrize(
@@ -158,7 +154,8 @@ def test_a_fork_in_mid_chat(default_store, leave):
         ("hello", "ok", 2),
         ("child", "ok", 1),
     }
-    assert (count(default_store, "llm_chats"), count(default_store, "llm_calls")) == (3, 4)
+    assert count(default_store, "llm_chats") == 3
+    assert count(default_store, "llm_calls") == 4
 
 
 @pytest.mark.slow
@@ -248,7 +245,8 @@ def test_a_burst_of_50000_spans(default_store):
     """
     assert run_python(program, **ON).stderr == ""
 
-    assert (count(default_store, "llm_chats"), count(default_store, "tool_calls")) == (100, 49_900)
+    assert count(default_store, "llm_chats") == 100
+    assert count(default_store, "tool_calls") == 49_900
     assert (
         default_store.query("SELECT COUNT(DISTINCT result_json) AS n FROM tool_calls")[0].n
         == 49_900

@@ -115,10 +115,8 @@ def test_a_graceful_stop_stores_the_calls_that_were_finishing(
         )
         release.set()
 
-        assert ([answer.result() for answer in answers], server.wait(60)) == (
-            [200] * in_flight,
-            status,
-        )
+        assert [answer.result() for answer in answers] == [200] * in_flight
+        assert server.wait(60) == status
 
     assert [(chat.status, chat.total_tokens) for chat in default_store.chats()] == [
         ("ok", 120)

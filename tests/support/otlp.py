@@ -3,18 +3,16 @@
 import json
 
 START = 1_790_000_000_000_000_000
+_SCALAR_FIELDS = {bool: "boolValue", int: "intValue", float: "doubleValue", str: "stringValue"}
 
 
 def value(given):
+    """Return a Python value as OTLP's AnyValue."""
     if type(given) is dict:
         return {"kvlistValue": {"values": pairs(given)}}
     if type(given) is list:
         return {"arrayValue": {"values": list(map(value, given))}}
-    return {
-        {bool: "boolValue", int: "intValue", float: "doubleValue", str: "stringValue"}[
-            type(given)
-        ]: given
-    }
+    return {_SCALAR_FIELDS[type(given)]: given}
 
 
 def pairs(attributes):
@@ -22,7 +20,7 @@ def pairs(attributes):
 
 
 def span(number, attributes, parent=None, *, name="span", trace=1, until=None, **fields):
-    """It starts at second `number`, and takes half a second or lasts `until` that second."""
+    """Return a span that starts at second `number`, and lasts half a second or `until` then."""
     return {
         "traceId": f"{trace:032x}",
         "spanId": f"{number:016x}",
@@ -36,11 +34,12 @@ def span(number, attributes, parent=None, *, name="span", trace=1, until=None, *
 
 
 def record(second, attributes, body=None, **fields):
-    told = {"body": value(body)} if body else {}
+    """Return a log record."""
+    if body:
+        fields = {"body": value(body), **fields}
     return {
         "timeUnixNano": START + int(second * 10**9),
         "attributes": pairs(attributes),
-        **told,
         **fields,
     }
 
@@ -50,7 +49,8 @@ def post(site, export):
     response = site.post(
         path, content=json.dumps(export), headers={"content-type": "application/json"}
     )
-    assert (response.status_code, response.json()) == (200, {})
+    assert response.status_code == 200
+    assert response.json() == {}
 
 
 def send(site, *spans, scope="theirs"):

@@ -114,21 +114,19 @@ def test_a_task_is_one_chat_and_replays_without_sending(
     done = run_agent("--session", "first")
 
     chat, tools = default_store.only_chat(), default_store.tools()
-    assert ("Nowhere" in done.stdout, "not recorded" in done.stderr) == (True, False)
-    assert (chat.status, chat.llm_calls_count, "Where is it dry?" in chat.user_message) == (
-        "ok",
-        3,
-        True,
-    )
+    assert "Nowhere" in done.stdout
+    assert "not recorded" not in done.stderr
+    assert chat.status == "ok"
+    assert chat.llm_calls_count == 3
+    assert "Where is it dry?" in chat.user_message
     assert [(tool.tool_name, tool.success) for tool in tools] == [(framework.tool, 1)] * 2
-    assert ("Bergen" in tools[1].args_json, "rain in Bergen" in tools[1].result_json) == (
-        True,
-        True,
-    )
+    assert "Bergen" in tools[1].args_json
+    assert "rain in Bergen" in tools[1].result_json
     assert set(cli.kinds()) <= {"unknown_cost"}  # LlamaIndex does not ask for usage
 
     assert "Nowhere" in run_agent("--replay", "first").stdout
-    assert (len(provider.requests), default_store.chats()[1].replayed_calls) == (3, 3)
+    assert len(provider.requests) == 3
+    assert default_store.chats()[1].replayed_calls == 3
 
 
 @pytest.mark.parametrize(
@@ -139,7 +137,8 @@ def test_a_runaway_is_stopped(framework, run_agent, provider, default_store, fla
 
     run_agent(flag, value, status=3)
 
-    assert (len(provider.requests), default_store.only_chat().status) == (calls, "limited")
+    assert len(provider.requests) == calls
+    assert default_store.only_chat().status == "limited"
     # Once the money is spent, a tool that we measure is refused too.
     assert re.search(
         f"{framework.tool} ran (4|{calls}) times with the same arguments",
