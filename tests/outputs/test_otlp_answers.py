@@ -90,6 +90,7 @@ def test_a_refused_batch_is_reported_and_counted_and_the_next_one_goes_out(back_
     record_events(2)
     assert not otel_agent.flush(60)
     record_events(1)
+    otel_agent.flush(60)
     otel_agent.shutdown()
 
     assert [len(request.spans) for request in back_end.requests] == [2, 1]
@@ -166,7 +167,7 @@ def test_grpc_sends_the_first_batch_after_an_outage(refusing_socket, monkeypatch
     back_end = BackEnd()
     with back_end.over_grpc(port):
         record_events(1)
-        otel_agent.shutdown()
+        otel_agent.flush(60)
 
     assert [request.spans for request in back_end.requests] == [["event checkpoint"]]
 
@@ -224,6 +225,7 @@ def test_the_size_of_the_queue(back_end, monkeypatch, caplog):
     monkeypatch.setattr(sender.OtlpOutput, "write", lambda *_: release.wait(60))
     record_events(10)
     release.set()
+    assert not otel_agent.flush(60)
     otel_agent.shutdown()
 
     assert "6 spans did not reach" in caplog.text
@@ -302,6 +304,7 @@ def test_a_header_in_latin_1(back_end, monkeypatch):
 def test_a_header_that_cannot_be_sent_is_reported_and_not_quoted(back_end, monkeypatch, caplog):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-key=hunter2%E6%97%A5")
     record_events(1)
+    assert not otel_agent.flush(60)
     otel_agent.shutdown()
 
     assert "did not get our spans" in caplog.text
