@@ -9,7 +9,7 @@ from typing import Any
 
 from otel_agent.settings import limit_names, values
 from otel_agent.settings.schema import ALLOWED_ENTRIES, NAMES, READERS, VARIABLES, Settings
-from otel_agent.settings.variables import FILE_VARIABLE, PREFIX
+from otel_agent.settings.variables import FILE_VARIABLE, PREFIX, default_otlp_endpoint
 
 FILE = "otel-agent.toml"
 _DEFAULT_DB = "logs/evals.sqlite"
@@ -30,6 +30,10 @@ def load(arguments: Mapping[str, object] | None = None, *, outputs: bool = True)
     if not settings.budgets:
         # A mistake in `db` endangers only budgets, which would be counted in the wrong store.
         settings.lost_limits.pop("db", None)
+    if settings.otlp_endpoint is None:
+        settings.otlp_endpoint = default_otlp_endpoint()
+        if settings.otlp_endpoint:
+            settings.sources["otlp_endpoint"] = "OTEL_TRACES_EXPORTER"
     if not outputs:
         settings.otlp_endpoint = None
         settings.events = None

@@ -24,6 +24,18 @@ def sdk_disabled() -> bool:
     return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
 
 
+def default_otlp_endpoint() -> str | None:
+    """Return the official SDK's default endpoint, if OTEL_TRACES_EXPORTER asks for OTLP."""
+    exporters = os.environ.get("OTEL_TRACES_EXPORTER", "").lower()
+    if "otlp" not in exporters:
+        return None
+    for_traces = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "").strip()
+    protocol = for_traces or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL", "")
+    if "http" in protocol.lower() or "otlp_proto_http" in exporters:
+        return "http://localhost:4318"
+    return "http://localhost:4317"  # for gRPC
+
+
 def allows_otlp_export() -> bool:
     """Return whether OTEL_TRACES_EXPORTER is unset, or names OTLP."""
     exporters = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower()
