@@ -14,8 +14,8 @@ _MAX_INTERJECTIONS_BY_A_PERSON = 2  # in one task
 _NUMBER = re.compile(r"\d+")
 _MAX_MESSAGES_BACK = 200
 _ATTACHMENT = re.compile(
-    rb'"(?:image_url|images?|file|file_id|file_data|fileData|inline_data|inlineData|source)": ?[\[{"]'
-    rb'|"type": ?"(?:blob|uri)"'
+    rb'"(?:image_url|images?|file|file_id|file_data|fileData|inline_data|inlineData|source)"'
+    rb': ?[\[{"]|"type": ?"(?:blob|uri)"'
 )
 
 

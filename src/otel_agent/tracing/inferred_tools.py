@@ -6,11 +6,10 @@ the call that brings its result.
 
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
-from otel_agent.protocols.types import ProviderTool, ToolResult
+from otel_agent.protocols.types import ProviderTool
 from otel_agent.rules import steps
-from otel_agent.rules.actions import GENERIC, Action
-from otel_agent.rules.text_steps import Match
-from otel_agent.rules.tool_results import has_failed
+from otel_agent.rules.actions import Action
+from otel_agent.rules.text_steps import Match, ToolRun, tool_runs
 from otel_agent.tracing import admission
 from otel_agent.tracing.budgets import accounting
 from otel_agent.tracing.budgets.amounts import TOOL_CALLS
@@ -24,8 +23,6 @@ from otel_agent.tracing.tool_spans import (
     start_tool_span,
 )
 from otel_agent.tracing.values import PlainCopy, label
-
-_SHELLS = (GENERIC, "bash")
 
 
 def record_answered(chat: Chat, tools: list[AnsweredTool], end_ns: int) -> None:
@@ -49,18 +46,14 @@ def record_text_step(chat: Chat, match: Match, reading: steps.Reading, end_ns: i
     reply = match.kept.reply
     is_first_answer = not match.kept.is_answered
     chat.text_steps.note(match, reading)
+    runs = tool_runs(match, reading)
     if reading.action is None:
         if is_first_answer and reading.result:
             chat.note_text_step(reply.text, reading.result, is_rejection=reading.is_rejection)
     elif reply.requests:
-        results = [
-            ToolResult(request.id, request.name, reading.result) for request in reply.requests
-        ]
-        record_answered(chat, chat.tools.answer(results), end_ns)
+        record_answered(chat, chat.tools.answer([run.result for run in runs]), end_ns)
     elif not _was_measured(reading.action, chat.tools.take_unrequested()):
-        _record_action(
-            chat, reading.action, reading.result, start_ns=match.kept.at_ns, end_ns=end_ns
-        )
+        _record_action(chat, runs[0], start_ns=match.kept.at_ns, end_ns=end_ns)
 
 
 def _was_measured(action: Action, measured_tools: list[str]) -> bool:
@@ -71,20 +64,19 @@ def _was_measured(action: Action, measured_tools: list[str]) -> bool:
     return any(f"{name}(" not in action.text for name in measured_tools)
 
 
-def _record_action(chat: Chat, action: Action, result: str, *, start_ns: int, end_ns: int) -> None:
+def _record_action(chat: Chat, run: ToolRun, *, start_ns: int, end_ns: int) -> None:
     """Record an action that the model wrote in text as a tool call."""
     span = start_tool_span(
         chat.sink,
         chat.shared,
-        label(action.name),
+        label(run.name),
         call_id=None,
         parent=chat.span.context,
         start_ns=start_ns,
     )
-    # A shell's output does not show that a command worked.
-    if action.name in _SHELLS and has_failed(action.name, action.arguments, result) is None:
+    if run.is_success_unknown:
         span.recorded[attr.SUCCESS_UNKNOWN] = True
-    _finish(chat, span, action.arguments, result, failed=False, end_ns=end_ns)
+    _finish(chat, span, run.arguments, run.result.content, failed=False, end_ns=end_ns)
 
 
 def record_provider_tool(chat: Chat, tool: ProviderTool, provider: str, call: Span) -> None:

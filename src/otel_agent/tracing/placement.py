@@ -1,12 +1,10 @@
 """Finding the chat that a model call belongs to, and recording the tool results that it brings."""
 
-import re
-
 from msgspec import Struct
 from opentelemetry.trace import SpanContext
 
 from otel_agent.protocols.types import ToolResult
-from otel_agent.rules import frames, steps
+from otel_agent.rules import nudges, steps
 from otel_agent.rules.sent import Sent
 from otel_agent.tracing import inferred_tools, scope
 from otel_agent.tracing.chat import Chat
@@ -18,10 +16,6 @@ from otel_agent.tracing.owners import Owner
 from otel_agent.tracing.state import Recorder
 
 # A field that holds an image or a file in any protocol, such as `"image_url": {`
-_ATTACHMENT = re.compile(
-    rb'"(?:image_url|images?|file|file_id|file_data|fileData|inline_data|inlineData|source)"'
-    rb': ?[\[{"]'
-)
 _MAX_MESSAGES_PER_RESULT = 3  # before a request's tail
 
 
@@ -119,23 +113,12 @@ def _take_results(resumed: Resumed, sent: Sent, now_ns: int) -> bool:
         reading = _record_text_step(chat, sent, now_ns)
     if not has_results or resumed.is_retry or reading is not None:
         return True
-    if not _ends_in_a_user_message(sent):
+    if not nudges.ends_in_a_users_words(sent):
         return True
     if chat.interjections.is_nudge(sent.tail[-1].text):
         chat.note_nudge()
         return True
     return False
-
-
-def _ends_in_a_user_message(sent: Sent) -> bool:
-    """Whether the last message is in the user's name, and is not plainly a tool's output."""
-    if not sent.tail:
-        return False
-    last = sent.tail[-1]
-    if last.role != "user" or not last.text or frames.is_unmistakable(last.text):
-        return False
-    # Few protocols let a tool's result hold an image or a file, so that goes in the user's name.
-    return not _ATTACHMENT.search(bytes(sent.request.messages[-1]))
 
 
 def _record_results(chat: Chat, sent: Sent, now_ns: int) -> bool:
