@@ -236,7 +236,7 @@ def fail(error):
 
 if __name__ == "__main__":
     name, *options = sys.argv[1:]
-    ingest.fault = fail
+    ingest.report_fault = fail
     with tempfile.TemporaryDirectory() as folder:
         INGEST = ReceivedIngest(f"{folder}/evals.sqlite", settings.load(), Redactor(), None)
         (corpus := Path(folder, "corpus")).mkdir()

@@ -88,7 +88,7 @@ class BodyChange(Struct):
     shared: int
     rest: bytes
 
-    def applied(self) -> bytes:
+    def whole_body(self) -> bytes:
         """Rebuild the whole body, from its end back to its start."""
         pieces: list[bytes] = [self.rest]
         change = self.earlier
@@ -124,7 +124,7 @@ class CallContent(Struct):
         if self.change is None:
             return self.request
         protocol = self.request.protocol
-        body = self.change.applied()
+        body = self.change.whole_body()
         return protocol.read_request("", body) or Request(protocol, body)
 
 

@@ -513,7 +513,7 @@ def test_questions_that_come_with_search_results(provider, store):
     ],
 )
 def test_only_the_frame_is_taken_off_a_result(result):
-    assert frames.removed(f"Step 7 of 20\nObservation: {result}") == result
+    assert frames.without_frame(f"Step 7 of 20\nObservation: {result}") == result
 
 
 def test_typing_continue_is_no_loop(provider, store):
@@ -626,7 +626,7 @@ def test_any_text_can_be_read():
         if action := actions.read(text):
             found += 1
             assert action.name and type(action.arguments) is dict and action.text in text
-        assert len(frames.removed(other)) <= len(other)
+        assert len(frames.without_frame(other)) <= len(other)
         assert tool_results.has_failed("bash", {"command": text}, other) in (True, False, None)
         reading = steps.read(
             steps.Reply(text),

@@ -122,7 +122,7 @@ def test_kept_sums_of_days_follow_every_change(agent, store, clock, site, monkey
 
 
 def test_a_resent_history_waits_in_the_queue_only_once(provider, store, monkeypatch):
-    monkeypatch.setattr(span_queue, "_MAX_WHOLE_BYTES", 0)
+    monkeypatch.setattr(span_queue, "_MAX_UNSHARED_CONTENT_BYTES", 0)
     monkeypatch.setattr(span_queue, "_MAX_CONTENT_BYTES", 400_000)
     rng, histories = (
         random.Random(14),

@@ -1,8 +1,8 @@
 """What a command needs in order to say which chats it means, and how to group them."""
 
-from otel_agent.rules.budget_rules import ATTRIBUTE
+from otel_agent.rules.budget_rules import ATTRIBUTE_PREFIX
 from otel_agent.store.read.filters import Condition
 from otel_agent.store.read.groups import GROUPINGS
 from otel_agent.store.read.periods import TIME_UNITS, Period
 
-__all__ = ["ATTRIBUTE", "GROUPINGS", "TIME_UNITS", "Condition", "Period"]
+__all__ = ["ATTRIBUTE_PREFIX", "GROUPINGS", "TIME_UNITS", "Condition", "Period"]

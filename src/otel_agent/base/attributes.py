@@ -56,7 +56,7 @@ PHASE_MS = {
 
 # Everything inside a chat
 CHAT = "otel_agent.chat.span_id"
-HELPER = "otel_agent.helper"  # the name of the chat's agent
+CHAT_AGENT_NAME = "otel_agent.helper"  # the name of the chat's agent
 
 # Calls
 PROVIDER = "gen_ai.provider.name"

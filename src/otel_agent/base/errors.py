@@ -9,11 +9,11 @@ class NoStore(StoreError):
     """There is no store to open."""
 
 
-class Away(StoreError):
+class Unavailable(StoreError):
     """The store is unavailable for now, and a retry may well work."""
 
 
-class Busy(Away):
+class Busy(Unavailable):
     """Another connection holds the store's lock."""
 
 
@@ -40,7 +40,7 @@ class Damaged(StoreError):
         )
 
 
-def of_the_driver(error: Exception, kind: type[StoreError] = StoreError) -> StoreError:
+def from_driver_error(error: Exception, kind: type[StoreError] = StoreError) -> StoreError:
     """Convert a database driver's error to `Damaged`, to `Full`, or else to `kind`.
 
     Only the first line of the message is kept, because the others can quote a statement.

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping
 from pathlib import Path
 from types import TracebackType
 
-from otel_agent.base.controls import safe
+from otel_agent.base.controls import escape_controls
 from otel_agent.base.redaction import Redactor
 
 _MAX_WARNINGS = 1000
@@ -40,7 +40,7 @@ def _sanitize_record(record: logging.LogRecord) -> bool:
 
 
 def _one_safe_line(message: str) -> str:
-    return safe(message[:_MAX_MESSAGE_CHARACTERS]).replace("\n", "\\n")
+    return escape_controls(message[:_MAX_MESSAGE_CHARACTERS]).replace("\n", "\\n")
 
 
 def configure_log(levels: Mapping[str, int], file: Path | None) -> None:
@@ -94,7 +94,7 @@ def warn_once(message: str, *, key: Hashable = None) -> None:
         _root.warning("otel-agent: %s", _one_safe_line(message))
 
 
-def fault(error: BaseException) -> None:
+def report_fault(error: BaseException) -> None:
     """Report a failure of ours, once for each place in the code."""
     frames = traceback.extract_tb(error.__traceback__)
     place = "an unknown place"
@@ -146,7 +146,7 @@ class _Guard:
             return True
         if _is_from_a_signal_handler(error):
             return False
-        fault(error)
+        report_fault(error)
         return True
 
 

@@ -58,12 +58,12 @@ def sleep(seconds: float) -> None:
     wait(SimpleQueue(), seconds)
 
 
-def wait(signals: "SimpleQueue[bool]", seconds: float, *, politely: bool = False) -> bool:
+def wait(signals: "SimpleQueue[bool]", seconds: float, *, yield_to_greenlets: bool = False) -> bool:
     """Return the next signal, or False if none comes in time.
 
-    With `politely`, the program's other greenlets run meanwhile, and it may return False early.
+    With `yield_to_greenlets`, the program's other greenlets run meanwhile, and it may return False early.
     """
-    if politely and _can_yield_to_greenlets():
+    if yield_to_greenlets and _can_yield_to_greenlets():
         time.sleep(min(seconds, _GREENLET_TURN_SECONDS))
         seconds = 0
     with contextlib.suppress(Empty):

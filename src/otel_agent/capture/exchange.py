@@ -273,7 +273,7 @@ class Exchange:
         if ending.first_token_ns is None and reader.streamed and self._call.request.stream:
             if ending.first_chunk_ns is None:
                 ending.first_chunk_ns = now_ns
-            if reader.fold.has_token:
+            if reader.builder.has_token:
                 ending.first_token_ns = now_ns
 
     # Ending
@@ -351,7 +351,7 @@ class Exchange:
         if content.response.error:
             ending.outcome = "error"
             ending.exception = None
-        elif reader.fold.finished:  # SDKs close a stream at its last event, without reading on
+        elif reader.builder.finished:  # SDKs close a stream at its last event, without reading on
             ending.outcome = "completed"
             ending.exception = None
             ending.end_ns = self._last_chunk_ns

@@ -10,7 +10,7 @@ import click
 from otel_agent.analysis import stores
 from otel_agent.analysis.times import clock
 from otel_agent.analysis.words import count, dollars, number
-from otel_agent.base.controls import safe
+from otel_agent.base.controls import escape_controls
 from otel_agent.change_log import changes
 from otel_agent.cli.common import BadInput, explained, for_json, json_option, tz_option, zone_for
 from otel_agent.cli.terminal import Printer
@@ -110,7 +110,7 @@ def _show_entry(out: Printer, entry: changes.Change, zone: tzinfo) -> None:
         tools += f" ({count(chat.tool_calls, 'call')})" if chat.tool_calls else ""
         cost = dollars(chat.cost_usd, chat.unpriced_calls)
         out.facts([("tokens", number(chat.total_tokens)), ("cost", cost), ("tools", tools)], "  ")
-    out.write(safe(json_text(entry.snapshot, 2)))
+    out.write(escape_controls(json_text(entry.snapshot, 2)))
 
 
 def _follow(
@@ -129,7 +129,7 @@ def _follow(
             for entry in reversed(found.entries):
                 last, (*start, detail) = entry.id, _cells(entry, zone)
                 out.write(json_text(for_json(entry, tz))) if as_json else out.say(
-                    detail, safe("  ".join(start) + "  "), "    "
+                    detail, escape_controls("  ".join(start) + "  "), "    "
                 )
             time.sleep(_POLL_SECONDS)
             with stores.snapshot(path, is_store=False) as database:

@@ -14,7 +14,7 @@ from otel_agent.analysis.times import clock
 from otel_agent.analysis.usage import buckets
 from otel_agent.analysis.usage import trends as analysis
 from otel_agent.analysis.words import count, dollars, duration, number
-from otel_agent.base.controls import safe
+from otel_agent.base.controls import escape_controls
 from otel_agent.cli import common
 from otel_agent.cli.common import for_json
 from otel_agent.cli.terminal import Printer, progress
@@ -48,7 +48,7 @@ def show_problems(period: Period, tz: tzinfo | None, db: str | None, as_json: bo
             )
         if trace_id := one.examples[0].trace_id:
             command = f"otel-agent diagnose {shlex.quote(trace_id[:12])}{common.db_flag(db)}"
-            out.write(f"   next: {out.style(safe(command), fg='cyan')}")
+            out.write(f"   next: {out.style(escape_controls(command), fg='cyan')}")
     if more := found.total - len(found.problems):
         out.say(f"--json has the other {more:,}.", dim=True)
     if found.problems and found.unchecked_older_chats:

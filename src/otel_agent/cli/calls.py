@@ -6,7 +6,7 @@ from otel_agent.analysis.reports import call_list as described
 from otel_agent.analysis.reports import context as contexts
 from otel_agent.analysis.session.tree import Session, load, load_for_call
 from otel_agent.analysis.words import count, dollars, duration, number, size
-from otel_agent.base.controls import safe
+from otel_agent.base.controls import escape_controls
 from otel_agent.cli.common import BadInput, db_option, json_option, reading, session_argument
 from otel_agent.cli.terminal import Printer
 
@@ -133,7 +133,9 @@ def _show_bodies(out: Printer, call: described.Bodies, only: str | None, is_alon
             size = "not stored" if body is None else count(len(body), "byte")
             out.write(out.style(f"--- {name}, {part}: {size}", bold=True))
         if only in (None, part) and body is not None:
-            shown = safe(body.decode(errors="backslashreplace")) if out.is_terminal else body
+            shown = (
+                escape_controls(body.decode(errors="backslashreplace")) if out.is_terminal else body
+            )
             click.echo(shown, nl=out.is_terminal or only is None)
 
 

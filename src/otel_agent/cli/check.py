@@ -117,7 +117,9 @@ def check(
         kind.strip().lower().replace("-", "_") for given in fail_on for kind in given.split(",")
     } - {""}
     for kind in kinds - {*violations.FAIL_ON}:
-        raise BadInput(f"--fail-on: {values.unknown('kind', kind, violations.FAIL_ON)}")
+        raise BadInput(
+            f"--fail-on: {values.unknown_name_message('kind', kind, violations.FAIL_ON)}"
+        )
     limits, session_cost = next(iter(chosen.limits), Limits()), chosen.max_session_cost_usd
     if not kinds:
         kinds = {"limited"} if chosen.limits or session_cost is not None else {"any"}
@@ -146,7 +148,7 @@ def _watch(path: str, watch: Watch, url: str | None, as_json: bool) -> None:
     from otel_agent.cli.webhook import Webhook
 
     try:
-        webhook = Webhook(url) if url and values.web_address(url.partition("?")[0]) else None
+        webhook = Webhook(url) if url and values.read_web_address(url.partition("?")[0]) else None
     except ValueError:
         raise BadInput(
             "--notify: expected an address that starts with http:// or https://."

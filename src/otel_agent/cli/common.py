@@ -11,9 +11,9 @@ import click
 
 from otel_agent import settings
 from otel_agent.analysis import stores, times
-from otel_agent.analysis.selection import ATTRIBUTE, GROUPINGS, Condition, Period
+from otel_agent.analysis.selection import ATTRIBUTE_PREFIX, GROUPINGS, Condition, Period
 from otel_agent.analysis.session.tree import NotFound
-from otel_agent.base.controls import safe
+from otel_agent.base.controls import escape_controls
 from otel_agent.base.errors import NoStore, StoreError
 from otel_agent.settings import shown_path
 
@@ -30,7 +30,7 @@ class BadInput(click.ClickException):
     exit_code = 2
 
     def show(self, file: IO[Any] | None = None) -> None:
-        click.echo(f"Error: {safe(self.message)}", err=True)
+        click.echo(f"Error: {escape_controls(self.message)}", err=True)
 
 
 def _zone(context: click.Context, option: object, given: str | None) -> tzinfo | None:
@@ -77,14 +77,14 @@ until_option = click.option(
 
 class _Grouping(click.Choice):  # type: ignore[type-arg]  # it takes no type argument in click 8.1
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        if value.startswith(ATTRIBUTE) and value != ATTRIBUTE:
+        if value.startswith(ATTRIBUTE_PREFIX) and value != ATTRIBUTE_PREFIX:
             return str(value)
         return str(super().convert(value, param, ctx))
 
 
 def by_option(**details: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Return the option `--by`, which takes the same values in every command."""
-    return click.option("--by", type=_Grouping([*GROUPINGS, f"{ATTRIBUTE}NAME"]), **details)
+    return click.option("--by", type=_Grouping([*GROUPINGS, f"{ATTRIBUTE_PREFIX}NAME"]), **details)
 
 
 def zone_for(given: tzinfo | None) -> tzinfo:
@@ -154,7 +154,7 @@ def explained(db: str | None) -> Iterator[str]:
     path = store_path(db)
     try:
         if trouble := stores.catch_up(path, patience=1):
-            click.echo(f"Warning: {safe(trouble)}.", err=True)
+            click.echo(f"Warning: {escape_controls(trouble)}.", err=True)
         yield path
     except NoStore:
         advice = "record a run with `otel-agent run -- python app.py`, or name a store with --db"

@@ -13,7 +13,7 @@ from otel_agent.analysis.selection import Condition
 from otel_agent.analysis.session.tree import load
 from otel_agent.analysis.times import clock
 from otel_agent.analysis.words import count, dollars, duration, number, percent, times
-from otel_agent.base.controls import safe
+from otel_agent.base.controls import escape_controls
 from otel_agent.cli import across_sessions
 from otel_agent.cli.common import (
     BadInput,
@@ -186,7 +186,9 @@ def diagnose(
         out.say(finding.message, "   ")
         for line in finding.evidence:
             out.say(line, "     ", "       ", dim=True)
-        out.write(f"   next: {out.style(safe(finding.command + db_flag(db)), fg='cyan')}")
+        out.write(
+            f"   next: {out.style(escape_controls(finding.command + db_flag(db)), fg='cyan')}"
+        )
     for note in found.notes:
         out.write()
         out.say(note, dim=True)

@@ -12,7 +12,7 @@ from otel_agent.analysis.reports.report import report
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import Session, find, load_run
 from otel_agent.analysis.words import count
-from otel_agent.base.controls import safe
+from otel_agent.base.controls import escape_controls
 from otel_agent.base.errors import NoStore, StoreError
 from otel_agent.cli.check import limit_options, warn_only_option
 from otel_agent.cli.common import (
@@ -227,4 +227,6 @@ def summarize(
     command = (
         f"{'diagnose' if findings else 'info'} {session.handle}" if len(names) == 1 else "sessions"
     )
-    return out.write(f"next: {out.style(safe(f'otel-agent {command}{db_flag(db)}'), fg='cyan')}")
+    return out.write(
+        f"next: {out.style(escape_controls(f'otel-agent {command}{db_flag(db)}'), fg='cyan')}"
+    )

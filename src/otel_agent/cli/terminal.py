@@ -15,9 +15,9 @@ import click
 import msgspec
 
 from otel_agent.analysis.words import UNKNOWN
-from otel_agent.base.controls import ACTIVE, safe
+from otel_agent.base.controls import UNICODE_CONTROLS, escape_controls
 
-_UNSAFE_IN_JSON = re.compile(f"[{ACTIVE}]")
+_UNSAFE_IN_JSON = re.compile(f"[{UNICODE_CONTROLS}]")
 _COLORS = {
     "error": "red",
     "interrupted": "yellow",
@@ -29,7 +29,7 @@ _MIN_WIDTH, _PIPED_WIDTH = 60, 80
 
 
 def one_line(text: str | None) -> str:
-    return safe(" ".join((text or "")[:2000].split()))
+    return escape_controls(" ".join((text or "")[:2000].split()))
 
 
 def width_of(text: str) -> int:

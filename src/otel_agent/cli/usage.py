@@ -13,7 +13,7 @@ from otel_agent.analysis.selection import TIME_UNITS, Condition
 from otel_agent.analysis.usage import usage_totals as analysis
 from otel_agent.analysis.usage.budgets import BudgetUse, most_used
 from otel_agent.analysis.words import dollars, duration, number
-from otel_agent.base.controls import safe
+from otel_agent.base.controls import escape_controls
 from otel_agent.cli.common import (
     BadInput,
     by_option,
@@ -166,4 +166,4 @@ def _csv_cell(value: Any) -> object:
     if not isinstance(value, str):
         return int(value) if isinstance(value, bool) else value
     # A spreadsheet runs a cell that starts so. Where lists are written with semicolons, a cell starts after one too.
-    return _FORMULA.sub(r"\g<0>'", safe(value))
+    return _FORMULA.sub(r"\g<0>'", escape_controls(value))

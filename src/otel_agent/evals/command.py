@@ -10,7 +10,7 @@ import click
 
 from otel_agent import settings
 from otel_agent.analysis.words import count, dollars, duration, excerpt, growth, mean, score
-from otel_agent.base.controls import safe
+from otel_agent.base.controls import escape_controls
 from otel_agent.cli.common import (
     BadInput,
     db_flag,
@@ -153,7 +153,7 @@ def _show_progress(done: int, planned: int, verdict: str, scenario_id: str) -> N
 
 def _seconds(timeout: str | None, chosen: settings.Settings) -> float:
     try:
-        return values.seconds(timeout) if timeout else chosen.evals_timeout_ms / 1000
+        return values.read_duration(timeout) if timeout else chosen.evals_timeout_ms / 1000
     except ValueError as error:
         raise BadInput(f"--timeout: {error}") from None
 
@@ -173,7 +173,7 @@ def _select(
     ):
         for name in {*given} - {*known}:
             raise BadInput(
-                f"--{flag}: {values.unknown(flag, name, known) if known else 'no scenario has one'}"
+                f"--{flag}: {values.unknown_name_message(flag, name, known) if known else 'no scenario has one'}"
             )
     named = [
         one
@@ -311,7 +311,7 @@ def _show(
             out.say(f"warning: {warning}", "  ", "    ", fg="yellow")
         if one.problems and one.tool_calls is not None:
             out.write(
-                f"  next: {out.style(safe(f'otel-agent report {one.trace_id[:12]}{db_flag(db)}'), fg='cyan')}"
+                f"  next: {out.style(escape_controls(f'otel-agent report {one.trace_id[:12]}{db_flag(db)}'), fg='cyan')}"
             )
     out.write()
     scenarios = count(run.scenarios_run, "scenario")

@@ -190,7 +190,7 @@ class _Reader:
             [name.strip() for name in self._each(self._text)(fields["categories"])]
             if "categories" in fields
             else [],
-            self._read(values.boolean, fields["enabled"]) if "enabled" in fields else True,
+            self._read(values.read_boolean, fields["enabled"]) if "enabled" in fields else True,
             *(self._optional(fields, "target"), turns, "turns" in fields),
             *self._hard_and_soft(fields.get("expectations")),
         )
@@ -264,7 +264,7 @@ class _Reader:
                 problem = (
                     f'"{name}" belongs under "expectations"'
                     if misplaced
-                    else values.unknown(kind, name, known)
+                    else values.unknown_name_message(kind, name, known)
                 )
                 raise self._mistake(key, problem)
             elif name in fields:
@@ -321,14 +321,14 @@ class _Reader:
         return self._read(re.compile, node)
 
     def _amount(self, like: str) -> Callable[[Node], Any]:
-        return lambda node: self._read(lambda text: values.limit(like, text), node)
+        return lambda node: self._read(lambda text: values.read_limit(like, text), node)
 
     def _kinds(self, node: Node) -> list[str]:
         names = self._each(self._text)(node)
         if len(names) == 1 and names[0].lower() in values.YES + values.NO:
-            return list(KINDS) if values.boolean(names[0]) else []
+            return list(KINDS) if values.read_boolean(names[0]) else []
         for name in {*names} - {*KINDS}:
-            raise self._mistake(node, values.unknown("kind of finding", name, KINDS))
+            raise self._mistake(node, values.unknown_name_message("kind of finding", name, KINDS))
         return names
 
     def _tool(self, node: Node) -> ToolUse:

@@ -80,7 +80,9 @@ class Judge:
                 f'There is no judge. Add [judge] to {settings.FILE}, with model = "NAME", url and key_env.'
             )
         try:
-            base = values.web_address(given.get("url", _OPENAI)).removesuffix("/chat/completions")
+            base = values.read_web_address(given.get("url", _OPENAI)).removesuffix(
+                "/chat/completions"
+            )
         except ValueError as error:
             raise Mistake(f'{settings.FILE}, judge "url": {error}') from None
         variable = given.get("key_env", "OPENAI_API_KEY" if base == _OPENAI else None)

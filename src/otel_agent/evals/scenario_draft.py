@@ -15,7 +15,7 @@ from otel_agent.analysis.reports.violations import measure
 from otel_agent.analysis.session.tree import ChatNode, NotFound, Session, find
 from otel_agent.analysis.words import count, excerpt
 from otel_agent.protocols import lenient_json
-from otel_agent.settings import is_made_up
+from otel_agent.settings import is_generated_session_id
 from otel_agent.spans import Invocation
 from otel_agent.store import scores
 from otel_agent.store.db.snapshots import Snapshot
@@ -67,7 +67,7 @@ def of_matching(
     is_named = (
         name
         and name != NO_SESSION
-        and not is_made_up(name)
+        and not is_generated_session_id(name)
         and not re.search("@[0-9a-f]{8}$", name)
     )
     conversation = name if is_named and not is_trace and not is_filtered else None

@@ -73,7 +73,7 @@ def judge(
             str(error) if isinstance(error, Mistake) else f"The score cannot be stored: {error}."
         ) from None
     try:
-        cap = None if max_cost_usd is None else values.limit("max_cost_usd", max_cost_usd)
+        cap = None if max_cost_usd is None else values.read_limit("max_cost_usd", max_cost_usd)
     except ValueError as error:
         raise BadInput(f"--max-cost-usd: {error}") from None
     if not criterion.strip():

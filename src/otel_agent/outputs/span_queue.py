@@ -19,7 +19,7 @@ from otel_agent.outputs.waiting_spans import Capacity, Entry, WaitingSpans, has_
 
 _MAX_SPAN_BYTES = 256 << 20
 _MAX_CONTENT_BYTES = 128 << 20
-_MAX_WHOLE_BYTES = 16 << 20
+_MAX_UNSHARED_CONTENT_BYTES = 16 << 20
 _RETRY_SECONDS = 2.0
 _SHRINK_FACTOR = 8  # for the next batch, after the output refused one
 
@@ -69,7 +69,7 @@ class SpanQueue:
             spans=self._batching.queue_spans,
             span_bytes=_MAX_SPAN_BYTES,
             content_bytes=_MAX_CONTENT_BYTES,
-            unshared_content_bytes=_MAX_WHOLE_BYTES,
+            unshared_content_bytes=_MAX_UNSHARED_CONTENT_BYTES,
         )
         self._waiting = WaitingSpans(capacity)
         self._has_thread = False
@@ -187,7 +187,9 @@ class SpanQueue:
             if seconds_left <= 0:
                 return False
             if self._has_thread:
-                should_wake_thread = native.wait(progress, seconds_left, politely=not closing)
+                should_wake_thread = native.wait(
+                    progress, seconds_left, yield_to_greenlets=not closing
+                )
             else:
                 self._send_batch()
         return self._spans_done >= target

@@ -18,7 +18,13 @@ from genai_prices.data_snapshot import get_snapshot
 from genai_prices.types import ModelInfo, ModelPrice, Tier, TieredPrices
 
 from otel_agent.base import attributes as attr
-from otel_agent.pricing.providers import Providers, is_listed, price_id, seller, spellings
+from otel_agent.pricing.providers import (
+    Providers,
+    is_listed,
+    price_id,
+    provider_of_model,
+    spellings,
+)
 from otel_agent.pricing.tariff import Tariff, rates_of
 from otel_agent.protocols.types import Charge, Response, Usage
 
@@ -193,7 +199,7 @@ def _providers_to_look_up(provider: str, models: list[str]) -> list[str]:
     """Return the provider and, if it may be a wrong guess, those that the models' names show."""
     candidates: list[str | None] = [provider]
     if _may_be_a_guess(provider):
-        candidates += [seller(model) for model in models]
+        candidates += [provider_of_model(model) for model in models]
     return [name for name in dict.fromkeys(candidates) if name]
 
 

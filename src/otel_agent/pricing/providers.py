@@ -121,7 +121,7 @@ class Providers:
             self._named_by_user(host, port)
             or self._known_by_url(host, path)
             or _known_by_path_or_port(path, port)
-            or seller(model)
+            or provider_of_model(model)
             or host
         )
         return _NAMES_BY_PRICE_ID.get(name, name)
@@ -187,7 +187,7 @@ def spellings(model: str) -> list[str]:
 
 
 @functools.lru_cache(maxsize=512)
-def seller(model: str | None) -> str | None:
+def provider_of_model(model: str | None) -> str | None:
     """Return the provider that serves a model, if the model's name alone tells."""
     names = spellings(model or "")
     for longer, shorter in itertools.pairwise(names):

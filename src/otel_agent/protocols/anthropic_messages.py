@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.bedrock_converse import bedrock_model
-from otel_agent.protocols.interface import ChainLink, Fold, Protocol, RequestFields
+from otel_agent.protocols.interface import ChainLink, Protocol, RequestFields, ResponseBuilder
 from otel_agent.protocols.lenient_json import Object, at, count, name, obj, objects, text
 from otel_agent.protocols.types import (
     Charge,
@@ -148,7 +148,7 @@ def _fallback_model(fallbacks: list[Object], iterations: list[Object]) -> str | 
     return name(successors[-1].get("model"))
 
 
-class _Fold(Fold):
+class _ResponseBuilder(ResponseBuilder):
     """Builds a response from its content blocks, which a stream starts and then adds to."""
 
     def __init__(self) -> None:
@@ -266,7 +266,7 @@ class AnthropicMessages(Protocol):
     """Reads calls to `/messages`, to Bedrock's `/invoke` and to Vertex's `:rawPredict`."""
 
     name = "anthropic-messages"
-    fold = _Fold
+    response_builder = _ResponseBuilder
     chains = True
     keeps_instructions = True
 

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Raw
 
 from otel_agent.protocols import lenient_json
-from otel_agent.protocols.interface import Fold, Protocol, RequestFields
+from otel_agent.protocols.interface import Protocol, RequestFields, ResponseBuilder
 from otel_agent.protocols.lenient_json import Object, at, count, name, obj, objects, text
 from otel_agent.protocols.types import (
     Charge,
@@ -131,7 +131,7 @@ def _read_usage(response: Response, metadata: Object) -> None:
     response.set_service_tier(name(at(metadata, "serviceTier", "type")))
 
 
-class _Fold(Fold):
+class _ResponseBuilder(ResponseBuilder):
     """Builds a response from its content blocks, which a stream starts and then adds to."""
 
     def __init__(self) -> None:
@@ -185,7 +185,7 @@ class BedrockConverse(Protocol):
     """Reads calls to `/model/{id}/converse` and `/model/{id}/converse-stream`."""
 
     name = "bedrock-converse"
-    fold = _Fold
+    response_builder = _ResponseBuilder
 
     def read_request(self, path: str, body: bytes) -> Request | None:
         if path and "/model/" not in path:

@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 
 from otel_agent.protocols import lenient_json
-from otel_agent.protocols.interface import MAX_CHOICES, Fold, Protocol, RequestFields, split_array
+from otel_agent.protocols.interface import (
+    MAX_CHOICES,
+    Protocol,
+    RequestFields,
+    ResponseBuilder,
+    split_array,
+)
 from otel_agent.protocols.lenient_json import Object, count, joined_text, name, obj, objects, text
 from otel_agent.protocols.types import (
     Charge,
@@ -159,10 +165,10 @@ def _modality_units(usage: Object) -> dict[str, int]:
     return units
 
 
-class _Fold(Fold):
+class _ResponseBuilder(ResponseBuilder):
     """Builds a response from chunks that all have the form of a whole response.
 
-    It reads the first candidate itself, and keeps another fold for each further candidate.
+    It reads the first candidate itself, and keeps another builder for each further candidate.
     """
 
     def __init__(self) -> None:
@@ -171,7 +177,7 @@ class _Fold(Fold):
         self._usage: Object = {}
         self._search_queries: dict[str, None] = {}  # an ordered set
         self._search_sources: list[Object] = []
-        self._other_candidates: dict[int, _Fold] = {}
+        self._other_candidates: dict[int, _ResponseBuilder] = {}
 
     def document(self, document: Object) -> None:
         response = self.response
@@ -203,14 +209,16 @@ class _Fold(Fold):
         return response
 
     def _read_candidates(self, candidates: list[Object]) -> None:
-        """Add each candidate to the fold for its index."""
+        """Add each candidate to the builder for its index."""
         has_read_the_first = False
         for candidate in candidates:
             index = candidate.get("index")
             if index:
                 index = count(index)
                 if index and index < MAX_CHOICES:
-                    self._other_candidates.setdefault(index, _Fold())._add_candidate(candidate)
+                    self._other_candidates.setdefault(index, _ResponseBuilder())._add_candidate(
+                        candidate
+                    )
             elif not has_read_the_first:
                 self._add_candidate(candidate)
                 has_read_the_first = True
@@ -261,7 +269,7 @@ class Gemini(Protocol):
     name = "gemini"
     operation = "generate_content"
     bills_output = True
-    fold = _Fold
+    response_builder = _ResponseBuilder
     user_hint = b'"text"'  # the role may be left out
 
     def read_request(self, path: str, body: bytes) -> Request | None:

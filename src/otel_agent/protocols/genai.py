@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Raw
 
 from otel_agent.protocols import lenient_json
-from otel_agent.protocols.interface import Fold, Protocol, RequestFields, split_array
+from otel_agent.protocols.interface import Protocol, RequestFields, ResponseBuilder, split_array
 from otel_agent.protocols.lenient_json import Object, name, obj, objects, text
 from otel_agent.protocols.types import Message, Request, ToolRequest, ToolResult
 
@@ -115,7 +115,7 @@ class _Fields(RequestFields):
     messages: Raw = Raw()  # type: ignore[assignment]  # a sender may have put anything there
 
 
-class _Fold(Fold):
+class _ResponseBuilder(ResponseBuilder):
     """Builds a response from the first of the output messages."""
 
     def document(self, document: Object) -> None:
@@ -129,7 +129,7 @@ class GenAI(Protocol):
     """Reads the bodies that `request_body` and `response_body` write."""
 
     name = "genai"
-    fold = _Fold
+    response_builder = _ResponseBuilder
 
     def read_request(self, path: str, body: bytes) -> Request:
         fields = _Fields.of(body)

@@ -1,4 +1,4 @@
-"""Defines what the module of a wire format implements: a `Protocol` and a `Fold`."""
+"""Defines what the module of a wire format implements: a `Protocol` and a `ResponseBuilder`."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -38,7 +38,7 @@ class RequestFields(msgspec.Struct):
         return lenient_json.decode_as(_decoder_for(cls), body) or cls()
 
 
-class Fold(ABC):
+class ResponseBuilder(ABC):
     """Builds one response, from a whole JSON document or from the events of a stream.
 
     No field of a document or an event is trusted to have the documented type.
@@ -100,10 +100,10 @@ class ChainLink(NamedTuple):
 class Protocol(RequestFormat):
     """Reads the requests and the responses of one wire format.
 
-    A subclass sets `name` and `fold`, and implements `read_request` and `read_message`.
+    A subclass sets `name` and `response_builder`, and implements `read_request` and `read_message`.
     """
 
-    fold: ClassVar[type[Fold]]
+    response_builder: ClassVar[type[ResponseBuilder]]
     # A request may continue an earlier response, in place of resending its history.
     chains: ClassVar[bool] = False
     # Such a request does not resend its system prompt and its tools either.

@@ -58,12 +58,12 @@ def decode_as(
     if isinstance(data, str):
         data = data.encode(errors="replace")
     try:
-        return decoder.decode(mended(bytes(data)))
+        return decoder.decode(repaired(bytes(data)))
     except (msgspec.DecodeError, ValueError, RecursionError):
         return None
 
 
-def mended(data: bytes, *, quote_constants: bool = False) -> bytes:
+def repaired(data: bytes, *, quote_constants: bool = False) -> bytes:
     """Turn what Python's `json` accepts into strict JSON, without decoding it.
 
     NaN and Infinity become null. With `quote_constants` they become strings, as in protobuf's JSON.

@@ -4,7 +4,7 @@ from typing import Any
 
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.framing import JsonLines
-from otel_agent.protocols.interface import Fold, Protocol, RequestFields
+from otel_agent.protocols.interface import Protocol, RequestFields, ResponseBuilder
 from otel_agent.protocols.lenient_json import Object, count, name, obj, objects, text
 from otel_agent.protocols.types import (
     Charge,
@@ -33,7 +33,7 @@ def _read_reply(pieces: list[Object]) -> Message:
     return message
 
 
-class _Fold(Fold):
+class _ResponseBuilder(ResponseBuilder):
     """Builds a response from lines that all have the same form. The last has the usage."""
 
     def __init__(self) -> None:
@@ -73,7 +73,7 @@ class OllamaChat(Protocol):
     """Reads calls to `/api/chat`, which stream unless the request says otherwise."""
 
     name = "ollama-chat"
-    fold = _Fold
+    response_builder = _ResponseBuilder
     json_framing = JsonLines
 
     def read_request(self, path: str, body: bytes) -> Request | None:

@@ -6,7 +6,7 @@ import msgspec
 
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.framing import DONE
-from otel_agent.protocols.interface import MAX_CHOICES, Fold, Protocol, RequestFields
+from otel_agent.protocols.interface import MAX_CHOICES, Protocol, RequestFields, ResponseBuilder
 from otel_agent.protocols.lenient_json import Object, count, name, obj, objects, text
 from otel_agent.protocols.openai_usage import read_usage
 from otel_agent.protocols.types import (
@@ -90,10 +90,10 @@ class _PartialToolCall(msgspec.Struct):
         return lenient_json.decode("".join(self.argument_pieces)) is not None
 
 
-class ChatFold(Fold):
+class ChatResponseBuilder(ResponseBuilder):
     """Builds a response from a completion or from its chunks.
 
-    It reads the first choice itself, and keeps another fold for each further choice.
+    It reads the first choice itself, and keeps another builder for each further choice.
     """
 
     def __init__(self) -> None:
@@ -106,7 +106,7 @@ class ChatFold(Fold):
         self._provider_tools_by_index: dict[str, ProviderTool] = {}
         self._usage: Object = {}
         self._service_tier: str | None = None
-        self._other_choices: dict[int, ChatFold] = {}
+        self._other_choices: dict[int, ChatResponseBuilder] = {}
 
     def document(self, document: Object) -> None:
         self._read_envelope(document)
@@ -202,15 +202,15 @@ class ChatFold(Fold):
         self._service_tier = name(event.get("service_tier")) or self._service_tier
 
     def _read_choice(self, index: int, choice: Object, *, is_delta: bool) -> None:
-        """Add a choice to this fold if it is the first, or else to the fold for its index."""
+        """Add a choice to this builder if it is the first, or else to the builder for its index."""
         if index >= MAX_CHOICES:
             return
-        fold = self
+        builder = self
         if index > 0:
-            fold = self._other_choices.setdefault(index, ChatFold())
+            builder = self._other_choices.setdefault(index, ChatResponseBuilder())
         message = choice.get("delta" if is_delta else "message")
-        fold.add_message(obj(message), is_delta=is_delta)
-        response = fold.response
+        builder.add_message(obj(message), is_delta=is_delta)
+        response = builder.response
         response.finish_reason = name(choice.get("finish_reason")) or response.finish_reason
         response.error = response.error or lenient_json.error(choice.get("error"))
 
@@ -254,7 +254,7 @@ class OpenAIChat(Protocol):
     """Reads calls to `/chat/completions`."""
 
     name = "openai-chat"
-    fold: ClassVar[type[Fold]] = ChatFold
+    response_builder: ClassVar[type[ResponseBuilder]] = ChatResponseBuilder
 
     def read_request(self, path: str, body: bytes) -> Request | None:
         fields = RequestFields.of(body)
@@ -272,9 +272,9 @@ class OpenAIChat(Protocol):
         role = message.get("role")
         content = message.get("content")
         if role == "assistant":
-            fold = ChatFold()
-            fold.add_message(message, is_delta=False)
-            return fold.result().message
+            builder = ChatResponseBuilder()
+            builder.add_message(message, is_delta=False)
+            return builder.result().message
         if role in ("tool", "function"):
             result = ToolResult(
                 id=name(message.get("tool_call_id")),

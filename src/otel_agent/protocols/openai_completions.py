@@ -4,7 +4,7 @@ from typing import Any
 
 from otel_agent.protocols.interface import RequestFields
 from otel_agent.protocols.lenient_json import Object, name, objects
-from otel_agent.protocols.openai_chat import ChatFold, OpenAIChat, azure_deployment
+from otel_agent.protocols.openai_chat import ChatResponseBuilder, OpenAIChat, azure_deployment
 from otel_agent.protocols.types import Message, Request
 
 
@@ -24,7 +24,7 @@ def _as_chat(document: Object, field: str) -> Object:
     return document | {"choices": choices}
 
 
-class _Fold(ChatFold):
+class _ResponseBuilder(ChatResponseBuilder):
     """Builds a response by reading each document as that of a chat."""
 
     def document(self, document: Object) -> None:
@@ -39,7 +39,7 @@ class OpenAICompletions(OpenAIChat):
 
     name = "openai-completions"
     operation = "text_completion"
-    fold = _Fold
+    response_builder = _ResponseBuilder
 
     def read_request(self, path: str, body: bytes) -> Request | None:
         fields = RequestFields.of(body)

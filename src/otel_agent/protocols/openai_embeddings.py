@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from otel_agent.protocols import lenient_json
-from otel_agent.protocols.interface import Fold, Protocol, RequestFields
+from otel_agent.protocols.interface import Protocol, RequestFields, ResponseBuilder
 from otel_agent.protocols.lenient_json import Object, name, obj
 from otel_agent.protocols.openai_chat import azure_deployment
 from otel_agent.protocols.openai_completions import read_prompts
@@ -25,7 +25,7 @@ class _WithoutVectors(msgspec.Struct):
 _WITHOUT_VECTORS = msgspec.json.Decoder(_WithoutVectors)
 
 
-class _Fold(Fold):
+class _ResponseBuilder(ResponseBuilder):
     """Builds a response that has usage, but no text."""
 
     def read_body(self, body: bytes) -> bool:
@@ -53,7 +53,7 @@ class OpenAIEmbeddings(Protocol):
 
     name = "openai-embeddings"
     operation = "embeddings"
-    fold = _Fold
+    response_builder = _ResponseBuilder
 
     def read_request(self, path: str, body: bytes) -> Request | None:
         fields = RequestFields.of(body)

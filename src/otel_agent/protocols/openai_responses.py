@@ -5,7 +5,13 @@ from typing import Any
 from msgspec import Raw
 
 from otel_agent.protocols import lenient_json, openai_response_items
-from otel_agent.protocols.interface import ChainLink, Fold, Protocol, RequestFields, split_array
+from otel_agent.protocols.interface import (
+    ChainLink,
+    Protocol,
+    RequestFields,
+    ResponseBuilder,
+    split_array,
+)
 from otel_agent.protocols.lenient_json import Object, at, count, name, obj, objects, text
 from otel_agent.protocols.openai_usage import read_usage
 from otel_agent.protocols.types import Charge, Message, Request, Response, Usage
@@ -34,7 +40,7 @@ class _Fields(RequestFields):
     conversation: Any = None
 
 
-class _Fold(Fold):
+class _ResponseBuilder(ResponseBuilder):
     """Builds a response from the latest `response` object, and from deltas if that lacks output."""
 
     def __init__(self) -> None:
@@ -169,7 +175,7 @@ class OpenAIResponses(Protocol):
     """Reads calls to `/responses`."""
 
     name = "openai-responses"
-    fold = _Fold
+    response_builder = _ResponseBuilder
     chains = True
     bills_output = True
 

@@ -54,7 +54,7 @@ class BodyReader:
         eager: bool = True,
     ) -> None:
         """Start reading. An `eager` reader parses each chunk at once, until the first token."""
-        self.fold = protocol.fold()
+        self.builder = protocol.response_builder()
         self.size = 0  # of all that was fed, after decompression
         self._protocol = protocol
         self._status = status
@@ -118,10 +118,10 @@ class BodyReader:
         if self._framing:
             self._fold_events([*self._last_events, *self._framing.finish()])
             if at_end:
-                self.fold.end_of_body()
+                self.builder.end_of_body()
         else:
-            is_json = self.fold.read_body(self._document())
-        response = self.fold.result()
+            is_json = self.builder.read_body(self._document())
+        response = self.builder.result()
         if self.cut and not self._framing and self._protocol.bills_output:
             response.charges = []  # the output that was not read may have had fees
         if not response.error:
@@ -135,7 +135,7 @@ class BodyReader:
             return page or f"HTTP {self._status}"
         if not at_end or self._status >= 300:
             return None
-        if self.fold.finished or self._has_skipped_an_event:
+        if self.builder.finished or self._has_skipped_an_event:
             return None
         if self._decompression_error:
             return self._decompression_error
@@ -147,7 +147,7 @@ class BodyReader:
         """Queue decompressed bytes, and process the queue if that is due."""
         self.size += len(chunk)
         self._pending_chunks.append(chunk)
-        awaits_first_token = self._eager and not self.fold.has_token
+        awaits_first_token = self._eager and not self.builder.has_token
         if awaits_first_token or self.size - self._processed_bytes > _BATCH_BYTES:
             self._process_pending()
 
@@ -205,7 +205,7 @@ class BodyReader:
             self._fold_events(payloads)
 
     def _fold_events(self, payloads: list[bytes]) -> None:
-        self.fold.read_events(payloads)
+        self.builder.read_events(payloads)
 
 
 class MeteredReader(BodyReader):
@@ -302,7 +302,7 @@ class MeteredReader(BodyReader):
     def _fold_events(self, payloads: list[bytes]) -> None:
         if self._processed_bytes > excerpts.MAX_TEXT_BYTES:
             payloads = [self._excerpt(payload, excerpts.MAX_TEXT_BYTES) for payload in payloads]
-        self.fold.read_events(payloads)
+        self.builder.read_events(payloads)
 
     def _excerpt(self, document: bytes, max_bytes: int) -> bytes:
         """Return a version of a JSON document that is small enough to decode."""

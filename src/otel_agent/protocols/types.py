@@ -206,7 +206,7 @@ class Request(Struct):
         tail.reverse()
         return tail
 
-    def results_before(self, tail: list[Message], most_messages: int) -> list[ToolResult]:
+    def results_before(self, tail: list[Message], max_messages: int) -> list[ToolResult]:
         """Return the tool results in the last few messages before the tail.
 
         Some programs put each result right after its tool request. Others end the request with
@@ -214,7 +214,7 @@ class Request(Struct):
         """
         end = len(self.messages) - len(tail)
         results = []
-        for index in range(max(0, end - most_messages), end):
+        for index in range(max(0, end - max_messages), end):
             results += self.message(index).tool_results
         return results
 

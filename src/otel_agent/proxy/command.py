@@ -101,7 +101,7 @@ def _upstreams(
         raise ValueError("--key-env goes with --upstream; in the file it is key_env.")
     try:
         return (
-            {"upstream": values.Upstream(values.web_address(url), key_env)}
+            {"upstream": values.Upstream(values.read_web_address(url), key_env)}
             if url
             else chosen.upstreams
         )

@@ -64,7 +64,7 @@ class Router:
         for name, alias in aliases.items():
             if alias.upstream and alias.upstream not in upstreams:
                 raise ValueError(
-                    f'The alias "{name}": {values.unknown("upstream", alias.upstream, upstreams)}'
+                    f'The alias "{name}": {values.unknown_name_message("upstream", alias.upstream, upstreams)}'
                 )
         self._by_api = {
             one.api or _guess(one.url): name for name, one in reversed(list(upstreams.items()))

@@ -60,10 +60,10 @@ _CONTEXT = {
 
 def read_copy(protocol: str, document: Object) -> Response | None:
     """None unless it has the whole usage."""
-    fold = BY_NAME[protocol].fold()
-    fold.document(document)
-    fold.finished = True
-    response = fold.result()
+    builder = BY_NAME[protocol].response_builder()
+    builder.document(document)
+    builder.finished = True
+    response = builder.result()
     return response if response.usage and response.usage.output is not None else None
 
 
@@ -115,11 +115,11 @@ class Billing:
         if host and named in (None, "openai", "anthropic"):
             return as_text(self._providers.identify(host, port, "/", model))
         if named in ("openai", "anthropic") and len(providers.spellings(model or "")) > 1:
-            return providers.seller(model)  # neither has a prefix in its own names
+            return providers.provider_of_model(model)  # neither has a prefix in its own names
         return (
             named
             if named == "ollama" or providers.is_listed(named)
-            else providers.seller(model) or named
+            else providers.provider_of_model(model) or named
         )
 
     def _quote(self, span: SpanData, provider: str | None, tokens: Usage | None) -> Quote:

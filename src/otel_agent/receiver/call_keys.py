@@ -9,7 +9,7 @@ from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import Request, ToolRequest
 from otel_agent.receiver import call_steps
 from otel_agent.rules import actions, frames, steps
-from otel_agent.rules.sent import Sent
+from otel_agent.rules.sent import RequestView
 from otel_agent.spans import CallContent, derived_id
 from otel_agent.store.db.rows import Row, Rows
 
@@ -21,7 +21,7 @@ _OPENING_CHARACTERS = 40  # of a prompt, which stay the same as it grows
 
 def columns(content: CallContent) -> Row:
     """Return the keys of a call."""
-    sent = Sent(content.request)
+    sent = RequestView(content.request)
     response = content.response
     keys: Row = dict.fromkeys(COLUMNS)
     if response.tool_requests:
@@ -43,21 +43,21 @@ def of_rows(rows: Rows, *names: str) -> set[str]:
     return {call[name] for call in rows.calls.values() for name in names if call.get(name)}
 
 
-def _tool_key(sent: Sent, first: ToolRequest) -> str:
+def _tool_key(sent: RequestView, first: ToolRequest) -> str:
     """Return the key of a response that asks for tools, given the first of them."""
     if len(first.id or "") >= _MIN_UNIQUE_ID_LENGTH:
         return _hashed(first.id, first.name)
     return _hashed(None, first.name, lenient_json.structure(first.arguments), sent.first_message)
 
 
-def _asks_text_key(sent: Sent) -> str:
+def _asks_text_key(sent: RequestView) -> str:
     """Return the key of the last message that the model did not write."""
     if sent.tail:
         return _message_key(sent.request, len(sent.request.messages) - 1)
     return _message_key(sent.request, sent.reply_start - 1)
 
 
-def _answers_text_key(sent: Sent) -> str:
+def _answers_text_key(sent: RequestView) -> str:
     """Return the `_asks_text_key` of the request that would have come before this one."""
     request = sent.request
     last = len(request.messages) - 1
@@ -85,7 +85,7 @@ def _is_first_message(request: Request, index: int) -> bool:
     return all(request.message(earlier).role == "system" for earlier in reversed(range(index)))
 
 
-def _may_be_from_a_program(sent: Sent) -> bool:
+def _may_be_from_a_program(sent: RequestView) -> bool:
     """Whether a request shows any of the evidence that `rules.steps` needs for a step.
 
     Most requests do not, which spares reading the calls that they might continue.
@@ -94,7 +94,7 @@ def _may_be_from_a_program(sent: Sent) -> bool:
     if not sent.tail:
         return bool(echo)
     last = steps.text_of(sent.tail[-1])
-    if frames.cue(last) or sent.prompt().promises:
+    if frames.cue(last) or sent.prompt().promises_results:
         return True
     if _is_first_message(sent.request, len(sent.request.messages) - 1):
         return False

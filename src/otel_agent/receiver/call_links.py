@@ -13,7 +13,7 @@ from msgspec import Struct
 from otel_agent.protocols.types import Request, Response
 from otel_agent.receiver import call_keys, call_steps
 from otel_agent.receiver.call_steps import TextStep
-from otel_agent.rules.sent import Sent
+from otel_agent.rules.sent import RequestView
 from otel_agent.store.db.rows import Key, Rows, duration_us, epoch_ms, start_us, timestamp
 from otel_agent.store.db.schema import llm_calls
 from otel_agent.store.db.statements import among, in_batches, update
@@ -174,7 +174,7 @@ class _TextStepReader:
         request = self._request(follower)
         if request is None:
             return None
-        sent = Sent(request)
+        sent = RequestView(request)
         fallback = None
         for asker in candidates:
             earlier = self._request(asker)
@@ -184,7 +184,7 @@ class _TextStepReader:
             if step is None:
                 continue
             # A prompt that grows begins with the task, and a sliding window may have dropped it.
-            if not sent.ending.echo or Sent(earlier).first_message == sent.first_message:
+            if not sent.ending.echo or RequestView(earlier).first_message == sent.first_message:
                 return Link(asker, follower, step)
             if step.is_in_place and fallback is None:
                 fallback = Link(asker, follower, step)

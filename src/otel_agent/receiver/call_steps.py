@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from otel_agent.protocols.types import Request, Response, ToolRequest, ToolResult
 from otel_agent.rules import nudges
-from otel_agent.rules.sent import Sent
-from otel_agent.rules.text_steps import TextSteps, ToolRun, tool_runs
+from otel_agent.rules.sent import RequestView
+from otel_agent.rules.text_steps import TextStepTracker, ToolRun, tool_runs
 
 
 class AnsweredTool(NamedTuple):
@@ -20,7 +20,7 @@ class TextStep(NamedTuple):
     is_in_place: bool  # the later request also has the message that the reply answered
 
 
-def tool_results(sent: Sent) -> list[AnsweredTool]:
+def tool_results(sent: RequestView) -> list[AnsweredTool]:
     """Return the tools that the model last asked for in the protocol's own way, with their results.
 
     There are none if a person has cut in after the results.
@@ -38,11 +38,11 @@ def tool_results(sent: Sent) -> list[AnsweredTool]:
     return [AnsweredTool(*pair) for pair in zip(asked, sent.results, strict=False)]
 
 
-def text_step(earlier: Request, reply: Response, sent: Sent) -> TextStep | None:
+def text_step(earlier: Request, reply: Response, sent: RequestView) -> TextStep | None:
     """Return the step by which a request goes on from an earlier call, or None if it does not."""
-    tracker = TextSteps()
-    tracker.learn_style(Sent(earlier))
-    tracker.keep(Sent(earlier), reply, at_ns=0)
+    tracker = TextStepTracker()
+    tracker.learn_style(RequestView(earlier))
+    tracker.keep(RequestView(earlier), reply, at_ns=0)
     match = tracker.match(sent)
     if match is None:
         return None

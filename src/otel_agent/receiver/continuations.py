@@ -13,7 +13,7 @@ from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
 from otel_agent.receiver import call_links, call_steps, joined_traces
 from otel_agent.receiver.call_links import Link
-from otel_agent.rules.sent import Sent
+from otel_agent.rules.sent import RequestView
 from otel_agent.rules.text_steps import ToolRun
 from otel_agent.rules.tool_results import error_in
 from otel_agent.spans import SpanData, derived_id
@@ -147,7 +147,7 @@ def _tool_spans(link: Link, trace_id: str, exchanges: Exchanges) -> Iterator[Spa
     request = exchanges.request(follower.key, follower.id)
     if request is None:
         return
-    for number, (tool, result) in enumerate(call_steps.tool_results(Sent(request))):
+    for number, (tool, result) in enumerate(call_steps.tool_results(RequestView(request))):
         if result:
             span_id = derived_id(
                 asker.answers_key, follower.answers_key, len(request.messages), number

@@ -100,7 +100,7 @@ def of_json(body: bytes, signal: Signal) -> list[Sender]:
         if isinstance(error, msgspec.ValidationError):
             raise
         # msgspec refuses half a surrogate pair, which JavaScript leaves when it cuts text.
-        mended = lenient_json.mended(body, quote_constants=True)
+        mended = lenient_json.repaired(body, quote_constants=True)
         export = msgspec.json.decode(mended, type=_JSON_FORMS[signal])
     senders = _items(export)
     if sum(1 + len(_items(sender)) for sender in senders) > 2 * MAX_SPANS:

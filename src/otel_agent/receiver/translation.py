@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from otel_agent.base import attributes as attr
 from otel_agent.receiver.attribute_content import content_of
 from otel_agent.receiver.dialects import DIALECTS
-from otel_agent.rules.tool_results import PAUSES
+from otel_agent.rules.tool_results import PAUSE_EXCEPTIONS
 from otel_agent.spans import SpanData
 
-_PAUSE = re.compile(rf"(\w+\.)*({'|'.join(PAUSES)})\b")
+_PAUSE = re.compile(rf"(\w+\.)*({'|'.join(PAUSE_EXCEPTIONS)})\b")
 
 
 def current_attributes(span: SpanData) -> Mapping[str, Any]:

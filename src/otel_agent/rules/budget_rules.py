@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 PERIODS = ("day", "month")
 GROUPS = ("user", "key", "agent")
-ATTRIBUTE = "attr:"  # the prefix in `per = "attr:customer"`
+ATTRIBUTE_PREFIX = "attr:"  # the prefix in `per = "attr:customer"`
 _NS_PER_SECOND = 10**9
 _TITLES = {"day": "the daily budget", "month": "the monthly budget"}
 
@@ -21,8 +21,8 @@ class BudgetRule(NamedTuple):
     @property
     def attribute(self) -> str | None:
         """Return the name of the attribute whose values each have a budget, if there is one."""
-        if self.per and self.per.startswith(ATTRIBUTE):
-            return self.per.removeprefix(ATTRIBUTE)
+        if self.per and self.per.startswith(ATTRIBUTE_PREFIX):
+            return self.per.removeprefix(ATTRIBUTE_PREFIX)
         return None
 
     def start_ns(self, now_ns: int) -> int:
@@ -86,7 +86,7 @@ class UnpricedModel(NamedTuple):
 BudgetKey = tuple[BudgetRule, int, str | None]
 
 
-class Reading(NamedTuple):
+class BudgetSnapshot(NamedTuple):
     """Holds what a store says about the use of all budgets.
 
     It is a sum of parts, so that a new reading can share the part for the older calls.

@@ -64,7 +64,7 @@ def without_cue(text: str) -> str:
     return text.rstrip().removesuffix(cue(text))
 
 
-def removed(text: str) -> str:
+def without_frame(text: str) -> str:
     """Return the result without its frame.
 
     Ids, counters and clocks in the frame would make every result look new.

@@ -8,7 +8,7 @@ from typing import Any
 from otel_agent.base.guard import Refusal
 
 # The lowest value of each limit. Its type is the limit's type.
-LEAST: dict[str, float] = {
+MIN_VALUES: dict[str, float] = {
     "max_cost_usd": 0.0,
     "max_tokens": 0,
     "max_llm_calls": 0,
@@ -27,9 +27,9 @@ _USAGE_TEMPLATES = {
 }
 
 
-def amount(name: str, value: object) -> Any:
+def checked_value(name: str, value: object) -> Any:
     """Check a value for the named limit, and return it in the limit's type. Raises ValueError."""
-    minimum = LEAST[name]
+    minimum = MIN_VALUES[name]
     must_be_whole = type(minimum) is int
     number = _as_float(value)
     is_in_range = minimum <= number < math.inf
@@ -76,14 +76,14 @@ class Limits:
     def __post_init__(self) -> None:
         for name, value in maxima(self).items():
             try:
-                object.__setattr__(self, name, amount(name, value))
+                object.__setattr__(self, name, checked_value(name, value))
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
 
 
 def maxima(limits: Limits) -> dict[str, float]:
     """Return the limits that are set, by name."""
-    values = {name: getattr(limits, name) for name in LEAST}
+    values = {name: getattr(limits, name) for name in MIN_VALUES}
     return {name: value for name, value in values.items() if value is not None}
 
 

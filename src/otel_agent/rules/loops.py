@@ -40,7 +40,7 @@ class Step(Struct, frozen=True):
     result: int | None = None  # likewise
     # For an edit, a hash of its words in any order. The edit that takes it back has the same.
     words: int | None = None
-    vain: NoResult | None = None  # why the step gave no result
+    no_result: NoResult | None = None  # why the step gave no result
     purpose: Purpose = "other"
 
     @staticmethod
@@ -51,7 +51,7 @@ class Step(Struct, frozen=True):
         no_result = tool_results.no_result_kind(name, arguments, result, failed=failed)
         purpose = tool_purposes.of_call(name, arguments)
         if _PLACEHOLDER.search(arguments_json) or _PLACEHOLDER.search(result_json):
-            return Step(name, turn, vain=no_result, purpose=purpose)  # it cannot be compared
+            return Step(name, turn, no_result=no_result, purpose=purpose)  # it cannot be compared
         words = None
         if purpose == "changes" and len(arguments_json) <= _MAX_EDIT_BYTES:
             words = hash((name, *sorted(_WORD.findall(arguments_json))))
@@ -61,18 +61,20 @@ class Step(Struct, frozen=True):
             action=hash((name, arguments_json)),
             result=_hash_without_durations(result_json),
             words=words,
-            vain=no_result,
+            no_result=no_result,
             purpose=purpose,
         )
 
     @staticmethod
-    def of_words(reply: str, follow_up: str, is_rejection: bool, turn: Hashable) -> "Step":
+    def of_reply(reply: str, follow_up: str, is_rejection: bool, turn: Hashable) -> "Step":
         """Return the step for a reply after which no tool is known to have run.
 
         All rejected replies count as the same, however they differ.
         """
         if is_rejection:
-            return Step(REJECTED, turn, action=hash(REJECTED), result=hash(REJECTED), vain="failed")
+            return Step(
+                REJECTED, turn, action=hash(REJECTED), result=hash(REJECTED), no_result="failed"
+            )
         return Step(REPEATED, turn, action=hash(reply.strip()), result=hash(follow_up.strip()))
 
     @property
@@ -115,7 +117,7 @@ class _NoResultSeries(Series):
         self._results: set[int | None] = set()
 
     def add(self, step: Step, place: int) -> None:
-        if step.vain == "bare" or self._is_debugging(step):
+        if step.no_result == "bare" or self._is_debugging(step):
             self._weight += _WEAK_WEIGHT
         else:
             self._weight += 1
@@ -136,7 +138,7 @@ class _NoResultSeries(Series):
 
     def _is_debugging(self, step: Step) -> bool:
         """Return whether the model's code has failed again, but in a new way."""
-        if not self.places or step.vain != "failed":
+        if not self.places or step.no_result != "failed":
             return False
         return tool_results.runs_code(step.name) and step.result not in self._results
 
@@ -151,7 +153,7 @@ class _RecentStep(Struct):
     new_steps_in_gap: int  # between the previous step of its series and this one
 
 
-class Watch:
+class LoopDetector:
     """Follows the steps of one conversation, and sorts them into series that may be loops."""
 
     def __init__(self, ignored: Sequence[str] = ()) -> None:
@@ -176,7 +178,7 @@ class Watch:
         if repeated is None and step.purpose != "thinks":
             self._note_new_step(step, has_new_result=bool(same_actions))
         found = [self._add_to_series(step, repeated)]
-        if step.vain:
+        if step.no_result:
             no_results = self._no_results_by_tool.setdefault(step.name, _NoResultSeries())
             no_results.add(step, self._place)
             found.append(no_results)
@@ -189,7 +191,7 @@ class Watch:
         """
         self._no_results_by_tool.clear()
         for recent in self._recent:
-            if recent.step.vain != "failed":
+            if recent.step.no_result != "failed":
                 recent.series = None
 
     def _with_action_of(self, step: Step) -> list[_RecentStep]:
@@ -211,7 +213,7 @@ class Watch:
         `has_new_result` says that a recent action now has another result, as in paging or polling.
         """
         self._new_steps += 1
-        if step.vain:
+        if step.no_result:
             return
         self._no_results_by_tool.clear()
         for recent in self._recent:

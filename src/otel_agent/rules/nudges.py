@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from otel_agent.protocols.types import Request
 from otel_agent.rules import frames
-from otel_agent.rules.sent import Sent
+from otel_agent.rules.sent import RequestView
 
 _MAX_INTERJECTIONS_BY_A_PERSON = 2  # in one task
 _NUMBER = re.compile(r"\d+")
@@ -38,12 +38,12 @@ class Interjections(NamedTuple):
         return Interjections((*self.wordings, _wording(text)))
 
 
-def ends_in_a_users_words(sent: Sent) -> bool:
+def ends_in_a_users_words(sent: RequestView) -> bool:
     """Return whether a request's last message is a user's own, and not a tool's result."""
     return bool(sent.tail) and _is_a_users_words(sent.request, len(sent.request.messages) - 1)
 
 
-def is_nudge_by_history(sent: Sent) -> bool:
+def is_nudge_by_history(sent: RequestView) -> bool:
     """Return whether a request's last message is a nudge, going by the request's own history.
 
     This is for a conversation whose earlier calls we have not followed.

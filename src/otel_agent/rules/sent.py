@@ -10,7 +10,7 @@ _MAX_OPENING_MESSAGES = 4  # in which the first user message is looked for
 _STOP_SEQUENCE = re.compile(rb'"stop(?:_sequences|Sequences)?": ?\[? ?"')
 
 
-class Sent:
+class RequestView:
     """Wraps a request, and decodes each part of it only when it is first needed.
 
     `tail` is the messages after the model's latest reply, and `results` is their tool results.
@@ -26,7 +26,7 @@ class Sent:
         self._first_message: str | None = None
 
     @property
-    def asks_anew(self) -> bool:
+    def ends_in_user_message(self) -> bool:
         """Return whether the request ends in a user's message, and brings no tool result."""
         return not self.results and any(message.role == "user" for message in self.tail)
 

@@ -90,7 +90,7 @@ class Prompt(NamedTuple):
     has_stop: bool = False  # the request has a stop sequence
 
     @property
-    def promises(self) -> bool:
+    def promises_results(self) -> bool:
         """Return whether it tells the model that its actions will be run, or results come back."""
         if _contains(phrases.PROMISE_OF_RESULTS.regex, self.system[:_MAX_PROMPT_CHARACTERS]):
             return True
@@ -117,7 +117,7 @@ def _contains(pattern: re.Pattern[str], text: str) -> bool:
     return pattern.search(text.lower()) is not None
 
 
-class Reading(NamedTuple):
+class StepReading(NamedTuple):
     """Describes a step, as it was read from a program's follow-up."""
 
     result: str
@@ -212,8 +212,8 @@ def _added_to_a_growing_prompt(reply: Reply, prompt: str) -> str | None:
     # The new text lies between a start and an end that both prompts share.
     start = len(old_prompt)
     if not prompt.startswith(old_prompt):
-        start = shared_start(old_prompt, prompt)
-    shared_end = shared_start(old_prompt[start:][::-1], prompt[::-1])
+        start = common_prefix_length(old_prompt, prompt)
+    shared_end = common_prefix_length(old_prompt[start:][::-1], prompt[::-1])
     if len(old_prompt) - start - shared_end > _MAX_CUE_CHARACTERS:
         return None  # more of the old prompt has changed than its cue
 
@@ -238,7 +238,7 @@ def _echo_in(prompt: str, reply: Reply) -> str:
     return ""
 
 
-def shared_start(one: str, other: str) -> int:
+def common_prefix_length(one: str, other: str) -> int:
     """Return the length of the longest start that two texts share."""
     # A binary search compares whole slices, which is much faster than a loop over characters.
     lengths = range(1, min(len(one), len(other)) + 1)
@@ -247,7 +247,7 @@ def shared_start(one: str, other: str) -> int:
 
 def read(
     reply: Reply, follow: FollowUp, prompt: Prompt, style: ActionStyle | None, *, is_declared: bool
-) -> Reading | None:
+) -> StepReading | None:
     """Read a follow-up as a step. Return None if a person may have written it.
 
     In a chat that `is_declared`, only the program writes.
@@ -257,15 +257,15 @@ def read(
     if frames.cue(reply.asked) and frames.cue(text):
         text = frames.without_cue(text)
         if not text.strip() and action is None:
-            return Reading("")  # the program asks for the next part of the same step
+            return StepReading("")  # the program asks for the next part of the same step
 
     frame_points = _frame_points(text, prompt, style)
     has_frame = frame_points > 0
     # What an action printed may read like a complaint too.
     if not _may_be_a_result(text, action, style, has_frame=has_frame) and is_complaint(text):
-        expects_a_program = is_declared or style or follow.is_rewritten or prompt.promises
+        expects_a_program = is_declared or style or follow.is_rewritten or prompt.promises_results
         if expects_a_program:
-            return Reading(frames.removed(text), is_rejection=True)
+            return StepReading(frames.without_frame(text), is_rejection=True)
 
     if style and style.frame and not has_frame:
         style = None  # a program that frames its results always does
@@ -282,7 +282,7 @@ def read(
     ran = _action_that_ran(
         reply, has_frame=has_frame, looks_typed=looks_typed, is_certain=is_certain
     )
-    return Reading(frames.removed(text), ran)
+    return StepReading(frames.without_frame(text), ran)
 
 
 def _may_be_a_result(
@@ -333,13 +333,13 @@ def _expectation_points(action: Action | None, prompt: Prompt, style: ActionStyl
     if prompt.has_stop:
         points += _WEAK_SIGN
     if action is None or not action.ends_reply:
-        if style is not None or prompt.promises:
+        if style is not None or prompt.promises_results:
             points += _WEAK_SIGN
         return points
     if style and style.form == action.form:
         return _ENOUGH_POINTS
     points += _WEAK_SIGN if action.is_code else _STRONG_SIGN
-    if prompt.promises:
+    if prompt.promises_results:
         points += _STRONG_SIGN if prompt.shows(action.form) else _WEAK_SIGN
     return points
 

@@ -9,7 +9,7 @@ from otel_agent.base.indexed import Indexed
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import Response, ToolResult
 from otel_agent.rules import actions, frames, steps, tool_results
-from otel_agent.rules.sent import Sent
+from otel_agent.rules.sent import RequestView
 
 # Many conversations may run side by side in one declared chat, so many replies may be waiting.
 _MAX_REPLIES = 20_000
@@ -34,7 +34,7 @@ class TrackedReply(Struct, eq=False):
 class Match(NamedTuple):
     """Pairs a reply with what a request has added after it."""
 
-    kept: TrackedReply
+    tracked: TrackedReply
     follow: steps.FollowUp
 
 
@@ -48,13 +48,13 @@ class ToolRun(NamedTuple):
     is_success_unknown: bool = False
 
 
-def tool_runs(match: Match, reading: steps.Reading) -> list[ToolRun]:
+def tool_runs(match: Match, reading: steps.StepReading) -> list[ToolRun]:
     """Return the tool calls of a step. There are none if the program only had the model go on."""
     action = reading.action
     if action is None:
         return []
     runs = []
-    for request in match.kept.reply.requests:
+    for request in match.tracked.reply.requests:
         result = ToolResult(request.id, request.name, reading.result)
         runs.append(
             ToolRun(request.name, lenient_json.structure(request.arguments), result, request.id)
@@ -68,16 +68,16 @@ def tool_runs(match: Match, reading: steps.Reading) -> list[ToolRun]:
     return [run]
 
 
-def keys_of_reply(kept: TrackedReply) -> list[Hashable]:
+def keys_of_reply(tracked: TrackedReply) -> list[Hashable]:
     """Return the keys by which the request that answers a reply can find it among many."""
-    question = hash(kept.reply.asked)
-    reply_start = kept.reply.text.strip()[:_KEY_CHARACTERS]
+    question = hash(tracked.reply.asked)
+    reply_start = tracked.reply.text.strip()[:_KEY_CHARACTERS]
     keys: list[Hashable] = [("asked", question), ("said", question, reply_start)]
-    keys += [("response", known_id) for known_id in kept.known_as if known_id]
+    keys += [("response", known_id) for known_id in tracked.known_as if known_id]
     return keys
 
 
-def keys_of_follow_up(sent: Sent) -> list[Hashable]:
+def keys_of_follow_up(sent: RequestView) -> list[Hashable]:
     """Return the keys of the replies that a request may answer, the most specific first."""
     if sent.request.continues:
         return [("response", sent.request.continues)]
@@ -86,7 +86,7 @@ def keys_of_follow_up(sent: Sent) -> list[Hashable]:
     return [("said", question, reply_start), ("asked", question)]
 
 
-class TextSteps:
+class TextStepTracker:
     """Tracks the replies of one chat, to match each result that comes as text to its action.
 
     Call `keep` for each response. For each request, call `match`, `read` and `note` in turn.
@@ -101,10 +101,10 @@ class TextSteps:
 
     @property
     def characters(self) -> int:
-        """Return how much text is kept."""
+        """Return how much text is tracked."""
         return self._replies.size
 
-    def keep(self, sent: Sent, response: Response, at_ns: int) -> TrackedReply:
+    def keep(self, sent: RequestView, response: Response, at_ns: int) -> TrackedReply:
         """Start tracking a reply, and forget the recent ones that have been answered."""
         for earlier in self._replies.newest(_ALL, _MAX_COMPARED):
             if earlier.is_answered:
@@ -115,13 +115,17 @@ class TextSteps:
             asked=_last_message(sent),
             length=len(sent.request.messages),
         )
-        kept = TrackedReply(reply, known_as=(response.id, sent.request.conversation), at_ns=at_ns)
-        self.latest = kept
-        self._replies.add(kept, [_ALL, *keys_of_reply(kept)], len(reply.asked) + len(reply.text))
+        tracked = TrackedReply(
+            reply, known_as=(response.id, sent.request.conversation), at_ns=at_ns
+        )
+        self.latest = tracked
+        self._replies.add(
+            tracked, [_ALL, *keys_of_reply(tracked)], len(reply.asked) + len(reply.text)
+        )
         self._replies.trim(_MAX_REPLIES, _MAX_CHARACTERS)
-        return kept
+        return tracked
 
-    def match(self, sent: Sent, *, has_ended: bool = False) -> Match | None:
+    def match(self, sent: RequestView, *, has_ended: bool = False) -> Match | None:
         """Return the reply that this request goes on from, with what the request has added.
 
         Return None if there is none, or if the request answers the protocol's own tool calls.
@@ -131,32 +135,38 @@ class TextSteps:
             self.latest.is_answered = True
             return None
         fallback = None
-        for kept in self._candidates(sent):
-            if has_ended and self._looks_like_a_batch_job(kept.reply, sent):
+        for tracked in self._candidates(sent):
+            if has_ended and self._looks_like_a_batch_job(tracked.reply, sent):
                 continue
-            follow = _follow_up(kept, sent)
+            follow = _follow_up(tracked, sent)
             if follow is None:
                 continue
             if follow.is_in_place:
-                return Match(kept, follow)
+                return Match(tracked, follow)
             if fallback is None:
-                fallback = Match(kept, follow)
+                fallback = Match(tracked, follow)
         return fallback
 
-    def read(self, match: Match, sent: Sent, *, is_declared: bool) -> steps.Reading | None:
+    def read(
+        self, match: Match, sent: RequestView, *, is_declared: bool
+    ) -> steps.StepReading | None:
         """Read a match as a step. Return None if a person may have written the follow-up."""
-        if not match.kept.is_answered:
+        if not match.tracked.is_answered:
             return steps.read(
-                match.kept.reply, match.follow, sent.prompt(), self.style, is_declared=is_declared
+                match.tracked.reply,
+                match.follow,
+                sent.prompt(),
+                self.style,
+                is_declared=is_declared,
             )
         # The step is already recorded, so this is a retry, unless a person has added a message.
         if not is_declared and _may_end_in_a_persons_message(match.follow):
             return None
-        return steps.Reading("")
+        return steps.StepReading("")
 
-    def note(self, match: Match, reading: steps.Reading) -> None:
+    def note(self, match: Match, reading: steps.StepReading) -> None:
         """Mark the reply as answered, and learn the program's style from the step."""
-        match.kept.is_answered = True
+        match.tracked.is_answered = True
         if reading.action is None:
             return
         known = self.style or steps.ActionStyle(form="", frame="")
@@ -165,7 +175,7 @@ class TextSteps:
             frame=frames.opening(match.follow.texts[0]) or known.frame,
         )
 
-    def learn_style(self, sent: Sent) -> None:
+    def learn_style(self, sent: RequestView) -> None:
         """Learn the program's style from the last step in a request's own history.
 
         This is for a conversation whose earlier calls this tracker has not seen.
@@ -180,7 +190,7 @@ class TextSteps:
         if reading:
             self.note(match, reading)
 
-    def _candidates(self, sent: Sent) -> list[TrackedReply]:
+    def _candidates(self, sent: RequestView) -> list[TrackedReply]:
         """Return the replies that this request may go on from, the most likely first."""
         if len(self._replies) <= _MAX_COMPARED:
             return self._replies.newest(_ALL, _MAX_COMPARED)
@@ -188,9 +198,9 @@ class TextSteps:
         for key in [*keys_of_follow_up(sent), _ALL]:
             candidates += self._replies.newest(key, _MAX_COMPARED)
         distinct = dict.fromkeys(candidates)
-        return sorted(distinct, key=lambda kept: kept.is_answered)
+        return sorted(distinct, key=lambda tracked: tracked.is_answered)
 
-    def _looks_like_a_batch_job(self, reply: steps.Reply, sent: Sent) -> bool:
+    def _looks_like_a_batch_job(self, reply: steps.Reply, sent: RequestView) -> bool:
         """Return whether the request adds no message, and nothing points to an agent.
 
         A batch job sends many long prompts that are alike, and comparing them is slow.
@@ -200,19 +210,19 @@ class TextSteps:
         return self.style is None and reply.action is None
 
 
-def _last_message(sent: Sent) -> str:
+def _last_message(sent: RequestView) -> str:
     """Return the text of a request's last message, which may be the model's own."""
     if sent.tail:
         return steps.text_of(sent.tail[-1])
     return sent.ending.echo
 
 
-def _follow_up(kept: TrackedReply, sent: Sent) -> steps.FollowUp | None:
+def _follow_up(tracked: TrackedReply, sent: RequestView) -> steps.FollowUp | None:
     """Return what the request has added after a reply, whether it resends or names that reply."""
     continued_id = sent.request.continues
     if not continued_id:
-        return steps.follow_up(kept.reply, sent.ending)
-    if continued_id in kept.known_as and sent.tail:
+        return steps.follow_up(tracked.reply, sent.ending)
+    if continued_id in tracked.known_as and sent.tail:
         return steps.FollowUp([steps.text_of(message) for message in sent.tail], is_in_place=True)
     return None
 

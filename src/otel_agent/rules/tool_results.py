@@ -15,7 +15,7 @@ from otel_agent.rules.tool_purposes import Purpose
 NoResult = Literal["empty", "bare", "failed"]
 
 # The exceptions by which LangGraph, pydantic-ai and Strands stop to wait for a person
-PAUSES = (
+PAUSE_EXCEPTIONS = (
     "GraphInterrupt",
     "NodeInterrupt",
     "ApprovalRequired",

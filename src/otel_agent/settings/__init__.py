@@ -3,7 +3,7 @@
 from otel_agent.settings.addresses import is_url, shown_path, without_password
 from otel_agent.settings.loading import FILE, file_path, load
 from otel_agent.settings.schema import NAMES, VARIABLES, Settings
-from otel_agent.settings.session_ids import is_made_up, new_session_id
+from otel_agent.settings.session_ids import is_generated_session_id, new_session_id
 from otel_agent.settings.variables import (
     FILE_VARIABLE,
     NOTICES_VARIABLE,
@@ -26,7 +26,7 @@ __all__ = [
     "VARIABLES",
     "Settings",
     "file_path",
-    "is_made_up",
+    "is_generated_session_id",
     "is_url",
     "load",
     "new_session_id",

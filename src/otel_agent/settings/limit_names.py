@@ -6,9 +6,9 @@ A program must not run without a limit that its user tried to set.
 import difflib
 import re
 
-from otel_agent.rules.limits import LEAST
+from otel_agent.rules.limits import MIN_VALUES
 
-_LIMIT_NAMES = (*LEAST, "max_session_cost_usd", "max_cost", "budgets", "limits")
+_LIMIT_NAMES = (*MIN_VALUES, "max_session_cost_usd", "max_cost", "budgets", "limits")
 _LIMIT_NAMES_AS_LETTERS = [name.replace("_", "") for name in _LIMIT_NAMES]
 _MIN_SIMILARITY = 0.78
 # Other ways to name a limit, in letters only: "spendlimit", "maxdailycost" or "monthlybudget"

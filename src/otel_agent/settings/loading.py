@@ -176,7 +176,7 @@ def _read_key(settings: Settings, name: str, value: object) -> None:
     if name in VARIABLES or name == "budgets":
         _set_or_report(settings, name, value, source=FILE, place=f"{FILE}, {name}")
     elif name not in NAMES:
-        settings.problems.append(f"{FILE}: {values.unknown('setting', name, NAMES)}")
+        settings.problems.append(f"{FILE}: {values.unknown_name_message('setting', name, NAMES)}")
     elif not isinstance(value, dict):
         settings.problems.append(
             f"{FILE}, {name}: expected a table, [{name}], with a name for each entry"
@@ -200,5 +200,5 @@ def _read_table_entry(table: str, key: str, entry: object) -> Any:
     if key in VARIABLES and not isinstance(entry, dict):
         raise ValueError(f"this is a setting; move it above [{table}]")
     if table in ALLOWED_ENTRIES and key not in ALLOWED_ENTRIES[table]:
-        raise ValueError(values.unknown("entry", key, ALLOWED_ENTRIES[table]))
+        raise ValueError(values.unknown_name_message("entry", key, ALLOWED_ENTRIES[table]))
     return READERS[table](entry)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from otel_agent.rules.budget_rules import BudgetRule
-from otel_agent.rules.limits import LEAST, Limits, maxima
+from otel_agent.rules.limits import MIN_VALUES, Limits, maxima
 from otel_agent.settings import values
 from otel_agent.settings.values import Alias, Upstream
 from otel_agent.settings.variables import PREFIX, RA_H_URL_VARIABLE, allows_otlp_export
@@ -30,7 +30,7 @@ def _setting(read: Reader, *, default: Any = None, variables: tuple[str, ...] = 
 
 def _limit(name: str) -> Any:
     """Declare a setting that takes the same values as the limit of this name."""
-    return _setting(functools.partial(values.limit, name))
+    return _setting(functools.partial(values.read_limit, name))
 
 
 def _table(read_entry: Reader) -> Any:
@@ -45,7 +45,7 @@ class Settings:
     # Recording and exporting
     db: str | None = _setting(values.read_database)  # an absolute path or a URL; None is no store
     session: str | None = _setting(values.read_text)
-    content: bool = _setting(values.boolean, default=True)
+    content: bool = _setting(values.read_boolean, default=True)
     export_content: bool = _setting(
         values.read_export_content,
         default=False,
@@ -56,8 +56,8 @@ class Settings:
         variables=("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"),
     )
     service_name: str | None = _setting(values.read_text, variables=("OTEL_SERVICE_NAME",))
-    idle_seconds: float = _setting(values.seconds, default=600)
-    stream_usage: bool = _setting(values.boolean, default=False)
+    idle_seconds: float = _setting(values.read_duration, default=600)
+    stream_usage: bool = _setting(values.read_boolean, default=False)
     events: Path | None = _setting(values.read_path)
 
     # Limits
@@ -68,16 +68,16 @@ class Settings:
     max_repeats: int | None = _limit("max_repeats")
     max_seconds: float | None = _limit("max_seconds")
     max_session_cost_usd: float | None = _limit("max_cost_usd")
-    warn_only: bool = _setting(values.boolean, default=False)
+    warn_only: bool = _setting(values.read_boolean, default=False)
 
     # Replay and scenarios
     replay: str | None = _setting(values.read_recording)
-    replay_by_order: bool = _setting(values.boolean, default=False)
+    replay_by_order: bool = _setting(values.read_boolean, default=False)
     evals_url: str | None = _setting(
         values.read_text, variables=("OTEL_AGENT_EVALS_URL", RA_H_URL_VARIABLE)
     )
     evals_timeout_ms: float = _setting(
-        values.seconds,
+        values.read_duration,
         default=60_000,
         variables=("OTEL_AGENT_EVALS_TIMEOUT_MS", "RAH_EVALS_TIMEOUT_MS"),
     )
@@ -85,7 +85,7 @@ class Settings:
     # The server
     token: str | None = _setting(values.read_text)
     admin_token: str | None = _setting(values.read_text)
-    jaeger_url: str | None = _setting(values.web_address)
+    jaeger_url: str | None = _setting(values.read_web_address)
     app_db: Path | None = _setting(values.read_sqlite_path)
 
     # Our own log
@@ -118,7 +118,7 @@ class Settings:
     def limits(self) -> list[Limits]:
         """The limits that apply to each chat: those of `init`, of the settings and of a test."""
         replaced = self._limits_from_init()
-        from_settings = {name: getattr(self, name) for name in LEAST if name not in replaced}
+        from_settings = {name: getattr(self, name) for name in MIN_VALUES if name not in replaced}
         candidates = (self.own_limits, Limits(**from_settings), self.test_limits)
         return [limits for limits in candidates if limits and maxima(limits)]
 

@@ -14,7 +14,7 @@ def new_session_id() -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def is_made_up(session: str) -> bool:
+def is_generated_session_id(session: str) -> bool:
     """Return whether we generated this session id.
 
     Only the id's form can tell, since it may have come from another process.

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 from urllib.parse import urlsplit
 
-from otel_agent.rules.budget_rules import ATTRIBUTE, GROUPS, PERIODS, BudgetRule
-from otel_agent.rules.limits import amount
+from otel_agent.rules.budget_rules import ATTRIBUTE_PREFIX, GROUPS, PERIODS, BudgetRule
+from otel_agent.rules.limits import checked_value
 
 # What an entry of [prices] may give a rate for
 RATES = (
@@ -67,7 +67,7 @@ class Alias(NamedTuple):
     upstream: str | None = None
 
 
-def boolean(value: object) -> bool:
+def read_boolean(value: object) -> bool:
     """Read true or false, in any of their usual spellings."""
     text = str(value).strip().lower()
     if text not in YES + NO:
@@ -82,7 +82,7 @@ def read_text(value: object) -> str:
     return str(os.fspath(value)).strip()
 
 
-def seconds(value: object) -> float:
+def read_duration(value: object) -> float:
     """Read a duration, which is a number above 0."""
     text = str(value).strip()
     if not _DECIMAL.fullmatch(text) or float(text) == 0:
@@ -90,13 +90,13 @@ def seconds(value: object) -> float:
     return float(text)
 
 
-def limit(name: str, value: object) -> float:
+def read_limit(name: str, value: object) -> float:
     """Read a value for the limit of this name, from a number or from text such as "$0.50"."""
     if isinstance(value, str):
         written = _AMOUNT.fullmatch(value)
         if written:
             value = float(written["number"])
-    return amount(name, value)  # type: ignore[no-any-return]
+    return checked_value(name, value)  # type: ignore[no-any-return]
 
 
 def read_path(value: object) -> Path:
@@ -120,7 +120,7 @@ def read_recording(value: object) -> str:
     return text
 
 
-def web_address(value: object) -> str:
+def read_web_address(value: object) -> str:
     """Read an HTTP or HTTPS URL that has no query, and drop the slash at its end."""
     text = read_text(value)
     if not _HTTP_URL_WITHOUT_QUERY.fullmatch(text):
@@ -169,7 +169,7 @@ def _read_parts(value: object, names: tuple[str, ...]) -> dict[str, str]:
         if isinstance(part, dict):
             raise ValueError("a name with a dot needs quotes")
         if name not in names:
-            raise ValueError(unknown("part", name, names))
+            raise ValueError(unknown_name_message("part", name, names))
     if required not in value:
         raise ValueError(f"{required} is needed")
     return {name: read_text(part) for name, part in value.items()}
@@ -185,8 +185,8 @@ def read_upstream(value: object) -> Upstream:
     parts: dict[str, Any] = _read_parts(value, Upstream._fields)
     api = parts.get("api")
     if api is not None and api not in get_args(Api):
-        raise ValueError(unknown("api", api, get_args(Api)))
-    return Upstream(url=web_address(parts["url"]), key_env=parts.get("key_env"), api=api)
+        raise ValueError(unknown_name_message("api", api, get_args(Api)))
+    return Upstream(url=read_web_address(parts["url"]), key_env=parts.get("key_env"), api=api)
 
 
 def read_export_content(value: object) -> bool:
@@ -194,7 +194,7 @@ def read_export_content(value: object) -> bool:
     mode = str(value).strip().lower()
     if mode in _CONTENT_MODES:
         return _CONTENT_MODES[mode]
-    return boolean(value)
+    return read_boolean(value)
 
 
 def read_log_levels(value: object) -> dict[str, int]:
@@ -221,7 +221,7 @@ def read_price(rates: object) -> dict[str, float]:
         if isinstance(rate, dict):
             raise ValueError('a model name with a dot needs quotes, as in [prices."gpt-5.4"]')
         if name not in RATES:
-            raise ValueError(unknown("rate", name, RATES))
+            raise ValueError(unknown_name_message("rate", name, RATES))
         if not _is_a_rate(rate):
             raise ValueError(
                 f"{name} must be a number of USD per million tokens, 0 or more, not {rate!r}"
@@ -279,26 +279,26 @@ def _read_budget(entry: object) -> BudgetRule:
         raise ValueError("expected a table, [[budgets]], with max_cost_usd and period")
     for name in entry:
         if name not in BudgetRule._fields:
-            problem = unknown("entry", name, BudgetRule._fields)
+            problem = unknown_name_message("entry", name, BudgetRule._fields)
             raise ValueError(f"{problem} (a setting must stand above [[budgets]])")
     if "max_cost_usd" not in entry or "period" not in entry:
         raise ValueError('each budget needs max_cost_usd, and a period of "day" or "month"')
     period: Any = read_text(entry["period"]).lower()
     if period not in PERIODS:
-        raise ValueError(unknown("period", period, PERIODS))
+        raise ValueError(unknown_name_message("period", period, PERIODS))
     per = None
     if "per" in entry:
         per = _read_budget_group(entry["per"])
-    return BudgetRule(limit("max_cost_usd", entry["max_cost_usd"]), period, per)
+    return BudgetRule(read_limit("max_cost_usd", entry["max_cost_usd"]), period, per)
 
 
 def _read_budget_group(value: object) -> str:
     """Read a budget's `per`. Only the name of an attribute keeps its case."""
     per = read_text(value)
-    if per.lower().startswith(ATTRIBUTE):
-        attribute = per[len(ATTRIBUTE) :].strip()
+    if per.lower().startswith(ATTRIBUTE_PREFIX):
+        attribute = per[len(ATTRIBUTE_PREFIX) :].strip()
         if attribute:
-            return ATTRIBUTE + attribute
+            return ATTRIBUTE_PREFIX + attribute
     if per.lower() not in GROUPS:
         raise ValueError(
             f'per is "user", "key", "agent" or an attribute such as "attr:customer", not "{per}"'
@@ -306,7 +306,7 @@ def _read_budget_group(value: object) -> str:
     return per.lower()
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+def unknown_name_message(kind: str, name: str, known: Iterable[str]) -> str:
     """Return the message for an unknown name. It suggests a close name, or else lists them all."""
     close = difflib.get_close_matches(name.lower(), list(known), n=1)
     if close:

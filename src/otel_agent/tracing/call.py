@@ -14,7 +14,7 @@ from otel_agent.base import attributes as attr
 from otel_agent.base.guard import Refusal, guard, warn_once
 from otel_agent.protocols import request_options
 from otel_agent.protocols.types import Request, Response
-from otel_agent.rules.sent import Sent
+from otel_agent.rules.sent import RequestView
 from otel_agent.rules.text_steps import TrackedReply
 from otel_agent.spans import CallContent
 from otel_agent.tracing import admission, inferred_tools, placement, scope
@@ -78,7 +78,7 @@ class Call:
         self._parent = parent
         self._has_metrics = has_metrics
         self._start_ns: int | None = start_ns or time.time_ns()
-        self._sent = Sent(request)
+        self._sent = RequestView(request)
 
         sender = _current_sender(attempt, parent)
         self._placement = placement.place(recorder, self._sent, sender, parent, self._start_ns)

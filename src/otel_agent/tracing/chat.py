@@ -18,8 +18,8 @@ from otel_agent.protocols.types import Usage
 from otel_agent.rules import loops
 from otel_agent.rules.limits import LimitExceeded
 from otel_agent.rules.nudges import Interjections
-from otel_agent.rules.sent import Sent
-from otel_agent.rules.text_steps import TextSteps
+from otel_agent.rules.sent import RequestView
+from otel_agent.rules.text_steps import TextStepTracker
 from otel_agent.spans import MAX_INHERITED_CHARACTERS, ChatContent, Invocation, ToolContent
 from otel_agent.tracing import chat_fields, propagation
 from otel_agent.tracing.budgets.amounts import COST_DECIMALS
@@ -35,7 +35,7 @@ from otel_agent.tracing.span import Span
 
 # The attributes of a chat that its calls and tool calls repeat, with the names that they use
 _HANDED_DOWN = {
-    attr.AGENT_NAME: attr.HELPER,
+    attr.AGENT_NAME: attr.CHAT_AGENT_NAME,
     attr.DATASET_ID: attr.DATASET_ID,
     attr.SCENARIO_ID: attr.SCENARIO_ID,
     attr.USER: attr.USER,
@@ -92,7 +92,7 @@ class Chat:
         self.declared = declared
         self.is_top_level = outer is None
         self.texts = ChatTexts(invocation)
-        self.text_steps = TextSteps()
+        self.text_steps = TextStepTracker()
         self.block_labels = propagation.block_labels()  # as they were when it started
         self.labels = inherited_labels(outer, self.block_labels)  # which its sub-agents inherit
         self.shared = owner.attributes()  # which every span in the chat has
@@ -163,7 +163,7 @@ class Chat:
     def shorten_texts(self, length: int) -> None:
         """Free memory by keeping only the start of its texts. The store has its calls whole."""
         self.texts.shorten(length)
-        self.text_steps = TextSteps()
+        self.text_steps = TextStepTracker()
 
     def current_user(self) -> object:
         """Return the user of a call that starts now. A `session` block may name another one."""
@@ -206,7 +206,7 @@ class Chat:
             with self._lock:
                 self.span.recorded[key] = self.span.recorded.get(key, 0) + ms
 
-    def note_request(self, sent: Sent, *, is_auxiliary: bool, is_step: bool) -> None:
+    def note_request(self, sent: RequestView, *, is_auxiliary: bool, is_step: bool) -> None:
         """Note what a call is about to send.
 
         `is_step` says that the last message is what a program sent back in the user's name, such
@@ -289,7 +289,7 @@ class Chat:
     def note_text_step(self, reply: str, follow_up: str, *, is_rejection: bool) -> None:
         """Watch a step in which no tool ran for loops."""
         if self.limits.watches_loops:
-            self.limits.note_step(loops.Step.of_words(reply, follow_up, is_rejection, self._calls))
+            self.limits.note_step(loops.Step.of_reply(reply, follow_up, is_rejection, self._calls))
 
     def note_interjection(self, earlier: "Chat", message: str) -> None:
         """Note that this chat began with a message right after the earlier one's tool results."""

@@ -8,7 +8,7 @@ from opentelemetry import trace
 from opentelemetry.trace import SpanContext
 
 from otel_agent.rules.limits import LimitExceeded, Limits
-from otel_agent.rules.sent import Sent
+from otel_agent.rules.sent import RequestView
 from otel_agent.spans import Invocation
 from otel_agent.tracing import propagation, scope
 from otel_agent.tracing.chat import Chat
@@ -30,7 +30,7 @@ def start_chat(
     declared: bool,
     limits: Limits | None = None,
     invocation: Invocation | None = None,
-    first_call: Sent | None = None,
+    first_call: RequestView | None = None,
     parent: SpanContext | None = None,
     start_ns: int | None = None,
 ) -> Chat:

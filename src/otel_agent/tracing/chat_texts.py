@@ -1,7 +1,7 @@
 """The three texts that sum up a chat: the system prompt, the user's message and the answer."""
 
 from otel_agent.protocols.types import Message
-from otel_agent.rules.sent import Sent
+from otel_agent.rules.sent import RequestView
 from otel_agent.spans import ChatContent, Invocation
 from otel_agent.tracing.values import MAX_CHARACTERS, cut
 
@@ -22,7 +22,9 @@ class ChatTexts:
         self.given = ChatContent(invocation=invocation)
         self.has_main_call = False
 
-    def note_request(self, sent: Sent, *, is_auxiliary: bool, may_have_new_message: bool) -> bool:
+    def note_request(
+        self, sent: RequestView, *, is_auxiliary: bool, may_have_new_message: bool
+    ) -> bool:
         """Take the system prompt and the user's message from a call. Return whether they changed.
 
         Without `may_have_new_message`, the message that the chat already has stays.

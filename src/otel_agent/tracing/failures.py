@@ -1,6 +1,6 @@
 """Which exceptions mean that a chat, a tool call or a phase has failed."""
 
-from otel_agent.rules.tool_results import PAUSES
+from otel_agent.rules.tool_results import PAUSE_EXCEPTIONS
 
 # A consumer that stops reading a generator, and LangGraph's jumps from one node to another
 _CONTROL_FLOW = ("GeneratorExit", "GraphBubbleUp")
@@ -8,7 +8,7 @@ _CONTROL_FLOW = ("GeneratorExit", "GraphBubbleUp")
 
 def is_pause(error: BaseException) -> bool:
     """Whether a framework raised this to wait for a person."""
-    return not _class_names(error).isdisjoint(PAUSES)
+    return not _class_names(error).isdisjoint(PAUSE_EXCEPTIONS)
 
 
 def is_failure(error: BaseException) -> bool:

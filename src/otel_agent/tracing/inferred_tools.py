@@ -41,10 +41,10 @@ def record_answered(chat: Chat, tools: list[AnsweredTool], end_ns: int) -> None:
         _finish(chat, span, arguments, result.content, failed=result.failed, end_ns=end_ns)
 
 
-def record_text_step(chat: Chat, match: Match, reading: steps.Reading, end_ns: int) -> None:
+def record_text_step(chat: Chat, match: Match, reading: steps.StepReading, end_ns: int) -> None:
     """Record a step of an agent that acts in text, or sends its tools' results back as text."""
-    reply = match.kept.reply
-    is_first_answer = not match.kept.is_answered
+    reply = match.tracked.reply
+    is_first_answer = not match.tracked.is_answered
     chat.text_steps.note(match, reading)
     runs = tool_runs(match, reading)
     if reading.action is None:
@@ -53,7 +53,7 @@ def record_text_step(chat: Chat, match: Match, reading: steps.Reading, end_ns: i
     elif reply.requests:
         record_answered(chat, chat.tools.answer([run.result for run in runs]), end_ns)
     elif not _was_measured(reading.action, chat.tools.take_unrequested()):
-        _record_action(chat, runs[0], start_ns=match.kept.at_ns, end_ns=end_ns)
+        _record_action(chat, runs[0], start_ns=match.tracked.at_ns, end_ns=end_ns)
 
 
 def _was_measured(action: Action, measured_tools: list[str]) -> bool:

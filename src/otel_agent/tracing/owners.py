@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from otel_agent.base import attributes as attr
-from otel_agent.settings import is_made_up
+from otel_agent.settings import is_generated_session_id
 
 
 class Owner(NamedTuple):
@@ -20,12 +20,12 @@ class Owner(NamedTuple):
         """
         if self.user is not None:
             return True
-        return self.session != process_session and not is_made_up(self.session)
+        return self.session != process_session and not is_generated_session_id(self.session)
 
     def attributes(self) -> dict[str, object]:
         """Return the attributes that each of the owner's spans has, so it makes sense alone."""
         attributes: dict[str, object] = {attr.SESSION: self.session}
-        if not is_made_up(self.session):
+        if not is_generated_session_id(self.session):
             attributes[attr.CONVERSATION] = self.session
         if self.user is not None:
             attributes[attr.USER] = self.user

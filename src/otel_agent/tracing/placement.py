@@ -5,7 +5,7 @@ from opentelemetry.trace import SpanContext
 
 from otel_agent.protocols.types import ToolResult
 from otel_agent.rules import nudges, steps
-from otel_agent.rules.sent import Sent
+from otel_agent.rules.sent import RequestView
 from otel_agent.tracing import inferred_tools, scope
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.chat_runs import start_chat
@@ -28,7 +28,7 @@ class Placement(Struct):
 
 
 def place(
-    recorder: Recorder, sent: Sent, sender: Sender, parent: SpanContext | None, now_ns: int
+    recorder: Recorder, sent: RequestView, sender: Sender, parent: SpanContext | None, now_ns: int
 ) -> Placement:
     """Find or start the chat for a call. `parent` is the span above a chat that starts."""
     here = scope.current()
@@ -48,11 +48,11 @@ def place(
     return Placement(chat, is_implicit=True)
 
 
-def _is_embedding(sent: Sent) -> bool:
+def _is_embedding(sent: RequestView) -> bool:
     return sent.request.protocol.operation == "embeddings"
 
 
-def _place_in(chat: Chat, sent: Sent, now_ns: int, *, is_in_a_tool: bool) -> Placement:
+def _place_in(chat: Chat, sent: RequestView, now_ns: int, *, is_in_a_tool: bool) -> Placement:
     """Put a call into the chat whose code or tool makes it."""
     if _is_embedding(sent):
         chat.note_request(sent, is_auxiliary=True, is_step=False)
@@ -63,7 +63,7 @@ def _place_in(chat: Chat, sent: Sent, now_ns: int, *, is_in_a_tool: bool) -> Pla
     return Placement(chat, is_auxiliary=is_in_a_tool)
 
 
-def _is_programs_step(reading: steps.Reading | None) -> bool:
+def _is_programs_step(reading: steps.StepReading | None) -> bool:
     """Whether what follows a reply is surely the program's, and not a new message of the user's."""
     if reading is None:
         return False
@@ -73,7 +73,7 @@ def _is_programs_step(reading: steps.Reading | None) -> bool:
 def _implicit_chat(
     recorder: Recorder,
     owner: Owner,
-    sent: Sent,
+    sent: RequestView,
     sender: Sender,
     parent: SpanContext | None,
     now_ns: int,
@@ -100,7 +100,7 @@ def _implicit_chat(
     return chat
 
 
-def _take_results(resumed: Resumed, sent: Sent, now_ns: int) -> bool:
+def _take_results(resumed: Resumed, sent: RequestView, now_ns: int) -> bool:
     """Record what a call brings to a waiting chat. Return whether the chat goes on with the call.
 
     It does not if a person's message follows the tool results. They then only complete the old
@@ -109,7 +109,7 @@ def _take_results(resumed: Resumed, sent: Sent, now_ns: int) -> bool:
     chat = resumed.chat
     has_results = _record_results(chat, sent, now_ns)
     reading = None
-    if not (has_results and sent.asks_anew):
+    if not (has_results and sent.ends_in_user_message):
         reading = _record_text_step(chat, sent, now_ns)
     if not has_results or resumed.is_retry or reading is not None:
         return True
@@ -121,7 +121,7 @@ def _take_results(resumed: Resumed, sent: Sent, now_ns: int) -> bool:
     return False
 
 
-def _record_results(chat: Chat, sent: Sent, now_ns: int) -> bool:
+def _record_results(chat: Chat, sent: RequestView, now_ns: int) -> bool:
     """Record the unmeasured tools whose results a call brings in the protocol's own way.
 
     Return whether it brings any results.
@@ -133,19 +133,19 @@ def _record_results(chat: Chat, sent: Sent, now_ns: int) -> bool:
     return bool(sent.results or earlier_results)
 
 
-def _results_before_the_tail(chat: Chat, sent: Sent) -> list[ToolResult]:
+def _results_before_the_tail(chat: Chat, sent: RequestView) -> list[ToolResult]:
     """Return the awaited results that the program has followed with words in the model's name."""
     missing_ids = chat.tools.missing_ids()
     if not missing_ids:
         return []
     max_messages = _MAX_MESSAGES_PER_RESULT * len(missing_ids)
-    if sent.asks_anew:  # an older turn may have used the same ids
+    if sent.ends_in_user_message:  # an older turn may have used the same ids
         max_messages = min(max_messages, _messages_added_before_the_tail(chat, sent))
     results = sent.request.results_before(sent.tail, max_messages)
     return [result for result in results if result.id in missing_ids]
 
 
-def _messages_added_before_the_tail(chat: Chat, sent: Sent) -> int:
+def _messages_added_before_the_tail(chat: Chat, sent: RequestView) -> int:
     """Count the messages between the end of the chat's previous request and this one's tail."""
     latest = chat.text_steps.latest
     if latest is None:
@@ -154,7 +154,7 @@ def _messages_added_before_the_tail(chat: Chat, sent: Sent) -> int:
     return max(0, tail_start - latest.reply.length)
 
 
-def _record_text_step(chat: Chat, sent: Sent, now_ns: int) -> steps.Reading | None:
+def _record_text_step(chat: Chat, sent: RequestView, now_ns: int) -> steps.StepReading | None:
     """Record what a call sends back as text, and return it. Return None if it answers no reply."""
     match = chat.text_steps.match(sent)
     if match is None:

@@ -20,7 +20,7 @@ from otel_agent.analysis.session import histories, tree
 from otel_agent.analysis.usage import usage_totals
 from otel_agent.analysis.words import excerpt, shortened
 from otel_agent.base.errors import NoStore, StoreError
-from otel_agent.rules.budget_rules import ATTRIBUTE
+from otel_agent.rules.budget_rules import ATTRIBUTE_PREFIX
 from otel_agent.settings import shown_path
 from otel_agent.store.db.snapshots import Snapshot, snapshot
 from otel_agent.store.read.filters import Condition
@@ -184,7 +184,7 @@ class _Tools:
         page: Page = 1,
     ) -> str:
         """Add up cost, tokens and mean scores, in groups."""
-        if by not in GROUPINGS and not by.startswith(ATTRIBUTE):
+        if by not in GROUPINGS and not by.startswith(ATTRIBUTE_PREFIX):
             raise ToolError(f"by must be one of {', '.join(GROUPINGS)}, or attr:NAME.")
         with self._store() as store:
             found = usage_totals.usage(store, by, _period(since, until, where))

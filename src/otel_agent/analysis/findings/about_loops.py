@@ -20,7 +20,7 @@ from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import excerpt, times
 from otel_agent.protocols.types import Message
 from otel_agent.rules import frames, steps
-from otel_agent.rules.loops import REJECTED, REPEATED, Series, Step, Watch
+from otel_agent.rules.loops import REJECTED, REPEATED, LoopDetector, Series, Step
 from otel_agent.store.read.records import CallRecord, ToolRecord
 
 
@@ -38,13 +38,13 @@ Loop = list[Taken]
 
 def step_of(tool: ToolRecord, turn: int | None) -> Step:
     if tool.result_json is None and (tool.args_json is None or not tool.failed):
-        return Step(tool.tool_name, turn, vain="failed" if tool.failed else None)
+        return Step(tool.tool_name, turn, no_result="failed" if tool.failed else None)
     result = tool.error if tool.result_json is None else tool.result
     step = Step.of_tool(tool.tool_name, tool.arguments, result, tool.failed, turn)
     return (
         step
         if tool.args_json is not None
-        else Step(step.name, turn, vain=step.vain, purpose=step.purpose)
+        else Step(step.name, turn, no_result=step.no_result, purpose=step.purpose)
     )
 
 
@@ -61,7 +61,7 @@ def steps_of(session: Session, chat: ChatNode) -> list[Taken]:
         if turn not in with_tools and (words := _words_between(session, before, call)):
             taken.append(
                 Taken(
-                    Step.of_words(*words, steps.is_complaint(words[1]), turn), chat, before, words
+                    Step.of_reply(*words, steps.is_complaint(words[1]), turn), chat, before, words
                 )
             )
     return sorted(taken, key=lambda one: one.record.start_us)
@@ -79,18 +79,18 @@ def _words_between(
         return None
     if new.parent is not old.parent:
         reply = new.parent.said.content if new.parent.said.role == "assistant" else ""
-        return (reply, frames.removed(new.said.text)) if reply or new.parent is old else None
+        return (reply, frames.without_frame(new.said.text)) if reply or new.parent is old else None
     if not new.said.text.startswith(old.said.text[: len(old.said.text) // 2 + 1]):
         return None
     grown = steps.Reply(histories.answer(before).text, asked=old.said.text)
     follow = steps.follow_up(grown, steps.RequestEnd("", "", [Message("user", new.said.text)], 0))
-    result = frames.removed(frames.without_cue(follow.texts[0])) if follow else ""
+    result = frames.without_frame(frames.without_cue(follow.texts[0])) if follow else ""
     return (grown.text, result) if result else None
 
 
 def most_repeats(session: Session, chat: ChatNode) -> int:
     """What `max_repeats` counts."""
-    watch = Watch(session.ignored_in_loops)
+    watch = LoopDetector(session.ignored_in_loops)
     return max(
         (series.repeats for one in steps_of(session, chat) for series in watch.add(one.step)),
         default=0,
@@ -99,7 +99,7 @@ def most_repeats(session: Session, chat: ChatNode) -> int:
 
 def loops_in(session: Session, chats: Sequence[ChatNode]) -> list[Loop]:
     """`chats` are of one conversation, in order."""
-    watch, taken = Watch(session.ignored_in_loops), []
+    watch, taken = LoopDetector(session.ignored_in_loops), []
     found: dict[Series, None] = {}
     for chat in chats:
         watch.new_request()
@@ -115,9 +115,9 @@ def _loops_of_words(session: Session, chats: Sequence[ChatNode]) -> list[Loop]:
     for chat, following in itertools.pairwise(chats):
         words = _words_between(session, chat.calls[-1], following.calls[0]) or ("", "")
         is_step = any(words) and not steps.is_nudge(words[1])
-        step = Step.of_words(*words, False, None) if is_step else Step(REPEATED, None)
+        step = Step.of_reply(*words, False, None) if is_step else Step(REPEATED, None)
         taken.append(Taken(step, chat, chat.calls[-1], words))
-    watch = Watch()
+    watch = LoopDetector()
     return _joined(taken, list({series: None for one in taken for series in watch.add(one.step)}))
 
 
@@ -215,7 +215,7 @@ def _describe(loop: Sequence[Step]) -> str:
     who = names[0] if len(names) == 1 else f"{', '.join(names[:-1][:4])} and {last}"
     said, vain, forms = (
         f"{who} ran {times(len(ran))}",
-        {step.vain for step in ran},
+        {step.no_result for step in ran},
         len({s.signature for s in ran}),
     )
     if None not in vain:

@@ -17,7 +17,7 @@ from otel_agent.analysis.session.sendings import sendings
 from otel_agent.analysis.session.tree import Session
 from otel_agent.analysis.words import a_or_an, count, excerpt, times
 from otel_agent.protocols import lenient_json
-from otel_agent.rules.steps import shared_start
+from otel_agent.rules.steps import common_prefix_length
 from otel_agent.store.read.records import CallRecord, Record
 
 _LARGE_CHARACTERS = 20_000
@@ -221,7 +221,7 @@ def cache_misses(session: Session) -> Iterator[Finding]:
 
 def _mark(was: str, now: str) -> str:
     """Of the end that two versions of a prompt share more of. Digits are left out, as a date there changes too."""
-    at_start = shared_start(was, now) > shared_start(was[::-1], now[::-1])
+    at_start = common_prefix_length(was, now) > common_prefix_length(was[::-1], now[::-1])
     letters = re.sub(
         r"\d+", "", now[:_MARKED_CHARACTERS] if at_start else now[-_MARKED_CHARACTERS:]
     )
@@ -255,7 +255,10 @@ def _miss(session: Session, before: CallRecord, call: CallRecord) -> _Miss | Non
     reusable = min(before.all_input or 0, call.all_input or 0)
     if session.lineage.previous.get(call) is not before:
         # Another conversation can reuse only the system prompt, and not one that is a different prompt altogether.
-        start, end = shared_start(*systems), shared_start(*(text[::-1] for text in systems))
+        start, end = (
+            common_prefix_length(*systems),
+            common_prefix_length(*(text[::-1] for text in systems)),
+        )
         changed_early = systems[0] != systems[1] and end > max(start, len(systems[1]) / 2)
         reusable = (call.all_input or 0) * end // max(1, new.size) if changed_early else 0
     if reusable - read < _MIN_CACHEABLE_TOKENS or 2 * read >= reusable:
@@ -273,7 +276,7 @@ def _miss(session: Session, before: CallRecord, call: CallRecord) -> _Miss | Non
         pairs.append(("an earlier message", place, a.said.content, b.said.content))
     for part, place, was, now in pairs:
         if was != now:
-            at = shared_start(was, now)
+            at = common_prefix_length(was, now)
             shown = [
                 f"{'...' * (at > 20)}{excerpt(text[max(0, at - 20) :], 56)}" for text in (was, now)
             ]

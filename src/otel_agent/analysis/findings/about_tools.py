@@ -32,7 +32,7 @@ _SLOW_MS, _MIN_SLOW_SHARE = 5000, 1 / 3
 
 def tool_errors(session: Session) -> Iterator[Finding]:
     failing = {
-        tool for tool in session.tools if failed(tool) and step_of(tool, None).vain == "failed"
+        tool for tool in session.tools if failed(tool) and step_of(tool, None).no_result == "failed"
     }
     in_loops = {taken.record for loop in all_loops(session) for taken in loop} if failing else set()
     for name, tools in grouped(session.tools, lambda tool: tool.tool_name).items():

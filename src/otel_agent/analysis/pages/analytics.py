@@ -7,7 +7,7 @@ from msgspec import Struct
 from otel_agent.analysis.usage import trends
 from otel_agent.analysis.usage.budgets import BudgetUse
 from otel_agent.analysis.usage.usage_totals import Group, UsageTotals, usages
-from otel_agent.rules.budget_rules import ATTRIBUTE
+from otel_agent.rules.budget_rules import ATTRIBUTE_PREFIX
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read.day_cache import DayCache
 from otel_agent.store.read.groups import By
@@ -62,7 +62,9 @@ def analytics(store: Snapshot, period: Period, cache: DayCache, chosen: Choices)
 
     tables = []
     if chosen.by:
-        tables += usages(store, [ATTRIBUTE + chosen.by.strip().removeprefix(ATTRIBUTE)], period)
+        tables += usages(
+            store, [ATTRIBUTE_PREFIX + chosen.by.strip().removeprefix(ATTRIBUTE_PREFIX)], period
+        )
     tables += [agents, models, sessions, tools]
     tables += [table for table in (versions, users) if any(group.key for group in table.groups)]
     days = None

@@ -151,7 +151,7 @@ class Waterfall:
     def _fold(self, steps: list[Bar], tools: list[ToolRecord]) -> Bar:
         names = list(dict.fromkeys(tool.tool_name for tool in tools)) or [steps[0].label]
         label = f"{excerpt(', '.join(names))} x{len(tools or steps)}"
-        vain = [step_of(tool, None).vain for tool in tools]
+        vain = [step_of(tool, None).no_result for tool in tools]
         failures = vain.count("failed") if tools else sum(step.failed for step in steps)
         if failures:
             label += f", {'all' if failures == len(tools or steps) else failures} failed"

@@ -13,7 +13,7 @@ from otel_agent.analysis.session.histories import as_text
 from otel_agent.analysis.session.tree import ChatNode, NotFound, Session
 from otel_agent.analysis.words import excerpt, shortened
 from otel_agent.protocols import genai, lenient_json
-from otel_agent.rules.steps import shared_start
+from otel_agent.rules.steps import common_prefix_length
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import loading, lookup
 from otel_agent.store.read.records import CallRecord, ChatRecord, Record, ToolRecord, step_key
@@ -217,8 +217,8 @@ def _lined_up(
 def _row(a: _Step | None, b: _Step | None) -> Row:
     same, either = bool(a and b and a[:3] == b[:3]), a or b
     assert either
-    at = shared_start(a.text, b.text) if a and b else 0
-    shared_end = shared_start(a.text[at:][::-1], b.text[at:][::-1]) if a and b else 0
+    at = common_prefix_length(a.text, b.text) if a and b else 0
+    shared_end = common_prefix_length(a.text[at:][::-1], b.text[at:][::-1]) if a and b else 0
 
     def side(step: _Step) -> Side:
         if a and b and a.text == b.text:

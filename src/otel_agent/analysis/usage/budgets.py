@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from otel_agent.analysis.session.figures import grouped
 from otel_agent.base.errors import StoreError
-from otel_agent.rules.budget_rules import BudgetKey, BudgetRule, Reading, Used
+from otel_agent.rules.budget_rules import BudgetKey, BudgetRule, BudgetSnapshot, Used
 from otel_agent.store.db.database import open_database
 from otel_agent.store.db.rows import timestamp
 from otel_agent.store.db.snapshots import Snapshot
@@ -81,7 +81,7 @@ class LiveSpending:
         self._spending = Spending(rules)
         self._has_read = False
 
-    def read(self, recorder_id: str) -> Reading:
+    def read(self, recorder_id: str) -> BudgetSnapshot:
         """Raises StoreError."""
         if self._database is None:
             raise StoreError("db is none, or OTEL_SDK_DISABLED is true")

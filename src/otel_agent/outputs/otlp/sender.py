@@ -54,7 +54,7 @@ def _number_in(variable: str, default: float) -> float:
     if not text:
         return default
     try:
-        return values.seconds(text)
+        return values.read_duration(text)
     except ValueError as error:
         warn_once(f"{variable}: {error}")
         return default

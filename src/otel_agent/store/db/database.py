@@ -15,7 +15,7 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from otel_agent.base import native
-from otel_agent.base.errors import Away, Busy, Full, StoreError, of_the_driver
+from otel_agent.base.errors import Busy, Full, StoreError, Unavailable, from_driver_error
 from otel_agent.settings import is_url
 from otel_agent.store.db import liveness, migrations, postgres
 from otel_agent.store.db.statements import execute
@@ -51,7 +51,7 @@ class Database(ABC):
     _begin_writing: str
     _begin_writing_spans: str
     _begin_reading: str
-    most_spans: int  # in a transaction
+    max_spans: int  # in a transaction
 
     def __init__(self, address: str) -> None:
         self.address = address
@@ -139,7 +139,7 @@ class _File(Database):
         )
 
     @property
-    def most_spans(self) -> int:  # type: ignore[override]
+    def max_spans(self) -> int:  # type: ignore[override]
         """A transaction needs its room twice, in the log and in the file. A large one can leave both stuck."""
         return 4 if time.monotonic() < self._tight_until else 1000
 
@@ -232,7 +232,7 @@ class _File(Database):
                     if not busy:
                         self.close()
                     if isinstance(
-                        trouble := of_the_driver(error, Busy if busy else StoreError), Full
+                        trouble := from_driver_error(error, Busy if busy else StoreError), Full
                     ):
                         self._tight_until = now + _TIGHT_SECONDS
                     raise trouble from None
@@ -263,7 +263,7 @@ class _File(Database):
 
 
 class _Server(Database):
-    most_spans = 250  # each may need two locks, and by default the server has 6,400
+    max_spans = 250  # each may need two locks, and by default the server has 6,400
 
     def __init__(self, address: str) -> None:
         super().__init__(address)
@@ -302,8 +302,12 @@ class _Server(Database):
                         continue
                     self.close()
                     if not (was_open and error.connection_invalidated):  # as after a restart
-                        kind = Away if isinstance(error, sa.exc.OperationalError) else StoreError
-                        raise of_the_driver(error, kind) from None
+                        kind = (
+                            Unavailable
+                            if isinstance(error, sa.exc.OperationalError)
+                            else StoreError
+                        )
+                        raise from_driver_error(error, kind) from None
 
 
 def _transaction(connection: sa.Connection, begin: str, work: Work[T]) -> T:

@@ -13,7 +13,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from otel_agent.base.errors import Damaged, NoStore, StoreError, of_the_driver
+from otel_agent.base.errors import Damaged, NoStore, StoreError, from_driver_error
 from otel_agent.settings import is_url
 from otel_agent.store.db import migrations, postgres, schema
 from otel_agent.store.db.statements import is_postgres
@@ -33,7 +33,7 @@ def snapshot(path: str, *, is_store: bool = True) -> Iterator[Snapshot]:
         with _of_a_server(path) if is_url(path) else _of_a_file(path, is_store) as connection:
             yield connection
     except sa.exc.DBAPIError as error:
-        raise of_the_driver(error) from None
+        raise from_driver_error(error) from None
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from otel_agent.rules.budget_rules import BudgetKey, BudgetRule, Reading, UnpricedModel, Used
+from otel_agent.rules.budget_rules import BudgetKey, BudgetRule, BudgetSnapshot, UnpricedModel, Used
 from otel_agent.store.db.rows import RUNNING, timestamp
 from otel_agent.store.db.schema import llm_calls, llm_chats
 from otel_agent.store.read.filters import value_of
@@ -29,7 +29,7 @@ class _Older(NamedTuple):
 
     until_ns: int
     starts_ns: list[int]  # of each rule's period
-    reading: Reading
+    reading: BudgetSnapshot
     good_until: float
 
 
@@ -40,7 +40,9 @@ class Spending:
         self.rules = rules
         self._older: _Older | None = None
 
-    def read(self, connection: sa.Connection, without_recorder: str | None = None) -> Reading:
+    def read(
+        self, connection: sa.Connection, without_recorder: str | None = None
+    ) -> BudgetSnapshot:
         """Add up the current periods. A process that counts its own calls leaves them out by `without_recorder`."""
         now_ns = time.time_ns()
         starts_ns = [rule.start_ns(now_ns) for rule in self.rules]
@@ -53,7 +55,7 @@ class Spending:
             rest = max(_MIN_RECOUNT_SECONDS, _RECOUNT_REST * (time.monotonic() - began))
             older = self._older = _Older(until_ns, starts_ns, reading, time.monotonic() + rest)
         recent = self._add_up(connection, [], now_ns, without_recorder, since_ns=older.until_ns)
-        return Reading(
+        return BudgetSnapshot(
             [*older.reading.parts, *recent.parts],
             older.reading.unpriced_models | recent.unpriced_models,
         )
@@ -65,7 +67,7 @@ class Spending:
         now_ns: int,
         without_recorder: str | None,
         since_ns: int = 0,
-    ) -> Reading:
+    ) -> BudgetSnapshot:
         if without_recorder:
             conditions.append(_calls.recorder.is_distinct_from(without_recorder))
             conditions.append(_calls.proxy_recorder.is_distinct_from(without_recorder))
@@ -79,7 +81,9 @@ class Spending:
                 used[rule, start_ns, value] = Used(spent or 0, in_flight or 0, unknown, estimated)
         earliest_ns = max(since_ns, min(rule.start_ns(now_ns) for rule in self.rules))
         models = _UNPRICED_MODELS.where(_calls.ts >= timestamp(earliest_ns), *conditions)
-        return Reading([used], frozenset(map(UnpricedModel._make, connection.execute(models))))
+        return BudgetSnapshot(
+            [used], frozenset(map(UnpricedModel._make, connection.execute(models)))
+        )
 
 
 _UNPRICED_MODELS = (

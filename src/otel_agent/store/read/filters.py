@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from otel_agent.base.pseudonyms import spellings
-from otel_agent.rules.budget_rules import ATTRIBUTE
+from otel_agent.rules.budget_rules import ATTRIBUTE_PREFIX
 from otel_agent.spans import CHAT_FIELDS
 from otel_agent.store.db import liveness
 from otel_agent.store.db.rows import as_text
@@ -132,7 +132,7 @@ def value_of(connection: sa.Connection, name: str) -> sa.ColumnElement[Any]:
     """Return a chat's field or attribute, as text."""
     if name in FIELDS:
         return FIELDS[name]
-    attribute = name.removeprefix(ATTRIBUTE)
+    attribute = name.removeprefix(ATTRIBUTE_PREFIX)
     if is_postgres(connection):
         return _attribute_in_postgres(attribute)
     return _attribute_in_sqlite(attribute)

@@ -9,7 +9,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from otel_agent.base.errors import StoreError
-from otel_agent.base.guard import fault, guard
+from otel_agent.base.guard import guard, report_fault
 from otel_agent.base.redaction import Redactor
 from otel_agent.settings import Settings
 from otel_agent.spans import SpanData
@@ -52,7 +52,7 @@ class Ingest:
 
         After a StoreError it is safe to write them all again.
         """
-        size = self.database.most_spans
+        size = self.database.max_spans
         batches = [spans[start : start + size] for start in range(0, len(spans), size)]
         refused = sum(self._write_batch(batch) for batch in batches or [[]])  # none make the store
         with guard, contextlib.suppress(StoreError):  # they can wait
@@ -100,7 +100,7 @@ class Ingest:
             if len(spans) > 1:  # one span that cannot be stored must not take the others along
                 middle = len(spans) // 2
                 return self._write_batch(spans[:middle]) + self._write_batch(spans[middle:])
-            fault(error)
+            report_fault(error)
             if not spans:
                 raise StoreError(f"it could not be opened ({type(error).__name__})") from None
             if spans[0].content:  # its counts and its cost may still go in

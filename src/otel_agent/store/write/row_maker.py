@@ -22,7 +22,7 @@ _CHAT_COLUMNS = [
     for field in CHAT_FIELDS
 ]
 TOOL_COLUMNS = {
-    "helper_name": attr.HELPER,
+    "helper_name": attr.CHAT_AGENT_NAME,
     "dataset_id": attr.DATASET_ID,
     "scenario_id": attr.SCENARIO_ID,
     "tool_call_id": attr.TOOL_CALL_ID,

@@ -8,7 +8,7 @@ import time
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from otel_agent.rules.limits import LEAST, Limits, describe, maxima
+from otel_agent.rules.limits import MIN_VALUES, Limits, describe, maxima
 from otel_agent.tracing.budgets.amounts import (
     COST,
     COST_DECIMALS,
@@ -71,7 +71,7 @@ class Budget:
         self.limits = limits
         self.owner = owner
         self.maxima = maxima(limits)
-        self.spent: dict[str, float] = dict.fromkeys(LEAST, 0)
+        self.spent: dict[str, float] = dict.fromkeys(MIN_VALUES, 0)
         self.estimated: frozenset[str] = frozenset()  # the limits whose count holds an estimate
         self.started = time.monotonic()
         self.in_flight: dict[Reservation, None] = {}

@@ -24,9 +24,9 @@ class ChatLimits:
         self.budgets = (*own, *shared)
         self._own = own
         self._warn_only = warn_only
-        self._loop_watch: loops.Watch | None = None
+        self._loop_watch: loops.LoopDetector | None = None
         if any(REPEATS in budget.maxima for budget in self.budgets):
-            self._loop_watch = loops.Watch(ignored_in_loops)
+            self._loop_watch = loops.LoopDetector(ignored_in_loops)
         self._lock = native.RLock()
 
     @property

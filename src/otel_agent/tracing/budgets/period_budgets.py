@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from otel_agent.base import native
 from otel_agent.base.errors import StoreError
 from otel_agent.base.guard import guard, warn_once
-from otel_agent.rules.budget_rules import BudgetKey, BudgetRule, Reading, Used
+from otel_agent.rules.budget_rules import BudgetKey, BudgetRule, BudgetSnapshot, Used
 from otel_agent.rules.limits import CannotEnforce, Limits
 from otel_agent.tracing.budgets.amounts import COST
 from otel_agent.tracing.budgets.budget import Breach, Budget, OtherProcesses
@@ -27,7 +27,7 @@ _REST_FACTOR = 10
 class SpendingReader(Protocol):
     """Reads from the store what has been spent of the budgets."""
 
-    def read(self, recorder_id: str) -> Reading:
+    def read(self, recorder_id: str) -> BudgetSnapshot:
         """Return what was spent, without the calls of this recorder. Raises StoreError."""
 
     def close(self) -> None: ...
@@ -48,7 +48,7 @@ class PeriodBudgets:
     ) -> None:
         """`open_reader` is called again after a fork."""
         self.recorder_id = _new_recorder_id()  # it marks our own calls in the store
-        self.reading: Reading | None = None
+        self.reading: BudgetSnapshot | None = None
         self._rules = rules
         self._open_reader = open_reader
         self._reader: SpendingReader | None = None

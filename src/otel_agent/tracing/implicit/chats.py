@@ -10,7 +10,7 @@ from otel_agent.base import attributes as attr
 from otel_agent.base import native
 from otel_agent.protocols.types import Response, ToolRequest
 from otel_agent.rules import steps, text_steps
-from otel_agent.rules.sent import Sent
+from otel_agent.rules.sent import RequestView
 from otel_agent.rules.text_steps import Match, TrackedReply
 from otel_agent.tracing import scope
 from otel_agent.tracing.chat import Chat
@@ -38,7 +38,7 @@ class EndedCall(Struct):
     """A call that has just ended in an implicit chat."""
 
     span: Span
-    sent: Sent
+    sent: RequestView
     response: Response
     ending: Ending
     tracked_reply: TrackedReply | None
@@ -56,7 +56,7 @@ class ResumedByText(NamedTuple):
 
     chat: Chat
     match: Match
-    reading: steps.Reading
+    reading: steps.StepReading
 
 
 class _Awaited(Struct):
@@ -91,7 +91,7 @@ class ImplicitChats:
         self._calling[chat] = sender
         self._ended.make_room_for(len(self._calling))
 
-    def resume(self, owner: Owner, sent: Sent, sender: Sender) -> Resumed | None:
+    def resume(self, owner: Owner, sent: RequestView, sender: Sender) -> Resumed | None:
         """Return the waiting chat that this call retries, or brings tool results to."""
         if not self._waiting and not self._dropped_tools.count:
             return None
@@ -110,7 +110,9 @@ class ImplicitChats:
             chat.reopen()  # its row says that it has failed
         return Resumed(chat, is_retry=chat is retried)
 
-    def resume_by_text(self, owner: Owner, sent: Sent, sender: Sender) -> ResumedByText | None:
+    def resume_by_text(
+        self, owner: Owner, sent: RequestView, sender: Sender
+    ) -> ResumedByText | None:
         """Return the chat whose reply in text a program answers with this call."""
         if not sent.may_follow_a_reply:
             return None
@@ -132,7 +134,7 @@ class ImplicitChats:
             chat.reopen()
         return ResumedByText(chat, match, reading)
 
-    def _find_by_text(self, owner: Owner, sent: Sent) -> tuple[Chat, Match] | None:
+    def _find_by_text(self, owner: Owner, sent: RequestView) -> tuple[Chat, Match] | None:
         """Return the chat and the reply that a call most likely goes on from."""
         latest = latest_implicit_chat.get()
         best = None
@@ -151,7 +153,9 @@ class ImplicitChats:
                 break
         return best
 
-    def _chats_with_a_reply(self, owner: Owner, sent: Sent, latest: Chat | None) -> Iterator[Chat]:
+    def _chats_with_a_reply(
+        self, owner: Owner, sent: RequestView, latest: Chat | None
+    ) -> Iterator[Chat]:
         """Yield the chats that a call may go on from, the most likely first."""
         if latest and latest.owner == owner and (latest in self._waiting or latest in self._ended):
             yield latest
@@ -210,7 +214,7 @@ class ImplicitChats:
             return _Awaited([ANY_REPLY], [ToolRequest(None, reply.action.name)])
         return _Awaited([ANY_REPLY])
 
-    def after_refusal(self, chat: Chat, sent: Sent) -> None:
+    def after_refusal(self, chat: Chat, sent: RequestView) -> None:
         """Keep a chat that a limit has ended, or its next try would get a new budget."""
         if not chat.limits.own_breach:  # any other limit stops the next try in any case
             self.end(chat, time.time_ns())
@@ -226,7 +230,7 @@ class ImplicitChats:
         awaited = _Awaited([*self._retry_keys(chat, sent), *result_keys])
         self._wait(chat, sent, awaited, status="ok", end_ns=time.time_ns())
 
-    def _retry_keys(self, chat: Chat, sent: Sent) -> list[Hashable]:
+    def _retry_keys(self, chat: Chat, sent: RequestView) -> list[Hashable]:
         return retries.keys_after_failure(
             sent.request, self._calling[chat], text_is_enough=self._is_identified_by_text(chat)
         )
@@ -237,7 +241,9 @@ class ImplicitChats:
         is_mid_task = chat.text_steps.latest is not None
         return is_mid_task or chat.owner.is_named(self._process_session)
 
-    def _wait(self, chat: Chat, sent: Sent, awaited: _Awaited, *, status: str, end_ns: int) -> None:
+    def _wait(
+        self, chat: Chat, sent: RequestView, awaited: _Awaited, *, status: str, end_ns: int
+    ) -> None:
         """File a chat as waiting. If no call comes, it ends with this status, as of `end_ns`."""
         message_count = len(sent.request.messages)
         waiting = Waiting(

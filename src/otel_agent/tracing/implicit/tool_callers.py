@@ -10,7 +10,7 @@ import re
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import Request
 from otel_agent.rules.actions import Action
-from otel_agent.rules.sent import Sent
+from otel_agent.rules.sent import RequestView
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.implicit.chats import ImplicitChats
 from otel_agent.tracing.owners import Owner
@@ -23,7 +23,7 @@ _FREE_CHOICE = re.compile(rb'"(?:auto|none|allowed_tools)"')
 _ANY_TOOL = re.compile(rb'"(?:required|any)"')
 
 
-def hash_of_agent(sent: Sent) -> int | None:
+def hash_of_agent(sent: RequestView) -> int | None:
     """Return a hash that the tasks of one agent share: of its tools, or else of its instructions.
 
     Return None for a first call that forces one tool. That asks for structured output, and no tool
@@ -48,7 +48,9 @@ def _forces_one_tool(request: Request) -> bool:
     return True
 
 
-def find_caller(implicit: ImplicitChats, owner: Owner, first_call: Sent | None) -> Chat | None:
+def find_caller(
+    implicit: ImplicitChats, owner: Owner, first_call: RequestView | None
+) -> Chat | None:
     """Return the limited chat in whose tool this code runs.
 
     `first_call` is that of the new chat, if it is known.

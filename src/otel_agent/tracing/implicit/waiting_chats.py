@@ -9,7 +9,7 @@ from otel_agent.base.indexed import Indexed
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import Request, Response, ToolRequest, ToolResult
 from otel_agent.rules import text_steps
-from otel_agent.rules.sent import Sent
+from otel_agent.rules.sent import RequestView
 from otel_agent.tracing import scope
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.implicit import retries
@@ -144,7 +144,7 @@ class WaitingChats:
                 found[chat] = None
         return list(found)
 
-    def retried_by(self, owner: Owner, sent: Sent, sender: Sender) -> Chat | None:
+    def retried_by(self, owner: Owner, sent: RequestView, sender: Sender) -> Chat | None:
         """Return the chat whose failed call this one repeats."""
         if not self._index.newest((owner, retries.ANY_FAILURE), 1):
             return None  # which spares hashing the request
@@ -152,14 +152,14 @@ class WaitingChats:
         return failed[0] if failed else None
 
     def continued_by(
-        self, owner: Owner, sent: Sent, sender: Sender, latest: Chat | None
+        self, owner: Owner, sent: RequestView, sender: Sender, latest: Chat | None
     ) -> Chat | None:
         """Return the chat whose response this call answers.
 
         The ids in the request settle that if they name just one chat. Otherwise the chat whose
         conversation is most like the request's wins.
         """
-        if sent.asks_anew:
+        if sent.ends_in_user_message:
             return self._acknowledged_by(owner, sent, latest)
         ids = self._ids_named_by(owner, sent)
         named = self.under(owner, ids)
@@ -184,7 +184,7 @@ class WaitingChats:
             default=None,
         )
 
-    def _ids_named_by(self, owner: Owner, sent: Sent) -> list[Hashable]:
+    def _ids_named_by(self, owner: Owner, sent: RequestView) -> list[Hashable]:
         """Return the keys of the response, or else of the tool requests, that a call names."""
         request = sent.request
         # The ids of tool requests may repeat across conversations, but that of a response does not.
@@ -196,7 +196,7 @@ class WaitingChats:
             return keys_of_results(sent.results)
         return keys_of_results(request.results_before(sent.tail, _MESSAGES_BEFORE_TAIL))
 
-    def _acknowledged_by(self, owner: Owner, sent: Sent, latest: Chat | None) -> Chat | None:
+    def _acknowledged_by(self, owner: Owner, sent: RequestView, latest: Chat | None) -> Chat | None:
         """Return the chat whose results the program has followed with "Noted." and a message.
 
         Some models accept no user message right after a tool's, so the program puts words in the
@@ -252,7 +252,7 @@ class WaitingChats:
 class _Conversation:
     """What a request shows of the conversation that it continues, for when no id tells."""
 
-    def __init__(self, sent: Sent, sender: Sender) -> None:
+    def __init__(self, sent: RequestView, sender: Sender) -> None:
         request = sent.request
         self._sent = sent
         self._sender = sender
