@@ -54,9 +54,10 @@ def recorded_demo(target: Database) -> dict[str, list[Row]]:
             }
 
 
-def sessions(template: dict[str, list[Row]]) -> Iterator[Rows]:
+def sessions(template: dict[str, list[Row]], first_chat: int = 0) -> Iterator[Rows]:
+    """Yield the rows of each session, from the oldest, or from that of `first_chat`."""
     start_ms = time.time_ns() // 10**6 - DAYS * 86_400_000
-    for first in range(0, CHATS, IN_A_SESSION):
+    for first in range(first_chat, CHATS, IN_A_SESSION):
         rows = Rows()
         for number in range(first, first + IN_A_SESSION):
             chat = template["chat"][2 if chance.random() < RUNAWAYS else chance.randrange(2)]
