@@ -58,7 +58,6 @@ class SpanQueue:
         self._batching = batching
         self._max_tries = tries
         self._on_thread_start = on_thread_start
-        self.before_batch: Callable[[], object] = lambda: None
         self.after_fork()
         self._output: Output | None = make_output()
 
@@ -142,11 +141,6 @@ class SpanQueue:
         """Count something that was dropped before it got here. The next batch reports it."""
         with self._lock:
             self._left_out[cause] += 1
-
-    def nudge(self) -> None:
-        """Have `before_batch` called soon."""
-        if not self._waiting:
-            self._wake.put(_SEND_AFTER_LINGERING)
 
     def flush(self, timeout: float, *, closing: bool = False) -> bool:
         """Wait until all that was put so far is written. Return whether it is, with nothing lost.
@@ -288,7 +282,6 @@ class SpanQueue:
         context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
         self._wait_for_spans()
         while not self._closed:
-            self.before_batch()
             if not self._waiting:
                 self._waiting.forget_histories()
                 self._wait_for_spans()
