@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from otel_agent.change_log import entries as queries
+from otel_agent.change_log import queries
 from otel_agent.protocols import lenient_json
 from otel_agent.store.db.snapshots import Snapshot
 

@@ -85,17 +85,17 @@ SECTIONS = {
         ),
         Entry(
             "scenarios",
-            "evals.scoring_commands:scenarios",
+            "evals.judge_command:scenarios",
             "Turn recorded chats into a file of scenarios.",
         ),
         Entry(
             "evals",
-            "evals.command:evals",
+            "evals.evals_command:evals",
             "Run a file of scenarios against a function or an application.",
         ),
         Entry(
             "judge",
-            "evals.scoring_commands:judge",
+            "evals.judge_command:judge",
             "Have a model score recorded chats against a criterion.",
         ),
     ],

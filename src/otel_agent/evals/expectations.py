@@ -15,7 +15,7 @@ from otel_agent.analysis.words import excerpt
 from otel_agent.evals.dataset import ToolUse
 from otel_agent.evals.judge import Judge, Verdict
 from otel_agent.evals.recorded_trace import RecordedTrace
-from otel_agent.evals.users_code import UsersCheck
+from otel_agent.evals.user_code import UsersCheck
 from otel_agent.protocols import lenient_json
 from otel_agent.store.read.records import ToolRecord
 

@@ -16,7 +16,7 @@ from msgspec import Struct
 from otel_agent import bootstrap
 from otel_agent.analysis.words import excerpt
 from otel_agent.base import response_bodies
-from otel_agent.evals import users_code
+from otel_agent.evals import user_code
 from otel_agent.evals.dataset import Mistake
 from otel_agent.protocols import lenient_json
 from otel_agent.rules.limits import Limits
@@ -48,7 +48,7 @@ class FunctionTarget:
 
     def __init__(self, name: str) -> None:
         """Raises Mistake."""
-        self.name, self._function = name, users_code.load("target", name)
+        self.name, self._function = name, user_code.load("target", name)
 
     async def ask(self, given: Any, headers: dict[str, str], timeout: float) -> TargetReply:
         arguments, keywords = ((), given) if type(given) is dict else ((given,), {})
@@ -75,7 +75,7 @@ class FunctionTarget:
                 task := asyncio.current_task()
             ) and task.cancelling():  # by us, at the timeout or at Ctrl-C
                 raise
-            return TargetReply(failure=f"it raised {users_code.failure(error)}")
+            return TargetReply(failure=f"it raised {user_code.failure(error)}")
         finally:
             here.enter()
             if active := state.active:

@@ -201,7 +201,7 @@ def _configured_url(chosen: settings.Settings, has_target: bool) -> str | None:
 def _examiners(scenarios: "list[Scenario]", chosen: settings.Settings) -> "Examiners":
     from otel_agent.evals.expectations import Examiners
     from otel_agent.evals.judge import Judge
-    from otel_agent.evals.users_code import UsersCheck
+    from otel_agent.evals.user_code import UsersCheck
 
     checks = {
         name: UsersCheck(name)

@@ -62,7 +62,7 @@ def judge(
     Each gets the score NAME, which is 1 or 0, with the judge's reason. Chats that have it are skipped. The judge is set
     under [judge] in otel-agent.toml. Exits 1 if a verdict is missing, or if it stopped early.
     """
-    from otel_agent.evals import judging
+    from otel_agent.evals import chat_scoring
     from otel_agent.evals.dataset import Mistake
     from otel_agent.evals.judge import Judge
 
@@ -82,7 +82,7 @@ def judge(
         )
     when = period(since, None, where, zone_for(tz))
     with explained(db) as path:
-        done = judging.judge_recorded(
+        done = chat_scoring.judge_recorded(
             path, examiner, name, criterion, when, sample, cap, _show_progress
         )
     out = Printer()
