@@ -47,11 +47,9 @@ def test_a_chat_is_logged_when_it_starts_and_ends(provider, store, site):
         ("llm_chats", "INSERT", "developer running"),
         ("llm_chats", "UPDATE", "developer ok"),
     ]
-    assert (end.detail[:18], end.detail[-6:], len(end.snapshot_json) < 700) == (
-        "developer: fix it ",
-        " -> ok",
-        True,
-    )
+    assert end.detail[:18] == "developer: fix it "
+    assert end.detail[-6:] == " -> ok"
+    assert len(end.snapshot_json) < 700
     assert "Tokens 360 Cost $0.000975 Tool calls 1 Tools grep" in site.words(
         "/logs", action="UPDATE"
     )
@@ -77,10 +75,8 @@ def test_the_knowledge_graph(graph):
 
 
 def test_its_feed_on_the_page_and_in_the_terminal(graph):
-    site, only = (
-        Site(otel_agent.evals_app(app_db="graph.sqlite")),
-        ("--table", "nodes", "--action", "update"),
-    )
+    site = Site(otel_agent.evals_app(app_db="graph.sqlite"))
+    only = ("--table", "nodes", "--action", "update")
 
     (entry,) = site.data("/logs", source="app", table="nodes", action="UPDATE")["entries"]
 
@@ -100,7 +96,8 @@ def test_following(graph):
         graph.query("INSERT INTO nodes (title) VALUES ('Honey' || char(27) || '[2J')")
         line = follower.stdout.readline()
 
-    assert ("Honey" in line, "\x1b" in line) == (True, False)
+    assert "Honey" in line
+    assert "\x1b" not in line
 
 
 def test_the_last_ten_thousand_are_kept_and_a_hundred_shown(graph):
@@ -111,12 +108,10 @@ def test_the_last_ten_thousand_are_kept_and_a_hundred_shown(graph):
 
     (kept,) = graph.query("SELECT count(*) AS count, min(id) AS first FROM logs")
     entries = cli.data("logs", "--db", "graph.sqlite")["entries"]
-    assert (kept.count, kept.first, len(entries), entries[0]["detail"]) == (
-        10_000,
-        106,
-        100,
-        "node 10100",
-    )
+    assert kept.count == 10_000
+    assert kept.first == 106
+    assert len(entries) == 100
+    assert entries[0]["detail"] == "node 10100"
 
 
 def test_installing_again_picks_up_columns_and_doubles_nothing():

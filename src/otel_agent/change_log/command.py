@@ -1,9 +1,8 @@
-"""`logs`: the change log."""
+"""The `logs` command, which prints the change log."""
 
 import contextlib
 import time
 from datetime import tzinfo
-from typing import Any
 
 import click
 
@@ -32,7 +31,7 @@ _POLL_SECONDS = 0.3
 @click.option(
     "--limit",
     type=click.IntRange(1, 1 << 31),
-    default=changes.LENGTH,
+    default=changes.PAGE_SIZE,
     metavar="N",
     show_default=True,
     help="How many.",
@@ -48,7 +47,7 @@ _POLL_SECONDS = 0.3
 def logs(
     entry: int | None,
     table: str | None,
-    action: Any,
+    action: changes.ChangeAction | None,
     limit: int,
     follow: bool,
     tz: tzinfo | None,
@@ -56,81 +55,102 @@ def logs(
     as_json: bool,
 ) -> None:
     """Show the latest changes, or with ENTRY the snapshot of one."""
-    out, zone = Printer(), zone_for(tz)
+    out = Printer()
+    zone = zone_for(tz)
     with explained(db) as path:
+        if entry:
+            change = _read_entry(path, entry)
+            if as_json:
+                out.json(for_json(change, tz))
+            else:
+                _show_entry(out, change, zone)
+            return
         with stores.snapshot(path, is_store=False) as database:
-            found, one = (
-                changes.feed(database, table, action, limit),
-                changes.entry(database, entry) if entry else None,
-            )
-        if entry and not one:
-            raise BadInput(f"There is no entry {entry}; only the last 10,000 are kept.")
-        if one:
-            return out.json(for_json(one, tz)) if as_json else _show_entry(out, one, zone)
+            feed = changes.read_feed(database, table=table, action=action, limit=limit)
         if follow:
-            return _follow(out, path, found, table, action, as_json, tz)
+            _follow(out, path, feed, table=table, action=action, as_json=as_json, tz=tz)
+            return
     if as_json:
-        return out.json(for_json(found, tz))
-    if not found.installed:
+        out.json(for_json(feed, tz))
+    else:
+        _show_feed(out, feed, path, zone)
+
+
+def _read_entry(path: str, entry_id: int) -> changes.Change:
+    with stores.snapshot(path, is_store=False) as database:
+        change = changes.read_entry(database, entry_id)
+    if change is None:
+        raise BadInput(f"There is no entry {entry_id}; only the last 10,000 are kept.")
+    return change
+
+
+def _show_feed(out: Printer, feed: changes.Feed, path: str, zone: tzinfo) -> None:
+    """Print a table of the entries, or say why there are none."""
+    if not feed.installed:
         advice = "It gets one when otel-agent writes it, or from install_change_log."
-        return out.say(f"{shown_path(path)} has no change log. {advice}")
-    if not found.entries:
-        tables = f"There are no such entries. The tables are: {', '.join(found.tables)}"
-        return out.say(tables if found.tables else "There are no entries yet.")
-    return out.table(
-        ["#", f"<time ({zone})", "~table", "<action", "~detail"],
-        [_cells(one, zone) for one in found.entries],
-    )
+        out.say(f"{shown_path(path)} has no change log. {advice}")
+    elif feed.entries:
+        columns = ["#", f"<time ({zone})", "~table", "<action", "~detail"]
+        out.table(columns, [_table_row(change, zone) for change in feed.entries])
+    elif feed.tables:
+        out.say(f"There are no such entries. The tables are: {', '.join(feed.tables)}")
+    else:
+        out.say("There are no entries yet.")
 
 
-def _cells(entry: changes.Change, zone: tzinfo) -> list[str]:
-    known = entry.chat and entry.chat.cost_usd is not None
-    cost = (
-        f"{dollars(entry.chat.cost_usd, entry.chat.unpriced_calls)} "
-        if entry.chat and known
-        else ""
-    )
-    return [
-        str(entry.id),
-        clock(entry.ts, zone)[5:],
-        entry.table_name,
-        entry.action,
-        cost + entry.detail,
-    ]
+def _table_row(change: changes.Change, zone: tzinfo) -> list[str]:
+    """Return the cells of an entry. The detail of a chat starts with its cost, if that is known."""
+    detail = change.detail
+    if change.chat and change.chat.cost_usd is not None:
+        detail = f"{dollars(change.chat.cost_usd, change.chat.unpriced_calls)} {detail}"
+    time_without_year = clock(change.ts, zone)[len("2025-") :]
+    return [str(change.id), time_without_year, change.table_name, change.action, detail]
 
 
-def _show_entry(out: Printer, entry: changes.Change, zone: tzinfo) -> None:
-    out.say(
-        f"{entry.action} in {entry.table_name}, row {entry.row_id}, at {clock(entry.ts, zone)} {zone}",
-        bold=True,
-    )
-    out.say(entry.detail)
-    if chat := entry.chat:
+def _show_entry(out: Printer, change: changes.Change, zone: tzinfo) -> None:
+    """Print one entry in full, with the snapshot of its row."""
+    when = f"{clock(change.ts, zone)} {zone}"
+    out.say(f"{change.action} in {change.table_name}, row {change.row_id}, at {when}", bold=True)
+    out.say(change.detail)
+    chat = change.chat
+    if chat:
         tools = ", ".join(chat.tools) or "none"
-        tools += f" ({count(chat.tool_calls, 'call')})" if chat.tool_calls else ""
+        if chat.tool_calls:
+            tools += f" ({count(chat.tool_calls, 'call')})"
         cost = dollars(chat.cost_usd, chat.unpriced_calls)
         out.facts([("tokens", number(chat.total_tokens)), ("cost", cost), ("tools", tools)], "  ")
-    out.write(escape_controls(json_text(entry.snapshot, 2)))
+    out.write(escape_controls(json_text(change.snapshot, indent=2)))
 
 
 def _follow(
     out: Printer,
     path: str,
-    found: changes.Feed,
+    feed: changes.Feed,
+    *,
     table: str | None,
     action: changes.ChangeAction | None,
     as_json: bool,
     tz: tzinfo | None,
 ) -> None:
+    """Print a feed, the oldest entry first, and then each new entry until Ctrl-C."""
     zone = zone_for(tz)
-    last = 0
+    last_id = 0
     with contextlib.suppress(KeyboardInterrupt):
         while True:
-            for entry in reversed(found.entries):
-                last, (*start, detail) = entry.id, _cells(entry, zone)
-                out.write(json_text(for_json(entry, tz))) if as_json else out.say(
-                    detail, escape_controls("  ".join(start) + "  "), "    "
-                )
+            for change in reversed(feed.entries):
+                last_id = change.id
+                if as_json:
+                    out.write(json_text(for_json(change, tz)))
+                else:
+                    _show_line(out, change, zone)
             time.sleep(_POLL_SECONDS)
             with stores.snapshot(path, is_store=False) as database:
-                found = changes.feed(database, table, action, None, last)
+                feed = changes.read_feed(
+                    database, table=table, action=action, limit=None, after=last_id
+                )
+
+
+def _show_line(out: Printer, change: changes.Change, zone: tzinfo) -> None:
+    """Print the cells of an entry outside a table. A long detail wraps."""
+    *first_cells, detail = _table_row(change, zone)
+    out.say(detail, escape_controls("  ".join(first_cells) + "  "), "    ")

@@ -16,6 +16,8 @@ from otel_agent.web import inputs, rendering
 
 
 class _LogFilter(Struct):
+    """The query string of the page."""
+
     source: Literal["store", "app"] | None = None
     table: str | None = None
     action: changes.ChangeAction | None = None
@@ -23,6 +25,8 @@ class _LogFilter(Struct):
 
 
 class Logs(changes.Feed):
+    """The data of the page."""
+
     source: str
     has_app: bool
     older: int | None  # the value of `before` for the next page, if there is one
@@ -40,19 +44,21 @@ class ChangeLogPages:
 
     def logs(self, request: Request) -> Logs:
         """List one page of entries, the latest first."""
-        chosen = inputs.query(request, _LogFilter)
+        query = inputs.query(request, _LogFilter)
         path = self._path
-        if chosen.source == "app":
+        if query.source == "app":
             if not self._app_db:
                 raise NotFound("No application's database is set; name it with --app-db.")
             path = str(self._app_db)
 
         feed = changes.Feed(installed=False, tables=[], entries=[])
         with contextlib.suppress(NoStore), snapshot(path, is_store=False) as database:
-            limit = changes.LENGTH + 1  # one more shows whether there is a next page
-            feed = changes.feed(database, chosen.table, chosen.action, limit, before=chosen.before)
+            limit = changes.PAGE_SIZE + 1  # one more shows whether there is a next page
+            feed = changes.read_feed(
+                database, table=query.table, action=query.action, limit=limit, before=query.before
+            )
 
-        shown = feed.entries[: changes.LENGTH]
+        shown = feed.entries[: changes.PAGE_SIZE]
         older = None
         if len(feed.entries) > len(shown):
             older = shown[-1].id
@@ -60,7 +66,7 @@ class ChangeLogPages:
             installed=feed.installed,
             tables=feed.tables,
             entries=shown,
-            source=chosen.source or "store",
+            source=query.source or "store",
             has_app=bool(self._app_db),
             older=older,
         )

@@ -1,4 +1,4 @@
-"""The entries of a change log."""
+"""The queries that read a `logs` table."""
 
 from typing import Any
 
@@ -8,31 +8,44 @@ from otel_agent.store.db.schema import logs
 from otel_agent.store.db.statements import is_postgres
 
 
-def exists(connection: sa.Connection) -> bool:
-    if is_postgres(connection):
+def has_change_log(connection: sa.Connection) -> bool:
+    """Return whether a database has a `logs` table with our columns."""
+    if is_postgres(connection):  # only a store is read there, and each store has one
         return True
-    names = connection.exec_driver_sql(
-        "SELECT name FROM pragma_table_info('logs', 'main')"
-    ).scalars()
-    return {*logs.c.keys()} <= {*names}
+    query = "SELECT name FROM pragma_table_info('logs', 'main')"
+    columns = connection.exec_driver_sql(query).scalars()
+    return set(logs.c.keys()) <= set(columns)
 
 
-def newest(
+def latest_rows(
     connection: sa.Connection,
+    *,
+    table: str | None,
+    action: str | None,
     limit: int | None,
-    after: int = 0,
-    before: int | None = None,
-    **equal: object,
+    after: int,
+    before: int | None,
 ) -> list[Any]:
-    """`equal` has values for columns; None is any."""
-    conditions = (logs.c[name] == value for name, value in equal.items() if value is not None)
-    newest_first = (
-        logs.select()
-        .where(logs.c.id > after, logs.c.id < (before or 1 << 62), *conditions)
-        .order_by(logs.c.id.desc())
-    )
-    return list(connection.execute(newest_first.limit(limit)))
+    """Return the latest rows whose ids lie between `after` and `before`, the newest first.
+
+    An argument that is None does not narrow them down.
+    """
+    query = logs.select().where(logs.c.id > after)
+    if before:
+        query = query.where(logs.c.id < before)
+    if table is not None:
+        query = query.where(logs.c.table_name == table)
+    if action is not None:
+        query = query.where(logs.c.action == action)
+    return list(connection.execute(query.order_by(logs.c.id.desc()).limit(limit)))
 
 
-def tables(connection: sa.Connection) -> list[str]:
-    return sorted(map(str, connection.scalars(sa.select(logs.c.table_name).distinct())))
+def row_by_id(connection: sa.Connection, entry_id: int) -> Any:
+    """Return the row that has this id, or None."""
+    return connection.execute(logs.select().where(logs.c.id == entry_id)).first()
+
+
+def logged_tables(connection: sa.Connection) -> list[str]:
+    """Return the names of the tables that have entries, in alphabetical order."""
+    names = connection.scalars(sa.select(logs.c.table_name).distinct())
+    return sorted(str(name) for name in names)
