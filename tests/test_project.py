@@ -40,14 +40,14 @@ def test_the_examples(provider, default_store, sdk):
 
     done = run(sys.executable, ROOT / "examples" / f"{sdk}_agent.py", **variables)
 
-    assert (done.stdout, done.stderr) == ("Nine letters.\n", "")
+    assert done.stdout == "Nine letters.\n"
+    assert done.stderr == ""
     chat, tool = default_store.only_chat(), default_store.only_tool()
-    assert (chat.assistant_message, chat.llm_calls_count, chat.unpriced_calls) == (
-        "Nine letters.",
-        2,
-        0,
-    )
-    assert (tool.result_json, tool.tool_call_id) == ("9", "call_1")
+    assert chat.assistant_message == "Nine letters."
+    assert chat.llm_calls_count == 2
+    assert chat.unpriced_calls == 0
+    assert tool.result_json == "9"
+    assert tool.tool_call_id == "call_1"
 
 
 @pytest.mark.slow
@@ -61,12 +61,11 @@ def test_the_example_that_acts_in_text(provider, default_store):
     )
 
     tool = default_store.only_tool()
-    assert (done.stdout, default_store.only_chat().llm_calls_count) == ("Nine letters.\n", 2)
-    assert (tool.tool_name, tool.args_json, tool.result_json) == (
-        "count_letters",
-        '{"input":"telemetry"}',
-        '"9"',
-    )
+    assert done.stdout == "Nine letters.\n"
+    assert default_store.only_chat().llm_calls_count == 2
+    assert tool.tool_name == "count_letters"
+    assert tool.args_json == '{"input":"telemetry"}'
+    assert tool.result_json == '"9"'
 
 
 @pytest.mark.slow

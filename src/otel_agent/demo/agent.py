@@ -1,77 +1,117 @@
-"""A small support agent and a scripted model, for `otel-agent demo`. The HTTP requests never leave the process."""
+"""A small support agent, and the scripted model that it talks to in `otel-agent demo`.
 
+The agent is traced like any other, but its HTTP requests never leave the process.
+"""
+
+import itertools
 import json
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx2
 
 from otel_agent.tracing.decorators import traced_chat, traced_tool
 
 MODEL = "gpt-5-mini"
-_POLICY = "Returns are free within 30 days of delivery. Refunds reach the original card within five working days. "
-_SYSTEM = (
-    "You answer customers of a bicycle shop. Look things up before you answer, and keep it short.\n\n"
-    + _POLICY * 40
-)
-_GUESSES = [f"{what} {how}" for what in ("warranty", "guarantee", "coverage", "claim") for how in (
-    "e-bike battery", "battery pack", "lithium cell", "battery replacement", "charger", "electric parts"
-)]  # fmt: skip
+_SECONDS_PER_CALL = 0.02
+_BYTES_PER_TOKEN = 4
+_CACHE_BLOCK_TOKENS = 128  # a provider caches a prompt in whole blocks
 
-# Question: (the tools that the model asks for, one at a time; its answer)
-_SCRIPT: dict[str, tuple[list[tuple[str, dict[str, str]]], str]] = {
-    "Where is order 1042?": (
-        [("find_order", {"number": "1042"}), ("track_parcel", {"code": "PX-77"})],
+_POLICY = (
+    "Returns are free within 30 days of delivery. "
+    "Refunds reach the original card within five working days. "
+)
+_SYSTEM_PROMPT = (
+    "You answer customers of a bicycle shop. "
+    "Look things up before you answer, and keep it short.\n\n" + _POLICY * 40
+)
+_WARRANTY_WORDS = ("warranty", "guarantee", "coverage", "claim")
+_BATTERY_WORDS = (
+    "e-bike battery",
+    "battery pack",
+    "lithium cell",
+    "battery replacement",
+    "charger",
+    "electric parts",
+)
+_FRUITLESS_QUERIES = [
+    " ".join(words) for words in itertools.product(_WARRANTY_WORDS, _BATTERY_WORDS)
+]
+
+
+class _ToolCall(NamedTuple):
+    name: str
+    arguments: dict[str, str]
+
+
+class _Script(NamedTuple):
+    """How the model deals with a question: it asks for tools, one at a time, and then answers."""
+
+    tool_calls: list[_ToolCall]
+    answer: str
+
+
+_SCRIPTS = {
+    "Where is order 1042?": _Script(
+        [_ToolCall("find_order", {"number": "1042"}), _ToolCall("track_parcel", {"code": "PX-77"})],
         "Order 1042 has shipped, and is due on Thursday.",
     ),
-    "Can I still return the helmet?": (
-        [("search_help", {"query": "returns"})],
+    "Can I still return the helmet?": _Script(
+        [_ToolCall("search_help", {"query": "returns"})],
         "Yes. Returns are free within 30 days of delivery.",
     ),
-    "Is my battery under warranty?": (
-        [("search_help", {"query": guess}) for guess in _GUESSES],
+    "Is my battery under warranty?": _Script(
+        [_ToolCall("search_help", {"query": query}) for query in _FRUITLESS_QUERIES],
         "I could not find anything about battery warranties.",
     ),
 }
 
 
 class _ScriptedModel:
-    """Speaks Chat Completions, and counts four bytes to a token."""
+    """Answers HTTP requests in the Chat Completions protocol, by following the scripts."""
 
     def __init__(self) -> None:
-        self._calls = self._last_prompt = 0
+        self._calls = 0
+        self._last_prompt_tokens = 0
 
     def __call__(self, request: httpx2.Request) -> httpx2.Response:
-        time.sleep(0.02)
+        time.sleep(_SECONDS_PER_CALL)
         self._calls += 1
-        messages = json.loads(request.content)["messages"]
-        asked = max(index for index, message in enumerate(messages) if message["role"] == "user")
-        steps, answer = _SCRIPT[messages[asked]["content"]]
-        step = sum(message["role"] == "tool" for message in messages[asked:])
-        message: dict[str, Any] = {"role": "assistant", "content": answer}
-        if step < len(steps):
-            function = {"name": steps[step][0], "arguments": json.dumps(steps[step][1])}
-            call = {"id": f"call_{self._calls}", "type": "function", "function": function}
-            message |= {"content": None, "tool_calls": [call]}
-        cached, self._last_prompt = self._last_prompt // 128 * 128, len(request.content) // 4
-        usage = {
-            "prompt_tokens": self._last_prompt,
-            "completion_tokens": len(json.dumps(message)) // 4,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
-        choice = {
-            "index": 0,
-            "message": message,
-            "finish_reason": "tool_calls" if step < len(steps) else "stop",
-        }
+        message = self._next_message(json.loads(request.content)["messages"])
+        finish_reason = "tool_calls" if "tool_calls" in message else "stop"
         reply = {
             "id": f"scripted-{self._calls}",
             "model": MODEL,
-            "choices": [choice],
-            "usage": usage,
+            "choices": [{"index": 0, "message": message, "finish_reason": finish_reason}],
+            "usage": self._usage(request.content, message),
         }
         return httpx2.Response(200, json=reply)
+
+    def _next_message(self, messages: list[dict[str, Any]]) -> dict[str, Any]:
+        """Return the next step in the script of the latest question."""
+        roles = [message["role"] for message in messages]
+        question_index = max(index for index, role in enumerate(roles) if role == "user")
+        script = _SCRIPTS[messages[question_index]["content"]]
+        tools_done = roles[question_index:].count("tool")
+        if tools_done >= len(script.tool_calls):
+            return {"role": "assistant", "content": script.answer}
+
+        tool = script.tool_calls[tools_done]
+        function = {"name": tool.name, "arguments": json.dumps(tool.arguments)}
+        call = {"id": f"call_{self._calls}", "type": "function", "function": function}
+        return {"role": "assistant", "content": None, "tool_calls": [call]}
+
+    def _usage(self, request_body: bytes, message: dict[str, Any]) -> dict[str, Any]:
+        """Count the tokens of a call. The prompt of the call before it is in the cache."""
+        cached_tokens = self._last_prompt_tokens // _CACHE_BLOCK_TOKENS * _CACHE_BLOCK_TOKENS
+        prompt_tokens = len(request_body) // _BYTES_PER_TOKEN
+        self._last_prompt_tokens = prompt_tokens
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": len(json.dumps(message)) // _BYTES_PER_TOKEN,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        }
 
 
 @traced_tool
@@ -86,35 +126,39 @@ def track_parcel(code: str) -> str:
 
 @traced_tool
 def search_help(query: str) -> list[str]:
-    return [_POLICY] if query.lower() in _POLICY.lower() else []
+    if query.lower() in _POLICY.lower():
+        return [_POLICY]
+    return []
 
 
 _TOOLS: dict[str, Callable[..., object]] = {
-    tool.__name__: tool for tool in (find_order, track_parcel, search_help)
+    "find_order": find_order,
+    "track_parcel": track_parcel,
+    "search_help": search_help,
 }
 
 
 @traced_chat(helper="demo")
 def _ask(client: httpx2.Client, history: list[dict[str, Any]], question: str) -> str:
+    """Call the model, and run the tools that it asks for, until it answers."""
     history.append({"role": "user", "content": question})
     while True:
-        reply = client.post(
-            "/v1/chat/completions", json={"model": MODEL, "messages": history}
-        ).json()
-        message = reply["choices"][0]["message"]
+        response = client.post("/v1/chat/completions", json={"model": MODEL, "messages": history})
+        message = response.json()["choices"][0]["message"]
         history.append(message)
         if "tool_calls" not in message:
             return str(message["content"])
         for call in message["tool_calls"]:
-            result = _TOOLS[call["function"]["name"]](**json.loads(call["function"]["arguments"]))
-            history.append(
-                {"role": "tool", "tool_call_id": call["id"], "content": json.dumps(result)}
-            )
+            tool = _TOOLS[call["function"]["name"]]
+            arguments = json.loads(call["function"]["arguments"])
+            result = json.dumps(tool(**arguments))
+            history.append({"role": "tool", "tool_call_id": call["id"], "content": result})
 
 
 def run() -> None:
-    history: list[dict[str, Any]] = [{"role": "system", "content": _SYSTEM}]
+    """Ask the agent each scripted question, in one conversation."""
+    history: list[dict[str, Any]] = [{"role": "system", "content": _SYSTEM_PROMPT}]
     transport = httpx2.MockTransport(_ScriptedModel())
     with httpx2.Client(base_url="http://scripted.invalid", transport=transport) as client:
-        for question in _SCRIPT:
+        for question in _SCRIPTS:
             _ask(client, history, question)

@@ -1,10 +1,9 @@
-"""`otel-agent demo`."""
+"""The `demo` command, which records a scripted agent and serves the pages."""
 
 import os
 
 import click
 
-from otel_agent import settings
 from otel_agent.cli.common import (
     BadInput,
     db_option,
@@ -15,7 +14,7 @@ from otel_agent.cli.common import (
 from otel_agent.cli.run import summarize
 from otel_agent.cli.terminal import Printer
 from otel_agent.server.command import address_options, serve_until_stopped
-from otel_agent.settings import new_session_id
+from otel_agent.settings import RUN_VARIABLE, Settings, new_session_id
 
 
 @click.command()
@@ -29,34 +28,53 @@ from otel_agent.settings import new_session_id
 )
 @address_options
 def demo(db: str | None, no_serve: bool, with_week: bool | None, host: str, port: int) -> None:
-    """Trace a small agent against a scripted model, and serve the pages. Needs no key and no network."""
-    from otel_agent import bootstrap
-    from otel_agent.demo import agent, week
+    """Trace a small agent against a scripted model, and serve the pages. Needs no key and no
+    network.
+    """
+    from otel_agent.demo import agent
 
-    chosen, session = load_settings(db=db), f"demo-{new_session_id()[:6]}"
+    settings = load_settings(db=db)
     need_recording()
-    click.echo(
-        f"The model is scripted: no key, no network, no charge. Its costs are what\n{agent.MODEL} would bill.\n"
-    )
-    if chosen.db and (not no_serve if with_week is None else with_week):
+    click.echo("The model is scripted: no key, no network, no charge. Its costs are what")
+    click.echo(f"{agent.MODEL} would bill.\n")
+
+    if with_week is None:
+        with_week = not no_serve
+    if settings.db and with_week:
         with explained(db):
-            chats = week.add(chosen, chosen.db)
-        added = (
-            f"Added a made-up week of {chats:,} chats."
-            if chats
-            else "The store has other chats, so no week was added."
-        )
-        click.echo(f"{added}\n")
-    os.environ[settings.RUN_VARIABLE] = session
-    bootstrap.init(db=db, session=session, service_name=chosen.service_name or "otel-agent-demo")
-    agent.run()
-    stored = bootstrap.flush()
-    bootstrap.shutdown()
-    if not stored:
-        raise BadInput("the run could not be recorded")
-    if chosen.db:
-        summarize(Printer(), chosen.db, session, db, {})
-    del os.environ[settings.RUN_VARIABLE]
-    if chosen.db and not no_serve:
+            _add_week(settings, settings.db)
+
+    session = f"demo-{new_session_id()[:6]}"
+    os.environ[RUN_VARIABLE] = session
+    _record_agent(db, session, service_name=settings.service_name or "otel-agent-demo")
+    if settings.db:
+        summarize(Printer(), settings.db, session, db, {})
+    del os.environ[RUN_VARIABLE]
+
+    if settings.db and not no_serve:
         click.echo()
-        serve_until_stopped(chosen, host, port)
+        serve_until_stopped(settings, host, port)
+
+
+def _add_week(settings: Settings, path: str) -> None:
+    """Add the made-up week to a store, and say whether that was done."""
+    from otel_agent.demo import week
+
+    chats = week.add(settings, path)
+    if chats:
+        click.echo(f"Added a made-up week of {chats:,} chats.\n")
+    else:
+        click.echo("The store has other chats, so no week was added.\n")
+
+
+def _record_agent(db: str | None, session: str, service_name: str) -> None:
+    """Run the scripted agent, and wait until its chats are stored."""
+    from otel_agent import bootstrap
+    from otel_agent.demo import agent
+
+    bootstrap.init(db=db, session=session, service_name=service_name)
+    agent.run()
+    is_stored = bootstrap.flush()
+    bootstrap.shutdown()
+    if not is_stored:
+        raise BadInput("the run could not be recorded")
