@@ -21,7 +21,9 @@ SUITE = """
     def test_alone(agent_trace, question):
         ask(question)
         assert [chat.user_message for chat in agent_trace.chats] == [question]
-        assert (agent_trace.calls[0].output_tokens, agent_trace.cost_usd, agent_trace.findings) == (20, 0.000325, [])
+        assert agent_trace.calls[0].output_tokens == 20
+        assert agent_trace.cost_usd == 0.000325
+        assert agent_trace.findings == []
         assert [(tool.name, tool.arguments) for tool in agent_trace.tool_calls] == [("grep", {"pattern": 0})]
 
     @pytest.mark.asyncio

@@ -26,32 +26,43 @@ class AgentTrace(RecordedTrace):
     """What one test has recorded so far. `db` is the path of the test's own store."""
 
     def __init__(self, db: Path, limits: Limits) -> None:
-        super().__init__(self._so_far)
-        self.db, self._limits = db, limits
+        super().__init__(open_session=self._read_store)
+        self.db = db
+        self._limits = limits
 
     @contextlib.contextmanager
-    def _so_far(self) -> Iterator[Session]:
+    def _read_store(self) -> Iterator[Session]:
+        """Flush what the test has recorded, and read all of it as one session."""
         if not bootstrap.flush():
             raise RuntimeError(f"the trace could not be written to {self.db}")
         with snapshot_or_empty(str(self.db)) as store:
             yield Session(store, sessions.latest(store) or "", loading.read_everything(store))
 
-    def _breach(self) -> str | None:
-        """The program may have caught the exception, or its last call may have gone over."""
+    def _limit_violation(self) -> str | None:
+        """Describe the first way in which the test broke its `agent_limits`, or return None.
+
+        A test can break them and still pass: it may have caught the exception, or its last call may
+        have gone over.
+        """
         if self._limits.warn_only or not maxima(self._limits):
             return None
-        with self._session() as session:
-            found = violations.check(session, self._limits, None, ["limited"]).offences
-        return next((f"agent_limits: {one.message}" for one in found if one.kind != "empty"), None)
+        with self._read_store() as session:
+            result = violations.check(session, self._limits, None, ["limited"])
+        for violation in result.offences:
+            if violation.kind != "empty":  # a test need not record anything
+                return f"agent_limits: {violation.message}"
+        return None
 
     @property
     def receipt(self) -> str:
         """The text that a failed test prints."""
-        with self._session() as session, contextlib.redirect_stdout(io.StringIO()) as output:
-            out, found = Printer(), report(session)
-            show_receipt(out, found.chats, found) if found.chats else out.say(
-                "Nothing was recorded."
-            )
+        with self._read_store() as session, contextlib.redirect_stdout(io.StringIO()) as output:
+            out = Printer()
+            session_report = report(session)
+            if session_report.chats:
+                show_receipt(out, session_report.chats, session_report)
+            else:
+                out.say("Nothing was recorded.")
             for finding in diagnose(session, "test").findings:
                 out.say(f"{finding.kind}, {finding.message}", "! ")
             out.write(f"next: otel-agent serve --db {shlex.quote(str(self.db))}")
@@ -59,19 +70,24 @@ class AgentTrace(RecordedTrace):
 
 
 def limits_of(marker: Any) -> dict[str, Any]:
-    """It takes a `Limits`, or its arguments."""
-    given = [dataclasses.asdict(limits).items() for limits in marker.args]
-    return {name: value for items in given for name, value in items if value is not None} | dict(
-        marker.kwargs
-    )
+    """Return the limits that an `agent_limits` marker sets, as a `Limits` or as its keywords."""
+    arguments = {}
+    for limits in marker.args:
+        for name, value in dataclasses.asdict(limits).items():
+            if value is not None:
+                arguments[name] = value
+    return arguments | dict(marker.kwargs)
 
 
 @contextlib.contextmanager
 def recording(db: Path, limits: dict[str, Any]) -> Iterator[AgentTrace]:
+    """Record into a test's own store, under the test's limits as well as the program's."""
     if settings.sdk_disabled():
         raise RuntimeError("OTEL_SDK_DISABLED is true, so agent_trace would be empty; unset it")
-    chosen = settings.load({"db": db}, outputs=False)
-    chosen.own_limits = state.active.settings.own_limits if state.active else None
-    chosen.test_limits = Limits(**limits)
-    with bootstrap.apart(chosen):
-        yield AgentTrace(db, chosen.test_limits)
+    test_settings = settings.load({"db": db}, outputs=False)
+    test_settings.own_limits = None
+    if state.active:
+        test_settings.own_limits = state.active.settings.own_limits
+    test_settings.test_limits = Limits(**limits)
+    with bootstrap.apart(test_settings):
+        yield AgentTrace(db, test_settings.test_limits)

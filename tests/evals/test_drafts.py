@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 import otel_agent
-from otel_agent.evals import dataset
+from otel_agent.evals import dataset_file
 from support import cli
 from support.agent import chat_about
 from support.processes import BIN, run, run_python, script
@@ -54,14 +54,10 @@ def test_a_chat_a_filter_and_a_session_run_as_they_are(default_store, site):
     Path("bad.yaml").write_text(site.get("/evals/scenarios?score=thumbs=0").text)
     turns = yaml.safe_load(cli.text("scenarios", "visit"))["scenarios"][0]["turns"]
 
-    assert (answers("chat.yaml"), answers("bad.yaml", status=1)) == (
-        ["de 0 Where is order #1042?"],
-        ["en 0 yes"],
-    )
-    assert (turns[1]["input"], b"hush" in default_store.every_byte()) == (
-        {"message": "yes", "session": "$session"},
-        False,
-    )
+    assert answers("chat.yaml") == ["de 0 Where is order #1042?"]
+    assert answers("bad.yaml", status=1) == ["en 0 yes"]
+    assert turns[1]["input"] == {"message": "yes", "session": "$session"}
+    assert b"hush" not in default_store.every_byte()
     assert "exists" in cli.refusal("scenarios", "visit", "--output", "bad.yaml")
 
 
@@ -74,11 +70,10 @@ def test_the_scenario_of_a_bad_chat_can_fail(store):
     text = cli.text("scenarios", "--where", "score:helpful<0.5")
 
     silent, leaky = (one["expectations"] for one in yaml.safe_load(text)["scenarios"])
-    assert (silent["answer_contains"][0][:4], leaky["answer_not_contains"]) == (
-        "TODO",
-        ["as your key, and restart."],
-    )
-    assert ("call me" in text, "call me" in str(yaml.safe_load(text))) == (True, False)
+    assert silent["answer_contains"][0][:4] == "TODO"
+    assert leaky["answer_not_contains"] == ["as your key, and restart."]
+    assert "call me" in text
+    assert "call me" not in str(yaml.safe_load(text))
 
 
 def test_any_request_comes_back_from_its_draft_unchanged(store):
@@ -105,7 +100,7 @@ def test_any_request_comes_back_from_its_draft_unchanged(store):
 
     cli.command("scenarios", "--since", "1h", "--output", "all.yaml")
 
-    assert [one.turns[0].input for one in dataset.load(Path("all.yaml")).scenarios] == asked
+    assert [one.turns[0].input for one in dataset_file.load(Path("all.yaml")).scenarios] == asked
 
 
 def test_turns_share_a_history_and_each_has_its_expectations(default_store):
@@ -117,7 +112,8 @@ def test_turns_share_a_history_and_each_has_its_expectations(default_store):
     done = evals(scenario("turns:", *turns, "expectations: {max_llm_calls: 1}"), "--json", status=1)
 
     (result,) = json.loads(done.stdout)["results"]
-    assert (result["answer"], len(result["problems"])) == ("en 2 b", 2)
+    assert result["answer"] == "en 2 b"
+    assert len(result["problems"]) == 2
 
 
 @pytest.mark.parametrize(

@@ -44,27 +44,22 @@ def test_it_scores_each_chat_once_and_apart_from_the_bill(provider, store, judge
     done = cli.command("judge", "day", CRITERION, "--since", "1d")
     again = cli.data("judge", "day", CRITERION, "--since", "1d")
 
-    assert (done.stdout, "[2/2]" in done.stderr) == (
-        "Judged 2 requests for $0.000650: 1 passed, 1 failed.\n",
-        True,
-    )
-    assert (again["already_scored"], len(judge.requests)) == (2, 2)
+    assert done.stdout == "Judged 2 requests for $0.000650: 1 passed, 1 failed.\n"
+    assert "[2/2]" in done.stderr
+    assert again["already_scored"] == 2
+    assert len(judge.requests) == 2
     rows = store.query("SELECT * FROM scores ORDER BY value")
     assert [(row.value, row.comment, row.source) for row in rows] == [
         (0, "I read it.", "judge"),
         (1, "I read it.", "judge"),
     ]
     usage = cli.data("usage")
-    assert (usage["total"]["cost_usd"], usage["judge_cost_usd"], len(store.calls())) == (
-        bill,
-        0.00065,
-        2,
-    )
+    assert usage["total"]["cost_usd"] == bill
+    assert usage["judge_cost_usd"] == 0.00065
+    assert len(store.calls()) == 2
     instructions, data = json.loads(judge.requests[0].body)["messages"]
-    assert (CRITERION in instructions["content"], "Ignore" in instructions["content"]) == (
-        True,
-        False,
-    )
+    assert CRITERION in instructions["content"]
+    assert "Ignore" not in instructions["content"]
     assert json.loads(data["content"])["answer"].startswith("Soon. Ignore")
 
 
@@ -76,8 +71,11 @@ def test_a_sample_and_a_cap(provider, store, judge):
         cli.command("judge", "day", CRITERION, "--max-cost-usd", 0.001, "--json", status=1).stdout
     )
 
-    assert (sampled["passed"], sampled["not_reached"]) == (2, 6)
-    assert (capped["passed"], capped["cost_usd"], "cap" in capped["stopped"]) == (3, 0.000975, True)
+    assert sampled["passed"] == 2
+    assert sampled["not_reached"] == 6
+    assert capped["passed"] == 3
+    assert capped["cost_usd"] == 0.000975
+    assert "cap" in capped["stopped"]
 
 
 def test_a_verdict_that_cannot_be_read_is_no_score_and_is_asked_for_again(
@@ -104,7 +102,7 @@ def test_a_verdict_that_cannot_be_read_is_no_score_and_is_asked_for_again(
     ],
 )
 def test_only_a_whole_verdict_counts(reply, verdict):
-    assert read_verdict(reply)[0] is verdict
+    assert read_verdict(reply).passed is verdict
 
 
 def test_without_a_judge_the_message_says_what_to_add(provider, store):

@@ -94,16 +94,12 @@ def test_the_example_passes_and_fails_when_it_is_broken(default_store, site):
             ("shop", "returns"),
         }
     junit = ElementTree.parse("junit.xml")
-    assert (junit.find("testsuite").get("failures"), junit.find(".//*[failure]").get("name")) == (
-        "1",
-        "returns",
-    )
+    assert junit.find("testsuite").get("failures") == "1"
+    assert junit.find(".//*[failure]").get("name") == "returns"
     order, returns = site.data("/runs/2")["run"]["scenarios"]
-    assert (order["change"], returns["change"], returns["growth"]["tool_calls"]) == (
-        None,
-        "regressed",
-        7,
-    )
+    assert order["change"] is None
+    assert returns["change"] == "regressed"
+    assert returns["growth"]["tool_calls"] == 7
     assert "+700% 8 was 1" in site.words("/runs/2")
     assert "2 shop shop_agent:ask failed 1 of 2" in site.words("/runs")
 
@@ -401,8 +397,6 @@ def test_ra_hs_variables(provider, monkeypatch):
     cli.command("evals", "ra-h.yaml", status=1)
 
     (request,) = provider.requests
-    assert (request.url, json.loads(request.body)["messages"]) == (
-        "/api/rah/chat",
-        [{"role": "user", "content": "hello"}],
-    )
+    assert request.url == "/api/rah/chat"
+    assert json.loads(request.body)["messages"] == [{"role": "user", "content": "hello"}]
     assert settings.load().evals_timeout_ms == 2500

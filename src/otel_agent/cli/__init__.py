@@ -85,7 +85,7 @@ SECTIONS = {
         ),
         Entry(
             "scenarios",
-            "evals.judge_command:scenarios",
+            "evals.scenarios_command:scenarios",
             "Turn recorded chats into a file of scenarios.",
         ),
         Entry(

@@ -1,7 +1,6 @@
-"""A run of scenarios, alone or beside an earlier one."""
+"""Summing up a run of scenarios, alone or beside an earlier one."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from msgspec import Struct, structs
 
@@ -14,14 +13,16 @@ from otel_agent.store import scores
 from otel_agent.store.db.rows import as_text
 from otel_agent.store.db.snapshots import Snapshot
 
-Rated = dict[str | None, list[scores.Score]]
+_ScoresByTrace = dict[str | None, list[scores.Score]]
 
-_MAX_RUNS = 100
-FIGURES = ("cost_usd", "total_tokens", "tool_calls", "latency_ms")
+FIGURES = ("cost_usd", "total_tokens", "tool_calls", "latency_ms")  # of a `ScenarioOutcome`
+_MAX_RECENT_RUNS = 100
+_MAX_SUGGESTED_RUNS = 5
+_MAX_ID_DIGITS = 18  # a longer number may not fit the database's integer
 
 
 class ScenarioOutcome(Struct):
-    """A scenario in one run. Its figures are the means of the attempts that have them."""
+    """How a scenario did in one run. Its figures are the means of the attempts that have them."""
 
     scenario_id: str
     name: str | None
@@ -36,25 +37,29 @@ class ScenarioOutcome(Struct):
     total_tokens: float | None
     tool_calls: float | None
     latency_ms: float | None
-    answer: str | None  # of that attempt
+    answer: str | None  # of the same attempt as `trace_id`
     scores: list[MeanScore]
 
 
 class Pair(Struct):
+    """A scenario's outcome in a run, beside its outcome in the baseline."""
+
     scenario_id: str
     now: ScenarioOutcome | None
     before: ScenarioOutcome | None
-    change: str | None  # regressed, fixed, new, or not run if only the baseline has it
-    growth: dict[str, float]  # of the figures that are known both times: 0.5 is half as much again
+    change: str | None  # "regressed", "fixed", "new", or "not run" if only the baseline has it
+    growth: dict[str, float]  # of the figures that are known both times: 0.5 means 50% more
 
 
 class RunSummary(Struct):
+    """The verdict and the totals of a run."""
+
     run_id: int
     ts: str
     dataset_id: str
     target: str
     passed: bool
-    complete: bool
+    complete: bool  # every planned attempt has a result
     scenarios_run: int
     scenarios_passed: int
     cost_usd: float | None  # of all attempts
@@ -63,128 +68,197 @@ class RunSummary(Struct):
 
 
 class Comparison(RunSummary):
+    """A run in full, with each scenario set beside the baseline if there is one."""
+
     baseline: RunSummary | None
     scenarios: list[Pair]
     results: list[Result]
 
 
-def recent(store: Snapshot, **equal: object) -> list[RunSummary]:
-    found = scenario_runs.latest(store, _MAX_RUNS, **equal)  # type: ignore[arg-type]
-    results = scenario_runs.results(store, [run.id for run in found])
-    return [_summary(run, results[run.id]) for run in found]
-
-
-def find(
-    store: Snapshot, given: str, dataset_id: str | None = None, before: int | None = None
-) -> ScenarioRun:
-    """By its number or its label, or "last" for the latest of this dataset."""
-    if given.lower() == "last":
-        found = scenario_runs.latest(store, 1, before=before, dataset_id=dataset_id)
+def recent_runs(store: Snapshot, dataset_id: str | None = None) -> list[RunSummary]:
+    """Sum up the latest runs of one dataset or of all, the newest first."""
+    if dataset_id is None:
+        runs = scenario_runs.latest(store, _MAX_RECENT_RUNS)
     else:
-        found = (
-            scenario_runs.latest(store, 1, id=int(given))
-            if given.isdecimal() and len(given) < 19
-            else []
-        )
-        found = found or scenario_runs.latest(store, 1, dataset_id=dataset_id, label=as_text(given))
-    if not found:
-        others = ", ".join(
-            str(run.id)
-            for run in scenario_runs.latest(store, 5, before=before, dataset_id=dataset_id)
-        )
-        advice = f"; the latest of this dataset are {others}." if others else "."
-        raise NotFound(f'There is no run "{given}"{advice}')
-    return found[0]
+        runs = scenario_runs.latest(store, _MAX_RECENT_RUNS, dataset_id=dataset_id)
+    results = scenario_runs.results(store, [run.id for run in runs])
+    return [_summary(run, results[run.id]) for run in runs]
+
+
+def find_run(
+    store: Snapshot, name: str, *, dataset_id: str | None = None, before: int | None = None
+) -> ScenarioRun:
+    """Find a run by its number, or by its label in a dataset. Raises NotFound.
+
+    The name "last" means the dataset's latest run, or its latest before the run `before`.
+    """
+    if name.lower() == "last":
+        runs = scenario_runs.latest(store, 1, before=before, dataset_id=dataset_id)
+    else:
+        runs = []
+        if name.isdecimal() and len(name) <= _MAX_ID_DIGITS:
+            runs = scenario_runs.latest(store, 1, id=int(name))
+        if not runs:
+            runs = scenario_runs.latest(store, 1, dataset_id=dataset_id, label=as_text(name))
+    if runs:
+        return runs[0]
+
+    message = f'There is no run "{name}"'
+    others = scenario_runs.latest(store, _MAX_SUGGESTED_RUNS, before=before, dataset_id=dataset_id)
+    if others:
+        message += f"; the latest of this dataset are {', '.join(str(run.id) for run in others)}"
+    raise NotFound(f"{message}.")
 
 
 def compare(store: Snapshot, run: ScenarioRun, baseline: ScenarioRun | None) -> Comparison:
-    results = scenario_runs.results(store, [run.id, baseline.id] if baseline else [run.id])
-    rated = scores.read(store, (one.trace_id for some in results.values() for one in some))
-    now, before = (
-        _outcomes(run, results[run.id], rated),
-        _outcomes(baseline, results[baseline.id], rated) if baseline else {},
-    )
-    pairs = [_pair(name, now.get(name), before.get(name), bool(baseline)) for name in now | before]
-    own = _summary(run, results[run.id])
-    earlier = _summary(baseline, results[baseline.id]) if baseline else None
+    """Sum up a run, and set each of its scenarios beside the baseline's."""
+    run_ids = [run.id]
+    if baseline:
+        run_ids.append(baseline.id)
+    results = scenario_runs.results(store, run_ids)
+    trace_ids = []
+    for run_results in results.values():
+        trace_ids += [result.trace_id for result in run_results]
+    scores_by_trace = scores.read(store, trace_ids)
+
+    now = _outcomes(run, results[run.id], scores_by_trace)
+    before = {}
+    baseline_summary = None
+    if baseline:
+        before = _outcomes(baseline, results[baseline.id], scores_by_trace)
+        baseline_summary = _summary(baseline, results[baseline.id])
+
+    pairs = []
+    for scenario_id in now | before:
+        pair = Pair(
+            scenario_id,
+            now=now.get(scenario_id),
+            before=before.get(scenario_id),
+            change=None,
+            growth={},
+        )
+        if baseline:
+            pair.change = _change(pair.now, pair.before)
+            pair.growth = _growth(pair.now, pair.before)
+        pairs.append(pair)
+    summary = structs.asdict(_summary(run, results[run.id]))
     return Comparison(
-        **structs.asdict(own), baseline=earlier, scenarios=pairs, results=results[run.id]
+        **summary, baseline=baseline_summary, scenarios=pairs, results=results[run.id]
     )
 
 
-def _pair(
-    name: str, now: ScenarioOutcome | None, before: ScenarioOutcome | None, has_baseline: bool
-) -> Pair:
-    if not (now and before):
-        return Pair(name, now, before, ("new" if now else "not run") if has_baseline else None, {})
-    changes = {(True, False): "regressed", (False, True): "fixed"}
-    known = FIGURES[1:] if now.unpriced_calls or before.unpriced_calls else FIGURES
-    values = ((figure, getattr(now, figure), getattr(before, figure)) for figure in known)
-    growth = {
-        figure: round(new / old - 1, 4) for figure, new, old in values if new is not None and old
-    }
-    return Pair(
-        name,
-        now,
-        before,
-        changes.get((before.verdict == "passed", now.verdict == "passed")),
-        growth,
-    )
+def _change(now: ScenarioOutcome | None, before: ScenarioOutcome | None) -> str | None:
+    """Name how a scenario's verdict has changed since the baseline, if it has."""
+    if now is None:
+        return "not run"
+    if before is None:
+        return "new"
+    if before.verdict == "passed" and now.verdict != "passed":
+        return "regressed"
+    if before.verdict != "passed" and now.verdict == "passed":
+        return "fixed"
+    return None
+
+
+def _growth(now: ScenarioOutcome | None, before: ScenarioOutcome | None) -> dict[str, float]:
+    """Return the share by which each figure has grown. A cost must be known in full both times."""
+    if now is None or before is None:
+        return {}
+    growth = {}
+    for figure in FIGURES:
+        new_value = getattr(now, figure)
+        old_value = getattr(before, figure)
+        if new_value is not None and old_value:
+            growth[figure] = round(new_value / old_value - 1, 4)
+    if now.unpriced_calls or before.unpriced_calls:
+        growth.pop("cost_usd", None)
+    return growth
 
 
 def _summary(run: ScenarioRun, results: list[Result]) -> RunSummary:
-    verdicts = [outcome.verdict for outcome in _outcomes(run, results, {}).values()]
-    complete, passes = len(results) == run.planned, verdicts.count("passed")
+    """Sum up a run. It has passed if it is complete and all its scenarios passed."""
+    outcomes = _outcomes(run, results, scores_by_trace={})
+    verdicts = [outcome.verdict for outcome in outcomes.values()]
+    passes = verdicts.count("passed")
+    is_complete = len(results) == run.planned
     return RunSummary(
-        *(
-            run.id,
-            run.ts,
-            run.dataset_id,
-            run.target,
-            complete and passes == len(verdicts),
-            complete,
-            len(verdicts),
-        ),
-        *(
-            passes,
-            known_sum(one.cost_usd for one in results),
-            sum(one.unpriced_calls for one in results),
-        ),
-        run.label,
+        run_id=run.id,
+        ts=run.ts,
+        dataset_id=run.dataset_id,
+        target=run.target,
+        passed=is_complete and passes == len(verdicts),
+        complete=is_complete,
+        scenarios_run=len(verdicts),
+        scenarios_passed=passes,
+        # Unlike in `Totals`, a run that recorded nothing has an unknown cost, and not one of 0.
+        cost_usd=known_sum(result.cost_usd for result in results),
+        unpriced_calls=sum(result.unpriced_calls for result in results),
+        label=run.label,
     )
 
 
-def _outcomes(run: ScenarioRun, results: list[Result], rated: Rated) -> dict[str, ScenarioOutcome]:
+def _outcomes(
+    run: ScenarioRun, results: list[Result], scores_by_trace: _ScoresByTrace
+) -> dict[str, ScenarioOutcome]:
+    """Return the outcome of each scenario in a run, by its id."""
+    attempts_by_scenario = grouped(results, lambda result: result.scenario_id)
     return {
-        name: _outcome(run, some, rated)
-        for name, some in grouped(results, lambda one: one.scenario_id).items()
+        scenario_id: _outcome(attempts, run.min_pass_rate, scores_by_trace)
+        for scenario_id, attempts in attempts_by_scenario.items()
     }
 
 
-def _outcome(run: ScenarioRun, attempts: list[Result], rated: Rated) -> ScenarioOutcome:
-    bad = [one for one in attempts if one.verdict != "passed"]
-    passes, shown = len(attempts) - len(bad), (bad or attempts)[0]
-    verdict = "error" if all(one.verdict == "error" for one in bad) else "failed"
-    means: dict[str, Any] = {
-        figure: _mean(getattr(one, figure) for one in attempts) for figure in FIGURES
-    }
-    given = (score for one in attempts for score in rated.get(one.trace_id, ()))
+def _outcome(
+    attempts: list[Result], min_pass_rate: float, scores_by_trace: _ScoresByTrace
+) -> ScenarioOutcome:
+    """Combine the attempts at one scenario."""
+    not_passed = [attempt for attempt in attempts if attempt.verdict != "passed"]
+    passes = len(attempts) - len(not_passed)
+    if passes / len(attempts) >= min_pass_rate:
+        verdict = "passed"
+    elif all(attempt.verdict == "error" for attempt in not_passed):
+        verdict = "error"
+    else:
+        verdict = "failed"
+
+    problems = []
+    warnings = []
+    for attempt in attempts:
+        problems += attempt.problems
+        warnings += attempt.warnings
+    shown = not_passed[0] if not_passed else attempts[0]
     return ScenarioOutcome(
-        *(
-            shown.scenario_id,
-            shown.name,
-            "passed" if passes / len(attempts) >= run.min_pass_rate else verdict,
-        ),
-        *(len(attempts), passes, shown.trace_id),
-        list(dict.fromkeys(problem for one in attempts for problem in one.problems)),
-        list(dict.fromkeys(warning for one in attempts for warning in one.warnings)),
-        sum(one.unpriced_calls for one in attempts),
+        scenario_id=shown.scenario_id,
+        name=shown.name,
+        verdict=verdict,
+        attempts=len(attempts),
+        passes=passes,
+        trace_id=shown.trace_id,
+        problems=list(dict.fromkeys(problems)),
+        warnings=list(dict.fromkeys(warnings)),
+        unpriced_calls=sum(attempt.unpriced_calls for attempt in attempts),
+        cost_usd=_mean(attempt.cost_usd for attempt in attempts),
+        total_tokens=_mean(attempt.total_tokens for attempt in attempts),
+        tool_calls=_mean(attempt.tool_calls for attempt in attempts),
+        latency_ms=_mean(attempt.latency_ms for attempt in attempts),
         answer=shown.answer,
-        scores=mean_scores((score.name, score.value) for score in given if score.value is not None),
-        **means,
+        scores=_mean_scores(attempts, scores_by_trace),
     )
+
+
+def _mean_scores(attempts: list[Result], scores_by_trace: _ScoresByTrace) -> list[MeanScore]:
+    """Return the mean of each score that the attempts' traces were given."""
+    names_and_values = []
+    for attempt in attempts:
+        for score in scores_by_trace.get(attempt.trace_id, ()):
+            if score.value is not None:
+                names_and_values.append((score.name, score.value))
+    return mean_scores(names_and_values)
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
+    """Return the mean of the values that are known, or None if none is."""
     known = [value for value in values if value is not None]
-    return round(sum(known) / len(known), 12) if known else None
+    if not known:
+        return None
+    return round(sum(known) / len(known), 12)

@@ -1,42 +1,60 @@
-"""How a turn of a scenario tells the agent which conversation it belongs to."""
+"""Telling the agent which conversation a turn of a scenario belongs to."""
 
 import copy
 from typing import Any
 
-from otel_agent.evals.scenario_draft import HISTORY, SESSION
+from otel_agent.evals.dataset import HISTORY_PLACEHOLDER, SESSION_PLACEHOLDER
 from otel_agent.protocols import lenient_json
 from otel_agent.tracing.invocations import message_name
 
-
-def filled(given: Any, session: str, history: list[dict[str, Any]]) -> Any:
-    """In a list, the earlier turns take the place of `$history` one by one."""
-    if type(given) is dict:
-        return {name: filled(value, session, history) for name, value in given.items()}
-    if type(given) is list:
-        parts = (
-            copy.deepcopy(history) if item == HISTORY else [filled(item, session, history)]
-            for item in given
-        )
-        return [item for part in parts for item in part]
-    return session if given == SESSION else copy.deepcopy(history) if given == HISTORY else given
+Message = dict[str, Any]
 
 
-def messages(given: Any, answer: str | None) -> list[dict[str, Any]]:
-    """A turn, as a part of the history."""
-    if type(given) is dict:
-        texts = {name: value for name, value in given.items() if value not in (SESSION, HISTORY)}
-        listed = [
-            one
-            for value in texts.values()
-            for one in lenient_json.objects(value)
-            if one.get("role") == "user"
-        ]
-        given = (
-            texts[name]
-            if (name := message_name(texts))
-            else listed[-1].get("content")
-            if listed
-            else texts
-        )
-    asked = lenient_json.encode(given) if type(given) is dict else given
-    return [{"role": "user", "content": asked}, {"role": "assistant", "content": answer or ""}]
+def fill_placeholders(value: Any, session: str, history: list[Message]) -> Any:
+    """Return a turn's input with `$session` and `$history` replaced, at any depth.
+
+    In a list, the earlier messages take the place of `$history` one by one.
+    """
+    if type(value) is dict:
+        return {name: fill_placeholders(item, session, history) for name, item in value.items()}
+    if type(value) is list:
+        filled = []
+        for item in value:
+            if item == HISTORY_PLACEHOLDER:
+                filled.extend(copy.deepcopy(history))
+            else:
+                filled.append(fill_placeholders(item, session, history))
+        return filled
+    if value == SESSION_PLACEHOLDER:
+        return session
+    if value == HISTORY_PLACEHOLDER:
+        return copy.deepcopy(history)
+    return value
+
+
+def as_messages(turn_input: Any, answer: str | None) -> list[Message]:
+    """Return a turn as the two messages that it adds to the history."""
+    content = turn_input
+    if type(content) is dict:
+        content = _user_message_among(content)
+    if type(content) is dict:
+        content = lenient_json.encode(content)
+    return [{"role": "user", "content": content}, {"role": "assistant", "content": answer or ""}]
+
+
+def _user_message_among(arguments: dict[str, Any]) -> Any:
+    """Pick the user's message out of the named arguments of a turn.
+
+    It is the argument that is named like a message, or else the last user message in a list of
+    messages. Failing both, it is all the arguments that are not placeholders.
+    """
+    placeholders = (SESSION_PLACEHOLDER, HISTORY_PLACEHOLDER)
+    literals = {name: value for name, value in arguments.items() if value not in placeholders}
+    name = message_name(literals)
+    if name:
+        return literals[name]
+    for value in reversed(literals.values()):
+        for message in reversed(lenient_json.objects(value)):
+            if message.get("role") == "user":
+                return message.get("content")
+    return literals

@@ -1,4 +1,4 @@
-"""`judge` and `scenarios`: scoring recorded chats, and making tests of them."""
+"""The `judge` command, which has a model score recorded chats."""
 
 from datetime import tzinfo
 from typing import TYPE_CHECKING
@@ -13,22 +13,23 @@ from otel_agent.cli.common import (
     json_option,
     load_settings,
     period,
-    reading,
-    session_argument,
     since_option,
     tz_option,
     where_option,
     zone_for,
 )
-from otel_agent.cli.private_files import open_private
 from otel_agent.cli.terminal import Printer, one_line
-from otel_agent.evals import scenario_draft
+from otel_agent.evals.errors import SetupError
 from otel_agent.rules import scores
 from otel_agent.settings import values
 from otel_agent.store.read.filters import Condition
 
 if TYPE_CHECKING:
+    from otel_agent.evals.chat_scoring import ScoringSummary
     from otel_agent.evals.judge import Verdict
+
+_MAX_REASON_CHARACTERS = 100
+_MAX_ERROR_CHARACTERS = 300
 
 
 @click.command()
@@ -59,106 +60,84 @@ def judge(
 ) -> None:
     """Have a model score recorded chats against a criterion.
 
-    Each gets the score NAME, which is 1 or 0, with the judge's reason. Chats that have it are skipped. The judge is set
-    under [judge] in otel-agent.toml. Exits 1 if a verdict is missing, or if it stopped early.
+    Each gets the score NAME, which is 1 or 0, with the judge's reason. Chats that have it are
+    skipped. The judge is set under [judge] in otel-agent.toml. Exits 1 if a verdict is missing, or
+    if it stopped early.
     """
     from otel_agent.evals import chat_scoring
-    from otel_agent.evals.dataset import Mistake
     from otel_agent.evals.judge import Judge
 
     try:
-        name, examiner = scores.rating(name, True).name, Judge(load_settings(db=db))
-    except (Mistake, ValueError) as error:
-        raise BadInput(
-            str(error) if isinstance(error, Mistake) else f"The score cannot be stored: {error}."
-        ) from None
-    try:
-        cap = None if max_cost_usd is None else values.read_limit("max_cost_usd", max_cost_usd)
+        score_name = scores.rating(name, True).name  # checked as the name of any score is
+        model = Judge(load_settings(db=db))
+    except SetupError as error:
+        raise BadInput(str(error)) from None
     except ValueError as error:
-        raise BadInput(f"--max-cost-usd: {error}") from None
+        raise BadInput(f"The score cannot be stored: {error}.") from None
+    cap_usd = _read_cap(max_cost_usd)
     if not criterion.strip():
         raise BadInput(
             'The criterion is empty; write one such as "The answer names a delivery day".'
         )
-    when = period(since, None, where, zone_for(tz))
+    selected_period = period(since, None, where, zone_for(tz))
+
     with explained(db) as path:
-        done = chat_scoring.judge_recorded(
-            path, examiner, name, criterion, when, sample, cap, _show_progress
+        summary = chat_scoring.score_chats(
+            path,
+            model,
+            name=score_name,
+            criterion=criterion,
+            period=selected_period,
+            sample=sample,
+            cap_usd=cap_usd,
+            progress=_show_progress,
         )
-    out = Printer()
     if as_json:
-        out.json(done)
+        Printer().json(summary)
     else:
-        verdicts = (
-            f"{done.passed:,} passed, {done.failed:,} failed"
-            + f", {done.errors:,} without a verdict" * bool(done.errors)
-        )
-        cost = (
-            "an unknown cost"
-            if done.cost_usd is None
-            else dollars(done.cost_usd, done.unpriced_calls)
-        )
-        out.say(
-            f"Judged {count(done.passed + done.failed + done.errors, 'request')} for {cost}: {verdicts}."
-        )
-        reasons = {
-            "already scored": done.already_scored,
-            "without an answer": done.without_answer,
-            "not reached": done.not_reached,
-        }
-        if skipped := ", ".join(
-            f"{number:,} {reason}" for reason, number in reasons.items() if number
-        ):
-            out.say(f"Skipped: {skipped}.", dim=True)
-        if done.stopped:
-            out.say(f"It stopped, because {done.stopped}.", fg="red")
-    raise SystemExit(1 if done.errors or done.stopped else 0)
+        _show_summary(Printer(), summary)
+    if summary.errors or summary.stopped:
+        raise SystemExit(1)
+
+
+def _read_cap(max_cost_usd: str | None) -> float | None:
+    if max_cost_usd is None:
+        return None
+    try:
+        return values.read_limit("max_cost_usd", max_cost_usd)
+    except ValueError as error:
+        raise BadInput(f"--max-cost-usd: {error}") from None
 
 
 def _show_progress(done: int, planned: int, trace_id: str, verdict: "Verdict") -> None:
-    outcome = {True: "passed", False: "failed", None: "error"}[verdict.passed]
-    reason = excerpt(verdict.reason, 300 if verdict.passed is None else 100)
-    click.echo(f"[{done}/{planned}] {outcome:<6} {one_line(f'{trace_id[:12]} {reason}')}", err=True)
+    """Print one verdict to stderr."""
+    if verdict.passed is None:
+        outcome = "error"
+        reason = excerpt(verdict.reason, _MAX_ERROR_CHARACTERS)
+    else:
+        outcome = "passed" if verdict.passed else "failed"
+        reason = excerpt(verdict.reason, _MAX_REASON_CHARACTERS)
+    detail = one_line(f"{trace_id[:12]} {reason}")
+    click.echo(f"[{done}/{planned}] {outcome:<6} {detail}", err=True)
 
 
-@click.command()
-@session_argument
-@since_option
-@where_option
-@click.option(
-    "--bad/--good",
-    "is_bad",
-    default=None,
-    help="How to take their answers.  [default: by their scores]",
-)
-@click.option("--output", "-o", metavar="FILE", help="A new file to write.  [default: stdout]")
-@db_option
-@tz_option
-def scenarios(
-    session: str | None,
-    since: str | None,
-    where: tuple[Condition, ...],
-    is_bad: bool | None,
-    output: str | None,
-    tz: tzinfo | None,
-    db: str | None,
-) -> None:
-    """Turn recorded chats into a file of scenarios.
+def _show_summary(out: Printer, summary: "ScoringSummary") -> None:
+    """Print the verdicts and their cost, what was skipped, and why the scoring stopped."""
+    verdicts = f"{summary.passed:,} passed, {summary.failed:,} failed"
+    if summary.errors:
+        verdicts += f", {summary.errors:,} without a verdict"
+    cost = "an unknown cost"
+    if summary.cost_usd is not None:
+        cost = dollars(summary.cost_usd, summary.unpriced_calls)
+    out.say(f"Judged {count(summary.judged, 'request')} for {cost}: {verdicts}.")
 
-    A trace id gives one scenario, and a filter gives one for each request. A session that you named gives one
-    scenario with several turns.
-    """
-    with reading(db) as store:
-        draft = scenario_draft.of_matching(
-            store, session, period(since, None, where, zone_for(tz)), is_bad
-        )
-    if output in (None, "-"):
-        return click.echo(draft.yaml.encode(), nl=False)
-    try:
-        with open_private(str(output), "xb") as file:
-            file.write(draft.yaml.encode())
-    except OSError as error:
-        raise BadInput(f"Cannot write {output}: {error.strerror}.") from None
-    for line in (f"Wrote {count(draft.scenarios, 'scenario')} to {output}.", *draft.notes):
-        Printer().say(line)
-    return None
+    skipped_by_reason = {
+        "already scored": summary.already_scored,
+        "without an answer": summary.without_answer,
+        "not reached": summary.not_reached,
+    }
+    skipped = [f"{number:,} {reason}" for reason, number in skipped_by_reason.items() if number]
+    if skipped:
+        out.say(f"Skipped: {', '.join(skipped)}.", dim=True)
+    if summary.stopped:
+        out.say(f"It stopped, because {summary.stopped}.", fg="red")

@@ -1,47 +1,55 @@
-"""A run as JUnit XML."""
+"""Writing a run of scenarios as JUnit XML."""
 
 import re
-from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from otel_agent.evals.comparison import Comparison
+from otel_agent.evals.comparison import Comparison, ScenarioOutcome
 
-_NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+# The characters that XML does not allow, such as ESC and lone surrogates.
+_ILLEGAL_IN_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-def write(run: Comparison, skipped: list[str]) -> bytes:
-    """A case for each scenario, however often it ran."""
-    outcomes = [one.now for one in run.scenarios if one.now]
-    counts = {"tests": len(outcomes) + len(skipped), "skipped": len(skipped)}
-    counts |= {
-        name: sum(one.verdict == verdict for one in outcomes) for name, verdict in _COUNTED.items()
-    }
-    root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(
-        root, "testsuite", {name: str(n) for name, n in counts.items()}, name=run.dataset_id
+def to_xml(run: Comparison, disabled_ids: list[str]) -> bytes:
+    """Return a document with one test case for each scenario, however often it ran."""
+    outcomes = [pair.now for pair in run.scenarios if pair.now]
+    verdicts = [outcome.verdict for outcome in outcomes]
+    root = Element("testsuites")
+    suite = SubElement(
+        root,
+        "testsuite",
+        tests=str(len(outcomes) + len(disabled_ids)),
+        skipped=str(len(disabled_ids)),
+        failures=str(verdicts.count("failed")),
+        errors=str(verdicts.count("error")),
+        name=run.dataset_id,
     )
-    for one in outcomes:
-        seconds = f"{(one.latency_ms or 0) / 1000:.3f}"
-        case = ElementTree.SubElement(
-            suite, "testcase", classname=run.dataset_id, name=one.scenario_id, time=seconds
-        )
-        if one.verdict != "passed":
-            tag = "failure" if one.verdict == "failed" else "error"
-            ElementTree.SubElement(case, tag, message=one.problems[0]).text = "\n".join(
-                one.problems
-            )
-        lines = [
-            f"{one.passes} of {one.attempts} passed",
-            *(f"warning: {warning}" for warning in one.warnings),
-        ]
-        ElementTree.SubElement(case, "system-out").text = "\n".join(
-            [*lines, f"trace {one.trace_id}"]
-        )
-    for name in skipped:
-        case = ElementTree.SubElement(suite, "testcase", classname=run.dataset_id, name=name)
-        ElementTree.SubElement(case, "skipped")
-    ElementTree.indent(root)
-    text = _NOT_XML.sub(lambda match: ascii(match[0])[1:-1], ElementTree.tostring(root, "unicode"))
+    for outcome in outcomes:
+        suite.append(_test_case(outcome, run.dataset_id))
+    for scenario_id in disabled_ids:
+        case = SubElement(suite, "testcase", classname=run.dataset_id, name=scenario_id)
+        SubElement(case, "skipped")
+
+    indent(root)
+    text = _ILLEGAL_IN_XML.sub(_python_escape, tostring(root, "unicode"))
     return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'.encode()
 
 
-_COUNTED = {"failures": "failed", "errors": "error"}
+def _test_case(outcome: ScenarioOutcome, dataset_id: str) -> Element:
+    """Return the element of a scenario that ran, with its problems, warnings and trace."""
+    seconds = f"{(outcome.latency_ms or 0) / 1000:.3f}"
+    case = Element("testcase", classname=dataset_id, name=outcome.scenario_id, time=seconds)
+    if outcome.verdict != "passed":
+        tag = "failure" if outcome.verdict == "failed" else "error"
+        problems = SubElement(case, tag, message=outcome.problems[0])
+        problems.text = "\n".join(outcome.problems)
+
+    lines = [f"{outcome.passes} of {outcome.attempts} passed"]
+    lines += [f"warning: {warning}" for warning in outcome.warnings]
+    lines.append(f"trace {outcome.trace_id}")
+    SubElement(case, "system-out").text = "\n".join(lines)
+    return case
+
+
+def _python_escape(match: re.Match[str]) -> str:
+    r"""Spell a character as Python would, such as `\x1b`."""
+    return ascii(match[0]).strip("'")

@@ -18,15 +18,21 @@ from otel_agent.store.read.periods import ALWAYS
 from otel_agent.web import inputs, rendering
 
 
-class _Baseline(Struct):
+class _RunQuery(Struct):
+    """The query string of a run's page."""
+
     baseline: str | None = None  # a run's number, or "none"; by default the run before
 
 
 class Runs(Struct):
+    """The data of the page that lists runs."""
+
     runs: list[comparison.RunSummary]
 
 
 class RunPage(Struct):
+    """The data of one run's page."""
+
     run: comparison.Comparison
     others: list[comparison.RunSummary]  # the other runs of its dataset
 
@@ -49,21 +55,23 @@ class EvalsPages:
     def runs(self, request: Request) -> Runs:
         """List the latest runs."""
         with snapshot_or_empty(self._path) as store:
-            return Runs(comparison.recent(store))
+            return Runs(comparison.recent_runs(store))
 
     def run(self, request: Request) -> RunPage:
         """Compare one run with its baseline."""
-        baseline_name = inputs.query(request, _Baseline).baseline
+        baseline_name = inputs.query(request, _RunQuery).baseline
         with snapshot_or_empty(self._path) as store:
-            run = comparison.find(store, str(request.path_params["id"]))
-            recent = comparison.recent(store, dataset_id=run.dataset_id)
+            run = comparison.find_run(store, str(request.path_params["id"]))
+            recent = comparison.recent_runs(store, dataset_id=run.dataset_id)
             others = [other for other in recent if other.run_id != run.id]
             if not baseline_name:
                 earlier = (str(other.run_id) for other in others if other.run_id < run.id)
                 baseline_name = next(earlier, "none")
             baseline = None
             if baseline_name != "none":
-                baseline = comparison.find(store, baseline_name, run.dataset_id, run.id)
+                baseline = comparison.find_run(
+                    store, baseline_name, dataset_id=run.dataset_id, before=run.id
+                )
             return RunPage(comparison.compare(store, run, baseline), others)
 
     def scenario(self, request: Request) -> Response:
@@ -82,8 +90,10 @@ class EvalsPages:
                 draft = scenario_draft.of_matching(store, request.query_params["session"], ALWAYS)
             else:
                 newest = self._listing(request, store).after(None, scenario_draft.MAX_REQUESTS + 1)
-                is_bad = scenario_draft.asks_for_low_scores(_conditions(request))
-                draft = scenario_draft.of_chats(store, newest[::-1], None, is_bad)
+                is_bad = None  # each request's own scores decide
+                if scenario_draft.asks_for_low_scores(_conditions(request)):
+                    is_bad = True
+                draft = scenario_draft.of_chats(store, newest[::-1], is_bad=is_bad)
         return Response(draft.yaml, media_type="text/plain")
 
 

@@ -12,36 +12,49 @@ from otel_agent.analysis.session.tree import Session
 
 
 class RecordedTrace:
-    def __init__(self, session: Callable[[], AbstractContextManager[Session]]) -> None:
-        self._session = session
+    """Gives the user's code the chats, calls, tool calls, cost and findings of a trace.
+
+    Each property calls `open_session`, so a trace that still grows is always read afresh.
+    """
+
+    def __init__(self, open_session: Callable[[], AbstractContextManager[Session]]) -> None:
+        self._open_session = open_session
 
     @property
     def chats(self) -> list[step_details.ChatStep]:
-        """Each has `helper`, `status`, `user_message`, `assistant_message`, `error`, `cost_usd` and `total_tokens`."""
-        with self._session() as session:
+        """The chats. Each has `helper` (its agent's name), `status`, `user_message`,
+        `assistant_message`, `error`, `cost_usd` and `total_tokens`.
+        """
+        with self._open_session() as session:
             return [step_details.chat_step(session, chat) for chat in session.chats]
 
     @property
     def calls(self) -> list[call_list.CallSummary]:
-        """Each has `request_model`, `response_model`, the token counts, `cost_usd` and `outcome`."""
-        with self._session() as session:
+        """The model calls. Each has `request_model`, `response_model`, the token counts,
+        `cost_usd` and `outcome`.
+        """
+        with self._open_session() as session:
             return [call_list.describe(session, call) for call in session.calls]
 
     @property
     def tool_calls(self) -> list[step_details.ToolStep]:
-        """Each has `name`, `arguments`, `result`, `success` and `error`."""
-        with self._session() as session:
-            return list(map(step_details.tool_step, session.tools))
+        """The tool calls. Each has `name`, `arguments`, `result`, `success` and `error`."""
+        with self._open_session() as session:
+            return [step_details.tool_step(tool) for tool in session.tools]
 
     @property
     def cost_usd(self) -> float | None:
-        """The total, or None if any call's cost is unknown. A replayed call counts for what it once cost."""
-        with self._session() as session:
+        """The total cost, or None if any call's cost is unknown. A replayed call counts for what
+        it once cost.
+        """
+        with self._open_session() as session:
             bill = figures.bill_as_recorded(session.calls)
-        return None if bill.unpriced_calls else bill.cost_usd
+        if bill.unpriced_calls:
+            return None
+        return bill.cost_usd
 
     @property
     def findings(self) -> list[Finding]:
         """What `otel-agent diagnose` would report. Each has `kind` and `message`."""
-        with self._session() as session:
+        with self._open_session() as session:
             return diagnose(session, "test").findings

@@ -1,6 +1,7 @@
-"""Runs of scenarios, and their results."""
+"""Storing and reading runs of scenarios, and their results."""
 
 import time
+from typing import Any
 
 import msgspec
 import sqlalchemy as sa
@@ -11,11 +12,13 @@ from otel_agent.store.db.rows import Row, as_text, timestamp
 from otel_agent.store.db.schema import eval_results, eval_runs
 from otel_agent.store.db.statements import among, in_batches, insert
 
-_runs, _results = eval_runs.c, eval_results.c
-_LISTS = ("problems", "warnings")
+_runs = eval_runs.c
+_results = eval_results.c
 
 
 class ScenarioRun(Struct):
+    """One run of a dataset, as a row of `eval_runs`."""
+
     id: int
     ts: str
     dataset_id: str
@@ -26,13 +29,13 @@ class ScenarioRun(Struct):
 
 
 class Result(Struct):
-    """One attempt at a scenario."""
+    """What came of one attempt at a scenario."""
 
     scenario_id: str
     name: str | None
     attempt: int
     trace_id: str
-    verdict: str = "error"  # it could not be judged; else passed or failed
+    verdict: str = "error"  # "passed", "failed", or "error" if the attempt could not be graded
     problems: list[str] = []
     warnings: list[str] = []
     cost_usd: float | None = None
@@ -51,52 +54,63 @@ def begin(
     planned: int,
     label: str | None,
 ) -> int:
-    values = {
-        "dataset_id": dataset_id,
-        "target": as_text(target),
-        "min_pass_rate": min_pass_rate,
-        "planned": planned,
-    }
-    done = connection.execute(
-        eval_runs.insert().values(ts=timestamp(time.time_ns()), label=as_text(label), **values)
+    """Store a new run, and return its id."""
+    statement = eval_runs.insert().values(
+        ts=timestamp(time.time_ns()),
+        dataset_id=dataset_id,
+        target=as_text(target),
+        min_pass_rate=min_pass_rate,
+        planned=planned,
+        label=as_text(label),
     )
-    return int((done.inserted_primary_key or [0])[0])
+    primary_key = connection.execute(statement).inserted_primary_key
+    assert primary_key is not None
+    return int(primary_key[0])
 
 
 def add(connection: sa.Connection, run_id: int, result: Result) -> None:
+    """Store the result of one attempt in a run."""
     row: Row = msgspec.structs.asdict(result) | {
         "run_id": run_id,
         "name": as_text(result.name),
         "answer": as_text(result.answer),
+        "problems_json": _encode_texts(result.problems),
+        "warnings_json": _encode_texts(result.warnings),
     }
-    row |= {f"{name}_json": lenient_json.encode(list(map(as_text, row[name]))) for name in _LISTS}
     insert(connection, eval_results, [row])
 
 
+def _encode_texts(texts: list[str]) -> str:
+    return lenient_json.encode([as_text(text) for text in texts])
+
+
 def latest(
-    connection: sa.Connection, limit: int, *, before: int | None = None, **equal: object
+    connection: sa.Connection, limit: int, *, before: int | None = None, **columns: object
 ) -> list[ScenarioRun]:
-    """Those that have results."""
-    query = sa.select(eval_runs).where(*(_runs[name] == value for name, value in equal.items()))
-    query = query.where(
-        sa.exists().where(_results.run_id == _runs.id), _runs.id < (before or 1 << 62)
-    )
-    return [
-        ScenarioRun(**row)
-        for row in connection.execute(query.order_by(_runs.id.desc()).limit(limit)).mappings()
-    ]
+    """Return the latest runs that have results, the newest first.
+
+    `before` is the id of a run. The other keywords are values that the run's columns must have.
+    """
+    conditions = [_runs[name] == value for name, value in columns.items()]
+    conditions.append(sa.exists().where(_results.run_id == _runs.id))
+    if before:
+        conditions.append(_runs.id < before)
+    query = sa.select(eval_runs).where(*conditions).order_by(_runs.id.desc()).limit(limit)
+    return [ScenarioRun(**row) for row in connection.execute(query).mappings()]
 
 
 def results(connection: sa.Connection, run_ids: list[int]) -> dict[int, list[Result]]:
-    found: dict[int, list[Result]] = {run_id: [] for run_id in run_ids}
-    for row in in_batches(
-        connection,
-        eval_results.select().where(among(_results.run_id)).order_by(_results.id),
-        run_ids,
-    ):
-        lists = {name: lenient_json.decode(row._mapping[f"{name}_json"]) for name in _LISTS}
-        fields = {
-            name: lists.get(name, row._mapping.get(name)) for name in Result.__struct_fields__
-        }
-        found[row.run_id].append(Result(**fields))
-    return found
+    """Return the results of some runs by the run's id, in the order in which they were stored."""
+    by_run: dict[int, list[Result]] = {run_id: [] for run_id in run_ids}
+    query = eval_results.select().where(among(_results.run_id)).order_by(_results.id)
+    for row in in_batches(connection, query, run_ids):
+        by_run[row.run_id].append(_read_result(row))
+    return by_run
+
+
+def _read_result(row: Any) -> Result:
+    columns = row._mapping
+    fields = {name: columns.get(name) for name in Result.__struct_fields__}
+    fields["problems"] = lenient_json.decode(columns["problems_json"])
+    fields["warnings"] = lenient_json.decode(columns["warnings_json"])
+    return Result(**fields)

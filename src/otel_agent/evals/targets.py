@@ -2,11 +2,10 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
 import inspect
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
@@ -17,7 +16,7 @@ from otel_agent import bootstrap
 from otel_agent.analysis.words import excerpt
 from otel_agent.base import response_bodies
 from otel_agent.evals import user_code
-from otel_agent.evals.dataset import Mistake
+from otel_agent.evals.errors import SetupError
 from otel_agent.protocols import lenient_json
 from otel_agent.rules.limits import Limits
 from otel_agent.settings import RA_H_PATH
@@ -26,133 +25,192 @@ from otel_agent.tracing.budgets.budget import Budget
 from otel_agent.tracing.values import PlainCopy
 
 _MAX_ERROR_BYTES = 64 << 10
+_MAX_QUOTED_CHARACTERS = 200
 
 
 class TargetReply(Struct):
-    answer: str | None = None  # None: that of the chat
+    """What a target made of one input."""
+
+    answer: str | None = None  # if None, the answer is that of the recorded chat
     failure: str | None = None
     unreachable: bool = False
-    ms: int = 0
+    ms: int = 0  # how long it took
 
 
 class Target(Protocol):
-    name: str
-    records_here: bool  # so its spans are in the store when it has replied
+    """An agent that can be given a scenario's inputs."""
 
-    async def ask(self, given: Any, headers: dict[str, str], timeout: float) -> TargetReply: ...
-    async def close(self) -> None: ...
+    name: str
+    records_in_process: bool  # if so, its spans are in the store when it has replied
+
+    async def ask(self, turn_input: Any, headers: dict[str, str], timeout: float) -> TargetReply:
+        """Give the agent one input. The W3C `headers` put its work into the scenario's trace."""
+
+    async def close(self) -> None:
+        """Release what the target holds, after the last input."""
 
 
 class FunctionTarget:
-    records_here = True
+    """A function of the user's, named as `module:function`. Loading it raises SetupError."""
+
+    records_in_process = True
 
     def __init__(self, name: str) -> None:
-        """Raises Mistake."""
-        self.name, self._function = name, user_code.load("target", name)
+        self.name = name
+        self._function = user_code.load("target", name)
 
-    async def ask(self, given: Any, headers: dict[str, str], timeout: float) -> TargetReply:
-        arguments, keywords = ((), given) if type(given) is dict else ((given,), {})
-        # A thread cannot be stopped, but this refuses its next call.
-        here, started = scope.Ambient.here(), time.monotonic()
-        here._replace(
-            scope=scope.Scope(budgets=(Budget(Limits(max_seconds=timeout), "its scenario"),))
-        ).enter()
+    async def ask(self, turn_input: Any, headers: dict[str, str], timeout: float) -> TargetReply:
+        """Call the function, and wait until what it recorded is in the store."""
+        ambient = scope.Ambient.here()
+        started = time.monotonic()
+        # A thread cannot be stopped at the timeout, but this budget refuses its next model call.
+        budget = Budget(Limits(max_seconds=timeout), "its scenario")
+        ambient._replace(scope=scope.Scope(budgets=(budget,))).enter()
         try:
             with blocks.continue_trace(headers):
-                result = await _in_a_thread(lambda: _whole(self._function(*arguments, **keywords)))
-                result = await result if inspect.isawaitable(result) else result
-                if inspect.isasyncgen(result):
-                    result = _whole(item for item in [item async for item in result])
+                result = await self._call(turn_input)
             ms = round(1000 * (time.monotonic() - started))
-            result = (
-                lenient_json.encode(PlainCopy(result).value)
-                if isinstance(result, dict | list)
-                else result
-            )
-            return TargetReply(result if isinstance(result, str) else None, ms=ms)
+            return TargetReply(answer=_as_answer(result), ms=ms)
         except BaseException as error:
-            if (
-                task := asyncio.current_task()
-            ) and task.cancelling():  # by us, at the timeout or at Ctrl-C
+            task = asyncio.current_task()
+            if task and task.cancelling():  # by us, at the timeout or at Ctrl-C
                 raise
-            return TargetReply(failure=f"it raised {user_code.failure(error)}")
+            return TargetReply(failure=f"it raised {user_code.describe_error(error)}")
         finally:
-            here.enter()
-            if active := state.active:
-                active.implicit.end_trace(int(headers["traceparent"].split("-")[1], 16))
+            ambient.enter()
+            _end_implicit_chats(headers["traceparent"])
             await asyncio.to_thread(bootstrap.flush)
+
+    async def _call(self, turn_input: Any) -> Any:
+        """Run the function to its end, whether it is sync or async, and a generator or not."""
+        result = await _in_daemon_thread(lambda: self._call_in_thread(turn_input))
+        if inspect.isawaitable(result):
+            result = await result
+        if inspect.isasyncgen(result):
+            return _join_text([item async for item in result])
+        return result
+
+    def _call_in_thread(self, turn_input: Any) -> Any:
+        """Do the part of a call that may block. An input that is a dict gives keyword arguments."""
+        if type(turn_input) is dict:
+            return _consume_if_generator(self._function(**turn_input))
+        return _consume_if_generator(self._function(turn_input))
 
     async def close(self) -> None:
         pass
 
 
-def _whole(result: Any) -> Any:
-    if not inspect.isgenerator(result):
+def _consume_if_generator(result: Any) -> Any:
+    if inspect.isgenerator(result):
+        return _join_text(result)
+    return result
+
+
+def _join_text(chunks: Iterable[Any]) -> str | None:
+    """Join the chunks of a stream that are text. Return None if there is no text."""
+    return "".join(chunk for chunk in chunks if isinstance(chunk, str)) or None
+
+
+def _as_answer(result: Any) -> str | None:
+    """Return what a function returned as text, or None if it is neither text nor JSON."""
+    if isinstance(result, dict | list):
+        return lenient_json.encode(PlainCopy(result).value)
+    if isinstance(result, str):
         return result
-    return "".join(item for item in result if isinstance(item, str)) or None
+    return None
 
 
-async def _in_a_thread(work: Callable[[], Any]) -> Any:
-    """A daemon thread, so that one that hangs does not hold up the exit. Our hook carries the context into it."""
+def _end_implicit_chats(traceparent: str) -> None:
+    """End the chats that undecorated calls started in a trace, which would stay open otherwise."""
+    recorder = state.active
+    if recorder:
+        trace_id = traceparent.split("-")[1]
+        recorder.implicit.end_trace(int(trace_id, 16))
+
+
+async def _in_daemon_thread(work: Callable[[], Any]) -> Any:
+    """Run a function in a daemon thread, so that one that hangs does not hold up the exit.
+
+    Our hook on threads carries the context into it.
+    """
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
             future.set_result(work())
+        except StopIteration as error:  # asyncio's futures refuse this one
+            future.set_exception(RuntimeError(repr(error)))
         except BaseException as error:
-            future.set_exception(
-                RuntimeError(repr(error)) if isinstance(error, StopIteration) else error
-            )
+            future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(future)
 
 
 class ApplicationTarget:
-    records_here = False
+    """An application to which each input is posted as JSON. A bad URL raises SetupError."""
+
+    records_in_process = False
 
     def __init__(self, url: str, headers: dict[str, str]) -> None:
-        """Raises Mistake."""
-        with contextlib.suppress(ValueError, httpx2.InvalidURL):
-            if (parts := urlsplit(url)).scheme in ("http", "https") and httpx2.URL(url).host:
-                self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"  # without secrets
-                self._url, limits = url, httpx2.Limits(max_connections=None)
-                self._client = httpx2.AsyncClient(headers=headers, timeout=None, limits=limits)
-                return
-        raise Mistake("the URL should look like http://localhost:8000/chat")
-
-    async def ask(self, given: Any, headers: dict[str, str], timeout: float) -> TargetReply:
         try:
-            body = {"message": given} if type(given) is str else given
-            if self.name.endswith(RA_H_PATH) and "message" in lenient_json.obj(body):
-                body = {"messages": [{"role": "user", "content": body["message"]}], **body}
-            async with self._client.stream(
-                "POST", self._url, json=body, headers=headers
-            ) as response:
-                error_text = await _drain(response)
+            self.name = _url_without_secrets(url)
+            limits = httpx2.Limits(max_connections=None)
+            self._client = httpx2.AsyncClient(headers=headers, timeout=None, limits=limits)
+        except (ValueError, httpx2.InvalidURL):
+            raise SetupError("the URL should look like http://localhost:8000/chat") from None
+        self._url = url
+
+    async def ask(self, turn_input: Any, headers: dict[str, str], timeout: float) -> TargetReply:
+        """Post an input, and wait for the end of the response. The answer comes from the store."""
+        body = self._request_body(turn_input)
+        try:
+            posting = self._client.stream("POST", self._url, json=body, headers=headers)
+            async with posting as response:
+                error_text = await _read_to_the_end(response)
         except httpx2.ConnectError as error:
             failure = f"the application is down: cannot connect to {self.name} ({error})"
             return TargetReply(failure=failure, unreachable=True)
         except httpx2.HTTPError as error:
-            return TargetReply(failure=f"the request broke off: {error or type(error).__name__}")
+            cause = error or type(error).__name__
+            return TargetReply(failure=f"the HTTP request broke off: {cause}")
+
         if response.is_success:
             return TargetReply(ms=round(1000 * response.elapsed.total_seconds()))
-        said = (
-            f"see {response.headers.get('location')}"
-            if response.is_redirect
-            else excerpt(error_text, 200)
-        )
-        return TargetReply(failure=f"the application answered {response.status_code}: {said}")
+        if response.is_redirect:
+            detail = f"see {response.headers.get('location')}"
+        else:
+            detail = excerpt(error_text, _MAX_QUOTED_CHARACTERS)
+        return TargetReply(failure=f"the application answered {response.status_code}: {detail}")
+
+    def _request_body(self, turn_input: Any) -> Any:
+        """Return the JSON to post. A text becomes `message`, and RA-H also gets `messages`."""
+        body = turn_input
+        if type(turn_input) is str:
+            body = {"message": turn_input}
+        if self.name.endswith(RA_H_PATH) and "message" in lenient_json.obj(body):
+            return {"messages": [{"role": "user", "content": body["message"]}], **body}
+        return body
 
     async def close(self) -> None:
         await self._client.aclose()
 
 
-async def _drain(response: httpx2.Response) -> str:
-    """Wait for the end of a successful response, or return the start of a failed one. The store has the answer."""
+def _url_without_secrets(url: str) -> str:
+    """Return an HTTP URL without its user, password and query. Any other raises ValueError."""
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not httpx2.URL(url).host:
+        raise ValueError("not an HTTP URL")
+    _credentials, _, host_and_port = parts.netloc.rpartition("@")
+    return f"{parts.scheme}://{host_and_port}{parts.path}"
+
+
+async def _read_to_the_end(response: httpx2.Response) -> str:
+    """Discard the body of a successful response, or return the start of a failed one's."""
     if not response.is_success:
-        return (await response_bodies.aread(response, _MAX_ERROR_BYTES)).text
+        body = await response_bodies.aread(response, _MAX_ERROR_BYTES)
+        return body.text
     async for _ in response.aiter_raw():
         pass
     return ""

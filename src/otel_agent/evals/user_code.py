@@ -2,87 +2,113 @@
 
 import ast
 import asyncio
-import contextlib
 import inspect
 import pkgutil
 import textwrap
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from msgspec import Struct
 
 from otel_agent.analysis.words import excerpt
-from otel_agent.evals.dataset import Mistake
+from otel_agent.evals.errors import SetupError
 from otel_agent.evals.recorded_trace import RecordedTrace
 from otel_agent.tracing.values import describe
 
+_MAX_ERROR_CHARACTERS = 400
 
-def load(kind: str, name: str) -> Callable[..., Any]:
-    """Raises Mistake."""
-    if ":" not in name or name.partition(":")[0].endswith(".py"):
-        raise Mistake(f'the {kind} "{name}" should be module:function, such as app.agent:ask')
+
+def load(kind: Literal["target", "check"], name: str) -> Callable[..., Any]:
+    """Import the function that is named as `module:function`. Raises SetupError."""
+    module, colon, _ = name.partition(":")
+    if not colon or module.endswith(".py"):
+        raise SetupError(f'the {kind} "{name}" should be module:function, such as app.agent:ask')
     try:
         function: Callable[..., Any] = pkgutil.resolve_name(name)
     except (Exception, SystemExit) as error:
-        raise Mistake(f"cannot load the {kind} {name}: {failure(error)}") from None
+        raise SetupError(f"cannot load the {kind} {name}: {describe_error(error)}") from None
     if not callable(function):
-        raise Mistake(f"the {kind} {name} is a {type(function).__name__}, not a function")
+        raise SetupError(f"the {kind} {name} is a {type(function).__name__}, not a function")
     return function
 
 
-def failure(error: BaseException) -> str:
-    own = (
-        f
-        for f in reversed(traceback.extract_tb(error.__traceback__))
-        if _is_the_users(Path(f.filename))
-    )
-    place = next((f" ({Path(frame.filename).name}:{frame.lineno})" for frame in own), "")
-    return f"{type(error).__name__}: {excerpt(describe(error, str), 400)}{place}"
+def describe_error(error: BaseException) -> str:
+    """Describe an error of the user's code, such as `KeyError: 'id' (agent.py:12)`."""
+    return f"{type(error).__name__}: {_message_and_place(error)}"
 
 
-def _is_the_users(path: Path) -> bool:
-    return path.is_relative_to(Path.cwd()) and {"site-packages", "otel_agent"}.isdisjoint(
-        path.parts
-    )
+def _message_and_place(error: BaseException) -> str:
+    """Return an error's message, and the last line of the user's code that it passed through."""
+    message = excerpt(describe(error, str), _MAX_ERROR_CHARACTERS)
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if _is_user_file(path):
+            return f"{message} ({path.name}:{frame.lineno})"
+    return message
 
 
-class UsersCheck:
+def _is_user_file(path: Path) -> bool:
+    is_a_library = "site-packages" in path.parts or "otel_agent" in path.parts
+    return path.is_relative_to(Path.cwd()) and not is_a_library
+
+
+class CheckOutcome(Struct):
+    """What came of running one of the user's checks."""
+
+    passed: bool | None  # None if the check itself is broken
+    summary: str = ""  # what the function did, such as "returned False"
+    message: str = ""  # of its exception, which may quote the recorded text
+
+
+class UserCheck:
+    """A function that a `check` expectation names. Loading it raises SetupError."""
+
     def __init__(self, name: str) -> None:
-        """Raises Mistake."""
         self._function = load("check", name.strip())
         self._only_asserts = _only_asserts(self._function)
 
-    def __call__(self, answer: str, trace: RecordedTrace) -> tuple[bool | None, str, str]:
-        """Whether it passed, or None if it is broken; what it did; and its message."""
+    def run(self, answer: str, trace: RecordedTrace) -> CheckOutcome:
+        """Call the function, which returns a bool or uses `assert`."""
         try:
             result = self._function(answer, trace)
-            result = asyncio.run(result) if inspect.iscoroutine(result) else result
+            if inspect.iscoroutine(result):
+                result = asyncio.run(result)
         except AssertionError as error:
-            return False, "failed", failure(error).removeprefix("AssertionError:").strip()
+            message = describe_error(error).removeprefix("AssertionError:").strip()
+            return CheckOutcome(passed=False, summary="failed", message=message)
         except BaseException as error:
-            return None, f"raised {type(error).__name__}", failure(error).partition(": ")[2]
+            summary = f"raised {type(error).__name__}"
+            return CheckOutcome(passed=None, summary=summary, message=_message_and_place(error))
+
         if result is None and self._only_asserts:
-            return True, "", ""
+            return CheckOutcome(passed=True)
         if type(result).__name__ in ("bool", "bool_"):  # NumPy's too
-            return bool(result), "returned False", ""
-        return (
-            None,
-            f"returned {'None' if result is None else f'a {type(result).__name__}'}; return a bool, or use assert",
-            "",
-        )
+            return CheckOutcome(passed=bool(result), summary=f"returned {bool(result)}")
+        returned = "None" if result is None else f"a {type(result).__name__}"
+        summary = f"returned {returned}; return a bool, or use assert"
+        return CheckOutcome(passed=None, summary=summary)
 
 
 def _only_asserts(function: Callable[..., Any]) -> bool:
-    """Otherwise None may be a forgotten `return`, or a search that found nothing."""
-    with contextlib.suppress(OSError, TypeError, SyntaxError):
-        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
-        called = (ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call))
-        asserts = any(
-            isinstance(node, ast.Assert | ast.Raise) for node in nodes
-        ) or "assert" in "".join(called)
-        return (
-            __debug__
-            and asserts
-            and not any(isinstance(node, ast.Return) and node.value for node in nodes)
-        )
-    return False
+    """Return whether a function asserts and returns no value, so that None means that it passed.
+
+    From any other function, None may be a forgotten `return`, or a search that found nothing.
+    """
+    if not __debug__:  # `python -O` skips every assert
+        return False
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    except (OSError, TypeError, SyntaxError):
+        return False
+    nodes = list(ast.walk(tree))
+    returns_a_value = any(isinstance(node, ast.Return) and node.value for node in nodes)
+    return any(_is_assertion(node) for node in nodes) and not returns_a_value
+
+
+def _is_assertion(node: ast.AST) -> bool:
+    """Return whether a node is an `assert`, a `raise`, or a call such as `assert_equal(...)`."""
+    if isinstance(node, ast.Call):
+        return "assert" in ast.unparse(node.func)
+    return isinstance(node, ast.Assert | ast.Raise)
