@@ -1,4 +1,4 @@
-"""Opening a store, for the commands. To them a `Snapshot` is only something to hand to a report."""
+"""Opening a store for the commands, which only hand a `Snapshot` on to a report."""
 
 from otel_agent.store.db.database import open_database
 from otel_agent.store.db.snapshots import Snapshot, snapshot, snapshot_or_empty
@@ -8,6 +8,6 @@ __all__ = ["Snapshot", "catch_up", "prepare", "snapshot", "snapshot_or_empty"]
 
 
 def prepare(path: str) -> None:
-    """Do what any writer does first: create or migrate the store, and mark its killed chats. Raises StoreError."""
+    """Create or migrate the store and mark its killed chats, as writers do. Raises StoreError."""
     with open_database(path) as database:
         database.read(lambda _: None)

@@ -13,6 +13,8 @@ from otel_agent.store.read.periods import in_zone
 _TIME_FIELDS = ("ts", "since", "until", "before", "bucket")
 _DAYS_BACK = {"today": 0, "yesterday": 1}
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_LONGEST_DATE = len("2026-01-31")
+# Matches "7d", "1.5h" and "3 weeks ago". A capital M might mean months, so it is refused.
 _AGE = re.compile(
     r"(\d{1,9}(?:\.\d+)?) ?(s|(?-i:m)|h|d|w|(?:sec|second|min|minute|hour|day|week)s?)(?: ago)?",
     re.IGNORECASE,
@@ -20,70 +22,92 @@ _AGE = re.compile(
 
 
 def zone_named(name: str) -> tzinfo:
-    """Raises ValueError."""
-    if (name := name.strip()).upper() in ("UTC", "ETC/UTC", "Z"):
+    """Return the time zone with this name, in any case. Raises ValueError."""
+    name = name.strip()
+    if name.upper() in ("UTC", "ETC/UTC", "Z"):
         return UTC
     with contextlib.suppress(LookupError, ValueError, OSError):
         return zoneinfo.ZoneInfo(name)
     for known in zoneinfo.available_timezones():
         if known.lower() == name.lower().replace(" ", "_"):
             return zoneinfo.ZoneInfo(known)
-    raise ValueError(
-        f'"{name[:60]}" is not the name of a time zone, such as UTC, Europe/Berlin or America/New_York'
-    )
+    examples = "UTC, Europe/Berlin or America/New_York"
+    raise ValueError(f'"{name[:60]}" is not the name of a time zone, such as {examples}')
 
 
 def machine_zone() -> tzinfo:
-    """If the machine does not name one, as with TZ=JST-9, its offset of today."""
+    """Return the machine's time zone. If it has no name, as with TZ=JST-9, use today's offset."""
     import tzlocal
 
     with contextlib.suppress(LookupError, ValueError, OSError):
         return zone_named(tzlocal.get_localzone_name() or "")
-    local = datetime.now().astimezone()
-    return timezone(offset) if (offset := local.utcoffset()) else UTC
+    offset = datetime.now().astimezone().utcoffset()
+    if not offset:
+        return UTC
+    return timezone(offset)
 
 
 def clock(ts: str, zone: tzinfo) -> str:
-    """As in 2026-01-31 09:00:00. What is no time stays as it is."""
-    found = in_zone(ts, zone)
-    return (found.isoformat() if found else ts)[:19].replace("T", " ")
+    """Write a timestamp as in 2026-01-31 09:00:00. Text that is no time is not converted."""
+    local = in_zone(ts, zone)
+    if local:
+        ts = local.isoformat()
+    return ts[:19].replace("T", " ")
 
 
 def localized(value: Any, zone: tzinfo) -> Any:
-    """A report with its times in that zone. Recorded values, which are never Structs, stay as they are."""
+    """Return a copy of a report with its times in a zone.
+
+    Recorded values, which are never Structs, stay as they are.
+    """
     if zone is UTC or not isinstance(value, Struct | list):
         return value
     if isinstance(value, list):
         return [localized(item, zone) for item in value]
     changes = {}
     for name, item in structs.asdict(value).items():
-        found = in_zone(item, zone) if name in _TIME_FIELDS and type(item) is str else None
-        changes[name] = found.isoformat(timespec="milliseconds") if found else localized(item, zone)
+        local = None
+        if name in _TIME_FIELDS and type(item) is str:
+            local = in_zone(item, zone)
+        if local:
+            changes[name] = local.isoformat(timespec="milliseconds")
+        else:
+            changes[name] = localized(item, zone)
     return structs.replace(value, **changes)
 
 
 def moment(text: str, zone: tzinfo = UTC, *, end: bool = False) -> str:
-    """A timestamp from an age, a date or a time; in `zone` unless it says otherwise. Raises ValueError.
+    """Turn an age, a date or a time into a timestamp. Raises ValueError.
 
-    As an `end`, a date includes its day.
+    The text is taken to be in `zone` unless it has an offset. As an `end`, a date includes its day.
     """
     text = text.strip()
     try:
-        if age := _AGE.fullmatch(text):
-            found = datetime.now(UTC) - timedelta(**{_UNITS[age[2][0].lower()]: float(age[1])})
-        elif len(text) <= 10:
-            back = _DAYS_BACK.get(text.lower())
-            day = (
-                date.fromisoformat(text)
-                if back is None
-                else datetime.now(zone).date() - timedelta(days=back)
-            )
-            found = datetime.combine(day, datetime.min.time()) + timedelta(days=end)
-        else:
-            found = datetime.fromisoformat(text.upper())
-        found = found.replace(tzinfo=found.tzinfo or zone).astimezone(UTC)
+        parsed = _parse(text, zone, end=end)
+        in_utc = parsed.replace(tzinfo=parsed.tzinfo or zone).astimezone(UTC)
     except (ValueError, OverflowError):
         raise ValueError(
-            f'"{text}" is not an age such as 7d or 12h, or a time such as today, 2026-01-31 or 2026-01-31T09:00'
+            f'"{text}" is not an age such as 7d or 12h, '
+            "or a time such as today, 2026-01-31 or 2026-01-31T09:00"
         ) from None
-    return found.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return in_utc.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def _parse(text: str, zone: tzinfo, *, end: bool) -> datetime:
+    age = _AGE.fullmatch(text)
+    if age:
+        amount, unit = age.groups()
+        return datetime.now(UTC) - timedelta(**{_UNITS[unit[0].lower()]: float(amount)})
+    if len(text) > _LONGEST_DATE:
+        return datetime.fromisoformat(text.upper())
+    midnight = datetime.combine(_parse_date(text, zone), datetime.min.time())
+    if end:
+        return midnight + timedelta(days=1)
+    return midnight
+
+
+def _parse_date(text: str, zone: tzinfo) -> date:
+    days_back = _DAYS_BACK.get(text.lower())
+    if days_back is None:
+        return date.fromisoformat(text)
+    return datetime.now(zone).date() - timedelta(days=days_back)

@@ -4,32 +4,53 @@ UNKNOWN = "unknown"
 
 
 def dollars(cost: float | None, unpriced: int = 0) -> str:
-    """Small costs keep their digits. A sum that leaves calls out has a plus."""
+    """Write a cost. Small ones keep their digits, and a sum that leaves calls out has a plus."""
     if cost is None:
         return UNKNOWN
-    size = abs(cost)
-    decimals = 2 if size >= 1 or size == 0 else max(4, 2 - int(f"{size:e}".partition("e")[2]))
-    return f"{'-' * (cost < 0)}${size:,.{decimals}f}{'+' * bool(unpriced)}"
+    amount = abs(cost)
+    decimals = 2
+    if 0 < amount < 1:
+        exponent = int(f"{amount:e}".partition("e")[2])
+        decimals = max(4, 2 - exponent)  # at least three significant digits
+    text = f"${amount:,.{decimals}f}"
+    if cost < 0:
+        text = f"-{text}"
+    if unpriced:
+        text += "+"
+    return text
 
 
 def number(value: int | None) -> str:
-    return UNKNOWN if value is None else f"{value:,}"
+    if value is None:
+        return UNKNOWN
+    return f"{value:,}"
 
 
 def mean(value: float | None) -> str:
-    return UNKNOWN if value is None else f"{value:,.{int(value < 100)}f}".removesuffix(".0")
+    """Write a mean, with one decimal if it is under 100."""
+    if value is None:
+        return UNKNOWN
+    if value < 100:
+        return f"{value:,.1f}".removesuffix(".0")
+    return f"{value:,.0f}"
 
 
 def score(value: float) -> str:
-    return f"{value:,.2f}" if abs(value) >= 0.005 or not value else f"{value:.1g}"
+    """Write a score with two decimals, or with more if it would look like zero."""
+    if value == 0 or abs(value) >= 0.005:
+        return f"{value:,.2f}"
+    return f"{value:.1g}"
 
 
 def growth(share: float) -> str:
-    """Nothing for less than half a percent."""
-    return f"{share:+,.0%}" if abs(share) >= 0.005 else ""
+    """Write a relative change with its sign, or nothing for less than half a percent."""
+    if abs(share) >= 0.005:
+        return f"{share:+,.0%}"
+    return ""
 
 
 def duration(ms: float | None) -> str:
+    """Write a duration as in 850ms, 1.5s, 2m05s or 1h30m."""
     if ms is None:
         return UNKNOWN
     if ms < 999.5:
@@ -37,38 +58,49 @@ def duration(ms: float | None) -> str:
     if ms < 59_950:
         return f"{ms / 1000:.1f}s"
     minutes, seconds = divmod(round(ms / 1000), 60)
-    return f"{minutes}m{seconds:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+    if minutes < 60:
+        return f"{minutes}m{seconds:02}s"
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m"
 
 
 def size(length: int) -> str:
+    """Write a number of bytes."""
     if length < 1000:
         return count(length, "byte")
-    return f"{length / 1000:,.1f} kB" if length < 999_950 else f"{length / 1e6:,.1f} MB"
+    if length < 999_950:
+        return f"{length / 1000:,.1f} kB"
+    return f"{length / 1e6:,.1f} MB"
 
 
 def change(name: str, value: float) -> str:
-    """A rate's is in percentage points."""
-    return f"{100 * value:+.1f} pt" if name.endswith("_rate") else growth(value) or "0%"
+    """Write the change in a named figure. That of a rate is in percentage points."""
+    if name.endswith("_rate"):
+        return f"{100 * value:+.1f} pt"
+    return growth(value) or "0%"
 
 
 def percent(share: float) -> str:
-    """Only all is 100%, and only nothing is 0%."""
+    """Write a share. Only all is 100%, and only nothing is 0%."""
     rounded = round(100 * share)
-    return (
-        f"{100 * share:.2g}%"
-        if 0 < share < 0.01
-        else "99%"
-        if rounded == 100 and share < 1
-        else f"{rounded}%"
-    )
+    if 0 < share < 0.01:
+        return f"{100 * share:.2g}%"
+    if rounded == 100 and share < 1:
+        return "99%"
+    return f"{rounded}%"
 
 
 def count(how_many: int, noun: str) -> str:
-    return f"{how_many:,} {noun}{'s' * (how_many != 1)}"
+    """Write a number with its noun, as in "1 call" or "2 calls"."""
+    if how_many == 1:
+        return f"{how_many:,} {noun}"
+    return f"{how_many:,} {noun}s"
 
 
 def a_or_an(name: str) -> str:
-    return f"{'an' if name[:1].lower() in 'aeio' else 'a'} {name}"
+    if name[:1].lower() in "aeio":
+        return f"an {name}"
+    return f"a {name}"
 
 
 def times(how_many: int) -> str:
@@ -76,13 +108,19 @@ def times(how_many: int) -> str:
 
 
 def excerpt(text: str | None, most: int = 60) -> str:
-    line = " ".join((text or "")[: 20 * most].split())
-    return line if len(line) <= most else f"{line[: most - 3]}..."
+    """Return the start of a text, as one line of at most `most` characters."""
+    start = (text or "")[: 20 * most]  # a text may be huge
+    line = " ".join(start.split())
+    if len(line) <= most:
+        return line
+    return f"{line[: most - 3]}..."
 
 
 def shortened(text: str, most: int) -> str:
-    """Unlike an excerpt, it keeps its lines."""
-    return text if len(text) <= most else f"{text[:most]}..."
+    """Cut a text after `most` characters. Unlike an excerpt, it keeps its lines."""
+    if len(text) <= most:
+        return text
+    return f"{text[:most]}..."
 
 
 def whole_percent(share: float) -> str:

@@ -1,1 +1,1 @@
-"""Sessions on their way in and out of a store: export, import, pruning, and recordings to replay."""
+"""Moving sessions in and out of a store: export, import, pruning, and recordings to replay."""

@@ -23,6 +23,8 @@ _MAX_LOG_BYTES = 64_000_000
 
 
 class Pruned(Struct):
+    """Holds what `prune` deleted, or would delete."""
+
     dry_run: bool
     before: str | None
     chats: int
@@ -33,6 +35,8 @@ class Pruned(Struct):
 
 
 class Forgotten(Struct):
+    """Holds what `forget` erased, or would erase."""
+
     dry_run: bool
     chats: int
     sessions: int
@@ -43,7 +47,7 @@ class Forgotten(Struct):
 
 
 class NotErased(Exception):
-    """The text may still be on the disk. The message says why, and what to do."""
+    """Raised when the text may still be on the disk. The message says why, and what to do."""
 
 
 def prune(
@@ -55,24 +59,29 @@ def prune(
     progress: pruning.Progress,
 ) -> Pruned:
     """Delete old chats, but none that a budget still counts."""
-    counted_since = min(
-        (timestamp(rule.start_ns(time.time_ns())) for rule in budgets), default=None
-    )
+    budget_starts = [timestamp(rule.start_ns(time.time_ns())) for rule in budgets]
+    counted_since = min(budget_starts, default=None)
     is_held_back = counted_since is not None and (before is None or counted_since < before)
     if is_held_back:
         before = counted_since
     with snapshot(path) as store:
-        plan, is_ours = pruning.plan(store, before, keep), bool(migrations.version(store))
+        plan = pruning.plan(store, before, keep)
+        is_ours = bool(migrations.version(store))
     size = _size(path)
     if not dry_run and (plan.chats or is_ours):
         _change(
             path,
             lambda database: pruning.carry_out(database, plan, progress),
-            min(size, _MAX_LOG_BYTES),
+            needed_bytes=min(size, _MAX_LOG_BYTES),
         )
-    freed = max(0, size - _size(path))
     return Pruned(
-        dry_run, before, len(plan.chats), plan.sessions, freed, len(plan.runs), is_held_back
+        dry_run=dry_run,
+        before=before,
+        chats=len(plan.chats),
+        sessions=plan.sessions,
+        freed_bytes=max(0, size - _size(path)),
+        runs=len(plan.runs),
+        held_back_by_budgets=is_held_back,
     )
 
 
@@ -86,15 +95,14 @@ def forget(
 ) -> Forgotten:
     """Erase a user or a session from the store. Raises NotErased."""
     value = as_text(value) or ""
-    if pending.waiting(folder := pending.folder_of(path)):
+    folder = pending.folder_of(path)
+    if pending.waiting(folder):
         raise NotErased(
             f"Nothing was deleted, because the spans that wait in {folder} may be theirs too."
         )
     with snapshot(path) as store:
-        plan, is_ours = (
-            pruning.plan_to_forget(store, column, value),
-            bool(migrations.version(store)),
-        )
+        plan = pruning.plan_to_forget(store, column, value)
+        is_ours = bool(migrations.version(store))
         shared = pruning.chats_shared_with_others(store, plan)
         not_reached = [
             *_merged_ids(store, column, value, redact),
@@ -102,13 +110,20 @@ def forget(
             *_copies(path),
         ]
     if not dry_run and (plan.chats or is_ours):
-        _change(path, lambda database: _erase(database, plan, progress), _size(path))
+        _change(path, lambda database: _erase(database, plan, progress), needed_bytes=_size(path))
     return Forgotten(
-        dry_run, len(plan.chats), plan.sessions, plan.running, plan.results, shared, not_reached
+        dry_run=dry_run,
+        chats=len(plan.chats),
+        sessions=plan.sessions,
+        running_chats=plan.running,
+        scenario_results=plan.results,
+        shared_chats=shared,
+        not_reached=not_reached,
     )
 
 
 def _erase(database: Database, plan: pruning.Plan, progress: pruning.Progress) -> None:
+    """Delete the rows, and rewrite the store so that their text is gone. Raises NotErased."""
     try:
         database.require_no_reader()
     except Busy as error:
@@ -129,27 +144,33 @@ def _merged_ids(
     value: str,
     redact: Callable[[str], str],
 ) -> list[str]:
-    """Name the chats that were stored in format 5 or older under a redacted id, which several people may share."""
+    """Name the chats that format 5 or older stored under a redacted id, which people may share."""
     redacted = redact(value)
-    chats = len(pruning.plan_to_forget(store, column, redacted).chats) if redacted != value else 0
+    if redacted == value:
+        return []
+    chats = len(pruning.plan_to_forget(store, column, redacted).chats)
     if not chats:
         return []
     return [
-        f'{count(chats, "chat")} stored as "{redacted}", which may be anybody\'s; give that id to delete them all'
+        f'{count(chats, "chat")} stored as "{redacted}", which may be anybody\'s; '
+        "give that id to delete them all"
     ]
 
 
 def _scenario_runs(store: Snapshot, plan: pruning.Plan) -> list[str]:
+    """Name the scenario runs that quote the chats to be erased."""
     runs = pruning.runs_with_their_words(store, plan)
     if not runs:
         return []
     numbers = ", ".join(map(str, runs))
     return [
-        f"{count(len(runs), 'scenario run')} with one of their questions (run {numbers}), which `prune` can delete"
+        f"{count(len(runs), 'scenario run')} with one of their questions (run {numbers}), "
+        "which `prune` can delete"
     ]
 
 
 def _copies(path: str) -> list[str]:
+    """Name the places outside the store's rows that may hold a copy."""
     copies = [
         "scenario files that were made from their chats, and runs that reword them",
         "exports, events files, backups, and spans that left over OTLP",
@@ -157,7 +178,8 @@ def _copies(path: str) -> list[str]:
     ]
     if is_url(path):
         copies.append(
-            "old row versions and the write-ahead log in PostgreSQL; VACUUM FULL removes the row versions"
+            "old row versions and the write-ahead log in PostgreSQL; "
+            "VACUUM FULL removes the row versions"
         )
     return copies
 

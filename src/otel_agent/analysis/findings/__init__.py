@@ -1,4 +1,7 @@
-"""What went wrong in a session, ranked by the money or time at stake. A false alarm is a fault."""
+"""What went wrong in a session, ranked by the money or time at stake.
+
+A false alarm is a fault.
+"""
 
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
@@ -6,13 +9,24 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from otel_agent.analysis import words
-from otel_agent.analysis.findings import about_calls, about_loops, about_messages, about_tools
+from otel_agent.analysis.findings import (
+    about_cache,
+    about_calls,
+    about_loops,
+    about_messages,
+    about_tools,
+)
 from otel_agent.analysis.findings.finding import Finding
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import Session
+from otel_agent.store.read.totals import Totals
+
+_NOTICEABLE_MS = 1000
 
 
 class Check(NamedTuple):
+    """Describes one kind of finding: how it is found, and what to do about it."""
+
     kind: str
     find: Callable[[Session], Iterable[Finding]]
     advice: str
@@ -23,7 +37,8 @@ CHECKS = (
     Check(
         "loop",
         about_loops.loops,
-        "Have the tool say what to try instead, tell the agent when to give up, and set max_repeats.",
+        "Have the tool say what to try instead, tell the agent when to give up, "
+        "and set max_repeats.",
         needs_text=True,
     ),
     Check(
@@ -45,7 +60,7 @@ CHECKS = (
     ),
     Check(
         "cache_miss",
-        about_messages.cache_misses,
+        about_cache.cache_misses,
         "Keep the start of the prompt the same. Move what changes, such as the time, to its end.",
         needs_text=True,
     ),
@@ -90,6 +105,8 @@ SURE_WHILE_RUNNING = ("loop", "model_mismatch", "unknown_tool")
 
 
 class Diagnosis(Struct):
+    """Holds a session's findings, the worst first."""
+
     session_id: str
     findings: list[Finding]
     notes: list[str]  # what could not be checked, and failures that were not silent
@@ -98,64 +115,81 @@ class Diagnosis(Struct):
 def diagnose(
     session: Session, called: str = "session", with_minor: Collection[str] = ()
 ) -> Diagnosis:
-    """`with_minor` are the kinds whose minor findings are wanted too."""
-    whole = figures.bill(figures.billed(session.chats))
+    """Run every check on a session.
+
+    `called` is what messages call the whole. `with_minor` are the kinds whose minor findings are
+    wanted too.
+    """
+    whole = figures.totals_of(session.chats)
     whole_ms = figures.times(session, session.chats).task_ms
-    findings = []
+    shown = []
+    hidden = 0
     for check in CHECKS:
         for finding in check.find(session):
             finding.kind = check.kind
             _weigh(finding, whole, whole_ms, called)
-            findings.append(finding)
-    shown = [finding for finding in findings if not finding.minor or finding.kind in with_minor]
+            if finding.minor and finding.kind not in with_minor:
+                hidden += 1
+            else:
+                shown.append(finding)
+    shown.sort(key=lambda finding: (finding.minor, -finding.share))
+
     notes = _notes(session)
-    if hidden := len(findings) - len(shown):
-        notes.append(
-            f"To see {words.count(hidden, 'minor finding')}, run: otel-agent diagnose {session.handle} --all"
-        )
-    return Diagnosis(
-        session.id, sorted(shown, key=lambda finding: (finding.minor, -finding.share)), notes
-    )
+    if hidden:
+        command = f"otel-agent diagnose {session.handle} --all"
+        notes.append(f"To see {words.count(hidden, 'minor finding')}, run: {command}")
+    return Diagnosis(session.id, shown, notes)
 
 
 def lacks_text_for(session: Session, kinds: Collection[str]) -> bool:
-    needed = any(check.needs_text and check.kind in kinds for check in CHECKS)
-    return needed and any(
-        call.request_frame_id is None and call.has_ending for call in session.calls
-    )
+    """Whether a check of these kinds needs the text of a call that was stored without it."""
+    if not any(check.needs_text and check.kind in kinds for check in CHECKS):
+        return False
+    return any(call.request_frame_id is None and call.has_ending for call in session.calls)
 
 
-def _weigh(finding: Finding, whole: figures.Bill, whole_ms: int | None, called: str) -> None:
-    """Time decides only if there is enough of it to matter, or no money to go by."""
-    money = (
-        min(1.0, finding.cost_usd / whole.cost_usd) if finding.cost_usd and whole.cost_usd else 0.0
-    )
-    time = (
-        min(1.0, finding.ms / whole_ms)
-        if finding.ms and whole_ms and (finding.ms >= 1000 or not money)
-        else 0.0
-    )
-    finding.share = round(max(money, time), 4)
+def _weigh(finding: Finding, whole: Totals, whole_ms: int | None, called: str) -> None:
+    """Set a finding's share of the whole, and add what is at stake to its description."""
+    cost_share = _share(finding.cost_usd, whole.cost_usd)
+    time_share = _share(finding.ms, whole_ms)
+    is_noticeable = (finding.ms or 0) >= _NOTICEABLE_MS
+    # Time decides only if there is enough of it to matter, or no money to go by.
+    if cost_share and not is_noticeable:
+        time_share = 0.0
+    finding.share = round(max(cost_share, time_share), 4)
+
     stakes = []
-    if money:
-        about = "about " if finding.estimated else ""
-        of = "the known cost" if whole.unpriced_calls else f"the {called}"
-        stakes.append(f"{about}{words.dollars(finding.cost_usd)}, {words.percent(money)} of {of}")
-    if time > money and (finding.ms or 0) >= 1000:
-        stakes.append(f"{words.duration(finding.ms)}, {words.percent(time)} of the {called}'s time")
+    if cost_share:
+        cost = words.dollars(finding.cost_usd)
+        if finding.estimated:
+            cost = f"about {cost}"
+        whole_name = "known cost" if whole.unpriced_calls else called
+        stakes.append(f"{cost}, {words.percent(cost_share)} of the {whole_name}")
+    if time_share > cost_share and is_noticeable:
+        duration = words.duration(finding.ms)
+        stakes.append(f"{duration}, {words.percent(time_share)} of the {called}'s time")
     if stakes:
-        finding.message += f" ({'; '.join(stakes)})"
+        finding.describe(f"{finding.description} ({'; '.join(stakes)})")
+
+
+def _share(part: float | None, whole: float | None) -> float:
+    if not part or not whole:
+        return 0.0
+    return min(1.0, part / whole)
 
 
 def _notes(session: Session) -> list[str]:
+    """Return the notes about what could not be checked, and about failures that were not silent."""
     notes = []
     if not all(chat.has_calls for chat in session.chats):
         notes.append(
-            "Some chats were recorded without their calls, as RA-H does, so only their tools were checked."
+            "Some chats were recorded without their calls, as RA-H does, "
+            "so only their tools were checked."
         )
     if lacks_text_for(session, KINDS):
         notes.append(
-            "Some calls have no stored text, so their messages, cache use and tool results were not checked."
+            "Some calls have no stored text, "
+            "so their messages, cache use and tool results were not checked."
         )
     return notes + ending_notes(session)
 
@@ -163,10 +197,12 @@ def _notes(session: Session) -> list[str]:
 def ending_notes(session: Session) -> list[str]:
     """Return the notes about requests that ended in an error or at a limit."""
     notes = []
-    if failed := [chat.record for chat in session.requests if chat.record.status == "error"]:
+    failed = [chat.record for chat in session.requests if chat.record.status == "error"]
+    if failed:
         last = words.excerpt(failed[-1].error, 160) or "no message"
         notes.append(f"{words.count(len(failed), 'request')} ended in an error; the last: {last}")
-    if stopped := [chat.record for chat in session.requests if chat.record.status == "limited"]:
+    stopped = [chat.record for chat in session.requests if chat.record.status == "limited"]
+    if stopped:
         last = words.excerpt(stopped[-1].error, 200).removeprefix("LimitExceeded: ")
         notes.append(f"{words.count(len(stopped), 'request')} ended at a limit; the last: {last}")
     return notes

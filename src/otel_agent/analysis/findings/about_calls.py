@@ -1,184 +1,240 @@
-"""Findings about calls as such."""
+"""Findings about calls as such: the wrong model, retries, cut output and unknown cost."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from otel_agent.analysis.findings.finding import MAX_EXAMPLES, Finding, about, agent_of, cost_of
+from otel_agent.analysis.findings.finding import (
+    MAX_EXAMPLES,
+    Finding,
+    about,
+    agent_of,
+    commonest,
+    cost_of,
+)
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.figures import grouped
-from otel_agent.analysis.session.tree import Session
+from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import count, excerpt, number, times
 from otel_agent.store.read.records import CallRecord
 
-_MIN_RETRIES, _LONG_RETRY_MS = 2, 5000
-_CUT = (
+_MIN_RETRIES = 2
+_LONG_RETRY_MS = 5000
+_CUT_OFF_REASONS = (
     "length",
     "max_tokens",
     "max_output_tokens",
     "model_length",
     "model_context_window_exceeded",
 )
+# Matches names that leave the choice to a router, such as "openrouter/auto" or an ARN.
 _ROUTER = re.compile(r"\b(auto|router|default|preset|free)$|^@|^arn:|^[a-z0-9]{12}$")
+# Matches the parts of a name that do not say which model it is.
 _NOT_THE_MODEL = re.compile(
-    r"^ft:|^(?:.*/)|^(?:[a-z-]{2,6}\.)?(?:anthropic|amazon|meta|mistral|cohere|openai|deepseek|qwen)\."  # who sells it
-    r"|[-@](?:\d{4}-\d\d-\d\d|\d{8}|\d{6}|\d\d-\d{4}|\d\d-\d\d|\d{4}|00\d)(?=$|[-:])"  # when it was made
+    # Who sells it, as in "openai/" or "us.anthropic."
+    r"^ft:|^(?:.*/)"
+    r"|^(?:[a-z-]{2,6}\.)?(?:anthropic|amazon|meta|mistral|cohere|openai|deepseek|qwen)\."
+    # When it was made, as in "-2024-08-06" or "@001"
+    r"|[-@](?:\d{4}-\d\d-\d\d|\d{8}|\d{6}|\d\d-\d{4}|\d\d-\d\d|\d{4}|00\d)(?=$|[-:])"
+    # Which release it is, as in "-latest", "-v1:0" or ":free", but not a size such as ":70b"
     r"|-turbo(?=-preview)|-(?:latest|preview|exp|beta)\b|-v\d(?::\d)?$|:(?!\d+(?:\.\d+)?b).*$"
 )
 
 
+class _Retry(NamedTuple):
+    failed: CallRecord
+    repeated_by: CallRecord
+
+
+class _Unpriced(NamedTuple):
+    reason: str
+    advice: str
+
+
 def model_mismatches(session: Session) -> Iterator[Finding]:
-    for (provider, asked, served), calls in grouped(
-        session.calls, lambda c: (c.provider, c.request_model, c.response_model)
-    ).items():
-        # At Azure the request names a deployment, which can be called anything.
-        if (
-            asked
-            and served
-            and not (provider or "").startswith("azure")
-            and not is_same_model(asked, served)
-        ):
-            what = f"{asked} was asked for, but {served} answered {times(len(calls))}"
-            evidence = [f"at {provider}, first in {_named(session, calls[0])}"]
-            finding = about(
-                session, calls, what, evidence, "calls", f"{served} answers in place of {asked}"
-            )
-            finding.cost_usd = cost_of(calls)
-            yield finding
-
-
-def is_same_model(asked: str, served: str) -> bool:
-    """A dated snapshot, an alias and a router's choice are all what was asked for."""
-    one, other = (
-        re.findall(r"[a-z]+|\d+", _NOT_THE_MODEL.sub("", name.lower())) for name in (asked, served)
+    """Yield a finding for each model that answered in place of another."""
+    by_route = grouped(
+        session.calls, lambda call: (call.provider, call.request_model, call.response_model)
     )
-    one, other = ([word for word in words if word != "0"] for words in (one, other))
-    if sorted(one) == sorted(other) and [*filter(str.isdigit, one)] == [
-        *filter(str.isdigit, other)
-    ]:
-        return True
-    # A name without a version stands for whichever is current.
-    is_alias = not any(map(str.isdigit, one)) and (set(one) - {"chat", "reasoner"}) <= set(other)
-    return is_alias or _ROUTER.search(asked.lower()) is not None
-
-
-def retries(session: Session) -> Iterator[Finding]:
-    failed: list[CallRecord] = []
-    waits = []
-    for chat in session.chats:
-        waiting: list[CallRecord] = []
-        for call in chat.calls:
-            earlier = [
-                one
-                for one in waiting
-                if (one.attempt or 1) + 1 == call.attempt and one.end_us <= call.start_us
-            ]
-            if earlier:
-                waiting.remove(earlier[-1])
-                failed.append(earlier[-1])
-                waits.append((earlier[-1].start_us, call.start_us))
-            if call.outcome == "error":
-                waiting.append(call)
-    ms = figures.milliseconds(figures.covered(waits))
-    if len(failed) >= _MIN_RETRIES or ms >= _LONG_RETRY_MS:
-        errors = Counter(excerpt(call.error, 120) for call in failed)
-        evidence = (f"{times(n)}: {error}" for error, n in errors.most_common(MAX_EXAMPLES))
-        what = f"{count(len(failed), 'attempt')} failed and had to be repeated"
-        causes = [
-            f"Calls to {one.request_model} are repeated after {_failure(one)}" for one in failed
-        ]
+    for (provider, asked, served), calls in by_route.items():
+        # At Azure a call names a deployment, which can be called anything.
+        if (provider or "").startswith("azure"):
+            continue
+        if not asked or not served or is_same_model(asked, served):
+            continue
         finding = about(
-            session, failed, what, evidence, f"calls {session.call_numbers[failed[0]]}", causes
-        )
-        finding.cost_usd, finding.ms = cost_of(failed), ms
-        yield finding
-
-
-def _failure(call: CallRecord) -> str:
-    return f"HTTP {call.http_status}" if (call.http_status or 0) >= 400 else "a broken response"
-
-
-def cut_outputs(session: Session) -> Iterator[Finding]:
-    # A program that allows a single token wants just that one.
-    calls = [
-        call
-        for call in session.calls
-        if (call.finish_reason or "").lower() in _CUT and call.output_tokens != 1
-    ]
-    if calls:
-        ends = (
-            (_named(session, call), number(call.output_tokens), call.finish_reason)
-            for call in calls[:MAX_EXAMPLES]
-        )
-        evidence = (
-            f"{name} stopped after {tokens} tokens ({reason})" for name, tokens, reason in ends
-        )
-        what = f"the model's output was cut off at its limit {times(len(calls))}"
-        causes = [f"The output of {agent_of(session, call)} is cut off" for call in calls]
-        finding = about(
-            session, calls, what, evidence, f"calls {session.call_numbers[calls[0]]} --raw", causes
+            session,
+            calls,
+            f"{asked} was asked for, but {served} answered {times(len(calls))}",
+            evidence=[f"at {provider}, first in call {session.call_numbers[calls[0]]}"],
+            command="calls",
+            cause=f"{served} answers in place of {asked}",
         )
         finding.cost_usd = cost_of(calls)
         yield finding
 
 
+def is_same_model(asked: str, served: str) -> bool:
+    """Whether the model that answered is the one that was asked for.
+
+    A dated snapshot, an alias and a router's choice all are.
+    """
+    asked_words = _model_words(asked)
+    served_words = _model_words(served)
+    asked_version = [word for word in asked_words if word.isdigit()]
+    served_version = [word for word in served_words if word.isdigit()]
+    if sorted(asked_words) == sorted(served_words) and asked_version == served_version:
+        return True
+    # A name without a version stands for whichever is current.
+    family = set(asked_words) - {"chat", "reasoner"}
+    if not asked_version and family.issubset(served_words):
+        return True
+    return _ROUTER.search(asked.lower()) is not None
+
+
+def _model_words(name: str) -> list[str]:
+    """Split a model's name into the words and numbers that identify it. 4.0 is the same as 4."""
+    words = re.findall(r"[a-z]+|\d+", _NOT_THE_MODEL.sub("", name.lower()))
+    return [word for word in words if word != "0"]
+
+
+def retries(session: Session) -> Iterator[Finding]:
+    """Yield a finding if several calls had to be repeated, or repeating one took long."""
+    found = [retry for chat in session.chats for retry in _retries_in(chat)]
+    waits = [(retry.failed.start_us, retry.repeated_by.start_us) for retry in found]
+    ms = figures.milliseconds(figures.covered(waits))
+    if len(found) < _MIN_RETRIES and ms < _LONG_RETRY_MS:
+        return
+    failed = [retry.failed for retry in found]
+    finding = about(
+        session,
+        failed,
+        f"{count(len(failed), 'attempt')} failed and had to be repeated",
+        evidence=commonest(Counter(excerpt(call.error, 120) for call in failed)),
+        command=f"calls {session.call_numbers[failed[0]]}",
+        cause=[
+            f"Calls to {call.request_model} are repeated after {_failure(call)}" for call in failed
+        ],
+    )
+    finding.cost_usd = cost_of(failed)
+    finding.ms = ms
+    yield finding
+
+
+def _retries_in(chat: ChatNode) -> Iterator[_Retry]:
+    not_yet_repeated: list[CallRecord] = []
+    for call in chat.calls:
+        for failed in reversed(not_yet_repeated):
+            if is_retry_of(call, failed):
+                not_yet_repeated.remove(failed)
+                yield _Retry(failed, repeated_by=call)
+                break
+        if call.outcome == "error":
+            not_yet_repeated.append(call)
+
+
+def is_retry_of(call: CallRecord, earlier: CallRecord) -> bool:
+    """Whether a call can be the next attempt after an earlier one that failed."""
+    if earlier.outcome != "error" or earlier.end_us > call.start_us:
+        return False
+    return call.attempt == (earlier.attempt or 1) + 1
+
+
+def _failure(call: CallRecord) -> str:
+    if (call.http_status or 0) >= 400:
+        return f"HTTP {call.http_status}"
+    return "a broken response"
+
+
+def cut_outputs(session: Session) -> Iterator[Finding]:
+    """Yield a finding if the model's output was cut off at its limit."""
+    calls = [call for call in session.calls if _was_cut_off(call)]
+    if not calls:
+        return
+    evidence = [
+        f"call {session.call_numbers[call]} stopped after {number(call.output_tokens)} tokens "
+        f"({call.finish_reason})"
+        for call in calls[:MAX_EXAMPLES]
+    ]
+    finding = about(
+        session,
+        calls,
+        f"the model's output was cut off at its limit {times(len(calls))}",
+        evidence=evidence,
+        command=f"calls {session.call_numbers[calls[0]]} --raw",
+        cause=[f"The output of {agent_of(session, call)} is cut off" for call in calls],
+    )
+    finding.cost_usd = cost_of(calls)
+    yield finding
+
+
+def _was_cut_off(call: CallRecord) -> bool:
+    if call.output_tokens == 1:  # a program that allows a single token wants just that one
+        return False
+    return (call.finish_reason or "").lower() in _CUT_OFF_REASONS
+
+
 def unknown_costs(session: Session) -> Iterator[Finding]:
-    unpriced = (call for call in session.calls if call.unpriced and not call.is_running)
-    for (reason, advice), calls in grouped(unpriced, _why_unpriced).items():
-        what = f"the cost of {count(len(calls), 'call')} is unknown, since {reason}"
-        yield about(session, calls, what, [advice], "calls", f"The cost is unknown, since {reason}")
-    if with_gaps := [chat for chat in session.chats if chat.lost_calls]:
-        lost = count(sum(chat.lost_calls for chat in with_gaps), "call")
-        what = f"the cost of {lost} is unknown, since the store never got the rows"
-        records = [chat.record for chat in with_gaps]
+    """Yield a finding for each reason why a part of the cost is unknown."""
+    unpriced = [call for call in session.calls if call.unpriced and not call.is_running]
+    for why, calls in grouped(unpriced, _why_unpriced).items():
         yield about(
             session,
-            records,
-            what,
-            ["`otel-agent doctor` says why"],
-            "info",
-            "Calls were not stored",
+            calls,
+            f"the cost of {count(len(calls), 'call')} is unknown, since {why.reason}",
+            evidence=[why.advice],
+            command="calls",
+            cause=f"The cost is unknown, since {why.reason}",
         )
-    if chats := [
-        chat.record for chat in session.chats if not chat.has_calls and chat.record.unpriced_calls
-    ]:
-        what = f"the cost of {count(len(chats), 'chat')} is unknown, since none was recorded"
+
+    with_lost_calls = [chat for chat in session.chats if chat.lost_calls]
+    if with_lost_calls:
+        lost = sum(chat.lost_calls for chat in with_lost_calls)
         yield about(
             session,
-            chats,
-            what,
-            ["the program that wrote them stored no cost"],
-            "info",
-            "No cost was recorded",
+            [chat.record for chat in with_lost_calls],
+            f"the cost of {count(lost, 'call')} is unknown, since the store never got the rows",
+            evidence=["`otel-agent doctor` says why"],
+            command="info",
+            cause="Calls were not stored",
+        )
+
+    only_totals = [chat.record for chat in session.chats if not chat.has_calls]
+    without_cost = [record for record in only_totals if record.unpriced_calls]
+    if without_cost:
+        yield about(
+            session,
+            without_cost,
+            f"the cost of {count(len(without_cost), 'chat')} is unknown, since none was recorded",
+            evidence=["the program that wrote them stored no cost"],
+            command="info",
+            cause="No cost was recorded",
         )
 
 
-def _why_unpriced(call: CallRecord) -> tuple[str, str]:
+def _why_unpriced(call: CallRecord) -> _Unpriced:
     if call.output_tokens is not None:
-        return (
-            f"there is no price for {call.model} at {call.provider}",
-            "give one under [prices] in otel-agent.toml",
+        return _Unpriced(
+            reason=f"there is no price for {call.model} at {call.provider}",
+            advice="give one under [prices] in otel-agent.toml",
         )
     if call.cut and call.protocol == "genai":
-        return (
-            "the sender's span had no room for its usage",
-            "raise OTEL_ATTRIBUTE_COUNT_LIMIT there, to 10000",
+        return _Unpriced(
+            reason="the sender's span had no room for its usage",
+            advice="raise OTEL_ATTRIBUTE_COUNT_LIMIT there, to 10000",
         )
     if not call.has_ending:
-        return (
-            "the program ended while it waited for the model",
-            "the provider may have billed the call",
+        return _Unpriced(
+            reason="the program ended while it waited for the model",
+            advice="the provider may have billed the call",
         )
     if call.outcome == "completed":
-        return (
-            "no usage came back",
-            "for a stream, ask for it with stream_options, or set OTEL_AGENT_STREAM_USAGE=1",
+        return _Unpriced(
+            reason="no usage came back",
+            advice="for a stream, ask for it with stream_options, or set OTEL_AGENT_STREAM_USAGE=1",
         )
-    return (
-        "the response broke off before its usage",
-        "the provider may have billed what it had produced",
+    return _Unpriced(
+        reason="the response broke off before its usage",
+        advice="the provider may have billed what it had produced",
     )
-
-
-def _named(session: Session, call: CallRecord) -> str:
-    return f"call {session.call_numbers[call]}"

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from otel_agent.analysis.findings.finding import (
@@ -10,11 +10,11 @@ from otel_agent.analysis.findings.finding import (
     Finding,
     about,
     agent_of,
+    calls_until,
+    command_to_show,
     cost_of,
-    see_tools,
     time_of,
 )
-from otel_agent.analysis.session.figures import grouped
 from otel_agent.analysis.session.histories import as_text
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import excerpt, times
@@ -23,225 +23,312 @@ from otel_agent.rules import frames, steps
 from otel_agent.rules.loops import REJECTED, REPEATED, LoopDetector, Series, Step
 from otel_agent.store.read.records import CallRecord, ToolRecord
 
+_MAX_NAMES = 5
 
-class Taken(NamedTuple):
-    """A step that a chat took."""
+
+class Exchange(NamedTuple):
+    """Holds a reply of the model, and the text that the program sent back."""
+
+    reply: str = ""
+    sent_back: str = ""
+
+
+class TakenStep(NamedTuple):
+    """Holds a step that a chat took."""
 
     step: Step
     chat: ChatNode
     record: ToolRecord | CallRecord  # where no tool ran, the call that gave the reply
-    words: tuple[str, str] = ("", "")  # that reply, and what came back
+    exchange: Exchange = Exchange()  # where no tool ran
 
 
-Loop = list[Taken]
+Loop = list[TakenStep]
 
 
-def step_of(tool: ToolRecord, turn: int | None) -> Step:
-    if tool.result_json is None and (tool.args_json is None or not tool.failed):
-        return Step(tool.tool_name, turn, no_result="failed" if tool.failed else None)
-    result = tool.error if tool.result_json is None else tool.result
-    step = Step.of_tool(tool.tool_name, tool.arguments, result, tool.failed, turn)
-    return (
-        step
-        if tool.args_json is not None
-        else Step(step.name, turn, no_result=step.no_result, purpose=step.purpose)
-    )
+def loops(session: Session) -> Iterator[Finding]:
+    """Yield a finding for each loop."""
+    for loop in all_loops(session):
+        yield _about_loop(session, loop)
 
 
-def steps_of(session: Session, chat: ChatNode) -> list[Taken]:
-    starts, taken = [call.start_us for call in chat.calls], []
-    for index, tool in enumerate(tool for tool in chat.tools if tool.ended):
-        taken.append(
-            Taken(
-                step_of(tool, bisect.bisect(starts, tool.start_us) if starts else index), chat, tool
-            )
-        )
-    with_tools = {one.step.turn for one in taken}
-    for turn, (before, call) in enumerate(itertools.pairwise(chat.calls), 1):
-        if turn not in with_tools and (words := _words_between(session, before, call)):
-            taken.append(
-                Taken(
-                    Step.of_reply(*words, steps.is_complaint(words[1]), turn), chat, before, words
-                )
-            )
-    return sorted(taken, key=lambda one: one.record.start_us)
-
-
-def _words_between(
-    session: Session, before: CallRecord, call: CallRecord
-) -> tuple[str, str] | None:
-    """One call's reply and what the next call sent back, if it goes on from there in the user's name."""
-    histories = session.histories
-    if before not in histories.of or call not in histories.of or before.outcome == "error":
-        return None
-    old, new = histories.of[before].tip, histories.of[call].tip
-    if new is old or new.parent is None or new.said.role != "user":
-        return None
-    if new.parent is not old.parent:
-        reply = new.parent.said.content if new.parent.said.role == "assistant" else ""
-        return (reply, frames.without_frame(new.said.text)) if reply or new.parent is old else None
-    if not new.said.text.startswith(old.said.text[: len(old.said.text) // 2 + 1]):
-        return None
-    grown = steps.Reply(histories.answer(before).text, asked=old.said.text)
-    follow = steps.follow_up(grown, steps.RequestEnd("", "", [Message("user", new.said.text)], 0))
-    result = frames.without_frame(frames.without_cue(follow.texts[0])) if follow else ""
-    return (grown.text, result) if result else None
-
-
-def most_repeats(session: Session, chat: ChatNode) -> int:
-    """What `max_repeats` counts."""
-    watch = LoopDetector(session.ignored_in_loops)
-    return max(
-        (series.repeats for one in steps_of(session, chat) for series in watch.add(one.step)),
-        default=0,
-    )
+def all_loops(session: Session) -> Iterator[Loop]:
+    """Yield the loops of each conversation in a session."""
+    for chats in _conversations(session):
+        yield from loops_in(session, chats)
+        yield from _loops_between(session, chats)
 
 
 def loops_in(session: Session, chats: Sequence[ChatNode]) -> list[Loop]:
-    """`chats` are of one conversation, in order."""
-    watch, taken = LoopDetector(session.ignored_in_loops), []
-    found: dict[Series, None] = {}
+    """Return the loops in the steps of some chats, which are of one conversation and in order."""
+    detector = LoopDetector(session.ignored_in_loops)
+    all_taken = []
+    all_series: list[Series] = []
     for chat in chats:
-        watch.new_request()
-        for one in steps_of(session, chat):
-            taken.append(one)
-            found |= dict.fromkeys(watch.add(one.step))
-    return _joined(taken, list(found))
+        detector.new_request()
+        for taken in _steps_of(session, chat):
+            all_taken.append(taken)
+            all_series += detector.add(taken.step)
+    return _join(all_taken, all_series)
 
 
-def _loops_of_words(session: Session, chats: Sequence[ChatNode]) -> list[Loop]:
-    """An agent that we could not tell from a person has a chat for each step, and repeats itself all the same."""
-    taken = []
+def most_repeats(session: Session, chat: ChatNode) -> int:
+    """Return the figure that `max_repeats` limits."""
+    detector = LoopDetector(session.ignored_in_loops)
+    most = 0
+    for taken in _steps_of(session, chat):
+        for series in detector.add(taken.step):
+            most = max(most, series.repeats)
+    return most
+
+
+def step_of(tool: ToolRecord, turn: int | None) -> Step:
+    """Return the step for a tool call, as far as its text was stored."""
+    result = tool.result
+    if tool.result_json is None:
+        if not tool.failed:
+            return Step(tool.tool_name, turn)
+        if tool.args_json is None:
+            return Step(tool.tool_name, turn, no_result="failed")
+        result = tool.error
+    step = Step.of_tool(tool.tool_name, tool.arguments, result, tool.failed, turn)
+    if tool.args_json is None:
+        return Step(step.name, turn, no_result=step.no_result, purpose=step.purpose)
+    return step
+
+
+def _steps_of(session: Session, chat: ChatNode) -> list[TakenStep]:
+    """Return a chat's steps in order: its tool calls, and the replies that led to none."""
+    call_starts = [call.start_us for call in chat.calls]
+    ended_tools = [tool for tool in chat.tools if tool.ended]
+    found = []
+    for index, tool in enumerate(ended_tools):
+        turn = index  # without calls, each tool counts as a turn of its own
+        if call_starts:
+            turn = bisect.bisect(call_starts, tool.start_us)
+        found.append(TakenStep(step_of(tool, turn), chat, tool))
+
+    turns_with_tools = {taken.step.turn for taken in found}
+    for turn, (before, call) in enumerate(itertools.pairwise(chat.calls), 1):
+        if turn in turns_with_tools:
+            continue
+        exchange = _exchange_between(session, before, call)
+        if exchange is not None:
+            is_complaint = steps.is_complaint(exchange.sent_back)
+            step = Step.of_reply(exchange.reply, exchange.sent_back, is_complaint, turn)
+            found.append(TakenStep(step, chat, before, exchange))
+    return sorted(found, key=lambda taken: taken.record.start_us)
+
+
+def _exchange_between(session: Session, before: CallRecord, call: CallRecord) -> Exchange | None:
+    """Return one call's reply and what the next sent back, if that goes on in the user's name."""
+    contexts = session.histories.of
+    if before not in contexts or call not in contexts or before.outcome == "error":
+        return None
+    old = contexts[before].tip
+    new = contexts[call].tip
+    if new is old or new.parent is None or new.message.role != "user":
+        return None
+    if new.parent is old.parent:
+        return _exchange_in_grown_prompt(session, before, old.message.text, new.message.text)
+    reply = ""
+    if new.parent.message.role == "assistant":
+        reply = new.parent.message.content
+    if not reply and new.parent is not old:
+        return None
+    return Exchange(reply, sent_back=frames.without_frame(new.message.text))
+
+
+def _exchange_in_grown_prompt(
+    session: Session, before: CallRecord, old_prompt: str, new_prompt: str
+) -> Exchange | None:
+    """Return the exchange that a program has appended to its last message, if it has."""
+    if not new_prompt.startswith(old_prompt[: len(old_prompt) // 2 + 1]):
+        return None
+    reply = steps.Reply(session.histories.answer(before).text, asked=old_prompt)
+    follow_up = steps.follow_up(reply, steps.RequestEnd("", "", [Message("user", new_prompt)], 0))
+    if not follow_up:
+        return None
+    sent_back = frames.without_frame(frames.without_cue(follow_up.texts[0]))
+    if not sent_back:
+        return None
+    return Exchange(reply.text, sent_back)
+
+
+def _loops_between(session: Session, chats: Sequence[ChatNode]) -> list[Loop]:
+    """Return the loops in which each step is a whole chat.
+
+    An agent that we could not tell from a person has such chats, and repeats itself all the same.
+    """
+    detector = LoopDetector()
+    all_taken = []
+    all_series: list[Series] = []
     for chat, following in itertools.pairwise(chats):
-        words = _words_between(session, chat.calls[-1], following.calls[0]) or ("", "")
-        is_step = any(words) and not steps.is_nudge(words[1])
-        step = Step.of_reply(*words, False, None) if is_step else Step(REPEATED, None)
-        taken.append(Taken(step, chat, chat.calls[-1], words))
-    watch = LoopDetector()
-    return _joined(taken, list({series: None for one in taken for series in watch.add(one.step)}))
+        exchange = _exchange_between(session, chat.calls[-1], following.calls[0]) or Exchange()
+        if any(exchange) and not steps.is_nudge(exchange.sent_back):
+            step = Step.of_reply(exchange.reply, exchange.sent_back, False, None)
+        else:
+            step = Step(REPEATED, turn=None)
+        all_taken.append(TakenStep(step, chat, chat.calls[-1], exchange))
+        all_series += detector.add(step)
+    return _join(all_taken, all_series)
 
 
-def _joined(taken: list[Taken], found: list[Series]) -> list[Loop]:
-    """Series that run through each other are one loop, and so is a loop that comes back."""
+def _join(all_taken: list[TakenStep], all_series: list[Series]) -> list[Loop]:
+    """Make loops of series. Those that overlap are one loop, and so is a loop that comes back."""
     stretches: list[set[int]] = []
     reached = -1
-    for places in sorted(series.places for series in found if series.is_loop):
+    for places in sorted(series.places for series in set(all_series) if series.is_loop):
         if places[0] > reached:
             stretches.append(set())
         stretches[-1].update(places)
         reached = max(reached, places[-1])
-    alike = grouped(
-        stretches, lambda places: frozenset(taken[at].step.signature or at for at in places)
-    )
-    return [[taken[at] for places in group for at in sorted(places)] for group in alike.values()]
+
+    by_steps: dict[Hashable, Loop] = {}
+    for stretch in stretches:
+        signatures = frozenset(all_taken[place].step.signature or place for place in stretch)
+        by_steps.setdefault(signatures, []).extend(all_taken[place] for place in sorted(stretch))
+    return list(by_steps.values())
 
 
-def _conversations(session: Session) -> Iterator[list[ChatNode]]:
-    """Chats that each go on from the one before."""
-    of_chat: dict[ChatNode, list[ChatNode]] = {}
-    for previous, chat in zip([None, *session.chats], session.chats, strict=False):
-        earlier = session.lineage.previous.get(chat.calls[0]) if chat.calls else None
-        owner = session.chat_of.get(earlier) if earlier else None
-        if (
-            owner is None and previous and previous.calls and chat.calls
-        ):  # a growing prompt has no history
-            owner = previous if _words_between(session, previous.calls[-1], chat.calls[0]) else None
-        goes_on = (
-            owner in of_chat and owner and _may_go_on(owner, chat) and of_chat[owner][-1] is owner
-        )
-        of_chat[chat] = of_chat[owner] if owner and goes_on else []
-        of_chat[chat].append(chat)
-    return (chats for chat, chats in of_chat.items() if chats[0] is chat)
+def _conversations(session: Session) -> list[list[ChatNode]]:
+    """Group a session's chats into runs in which each goes on from the one before."""
+    conversations: list[list[ChatNode]] = []
+    by_last_chat: dict[ChatNode, list[ChatNode]] = {}
+    previous = None
+    for chat in session.chats:
+        continued = _continued_chat(session, chat, previous)
+        if continued and continued in by_last_chat and _may_go_on(continued, chat):
+            conversation = by_last_chat.pop(continued)
+        else:
+            conversation = []
+            conversations.append(conversation)
+        conversation.append(chat)
+        by_last_chat[chat] = conversation
+        previous = chat
+    return conversations
+
+
+def _continued_chat(session: Session, chat: ChatNode, previous: ChatNode | None) -> ChatNode | None:
+    """Return the chat that this one's first call goes on from."""
+    if not chat.calls:
+        return None
+    first_call = chat.calls[0]
+    earlier_call = session.lineage.previous.get(first_call)
+    if earlier_call and earlier_call in session.chat_of:
+        return session.chat_of[earlier_call]
+    # A growing prompt has no history.
+    if previous and previous.calls and _exchange_between(session, previous.calls[-1], first_call):
+        return previous
+    return None
 
 
 def _may_go_on(earlier: ChatNode, chat: ChatNode) -> bool:
-    """Whether two chats can be one conversation. Strangers who ask the same question have the same history."""
+    """Whether two chats can be one conversation. Two users who ask the same have one history."""
     return earlier.parent is chat.parent and earlier.record.user_id == chat.record.user_id
 
 
-def all_loops(session: Session) -> Iterator[Loop]:
-    for chats in _conversations(session):
-        yield from loops_in(session, chats)
-        yield from _loops_of_words(session, chats)
+def _about_loop(session: Session, loop: Loop) -> Finding:
+    records = [taken.record for taken in loop]
+    calls = _calls_for(loop)
+    last_call = calls[-1] if calls else None
 
-
-def loops(session: Session) -> Iterator[Finding]:
-    return (_finding(session, loop) for loop in all_loops(session))
-
-
-def _finding(session: Session, loop: Loop) -> Finding:
-    records, calls, chat = [one.record for one in loop], _calls_for(loop), loop[0].chat
-    examples = list(dict.fromkeys(map(_quote, loop)))
+    examples = list(dict.fromkeys(_quote(taken) for taken in loop))
     if len(examples) > MAX_EXAMPLES + 1:
         examples[MAX_EXAMPLES:] = [f"and {len(examples) - MAX_EXAMPLES:,} other forms"]
-    command = see_tools(session, calls[-1] if calls else None, records[-1])
-    taken = [one.step for one in loop if one.step.purpose != "thinks"] or [one.step for one in loop]
-    names = sorted({step.name for step in taken} - {REJECTED, REPEATED})
-    cause = (
-        f"A loop of {' and '.join(names[:5])}"
-        if names
-        else f"The replies of {agent_of(session, records[0])} repeat"
+
+    all_steps = [taken.step for taken in loop]
+    main_steps = [step for step in all_steps if step.purpose != "thinks"] or all_steps
+    tool_names = sorted({step.name for step in main_steps} - {REJECTED, REPEATED})
+    if tool_names:
+        cause = f"A loop of {' and '.join(tool_names[:_MAX_NAMES])}"
+    else:
+        cause = f"The replies of {agent_of(session, records[0])} repeat"
+
+    finding = about(
+        session,
+        records,
+        _describe(main_steps),
+        evidence=examples,
+        command=command_to_show(session, records[-1], sent_by=last_call),
+        cause=cause,
     )
-    finding = about(session, records, _describe(taken), examples, command, cause)
-    spent = list(calls)
-    for sub_agent in (sub for member in {one.chat for one in loop} for sub in member.sub_agents):
-        if any(record.start_us <= sub_agent.record.start_us <= record.end_us for record in records):
-            spent += [call for member in sub_agent.family() for call in member.calls]
-    finding.cost_usd, finding.ms = cost_of(spent), time_of(session, [*calls, *records])
+    finding.ms = time_of(session, [*calls, *records])
+    chat = loop[0].chat
     if not chat.has_calls and chat.record.estimated_cost_usd:
-        finding.cost_usd, finding.estimated = (
-            chat.record.estimated_cost_usd * len(loop) / chat.tool_count,
-            True,
-        )
+        finding.cost_usd = chat.record.estimated_cost_usd * len(loop) / chat.tool_count
+        finding.estimated = True
+    else:
+        finding.cost_usd = cost_of([*calls, *_calls_of_sub_agents(loop)])
     return finding
 
 
 def _calls_for(loop: Loop) -> list[CallRecord]:
-    """The calls that asked for its steps, and the one that read the last result."""
+    """Return the calls that asked for a loop's steps, and the one that read the last result."""
     calls = []
-    for one in loop:
-        after = bisect.bisect(one.chat.calls, one.record.start_us, key=lambda call: call.start_us)
-        calls += one.chat.calls[max(0, after - 1) : after + (one is loop[-1])]
+    for taken in loop:
+        following = calls_until(taken.chat, taken.record)
+        if following:
+            calls.append(taken.chat.calls[following - 1])
+        if taken is loop[-1] and following < len(taken.chat.calls):
+            calls.append(taken.chat.calls[following])
     return list(dict.fromkeys(calls))
 
 
+def _calls_of_sub_agents(loop: Loop) -> Iterator[CallRecord]:
+    """Yield the calls of the sub-agents that a loop's steps started."""
+    for chat in dict.fromkeys(taken.chat for taken in loop):
+        for sub_agent in chat.sub_agents:
+            start_us = sub_agent.record.start_us
+            if any(taken.record.start_us <= start_us <= taken.record.end_us for taken in loop):
+                for member in sub_agent.family():
+                    yield from member.calls
+
+
 def _describe(loop: Sequence[Step]) -> str:
-    if not (ran := [step for step in loop if step.name not in (REJECTED, REPEATED)]):
-        if all(step.name == REJECTED for step in loop):
-            return f"the program rejected the model's reply {times(len(loop))}, for its format"
-        return f"the model repeated its replies {times(len(loop))}, and got the same answers"
-    names = list(dict.fromkeys(step.name for step in ran))
-    last = names[-1] if len(names) <= 5 else "others"
-    who = names[0] if len(names) == 1 else f"{', '.join(names[:-1][:4])} and {last}"
-    said, vain, forms = (
-        f"{who} ran {times(len(ran))}",
-        {step.no_result for step in ran},
-        len({s.signature for s in ran}),
-    )
-    if None not in vain:
-        outcome = (
-            "failed"
-            if vain == {"failed"}
-            else "failed or found nothing"
-            if "failed" in vain
-            else "found nothing"
-        )
-        return f"{said} and {outcome} each time"
-    if (
-        forms > 1
-        and all(step.words is not None for step in ran)
-        and len({step.action for step in ran}) == len(ran)
-    ):
-        return f"{said} and each time took back the edit before"
+    tool_steps = [step for step in loop if step.name not in (REJECTED, REPEATED)]
+    if tool_steps:
+        return f"{_tool_names(tool_steps)} ran {times(len(tool_steps))} {_how(tool_steps)}"
+    if all(step.name == REJECTED for step in loop):
+        return f"the program rejected the model's reply {times(len(loop))}, for its format"
+    return f"the model repeated its replies {times(len(loop))}, and got the same answers"
+
+
+def _tool_names(tool_steps: list[Step]) -> str:
+    names = list(dict.fromkeys(step.name for step in tool_steps))
+    if len(names) == 1:
+        return names[0]
+    if len(names) > _MAX_NAMES:
+        names[_MAX_NAMES - 1 :] = ["others"]
+    return f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def _how(tool_steps: list[Step]) -> str:
+    """Say what makes these tool calls a loop."""
+    outcomes = {step.no_result for step in tool_steps}  # None stands for a result
+    if outcomes == {"failed"}:
+        return "and failed each time"
+    if None not in outcomes:
+        if "failed" in outcomes:
+            return "and failed or found nothing each time"
+        return "and found nothing each time"
+
+    forms = len({step.signature for step in tool_steps})
     if forms == 1:
-        return f"{said} with the same arguments and the same result"
-    if any(vain) and 2 * forms > len(ran):
-        return f"{said} and brought nothing new"
-    return f"{said} in a cycle of {forms} calls with the same results"
+        return "with the same arguments and the same result"
+    are_all_edits = all(step.words is not None for step in tool_steps)
+    if are_all_edits and len({step.action for step in tool_steps}) == len(tool_steps):
+        return "and each time took back the edit before"
+    if any(outcomes) and 2 * forms > len(tool_steps):
+        return "and brought nothing new"
+    return f"in a cycle of {forms} calls with the same results"
 
 
-def _quote(taken: Taken) -> str:
-    if not isinstance(tool := taken.record, ToolRecord):
-        return f"{excerpt(taken.words[0]) or '(a reply that was not resent)'} -> {excerpt(taken.words[1], 80)}"
-    result = tool.error if tool.failed else as_text(tool.result)
-    return f"{tool.tool_name}({excerpt(tool.args_json, 80)}) -> {excerpt(result, 80) or 'nothing'}"
+def _quote(taken: TakenStep) -> str:
+    """Return a line of evidence: what a step did, and what came back."""
+    record = taken.record
+    if not isinstance(record, ToolRecord):
+        reply = excerpt(taken.exchange.reply) or "(a reply that was not resent)"
+        return f"{reply} -> {excerpt(taken.exchange.sent_back, 80)}"
+    result = record.error if record.failed else as_text(record.result)
+    invocation = f"{record.tool_name}({excerpt(record.args_json, 80)})"
+    return f"{invocation} -> {excerpt(result, 80) or 'nothing'}"

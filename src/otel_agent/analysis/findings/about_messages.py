@@ -1,300 +1,223 @@
-"""Findings about what was sent to the model."""
+"""Findings about the messages that were sent to the model: large ones, and lost ones."""
 
-import itertools
-import re
 import statistics
-import zlib
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from otel_agent.analysis.findings.finding import MAX_EXAMPLES, Finding, about, agent_of
-from otel_agent.analysis.session.compressions import told_drops
+from otel_agent.analysis.session.compressions import reported_drops
 from otel_agent.analysis.session.figures import grouped, known_sum
-from otel_agent.analysis.session.histories import HistoryNode, Said, as_text
+from otel_agent.analysis.session.histories import HistoryMessage, HistoryNode, as_text
 from otel_agent.analysis.session.lineage import Drop
-from otel_agent.analysis.session.sendings import sendings
+from otel_agent.analysis.session.sendings import Sending, sendings
 from otel_agent.analysis.session.tree import Session
 from otel_agent.analysis.words import a_or_an, count, excerpt, times
-from otel_agent.protocols import lenient_json
-from otel_agent.rules.steps import common_prefix_length
-from otel_agent.store.read.records import CallRecord, Record
+from otel_agent.store.read.records import Record
 
 _LARGE_CHARACTERS = 20_000
-_TIMES_THE_MEDIAN, _SHARE_OF_CONTEXT = 5, 0.5
+_TIMES_THE_MEDIAN = 5
+_SHARE_OF_ITS_KIND = 0.5
 _SHARE_THAT_MATTERS = 0.25  # of all that was sent
 _DROPS_OF_A_WINDOW = 3
-_MIN_CACHEABLE_TOKENS = 1024
-_MARKED_CHARACTERS = 80
-_NOT_USED = "the provider did not use it"
-_CACHE_LIFETIME_US = 300_000_000
-_CACHE_MARK = re.compile(r',?"cache_control":\{[^{}]*\}|,?\{"cachePoint":\{[^{}]*\}\}')
 
 
 def large_messages(session: Session) -> Iterator[Finding]:
-    """One that stands out. Thirty long files, all read on purpose, are a long job."""
-    nodes: dict[Said, HistoryNode] = {}
+    """Yield a finding for each source of large messages that stand out.
+
+    Thirty long files, all read on purpose, are only a long job.
+    """
+    yield from _large_in_histories(session)
+    yield from _large_in_tool_rows(session)
+
+
+def _large_in_histories(session: Session) -> Iterator[Finding]:
+    first_nodes: dict[HistoryMessage, HistoryNode] = {}
     for node in session.histories.nodes:
-        nodes.setdefault(node.said, node)
-    large = [
-        node
-        for said, node in nodes.items()
-        if said.size >= _LARGE_CHARACTERS and said.role in ("tool", "user")
-    ]
-    sent = sendings(session) if large else {}
-    peers = grouped(nodes.values(), lambda node: (node.said.role, node.name))
-    for (role, name), found in grouped(large, lambda node: (node.said.role, node.name)).items():
-        sizes = [node.said.size for node in peers[role, name]]
-        found = [node for node in found if role == "tool" or sent[node.said].times > 1]
-        found = [node for node in found if _stands_out(node.said.size, sizes)]
-        if not found:
-            continue
-        found.sort(key=lambda node: -node.said.size)
-        biggest = found[0]
-        source = (
-            f"{a_or_an(name)} result"
-            if name
-            else "a tool's result"
-            if role == "tool"
-            else "a user message"
-        )
-        resent = sent[biggest.said].times - 1
-        what = f"{source} of {biggest.said.size:,} characters was {f'resent {times(resent)}' if resent else 'sent'}"
-        what += f", and {len(found) - 1:,} more like it" if found[1:] else ""
-        shown = found[:MAX_EXAMPLES]
-        evidence = (
-            f"{_origin(one)}, {one.said.size:,} characters: {excerpt(one.said.text, 40)}"
-            for one in shown
-        )
-        records = [_record_of(session, node) for node in found]
-        command = f"context --call {session.call_numbers[biggest.first_call]} --filter large"
-        kind = (
-            f"results of {name or 'a tool'}"
-            if role == "tool"
-            else f"messages to {agent_of(session, records[0])}"
-        )
-        finding = about(session, records, what, evidence, command, f"Large {kind}")
-        rates = ((node.said.size, sent[node.said].usd_a_character) for node in found)
-        finding.cost_usd, finding.estimated = (
-            known_sum(rate and size * rate for size, rate in rates),
-            True,
-        )
-        characters = sum(node.said.size * sent[node.said].times for node in found)
-        everything = sum(context.size for context in session.histories.of.values())
-        finding.minor = characters < _SHARE_THAT_MATTERS * everything
-        yield finding
-    yield from _large_results(session)
+        first_nodes.setdefault(node.message, node)
+    large = [node for node in first_nodes.values() if _is_large(node.message)]
+    if not large:
+        return
+    sent = sendings(session)
+    peers = grouped(first_nodes.values(), _source)
+    for source, nodes in grouped(large, _source).items():
+        sizes = [node.message.size for node in peers[source]]
+        found = []
+        for node in nodes:
+            is_avoidable = node.message.role == "tool" or sent[node.message].times > 1
+            if is_avoidable and _stands_out(node.message.size, sizes):
+                found.append(node)
+        if found:
+            found.sort(key=lambda node: -node.message.size)
+            yield _about_large(session, found, sent)
 
 
-def _stands_out(size: int, sizes: list[int]) -> bool:
-    return size >= _SHARE_OF_CONTEXT * sum(sizes) or size >= _TIMES_THE_MEDIAN * statistics.median(
-        sizes
+def _is_large(message: HistoryMessage) -> bool:
+    return message.size >= _LARGE_CHARACTERS and message.role in ("tool", "user")
+
+
+def _source(node: HistoryNode) -> tuple[str, str | None]:
+    return node.message.role, node.name
+
+
+def _stands_out(size: int, peer_sizes: list[int]) -> bool:
+    if size >= _SHARE_OF_ITS_KIND * sum(peer_sizes):
+        return True
+    return size >= _TIMES_THE_MEDIAN * statistics.median(peer_sizes)
+
+
+def _about_large(
+    session: Session, nodes: list[HistoryNode], sent: dict[HistoryMessage, Sending]
+) -> Finding:
+    """Make the finding about the large messages of one source, given the largest first."""
+    largest = nodes[0]
+    records = [_record_of(session, node) for node in nodes]
+    if largest.message.role == "tool":
+        cause = f"Large results of {largest.name or 'a tool'}"
+    else:
+        cause = f"Large messages to {agent_of(session, records[0])}"
+    finding = about(
+        session,
+        records,
+        _describe_large(largest, resent=sent[largest.message].times - 1, others=len(nodes) - 1),
+        evidence=[_quote(node) for node in nodes[:MAX_EXAMPLES]],
+        command=f"context --call {session.call_numbers[largest.first_call]} --filter large",
+        cause=cause,
     )
 
+    costs = []
+    characters = 0
+    for node in nodes:
+        sending = sent[node.message]
+        characters += node.message.size * sending.times
+        if sending.usd_per_character is not None:
+            costs.append(node.message.size * sending.usd_per_character)
+    all_characters = sum(context.size for context in session.histories.of.values())
+    finding.cost_usd = known_sum(costs)
+    finding.estimated = True
+    finding.minor = characters < _SHARE_THAT_MATTERS * all_characters
+    return finding
 
-def _origin(node: HistoryNode) -> str:
-    return (
-        f"{node.request[0]}({excerpt(node.request[1], 50)})"
-        if node.request
-        else f"message {node.length}"
-    )
+
+def _describe_large(largest: HistoryNode, *, resent: int, others: int) -> str:
+    if largest.name:
+        subject = f"{a_or_an(largest.name)} result"
+    elif largest.message.role == "tool":
+        subject = "a tool's result"
+    else:
+        subject = "a user message"
+    verb = f"resent {times(resent)}" if resent else "sent"
+    description = f"{subject} of {largest.message.size:,} characters was {verb}"
+    if others:
+        description += f", and {others:,} more like it"
+    return description
+
+
+def _quote(node: HistoryNode) -> str:
+    """Return a line of evidence: where a message came from, its size and its start."""
+    request = node.answered_request()
+    origin = f"message {node.length}"
+    if request:
+        origin = f"{request.name}({excerpt(request.arguments, 50)})"
+    return f"{origin}, {node.message.size:,} characters: {excerpt(node.message.text, 40)}"
 
 
 def _record_of(session: Session, node: HistoryNode) -> Record:
-    """The tool call that a message is the result of, else the call that first sent it."""
-    call, chat = node.first_call, session.chat_of.get(node.first_call)
-    earlier = [tool for tool in (chat.tools if chat else ()) if tool.start_us <= call.start_us]
-    answered = node.said.answers
-    return next(
-        (tool for tool in reversed(earlier) if answered and tool.tool_call_id == answered), call
-    )
+    """Return the tool call that a message is the result of, or else the call that first sent it."""
+    call = node.first_call
+    chat = session.chat_of.get(call)
+    tool_call_id = node.message.tool_call_id
+    if chat and tool_call_id:
+        for tool in reversed(chat.tools):
+            if tool.tool_call_id == tool_call_id and tool.start_us <= call.start_us:
+                return tool
+    return call
 
 
-def _large_results(session: Session) -> Iterator[Finding]:
-    """Where calls were not recorded, the tools' rows must do."""
-    tools = [tool for chat in session.chats if not chat.has_calls for tool in chat.tools]
+def _large_in_tool_rows(session: Session) -> Iterator[Finding]:
+    """Find large results in the chats whose calls were not recorded."""
+    chats = [chat for chat in session.chats if not chat.has_calls]
+    tools = [tool for chat in chats for tool in chat.tools]
     for name, runs in grouped(tools, lambda tool: tool.tool_name).items():
-        sizes = {tool: len(as_text(tool.result)) for tool in runs}
-        every = [*sizes.values()]
-        found = [
-            tool
-            for tool, size in sizes.items()
-            if size >= _LARGE_CHARACTERS and _stands_out(size, every)
+        size_of = {tool: len(as_text(tool.result)) for tool in runs}
+        sizes = list(size_of.values())
+        large = [tool for tool in runs if size_of[tool] >= _LARGE_CHARACTERS]
+        found = [tool for tool in large if _stands_out(size_of[tool], sizes)]
+        if not found:
+            continue
+        found.sort(key=lambda tool: -size_of[tool])
+        evidence = [
+            f"{name}({excerpt(tool.args_json, 50)}), {size_of[tool]:,} characters"
+            for tool in found[:MAX_EXAMPLES]
         ]
-        if found := sorted(found, key=lambda tool: -sizes[tool]):
-            evidence = (
-                f"{name}({excerpt(tool.args_json, 50)}), {sizes[tool]:,} characters"
-                for tool in found[:MAX_EXAMPLES]
-            )
-            what = f"{a_or_an(name)} result had {sizes[found[0]]:,} characters"
-            yield about(session, found, what, evidence, "events", f"Large results of {name}")
+        yield about(
+            session,
+            found,
+            f"{a_or_an(name)} result had {size_of[found[0]]:,} characters",
+            evidence=evidence,
+            command="events",
+            cause=f"Large results of {name}",
+        )
 
 
 def truncations(session: Session) -> Iterator[Finding]:
-    """A program that tells of a compression meant it."""
-    told = set(told_drops(session).values())
-    if not (drops := [drop for drop in session.lineage.drops if drop not in told]):
+    """Yield a finding if the history lost messages. A reported compression was meant."""
+    reported = set(reported_drops(session).values())
+    drops = [drop for drop in session.lineage.drops if drop not in reported]
+    if not drops:
         return
-    dropped = [node for drop in drops for node in drop.dropped]
-    roles = ", ".join(
-        f"{n:,} {role}" for role, n in Counter(node.said.role for node in dropped).most_common()
-    )
-    when = f" in {len(drops):,} steps" if drops[1:] else ""
-    what = f"the history lost {count(len(dropped), 'message')} ({roles}){when}"
-    # What the user said is what the model will miss most.
-    telling = sorted(
-        dropped, key=lambda node: (node.said.role != "user", node.said.role != "tool")
-    )[:MAX_EXAMPLES]
-    evidence = [f"dropped, {node.said.role}: {excerpt(node.said.content)}" for node in telling]
-    numbers = [session.call_numbers[call] for call in (drops[0].before, drops[0].after)]
-    evidence.insert(0, "first between calls {} and {}".format(*numbers))
-    causes = [f"The history of {agent_of(session, drop.after)} loses messages" for drop in drops]
+    dropped = [node.message for drop in drops for node in drop.dropped]
+    by_role = Counter(message.role for message in dropped)
+    roles = ", ".join(f"{how_many:,} {role}" for role, how_many in by_role.most_common())
+    description = f"the history lost {count(len(dropped), 'message')} ({roles})"
+    if len(drops) > 1:
+        description += f" in {len(drops):,} steps"
+
+    before = session.call_numbers[drops[0].before]
+    after = session.call_numbers[drops[0].after]
+    evidence = [f"first between calls {before} and {after}"]
+    for message in sorted(dropped, key=_most_missed_first)[:MAX_EXAMPLES]:
+        evidence.append(f"dropped, {message.role}: {excerpt(message.content)}")
+
+    calls = [drop.after for drop in drops]
     finding = about(
         session,
-        [drop.after for drop in drops],
-        what,
-        evidence,
-        f"context --call {numbers[0]}",
-        causes,
+        calls,
+        description,
+        evidence=evidence,
+        command=f"context --call {before}",
+        cause=[f"The history of {agent_of(session, call)} loses messages" for call in calls],
     )
-    # A window that slides is the program's design, unless it slides past the request that is being worked on.
-    slides = len(drops) >= _DROPS_OF_A_WINDOW or not any(
-        _is_shorter(session, drop) for drop in drops
-    )
-    finding.minor = slides and not any(_loses_the_request(session, drop) for drop in drops)
+    finding.minor = _is_harmless_window(session, drops)
     yield finding
 
 
-def _is_shorter(session: Session, drop: Drop) -> bool:
-    return (
-        session.histories.of[drop.after].tip.length < session.histories.of[drop.before].tip.length
-    )
+def _most_missed_first(message: HistoryMessage) -> int:
+    """Rank a dropped message. What the user said is what the model will miss most."""
+    return {"user": 0, "tool": 1}.get(message.role, 2)
 
 
-def _loses_the_request(session: Session, drop: Drop) -> bool:
-    request = chat.record.user_message if (chat := session.chat_of.get(drop.after)) else None
-    if not request or all(node.said.text != request for node in drop.dropped):
+def _is_harmless_window(session: Session, drops: list[Drop]) -> bool:
+    """Whether the drops come from a sliding window, which is the program's design.
+
+    A window does harm once it slides past the message that is being worked on.
+    """
+    if len(drops) < _DROPS_OF_A_WINDOW and any(_is_shorter(session, drop) for drop in drops):
         return False
-    return all(
-        request not in node.said.text for node in session.histories.of[drop.after].tip.upwards()
-    )
+    return not any(_loses_user_message(session, drop) for drop in drops)
 
 
-class _Miss(NamedTuple):
-    call: CallRecord
-    tokens: int
-    cause: str
-    evidence: list[str]
-    prompt: str = ""  # a mark of the part of a changing system prompt that stays
+def _is_shorter(session: Session, drop: Drop) -> bool:
+    contexts = session.histories.of
+    return contexts[drop.after].tip.length < contexts[drop.before].tip.length
 
 
-def cache_misses(session: Session) -> Iterator[Finding]:
-    misses: list[_Miss] = []
-    shortened = {drop.after for drop in session.lineage.drops}
-    latest: dict[object, CallRecord] = {}
-    for call in session.histories.of:
-        if call.all_input is None:
-            continue
-        chat = session.chat_of.get(call)
-        agent = (call.provider, call.request_model, chat and chat.record.helper_name)
-        before, latest[agent] = session.lineage.previous.get(call) or latest.get(agent), call
-        no_discount = call.input_price is not None and call.input_price == call.cache_read_price
-        comparable = (
-            before and before.request_model == call.request_model and before.end_us <= call.start_us
-        )
-        if before and comparable and not no_discount and call not in shortened:
-            misses += filter(None, [_miss(session, before, call)])
-    for cause, found in grouped(misses, lambda miss: miss.cause).items():
-        first, calls = found[0], [miss.call for miss in found]
-        tokens = sum(miss.tokens for miss in found)
-        what = f"{count(len(found), 'call')} missed the cache for about {tokens:,} tokens, since {cause}"
-        causes = [
-            f"{agent_of(session, one.call)} misses the cache, since {cause}\n{one.prompt}"
-            for one in found
-        ]
-        command = f"calls {session.call_numbers[first.call]} --raw"
-        finding = about(session, calls, what, first.evidence, command, causes)
-        finding.cost_usd, finding.estimated = known_sum(map(_lost, found)), True
-        finding.minor = cause == _NOT_USED  # nothing in the program would change that
-        yield finding
-
-
-def _mark(was: str, now: str) -> str:
-    """Of the end that two versions of a prompt share more of. Digits are left out, as a date there changes too."""
-    at_start = common_prefix_length(was, now) > common_prefix_length(was[::-1], now[::-1])
-    letters = re.sub(
-        r"\d+", "", now[:_MARKED_CHARACTERS] if at_start else now[-_MARKED_CHARACTERS:]
-    )
-    return f"{zlib.crc32(ascii(letters).encode()):08x}"
-
-
-def _lost(miss: _Miss) -> float | None:
-    call = miss.call
-    if call.input_price is None or call.cache_read_price is None:
-        return None
-    discount = (call.input_price - call.cache_read_price) / 1e6
-    # What was written to the cache again cost more than plain input.
-    surcharge = (call.cache_read_tokens or 0) * discount - (call.cache_saved_usd or 0)
-    rewritten = min(1, miss.tokens / call.cache_write_tokens) if call.cache_write_tokens else 0
-    return miss.tokens * discount + rewritten * surcharge
-
-
-def _parted(old: HistoryNode, new: HistoryNode) -> list[tuple[HistoryNode, HistoryNode]]:
-    """Their messages side by side, from where the histories part. The old one's last is left out."""
-    length = min(old.length - 1, new.length)
-    lines = (itertools.islice(tip.upwards(), tip.length - length, None) for tip in (old, new))
-    return list(itertools.takewhile(lambda pair: pair[0] is not pair[1], zip(*lines, strict=True)))[
-        ::-1
-    ]
-
-
-def _miss(session: Session, before: CallRecord, call: CallRecord) -> _Miss | None:
-    histories, read = session.histories, call.cache_read_tokens or 0
-    old, new = histories.of[before], histories.of[call]
-    systems = ["\n\n".join(said.text for said in context.system) for context in (old, new)]
-    reusable = min(before.all_input or 0, call.all_input or 0)
-    if session.lineage.previous.get(call) is not before:
-        # Another conversation can reuse only the system prompt, and not one that is a different prompt altogether.
-        start, end = (
-            common_prefix_length(*systems),
-            common_prefix_length(*(text[::-1] for text in systems)),
-        )
-        changed_early = systems[0] != systems[1] and end > max(start, len(systems[1]) / 2)
-        reusable = (call.all_input or 0) * end // max(1, new.size) if changed_early else 0
-    if reusable - read < _MIN_CACHEABLE_TOKENS or 2 * read >= reusable:
-        return None
-    names = [f"call {session.call_numbers[one]}" for one in (before, call)]
-    pairs = [("the system prompt", "", *systems)]
-    if before.tools_id != call.tools_id:
-        tools = [
-            _CACHE_MARK.sub("", as_text(lenient_json.decode(histories.tools_json(one))))
-            for one in (before, call)
-        ]
-        pairs.insert(0, ("the list of tools", "", *tools))
-    for a, b in _parted(old.tip, new.tip):
-        place = f" in message {len(new.system) + b.length} ({b.said.role})"
-        pairs.append(("an earlier message", place, a.said.content, b.said.content))
-    for part, place, was, now in pairs:
-        if was != now:
-            at = common_prefix_length(was, now)
-            shown = [
-                f"{'...' * (at > 20)}{excerpt(text[max(0, at - 20) :], 56)}" for text in (was, now)
-            ]
-            evidence = [f"the first difference is{place or f' in {part}'}, at character {at + 1:,}"]
-            evidence += map("{}: {}".format, names, shown)
-            return _Miss(
-                call,
-                reusable - read,
-                f"{part} changed",
-                evidence,
-                _mark(was, now) * (now is systems[1]),
-            )
-    # With nothing changed, only a cache that has been working can be said to miss.
-    cached = min(reusable, (before.cache_read_tokens or 0) + (before.cache_write_tokens or 0))
-    if cached - read < _MIN_CACHEABLE_TOKENS or 2 * read >= cached:
-        return None
-    idle = call.start_us - before.end_us > _CACHE_LIFETIME_US
-    cause = "it expired during a pause of over five minutes" if idle else _NOT_USED
-    return _Miss(
-        call, cached - read, cause, [f"{names[1]} began with the same prompt as {names[0]}"]
-    )
+def _loses_user_message(session: Session, drop: Drop) -> bool:
+    """Whether the message that started the chat was dropped, and no other one quotes it."""
+    chat = session.chat_of.get(drop.after)
+    if chat is None or not chat.record.user_message:
+        return False
+    text = chat.record.user_message
+    if not any(node.message.text == text for node in drop.dropped):
+        return False
+    kept = session.histories.of[drop.after].tip.upwards()
+    return not any(text in node.message.text for node in kept)

@@ -9,17 +9,20 @@ from otel_agent.analysis.pages.long_session import LongSession
 from otel_agent.analysis.reports.info import Info, info
 from otel_agent.analysis.reports.report import Report, report
 from otel_agent.analysis.session.chat_in_session import MAX_CHATS, size_of
-from otel_agent.analysis.session.tree import ChatNode, find, load
+from otel_agent.analysis.session.tree import ChatNode, Session, find, load
 from otel_agent.analysis.words import shortened
 from otel_agent.store import scores
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read.records import step_key
 
 _REQUESTS_ON_A_PAGE = 200
-_MAX_FINDINGS, _MAX_CHARACTERS = 20, 4000
+_MAX_FINDINGS = 20
+_MAX_CHARACTERS = 4000
 
 
 class SessionFinding(Struct):
+    """Holds a finding, with the chat and the step to link to."""
+
     kind: str
     message: str
     chat_id: int | None
@@ -27,7 +30,7 @@ class SessionFinding(Struct):
 
 
 class Turn(Struct):
-    """A request and its answer. Long texts are cut."""
+    """Holds a request and its answer. Long texts are cut."""
 
     chat_id: int | None
     request: int
@@ -50,56 +53,82 @@ class SessionPage(Struct):
     page: int
     has_more: bool
     conversation: list[Turn]  # for those rows too
-    is_whole: bool = (
-        True  # otherwise the findings are about this page's requests, and compression is left out
-    )
+    # If not, the findings are about this page's requests, and compression is left out.
+    is_whole: bool = True
 
 
 def session_page(store: Snapshot, given: str, page: int) -> SessionPage:
-    session_id, part = (
-        find(store, given),
-        slice((page - 1) * _REQUESTS_ON_A_PAGE, page * _REQUESTS_ON_A_PAGE),
-    )
-    is_long = size_of(store, session_id).chats > MAX_CHATS
-    if is_long and (long := LongSession(store, session_id)).adds_up:
-        session, whole = long.part(part), long.info()
-        receipt = long.report(session, whole)
-        shown, is_running = session.requests, any(chat.is_running for chat in long.chats)
+    """Return a page of a session, counted from 1. Of a long session only that part is read."""
+    session_id = find(store, given)
+    part = slice((page - 1) * _REQUESTS_ON_A_PAGE, page * _REQUESTS_ON_A_PAGE)
+    long = _as_long_session(store, session_id)
+    if long is None:
+        session = load(store, session_id)
+        whole = info(session)
+        receipt = report(session, part)
+        requests = session.requests[part]
+        is_running = any(chat.record.status == "running" for chat in session.chats)
+        findings = _findings(session, called="session")
     else:
-        session, is_long = load(store, session_id), False
-        whole, receipt = info(session), report(session, part)
-        shown, is_running = (
-            session.requests[part],
-            any(chat.record.status == "running" for chat in session.chats),
-        )
-    findings = []
-    for finding in diagnose(session, "page" if is_long else "session").findings:
-        owner = session.owner_of(first := finding.records[0])
-        chat_id = owner.record.id if owner else None
-        findings.append(SessionFinding(finding.kind, finding.message, chat_id, step_key(first)))
+        session = long.part(part)
+        whole = long.info()
+        receipt = long.report(session, whole)
+        requests = session.requests
+        is_running = any(chat.is_running for chat in long.chats)
+        findings = _findings(session, called="page")
+
+    scores_by_chat = scores.of_chats(store, (chat.record.id for chat in requests))
     return SessionPage(
-        *(whole, is_running, findings[:_MAX_FINDINGS], len(findings[_MAX_FINDINGS:]), receipt),
-        *(
-            [chat.record.id for chat in shown],
-            page,
-            whole.requests > part.stop,
-            _turns(store, shown),
-            not is_long,
-        ),
+        info=whole,
+        running=is_running,
+        findings=findings[:_MAX_FINDINGS],
+        more_findings=len(findings[_MAX_FINDINGS:]),
+        report=receipt,
+        chat_ids=[chat.record.id for chat in requests],
+        page=page,
+        has_more=whole.requests > part.stop,
+        conversation=[_turn(chat, scores_by_chat.get(chat.record.id, [])) for chat in requests],
+        is_whole=long is None,
     )
 
 
-def _turns(store: Snapshot, requests: list[ChatNode]) -> list[Turn]:
-    def cut(text: str | None) -> str | None:
-        return text and shortened(text, _MAX_CHARACTERS)
+def _as_long_session(store: Snapshot, session_id: str) -> LongSession | None:
+    """Return the session for reading in parts, if it is long and its chats' totals add up."""
+    if size_of(store, session_id).chats <= MAX_CHATS:
+        return None
+    long = LongSession(store, session_id)
+    if not long.adds_up:
+        return None
+    return long
 
-    rated, turns = scores.of_chats(store, (chat.record.id for chat in requests)), []
-    for chat in requests:
-        record, tools = (
-            chat.record,
-            Counter(tool.tool_name for member in chat.family() for tool in member.tools),
-        )
-        texts = (cut(record.user_message), cut(record.assistant_message), cut(record.error))
-        own = (record.id, chat.request, record.ts, record.helper_name)
-        turns.append(Turn(*own, *texts, dict(tools), rated.get(record.id, [])))
-    return turns
+
+def _findings(session: Session, called: str) -> list[SessionFinding]:
+    findings = []
+    for finding in diagnose(session, called).findings:
+        first = finding.records[0]
+        chat = session.owner_of(first)
+        chat_id = chat.record.id if chat else None
+        findings.append(SessionFinding(finding.kind, finding.message, chat_id, step_key(first)))
+    return findings
+
+
+def _turn(request: ChatNode, its_scores: list[scores.Score]) -> Turn:
+    record = request.record
+    tools = Counter(tool.tool_name for chat in request.family() for tool in chat.tools)
+    return Turn(
+        chat_id=record.id,
+        request=request.request,
+        ts=record.ts,
+        helper=record.helper_name,
+        user_message=_cut(record.user_message),
+        assistant_message=_cut(record.assistant_message),
+        error=_cut(record.error),
+        tools=dict(tools),
+        scores=its_scores,
+    )
+
+
+def _cut(text: str | None) -> str | None:
+    if text is None:
+        return None
+    return shortened(text, _MAX_CHARACTERS)

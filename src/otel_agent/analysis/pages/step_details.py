@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
+from otel_agent.analysis.findings.about_calls import is_retry_of
 from otel_agent.analysis.findings.about_tools import failed
 from otel_agent.analysis.pages.chat_list import ChatSummary, summary
 from otel_agent.analysis.reports import call_list
@@ -24,14 +25,13 @@ from otel_agent.store.read.records import (
 
 MessageView = Literal["new", "context", "size", "raw"]
 
-_LABELS = [
-    *(field.column for field in CHAT_FIELDS if field.keyword not in (None, "helper")),
-    "provider",
-]
+# The columns that a program can set. The agent's name is shown elsewhere.
+_LABELS = [field.column for field in CHAT_FIELDS if field.keyword not in (None, "helper")]
+_LABELS.append("provider")
 
 
 class Timing(figures.Times):
-    """With its sub-agents. The three parts add up to the whole."""
+    """Holds a chat's time, with its sub-agents. Model, tool and other time add up to the whole."""
 
     other_ms: int | None
     inferred_tools: bool
@@ -98,118 +98,169 @@ Detail = ChatStep | CallStep | ToolStep | SpanStep
 
 
 def detail(session: Session, record: Record, view: MessageView) -> Detail:
+    """Return all about a step. For a call, `view` chooses which messages to show."""
     if isinstance(record, ChatRecord):
-        return chat_step(session, next(chat for chat in session.chats if chat.record is record))
+        chat = session.owner_of(record)
+        assert chat
+        return chat_step(session, chat)
     if isinstance(record, CallRecord):
-        return _call(session, record, view)
+        return _call_step(session, record, view)
     if isinstance(record, ToolRecord):
         return tool_step(record)
     assert isinstance(record, SpanRecord)
     return SpanStep(
-        record.name,
-        record.kind,
-        record.ts,
-        record.span_id,
-        record.latency_ms,
-        record.error,
-        record.fields,
+        name=record.name,
+        kind=record.kind,
+        ts=record.ts,
+        span_id=record.span_id,
+        latency_ms=record.latency_ms,
+        error=record.error,
+        attributes=record.fields,
     )
 
 
 def tool_step(record: ToolRecord) -> ToolStep:
-    success = False if failed(record) else None if record.success is None else True
+    """Return all about a tool call."""
+    success = None
+    if failed(record):
+        success = False
+    elif record.success is not None:
+        success = True
     return ToolStep(
-        *(record.tool_name, record.ts, record.span_id, record.tool_call_id, record.server),
-        *(record.arguments, record.result, record.result_json is not None, record.error, success),
-        *(record.latency_ms, bool(record.inferred)),
+        name=record.tool_name,
+        ts=record.ts,
+        span_id=record.span_id,
+        tool_call_id=record.tool_call_id,
+        server=record.server,
+        arguments=record.arguments,
+        result=record.result,
+        has_result=record.result_json is not None,
+        error=record.error,
+        success=success,
+        latency_ms=record.latency_ms,
+        inferred=bool(record.inferred),
     )
 
 
 def chat_step(session: Session, chat: ChatNode) -> ChatStep:
-    record, items = chat.record, figures.billed([chat])
-    labels = {name: value for name in _LABELS if (value := getattr(record, name)) is not None}
+    """Return all about a chat. Its tokens leave out those of its sub-agents."""
+    record = chat.record
+    totals = figures.totals_of([chat])
+    summary_fields: dict[str, Any] = summary(record) | {"tool_calls": chat.tool_count}
     return ChatStep(
-        *(record.system_message, record.user_message, record.assistant_message, record.error),
-        *(
-            figures.Tokens.of(figures.add_up(items)),
-            figures.add_up(items).exact_cache_saved_usd,
-            _timing(session, chat),
-        ),
-        labels | lenient_json.obj(lenient_json.decode(record.attributes_json or "{}")),
-        **summary(record) | {"tool_calls": chat.tool_count},  # type: ignore[arg-type]
+        system_message=record.system_message,
+        user_message=record.user_message,
+        assistant_message=record.assistant_message,
+        error=record.error,
+        tokens=figures.Tokens.of(totals),
+        cache_saved_usd=totals.exact_cache_saved_usd,
+        timing=_timing(session, chat),
+        attributes=_attributes(record),
+        **summary_fields,
     )
+
+
+def _attributes(record: ChatRecord) -> dict[str, Any]:
+    """Return the labels that a chat has, and its own attributes."""
+    labels = {}
+    for name in _LABELS:
+        value = getattr(record, name)
+        if value is not None:
+            labels[name] = value
+    return labels | lenient_json.obj(lenient_json.decode(record.attributes_json or "{}"))
 
 
 def _timing(session: Session, chat: ChatNode) -> Timing:
-    record, family = chat.record, chat.family()
-    whole, ai, tools = structs.astuple(figures.times(session, family))
+    record = chat.record
+    family = chat.family()
+    times = figures.times(session, family)
+    other_ms = None
+    if times.task_ms is not None and times.ai_ms is not None and times.tool_ms is not None:
+        other_ms = max(0, times.task_ms - times.ai_ms - times.tool_ms)
+    phases = {}
+    for phase in attr.PHASE_MS:
+        ms = getattr(record, f"{phase}_ms")
+        if ms is not None:
+            phases[phase] = ms
     return Timing(
-        *(whole, ai, tools, None if None in (whole, ai, tools) else max(0, whole - ai - tools)),
-        any(tool.inferred for member in family for tool in member.tools),
-        *(record.first_chunk_latency_ms, record.first_token_latency_ms),
-        {
-            phase: ms
-            for phase in attr.PHASE_MS
-            if (ms := getattr(record, f"{phase}_ms")) is not None
-        },
+        task_ms=times.task_ms,
+        ai_ms=times.ai_ms,
+        tool_ms=times.tool_ms,
+        other_ms=other_ms,
+        inferred_tools=any(tool.inferred for member in family for tool in member.tools),
+        first_chunk_ms=record.first_chunk_latency_ms,
+        first_token_ms=record.first_token_latency_ms,
+        phases=phases,
     )
 
 
-def _call(session: Session, call: CallRecord, view: MessageView) -> CallStep:
-    said, previous = histories.response(session.store, call), session.lineage.previous.get(call)
-    requests = [
-        {"name": r.name, "arguments": lenient_json.structure(r.arguments)}
-        for r in said.tool_requests
-    ]
-    messages = context(session, call).messages if call in session.histories.of else None
-    bodies = None
-    if view == "raw":
-        stored = call_list.bodies(session, call).parts.items()
-        bodies = {
-            part: None if body is None else body.decode(errors="backslashreplace")
-            for part, body in stored
-        }
-    return CallStep(
+def _call_step(session: Session, call: CallRecord, view: MessageView) -> CallStep:
+    previous = session.lineage.previous.get(call)
+    drops = [drop for drop in session.lineage.drops if drop.after is call]
+    step = CallStep(
         **structs.asdict(call_list.describe(session, call)),
         cache_saved_usd=call.cache_saved_usd,
-        earlier_attempts=list(map(step_key, _earlier_attempts(session, call))),
+        earlier_attempts=[step_key(attempt) for attempt in _earlier_attempts(session, call)],
         previous_call=session.call_numbers[previous] if previous else None,
-        dropped_messages=sum(
-            len(drop.dropped) for drop in session.lineage.drops if drop.after is call
-        ),
-        total_messages=len(messages or ()),
-        messages=messages and _in_view(session, call, messages, view),
-        answer=ModelAnswer(said.text or said.refusal, said.reasoning, requests),
-        bodies=bodies,
+        dropped_messages=sum(len(drop.dropped) for drop in drops),
+        total_messages=0,
+        messages=None,
+        answer=_answer(session, call),
+        bodies=None,
         cut=bool(call.cut),
     )
+    if call in session.histories.of:
+        messages = context(session, call).messages
+        step.total_messages = len(messages)
+        step.messages = _in_view(session, call, messages, view)
+    if view == "raw":
+        step.bodies = _bodies_as_text(session, call)
+    return step
+
+
+def _answer(session: Session, call: CallRecord) -> ModelAnswer:
+    response = histories.response(session.store, call)
+    tool_requests = [
+        {"name": tool.name, "arguments": lenient_json.structure(tool.arguments)}
+        for tool in response.tool_requests
+    ]
+    return ModelAnswer(response.text or response.refusal, response.reasoning, tool_requests)
+
+
+def _bodies_as_text(session: Session, call: CallRecord) -> dict[str, str | None]:
+    texts: dict[str, str | None] = {}
+    for part, body in call_list.bodies(session, call).parts.items():
+        texts[part] = None if body is None else body.decode(errors="backslashreplace")
+    return texts
 
 
 def _in_view(
     session: Session, call: CallRecord, messages: list[SeenMessage], view: MessageView
 ) -> list[SeenMessage]:
+    """Return those of a call's messages that a view shows, in its order."""
+    if view == "context":
+        return messages
+    if view == "size":
+        return sorted(messages, key=lambda message: -message.size)
     if view != "new":
-        return (
-            sorted(messages, key=lambda m: -m.size)
-            if view == "size"
-            else messages
-            if view == "context"
-            else []
-        )
-    system, previous = session.histories.of[call].system, session.lineage.previous.get(call)
-    known = session.histories.of[previous].system if previous else ()
-    new = [index for index, said in enumerate(system) if said not in known]
-    new += [len(system) + node.length - 1 for node in session.lineage.new_since_previous(call)]
-    return [messages[index] for index in new]
+        return []
+    system = session.histories.of[call].system
+    new_system = session.lineage.new_system_messages(call)
+    indexes = [index for index, message in enumerate(system) if message in new_system]
+    for node in session.lineage.new_since_previous(call):
+        indexes.append(len(system) + node.length - 1)
+    return [messages[index] for index in indexes]
 
 
 def _earlier_attempts(session: Session, call: CallRecord) -> list[CallRecord]:
-    found = [call]
-    for one in reversed(session.chat_of[call].calls if call in session.chat_of else ()):
-        if (
-            one.outcome == "error"
-            and (one.attempt or 1) + 1 == found[-1].attempt
-            and one.end_us <= found[-1].start_us
-        ):
-            found.append(one)
-    return found[:0:-1]
+    """Return the failed calls that this one repeats, in order."""
+    chat = session.chat_of.get(call)
+    if chat is None:
+        return []
+    attempts = []
+    retry = call
+    for earlier in reversed(chat.calls):
+        if is_retry_of(retry, earlier):
+            attempts.append(earlier)
+            retry = earlier
+    return attempts[::-1]

@@ -1,4 +1,7 @@
-"""Watching a store for requests that offend. An alert has figures and ids, and none of the recorded text."""
+"""Watching a store for violations, and for budgets that run out.
+
+An alert has figures and ids, and none of the recorded text.
+"""
 
 import html
 from collections.abc import Hashable, Sequence
@@ -9,13 +12,14 @@ from msgspec import Struct
 from otel_agent.analysis.findings.about_loops import most_repeats
 from otel_agent.analysis.reports import violations
 from otel_agent.analysis.reports.report import add_up
+from otel_agent.analysis.reports.violations import Gap, Violation
 from otel_agent.analysis.session.chat_in_session import requests_in_sessions
 from otel_agent.analysis.session.figures import grouped
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.usage.budgets import BudgetUse, budget_use
 from otel_agent.analysis.words import count, dollars, duration, excerpt
 from otel_agent.rules.budget_rules import BudgetRule
-from otel_agent.store.db.snapshots import snapshot_or_empty
+from otel_agent.store.db.snapshots import Snapshot, snapshot_or_empty
 from otel_agent.store.read import lookup
 from otel_agent.store.read.budget_spending import Spending
 from otel_agent.store.read.following import Progress
@@ -23,10 +27,11 @@ from otel_agent.store.read.periods import Period
 
 _MAX_REMEMBERED = 100_000
 _BUDGET_MARKS = (80, 100)  # percent
-_FIGURES = ("cost_usd", "unpriced_calls", "total_tokens", "llm_calls", "tool_calls")
 
 
 class Alert(Struct):
+    """Reports the violations of one request, or of its session."""
+
     text: str
     kinds: list[str]
     link: str
@@ -44,6 +49,8 @@ class Alert(Struct):
 
 
 class BudgetAlert(Struct):
+    """Reports that a budget is nearly or wholly used."""
+
     text: str
     kinds: list[str]
     link: str
@@ -52,6 +59,11 @@ class BudgetAlert(Struct):
 
 
 class Watch:
+    """Looks at a store again and again, and gives each alert once.
+
+    It starts with the requests that are running, and those of the period if that has a start.
+    """
+
     def __init__(
         self,
         path: str,
@@ -60,37 +72,59 @@ class Watch:
         budgets: Sequence[BudgetRule],
         pages_url: str,
     ) -> None:
-        """It starts with the requests that are running, and those of the period if that has a start."""
-        self._path, self._period, self._rules, self._pages_url = path, period, rules, pages_url
+        self._path = path
+        self._period = period
+        self._rules = rules
+        self._pages_url = pages_url
         self._spending = Spending(budgets)
         self._progress: Progress | None = None
-        self._told: dict[Hashable, None] = {}
+        self._alerted: dict[Hashable, None] = {}
         self.gaps: dict[str, str] = {}  # what could not be checked, by kind
 
     def look(self) -> list[Alert | BudgetAlert]:
         """Return the alerts that are new. Raises StoreError."""
         alerts: dict[Hashable, Alert | BudgetAlert] = {}
         with snapshot_or_empty(self._path) as store:
-            alerts |= self._budget_alerts(budget_use(store, self._spending))
+            alerts.update(self._budget_alerts(budget_use(store, self._spending)))
             now = Progress(store, "trace")
-            changed = self._progress.changed_since(store) if self._progress else now.running
-            ids = lookup.chats_of_traces(store, changed, Period(where=self._period.where))
-            if self._progress is None and self._period.since:
-                ids += lookup.matching_requests(store, self._period)
-            for session, requests in requests_in_sessions(store, ids):
-                found = violations.so_far(session, requests, self._rules)
-                self.gaps |= {one.kind: one.message for one in found if violations.is_gap(one)}
-                sure = (one for one in found if not violations.is_gap(one))
-                for number, some in grouped(sure, lambda one: one.request).items():
-                    chat = session.requests[number - 1] if number else requests[-1]
-                    key = (chat.record.trace_id, chat.record.id) if number else session.id
-                    if key not in self._told:
-                        alerts[key] = self._alert(session, chat, some)
+            for session, requests in requests_in_sessions(store, self._chats_to_check(store, now)):
+                alerts.update(self._request_alerts(session, requests))
         self._progress = now
-        self._told |= dict.fromkeys(alerts)
-        if len(self._told) > _MAX_REMEMBERED:
-            self._told = dict.fromkeys(list(self._told)[_MAX_REMEMBERED // 2 :])
+        self._alerted.update(dict.fromkeys(alerts))
+        if len(self._alerted) > _MAX_REMEMBERED:
+            self._alerted = dict.fromkeys(list(self._alerted)[_MAX_REMEMBERED // 2 :])
         return list(alerts.values())
+
+    def _chats_to_check(self, store: Snapshot, now: Progress) -> list[int]:
+        """Return the ids of the chats that have changed since the last look."""
+        at_any_time = Period(where=self._period.where)
+        if self._progress is not None:
+            return lookup.chats_of_traces(store, self._progress.changed_since(store), at_any_time)
+        ids = lookup.chats_of_traces(store, now.running, at_any_time)
+        if self._period.since:
+            ids += lookup.matching_requests(store, self._period)
+        return ids
+
+    def _request_alerts(self, session: Session, requests: list[ChatNode]) -> dict[Hashable, Alert]:
+        """Return the new alerts of some requests and of their session, and note the gaps."""
+        sure = []
+        for violation in violations.so_far(session, requests, self._rules):
+            if isinstance(violation, Gap):
+                self.gaps[violation.kind] = violation.message
+            else:
+                sure.append(violation)
+        alerts: dict[Hashable, Alert] = {}
+        for number, found in grouped(sure, lambda violation: violation.request).items():
+            key: Hashable
+            if number:
+                chat = session.requests[number - 1]
+                key = (chat.record.trace_id, chat.record.id)
+            else:
+                chat = requests[-1]
+                key = session.id
+            if key not in self._alerted:
+                alerts[key] = self._alert(session, chat, found)
+        return alerts
 
     def _budget_alerts(self, uses: list[BudgetUse]) -> dict[Hashable, BudgetAlert]:
         """Return an alert for each mark that a budget has newly reached in its period."""
@@ -99,53 +133,57 @@ class Watch:
         for use in uses:
             percent = max((mark for mark in _BUDGET_MARKS if use.share >= mark / 100), default=None)
             key = (use.title, use.key, use.max_cost_usd, use.since, percent)
-            if percent and key not in self._told:
-                title = html.escape(excerpt(use.title, 200), quote=False)
-                spent = (
-                    f"{dollars(use.cost_usd, use.unpriced_calls)} of {dollars(use.max_cost_usd)}"
-                )
-                text = f"{percent}% of {title} is used: {spent}. {link}"
-                alerts[key] = BudgetAlert(text, ["budget"], link, percent, use)
+            if percent is None or key in self._alerted:
+                continue
+            title = _escaped(excerpt(use.title, 200))
+            spent = dollars(use.cost_usd, use.unpriced_calls)
+            text = f"{percent}% of {title} is used: {spent} of {dollars(use.max_cost_usd)}. {link}"
+            alerts[key] = BudgetAlert(text, ["budget"], link, percent, use)
         return alerts
 
-    def _alert(self, session: Session, chat: ChatNode, found: list[violations.Violation]) -> Alert:
-        record, sums = chat.record, add_up(session, chat.family())
-        reasons = "; ".join(dict.fromkeys(_reason(session, chat, one) for one in found))
-        path = (
-            f"traces/{quote(record.trace_id, safe='')}" if record.trace_id else f"chats/{record.id}"
-        )
-        link, cost = f"{self._pages_url}/{path}", dollars(sums.cost_usd, sums.unpriced_calls)
+    def _alert(self, session: Session, chat: ChatNode, found: list[Violation]) -> Alert:
+        record = chat.record
+        sums = add_up(session, chat.family())
+        link = f"{self._pages_url}/chats/{record.id}"
+        if record.trace_id:
+            link = f"{self._pages_url}/traces/{quote(record.trace_id, safe='')}"
+
+        agent = _escaped(excerpt(record.helper_name) or "An agent")
+        reasons = dict.fromkeys(_reason(session, chat, violation) for violation in found)
+        state = "is still running" if chat.is_running else "has ended"
+        cost = dollars(sums.cost_usd, sums.unpriced_calls)
         used = f"{cost}, {count(sums.tool_calls, 'tool call')}, {duration(sums.task_ms)}"
-        who = html.escape(
-            excerpt(record.helper_name) or "An agent", quote=False
-        )  # Slack obeys <!channel>
         return Alert(
-            f"{who}: {reasons}. The request {'is still running' if chat.is_running else 'has ended'} ({used}). {link}",
-            *(
-                list(dict.fromkeys(one.kind for one in found)),
-                link,
-                session.id,
-                record.trace_id,
-                record.helper_name,
-            ),
+            text=f"{agent}: {'; '.join(reasons)}. The request {state} ({used}). {link}",
+            kinds=list(dict.fromkeys(violation.kind for violation in found)),
+            link=link,
+            session_id=session.id,
+            trace_id=record.trace_id,
+            helper=record.helper_name,
             status=record.status,
             ts=record.ts,
+            cost_usd=sums.cost_usd,
+            unpriced_calls=sums.unpriced_calls,
+            total_tokens=sums.total_tokens,
+            llm_calls=sums.llm_calls,
+            tool_calls=sums.tool_calls,
             latency_ms=sums.task_ms,
-            **{name: getattr(sums, name) for name in _FIGURES},
         )
 
 
-def _reason(session: Session, chat: ChatNode, offence: violations.Violation) -> str:
-    """Only the message about a limit is sure to quote nothing."""
-    if offence.kind.startswith("max_"):
-        return offence.message
-    if (
-        offence.kind == "loop"
-        and (repeats := max(most_repeats(session, member) for member in chat.family())) > 1
-    ):
-        return f"a loop of {repeats:,} repeats"
-    return (
-        f"it ended as {offence.kind}"
-        if offence.kind in violations.STATUSES
-        else offence.kind.replace("_", " ")
-    )
+def _escaped(name: str) -> str:
+    """Escape a name, since Slack obeys such text as <!channel>."""
+    return html.escape(name, quote=False)
+
+
+def _reason(session: Session, chat: ChatNode, violation: Violation) -> str:
+    """Describe a violation without recorded text. Only a limit's message is sure to quote none."""
+    if violation.kind.startswith("max_"):
+        return violation.message
+    if violation.kind in violations.STATUSES:
+        return f"it ended as {violation.kind}"
+    if violation.kind == "loop":
+        repeats = max(most_repeats(session, member) for member in chat.family())
+        if repeats > 1:
+            return f"a loop of {repeats:,} repeats"
+    return violation.kind.replace("_", " ")

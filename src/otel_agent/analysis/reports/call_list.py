@@ -4,13 +4,15 @@ import base64
 
 from msgspec import Struct, structs
 
-from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import Session
 from otel_agent.store.read import contents
 from otel_agent.store.read.records import CallRecord
+from otel_agent.store.read.totals import Totals
 
 
 class CallSummary(Struct):
+    """Holds the figures of one call."""
+
     call: int
     request: int | None
     trace_id: str | None
@@ -38,38 +40,68 @@ class CallSummary(Struct):
 
 
 class Bodies(Struct):
+    """Holds the bytes that one call sent and received."""
+
     number: int
     parts: dict[str, bytes | None]  # the request and the response; None if one is not stored
     cut: bool
 
 
 def describe(session: Session, call: CallRecord) -> CallSummary:
+    """Return the figures of a call."""
     chat = session.chat_of.get(call)
-    cost = figures.bill([call]).cost_usd
-    tools = [str(request.get("name")) for request in call.tool_requests]
-    fields = {name: getattr(call, name) for name in CallSummary.__struct_fields__[2:-3]}
-    number, request = session.call_numbers[call], chat.request if chat else None
     return CallSummary(
-        number, request, **fields, cost_usd=cost, tools=tools, replayed=bool(call.replayed)
+        call=session.call_numbers[call],
+        request=chat.request if chat else None,
+        trace_id=call.trace_id,
+        span_id=call.span_id,
+        ts=call.ts,
+        provider=call.provider,
+        request_model=call.request_model,
+        response_model=call.response_model,
+        response_id=call.response_id,
+        input_tokens=call.input_tokens,
+        output_tokens=call.output_tokens,
+        cache_read_tokens=call.cache_read_tokens,
+        cache_write_tokens=call.cache_write_tokens,
+        reasoning_tokens=call.reasoning_tokens,
+        latency_ms=call.latency_ms,
+        first_token_latency_ms=call.first_token_latency_ms,
+        outcome=call.outcome,
+        http_status=call.http_status,
+        attempt=call.attempt,
+        finish_reason=call.finish_reason,
+        error=call.error,
+        cost_usd=Totals.of_record(call).cost_usd,
+        tools=[str(request.get("name")) for request in call.tool_requests],
+        replayed=bool(call.replayed),
     )
 
 
 def bodies(session: Session, call: CallRecord) -> Bodies:
-    parts = {"request": contents.read_request_body(session.store, call)}
-    parts["response"] = contents.read_body(session.store, call.response_body_id)
-    return Bodies(session.call_numbers[call], parts, bool(call.cut))
+    """Read the request body and the response body of a call."""
+    parts = {
+        "request": contents.read_request_body(session.store, call),
+        "response": contents.read_body(session.store, call.response_body_id),
+    }
+    return Bodies(number=session.call_numbers[call], parts=parts, cut=bool(call.cut))
 
 
 def as_json(session: Session, call: CallRecord, with_bodies: bool) -> dict[str, object]:
+    """Return a call's fields for JSON. A body that is not text gets a field in base64."""
     fields = structs.asdict(describe(session, call))
-    for part, body in bodies(session, call).parts.items() if with_bodies else ():
-        forms = text_or_base64(body) if body is not None else {}
+    if not with_bodies:
+        return fields
+    for part, body in bodies(session, call).parts.items():
+        forms = {} if body is None else text_or_base64(body)
         fields[f"{part}_body"] = forms.get("text")
-        fields |= {f"{part}_body_base64": forms["base64"]} if "base64" in forms else {}
+        if "base64" in forms:
+            fields[f"{part}_body_base64"] = forms["base64"]
     return fields
 
 
 def text_or_base64(body: bytes) -> dict[str, str]:
+    """Return a body under the key "text", or under "base64" if it is not UTF-8."""
     try:
         return {"text": body.decode()}
     except UnicodeDecodeError:

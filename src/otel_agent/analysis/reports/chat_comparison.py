@@ -1,7 +1,6 @@
 """Two chats with their steps lined up, and the first point where they differ."""
 
 import difflib
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ from msgspec import Struct
 
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.chat_in_session import load_chat
-from otel_agent.analysis.session.histories import as_text
+from otel_agent.analysis.session.histories import HistoryNode, as_text
 from otel_agent.analysis.session.tree import ChatNode, NotFound, Session
 from otel_agent.analysis.words import excerpt, shortened
 from otel_agent.protocols import genai, lenient_json
@@ -19,7 +18,11 @@ from otel_agent.store.read import loading, lookup
 from otel_agent.store.read.records import CallRecord, ChatRecord, Record, ToolRecord, step_key
 
 MAX_STEPS = 1000
-_SHOWN, _AROUND = 400, 80
+_SHOWN_CHARACTERS = 400
+_CHARACTERS_AROUND = 80  # on each side of a difference
+_MAX_NUMBER_DIGITS = 11
+_MIN_TRACE_PREFIX = 6
+_COMPARED_FIELDS = 3  # of a step: its kind, label and text
 
 
 class _Step(NamedTuple):
@@ -29,8 +32,14 @@ class _Step(NamedTuple):
     record: Record
 
 
+_Pair = tuple[_Step | None, _Step | None]
+
+
 class Side(Struct):
-    """One chat's step. Its text is in three parts, and the second is where it differs from the other chat's."""
+    """Holds one chat's step.
+
+    Its text is in three parts, and the second is where it differs from the other chat's.
+    """
 
     label: str
     step: str
@@ -40,6 +49,8 @@ class Side(Struct):
 
 
 class Row(Struct):
+    """Holds two steps side by side, or a step that only one chat took."""
+
     kind: str
     same: bool
     a: Side | None
@@ -47,6 +58,8 @@ class Row(Struct):
 
 
 class Compared(Struct):
+    """Holds the figures of one of the two chats."""
+
     id: int
     ts: str
     trace_id: str | None
@@ -68,16 +81,17 @@ class ChatComparison(Struct):
     a: Compared
     b: Compared
     rows: list[Row]
-    first_difference: int | None  # an index of those
+    first_difference: int | None  # an index into the rows
 
 
 def find(store: Snapshot, given: str) -> ChatRecord:
-    """By its number, or the start of its trace id."""
+    """Find a chat by its number, or by the start of its trace id. Raises NotFound."""
     given = given.strip()
-    found = loading.read_chats(store, [int(given)]) if given.isdecimal() and len(given) < 12 else []
-    found = found or loading.read_chats(
-        store, lookup.first_chats(store, given) if len(given) >= 6 else []
-    )
+    found = []
+    if given.isdecimal() and len(given) <= _MAX_NUMBER_DIGITS:
+        found = loading.read_chats(store, [int(given)])
+    if not found and len(given) >= _MIN_TRACE_PREFIX:
+        found = loading.read_chats(store, lookup.first_chats(store, given))
     if len(found) != 1:
         problem = "fits several chats" if found else "is no chat"
         raise NotFound(
@@ -87,34 +101,38 @@ def find(store: Snapshot, given: str) -> ChatRecord:
 
 
 def compare(store: Snapshot, a: ChatRecord, b: ChatRecord) -> ChatComparison:
-    found = [load_chat(store, record) for record in (a, b)]
-    loaded = [(one.session, one.chat) for one in found]
-    left, right = (list(_steps(*one)) for one in loaded)
-    rows = [_row(*pair) for pair in _lined_up(left[:MAX_STEPS], right[:MAX_STEPS])]
-    first = next((index for index, row in enumerate(rows) if not row.same), None)
+    """Line up the steps of two chats."""
+    left = load_chat(store, a)
+    right = load_chat(store, b)
+    left_steps = list(_steps(left.session, left.chat))
+    right_steps = list(_steps(right.session, right.chat))
+    pairs = _line_up(left_steps[:MAX_STEPS], right_steps[:MAX_STEPS], _COMPARED_FIELDS)
+    rows = [_row(left_step, right_step) for left_step, right_step in pairs]
+    differences = [index for index, row in enumerate(rows) if not row.same]
     return ChatComparison(
-        _summary(loaded[0][1], len(left)), _summary(loaded[1][1], len(right)), rows, first
+        a=_summary(left.chat, len(left_steps)),
+        b=_summary(right.chat, len(right_steps)),
+        rows=rows,
+        first_difference=min(differences, default=None),
     )
 
 
 def _summary(chat: ChatNode, steps: int) -> Compared:
-    record, family = chat.record, chat.family()
-    bill, calls = (
-        figures.bill(figures.billed(family)),
-        [call for member in family for call in member.calls],
-    )
-    names = (record.helper_name, record.model, record.prompt_version)
+    record = chat.record
+    family = chat.family()
+    totals = figures.totals_of(family)
+    calls = [call for member in family for call in member.calls]
     return Compared(
-        *(
-            record.id or 0,
-            record.ts,
-            record.trace_id,
-            excerpt(record.user_message, 200),
-            record.status,
-            *names,
-        ),
-        cost_usd=bill.cost_usd,
-        unpriced_calls=bill.unpriced_calls,
+        id=record.id or 0,
+        ts=record.ts,
+        trace_id=record.trace_id,
+        user_message=excerpt(record.user_message, 200),
+        status=record.status,
+        helper=record.helper_name,
+        model=record.model,
+        prompt_version=record.prompt_version,
+        cost_usd=totals.cost_usd,
+        unpriced_calls=totals.unpriced_calls,
         llm_calls=len(calls),
         tool_calls=sum(member.tool_count for member in family),
         latency_ms=record.latency_ms,
@@ -124,111 +142,159 @@ def _summary(chat: ChatNode, steps: int) -> Compared:
 
 
 def _steps(session: Session, chat: ChatNode) -> Iterator[_Step]:
-    record, last = chat.record, dict[str, str]()
+    """Yield the steps of a chat and its sub-agents.
+
+    Where no call's messages are stored, the texts in the chat's own row stand in.
+    """
+    record = chat.record
     has_messages = any(call in session.histories.of for call in chat.calls)
-    if not has_messages:
-        yield from _unless_empty("system", "system prompt", record.system_message, record)
-        yield from _unless_empty("user", "user", record.user_message, record)
-    below = {sub.record: sub for sub in chat.sub_agents}
-    members: list[Record] = [*chat.calls, *chat.tools, *below]
-    for member in sorted(members, key=lambda member: member.start_us):
-        if isinstance(member, ChatRecord):
-            yield _Step("agent", f"sub-agent {member.helper_name or ''}", "", member)
-            yield from _steps(session, below[member])
-        elif isinstance(member, ToolRecord):
-            arguments = member.arguments  # whose order means nothing
-            arguments = dict(sorted(arguments.items())) if type(arguments) is dict else arguments
-            yield _Step("tool", member.tool_name, as_text(arguments), member)
-            yield _Step(
-                "result",
-                f"result of {member.tool_name}",
-                member.error or as_text(member.result),
-                member,
-            )
-        elif isinstance(member, CallRecord):
-            yield from _prompt(session, member, last) if member in session.histories.of else ()
-            said = session.histories.answer(member)
-            has_run = (
-                chat.tools and chat.tools[-1].start_us >= member.start_us
-            )  # then their own steps have the rest
-            text = (
-                "\n".join(filter(None, (said.text, f"asks for {said.asks_for}")))
-                if said.requests and has_run
-                else said.content
-            )
-            yield _Step("call", member.model or "model", member.error or text, member)
-    if not has_messages:
-        yield from _unless_empty("call", "answer", record.assistant_message, record)
+    if not has_messages and record.system_message:
+        yield _Step("system", "system prompt", record.system_message, record)
+    if not has_messages and record.user_message:
+        yield _Step("user", "user", record.user_message, record)
+    yield from _inner_steps(session, chat)
+    if not has_messages and record.assistant_message:
+        yield _Step("call", "answer", record.assistant_message, record)
 
 
-def _prompt(session: Session, call: CallRecord, last: dict[str, str]) -> Iterator[_Step]:
-    """What is new in it. `last` has what the chat's call before was sent."""
-    context, new = session.histories.of[call], session.lineage.new_since_previous(call)
-    tools = genai.tool_definitions(lenient_json.decode(session.histories.tools_json(call) or "[]"))
-    now = {
-        "system": "\n\n".join(said.text for said in context.system),
-        "tools": "\n".join(map(as_text, tools)),
-    }
-    for kind, label in (("system", "system prompt"), ("tools", "tools offered")):
-        yield from _unless_empty(
-            kind, label, now[kind] if now[kind] != last.get(kind) else None, call
-        )
-    if not last:
-        history = context.tip.history()
-        new = list(
-            itertools.takewhile(lambda node: node.said.role != "assistant", reversed(history))
-        )[::-1]
-        earlier = "\n".join(
-            f"{node.said.role}: {node.said.content}" for node in history[: len(history) - len(new)]
-        )
-        yield from _unless_empty("history", "earlier messages", earlier, call)
-    last |= now
-    for said in (node.said for node in new if node.said.role in ("user", "system")):
-        yield _Step("user", said.role, said.text, call)
+def _inner_steps(session: Session, chat: ChatNode) -> Iterator[_Step]:
+    """Yield the steps of a chat's calls, tool calls and sub-agents, in order of time."""
+    sub_agents = {sub_agent.record: sub_agent for sub_agent in chat.sub_agents}
+    records: list[Record] = [*chat.calls, *chat.tools, *sub_agents]
+    previous_call = None
+    for record in sorted(records, key=lambda record: record.start_us):
+        if isinstance(record, ChatRecord):
+            yield _Step("agent", f"sub-agent {record.helper_name or ''}", "", record)
+            yield from _steps(session, sub_agents[record])
+        elif isinstance(record, ToolRecord):
+            yield from _tool_steps(record)
+        elif isinstance(record, CallRecord):
+            if record in session.histories.of:
+                yield from _prompt_steps(session, record, previous_call)
+                previous_call = record
+            text = record.error or _answer_text(session, chat, record)
+            yield _Step("call", record.model or "model", text, record)
 
 
-def _unless_empty(kind: str, label: str, text: str | None, record: Record) -> list[_Step]:
-    return [_Step(kind, label, text, record)] if text else []
+def _tool_steps(tool: ToolRecord) -> Iterator[_Step]:
+    arguments = tool.arguments
+    if type(arguments) is dict:
+        arguments = dict(sorted(arguments.items()))  # their order means nothing
+    yield _Step("tool", tool.tool_name, as_text(arguments), tool)
+    yield _Step("result", f"result of {tool.tool_name}", tool.error or as_text(tool.result), tool)
 
 
-def _lined_up(
-    left: list[_Step], right: list[_Step], parts: int = 3
-) -> Iterator[tuple[_Step | None, _Step | None]]:
-    """Steps that agree in kind, label and text come together first. Between those, fewer `parts` have to agree."""
-    start = sum(
-        1
-        for _ in itertools.takewhile(
-            lambda pair: pair[0][:parts] == pair[1][:parts], zip(left, right, strict=False)
-        )
+def _answer_text(session: Session, chat: ChatNode, call: CallRecord) -> str:
+    """Return a call's answer. Tools that ran are only named, as their own steps have the rest."""
+    answer = session.histories.answer(call)
+    tools_ran = bool(chat.tools) and chat.tools[-1].start_us >= call.start_us
+    if not answer.tool_requests or not tools_ran:
+        return answer.content
+    if answer.text:
+        return f"{answer.text}\nasks for {answer.asks_for}"
+    return f"asks for {answer.asks_for}"
+
+
+def _prompt_steps(
+    session: Session, call: CallRecord, previous: CallRecord | None
+) -> Iterator[_Step]:
+    """Yield what is new in a call's prompt, given the previous call of its chat."""
+    system = _system_prompt(session, call)
+    if system and (previous is None or system != _system_prompt(session, previous)):
+        yield _Step("system", "system prompt", system, call)
+    if previous is None or previous.tools_id != call.tools_id:
+        tools = _offered_tools(session, call)
+        if tools and (previous is None or tools != _offered_tools(session, previous)):
+            yield _Step("tools", "tools offered", tools, call)
+
+    if previous is None:
+        history = session.histories.of[call].tip.history()
+        start = _after_last_answer(history)
+        new = history[start:]
+        earlier = [f"{node.message.role}: {node.message.content}" for node in history[:start]]
+        if earlier:
+            yield _Step("history", "earlier messages", "\n".join(earlier), call)
+    else:
+        new = session.lineage.new_since_previous(call)
+    for node in new:
+        if node.message.role in ("user", "system"):
+            yield _Step("user", node.message.role, node.message.text, call)
+
+
+def _system_prompt(session: Session, call: CallRecord) -> str:
+    return "\n\n".join(message.text for message in session.histories.of[call].system)
+
+
+def _offered_tools(session: Session, call: CallRecord) -> str:
+    sent = lenient_json.decode(session.histories.tools_json(call) or "[]")
+    return "\n".join(as_text(tool) for tool in genai.tool_definitions(sent))
+
+
+def _after_last_answer(history: list[HistoryNode]) -> int:
+    """Return the index that follows the model's last message, or 0 if it has none."""
+    for index in reversed(range(len(history))):
+        if history[index].message.role == "assistant":
+            return index + 1
+    return 0
+
+
+def _line_up(left: list[_Step], right: list[_Step], fields: int) -> Iterator[_Pair]:
+    """Pair the steps that agree in their first `fields`. Between those, fewer have to agree."""
+    start = 0
+    for left_step, right_step in zip(left, right, strict=False):
+        if left_step[:fields] != right_step[:fields]:
+            break
+        yield left_step, right_step
+        start += 1
+    left = left[start:]
+    right = right[start:]
+
+    matcher = difflib.SequenceMatcher(
+        a=[step[:fields] for step in left], b=[step[:fields] for step in right]
     )
-    yield from zip(left[:start], right[:start], strict=True)
-    left, right = left[start:], right[start:]
-    keys = ([step[:parts] for step in steps] for steps in (left, right))
-    for tag, a, a_end, b, b_end in difflib.SequenceMatcher(None, *keys).get_opcodes():  # type: ignore[call-overload]
+    for tag, left_start, left_end, right_start, right_end in matcher.get_opcodes():
+        left_part = left[left_start:left_end]
+        right_part = right[right_start:right_end]
         if tag == "equal":
-            yield from zip(left[a:a_end], right[b:b_end], strict=True)
-        elif parts > 1:
-            yield from _lined_up(left[a:a_end], right[b:b_end], parts - 1)
+            yield from zip(left_part, right_part, strict=True)
+        elif fields > 1:
+            yield from _line_up(left_part, right_part, fields - 1)
         else:
-            yield from ((step, None) for step in left[a:a_end])
-            yield from ((None, step) for step in right[b:b_end])
+            yield from ((step, None) for step in left_part)
+            yield from ((None, step) for step in right_part)
 
 
 def _row(a: _Step | None, b: _Step | None) -> Row:
-    same, either = bool(a and b and a[:3] == b[:3]), a or b
-    assert either
-    at = common_prefix_length(a.text, b.text) if a and b else 0
-    shared_end = common_prefix_length(a.text[at:][::-1], b.text[at:][::-1]) if a and b else 0
+    if a and b:
+        same = a[:_COMPARED_FIELDS] == b[:_COMPARED_FIELDS]
+        return Row(a.kind, same=same, a=_side(a, other=b), b=_side(b, other=a))
+    if a:
+        return Row(a.kind, same=False, a=_side(a, other=None), b=None)
+    assert b
+    return Row(b.kind, same=False, a=None, b=_side(b, other=None))
 
-    def side(step: _Step) -> Side:
-        if a and b and a.text == b.text:
-            return Side(step.label, step_key(step.record), shortened(step.text, _SHOWN))
-        start, until = max(0, at - _AROUND), len(step.text) - shared_end
-        parts = (
-            "..." * (start > 0) + step.text[start:at],
-            shortened(step.text[at:until], _SHOWN),
-            shortened(step.text[until:], _AROUND),
-        )
-        return Side(step.label, step_key(step.record), *parts)
 
-    return Row(either.kind, same, a and side(a), b and side(b))
+def _side(step: _Step, other: _Step | None) -> Side:
+    """Split a step's text at where it differs from that of the other chat's step."""
+    text = step.text
+    key = step_key(step.record)
+    if other and other.text == text:
+        return Side(step.label, key, start=shortened(text, _SHOWN_CHARACTERS))
+
+    differs_from = 0
+    differs_until = len(text)
+    if other:
+        differs_from = common_prefix_length(text, other.text)
+        rest = text[differs_from:]
+        other_rest = other.text[differs_from:]
+        differs_until -= common_prefix_length(rest[::-1], other_rest[::-1])
+    start = text[:differs_from]
+    if len(start) > _CHARACTERS_AROUND:
+        start = f"...{start[-_CHARACTERS_AROUND:]}"
+    return Side(
+        step.label,
+        key,
+        start=start,
+        differing=shortened(text[differs_from:differs_until], _SHOWN_CHARACTERS),
+        end=shortened(text[differs_until:], _CHARACTERS_AROUND),
+    )

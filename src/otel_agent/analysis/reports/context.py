@@ -1,6 +1,5 @@
-"""The messages of one call, with their sizes and what sending them again and again has cost."""
+"""The messages of one call, with their sizes and how often they were sent again."""
 
-from collections.abc import Iterator
 from typing import Literal, get_args
 
 from msgspec import Struct
@@ -9,6 +8,7 @@ from otel_agent.analysis.session.histories import as_text
 from otel_agent.analysis.session.sendings import sendings
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import excerpt
+from otel_agent.protocols.attachments import Attachment
 from otel_agent.store.read.records import CallRecord
 
 Filter = Literal["large", "tool", "assistant", "user", "system"]
@@ -17,6 +17,8 @@ LARGE_CHARACTERS = 1000
 
 
 class SeenAttachment(Struct):
+    """Describes an image or a file in a message."""
+
     kind: str
     media_type: str | None
     name: str | None
@@ -25,6 +27,8 @@ class SeenAttachment(Struct):
 
 
 class SeenMessage(Struct):
+    """Holds one message that the model saw."""
+
     position: int
     role: str
     name: str | None  # of the tool that it asks for, or that it comes from
@@ -35,10 +39,11 @@ class SeenMessage(Struct):
 
 
 class Seen(Struct):
+    """Holds what the model saw at one call."""
+
     session_id: str
-    call: (
-        int | None
-    )  # None: no call's messages are stored, and these come from the last chat's own row
+    # None if no call's messages are stored. These then come from the last chat's own rows.
+    call: int | None
     span_id: str | None
     model: str | None
     input_tokens: int | None  # with cached ones
@@ -48,72 +53,104 @@ class Seen(Struct):
 
 
 def context(session: Session, call: CallRecord | None = None, only: Filter | None = None) -> Seen:
-    """By default at the last call that the user's request made itself, rather than through a sub-agent."""
+    """Return the messages of a call, by default the one that `last_call` chooses."""
     call = call or last_call(session)
-    if call and (seen := session.histories.of.get(call)):
-        sent = sendings(session)
-        named = [
-            *((said, None) for said in seen.system),
-            *((node.said, node.name) for node in seen.tip.history()),
-        ]
-        messages = [
-            SeenMessage(position, said.role, name, said.size, sent[said].times - 1, said.content)
-            for position, (said, name) in enumerate(named, 1)
-        ]
-        for message, some in zip(
-            reversed(messages), session.histories.attachments(call), strict=False
-        ):
-            for one in some:
-                stored = (len(one.data), one.id) if one.data else (None, None)
-                message.attachments.append(
-                    SeenAttachment(
-                        one.kind, one.media_type, excerpt(one.name, 200) or None, *stored
-                    )
-                )
+    if call is None:
+        messages = from_rows(session.requests[-1])
+        call = CallRecord()  # of which nothing is known
     else:
-        rows = () if call else from_rows(session.requests[-1])
-        messages = [
-            SeenMessage(n, role, name, len(text), None, text)
-            for n, (role, name, text) in enumerate(rows, 1)
-        ]
-    chosen = [message for message in messages if only in (None, message.role)]
-    if only == "large":
-        chosen = sorted(
-            (message for message in messages if message.size > LARGE_CHARACTERS),
-            key=lambda m: -m.size,
+        messages = _messages_of(session, call)
+    return Seen(
+        session_id=session.id,
+        call=session.call_numbers.get(call),
+        span_id=call.span_id,
+        model=call.model,
+        input_tokens=call.all_input,
+        total_messages=len(messages),
+        total_size=sum(message.size for message in messages),
+        messages=_filtered(messages, only),
+    )
+
+
+def _messages_of(session: Session, call: CallRecord) -> list[SeenMessage]:
+    """Return the messages that a call sent, or none if they are not stored."""
+    if call not in session.histories.of:
+        return []
+    seen = session.histories.of[call]
+    sent = sendings(session)
+    in_system = [(message, None) for message in seen.system]
+    in_history = [(node.message, node.name) for node in seen.tip.history()]
+    messages = [
+        SeenMessage(
+            position=position,
+            role=message.role,
+            name=name,
+            size=message.size,
+            resent=sent[message].times - 1,
+            content=message.content,
         )
-    size, at = sum(message.size for message in messages), call or CallRecord()
-    number = session.call_numbers.get(at)
-    return Seen(session.id, number, at.span_id, at.model, at.all_input, len(messages), size, chosen)
+        for position, (message, name) in enumerate([*in_system, *in_history], 1)
+    ]
+    from_the_end = session.histories.attachments(call)
+    for message, attachments in zip(reversed(messages), from_the_end, strict=False):
+        message.attachments = [_describe(attachment) for attachment in attachments]
+    return messages
 
 
-def from_rows(chat: ChatNode) -> Iterator[tuple[str, str | None, str]]:
-    """The role, tool name and text of what a chat's own rows hold."""
+def _describe(attachment: Attachment) -> SeenAttachment:
+    name = excerpt(attachment.name, 200) or None
+    seen = SeenAttachment(attachment.kind, attachment.media_type, name, bytes=None, id=None)
+    if attachment.data:
+        seen.bytes = len(attachment.data)
+        seen.id = attachment.id
+    return seen
+
+
+def _filtered(messages: list[SeenMessage], only: Filter | None) -> list[SeenMessage]:
+    if only is None:
+        return messages
+    if only == "large":
+        large = [message for message in messages if message.size > LARGE_CHARACTERS]
+        return sorted(large, key=lambda message: -message.size)
+    return [message for message in messages if message.role == only]
+
+
+def from_rows(chat: ChatNode) -> list[SeenMessage]:
+    """Return the messages that the rows of a chat and of its tool calls hold."""
+    messages: list[SeenMessage] = []
+
+    def add(role: str, text: str, name: str | None = None) -> None:
+        position = len(messages) + 1
+        messages.append(SeenMessage(position, role, name, len(text), resent=None, content=text))
+
     record = chat.record
-    for role, text in (("system", record.system_message), ("user", record.user_message)):
-        if text:
-            yield role, None, text
+    if record.system_message:
+        add("system", record.system_message)
+    if record.user_message:
+        add("user", record.user_message)
     for tool in chat.tools:
         if tool.result_json is not None:
-            yield "tool", tool.tool_name, as_text(tool.result)
+            add("tool", as_text(tool.result), name=tool.tool_name)
     if record.assistant_message:
-        yield "assistant", None, record.assistant_message
+        add("assistant", record.assistant_message)
+    return messages
 
 
 def last_call(session: Session) -> CallRecord | None:
-    def is_own(call: CallRecord) -> bool:
-        chat = session.chat_of.get(call)
-        return chat is not None and chat.parent is None
+    """Return the last call whose messages are stored.
 
+    If that is from a sub-agent that has ended, prefer the last call that its request made itself.
+    """
     calls = list(session.histories.of)
     if not calls:
         return None
-    last = session.chat_of.get(calls[-1])
-    own = next(filter(is_own, reversed(calls)), None)
-    finished = (
-        last
-        and last.record.latency_ms is not None
-        and own
-        and session.chat_of[own].request == last.request
-    )
-    return own if finished else calls[-1]
+    last_chat = session.chat_of.get(calls[-1])
+    if last_chat is None or last_chat.record.latency_ms is None:
+        return calls[-1]
+    for call in reversed(calls):
+        chat = session.chat_of.get(call)
+        if chat and chat.parent is None:
+            if chat.request == last_chat.request:
+                return call
+            break
+    return calls[-1]

@@ -1,12 +1,18 @@
-"""A run as a stream of events. The store's rows and the JSONL exporter's spans become events by the same code."""
+"""A run as a stream of events.
 
+The store's rows and the JSONL exporter's spans become events by the same code.
+"""
+
+import enum
 import functools
 import time
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_agent.analysis.findings import SURE_WHILE_RUNNING, diagnose
+from otel_agent.analysis.findings.finding import Finding
 from otel_agent.analysis.session import histories, tree
+from otel_agent.analysis.session.figures import known_sum
 from otel_agent.protocols.types import Response
 from otel_agent.store.db.rows import timestamp
 from otel_agent.store.db.snapshots import snapshot
@@ -24,8 +30,21 @@ from otel_agent.store.read.records import (
 Event = dict[str, Any]
 ResponseOf = Callable[[CallRecord], Response]
 
-_OF_A_FINDING = ("kind", "message", "cost_usd", "ms")
-_COUNTS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
+
+class _Phase(enum.IntEnum):
+    """Says what happened to a record. Events of the same microsecond come in this order."""
+
+    CALL_ENDED = 0
+    TOOL_STARTED = 1
+    TOOL_ENDED = 2
+    USER_EVENT = 3
+    CHAT_ENDED = 4
+
+
+class _Moment(NamedTuple):
+    at_us: int
+    phase: _Phase
+    record: Record
 
 
 class RunningTotals:
@@ -35,128 +54,122 @@ class RunningTotals:
         self._sessions: dict[str | None, Event] = {}
 
     def stamp(self, event: Event) -> Event:
-        if (
-            event["type"] != "cost" or "session_unpriced_calls" not in event
-        ):  # or the user's own of that name
+        """Return a `cost` event with its session's totals so far, and any other event as it is."""
+        # A user's own event may be called "cost" too, but lacks this field.
+        if event["type"] != "cost" or "session_unpriced_calls" not in event:
             return event
-        sums = self._sessions.setdefault(
-            event["session_id"], dict.fromkeys(("session_tokens", "session_cost"))
-        )
-        for total, own in (("session_tokens", "total_tokens"), ("session_cost", "cost_usd")):
-            if event[own] is not None:
-                sums[total] = round((sums[total] or 0) + event[own], 12)
-        sums["session_unpriced_calls"] = sums.get("session_unpriced_calls", 0) + (
-            event["cost_usd"] is None
-        )
+        nothing_yet = {"session_tokens": None, "session_cost": None, "session_unpriced_calls": 0}
+        sums = self._sessions.setdefault(event["session_id"], nothing_yet)
+        sums["session_tokens"] = known_sum([sums["session_tokens"], event["total_tokens"]])
+        sums["session_cost"] = known_sum([sums["session_cost"], event["cost_usd"]])
+        if event["cost_usd"] is None:
+            sums["session_unpriced_calls"] += 1
         return event | sums
 
 
 class Stream:
-    """Given the same record again, it tells only what is new. It remembers `most` of them."""
+    """Turns records into events. Given a record again, it yields only what is new.
+
+    It remembers up to `most` of the things that it has yielded.
+    """
 
     def __init__(self, most: int | None = None) -> None:
-        self._told: dict[Hashable, None] = {}
-        self._most, self._totals = most, RunningTotals()
+        self._seen: dict[Hashable, None] = {}
+        self._most = most
+        self._totals = RunningTotals()
 
     def new(self, records: Records, response_of: ResponseOf) -> Iterator[Event]:
-        """In order of time."""
-        ended_calls = [call for call in records.calls if not call.is_running]
-        moments: list[tuple[int, int, Record]] = [(call.end_us, 0, call) for call in ended_calls]
-        moments += [(tool.start_us, 1, tool) for tool in records.tools]
-        moments += [(tool.end_us, 2, tool) for tool in records.tools if tool.ended]
-        moments += [(span.start_us, 3, span) for span in records.spans if span.kind == "event"]
-        moments += [
-            (chat.end_us, 4, chat) for chat in records.chats if chat.error or not chat.has_calls
-        ]
-        for at_us, step, record in sorted(moments, key=lambda moment: moment[:2]):
-            if self._is_new((step, record.trace_id, record.span_id, record.id)):
-                for event in self._events(step, record, response_of):
-                    session = record.session_id
-                    ids = {
-                        "session_id": session,
-                        "trace_id": record.trace_id,
-                        "span_id": record.span_id,
-                    }
-                    ours = {"type": event["type"], "ts": timestamp(at_us * 1000), **ids}
-                    yield self._totals.stamp(ours | event | ours)
+        """Yield the events of these records that have not been yielded yet, in order of time."""
+        for moment in _moments(records):
+            record = moment.record
+            key = (moment.phase, record.trace_id, record.span_id, record.id)
+            if key in self._seen:
+                continue
+            self._remember(key)
+            for event in self._events(moment, response_of):
+                header = {
+                    "type": event["type"],
+                    "ts": timestamp(moment.at_us * 1000),
+                    "session_id": record.session_id,
+                    "trace_id": record.trace_id,
+                    "span_id": record.span_id,
+                }
+                # The header comes first, and wins over a user's fields of the same names.
+                yield self._totals.stamp(header | event | header)
 
     def findings(self, session: tree.Session) -> Iterator[Event]:
-        """Each is told once, as soon as it is sure."""
-        for one in diagnose(session).findings:
-            is_sure = one.kind in SURE_WHILE_RUNNING or not any(
-                session.requests[n - 1].is_running for n in one.requests
-            )
+        """Yield an event for each finding once, as soon as it is sure."""
+        for finding in diagnose(session).findings:
             keys = [
-                (one.kind, record.trace_id, record.span_id, record.id) for record in one.records
+                (finding.kind, record.trace_id, record.span_id, record.id)
+                for record in finding.records
             ]
-            if (
-                is_sure
-                and not any(key in self._told for key in keys)
-                and all(map(self._is_new, dict.fromkeys(keys)))
-            ):
-                at = timestamp(1000 * max(record.end_us for record in one.records))
-                ids = {
-                    "session_id": session.id,
-                    "trace_id": one.trace_id,
-                    "span_id": one.records[0].span_id,
-                }
-                yield {"type": "finding", "ts": at, **ids} | {
-                    name: getattr(one, name) for name in _OF_A_FINDING
-                }
+            if not _is_sure(session, finding) or any(key in self._seen for key in keys):
+                continue
+            for key in keys:
+                self._remember(key)
+            yield {
+                "type": "finding",
+                "ts": timestamp(1000 * max(record.end_us for record in finding.records)),
+                "session_id": session.id,
+                "trace_id": finding.trace_id,
+                "span_id": finding.records[0].span_id,
+                "kind": finding.kind,
+                "message": finding.message,
+                "cost_usd": finding.cost_usd,
+                "ms": finding.ms,
+            }
 
-    def _is_new(self, key: Hashable) -> bool:
-        if key in self._told:
-            return False
-        self._told[key] = None
-        if self._most and len(self._told) > self._most:
-            self._told = dict.fromkeys(list(self._told)[self._most // 2 :])
-        return True
+    def _remember(self, key: Hashable) -> None:
+        """Note that something was yielded. Over the limit, forget the older half."""
+        self._seen[key] = None
+        if self._most and len(self._seen) > self._most:
+            self._seen = dict.fromkeys(list(self._seen)[self._most // 2 :])
 
-    def _events(self, step: int, record: Record, response_of: ResponseOf) -> Iterator[Event]:
+    def _events(self, moment: _Moment, response_of: ResponseOf) -> Iterator[Event]:
+        record = moment.record
         if isinstance(record, CallRecord):
-            response = response_of(record)
-            for kind, text in (
-                ("thinking", response.reasoning),
-                ("assistant", response.text or response.refusal),
-            ):
-                if text:
-                    yield {"type": kind, "content": text}
-            if record.error:
-                self._is_new((record.chat_span_id, record.error))
-                yield {
-                    "type": "error",
-                    "source": "call",
-                    "message": record.error,
-                    "attempt": record.attempt,
-                }
-            if record.unpriced or record.estimated_cost_usd is not None:
-                yield _cost(record, None)
+            yield from self._call_events(record, response_of(record))
         elif isinstance(record, ToolRecord):
-            tool = {"tool": record.tool_name, "tool_id": record.tool_call_id or record.span_id}
-            if step == 1:
-                yield {
-                    "type": "tool_use",
-                    **tool,
-                    "server": record.server,
-                    "params": record.arguments,
-                }
-            else:
-                content = record.error if record.result_json is None else record.result
-                success = False if record.failed else None if record.success is None else True
-                yield {"type": "tool_result", **tool, "content": content, "success": success}
+            yield _tool_event(record, moment.phase)
         elif isinstance(record, SpanRecord):
             yield record.fields | {"type": record.name}
         elif isinstance(record, ChatRecord):
-            if not record.has_calls:
-                if record.assistant_message:
-                    yield {"type": "assistant", "content": record.assistant_message}
-                yield _cost(record, record.total_tokens)
-            if record.error and (record.span_id, record.error) not in self._told:
-                yield {"type": "error", "source": "chat", "message": record.error}
+            yield from self._chat_events(record)
+
+    def _call_events(self, call: CallRecord, response: Response) -> Iterator[Event]:
+        if response.reasoning:
+            yield {"type": "thinking", "content": response.reasoning}
+        answer = response.text or response.refusal
+        if answer:
+            yield {"type": "assistant", "content": answer}
+        if call.error:
+            self._remember((call.chat_span_id, call.error))  # its chat need not repeat it
+            yield {
+                "type": "error",
+                "source": "call",
+                "message": call.error,
+                "attempt": call.attempt,
+            }
+        if call.unpriced or call.estimated_cost_usd is not None:
+            yield _cost_event(call, total_tokens=None)
+
+    def _chat_events(self, chat: ChatRecord) -> Iterator[Event]:
+        """Yield what the events of a chat's calls have not covered."""
+        if not chat.has_calls:
+            if chat.assistant_message:
+                yield {"type": "assistant", "content": chat.assistant_message}
+            yield _cost_event(chat, chat.total_tokens)
+        if chat.error and (chat.span_id, chat.error) not in self._seen:
+            yield {"type": "error", "source": "chat", "message": chat.error}
 
 
 def stored_events(path: str, given: str | None, poll_seconds: float | None) -> Iterator[Event]:
-    """With `poll_seconds` it never ends, and unless a session is `given` it also follows those that start."""
+    """Yield the events of a stored session, by default the latest.
+
+    With `poll_seconds` it never ends, and unless a session is `given` it also follows those that
+    start.
+    """
     stream = Stream()
     progress = None
     while True:
@@ -178,14 +191,63 @@ def stored_events(path: str, given: str | None, poll_seconds: float | None) -> I
         time.sleep(poll_seconds)
 
 
-def _cost(item: CallRecord | ChatRecord, total: int | None) -> Event:
-    counts = {name: getattr(item, name) for name in _COUNTS}
-    if total is None and any(count is not None for count in counts.values()):
-        total = sum(filter(None, counts.values()))
-    own = {
+def _moments(records: Records) -> list[_Moment]:
+    """Return all that has happened to some records, in order of time."""
+    moments = []
+    for call in records.calls:
+        if not call.is_running:
+            moments.append(_Moment(call.end_us, _Phase.CALL_ENDED, call))
+    for tool in records.tools:
+        moments.append(_Moment(tool.start_us, _Phase.TOOL_STARTED, tool))
+        if tool.ended:
+            moments.append(_Moment(tool.end_us, _Phase.TOOL_ENDED, tool))
+    for span in records.spans:
+        if span.kind == "event":
+            moments.append(_Moment(span.start_us, _Phase.USER_EVENT, span))
+    for chat in records.chats:
+        if chat.error or not chat.has_calls:
+            moments.append(_Moment(chat.end_us, _Phase.CHAT_ENDED, chat))
+    return sorted(moments, key=lambda moment: (moment.at_us, moment.phase))
+
+
+def _is_sure(session: tree.Session, finding: Finding) -> bool:
+    """Whether a finding will stand, whatever a running request does next."""
+    if finding.kind in SURE_WHILE_RUNNING:
+        return True
+    return not any(session.requests[number - 1].is_running for number in finding.requests)
+
+
+def _tool_event(tool: ToolRecord, phase: _Phase) -> Event:
+    names = {"tool": tool.tool_name, "tool_id": tool.tool_call_id or tool.span_id}
+    if phase is _Phase.TOOL_STARTED:
+        return {"type": "tool_use", **names, "server": tool.server, "params": tool.arguments}
+    content = tool.error if tool.result_json is None else tool.result
+    success = None
+    if tool.failed:
+        success = False
+    elif tool.success is not None:
+        success = True
+    return {"type": "tool_result", **names, "content": content, "success": success}
+
+
+def _cost_event(item: CallRecord | ChatRecord, total_tokens: int | None) -> Event:
+    """Return a `cost` event. `RunningTotals` fills in the figures of its session."""
+    counts = {
+        "input_tokens": item.input_tokens,
+        "output_tokens": item.output_tokens,
+        "cache_read_tokens": item.cache_read_tokens,
+        "cache_write_tokens": item.cache_write_tokens,
+    }
+    if total_tokens is None:
+        total_tokens = known_sum(counts.values())
+    return {
+        "type": "cost",
+        "session_tokens": None,
+        "session_cost": None,
+        "session_unpriced_calls": None,
+        "model": item.model,
+        **counts,
         "reasoning_tokens": item.reasoning_tokens,
-        "total_tokens": total,
+        "total_tokens": total_tokens,
         "cost_usd": item.estimated_cost_usd,
     }
-    sums = dict.fromkeys(("session_tokens", "session_cost", "session_unpriced_calls"))
-    return {"type": "cost", **sums, "model": item.model, **counts, **own}

@@ -12,6 +12,8 @@ from otel_agent.store.read.periods import Period
 
 
 class Figures(Struct, kw_only=True):
+    """Holds what some chats used. None is unknown."""
+
     cost_usd: float | None
     unpriced_calls: int
     total_tokens: int | None
@@ -24,6 +26,8 @@ class Figures(Struct, kw_only=True):
 
 
 class ReceiptRow(Figures):
+    """Holds one request, and what it used with its sub-agents."""
+
     request: int
     trace_id: str | None
     span_id: str | None
@@ -34,6 +38,8 @@ class ReceiptRow(Figures):
 
 
 class Report(Struct):
+    """Holds a session's receipt."""
+
     session_id: str
     chats: list[ReceiptRow]
     total: Figures
@@ -42,58 +48,72 @@ class Report(Struct):
 
 
 def report(session: Session, part: slice = slice(None)) -> Report:
-    outside = sum(tool not in session.chat_of for tool in session.tools)
-    rows = [_request(session, chat) for chat in session.requests[part]]
-    replayed = sum(bool(call.replayed) for call in session.calls)
-    return Report(session.id, rows, add_up(session, session.chats), outside, replayed)
+    """Return a receipt with rows for a part of the requests, and the total of all."""
+    return Report(
+        session_id=session.id,
+        chats=[_row(session, chat) for chat in session.requests[part]],
+        total=add_up(session, session.chats),
+        tool_calls_outside_chats=sum(1 for tool in session.tools if tool not in session.chat_of),
+        replayed_calls=sum(1 for call in session.calls if call.replayed),
+    )
 
 
 def of_matching(session: Session, where: tuple[Condition, ...]) -> Report:
-    """Of the requests that have a chat which matches."""
+    """Return the receipt of the requests that have a chat which meets the conditions."""
     period = Period(where=(*where, Condition("session", session.id)))
     ids = lookup.matching_requests(session.store, period)
-    requests = [
-        chat
-        for chat in session.requests
-        if any(member.record.id in ids for member in chat.family())
-    ]
-    chats = [member for chat in requests for member in chat.family()]
-    replayed = sum(bool(call.replayed) for chat in chats for call in chat.calls)
+    rows = []
+    chats = []
+    for request in session.requests:
+        family = request.family()
+        if any(chat.record.id in ids for chat in family):
+            rows.append(_row(session, request))
+            chats += family
+    calls = [call for chat in chats for call in chat.calls]
     return Report(
-        session.id,
-        [_request(session, chat) for chat in requests],
-        add_up(session, chats),
-        0,
-        replayed,
+        session_id=session.id,
+        chats=rows,
+        total=add_up(session, chats),
+        tool_calls_outside_chats=0,
+        replayed_calls=sum(1 for call in calls if call.replayed),
     )
 
 
 def add_up(session: Session, chats: Sequence[ChatNode]) -> Figures:
-    items = figures.billed(chats)
+    """Return the figures of some chats."""
+    totals = figures.totals_of(chats)
+    times = figures.times(session, chats)
+    tools = [tool for chat in chats for tool in chat.tools]
     return Figures(
-        **structs.asdict(figures.bill(items)),
-        **structs.asdict(figures.times(session, chats)),
-        total_tokens=figures.Tokens.of(figures.add_up(items)).total,
-        llm_calls=len(items) if all(chat.has_calls for chat in chats) else None,
+        cost_usd=totals.cost_usd,
+        unpriced_calls=totals.unpriced_calls,
+        total_tokens=figures.Tokens.of(totals).total,
+        llm_calls=totals.exact_llm_calls,
         tool_calls=sum(chat.tool_count for chat in chats),
-        inferred_tools=any(
-            tool.inferred and tool.latency_ms is not None for chat in chats for tool in chat.tools
-        ),
+        task_ms=times.task_ms,
+        ai_ms=times.ai_ms,
+        tool_ms=times.tool_ms,
+        inferred_tools=any(tool.inferred and tool.latency_ms is not None for tool in tools),
     )
 
 
-def _request(session: Session, chat: ChatNode) -> ReceiptRow:
-    record, family = chat.record, chat.family()
-    message = next(
-        (member.record.user_message for member in family if member.record.user_message), None
+def _row(session: Session, request: ChatNode) -> ReceiptRow:
+    record = request.record
+    family = request.family()
+    return ReceiptRow(
+        request=request.request,
+        trace_id=record.trace_id,
+        span_id=record.span_id,
+        ts=record.ts,
+        user_message=_first_user_message(family),
+        status=record.status,
+        sub_agents=len(family) - 1,
+        **structs.asdict(add_up(session, family)),
     )
-    own = (
-        chat.request,
-        record.trace_id,
-        record.span_id,
-        record.ts,
-        message,
-        record.status,
-        len(family) - 1,
-    )
-    return ReceiptRow(*own, **structs.asdict(add_up(session, family)))
+
+
+def _first_user_message(chats: list[ChatNode]) -> str | None:
+    for chat in chats:
+        if chat.record.user_message:
+            return chat.record.user_message
+    return None

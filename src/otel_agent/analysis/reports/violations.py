@@ -18,17 +18,19 @@ from otel_agent.base.errors import NoStore
 from otel_agent.rules.limits import Limits, describe, maxima
 from otel_agent.settings import shown_path
 from otel_agent.store.db.rows import timestamp
-from otel_agent.store.db.snapshots import snapshot
+from otel_agent.store.db.snapshots import Snapshot, snapshot
 from otel_agent.store.read import lookup, sessions
 from otel_agent.store.read.periods import Period
 from otel_agent.store.write import losses, pending
 
 STATUSES = ("error", "limited", "interrupted")
 FAIL_ON = ("any", *KINDS, *STATUSES)
-_UNCHECKED = "cannot be checked"
+_SESSION_COST = "max_session_cost_usd"
 
 
 class Violation(Struct):
+    """Holds one reason why a check fails."""
+
     kind: str  # a limit, a kind of finding, a status, "empty" or "unknown"
     message: str
     request: int | None = None
@@ -37,231 +39,299 @@ class Violation(Struct):
     session_id: str | None = None
 
 
+class Gap(Violation):
+    """Says only that something cannot be checked. Its JSON is that of any violation."""
+
+
 class CheckResult(Struct):
+    """Holds the verdict on a session or a period."""
+
     session_id: str | None
     passed: bool
     requests: int
-    offences: list[Violation]
+    offences: list[Violation]  # the released JSON key
     sessions: int = 1
 
 
 class Rules(NamedTuple):
+    """Holds what to check: limits for each request and for a session, and the kinds that fail."""
+
     limits: Limits
     session_cost: float | None
     fail_on: Collection[str]
 
 
 class Figure(Struct):
+    """Holds a figure that a limit applies to."""
+
     value: float | None  # as far as it is known
     gap: str = ""  # what it leaves out
 
 
 def measure(session: Session, chats: list[ChatNode]) -> dict[str, Figure]:
-    """By the name of the limit on it."""
+    """Return the figures of some chats, each under the name of the limit on it."""
     items = figures.billed(chats)
-    bill, task_ms = figures.bill_as_recorded(items), figures.times(session, chats).task_ms
-    without_usage = sum(item.lacks_usage for item in items)
-    has_calls = all(chat.has_calls for chat in chats)
-    unread = sum(
-        tool.args_json is None and tool.result_json is None for chat in chats for tool in chat.tools
+    totals = figures.add_up(items)
+    tokens = Figure(
+        figures.Tokens.of(totals).total or 0,
+        gap=_lacking(totals.calls_without_usage or 0, "call", "no usage"),
     )
-    is_open = any(chat.has_calls and chat.record.latency_ms is None for chat in chats)
-    cost_gap = (
-        "it is still running, or was killed"
-        if is_open
-        else _gap(bill.unpriced_calls, "call", "no known cost")
-    )
-    repeats = max((most_repeats(session, chat) for chat in chats), default=0)
+    calls = Figure(len(items))  # a chat without its calls made at least one
+    if totals.exact_llm_calls is None:
+        calls.gap = "its calls were not recorded"
     return {
-        "max_cost_usd": Figure(bill.cost_usd, cost_gap),
-        "max_tokens": Figure(
-            figures.Tokens.of(figures.add_up(items)).total or 0,
-            _gap(without_usage, "call", "no usage"),
-        ),
-        "max_llm_calls": Figure(len(items), "" if has_calls else "its calls were not recorded"),
+        "max_cost_usd": _cost(chats),
+        "max_tokens": tokens,
+        "max_llm_calls": calls,
         "max_tool_calls": Figure(sum(chat.tool_count for chat in chats)),
-        "max_repeats": Figure(repeats, _gap(unread, "tool call", "no stored text")),
-        "max_seconds": Figure(
-            task_ms and task_ms / 1000, "its time was not recorded" * (task_ms is None)
-        ),
+        "max_repeats": _repeats(session, chats),
+        "max_seconds": _seconds(session, chats),
     }
 
 
-def _gap(how_many: int, noun: str, lack: str) -> str:
-    return (
-        f"{count(how_many, noun)} {'has' if how_many == 1 else 'have'} {lack}" if how_many else ""
-    )
+def _cost(chats: list[ChatNode]) -> Figure:
+    bill = figures.bill_as_recorded(figures.billed(chats))
+    if any(chat.has_calls and chat.record.latency_ms is None for chat in chats):
+        return Figure(bill.cost_usd, gap="it is still running, or was killed")
+    return Figure(bill.cost_usd, gap=_lacking(bill.unpriced_calls, "call", "no known cost"))
 
 
-def _over(name: str, figure: Figure, maximum: float, who: str) -> str | None:
-    if figure.value is not None and figure.value > maximum:
-        return f"{who} {describe(name, figure.value, maximum)}"
-    return f"{name} {_UNCHECKED}, since {figure.gap}" if figure.gap else None
+def _repeats(session: Session, chats: list[ChatNode]) -> Figure:
+    repeats = max((most_repeats(session, chat) for chat in chats), default=0)
+    tools = [tool for chat in chats for tool in chat.tools]
+    without_text = [tool for tool in tools if tool.args_json is None and tool.result_json is None]
+    return Figure(repeats, gap=_lacking(len(without_text), "tool call", "no stored text"))
+
+
+def _seconds(session: Session, chats: list[ChatNode]) -> Figure:
+    task_ms = figures.times(session, chats).task_ms
+    if task_ms is None:
+        return Figure(None, gap="its time was not recorded")
+    return Figure(task_ms / 1000)
+
+
+def _lacking(how_many: int, noun: str, lack: str) -> str:
+    """Describe a gap, as in "2 calls have no usage". Return nothing if there is none."""
+    if not how_many:
+        return ""
+    verb = "has" if how_many == 1 else "have"
+    return f"{count(how_many, noun)} {verb} {lack}"
 
 
 def check(
     session: Session, limits: Limits, session_cost: float | None, fail_on: Collection[str]
 ) -> CheckResult:
-    offences = sorted(_offences(session, limits, session_cost, fail_on), key=_by_request)
-    return CheckResult(session.id, not offences, len(session.requests), offences)
-
-
-def _by_request(offence: Violation) -> float:
-    return offence.request or math.inf
+    """Judge a whole session."""
+    found = sorted(_violations(session, Rules(limits, session_cost, fail_on)), key=_by_request)
+    return CheckResult(session.id, passed=not found, requests=len(session.requests), offences=found)
 
 
 def check_stored(path: str, given: str | None, rules: Rules) -> CheckResult:
-    """A missing session fails, and so does a store that spans have yet to reach."""
-    what = f'no session "{given}"' if given else "no chat"
-    judged = CheckResult(given, False, 0, [Violation("empty", f"{shown_path(path)} has {what}")])
+    """Judge a stored session, by default the latest.
+
+    A missing session fails, and so does a store that spans have yet to reach.
+    """
+    missing = f'no session "{given}"' if given else "no chat"
+    empty = Violation("empty", f"{shown_path(path)} has {missing}")
+    result = CheckResult(given, passed=False, requests=0, offences=[empty])
     with contextlib.suppress(NoStore), snapshot(path) as store:
-        if sessions.matching(store, given) if given else sessions.latest(store):
+        if _has_session(store, given):
             session = load(store, given)
-            judged = check(session, *rules)
+            result = check(session, rules.limits, rules.session_cost, rules.fail_on)
             # Without a name, the run that is meant may be a later one that never reached the store.
-            end = (
-                timestamp(1000 * max(chat.record.end_us for chat in session.chats))
-                if given
-                else None
-            )
-            _add_losses(judged, losses.between(path, store, session.chats[0].record.ts, end))
-    return _with_waiting_spans(path, judged)
+            end = None
+            if given:
+                end = timestamp(1000 * max(chat.record.end_us for chat in session.chats))
+            _fail_for_losses(result, losses.between(path, store, session.chats[0].record.ts, end))
+    _fail_for_waiting_spans(result, path)
+    return result
+
+
+def _has_session(store: Snapshot, given: str | None) -> bool:
+    if given:
+        return bool(sessions.matching(store, given))
+    return bool(sessions.latest(store))
 
 
 def check_period(path: str, period: Period, rules: Rules) -> CheckResult:
-    """The requests that ran in it. A quiet period passes. A running request is judged as far as it has come."""
-    judged = CheckResult(None, True, 0, [], 0)
+    """Judge the requests that ran in a period.
+
+    A quiet period passes. A running request is judged as far as it has come.
+    """
+    result = CheckResult(session_id=None, passed=True, requests=0, offences=[], sessions=0)
     with snapshot(path) as store:
-        wanted = lookup.matching_requests(store, period)
-        for session, requests in requests_in_sessions(
-            store, [*lookup.lasting_into(store, period), *wanted]
-        ):
-            found = so_far(session, requests, rules)
-            judged.offences += [one for one in found if one.request or one not in judged.offences]
-            judged.requests += len(requests)
-        judged.sessions = len(sessions.names(store, None, period))
-        _add_losses(judged, losses.between(path, store, period.since, period.until))
-    judged.passed = not judged.offences
-    return _with_waiting_spans(path, judged)
+        chat_ids = [*lookup.lasting_into(store, period), *lookup.matching_requests(store, period)]
+        for session, requests in requests_in_sessions(store, chat_ids):
+            # A long session comes in parts, and each may repeat a violation of the whole session.
+            result.offences += [
+                violation
+                for violation in so_far(session, requests, rules)
+                if violation.request or violation not in result.offences
+            ]
+            result.requests += len(requests)
+        result.passed = not result.offences
+        result.sessions = len(sessions.names(store, None, period))
+        _fail_for_losses(result, losses.between(path, store, period.since, period.until))
+    _fail_for_waiting_spans(result, path)
+    return result
 
 
 def so_far(session: Session, requests: list[ChatNode], rules: Rules) -> list[Violation]:
-    """The offences of these requests and of their session, less those that a running request may yet undo."""
+    """Return the violations of some requests and of their session.
+
+    Those that a running request may yet undo are left out.
+    """
     chosen = {chat.request: chat for chat in requests}
     found = []
-    for one in _offences(session, rules.limits, None, rules.fail_on, chosen):
-        chat, is_sure = (
-            chosen.get(one.request or 0),
-            one.kind in SURE_WHILE_RUNNING or one.kind in STATUSES,
-        )
-        is_sure = is_sure or (one.kind in maxima(rules.limits) and not is_gap(one))
-        if (chat and (is_sure or not chat.is_running)) or (
-            one.request is None and one.kind != "empty"
-        ):
-            found.append(one)
+    for violation in _violations(session, rules._replace(session_cost=None), only=chosen):
+        if violation.request is None:
+            if violation.kind != "empty":
+                found.append(violation)
+        elif violation.request in chosen:
+            has_ended = not chosen[violation.request].is_running
+            if has_ended or _is_final(violation, rules.limits):
+                found.append(violation)
     if rules.session_cost is not None:
+        # The store is asked, since only a part of the session may have been read.
         bill = sessions.bill(session.store, session.id)
-        if message := _session_over(
-            Figure(bill.known_cost_usd, _gap(bill.unpriced_calls, "call", "no known cost")),
-            rules.session_cost,
-        ):
-            found.append(Violation("max_session_cost_usd", message))
-    return [structs.replace(one, session_id=session.id) for one in sorted(found, key=_by_request)]
+        gap = _lacking(bill.unpriced_calls, "call", "no known cost")
+        found += _of_session_cost(Figure(bill.known_cost_usd, gap), rules.session_cost)
+    found.sort(key=_by_request)
+    return [structs.replace(violation, session_id=session.id) for violation in found]
 
 
-def is_gap(offence: Violation) -> bool:
-    """Whether it only says that something cannot be checked."""
-    return offence.kind == "unknown" or offence.message.startswith(f"{offence.kind} {_UNCHECKED}")
+def _by_request(violation: Violation) -> float:
+    """Sort by request, with the violations of the whole session last."""
+    return violation.request or math.inf
 
 
-def _session_over(cost: Figure, maximum: float) -> str | None:
-    message = _over("max_cost_usd", cost, maximum, "the session")
-    return message and message.replace("max_cost_usd", "max_session_cost_usd")
+def _is_final(violation: Violation, limits: Limits) -> bool:
+    """Whether a violation will stand, whatever its request does next."""
+    if violation.kind in SURE_WHILE_RUNNING or violation.kind in STATUSES:
+        return True
+    return violation.kind in maxima(limits) and not isinstance(violation, Gap)
 
 
-def _add_losses(judged: CheckResult, lost: list[losses.Loss]) -> None:
+def _fail_for_losses(result: CheckResult, lost: list[losses.Loss]) -> None:
     for loss in lost:
-        judged.passed = False
-        judged.offences.append(
-            Violation(
-                "unknown", f"the record lacks {count(loss.spans, 'span')}, since {loss.cause}"
-            )
-        )
+        message = f"the record lacks {count(loss.spans, 'span')}, since {loss.cause}"
+        result.offences.append(Gap("unknown", message))
+        result.passed = False
 
 
-def _with_waiting_spans(path: str, judged: CheckResult) -> CheckResult:
+def _fail_for_waiting_spans(result: CheckResult, path: str) -> None:
     if pending.waiting(pending.folder_of(path)):
-        judged.passed = False
-        judged.offences.append(Violation("unknown", "some spans have not reached the store yet"))
-    return judged
+        result.offences.append(Gap("unknown", "some spans have not reached the store yet"))
+        result.passed = False
 
 
-def _offences(
-    session: Session,
-    limits: Limits,
-    session_cost: float | None,
-    fail_on: Collection[str],
-    only: Collection[int] = (),
-) -> Iterator[Violation]:
-    def of(request: ChatNode, kind: str, message: str) -> Violation:
-        return Violation(
-            kind, message, request.request, request.record.trace_id, request.record.user_message
-        )
-
-    statuses = {*fail_on, "limited"} if "any" in fail_on else fail_on
+def _violations(session: Session, rules: Rules, only: Collection[int] = ()) -> Iterator[Violation]:
+    """Yield a session's violations. `only` has the numbers of the requests to judge, if not all."""
     if not session.tools and not figures.billed(session.chats):
         yield Violation("empty", "the session has no model call and no tool call")
-    for request in (chat for chat in session.requests if not only or chat.request in only):
-        measured = measure(session, request.family()) if maxima(limits) else {}
-        for name, maximum in maxima(limits).items():
-            if message := _over(name, measured[name], maximum, "it"):
-                yield of(request, name, message)
-        ended = (
-            chat.record
-            for chat in request.family()
-            if chat is request or chat.record.status == "limited"
-        )
-        if record := next((one for one in ended if one.status in statuses), None):
-            yield of(
-                request,
-                str(record.status),
-                f"it ended as {record.status}: {record.error or 'no message'}",
-            )
-    if lacks_text_for(session, KINDS if "any" in fail_on else fail_on):
-        yield Violation(
+    for request in session.requests:
+        if not only or request.request in only:
+            yield from _of_limits(session, request, rules.limits)
+            yield from _of_status(request, rules.fail_on)
+    kinds = KINDS if "any" in rules.fail_on else rules.fail_on
+    if lacks_text_for(session, kinds):
+        yield Gap(
             "unknown", "findings cannot be checked in full, since the calls' text was not recorded"
         )
-    if session_cost is not None and (
-        message := _session_over(measure(session, session.chats)["max_cost_usd"], session_cost)
-    ):
-        yield Violation("max_session_cost_usd", message)
-    for finding in (
-        diagnose(session, with_minor=fail_on).findings if {*fail_on} - {*STATUSES} else ()
-    ):
-        if "any" in fail_on or finding.kind in fail_on:
-            message = (
-                finding.message.partition(": ")[2]
-                if len(finding.requests) == 1
-                else finding.message
-            )
-            offenders = _offenders(session, finding, only)
-            yield from (of(request, finding.kind, message) for request in offenders)
-            if not offenders:
-                yield Violation(finding.kind, message)
+    if rules.session_cost is not None:
+        yield from _of_session_cost(_cost(session.chats), rules.session_cost)
+    yield from _of_findings(session, rules.fail_on, only)
 
 
-def _offenders(session: Session, finding: Finding, only: Collection[int]) -> list[ChatNode]:
+def _in_request(request: ChatNode, violation: Violation) -> Violation:
+    """Return a copy of a violation that names its request."""
+    return structs.replace(
+        violation,
+        request=request.request,
+        trace_id=request.record.trace_id,
+        user_message=request.record.user_message,
+    )
+
+
+def _of_limits(session: Session, request: ChatNode, limits: Limits) -> Iterator[Violation]:
+    """Yield a violation for each limit that a request is over, or that cannot be checked."""
+    if not maxima(limits):
+        return
+    measured = measure(session, request.family())
+    for name, maximum in maxima(limits).items():
+        figure = measured[name]
+        if figure.value is not None and figure.value > maximum:
+            message = f"it {describe(name, figure.value, maximum)}"
+            yield _in_request(request, Violation(name, message))
+        elif figure.gap:
+            yield _in_request(request, _unchecked(name, figure))
+
+
+def _of_session_cost(cost: Figure, maximum: float) -> Iterator[Violation]:
+    """Yield a violation if a session's cost is over its limit, or cannot be checked."""
+    if cost.value is not None and cost.value > maximum:
+        # The words are those for the limit on a request's cost.
+        excess = describe("max_cost_usd", cost.value, maximum)
+        excess = excess.replace("max_cost_usd", _SESSION_COST)
+        yield Violation(_SESSION_COST, f"the session {excess}")
+    elif cost.gap:
+        yield _unchecked(_SESSION_COST, cost)
+
+
+def _unchecked(limit: str, figure: Figure) -> Gap:
+    return Gap(limit, f"{limit} cannot be checked, since {figure.gap}")
+
+
+def _of_status(request: ChatNode, fail_on: Collection[str]) -> Iterator[Violation]:
+    """Yield a violation if a request ended badly. Of its sub-agents, only a limit counts."""
+    failing = set(fail_on)
+    if "any" in failing:
+        failing.add("limited")
+    for chat in request.family():
+        status = chat.record.status
+        if status in failing and (chat is request or status == "limited"):
+            message = f"it ended as {status}: {chat.record.error or 'no message'}"
+            yield _in_request(request, Violation(status, message))
+            return
+
+
+def _of_findings(
+    session: Session, fail_on: Collection[str], only: Collection[int]
+) -> Iterator[Violation]:
+    """Yield the violations for the findings of the kinds that fail."""
+    if all(kind in STATUSES for kind in fail_on):
+        return
+    for finding in diagnose(session, with_minor=fail_on).findings:
+        if "any" not in fail_on and finding.kind not in fail_on:
+            continue
+        violation = Violation(finding.kind, finding.message)
+        if len(finding.requests) == 1:  # the violation names that request itself
+            violation.message = finding.description
+        requests = _responsible_requests(session, finding, only)
+        for request in requests:
+            yield _in_request(request, violation)
+        if not requests:
+            yield violation
+
+
+def _responsible_requests(
+    session: Session, finding: Finding, only: Collection[int]
+) -> list[ChatNode]:
     """Return the requests that a finding counts against, preferring those in `only`.
 
     That is the first of each user, and any other request that has a whole loop of its own.
     """
-    numbers = sorted({*finding.requests} & {*only} or finding.requests)
-    offenders, seen = [], set()
-    for request in (session.requests[number - 1] for number in numbers):
-        has_own_loop = finding.kind == "loop" and any(
-            loops_in(session, [chat]) for chat in request.family()
-        )
-        if has_own_loop or request.record.user_id not in seen:
-            offenders.append(request)
-        seen.add(request.record.user_id)
-    return offenders
+    numbers = [number for number in finding.requests if number in only] or finding.requests
+    responsible = []
+    seen_users = set()
+    for number in numbers:
+        request = session.requests[number - 1]
+        is_first_of_user = request.record.user_id not in seen_users
+        if is_first_of_user or (finding.kind == "loop" and _has_own_loop(session, request)):
+            responsible.append(request)
+        seen_users.add(request.record.user_id)
+    return responsible
+
+
+def _has_own_loop(session: Session, request: ChatNode) -> bool:
+    return any(loops_in(session, [chat]) for chat in request.family())

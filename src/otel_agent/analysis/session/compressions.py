@@ -1,4 +1,7 @@
-"""The times that a context was made smaller: seen in the histories, or told by `event("compression", ...)`."""
+"""The times that a context was made smaller.
+
+They are seen in the histories, or the program reports them with `event("compression", ...)`.
+"""
 
 from msgspec import Struct
 
@@ -9,61 +12,77 @@ from otel_agent.store.read.records import SpanRecord
 
 
 class Compression(Struct):
+    """Holds what one compression removed."""
+
     ts: str
-    told: bool
+    told: bool  # whether the program reported it
     messages_removed: int | None
     tokens_saved: int | None
     ratio: float | None  # tokens before to tokens after
 
 
-def told_drops(session: Session) -> dict[SpanRecord, Drop | None]:
-    """Each compression event, with the drop that it tells of."""
-    events = [span for span in session.spans if (span.kind, span.name) == ("event", "compression")]
-    drops = list(session.lineage.drops) if events else []
-    told: dict[SpanRecord, Drop | None] = {}
+def reported_drops(session: Session) -> dict[SpanRecord, Drop | None]:
+    """Return each compression event, with the drop that it reports if that was seen."""
+    events = [span for span in session.spans if span.kind == "event" and span.name == "compression"]
+    if not events:
+        return {}
+    unmatched = list(session.lineage.drops)
+    reported: dict[SpanRecord, Drop | None] = dict.fromkeys(events)
     for event in events:
-        drop = told[event] = next((drop for drop in drops if _is_told_by(event, drop)), None)
-        if drop:
-            drops.remove(drop)
-    return told
+        for drop in unmatched:
+            if _reports(event, drop):
+                reported[event] = drop
+                unmatched.remove(drop)
+                break
+    return reported
 
 
-def _is_told_by(event: SpanRecord, drop: Drop) -> bool:
+def _reports(event: SpanRecord, drop: Drop) -> bool:
+    """Whether a compression event is about this drop."""
     traces = {drop.before.trace_id, drop.after.trace_id}
     is_related = event.chat_span_id is None or event.trace_id in traces or len(traces) > 1
     return is_related and drop.before.start_us <= event.start_us <= drop.after.end_us
 
 
 def compressions(session: Session) -> list[Compression]:
-    told = told_drops(session)
-    untold = [drop for drop in session.lineage.drops if drop.shrank and drop not in told.values()]
-    found = [_compression(event, drop) for event, drop in told.items()] + [
-        _compression(None, drop) for drop in untold
-    ]
+    """Return a session's compressions, in order of time."""
+    reported = reported_drops(session)
+    found = [_compression(event.ts, event, drop) for event, drop in reported.items()]
+    for drop in session.lineage.drops:
+        if drop.shrank and drop not in reported.values():
+            found.append(_compression(drop.after.ts, None, drop))
     return sorted(found, key=lambda compression: compression.ts)
 
 
-def _compression(event: SpanRecord | None, drop: Drop | None) -> Compression:
-    """What the program says wins."""
+def _compression(ts: str, event: SpanRecord | None, drop: Drop | None) -> Compression:
+    """Combine the figures of an event and a drop. What the program reports wins."""
     fields = event.fields if event else {}
-    names = ("tokens_before", "tokens_after", "tokens_saved", "messages_removed")
-    before, after, saved, removed = (lenient_json.count(fields.get(name)) for name in names)
+    before = lenient_json.count(fields.get("tokens_before"))
+    after = lenient_json.count(fields.get("tokens_after"))
+    saved = lenient_json.count(fields.get("tokens_saved"))
     if before is None and after is not None and saved is not None:
         before = after + saved
     if after is None and before is not None and saved is not None:
         after = before - saved
     if drop and (before is None or after is None):
-        before, after = drop.before.all_input, drop.after.all_input
+        before = drop.before.all_input
+        after = drop.after.all_input
     if saved is None and before is not None and after is not None:
         saved = max(0, before - after)
-    ratio = lenient_json.money(fields.get("ratio")) or (
-        before / after if before and after and after > 0 else None
-    )
-    removed = len(drop.dropped) if removed is None and drop else removed
+
+    removed = lenient_json.count(fields.get("messages_removed"))
+    if removed is None and drop:
+        removed = len(drop.dropped)
     return Compression(
-        event.ts if event else drop.after.ts if drop else "",
-        event is not None,
-        removed,
-        saved,
-        ratio,
+        ts=ts,
+        told=event is not None,
+        messages_removed=removed,
+        tokens_saved=saved,
+        ratio=lenient_json.money(fields.get("ratio")) or _ratio(before, after),
     )
+
+
+def _ratio(before: int | None, after: int | None) -> float | None:
+    if not before or after is None or after <= 0:
+        return None
+    return before / after

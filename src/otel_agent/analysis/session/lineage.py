@@ -1,7 +1,7 @@
 """Which earlier call each call continues, and what was dropped on the way.
 
-A history that begins with an earlier one continues it. Any other link needs evidence, because a wrong one
-would make a new conversation, or a side call, look like lost context.
+A history that begins with an earlier one continues it. Any other link needs evidence, because a
+wrong one would make a new conversation, or a side call, look like lost context.
 """
 
 import itertools
@@ -10,22 +10,27 @@ from collections import Counter
 
 from msgspec import Struct
 
-from otel_agent.analysis.session.histories import Histories, HistoryNode, Said
+from otel_agent.analysis.session.histories import Histories, HistoryMessage, HistoryNode
 from otel_agent.store.read.records import CallRecord
 
 _MAX_CANDIDATES = 16
-# A summary itself, and not a request for one
+_SHRUNK_TO = 0.8  # a history under this share of its old size has shrunk
+_SYSTEM_PROMPT_START = 200  # the characters by which a system prompt is recognized
+_DISTINCTIVE_ANSWER = 40  # a shorter answer may recur by chance
+# Matches a summary, such as "Summary of the conversation: ...", but not "Write a summary of ...".
 _SUMMARY = re.compile(
-    r"^(?!\W*(please |can you |could you )?(write|give|make|create|generate|provide|suggest|summari[sz]e)\b)"
+    r"^(?!\W*(please |can you |could you )?"
+    r"(write|give|make|create|generate|provide|suggest|summari[sz]e)\b)"
     r"(\W*(\w+ )?summary *[]:>\n]"
     r"|.*\bsummary of (the |our |this )?(\w+ )?(conversation|chat|session|work|steps|messages)"
-    r"|.*\b(conversation|work|progress) so far\b|.*\b(previous|earlier) (conversation|messages)\b)",
+    r"|.*\b(conversation|work|progress) so far\b"
+    r"|.*\b(previous|earlier) (conversation|messages)\b)",
     re.IGNORECASE | re.DOTALL,
 )
 
 
 class Drop(Struct, eq=False):
-    """Messages that one call had, and the next one lacked."""
+    """Holds the messages that one call had, and the next one lacked."""
 
     before: CallRecord
     after: CallRecord
@@ -34,171 +39,223 @@ class Drop(Struct, eq=False):
 
 
 class Lineage:
+    """Links each call to the one that it continues, and collects the drops between them."""
+
     def __init__(self, histories: Histories) -> None:
-        self._histories, self._of = histories, histories.of
-        self._answers: dict[CallRecord, Said] = {}
+        self._histories = histories
+        self._contexts = histories.of
+        self._answers: dict[CallRecord, HistoryMessage] = {}
         self.previous: dict[CallRecord, CallRecord] = {}
         self.drops: list[Drop] = []
-        tips: dict[HistoryNode, CallRecord] = {}
+        doubtful = self._link_by_prefix()
+        self._link_by_evidence(doubtful)
+
+    def new_since_previous(self, call: CallRecord) -> list[HistoryNode]:
+        """Return the messages of a call that the call before it did not send."""
+        tip = self._contexts[call].tip
+        previous = self.previous.get(call)
+        if previous is None:
+            return tip.history()
+        old_tip = self._contexts[previous].tip
+        added = []
+        node = tip
+        while node.parent and node.length > old_tip.length:
+            added.append(node)
+            node = node.parent
+        if node is old_tip:
+            return added[::-1]
+        return _missing(tip.history(), old_tip.history())
+
+    def new_system_messages(self, call: CallRecord) -> list[HistoryMessage]:
+        """Return the parts of a call's system prompt that the call before it did not send."""
+        system = self._contexts[call].system
+        if call not in self.previous:
+            return list(system)
+        known = self._contexts[self.previous[call]].system
+        return [message for message in system if message not in known]
+
+    def _link_by_prefix(self) -> set[CallRecord]:
+        """Link each call to one whose history it begins with. Return the calls left in doubt."""
+        call_at: dict[HistoryNode, CallRecord] = {}
         continued: set[CallRecord] = set()
         doubtful = set()
-        for call, context in self._of.items():
-            earlier = next((tips[node] for node in context.tip.upwards() if node in tips), None)
+        for call, context in self._contexts.items():
+            earlier = _nearest_call(context.tip, call_at)
             if earlier:
                 self.previous[call] = earlier
             # A compaction that keeps the first question also begins like the first call.
             if earlier is None or earlier in continued:
                 doubtful.add(call)
-            if earlier and self._of[earlier].tip is not context.tip:
+            if earlier and self._contexts[earlier].tip is not context.tip:
                 continued.add(earlier)
-            tips[context.tip] = call
-        went_on_until = {call: call.start_us for call in self._of}
-        for call in reversed(self._of):
-            if call in self.previous and call not in doubtful:
-                earlier = self.previous[call]
-                went_on_until[earlier] = max(went_on_until[earlier], went_on_until[call])
+            call_at[context.tip] = call
+        return doubtful
+
+    def _link_by_evidence(self, doubtful: set[CallRecord]) -> None:
+        """Try to link each doubtful call to a conversation that had stopped before it began."""
+        last_start_us = self._last_starts(doubtful)
         ends: dict[CallRecord, None] = {}  # the last calls of the conversations so far
-        for call in self._of:
+        for call in self._contexts:
             if call in doubtful:
                 recent = itertools.islice(reversed(ends), _MAX_CANDIDATES)
-                self._link(
-                    call,
-                    [end for end in recent if end.end_us <= call.start_us >= went_on_until[end]],
-                )
+                stopped = [
+                    end for end in recent if max(end.end_us, last_start_us[end]) <= call.start_us
+                ]
+                self._link(call, stopped)
             ends.pop(self.previous.get(call, call), None)
             ends[call] = None
 
-    def new_since_previous(self, call: CallRecord) -> list[HistoryNode]:
-        tip = self._of[call].tip
-        if (previous := self.previous.get(call)) is None:
-            return tip.history()
-        old = self._of[previous].tip
-        added = list(itertools.takewhile(lambda node: node.length > old.length, tip.upwards()))[
-            ::-1
-        ]
-        return (
-            added
-            if (added[0].parent if added else tip) is old
-            else _missing(tip.history(), old.history())
-        )
+    def _last_starts(self, doubtful: set[CallRecord]) -> dict[CallRecord, int]:
+        """Return, for each call, the start of the last call that surely goes on from it."""
+        last_start_us = {call: call.start_us for call in self._contexts}
+        for call in reversed(self._contexts):
+            if call in self.previous and call not in doubtful:
+                earlier = self.previous[call]
+                last_start_us[earlier] = max(last_start_us[earlier], last_start_us[call])
+        return last_start_us
 
     def _link(self, call: CallRecord, candidates: list[CallRecord]) -> None:
-        history = self._of[call].tip.history()
-        candidates = [end for end in candidates if self._same_agent(end, call)]
-        found = next((end for end in candidates if self._overlaps(end, call, history)), None)
-        found = found or next(
-            (end for end in candidates if self._is_summarized(end, call, history)), None
-        )
-        if found is None:
+        """Link a call to the candidate that it continues, if any, and note what was dropped."""
+        history = self._contexts[call].tip.history()
+        earlier = self._find_continued(call, history, candidates)
+        if earlier is None:
             return
-        self.previous[call] = found
-        old = self._of[found].tip.history()
-        dropped = [node for node in _missing(old, history) if node.said.role != "system"]
-        # Many programs end each request with a reminder that they never keep.
-        if (
-            dropped
-            and dropped[-1] is old[-1]
-            and old[-1].said.role == "user"
-            and len(history) >= len(old)
-        ):
-            dropped.pop()
-        added = _missing(history, old)
-        from_the_end = zip(added[::-1], history[::-1], strict=False)
-        new = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] is pair[1], from_the_end))
-        stand_ins = added[: len(added) - new] if len(history) > len(old) else []
-        edited = len(stand_ins) >= len(dropped) and 2 * _size(stand_ins) >= _size(dropped)
-        if dropped and not edited:
-            self.drops.append(
-                Drop(
-                    found,
-                    call,
-                    dropped,
-                    len(history) < len(old) or _size(history) < 0.8 * _size(old),
-                )
-            )
+        self.previous[call] = earlier
+        old = self._contexts[earlier].tip.history()
+        dropped = _dropped(old, history)
+        if dropped and not _were_edited(dropped, old, history):
+            shrank = len(history) < len(old) or _size(history) < _SHRUNK_TO * _size(old)
+            self.drops.append(Drop(before=earlier, after=call, dropped=dropped, shrank=shrank))
 
-    def _same_agent(self, earlier: CallRecord, call: CallRecord) -> bool:
-        old, new = ("".join(said.text for said in self._of[one].system) for one in (earlier, call))
-        same_tools = call.tools_id is not None and call.tools_id == earlier.tools_id
-        return (
-            old == new
-            or same_tools
-            or (bool(old and new) and (old[:200] in new or new[:200] in old))
-        )
+    def _find_continued(
+        self, call: CallRecord, history: list[HistoryNode], candidates: list[CallRecord]
+    ) -> CallRecord | None:
+        candidates = [earlier for earlier in candidates if self._is_same_agent(earlier, call)]
+        for earlier in candidates:
+            if self._overlaps(earlier, call, history):
+                return earlier
+        for earlier in candidates:
+            if self._is_summarized(earlier, call, history):
+                return earlier
+        return None
+
+    def _is_same_agent(self, earlier: CallRecord, call: CallRecord) -> bool:
+        """Whether two calls have the same tools, or much the same system prompt."""
+        if call.tools_id is not None and call.tools_id == earlier.tools_id:
+            return True
+        old = "".join(message.text for message in self._contexts[earlier].system)
+        new = "".join(message.text for message in self._contexts[call].system)
+        if not old or not new:
+            return old == new
+        return old[:_SYSTEM_PROMPT_START] in new or new[:_SYSTEM_PROMPT_START] in old
 
     def _overlaps(self, earlier: CallRecord, call: CallRecord, history: list[HistoryNode]) -> bool:
         """Whether the history has the end of the earlier one, and goes on from there."""
-        old = [node.said for node in itertools.islice(self._of[earlier].tip.upwards(), 3)][::-1]
-        said = [node.said for node in history]
+        old_tip = self._contexts[earlier].tip
+        old_end = [node.message for node in itertools.islice(old_tip.upwards(), 3)][::-1]
+        messages = [node.message for node in history]
         same_chat = earlier.chat_span_id == call.chat_span_id
-        if (
-            len(said) < self._of[earlier].tip.length and old[-1:] == said[-1:]
-        ):  # asked again, with less
-            return earlier.outcome == "error" or (same_chat and len(said) > 1) or old == said[-3:]
-        if not any(one.role == "assistant" for one in said):
+
+        asks_again_with_less = len(messages) < old_tip.length and old_end[-1:] == messages[-1:]
+        if asks_again_with_less:
+            if earlier.outcome == "error":
+                return True
+            return (same_chat and len(messages) > 1) or old_end == messages[-3:]
+        if not any(message.role == "assistant" for message in messages):
             return False
+
         answer = self._answer(earlier)
-        for index in reversed(range(len(said))):
-            follows = index > 0 and [said[index - 1]] == old[-1:]
-            is_newer = (
-                history[index].first_call.start_us > earlier.start_us
-            )  # unlike an example in the prompt
-            is_telling = follows or same_chat or answer.size > 40 or answer.requests
-            if is_newer and is_telling and _echoes(said[index], answer):
-                # The latest thing that the model said, or this is not the latest call.
-                return ("tool", "assistant") not in itertools.pairwise(
-                    one.role for one in said[index:]
-                )
-            if follows and index > 1 and said[index - 2 : index] == old[-2:]:
+        is_distinctive = answer.size > _DISTINCTIVE_ANSWER or bool(answer.tool_requests)
+        for index in reversed(range(len(messages))):
+            follows_old_end = index > 0 and [messages[index - 1]] == old_end[-1:]
+            # An example in the prompt was there before the earlier call.
+            is_newer = history[index].first_call.start_us > earlier.start_us
+            is_evidence = follows_old_end or same_chat or is_distinctive
+            if is_newer and is_evidence and _echoes(messages[index], answer):
+                # If the model has answered again since, the earlier call is not the latest.
+                roles = [message.role for message in messages[index:]]
+                return ("tool", "assistant") not in itertools.pairwise(roles)
+            if follows_old_end and index > 1 and messages[index - 2 : index] == old_end[-2:]:
                 return True
         return False
 
     def _is_summarized(
         self, earlier: CallRecord, call: CallRecord, history: list[HistoryNode]
     ) -> bool:
-        old = self._of[earlier].tip
-        if (call.request_model, call.tools_id) != (earlier.request_model, earlier.tools_id):
+        """Whether the history is a shorter one that has replaced that of the earlier call."""
+        old_length = self._contexts[earlier].tip.length
+        if call.request_model != earlier.request_model or call.tools_id != earlier.tools_id:
             return False
-        if len(history) >= old.length or self._of[call].tip.first_call is not call:
+        if len(history) >= old_length or self._contexts[call].tip.first_call is not call:
             return False
-        if any(
-            _SUMMARY.search(node.said.text[:300])
-            for node in history[:3]
-            if node.first_call is call and node.said.role != "tool"
-        ):
-            return True
+        for node in history[:3]:
+            is_new_text = node.first_call is call and node.message.role != "tool"
+            if is_new_text and _SUMMARY.search(node.message.text[:300]):
+                return True
+        if earlier.chat_span_id != call.chat_span_id or old_length < 4:
+            return False
         # Within one chat: the work was left in the middle, or the history starts in the middle.
-        in_the_middle = (
-            bool(earlier.tool_requests) or sum(node.first_call is call for node in history) > 1
-        )
-        return earlier.chat_span_id == call.chat_span_id and old.length >= 4 and in_the_middle
+        new_messages = [node for node in history if node.first_call is call]
+        return bool(earlier.tool_requests) or len(new_messages) > 1
 
-    def _answer(self, call: CallRecord) -> Said:
+    def _answer(self, call: CallRecord) -> HistoryMessage:
         if call not in self._answers:
             self._answers[call] = self._histories.answer(call)
         return self._answers[call]
 
 
-def _echoes(said: Said, answer: Said) -> bool:
-    """Some protocols resend an answer as several items."""
-    if said.role != "assistant" or not answer.size:
+def _nearest_call(tip: HistoryNode, call_at: dict[HistoryNode, CallRecord]) -> CallRecord | None:
+    """Return the call that sent the longest beginning of this history."""
+    for node in tip.upwards():
+        if node in call_at:
+            return call_at[node]
+    return None
+
+
+def _dropped(old: list[HistoryNode], new: list[HistoryNode]) -> list[HistoryNode]:
+    """Return the messages that the old history had and the new one has lost."""
+    dropped = [node for node in _missing(old, new) if node.message.role != "system"]
+    if not dropped or dropped[-1] is not old[-1]:
+        return dropped
+    # Many programs end each prompt with a reminder that they never keep.
+    if old[-1].message.role == "user" and len(new) >= len(old):
+        dropped.pop()
+    return dropped
+
+
+def _were_edited(
+    dropped: list[HistoryNode], old: list[HistoryNode], new: list[HistoryNode]
+) -> bool:
+    """Whether as many messages, of at least half the size, have replaced the dropped ones."""
+    if len(new) <= len(old):
         return False
-    return (
-        bool(set(said.requests) & set(answer.requests))
-        if answer.requests
-        else said.text == answer.text
-    )
+    replacements = _missing(new, old)
+    for node in reversed(new):  # what was appended replaces nothing
+        if not replacements or replacements[-1] is not node:
+            break
+        replacements.pop()
+    return len(replacements) >= len(dropped) and 2 * _size(replacements) >= _size(dropped)
+
+
+def _echoes(message: HistoryMessage, answer: HistoryMessage) -> bool:
+    """Whether a message resends an answer. Some protocols resend one as several items."""
+    if message.role != "assistant" or not answer.size:
+        return False
+    if answer.tool_requests:
+        return not set(message.tool_requests).isdisjoint(answer.tool_requests)
+    return message.text == answer.text
 
 
 def _missing(nodes: list[HistoryNode], others: list[HistoryNode]) -> list[HistoryNode]:
-    """Of equal messages, the oldest counts as the missing one."""
-    left, missing = Counter(node.said for node in others), []
+    """Return the nodes whose messages `others` lacks. Of equal ones, the oldest are missing."""
+    unmatched = Counter(node.message for node in others)
+    missing = []
     for node in reversed(nodes):
-        left[node.said] -= 1
-        if left[node.said] < 0:
+        unmatched[node.message] -= 1
+        if unmatched[node.message] < 0:
             missing.append(node)
     return missing[::-1]
 
 
 def _size(nodes: list[HistoryNode]) -> int:
-    return sum(node.said.size for node in nodes)
+    return sum(node.message.size for node in nodes)

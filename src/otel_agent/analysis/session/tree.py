@@ -1,4 +1,4 @@
-"""A session's rows as a tree: requests, their chats and sub-agents, and what each of those did."""
+"""A session's rows as a tree: requests, their chats and sub-agents, and the steps of each."""
 
 import functools
 import re
@@ -21,12 +21,17 @@ from otel_agent.store.read.records import (
     ToolRecord,
 )
 
+_NEEDS_NO_QUOTES = re.compile(r"\w[\w.:@/+-]{0,63}")  # in a shell, such as "user:42/main"
+_MAX_NUMBER_DIGITS = 6
+
 
 class NotFound(Exception):
-    """The message says what to do."""
+    """Raised when a name fits no session, chat or call, or several. The message says what to do."""
 
 
 class ChatNode:
+    """Holds a chat with its steps, its parent and its sub-agents."""
+
     def __init__(self, record: ChatRecord) -> None:
         self.record = record
         self.parent: ChatNode | None = None
@@ -50,19 +55,20 @@ class ChatNode:
 
     @property
     def lost_calls(self) -> int:
-        """How many of its calls have no row, as after a full disk."""
+        """The number of its calls that have no row, as after a full disk."""
         if not self.record.calls_made:
             return 0
         return max(0, (self.record.llm_calls_count or 0) - len(self.calls))
 
     def family(self) -> list["ChatNode"]:
-        """Itself and all its sub-agents."""
+        """Return this chat and its sub-agents at any depth."""
         found = [self]
         for chat in found:
             found += chat.sub_agents
         return found
 
     def ancestors(self) -> Iterator["ChatNode"]:
+        """Yield this chat, its parent, and so on up to the request."""
         chat: ChatNode | None = self
         while chat:
             yield chat
@@ -70,10 +76,16 @@ class ChatNode:
 
 
 class Session:
+    """Holds the chats and steps of a session. Their messages are read on demand."""
+
     def __init__(self, store: Snapshot, session_id: str, records: Records) -> None:
-        self.store, self.id, self.now_us = store, session_id, time.time_ns() // 1000
+        self.store = store
+        self.id = session_id
+        self.now_us = time.time_ns() // 1000
         self.chats = [ChatNode(record) for record in records.chats]
-        self.calls, self.tools, self.spans = records.calls, records.tools, records.spans
+        self.calls = records.calls
+        self.tools = records.tools
+        self.spans = records.spans
         self.call_numbers = {call: number for number, call in enumerate(self.calls, 1)}
         self._nodes = {chat.record: chat for chat in self.chats}
         self.chat_of = {step: self._nodes[chat] for step, chat in records.chat_of.items()}
@@ -106,41 +118,52 @@ class Session:
 
     @functools.cached_property
     def ignored_in_loops(self) -> list[str]:
-        """Read now, so that a change to the file also clears the findings of runs that are recorded already."""
+        """The tools that may repeat without making a loop.
+
+        The setting is read now, so that a change also clears the findings of earlier runs.
+        """
         return settings.load().ignored_in_loops
 
     @functools.cached_property
     def handle(self) -> str:
-        """What names it on a command line, with no need for quotes."""
-        names = (
-            self.id,
-            *((chat.record.trace_id or "")[:16] for chat in self.chats if chat.has_calls),
-        )
-        return next(
-            (name for name in names if re.fullmatch(r"\w[\w.:@/+-]{0,63}", name)), "SESSION"
-        )
+        """The name to give the session on a command line, with no need for quotes."""
+        if _NEEDS_NO_QUOTES.fullmatch(self.id):
+            return self.id
+        for chat in self.chats:
+            trace_prefix = (chat.record.trace_id or "")[:16]
+            if chat.has_calls and _NEEDS_NO_QUOTES.fullmatch(trace_prefix):
+                return trace_prefix
+        return "SESSION"
 
     def call(self, given: str) -> CallRecord:
-        """By its number in the session, the start of its span id, or the id of its response."""
-        if is_number(given):
-            found = self.calls[int(given) - 1 : int(given)] if int(given) else []
-        else:
-            found = [
-                call
-                for call in self.calls
-                if (call.span_id or "").startswith(given) or call.response_id == given
-            ]
+        """Find a call by its number, the start of its span id, or the id of its response."""
+        found = self._calls_named(given)
         if len(found) == 1:
             return found[0]
         problem = "more than one call" if found else "no call"
         advice = f"list its calls with: otel-agent calls {self.handle}"
         raise NotFound(f'Session {self.id} has {problem} "{given}"; {advice}')
 
+    def _calls_named(self, given: str) -> list[CallRecord]:
+        if not is_number(given):
+            return [
+                call
+                for call in self.calls
+                if (call.span_id or "").startswith(given) or call.response_id == given
+            ]
+        number = int(given)
+        if 1 <= number <= len(self.calls):
+            return [self.calls[number - 1]]
+        return []
+
     def _has_no_process(self, call: CallRecord, chat: ChatNode | None) -> bool:
-        """Whether a call whose row says that it runs will never end. A stream may outlast its chat for a while."""
-        status = chat.record.status if chat else None
-        is_old = self.now_us - call.start_us > SILENCE_MS * 1000
-        return status == "interrupted" or (status != "running" and is_old)
+        """Whether a call whose row says that it runs will never end."""
+        if chat and chat.record.status == "interrupted":
+            return True
+        if chat and chat.record.status == "running":
+            return False
+        # A stream may outlast its chat for a while.
+        return self.now_us - call.start_us > SILENCE_MS * 1000
 
     def _nest(self) -> None:
         """Put each sub-agent under its parent, and number the requests."""
@@ -161,14 +184,15 @@ class Session:
 
 
 def is_number(given: str) -> bool:
-    """Anything longer is the start of an id."""
-    return given.isdecimal() and len(given) <= 6
+    """Whether this is the number of a call. Anything longer is the start of an id."""
+    return given.isdecimal() and len(given) <= _MAX_NUMBER_DIGITS
 
 
 def find(store: Snapshot, given: str | None) -> str:
-    """The id of the session that the user means; by default the latest."""
+    """Return the id of the session that the user means, by default the latest. Raises NotFound."""
     if not given:
-        if latest := sessions.latest(store):
+        latest = sessions.latest(store)
+        if latest:
             return latest
         raise NotFound(
             "The store has no chats yet; record some with: otel-agent run -- python app.py"
@@ -185,22 +209,22 @@ def find(store: Snapshot, given: str | None) -> str:
 
 
 def load(store: Snapshot, given: str | None = None) -> Session:
+    """Read the session that the user means, by default the latest. Raises NotFound."""
     session_id = find(store, given)
     return Session(store, session_id, loading.read_session(store, session_id))
 
 
 def load_for_call(store: Snapshot, given: str) -> tuple[Session, CallRecord | None]:
-    """`given` names a session or a call."""
+    """Read the session that `given` names, or the call that it names and that call's session."""
     named = sessions.matching(store, given)
     if named == [given] or (named and not is_number(given)):
         return load(store, given), None
-    holders = [] if is_number(given) else sessions.with_call(store, given)
-    session = load(store, holders[0] if holders else None)
-    if (
-        is_number(given)
-        or len(holders) == 1
-        or any(call.response_id == given for call in session.calls)
-    ):
+    if is_number(given):
+        latest = load(store)
+        return latest, latest.call(given)
+    with_call = sessions.with_call(store, given)
+    session = load(store, with_call[0] if with_call else None)
+    if len(with_call) == 1 or any(call.response_id == given for call in session.calls):
         return session, session.call(given)
     raise NotFound(
         f'"{given}" names neither a session nor one call; list them with: otel-agent sessions'
@@ -208,6 +232,8 @@ def load_for_call(store: Snapshot, given: str) -> tuple[Session, CallRecord | No
 
 
 def load_run(store: Snapshot, run_id: str) -> Session | None:
-    """What one `otel-agent run` recorded, under the name of its last session."""
+    """Read what one `otel-agent run` recorded, under the name of its last session."""
     records = loading.read_run(store, run_id)
-    return Session(store, records.chats[-1].session_id or "", records) if records.chats else None
+    if not records.chats:
+        return None
+    return Session(store, records.chats[-1].session_id, records)

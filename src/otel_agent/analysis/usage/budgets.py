@@ -18,6 +18,8 @@ _MAX_SHOWN = 15  # of one rule
 
 
 class BudgetUse(Struct):
+    """Holds what has been spent of one budget in its current period."""
+
     title: str
     period: str
     per: str | None
@@ -31,7 +33,7 @@ class BudgetUse(Struct):
 
 
 def budget_use(store: Snapshot, spending: Spending) -> list[BudgetUse]:
-    """Return the budgets in the order of their rules, and those of one rule with the most used first."""
+    """Return the budgets in the order of their rules. Within a rule, the most used come first."""
     if not spending.rules:
         return []
     found = []
@@ -58,6 +60,9 @@ def most_used(budgets: list[BudgetUse]) -> tuple[list[BudgetUse], int]:
 def _use(key: BudgetKey, used: Used) -> BudgetUse:
     rule, start_ns, value = key
     spent = round(used.spent, 12)
+    share = 1.0  # a budget of zero is used up from the start
+    if rule.max_cost_usd:
+        share = round(spent / rule.max_cost_usd, 9)
     return BudgetUse(
         title=rule.title(value),
         period=rule.period,
@@ -66,7 +71,7 @@ def _use(key: BudgetKey, used: Used) -> BudgetUse:
         since=timestamp(start_ns),
         max_cost_usd=rule.max_cost_usd,
         cost_usd=spent,
-        share=round(spent / rule.max_cost_usd, 9) if rule.max_cost_usd else 1.0,
+        share=share,
         unpriced_calls=used.unknown_calls,
         estimated_calls=used.estimated_calls,
     )
@@ -76,13 +81,14 @@ class LiveSpending:
     """Reads, for a program that is recording, what the others have spent."""
 
     def __init__(self, address: str | None, rules: Sequence[BudgetRule], patience: float) -> None:
-        # A writer's connection, since that kind is safe across a fork, and marks the calls of killed processes.
+        # A writer's connection, since that kind is safe across a fork, and marks the calls of
+        # killed processes.
         self._database = open_database(address, patience) if address else None
         self._spending = Spending(rules)
         self._has_read = False
 
     def read(self, recorder_id: str) -> BudgetSnapshot:
-        """Raises StoreError."""
+        """Read what all recorders but this one have spent. Raises StoreError."""
         if self._database is None:
             raise StoreError("db is none, or OTEL_SDK_DISABLED is true")
         if not self._has_read:  # an earlier run may have left its last calls beside the store
