@@ -60,11 +60,9 @@ def test_the_store_and_the_exporter_tell_the_same(provider, monkeypatch):
             "cost",
         )
     ]
-    assert (injected["source_kind"], thinking["content"], said["content"]) == (
-        "reminder",
-        "Hmm.",
-        "Looking.",
-    )
+    assert injected["source_kind"] == "reminder"
+    assert thinking["content"] == "Hmm."
+    assert said["content"] == "Looking."
     assert (cost["input_tokens"], cost["cache_read_tokens"], cost["session_cost"]) == (
         100,
         900,
@@ -76,11 +74,9 @@ def test_the_store_and_the_exporter_tell_the_same(provider, monkeypatch):
         None,
         {"path": "a"},
     )
-    assert (result["content"], result["success"], "too long" in error["message"]) == (
-        {"success": False},
-        False,
-        True,
-    )
+    assert result["content"] == {"success": False}
+    assert result["success"] is False
+    assert "too long" in error["message"]
     assert (last["session_tokens"], last["session_cost"]) == (1140, 0.001195)
     assert [json.loads(line) for line in Path("events.jsonl").read_text().splitlines()] == events
 
@@ -94,7 +90,8 @@ def test_with_a_dash_stdout_holds_only_events():
 
     events = [json.loads(line) for line in done.stdout.splitlines()]
     assert [event.get("session_tokens") for event in events] == [None, 120, None, 240]
-    assert (done.stderr.count("chatter"), "$0.000650" in done.stderr) == (2, True)
+    assert done.stderr.count("chatter") == 2
+    assert "$0.000650" in done.stderr
 
 
 @pytest.mark.slow
@@ -109,11 +106,9 @@ def test_events_to_a_file_need_no_store():
         sys.executable,
         script(CALL, "call()"),
     )
-    assert (done.stdout, len(Path("e.jsonl").read_text().splitlines()), Path("logs").exists()) == (
-        "",
-        2,
-        False,
-    )
+    assert done.stdout == ""
+    assert len(Path("e.jsonl").read_text().splitlines()) == 2
+    assert Path("logs").exists() is False
 
 
 def test_following(provider, store):

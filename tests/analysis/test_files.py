@@ -49,7 +49,8 @@ def test_an_import_gives_the_same_reports_and_a_second_changes_nothing(exported)
 def test_each_message_is_a_line(exported):
     lines = [json.loads(line) for line in exported.read_bytes().splitlines()]
 
-    assert (lines[0]["version"], lines[-1]) == (1, {"type": "end", "lines": len(lines) - 1})
+    assert lines[0]["version"] == 1
+    assert lines[-1] == {"type": "end", "lines": len(lines) - 1}
     results = [(line["name"], line["content"]) for line in lines if line.get("role") == "tool"]
     assert results == [("read_file", "port = 1"), *[("grep", "[]")] * 5]
     assert {line.get("role") for line in lines} == {None, "system", "user", "assistant", "tool"}
@@ -160,16 +161,12 @@ def test_prune_frees_only_what_nothing_uses(three_days, store, options):
 
     assert cli.data("prune", *options)["chats"] == 2
 
-    assert (names(), cli.text("calls", "--raw"), len(store.calls()), len(store.tools())) == (
-        ["day2"],
-        raw,
-        2,
-        1,
-    )
-    assert (b"only on day 1" in store.every_byte(), b"only on day 2" in store.every_byte()) == (
-        False,
-        True,
-    )
+    assert names() == ["day2"]
+    assert cli.text("calls", "--raw") == raw
+    assert len(store.calls()) == 2
+    assert len(store.tools()) == 1
+    assert b"only on day 1" not in store.every_byte()
+    assert b"only on day 2" in store.every_byte()
 
 
 def test_prune_leaves_a_running_chat_and_its_writer_whole(agent, store):
@@ -197,7 +194,8 @@ def test_prune_takes_a_request_whole_or_not_at_all(store, clock):
 def test_prune_tells_ra_h_chats_with_one_id_apart():
     store = Store(ra_h.write("ra-h.sqlite"))
     cli.command("prune", "--older-than", "2026-01-31T09:05:30", "--db", store.path)
-    assert ([chat.total_tokens for chat in store.chats()], len(store.tools())) == ([20, 1000], 6)
+    assert [chat.total_tokens for chat in store.chats()] == [20, 1000]
+    assert len(store.tools()) == 6
     assert len(store.query("SELECT * FROM eval_comments")) == 1
 
 

@@ -39,14 +39,10 @@ def test_the_runaway_story(flags):
     assert (
         loop["message"].removesuffix(")").partition("; ")[0] == said
     )  # a slow machine adds the time
-    assert (len(loop["span_ids"]), loop["trace_id"]) == (
-        84,
-        cli.data("report")["chats"][2]["trace_id"],
-    )
-    assert (large["kind"], "a read_file result of 40,000 characters" in large["message"]) == (
-        "large_message",
-        True,
-    )
+    assert len(loop["span_ids"]) == 84
+    assert loop["trace_id"] == cli.data("report")["chats"][2]["trace_id"]
+    assert large["kind"] == "large_message"
+    assert "a read_file result of 40,000 characters" in large["message"]
     assert "grep ran 84 times" in done.stderr
 
 
@@ -59,10 +55,8 @@ def test_rephrased_searches_that_find_nothing(agent):
         finding["message"]
         == "request 2: grep ran 12 times and found nothing each time ($0.00422, 87% of the session)"
     )
-    assert (finding["cost_usd"], finding["evidence"][0]) == (
-        0.004225,
-        'grep({"pattern":"flaky0"}) -> []',
-    )
+    assert finding["cost_usd"] == 0.004225
+    assert finding["evidence"][0] == 'grep({"pattern":"flaky0"}) -> []'
 
 
 def same(times):
@@ -251,10 +245,8 @@ def test_a_loop_costs_the_calls_for_its_own_steps_and_is_told_once(agent):
     agent.answer()
 
     # Six calls asked for it and one read its last result, at $0.000325 each.
-    assert (only("loop")["cost_usd"], only("loop")["evidence"]) == (
-        0.002275,
-        ["status({}) -> queued"],
-    )
+    assert only("loop")["cost_usd"] == 0.002275
+    assert only("loop")["evidence"] == ["status({}) -> queued"]
 
 
 def test_a_tool_that_is_meant_to_poll(provider, default_store):
@@ -342,17 +334,10 @@ def test_a_compression_that_was_told_counts_once_and_is_no_finding(agent):
     agent.user("go on").answer()
 
     compression = cli.data("info")["compression"]
-    assert (
-        cli.findings(),
-        compression["count"],
-        compression["tokens_saved"],
-        compression["mean_ratio"],
-    ) == (
-        [],
-        1,
-        600,
-        3,
-    )
+    assert cli.findings() == []
+    assert compression["count"] == 1
+    assert compression["tokens_saved"] == 600
+    assert compression["mean_ratio"] == 3
     assert "The context was compressed once" in cli.text("info")
 
 
@@ -363,7 +348,8 @@ def test_a_new_conversation_or_a_side_call_loses_nothing(agent, provider):
     Agent(provider).user("Write a summary of this conversation: facts").answer()
     Agent(provider).user("Executive summary of Q3 sales, please").answer()
 
-    assert (cli.findings(), cli.data("info")["compression"]) == ([], None)
+    assert cli.findings() == []
+    assert cli.data("info")["compression"] is None
 
 
 def test_a_clock_in_the_system_prompt_misses_the_cache(agent):
@@ -413,7 +399,8 @@ def test_a_miss_that_the_program_cannot_help_is_minor(agent):
         "test", {}, "ok", input=3100, cached=3000
     ).answer(input=3200)
 
-    assert (cli.findings(), cli.kinds("--all")) == ([], ["cache_miss"])
+    assert cli.findings() == []
+    assert cli.kinds("--all") == ["cache_miss"]
     assert "To see 1 minor finding, run: otel-agent diagnose" in cli.text("diagnose")
     cli.command("check")
     cli.command("check", "--fail-on", "cache_miss", status=1)
@@ -538,10 +525,8 @@ def test_unknown_costs_name_their_cause(provider, store):
 
     no_price, no_usage = (finding["message"] for finding in cli.findings())
     assert cli.kinds() == ["unknown_cost"] * 2
-    assert ("no price for house-blend" in no_price, "no usage came back" in no_usage) == (
-        True,
-        True,
-    )
+    assert "no price for house-blend" in no_price
+    assert "no usage came back" in no_usage
 
 
 def test_the_most_at_stake_comes_first(agent):
@@ -555,4 +540,5 @@ def test_without_text_it_says_what_it_could_not_check(provider):
     runaway(Agent(provider))
 
     diagnosis = cli.data("diagnose")
-    assert (diagnosis["findings"], "no stored text" in diagnosis["notes"][0]) == ([], True)
+    assert diagnosis["findings"] == []
+    assert "no stored text" in diagnosis["notes"][0]

@@ -165,7 +165,8 @@ def test_it_leaves_the_store_alone_and_keeps_no_text(provider, store, monkeypatc
     assert len(problems()) == 1
 
     (kept,) = (tmp_path / "cache").rglob("*.sqlite")
-    assert ((store.chats(), store.dump()), b"private" in kept.read_bytes()) == (before, False)
+    assert (store.chats(), store.dump()) == before
+    assert b"private" not in kept.read_bytes()
     monkeypatch.setenv("XDG_CACHE_HOME", str(kept))  # where no folder can be made
     assert len(problems()) == 1
 
@@ -181,7 +182,8 @@ def test_unknown_costs_are_flagged_and_a_sub_agent_is_not_blamed(provider, store
             provider.ask()
 
     (found,) = (one for one in problems() if one["kind"] == "loop")
-    assert (found["unpriced_requests"], problems("--where", "agent=innocent")) == (1, [])
+    assert found["unpriced_requests"] == 1
+    assert problems("--where", "agent=innocent") == []
 
 
 @pytest.mark.sqlite_only

@@ -72,7 +72,9 @@ def test_info_has_a_section_for_each_sub_agent(delegating):
         0.5,
         5,
     )
-    assert (info["cost_usd"], info["total_tokens"], len(info["models"])) == (1.5, 240, 2)
+    assert info["cost_usd"] == 1.5
+    assert info["total_tokens"] == 240
+    assert len(info["models"]) == 2
     assert "Sub-agent researcher: ran once" in cli.text("info")
 
 
@@ -82,7 +84,9 @@ def test_overlapping_time_counts_once(agent):
     ).answer()
 
     total = cli.data("report")["total"]
-    assert (total["tool_calls"], total["tool_ms"], total["inferred_tools"]) == (3, 2000, True)
+    assert total["tool_calls"] == 3
+    assert total["tool_ms"] == 2000
+    assert total["inferred_tools"] is True
     assert "~2.0s" in cli.text("report")
 
 
@@ -139,12 +143,10 @@ def test_a_run_in_progress(provider, store, clock):
         provider.ask()
         row, session, (finding,) = hang()
 
-    assert (row["status"], row["cost_usd"], row["tool_ms"], session["status"]) == (
-        "running",
-        0.000325,
-        60_000,
-        "running",
-    )
+    assert row["status"] == "running"
+    assert row["cost_usd"] == 0.000325
+    assert row["tool_ms"] == 60_000
+    assert session["status"] == "running"
     assert finding["evidence"] == ["hang({}): 1m00s, not ended"]
 
 
@@ -314,7 +316,8 @@ def test_secrets_stay_redacted_in_raw_bodies(provider, store):
     Agent(provider).user(f"my key is {key}").answer()
 
     raw = cli.text("calls", "--raw")
-    assert (key in raw, "my key is [REDACTED" in raw) == (False, True)
+    assert key not in raw
+    assert "my key is [REDACTED" in raw
     assert json.loads(cli.text("calls", 1, "--part", "request"))["model"] == "gpt-5"
 
 
@@ -341,7 +344,5 @@ def test_an_ra_h_file_is_explained_and_not_changed(tables, cost, monkeypatch):
     )
     for name in ("sessions", "report", "info", "diagnose", "context", "calls", "usage", "events"):
         assert cli.text(name)
-    assert (Path("ra-h.sqlite").read_bytes(), list(Path().iterdir())) == (
-        before,
-        [Path("ra-h.sqlite")],
-    )
+    assert Path("ra-h.sqlite").read_bytes() == before
+    assert list(Path().iterdir()) == [Path("ra-h.sqlite")]

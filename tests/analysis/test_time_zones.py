@@ -42,12 +42,11 @@ def counts(*arguments):
 def test_a_day_on_which_the_clocks_change(site, start, day, hours):
     hourly(site, f"{start}T00:00Z", 100)
 
-    assert (counts("--by", "day", "--tz", "Europe/Berlin")[day], counts("--by", "day")[day]) == (
-        hours,
-        24,
-    )
+    assert counts("--by", "day", "--tz", "Europe/Berlin")[day] == hours
+    assert counts("--by", "day")[day] == 24
     by_hour = counts("--by", "hour", "--tz", "europe/berlin", "--since", day, "--until", day)
-    assert (len(by_hour), sorted(by_hour, key=datetime.fromisoformat)) == (hours, list(by_hour))
+    assert len(by_hour) == hours
+    assert sorted(by_hour, key=datetime.fromisoformat) == list(by_hour)
     (point,) = (
         one for one in site.data("/analytics", tz="Europe/Berlin")["over_time"] if one["key"] == day
     )
@@ -100,7 +99,8 @@ def test_people_get_their_zone_and_programs_get_utc(site, monkeypatch):
         cli.text("info"),
         site.words("/chats/1"),
     ):
-        assert ("2026-02-01" in shown, "Asia/Tokyo" in shown) == (True, True)
+        assert "2026-02-01" in shown
+        assert "Asia/Tokyo" in shown
     assert "2026-02-01," in cli.text("usage", "--by", "day", "--csv")
     assert (
         cli.data("info")["ts"]

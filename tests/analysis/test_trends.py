@@ -72,7 +72,8 @@ def test_a_short_period_has_its_spend_per_day(two_days, site):
     found = site.data("/analytics")
 
     days = found["days"]["groups"]
-    assert (found["bucket"], [day["cost_usd"] for day in days]) == ("hour", [0.000325, 0.0009275])
+    assert found["bucket"] == "hour"
+    assert [day["cost_usd"] for day in days] == [0.000325, 0.0009275]
 
 
 def test_a_figure_leads_to_its_chats(two_days, site):
@@ -103,7 +104,8 @@ def test_the_tool_that_fails_most_is_never_left_out(provider, store, site):
         )
         return [group["key"] for group in part["groups"]]
 
-    assert (tools()[-1], tools(tools="failures")[0]) == ("tool0", "tool0")
+    assert tools()[-1] == "tool0"
+    assert tools(tools="failures")[0] == "tool0"
     assert [
         site.requests(where=one) for one in ("tool=tool7", "failed_tool=tool0", "failed_tool=tool7")
     ] == [
