@@ -40,11 +40,11 @@ SECTIONS = {
     ],
     "Find out what happened in it": [
         Entry(
-            "diagnose", "cli.reports:diagnose", "Find what wasted money or time, the worst first."
+            "diagnose", "cli.report:diagnose", "Find what wasted money or time, the worst first."
         ),
-        Entry("report", "cli.reports:report", "Print a receipt, with a row for each user request."),
+        Entry("report", "cli.report:report", "Print a receipt, with a row for each user request."),
         Entry(
-            "info", "cli.reports:info", "Show a session's models, tokens, cache use and sub-agents."
+            "info", "cli.report:info", "Show a session's models, tokens, cache use and sub-agents."
         ),
         Entry("calls", "cli.calls:calls", "List a session's calls, or show one."),
         Entry("context", "cli.calls:context", "List the messages as the model last saw them."),
@@ -60,11 +60,11 @@ SECTIONS = {
             "server.command:serve",
             "Serve the /evals pages, and receive OTLP at /v1/traces and /v1/logs.",
         ),
-        Entry("sessions", "cli.reports:sessions", "List the recent sessions, the latest first."),
+        Entry("sessions", "cli.report:sessions", "List the recent sessions, the latest first."),
         Entry("usage", "cli.usage:usage", "Add up tokens, cost and scores over all sessions."),
         Entry(
             "trends",
-            "cli.across_sessions:trends",
+            "cli.trends:trends",
             "Show cost, errors, latency and cache hits over time.",
         ),
         Entry(
@@ -102,14 +102,14 @@ SECTIONS = {
     "Move or delete sessions": [
         Entry(
             "export",
-            "cli.transfer:export",
+            "cli.export:export",
             "Write a session to one file, with its prompts and answers.",
         ),
-        Entry("import", "cli.transfer:import_", "Add an exported file to the store."),
+        Entry("import", "cli.export:import_", "Add an exported file to the store."),
         Entry(
-            "prune", "cli.transfer:prune", "Delete old chats, and the messages that only they used."
+            "prune", "cli.export:prune", "Delete old chats, and the messages that only they used."
         ),
-        Entry("forget", "cli.transfer:forget", "Erase everything about one user or session."),
+        Entry("forget", "cli.export:forget", "Erase everything about one user or session."),
     ],
 }
 _ENTRIES = {entry.name: entry for entries in SECTIONS.values() for entry in entries}

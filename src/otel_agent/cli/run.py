@@ -24,7 +24,7 @@ from otel_agent.cli.common import (
     reading,
 )
 from otel_agent.cli.events import relayed_to
-from otel_agent.cli.reports import show_receipt
+from otel_agent.cli.report import show_receipt
 from otel_agent.cli.supervisor import Notices, supervise
 from otel_agent.cli.terminal import Printer, one_line
 from otel_agent.rules.replay import ReplayError

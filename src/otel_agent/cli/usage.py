@@ -29,7 +29,7 @@ from otel_agent.cli.common import (
     where_option,
     zone_for,
 )
-from otel_agent.cli.reports import note_unpriced
+from otel_agent.cli.report import note_unpriced
 from otel_agent.cli.terminal import Printer, clipped, one_line
 
 _MAX_SCORES = 3

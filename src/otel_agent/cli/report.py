@@ -14,7 +14,7 @@ from otel_agent.analysis.session.tree import load
 from otel_agent.analysis.times import clock
 from otel_agent.analysis.words import count, dollars, duration, number, percent, times
 from otel_agent.base.controls import escape_controls
-from otel_agent.cli import across_sessions
+from otel_agent.cli import trends as across_sessions
 from otel_agent.cli.common import (
     BadInput,
     db_flag,
