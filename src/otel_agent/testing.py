@@ -13,7 +13,7 @@ from otel_agent.analysis.findings import diagnose
 from otel_agent.analysis.reports import violations
 from otel_agent.analysis.reports.report import report
 from otel_agent.analysis.session.tree import Session
-from otel_agent.cli.report import show_receipt
+from otel_agent.cli.receipt import show_receipt
 from otel_agent.cli.terminal import Printer
 from otel_agent.evals.recorded_trace import RecordedTrace
 from otel_agent.rules.limits import Limits, maxima

@@ -143,7 +143,7 @@ def test_a_long_session_is_checked_in_parts(provider, store, monkeypatch):
 
 
 def test_a_page_that_is_not_done_says_so_and_goes_on(provider, store, site, monkeypatch):
-    monkeypatch.setattr("otel_agent.web.views._seconds", lambda _: 1e-9)
+    monkeypatch.setattr("otel_agent.web.views._checking_seconds", lambda _: 1e-9)
     for name in "abc":
         loop(provider, name)
 

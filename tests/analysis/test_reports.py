@@ -57,7 +57,7 @@ def test_a_sub_agent_counts_towards_its_request(delegating):
         names = ("cost_usd", "llm_calls", "tool_calls", "task_ms", "ai_ms", "tool_ms")
         assert [one[name] for name in names] == [1.5, 2, 2, 10_000, 6000, 4000]
     assert cli.text("report").splitlines()[1:] == [
-        "#  request   cost  tools   time  model  in tools",
+        "#  message   cost  tools   time  model  in tools",
         "1  ship it  $1.50      2  10.0s   6.0s      4.0s",
         "   total    $1.50      2  10.0s   6.0s      4.0s",
     ]

@@ -57,7 +57,7 @@ def test_a_reader_who_comes_in_the_middle_fails_it_too(provider, store, impatien
                 )
             )
 
-        monkeypatch.setattr("otel_agent.cli.export.progress", begin_reading)
+        monkeypatch.setattr("otel_agent.cli.forget.progress", begin_reading)
         assert "their text is still on the disk" in cli.refusal("forget", "--user", "ann")
         reader.execute("COMMIT")
 

@@ -35,7 +35,7 @@ def test_a_refresh_keeps_the_place_and_the_focus_and_the_menus_follow(page, stor
 
     record(*(f"new {number}" for number in range(5)), helper="newcomer")
 
-    expect(page.get_by_label("Any helper")).to_contain_text("newcomer")
+    expect(page.get_by_label("Any agent")).to_contain_text("newcomer")
     expect(page.locator("a.row").first).to_have_text("new 4")
     expect(row).to_be_focused()
     assert row.bounding_box() == pytest.approx(before, abs=1)

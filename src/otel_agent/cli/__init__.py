@@ -10,13 +10,14 @@ import click
 
 
 class Entry(NamedTuple):
-    """A subcommand in the table. Its module is imported only when it runs, which keeps starts quick."""
+    """A subcommand in the table. Its module is imported only when it runs, to start quickly."""
 
     name: str
     source: str  # module:function, inside otel_agent
     summary: str  # the first sentence of its help
 
     def load(self) -> click.Command:
+        """Import the subcommand's module, and return the subcommand."""
         command: click.Command = pkgutil.resolve_name(f"otel_agent.{self.source}")
         return command
 
@@ -40,14 +41,14 @@ SECTIONS = {
     ],
     "Find out what happened in it": [
         Entry(
-            "diagnose", "cli.report:diagnose", "Find what wasted money or time, the worst first."
+            "diagnose", "cli.diagnose:diagnose", "Find what wasted money or time, the worst first."
         ),
         Entry("report", "cli.report:report", "Print a receipt, with a row for each user request."),
         Entry(
-            "info", "cli.report:info", "Show a session's models, tokens, cache use and sub-agents."
+            "info", "cli.info:info", "Show a session's models, tokens, cache use and sub-agents."
         ),
         Entry("calls", "cli.calls:calls", "List a session's calls, or show one."),
-        Entry("context", "cli.calls:context", "List the messages as the model last saw them."),
+        Entry("context", "cli.context:context", "List the messages as the model last saw them."),
         Entry(
             "compare",
             "cli.compare:compare",
@@ -60,7 +61,7 @@ SECTIONS = {
             "server.command:serve",
             "Serve the /evals pages, and receive OTLP at /v1/traces and /v1/logs.",
         ),
-        Entry("sessions", "cli.report:sessions", "List the recent sessions, the latest first."),
+        Entry("sessions", "cli.sessions:sessions", "List the recent sessions, the latest first."),
         Entry("usage", "cli.usage:usage", "Add up tokens, cost and scores over all sessions."),
         Entry(
             "trends",
@@ -105,11 +106,11 @@ SECTIONS = {
             "cli.export:export",
             "Write a session to one file, with its prompts and answers.",
         ),
-        Entry("import", "cli.export:import_", "Add an exported file to the store."),
+        Entry("import", "cli.import_:import_", "Add an exported file to the store."),
         Entry(
-            "prune", "cli.export:prune", "Delete old chats, and the messages that only they used."
+            "prune", "cli.prune:prune", "Delete old chats, and the messages that only they used."
         ),
-        Entry("forget", "cli.export:forget", "Erase everything about one user or session."),
+        Entry("forget", "cli.forget:forget", "Erase everything about one user or session."),
     ],
 }
 _ENTRIES = {entry.name: entry for entries in SECTIONS.values() for entry in entries}
@@ -135,6 +136,7 @@ class _LazyGroup(click.Group):
                 formatter.write_dl([(f"{entry.name:<9}", entry.summary) for entry in entries])
 
     def invoke(self, ctx: click.Context) -> Any:
+        """Run a subcommand, whatever stdout can encode and however early its reader leaves."""
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
         try:

@@ -1,75 +1,22 @@
-"""`calls` and `context`: what went to the model, and what came back."""
+"""The `calls` command, which shows what went to the model and what came back."""
 
 import click
 
-from otel_agent.analysis.reports import call_list as described
-from otel_agent.analysis.reports import context as contexts
+from otel_agent.analysis.reports import call_list
+from otel_agent.analysis.reports.call_list import CallSummary
 from otel_agent.analysis.session.tree import Session, load, load_for_call
-from otel_agent.analysis.words import count, dollars, duration, number, size
+from otel_agent.analysis.words import count, dollars, duration, number
 from otel_agent.base.controls import escape_controls
-from otel_agent.cli.common import BadInput, db_option, json_option, reading, session_argument
+from otel_agent.cli.common import (
+    BadInput,
+    db_option,
+    json_option,
+    reading,
+    session_argument,
+)
 from otel_agent.cli.terminal import Printer
 
 _NOT_STORED = "was recorded without its text (OTEL_AGENT_CONTENT=0, or by another library)"
-
-
-@click.command()
-@session_argument
-@click.option(
-    "--filter",
-    "only",
-    type=click.Choice(contexts.FILTERS),
-    help="Only one role, or those over 1,000 characters.",
-)
-@click.option(
-    "--call", metavar="CALL", help="At this call: its number or its span id.  [default: the last]"
-)
-@db_option
-@json_option
-def context(
-    session: str | None,
-    only: contexts.Filter | None,
-    call: str | None,
-    db: str | None,
-    as_json: bool,
-) -> None:
-    """List the messages as the model last saw them. With --json they come whole."""
-    with reading(db) as store:
-        loaded = load(store, session)
-        seen = contexts.context(loaded, loaded.call(call) if call else None, only)
-    out = Printer()
-    if as_json:
-        return out.json(seen)
-    if not seen.total_messages:
-        subject = f"Call {seen.call} of session" if seen.call else "Session"
-        return out.say(f"{subject} {seen.session_id} has no stored messages.")
-    place = (
-        f"call {seen.call} to {seen.model}"
-        if seen.call
-        else "last chat (its calls were not recorded)"
-    )
-    out.say(f"Session {seen.session_id}, {place}", bold=True)
-    tokens = f", {number(seen.input_tokens)} input tokens" if seen.input_tokens is not None else ""
-    out.say(
-        f"{count(seen.total_messages, 'message')}, {count(seen.total_size, 'character')}{tokens}"
-    )
-    if not seen.messages:
-        return out.say(
-            "None is over 1,000 characters." if only == "large" else f"None has the role {only}."
-        )
-    rows = []
-    for one in seen.messages:
-        sizes = [one.size, one.resent] if only == "large" else [one.size]
-        files = [
-            f"[{a.media_type or a.kind}{f', {size(a.bytes)}' if a.bytes else ''}] "
-            for a in one.attachments
-        ]
-        content = "".join(files) + one.content or "(empty)"
-        rows.append([str(one.position), one.role, one.name or "", *map(number, sizes), content])
-    out.write()
-    return out.table(
-        ["#", "<role", "~tool", "size", *["resent"] * (only == "large"), "~content"], rows
-    )
 
 
 @click.command()
@@ -91,101 +38,150 @@ def calls(
 ) -> None:
     """List a session's calls, or show one.
 
-    CALL is its number in the list, the start of its span id, or its response's id. It can stand without SESSION.
+    CALL is its number in the list, the start of its span id, or its response's id.
+    It can stand without SESSION.
     """
     out = Printer()
     with reading(db) as store:
-        loaded, one = (
-            load_for_call(store, session) if session and not call else (load(store, session), None)
-        )
-        one = loaded.call(call) if call else one
-        chosen = [one] if one else loaded.calls
-        if part and (len(chosen) != 1 or as_json):
+        if session and not call:  # a lone argument may name a session or a call
+            loaded, named_call = load_for_call(store, session)
+        else:
+            loaded = load(store, session)
+            named_call = loaded.call(call) if call else None
+        records = [named_call] if named_call else loaded.calls
+        if part and (len(records) != 1 or as_json):
             example = f"otel-agent calls {loaded.handle} 1 --part {part}"
             raise BadInput(f"--part takes one call and no --json, as in: {example}")
         if as_json:
-            return out.json(
-                {
-                    "session_id": loaded.id,
-                    "calls": [described.as_json(loaded, one, raw) for one in chosen],
-                }
+            listed = [call_list.as_json(loaded, record, with_bodies=raw) for record in records]
+            out.json({"session_id": loaded.id, "calls": listed})
+        elif not records:
+            out.say(
+                f"Session {loaded.id} has no recorded calls. "
+                "RA-H records only chats and their tools."
             )
-        if not chosen:
-            return out.say(
-                f"Session {loaded.id} has no recorded calls. RA-H records only chats and their tools."
-            )
-        if raw or part:
-            for record in chosen:
-                _show_bodies(out, described.bodies(loaded, record), part, len(chosen) == 1)
-            return None
-        rows = [described.describe(loaded, record) for record in chosen]
-    return _show_call(out, rows[0]) if one else _show_calls(out, loaded, rows)
+        elif raw or part:
+            for record in records:
+                bodies = call_list.bodies(loaded, record)
+                _show_bodies(out, bodies, only=part, is_only_call=len(records) == 1)
+        elif named_call:
+            _show_call(out, call_list.describe(loaded, named_call))
+        else:
+            _show_calls(out, loaded)
 
 
-def _show_bodies(out: Printer, call: described.Bodies, only: str | None, is_alone: bool) -> None:
+def _show_bodies(
+    out: Printer, call: call_list.Bodies, *, only: str | None, is_only_call: bool
+) -> None:
+    """Print both bodies of a call under headings, or `only` one of them with nothing added."""
     name = f"Call {call.number}"
-    if is_alone and call.parts["request"] is None:
+    if is_only_call and call.parts["request"] is None:
         raise BadInput(f"{name} {_NOT_STORED}.")
     if call.cut:
         click.echo(f"{name} had a body over the limit, and only its start is stored.", err=True)
+    if only:
+        _write_body(out, call.parts[only], newline=out.is_terminal)
+        return
     for part, body in call.parts.items():
-        if only is None:
-            size = "not stored" if body is None else count(len(body), "byte")
-            out.write(out.style(f"--- {name}, {part}: {size}", bold=True))
-        if only in (None, part) and body is not None:
-            shown = (
-                escape_controls(body.decode(errors="backslashreplace")) if out.is_terminal else body
-            )
-            click.echo(shown, nl=out.is_terminal or only is None)
+        size = "not stored" if body is None else count(len(body), "byte")
+        out.write(out.style(f"--- {name}, {part}: {size}", bold=True))
+        _write_body(out, body, newline=True)
 
 
-def _show_calls(out: Printer, session: Session, rows: list[described.CallSummary]) -> None:
+def _write_body(out: Printer, body: bytes | None, *, newline: bool) -> None:
+    """Write a body's exact bytes to a pipe, or its text, made safe, to a terminal."""
+    if body is None:
+        return
+    if out.is_terminal:
+        click.echo(escape_controls(body.decode(errors="backslashreplace")), nl=newline)
+    else:
+        click.echo(body, nl=newline)
+
+
+def _show_calls(out: Printer, session: Session) -> None:
+    """Print a row for each call. Cache writes get a column only if there are any."""
+    summaries = [call_list.describe(session, record) for record in session.calls]
+    has_cache_writes = any(call.cache_write_tokens for call in summaries)
+    titles = ["#", "input", "cached"]
+    if has_cache_writes:
+        titles.append("written")
+    titles += ["output", "cost", "latency", "~result"]
+    rows = []
+    for call in summaries:
+        row = [str(call.call), number(call.input_tokens), number(call.cache_read_tokens)]
+        if has_cache_writes:
+            row.append(number(call.cache_write_tokens))
+        row += [
+            number(call.output_tokens),
+            dollars(call.cost_usd),
+            duration(call.latency_ms),
+            _result(call),
+        ]
+        rows.append(row)
     out.say(f"Session {session.id}: {count(len(rows), 'call')}", bold=True)
-    written = {"written": "cache_write"} if any(row.cache_write_tokens for row in rows) else {}
-    parts = {"input": "input", "cached": "cache_read", **written, "output": "output"}
-    headings: dict[int, str] = {}
-    served: dict[str | None, str | None] = {}
-    last = None
-    for index, row in reversed(
-        list(enumerate(rows))
-    ):  # an attempt that failed stands with its retry
-        served[row.request_model] = row.response_model or served.get(row.request_model)
-        got = served[row.request_model] or "no name"
-        name = f"Request {row.request or 'unknown'}: asked for {row.request_model}, got {got}"
-        if name == last:
-            del headings[index + 1]
-        headings[index] = last = name
-    cells = []
-    for row in rows:
-        tokens = (number(getattr(row, f"{part}_tokens")) for part in parts.values())
-        cells.append(
-            [str(row.call), *tokens, dollars(row.cost_usd), duration(row.latency_ms), _result(row)]
+    out.table(titles, rows, headings=_headings(summaries))
+
+
+def _headings(summaries: list[CallSummary]) -> dict[int, str]:
+    """Return a heading for each row at which the request or the model changes, by its index."""
+    headings = {}
+    previous = None
+    models = _answering_models(summaries)
+    for index, call in enumerate(summaries):
+        heading = (
+            f"Request {call.request or 'unknown'}: "
+            f"asked for {call.request_model}, got {models[index]}"
         )
-    out.table(["#", *parts, "cost", "latency", "~result"], cells, headings=headings)
+        if heading != previous:
+            headings[index] = heading
+        previous = heading
+    return headings
 
 
-def _result(call: described.CallSummary) -> str:
-    attempt = f"attempt {call.attempt}: " if (call.attempt or 1) > 1 else ""
+def _answering_models(summaries: list[CallSummary]) -> list[str]:
+    """Return the model that answered each call.
+
+    A failed attempt names no model. It takes that of the next answer, to stand with its retry.
+    """
+    next_answer: dict[str | None, str] = {}  # by the model that was asked for
+    models = []
+    for call in reversed(summaries):
+        if call.response_model:
+            next_answer[call.request_model] = call.response_model
+        models.append(next_answer.get(call.request_model, "no name"))
+    models.reverse()
+    return models
+
+
+def _result(call: CallSummary) -> str:
+    """Say how a call ended: with an error, by asking for tools, or for its finish reason."""
     if call.outcome != "completed":
-        return f"{attempt}{call.outcome} {call.error or ''}"
-    return attempt + (", ".join(call.tools) or call.finish_reason or "completed")
+        result = f"{call.outcome} {call.error or ''}"
+    else:
+        result = ", ".join(call.tools) or call.finish_reason or "completed"
+    if call.attempt and call.attempt > 1:
+        return f"attempt {call.attempt}: {result}"
+    return result
 
 
-def _show_call(out: Printer, call: described.CallSummary) -> None:
+def _show_call(out: Printer, call: CallSummary) -> None:
     out.say(f"Call {call.call}, for request {call.request or 'unknown'}", bold=True)
-    parts = ("input", "cache_read", "cache_write", "output", "reasoning")
+    first_token = None
+    if call.first_token_latency_ms:
+        first_token = duration(call.first_token_latency_ms)
     facts = {
         "start": call.ts,
         "provider": call.provider,
         "requested model": call.request_model,
         "resolved model": call.response_model,
-        **{
-            f"{part.replace('_', ' ')} tokens": number(getattr(call, f"{part}_tokens"))
-            for part in parts
-        },
+        "input tokens": number(call.input_tokens),
+        "cache read tokens": number(call.cache_read_tokens),
+        "cache write tokens": number(call.cache_write_tokens),
+        "output tokens": number(call.output_tokens),
+        "reasoning tokens": number(call.reasoning_tokens),
         "cost": dollars(call.cost_usd),
         "latency": duration(call.latency_ms),
-        "first token": call.first_token_latency_ms and duration(call.first_token_latency_ms),
+        "first token": first_token,
         "outcome": call.outcome,
         "HTTP status": call.http_status,
         "attempt": call.attempt,
@@ -196,4 +192,4 @@ def _show_call(out: Printer, call: described.CallSummary) -> None:
         "span id": call.span_id,
         "trace id": call.trace_id,
     }
-    out.facts([(name, str(value)) for name, value in facts.items() if value], "  ")
+    out.facts([(name, str(value)) for name, value in facts.items() if value], indent="  ")

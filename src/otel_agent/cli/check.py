@@ -1,10 +1,9 @@
-"""`check`, and the flags for limits that it shares with `run`."""
+"""The `check` command, which fails CI at a limit or a finding, or watches for them."""
 
 import contextlib
 import time
-from collections.abc import Callable
 from datetime import tzinfo
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -15,50 +14,24 @@ from otel_agent.analysis.reports.alerts import Watch
 from otel_agent.analysis.selection import Condition
 from otel_agent.analysis.words import count, excerpt
 from otel_agent.base.errors import StoreError
+from otel_agent.cli import common, terminal
 from otel_agent.cli.common import (
     BadInput,
     db_option,
-    explained,
     json_option,
-    load_settings,
-    period,
     session_argument,
     tz_option,
     where_option,
-    zone_for,
 )
+from otel_agent.cli.limit_options import limit_options
 from otel_agent.cli.terminal import Printer, one_line
-from otel_agent.cli.terminal import as_json as json_text
 from otel_agent.rules.limits import Limits
 from otel_agent.settings import values
 
+if TYPE_CHECKING:
+    from otel_agent.cli.webhook import Webhook
+
 _POLL_SECONDS = 1
-_LIMITS = {
-    "max_cost_usd": ("USD", "The most that a request may cost, with its sub-agents."),
-    "max_tokens": ("N", "The most tokens for a request: input, cached and output together."),
-    "max_llm_calls": ("N", "The most model calls for a request. Retries count."),
-    "max_tool_calls": ("N", "The most tool calls for a request."),
-    "max_repeats": ("N", "The longest loop that a request may have."),
-    "max_seconds": ("S", "The longest that a request may run."),
-    "max_session_cost_usd": ("USD", "The most that a whole session may cost."),
-}
-
-
-warn_only_option = click.option(
-    "--warn-only", is_flag=True, default=None, help="At a limit, warn and go on."
-)
-
-
-def limit_options(**own_help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Add a flag for each limit. `own_help` is for those that mean something else in this command."""
-
-    def add(command: Callable[..., Any]) -> Callable[..., Any]:
-        for name, (metavar, text) in reversed(_LIMITS.items()):
-            flag = f"--{name.replace('_', '-')}"
-            command = click.option(flag, metavar=metavar, help=own_help.get(name, text))(command)
-        return command
-
-    return add
 
 
 @click.command()
@@ -68,8 +41,8 @@ def limit_options(**own_help: str) -> Callable[[Callable[..., Any]], Callable[..
     "--fail-on",
     metavar="KIND",
     multiple=True,
-    help="A kind of finding, or any; or the status error, limited or interrupted. Repeat it, or use commas.  "
-    "[default: any, or limited if a limit is set]",
+    help="A kind of finding, or any; or the status error, limited or interrupted. "
+    "Repeat it, or use commas.  [default: any, or limited if a limit is set]",
 )
 @click.option(
     "--since", metavar="WHEN", help="Check every request from this time, or from an age such as 1h."
@@ -112,83 +85,130 @@ def check(
         raise BadInput("Name a session, or give --since, --where or --watch, but not both.")
     if notify and not watch:
         raise BadInput("--notify needs --watch.")
-    chosen = load_settings(db=db, **flags)
-    kinds = {
-        kind.strip().lower().replace("-", "_") for given in fail_on for kind in given.split(",")
-    } - {""}
-    for kind in kinds - {*violations.FAIL_ON}:
-        raise BadInput(
-            f"--fail-on: {values.unknown_name_message('kind', kind, violations.FAIL_ON)}"
-        )
-    limits, session_cost = next(iter(chosen.limits), Limits()), chosen.max_session_cost_usd
-    if not kinds:
-        kinds = {"limited"} if chosen.limits or session_cost is not None else {"any"}
-    rules, when = (
-        violations.Rules(limits, session_cost, kinds),
-        period(since, None, where, zone_for(tz)),
-    )
-    with explained(db) as path:
+    chosen = common.load_settings(db=db, **flags)
+    rules = _rules(chosen, fail_on)
+    period = common.period(since, None, where, common.zone_for(tz))
+    with common.explained(db) as path:
         if watch:
-            return _watch(
-                path,
-                Watch(path, when, rules, chosen.budgets, pages_url.rstrip("/")),
-                notify,
-                as_json,
-            )
-        judged = (
-            violations.check_period(path, when, rules)
-            if since or where
-            else violations.check_stored(path, session, rules)
-        )
-    Printer().json(judged) if as_json else _show(Printer(), judged)
-    raise SystemExit(0 if judged.passed else 1)
+            watcher = Watch(path, period, rules, chosen.budgets, pages_url.rstrip("/"))
+            _watch(path, watcher, _webhook_at(notify), as_json=as_json)
+            return
+        if since or where:
+            result = violations.check_period(path, period, rules)
+        else:
+            result = violations.check_stored(path, session, rules)
+    if as_json:
+        Printer().json(result)
+    else:
+        _show_violations(Printer(), result.offences)
+        _show_verdict(Printer(), result)
+    if not result.passed:
+        raise SystemExit(1)
 
 
-def _watch(path: str, watch: Watch, url: str | None, as_json: bool) -> None:
-    from otel_agent.cli.webhook import Webhook
+def _rules(chosen: settings.Settings, fail_on: tuple[str, ...]) -> violations.Rules:
+    """Return the limits to check against, and the kinds that fail the check."""
+    limits = chosen.limits[0] if chosen.limits else Limits()
+    session_cost = chosen.max_session_cost_usd
+    kinds = _parse_kinds(fail_on)
+    if not kinds:
+        has_limits = bool(chosen.limits) or session_cost is not None
+        kinds = {"limited"} if has_limits else {"any"}
+    return violations.Rules(limits, session_cost, kinds)
 
+
+def _parse_kinds(fail_on: tuple[str, ...]) -> set[str]:
+    """Return the kinds that the --fail-on options name. Each may list several, with commas."""
+    kinds = set()
+    for name in ",".join(fail_on).split(","):
+        kind = name.strip().lower().replace("-", "_")
+        if not kind:
+            continue
+        if kind not in violations.FAIL_ON:
+            problem = values.unknown_name_message("kind", kind, violations.FAIL_ON)
+            raise BadInput(f"--fail-on: {problem}")
+        kinds.add(kind)
+    return kinds
+
+
+def _webhook_at(url: str | None) -> "Webhook | None":
+    """Start posting to the address of --notify, if one was given."""
+    if not url:
+        return None
     try:
-        webhook = Webhook(url) if url and values.read_web_address(url.partition("?")[0]) else None
+        values.read_web_address(url.partition("?")[0])
     except ValueError:
         raise BadInput(
             "--notify: expected an address that starts with http:// or https://."
         ) from None
-    out, err, warned, is_first = Printer(), Printer(err=True), set[str](), True
+    from otel_agent.cli.webhook import Webhook  # its HTTP client is slow to import
+
+    return Webhook(url)
+
+
+def _watch(path: str, watcher: Watch, webhook: "Webhook | None", *, as_json: bool) -> None:
+    """Print and post each new alert, until Ctrl-C."""
+    out = Printer()
+    err = Printer(err=True)
+    warned_of: set[str] = set()
+    is_first_poll = True
     with contextlib.suppress(KeyboardInterrupt):
         while True:
             try:
                 stores.catch_up(path, patience=1)
-                alerts, problems = watch.look(), watch.gaps
+                alerts = watcher.look()
+                warnings = watcher.gaps
             except StoreError as error:
-                alerts, problems = [], {str(error): f"the store cannot be read: {error}"}
-            for kind in problems.keys() - warned:
-                err.say(f"Warning: {problems[kind]}.")
-            warned = set(problems)
-            if is_first:
+                alerts = []
+                warnings = {str(error): f"the store cannot be read: {error}"}
+            for kind in warnings.keys() - warned_of:
+                err.say(f"Warning: {warnings[kind]}.")
+            warned_of = set(warnings)
+            if is_first_poll:
                 err.say(f"Watching {settings.shown_path(path)}. Press Ctrl-C to stop.")
+                is_first_poll = False
             for alert in alerts:
                 if webhook:
                     webhook.post(alert)
-                out.write(json_text(alert) if as_json else one_line(alert.text))
-            is_first = False
+                if as_json:
+                    out.write(terminal.as_json(alert))
+                else:
+                    out.write(one_line(alert.text))
             time.sleep(_POLL_SECONDS)
     if webhook:
         webhook.close()
 
 
-def _show(out: Printer, judged: violations.CheckResult) -> None:
-    shown: tuple[object, ...] = (None, None, None)
-    for offence in judged.offences:
-        if offence.session_id and offence.session_id != shown[0]:
-            out.say(f"Session {offence.session_id}", bold=True)
-        if offence.request and (offence.session_id, offence.request, offence.trace_id) != shown:
-            trace = f" (trace {offence.trace_id[:12]})" if offence.trace_id else ""
-            out.say(
-                f"request {offence.request}: {excerpt(offence.user_message) or '(no text)'}{trace}",
-                bold=True,
-            )
-        out.say(offence.message, "  " * bool(offence.request), fg="red")
-        shown = (offence.session_id, offence.request, offence.trace_id)
-    what = f"Session {judged.session_id}" if judged.requests and judged.session_id else "The check"
-    outcome = f"passed: {count(judged.requests, 'request')} checked" if judged.passed else "failed"
-    out.say(f"{what} {outcome}.", fg="green" if judged.passed else "red")
+def _show_violations(out: Printer, found: list[violations.Violation]) -> None:
+    """Print each violation, under a heading for its session and one for its request."""
+    last_session = None
+    last_request = None
+    for violation in found:
+        request = (violation.session_id, violation.request, violation.trace_id)
+        if violation.session_id and violation.session_id != last_session:
+            out.say(f"Session {violation.session_id}", bold=True)
+        if violation.request:
+            if request != last_request:
+                out.say(_request_heading(violation), bold=True)
+            out.say(violation.message, first="  ", fg="red")
+        else:
+            out.say(violation.message, fg="red")
+        last_session = violation.session_id
+        last_request = request
+
+
+def _request_heading(violation: violations.Violation) -> str:
+    heading = f"request {violation.request}: {excerpt(violation.user_message) or '(no text)'}"
+    if violation.trace_id:
+        heading += f" (trace {violation.trace_id[:12]})"
+    return heading
+
+
+def _show_verdict(out: Printer, result: violations.CheckResult) -> None:
+    subject = "The check"
+    if result.requests and result.session_id:
+        subject = f"Session {result.session_id}"
+    if result.passed:
+        out.say(f"{subject} passed: {count(result.requests, 'request')} checked.", fg="green")
+    else:
+        out.say(f"{subject} failed.", fg="red")

@@ -1,10 +1,14 @@
-"""`compare`."""
+"""The `compare` command, which shows where two chats first differ."""
 
 import click
 
 from otel_agent.analysis.reports import chat_comparison
 from otel_agent.analysis.words import count, dollars, duration
-from otel_agent.cli.common import db_option, json_option, reading
+from otel_agent.cli.common import (
+    db_option,
+    json_option,
+    reading,
+)
 from otel_agent.cli.terminal import Printer
 
 
@@ -19,45 +23,56 @@ def compare(a: str, b: str, db: str | None, as_json: bool) -> None:
     Give each chat's number, or the start of its trace id.
     """
     with reading(db) as store:
-        found = chat_comparison.compare(
-            store, chat_comparison.find(store, a), chat_comparison.find(store, b)
-        )
-    out, first = Printer(), found.first_difference
+        chat_a = chat_comparison.find(store, a)
+        chat_b = chat_comparison.find(store, b)
+        comparison = chat_comparison.compare(store, chat_a, chat_b)
+    out = Printer()
     if as_json:
-        return out.json(found)
-    for letter, chat in (("A", found.a), ("B", found.b)):
-        used = (
-            f"{dollars(chat.cost_usd, chat.unpriced_calls)}, {count(chat.tool_calls, 'tool call')}"
-        )
+        out.json(comparison)
+        return
+    _show_chat(out, "A", comparison.a)
+    _show_chat(out, "B", comparison.b)
+    _show_steps(out, comparison)
+    _show_first_difference(out, comparison)
+
+
+def _show_chat(out: Printer, letter: str, chat: chat_comparison.Compared) -> None:
+    cost = dollars(chat.cost_usd, chat.unpriced_calls)
+    figures = f"{cost}, {count(chat.tool_calls, 'tool call')}, {duration(chat.latency_ms)}"
+    out.say(f"{chat.user_message or '(no text)'} ({figures})", first=f"{letter}: ", bold=True)
+    if not chat.has_text or chat.steps_left_out:
         out.say(
-            f"{chat.user_message or '(no text)'} ({used}, {duration(chat.latency_ms)})",
-            f"{letter}: ",
-            bold=True,
+            "A part of it could not be compared, since it is too long or its text is not stored.",
+            first="   ",
         )
-        if not chat.has_text or chat.steps_left_out:
-            out.say(
-                "A part of it could not be compared, since it is too long or its text is not stored.",
-                "   ",
-            )
-    rows = [
-        [
-            str(number),
-            "=" if row.same else ">" if number - 1 == first else "!",
-            _cell(row.a),
-            _cell(row.b),
-        ]
-        for number, row in enumerate(found.rows, 1)
-    ]
+
+
+def _show_steps(out: Printer, comparison: chat_comparison.ChatComparison) -> None:
+    """Print the steps side by side. The first difference is marked >, and later ones !."""
+    rows = []
+    for index, row in enumerate(comparison.rows):
+        if row.same:
+            mark = "="
+        elif index == comparison.first_difference:
+            mark = ">"
+        else:
+            mark = "!"
+        rows.append([str(index + 1), mark, _step_text(row.a), _step_text(row.b)])
     out.table(["#", " ", "~A", "~B"], rows)
-    if first is None:
-        return out.say("Nothing that could be compared differs.")
-    out.say(f"They first differ at step {first + 1}:", bold=True)
-    for letter, side in (("A", found.rows[first].a), ("B", found.rows[first].b)):
-        out.say(_cell(side) or "no such step", f"{letter}: ")
-    return None
 
 
-def _cell(side: chat_comparison.Side | None) -> str:
-    return (
-        f"{side.label}: {side.start}{side.differing}{side.end}".removesuffix(": ") if side else ""
-    )
+def _show_first_difference(out: Printer, comparison: chat_comparison.ChatComparison) -> None:
+    index = comparison.first_difference
+    if index is None:
+        out.say("Nothing that could be compared differs.")
+        return
+    row = comparison.rows[index]
+    out.say(f"They first differ at step {index + 1}:", bold=True)
+    out.say(_step_text(row.a) or "no such step", first="A: ")
+    out.say(_step_text(row.b) or "no such step", first="B: ")
+
+
+def _step_text(side: chat_comparison.Side | None) -> str:
+    if side is None:
+        return ""
+    return f"{side.label}: {side.start}{side.differing}{side.end}".removesuffix(": ")

@@ -1,4 +1,4 @@
-"""`mcp`."""
+"""The `mcp` command, which serves the store to a coding agent."""
 
 import importlib.util
 
@@ -15,6 +15,6 @@ def mcp(db: str | None) -> None:
     path = store_path(db)
     if not (importlib.util.find_spec("mcp") and importlib.util.find_spec("mcp.server.mcpserver")):
         raise BadInput(f"This needs version 2 of the mcp package. {how_to_install('mcp')}")
-    from otel_agent.web.mcp_server import build
+    from otel_agent.web.mcp_server import build  # it needs that optional package
 
     build(path).run()

@@ -1,44 +1,31 @@
-"""`otel-agent run`, which records a program and prints its receipt."""
+"""The `run` command, which records a program and prints its receipt."""
 
 import contextlib
 import os
+from collections.abc import Mapping
 
 import click
 
 from otel_agent import settings
-from otel_agent.analysis import stores, words
-from otel_agent.analysis.findings import diagnose
-from otel_agent.analysis.reports.report import report
-from otel_agent.analysis.session import figures
-from otel_agent.analysis.session.tree import Session, find, load_run
-from otel_agent.analysis.words import count
-from otel_agent.base.controls import escape_controls
-from otel_agent.base.errors import NoStore, StoreError
-from otel_agent.cli.check import limit_options, warn_only_option
+from otel_agent.analysis.session.tree import find
 from otel_agent.cli.common import (
     BadInput,
-    db_flag,
     db_option,
     load_settings,
     need_store_for_budgets,
     reading,
 )
-from otel_agent.cli.events import relayed_to
-from otel_agent.cli.report import show_receipt
-from otel_agent.cli.supervisor import Notices, supervise
-from otel_agent.cli.terminal import Printer, one_line
+from otel_agent.cli.event_relay import relayed_to
+from otel_agent.cli.limit_options import limit_options, warn_only_option
+from otel_agent.cli.run_summary import show_notices, summarize
+from otel_agent.cli.supervisor import Outcome, supervise
+from otel_agent.cli.terminal import Printer
 from otel_agent.rules.replay import ReplayError
-from otel_agent.settings import new_session_id, shown_path
+from otel_agent.settings import Settings, new_session_id
 
-_MAX_REQUESTS = 20
-_MAX_FINDINGS = 3
-_NOTICE_OPENINGS = {
-    "unrecorded": "",
-    "overrun": "",
-    "limit": "a limit ",
-    "replay": "the replay failed: ",
-    "ended": "",
-}
+_REPLAY_FAILED_STATUS = 1
+_LIMIT_STATUS = 3
+_SIGNAL_STATUS_BASE = 128  # a shell adds the signal's number to this
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -51,7 +38,8 @@ _NOTICE_OPENINGS = {
 @click.option(
     "--events",
     metavar="FILE",
-    help="Also write the events to this file. With -, they go to stdout and the program's output to stderr.",
+    help="Also write the events to this file. With -, they go to stdout and the program's "
+    "output to stderr.",
 )
 @limit_options(
     max_cost_usd="The most that the whole run may cost, with all its threads and processes."
@@ -88,57 +76,60 @@ def run(
 
     For example: otel-agent run -- python app.py
 
-    It exits with the program's status, or with 3 if a limit stopped it or the run cost more than --max-cost-usd.
+    It exits with the program's status, or with 3 if a limit stopped it or the run cost more than
+    --max-cost-usd.
     """
-    if resumes := resume is not None or resume_recent:
+    is_resuming = resume is not None or resume_recent
+    if is_resuming:
         if session or flags["replay"] or (resume is not None and resume_recent):
             raise BadInput("Give only one of --resume, --resume-recent, --replay and --session.")
         with reading(db) as store:
-            session = flags["replay"] = find(store, resume)
+            session = find(store, resume)
+        flags["replay"] = session
     chosen = load_settings(db=db, session=session, **flags)
-    run_cost = (
-        None if max_cost_usd is None else load_settings(max_cost_usd=max_cost_usd).max_cost_usd
-    )
-    refuses = bool(chosen.replay) or chosen.has_limits or run_cost is not None
+    max_run_cost = None
+    if max_cost_usd is not None:
+        max_run_cost = load_settings(max_cost_usd=max_cost_usd).max_cost_usd
+    _check_before_starting(chosen, events, is_resuming=is_resuming)
+
+    run_id = new_session_id()
+    variables = _variables(chosen, flags, run_id, is_resuming=is_resuming)
+    may_refuse_calls = bool(chosen.replay) or chosen.has_limits or max_run_cost is not None
+    with contextlib.ExitStack() as stack:
+        if events:
+            variables["OTEL_AGENT_EVENTS"] = stack.enter_context(relayed_to(events))
+        outcome = supervise(
+            command,
+            variables,
+            max_run_cost,
+            ends_if_refused=may_refuse_calls,
+            keeps_stdout=events != "-",
+        )
+
+    notices = outcome.notices
+    if "overrun" in notices and not chosen.warn_only:
+        overrun = notices.pop("overrun")
+        notices.setdefault("limit", f"was passed: {overrun}")
+    err = Printer(err=True)
+    with contextlib.suppress(BrokenPipeError):  # the program's status is what counts
+        if chosen.db:
+            killed = outcome.status < 0 or "ended" in notices
+            summarize(err, chosen.db, run_id, db, notices, killed=killed, resumed=is_resuming)
+        show_notices(err, notices)
+    raise SystemExit(_exit_status(outcome))
+
+
+def _check_before_starting(chosen: Settings, events: str | None, *, is_resuming: bool) -> None:
+    """Stop at a mistake that would otherwise show only once the program runs."""
     need_store_for_budgets(chosen)
-    if chosen.replay and not resumes:
+    if chosen.replay and not is_resuming:
         _check_recording(chosen.replay, chosen.db)
     if events and chosen.db and os.path.realpath(events) == os.path.realpath(chosen.db):
         raise BadInput("--events would overwrite the store; name another file.")
-    run_id = new_session_id()
-    session = chosen.session or run_id
-    variables = {
-        "OTEL_AGENT_ENABLED": "1",
-        "OTEL_AGENT_DB": chosen.db or "none",
-        "OTEL_AGENT_SESSION": session,
-    }
-    variables |= {settings.RUN_VARIABLE: run_id, settings.RESUME_VARIABLE: "1" * resumes}
-    variables[settings.FILE_VARIABLE] = settings.file_path()
-    variables |= {
-        settings.VARIABLES[name][0]: str(getattr(chosen, name))
-        for name in flags
-        if flags[name] is not None
-    }
-    with relayed_to(events) if events else contextlib.nullcontext() as spool:
-        variables |= {"OTEL_AGENT_EVENTS": spool} if spool else {}
-        status, notices = supervise(
-            command, variables, run_cost, ends_if_refused=refuses, keeps_stdout=events != "-"
-        )
-    if "overrun" in notices and not chosen.warn_only:
-        notices.setdefault("limit", f"was passed: {notices.pop('overrun')}")
-    with contextlib.suppress(BrokenPipeError):  # the program's status is what counts
-        if chosen.db:
-            killed = status < 0 or "ended" in notices
-            summarize(
-                Printer(err=True), chosen.db, run_id, db, notices, killed=killed, resumed=resumes
-            )
-        _show_notices(Printer(err=True), notices)
-    if "limit" in notices or ("replay" in notices and (not status or "ended" in notices)):
-        raise SystemExit(3 if "limit" in notices else 1)
-    raise SystemExit(128 - status if status < 0 else status)
 
 
 def _check_recording(source: str, db: str | None) -> None:
+    # Only a replay needs the code that reads exported files, so other runs start without it.
     from otel_agent.analysis.files import recordings
 
     try:
@@ -147,86 +138,32 @@ def _check_recording(source: str, db: str | None) -> None:
         raise BadInput(f"--replay: {error}") from None
 
 
-def _show_notices(out: Printer, notices: Notices) -> None:
-    for kind, opening in _NOTICE_OPENINGS.items():
-        if kind in notices:
-            sentence, *lines_to_copy = notices[kind].split("\n")
-            out.say(f"otel-agent: {opening}{sentence}", fg="red")
-            for line in lines_to_copy:
-                out.write(f"  {one_line(line)}")
+def _variables(
+    chosen: Settings, flags: Mapping[str, object], run_id: str, *, is_resuming: bool
+) -> dict[str, str]:
+    """Return the environment variables that switch recording on, and pass the flags along."""
+    variables = {
+        "OTEL_AGENT_ENABLED": "1",
+        "OTEL_AGENT_DB": chosen.db or "none",
+        "OTEL_AGENT_SESSION": chosen.session or run_id,
+        settings.RUN_VARIABLE: run_id,
+        settings.RESUME_VARIABLE: "1" if is_resuming else "",
+        settings.FILE_VARIABLE: settings.file_path(),
+    }
+    for name, given in flags.items():
+        if given is not None:
+            variable = settings.VARIABLES[name][0]
+            variables[variable] = str(getattr(chosen, name))
+    return variables
 
 
-def _show_resumption(out: Printer, session: Session, reason: str | None) -> None:
-    replayed = [call for call in session.calls if call.replayed]
-    bill = figures.bill_as_recorded(replayed)
-    saved = (
-        words.dollars(bill.cost_usd, bill.unpriced_calls)
-        if bill.cost_usd is not None
-        else "an unknown amount"
-    )
-    saving = f", which saved {saved}" if replayed else ""
-    out.say(f"Resumed: the recording answered {count(len(replayed), 'call')}{saving}.")
-    live = next(
-        (number for call, number in session.call_numbers.items() if not call.replayed), None
-    )
-    since = f", since {reason}" if reason else ""
-    out.say(f"It went live at call {live}{since}." if live else "It never went live.")
-
-
-def summarize(
-    out: Printer,
-    path: str,
-    run_id: str,
-    db: str | None,
-    notices: Notices,
-    killed: bool = False,
-    resumed: bool = False,
-) -> None:
-    if trouble := stores.catch_up(path, patience=1):
-        return out.say(f"otel-agent: there is no receipt yet, since {trouble}")
-    try:
-        with stores.snapshot(path) as store:
-            session = load_run(store, run_id)
-            receipt, findings = (
-                (report(session), diagnose(session).findings) if session else (None, [])
-            )
-        if killed and session:  # a writer marks the rows, for those who read the tables themselves
-            stores.prepare(path)
-    except NoStore:
-        session = receipt = None
-    except StoreError as error:
-        return out.say(f"otel-agent: cannot read {shown_path(path)}: {error}")
-    if session is None or receipt is None:
-        if "unrecorded" in notices or "replay" in notices:
-            return out.say("otel-agent: nothing was recorded.")
-        if "connected" in notices:
-            return out.say(
-                f"otel-agent: nothing was recorded, though {notices['connected'].partition(', and')[0]}."
-            )
-        return out.say(
-            "otel-agent: nothing was recorded. Either the program called no model that we capture, or it "
-            "names a store of its own, or its Python has no otel-agent installed."
-        )
-    dearest = sorted(receipt.chats, key=lambda request: -(request.cost_usd or 0))[:_MAX_REQUESTS]
-    if resumed or "replay" in notices:  # the run as a whole was not free
-        receipt.replayed_calls = 0
-    show_receipt(out, sorted(dearest, key=lambda request: request.request), receipt)
-    if resumed:
-        _show_resumption(out, session, notices.get("live"))
-    out.write()
-    for finding in findings[:_MAX_FINDINGS]:
-        out.say(f"{finding.kind}, {finding.message}", "! ", fg="yellow")
-    if findings[_MAX_FINDINGS:]:
-        out.say(f"And {len(findings) - _MAX_FINDINGS} more.", "! ", fg="yellow")
-    if findings:
-        out.write()
-    names = list(dict.fromkeys(chat.record.session_id for chat in session.chats))
-    where = f"session {session.id}" if len(names) == 1 else count(len(names), "session")
-    calls, tokens = count(len(session.calls), "call"), words.number(receipt.total.total_tokens)
-    out.say(f"Recorded {calls} and {tokens} tokens in {shown_path(path)}, as {where}.")
-    command = (
-        f"{'diagnose' if findings else 'info'} {session.handle}" if len(names) == 1 else "sessions"
-    )
-    return out.write(
-        f"next: {out.style(escape_controls(f'otel-agent {command}{db_flag(db)}'), fg='cyan')}"
-    )
+def _exit_status(outcome: Outcome) -> int:
+    """Return the program's status, unless a limit or a failed replay overrides it."""
+    if "limit" in outcome.notices:
+        return _LIMIT_STATUS
+    failed_by_itself = outcome.status != 0 and "ended" not in outcome.notices
+    if "replay" in outcome.notices and not failed_by_itself:
+        return _REPLAY_FAILED_STATUS
+    if outcome.status < 0:
+        return _SIGNAL_STATUS_BASE - outcome.status
+    return outcome.status

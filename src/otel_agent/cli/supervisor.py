@@ -1,4 +1,4 @@
-"""Starting the program of `otel-agent run`, passing signals on to it, and ending it if it will not stop."""
+"""Starts the program of `otel-agent run`, passes signals on, and ends it if it will not stop."""
 
 import contextlib
 import os
@@ -6,8 +6,9 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -16,11 +17,20 @@ from otel_agent.cli.common import BadInput
 from otel_agent.tracing.budgets import run_budgets
 from otel_agent.tracing.notices import OVERDUE, PROCESS
 
-# What the program's processes have told us, by the kinds in `tracing.notices`. "ended" and "overrun" are our own.
+# What the program's processes have reported, by the kinds in `tracing.notices`. We add the kinds
+# "ended" and "overrun" ourselves.
 Notices = dict[str, str]
 
-_POLL_SECONDS, _SECONDS_TO_EXIT = 0.2, 2.0
+_POLL_SECONDS = 0.2
+_SECONDS_TO_EXIT = 2.0
 _ENDED = "the program did not exit after that, so it was ended"
+
+
+class Outcome(NamedTuple):
+    """How a program's run ended."""
+
+    status: int  # negative for a signal
+    notices: Notices
 
 
 def supervise(
@@ -30,84 +40,121 @@ def supervise(
     *,
     ends_if_refused: bool,
     keeps_stdout: bool,
-) -> tuple[int, Notices]:
-    """Run the program. Return its exit status, which is negative for a signal, and its notices."""
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as budgets_folder:
-        run_file = run_budgets.RunFile(
-            os.path.join(budgets_folder, "spending.sqlite"), max_cost_usd
-        )
-        environment = {**os.environ, **variables, settings.NOTICES_VARIABLE: folder}
+) -> Outcome:
+    """Run the program until it exits.
+
+    With `ends_if_refused`, a program that hangs on after a limit or a replay has refused its call
+    is ended. Without `keeps_stdout`, its output goes to stderr.
+    """
+    with (
+        tempfile.TemporaryDirectory() as notices_folder,
+        tempfile.TemporaryDirectory() as budgets_folder,
+    ):
+        spending_path = os.path.join(budgets_folder, "spending.sqlite")
+        run_file = run_budgets.RunFile(spending_path, max_cost_usd)
+        environment = {**os.environ, **variables, settings.NOTICES_VARIABLE: notices_folder}
         if ends_if_refused:
             environment |= run_budgets.create(run_file)
-            # Or a background job's program would inherit that it ignores our SIGINT
+            # A background job ignores SIGINT. The program would inherit that, and ignore ours.
             signal.signal(signal.SIGINT, signal.default_int_handler)
-        try:
-            child = subprocess.Popen(
-                command,
-                env=environment,
-                stdout=None if keeps_stdout else sys.stderr,
-                close_fds=False,
-            )
-        except OSError as error:
-            hint = (
-                "; for a script, use: otel-agent run -- python " + command[0]
-                if command[0].endswith(".py")
-                else ""
-            )
-            raise BadInput(f"cannot run {command[0]}: {error.strerror}{hint}") from None
-        was_ended = _wait(child, Path(folder) if ends_if_refused else None)
-        notices = {file.name: file.read_text("utf-8", "replace") for file in Path(folder).iterdir()}
-        if overrun := run_budgets.overrun(run_file):
-            notices["overrun"] = overrun
-    return child.returncode, notices | ({"ended": _ENDED} if was_ended else {})
+        child = _start(command, environment, keeps_stdout=keeps_stdout)
+        was_ended = False
+        with _forwarding_signals(child):
+            if ends_if_refused:
+                was_ended = _wait_or_end(child, Path(notices_folder))
+            else:
+                child.wait()
+        notices = _read_notices(Path(notices_folder))
+        overrun = run_budgets.overrun(run_file)
+    if overrun:
+        notices["overrun"] = overrun
+    if was_ended:
+        notices["ended"] = _ENDED
+    return Outcome(child.returncode, notices)
 
 
-def _wait(child: "subprocess.Popen[bytes]", folder: Path | None) -> bool:
-    """True if we ended it, which we may only if there is a `folder` of notices."""
-
-    def forward(number: int, _: object) -> None:
-        # Ctrl-C at a terminal has reached the program already, and twice can mean something else to it.
-        if number != signal.SIGINT or not any(map(os.isatty, (0, 1, 2))):
-            child.send_signal(number)
-
-    numbers = [
-        getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
-    ]
-    handlers = {number: signal.signal(number, forward) for number in numbers}
+def _start(
+    command: Sequence[str], environment: Mapping[str, str], *, keeps_stdout: bool
+) -> "subprocess.Popen[bytes]":
+    stdout = None if keeps_stdout else sys.stderr
     try:
-        while not (folder and _is_overdue(folder)):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(_POLL_SECONDS if folder else None)
-                return False
-        _end(child)
-        return True
+        return subprocess.Popen(command, env=environment, stdout=stdout, close_fds=False)
+    except OSError as error:
+        program = command[0]
+        problem = f"cannot run {program}: {error.strerror}"
+        if program.endswith(".py"):
+            problem += f"; for a script, use: otel-agent run -- python {program}"
+        raise BadInput(problem) from None
+
+
+def _read_notices(folder: Path) -> Notices:
+    return {file.name: file.read_text("utf-8", "replace") for file in folder.iterdir()}
+
+
+@contextlib.contextmanager
+def _forwarding_signals(child: "subprocess.Popen[bytes]") -> Iterator[None]:
+    """Pass on to the program each signal that asks us to stop."""
+
+    def forward(number: int, _frame: object) -> None:
+        # Ctrl-C at a terminal has reached the program already, and twice can mean something else.
+        if number == signal.SIGINT and _has_terminal():
+            return
+        child.send_signal(number)
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP"):  # Windows lacks it
+        numbers.append(signal.SIGHUP)
+    previous_handlers = {number: signal.signal(number, forward) for number in numbers}
+    try:
+        yield
     finally:
-        for number, handler in handlers.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
 
 
-def _is_overdue(folder: Path) -> bool:
-    """One stopped worker is no reason to end the others."""
-    files = (
-        file
-        for file in folder.glob(f"{PROCESS}*")
-        if psutil.pid_exists(int(file.name.removeprefix(PROCESS)))
-    )
-    return {file.read_text("utf-8") for file in files} == {OVERDUE}
+def _has_terminal() -> bool:
+    """Whether stdin, stdout or stderr is a terminal."""
+    return any(os.isatty(descriptor) for descriptor in (0, 1, 2))
+
+
+def _wait_or_end(child: "subprocess.Popen[bytes]", notices_folder: Path) -> bool:
+    """Wait for the program to exit, or end it once it is overdue. Return whether we ended it."""
+    while not _is_overdue(notices_folder):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(_POLL_SECONDS)
+            return False
+    _end(child)
+    return True
+
+
+def _is_overdue(notices_folder: Path) -> bool:
+    """Whether every living process that calls a model has been refused, and has not exited.
+
+    One stopped worker is no reason to end the others.
+    """
+    states = set()
+    for file in notices_folder.glob(f"{PROCESS}*"):
+        pid = int(file.name.removeprefix(PROCESS))
+        if psutil.pid_exists(pid):
+            states.add(file.read_text("utf-8"))
+    return states == {OVERDUE}
 
 
 def _end(child: "subprocess.Popen[bytes]") -> None:
-    """First as Ctrl-C would, which gets past retries and lets the program clean up."""
-    family: list[psutil.Process] = []
+    """End the program and its descendants, with ever stronger signals.
+
+    The first is that of Ctrl-C, which gets past retries and lets the program clean up.
+    """
+    alive: list[psutil.Process] = []
     with contextlib.suppress(psutil.Error):
-        top = psutil.Process(child.pid)
-        family = [top, *top.children(recursive=True)]
+        program = psutil.Process(child.pid)
+        alive = [program, *program.children(recursive=True)]
     for number in (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGKILL", signal.SIGTERM)):
-        for process in family:
-            with contextlib.suppress(
-                psutil.Error, ValueError
-            ):  # it has ended, or Windows lacks the signal
+        for process in alive:
+            # The process may have ended, and Windows lacks some signals.
+            with contextlib.suppress(psutil.Error, ValueError):
                 process.send_signal(number)
-        if not (family := psutil.wait_procs(family, _SECONDS_TO_EXIT)[1]):
+        _, alive = psutil.wait_procs(alive, _SECONDS_TO_EXIT)
+        if not alive:
             break
     child.wait()

@@ -1,6 +1,10 @@
-"""Text for a terminal. Recorded text passes through here, and nothing in it is left that a terminal would act on."""
+"""Text, tables and progress for a terminal.
+
+Recorded text passes through here, and nothing is left in it that a terminal would act on.
+"""
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -25,31 +29,42 @@ _COLORS = {
     "running": "cyan",
     UNKNOWN: "yellow",
 }
-_MIN_WIDTH, _PIPED_WIDTH = 60, 80
+_MIN_WIDTH = 60
+_PIPED_WIDTH = 80
+_MIN_SHRUNK_WIDTH = 12
+_MAX_LINE_CHARACTERS = 2000
+_COLUMN_GAP = "  "
+_ELLIPSIS = "..."
+_PROGRESS_DELAY_SECONDS = 0.5
+_PROGRESS_INTERVAL_SECONDS = 0.1
 
 
 def one_line(text: str | None) -> str:
-    return escape_controls(" ".join((text or "")[:2000].split()))
+    """Return the start of a text as one line, with its control characters spelled out."""
+    words = (text or "")[:_MAX_LINE_CHARACTERS].split()
+    return escape_controls(" ".join(words))
 
 
 def width_of(text: str) -> int:
+    """Return the number of columns that a text takes on a terminal."""
     if text.isascii():
         return len(text)
-    from wcwidth import wcswidth
+    from wcwidth import wcswidth  # its tables are slow to import, and most text is ASCII
 
     return int(wcswidth(text))
 
 
 def wrapped(text: str, width: int) -> list[str]:
+    """Break a text into lines of at most `width` columns."""
     if text.isascii():  # a long path or id stays whole, to be copied
         return textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=False)
     return _wrapped_by_columns(text, width)
 
 
 def _wrapped_by_columns(text: str, width: int) -> list[str]:
-    """Wrap text whose characters may take two columns or none. A word that is wider than a line is split.
+    """Wrap text whose characters may take two columns or none, and split any overlong word.
 
-    wcwidth has a function for this only in its releases of 2026, and many programs pin an older one.
+    wcwidth can do this only in its releases of 2026, and many programs pin an older one.
     """
     lines: list[str] = []
     line = ""
@@ -69,7 +84,10 @@ def _wrapped_by_columns(text: str, width: int) -> list[str]:
 
 
 def _split_by_columns(text: str, width: int) -> list[str]:
-    """Cut text into pieces of at most `width` columns. An accent takes no column, so it stays with its letter."""
+    """Cut text into pieces of at most `width` columns.
+
+    An accent takes no column, so it stays with its letter.
+    """
     pieces = [""]
     for character in text:
         if pieces[-1] and width_of(pieces[-1] + character) > width:
@@ -79,54 +97,116 @@ def _split_by_columns(text: str, width: int) -> list[str]:
 
 
 def clipped(text: str, width: int) -> str:
+    """Cut a text to `width` columns, and end it with an ellipsis if it was longer."""
     if width_of(text) <= width:
         return text
-    text = text[: max(0, width - 3)]
-    while text and width_of(text) > width - 3:
+    room = max(0, width - len(_ELLIPSIS))
+    text = text[:room]
+    while text and width_of(text) > room:
         text = text[:-1]
-    return f"{text}..."
+    return text + _ELLIPSIS
 
 
 def as_json(value: object, indent: int | None = None) -> str:
+    """Return a value as JSON, in which all that a terminal would act on is escaped."""
     text = msgspec.json.format(msgspec.json.encode(value), indent=indent or 0).decode()
-    return _UNSAFE_IN_JSON.sub(lambda match: json.dumps(match[0])[1:-1], text)
+    return _UNSAFE_IN_JSON.sub(_json_escape, text)
+
+
+def _json_escape(match: re.Match[str]) -> str:
+    return json.dumps(match[0]).strip('"')
+
+
+def json_line(value: object) -> bytes:
+    """Return a value as one line of a JSON Lines file."""
+    return f"{as_json(value)}\n".encode()
+
+
+@dataclasses.dataclass
+class _Column:
+    """One column of a table."""
+
+    title: str
+    width: int
+    aligns_left: bool
+    may_shrink: bool
+
+
+def _columns(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> list[_Column]:
+    """Return the columns that the titles describe, each as wide as its widest cell."""
+    columns = []
+    for index, marked_title in enumerate(titles):
+        title = marked_title.lstrip("<~")
+        cells = [row[index] for row in rows]
+        column = _Column(
+            title,
+            width=max(width_of(text) for text in [title, *cells]),
+            aligns_left=marked_title.startswith(("<", "~")),
+            may_shrink=marked_title.startswith("~"),
+        )
+        columns.append(column)
+    return columns
+
+
+def _shrink_to_fit(columns: list[_Column], table_width: int) -> None:
+    """Narrow the widest of the columns that may shrink, until the table fits or none can."""
+    shrinkable = [column for column in columns if column.may_shrink]
+    if not shrinkable:
+        return
+    needed = sum(column.width for column in columns) + len(_COLUMN_GAP) * (len(columns) - 1)
+    for _ in range(needed - table_width):
+        widest = max(shrinkable, key=lambda column: column.width)
+        if widest.width <= _MIN_SHRUNK_WIDTH:
+            return
+        widest.width -= 1
 
 
 class Printer:
-    """Lines for stdout or stderr."""
+    """Prints to stdout or stderr, wrapped to its width, and in colour if it is a terminal."""
 
     def __init__(self, *, err: bool = False) -> None:
-        self._err, self._stream = err, sys.stderr if err else sys.stdout
-        self.is_terminal = self._stream.isatty()
-        self.width = (
-            max(_MIN_WIDTH, shutil.get_terminal_size().columns)
-            if self.is_terminal
-            else _PIPED_WIDTH
-        )
-        self._colored = (
-            self.is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-        )
+        self._err = err
+        stream = sys.stderr if err else sys.stdout
+        self.is_terminal = stream.isatty()
+        if self.is_terminal:
+            self.width = max(_MIN_WIDTH, shutil.get_terminal_size().columns)
+            self._colored = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        else:
+            self.width = _PIPED_WIDTH
+            self._colored = False
 
     def style(self, text: str, **how: Any) -> str:
-        return click.style(text, **how) if self._colored and any(how.values()) else text
+        """Return text in a style, which is given as to `click.style`, if colours are on."""
+        if self._colored and any(how.values()):
+            return click.style(text, **how)
+        return text
 
     def write(self, line: str = "") -> None:
+        """Print a line as it is. Any recorded text in it must have been made safe."""
         click.echo(line, err=self._err)
 
     def say(self, text: str, first: str = "", rest: str | None = None, **how: Any) -> None:
-        """A paragraph. `first` and `rest` go before its lines."""
-        rest = " " * len(first) if rest is None else rest
+        """Print a paragraph. `first` goes before its first line, and `rest` before the others."""
+        if rest is None:
+            rest = " " * len(first)
         room = self.width - max(len(first), len(rest))
-        for number, line in enumerate(wrapped(one_line(text), room)):
-            self.write((rest if number else first) + self.style(line, **how))
+        prefix = first
+        for line in wrapped(one_line(text), room):
+            self.write(prefix + self.style(line, **how))
+            prefix = rest
+
+    def suggest(self, command: str, indent: str = "") -> None:
+        """Print the command to run next. It is not wrapped, so that it can be copied."""
+        self.write(f"{indent}next: {self.style(escape_controls(command), fg='cyan')}")
 
     def json(self, value: object) -> None:
-        click.echo(as_json(value, 2).encode(), err=self._err)
+        click.echo(as_json(value, indent=2).encode(), err=self._err)
 
     def facts(self, pairs: Sequence[tuple[str, str]], indent: str = "", least: int = 0) -> None:
-        widest = max(least, *(len(name) for name, _ in pairs))
+        """Print names and values in two columns. The names get at least `least` characters."""
+        name_width = max(least, *(len(name) for name, _ in pairs))
         for name, value in pairs:
-            self.say(value, f"{indent}{name:<{widest}}  ")
+            self.say(value, first=f"{indent}{name:<{name_width}}  ")
 
     def table(
         self,
@@ -136,63 +216,76 @@ class Printer:
         headings: Mapping[int, str] = {},
         notes: Sequence[str] = (),
     ) -> None:
-        """A column aligns right, unless its title starts with < or with ~, which also lets it be cut to fit.
+        """Print a table. With `has_total`, its last row is bold.
 
-        `headings` stand above the rows that have their index. `notes` has a line to stand below each row.
+        A column aligns right, unless its title starts with < or ~. With ~ it may also be cut to
+        fit. `headings` stand above the rows that have their index. `notes` has a line to stand
+        below each row.
         """
-        cells = [
-            [title.lstrip("<~") for title in titles],
-            *([one_line(cell) for cell in row] for row in rows),
-        ]
-        widths = [max(width_of(row[index]) for row in cells) for index in range(len(titles))]
-        shrinking = [index for index, title in enumerate(titles) if title[0] == "~"]
-        for _ in range(sum(widths) + 2 * (len(titles) - 1) - self.width if shrinking else 0):
-            widest = max(shrinking, key=widths.__getitem__)
-            widths[widest] -= widths[widest] > 12
-        lines = []
-        for number, row in enumerate(cells):
-            if number - 1 in headings:
-                lines += [
-                    self.style(line, bold=True)
-                    for line in wrapped(one_line(headings[number - 1]), self.width)
-                ]
-            parts = []
-            for title, width, cell in zip(titles, widths, row, strict=True):
-                cell = clipped(cell, width)
-                gap = " " * (width - width_of(cell))
-                is_total = has_total and number == len(rows)
-                color = None if title[0] == "~" else _COLORS.get(cell)
-                cell = self.style(
-                    cell,
-                    dim=not number or None,
-                    bold=is_total or None,
-                    fg=color if number else None,
-                )
-                parts.append(cell + gap if title[0] in "<~" else gap + cell)
-            lines.append("  ".join(parts).rstrip())
-            if number and notes:
-                lines.append(
-                    self.style(
-                        f"  {clipped(one_line(notes[number - 1]), self.width - 2)}", dim=True
-                    )
-                )
+        safe_rows = [list(map(one_line, row)) for row in rows]
+        columns = _columns(titles, safe_rows)
+        _shrink_to_fit(columns, self.width)
+        lines = [self._table_line(columns, [column.title for column in columns], is_header=True)]
+        for index, row in enumerate(safe_rows):
+            if index in headings:
+                for line in wrapped(one_line(headings[index]), self.width):
+                    lines.append(self.style(line, bold=True))
+            is_total = has_total and index == len(rows) - 1
+            lines.append(self._table_line(columns, row, is_total=is_total))
+            if notes:
+                note = clipped(one_line(notes[index]), self.width - 2)
+                lines.append(self.style(f"  {note}", dim=True))
         self.write("\n".join(lines))
+
+    def _table_line(
+        self,
+        columns: list[_Column],
+        cells: list[str],
+        *,
+        is_header: bool = False,
+        is_total: bool = False,
+    ) -> str:
+        """Return one row of a table, with each cell cut, styled and padded to its column."""
+        parts = []
+        for column, cell in zip(columns, cells, strict=True):
+            text = clipped(cell, column.width)
+            padding = " " * (column.width - width_of(text))
+            if is_header:
+                text = self.style(text, dim=True)
+            else:
+                # A column that may shrink holds free text, in which "error" is no status.
+                color = None if column.may_shrink else _COLORS.get(text)
+                # For False, click would write the code that switches bold off.
+                text = self.style(text, bold=is_total or None, fg=color)
+            if column.aligns_left:
+                parts.append(text + padding)
+            else:
+                parts.append(padding + text)
+        return _COLUMN_GAP.join(parts).rstrip()
 
 
 @contextlib.contextmanager
 def progress(label: str) -> Iterator[Callable[..., None]]:
-    """Call it with how much is done, and of how much. It shows only on a terminal, and once the work proves long."""
-    due, shown = time.monotonic() + 0.5, 0
+    """Yield a function to call with how much is done, and optionally of how much.
+
+    The count shows only on a terminal, and only once the work proves long. It is wiped at the end.
+    """
+    next_update = time.monotonic() + _PROGRESS_DELAY_SECONDS
+    widest = 0
 
     def show(done: int, of: int | None = None) -> None:
-        nonlocal due, shown
-        if time.monotonic() > due and sys.stderr.isatty():
-            text = f"{label} {done:,}" + (f" of {of:,}" if of else "")
-            due, shown = time.monotonic() + 0.1, max(shown, len(text))
-            click.echo(f"\r{text}", err=True, nl=False)
+        nonlocal next_update, widest
+        if time.monotonic() <= next_update or not sys.stderr.isatty():
+            return
+        text = f"{label} {done:,}"
+        if of:
+            text += f" of {of:,}"
+        next_update = time.monotonic() + _PROGRESS_INTERVAL_SECONDS
+        widest = max(widest, len(text))
+        click.echo(f"\r{text}", err=True, nl=False)
 
     try:
         yield show
     finally:
-        if shown:
-            click.echo(f"\r{' ' * shown}\r", err=True, nl=False)
+        if widest:
+            click.echo(f"\r{' ' * widest}\r", err=True, nl=False)

@@ -1,4 +1,4 @@
-"""`usage`: totals over the whole store."""
+"""The `usage` command, which adds up the whole store."""
 
 import csv
 import io
@@ -10,13 +10,13 @@ import click
 
 from otel_agent.analysis import words
 from otel_agent.analysis.selection import TIME_UNITS, Condition
-from otel_agent.analysis.usage import usage_totals as analysis
+from otel_agent.analysis.usage import usage_totals
 from otel_agent.analysis.usage.budgets import BudgetUse, most_used
+from otel_agent.analysis.usage.usage_totals import Group, ToolGroup, UsageTotals
 from otel_agent.analysis.words import dollars, duration, number
 from otel_agent.base.controls import escape_controls
 from otel_agent.cli.common import (
     BadInput,
-    by_option,
     db_option,
     for_json,
     json_option,
@@ -29,15 +29,19 @@ from otel_agent.cli.common import (
     where_option,
     zone_for,
 )
-from otel_agent.cli.report import note_unpriced
+from otel_agent.cli.grouping import AGENT_ALIAS, by_option, column_title
+from otel_agent.cli.receipt import note_unpriced
 from otel_agent.cli.terminal import Printer, clipped, one_line
 
-_MAX_SCORES = 3
-_FORMULA = re.compile(r"(^|[;\t\n])(?=[\s\"]*[-=+@\uff0b\uff0d\uff1d\uff20])")
+_MAX_SCORE_COLUMNS = 3
+_MAX_SCORE_TITLE_WIDTH = 20
+# The place before text that a spreadsheet would run as a formula, such as "=1+1". Where lists are
+# written with semicolons, a cell starts after one too.
+_FORMULA_START = re.compile(r"(^|[;\t\n])(?=[\s\"]*[-=+@\uff0b\uff0d\uff1d\uff20])")
 
 
 @click.command()
-@by_option(default="helper", help="What to group by.")
+@by_option(default=AGENT_ALIAS, help="What to group by.  [default: agent]")
 @since_option
 @until_option
 @where_option
@@ -59,111 +63,136 @@ def usage(
 
     It also shows how much of each budget is used.
     """
-    zone = zone_for(tz)
-    chosen = period(since, until, where, zone)
+    selected = period(since, until, where, zone_for(tz))
     if as_csv and as_json:
         raise BadInput("Choose one of --csv and --json.")
     with reading(db) as store:
-        found = analysis.usage(store, by, chosen, load_settings(db=db).budgets)
+        totals = usage_totals.usage(store, by, selected, load_settings(db=db).budgets)
     out = Printer()
     if as_json:
-        return out.json(for_json(found, tz))
+        out.json(for_json(totals, tz))
+        return
     if as_csv:
-        return _write_csv(found)
-    if found.groups:
-        _show_groups(out, found, has_period=bool(since or until))
+        _write_csv(totals)
+        return
+    has_period = bool(since or until)
+    if totals.groups:
+        _show_groups(out, totals, has_period=has_period)
     else:
-        what = "tool calls" if by == "tool" else "chats"
-        out.say(
-            f"There are no {what}{' that match' * bool(where)}{' in that time' * bool(since or until)}."
-        )
-    if found.budgets:
-        _show_budgets(out, found.budgets)
-    return None
+        out.say(_nothing_found(by, has_conditions=bool(where), has_period=has_period))
+    if totals.budgets:
+        _show_budgets(out, totals.budgets)
 
 
-def _show_groups(out: Printer, found: analysis.UsageTotals, *, has_period: bool) -> None:
-    by = found.by
-    titles = ("runs", "failed", "time", "chats") if by == "tool" else ("chats", "calls", "tokens")
-    scores = [score.name for score in found.total.scores[:_MAX_SCORES]]
-    rows = [
-        [group.key or "(none)", *_cells(group), *_score_cells(group, scores)]
-        for group in found.groups
-    ]
-    columns = [f"~{one_line(by)}", *titles, "their cost" if by == "tool" else "cost", "per chat"]
-    columns += [clipped(one_line(name), 20) for name in scores]
-    out.table(
-        columns,
-        [*rows, ["total", *_cells(found.total), *_score_cells(found.total, scores)]],
-        has_total=True,
-    )
-    if scores:
-        more = " --json and --csv have the other scores." * (len(found.total.scores) > len(scores))
-        out.say(f"A score is a mean, with the number of rated traces in brackets.{more}", dim=True)
-    if found.judge_cost_usd:
-        out.say(
-            f"Judging them cost {dollars(found.judge_cost_usd, found.unpriced_verdicts)} more.",
-            dim=True,
-        )
-    note_unpriced(out, found.total.unpriced_calls if found.total.cost_usd is not None else 0)
-    if by in TIME_UNITS or has_period:
-        out.say(f"Days and times are in {found.tz}.", dim=True)
-    if by == "tool":
-        out.say(
-            "A chat counts for each tool that it used. The total is that of all chats.", dim=True
-        )
+def _nothing_found(by: str, *, has_conditions: bool, has_period: bool) -> str:
+    what = "tool calls" if by == "tool" else "chats"
+    if has_conditions:
+        what += " that match"
+    if has_period:
+        what += " in that time"
+    return f"There are no {what}."
+
+
+def _show_groups(out: Printer, totals: UsageTotals, *, has_period: bool) -> None:
+    scores = [score.name for score in totals.total.scores[:_MAX_SCORE_COLUMNS]]
+    titles = [f"~{one_line(column_title(totals.by))}"]
+    if totals.by == "tool":
+        titles += ["runs", "failed", "time", "chats", "their cost", "per chat"]
+    else:
+        titles += ["chats", "calls", "tokens", "cost", "per chat"]
+    titles += [clipped(one_line(name), _MAX_SCORE_TITLE_WIDTH) for name in scores]
+    rows = [_row(group.key or "(none)", group, scores) for group in totals.groups]
+    rows.append(_row("total", totals.total, scores))
+    out.table(titles, rows, has_total=True)
+    _show_footnotes(out, totals, has_period=has_period)
+
+
+def _row(name: str, group: Group, scores: list[str]) -> list[str]:
+    row = [name]
+    if isinstance(group, ToolGroup):
+        time = duration(group.tool_ms)
+        if group.inferred_tools and group.tool_ms is not None:
+            time = f"~{time}"
+        row += [number(group.tool_calls), number(group.failures), time, number(group.chats)]
+    else:
+        row += [number(group.chats), number(group.llm_calls), number(group.total_tokens)]
+    row += [dollars(group.cost_usd, group.unpriced_calls), dollars(group.mean_cost_usd)]
+    means = {score.name: f"{words.score(score.mean)} ({score.count:,})" for score in group.scores}
+    row += [means.get(score, "-") for score in scores]
+    return row
+
+
+def _show_footnotes(out: Printer, totals: UsageTotals, *, has_period: bool) -> None:
+    total = totals.total
+    if total.scores:
+        note = "A score is a mean, with the number of rated traces in brackets."
+        if len(total.scores) > _MAX_SCORE_COLUMNS:
+            note += " --json and --csv have the other scores."
+        out.say(note, dim=True)
+    if totals.judge_cost_usd:
+        cost = dollars(totals.judge_cost_usd, totals.unpriced_verdicts)
+        out.say(f"Judging them cost {cost} more.", dim=True)
+    if total.cost_usd is not None:
+        note_unpriced(out, total.unpriced_calls)
+    if totals.by in TIME_UNITS or has_period:
+        out.say(f"Days and times are in {totals.tz}.", dim=True)
+    if totals.by == "tool":
+        note = "A chat counts for each tool that it used. The total is that of all chats."
+        out.say(note, dim=True)
 
 
 def _show_budgets(out: Printer, budgets: list[BudgetUse]) -> None:
-    shown, more = most_used(budgets)
+    shown, left_out = most_used(budgets)
     rows = []
     for use in shown:
         spent = dollars(use.cost_usd, use.unpriced_calls)
         rows.append([use.title, spent, dollars(use.max_cost_usd), words.whole_percent(use.share)])
     out.write()
     out.table(["~budget", "spent", "of", "used"], rows)
-    if more:
-        out.say(f"And {more:,} more, which --json lists.", dim=True)
-    if estimated := sum(use.estimated_calls for use in shown):
-        out.say(
-            f"That includes estimates, for {words.count(estimated, 'call')} of unknown cost.",
-            dim=True,
-        )
+    if left_out:
+        out.say(f"And {left_out:,} more, which --json lists.", dim=True)
+    estimated_calls = sum(use.estimated_calls for use in shown)
+    if estimated_calls:
+        calls = words.count(estimated_calls, "call")
+        out.say(f"That includes estimates, for {calls} of unknown cost.", dim=True)
 
 
-def _cells(group: analysis.Group) -> list[str]:
-    money = [dollars(group.cost_usd, group.unpriced_calls), dollars(group.mean_cost_usd)]
-    if isinstance(group, analysis.ToolGroup):
-        time = "~" * (group.inferred_tools and group.tool_ms is not None) + duration(group.tool_ms)
-        return [number(group.tool_calls), number(group.failures), time, number(group.chats), *money]
-    return [*map(number, (group.chats, group.llm_calls, group.total_tokens)), *money]
+def _write_csv(totals: UsageTotals) -> None:
+    """Print a row of CSV for each group, with an empty cell for what is unknown.
 
-
-def _score_cells(group: analysis.Group, names: list[str]) -> list[str]:
-    known = {one.name: f"{words.score(one.mean)} ({one.count:,})" for one in group.scores}
-    return [known.get(name, "-") for name in names]
-
-
-def _write_csv(found: analysis.UsageTotals) -> None:
-    """Unknown is an empty cell. There is no row for the total, which a spreadsheet would add in again."""
-    writer = csv.writer(text := io.StringIO())
-    fields, scores = (
-        [name for name in found.total.__struct_fields__ if name != "scores"],
-        found.total.scores,
-    )
-    titles = [f"{part}:{score.name}" for score in scores for part in ("score", "rated")]
-    writer.writerow(map(_csv_cell, [found.by, *fields[1:], *titles]))
-    for group in found.groups:
-        known = {one.name: (one.mean, one.count) for one in group.scores}
-        means = (cell for score in scores for cell in known.get(score.name, (None, 0)))
-        writer.writerow(map(_csv_cell, [*(getattr(group, name) for name in fields), *means]))
+    There is no row for the total, which a spreadsheet would add in again.
+    """
+    fields = [name for name in totals.total.__struct_fields__ if name not in ("key", "scores")]
+    scores = [score.name for score in totals.total.scores]
+    titles = [totals.by, *fields]
+    for name in scores:
+        titles += [f"score:{name}", f"rated:{name}"]
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_csv_cell, titles))
+    for group in totals.groups:
+        writer.writerow(map(_csv_cell, _csv_row(group, fields, scores)))
     click.echo(text.getvalue().encode(), nl=False)
 
 
-def _csv_cell(value: Any) -> object:
+def _csv_row(group: Group, fields: list[str], scores: list[str]) -> list[object]:
+    row: list[object] = [group.key]
+    row += [getattr(group, name) for name in fields]
+    by_name = {score.name: score for score in group.scores}
+    for name in scores:
+        if name in by_name:
+            row += [by_name[name].mean, by_name[name].count]
+        else:
+            row += [None, 0]
+    return row
+
+
+def _csv_cell(value: object) -> object:
+    """Return a value in a form that a spreadsheet reads correctly, and does not run."""
     if isinstance(value, float):
         return f"{value:.12f}".rstrip("0").rstrip(".")
-    if not isinstance(value, str):
-        return int(value) if isinstance(value, bool) else value
-    # A spreadsheet runs a cell that starts so. Where lists are written with semicolons, a cell starts after one too.
-    return _FORMULA.sub(r"\g<0>'", escape_controls(value))
+    if isinstance(value, bool):
+        return int(value)
+    if isinstance(value, str):
+        return _FORMULA_START.sub(r"\g<0>'", escape_controls(value))
+    return value

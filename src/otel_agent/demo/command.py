@@ -12,7 +12,7 @@ from otel_agent.cli.common import (
     load_settings,
     need_recording,
 )
-from otel_agent.cli.run import summarize
+from otel_agent.cli.run_summary import summarize
 from otel_agent.cli.terminal import Printer
 from otel_agent.server.command import address_options, serve_until_stopped
 from otel_agent.settings import new_session_id

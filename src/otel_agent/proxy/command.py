@@ -6,7 +6,6 @@ import click
 
 from otel_agent import settings
 from otel_agent.analysis import stores
-from otel_agent.cli.check import limit_options, warn_only_option
 from otel_agent.cli.common import (
     BadInput,
     db_option,
@@ -15,6 +14,7 @@ from otel_agent.cli.common import (
     need_recording,
     need_store_for_budgets,
 )
+from otel_agent.cli.limit_options import limit_options, warn_only_option
 from otel_agent.cli.listening import address_options, listening, serve_on
 from otel_agent.cli.terminal import Printer
 from otel_agent.settings import shown_path, values

@@ -1,1 +1,1 @@
-"""`otel-agent serve`, which puts the core pages and those of the features into one application."""
+"""`otel-agent serve`, which joins the core pages and the features' pages in one application."""

@@ -18,7 +18,7 @@ from otel_agent.settings import Settings
 from otel_agent.store.db.rows import as_text
 from otel_agent.store.write import pending
 from otel_agent.web import inputs, rendering
-from otel_agent.web.access import AccessControl, route_path
+from otel_agent.web.access import AccessControl
 from otel_agent.web.feedback import Feedback
 from otel_agent.web.views import Pages
 
@@ -26,15 +26,17 @@ PREFIX = "/evals"
 
 
 def routes(chosen: Settings, receiver: Receiver | None = None) -> list[BaseRoute]:
+    """Return the routes of the core pages, of each feature, and of the receiver."""
     if chosen.db is None:
         raise ValueError("db: the store is switched off, so there is nothing to show")
     pages = Pages(chosen, chosen.db)
+    receiver = receiver or Receiver(chosen, chosen.db)
     return [
         *pages.routes(),
         *Feedback(chosen, chosen.db).routes(),
         *EvalsPages(chosen.db, pages.listing).routes(),
         *ChangeLogPages(chosen.db, chosen.app_db).routes(),
-        *(receiver or Receiver(chosen, chosen.db)).routes(),
+        *receiver.routes(),
     ]
 
 
@@ -58,32 +60,42 @@ def build(
     standalone: bool = False,
     receiver: Receiver | None = None,
 ) -> ASGIApp:
-    explained = (HTTPException, NotFound, StoreError)
+    """Return the application, behind its access control.
+
+    Wherever it is mounted, it answers both there and under /evals. If it is `standalone`, as
+    under `otel-agent serve`, the root redirects to /evals.
+    """
     site = Starlette(
-        routes=routes(chosen, receiver), exception_handlers=dict.fromkeys(explained, _explain)
+        routes=routes(chosen, receiver),
+        exception_handlers={HTTPException: _explain, NotFound: _explain, StoreError: _explain},
     )
 
-    async def caught_up(scope: Scope, receive: Receive, send: Send) -> None:
+    async def up_to_date_site(scope: Scope, receive: Receive, send: Send) -> None:
+        """Move in the spans that programs could not store at their exit, and then answer."""
         if chosen.db and pending.waiting(pending.folder_of(chosen.db)):
-            await run_in_threadpool(pending.catch_up, chosen.db, 0)
+            await run_in_threadpool(pending.catch_up, chosen.db, patience=0)
         await site(scope, receive, send)
 
-    guarded = AccessControl(caught_up, chosen.token, guarded_elsewhere, refuse=_explain)
+    guarded_site = AccessControl(up_to_date_site, chosen.token, guarded_elsewhere, refuse=_explain)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        """Wherever it is mounted, it answers both there and under /evals."""
         if scope["type"] != "http":
-            return await site(scope, receive, send)
-        path = (
-            as_text(route_path(scope)) or ""
-        )  # as the store holds it, which PostgreSQL insists on
+            await site(scope, receive, send)
+            return
+        # An id in the path gets the form that the store holds, since PostgreSQL refuses any other.
+        path = as_text(inputs.route_path(scope)) or ""
         if standalone and path == "/":
-            return await RedirectResponse(PREFIX)(scope, receive, send)
-        root = scope.get("root_path", "")
-        if f"{path}/".startswith(f"{PREFIX}/"):
-            root, path = root + PREFIX, path.removeprefix(PREFIX)
-        return await guarded(
-            {**scope, "root_path": root, "path": root + (path or "/")}, receive, send
-        )
+            await RedirectResponse(PREFIX)(scope, receive, send)
+        else:
+            await guarded_site(_rooted_scope(scope, path), receive, send)
 
     return app
+
+
+def _rooted_scope(scope: Scope, path: str) -> Scope:
+    """Return a scope for this path, in which a leading /evals counts as part of the mount point."""
+    root = scope.get("root_path", "")
+    if path == PREFIX or path.startswith(f"{PREFIX}/"):
+        root += PREFIX
+        path = path.removeprefix(PREFIX)
+    return {**scope, "root_path": root, "path": root + (path or "/")}

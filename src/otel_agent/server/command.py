@@ -1,7 +1,7 @@
-"""`serve`."""
+"""The `serve` command, which serves the pages and receives OTLP."""
 
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,8 +11,15 @@ from otel_agent.cli.common import BadInput, db_option, explained, load_settings
 from otel_agent.cli.terminal import Printer
 from otel_agent.settings import Settings, shown_path
 
+if TYPE_CHECKING:
+    from otel_agent.receiver.endpoint import Receiver
+
+_DANGER_WITHOUT_TOKEN = (
+    "anybody on the network could read your prompts. Set OTEL_AGENT_TOKEN to a long secret"
+)
+
 address_options = listening.address_options(
-    3000, "To listen beyond loopback, set OTEL_AGENT_TOKEN."
+    default_port=3000, about_hosts="To listen beyond loopback, set OTEL_AGENT_TOKEN."
 )
 
 
@@ -40,7 +47,7 @@ def serve(
     """Serve the /evals pages, and receive OTLP at /v1/traces and /v1/logs."""
     chosen = load_settings(db=db, app_db=app_db, jaeger_url=jaeger_url)
     with explained(db) as path, stores.snapshot_or_empty(path):
-        pass
+        pass  # a store that cannot be read stops the command now, and not at the first page
     if chosen.app_db and not chosen.app_db.is_file():
         raise BadInput(
             f"There is no database at {shown_path(str(chosen.app_db))}, which --app-db names."
@@ -51,35 +58,43 @@ def serve(
 def serve_until_stopped(
     chosen: Settings, host: str, port: int, grpc_port: int | None = None
 ) -> None:
+    """Serve until Ctrl-C or SIGTERM. Without a token, only a loopback address is allowed."""
+    # These are slow to import, and `--help` and `demo --no-serve` do not need them.
     from otel_agent.receiver.endpoint import Receiver
     from otel_agent.server.app import PREFIX, build
 
-    danger = "anybody on the network could read your prompts. Set OTEL_AGENT_TOKEN to a long secret"
-    with (
-        listening.listening(host, port, None if chosen.token else danger) as (listener, address),
-        contextlib.ExitStack() as stack,
-    ):
-        out, receiver, places = Printer(), Receiver(chosen, chosen.db or ""), address
+    path = chosen.db or ""
+    danger = None if chosen.token else _DANGER_WITHOUT_TOKEN
+    with contextlib.ExitStack() as stack:
+        listener, url = stack.enter_context(listening.listening(host, port, danger))
+        receiver = Receiver(chosen, path)
+        otlp_places = url
         if grpc_port is not None:
-            grpc_port = stack.enter_context(_grpc(receiver, chosen.token, host, grpc_port))
-            places += f", or over gRPC at port {grpc_port}"
-        out.write(f"Serving {out.style(address + PREFIX, fg='cyan', bold=True)}")
+            grpc_port = stack.enter_context(_serving_grpc(receiver, chosen.token, host, grpc_port))
+            otlp_places += f", or over gRPC at port {grpc_port}"
+        out = Printer()
+        out.write(f"Serving {out.style(url + PREFIX, fg='cyan', bold=True)}")
         out.say(
-            f"It shows {shown_path(chosen.db or '')}, and takes OTLP at {places}. Stop it with Ctrl-C.",
+            f"It shows {shown_path(path)}, and takes OTLP at {otlp_places}. Stop it with Ctrl-C.",
             dim=True,
         )
         listening.serve_on(listener, build(chosen, standalone=True, receiver=receiver))
 
 
-def _grpc(
-    receiver: Any, token: str | None, host: str, port: int
+def _serving_grpc(
+    receiver: "Receiver", token: str | None, host: str, port: int
 ) -> contextlib.AbstractContextManager[int]:
+    """Return a context that receives OTLP over gRPC, and that gives the port in use."""
+    # gRPC and Starlette are slow to import, and only --grpc-port needs the former.
     from otel_agent.receiver import grpc_server
     from otel_agent.web.access import is_bearer
 
-    with listening.listening(host, port, None, "--grpc-port") as (free, _):  # for its clear errors
-        ip, port = free.getsockname()[:2]
-    address = f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
-    return grpc_server.serving(
-        receiver, lambda given: not token or is_bearer(given, token), address
-    )
+    def is_authorized(authorization: str) -> bool:
+        return not token or is_bearer(authorization, token)
+
+    # Listening there briefly ourselves gives clearer errors than gRPC's.
+    with listening.listening(host, port, danger=None, option="--grpc-port") as (probe, _):
+        ip, port = probe.getsockname()[:2]
+    if ":" in ip:
+        ip = f"[{ip}]"
+    return grpc_server.serving(receiver, is_authorized, f"{ip}:{port}")

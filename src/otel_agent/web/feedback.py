@@ -1,4 +1,4 @@
-"""What a reader writes: comments and scores."""
+"""The routes through which a reader writes comments and scores."""
 
 from msgspec import Struct
 from starlette.concurrency import run_in_threadpool
@@ -24,7 +24,7 @@ THUMBS = "thumbs"
 
 class _Comment(Struct):
     comment: str
-    previous: str | None = None  # the one that its writer started from
+    previous: str | None = None  # the comment that its writer started from
 
 
 class _Score(Struct):
@@ -39,8 +39,11 @@ class _Thumb(Struct):
 
 
 class Feedback:
+    """Stores comments and scores, which come from a page's form or as JSON."""
+
     def __init__(self, chosen: Settings, path: str) -> None:
-        self._path, self._keeps_text = path, chosen.content
+        self._path = path
+        self._keeps_text = chosen.content
         self._redactor = Redactor(chosen.redact).learn_environment()
 
     def routes(self) -> list[Route]:
@@ -52,39 +55,33 @@ class Feedback:
         ]
 
     async def comment(self, request: Request) -> Response:
-        given, chat_id = await inputs.posted(request, _Comment, "a comment"), inputs.row_id(request)
-        said = given.comment.replace("\r\n", "\n").strip()
-        newer = await run_in_threadpool(self._save_comment, chat_id, said, given.previous)
-        if newer is None:
-            return (
-                _back_to_the_chat(request)
-                if inputs.wants_page(request)
-                else rendering.json({"comment": said})
-            )
+        """Save a chat's comment, or answer 409 if somebody has changed it meanwhile."""
+        posted = await inputs.posted(request, _Comment, "a comment")
+        chat_id = inputs.row_id(request)
+        text = posted.comment.replace("\r\n", "\n").strip()
+        newer = await run_in_threadpool(self._save_comment, chat_id, text, posted.previous)
+        if newer is not None:
+            return _conflict(request, chat_id, text, newer)
         if inputs.wants_page(request):
-            return rendering.page(request, "conflict", 409, chat_id=chat_id, said=said, newer=newer)
-        return rendering.json(
-            {"error": "Somebody has changed this comment meanwhile.", "comment": newer}, 409
-        )
+            return _back_to_the_chat(request)
+        return rendering.json({"comment": text})
 
     async def score(self, request: Request) -> Response:
-        return rendering.json(
-            await run_in_threadpool(
-                self._save_score, await inputs.posted(request, _Score, "a score"), "http"
-            )
-        )
+        """Save a score that a program sends, and answer with it as it was stored."""
+        posted = await inputs.posted(request, _Score, "a score")
+        stored = await run_in_threadpool(self._save_score, posted, source="http")
+        return rendering.json(stored)
 
     async def thumb(self, request: Request) -> Response:
-        thumb, chat = (
-            await inputs.posted(request, _Thumb, "a thumb"),
-            await run_in_threadpool(self._chat, inputs.row_id(request)),
-        )
-        await run_in_threadpool(
-            self._save_score, _Score(str(chat.trace_id), THUMBS, thumb.up), "page"
-        )
+        """Save a thumb up or down from a chat's page, as a score."""
+        thumb = await inputs.posted(request, _Thumb, "a thumb")
+        chat = await run_in_threadpool(self._traced_chat, inputs.row_id(request))
+        score = _Score(str(chat.trace_id), name=THUMBS, value=thumb.up)
+        await run_in_threadpool(self._save_score, score, source="page")
         return _back_to_the_chat(request)
 
-    def _chat(self, chat_id: int) -> ChatRecord:
+    def _traced_chat(self, chat_id: int) -> ChatRecord:
+        """Return a chat, or refuse if it has no trace id."""
         with snapshot_or_empty(self._path) as store:
             chat = find_chat(store, chat_id)
         if not chat.trace_id:
@@ -93,40 +90,59 @@ class Feedback:
             )
         return chat
 
-    def _save_comment(self, chat_id: int, said: str, previous: str | None) -> str | None:
-        chat = self._chat(chat_id)
+    def _save_comment(self, chat_id: int, text: str, previous: str | None) -> str | None:
+        """Save a comment. If the stored one is no longer `previous`, return that one instead."""
+        chat = self._traced_chat(chat_id)
+        trace_id = str(chat.trace_id)
         with open_database(self._path) as database:
-            trace_id = str(chat.trace_id)
             return database.write(
-                lambda store: comments.write(store, trace_id, chat.scenario_id, said, previous)
+                lambda store: comments.write(store, trace_id, chat.scenario_id, text, previous)
             )
 
-    def _save_score(self, given: _Score, source: str) -> scores.Score:
-        """Its chat may still be on its way."""
-        with snapshot_or_empty(self._path) as store:
-            is_known = lookup.first_chat(
-                store, as_text(given.trace_id) or ""
-            )  # RA-H's ids have another form
+    def _save_score(self, posted: _Score, source: str) -> scores.Score:
+        """Check, redact and save a score. Its chat need not have reached the store yet."""
         try:
-            name, value, label = rules.rating(given.name, given.value)
-            trace_id = given.trace_id if is_known else rules.trace_id(given.trace_id)
-            if len(given.comment or "") > rules.MAX_COMMENT_CHARACTERS:
-                raise ValueError(
-                    f"its comment is over the limit of {rules.MAX_COMMENT_CHARACTERS:,} characters"
-                )
+            name, value, label = rules.rating(posted.name, posted.value)
         except ValueError as error:
-            raise HTTPException(400, f"The score was not stored, because {error}.") from None
-        name, label, comment = self._redactor.value(
-            [name, label, given.comment if self._keeps_text else None]
-        )
-        with open_database(self._path) as database:
-            return database.write(
-                lambda store: scores.add(
-                    store, scores.Score(trace_id, name, value, label, comment, source)
-                )
+            raise _score_refusal(error) from None
+        trace_id = self._checked_trace_id(posted.trace_id)
+        if len(posted.comment or "") > rules.MAX_COMMENT_CHARACTERS:
+            raise _score_refusal(
+                f"its comment is over the limit of {rules.MAX_COMMENT_CHARACTERS:,} characters"
             )
+        comment = posted.comment if self._keeps_text else None
+        name, label, comment = self._redactor.value([name, label, comment])
+        score = scores.Score(trace_id, name, value, label, comment, source)
+        with open_database(self._path) as database:
+            return database.write(lambda store: scores.add(store, score))
+
+    def _checked_trace_id(self, given: str) -> str:
+        """Return the id to store a score under. A stored id may have any form, as RA-H's do."""
+        with snapshot_or_empty(self._path) as store:
+            if lookup.first_chat(store, as_text(given) or ""):
+                return given
+        try:
+            return rules.trace_id(given)
+        except ValueError as error:
+            raise _score_refusal(error) from None
+
+
+def _score_refusal(reason: object) -> HTTPException:
+    return HTTPException(400, f"The score was not stored, because {reason}.")
+
+
+def _conflict(request: Request, chat_id: int, text: str, newer: str) -> Response:
+    """Answer a comment that was not saved, with the newer one that stands in its way."""
+    if inputs.wants_page(request):
+        return rendering.page(
+            request, "conflict", status=409, chat_id=chat_id, said=text, newer=newer
+        )
+    body = {"error": "Somebody has changed this comment meanwhile.", "comment": newer}
+    return rendering.json(body, status=409)
 
 
 def _back_to_the_chat(request: Request) -> Response:
-    query = f"?{request.url.query}" * bool(request.url.query)
-    return RedirectResponse(f"{rendering.base(request)}/chats/{inputs.row_id(request)}{query}", 303)
+    url = f"{rendering.base(request)}/chats/{inputs.row_id(request)}"
+    if request.url.query:
+        url += f"?{request.url.query}"
+    return RedirectResponse(url, status_code=303)

@@ -1,8 +1,9 @@
-"""Reading a request's body and query, with limits."""
+"""Reads the body, query and headers of an HTTP request, within limits."""
 
 import contextlib
 import gzip
 import io
+import re
 import threading
 import zlib
 from collections.abc import Callable, Iterator
@@ -14,186 +15,237 @@ import anyio
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
+from starlette.types import Scope
 
 from otel_agent.analysis.times import moment, zone_named
 from otel_agent.store.db.rows import as_text, timestamp
 from otel_agent.store.read.filters import Condition
 from otel_agent.store.read.periods import Period
 
+_MAX_ROW_ID = 1 << 62
+
 T = TypeVar("T")
-RowId = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
+RowId = Annotated[int, msgspec.Meta(ge=1, le=_MAX_ROW_ID)]
 Reserve = Callable[[int], None]  # makes room for a body of this size, or raises HTTPException
 
-_MAX_POSTED_BYTES = 1 << 20
+_KIB = 1 << 10
+_MIB = 1 << 20
+_MAX_POSTED_BYTES = _MIB
+_MAX_LENGTH_DIGITS = 18  # int() refuses a number that has thousands
 _MAX_VALUE_CHARACTERS = 2000
 _MAX_CONDITIONS = 20
-_PIECE = 1 << 20
 _MAX_UPLOAD_SECONDS = 120  # a sender that stalls holds room that others need
+# Up to ten digits, such as 1769850000. Exactly eight are a date, such as 20260131.
+_UNIX_SECONDS = re.compile(r"[0-9]{1,7}|[0-9]{9,10}")
 
 
 class Room:
-    """The bytes of request bodies that a server may hold at once."""
+    """Limits the bytes of request bodies that a server holds at once."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._lock = size, threading.Lock()
+        self._size = size
+        self._lock = threading.Lock()
         self._held: dict[object, int] = {}
 
     @contextlib.contextmanager
     def for_a_request(self) -> Iterator[Reserve]:
+        """Yield a function that reserves room for one body. The room is freed at the end."""
+        holder = object()
+
         def reserve(size: int) -> None:
             with self._lock:
-                if size > self._held.get(reserve, 0):
-                    if sum(self._held.values()) - self._held.get(reserve, 0) + size > self._size:
-                        problem = f"The server is holding its limit of {self._size >> 20} MiB of requests. Try again."
-                        raise HTTPException(503, problem, {"retry-after": "2"})
-                    self._held[reserve] = size
+                extra = size - self._held.get(holder, 0)
+                if extra <= 0:
+                    return
+                if sum(self._held.values()) + extra > self._size:
+                    raise self._full()
+                self._held[holder] = size
 
         try:
             yield reserve
         finally:
             with self._lock:
-                self._held.pop(reserve, None)
+                self._held.pop(holder, None)
+
+    def _full(self) -> HTTPException:
+        limit = f"{self._size // _MIB} MiB"
+        problem = f"The server is holding its limit of {limit} of request bodies. Try again."
+        return HTTPException(503, problem, {"retry-after": "2"})
+
+
+def _reserve_nothing(size: int) -> None:
+    """Stand in for a `Room`, where bodies are too small to count."""
 
 
 def _too_large(limit: int) -> HTTPException:
-    size = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
+    size = f"{limit // _MIB} MiB" if limit >= _MIB else f"{limit // _KIB} KiB"
     return HTTPException(413, f"The body is over the limit of {size}.", {"connection": "close"})
 
 
-async def read_body(request: Request, limit: int, reserve: Reserve = lambda _: None) -> bytes:
+def _stated_length(request: Request, limit: int) -> int:
+    """Return the Content-Length, or 0 if there is none. Refuse a length over the limit."""
     stated = request.headers.get("content-length", "")
-    if stated.isdecimal() and (len(stated) > 18 or int(stated) > limit):
+    if not stated.isdecimal():
+        return 0
+    if len(stated) > _MAX_LENGTH_DIGITS or int(stated) > limit:
         raise _too_large(limit)
-    reserve(int(stated) if stated.isdecimal() else 0)
+    return int(stated)
+
+
+async def read_body(request: Request, limit: int, reserve: Reserve = _reserve_nothing) -> bytes:
+    """Read a request body of at most `limit` bytes, and reserve room for it as it grows."""
+    reserve(_stated_length(request, limit))
     body = io.BytesIO()
     try:
         with anyio.fail_after(_MAX_UPLOAD_SECONDS):
             async for chunk in request.stream():
-                if (size := body.tell() + body.write(chunk)) > limit:
+                body.write(chunk)
+                if body.tell() > limit:
                     raise _too_large(limit)
-                reserve(size)
+                reserve(body.tell())
     except TimeoutError:
-        raise HTTPException(
-            408, f"The body took over {_MAX_UPLOAD_SECONDS} seconds to arrive."
-        ) from None
+        problem = f"The body took over {_MAX_UPLOAD_SECONDS} seconds to arrive."
+        raise HTTPException(408, problem) from None
     except ClientDisconnect:
         raise HTTPException(400, "The body broke off.") from None
     return body.getvalue()
 
 
-def gunzip(data: bytes, limit: int, reserve: Reserve = lambda _: None) -> bytes:
+def gunzip(data: bytes, limit: int, reserve: Reserve = _reserve_nothing) -> bytes:
+    """Decompress a body to at most `limit` bytes, and reserve room for it as it grows."""
     body = io.BytesIO()
     try:
         with gzip.open(io.BytesIO(data)) as file:
-            while piece := file.read(_PIECE):
-                if (size := body.tell() + body.write(piece)) > limit:
+            while piece := file.read(_MIB):
+                body.write(piece)
+                if body.tell() > limit:
                     raise _too_large(limit)
-                reserve(size)
+                reserve(body.tell())
     except (OSError, EOFError, zlib.error) as error:
         raise HTTPException(400, f"The body is not gzip: {error}.") from None
     return body.getvalue()
 
 
 def query(request: Request, kind: type[T], **fixed: str) -> T:
-    """An empty value, as a form sends for "any", is none."""
-    given = {
-        name: as_text(value) or "" for name, value in request.query_params.items() if value
-    } | fixed
-    if long := [name for name, value in given.items() if len(value) > _MAX_VALUE_CHARACTERS]:
-        raise HTTPException(
-            400, f"{long[0][:40]} is over the limit of {_MAX_VALUE_CHARACTERS:,} characters."
-        )
+    """Convert the URL's parameters to a struct. `fixed` values override them.
+
+    An empty value, which a form sends for "any", counts as absent.
+    """
+    given = {name: as_text(value) or "" for name, value in request.query_params.items() if value}
+    given.update(fixed)
+    for name, value in given.items():
+        if len(value) > _MAX_VALUE_CHARACTERS:
+            problem = f"{name[:40]} is over the limit of {_MAX_VALUE_CHARACTERS:,} characters."
+            raise HTTPException(400, problem)
     try:
         return msgspec.convert(given, kind, strict=False)
     except msgspec.ValidationError as error:
-        problem, _, name = str(error).partition(" - at `$.")
-        raise HTTPException(
-            400, f"{name.rstrip('`')}: {problem.replace('enum value', 'value')}."
-        ) from None
+        raise HTTPException(400, _reworded(error)) from None
+
+
+def _reworded(error: msgspec.ValidationError) -> str:
+    """Turn "Invalid enum value 'x' - at `$.sort`" into "sort: Invalid value 'x'."."""
+    problem, _, name = str(error).partition(" - at `$.")
+    return f"{name.rstrip('`')}: {problem.replace('enum value', 'value')}."
 
 
 async def posted(request: Request, kind: type[T], what: str) -> T:
-    """From a page's form, or as JSON."""
+    """Read a page's form, or a program's JSON, into a struct. An error calls it `what`."""
     body = await read_body(request, _MAX_POSTED_BYTES)
     try:
         if not wants_page(request):
             return msgspec.json.decode(body, type=kind)
-        form = {
-            name: values[0]
-            for name, values in parse_qs(body.decode(), keep_blank_values=True).items()
-        }
+        fields = parse_qs(body.decode(), keep_blank_values=True)
+        form = {name: values[0] for name, values in fields.items()}
         return msgspec.convert(form, kind, strict=False)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise HTTPException(400, f"Expected {what}: {error}.") from None
 
 
+def route_path(scope: Scope) -> str:
+    """Return the path without the prefix at which the application is mounted."""
+    return str(scope["path"].removeprefix(scope.get("root_path", "")))
+
+
 def wants_page(request: Request) -> bool:
-    return (
-        not request.scope["path"]
-        .removeprefix(request.scope.get("root_path", ""))
-        .startswith(("/api/", "/v1/"))
-    )
+    """Whether the path is a page's, and not one of those for programs."""
+    return not route_path(request.scope).startswith(("/api/", "/v1/"))
 
 
 def public_host(request: Request) -> str:
-    """As the browser has it, also behind a reverse proxy. It is the client's word, so it grants nothing."""
-    return (
-        (request.headers.get("x-forwarded-host") or request.headers.get("host", ""))
-        .split(",")[0]
-        .strip()
-        .lower()
-    )
+    """Return the host as the browser has it, also behind a reverse proxy.
+
+    The client can claim any host, so this must grant nothing.
+    """
+    hosts = request.headers.get("x-forwarded-host") or request.headers.get("host", "")
+    return hosts.split(",")[0].strip().lower()
 
 
 def is_over_tls(request: Request) -> bool:
-    told = (
+    """Whether the browser uses HTTPS, with us or with a reverse proxy."""
+    hints = (
         request.scope["scheme"],
         request.headers.get("x-forwarded-proto", ""),
         request.headers.get("origin", ""),
     )
-    return any(one.lower().startswith("https") for one in told)
+    return any(hint.lower().startswith("https") for hint in hints)
 
 
 def zone(request: Request) -> tzinfo:
-    """The one that was asked for. Otherwise a page has the browser's, which `app.js` puts in a cookie."""
-    if asked := request.query_params.get("tz"):
+    """Return the time zone that `tz` names.
+
+    Without it, JSON is in UTC. A page is in the browser's zone, which `app.js` puts in a cookie.
+    """
+    name = request.query_params.get("tz")
+    if name:
         try:
-            return zone_named(asked)
+            return zone_named(name)
         except ValueError as error:
             raise HTTPException(400, f"tz: {error}.") from None
-    with contextlib.suppress(ValueError):
-        return (
-            zone_named(request.cookies.get("otel_agent_tz", "UTC")) if wants_page(request) else UTC
-        )
-    return UTC
+    if not wants_page(request):
+        return UTC
+    try:
+        return zone_named(request.cookies.get("otel_agent_tz", "UTC"))
+    except ValueError:
+        return UTC
 
 
 def period(request: Request) -> Period:
-    ends: list[str | None] = []
-    for name in ("since", "until"):
-        try:
-            given = request.query_params.get(name, "")
-            if (
-                given.isascii() and given.isdecimal() and len(given) != 8 and len(given) <= 10
-            ):  # Unix seconds
-                ends.append(timestamp(int(given) * 10**9))
-            else:
-                ends.append(moment(given, zone(request), end=name == "until") if given else None)
-        except ValueError as error:
-            raise HTTPException(400, f"{name}: {error}.") from None
+    """Return the period that `since`, `until`, `where` and `tz` select."""
+    since = _moment(request, "since")
+    until = _moment(request, "until")
+    where = _conditions(request)
+    is_backwards = since and until and since > until
+    if is_backwards and wants_page(request):
+        raise HTTPException(400, "The period ends before it starts.")
+    return Period(since, until, zone(request), where)
+
+
+def _moment(request: Request, name: str) -> str | None:
+    """Return the timestamp that a parameter means, if it is given."""
+    given = request.query_params.get(name)
+    if not given:
+        return None
     try:
-        given_conditions = filter(
-            str.strip, request.query_params.getlist("where")[: _MAX_CONDITIONS + 1]
-        )
-        where = tuple(Condition.parse(one) for one in given_conditions)
+        if _UNIX_SECONDS.fullmatch(given):
+            return timestamp(int(given) * 10**9)
+        return moment(given, zone(request), end=name == "until")
+    except ValueError as error:
+        raise HTTPException(400, f"{name}: {error}.") from None
+
+
+def _conditions(request: Request) -> tuple[Condition, ...]:
+    """Parse the `where` parameters, and skip the blank one that a form sends."""
+    given = request.query_params.getlist("where")[: _MAX_CONDITIONS + 1]
+    try:
+        conditions = tuple(Condition.parse(text) for text in given if text.strip())
     except ValueError as error:
         raise HTTPException(400, f"where: {error}.") from None
-    if len(where) > _MAX_CONDITIONS:
+    if len(conditions) > _MAX_CONDITIONS:
         raise HTTPException(400, f"where: the limit is {_MAX_CONDITIONS} conditions.")
-    if wants_page(request) and ends[0] and ends[1] and ends[0] > ends[1]:
-        raise HTTPException(400, "The period ends before it starts.")
-    return Period(ends[0], ends[1], zone(request), where)
+    return conditions
 
 
 def row_id(request: Request) -> int:
-    return min(int(request.path_params["id"]), 1 << 62)
+    """Return the id in the path, capped at a number that a database accepts."""
+    return min(int(request.path_params["id"]), _MAX_ROW_ID)

@@ -1,4 +1,4 @@
-"""What each page shows. The same data is its JSON."""
+"""The views of the core pages. Each returns the data that its page shows and its JSON holds."""
 
 import mimetypes
 import re
@@ -6,7 +6,6 @@ import shlex
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 from msgspec import Meta, Struct
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -18,9 +17,9 @@ from otel_agent.analysis.findings import problems
 from otel_agent.analysis.pages import analytics, chat_list, chat_page, session_page, step_details
 from otel_agent.analysis.reports import call_list, chat_comparison, session_list
 from otel_agent.analysis.session.chat_in_session import load_chat
-from otel_agent.analysis.session.tree import NotFound
+from otel_agent.analysis.session.tree import NotFound, Session
 from otel_agent.analysis.usage import budgets
-from otel_agent.protocols.attachments import PLAIN_IMAGES
+from otel_agent.protocols.attachments import PLAIN_IMAGES, Attachment
 from otel_agent.settings import Settings, without_password
 from otel_agent.store.db.snapshots import Snapshot, snapshot_or_empty
 from otel_agent.store.read import listing, lookup
@@ -33,59 +32,65 @@ from otel_agent.store.write import losses
 from otel_agent.web import inputs, rendering
 
 _ON_A_PAGE = 50
-_SPANS_FOR_A_FIRST_LOOK = 600  # the page fetches the other badges afterwards
+_MAX_SIMILAR_CHATS = 20
+_OTEL_TRACE_ID = re.compile("[0-9a-f]{32}")  # RA-H's ids have another form, and are not in Jaeger
+
+# A page comes at once, so it checks few new chats for findings. Its refreshes do the rest.
+_FIRST_LOAD_SPANS = 600
+_FIRST_LOAD_SECONDS = 0.3
+_REFRESH_SECONDS = 1.5
+_JSON_SESSIONS_SECONDS = 10
 
 
-class _Paging(Struct):
+class _ChatListQuery(Struct):
     limit: Annotated[int, Meta(ge=1, le=500)] = 50
     after: inputs.RowId | None = None
     before: inputs.RowId | None = None
 
 
-class _Focus(Struct):
+class _ChatQuery(Struct):
     step: str | None = None
     view: step_details.MessageView = "new"
 
 
-class _Part(Struct):
+class _PageQuery(Struct):
     page: inputs.RowId = 1
 
 
-class _SessionOrder(Struct):
+class _SessionListQuery(Struct):
     sort: session_list.Sort = "time"
     page: Annotated[int, Meta(ge=1, le=1 << 30)] = 1
 
 
-class Sessions(session_list.SessionList):
-    page: int
-    choices: dict[str, list[str]]
-
-
-class _Pair(Struct):
+class _CompareQuery(Struct):
     a: str
     b: str | None = None
 
 
+class SessionListPage(session_list.SessionList):
+    """One page of sessions, and the values that its filters offer."""
+
+    page: int
+    choices: dict[str, list[str]]
+
+
 class ComparePage(Struct):
+    """Two chats side by side, or else the chats to choose the second one from."""
+
     comparison: chat_comparison.ChatComparison | None
-    alike: list[chat_list.ChatRow]  # to choose the second chat from
+    alike: list[chat_list.ChatRow]
 
 
 class Pages:
+    """The core views of one store, and the caches that they share."""
+
     def __init__(self, chosen: Settings, path: str) -> None:
-        self._settings, self._path = chosen, path
+        self._settings = chosen
+        self._path = path
         self._index = Index(path)
         self._days = DayCache()
         self._spending = Spending(chosen.budgets)
-        is_secret = without_password(path) != path
-        place = (
-            '"${OTEL_AGENT_DB:?set it to the URL of the store}"' if is_secret else shlex.quote(path)
-        )
-        self._setup = {
-            "db_literal": not is_secret and repr(path),
-            "db_argument": place,
-            "has_token": bool(chosen.token),
-        }
+        self._setup = _setup_values(path, has_token=bool(chosen.token))
 
     def routes(self) -> list[BaseRoute]:
         return [
@@ -103,131 +108,182 @@ class Pages:
         ]
 
     def chats(self, request: Request) -> chat_list.ChatList:
-        paging = msgspec.structs.asdict(inputs.query(request, _Paging))
-        first_look = inputs.wants_page(request) and "x-refresh" not in request.headers
+        """List one page of the chats that match the filters."""
+        query = inputs.query(request, _ChatListQuery)
+        max_spans = None
+        if inputs.wants_page(request) and not _is_refresh(request):
+            max_spans = _FIRST_LOAD_SPANS
         with snapshot_or_empty(self._path) as store:
-            max_spans = _SPANS_FOR_A_FIRST_LOOK if first_look else None
             page = chat_list.page(
-                store, self._path, self.listing(request, store), **paging, max_spans=max_spans
+                store,
+                self._path,
+                self.listing(request, store),
+                limit=query.limit,
+                after=query.after,
+                before=query.before,
+                max_spans=max_spans,
             )
             page.losses = losses.recent(self._path, store)
-        request.state.setup = self._setup  # for the recipes of an empty store, and not for JSON
+        request.state.setup = self._setup  # only the template gets this, and JSON does not
         return page
 
-    def sessions(self, request: Request) -> Sessions:
-        order = inputs.query(request, _SessionOrder)
+    def sessions(self, request: Request) -> SessionListPage:
+        """List one page of the sessions that have a matching chat."""
+        query = inputs.query(request, _SessionListQuery)
+        seconds = _checking_seconds(request) or _JSON_SESSIONS_SECONDS
         with snapshot_or_empty(self._path) as store:
-            among, part = self.listing(request, store, sort="time"), _part(order.page)
+            matching = self.listing(request, store, sort="time")
             found = session_list.sessions(
-                store, self._path, among, order.sort, part, _seconds(request) or 10
+                store, self._path, matching, query.sort, _rows_of_page(query.page), seconds
             )
-            return Sessions(found.sessions, found.has_more, order.page, listing.choices(store))
+            choices = listing.choices(store)
+        return SessionListPage(found.sessions, found.has_more, page=query.page, choices=choices)
 
     def problems(self, request: Request) -> problems.Problems:
-        period, part = inputs.period(request), _part(inputs.query(request, _Part).page)
+        """List one page of a period's problems, the worst first."""
+        period = inputs.period(request)
+        rows = _rows_of_page(inputs.query(request, _PageQuery).page)
         with snapshot_or_empty(self._path) as store:
-            return problems.problems(store, self._path, period, part, _seconds(request))
+            return problems.problems(store, self._path, period, rows, _checking_seconds(request))
 
     def compare(self, request: Request) -> ComparePage:
+        """Compare the chats `a` and `b`. Without `b`, offer chats that are like `a`."""
         if not request.query_params.get("a"):
             raise HTTPException(400, "Open a chat and press Compare, or name two chats as a and b.")
-        given = inputs.query(request, _Pair)
+        query = inputs.query(request, _CompareQuery)
         with snapshot_or_empty(self._path) as store:
-            first = chat_comparison.find(store, given.a)
-            if given.b:
-                return ComparePage(
-                    chat_comparison.compare(store, first, chat_comparison.find(store, given.b)), []
-                )
-            ids = [first.id or 0, *lookup.similar_chats(store, first, 20)]
-            return ComparePage(
-                None, chat_list.rows(store, self._path, ids, _SPANS_FOR_A_FIRST_LOOK)
-            )
+            first = chat_comparison.find(store, query.a)
+            if query.b:
+                second = chat_comparison.find(store, query.b)
+                return ComparePage(chat_comparison.compare(store, first, second), alike=[])
+            ids = [first.id or 0, *lookup.similar_chats(store, first, _MAX_SIMILAR_CHATS)]
+            alike = chat_list.rows(store, self._path, ids, max_spans=_FIRST_LOAD_SPANS)
+            return ComparePage(comparison=None, alike=alike)
 
     def chat(self, request: Request) -> chat_page.ChatPage:
-        focus = inputs.query(request, _Focus)
+        """Show a chat, with the details of one of its steps."""
+        query = inputs.query(request, _ChatQuery)
+        chat_id = inputs.row_id(request)
         with snapshot_or_empty(self._path) as store:
-            among = self.listing(request, store)
-            found = chat_page.chat_page(
-                store, inputs.row_id(request), focus.step, focus.view, among
-            )
-        if self._settings.jaeger_url and re.fullmatch("[0-9a-f]{32}", found.chat.trace_id or ""):
-            found.jaeger_url = f"{self._settings.jaeger_url}/trace/{found.chat.trace_id}"
-        return found
+            matching = self.listing(request, store)
+            page = chat_page.chat_page(store, chat_id, query.step, query.view, matching)
+        trace_id = page.chat.trace_id or ""
+        if self._settings.jaeger_url and _OTEL_TRACE_ID.fullmatch(trace_id):
+            page.jaeger_url = f"{self._settings.jaeger_url}/trace/{trace_id}"
+        return page
 
     def session(self, request: Request) -> session_page.SessionPage:
+        """Show a session, with one page of its requests."""
+        query = inputs.query(request, _PageQuery)
         with snapshot_or_empty(self._path) as store:
-            return session_page.session_page(
-                store, request.path_params["id"], inputs.query(request, _Part).page
-            )
+            return session_page.session_page(store, request.path_params["id"], query.page)
 
     def analytics(self, request: Request) -> analytics.Analytics:
+        """Show a period's totals and trends, and how much of each budget is used."""
+        period = inputs.period(request)
+        choices = inputs.query(request, analytics.Choices)
         with snapshot_or_empty(self._path) as store:
-            page = analytics.analytics(
-                store, inputs.period(request), self._days, inputs.query(request, analytics.Choices)
-            )
+            page = analytics.analytics(store, period, self._days, choices)
             page.losses = losses.recent(self._path, store)
-            page.budgets, page.more_budgets = budgets.most_used(
-                budgets.budget_use(store, self._spending)
-            )
+            budget_use = budgets.budget_use(store, self._spending)
+        page.budgets, page.more_budgets = budgets.most_used(budget_use)
         return page
 
     def trace(self, request: Request) -> Response:
-        """A link that stays good when the chat is imported elsewhere."""
+        """Redirect to a trace's chat. Such a link stays good if the chat is imported elsewhere."""
         with snapshot_or_empty(self._path) as store:
-            if (chat_id := lookup.first_chat(store, request.path_params["id"])) is None:
-                raise NotFound("No chat has this trace id.")
+            chat_id = lookup.first_chat(store, request.path_params["id"])
+        if chat_id is None:
+            raise NotFound("No chat has this trace id.")
         return RedirectResponse(f"{rendering.base(request)}/chats/{chat_id}")
 
     def body(self, request: Request) -> Response:
-        step, part = request.path_params["step"], request.path_params["part"]
+        """Send a call's request body or response body, as plain text."""
+        path = request.path_params
         with snapshot_or_empty(self._path) as store:
-            session = load_chat(store, chat_page.find_chat(store, inputs.row_id(request))).session
-            calls = (call for call in session.calls if step_key(call) == step)
-            body = next((call_list.bodies(session, call).parts.get(part) for call in calls), None)
+            session = _session_of_chat(store, inputs.row_id(request))
+            body = _find_body(session, path["step"], path["part"])
         if body is None:
             raise NotFound("There is no such body.")
         return Response(body, media_type="text/plain")
 
     def attachment(self, request: Request) -> Response:
-        """Only a plain image is shown. Anything else could hold a script, so it is a download."""
-        step, wanted = request.path_params["step"], request.path_params["attachment"]
+        """Send a file that a message carried.
+
+        Only a plain image is shown. Anything else could hold a script, so it is a download.
+        """
+        attachment_id = request.path_params["attachment"]
         with snapshot_or_empty(self._path) as store:
-            session = load_chat(store, chat_page.find_chat(store, inputs.row_id(request))).session
-            calls = (call for call in session.histories.of if step_key(call) == step)
-            found = (
-                one
-                for call in calls
-                for some in session.histories.attachments(call)
-                for one in some
-            )
-            if (one := next((one for one in found if one.data and one.id == wanted), None)) is None:
-                raise NotFound("There is no such attachment.")
-        if one.media_type in PLAIN_IMAGES:
-            return Response(one.data, media_type=one.media_type)
-        name = wanted + (mimetypes.guess_extension(one.media_type or "") or "")
+            session = _session_of_chat(store, inputs.row_id(request))
+            attachment = _find_attachment(session, request.path_params["step"], attachment_id)
+        if attachment is None:
+            raise NotFound("There is no such attachment.")
+        if attachment.media_type in PLAIN_IMAGES:
+            return Response(attachment.data, media_type=attachment.media_type)
+        extension = mimetypes.guess_extension(attachment.media_type or "") or ""
         return Response(
-            one.data,
-            200,
-            {"content-disposition": f"attachment; filename={name}"},
-            "application/octet-stream",
+            attachment.data,
+            headers={"content-disposition": f"attachment; filename={attachment_id}{extension}"},
+            media_type="application/octet-stream",
         )
 
     def listing(self, request: Request, store: Snapshot, **fixed: str) -> Listing:
+        """Return the chats that the URL's filters select. `fixed` values override the URL's."""
         try:
-            return Listing(
-                store,
-                inputs.query(request, Selection, **fixed),
-                inputs.period(request),
-                self._index,
-            )
+            selection = inputs.query(request, Selection, **fixed)
+            return Listing(store, selection, inputs.period(request), self._index)
         except ValueError as error:
             raise HTTPException(400, f"score: {error}.") from None
 
 
-def _part(page: int) -> slice:
+def _setup_values(path: str, *, has_token: bool) -> dict[str, object]:
+    """Return the values for the setup examples on an empty store's page. None holds a password."""
+    has_password = without_password(path) != path
+    if has_password:
+        db_literal = None
+        db_argument = '"${OTEL_AGENT_DB:?set it to the URL of the store}"'
+    else:
+        db_literal = repr(path)
+        db_argument = shlex.quote(path)
+    return {"db_literal": db_literal, "db_argument": db_argument, "has_token": has_token}
+
+
+def _session_of_chat(store: Snapshot, chat_id: int) -> Session:
+    return load_chat(store, chat_page.find_chat(store, chat_id)).session
+
+
+def _find_body(session: Session, step: str, part: str) -> bytes | None:
+    for call in session.calls:
+        if step_key(call) == step:
+            return call_list.bodies(session, call).parts.get(part)
+    return None
+
+
+def _find_attachment(session: Session, step: str, attachment_id: str) -> Attachment | None:
+    """Return an attachment in the messages of a call, if its bytes are stored."""
+    for call in session.histories.of:
+        if step_key(call) != step:
+            continue
+        for attachments_of_a_message in session.histories.attachments(call):
+            for attachment in attachments_of_a_message:
+                if attachment.data and attachment.id == attachment_id:
+                    return attachment
+    return None
+
+
+def _rows_of_page(page: int) -> slice:
     return slice((page - 1) * _ON_A_PAGE, page * _ON_A_PAGE)
 
 
-def _seconds(request: Request) -> float | None:
-    """How long a page checks new chats. It comes at once, and its refreshes do the rest."""
-    return (1.5 if "x-refresh" in request.headers else 0.3) if inputs.wants_page(request) else None
+def _is_refresh(request: Request) -> bool:
+    """Whether `live.js` is fetching a page again, to bring it up to date."""
+    return "x-refresh" in request.headers
+
+
+def _checking_seconds(request: Request) -> float | None:
+    """Return how long a page may check new chats for findings. JSON has no such limit."""
+    if not inputs.wants_page(request):
+        return None
+    if _is_refresh(request):
+        return _REFRESH_SECONDS
+    return _FIRST_LOAD_SECONDS
