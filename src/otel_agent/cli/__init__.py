@@ -1,5 +1,6 @@
 """The `otel-agent` command, and the table of its subcommands."""
 
+import gc
 import io
 import os
 import pkgutil
@@ -116,14 +117,37 @@ SECTIONS = {
 _ENTRIES = {entry.name: entry for entries in SECTIONS.values() for entry in entries}
 
 
+def _load_without_collecting(entry: Entry) -> click.Command:
+    """Load a subcommand, and keep the garbage collector away from all that its imports create.
+
+    Those objects live until the exit anyway. Walking them, during the imports and again at the
+    exit, would take a fifth of a short command's time.
+    """
+    gc.disable()
+    try:
+        return entry.load()
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 class _LazyGroup(click.Group):
     """A group that takes its subcommands from the table."""
+
+    _owns_the_process = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run as the `otel-agent` program. Click's test runner does not come through here."""
+        self._owns_the_process = True
+        return super().__call__(*args, **kwargs)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(_ENTRIES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _ENTRIES:
+            if self._owns_the_process:
+                return _load_without_collecting(_ENTRIES[cmd_name])
             return _ENTRIES[cmd_name].load()
         # Click suggests a similar name from among the commands that were added to the group.
         for entry in _ENTRIES.values():
