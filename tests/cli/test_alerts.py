@@ -44,10 +44,8 @@ def test_a_period_has_every_session_in_it(provider, store, clock):
 
     judged = json.loads(cli.command("check", "--since", "1h", "--json", status=1).stdout)
 
-    assert ({one["session_id"] for one in judged["offences"]}, judged["requests"]) == (
-        {"recent"},
-        3,
-    )
+    assert {one["session_id"] for one in judged["offences"]} == {"recent"}
+    assert judged["requests"] == 3
     assert cli.data("check", "--since", "1s")["passed"]
 
 
@@ -72,16 +70,13 @@ def test_a_loop_is_posted_once_while_it_runs(provider, store, webhook):
         chat.trace_id for chat in store.chats()
     ]
     alert, first = webhook.alerts[0], store.chats()[0].trace_id
-    assert (alert["status"], alert["kinds"], alert["link"].endswith(f"/traces/{first}")) == (
-        "running",
-        ["loop"],
-        True,
-    )
-    assert (alert["cost_usd"], "still running" in alert["text"]) == (
-        pytest.approx(7 * 0.000325),
-        True,
-    )
-    assert ("private" in json.dumps(alert), "<!channel>" in alert["text"]) == (False, False)
+    assert alert["status"] == "running"
+    assert alert["kinds"] == ["loop"]
+    assert alert["link"].endswith(f"/traces/{first}")
+    assert alert["cost_usd"] == pytest.approx(7 * 0.000325)
+    assert "still running" in alert["text"]
+    assert "private" not in json.dumps(alert)
+    assert "<!channel>" not in alert["text"]
 
 
 @pytest.mark.parametrize("users", [("ann", "bob", "cy", "di", "ed"), (None,) * 5])

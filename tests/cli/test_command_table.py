@@ -32,7 +32,7 @@ def test_help_loads_no_database_library():
     assert "sqlalchemy" not in modules_loaded_by("--help")
 
 
-def test_a_report_loads_no_optional_feature(provider, store):
+def test_a_report_loads_no_optional_feature_and_no_findings(provider, store):
     provider.ask()
     cli.text("report")
 
@@ -40,3 +40,4 @@ def test_a_report_loads_no_optional_feature(provider, store):
 
     assert "otel_agent.analysis.reports.report" in loaded
     assert not loaded & FEATURES
+    assert "otel_agent.analysis.findings" not in loaded

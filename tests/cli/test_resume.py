@@ -52,7 +52,8 @@ def test_the_error_that_ended_the_run_is_not_replayed_and_a_second_resumption_ha
     run(*RUN, "--resume", "night", *program, *"abc")
     done = run(*RUN, "--resume", "nightly", *program, *"abc")
 
-    assert (asked(provider), "It never went live." in done.stderr) == ("abbc", True)
+    assert asked(provider) == "abbc"
+    assert "It never went live." in done.stderr
 
 
 @pytest.mark.slow

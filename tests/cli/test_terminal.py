@@ -87,7 +87,8 @@ def test_a_closed_pipe_is_no_error(agent, name):
     )
 
     os.close(writer)
-    assert (done.returncode, done.stderr) == (0, b"")
+    assert done.returncode == 0
+    assert done.stderr == b""
 
 
 @pytest.mark.parametrize("name", [*READING, "events", "export", "prune --keep 1"])
@@ -132,3 +133,14 @@ def test_reading_loads_nothing_that_only_recording_needs(agent):
 )
 def test_text_is_wrapped_by_the_columns_that_it_takes(text, lines):
     assert wrapped(text, 10) == lines
+
+
+def test_a_table_says_agent_where_json_and_csv_keep_the_released_name(provider, store):
+    provider.ask()
+
+    assert cli.text("usage").startswith("agent ")
+    assert cli.text("usage", "--by", "helper").startswith("agent ")
+    assert cli.text("trends", "--by", "helper").startswith("agent ")
+    assert "helper" not in cli.text("usage", "--help")
+    assert cli.data("usage")["by"] == "helper"
+    assert cli.text("usage", "--csv").startswith("helper,")

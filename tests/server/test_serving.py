@@ -24,7 +24,8 @@ def test_the_demo_ends_by_serving():
     with serve(command=(BIN / "otel-agent", "demo")) as url:
         page = httpx2.get(url, follow_redirects=True)
 
-    assert (page.url.path, "Is my battery under warranty?" in page.text) == ("/evals", True)
+    assert page.url.path == "/evals"
+    assert "Is my battery under warranty?" in page.text
     assert page.headers["content-security-policy"].startswith(
         "default-src 'none'; script-src 'self'; style-src 'self'"
     )
@@ -75,7 +76,9 @@ def test_mounted_beyond_loopback_it_needs_a_guard():
             .status_code
         )
 
-    assert (status(), status(guarded_elsewhere=True), status(token=TOKEN)) == (403, 200, 401)
+    assert status() == 403
+    assert status(guarded_elsewhere=True) == 200
+    assert status(token=TOKEN) == 401
 
 
 @pytest.mark.parametrize(
@@ -109,10 +112,13 @@ def test_a_token_guards_pages_json_and_the_receiver(provider, store):
             for response in (*reads, site.post("/v1/traces", json={}, headers=headers))
         }
 
-    assert (statuses(""), statuses(TOKEN[:-1]), statuses(TOKEN)) == ({401}, {401}, {200})
+    assert statuses("") == {401}
+    assert statuses(TOKEN[:-1]) == {401}
+    assert statuses(TOKEN) == {200}
     assert "That is not the token" in site.post("/sign-in", data={"token": "wrong"}).text
     page = site.post("/sign-in", data={"token": TOKEN, "next": "//chats/1"})
-    assert (str(page.url), "private" in page.text) == ("http://testserver/chats/1", True)
+    assert str(page.url) == "http://testserver/chats/1"
+    assert "private" in page.text
     assert TOKEN not in page.history[0].headers["set-cookie"]
 
 
@@ -141,4 +147,5 @@ def test_sigterm_stops_it_quietly():
     ) as process:
         assert httpx2.get(process.stdout.readline().split()[1]).is_success
         process.terminate()
-        assert (process.stderr.read(), process.wait()) == ("", 0)
+        assert process.stderr.read() == ""
+        assert process.wait() == 0

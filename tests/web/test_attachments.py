@@ -98,7 +98,8 @@ def test_each_shows_its_type_and_size_and_comes_back_whole(provider, store, site
         ("image/png", len(PNG)),
         ("application/pdf", len(PDF)),
     ]
-    assert (fetched(site, image).content, fetched(site, document).content) == (PNG, PDF)
+    assert fetched(site, image).content == PNG
+    assert fetched(site, document).content == PDF
 
 
 def test_ollama_names_no_type(provider, store, site):
@@ -123,11 +124,11 @@ def test_what_could_run_is_a_download_and_a_link_is_never_fetched(provider, stor
     script, linked, broken = attachments(site)
 
     headers = fetched(site, script).headers
-    assert (headers["content-type"], headers["content-disposition"][:10]) == (
-        "application/octet-stream",
-        "attachment",
-    )
-    assert (linked["media_type"], linked["bytes"], broken["bytes"]) == ("image/jpeg", None, None)
+    assert headers["content-type"] == "application/octet-stream"
+    assert headers["content-disposition"][:10] == "attachment"
+    assert linked["media_type"] == "image/jpeg"
+    assert linked["bytes"] is None
+    assert broken["bytes"] is None
     assert "The attached image" not in site.get("/evals/chats/1?step=call-1").text
 
 
@@ -135,8 +136,6 @@ def test_two_calls_with_the_same_words_keep_their_own_images(provider, store, si
     provider.ask(*user({"type": "text", "text": "Look"}))
     provider.ask(*user({"type": "text", "text": "Look"}, IMAGE))
 
-    assert (
-        attachments(site),
-        len(cli.data("context", "--call", 2)["messages"][0]["attachments"]),
-    ) == ([], 1)
+    assert attachments(site) == []
+    assert len(cli.data("context", "--call", 2)["messages"][0]["attachments"]) == 1
     assert f"[image/png, {len(PNG)} bytes] Look" in cli.text("context", "--call", 2)

@@ -73,8 +73,7 @@ def test_at_390_px_nothing_scrolls_sideways_and_no_name_is_cut(week):
         "/logs",
     ):
         week.goto(f"/evals{path}")
-        assert (path, week.evaluate("document.documentElement.scrollWidth")) == (path, 390)
+        assert week.evaluate("document.documentElement.scrollWidth") == 390, path
         assert (
-            path,
-            week.locator(".name, .label, .top nav, .chats, .scenarios").evaluate_all(cut),
-        ) == (path, [])
+            week.locator(".name, .label, .top nav, .chats, .scenarios").evaluate_all(cut) == []
+        ), path

@@ -37,14 +37,16 @@ def test_every_step_of_a_long_chat_is_a_few_links_away(provider, store, site, mo
         visited.add(step := waiting.pop())
         page = site.get("/evals/chats/1", params={"step": step}).text
         shown.update(here := re.findall(r'<a id="(\w+-\d+)" class="step"', page))
-        assert (step in here, len(here) < 20) == (True, True)
+        assert step in here
+        assert len(here) < 20
         waiting += (
             set(re.findall(r'class="step closed" href="[^"]*step=([\w-]+)', page))
             - visited
             - {*waiting}
         )
 
-    assert (len(shown), len(site.data("/chats/1")["calls"])) == (61, 30)
+    assert len(shown) == 61
+    assert len(site.data("/chats/1")["calls"]) == 30
 
 
 @pytest.mark.both_stores
@@ -79,7 +81,8 @@ def test_a_long_session_has_the_figures_of_a_short_one(
 
     for expected in whole:
         found = site.data("/sessions/long", page=expected["page"])
-        assert (expected["is_whole"], found["is_whole"]) == (True, False)
+        assert expected["is_whole"] is True
+        assert found["is_whole"] is False
         for name in ("info", "report", "chat_ids", "has_more", "running"):
             assert found[name] == expected[name]
     assert "only the requests on this page were checked" in site.words("/sessions/long")

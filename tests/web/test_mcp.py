@@ -43,7 +43,8 @@ def test_a_coding_agent_finds_the_loop_and_reads_its_call(provider, store):
         (session,) = (await ask("list_sessions", search="flaky"))["sessions"]
         (finding,) = (await ask("diagnose", session=session["session_id"]))["findings"]
         call = await ask("read_call", call=finding["first_call"])
-        assert (finding["kind"], call["answer"]) == ("loop", 'grep({"pattern": "flaky0"})')
+        assert finding["kind"] == "loop"
+        assert call["answer"] == 'grep({"pattern": "flaky0"})'
         assert (await ask("diagnose", since="1d"))["problems"][0]["title"] == "A loop of grep"
         assert (await ask("usage", by="user", where=["user=ann"]))["groups"][0][
             "cost_usd"

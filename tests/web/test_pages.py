@@ -46,10 +46,8 @@ def test_the_list_has_each_chats_figures_and_findings(agent, site):
 
     figures = ("status", "model", "cost_usd", "total_tokens", "tool_calls", "cache_read_share")
     assert [looping[name] for name in figures] == ["ok", "gpt-5", 0.004225, 1560, 12, 0]
-    assert ([finding["kind"] for finding in looping["findings"]], healthy["findings"]) == (
-        ["loop"],
-        [],
-    )
+    assert [finding["kind"] for finding in looping["findings"]] == ["loop"]
+    assert healthy["findings"] == []
     assert f"{FLAKY} loop gpt-5 ok $0.00422 1,560 0% 12" in site.words("/")
 
 
@@ -87,7 +85,8 @@ def test_paging_and_next_follow_the_lists_order(varied, site, sort):
     second = site.data("/chats", sort=sort, limit=4, after=first["after"])
 
     assert [chat["id"] for chat in first["chats"] + second["chats"]] == ids
-    assert (first["before"], second["after"]) == (None, None)
+    assert first["before"] is None
+    assert second["after"] is None
     assert site.data("/chats", sort=sort, limit=4, before=second["before"]) == first
     pages = [site.data(f"/chats/{chat_id}", sort=sort) for chat_id in ids]
     assert [page["next_chat"] for page in pages] == [*ids[1:], None]
@@ -111,7 +110,8 @@ def test_paging_and_next_follow_the_lists_order(varied, site, sort):
 def test_a_bad_address_names_the_cause(provider, store, site, path, status, cause):
     provider.ask()
     response = site.get(f"/evals/api{path}")
-    assert (response.status_code, cause in response.json()["error"]) == (status, True)
+    assert response.status_code == status
+    assert cause in response.json()["error"]
 
 
 def test_a_loop_is_one_folded_step(agent, site):
@@ -123,11 +123,9 @@ def test_a_loop_is_one_folded_step(agent, site):
     )
     assert [call["input_tokens"] for call in review["calls"]] == [100] * 13
     tool = site.chat(FLAKY, step=review["findings"][0]["steps"][0])["detail"]
-    assert (tool["name"], tool["arguments"], tool["result"]) == (
-        "grep",
-        {"pattern": "flaky0"},
-        "[]",
-    )
+    assert tool["name"] == "grep"
+    assert tool["arguments"] == {"pattern": "flaky0"}
+    assert tool["result"] == "[]"
 
 
 def test_sub_agents_are_nested_and_counted_apart(varied, site):
@@ -136,10 +134,8 @@ def test_sub_agents_are_nested_and_counted_apart(varied, site):
     assert outline(review["steps"]) == [
         {"lead": ["gpt-5", "checkpoint", {"prompt_build": [{"helper": ["gpt-5-mini"]}]}]}
     ]
-    assert (review["chat"]["cost_usd"], review["with_sub_agents"]["cost_usd"]) == (
-        0.000325,
-        0.00039,
-    )
+    assert review["chat"]["cost_usd"] == 0.000325
+    assert review["with_sub_agents"]["cost_usd"] == 0.00039
 
 
 def test_a_call_shows_what_is_new_and_on_request_everything(agent, provider, site):
@@ -155,7 +151,8 @@ def test_a_call_shows_what_is_new_and_on_request_everything(agent, provider, sit
         ]
 
     assert messages("new") == messages("context")[-2:] == [("assistant", 16), ("tool", 5)]
-    assert (len(messages("context")), messages("size")[0]) == (6, ("tool", 500))
+    assert len(messages("context")) == 6
+    assert messages("size")[0] == ("tool", 500)
     assert (
         site.chat("read it", step=step, view="raw")["detail"]["bodies"]["response"]
         == provider.bodies[2].decode()
@@ -194,7 +191,8 @@ def test_a_comment_is_saved_changed_and_removed(provider, store, site):
 
     site.post("/evals/chats/1/comment", data={"comment": "too\r\nslow ✓"})
     (row,) = store.query("SELECT * FROM eval_comments")
-    assert (row.trace_id, row.comment) == (store.only_chat().trace_id, "too\nslow ✓")
+    assert row.trace_id == store.only_chat().trace_id
+    assert row.comment == "too\nslow ✓"
 
     site.put("/evals/api/chats/1/comment", json={"comment": "fine"})
     assert site.put("/evals/api/chats/1/comment", json={"text": "oops"}).status_code == 400
@@ -221,10 +219,8 @@ def test_links_to_jaeger_and_by_trace_id(provider, store, site):
 def test_a_session_and_the_analytics_agree_with_the_terminal(varied, site):
     session, analytics = site.data("/sessions/monday%2Fa%20b"), site.data("/analytics")
 
-    assert (session["info"], session["report"]) == (
-        cli.data("info", "monday"),
-        cli.data("report", "monday"),
-    )
+    assert session["info"] == cli.data("info", "monday")
+    assert session["report"] == cli.data("report", "monday")
     for part in analytics["breakdowns"]:
         assert part["groups"] == cli.data("usage", "--by", part["by"])["groups"]
     assert [point["cost_usd"] for point in analytics["over_time"] if point["chats"]] == [
@@ -300,10 +296,8 @@ def test_an_ra_h_file_shows_and_is_left_as_it_is(tables):
 @pytest.mark.sqlite_only
 def test_before_anything_is_recorded(site):
     assert "otel-agent run -- python agent.py" in site.words("/")
-    assert (
-        "No chats" in site.words("/analytics"),
-        "Nothing is logged yet" in site.words("/logs"),
-    ) == (True, True)
+    assert "No chats" in site.words("/analytics")
+    assert "Nothing is logged yet" in site.words("/logs")
     assert not Path("logs").exists()
 
 

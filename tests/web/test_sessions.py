@@ -30,13 +30,13 @@ def names(site, **query):
 def test_the_list(three, site):
     _, long, costly = site.data("/sessions")["sessions"]
 
-    assert (long["user_message"], long["user"], long["findings"]) == (
-        "the first question",
-        "bob",
-        {},
-    )
-    assert (long["duration_ms"], long["cost_usd"]) == (pytest.approx(3_600_000, abs=2), 0.00065)
-    assert (costly["findings"], costly["requests"]) == ({"loop": 1}, 2)
+    assert long["user_message"] == "the first question"
+    assert long["user"] == "bob"
+    assert long["findings"] == {}
+    assert long["duration_ms"] == pytest.approx(3_600_000, abs=2)
+    assert long["cost_usd"] == 0.00065
+    assert costly["findings"] == {"loop": 1}
+    assert costly["requests"] == 2
     assert cli.data("sessions")["sessions"][1:] == [long, costly]
     assert "/evals/sessions/a%2Fb%3Fc" in site.get("/evals/sessions").text
 
@@ -52,14 +52,16 @@ def test_it_is_searched_sorted_and_filtered(three, site, monkeypatch):
         ["costly"],
         [],
     ]
-    assert (names(site, user="ann"), names(site, where="user=")) == (["costly"], ["a/b?c"])
+    assert names(site, user="ann") == ["costly"]
+    assert names(site, where="user=") == ["a/b?c"]
     assert site.data("/sessions", q="later")["sessions"][0]["cost_usd"] == 0.00065
     assert [
         one["session_id"]
         for one in cli.data("sessions", "--search", "question", "--sort", "cost")["sessions"]
     ] == ["long"]
     monkeypatch.setattr("otel_agent.web.views._ON_A_PAGE", 2)
-    assert (names(site, page=2), site.data("/sessions")["has_more"]) == (["costly"], True)
+    assert names(site, page=2) == ["costly"]
+    assert site.data("/sessions")["has_more"] is True
 
 
 def test_a_session_reads_as_its_conversation(three, site):
