@@ -1,5 +1,6 @@
 """The `otel-agent` command, and the table of its subcommands."""
 
+import gc
 import io
 import os
 import pkgutil
@@ -10,13 +11,14 @@ import click
 
 
 class Entry(NamedTuple):
-    """A subcommand in the table. Its module is imported only when it runs, which keeps starts quick."""
+    """A subcommand in the table. Its module is imported only when it runs, to start quickly."""
 
     name: str
     source: str  # module:function, inside otel_agent
     summary: str  # the first sentence of its help
 
     def load(self) -> click.Command:
+        """Import the subcommand's module, and return the subcommand."""
         command: click.Command = pkgutil.resolve_name(f"otel_agent.{self.source}")
         return command
 
@@ -40,14 +42,14 @@ SECTIONS = {
     ],
     "Find out what happened in it": [
         Entry(
-            "diagnose", "cli.reports:diagnose", "Find what wasted money or time, the worst first."
+            "diagnose", "cli.diagnose:diagnose", "Find what wasted money or time, the worst first."
         ),
-        Entry("report", "cli.reports:report", "Print a receipt, with a row for each user request."),
+        Entry("report", "cli.report:report", "Print a receipt, with a row for each user request."),
         Entry(
-            "info", "cli.reports:info", "Show a session's models, tokens, cache use and sub-agents."
+            "info", "cli.info:info", "Show a session's models, tokens, cache use and sub-agents."
         ),
         Entry("calls", "cli.calls:calls", "List a session's calls, or show one."),
-        Entry("context", "cli.calls:context", "List the messages as the model last saw them."),
+        Entry("context", "cli.context:context", "List the messages as the model last saw them."),
         Entry(
             "compare",
             "cli.compare:compare",
@@ -60,11 +62,11 @@ SECTIONS = {
             "server.command:serve",
             "Serve the /evals pages, and receive OTLP at /v1/traces and /v1/logs.",
         ),
-        Entry("sessions", "cli.reports:sessions", "List the recent sessions, the latest first."),
+        Entry("sessions", "cli.sessions:sessions", "List the recent sessions, the latest first."),
         Entry("usage", "cli.usage:usage", "Add up tokens, cost and scores over all sessions."),
         Entry(
             "trends",
-            "cli.across_sessions:trends",
+            "cli.trends:trends",
             "Show cost, errors, latency and cache hits over time.",
         ),
         Entry(
@@ -102,27 +104,50 @@ SECTIONS = {
     "Move or delete sessions": [
         Entry(
             "export",
-            "cli.transfer:export",
+            "cli.export:export",
             "Write a session to one file, with its prompts and answers.",
         ),
-        Entry("import", "cli.transfer:import_", "Add an exported file to the store."),
+        Entry("import", "cli.import_:import_", "Add an exported file to the store."),
         Entry(
-            "prune", "cli.transfer:prune", "Delete old chats, and the messages that only they used."
+            "prune", "cli.prune:prune", "Delete old chats, and the messages that only they used."
         ),
-        Entry("forget", "cli.transfer:forget", "Erase everything about one user or session."),
+        Entry("forget", "cli.forget:forget", "Erase everything about one user or session."),
     ],
 }
 _ENTRIES = {entry.name: entry for entries in SECTIONS.values() for entry in entries}
 
 
+def _load_without_collecting(entry: Entry) -> click.Command:
+    """Load a subcommand, and keep the garbage collector away from all that its imports create.
+
+    Those objects live until the exit anyway. Walking them, during the imports and again at the
+    exit, would take a fifth of a short command's time.
+    """
+    gc.disable()
+    try:
+        return entry.load()
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 class _LazyGroup(click.Group):
     """A group that takes its subcommands from the table."""
+
+    _owns_the_process = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run as the `otel-agent` program. Click's test runner does not come through here."""
+        self._owns_the_process = True
+        return super().__call__(*args, **kwargs)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(_ENTRIES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _ENTRIES:
+            if self._owns_the_process:
+                return _load_without_collecting(_ENTRIES[cmd_name])
             return _ENTRIES[cmd_name].load()
         # Click suggests a similar name from among the commands that were added to the group.
         for entry in _ENTRIES.values():
@@ -135,6 +160,7 @@ class _LazyGroup(click.Group):
                 formatter.write_dl([(f"{entry.name:<9}", entry.summary) for entry in entries])
 
     def invoke(self, ctx: click.Context) -> Any:
+        """Run a subcommand, whatever stdout can encode and however early its reader leaves."""
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
