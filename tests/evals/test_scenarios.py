@@ -317,6 +317,10 @@ def test_a_copied_chat_passes_as_a_scenario(site):
         ("input: again", '"input" stands twice'),
         ("name: a: b", "line 5: mapping values are not allowed here"),
         ("name: &x [*x]", "contains itself"),
+        (
+            "expectations:\n  tools_called: [{name: x, arguments: {a: {<<: 5}}}]",
+            '"<<" can merge only mappings',
+        ),
     ],
 )
 def test_a_mistake_is_reported_before_anything_runs(lines, message):

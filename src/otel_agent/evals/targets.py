@@ -173,7 +173,7 @@ class ApplicationTarget:
             failure = f"the application is down: cannot connect to {self.name} ({error})"
             return TargetReply(failure=failure, unreachable=True)
         except httpx2.HTTPError as error:
-            cause = error or type(error).__name__
+            cause = str(error) or type(error).__name__
             return TargetReply(failure=f"the HTTP request broke off: {cause}")
 
         if response.is_success:

@@ -94,7 +94,7 @@ class NodeReader:
         merged = []
         for key, value in node.value:
             if key.tag == MERGE_TAG:
-                merged += [self.json_value(item) for item in items(value)]
+                merged += [self._merged_object(item) for item in items(value)]
         own = {
             self.text(key): self.json_value(value)
             for key, value in node.value
@@ -102,8 +102,14 @@ class NodeReader:
         }
         inherited: dict[str, Any] = {}
         for mapping in reversed(merged):
-            inherited.update(dict(mapping))
+            inherited.update(mapping)
         return inherited | own
+
+    def _merged_object(self, node: Node) -> dict[str, Any]:
+        value = self.json_value(node)
+        if not isinstance(value, dict):
+            raise self.error(node, '"<<" can merge only mappings')
+        return value
 
     def reject_mistakes(self, node: Node, detectors: Sequence[Detector]) -> None:
         """Raise the first mistake that a detector finds in this node."""

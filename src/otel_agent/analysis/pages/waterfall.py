@@ -300,8 +300,13 @@ def fold_of(steps: list[Bar], label: str) -> Bar:
         steps=steps,
     )
     calls = [step for step in fold.walk() if step.kind == "call"]
-    fold.cost_usd = figures.known_sum(step.cost_usd for step in calls)
-    fold.unpriced_calls = sum(step.unpriced_calls for step in calls)
+    if calls:
+        totals = Totals(
+            known_cost_usd=figures.known_sum(step.cost_usd or None for step in calls),
+            unpriced_calls=sum(step.unpriced_calls for step in calls),
+        )
+        fold.cost_usd = totals.cost_usd
+        fold.unpriced_calls = totals.unpriced_calls
     return fold
 
 
