@@ -1,7 +1,8 @@
-"""The store's format, as numbered steps. A step only adds, and once it is released it never changes.
+"""The store's format, as numbered steps. A step only adds, and once released it never changes.
 
-A step is a module with `extend(metadata)`, which adds its tables, columns and indexes to those of the steps before.
-For views and triggers it may also have `statements(is_postgres)`, which returns SQL.
+A step is a module with `extend(metadata)`, which adds its tables, columns and indexes to those of
+the steps before. For views and triggers it may also have `statements(is_postgres)`, which returns
+SQL. The version of a store is the number of steps that it has had.
 """
 
 import functools
@@ -26,12 +27,15 @@ STEPS = [
     step_7,
 ]
 
-_VERSIONS = "otel_agent_migrations"
+_VERSIONS_TABLE = "otel_agent_migrations"
+_CHATS_VIEW = "chats"  # the first step creates it
+# RA-H's files have these tables already, and we extend them.
 _RA_H_TABLES = {"llm_chats", "tool_calls", "eval_comments"}
 
 
 @functools.cache
 def tables_after(steps: int) -> sa.MetaData:
+    """Return the tables as they are after this many steps."""
     metadata = sa.MetaData()
     for step in STEPS[:steps]:
         step.extend(metadata)
@@ -39,15 +43,14 @@ def tables_after(steps: int) -> sa.MetaData:
 
 
 def version(connection: sa.Connection) -> int:
-    """0 if we have never written to it. Raises StoreError if a newer release has."""
-    if not sa.inspect(connection).has_table(_VERSIONS):
+    """Return the version of a store, which is 0 if we have never written to it.
+
+    Raises StoreError if a newer release has.
+    """
+    if not sa.inspect(connection).has_table(_VERSIONS_TABLE):
         return 0
-    found = (
-        connection.scalar(
-            sa.select(sa.func.max(tables_after(len(STEPS)).tables[_VERSIONS].c.version))
-        )
-        or 0
-    )
+    versions = tables_after(len(STEPS)).tables[_VERSIONS_TABLE]
+    found = connection.scalar(sa.select(sa.func.max(versions.c.version))) or 0
     if found > len(STEPS):
         raise Newer(
             f"a newer otel-agent wrote it (format {found}; this one knows up to {len(STEPS)}), "
@@ -57,41 +60,48 @@ def version(connection: sa.Connection) -> int:
 
 
 def upgrade(connection: sa.Connection) -> None:
-    """Inside a write transaction, so that of two processes only one migrates."""
+    """Apply the steps that a store has not had yet.
+
+    Call it inside a write transaction, so that of two processes only one migrates.
+    """
     done = version(connection)
     refuse_clashes(connection, done)
     for number, step in enumerate(STEPS[done:], start=done + 1):
         tables = tables_after(number).tables
         _add_what_is_missing(connection, tables.values())
-        for statement in getattr(step, "statements", lambda _: ())(is_postgres(connection)):
-            connection.exec_driver_sql(statement)
-        connection.execute(
-            tables[_VERSIONS].insert().values(version=number, applied_at=timestamp(time.time_ns()))
-        )
+        if hasattr(step, "statements"):
+            for statement in step.statements(is_postgres(connection)):
+                connection.exec_driver_sql(statement)
+        applied = {"version": number, "applied_at": timestamp(time.time_ns())}
+        connection.execute(tables[_VERSIONS_TABLE].insert().values(applied))
 
 
 def refuse_clashes(connection: sa.Connection, done: int = 0) -> None:
-    """The names that the remaining steps need must be free."""
+    """Raise StoreError if a table or a view has a name that the steps after `done` need."""
+    needed = set(tables_after(len(STEPS)).tables) - set(tables_after(done).tables) - _RA_H_TABLES
+    if not done:
+        needed.add(_CHATS_VIEW)
     inspector = sa.inspect(connection)
-    needed = {*tables_after(len(STEPS)).tables, *(() if done else ["chats"])} - {
-        *tables_after(done).tables
-    }
-    if clashes := sorted(
-        (needed - _RA_H_TABLES) & {*inspector.get_table_names(), *inspector.get_view_names()}
-    ):
+    taken = {*inspector.get_table_names(), *inspector.get_view_names()}
+    clashes = sorted(needed & taken)
+    if clashes:
         raise Foreign(
             f'it is another program\'s database, with a "{clashes[0]}" of its own; choose another'
         )
 
 
 def present_columns(connection: sa.Connection, names: Collection[str]) -> dict[str, set[str]]:
-    """Of those of these tables that the database has."""
+    """Return the names of the columns of each of these tables that the database has."""
     inspector = sa.inspect(connection)
-    taken = [name for name in inspector.get_table_names() if name in names]
-    return {name: {column["name"] for column in inspector.get_columns(name)} for name in taken}
+    present = {}
+    for name in inspector.get_table_names():
+        if name in names:
+            present[name] = {column["name"] for column in inspector.get_columns(name)}
+    return present
 
 
 def _add_what_is_missing(connection: sa.Connection, tables: Collection[sa.Table]) -> None:
+    """Create each of these tables, and each of their columns and indexes, that does not exist."""
     present = present_columns(connection, [table.name for table in tables])
     for table in tables:
         if table.name not in present:
