@@ -1,4 +1,4 @@
-"""Scores of traces. All are kept, and of those with one name the latest counts."""
+"""Adding and reading the scores of traces. All are kept, and the latest of each name counts."""
 
 import os
 import time
@@ -12,41 +12,50 @@ from otel_agent.store.db.rows import as_text, timestamp
 from otel_agent.store.db.schema import joined_traces, llm_chats, scores
 from otel_agent.store.db.statements import among, in_batches, insert
 
-_scores, _later = scores.c, scores.alias("later").c
-_chats, _others = llm_chats.c, llm_chats.alias("others").c
+_scores = scores.c
+_later = scores.alias("later").c
+_chats = llm_chats.c
+_other_chats = llm_chats.alias("others").c
 _MAX_NAMES = 200
 
 
-def _when(of: Any) -> Any:
-    return sa.tuple_(of.ts, sa.func.coalesce(of.ts_extra_us, 0), of.id)
+def _order_given(columns: Any) -> Any:
+    """Return what orders scores by when they were given."""
+    return sa.tuple_(columns.ts, sa.func.coalesce(columns.ts_extra_us, 0), columns.id)
 
 
-# A row with an error only records what a judge's call cost.
-COUNTS = sa.and_(
-    _scores.error.is_(None),
-    ~sa.exists().where(
-        _later.name == _scores.name,
-        _later.trace_id == _scores.trace_id,
-        _later.error.is_(None),
-        sa.func.coalesce(_later.user_id == _scores.user_id, sa.true()),
-        _when(_later) > _when(_scores),
-    ),
+def _is_same_or_unknown(user_id: Any, other_user_id: Any) -> Any:
+    """Return the condition that two users are the same, or that either is NULL."""
+    return sa.func.coalesce(user_id == other_user_id, sa.true())
+
+
+_IS_REPLACED = sa.exists().where(
+    _later.name == _scores.name,
+    _later.trace_id == _scores.trace_id,
+    _later.error.is_(None),
+    _is_same_or_unknown(_later.user_id, _scores.user_id),
+    _order_given(_later) > _order_given(_scores),
 )
+# The condition that a score counts. A row with an error only records what a judge's call cost.
+COUNTS = sa.and_(_scores.error.is_(None), ~_IS_REPLACED)
 
-# In a trace that serves several users, a score that was given in the chat of one is not about the others.
-_of_its_user = sa.exists().where(
-    _others.trace_id == _scores.trace_id, _others.user_id == _scores.user_id
+_USER_HAS_A_CHAT = sa.exists().where(
+    _other_chats.trace_id == _scores.trace_id, _other_chats.user_id == _scores.user_id
 )
+# The condition that joins scores to chats. In a trace that serves several users, a score that was
+# given in the chat of one is not about the chats of the others.
 IS_ABOUT_THE_CHAT = sa.and_(
     _scores.trace_id == _chats.trace_id,
     sa.or_(
-        sa.func.coalesce(_scores.user_id == _chats.user_id, sa.true()),
-        ~_of_its_user.correlate(scores),
+        _is_same_or_unknown(_scores.user_id, _chats.user_id),
+        ~_USER_HAS_A_CHAT.correlate(scores),
     ),
 )
 
 
 class Score(Struct):
+    """A rating of a trace, as a number or a label."""
+
     trace_id: str
     name: str
     value: float | None = None
@@ -57,60 +66,68 @@ class Score(Struct):
 
 
 class JudgeCall(Struct):
+    """The call in which a model gave a score, or failed to."""
+
     judge_model: str
     judge_tokens: int | None = None
     judge_cost_usd: float | None = None
     error: str | None = None
 
 
+_SCORE_COLUMNS = [_scores[name] for name in Score.__struct_fields__]
+
+
 def add(connection: sa.Connection, score: Score, call: JudgeCall | None = None) -> Score:
-    """Return it as it was stored."""
-    now, joined = time.time_ns(), joined_traces.c
-    moved = connection.scalar(
-        sa.select(joined.into_trace_id).where(joined.trace_id == score.trace_id)
-    )
-    score = structs.replace(score, ts=timestamp(now), trace_id=moved or score.trace_id)
-    row = structs.asdict(score) | (structs.asdict(call) if call else {})
-    row = {name: as_text(value) if isinstance(value, str) else value for name, value in row.items()}
-    insert(
-        connection,
-        scores,
-        [row | {"span_id": os.urandom(8).hex(), "ts_extra_us": now // 1000 % 1000}],
-    )
+    """Store a score, and return it with the time and the trace that it was stored under."""
+    now_ns = time.time_ns()
+    trace_id = _current_trace_id(connection, score.trace_id)
+    score = structs.replace(score, ts=timestamp(now_ns), trace_id=trace_id)
+
+    row = structs.asdict(score)
+    if call:
+        row |= structs.asdict(call)
+    for name, value in row.items():
+        if isinstance(value, str):
+            row[name] = as_text(value)
+    row["span_id"] = os.urandom(8).hex()
+    row["ts_extra_us"] = now_ns // 1000 % 1000
+    insert(connection, scores, [row])
     return score
+
+
+def _current_trace_id(connection: sa.Connection, trace_id: str) -> str:
+    """Return the id of the trace that this one was moved into, or else its own."""
+    query = sa.select(joined_traces.c.into_trace_id).where(joined_traces.c.trace_id == trace_id)
+    return connection.scalar(query) or trace_id
 
 
 def read(
     connection: sa.Connection, trace_ids: Iterable[str | None]
 ) -> dict[str | None, list[Score]]:
-    """Those that count, by trace."""
-    query = (
-        sa.select(*_scores[Score.__struct_fields__])
-        .where(among(_scores.trace_id), COUNTS)
-        .order_by(_scores.name)
-    )
-    found: dict[str | None, list[Score]] = {}
+    """Return the scores that count for these traces, by trace id."""
+    query = sa.select(*_SCORE_COLUMNS).where(among(_scores.trace_id), COUNTS).order_by(_scores.name)
+    by_trace: dict[str | None, list[Score]] = {}
     for row in in_batches(connection, query, trace_ids):
-        found.setdefault(row.trace_id, []).append(Score(*row))
-    return found
+        by_trace.setdefault(row.trace_id, []).append(Score(*row))
+    return by_trace
 
 
 def of_chats(
     connection: sa.Connection, chat_ids: Iterable[int | None]
 ) -> dict[int | None, list[Score]]:
-    """Those that count, by the chat's row id."""
-    query = sa.select(_chats.id, *_scores[Score.__struct_fields__]).where(
-        among(_chats.id), IS_ABOUT_THE_CHAT, COUNTS
+    """Return the scores that count for these chats, by the chat's row id."""
+    query = (
+        sa.select(_chats.id, *_SCORE_COLUMNS)
+        .where(among(_chats.id), IS_ABOUT_THE_CHAT, COUNTS)
+        .order_by(_scores.name)
     )
-    found: dict[int | None, list[Score]] = {}
-    for chat_id, *fields in in_batches(connection, query.order_by(_scores.name), chat_ids):
-        found.setdefault(chat_id, []).append(Score(*fields))
-    return found
+    by_chat: dict[int | None, list[Score]] = {}
+    for chat_id, *fields in in_batches(connection, query, chat_ids):
+        by_chat.setdefault(chat_id, []).append(Score(*fields))
+    return by_chat
 
 
 def names(connection: sa.Connection) -> list[str]:
-    return list(
-        connection.scalars(
-            sa.select(_scores.name).distinct().order_by(_scores.name).limit(_MAX_NAMES)
-        )
-    )
+    """Return the names that scores have, in alphabetical order."""
+    query = sa.select(_scores.name).distinct().order_by(_scores.name).limit(_MAX_NAMES)
+    return list(connection.scalars(query))

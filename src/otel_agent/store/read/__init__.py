@@ -1,1 +1,1 @@
-"""Queries. None of them changes the store."""
+"""The queries that commands and pages use. None of them changes the store."""

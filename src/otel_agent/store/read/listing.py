@@ -22,45 +22,65 @@ Sort = Literal["time", "cost", "tools", "latency", "score"]
 Status = Literal["running", "ok", "error", "limited", "interrupted", "unknown"]
 
 _chats = llm_chats.c
-_MAX_DEPTH = 100  # which also ends a circle of parents
+_MAX_DEPTH = 100  # of sub-agents; it also ends a circle of parents
+_SEARCHED_AT_ONCE = 100  # chats
+_MAX_CHOICES = 200  # for each filter
+# How many of the latest chats are read for a filter's choices
+_CHATS_FOR_CHOICES = 20_000
+_CHATS_FOR_USER_CHOICES = 2000
+
+# The list is in descending order, so these put a chat last.
+_UNKNOWN = -1
+_NO_SCORE = -1e300
 
 
-def _of_sub_agents() -> sa.Subquery:
-    """For each chat that has sub-agents, what they and theirs cost."""
-    child, above = llm_chats.alias("child").c, llm_chats.alias("above").c
-    unpriced = sa.func.coalesce(child.unpriced_calls, 0).label("unpriced")
-    own = (child.parent_chat_id.label("owner"), child.estimated_cost_usd.label("usd"), unpriced)
-    first: Any = sa.select(*own, sa.literal_column("1").label("depth")).where(
-        child.parent_chat_span_id.is_not(None)
+def _select_sub_agent_costs() -> sa.Subquery:
+    """Select each chat that has sub-agents as `owner`, with what they cost, at any depth."""
+    child = llm_chats.alias("child").c
+    above = llm_chats.alias("above").c
+    one: Any = sa.literal_column("1")
+    # Each sub-agent's cost is listed under its parent, and then under each ancestor in turn.
+    under_parents = sa.select(
+        child.parent_chat_id.label("owner"),
+        child.estimated_cost_usd.label("usd"),
+        sa.func.coalesce(child.unpriced_calls, 0).label("unpriced"),
+        one.label("depth"),
+    ).where(child.parent_chat_span_id.is_not(None))
+    costs = under_parents.cte("line", recursive=True, nesting=True)
+    under_ancestors = sa.select(
+        above.parent_chat_id, costs.c.usd, costs.c.unpriced, costs.c.depth + one
+    ).where(
+        above.id == costs.c.owner, above.parent_chat_id.is_not(None), costs.c.depth < _MAX_DEPTH
     )
-    line = first.cte("line", recursive=True, nesting=True)
-    further = sa.select(
-        above.parent_chat_id, line.c.usd, line.c.unpriced, line.c.depth + sa.literal_column("1")
+    costs = costs.union_all(under_ancestors)
+    sums = sa.select(
+        costs.c.owner,
+        sa.func.sum(costs.c.usd).label("usd"),
+        sa.func.sum(costs.c.unpriced).label("unpriced"),
     )
-    further = further.where(
-        above.id == line.c.owner, above.parent_chat_id.is_not(None), line.c.depth < _MAX_DEPTH
-    )
-    line = line.union_all(further)
-    sums = (sa.func.sum(line.c.usd).label("usd"), sa.func.sum(line.c.unpriced).label("unpriced"))
-    return sa.select(line.c.owner, *sums).group_by(line.c.owner).subquery("below")
+    return sums.group_by(costs.c.owner).subquery("below")
 
 
-_BELOW = _of_sub_agents()
-_WITH_SUB_AGENTS = llm_chats.outerjoin(_BELOW, _BELOW.c.owner == _chats.id)
-_SORTED: dict[Sort, Any] = {
+_SUB_AGENT_COSTS = _select_sub_agent_costs()
+_CHATS_WITH_SUB_AGENT_COSTS = llm_chats.outerjoin(
+    _SUB_AGENT_COSTS, _SUB_AGENT_COSTS.c.owner == _chats.id
+)
+_SORT_KEYS: dict[Sort, Any] = {
     "time": _chats.ts,
-    # The unknown come last.
     "cost": sa.func.coalesce(
-        _chats.estimated_cost_usd + _BELOW.c.usd, _chats.estimated_cost_usd, _BELOW.c.usd, -1
+        _chats.estimated_cost_usd + _SUB_AGENT_COSTS.c.usd,
+        _chats.estimated_cost_usd,
+        _SUB_AGENT_COSTS.c.usd,
+        _UNKNOWN,
     ),
-    "tools": sa.func.coalesce(_chats.tool_calls_count, -1),
-    "latency": sa.func.coalesce(_chats.latency_ms, -1),
+    "tools": sa.func.coalesce(_chats.tool_calls_count, _UNKNOWN),
+    "latency": sa.func.coalesce(_chats.latency_ms, _UNKNOWN),
 }
-_CHECKED_AT_ONCE = 100
-_MAX_CHOICES, _LATEST = 200, 20_000
 
 
 class Selection(Struct):
+    """The search, the filters and the order that a user has chosen."""
+
     q: str = ""
     source: Literal["live", "scenario"] | None = None
     scenario: str | None = None
@@ -74,6 +94,8 @@ class Selection(Struct):
 
 
 class Listing:
+    """The chats of a period that match a selection, in its order."""
+
     def __init__(
         self,
         connection: sa.Connection,
@@ -81,131 +103,173 @@ class Listing:
         period: Period,
         index: Index | None,
     ) -> None:
-        """Raises ValueError."""
-        self._connection, self._query = connection, search.Query(chosen.q)
-        self._key = _lowest_score(chosen.score) if chosen.sort == "score" else _SORTED[chosen.sort]
-        self._rows = _WITH_SUB_AGENTS if chosen.sort == "cost" else llm_chats
-        equal = {
-            name: getattr(chosen, name) for name in ("session", "helper", "model", "status", "user")
-        }
-        equal["scenario_id"] = chosen.scenario
-        self._where = period.chats(connection) + [
-            Condition(*one).holds(connection) for one in equal.items() if one[1]
-        ]
-        if chosen.source:
-            self._where.append(
-                _chats.scenario_id.is_(None)
-                if chosen.source == "live"
-                else _chats.scenario_id != ""
-            )
-        if chosen.score:
-            is_compared = _score_name(chosen.score) != chosen.score
-            holds = Condition.parse(SCORE + chosen.score + "=" * (not is_compared)).holds(
-                connection
-            )
-            self._where.append(holds if is_compared else ~holds)
+        """Prepare the queries. Raises ValueError if the selection cannot be understood."""
+        self._connection = connection
+        self._search = search.Query(chosen.q)
+        self._sort_key = _sort_key(chosen)
+        self._tables = _CHATS_WITH_SUB_AGENT_COSTS if chosen.sort == "cost" else llm_chats
+        self._conditions = period.chats(connection) + _filters(connection, chosen)
+        # The chats that may match the search, or None if any may
+        self._candidates = None
         if index:
             index.keep_up(connection)
-        self._candidates = (
-            index.candidates(connection, self._query) if index and self._query else None
-        )
+            if self._search:
+                self._candidates = index.candidates(connection, self._search)
 
     def after(self, chat_id: int | None, limit: int, *, backwards: bool = False) -> list[int]:
-        """The ids that follow this chat in the list, or else come first. The nearest is first."""
+        """Return the ids of the chats that follow this one, the nearest first.
+
+        Without such a chat, start at the top of the list.
+        """
         query = (
-            sa.select(_chats.id, self._key.label("key")).select_from(self._rows).where(*self._where)
+            sa.select(_chats.id, self._sort_key.label("key"))
+            .select_from(self._tables)
+            .where(*self._conditions)
         )
-        own = sa.select(self._key).select_from(self._rows).where(_chats.id == chat_id)
-        key = self._connection.scalar(own) if chat_id else None
+        key = self._sort_key_of(chat_id)
         if key is not None:
-            place = sa.tuple_(self._key, _chats.id)
-            query = query.where(place > (key, chat_id) if backwards else place < (key, chat_id))
-        chosen = self._narrowed(query).order_by(
-            *(sa.asc(name) if backwards else sa.desc(name) for name in ("key", "id"))
-        )
-        with self._connection.scalars(chosen if self._query else chosen.limit(limit)) as ids:
-            return list(itertools.islice(self._matching(ids) if self._query else ids, limit))
+            position = sa.tuple_(self._sort_key, _chats.id)
+            if backwards:
+                query = query.where(position > (key, chat_id))
+            else:
+                query = query.where(position < (key, chat_id))
+        direction = sa.asc if backwards else sa.desc
+        query = self._only_candidates(query).order_by(direction("key"), direction("id"))
+
+        if not self._search:
+            with self._connection.scalars(query.limit(limit)) as ids:
+                return list(ids)
+        with self._connection.scalars(query) as ids:
+            return list(itertools.islice(self._matching_search(ids), limit))
 
     def possible_sessions(self) -> Any:
-        """A query for those that may have a matching chat, or None for all."""
-        query = sa.select(session_of(llm_chats)).where(*self._where).correlate(None)
-        return self._narrowed(query) if self._where or self._candidates is not None else None
+        """Return a query for the sessions that may have a matching chat, or None if all may."""
+        if not self._conditions and self._candidates is None:
+            return None
+        query = sa.select(session_of(llm_chats)).where(*self._conditions).correlate(None)
+        return self._only_candidates(query)
 
     def has_match_in(self, session_id: str) -> bool:
-        """For one of the possible sessions."""
-        if not self._query:
+        """Whether one of the `possible_sessions` really has a matching chat."""
+        if not self._search:
             return True
-        query = self._narrowed(
-            sa.select(_chats.id).where(in_sessions(llm_chats, [session_id]), *self._where)
-        )
-        with self._connection.scalars(query) as ids:
-            return next(self._matching(ids), None) is not None
+        query = sa.select(_chats.id).where(in_sessions(llm_chats, [session_id]), *self._conditions)
+        with self._connection.scalars(self._only_candidates(query)) as ids:
+            return next(self._matching_search(ids), None) is not None
 
-    def _narrowed(self, query: sa.Select[Any]) -> Any:
+    def _sort_key_of(self, chat_id: int | None) -> Any:
+        if not chat_id:
+            return None
+        query = sa.select(self._sort_key).select_from(self._tables).where(_chats.id == chat_id)
+        return self._connection.scalar(query)
+
+    def _only_candidates(self, query: sa.Select[Any]) -> Any:
+        """Narrow a query to the chats that the search index has found."""
         if self._candidates is None:
             return query
         candidates: Any = sa.bindparam("found", self._candidates, literal_execute=True)
         return query.where(_chats.id.in_(candidates))
 
-    def _matching(self, ids: sa.ScalarResult[int]) -> Iterator[int]:
-        for some in ids.partitions(_CHECKED_AT_ONCE):
-            texts = search.texts(self._connection, some)
-            yield from (row_id for row_id in some if self._query.matches(texts[row_id]))
+    def _matching_search(self, ids: sa.ScalarResult[int]) -> Iterator[int]:
+        """Yield the ids of the chats whose text matches the search."""
+        for batch in ids.partitions(_SEARCHED_AT_ONCE):
+            texts = search.texts(self._connection, batch)
+            for chat_id in batch:
+                if self._search.matches(texts[chat_id]):
+                    yield chat_id
+
+
+def _filters(connection: sa.Connection, chosen: Selection) -> list[sa.ColumnElement[bool]]:
+    """Return a condition for each filter that is set."""
+    wanted = {
+        "session": chosen.session,
+        "helper": chosen.helper,
+        "model": chosen.model,
+        "status": chosen.status,
+        "user": chosen.user,
+        "scenario_id": chosen.scenario,
+    }
+    conditions = []
+    for name, value in wanted.items():
+        if value:
+            conditions.append(Condition(name, value).holds(connection))
+    if chosen.source == "live":
+        conditions.append(_chats.scenario_id.is_(None))
+    elif chosen.source:
+        conditions.append(_chats.scenario_id != "")
+    if chosen.score:
+        conditions.append(_score_filter(connection, chosen.score))
+    return conditions
+
+
+def _score_filter(connection: sa.Connection, score: str) -> sa.ColumnElement[bool]:
+    """Return the condition for a filter such as `thumbs=0`, or `thumbs` for any such score."""
+    is_only_a_name = _score_name(score) == score
+    if is_only_a_name:
+        lacks_the_score = Condition.parse(f"{SCORE}{score}=").holds(connection)
+        return ~lacks_the_score
+    return Condition.parse(f"{SCORE}{score}").holds(connection)
+
+
+def _score_name(score_filter: str) -> str:
+    return re.split("[=<>]", score_filter)[0]
+
+
+def _sort_key(chosen: Selection) -> Any:
+    """Return the value by which the list descends. By score, the worst chat comes first."""
+    if chosen.sort != "score":
+        return _SORT_KEYS[chosen.sort]
+    lowest = sa.select(sa.func.min(scores.c.value)).where(IS_ABOUT_THE_CHAT, COUNTS)
+    if chosen.score:
+        lowest = lowest.where(scores.c.name == _score_name(chosen.score).strip())
+    return sa.func.coalesce(-lowest.scalar_subquery(), _NO_SCORE)
 
 
 def cost_of_sub_agents(connection: sa.Connection, span_ids: list[str | None]) -> dict[int, Totals]:
-    """For those of these chats that have any: the cost, and the number of calls that it leaves out."""
-    has_any = sa.select(_chats.parent_chat_id).where(_chats.parent_chat_span_id.in_(span_ids))
-    parents = [parent for parent in set(connection.scalars(has_any)) if parent]
-    rows = (
-        connection.execute(sa.select(_BELOW).where(_BELOW.c.owner.in_(parents))) if parents else ()
-    )
+    """Return what the sub-agents of these chats cost, by the row id of each chat that has any."""
+    parents = sa.select(_chats.parent_chat_id).where(_chats.parent_chat_span_id.in_(span_ids))
+    parent_ids = [row_id for row_id in set(connection.scalars(parents)) if row_id]
+    if not parent_ids:
+        return {}
+    query = sa.select(_SUB_AGENT_COSTS).where(_SUB_AGENT_COSTS.c.owner.in_(parent_ids))
     return {
-        row.owner: Totals(known_cost_usd=row.usd, unpriced_calls=int(row.unpriced)) for row in rows
+        row.owner: Totals(known_cost_usd=row.usd, unpriced_calls=int(row.unpriced))
+        for row in connection.execute(query)
     }
-
-
-def _score_name(given: str) -> str:
-    return re.split("[=<>]", given)[0]
-
-
-def _lowest_score(given: str | None) -> Any:
-    """The worst come first, and chats without a score last."""
-    named = [scores.c.name == _score_name(given).strip()] if given else []
-    lowest = sa.select(sa.func.min(scores.c.value)).where(IS_ABOUT_THE_CHAT, COUNTS, *named)
-    return sa.func.coalesce(-lowest.scalar_subquery(), -1e300)
 
 
 def choices(connection: sa.Connection) -> dict[str, list[str]]:
-    """Values to filter by: those of the latest chats."""
-    columns = {"helper": _chats.helper_name, "model": _chats.model, "session": _chats.session_id}
-    latest_users = sa.select(_chats.user_id).order_by(_chats.id.desc()).limit(_LATEST // 10)
-    users = [user for user in dict.fromkeys(connection.scalars(latest_users)) if user][
-        :_MAX_CHOICES
-    ]
-    found = {}
-    for name, column in columns.items():
-        query = (
-            sa.select(column)
-            .where(column != "")
-            .distinct()
-            .order_by(_chats.ts.desc())
-            .limit(_MAX_CHOICES)
-        )
-        if is_postgres(connection):  # which orders distinct values only by themselves
-            latest = (
-                sa.select(column.label("value"), _chats.ts)
-                .order_by(_chats.ts.desc())
-                .limit(_LATEST)
-                .subquery()
-                .c
-            )
-            query = sa.select(latest.value).where(latest.value != "").group_by(latest.value)
-            query = query.order_by(sa.func.max(latest.ts).desc()).limit(_MAX_CHOICES)
-        found[name] = [str(value) for value in connection.scalars(query)]
-    return found | {
-        "helper": sorted(found["helper"]),
-        "model": sorted(found["model"]),
-        "user": sorted(users),
+    """Return the values that each filter offers, which are those of the latest chats."""
+    return {
+        "helper": sorted(_latest_values(connection, _chats.helper_name)),
+        "model": sorted(_latest_values(connection, _chats.model)),
+        "session": _latest_values(connection, _chats.session_id),
+        "user": sorted(_latest_users(connection)),
         "score": names(connection),
     }
+
+
+def _latest_users(connection: sa.Connection) -> list[str]:
+    query = sa.select(_chats.user_id).order_by(_chats.id.desc()).limit(_CHATS_FOR_USER_CHOICES)
+    users = [user for user in dict.fromkeys(connection.scalars(query)) if user]
+    return users[:_MAX_CHOICES]
+
+
+def _latest_values(connection: sa.Connection, column: sa.Column[Any]) -> list[str]:
+    """Return the distinct values of a column of chats, the latest first."""
+    if is_postgres(connection):  # which orders distinct values only by themselves
+        latest = (
+            sa.select(column.label("value"), _chats.ts)
+            .order_by(_chats.ts.desc())
+            .limit(_CHATS_FOR_CHOICES)
+            .subquery()
+        )
+        query = (
+            sa.select(latest.c.value)
+            .where(latest.c.value != "")
+            .group_by(latest.c.value)
+            .order_by(sa.func.max(latest.c.ts).desc())
+        )
+    else:
+        query = sa.select(column).where(column != "").distinct().order_by(_chats.ts.desc())
+    return [str(value) for value in connection.scalars(query.limit(_MAX_CHOICES))]

@@ -1,4 +1,4 @@
-"""Rows as typed records, whoever wrote them."""
+"""Typed records for the rows of chats, calls, tool calls and other spans, whoever wrote them."""
 
 import functools
 import typing
@@ -15,7 +15,7 @@ from otel_agent.store.db.rows import INTERRUPTED, RUNNING, Row, as_int
 
 
 class Record(Struct, array_like=True, dict=True, eq=False):
-    """What the rows of all four tables of spans have."""
+    """The columns that chats, calls, tool calls and other spans all have."""
 
     id: int | None = None  # of the row, so it differs from store to store
     ts: str = ""
@@ -34,12 +34,12 @@ class Record(Struct, array_like=True, dict=True, eq=False):
 
     @property
     def end_us(self) -> int:
-        """When it ended. Until it has, that is its start."""
+        """The time at which the span ended, or its start if it has not ended."""
         return self.start_us + max(0, rows.duration_us(self.latency_ms, self.latency_extra_us))
 
 
 class Billed(Record):
-    """The tokens and the cost of a chat or a call."""
+    """A record with tokens and a cost, which is a chat or a call."""
 
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -54,22 +54,25 @@ class Billed(Record):
 
     @property
     def all_input(self) -> int | None:
-        """Its input tokens, with the cached ones."""
+        """The number of input tokens, including those read from or written to the cache."""
         if self.input_tokens is None:
             return None
         return self.input_tokens + (self.cache_read_tokens or 0) + (self.cache_write_tokens or 0)
 
 
+# `CHAT_FIELDS` become fields at run time, so that a new one need not be listed here.
 if typing.TYPE_CHECKING:
     _WithChatFields = Billed
 else:
     _WithChatFields = msgspec.defstruct(
-        "_", [(f.column, f.kind | None, None) for f in CHAT_FIELDS], bases=(Billed,)
+        "_WithChatFields",
+        [(field.column, field.kind | None, None) for field in CHAT_FIELDS],
+        bases=(Billed,),
     )
 
 
 class ChatRecord(_WithChatFields):
-    """A chat. It has all of `CHAT_FIELDS`, and some stand here again for the type checker."""
+    """A row of `llm_chats`. It has all of `CHAT_FIELDS`, and repeats some for the type checker."""
 
     helper_name: str | None = None
     user_id: str | None = None
@@ -100,10 +103,13 @@ class ChatRecord(_WithChatFields):
 
     @property
     def lacks_usage(self) -> bool:
+        """Whether no count of its tokens was recorded."""
         return self.output_tokens is None and self.total_tokens is None
 
 
 class CallRecord(Billed):
+    """A row of `llm_calls`, which is one call to a model."""
+
     chat_span_id: str | None = None
     operation: str | None = None
     request_model: str | None = None
@@ -151,10 +157,13 @@ class CallRecord(Billed):
 
     @functools.cached_property
     def tool_requests(self) -> list[lenient_json.Object]:
+        """The tool calls that the model asked for in its reply."""
         return lenient_json.objects(lenient_json.decode(self.tool_requests_json or "[]"))
 
 
 class ToolRecord(Record):
+    """A row of `tool_calls`, which is one run of a tool."""
+
     tool_name: str = ""
     tool_call_id: str | None = None
     server: str | None = None
@@ -171,27 +180,32 @@ class ToolRecord(Record):
 
     @property
     def is_timed(self) -> bool:
-        """Whether it has a time, or will have one when it ends."""
+        """Whether it has a latency, or will have one when it ends."""
         return self.latency_ms is not None or self.revision is not None
 
     @property
     def arguments(self) -> Any:
-        return _value(self.args_json)
+        return _decode_column(self.args_json)
 
     @property
     def result(self) -> Any:
-        return _value(self.result_json)
+        return _decode_column(self.result_json)
 
     @property
     def failed(self) -> bool:
-        return self.success == 0 or (self.success is None and bool(self.error))
+        if self.success is None:
+            return bool(self.error)
+        return self.success == 0
 
     @property
     def ended(self) -> bool:
+        """Whether the tool has ended. While it runs, its row has revision 0 and no `success`."""
         return self.revision != 0 or self.success is not None
 
 
 class SpanRecord(Record):
+    """A row of `spans`, such as a phase, an event, or another library's span."""
+
     name: str = ""
     kind: str = ""
     chat_span_id: str | None = None
@@ -217,11 +231,12 @@ _STEP_KINDS = {ChatRecord: "chat", CallRecord: "call", ToolRecord: "tool", SpanR
 
 
 def step_kind(record: Record) -> str:
+    """Return "chat", "call", "tool" or "span"."""
     return _STEP_KINDS[type(record)]
 
 
 def step_key(record: Record) -> str:
-    """Return what names a record in a page's URL."""
+    """Return the name of a record in a page's URL, such as `call-7`."""
     return f"{step_kind(record)}-{record.id}"
 
 
@@ -232,7 +247,7 @@ def from_values(kind: type[R], values: Iterable[Sequence[Any]]) -> list[R]:
         try:
             records.append(msgspec.convert(row, kind))
         except msgspec.ValidationError:
-            records.append(kind(*map(_as_field, row, msgspec.structs.fields(kind))))
+            records.append(_convert_leniently(row, kind))
     return sorted(records, key=lambda record: record.start_us)
 
 
@@ -242,17 +257,26 @@ def from_rows(kind: type[R], by_name: Iterable[Row]) -> list[R]:
     return from_values(kind, ([row.get(name) for name in names] for row in by_name))
 
 
+def _convert_leniently(row: Sequence[Any], kind: type[R]) -> R:
+    """Make a record from a row that has values of the wrong type. SQLite takes any anywhere."""
+    fields = msgspec.structs.fields(kind)
+    values = [_as_field(value, field) for value, field in zip(row, fields, strict=False)]
+    return kind(*values)
+
+
 def _as_field(value: object, field: msgspec.structs.FieldInfo) -> Any:
-    """Convert a value to a field's type, or else to its default. SQLite takes anything anywhere."""
+    """Convert a value to a field's type. If that cannot be done, return the field's default."""
     types = typing.get_args(field.type) or (field.type,)
     if int in types:
         value = as_int(value)
     elif float in types:
         value = lenient_json.money(value)
-    return value if type(value) in types else field.default
+    if type(value) in types:
+        return value
+    return field.default
 
 
-def _value(text: str | None) -> Any:
+def _decode_column(text: str | None) -> Any:
     """Decode a column of JSON. Where another writer has put plain text there, return that."""
     if not text:
         return text
