@@ -1,6 +1,7 @@
 """The list of chats: filtered, searched and sorted."""
 
 import itertools
+import operator
 import re
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -129,10 +130,8 @@ class Listing:
         key = self._sort_key_of(chat_id)
         if key is not None:
             position = sa.tuple_(self._sort_key, _chats.id)
-            if backwards:
-                query = query.where(position > (key, chat_id))
-            else:
-                query = query.where(position < (key, chat_id))
+            comes_next = operator.gt if backwards else operator.lt
+            query = query.where(comes_next(position, (key, chat_id)))
         direction = sa.asc if backwards else sa.desc
         query = self._only_candidates(query).order_by(direction("key"), direction("id"))
 
