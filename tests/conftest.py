@@ -1,3 +1,5 @@
+"""The fixtures that all tests share, and the hooks that sort tests into quick and slow."""
+
 import logging
 import os
 
@@ -35,6 +37,8 @@ _NO_TELEMETRY = {
 
 
 class _Faults(logging.Handler):
+    """Collects the warnings about errors that our guard has hidden."""
+
     def __init__(self):
         super().__init__()
         self.seen = []
@@ -44,31 +48,43 @@ class _Faults(logging.Handler):
             self.seen.append(record.getMessage())
 
 
-@pytest.fixture(autouse=True)
-def faults(tmp_path, tmp_path_factory, monkeypatch):
-    """Each test gets a folder and an environment of its own, and fails if our guard had to hide an error.
-
-    That holds for the processes that it starts too, such as servers.
-    """
-    monkeypatch.chdir(tmp_path)
+def _isolate_environment(monkeypatch):
+    """Remove the developer's own settings and keys, and switch off other libraries' telemetry."""
     for name in list(os.environ):
         if name.startswith(_FOREIGN_SETTINGS):
             monkeypatch.delenv(name)
     for name, value in _NO_TELEMETRY.items():
         monkeypatch.setenv(name, value)
+
+
+def _collect_faults_of_children(monkeypatch, path):
+    """Make each Python that the test starts write its hidden errors to a file."""
+    path.write_text("")
+    monkeypatch.setenv("FAULTS_FILE", str(path))
+    with_sitecustomize = ROOT / "tests" / "support" / "in_children"
+    monkeypatch.setenv("PYTHONPATH", str(with_sitecustomize), prepend=os.pathsep)
+
+
+@pytest.fixture(autouse=True)
+def faults(tmp_path, tmp_path_factory, monkeypatch):
+    """Give each test its own folder and environment, and fail it if our guard hid an error.
+
+    That holds for the processes that it starts too, such as servers.
+    """
+    monkeypatch.chdir(tmp_path)
+    _isolate_environment(monkeypatch)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
-    (in_children := tmp_path_factory.getbasetemp() / "faults").write_text("")
-    monkeypatch.setenv("FAULTS_FILE", str(in_children))
-    monkeypatch.setenv(
-        "PYTHONPATH", str(ROOT / "tests" / "support" / "in_children"), prepend=os.pathsep
-    )
+    faults_of_children = tmp_path_factory.getbasetemp() / "faults"
+    _collect_faults_of_children(monkeypatch, faults_of_children)
     handler = _Faults()
     logging.getLogger("otel_agent").addHandler(handler)
+
     yield handler.seen
+
     state.replay = None
     otel_agent.shutdown()
     logging.getLogger("otel_agent").removeHandler(handler)
-    assert not [*handler.seen, *in_children.read_text().splitlines()]
+    assert not [*handler.seen, *faults_of_children.read_text().splitlines()]
 
 
 @pytest.fixture
@@ -79,21 +95,17 @@ def provider():
 
 
 def pytest_generate_tests(metafunc):
+    """Run each test that is marked `both_stores` on SQLite and on PostgreSQL."""
     is_marked = metafunc.definition.get_closest_marker
-    if (
-        is_marked("both_stores")
-        and not is_marked("sqlite_only")
-        and "default_store" in metafunc.fixturenames
-    ):
-        metafunc.parametrize(
-            "default_store",
-            ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)],
-            indirect=True,
-        )
+    if not is_marked("both_stores") or is_marked("sqlite_only"):
+        return
+    if "default_store" in metafunc.fixturenames:
+        stores = ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)]
+        metafunc.parametrize("default_store", stores, indirect=True)
 
 
 def pytest_itemcollected(item):
-    """The quick tier needs nothing but Python."""
+    """Mark each test that uses a service as slow, so that the quick ones need only Python."""
     if {"postgres", "jaeger", "browser"} & {*item.fixturenames}:
         item.add_marker(pytest.mark.slow)
 
@@ -122,6 +134,7 @@ def default_store(request, tmp_path, monkeypatch):
 
 @pytest.fixture
 def store(default_store):
+    """The default store, with recording switched on."""
     otel_agent.init()
     return default_store
 
@@ -152,12 +165,13 @@ def agent(provider, store, clock):
 @pytest.fixture
 def application():
     """An application's tracer provider, with `spans()` for what it has exported."""
-    exporter, tracer_provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    exporter = InMemorySpanExporter()
+    tracer_provider = TracerProvider(shutdown_on_exit=False)
     tracer_provider.add_span_processor(SimpleSpanProcessor(exporter))
     tracer_provider.spans = exporter.get_finished_spans
     return tracer_provider
 
 
 def pytest_collection_modifyitems(items):
-    """The longest tests start first, so that no worker is left alone with one at the end."""
+    """Start the longest tests first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.name != "test_dependencies.py")

@@ -9,9 +9,10 @@ import otel_agent
 
 
 class Clock:
+    """Replaces `time.time_ns` by a clock that moves only when it is read or told to wait."""
+
     def __init__(self, monkeypatch):
-        real = time.time_ns
-        self.ns = real()
+        self.ns = time.time_ns()
         monkeypatch.setattr(time, "time_ns", self._read)
 
     def _read(self):
@@ -23,10 +24,14 @@ class Clock:
 
 
 class Agent:
+    """Holds a conversation with the scripted provider. Its methods can be chained."""
+
     _ids = itertools.count(1)
 
     def __init__(self, provider, clock=None, system="You fix code.", **options):
-        self.provider, self.clock, self.options = provider, clock, options
+        self.provider = provider
+        self.clock = clock
+        self.options = options
         self.client = provider.openai()
         self.messages = [{"role": "system", "content": system}]
 
@@ -35,29 +40,29 @@ class Agent:
         return self
 
     def use(self, name, arguments, result, seconds=0, **reply):
+        """Make a call in which the model asks for a tool, and add the tool's result."""
         return self.use_together([(name, arguments, result)], seconds, **reply)
 
     def use_together(self, runs, seconds=0, **reply):
-        ids = [f"call_{next(self._ids)}" for _ in runs]
-        self.answer(
-            "",
-            tools=[
-                (id, name, arguments) for id, (name, arguments, _) in zip(ids, runs, strict=True)
-            ],
-            **reply,
-        )
+        """Do as `use` does for several tools at once. Each run is (name, arguments, result)."""
+        tools = []
+        results = []
+        for name, arguments, result in runs:
+            call_id = f"call_{next(self._ids)}"
+            tools.append((call_id, name, arguments))
+            content = result if isinstance(result, str) else json.dumps(result)
+            results.append({"role": "tool", "tool_call_id": call_id, "content": content})
+        self.answer("", tools=tools, **reply)
         if seconds:
             self.clock.wait(seconds)
-        for id, (_, _, result) in zip(ids, runs, strict=True):
-            content = result if isinstance(result, str) else json.dumps(result)
-            self.messages.append({"role": "tool", "tool_call_id": id, "content": content})
+        self.messages += results
         return self
 
     def answer(self, text="Done.", **reply):
+        """Make a call that the model answers with this text."""
         self.provider.reply(text, **reply)
-        response = self.client.chat.completions.create(
-            **{"model": "gpt-5"} | self.options, messages=self.messages
-        )
+        options = {"model": "gpt-5"} | self.options
+        response = self.client.chat.completions.create(messages=self.messages, **options)
         self.messages.append(response.choices[0].message.model_dump(exclude_none=True))
         return self
 
@@ -70,10 +75,10 @@ def chat_about(helper, request):
 
 
 def runaway(agent, greps=12):
-    """One healthy request, then one that searches in vain."""
-    agent.user("what does the config say").use(
-        "read_file", {"path": "app.toml"}, "port = 1"
-    ).answer("Port 1.")
+    """Play one healthy request, and then one that searches again and again without a result."""
+    agent.user("what does the config say")
+    agent.use("read_file", {"path": "app.toml"}, "port = 1")
+    agent.answer("Port 1.")
     agent.user("why is the test flaky")
     for number in range(greps):
         agent.use("grep", {"pattern": f"flaky{number}"}, [])
@@ -81,7 +86,7 @@ def runaway(agent, greps=12):
 
 
 class TextAgent(Agent):
-    """It gives the model no tools. It reads the reply, and sends the result back in the user's name."""
+    """An agent without tools. It reads each reply, and sends the result as a user's message."""
 
     def step(self, reply, result, **fields):
         return self.answer(reply, **fields).user(result)

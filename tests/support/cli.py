@@ -16,6 +16,7 @@ def runner():
 
 
 def command(*arguments, status=0):
+    """Run a command once all spans are stored, check its exit status, and return its result."""
     assert otel_agent.flush()
     done = runner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert done.exit_code == status, done.stdout + done.stderr
@@ -23,18 +24,22 @@ def command(*arguments, status=0):
 
 
 def text(*arguments):
+    """Return what a command prints."""
     return command(*arguments).stdout
 
 
 def data(*arguments):
+    """Return what a command prints with `--json`, decoded."""
     return json.loads(text(*arguments, "--json"))
 
 
 def lines(*arguments):
+    """Return the JSON lines that a command prints, decoded."""
     return [json.loads(line) for line in text(*arguments).splitlines()]
 
 
 def refusal(*arguments):
+    """Return the error message of a command that must refuse its input."""
     done = command(*arguments, status=2)
     assert done.stdout == ""
     return done.stderr
@@ -45,4 +50,5 @@ def findings(*arguments):
 
 
 def kinds(*arguments):
+    """Return the kind of each finding of `diagnose`."""
     return [finding["kind"] for finding in findings(*arguments)]

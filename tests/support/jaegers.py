@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import subprocess
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import httpx2
@@ -13,6 +14,7 @@ from support.processes import ROOT, eventually, free_ports, missing_service
 
 @contextlib.contextmanager
 def running(configuration, log, variables):
+    """Run Jaeger with one of the files in collector-config/ during the block."""
     binary = os.environ.get("JAEGER_BINARY") or shutil.which("jaeger")
     if not binary:
         missing_service(
@@ -35,36 +37,54 @@ def running(configuration, log, variables):
 
 @contextlib.contextmanager
 def all_in_one(log):
-    grpc, http, query, _ = ports = free_ports(4)
-    names = ("OTLP_GRPC", "OTLP_HTTP", "QUERY_HTTP", "QUERY_GRPC")
+    """Run a Jaeger that receives, stores and serves traces, and yield a client of it."""
+    grpc_port, http_port, query_port, query_grpc_port = free_ports(4)
+    variables = {
+        "JAEGER_OTLP_GRPC_PORT": str(grpc_port),
+        "JAEGER_OTLP_HTTP_PORT": str(http_port),
+        "JAEGER_QUERY_HTTP_PORT": str(query_port),
+        "JAEGER_QUERY_GRPC_PORT": str(query_grpc_port),
+    }
+    with running("jaeger.yaml", log, variables):
+        yield _Jaeger(grpc_port=grpc_port, http_port=http_port, query_port=query_port)
 
-    def spans(trace_id, count):
-        def fetch():
-            traces = (
-                httpx2.get(f"http://127.0.0.1:{query}/api/traces/{trace_id}").json().get("data")
-            )
-            return traces and len(traces[0]["spans"]) >= count and traces[0]
 
-        trace = eventually(fetch)
+@dataclass
+class _Jaeger:
+    grpc_port: int
+    http_port: int
+    query_port: int
+
+    def over(self, protocol):
+        """Return the environment variables that send spans to it by this protocol."""
+        port = self.grpc_port if protocol == "grpc" else self.http_port
+        return {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}",
+            "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
+        }
+
+    def spans(self, trace_id, count):
+        """Wait until a trace has this many spans, and return them."""
+        trace = eventually(lambda: self._fetch(trace_id, min_spans=count))
         assert len(trace["spans"]) == count
-        return [
-            SimpleNamespace(
-                id=span["spanID"],
-                name=span["operationName"],
-                parent=next((reference["spanID"] for reference in span["references"]), None),
-                tags={tag["key"]: tag["value"] for tag in span["tags"]},
-                service=trace["processes"][span["processID"]]["serviceName"],
-            )
-            for span in trace["spans"]
-        ]
+        return [_read_span(span, trace["processes"]) for span in trace["spans"]]
 
-    def over(protocol):
-        endpoint = f"http://127.0.0.1:{grpc if protocol == 'grpc' else http}"
-        return {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_EXPORTER_OTLP_PROTOCOL": protocol}
+    def _fetch(self, trace_id, min_spans):
+        response = httpx2.get(f"http://127.0.0.1:{self.query_port}/api/traces/{trace_id}")
+        traces = response.json().get("data")
+        if traces and len(traces[0]["spans"]) >= min_spans:
+            return traces[0]
+        return None
 
-    with running(
-        "jaeger.yaml",
-        log,
-        {f"JAEGER_{name}_PORT": str(port) for name, port in zip(names, ports, strict=True)},
-    ):
-        yield SimpleNamespace(spans=spans, over=over)
+
+def _read_span(span, processes):
+    parent = None
+    if span["references"]:
+        parent = span["references"][0]["spanID"]
+    return SimpleNamespace(
+        id=span["spanID"],
+        name=span["operationName"],
+        parent=parent,
+        tags={tag["key"]: tag["value"] for tag in span["tags"]},
+        service=processes[span["processID"]]["serviceName"],
+    )

@@ -1,4 +1,7 @@
-"""The keys of all the JSON that commands print and routes return, from a store that has something of everything."""
+"""The keys of all the JSON that commands print and routes return.
+
+They are collected from a store that has something of everything.
+"""
 
 import contextlib
 import json
@@ -17,6 +20,7 @@ from support.replies import Reply
 from support.web import Site
 
 DB = "logs/evals.sqlite"
+# The keys inside these come from the user's data, so a release does not promise them.
 _THE_USERS_OWN = {
     "attributes",
     "arguments",
@@ -30,36 +34,37 @@ _THE_USERS_OWN = {
 }
 
 
+def _command_lines(session):
+    about_the_session = [f"{name} {session}" for name in (*release.COMMANDS, "check", "export")]
+    return [
+        *about_the_session,
+        f"calls {session} --raw",
+        "sessions",
+        "usage",
+        "usage --by tool",
+        "logs",
+        "logs 2",
+        "doctor",
+        f"import {session}.jsonl.zst",
+        "prune --keep 1 --dry-run",
+        "evals set.yaml --baseline last",
+        "forget --user ann --dry-run",
+        "diagnose --since 1d",
+        "trends --since 1d --by model",
+        "compare 1 2",
+    ]
+
+
 def _commands():
+    """Yield each command, with its JSON."""
     session = release.SESSION
-    for command in (
-        *(f"{name} {session}" for name in (*release.COMMANDS, "check", "export")),
-        *(
-            f"calls {session} --raw",
-            "sessions",
-            "usage",
-            "usage --by tool",
-            "logs",
-            "logs 2",
-            "doctor",
-        ),
-        *(
-            f"import {session}.jsonl.zst",
-            "prune --keep 1 --dry-run",
-            "evals set.yaml --baseline last",
-        ),
-        *(
-            "forget --user ann --dry-run",
-            "diagnose --since 1d",
-            "trends --since 1d --by model",
-            "compare 1 2",
-        ),
-    ):
-        done = cli.command(*command.split(), "--json", status=int(command.startswith("check")))
-        yield (
-            f"command {command.replace(f' {session}', '', 'import' not in command)}",
-            json.loads(done.stdout),
-        )
+    for command in _command_lines(session):
+        status = 1 if command.startswith("check") else 0  # the session has a loop
+        done = cli.command(*command.split(), "--json", status=status)
+        label = command
+        if not command.startswith("import"):
+            label = command.replace(f" {session}", "")
+        yield f"command {label}", json.loads(done.stdout)
     with contextlib.closing(Provider()) as judge:
         judge.model = lambda _: Reply('{"reason": "It is fine.", "verdict": "pass"}')
         Path("otel-agent.toml").write_text(f'[judge]\nmodel = "gpt-5"\nurl = "{judge.serve()}"')
@@ -69,16 +74,17 @@ def _commands():
 
 
 def _pages():
+    """Yield each JSON route of the server, with its answer."""
     site = Site(otel_agent.evals_app())
     lead = next(chat["id"] for chat in site.data("/chats")["chats"] if chat["helper"] == "lead")
     examples = {
         "/chats/{id:int}": f"/chats/{lead}",
         "/sessions/{id:path}": f"/sessions/{release.SESSION}",
+        "/runs/{id:int}": "/runs/2",
     }
-    examples |= {"/runs/{id:int}": "/runs/2"} | {
-        path: path for path in ("/chats", "/analytics", "/runs", "/logs")
-    }
-    for route, path in (examples | {"/sessions": "/sessions", "/problems": "/problems"}).items():
+    for path in ("/chats", "/analytics", "/runs", "/logs", "/sessions", "/problems"):
+        examples[path] = path
+    for route, path in examples.items():
         yield f"route GET /evals/api{route}", site.data(path)
     for query in ({}, {"b": 2}):
         yield "route GET /evals/api/compare", site.data("/compare", a=1, **query)
@@ -97,13 +103,15 @@ def _pages():
 
 
 def _proxy():
+    """Yield each JSON route of the proxy, with its answer."""
     chosen = settings.load({"admin_token": "a token"})
     with contextlib.closing(Provider()) as provider:
         app = gateway.build(chosen, Router({"only": values.Upstream(provider.serve())}, {}))
         client = TestClient(app, headers={"authorization": "Bearer a token"})
         provider.call_tool("grep", {})
         client.post("/v1/chat/completions", json={"model": "gpt-5", "messages": [HELLO]})
-    yield "route POST /v1/admin/keys", (key := client.post("/v1/admin/keys").json())
+    key = client.post("/v1/admin/keys").json()
+    yield "route POST /v1/admin/keys", key
     yield "route DELETE /v1/admin/keys/{id}", client.delete(f"/v1/admin/keys/{key['id']}").json()
     for path in ("/health", "/v1/admin/keys", "/v1/admin/completions", "/v1/admin/usage"):
         yield f"route GET {path}", client.get(path).json()
@@ -111,7 +119,7 @@ def _proxy():
 
 
 def outputs():
-    """Pairs of a source and what it gave."""
+    """Run every command and ask every route. Return pairs of a source and its JSON."""
     release.record(DB)
     otel_agent.init(session=release.SESSION)
     with otel_agent.chat():
@@ -122,6 +130,7 @@ def outputs():
 
 
 def _objects(value, path=""):
+    """Yield each object in a JSON value, with its path. Steps at any depth share one path."""
     if isinstance(value, list):
         for item in value:
             yield from _objects(item, f"{path}[]")
@@ -132,7 +141,7 @@ def _objects(value, path=""):
 
 
 def lines(outputs):
-    """A line for each kind of object: where it comes from, where it stands in that, and its keys."""
+    """Return a line for each kind of object: its source, its path, and its keys."""
     keys = {}
     for source, output in outputs:
         for path, found in _objects(output):

@@ -30,6 +30,7 @@ def call(question="hello"):
 
 
 def run(*command, status=0, **variables):
+    """Run a command with more environment variables, and check its exit status."""
     done = subprocess.run(
         list(map(str, command)), env=os.environ | variables, capture_output=True, text=True
     )
@@ -39,6 +40,7 @@ def run(*command, status=0, **variables):
 
 
 def script(*parts):
+    """Write pieces of source code into one file, and return its name."""
     Path("app.py").write_text("\n".join(map(textwrap.dedent, parts)), encoding="utf-8")
     return "app.py"
 
@@ -49,7 +51,8 @@ def run_python(*parts, **options):
 
 @contextlib.contextmanager
 def until_ctrl_c(*command, **variables):
-    """It must then exit with 0. A shell's background job would otherwise hand down that it ignores the signal."""
+    """Run a command during the block. Then send it Ctrl-C, at which it must exit with 0."""
+    # A shell's background job ignores the signal, and the command would inherit that.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen(
         list(map(str, command)), env=os.environ | variables, stdout=subprocess.PIPE, text=True
@@ -72,21 +75,25 @@ def free_ports(count):
 
 
 def eventually(condition, seconds=60):
+    """Wait until `condition()` returns something true, and return that."""
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        result = condition()
+        if result:
+            return result
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
-    return result
 
 
 def missing_service(reason):
+    """Skip the test, or in CI, fail it."""
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)
 
 
 def shared(name):
-    """Data that may not be part of the project."""
+    """Return the path of data that may not be part of the project, or skip the test without it."""
     if not (SHARED / name).exists():
         pytest.skip(f"{name} is not beside the checkout, in ../shared or SHARED_TEST_DATA")
     return SHARED / name

@@ -24,7 +24,7 @@ WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 
 @dataclass
 class Raw:
-    """An exact response. A chunk can also be an exception to raise, or a function to call at that point."""
+    """An exact response. A chunk can also be an exception to raise, or a function to call."""
 
     chunks: list
     status: int = 200
@@ -32,6 +32,8 @@ class Raw:
 
 
 class Provider:
+    """Answers each call with the next step of its script, and keeps what it was sent."""
+
     def __init__(self):
         self.script = deque()
         self.model = lambda body: Reply()  # answers when the script is empty
@@ -47,17 +49,16 @@ class Provider:
         self.reply("", tools=[(id, name, arguments)], **fields)
 
     def fail(self, status, message="it failed"):
-        body = json.dumps(
-            {"type": "error", "error": {"type": "api_error", "message": message}}
-        ).encode()
-        self.script.append(
-            Raw([body], status, {"content-type": "application/json", "retry-after-ms": "1"})
-        )
+        """Answer the next call with an error, which an SDK may retry at once."""
+        error = {"type": "error", "error": {"type": "api_error", "message": message}}
+        headers = {"content-type": "application/json", "retry-after-ms": "1"}
+        self.script.append(Raw([json.dumps(error).encode()], status, headers))
 
     def stream(self, chunks):
         self.script.append(Raw(chunks, headers={"content-type": "text/event-stream"}))
 
     def answer(self, url, headers, body):
+        """Keep an HTTP request, and return the next step of the script as a `Raw`."""
         self.requests.append(SimpleNamespace(url=url, headers=dict(headers), body=body))
         step = self.script.popleft() if self.script else self.model(json.loads(body))
         if isinstance(step, BaseException):
@@ -69,6 +70,8 @@ class Provider:
         return step
 
     def http(self, library=httpx2, **options):
+        """Return an HTTP client whose requests this provider answers, without a socket."""
+
         def handle(request):
             raw = self.answer(str(request.url), request.headers, request.read())
             return library.Response(raw.status, headers=raw.headers, content=_play(raw.chunks))
@@ -78,7 +81,10 @@ class Provider:
     def async_http(self, library=httpx2, **options):
         async def play(chunks):
             for chunk in _play(chunks):
-                await (self.pause() if self.pause else asyncio.sleep(0))
+                if self.pause:
+                    await self.pause()
+                else:
+                    await asyncio.sleep(0)
                 yield chunk
 
         def handle(request):
@@ -100,9 +106,8 @@ class Provider:
         return anthropic.AsyncAnthropic(**_OPTIONS | {"http_client": self.async_http()} | options)
 
     def ask(self, *messages, model="gpt-5", **options):
-        messages = [
-            {"role": "user", "content": m} if isinstance(m, str) else m for m in messages or [HELLO]
-        ]
+        """Make one call with OpenAI's SDK. A string stands for a user's message."""
+        messages = [_as_message(message) for message in messages or [HELLO]]
         return self.openai().chat.completions.create(model=model, messages=messages, **options)
 
     def serve(self):
@@ -111,9 +116,8 @@ class Provider:
 
         class Handler(QuietHandler):
             def do_POST(self):
-                raw = provider.answer(
-                    self.path, self.headers, self.rfile.read(int(self.headers["content-length"]))
-                )
+                body = self.rfile.read(int(self.headers["content-length"]))
+                raw = provider.answer(self.path, self.headers, body)
                 self.send_response(raw.status)
                 for name, value in {**raw.headers, "transfer-encoding": "chunked"}.items():
                     self.send_header(name, value)
@@ -134,7 +138,14 @@ class Provider:
 _OPTIONS = {"api_key": "mock", "max_retries": 0}
 
 
+def _as_message(message):
+    if isinstance(message, str):
+        return {"role": "user", "content": message}
+    return message
+
+
 def _play(chunks):
+    """Yield the bytes among the chunks of a `Raw`, and raise or call the others."""
     for chunk in chunks:
         if isinstance(chunk, BaseException):
             raise chunk
@@ -145,6 +156,8 @@ def _play(chunks):
 
 
 class QuietHandler(BaseHTTPRequestHandler):
+    """A handler that logs nothing, even when its client hangs up."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -162,6 +175,7 @@ class _Server(ThreadingHTTPServer):
 
 @contextlib.contextmanager
 def serving(handler, tls=None):
+    """Serve HTTP on a loopback port during the block, and yield its URL."""
     with _Server(("127.0.0.1", 0), handler) as server:
         if tls:
             server.socket = tls.wrap_socket(

@@ -45,7 +45,7 @@ INSERT INTO tool_calls (ts, trace_id, parent_span_id, tool_name, args_json, resu
 
 
 def write(path, tables=NEW_RA_H):
-    """Three chats, of which two share their ids and the third has a loop."""
+    """Write a file with three chats. Two share their ids, and the third has a loop."""
     with contextlib.closing(sqlite3.connect(path)) as connection:
         connection.executescript(tables + RA_H_INSERTS + _A_DAYS_WORK)
         if tables is NEW_RA_H:

@@ -1,21 +1,42 @@
-"""Exchanges in each protocol, written out by hand from the providers' references, in the form of the recordings."""
+"""Exchanges in each protocol, written from the providers' references, in the form of recordings."""
 
 import base64
 import json
 
 from support.replies import aws_frame
 
-QUESTION, ANSWER, CITY = "Weather in Tromsø?", "Snow in Tromsø ☃", '{"city":"Tromsø"}'
+QUESTION = "Weather in Tromsø?"
+ANSWER = "Snow in Tromsø ☃"
+CITY = '{"city":"Tromsø"}'
 MESSAGES = [{"role": "user", "content": QUESTION}]
 SSE = "text/event-stream"
+_TOKEN_FIELDS = (
+    "input_tokens",
+    "output_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+    "reasoning_tokens",
+)
 
 
 def events(*payloads, named=False):
-    heads = [f"event: {one['type']}\n" if named else "" for one in payloads]
-    texts = [
-        one if isinstance(one, str) else json.dumps(one, ensure_ascii=False) for one in payloads
-    ]
-    return "".join(f"{head}data: {text}\n\n" for head, text in zip(heads, texts, strict=True))
+    """Write server-sent events. With `named`, each has its payload's type as its name."""
+    lines = []
+    for payload in payloads:
+        if named:
+            lines.append(f"event: {payload['type']}\n")
+        text = payload if isinstance(payload, str) else json.dumps(payload, ensure_ascii=False)
+        lines.append(f"data: {text}\n\n")
+    return "".join(lines)
+
+
+def _as_recorded(body):
+    """Return a response body as the text that a recording holds."""
+    if isinstance(body, dict):
+        return json.dumps(body, ensure_ascii=False)
+    if isinstance(body, bytes):
+        return base64.b64encode(body).decode()
+    return body
 
 
 def sample(
@@ -31,39 +52,44 @@ def sample(
     kind=None,
     cost=None,
 ):
-    """`tokens` are input with cached ones, output with reasoning, cache read, cache write and reasoning."""
-    response = {
-        "status": status,
-        "content_type": kind or "application/json",
-        "base64": isinstance(body, bytes),
-    }
-    response["body"] = json.dumps(body, ensure_ascii=False) if isinstance(body, dict) else body
-    response["body"] = base64.b64encode(body).decode() if response["base64"] else response["body"]
-    names = [
-        f"{name}_tokens" for name in ("input", "output", "cache_read", "cache_write", "reasoning")
-    ]
-    expect = dict(
-        zip(
-            ("request_model", "response_model", *names),
-            (*models, *(tokens or [None] * 5)),
-            strict=True,
-        )
-    )
-    expect |= {"text": text, "tool_calls": [{"id": tool, "name": "weather"}] if tool else []}
-    expect |= {"error": status >= 400, "reported_cost_usd": cost}
-    request = {"url": f"https://model.invalid{path}", "body": request}
+    """Return one exchange, with what we are expected to read from it.
+
+    `models` are the requested one and the answering one. `tokens` are in the order of
+    `_TOKEN_FIELDS`, where input includes cached tokens and output includes reasoning. `tool` is the
+    id of a tool call, and `kind` is the content type of a stream.
+    """
+    request_model, response_model = models
+    counts = tokens or [None] * len(_TOKEN_FIELDS)
+    tool_calls = []
+    if tool:
+        tool_calls.append({"id": tool, "name": "weather"})
     return {
         "id": f"{path} {status} {kind}",
         "stream": bool(kind),
-        "request": request,
-        "response": response,
-        "expect": expect,
+        "request": {"url": f"https://model.invalid{path}", "body": request},
+        "response": {
+            "status": status,
+            "content_type": kind or "application/json",
+            "base64": isinstance(body, bytes),
+            "body": _as_recorded(body),
+        },
+        "expect": {
+            "request_model": request_model,
+            "response_model": response_model,
+            **dict(zip(_TOKEN_FIELDS, counts, strict=True)),
+            "text": text,
+            "tool_calls": tool_calls,
+            "error": status >= 400,
+            "reported_cost_usd": cost,
+        },
     }
 
 
 def openai_chat():
-    path, request = "/v1/chat/completions", {"model": "gpt-5", "messages": MESSAGES}
-    head, models = {"id": "chatcmpl-1", "model": "gpt-5-2025-08-07"}, ("gpt-5", "gpt-5-2025-08-07")
+    path = "/v1/chat/completions"
+    request = {"model": "gpt-5", "messages": MESSAGES}
+    head = {"id": "chatcmpl-1", "model": "gpt-5-2025-08-07"}
+    models = ("gpt-5", "gpt-5-2025-08-07")
     usage = {"prompt_tokens": 1300, "completion_tokens": 80, "total_tokens": 1380}
     usage |= {
         "prompt_tokens_details": {"cached_tokens": 1152},
@@ -114,20 +140,16 @@ def openai_chat():
 
 
 def openai_responses():
-    path, request, models = (
-        "/v1/responses",
-        {"model": "gpt-5", "input": QUESTION},
-        ("gpt-5", "gpt-5-2025-08-07"),
-    )
+    path = "/v1/responses"
+    request = {"model": "gpt-5", "input": QUESTION}
+    models = ("gpt-5", "gpt-5-2025-08-07")
     usage = {"input_tokens": 2100, "output_tokens": 300, "total_tokens": 2400}
     usage |= {
         "input_tokens_details": {"cached_tokens": 2048},
         "output_tokens_details": {"reasoning_tokens": 256},
     }
-    head, tokens = (
-        {"id": "resp_1", "object": "response", "model": models[1]},
-        (2100, 300, 2048, 0, 256),
-    )
+    head = {"id": "resp_1", "object": "response", "model": models[1]}
+    tokens = (2100, 300, 2048, 0, 256)
     call = {
         "type": "function_call",
         "id": "fc_1",
@@ -164,20 +186,17 @@ def openai_responses():
 
 
 def anthropic_messages():
-    path, models = "/v1/messages", ("claude-haiku-4-5", "claude-haiku-4-5-20251001")
-    request, head = (
-        {"model": models[0], "max_tokens": 99, "messages": MESSAGES},
-        {"id": "msg_1", "model": models[1]},
-    )
+    path = "/v1/messages"
+    models = ("claude-haiku-4-5", "claude-haiku-4-5-20251001")
+    request = {"model": models[0], "max_tokens": 99, "messages": MESSAGES}
+    head = {"id": "msg_1", "model": models[1]}
     usage = {
         "input_tokens": 12,
         "cache_read_input_tokens": 4000,
         "cache_creation_input_tokens": 500,
     }
-    use, tokens = (
-        {"type": "tool_use", "id": "toolu_1", "name": "weather", "input": {}},
-        (4512, 41, 4000, 500, 0),
-    )
+    use = {"type": "tool_use", "id": "toolu_1", "name": "weather", "input": {}}
+    tokens = (4512, 41, 4000, 500, 0)
     whole = head | {
         "content": [{"type": "text", "text": ANSWER}],
         "usage": usage | {"output_tokens": 41},
@@ -209,7 +228,8 @@ def anthropic_messages():
 
 
 def openai_embeddings():
-    path, model = "/v1/embeddings", "text-embedding-3-small"
+    path = "/v1/embeddings"
+    model = "text-embedding-3-small"
     request = {"model": model, "input": [QUESTION, ANSWER]}
     whole = {
         "model": model,
@@ -221,11 +241,10 @@ def openai_embeddings():
 
 
 def openai_completions():
-    model, usage = (
-        "gpt-3.5-turbo-instruct",
-        {"prompt_tokens": 7, "completion_tokens": 6, "total_tokens": 13},
-    )
-    request, whole = {"model": model, "prompt": QUESTION}, {"model": model, "usage": usage}
+    model = "gpt-3.5-turbo-instruct"
+    usage = {"prompt_tokens": 7, "completion_tokens": 6, "total_tokens": 13}
+    request = {"model": model, "prompt": QUESTION}
+    whole = {"model": model, "usage": usage}
     whole["choices"] = [{"index": 0, "text": ANSWER, "finish_reason": "stop"}]
     read = {"models": (model, model), "tokens": (7, 6, 0, 0, 0), "text": ANSWER}
     yield sample("/v1/completions", request, whole, **read)
@@ -235,11 +254,10 @@ def openai_completions():
 
 
 def gemini():
-    path, model = "/v1beta/models/gemini-2.5-flash", "gemini-2.5-flash"
-    request, tokens = (
-        {"contents": [{"role": "user", "parts": [{"text": QUESTION}]}]},
-        (1500, 130, 1024, 0, 100),
-    )
+    path = "/v1beta/models/gemini-2.5-flash"
+    model = "gemini-2.5-flash"
+    request = {"contents": [{"role": "user", "parts": [{"text": QUESTION}]}]}
+    tokens = (1500, 130, 1024, 0, 100)
     usage = {"promptTokenCount": 1500, "cachedContentTokenCount": 1024, "candidatesTokenCount": 30}
 
     def chunk(part, usage, **more):
@@ -264,11 +282,10 @@ def gemini():
 
 
 def bedrock_converse():
-    path, models = "/model/us.amazon.nova-lite-v1%3A0", ("us.amazon.nova-lite-v1:0", None)
-    request, tokens = (
-        {"messages": [{"role": "user", "content": [{"text": QUESTION}]}]},
-        (1220, 25, 1000, 200, 0),
-    )
+    path = "/model/us.amazon.nova-lite-v1%3A0"
+    models = ("us.amazon.nova-lite-v1:0", None)
+    request = {"messages": [{"role": "user", "content": [{"text": QUESTION}]}]}
+    tokens = (1220, 25, 1000, 200, 0)
     usage = {
         "inputTokens": 20,
         "outputTokens": 25,
@@ -290,10 +307,8 @@ def bedrock_converse():
         "messageStop": {"stopReason": "tool_use"},
         "metadata": {"usage": usage},
     }
-    stream, kind = (
-        b"".join(aws_frame(*frame) for frame in frames.items()),
-        "application/vnd.amazon.eventstream",
-    )
+    stream = b"".join(aws_frame(*frame) for frame in frames.items())
+    kind = "application/vnd.amazon.eventstream"
     yield sample(
         f"{path}/converse-stream", request, stream, models, tokens, tool="use_1", kind=kind
     )
@@ -301,7 +316,8 @@ def bedrock_converse():
 
 
 def ollama_chat():
-    request, models = {"model": "llama3.2", "messages": MESSAGES}, ("llama3.2", "llama3.2")
+    request = {"model": "llama3.2", "messages": MESSAGES}
+    models = ("llama3.2", "llama3.2")
     said = {"model": "llama3.2", "message": {"role": "assistant", "content": ANSWER}, "done": False}
     last = {
         "model": "llama3.2",
@@ -326,4 +342,5 @@ def ollama_chat():
 
 
 def of(protocol):
+    """Return the samples of a protocol, which the function of the same name yields."""
     return list(globals()[protocol.replace("-", "_")]())

@@ -1,4 +1,4 @@
-"""One question through each supported SDK, with its retries on. Each function returns what the model said."""
+"""One call through each supported SDK, with its retries on. Each function returns the reply."""
 
 import asyncio
 import inspect
@@ -25,10 +25,11 @@ WAYS = {}
 
 
 def way(function):
-    is_async = inspect.iscoroutinefunction(function)
-    WAYS[function.__name__] = (
-        (lambda provider: asyncio.run(function(provider))) if is_async else function
-    )
+    """Add a function to `WAYS`, in a form that a synchronous test can call."""
+    if inspect.iscoroutinefunction(function):
+        WAYS[function.__name__] = lambda provider: asyncio.run(function(provider))
+    else:
+        WAYS[function.__name__] = function
 
 
 @way
@@ -38,12 +39,12 @@ def openai_chat(provider):
 
 @way
 async def openai_async_stream(provider):
-    stream = await provider.async_openai(max_retries=2).chat.completions.create(
-        **CHAT, **WITH_USAGE
-    )
-    return "".join(
-        [choice.delta.content or "" async for chunk in stream for choice in chunk.choices]
-    )
+    client = provider.async_openai(max_retries=2)
+    text = ""
+    async for chunk in await client.chat.completions.create(**CHAT, **WITH_USAGE):
+        for choice in chunk.choices:
+            text += choice.delta.content or ""
+    return text
 
 
 @way
@@ -65,11 +66,8 @@ async def anthropic_async(provider):
 @way
 def groq_chat(provider):
     client = groq.Groq(api_key="mock", http_client=provider.http(httpx))
-    return (
-        client.chat.completions.create(model="llama-3.3-70b-versatile", messages=[HELLO])
-        .choices[0]
-        .message.content
-    )
+    reply = client.chat.completions.create(model="llama-3.3-70b-versatile", messages=[HELLO])
+    return reply.choices[0].message.content
 
 
 @way
@@ -82,9 +80,8 @@ async def groq_async(provider):
 @way
 def mistral(provider):
     client = Mistral(api_key="mock", client=provider.http())
-    return (
-        client.chat.complete(model="codestral-latest", messages=[HELLO]).choices[0].message.content
-    )
+    reply = client.chat.complete(model="codestral-latest", messages=[HELLO])
+    return reply.choices[0].message.content
 
 
 def _gemini(provider):
@@ -103,12 +100,8 @@ def gemini(provider):
 @way
 async def gemini_aiohttp_stream(provider):
     async with _gemini(provider).aio as client:
-        return "".join(
-            [
-                chunk.text or ""
-                async for chunk in await client.models.generate_content_stream(**GEMINI)
-            ]
-        )
+        stream = await client.models.generate_content_stream(**GEMINI)
+        return "".join([chunk.text or "" async for chunk in stream])
 
 
 def _bedrock(provider):
@@ -145,9 +138,8 @@ def ollama_stream(provider):
 
 @way
 def plain_requests(provider):
-    return requests.post(provider.serve() + "/v1/chat/completions", json=CHAT).json()["choices"][0][
-        "message"
-    ]["content"]
+    reply = requests.post(provider.serve() + "/v1/chat/completions", json=CHAT)
+    return reply.json()["choices"][0]["message"]["content"]
 
 
 @way

@@ -13,12 +13,14 @@ from otel_agent.store.read import contents
 
 class Store:
     def __init__(self, path):
-        self.path, self.address = Path(path), str(path)
+        self.path = Path(path)
+        self.address = str(path)
 
     def connect(self):
         return contextlib.closing(sqlite3.connect(self.path, isolation_level=None))
 
     def query(self, sql, *parameters):
+        """Run SQL once all spans are stored. The rows have their columns as attributes."""
         assert otel_agent.flush()
         assert self.path.exists()
         with self.connect() as connection:
@@ -47,21 +49,22 @@ class Store:
         return tool
 
     def bodies(self, call):
-        database = open_database(self.address)
-        with contextlib.closing(database):
-            return database.read(
-                lambda c: (
-                    contents.read_request_body(c, call),
-                    contents.read_body(c, call.response_body_id),
-                )
-            )
+        """Return a call's request body and its response body."""
+
+        def read(connection):
+            request = contents.read_request_body(connection, call)
+            response = contents.read_body(connection, call.response_body_id)
+            return request, response
+
+        with open_database(self.address) as database:
+            return database.read(read)
 
     def dump(self):
         with self.connect() as connection:
             return list(connection.iterdump())
 
     def every_byte(self):
-        """The file, its WAL, and whatever in them is compressed."""
+        """Return the bytes of the file and its log, and every body in them decompressed."""
         unpacked = [zstd.decompress(row.zstd) for row in self.query("SELECT zstd FROM bodies")]
         files = [
             path.read_bytes()
@@ -72,7 +75,7 @@ class Store:
 
 
 def tokens(row):
-    """Input, output, cache read, cache write and reasoning."""
+    """Return a row's input, output, cache read, cache write and reasoning tokens."""
     return (
         row.input_tokens,
         row.output_tokens,

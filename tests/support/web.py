@@ -11,50 +11,57 @@ from support.processes import BIN, until_ctrl_c
 
 
 class Site(TestClient):
+    """A client of our pages, which waits until all spans are stored before it asks."""
+
     def request(self, *arguments, **options):
         assert otel_agent.flush()
         return super().request(*arguments, **options)
 
     def data(self, path, **query):
+        """Return the decoded answer of a JSON route."""
         response = self.get(f"/evals/api{path}", params=query)
         assert response.status_code == 200, response.text
         return response.json()
 
     def words(self, path, code=200, **query):
-        """What a page says."""
+        """Return the text of a page, without its tags."""
         response = self.get(f"/evals{path}", params=query)
         assert response.status_code == code, response.text
-        return " ".join(html.unescape(re.sub("<[^>]*>", " ", response.text)).split())
+        without_tags = re.sub("<[^>]*>", " ", response.text)
+        return " ".join(html.unescape(without_tags).split())
 
     def requests(self, **query):
+        """Return the user's message of each listed chat."""
         return [chat["user_message"] for chat in self.data("/chats", **query)["chats"]]
 
     def chat(self, request, **query):
+        """Return the data of the page of the only chat with this user's message."""
         (chat,) = (chat for chat in self.data("/chats")["chats"] if chat["user_message"] == request)
         return self.data(f"/chats/{chat['id']}", **query)
 
 
 def outline(steps):
-    """The labels of a waterfall, with folds closed."""
-    return [
-        {step["label"]: outline(step["steps"])}
-        if step.get("steps") and step["kind"] != "fold"
-        else step["label"]
-        for step in steps
-    ]
+    """Return the labels of a waterfall, nested as its steps are, with folds closed."""
+    labels = []
+    for step in steps:
+        if step.get("steps") and step["kind"] != "fold":
+            labels.append({step["label"]: outline(step["steps"])})
+        else:
+            labels.append(step["label"])
+    return labels
 
 
 @contextlib.contextmanager
 def serve(*arguments, command=(BIN / "otel-agent", "serve"), **variables):
+    """Run a real server on a free port, and yield its URL."""
     with until_ctrl_c(*command, "--port", "0", *arguments, **variables) as process:
-        yield next(
-            line.split()[1] for line in process.stdout if line.startswith("Serving ")
-        ).removesuffix("/evals")
+        announcement = next(line for line in process.stdout if line.startswith("Serving "))
+        yield announcement.split()[1].removesuffix("/evals")
 
 
 @contextlib.contextmanager
 def proxy(*arguments, **variables):
-    with until_ctrl_c(
-        BIN / "otel-agent", "proxy", "--port", "0", *arguments, **variables
-    ) as process:
+    """Run a real proxy on a free port, and yield its URL."""
+    command = (BIN / "otel-agent", "proxy", "--port", "0", *arguments)
+    with until_ctrl_c(*command, **variables) as process:
         yield process.stdout.readline().split()[-1]

@@ -1,4 +1,7 @@
-"""Every Python that a test starts imports this. It notes each fault that our guard hides, for `conftest.faults`."""
+"""Notes each fault that our guard hides in a child process, for `conftest.faults`.
+
+Every Python that a test starts imports this module.
+"""
 
 import logging
 import os
