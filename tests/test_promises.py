@@ -182,23 +182,24 @@ def test_a_later_release_reads_it_without_writing_and_then_migrates_it(released,
         return run(sys.executable, script(NEXT_RELEASE, *program), released.address, *also).stdout
 
     monkeypatch.setenv("PYTHONPATH", str(release.FOLDER.parent), prepend=os.pathsep)
-    untouched, before = (released.definition(released), released.dump()), rows(released)
+    definition = released.definition(released)
+    dump = released.dump()
+    before = rows(released)
 
     readings, _ = json.loads(
         next_release(READS, also=["doctor", "diagnose --since 2020-01-01", "trends"])
     )
     assert as_in(released.readings, readings) == released.readings
-    assert (released.definition(released), released.dump()) == untouched
+    assert released.definition(released) == definition
+    assert released.dump() == dump
 
     next_release(CALL, WRITES)
     assert [chat.aisle for chat in released.chats()] == [None] * len(before["llm_chats"]) + [
         "seven"
     ]
     readings, attributes = json.loads(next_release(READS))
-    assert (as_in(released.readings["report"], readings["report"]), attributes["aisle"]) == (
-        released.readings["report"],
-        "seven",
-    )
+    assert as_in(released.readings["report"], readings["report"]) == released.readings["report"]
+    assert attributes["aisle"] == "seven"
     assert "a newer otel-agent wrote it" in cli.refusal("sessions", "--db", released.address)
 
 

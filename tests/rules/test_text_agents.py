@@ -184,7 +184,8 @@ def test_one_task_is_one_chat_with_a_row_for_each_action(provider, store, style)
     agent.answer("It is done.").user("another task").answer()
 
     assert summary(store) == [("the task", 3, 2), ("another task", 1, 0)]
-    assert (rows(store), [tool.inferred for tool in store.tools()]) == ([row, row], [1, 1])
+    assert rows(store) == [row, row]
+    assert [tool.inferred for tool in store.tools()] == [1, 1]
     assert [(chat.status, chat.assistant_message) for chat in store.chats()] == [
         ("ok", "It is done."),
         ("ok", "Done."),
@@ -203,7 +204,8 @@ def test_a_runaway_is_stopped_and_named(provider, default_store, style):
     with pytest.raises(LimitExceeded):  # a program that tries again gets no new budget
         agent.user("Observation: the model failed").answer()
 
-    assert (len(provider.requests), default_store.only_chat().status) == (4, "limited")
+    assert len(provider.requests) == 4
+    assert default_store.only_chat().status == "limited"
     assert (
         f"{name} ran 4 times with the same arguments and the same result ($0.00130"
         in cli.findings()[0]["message"]
@@ -217,7 +219,8 @@ def test_the_chat_runs_while_its_action_does(provider, store, clock):
     clock.wait(2)
     agent.user("built").answer()
 
-    assert (store.only_chat().status, store.only_tool().latency_ms) == ("ok", 2000)
+    assert store.only_chat().status == "ok"
+    assert store.only_tool().latency_ms == 2000
 
 
 @pytest.mark.parametrize("suffix", ["", "\nRemember to be brief."])
@@ -245,7 +248,8 @@ def test_one_growing_prompt(provider, store, api, suffix):
             client.completions.create(model="gpt-5", prompt=prompt + suffix, stop=["\nObservation"])
         prompt += f"{reply}\nObservation {number}: about {page}\nThought:"
 
-    assert (store.only_chat().status, store.only_chat().llm_calls_count) == ("ok", 3)
+    assert store.only_chat().status == "ok"
+    assert store.only_chat().llm_calls_count == 3
     assert rows(store) == [
         ("Search", {"input": page}, f"about {page}") for page in ("Oslo", "Bergen")
     ]
@@ -263,7 +267,8 @@ def test_a_thought_and_its_action_in_separate_calls(provider, store):
         provider.ask(prompt := prompt + cue, stop="\n")
         prompt += f" {reply}"
 
-    assert (store.only_chat().status, store.only_chat().llm_calls_count) == ("ok", 4)
+    assert store.only_chat().status == "ok"
+    assert store.only_chat().llm_calls_count == 4
     assert rows(store) == [("Search", {"input": "Oslo"}, "a city")]
 
 
@@ -298,10 +303,8 @@ def test_tool_calls_whose_results_come_back_as_text(provider, store):
     echo = {"role": "assistant", "content": "Calling tools:\n[{'name': 'weather'}]"}
     provider.ask("the task", echo, "Observation:\nrain")
 
-    assert (summary(store), rows(store)) == (
-        [("the task", 2, 1)],
-        [("weather", {"city": "Oslo"}, "rain")],
-    )
+    assert summary(store) == [("the task", 2, 1)]
+    assert rows(store) == [("weather", {"city": "Oslo"}, "rain")]
     assert store.only_tool().tool_call_id == "call_1"
 
 
@@ -315,7 +318,8 @@ def test_a_conversation_that_the_provider_keeps(provider, store):
         previous_response_id=create(model="gpt-5", input="when").id,
     )
 
-    assert (summary(store), rows(store)) == ([("when", 2, 1)], [("clock", {}, "noon")])
+    assert summary(store) == [("when", 2, 1)]
+    assert rows(store) == [("clock", {}, "noon")]
 
 
 def test_many_agents_interleaved(provider, store):
@@ -351,7 +355,8 @@ def test_a_measured_tool_has_one_row(provider, store, declared):
             run("ls")
         ).answer()
 
-    assert (summary(store), store.only_tool().inferred) == ([("the task", 2, 1)], 0)
+    assert summary(store) == [("the task", 2, 1)]
+    assert store.only_tool().inferred == 0
 
 
 @only_at_the_wire
@@ -359,10 +364,8 @@ def test_in_a_declared_chat_no_evidence_is_needed(provider, store):
     with otel_agent.chat():
         TextAgent(provider, system="").user("the task").step("```bash\nls\n```", "a.py").answer()
 
-    assert (summary(store), rows(store)) == (
-        [("the task", 2, 1)],
-        [("bash", {"command": "ls"}, "a.py")],
-    )
+    assert summary(store) == [("the task", 2, 1)]
+    assert rows(store) == [("bash", {"command": "ls"}, "a.py")]
 
 
 @only_at_the_wire
@@ -372,7 +375,8 @@ def test_a_declared_chat_that_repeats_itself_in_an_unknown_form_is_stopped(provi
         for _ in range(9):
             agent.step("go north", "A wall blocks the way.")
 
-    assert (len(provider.requests), store.tools()) == (4, [])
+    assert len(provider.requests) == 4
+    assert store.tools() == []
     assert cli.findings()[0]["evidence"] == ["go north -> A wall blocks the way."]
 
 
@@ -625,7 +629,9 @@ def test_any_text_can_be_read():
         text, other = ("".join(rng.choices(pieces, k=rng.randrange(12))) for _ in range(2))
         if action := actions.read(text):
             found += 1
-            assert action.name and type(action.arguments) is dict and action.text in text
+            assert action.name
+            assert type(action.arguments) is dict
+            assert action.text in text
         assert len(frames.without_frame(other)) <= len(other)
         assert tool_results.has_failed("bash", {"command": text}, other) in (True, False, None)
         reading = steps.read(

@@ -69,9 +69,11 @@ def test_spans_lost_to_a_full_disk_are_reported_from_then_on(small_disk, default
     (small_disk / "filler").unlink()
     run_python(CALL, "call()", **ON)
 
-    assert (doctor(1)["state"]["value"], doctor(1)["lost"]["value"]) == ("ready", "12 spans")
+    assert doctor(1)["state"]["value"] == "ready"
+    assert doctor(1)["lost"]["value"] == "12 spans"
     assert "12 spans were lost" in site.words("/analytics")
-    assert (list(small_disk.glob("*lost*")), len(sessions())) == ([], 2)
+    assert list(small_disk.glob("*lost*")) == []
+    assert len(sessions()) == 2
 
 
 @pytest.mark.both_stores
@@ -99,7 +101,8 @@ def test_prune_on_a_disk_that_is_nearly_full(small_disk, default_store):
 
     done = cli.data("prune", "--keep", "2")
 
-    assert (done["chats"], done["freed_bytes"] > 1_000_000) == (len(before) - 2, True)
+    assert done["chats"] == len(before) - 2
+    assert done["freed_bytes"] > 1_000_000
     assert sessions() == before[:2]
     assert default_store.query("PRAGMA integrity_check")[0].integrity_check == "ok"
     assert os.stat(default_store.address).st_mode & 0o777 == 0o600
@@ -158,7 +161,8 @@ def test_a_damaged_store_loses_no_new_span(provider, default_store, caplog, tabl
     assert (
         len(list(Path("logs/evals.sqlite-pending").iterdir())) == 1
     )  # already, in case the process is killed
-    assert ("move it away" in caplog.text, ".recover" in doctor(1)["state"]["note"]) == (True, True)
+    assert "move it away" in caplog.text
+    assert ".recover" in doctor(1)["state"]["note"]
 
     path.rename("damaged.sqlite")
     provider.ask("three")

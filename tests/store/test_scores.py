@@ -43,7 +43,8 @@ def test_a_bool_a_number_and_a_label(provider, store):
         ("helpful", 0.5, None, None),
         ("tone", None, "rude", None),
     ]
-    assert (store.only_chat().trace_id, otel_agent.trace_id()) == (trace_id, None)
+    assert store.only_chat().trace_id == trace_id
+    assert otel_agent.trace_id() is None
     assert store.query("SELECT * FROM spans") == []
 
 
@@ -54,17 +55,16 @@ def test_another_process_rates_it_later(provider, store):
         f"import otel_agent; otel_agent.init(); otel_agent.score('thumbs', 1, comment='Yes', trace_id='{trace_id}')"
     )
 
-    assert (stored(store), means("--by", "agent")) == (
-        [("thumbs", 1, None, "Yes")],
-        {"shop": [(1, 1)]},
-    )
+    assert stored(store) == [("thumbs", 1, None, "Yes")]
+    assert means("--by", "agent") == {"shop": [(1, 1)]}
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), None, [1], "", 10**400, "x" * 201])
 def test_a_bad_value_is_a_warning(provider, store, caplog, value):
     answer(provider, thumbs=value)
 
-    assert (stored(store), "its value must be" in caplog.text) == ([], True)
+    assert stored(store) == []
+    assert "its value must be" in caplog.text
 
 
 def test_a_score_that_belongs_to_no_trace_is_a_warning(provider, store, caplog):
@@ -73,11 +73,9 @@ def test_a_score_that_belongs_to_no_trace_is_a_warning(provider, store, caplog):
     otel_agent.score("thumbs", True)
     otel_agent.score("thumbs", True, trace_id="7")
 
-    assert (stored(store), "outside a chat" in caplog.text, "32 hex digits" in caplog.text) == (
-        [],
-        True,
-        True,
-    )
+    assert stored(store) == []
+    assert "outside a chat" in caplog.text
+    assert "32 hex digits" in caplog.text
 
 
 def test_over_http(provider, store, site):
@@ -95,7 +93,8 @@ def test_over_http(provider, store, site):
         site.post("/evals/api/scores", json=good | change).status_code for change in [*wrong, {}]
     ]
 
-    assert (statuses, stored(store)) == ([400] * 6 + [200], [("thumbs", 1, None, "<b>Fine</b>")])
+    assert statuses == [400] * 6 + [200]
+    assert stored(store) == [("thumbs", 1, None, "<b>Fine</b>")]
     assert "&lt;b&gt;Fine" in site.get("/evals/chats/1").text
 
 
@@ -125,7 +124,8 @@ def test_is_the_cheaper_model_good_enough(provider, store, site):
     assert "0.50" in site.words("/analytics")
     assert site.requests(score="helpful<0.5") == ["b"]
     by_score = site.requests(sort="score", helper="shop")
-    assert (by_score[0], by_score[-3:]) == ("b", ["c", "a", "unrated"])
+    assert by_score[0] == "b"
+    assert by_score[-3:] == ["c", "a", "unrated"]
 
 
 def test_it_leaves_as_the_conventions_event(provider, application, default_store):
@@ -134,10 +134,8 @@ def test_it_leaves_as_the_conventions_event(provider, application, default_store
     trace_id = answer(provider, helpful=0.25)
 
     ((carrier, event),) = ((one, event) for one in application.spans() for event in one.events)
-    assert (event.name, f"{carrier.context.trace_id:032x}") == (
-        "gen_ai.evaluation.result",
-        trace_id,
-    )
+    assert event.name == "gen_ai.evaluation.result"
+    assert f"{carrier.context.trace_id:032x}" == trace_id
     assert dict(event.attributes) == {
         "gen_ai.evaluation.name": "helpful",
         "gen_ai.evaluation.score.value": 0.25,
@@ -149,10 +147,8 @@ def test_it_reaches_a_server_over_otlp(server, default_store):
 
     run_python(program, "assert otel_agent.flush(60)", OTEL_EXPORTER_OTLP_ENDPOINT=server)
 
-    assert (stored(default_store), len(default_store.chats())) == (
-        [("tone", None, "rude", None)],
-        1,
-    )
+    assert stored(default_store) == [("tone", None, "rude", None)]
+    assert len(default_store.chats()) == 1
 
 
 @pytest.mark.parametrize("form", ["event", "log of a span", "log of a response"])
@@ -191,4 +187,5 @@ def test_scores_go_where_their_chats_go(provider, store):
     cli.command("import", "old.jsonl")
     cli.command("import", "old.jsonl")
 
-    assert (len(stored(store)), means("--by", "session")) == (2, {"old": [(0, 1)], "new": [(1, 1)]})
+    assert len(stored(store)) == 2
+    assert means("--by", "session") == {"old": [(0, 1)], "new": [(1, 1)]}

@@ -38,14 +38,15 @@ def test_a_running_chat_has_its_row_and_its_totals_so_far(provider, store):
         provider.ask()
         chat, tool = look()
 
-    assert (chat.status, chat.success, chat.latency_ms, chat.user_message) == (
-        "running",
-        None,
-        None,
-        "hello",
-    )
-    assert (chat.total_tokens, chat.estimated_cost_usd, tool.success) == (120, 0.000325, None)
-    assert (store.only_chat().status, store.only_tool().success) == ("ok", 1)
+    assert chat.status == "running"
+    assert chat.success is None
+    assert chat.latency_ms is None
+    assert chat.user_message == "hello"
+    assert chat.total_tokens == 120
+    assert chat.estimated_cost_usd == 0.000325
+    assert tool.success is None
+    assert store.only_chat().status == "ok"
+    assert store.only_tool().success == 1
 
 
 def test_spans_are_committed_without_a_flush(provider, store):
@@ -64,12 +65,10 @@ def test_the_chats_view(provider, store):
         otel_agent.traced_tool(name="grep")(lambda pattern: [])("x")
 
     (row,) = store.query("SELECT * FROM chats")
-    assert (row.helper_name, row.thread_id, row.user_message, row.assistant_message) == (
-        "developer",
-        "s",
-        "hello",
-        "done",
-    )
+    assert row.helper_name == "developer"
+    assert row.thread_id == "s"
+    assert row.user_message == "hello"
+    assert row.assistant_message == "done"
     assert json.loads(row.metadata) == {
         "input_tokens": 750,
         "output_tokens": 20,
@@ -271,5 +270,6 @@ def test_one_span_that_cannot_be_stored_does_not_take_its_batch_along(provider, 
     assert not otel_agent.flush()
     otel_agent.shutdown()
 
-    assert (store.only_chat().tools_used_json, len(store.calls())) == ('["good","fine"]', 3)
+    assert store.only_chat().tools_used_json == '["good","fine"]'
+    assert len(store.calls()) == 3
     assert sqlite3.IntegrityError.__name__ in faults.pop()

@@ -23,7 +23,9 @@ def test_a_call_has_its_row_and_its_request_while_the_model_thinks(provider, sto
     try:
         (call,) = eventually(store.calls)
 
-        assert (call.outcome, call.request_model, call.latency_ms) == ("running", "gpt-5", None)
+        assert call.outcome == "running"
+        assert call.request_model == "gpt-5"
+        assert call.latency_ms is None
         assert b"what takes so long" in store.bodies(call)[0]
         assert cli.data("report")["total"]["cost_usd"] is None
         assert "running" in site.words("/chats/1", step=f"call-{call.id}")
@@ -33,7 +35,8 @@ def test_a_call_has_its_row_and_its_request_while_the_model_thinks(provider, sto
         may_answer.set()
         thread.join()
 
-    assert (store.only_call().outcome, store.only_chat().unpriced_calls) == ("completed", 0)
+    assert store.only_call().outcome == "completed"
+    assert store.only_chat().unpriced_calls == 0
     assert store.only_chat().estimated_cost_usd == 0.000325
 
 
@@ -65,7 +68,9 @@ def test_a_run_that_is_killed_in_its_first_call(default_store):
         process.kill()
 
     total = cli.data("report")["total"]
-    assert (total["llm_calls"], total["cost_usd"], total["unpriced_calls"]) == (1, None, 1)
+    assert total["llm_calls"] == 1
+    assert total["cost_usd"] is None
+    assert total["unpriced_calls"] == 1
     assert total["ai_ms"] is None
     assert [call["outcome"] for call in cli.data("calls")["calls"]] == ["interrupted"]
     assert "the program ended while it waited for the model" in cli.findings()[0]["message"]
@@ -85,8 +90,12 @@ def test_a_chat_whose_calls_were_lost_has_an_unknown_cost(provider, store, fault
     faults.clear()  # the refusals
 
     chat, total = store.only_chat(), cli.data("report")["total"]
-    assert (chat.llm_calls_count, chat.unpriced_calls, chat.estimated_cost_usd) == (2, 2, None)
-    assert (total["llm_calls"], total["unpriced_calls"], total["cost_usd"]) == (2, 2, None)
+    assert chat.llm_calls_count == 2
+    assert chat.unpriced_calls == 2
+    assert chat.estimated_cost_usd is None
+    assert total["llm_calls"] == 2
+    assert total["unpriced_calls"] == 2
+    assert total["cost_usd"] is None
     assert cli.data("usage")["total"]["cost_usd"] is None
     assert "the cost of 2 calls is unknown" in cli.findings()[0]["message"]
     assert "$0" not in site.words("/chats/1")

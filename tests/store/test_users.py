@@ -104,15 +104,15 @@ def test_forgetting_leaves_no_word_of_them_and_all_of_the_others(provider, store
         json={"comment": "a note of ann"},
     )
     before = cli.data("context", "of-bob")
-    assert (
-        cli.data("forget", *whose, "--dry-run")["chats"],
-        b"secret of ann" in store.every_byte(),
-    ) == (2, True)
+    assert cli.data("forget", *whose, "--dry-run")["chats"] == 2
+    assert b"secret of ann" in store.every_byte()
 
     assert cli.text("forget", *whose) == "Deleted 2 chats from 1 session.\n"
 
-    assert (b"of ann" in store.every_byte(), b"of-ann" in store.every_byte()) == (False, False)
-    assert (cli.data("context", "of-bob"), costs("--by", "user")) == (before, {"bob": 2 * CALL_USD})
+    assert b"of ann" not in store.every_byte()
+    assert b"of-ann" not in store.every_byte()
+    assert cli.data("context", "of-bob") == before
+    assert costs("--by", "user") == {"bob": 2 * CALL_USD}
     assert [score.comment for score in store.query("SELECT * FROM scores")] == ["the remark of bob"]
 
 
@@ -135,10 +135,8 @@ def test_a_user_who_signs_in_takes_over_what_the_sub_agents_inherited(provider, 
         assert otel_agent.flush()
         otel_agent.annotate(user="ann", customer="acme")
 
-    assert (costs("--by", "user"), costs("--by", "attr:customer")) == (
-        {"ann": CALL_USD},
-        {"acme": CALL_USD},
-    )
+    assert costs("--by", "user") == {"ann": CALL_USD}
+    assert costs("--by", "attr:customer") == {"acme": CALL_USD}
 
 
 def test_a_session_block_inside_a_chat_warns_that_it_misses_that_chat(provider, store, caplog):
@@ -158,7 +156,8 @@ def test_users_who_share_a_trace_keep_their_own_scores(provider, application, de
 
     groups = cli.data("usage", "--by", "user")["groups"]
     assert {group["key"]: group["scores"][0]["mean"] for group in groups} == {"ann": 0, "bob": 1}
-    assert (site.requests(score="thumbs=0"), len(site.chat("bob")["scores"])) == (["ann"], 1)
+    assert site.requests(score="thumbs=0") == ["ann"]
+    assert len(site.chat("bob")["scores"]) == 1
     cli.command("forget", "--user", "ann")
     assert [score.comment for score in default_store.query("SELECT * FROM scores")] == [
         "the remark of bob"
