@@ -14,6 +14,7 @@ from otel_agent.spans import CHAT_FIELDS
 from otel_agent.store.db import migrations, schema
 from otel_agent.store.db.database import open_database
 from support import cli, json_keys, release
+from support.flushing import flush
 from support.processes import CALL, run, script
 from support.store import Store
 
@@ -106,7 +107,7 @@ def test_a_released_store_reads_the_same_and_takes_new_rows(provider, released):
     assert reads_as_released(released)
 
     otel_agent.init(db=released.address)
-    assert otel_agent.flush()  # which migrates it
+    flush()  # which migrates it
     assert as_in(before, rows(released)) == before
     assert reads_as_released(released)
     provider.ask()

@@ -58,7 +58,7 @@ def test_a_program_that_calls_no_model_leaves_no_file():
 def test_otel_sdk_disabled_is_obeyed():
     run_python(
         CALL,
-        "import otel_agent; otel_agent.init(); call(); otel_agent.flush()",
+        "import otel_agent; otel_agent.init(); call(); otel_agent.flush(60)",
         OTEL_SDK_DISABLED="true",
         **ON,
     )

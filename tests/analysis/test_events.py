@@ -118,7 +118,7 @@ def test_events_to_a_file_need_no_store():
 
 def test_following(provider, store):
     provider.ask()
-    assert otel_agent.flush()
+    assert otel_agent.flush(60)
     with until_ctrl_c(BIN / "otel-agent", "events", "--follow") as follower:
         first = [json.loads(follower.stdout.readline()) for _ in range(2)]
         provider.reply("later")

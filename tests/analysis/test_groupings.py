@@ -55,7 +55,7 @@ def test_both_commands_take_every_grouping_and_agree(provider, store, clock):
 
 def test_the_database_and_python_add_up_alike(provider, store, clock):
     record_some(provider, clock, random.Random(2))
-    assert otel_agent.flush()
+    assert otel_agent.flush(60)
 
     with snapshot(store.address) as connection:
         in_python = figures.totals_of(tree.load(connection).chats)

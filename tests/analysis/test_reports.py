@@ -154,7 +154,7 @@ def test_a_killed_run():
     import os, otel_agent
     with otel_agent.chat():
         call()
-        otel_agent.flush()
+        otel_agent.flush(60)
         os.kill(os.getpid(), 9)
     """
     run_python(CALL, killed, status=-9, OTEL_AGENT_ENABLED="1")

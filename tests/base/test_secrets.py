@@ -344,7 +344,7 @@ def test_recorded_text_stays_text_in_our_log(provider, store, caplog):
     provider.reply(model="own\x1b[2J\nERROR forged")
     provider.ask(model="own\x1b[2J\nERROR forged")
 
-    assert otel_agent.flush()
+    assert otel_agent.flush(60)
     assert r"own\x1b[2J\nERROR forged" in caplog.text
 
 

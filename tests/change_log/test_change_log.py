@@ -38,7 +38,7 @@ def application(schema, tables):
 def test_a_chat_is_logged_when_it_starts_and_ends(provider, store, site):
     with chat_about("developer", "fix it " * 500):
         for _ in range(3):
-            assert otel_agent.flush()
+            assert otel_agent.flush(60)
             provider.ask()
         otel_agent.traced_tool(name="grep")(lambda: None)()
 

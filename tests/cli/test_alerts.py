@@ -56,7 +56,7 @@ def test_a_loop_is_posted_once_while_it_runs(provider, store, webhook):
     def loop(agent, times):
         for _ in range(times):
             agent.use("grep", {"pattern": "a private word"}, [])
-        assert otel_agent.flush()
+        assert otel_agent.flush(60)
 
     watch = (BIN / "otel-agent", "check", "--watch", "--fail-on", "loop", "--notify", webhook.url)
     with contextlib.ExitStack() as watching:

@@ -33,7 +33,7 @@ HOSTILE = "\x1b]0;owned\x07\x1b[2J\x9b31m\r\u202e 宽字符" + "很长" * 60
 
 def at_a_terminal(*arguments, **variables):
     pty = pytest.importorskip("pty")
-    assert otel_agent.flush()
+    assert otel_agent.flush(60)
     ours, theirs = pty.openpty()
     environment = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
     environment |= {"COLUMNS": "80", "TERM": "xterm", **variables}
@@ -78,7 +78,7 @@ def test_colour_is_for_terminals(agent):
 @pytest.mark.parametrize("name", ["calls --raw", "events", "export -o -", "report"])
 def test_a_closed_pipe_is_no_error(agent, name):
     runaway(agent)
-    assert otel_agent.flush()
+    assert otel_agent.flush(60)
     reader, writer = os.pipe()
     os.close(reader)
 
@@ -109,7 +109,7 @@ def test_a_file_that_is_no_store_is_left_alone():
 
 def test_reading_loads_nothing_that_only_recording_needs(agent):
     runaway(agent)
-    assert otel_agent.flush()
+    assert otel_agent.flush(60)
     check = "import sys, otel_agent.cli as c; c.main(['diagnose'], standalone_mode=False); print(*sys.modules)"
 
     loaded = subprocess.run(

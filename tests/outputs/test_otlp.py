@@ -112,7 +112,7 @@ def test_otlp_alone(jaeger, provider, tmp_path):
         trace_id = f"{trace.get_current_span().get_span_context().trace_id:032x}"
         provider.ask()
 
-    assert otel_agent.flush()
+    assert otel_agent.flush(60)
     assert total(jaeger.spans(trace_id, 2), "operation.cost") == 0.000325
     assert list(tmp_path.iterdir()) == []
 

@@ -194,7 +194,7 @@ def test_the_standard_variables(back_end, monkeypatch):
     record_events(7)
 
     eventually(lambda: len(back_end.requests) == 2)  # full batches go at once, and the rest waits
-    assert otel_agent.flush()
+    assert otel_agent.flush(60)
     assert [len(request.spans) for request in back_end.requests] == [3, 3, 1]
     assert {request.headers["x-team"] for request in back_end.requests} == {"a b"}
 
@@ -396,7 +396,7 @@ def test_the_sending_thread_imports_nothing(back_end):
         sys.addaudithook(note)
         otel_agent.init(db="evals.sqlite")
         otel_agent.record_call("gpt-5", text="ok")
-        assert otel_agent.flush()
+        assert otel_agent.flush(60)
     """
     assert run_python(program).stdout == ""
     assert len(back_end.requests) == 1

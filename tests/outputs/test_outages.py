@@ -27,7 +27,7 @@ LATE = """
 
 @contextlib.contextmanager
 def locked(store):
-    assert otel_agent.flush()
+    assert otel_agent.flush(60)
     with store.connect() as other:
         other.execute("BEGIN IMMEDIATE")
         yield
@@ -77,7 +77,7 @@ def test_a_program_that_exits_under_the_lock_leaves_its_spans_for_the_next(store
     if next_one == "command":
         cli.command("sessions")
     elif next_one == "run":
-        run_python("import otel_agent; otel_agent.flush()", **ON)
+        run_python("import otel_agent; otel_agent.flush(60)", **ON)
     else:
         site.requests()
 
@@ -127,7 +127,7 @@ def test_a_program_that_exits_while_postgresql_is_away(postgres):
 def test_a_full_disk(default_store):
     program = """
         import os, resource, otel_agent
-        call("before"); assert otel_agent.flush()
+        call("before"); assert otel_agent.flush(60)
         roomy = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize("logs/evals.sqlite") + 100_000, roomy[1]))
         for _ in range(3):
@@ -209,7 +209,7 @@ def test_flush_says_no_when_the_writer_is_dead(provider, store, monkeypatch):
 def test_a_store_that_is_deleted_under_two_writers(provider, store, pattern):
     other = Ingest(store.address, settings.load(), Redactor(), None)
     with other.database:
-        assert otel_agent.flush()
+        assert otel_agent.flush(60)
         assert other.write([]) == 0
         for path in Path("logs").glob(pattern):
             path.unlink()

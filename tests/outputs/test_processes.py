@@ -32,7 +32,7 @@ def test_a_killed_run_keeps_what_had_ended_and_reads_as_interrupted(default_stor
     program = f"""
         import os, signal, sys, time, otel_agent
         with otel_agent.chat():
-            call(), otel_agent.flush(), call()
+            call(), otel_agent.flush(60), call()
             otel_agent.traced_tool(name="grep")(lambda: [])()
             time.sleep(1)
             os.kill(os.getpid(), signal.{name})

@@ -157,7 +157,7 @@ def test_a_warm_shutdown_of_celery(provider, default_store, pool, variables):
 @pytest.mark.parametrize("preload", ["--preload", ""])
 def test_gevent_workers_answer_while_the_store_is_locked(provider, store, variables, preload):
     command = f"{GUNICORN} --workers 2 -k gevent {preload} app:wsgi"
-    assert otel_agent.flush()
+    assert otel_agent.flush(60)
     with (
         serving(command, provider, WARM_UP="1", **variables) as (server, request),
         ThreadPoolExecutor(8) as pool,
@@ -189,7 +189,7 @@ def test_under_gevent_the_writer_is_a_real_thread_and_a_flush_lets_others_run(de
         def stored():
             return other.execute("SELECT COUNT(*) FROM llm_calls").fetchone()[0]
 
-        assert otel_agent.flush()
+        assert otel_agent.flush(60)
         if child := os.fork():
             sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
         other = sqlite3.connect("logs/evals.sqlite", isolation_level=None)

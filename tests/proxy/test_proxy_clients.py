@@ -43,7 +43,7 @@ def test_a_call_that_the_program_and_the_proxy_record_counts_once(provider, defa
         agent.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key["key"])
         agent.user("find it").use("grep", {"q": 1}, "nothing").answer("No.")
         agent.client.embeddings.create(model="text-embedding-3-small", input="it")
-        assert otel_agent.flush()
+        assert otel_agent.flush(60)
         if first == "the proxy":
             assert len(listed(url)) == 3
             cli.command("export", "--all", "--db", "own.sqlite")

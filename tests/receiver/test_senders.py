@@ -155,7 +155,7 @@ def test_a_sender_that_dies_leaves_its_calls_in_a_chat(server, default_store):
         import ctypes, otel_agent
         with otel_agent.chat("worker"):
             call()
-            otel_agent.flush()
+            otel_agent.flush(60)
             ctypes.CDLL(None)._exit(0)  # which no hook sees
     """
     run_python(CALL, program, OTEL_AGENT_ENABLED="1", OTEL_AGENT_DB="local.sqlite", **to(server))

@@ -29,7 +29,7 @@ AGENT = """
     def ask(message):
         for number in range(3):
             call(message), otel_agent.traced_tool(name="read")(str)(number)
-            otel_agent.flush()  # so that the spans of one chat travel apart
+            otel_agent.flush(60)  # so that the spans of one chat travel apart
 
     for line in sys.stdin:
         ask(line)
@@ -188,7 +188,7 @@ def test_while_postgresql_restarts_the_program_goes_on_and_loses_nothing(
 ):
     otel_agent.init()
     provider.ask("before")
-    assert otel_agent.flush()
+    assert otel_agent.flush(60)
 
     postgres.stop()
     try:

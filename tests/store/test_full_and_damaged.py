@@ -14,6 +14,7 @@ import pytest
 import otel_agent
 from otel_agent.store.write import losses
 from support import cli
+from support.flushing import flush
 from support.processes import BIN, CALL, eventually, run, run_python
 
 ON = {"OTEL_AGENT_ENABLED": "1"}
@@ -112,7 +113,7 @@ def test_prune_on_a_disk_that_is_nearly_full(small_disk, default_store):
 @pytest.mark.slow
 def test_a_backlog_goes_in_as_far_as_there_is_room(small_disk, provider, default_store):
     otel_agent.init()
-    assert otel_agent.flush()
+    flush()
     fill(small_disk)
     for _ in range(100):
         provider.ask(os.urandom(40_000).hex())

@@ -45,7 +45,7 @@ def test_no_result_breaks_a_query_of_the_chats_view(postgres):
 @pytest.mark.parametrize("has_options", [True, False])
 def test_behind_pgbouncer_in_transaction_mode(postgres, has_options):
     stores = [postgres.new_store() if has_options else postgres.new_database() for _ in range(2)]
-    program = script(CALL, "import otel_agent\nfor _ in range(10): call(), otel_agent.flush()")
+    program = script(CALL, "import otel_agent\nfor _ in range(10): call(), otel_agent.flush(60)")
     with postgres.pooler() as pooled, ThreadPoolExecutor(4) as pool:
         addresses = [pooled(store.address) for store in stores]
         runs = pool.map(

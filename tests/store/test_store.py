@@ -8,6 +8,7 @@ import pytest
 
 import otel_agent
 from support import cli
+from support.flushing import flush
 from support.processes import eventually
 from support.provider import HELLO, Raw
 from support.ra_h import NEW_RA_H, OLD_RA_H, RA_H_INSERTS
@@ -147,7 +148,7 @@ def test_any_layout_of_a_request_comes_back_byte_for_byte(provider, store):
 @pytest.mark.sqlite_only
 def test_a_store_deleted_in_mid_run_starts_again_whole(provider, store):
     provider.ask("one", "two")
-    assert otel_agent.flush()
+    flush()
     for path in store.path.parent.iterdir():
         path.unlink()
 
@@ -257,7 +258,7 @@ def test_spans_for_a_newer_store_wait_until_a_release_that_knows_it_comes(provid
 
 @pytest.mark.sqlite_only
 def test_one_span_that_cannot_be_stored_does_not_take_its_batch_along(provider, store, faults):
-    assert otel_agent.flush()
+    flush()
     with store.connect() as connection:
         connection.execute(
             "CREATE TRIGGER no BEFORE INSERT ON tool_calls WHEN new.tool_name = 'bad' "

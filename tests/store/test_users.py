@@ -6,6 +6,7 @@ import pytest
 
 import otel_agent
 from support import cli, otlp
+from support.flushing import flush
 from support.otlp import span
 
 pytestmark = pytest.mark.both_stores
@@ -60,7 +61,7 @@ def test_a_sub_agent_that_ran_before_the_user_was_known(provider, store):
     with otel_agent.chat("lead"):
         with otel_agent.chat("early"):
             provider.ask()
-        assert otel_agent.flush()
+        flush()
         otel_agent.annotate(user="ann", customer="acme")
         with otel_agent.chat("late"):
             otel_agent.annotate(customer="its own")
@@ -132,7 +133,7 @@ def test_a_user_who_signs_in_takes_over_what_the_sub_agents_inherited(provider, 
     ):
         with otel_agent.chat("middle"), otel_agent.chat("early"):
             provider.ask()
-        assert otel_agent.flush()
+        flush()
         otel_agent.annotate(user="ann", customer="acme")
 
     assert costs("--by", "user") == {"ann": CALL_USD}

@@ -4,8 +4,8 @@ import json
 
 from click.testing import CliRunner
 
-import otel_agent
 from otel_agent.cli import main
+from support.flushing import flush
 
 
 def runner():
@@ -17,7 +17,7 @@ def runner():
 
 def command(*arguments, status=0):
     """Run a command once all spans are stored, check its exit status, and return its result."""
-    assert otel_agent.flush()
+    flush()
     done = runner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert done.exit_code == status, done.stdout + done.stderr
     return done

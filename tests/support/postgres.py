@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import psycopg
 from psycopg.types.string import TextLoader
 
-import otel_agent
 from otel_agent.base.compression import zstd
+from support.flushing import flush
 from support.processes import eventually, free_ports, missing_service
 from support.store import Store
 
@@ -45,7 +45,7 @@ class PostgresStore(Store):
         return psycopg.connect(self.address, autocommit=True)
 
     def query(self, sql, *parameters):
-        assert otel_agent.flush()
+        flush()
         if parameters:
             sql = sql.replace("?", "%s")
         with self.connect() as connection:

@@ -5,10 +5,10 @@ import sqlite3
 from pathlib import Path
 from types import SimpleNamespace
 
-import otel_agent
 from otel_agent.base.compression import zstd
 from otel_agent.store.db.database import open_database
 from otel_agent.store.read import contents
+from support.flushing import flush
 
 
 class Store:
@@ -21,7 +21,7 @@ class Store:
 
     def query(self, sql, *parameters):
         """Run SQL once all spans are stored. The rows have their columns as attributes."""
-        assert otel_agent.flush()
+        flush()
         assert self.path.exists()
         with self.connect() as connection:
             connection.row_factory = sqlite3.Row

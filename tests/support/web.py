@@ -6,7 +6,7 @@ import re
 
 from starlette.testclient import TestClient
 
-import otel_agent
+from support.flushing import flush
 from support.processes import BIN, until_ctrl_c
 
 
@@ -14,7 +14,7 @@ class Site(TestClient):
     """A client of our pages, which waits until all spans are stored before it asks."""
 
     def request(self, *arguments, **options):
-        assert otel_agent.flush()
+        flush()
         return super().request(*arguments, **options)
 
     def data(self, path, **query):

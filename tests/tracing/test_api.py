@@ -124,7 +124,7 @@ def test_everything_works_with_recording_off(tmp_path, caplog):
         otel_agent.record_call("gpt-5")
     otel_agent.shutdown()
 
-    assert otel_agent.flush()
+    assert otel_agent.flush(60)
     assert list(tmp_path.iterdir()) == []
     assert caplog.text == ""
 

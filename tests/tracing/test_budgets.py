@@ -77,7 +77,7 @@ def test_what_was_spent_before_it_was_set_counts_and_own_calls_count_once(provid
 
     for _ in range(4):
         provider.ask()
-        assert otel_agent.flush()
+        assert otel_agent.flush(60)
         time.sleep(0.1)  # for a reading of the store that has this call
 
     assert calls_until_stopped(provider) == 0
@@ -224,7 +224,7 @@ def test_a_forked_worker_counts_its_parents_calls_once(default_store):
     program = """
         import os, time, otel_agent
         call(), call()
-        otel_agent.flush()
+        otel_agent.flush(60)
         if not os.fork():
             time.sleep(1.5)
             for _ in range(9): call()

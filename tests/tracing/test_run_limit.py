@@ -137,7 +137,7 @@ def test_a_child_waits_for_its_parents_slow_call(provider, default_store):
     provider.model = lambda _: Path("asked").touch() or time.sleep(6) or Reply(output=8000)
     program = f"""
         import os, time, otel_agent
-        otel_agent.flush()
+        otel_agent.flush(60)
         if not os.fork():
             while not os.path.exists("asked"): time.sleep(0.05)
             call()

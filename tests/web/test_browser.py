@@ -18,7 +18,7 @@ MARKUP = '"></textarea></title><img src=x onerror=alert(1)><script>alert(2)</scr
 @pytest.fixture
 def landed(page, provider, store):
     runaway(Agent(provider), greps=84)
-    assert otel_agent.flush()
+    assert otel_agent.flush(60)
     page.goto("/")
     return page
 
@@ -216,7 +216,7 @@ def test_a_long_chat_loads_its_steps_as_they_are_opened(page, provider, store):
     with otel_agent.chat():
         for number in range(450):
             otel_agent.traced_tool(name=f"tool{number}")(str)(number)
-    assert otel_agent.flush()
+    assert otel_agent.flush(60)
     page.goto("/evals/chats/1")
     steps = page.locator("#steps")
     expect(steps.get_by_text("tool449")).to_have_count(0)

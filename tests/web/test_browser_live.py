@@ -23,7 +23,7 @@ def record(*requests, helper="shop"):
     for request in requests:
         with chat_about(helper, request):
             otel_agent.record_call("gpt-5", input_tokens=100, output_tokens=20)
-    assert otel_agent.flush()
+    assert otel_agent.flush(60)
 
 
 def test_a_refresh_keeps_the_place_and_the_focus_and_the_menus_follow(page, store):
@@ -77,7 +77,7 @@ def test_raw_is_near_by_keyboard_and_a_copy_tells_the_truth(page, provider, stor
         agent = Agent(provider).user("go")
         for number in range(30):
             agent.use(f"tool{number}", {}, "done")
-    assert otel_agent.flush()
+    assert otel_agent.flush(60)
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     page.set_viewport_size({"width": 390, "height": 800})
     page.goto("/evals/chats/1?step=call-1")

@@ -128,7 +128,7 @@ def test_a_resent_history_waits_in_the_queue_only_once(provider, store, monkeypa
         random.Random(14),
         [[{"role": "user", "content": name * 9000}] * 2 for name in "ab"],
     )
-    assert otel_agent.flush()
+    assert otel_agent.flush(60)
     with store.connect() as other, otel_agent.chat():
         other.execute("BEGIN IMMEDIATE")
         for _ in range(120):

@@ -180,7 +180,7 @@ def test_a_killed_chat_says_interrupted(default_store, site):
         import os, otel_agent
         with otel_agent.chat("worker"):
             call("go")
-            otel_agent.flush()
+            otel_agent.flush(60)
             os._exit(0)
     """
     run_python(CALL, program, OTEL_AGENT_ENABLED="1")
