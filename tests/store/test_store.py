@@ -8,6 +8,7 @@ import pytest
 
 import otel_agent
 from support import cli
+from support.flushing import flush
 from support.processes import eventually
 from support.provider import HELLO, Raw
 from support.ra_h import NEW_RA_H, OLD_RA_H, RA_H_INSERTS
@@ -38,14 +39,15 @@ def test_a_running_chat_has_its_row_and_its_totals_so_far(provider, store):
         provider.ask()
         chat, tool = look()
 
-    assert (chat.status, chat.success, chat.latency_ms, chat.user_message) == (
-        "running",
-        None,
-        None,
-        "hello",
-    )
-    assert (chat.total_tokens, chat.estimated_cost_usd, tool.success) == (120, 0.000325, None)
-    assert (store.only_chat().status, store.only_tool().success) == ("ok", 1)
+    assert chat.status == "running"
+    assert chat.success is None
+    assert chat.latency_ms is None
+    assert chat.user_message == "hello"
+    assert chat.total_tokens == 120
+    assert chat.estimated_cost_usd == 0.000325
+    assert tool.success is None
+    assert store.only_chat().status == "ok"
+    assert store.only_tool().success == 1
 
 
 def test_spans_are_committed_without_a_flush(provider, store):
@@ -64,12 +66,10 @@ def test_the_chats_view(provider, store):
         otel_agent.traced_tool(name="grep")(lambda pattern: [])("x")
 
     (row,) = store.query("SELECT * FROM chats")
-    assert (row.helper_name, row.thread_id, row.user_message, row.assistant_message) == (
-        "developer",
-        "s",
-        "hello",
-        "done",
-    )
+    assert row.helper_name == "developer"
+    assert row.thread_id == "s"
+    assert row.user_message == "hello"
+    assert row.assistant_message == "done"
     assert json.loads(row.metadata) == {
         "input_tokens": 750,
         "output_tokens": 20,
@@ -148,7 +148,7 @@ def test_any_layout_of_a_request_comes_back_byte_for_byte(provider, store):
 @pytest.mark.sqlite_only
 def test_a_store_deleted_in_mid_run_starts_again_whole(provider, store):
     provider.ask("one", "two")
-    assert otel_agent.flush()
+    flush()
     for path in store.path.parent.iterdir():
         path.unlink()
 
@@ -258,7 +258,7 @@ def test_spans_for_a_newer_store_wait_until_a_release_that_knows_it_comes(provid
 
 @pytest.mark.sqlite_only
 def test_one_span_that_cannot_be_stored_does_not_take_its_batch_along(provider, store, faults):
-    assert otel_agent.flush()
+    flush()
     with store.connect() as connection:
         connection.execute(
             "CREATE TRIGGER no BEFORE INSERT ON tool_calls WHEN new.tool_name = 'bad' "
@@ -271,5 +271,6 @@ def test_one_span_that_cannot_be_stored_does_not_take_its_batch_along(provider, 
     assert not otel_agent.flush()
     otel_agent.shutdown()
 
-    assert (store.only_chat().tools_used_json, len(store.calls())) == ('["good","fine"]', 3)
+    assert store.only_chat().tools_used_json == '["good","fine"]'
+    assert len(store.calls()) == 3
     assert sqlite3.IntegrityError.__name__ in faults.pop()
