@@ -1,1 +1,1 @@
-"""otel-agent's span exporters. Each is in a module of its own, so that importing one loads no other."""
+"""otel-agent's span exporters. Each has its own module, so that one loads no other."""

@@ -11,7 +11,7 @@ __all__ = ["EvalsExporter"]
 
 
 class EvalsExporter(OutputExporter):
-    """A span exporter that writes spans in the GenAI conventions to the store, as chats, calls and tool calls.
+    """A span exporter that writes GenAI spans to the store, as chats, calls and tool calls.
 
     `db` is a path or a URL. It defaults to the `db` setting.
     """

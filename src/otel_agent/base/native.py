@@ -61,7 +61,8 @@ def sleep(seconds: float) -> None:
 def wait(signals: "SimpleQueue[bool]", seconds: float, *, yield_to_greenlets: bool = False) -> bool:
     """Return the next signal, or False if none comes in time.
 
-    With `yield_to_greenlets`, the program's other greenlets run meanwhile, and it may return False early.
+    With `yield_to_greenlets`, the program's other greenlets run meanwhile, and it may return False
+    early.
     """
     if yield_to_greenlets and _can_yield_to_greenlets():
         time.sleep(min(seconds, _GREENLET_TURN_SECONDS))

@@ -110,7 +110,7 @@ class FindingCache:
         deadline: float = math.inf,
         progress: Progress | None = None,
     ) -> list[ChatState]:
-        """Check chats in their order until `time.monotonic` passes the deadline. Return the rest."""
+        """Check chats in their order until a moment of `time.monotonic`, and return the rest."""
         done: set[int] = set()
         results = _Results()
         for part in self._parts(unchecked):

@@ -135,7 +135,7 @@ def problems(
 def _check(
     findings: FindingCache, period: Period, seconds: float | None, progress: Progress | None
 ) -> _Unchecked:
-    """Check the period's chats, and then older ones if that is quick. Return those that are left."""
+    """Check the period's chats, and then older ones if that is quick. Return the rest."""
     deadline = time.monotonic() + (seconds or math.inf)
     waiting = findings.unchecked_in_store()
     if period.until:

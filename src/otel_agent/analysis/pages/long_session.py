@@ -29,7 +29,7 @@ class LongSession:
 
     @property
     def adds_up(self) -> bool:
-        """Whether the stored calls are just those that the chats count. If not, the sums are off."""
+        """Whether the stored calls are just those that the chats count, as the sums need."""
         counts = [chat.calls for chat in self.chats if chat.calls is not None]
         if not counts or len(counts) < len(self.chats):
             return False

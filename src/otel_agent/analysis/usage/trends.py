@@ -1,4 +1,4 @@
-"""Cost, calls, errors, latency and cache hits over time, and their change since the period before."""
+"""Cost, calls, errors, latency and cache hits over time, and against the period before."""
 
 import math
 from collections.abc import Mapping, Sequence

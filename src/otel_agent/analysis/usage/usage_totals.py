@@ -82,7 +82,7 @@ def usages(
     """Add up a period by several groupings, in one pass over its chats."""
     totals = GroupedTotals(store, groupings, period, cache)
     whole = totals.total()
-    scores = score_groups.grouped_scores(store, groupings, period, cache)
+    scores = score_groups.GroupedScores(store, groupings, period, cache)
     found = []
     for by in groupings:
         if by == "tool":

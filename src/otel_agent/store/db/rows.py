@@ -107,7 +107,7 @@ def as_text(value: object) -> str | None:
 
 
 def as_int(value: object, scale: int = 1) -> int | None:
-    """Return a number, or its digits, times `scale` as an integer. It is None if no column fits it."""
+    """Return a number, or its digits, times `scale` as an integer, if a column can hold it."""
     if type(value) is str and value.isdecimal() and len(value) < 19:
         value = int(value)
     if isinstance(value, int | float) and abs(value * scale) < MAX_INTEGER:

@@ -156,7 +156,7 @@ def _attribute_in_sqlite(name: str) -> sa.ColumnElement[Any]:
 
 
 def status_now(connection: sa.Connection) -> sa.ColumnElement[str]:
-    """Return a chat's status. That of a killed chat is `interrupted`, though its row says `running`."""
+    """Return a chat's status. A killed chat is `interrupted`, though its row says `running`."""
     killed_ids = sorted(liveness.interrupted_chats(connection))
     killed: Any = sa.bindparam("killed", killed_ids, literal_execute=True, unique=True)
     return sa.case((_chats.id.in_(killed), "interrupted"), else_=CHAT_STATUS)

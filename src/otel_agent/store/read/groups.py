@@ -36,7 +36,7 @@ _NEEDS_ITS_CALLS: dict[By, Expression] = {
 
 
 class Grouping:
-    """The keys in SQL for some values of `--by`, and the names of the groups that keys stand for."""
+    """The keys in SQL for some values of `--by`, and the groups that those keys stand for."""
 
     def __init__(self, connection: sa.Connection, by: Sequence[By], period: Period) -> None:
         self.by = tuple(by)
@@ -70,11 +70,6 @@ class Grouping:
         if by in TIME_UNITS:
             return [self._period.name_of(str(key), by)]
         return [as_text(key)]
-
-
-def splits_chats(by: Sequence[By]) -> bool:
-    """Whether one chat's calls may fall into several of these groups."""
-    return any(one in _KEYS_OF_CALLS for one in by)
 
 
 class GroupedTotals:
@@ -115,13 +110,13 @@ class GroupedTotals:
         return Totals.of_rows([row[self._split_column + 1 :] for row in self._chat_rows])
 
     def by(self, one: By) -> dict[str | None, Totals]:
-        """Return the totals of each group. A chat is in that of each model and tool that it used."""
+        """Return the totals of each group. A chat counts for each of its models and tools."""
         return {names[0]: group for names, group in self.by_all([one]).items()}
 
     def by_all(self, several: Sequence[By]) -> dict[tuple[str | None, ...], Totals]:
         """Return the totals of each combination of groups, such as of a model and a day."""
         rows = self._chat_rows
-        if splits_chats(several):
+        if any(one in _KEYS_OF_CALLS for one in several):
             rows = [row for row in rows if not row[self._split_column]] + self._call_rows
         columns = [(one, self._grouping.by.index(one)) for one in several]
         members = defaultdict(list)

@@ -141,7 +141,7 @@ def _as_stored(moment: datetime) -> str:
 
 @functools.cache
 def _slot_starts(zone: tzinfo, length_in_minutes: int) -> list[int]:
-    """Return the minutes of a UTC day or hour at which one of the zone's begins, the latest first."""
+    """Return the minutes of a UTC day or hour at which the zone's begins, the latest first."""
     starts = {0}
     for year in range(2000, 2050):
         for month in range(1, 13):

@@ -32,7 +32,7 @@ UNPRICED_CALLS = sa.func.coalesce(
 
 
 def session_of(table: sa.Table) -> sa.ColumnElement[str]:
-    """Return the name of a row's session. To filter by it, use `in_sessions`, which has an index."""
+    """Return the name of a row's session. To filter by it, use `in_sessions`."""
     return sa.func.coalesce(table.c.session_id, NO_SESSION)
 
 

@@ -9,7 +9,7 @@ from otel_agent.store.reconcile.trace_tree import Kind, Node
 
 
 class Demotion(NamedTuple):
-    """A chat, call or tool call only repeats another. It becomes a plain span, and counts no more."""
+    """A chat, call or tool call only repeats another. It becomes a plain span."""
 
     span: Node
     was: Kind

@@ -53,7 +53,7 @@ class Assignment:
                 self._borrow_messages(chat.key, chat.borrows, members[chat])
 
     def _place_under_agents(self) -> dict[Node | None, list[Node]]:
-        """Put each span in its chat. Return each chat's members, and under None those without one."""
+        """Put each span in its chat. Return each chat's members, and under None the rest."""
         members: dict[Node | None, list[Node]] = defaultdict(list)
         sessions = {chat: self._session_of(chat) for chat in self._trace.of(CHAT)}
         chat_of_siblings: dict[Hashable, Node | None] = {}
@@ -131,7 +131,7 @@ class Assignment:
         self._plan.change_chat(key, columns)
 
     def _retire(self, stand_in: Node) -> None:
-        """Give an empty stand-in's row to a new chat, so that links stay good, or else delete it."""
+        """Give an empty stand-in's row to a new chat, so that links stay good, or delete it."""
         self._plan.chats.pop(stand_in.key, None)
         for node in self._nodes:
             if node.kind is CHAT and node.id is None:

@@ -1,4 +1,4 @@
-"""A chat's totals. They are derived from its stored steps, so they are right for a killed run too."""
+"""A chat's totals. They come from its stored steps, so they are right for a killed run too."""
 
 from collections import defaultdict
 from collections.abc import Mapping

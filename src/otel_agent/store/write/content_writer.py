@@ -126,7 +126,7 @@ class _Batch:
     def _redact_stream(self, content: CallContent) -> bytes:
         """Return a streamed body without its secrets, or `WITHHELD` if they cannot be taken out."""
         redacted = self._redactor.stream(content.body, _streamed_texts(content.response))
-        if not redacted:
+        if redacted is None:
             return WITHHELD
         is_binary = content.body[:1] == b"\0"
         if is_binary and redacted != content.body:  # binary frames do not survive an edit

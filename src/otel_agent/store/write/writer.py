@@ -86,7 +86,7 @@ def write(connection: sa.Connection, rows: Rows, contents: ContentWriter | None 
 
 
 def _lock(connection: sa.Connection, rows: Rows) -> None:
-    """Lock the batch's traces, and its responses, which another library may have in other traces."""
+    """Lock the batch's traces, and its responses, whose copies may be in other traces."""
     traces = set(rows.received_traces)
     for table in (rows.chats, rows.calls, rows.tools, rows.others, rows.scores):
         traces.update(trace_id for trace_id, _ in table)

@@ -1,4 +1,4 @@
-"""Format 6: calls have a row while they run, a chat knows how many it made, and budgets are counted from calls."""
+"""Format 6: running calls have a row, chats count their calls, and budgets go by the calls."""
 
 import sqlalchemy as sa
 
