@@ -23,8 +23,8 @@ with atheris.instrument_imports(include=["otel_agent"], enable_loader_override=F
     from otel_agent.base.redaction import Redactor
     from otel_agent.pricing.prices import Prices
     from otel_agent.protocols.reader import BodyReader
-    from otel_agent.receiver import otlp_messages
     from otel_agent.receiver.ingest import ReceivedIngest
+    from otel_agent.receiver.otlp import messages
     from otel_agent.store.read import loading, sessions
     from otel_agent.store.write import ingest, transfer
 
@@ -204,9 +204,7 @@ def read_everything(store):
 
 def receiver_target(data):
     try:
-        spans, _ = otlp_messages.decode(
-            data, otlp_messages.JSON if data[:1] == b" " else otlp_messages.PROTOBUF
-        )
+        spans, _ = messages.decode(data, messages.JSON if data[:1] == b" " else messages.PROTOBUF)
     except ValueError:
         return
     if spans:

@@ -5,7 +5,7 @@ import json
 import pytest
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 
-from otel_agent.receiver.otlp_messages import JSON, PROTOBUF, Export
+from otel_agent.receiver.otlp.messages import JSON, PROTOBUF, Export
 
 
 def field(number, content):

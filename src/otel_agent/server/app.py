@@ -12,8 +12,8 @@ from otel_agent.analysis.session.tree import NotFound
 from otel_agent.base.errors import StoreError
 from otel_agent.change_log.pages import ChangeLogPages
 from otel_agent.evals.pages import EvalsPages
-from otel_agent.receiver import endpoint
-from otel_agent.receiver.endpoint import Receiver
+from otel_agent.receiver.otlp import endpoint
+from otel_agent.receiver.otlp.endpoint import Receiver
 from otel_agent.settings import Settings
 from otel_agent.store.db.rows import as_text
 from otel_agent.store.write import pending

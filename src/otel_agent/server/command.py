@@ -51,7 +51,7 @@ def serve(
 def serve_until_stopped(
     chosen: Settings, host: str, port: int, grpc_port: int | None = None
 ) -> None:
-    from otel_agent.receiver.endpoint import Receiver
+    from otel_agent.receiver.otlp.endpoint import Receiver
     from otel_agent.server.app import PREFIX, build
 
     danger = "anybody on the network could read your prompts. Set OTEL_AGENT_TOKEN to a long secret"
@@ -74,7 +74,7 @@ def serve_until_stopped(
 def _grpc(
     receiver: Any, token: str | None, host: str, port: int
 ) -> contextlib.AbstractContextManager[int]:
-    from otel_agent.receiver import grpc_server
+    from otel_agent.receiver.otlp import grpc_server
     from otel_agent.web.access import is_bearer
 
     with listening.listening(host, port, None, "--grpc-port") as (free, _):  # for its clear errors

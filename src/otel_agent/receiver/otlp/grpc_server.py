@@ -9,9 +9,9 @@ from typing import Any
 import grpc
 from starlette.exceptions import HTTPException
 
-from otel_agent.receiver.endpoint import Receiver
-from otel_agent.receiver.otlp_messages import PROTOBUF
-from otel_agent.receiver.splitting import Signal
+from otel_agent.receiver.otlp.endpoint import Receiver
+from otel_agent.receiver.otlp.messages import PROTOBUF
+from otel_agent.receiver.otlp.splitting import Signal
 
 Admits = Callable[[str], bool]  # by the header `authorization`
 _SIGNALS: dict[str, Signal] = {

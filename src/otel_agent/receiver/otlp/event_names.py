@@ -7,7 +7,7 @@ So we read the name from the record's bytes, and not from the parsed message.
 import msgspec
 
 from otel_agent.base import protobuf_fields
-from otel_agent.receiver.splitting import Piece
+from otel_agent.receiver.otlp.splitting import Piece
 
 _EVENT_NAME_FIELD = 12
 

@@ -19,7 +19,7 @@ from otel_agent.web import inputs
 
 if TYPE_CHECKING:
     from otel_agent.receiver.ingest import ReceivedIngest
-    from otel_agent.receiver.splitting import Signal
+    from otel_agent.receiver.otlp.splitting import Signal
 
 PATHS = ("/v1/traces", "/v1/logs")
 MAX_BODY_BYTES = 64 << 20
@@ -29,9 +29,9 @@ _EXPORT_DELAY_NS = 60 * 10**9  # by which a sender may be late with a span
 
 def error_response(request: Request, error: HTTPException) -> Response:
     """Answer an export with an error, in the form that OTLP prescribes."""
-    from otel_agent.receiver import otlp_messages
+    from otel_agent.receiver.otlp import messages
 
-    body, media_type = otlp_messages.failure(request.headers.get("content-type", ""), error.detail)
+    body, media_type = messages.failure(request.headers.get("content-type", ""), error.detail)
     return Response(body, error.status_code, error.headers, media_type)
 
 
@@ -58,17 +58,17 @@ class Receiver:
 
     def _answer(self, request: Request, body: bytes) -> Response:
         # This loads protobuf, which a server that only shows pages does without.
-        from otel_agent.receiver import otlp_messages
+        from otel_agent.receiver.otlp import messages
 
-        form = otlp_messages.media_type(request.headers.get("content-type", ""))
+        form = messages.media_type(request.headers.get("content-type", ""))
         encoding = request.headers.get("content-encoding", "").strip().lower()
-        if form not in (otlp_messages.PROTOBUF, otlp_messages.JSON) or encoding not in (
+        if form not in (messages.PROTOBUF, messages.JSON) or encoding not in (
             "",
             "identity",
             "gzip",
         ):
             raise HTTPException(
-                415, f"Send {otlp_messages.PROTOBUF} or {otlp_messages.JSON}, plain or with gzip."
+                415, f"Send {messages.PROTOBUF} or {messages.JSON}, plain or with gzip."
             )
         signal: Signal = "logs" if request.scope["path"].endswith("/logs") else "traces"
         body = inputs.gunzip(body, MAX_BODY_BYTES) if encoding == "gzip" else body
@@ -76,10 +76,10 @@ class Receiver:
 
     def store(self, signal: "Signal", form: str, body: bytes) -> bytes:
         """Return the body of the answer. Raises HTTPException."""
-        from otel_agent.receiver import otlp_messages, splitting
         from otel_agent.receiver.ingest import ReceivedIngest
+        from otel_agent.receiver.otlp import messages, splitting
 
-        export = otlp_messages.Export(form, signal)
+        export = messages.Export(form, signal)
         try:
             with self._lock, excerpts.enabled():
                 if self._ingest is None:

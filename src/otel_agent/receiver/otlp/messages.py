@@ -17,7 +17,7 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1 import trace_pb2
 
 from otel_agent.protocols import excerpts
-from otel_agent.receiver import event_names, splitting
+from otel_agent.receiver.otlp import event_names, splitting
 from otel_agent.spans import LogRecord, SpanData, SpanEvent, library_name
 from otel_agent.store.db.rows import epoch_ms
 from otel_agent.tracing.values import cut
