@@ -1,4 +1,4 @@
-"""`proxy`."""
+"""The `proxy` command."""
 
 import logging
 
@@ -18,6 +18,10 @@ from otel_agent.cli.common import (
 from otel_agent.cli.listening import address_options, listening, serve_on
 from otel_agent.cli.terminal import Printer
 from otel_agent.settings import shown_path, values
+
+_OPEN_PROXY_DANGER = (
+    "anybody on the network could use it. Have it hold the provider's key, with --key-env"
+)
 
 
 @click.command()
@@ -59,9 +63,8 @@ def proxy(
     chosen = load_settings(**flags)
     chosen.service_name = chosen.service_name or "otel-agent-proxy"
     try:
-        router = Router(
-            _upstreams(chosen, upstream, key_env), chosen.aliases | dict(map(_alias, aliases))
-        )
+        upstreams = _upstreams(chosen, upstream, key_env)
+        router = Router(upstreams, chosen.aliases | _read_aliases(aliases))
     except ValueError as error:
         raise BadInput(str(error)) from None
     if router.holds_keys and not chosen.db:
@@ -70,47 +73,62 @@ def proxy(
         )
     need_store_for_budgets(chosen)
     need_recording()
-    refusal = "anybody on the network could use it. Have it hold the provider's key, with --key-env"
-    with listening(host, port, None if router.holds_keys else refusal) as (listener, address):
+
+    danger_beyond_loopback = None
+    if not router.holds_keys:
+        danger_beyond_loopback = _OPEN_PROXY_DANGER
+    with listening(host, port, danger_beyond_loopback) as (listener, address):
         if chosen.db:
             with explained(chosen.db):
                 stores.prepare(chosen.db)
         with bootstrap.apart(chosen):
             state.ready()
-            app, out = build(chosen, router), Printer()
-            out.write(f"Proxying at {out.style(address, fg='cyan', bold=True)}")
-            where = shown_path(chosen.db) if chosen.db else "no store"
-            advice = f"Give OpenAI's SDK {address}/v1 as its base URL. Stop it with Ctrl-C."
-            out.say(f"It records to {where}. {advice}", dim=True)
-            if router.holds_keys and not chosen.admin_token:
-                out.say(
-                    "Clients need issued keys. To issue one, set OTEL_AGENT_ADMIN_TOKEN.",
-                    fg="yellow",
-                )
-            # That is how we cut a client off, and the relay says so once.
-            logging.getLogger("uvicorn.error").addFilter(
-                lambda record: "without completing" not in str(record.msg)
-            )
+            app = build(chosen, router)
+            _print_greeting(chosen, address, holds_keys=router.holds_keys)
+            logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
             serve_on(listener, app, date_header=False)
+
+
+def _print_greeting(chosen: settings.Settings, address: str, *, holds_keys: bool) -> None:
+    out = Printer()
+    out.write(f"Proxying at {out.style(address, fg='cyan', bold=True)}")
+    store = "no store"
+    if chosen.db:
+        store = shown_path(chosen.db)
+    advice = f"Give OpenAI's SDK {address}/v1 as its base URL. Stop it with Ctrl-C."
+    out.say(f"It records to {store}. {advice}", dim=True)
+    if holds_keys and not chosen.admin_token:
+        out.say("Clients need issued keys. To issue one, set OTEL_AGENT_ADMIN_TOKEN.", fg="yellow")
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drop uvicorn's error about an unfinished response.
+
+    That is how the relay cuts a client off, and the relay says so once.
+    """
+    return "without completing" not in str(record.msg)
 
 
 def _upstreams(
     chosen: settings.Settings, url: str | None, key_env: str | None
 ) -> dict[str, values.Upstream]:
-    if key_env and not url:
-        raise ValueError("--key-env goes with --upstream; in the file it is key_env.")
+    """Return the upstream that the flags name, or else those of the settings."""
+    if not url:
+        if key_env:
+            raise ValueError("--key-env goes with --upstream; in the file it is key_env.")
+        return chosen.upstreams
     try:
-        return (
-            {"upstream": values.Upstream(values.read_web_address(url), key_env)}
-            if url
-            else chosen.upstreams
-        )
+        return {"upstream": values.Upstream(values.read_web_address(url), key_env)}
     except ValueError as error:
         raise ValueError(f"--upstream: {error}") from None
 
 
-def _alias(given: str) -> tuple[str, values.Alias]:
-    name, _, model = (part.strip() for part in given.partition("="))
-    if not name or not model:
-        raise ValueError(f"--alias: expected NAME=MODEL, such as my-model=gpt-5, not {given!r}")
-    return name, values.Alias(model)
+def _read_aliases(flags: tuple[str, ...]) -> dict[str, values.Alias]:
+    """Read each `--alias NAME=MODEL`. Raise ValueError if one is malformed."""
+    aliases = {}
+    for flag in flags:
+        name, _, model = flag.partition("=")
+        if not name.strip() or not model.strip():
+            raise ValueError(f"--alias: expected NAME=MODEL, such as my-model=gpt-5, not {flag!r}")
+        aliases[name.strip()] = values.Alias(model.strip())
+    return aliases

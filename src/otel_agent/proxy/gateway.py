@@ -1,4 +1,6 @@
-"""The proxy's application: who may ask, and errors in each API's own shape."""
+"""The proxy's ASGI application, which checks who is asking and words errors as each API does."""
+
+from typing import Any, NamedTuple
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -12,52 +14,73 @@ from otel_agent.settings import Settings
 from otel_agent.settings.values import Api
 from otel_agent.web import access, rendering
 
-# Status: what Anthropic and OpenAI call it, and what Google does
-_KINDS = {
-    401: ("authentication_error", "UNAUTHENTICATED"),
-    402: ("limit_exceeded", "FAILED_PRECONDITION"),
-    403: ("permission_error", "PERMISSION_DENIED"),
-    404: ("not_found_error", "NOT_FOUND"),
-    502: ("api_error", "UNAVAILABLE"),
-    503: ("api_error", "UNAVAILABLE"),
+
+class _ErrorNames(NamedTuple):
+    type: str  # as Anthropic and OpenAI call it
+    google_status: str
+
+
+_ERROR_NAMES = {
+    401: _ErrorNames("authentication_error", "UNAUTHENTICATED"),
+    402: _ErrorNames("limit_exceeded", "FAILED_PRECONDITION"),
+    403: _ErrorNames("permission_error", "PERMISSION_DENIED"),
+    404: _ErrorNames("not_found_error", "NOT_FOUND"),
+    502: _ErrorNames("api_error", "UNAVAILABLE"),
+    503: _ErrorNames("api_error", "UNAVAILABLE"),
 }
+_OTHER_ERROR = _ErrorNames("invalid_request_error", "INVALID_ARGUMENT")
 
 
 def build(chosen: Settings, router: Router) -> ASGIApp:
+    """Return the proxy as an ASGI application."""
     admin = Admin(chosen.db, chosen.admin_token)
     relay = Relay(router, admin.read_latest)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        request, path = Request(scope, receive), scope["path"]
+        request = Request(scope, receive)
+        path = scope["path"]
         api = api_of(path, request.headers)
         try:
             if path == "/health":
                 await rendering.json({"status": "ok"})(scope, receive, send)
             elif f"{path}/".startswith("/v1/admin/"):
-                admin.admit(request)
+                admin.check_token(request)
                 await admin.app(scope, receive, send)
             elif router.holds_keys:
-                await relay(request, send, api, await admin.keyring.key_id(request))
-            elif access.is_local(request) and not access.is_cross_site(request):
-                await relay(request, send, api, None)
+                key_id = await admin.keyring.authenticate(request)
+                await relay.handle(request, send, api, key_id=key_id)
             else:
-                rule = "a Host of localhost and no other Origin"
-                raise HTTPException(
-                    403, f"Without issued keys, this proxy answers only requests with {rule}."
-                )
+                _check_is_local(request)
+                await relay.handle(request, send, api, key_id=None)
         except HTTPException as error:
-            await _refusal(api, error)(scope, receive, send)
+            await _error_response(api, error)(scope, receive, send)
 
     return app
 
 
-def _refusal(api: Api, error: HTTPException) -> Response:
-    status, message = error.status_code, error.detail
-    kind, googles = _KINDS.get(status, ("invalid_request_error", "INVALID_ARGUMENT"))
-    bodies = {
-        "openai": {"error": {"message": message, "type": kind, "param": None, "code": kind}},
-        "anthropic": {"type": "error", "error": {"type": kind, "message": message}},
-        "gemini": {"error": {"code": status, "message": message, "status": googles}},
-    }
-    headers = dict(error.headers or {}) | ({"x-should-retry": "false"} if status < 500 else {})
-    return rendering.json(bodies[api], status, headers)
+def _check_is_local(request: Request) -> None:
+    """Raise HTTPException unless a program on this machine sent this, and not another site."""
+    if not access.is_local(request) or access.is_cross_site(request):
+        raise HTTPException(
+            403,
+            "Without issued keys, this proxy answers only HTTP requests "
+            "with a Host of localhost and no other Origin.",
+        )
+
+
+def _error_response(api: Api, error: HTTPException) -> Response:
+    """Return one of the proxy's own errors, in a form that the client's SDK understands."""
+    headers = dict(error.headers or {})
+    if error.status_code < 500:
+        headers["x-should-retry"] = "false"
+    body = _error_body(api, error.status_code, error.detail)
+    return rendering.json(body, error.status_code, headers)
+
+
+def _error_body(api: Api, status: int, message: str) -> dict[str, Any]:
+    names = _ERROR_NAMES.get(status, _OTHER_ERROR)
+    if api == "anthropic":
+        return {"type": "error", "error": {"type": names.type, "message": message}}
+    if api == "gemini":
+        return {"error": {"code": status, "message": message, "status": names.google_status}}
+    return {"error": {"message": message, "type": names.type, "param": None, "code": names.type}}

@@ -1,4 +1,4 @@
-"""Which issued keys are good. A request with a known one never waits for the store."""
+"""Authenticating clients by the keys that the proxy has issued."""
 
 import asyncio
 import contextlib
@@ -7,44 +7,55 @@ from collections.abc import Awaitable, Callable
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from otel_agent.proxy import keys
-from otel_agent.proxy.relay import KEY_HEADERS
+from otel_agent.proxy import headers, keys
 from otel_agent.web.access import CHALLENGE
 
 _REFRESH_SECONDS = 1
 
 
 class Keyring:
-    def __init__(self, read: Callable[[], Awaitable[dict[str, str]]]) -> None:
-        """`read` gives the ids of the good keys by their hashes, or raises HTTPException."""
-        self._read = read
-        self._good: dict[str, str] = {}
-        self._follower: asyncio.Task[None] | None = None
-        self.revoked: set[str] = set()  # here, which a reading that is under way may not know
+    """Keeps the active keys in memory, so that a client with one never waits for the store."""
 
-    async def key_id(self, request: Request) -> str:
-        """Of the issued key that the request has, wherever its SDK puts keys."""
-        given = [
-            value.decode("latin-1")
-            for name, value in request.scope["headers"]
-            if name in KEY_HEADERS
-        ]
-        given += request.query_params.getlist("key") if request.scope["query_string"] else []
-        secret = next(
-            (word for value in given for word in value.split() if word.startswith("oak_")), None
-        )
+    def __init__(self, read_keys: Callable[[], Awaitable[dict[str, str]]]) -> None:
+        """`read_keys` returns the active keys' ids by their hashes, or raises HTTPException."""
+        self._read_keys = read_keys
+        self._ids_by_hash: dict[str, str] = {}
+        self._refresher: asyncio.Task[None] | None = None
+        self._revoked_ids: set[str] = set()
+
+    async def authenticate(self, request: Request) -> str:
+        """Return the id of the active key that an HTTP request has, or raise HTTPException."""
+        secret = _find_secret(request)
         hashed = keys.digest(secret or "")
-        if secret and hashed not in self._good:
-            self._good = await self._read()
-            self._follower = self._follower or asyncio.create_task(self._follow())
-        if (key_id := self._good.get(hashed)) is None or key_id in self.revoked:
+        if secret and hashed not in self._ids_by_hash:
+            self._ids_by_hash = await self._read_keys()
+            if self._refresher is None:
+                self._refresher = asyncio.create_task(self._keep_refreshing())
+        key_id = self._ids_by_hash.get(hashed)
+        if key_id is None or key_id in self._revoked_ids:
             raise HTTPException(
                 401, "This proxy needs a key that it has issued, and not revoked.", CHALLENGE
             )
         return key_id
 
-    async def _follow(self) -> None:
+    def revoke(self, key_id: str) -> None:
+        """Refuse a key from now on, even if a refresh that is under way still lists it."""
+        self._revoked_ids.add(key_id)
+
+    async def _keep_refreshing(self) -> None:
         while True:
             await asyncio.sleep(_REFRESH_SECONDS)
             with contextlib.suppress(HTTPException):  # while the store is down, the last list holds
-                self._good = await self._read()
+                self._ids_by_hash = await self._read_keys()
+
+
+def _find_secret(request: Request) -> str | None:
+    """Return the issued key in an HTTP request, wherever the client's SDK puts keys."""
+    values = [value.decode("latin-1") for value in headers.key_values(request)]
+    if request.scope["query_string"]:
+        values += request.query_params.getlist("key")
+    for value in values:
+        for word in value.split():
+            if word.startswith(keys.SECRET_PREFIX):
+                return word
+    return None

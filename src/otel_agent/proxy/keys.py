@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 import time
+from typing import NamedTuple
 
 import sqlalchemy as sa
 from msgspec import Struct
@@ -10,52 +11,73 @@ from msgspec import Struct
 from otel_agent.store.db.rows import as_text, epoch_ms, timestamp
 from otel_agent.store.db.schema import proxy_keys
 
+SECRET_PREFIX = "oak_"
+
 _keys = proxy_keys.c
 
 
 class ProxyKey(Struct):
+    """An issued key, without its secret. Times are in Unix seconds."""
+
     id: str
     name: str | None
-    created_at: int  # in Unix seconds
+    created_at: int
     revoked_at: int | None
 
 
+class IssuedKey(NamedTuple):
+    """A new key with its secret, which cannot be read again later."""
+
+    key: ProxyKey
+    secret: str
+
+
 def digest(secret: str) -> str:
-    """A key is random and long, so a slow hash would add nothing."""
+    """Hash a key's secret. It is random and long, so a slow hash would add nothing."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
-def issue(connection: sa.Connection, name: str | None) -> tuple[ProxyKey, str]:
-    key_id, secret, now = (
-        f"key_{secrets.token_hex(6)}",
-        f"oak_{secrets.token_hex(24)}",
-        time.time_ns(),
+def issue(connection: sa.Connection, name: str | None) -> IssuedKey:
+    """Make and store a new key."""
+    secret = SECRET_PREFIX + secrets.token_hex(24)
+    now_ns = time.time_ns()
+    key = ProxyKey(
+        id=f"key_{secrets.token_hex(6)}",
+        name=as_text(name),
+        created_at=now_ns // 10**9,
+        revoked_at=None,
     )
-    connection.execute(
-        proxy_keys.insert().values(
-            id=key_id, name=as_text(name), hash=digest(secret), ts=timestamp(now)
-        )
-    )
-    return ProxyKey(key_id, as_text(name), now // 10**9, None), secret
+    row = {"id": key.id, "name": key.name, "hash": digest(secret), "ts": timestamp(now_ns)}
+    connection.execute(proxy_keys.insert().values(row))
+    return IssuedKey(key, secret)
 
 
 def revoke(connection: sa.Connection, key_id: str) -> ProxyKey | None:
-    active = proxy_keys.update().where(_keys.id == as_text(key_id), _keys.revoked_ts.is_(None))
-    connection.execute(active.values(revoked_ts=timestamp(time.time_ns())))
-    return next((key for key in listed(connection) if key.id == key_id), None)
+    """Revoke a key unless it is revoked already. Return it, or None if there is no such key."""
+    update = proxy_keys.update().where(_keys.id == as_text(key_id), _keys.revoked_ts.is_(None))
+    connection.execute(update.values(revoked_ts=timestamp(time.time_ns())))
+    for key in read_all(connection):
+        if key.id == key_id:
+            return key
+    return None
 
 
-def listed(connection: sa.Connection) -> list[ProxyKey]:
-    rows = connection.execute(proxy_keys.select().order_by(_keys.ts, _keys.id))
-    return [
-        ProxyKey(
-            r.id, r.name, epoch_ms(r.ts) // 1000, r.revoked_ts and epoch_ms(r.revoked_ts) // 1000
-        )
-        for r in rows
-    ]
+def read_all(connection: sa.Connection) -> list[ProxyKey]:
+    """Return every key, revoked or not, with the oldest first."""
+    keys = []
+    for row in connection.execute(proxy_keys.select().order_by(_keys.ts, _keys.id)):
+        key = ProxyKey(id=row.id, name=row.name, created_at=_seconds(row.ts), revoked_at=None)
+        if row.revoked_ts:
+            key.revoked_at = _seconds(row.revoked_ts)
+        keys.append(key)
+    return keys
 
 
-def good(connection: sa.Connection) -> dict[str, str]:
-    """The ids of those that are not revoked, by hash."""
+def active_ids_by_hash(connection: sa.Connection) -> dict[str, str]:
+    """Return the ids of the keys that are not revoked, by the hashes of their secrets."""
     rows = connection.execute(sa.select(_keys.hash, _keys.id).where(_keys.revoked_ts.is_(None)))
     return {row.hash: row.id for row in rows}
+
+
+def _seconds(ts: str) -> int:
+    return epoch_ms(ts) // 1000

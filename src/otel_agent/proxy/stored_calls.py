@@ -1,4 +1,4 @@
-"""The calls that came through the proxy."""
+"""The queries for the calls that came through the proxy."""
 
 from typing import Any
 
@@ -14,42 +14,44 @@ from otel_agent.store.read.records import CallRecord
 _calls = llm_calls.c
 
 
-def _where(key_id: str | None, period: Period) -> list[Any]:
-    return [
-        _calls.input_model.is_not(None),
-        *period.holds(llm_calls),
-        *([_calls.key_id == key_id] if key_id else []),
-    ]
-
-
-def calls(
+def latest_calls(
     connection: sa.Connection, key_id: str | None, period: Period, limit: int, offset: int
 ) -> list[CallRecord]:
-    """The latest first."""
-    query = sa.select(*(_calls[name] for name in CallRecord.__struct_fields__)).where(
-        *_where(key_id, period)
-    )
+    """Return one page of the proxy's calls, with the latest first."""
     query = (
-        query.order_by(_calls.ts.desc(), _calls.ts_extra_us.desc(), _calls.id.desc())
+        sa.select(*_calls[CallRecord.__struct_fields__])
+        .where(*_conditions(key_id, period))
+        .order_by(_calls.ts.desc(), _calls.ts_extra_us.desc(), _calls.id.desc())
         .limit(limit)
         .offset(offset)
     )
-    return records.from_values(CallRecord, connection.execute(query))[::-1]
+    oldest_first = records.from_values(CallRecord, connection.execute(query))
+    return oldest_first[::-1]
 
 
 def sums(
     connection: sa.Connection, key_id: str | None, period: Period, unit: str
 ) -> dict[tuple[Any, ...], totals.Totals]:
-    """Add up the calls by their slot of time, their key and their model."""
-    keys = [period.slot(_calls.ts, unit), _calls.key_id, CALL_MODEL]
-    return totals.read(connection, totals.query(keys, _where(key_id, period), from_calls=True))
+    """Add up the proxy's calls by their slot of time, their key and their model."""
+    group_by = [period.slot(_calls.ts, unit), _calls.key_id, CALL_MODEL]
+    query = totals.query(group_by, _conditions(key_id, period), from_calls=True)
+    return totals.read(connection, query)
 
 
-def completion(connection: sa.Connection, completion_id: str, key_id: str | None) -> Any:
-    """Its row, if it succeeded and this key made it."""
-    same = (
+def find_completion(connection: sa.Connection, completion_id: str, key_id: str | None) -> Any:
+    """Return the row of a completion, or None unless it succeeded and this key made it."""
+    query = llm_calls.select().where(
         _calls.completion_id == as_text(completion_id),
         _calls.key_id == key_id,
         _calls.outcome == "completed",
     )
-    return connection.execute(llm_calls.select().where(*same)).first()
+    return connection.execute(query).first()
+
+
+def _conditions(key_id: str | None, period: Period) -> list[Any]:
+    """Return the conditions for the proxy's calls in a period, of one key or of all."""
+    came_through_proxy = _calls.input_model.is_not(None)
+    conditions = [came_through_proxy, *period.holds(llm_calls)]
+    if key_id:
+        conditions.append(_calls.key_id == key_id)
+    return conditions

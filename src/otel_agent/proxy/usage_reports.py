@@ -1,13 +1,17 @@
-"""What the proxy's admin API tells. Here `input_tokens` includes cached ones, so that input and output add up."""
+"""The reports of the proxy's admin API.
+
+Here `input_tokens` includes cached tokens, so that input and output add up to the total.
+"""
 
 from datetime import date, timedelta
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
 from otel_agent.analysis.session import figures, histories
 from otel_agent.analysis.times import moment
 from otel_agent.protocols import lenient_json
+from otel_agent.protocols.types import Response
 from otel_agent.proxy import stored_calls
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import contents
@@ -19,14 +23,18 @@ Bucket = Literal["hour", "day", "week", "month"]
 
 
 class CompletionUsage(Struct):
-    input_tokens: int | None
-    output_tokens: int | None
-    total_tokens: int | None
-    cost: float | None
-    request_time_ms: int | None
+    """The tokens, the cost and the duration of one call. What is not known is None."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    total_tokens: int | None = None
+    cost: float | None = None
+    request_time_ms: int | None = None
 
 
 class Completion(Struct):
+    """One call, as `/v1/admin/completions` lists it."""
+
     id: str | None
     session_id: str | None
     trace_id: str | None
@@ -43,7 +51,9 @@ class Completion(Struct):
     created_at: int
 
 
-class Total(Struct):
+class UsageRow(Struct):
+    """The calls of one key to one model in one bucket of time, as `/v1/admin/usage` lists them."""
+
     bucket: str | None  # its start, in UTC
     key_id: str | None
     model: str | None
@@ -55,87 +65,114 @@ class Total(Struct):
     unpriced_calls: int
 
 
+class _Group(NamedTuple):
+    bucket_start: str | None
+    key_id: str | None
+    model: str | None
+
+    def sort_key(self) -> list[str]:
+        return [name or "" for name in self]
+
+
+def total_tokens(input_tokens: int | None, output_tokens: int | None) -> int | None:
+    """Add up a call's tokens. Return None unless both counts are known."""
+    if input_tokens is None or output_tokens is None:
+        return None
+    return input_tokens + output_tokens
+
+
 def completions(
     store: Snapshot, key_id: str | None, period: Period, limit: int, offset: int
 ) -> list[Completion]:
-    return [
-        _completion(store, call)
-        for call in stored_calls.calls(store, key_id, period, limit, offset)
-    ]
+    """Return one page of the proxy's calls, with the latest first."""
+    calls = stored_calls.latest_calls(store, key_id, period, limit, offset)
+    return [_completion(store, call) for call in calls]
 
 
 def _completion(store: Snapshot, call: CallRecord) -> Completion:
-    sent = said = None
-    if call.request_frame_id:
-        sent = list(map(lenient_json.decode, contents.read_history(store, call.history_id)))
-        response = histories.response(store, call)
-        tools = [
-            {"id": one.id, "name": one.name, "arguments": one.arguments}
-            for one in response.tool_requests
-        ]
-        text = response.text or response.refusal
-        said = (
-            [{"role": "assistant", "content": text, "tool_calls": tools}] if text or tools else []
-        )
-    total = (
-        None
-        if call.all_input is None or call.output_tokens is None
-        else call.all_input + call.output_tokens
-    )
+    input_messages = None
+    output_messages = None
+    if call.request_frame_id:  # its content was stored
+        history = contents.read_history(store, call.history_id)
+        input_messages = [lenient_json.decode(message) for message in history]
+        output_messages = _output_messages(histories.response(store, call))
     return Completion(
-        *(
-            call.completion_id or call.span_id,
-            call.session_id,
-            call.trace_id,
-            call.key_id,
-            call.input_model or None,
-            call.model,
+        id=call.completion_id or call.span_id,
+        session_id=call.session_id,
+        trace_id=call.trace_id,
+        key_id=call.key_id,
+        input_model=call.input_model or None,
+        resolved_model=call.model,
+        provider=call.provider,
+        outcome=call.outcome,
+        http_status=call.http_status,
+        error=call.error,
+        usage=CompletionUsage(
+            input_tokens=call.all_input,
+            output_tokens=call.output_tokens,
+            total_tokens=total_tokens(call.all_input, call.output_tokens),
+            cost=figures.bill([call]).cost_usd,
+            request_time_ms=call.latency_ms,
         ),
-        *(call.provider, call.outcome, call.http_status, call.error),
-        CompletionUsage(
-            call.all_input,
-            call.output_tokens,
-            total,
-            figures.bill([call]).cost_usd,
-            call.latency_ms,
-        ),
-        *(sent, said, call.start_us // 10**6),
+        input=input_messages,
+        output=output_messages,
+        created_at=call.start_us // 10**6,
     )
+
+
+def _output_messages(response: Response) -> list[dict[str, Any]]:
+    text = response.text or response.refusal
+    tool_calls = [
+        {"id": tool.id, "name": tool.name, "arguments": tool.arguments}
+        for tool in response.tool_requests
+    ]
+    if not text and not tool_calls:
+        return []
+    return [{"role": "assistant", "content": text, "tool_calls": tool_calls}]
 
 
 def usage(
     store: Snapshot, key_id: str | None, period: Period, bucket: Bucket | None
-) -> list[Total]:
+) -> list[UsageRow]:
     """Add up the proxy's calls by time, key and model."""
-    unit = "hour" if bucket == "hour" else "day"
-    groups: dict[tuple[str | None, ...], list[Totals]] = {}
-    for (slot, key, model), part in stored_calls.sums(store, key_id, period, unit).items():
-        groups.setdefault((_start(slot, bucket, period), key, model), []).append(part)
-
-    found = []
-    for names in sorted(groups, key=lambda names: [name or "" for name in names]):
-        start, key, model = names
-        totals = Totals.sum(groups[names])
-        total = Total(
-            bucket=start,
-            key_id=key,
-            model=model,
-            calls=totals.exact_llm_calls or 0,
-            input_tokens=totals.all_input_tokens,
-            output_tokens=totals.output_tokens,
-            total_tokens=figures.Tokens.of(totals).total,
-            cost=totals.cost_usd,
-            unpriced_calls=totals.unpriced_calls,
-        )
-        found.append(total)
-    return found
+    sums = stored_calls.sums(store, key_id, period, _slot_unit(bucket))
+    groups: dict[_Group, list[Totals]] = {}
+    for (slot, calls_key_id, model), totals in sums.items():
+        group = _Group(_bucket_start(slot, bucket, period), calls_key_id, model)
+        groups.setdefault(group, []).append(totals)
+    in_order = sorted(groups, key=_Group.sort_key)
+    return [_usage_row(group, Totals.sum(groups[group])) for group in in_order]
 
 
-def _start(piece: str, bucket: Bucket | None, period: Period) -> str | None:
+def _usage_row(group: _Group, totals: Totals) -> UsageRow:
+    return UsageRow(
+        bucket=group.bucket_start,
+        key_id=group.key_id,
+        model=group.model,
+        calls=totals.exact_llm_calls or 0,
+        input_tokens=totals.all_input_tokens,
+        output_tokens=totals.output_tokens,
+        total_tokens=figures.Tokens.of(totals).total,
+        cost=totals.cost_usd,
+        unpriced_calls=totals.unpriced_calls,
+    )
+
+
+def _slot_unit(bucket: Bucket | None) -> Literal["hour", "day"]:
+    """Return the unit by which the store adds up. Weeks and months are made of its days."""
+    if bucket == "hour":
+        return "hour"
+    return "day"
+
+
+def _bucket_start(slot: str, bucket: Bucket | None, period: Period) -> str | None:
+    """Return the start, in UTC, of the bucket that a slot of time lies in."""
     if bucket is None:
         return None
-    start = period.name_of(piece, "hour" if bucket == "hour" else "day")
-    if bucket != "hour":
+    start = period.name_of(slot, _slot_unit(bucket))
+    if bucket == "week":
         day = date.fromisoformat(start)
-        start = str(day - timedelta({"week": day.weekday(), "month": day.day - 1}.get(bucket, 0)))
+        start = str(day - timedelta(days=day.weekday()))
+    elif bucket == "month":
+        start = str(date.fromisoformat(start).replace(day=1))
     return moment(start, period.zone).replace(".000", "")
