@@ -1,41 +1,57 @@
-"""The content of a span that has it as attributes, as spans from other libraries and processes do."""
+"""Reading a span's content from its attributes, where other libraries and processes put it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import genai
 from otel_agent.protocols.lenient_json import objects
 from otel_agent.protocols.reader import read_response
+from otel_agent.protocols.types import Request
 from otel_agent.receiver.dialects.message_forms import CUT, structured
 from otel_agent.spans import CallContent, ChatContent, Content, SpanData, ToolContent
 
+_MESSAGE_ATTRIBUTES = (attr.INPUT_MESSAGES, attr.OUTPUT_MESSAGES, attr.SYSTEM_INSTRUCTIONS)
+
 
 def content_of(span: SpanData) -> Content | None:
-    operation, attributes = span.operation, span.attributes
-
-    def value(key: str) -> Any:
-        return structured(attributes.get(key))
-
-    if operation == attr.EXECUTE_TOOL:
+    """Return the content of a span in the GenAI conventions, or None if it has none."""
+    attributes = span.attributes
+    if span.operation == attr.EXECUTE_TOOL:
         return ToolContent(
-            value(attr.TOOL_ARGUMENTS), value(attr.TOOL_RESULT), attr.TOOL_RESULT in attributes
+            arguments=structured(attributes.get(attr.TOOL_ARGUMENTS)),
+            result=structured(attributes.get(attr.TOOL_RESULT)),
+            has_result=attr.TOOL_RESULT in attributes,
         )
-    if not any(
-        key in attributes
-        for key in (attr.INPUT_MESSAGES, attr.OUTPUT_MESSAGES, attr.SYSTEM_INSTRUCTIONS)
-    ):
+    if not any(key in attributes for key in _MESSAGE_ATTRIBUTES):
         return None
-    sent = map(value, (attr.INPUT_MESSAGES, attr.SYSTEM_INSTRUCTIONS, attr.TOOL_DEFINITIONS))
-    request = genai.GENAI.read_request("", genai.request_body(*sent))
-    if operation == attr.INVOKE_AGENT:  # its output may be all the run's messages
-        said = (
-            genai.GENAI.read_message(message).text
-            for message in reversed(objects(value(attr.OUTPUT_MESSAGES)))
-        )
+
+    request = _request(attributes)
+    output_messages = structured(attributes.get(attr.OUTPUT_MESSAGES))
+    if span.operation == attr.INVOKE_AGENT:
         return ChatContent(
-            request.system_text(), request.newest_user_text(), next(filter(None, said), None)
+            system=request.system_text(),
+            user=request.newest_user_text(),
+            answer=_last_text(output_messages),
         )
-    body = genai.response_body(value(attr.OUTPUT_MESSAGES))
-    return CallContent(
-        request, read_response(genai.GENAI, body), body, cut=bool(span.dropped) or CUT in attributes
+    body = genai.response_body(output_messages)
+    is_cut = span.dropped > 0 or CUT in attributes
+    return CallContent(request, read_response(genai.GENAI, body), body, cut=is_cut)
+
+
+def _request(attributes: Mapping[str, Any]) -> Request:
+    body = genai.request_body(
+        messages=structured(attributes.get(attr.INPUT_MESSAGES)),
+        system=structured(attributes.get(attr.SYSTEM_INSTRUCTIONS)),
+        tools=structured(attributes.get(attr.TOOL_DEFINITIONS)),
     )
+    return genai.GENAI.read_request("", body)
+
+
+def _last_text(messages: Any) -> str | None:
+    """Return the last text in an agent's output, which may be all the messages of its run."""
+    for message in reversed(objects(messages)):
+        text = genai.GENAI.read_message(message).text
+        if text:
+            return text
+    return None

@@ -1,10 +1,10 @@
-"""The provider, the tokens and the cost of a call, from its span's attributes."""
+"""The provider, the tokens and the cost of another library's call, from its span's attributes."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-import msgspec
+from msgspec.structs import replace
 
 from otel_agent.base import attributes as attr
 from otel_agent.pricing import providers
@@ -19,65 +19,165 @@ from otel_agent.store.db.rows import as_int, as_text
 from otel_agent.store.write.call_rows import CallBill, stated_usage
 
 Attributes = Mapping[str, Any]
-COUNTS = (
-    attr.INPUT_TOKENS,
-    attr.OUTPUT_TOKENS,
-    attr.CACHE_READ_TOKENS,
-    attr.CACHE_WRITE_TOKENS,
-    attr.REASONING_TOKENS,
-)
-STATED_COST = "gen_ai.usage.cost"
-COPY = "otel_agent.copy"  # on a translated span: the provider's response, where the sender has passed it on
 
-_STATE_THEIR_CHARGE = ("openrouter", "perplexity", "x_ai")
-# Attribute: its name in genai-prices
-_UNITS = {f"{attr.USAGE}details.web_search_requests": "web_searches"} | {
-    attr.USAGE + spelling: unit
-    for kind in ("audio", "image", "video")
-    for ending, unit in (
-        (attr.INPUT_TOKENS, f"input_{kind}_tokens"),
-        (attr.OUTPUT_TOKENS, f"output_{kind}_tokens"),
-        (attr.CACHE_READ_TOKENS, f"cache_{kind}_read_tokens"),
-    )
-    for spelling in (f"{kind}.{ending}", f"details.{unit}")
-}
-_LONG_WRITES = (
+STATED_COST = "gen_ai.usage.cost"
+# On a translated span: the provider's own response, if the sender has passed a copy of it on
+RESPONSE_COPY = "otel_agent.copy"
+
+_PROVIDERS_THAT_STATE_COSTS = ("openrouter", "perplexity", "x_ai")
+_MAKERS_OF_COMMON_SDKS = ("openai", "anthropic")
+_LONG_CACHE_WRITES = (
     "anthropic.usage.cache_creation.ephemeral_1h_input_tokens",
     f"{attr.USAGE}details.ephemeral_1h_input_tokens",
     f"{attr.USAGE}details.ttl_12h_tokens",
 )
-# The tier that was asked for counts only where none is reported.
-_CONTEXT = {
-    "service_tier": [
-        f"{sender}.{side}.service_tier"
-        for side in ("response", "request")
-        for sender in ("openai", "gen_ai.openai", "anthropic", "gen_ai")
-    ],
-    "speed": ["anthropic.response.speed", "anthropic.request.speed", "speed"],
-    "inference_geo": ["anthropic.response.inference_geo", "anthropic.request.inference_geo"],
+# For each option that changes a price, the attributes that may hold it. The first one counts, so
+# what was asked for matters only if the response reports nothing.
+_PRICE_OPTIONS = {
+    "service_tier": (
+        "openai.response.service_tier",
+        "gen_ai.openai.response.service_tier",
+        "anthropic.response.service_tier",
+        "gen_ai.response.service_tier",
+        "openai.request.service_tier",
+        "gen_ai.openai.request.service_tier",
+        "anthropic.request.service_tier",
+        "gen_ai.request.service_tier",
+    ),
+    "speed": ("anthropic.response.speed", "anthropic.request.speed", "speed"),
+    "inference_geo": ("anthropic.response.inference_geo", "anthropic.request.inference_geo"),
 }
 
 
+def _list_priced_units() -> dict[str, str]:
+    """Map each attribute that counts a separately priced unit to its name in genai-prices."""
+    units = {f"{attr.USAGE}details.web_search_requests": "web_searches"}
+    for medium in ("audio", "image", "video"):
+        unit_by_count = {
+            attr.INPUT_TOKENS: f"input_{medium}_tokens",
+            attr.OUTPUT_TOKENS: f"output_{medium}_tokens",
+            attr.CACHE_READ_TOKENS: f"cache_{medium}_read_tokens",
+        }
+        for count_name, unit in unit_by_count.items():
+            units[f"{attr.USAGE}{medium}.{count_name}"] = unit
+            units[f"{attr.USAGE}details.{unit}"] = unit
+    return units
+
+
+_PRICED_UNITS = _list_priced_units()
+
+
+class _Server(NamedTuple):
+    host: str | None = None
+    port: int | None = None
+
+
 def read_copy(protocol: str, document: Object) -> Response | None:
-    """None unless it has the whole usage."""
+    """Read a sender's copy of a provider's response. Return None unless it has the whole usage."""
     builder = BY_NAME[protocol].response_builder()
     builder.document(document)
     builder.finished = True
     response = builder.result()
-    return response if response.usage and response.usage.output is not None else None
+    if response.usage is None or response.usage.output is None:
+        return None
+    return response
 
 
-def usage_of(copy: Response) -> Object:
+def attributes_of_copy(copy: Response) -> Object:
+    """Return the attributes that make a call count and cost as this copy of its response says."""
     assert copy.usage
-    return dict(
-        zip(
-            (attr.USAGE + name for name in COUNTS), msgspec.structs.astuple(copy.usage), strict=True
-        )
-    ) | {COPY: copy}
+    return usage_attributes(copy.usage) | {RESPONSE_COPY: copy}
 
 
-def usage(span: SpanData) -> Usage | None:
-    """Return the tokens of another library's call, counted as the conventions count them."""
+def usage_attributes(usage: Usage) -> Object:
+    """Return token counts as attributes in the GenAI conventions."""
+    return {
+        attr.USAGE + attr.INPUT_TOKENS: usage.input,
+        attr.USAGE + attr.OUTPUT_TOKENS: usage.output,
+        attr.USAGE + attr.CACHE_READ_TOKENS: usage.cache_read,
+        attr.USAGE + attr.CACHE_WRITE_TOKENS: usage.cache_write,
+        attr.USAGE + attr.REASONING_TOKENS: usage.reasoning,
+    }
+
+
+class Billing:
+    """Prices the calls that other libraries traced."""
+
+    def __init__(self, chosen: Settings) -> None:
+        self._prices = Prices(chosen.prices)
+        self._providers = providers.Providers(chosen.providers)
+
+    def bill(self, span: SpanData) -> CallBill:
+        """Work out who served a call, and price it."""
+        provider = self._provider(span.attributes)
+        tokens = _corrected_usage(span)
+        return CallBill(provider, tokens, self._quote(span, provider, tokens))
+
+    def _provider(self, attributes: Attributes) -> str | None:
+        """Return the provider that served a call.
+
+        The span's own word is not enough. A library may name itself, or the maker of the SDK even
+        when that talks to another host.
+        """
+        named = as_text(attributes.get(attr.PROVIDER))
+        if named:
+            named = providers.usual_name(named)
+        models = _models(attributes)
+        model = models[0] if models else None
+        server = _server(attributes)
+        may_be_the_sdk = named in _MAKERS_OF_COMMON_SDKS
+
+        if server.host and (named is None or may_be_the_sdk):
+            return as_text(self._providers.identify(server.host, server.port, "/", model))
+        if may_be_the_sdk and _has_prefix(model or ""):  # neither has one in its own models' names
+            return providers.provider_of_model(model)
+        if named == "ollama" or providers.is_listed(named):
+            return named
+        return providers.provider_of_model(model) or named
+
+    def _quote(self, span: SpanData, provider: str | None, tokens: Usage | None) -> Quote:
+        """Price a call from the price list, or take its span's cost where that is better."""
+        attributes = span.attributes
+        response = attributes.get(RESPONSE_COPY)
+        if type(response) is not Response:
+            response = _response_to_price(attributes, tokens)
+        response.model = response.model or as_text(attributes.get(attr.RESPONSE_MODEL))
+        requested_model = as_text(attributes.get(attr.REQUEST_MODEL))
+        quote = self._prices.quote(provider or "", requested_model, response, span.start_time)
+
+        senders_cost = money(attributes.get(STATED_COST))
+        if senders_cost is None:
+            senders_cost = money(attributes.get(attr.COST))
+        if senders_cost is None or response.stated_cost is not None:
+            return quote
+        if provider in _PROVIDERS_THAT_STATE_COSTS:
+            return quote._replace(cost=senders_cost)
+        # Any other figure may be the sender's own estimate, in which 0 stands for unknown.
+        if senders_cost == 0:
+            return quote
+        if quote.cost is not None and self._prefers_our_price(attributes, provider):
+            return quote
+        return quote._replace(cost=senders_cost)
+
+    def _prefers_our_price(self, attributes: Attributes, provider: str | None) -> bool:
+        """Whether the sender's cost is surely an estimate, or the user set this model's price."""
+        is_stated = money(attributes.get(STATED_COST)) is not None
+        if not is_stated and not self._is_through_a_gateway(attributes):
+            return True
+        return self._prices.has_own(provider or "", _models(attributes))
+
+    def _is_through_a_gateway(self, attributes: Attributes) -> bool:
+        """Whether a call's model has a provider's prefix, or its host is no known provider."""
+        if any(_has_prefix(model.removeprefix("models/")) for model in _models(attributes)):
+            return True
+        server = _server(attributes)
+        if not server.host:
+            return False
+        return self._providers.identify(server.host, server.port, "/", None) == server.host
+
+
+def _corrected_usage(span: SpanData) -> Usage | None:
+    """Return the tokens of a call, counted as the conventions count them."""
     stated = stated_usage(span)
     if stated is None:
         return None
@@ -86,119 +186,87 @@ def usage(span: SpanData) -> Usage | None:
     uncounted = total - stated.input - (stated.output or 0)
     # Anthropic and Bedrock leave the cache out of the input.
     if stated.input < cached or uncounted == cached:
-        return msgspec.structs.replace(stated, input=stated.input + cached)
+        return replace(stated, input=stated.input + cached)
     if stated.output is None:
         return stated
     # Gemini leaves its thoughts out of the output.
     if uncounted == stated.reasoning or stated.output < stated.reasoning:
-        return msgspec.structs.replace(stated, output=stated.output + stated.reasoning)
+        return replace(stated, output=stated.output + stated.reasoning)
     return stated
 
 
-class Billing:
-    """For other libraries' spans."""
-
-    def __init__(self, chosen: Settings) -> None:
-        self._prices, self._providers = Prices(chosen.prices), providers.Providers(chosen.providers)
-
-    def bill(self, span: SpanData) -> CallBill:
-        """Work out who served a call, and price it."""
-        provider = self._provider(span.attributes)
-        tokens = usage(span)
-        return CallBill(provider, tokens, self._quote(span, provider, tokens))
-
-    def _provider(self, attributes: Attributes) -> str | None:
-        """A library names itself, or the maker of the SDK, also when that talks to another host."""
-        named, model = as_text(attributes.get(attr.PROVIDER)), next(iter(_models(attributes)), None)
-        named = named and providers.usual_name(named)
-        host, port = _server(attributes)
-        if host and named in (None, "openai", "anthropic"):
-            return as_text(self._providers.identify(host, port, "/", model))
-        if named in ("openai", "anthropic") and len(providers.spellings(model or "")) > 1:
-            return providers.provider_of_model(model)  # neither has a prefix in its own names
-        return (
-            named
-            if named == "ollama" or providers.is_listed(named)
-            else providers.provider_of_model(model) or named
-        )
-
-    def _quote(self, span: SpanData, provider: str | None, tokens: Usage | None) -> Quote:
-        attributes = span.attributes
-        copy = attributes.get(COPY)
-        response = copy if type(copy) is Response else _response(attributes, tokens)
-        response.model = response.model or as_text(attributes.get(attr.RESPONSE_MODEL))
-        quote = self._prices.quote(
-            provider or "", as_text(attributes.get(attr.REQUEST_MODEL)), response, span.start_time
-        )
-        stated, estimate = money(attributes.get(STATED_COST)), money(attributes.get(attr.COST))
-        given = estimate if stated is None else stated
-        if response.stated_cost is not None or given is None:
-            return quote
-        if provider in _STATE_THEIR_CHARGE:
-            return quote._replace(cost=given)
-        # Any other figure may be the sender's own estimate, in which 0 stands for unknown.
-        is_surely_an_estimate = stated is None and not self._is_through_a_gateway(attributes)
-        if quote.cost is not None and (
-            is_surely_an_estimate or self._prices.has_own(provider or "", _models(attributes))
-        ):
-            return quote
-        return quote._replace(cost=given) if given else quote
-
-    def _is_through_a_gateway(self, attributes: Attributes) -> bool:
-        host, port = _server(attributes)
-        has_prefix = any(
-            len(providers.spellings(model.removeprefix("models/"))) > 1
-            for model in _models(attributes)
-        )
-        return has_prefix or bool(host and self._providers.identify(host, port, "/", None) == host)
-
-
 def _models(attributes: Attributes) -> list[str]:
-    return [
-        model
-        for key in (attr.RESPONSE_MODEL, attr.REQUEST_MODEL)
-        if (model := as_text(attributes.get(key)))
-    ]
+    """Return the model that answered and then the one that was asked for, as far as known."""
+    answered = as_text(attributes.get(attr.RESPONSE_MODEL))
+    requested = as_text(attributes.get(attr.REQUEST_MODEL))
+    return [model for model in (answered, requested) if model]
 
 
-def _server(attributes: Attributes) -> tuple[str | None, int | None]:
-    if (address := name(attributes.get(attr.SERVER_ADDRESS))) is None:
-        return None, None
+def _has_prefix(model: str) -> bool:
+    """Whether a model's name has a prefix, as "openai/gpt-5" does."""
+    return len(providers.spellings(model)) > 1
+
+
+def _server(attributes: Attributes) -> _Server:
+    address = name(attributes.get(attr.SERVER_ADDRESS))
+    if address is None:
+        return _Server()
+    url = address if "//" in address else f"//{address}"  # some senders give a whole URL
     try:
-        url = urlsplit(address if "//" in address else f"//{address}")  # some give a whole URL
-        return url.hostname, url.port or as_int(attributes.get(attr.SERVER_PORT))
+        parts = urlsplit(url)
+        return _Server(parts.hostname, parts.port or as_int(attributes.get(attr.SERVER_PORT)))
     except ValueError:
-        return address, None
+        return _Server(host=address)
 
 
-def _response(attributes: Attributes, tokens: Usage | None) -> Response:
+def _response_to_price(attributes: Attributes, tokens: Usage | None) -> Response:
+    """Rebuild as much of a response as its price depends on. An empty one has no price."""
     if tokens is None:
         return Response()
-    is_refusal = attributes.get("anthropic.message.stop_reason") == "refusal"
-    if is_refusal and is_free_refusal(
-        attributes.get("anthropic.message.stop_details.category"), tokens.output
-    ):
-        return Response(charges=[Charge(Usage(0, 0))])
-    units = {
-        unit: n
-        for key, unit in _UNITS.items()
-        if key in attributes and (n := count(attributes[key]))
-    }
-    long_write = next(filter(None, (count(attributes.get(key)) for key in _LONG_WRITES)), 0)
-    charges = [Charge(tokens, None, long_write, units)]
-    if compacted := count(attributes.get("anthropic.usage.compaction.input_tokens")):
+    if _is_free_refusal(attributes, tokens):
+        return Response(charges=[Charge(Usage(input=0, output=0))])
+
+    charges = [Charge(tokens, None, _long_cache_write(attributes), _priced_units(attributes))]
+    compaction_input = count(attributes.get("anthropic.usage.compaction.input_tokens"))
+    if compaction_input:
         if tokens.cache_read or tokens.cache_write:
             return Response()  # the span does not say how much of the compaction's input was cached
-        charges.append(
-            Charge(
-                Usage(compacted, count(attributes.get("anthropic.usage.compaction.output_tokens")))
-            )
-        )
-    context = {
-        option: name(next(filter(None, map(attributes.get, keys)), None))
-        for option, keys in _CONTEXT.items()
-    }
-    return Response(
-        charges=charges,
-        price_context=tuple((key, value) for key, value in context.items() if value),
-    )
+        compaction_output = count(attributes.get("anthropic.usage.compaction.output_tokens"))
+        charges.append(Charge(Usage(compaction_input, compaction_output)))
+    return Response(charges=charges, price_context=_price_context(attributes))
+
+
+def _is_free_refusal(attributes: Attributes, tokens: Usage) -> bool:
+    if attributes.get("anthropic.message.stop_reason") != "refusal":
+        return False
+    return is_free_refusal(attributes.get("anthropic.message.stop_details.category"), tokens.output)
+
+
+def _long_cache_write(attributes: Attributes) -> int:
+    """Return how many tokens were written to the cache for an hour or more."""
+    for key in _LONG_CACHE_WRITES:
+        tokens = count(attributes.get(key))
+        if tokens:
+            return tokens
+    return 0
+
+
+def _priced_units(attributes: Attributes) -> dict[str, int]:
+    units = {}
+    for key, unit in _PRICED_UNITS.items():
+        if key not in attributes:
+            continue
+        number = count(attributes[key])
+        if number:
+            units[unit] = number
+    return units
+
+
+def _price_context(attributes: Attributes) -> tuple[tuple[str, str], ...]:
+    """Return the options of a call that change its price, each with its value."""
+    context = []
+    for option, keys in _PRICE_OPTIONS.items():
+        given = [attributes[key] for key in keys if attributes.get(key)]
+        if given and name(given[0]):
+            context.append((option, given[0]))
+    return tuple(context)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from otel_agent.receiver import continuations, joined_traces, log_records
+from otel_agent.receiver import continuations, joined_traces, log_records, message_events
 from otel_agent.receiver.row_maker import ReceivedRowMaker
 from otel_agent.spans import LogRecord
 from otel_agent.store.db.rows import Rows
@@ -29,7 +29,7 @@ class ReceivedIngest(Ingest):
         if not rows.received_traces:
             return
 
-        calls_with_messages = log_records.take_messages(connection, rows)
+        calls_with_messages = message_events.take_messages(connection, rows)
         if calls_with_messages:
             self.store(connection, self.maker.rows(calls_with_messages))
 

@@ -1,168 +1,161 @@
-"""Log records as spans. The GenAI conventions' events and those of coding agents count, and the rest are left out."""
+"""Turning log records into spans.
+
+The events of the GenAI conventions and those of coding agents count. The rest are left out.
+"""
 
 import bisect
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import sqlalchemy as sa
-from msgspec.structs import replace
 
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
 from otel_agent.receiver.dialects import coding_agents
 from otel_agent.receiver.dialects.message_forms import structured
 from otel_agent.receiver.dialects.older_genai import DETAILS_EVENT, MESSAGE_EVENTS
-from otel_agent.spans import LogRecord, SpanData, SpanEvent, derived_id
-from otel_agent.store.db.rows import Key, Rows, as_text, epoch_ms
-from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
-from otel_agent.store.db.statements import among, execute_for_values, in_batches
+from otel_agent.spans import LogRecord, SpanData, derived_id
+from otel_agent.store.db.rows import as_text, epoch_ms
+from otel_agent.store.db.schema import llm_calls, llm_chats, tool_calls
+from otel_agent.store.db.statements import among, in_batches
 
-_MESSAGES = sa.select(spans).where(
-    among(spans.c.trace_id), spans.c.name.in_(MESSAGE_EVENTS), spans.c.kind == "other"
-)
-_STORED = [
-    sa.select(*one.c["span_id", "trace_id"]).where(among(one.c.span_id))
-    for one in (llm_calls, tool_calls)
+_TRACES_BY_SPAN_ID = [
+    sa.select(table.c.span_id, table.c.trace_id).where(among(table.c.span_id))
+    for table in (llm_calls, tool_calls)
 ]
-_CALLS = sa.select(
-    *llm_calls.c["trace_id", "span_id", "error", "protocol", "ts", "session_id", "scope"]
-)
+
+
+class _Prompt(NamedTuple):
+    """A user's message to a coding agent, which starts a trace."""
+
+    time_ms: int
+    trace_id: int
 
 
 def as_spans(
     connection: sa.Connection, records: Sequence[LogRecord], with_content: bool
 ) -> list[SpanData]:
-    seen: Counter[int] = Counter()
-    found = []
+    """Return a span for each record that tells of a chat, a call, a tool call or a score."""
+    repeats: Counter[int] = Counter()
+    spans = []
     for record in records:
-        if (record.attributes.get("event.name") or record.name) == attr.EVALUATION_EVENT:
-            span = _of_a_score(connection, record)
-        else:
-            span = (
-                coding_agents.span_of(record)
-                if coding_agents.is_theirs(record)
-                else _of_the_conventions(record, seen)
-            )
-        if span and (with_content or span.name not in MESSAGE_EVENTS):
-            found.append(span)
-    for session in {span.attributes.get(attr.SESSION) for span in found if not span.trace_id}:
-        _find_prompts(
-            connection,
-            session,
-            [span for span in found if span.attributes.get(attr.SESSION) == session],
-        )
-    return found
+        span = _span_of(connection, record, repeats)
+        if span is None:
+            continue
+        if with_content or span.name not in MESSAGE_EVENTS:
+            spans.append(span)
+
+    for session in {span.attributes.get(attr.SESSION) for span in spans if not span.trace_id}:
+        of_session = [span for span in spans if span.attributes.get(attr.SESSION) == session]
+        _assign_traces(connection, session, of_session)
+    return spans
 
 
-def _of_a_score(connection: sa.Connection, record: LogRecord) -> SpanData | None:
-    """It names its trace, or else the response that it rates."""
+def _span_of(
+    connection: sa.Connection, record: LogRecord, repeats: Counter[int]
+) -> SpanData | None:
+    if _event_name(record) == attr.EVALUATION_EVENT:
+        return _score_span(connection, record)
+    if coding_agents.is_theirs(record):
+        return coding_agents.span_of(record)
+    return _conventions_span(record, repeats)
+
+
+def _event_name(record: LogRecord) -> object:
+    return record.attributes.get("event.name") or record.name
+
+
+def _score_span(connection: sa.Connection, record: LogRecord) -> SpanData | None:
+    """Return the span of a score, which names its trace or else the response that it rates."""
     fields = {**lenient_json.obj(structured(record.body)), **record.attributes}
-    rated = sa.select(llm_calls.c.trace_id).where(
-        llm_calls.c.response_id == (as_text(fields.get(attr.RESPONSE_ID)) or "")
-    )
-    if not (trace_id := record.trace_id or int(connection.scalar(rated) or "0", 16)):
+    trace_id = record.trace_id or _trace_of_response(connection, fields.get(attr.RESPONSE_ID))
+    if not trace_id:
         return None
-    ids = (trace_id, derived_id(record.span_id, record.time, fields), record.span_id)
-    return replace(
-        record.as_span(attr.EVALUATION_EVENT, ids, {attr.EVENT: attr.EVALUATION_EVENT}, 0),
-        given=fields,
+    span_id = derived_id(record.span_id, record.time, fields)
+    span = record.as_span(
+        attr.EVALUATION_EVENT,
+        ids=(trace_id, span_id, record.span_id),
+        attributes={attr.EVENT: attr.EVALUATION_EVENT},
+        took_ms=0,
     )
-
-
-def _of_the_conventions(record: LogRecord, seen: Counter[int]) -> SpanData | None:
-    name, body = (
-        record.attributes.get("event.name") or record.name,
-        lenient_json.obj(structured(record.body)),
-    )
-    if name != DETAILS_EVENT and not (name in MESSAGE_EVENTS and record.span_id):
-        return None
-    seen[
-        alike := derived_id(name, record.span_id, record.time, record.attributes, record.body)
-    ] += 1
-    ids = (
-        record.trace_id or derived_id(alike, size=16),
-        derived_id(alike, seen[alike]),
-        record.span_id,
-    )
-    if name != DETAILS_EVENT:
-        return record.as_span(name, ids, {"body": body}, 0)
-    # It counts as a call until the span that it belongs to takes over its content.
-    span = record.as_span("chat", ids, {attr.OPERATION: "chat", **body, **record.attributes}, None)
-    span.error = "" if attr.ERROR_TYPE in span.attributes else None
+    span.given = fields
     return span
 
 
-def _find_prompts(connection: sa.Connection, session: object, of_session: list[SpanData]) -> None:
-    """An event that does not name its prompt belongs to the latest one before it."""
+def _trace_of_response(connection: sa.Connection, response_id: object) -> int | None:
+    is_that_call = llm_calls.c.response_id == (as_text(response_id) or "")
+    trace_id = connection.scalar(sa.select(llm_calls.c.trace_id).where(is_that_call))
+    if not trace_id:
+        return None
+    return int(trace_id, 16)
+
+
+def _conventions_span(record: LogRecord, repeats: Counter[int]) -> SpanData | None:
+    """Return the span for an event of the GenAI conventions: one message, or a call's details.
+
+    `repeats` counts the equal records of a batch, so that each gets an id of its own.
+    """
+    name = _event_name(record)
+    is_message_of_a_span = name in MESSAGE_EVENTS and record.span_id != 0
+    if name != DETAILS_EVENT and not is_message_of_a_span:
+        return None
+    fingerprint = derived_id(name, record.span_id, record.time, record.attributes, record.body)
+    repeats[fingerprint] += 1
+    trace_id = record.trace_id or derived_id(fingerprint, size=16)
+    ids = (trace_id, derived_id(fingerprint, repeats[fingerprint]), record.span_id)
+
+    body = lenient_json.obj(structured(record.body))
+    if is_message_of_a_span:
+        return record.as_span(str(name), ids, {"body": body}, took_ms=0)
+    # The details count as a call until the span that they belong to takes over their content.
+    attributes = {attr.OPERATION: "chat", **body, **record.attributes}
+    span = record.as_span("chat", ids, attributes, took_ms=None)
+    if attr.ERROR_TYPE in attributes:
+        span.error = ""
+    return span
+
+
+def _assign_traces(connection: sa.Connection, session: object, spans: list[SpanData]) -> None:
+    """Put each of a session's spans that has no trace into that of the latest prompt before it.
+
+    A span that is stored already, and was sent again, stays in its trace.
+    """
+    prompts = _prompts(connection, session, spans)
+    without_trace = [span for span in spans if not span.trace_id]
+    stored_traces = _stored_traces(connection, without_trace)
+    for span in without_trace:
+        time_ms = (span.end_time or span.start_time) // 10**6
+        earlier_prompts = bisect.bisect(prompts, time_ms, key=lambda prompt: prompt.time_ms)
+        latest = prompts[earlier_prompts - 1]
+        span.trace_id = stored_traces.get(span.span_id) or latest.trace_id
+        span.parent_id = span.parent_id or coding_agents.chat_id(span.trace_id)
+
+
+def _prompts(connection: sa.Connection, session: object, spans: list[SpanData]) -> list[_Prompt]:
+    """Return a session's prompts in order of time, from the store and from this batch.
+
+    A made-up one comes first, for the events that come before any real one.
+    """
     chats = llm_chats.c
     query = sa.select(chats.ts, chats.trace_id).where(
         chats.session_id == as_text(session), chats.scope.like("log:%")
     )
-    prompts = [(epoch_ms(ts), int(trace_id, 16)) for ts, trace_id in connection.execute(query)]
-    prompts += [
-        (span.start_time // 10**6, span.trace_id) for span in of_session if span.parent_id is None
+    prompts = [
+        _Prompt(epoch_ms(row.ts), int(row.trace_id, 16)) for row in connection.execute(query)
     ]
-    prompts = [(0, derived_id(session, size=16)), *sorted(prompts)]
-    ids = [f"{span.span_id:016x}" for span in of_session if not span.trace_id]
-    resent = {
-        row.span_id: row.trace_id for query in _STORED for row in in_batches(connection, query, ids)
-    }
-    for span in of_session:
-        if not span.trace_id:
-            at_ms = (span.end_time or span.start_time) // 10**6
-            latest = prompts[bisect.bisect(prompts, at_ms, key=lambda prompt: prompt[0]) - 1][1]
-            span.trace_id = int(resent.get(f"{span.span_id:016x}", "0"), 16) or latest
-            span.parent_id = span.parent_id or coding_agents.chat_id(span.trace_id)
+    for span in spans:
+        if span.parent_id is None:
+            prompts.append(_Prompt(span.start_time // 10**6, span.trace_id))
+    made_up = _Prompt(time_ms=0, trace_id=derived_id(session, size=16))
+    return [made_up, *sorted(prompts)]
 
 
-def take_messages(connection: sa.Connection, rows: Rows) -> list[SpanData]:
-    """Messages that come as an event each wait as plain spans, until their call and its answer are there too.
-
-    Then they are deleted, and returned as one span that repeats the call.
-    """
-    is_news = any(row["name"] in MESSAGE_EVENTS for row in rows.others.values()) or rows.calls
-    waiting: dict[Key, list[sa.Row[tuple[object, ...]]]] = {}
-    for row in in_batches(
-        connection, _MESSAGES.order_by(spans.c.id), rows.received_traces if is_news else ()
-    ):
-        waiting.setdefault((row.trace_id, row.parent_span_id), []).append(row)
-    calls = (
-        execute_for_values(
-            connection, _CALLS, llm_calls.c.span_id, [span_id for _, span_id in waiting]
-        )
-        if waiting
-        else []
-    )
-    found = []
-    for trace_id, span_id, error, protocol, ts, session, scope in calls:
-        told = sorted(
-            waiting.get((trace_id, span_id), ()), key=lambda row: (row.ts, row.ts_extra_us)
-        )
-        sides = {row.name == "gen_ai.choice" for row in told}
-        is_whole = (
-            len(sides) == 2 or error or scope.startswith(attr.LOG_SCOPE)
-        )  # a coding agent tells only the answer
-        if not told or not (protocol or is_whole):
-            continue
-        connection.execute(
-            spans.delete().where(among(spans.c.id)), {"values": [row.id for row in told]}
-        )
-        if not protocol:
-            ids = (int(trace_id, 16), derived_id(span_id, "messages"), int(span_id, 16))
-            call = SpanData(
-                "chat",
-                *ids,
-                {attr.OPERATION: "chat", attr.SESSION: session},
-                epoch_ms(ts) * 10**6,
-                None,
-            )
-            call.error, call.resource, call.library = error, {}, told[0].scope
-            fields = (
-                lenient_json.obj(lenient_json.decode(row.attributes_json or "{}")) for row in told
-            )
-            call.events = [
-                SpanEvent(row.name, one.get("body", one), 0)
-                for row, one in zip(told, fields, strict=True)
-            ]
-            found.append(call)
-    return found
+def _stored_traces(connection: sa.Connection, spans: list[SpanData]) -> dict[int, int]:
+    """Return the trace id of each of these spans that is stored already, by its span id."""
+    span_ids = [f"{span.span_id:016x}" for span in spans]
+    traces = {}
+    for query in _TRACES_BY_SPAN_ID:
+        for row in in_batches(connection, query, span_ids):
+            traces[int(row.span_id, 16)] = int(row.trace_id, 16)
+    return traces

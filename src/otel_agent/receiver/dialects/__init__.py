@@ -1,7 +1,11 @@
-"""How each sender spells its spans."""
+"""One module for each sender's way to spell its spans.
+
+Each has `translate(span)`, which returns the span's attributes in the current GenAI conventions,
+or None if it does not know the span. `mcp` is the shortest example. `message_forms` and
+`attribute_maps` hold what several of them share.
+"""
 
 from . import adk, coding_agents, mcp, older_genai, openinference, vercel
 
-# Each takes a span, and returns its attributes in the current GenAI conventions, or None if it does not know the span.
-# The first that knows it wins.
+# The first that knows a span translates it.
 DIALECTS = (openinference, vercel, adk, mcp, coding_agents, older_genai)

@@ -1,20 +1,23 @@
-"""Messages as senders flatten them into attributes, or copy them from a provider's format, as `{role, parts}`."""
+"""Rewriting the many forms in which senders give messages as the conventions' `{role, parts}`."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from otel_agent.protocols import BY_NAME, genai, lenient_json
 from otel_agent.protocols.lenient_json import Object
+from otel_agent.receiver.dialects.attribute_maps import ItemsByIndex, flattened_items, in_order
 from otel_agent.spans import SpanData
 
-_ROLES = {
+CUT = "otel_agent.cut"  # on a translated span whose sender has lost some of its messages
+
+_DEFAULT_SPAN_LIMIT = 128  # how many attributes, and how many events, an SDK keeps of a span
+_USUAL_ROLES = {
     "developer": "system",
     "ai": "assistant",
     "model": "assistant",
     "human": "user",
     "function": "tool",
 }
-_BEDROCKS = {
+_BEDROCK_BLOCKS = {
     "text",
     "toolUse",
     "toolResult",
@@ -24,104 +27,119 @@ _BEDROCKS = {
     "cachePoint",
     "guardContent",
 }
-CUT = "otel_agent.cut"  # on a translated span whose sender has lost some of its messages
-_USUAL_LIMIT = 128  # of a span's attributes, and of its events
+_ANTHROPIC_TOOL_BLOCKS = ("tool_use", "tool_result")
 
 
 def structured(value: Any) -> Any:
-    """Senders give structured values as they are, or as JSON."""
-    decoded = lenient_json.decode(value) if isinstance(value, str) else None
-    return _with_lists(value) if decoded is None else decoded
+    """Return a structured value, which a sender gives either as it is or as JSON in a string."""
+    if not isinstance(value, str):
+        return value
+    decoded = lenient_json.decode(value)
+    if decoded is None:
+        return value
+    return decoded
 
 
-def _with_lists(value: Any) -> Any:
-    """The SDK turns lists into tuples."""
-    if isinstance(value, tuple | list):
-        return [_with_lists(item) for item in value]
-    return (
-        {key: _with_lists(item) for key, item in value.items()}
-        if isinstance(value, Mapping)
-        else value
-    )
+def has_lost_messages(span: SpanData, flattened_messages: ItemsByIndex) -> bool:
+    """Whether a span seems to lack some of its messages, which are flattened or are events.
+
+    Not every sender counts what it drops, so a gap or a full span is taken as a sign.
+    """
+    if len(span.events) == _DEFAULT_SPAN_LIMIT:
+        return True
+    if not flattened_messages:
+        return False
+    if len(span.attributes) == _DEFAULT_SPAN_LIMIT:
+        return True
+    return any(str(index) not in flattened_messages for index in range(len(flattened_messages)))
 
 
-def numbered(attributes: Mapping[str, Any], prefix: str, inner: str = "") -> list[Object]:
-    """`prefix.0.inner.role` and the like, as a list of objects."""
-    items: dict[int, Object] = {}
-    for key, value in attributes.items():
-        if key.startswith(prefix):
-            index, _, name = key[len(prefix) :].partition(".")
-            if index.isdecimal() and len(index) < 9:
-                items.setdefault(int(index), {})[name.removeprefix(inner)] = value
-    return [items[index] for index in sorted(items)]
-
-
-def has_lost_messages(span: SpanData, prefix: str) -> bool:
-    """For messages that are flattened under `prefix`, or are events. Not every sender counts what it drops."""
-    numbers = {
-        key[len(prefix) :].partition(".")[0] for key in span.attributes if key.startswith(prefix)
-    }
-    has_gap = bool(numbers) and numbers != set(map(str, range(len(numbers))))
-    return (
-        has_gap
-        or (bool(numbers) and len(span.attributes) == _USUAL_LIMIT)
-        or len(span.events) == _USUAL_LIMIT
-    )
-
-
-def with_parts(given: Any, role: str = "user") -> list[Object]:
-    """From a list of messages or a plain text."""
+def as_genai_messages(given: Any, default_role: str = "user") -> list[Object]:
+    """Return a list of messages in any form, or one plain text, as messages with parts."""
     value = structured(given)
-    if type(value) is list and len(lenient_json.objects(value)) == len(value):
-        return [message if "parts" in message else _with_parts(message, role) for message in value]
-    return [{"role": role, "parts": genai.text_parts(given)}] if type(given) is str else []
+    if type(value) is list and all(type(item) is dict for item in value):
+        return [_as_genai_message(message, default_role) for message in value]
+    if type(given) is str:
+        return [{"role": default_role, "parts": genai.text_parts(given)}]
+    return []
 
 
-def _with_parts(message: Object, default_role: str) -> Object:
-    role, content = (
-        lenient_json.text(message.get("role")).lower() or default_role,
-        message.get("content"),
-    )
-    role = _ROLES.get(role, role)
-    finish = {"finish_reason": message["finish_reason"]} if "finish_reason" in message else {}
-    if native := _in_a_providers_form(role, content):
-        return native | finish
-    if role == "tool":
-        call_id = message.get("tool_call_id", message.get("id"))
-        return {
-            "role": role,
-            "parts": [{"type": "tool_call_response", "id": call_id, "response": content}],
-        }
-    parts = genai.text_parts(lenient_json.joined_text(content, "\n"))
-    for call in lenient_json.objects(message.get("tool_calls")) or numbered(
-        message, "tool_calls.", "tool_call."
-    ):
-        flat = {key.removeprefix("function."): value for key, value in call.items()}
-        function = lenient_json.obj(call.get("function")) or flat
-        arguments = lenient_json.structure(function.get("arguments"))
-        parts.append(
-            {
-                "type": "tool_call",
-                "id": call.get("id"),
-                "name": function.get("name"),
-                "arguments": arguments,
-            }
-        )
-    return {"role": role, "parts": parts, **finish}
+def _as_genai_message(message: Object, default_role: str) -> Object:
+    if "parts" in message:
+        return message
+    role = lenient_json.text(message.get("role")).lower() or default_role
+    role = _USUAL_ROLES.get(role, role)
+    content = message.get("content")
+
+    converted = _from_a_providers_form(role, content)
+    if converted is None:
+        if role == "tool":
+            call_id = message.get("tool_call_id", message.get("id"))
+            return {"role": role, "parts": [tool_result_part(call_id, content)]}
+        parts = genai.text_parts(lenient_json.joined_text(content, "\n"))
+        converted = {"role": role, "parts": parts + _tool_call_parts(message)}
+    if "finish_reason" in message:
+        converted["finish_reason"] = message["finish_reason"]
+    return converted
 
 
-def _in_a_providers_form(role: str, content: Any) -> Object | None:
-    """Content that has the blocks of Bedrock or Anthropic, as Strands sends it, or the parts of Gemini."""
+def tool_call_part(call_id: Any, name: Any, arguments: Any) -> Object:
+    """Return the part of a message that asks for a tool."""
+    arguments = lenient_json.structure(arguments)
+    return {"type": "tool_call", "id": call_id, "name": name, "arguments": arguments}
+
+
+def tool_result_part(call_id: Any, result: Any) -> Object:
+    """Return the part of a message that brings a tool's result."""
+    return {"type": "tool_call_response", "id": call_id, "response": result}
+
+
+def _tool_call_parts(message: Object) -> list[Object]:
+    """Return the tool calls of a message in OpenAI's form, whether nested or flattened."""
+    calls = lenient_json.objects(message.get("tool_calls"))
+    if not calls:
+        calls = in_order(flattened_items(message, "tool_calls.", item_prefix="tool_call."))
+    parts = []
+    for call in calls:
+        function = lenient_json.obj(call.get("function"))
+        if not function:
+            function = {key.removeprefix("function."): value for key, value in call.items()}
+        name = function.get("name")
+        parts.append(tool_call_part(call.get("id"), name, function.get("arguments")))
+    return parts
+
+
+def _from_a_providers_form(role: str, content: Any) -> Object | None:
+    """Convert content that has Gemini's parts, or the blocks of Bedrock or Anthropic.
+
+    Strands sends such blocks. Return None for any other content.
+    """
+    if type(content) is str:
+        if not content.startswith("[{"):
+            return None
+        content = structured(content)
     if "parts" in lenient_json.obj(content):
         return genai.write_message(BY_NAME["gemini"].read_message(content))
-    blocks = lenient_json.objects(
-        structured(content) if lenient_json.text(content)[:2] == "[{" else content
-    )
-    if blocks and all(len(block) == 1 and block.keys() <= _BEDROCKS for block in blocks):
-        protocol = "bedrock-converse"
-    elif any(block.get("type") in ("tool_use", "tool_result") for block in blocks):
-        protocol = "anthropic-messages"
-    else:
+
+    blocks = lenient_json.objects(content)
+    protocol = _protocol_of_blocks(blocks)
+    if protocol is None:
         return None
     message = BY_NAME[protocol].read_message({"role": role, "content": blocks})
-    return None if role == "tool" and not message.tool_results else genai.write_message(message)
+    if role == "tool" and not message.tool_results:
+        return None
+    return genai.write_message(message)
+
+
+def _protocol_of_blocks(blocks: list[Object]) -> str | None:
+    if not blocks:
+        return None
+    if all(_is_bedrock_block(block) for block in blocks):
+        return "bedrock-converse"
+    if any(block.get("type") in _ANTHROPIC_TOOL_BLOCKS for block in blocks):
+        return "anthropic-messages"
+    return None
+
+
+def _is_bedrock_block(block: Object) -> bool:
+    return len(block) == 1 and block.keys() <= _BEDROCK_BLOCKS

@@ -1,14 +1,21 @@
-"""The `ai.*` attributes of Vercel's AI SDK. From version 7 on it can follow the GenAI conventions instead."""
+"""The `ai.*` attributes of Vercel's AI SDK.
 
-import contextlib
-from collections.abc import Mapping
+From version 7 on, it can follow the GenAI conventions instead.
+"""
+
 from typing import Any
 
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import genai, lenient_json
-from otel_agent.protocols.lenient_json import Object, count, obj, objects, text
+from otel_agent.protocols.lenient_json import Object, at, count, obj, objects, text
 from otel_agent.receiver import billing
-from otel_agent.receiver.dialects.message_forms import structured
+from otel_agent.receiver.dialects.attribute_maps import (
+    Attributes,
+    renamed,
+    without_none,
+    without_prefix,
+)
+from otel_agent.receiver.dialects.message_forms import structured, tool_call_part, tool_result_part
 from otel_agent.spans import SpanData
 
 _METADATA = "ai.telemetry.metadata."
@@ -18,16 +25,17 @@ _OPERATIONS = {
     "doStream": "chat",
     "doEmbed": "embeddings",
     "toolCall": attr.EXECUTE_TOOL,
+    "generateText": attr.INVOKE_AGENT,
+    "streamText": attr.INVOKE_AGENT,
+    "generateObject": attr.INVOKE_AGENT,
+    "streamObject": attr.INVOKE_AGENT,
 }
-_OPERATIONS |= dict.fromkeys(
-    ("generateText", "streamText", "generateObject", "streamObject"), attr.INVOKE_AGENT
-)
 # Of two for the same name, the later wins.
-_RENAMED = {
-    **{
-        f"{_METADATA}{name}": attr.SESSION
-        for name in ("threadId", "session_id", "sessionId", attr.SESSION)
-    },
+_NEW_NAMES = {
+    _METADATA + "threadId": attr.SESSION,
+    _METADATA + "session_id": attr.SESSION,
+    _METADATA + "sessionId": attr.SESSION,
+    _METADATA + attr.SESSION: attr.SESSION,
     "ai.telemetry.functionId": attr.AGENT_NAME,
     "ai.model.provider": attr.PROVIDER,
     "ai.model.id": attr.REQUEST_MODEL,
@@ -41,143 +49,163 @@ _RENAMED = {
     "ai.toolCall.result": attr.TOOL_RESULT,
     "ai.toolCall.output": attr.TOOL_RESULT,
 }
+_TRANSLATED = ("ai.", "operation.name", "resource.name")
 
 
-def translate(span: SpanData) -> Mapping[str, Any] | None:
-    if "ai.operationId" not in (given := span.attributes):
+def translate(span: SpanData) -> Attributes | None:
+    """Translate a span that has an `ai.operationId`, such as "ai.generateText.doGenerate"."""
+    given = span.attributes
+    if "ai.operationId" not in given:
         return None
     operation = _OPERATIONS.get(str(given["ai.operationId"]).rpartition(".")[2])
-    found = {new: given[old] for old, new in _RENAMED.items() if old in given}
-    found |= {
-        key.removeprefix(_METADATA): value
-        for key, value in given.items()
-        if key.startswith(_METADATA)
-    }
+    attributes = renamed(given, _NEW_NAMES)
+    for key, value in given.items():
+        if key.startswith(_METADATA):
+            attributes[key.removeprefix(_METADATA)] = value
     if operation in ("chat", attr.INVOKE_AGENT):
-        found |= _content(given)
+        attributes |= _content(given)
     if operation in attr.CALL_OPERATIONS:
-        found |= _usage(given)
-        found[attr.FIRST_CHUNK] = (
-            lenient_json.money(given.get("ai.response.msToFirstChunk")) or 0
-        ) / 1000 or None
-    rest = {
-        key: value
-        for key, value in given.items()
-        if not key.startswith(("ai.", "operation.name", "resource.name"))
-    }
-    return (
-        rest
-        | {key: value for key, value in found.items() if value is not None}
-        | {attr.OPERATION: operation}
-    )
+        provider_metadata = obj(structured(given.get("ai.response.providerMetadata")))
+        attributes |= _usage(given, provider_metadata)
+        attributes[billing.STATED_COST] = _stated_cost(provider_metadata)
+        attributes[attr.FIRST_CHUNK] = _seconds_to_first_chunk(given)
+    others = without_prefix(given, _TRANSLATED)
+    return others | without_none(attributes) | {attr.OPERATION: operation}
 
 
-def _content(given: Mapping[str, Any]) -> Object:
+def _seconds_to_first_chunk(given: Attributes) -> float | None:
+    milliseconds = lenient_json.money(given.get("ai.response.msToFirstChunk"))
+    if not milliseconds:
+        return None
+    return milliseconds / 1000
+
+
+def _content(given: Attributes) -> Object:
+    """Return the system prompt, the messages and the tools of a call or an agent."""
     prompt = obj(structured(given.get("ai.prompt")))
-    sent = (
-        structured(given.get("ai.prompt.messages"))
-        or prompt.get("messages")
-        or prompt.get("prompt")
-    )
-    said = [{"type": "reasoning", "text": given.get("ai.response.reasoning")}]
-    said.append(
-        {"type": "text", "text": given.get("ai.response.text") or given.get("ai.response.object")}
-    )
-    said += [
-        call | {"type": "tool-call"}
-        for call in objects(structured(given.get("ai.response.toolCalls")))
-    ]
-    answer, tools = (
-        _message({"role": "assistant", "content": said}),
-        structured(given.get("ai.prompt.tools")),
-    )
+    system = text(prompt.get("system") or prompt.get("instructions"))
     return {
-        attr.SYSTEM_INSTRUCTIONS: genai.text_parts(
-            text(prompt.get("system") or prompt.get("instructions"))
-        )
-        or None,
-        attr.INPUT_MESSAGES: list(
-            map(_message, [{"content": sent}] if type(sent) is str else objects(sent))
-        )
-        or None,
-        attr.OUTPUT_MESSAGES: [answer] if answer["parts"] else None,
-        attr.TOOL_DEFINITIONS: list(map(structured, tools)) if type(tools) is list else None,
+        attr.SYSTEM_INSTRUCTIONS: genai.text_parts(system) or None,
+        attr.INPUT_MESSAGES: _input_messages(given, prompt) or None,
+        attr.OUTPUT_MESSAGES: _output_messages(given) or None,
+        attr.TOOL_DEFINITIONS: _tool_definitions(given),
     }
+
+
+def _input_messages(given: Attributes, prompt: Object) -> list[Object]:
+    messages = structured(given.get("ai.prompt.messages"))
+    if not messages:
+        messages = prompt.get("messages") or prompt.get("prompt")
+    if type(messages) is str:
+        return [_message({"content": messages})]
+    return [_message(message) for message in objects(messages)]
+
+
+def _output_messages(given: Attributes) -> list[Object]:
+    content = [
+        {"type": "reasoning", "text": given.get("ai.response.reasoning")},
+        {"type": "text", "text": given.get("ai.response.text") or given.get("ai.response.object")},
+    ]
+    for call in objects(structured(given.get("ai.response.toolCalls"))):
+        content.append(call | {"type": "tool-call"})
+    answer = _message({"role": "assistant", "content": content})
+    if not answer["parts"]:
+        return []
+    return [answer]
+
+
+def _tool_definitions(given: Attributes) -> list[Any] | None:
+    tools = structured(given.get("ai.prompt.tools"))
+    if type(tools) is not list:
+        return None
+    return [structured(tool) for tool in tools]
 
 
 def _message(message: Object) -> Object:
+    """Rewrite one of the SDK's messages in the GenAI form."""
     content = message.get("content")
     parts = genai.text_parts(text(content))
     for part in objects(content):
-        kind, call_id = part.get("type"), part.get("toolCallId")
+        kind = part.get("type")
         if kind in ("text", "reasoning") and text(part.get("text")):
             parts.append({"type": kind, "content": part["text"]})
         elif kind == "tool-call":
-            arguments = lenient_json.structure(part.get("input", part.get("args")))
-            parts.append(
-                {
-                    "type": "tool_call",
-                    "id": call_id,
-                    "name": part.get("toolName"),
-                    "arguments": arguments,
-                }
-            )
+            arguments = part.get("input", part.get("args"))
+            parts.append(tool_call_part(part.get("toolCallId"), part.get("toolName"), arguments))
         elif kind == "tool-result":
             output = part.get("output", part.get("result"))
-            parts.append(
-                {
-                    "type": "tool_call_response",
-                    "id": call_id,
-                    "response": obj(output).get("value", output),
-                }
-            )
+            result = obj(output).get("value", output)
+            parts.append(tool_result_part(part.get("toolCallId"), result))
     return {"role": message.get("role") or "user", "parts": parts}
 
 
-def _usage(given: Mapping[str, Any]) -> Object:
-    """Version 5 passes on each provider's own way to count, so the provider's own figures come first."""
+def _usage(given: Attributes, metadata: Object) -> Object:
+    """Return a call's token counts.
 
-    def counted(*names: str) -> int | None:
-        return next(
-            (n for name in names if (n := count(given.get(f"ai.usage.{name}"))) is not None), None
-        )
-
-    about = obj(structured(given.get("ai.response.providerMetadata")))
-    openais, googles = (
-        obj(about.get("openai") or about.get("azure")),
-        obj(about.get("google") or about.get("vertex")),
-    )
-    sent = counted("inputTokens", "promptTokens", "tokens")
-    read = counted("inputTokenDetails.cacheReadTokens", "cachedInputTokens") or count(
-        openais.get("cachedPromptTokens")
-    )
-    written = counted("inputTokenDetails.cacheWriteTokens")
-    if written is None:
-        written = count(obj(openais.get("usage")).get("cacheWriteTokens"))
-        written = written or count(obj(about.get("anthropic")).get("cacheCreationInputTokens"))
-        written = written or count(
-            obj(obj(about.get("bedrock")).get("usage")).get("cacheWriteInputTokens")
-        )
-    total, provider = counted("totalTokens"), text(given.get("ai.model.provider"))
-    is_without_cache = "anthropic" in provider or "bedrock" in provider
-    if sent is not None and is_without_cache and counted("inputTokenDetails.noCacheTokens") is None:
-        sent, total = sent + (read or 0) + (written or 0), None
-    usage = {
-        "prompt_tokens": sent,
-        "completion_tokens": counted("outputTokens", "completionTokens"),
-        "total_tokens": total,
-        "reasoning_tokens": counted("outputTokenDetails.reasoningTokens", "reasoningTokens"),
-        "prompt_tokens_details": {"cached_tokens": read, "cache_write_tokens": written},
+    Version 5 passes on each provider's own way to count, so the provider's figures come first.
+    """
+    anthropic = obj(metadata.get("anthropic"))
+    google = obj(metadata.get("google") or metadata.get("vertex"))
+    openai = obj(metadata.get("openai") or metadata.get("azure"))
+    sdk_usage = _sdk_usage(given, metadata, openai)
+    documents = {
+        "anthropic-messages": {"usage": anthropic.get("usage")},
+        "gemini": {"usageMetadata": google.get("usageMetadata")},
+        "openai-chat": {"usage": sdk_usage, "service_tier": openai.get("serviceTier")},
     }
-    copy = (
-        billing.read_copy("anthropic-messages", {"usage": obj(about.get("anthropic")).get("usage")})
-        or billing.read_copy("gemini", {"usageMetadata": googles.get("usageMetadata")})
-        or billing.read_copy(
-            "openai-chat", {"usage": usage, "service_tier": openais.get("serviceTier")}
+    for protocol, document in documents.items():
+        copy = billing.read_copy(protocol, document)
+        if copy:
+            return billing.attributes_of_copy(copy)
+    return {attr.USAGE + attr.INPUT_TOKENS: sdk_usage["prompt_tokens"]}
+
+
+def _sdk_usage(given: Attributes, metadata: Object, openai: Object) -> Object:
+    """Return the SDK's own counts, in the form of OpenAI's `usage`."""
+    input_tokens = _count(given, "inputTokens", "promptTokens", "tokens")
+    total = _count(given, "totalTokens")
+    cache_read = _count(given, "inputTokenDetails.cacheReadTokens", "cachedInputTokens")
+    if not cache_read:
+        cache_read = count(openai.get("cachedPromptTokens"))
+    cache_write = _count(given, "inputTokenDetails.cacheWriteTokens")
+    if cache_write is None:
+        cache_write = (
+            count(at(openai, "usage", "cacheWriteTokens"))
+            or count(at(metadata, "anthropic", "cacheCreationInputTokens"))
+            or count(at(metadata, "bedrock", "usage", "cacheWriteInputTokens"))
         )
-    )
-    found: Object = billing.usage_of(copy) if copy else {attr.USAGE + attr.INPUT_TOKENS: sent}
-    found[billing.STATED_COST] = obj(obj(about.get("openrouter")).get("usage")).get("cost")
-    with contextlib.suppress(TypeError, ValueError):
-        found[billing.STATED_COST] = float(obj(about.get("gateway")).get("cost"))  # type: ignore[arg-type]
-    return found
+    if input_tokens is not None and _input_leaves_out_cache(given):
+        input_tokens += (cache_read or 0) + (cache_write or 0)
+        total = None
+    return {
+        "prompt_tokens": input_tokens,
+        "completion_tokens": _count(given, "outputTokens", "completionTokens"),
+        "total_tokens": total,
+        "reasoning_tokens": _count(given, "outputTokenDetails.reasoningTokens", "reasoningTokens"),
+        "prompt_tokens_details": {"cached_tokens": cache_read, "cache_write_tokens": cache_write},
+    }
+
+
+def _input_leaves_out_cache(given: Attributes) -> bool:
+    """Whether the SDK passed on Anthropic's or Bedrock's count, which omits cached tokens."""
+    if _count(given, "inputTokenDetails.noCacheTokens") is not None:
+        return False
+    provider = text(given.get("ai.model.provider"))
+    return "anthropic" in provider or "bedrock" in provider
+
+
+def _count(given: Attributes, *names: str) -> int | None:
+    """Return the first of these counts under `ai.usage.` that the span has."""
+    for name in names:
+        number = count(given.get(f"ai.usage.{name}"))
+        if number is not None:
+            return number
+    return None
+
+
+def _stated_cost(metadata: Object) -> Any:
+    """Return the cost that Vercel's gateway states, or else the one that OpenRouter does."""
+    try:
+        return float(at(metadata, "gateway", "cost"))
+    except (TypeError, ValueError):
+        return at(metadata, "openrouter", "usage", "cost")

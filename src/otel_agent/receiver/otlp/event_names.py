@@ -1,7 +1,7 @@
 """Reading the event name of an OTLP log record.
 
-opentelemetry-proto knows this field only from 1.35 on, and a program on protobuf 4 can have only 1.27.
-So we read the name from the record's bytes, and not from the parsed message.
+opentelemetry-proto knows this field only from 1.35 on, and a program on protobuf 4 can have only
+1.27. So we read the name from the record's bytes, and not from the parsed message.
 """
 
 import msgspec
@@ -13,7 +13,7 @@ _EVENT_NAME_FIELD = 12
 
 
 class _JsonRecord(msgspec.Struct):
-    """The two spellings that protobuf's JSON allows."""
+    """A record's event name, in the two spellings that protobuf's JSON allows."""
 
     event_name: str | None = None
     camel_case_name: str | None = msgspec.field(default=None, name="eventName")
