@@ -1,4 +1,6 @@
-"""Fuzzing with atheris, outside CI: `PYTHONPATH=tests python tests/fuzz.py TARGET -max_total_time=300`.
+"""Fuzzing with atheris, outside CI.
+
+    PYTHONPATH=tests python tests/fuzz.py TARGET -max_total_time=300
 
 TARGET is protocols, receiver or importer. What it finds belongs in the tests.
 """
@@ -24,7 +26,7 @@ with atheris.instrument_imports(include=["otel_agent"], enable_loader_override=F
     from otel_agent.pricing.prices import Prices
     from otel_agent.protocols.reader import BodyReader
     from otel_agent.receiver.ingest import ReceivedIngest
-    from otel_agent.receiver.otlp import messages
+    from otel_agent.receiver.otlp import messages, splitting
     from otel_agent.store.read import loading, sessions
     from otel_agent.store.write import ingest, transfer
 
@@ -37,15 +39,13 @@ PATHS = [
     "/messages",
     "/models/m:generateContent",
     "/models/m:streamGenerateContent",
-]
-PATHS += [
     "/model/m/converse",
     "/model/m/converse-stream",
     "/api/chat",
     "/embeddings",
     "/completions",
 ]
-ODD = [
+ODD_VALUES = [
     None,
     True,
     -1,
@@ -69,36 +69,53 @@ ODD = [
 PRICES = Prices({})
 
 
-def mutate(data, most, seed):
-    """Mostly as JSON, since changed bytes seldom get past the parser."""
-    rng, lines = random.Random(seed), data.split(b"\n")
-    at = rng.randrange(len(lines))
-    start = max(0, lines[at].find(b"{", 1 if at == 0 else 0))
+def mutate(data, max_size, seed):
+    """Change one line of an input, mostly as JSON: changed bytes seldom get past the parser."""
+    rng = random.Random(seed)
+    lines = data.split(b"\n")
+    number = rng.randrange(len(lines))
+    skipped = 1 if number == 0 else 0  # the first byte picks the path or the media type
+    start = max(0, lines[number].find(b"{", skipped))
     try:
-        document = json.loads(lines[at][start:])
+        document = json.loads(lines[number][start:])
     except (ValueError, RecursionError):
         document = None
-    places, todo = [], [document]
-    while todo:
-        value = todo.pop()
-        for key in (
-            value if type(value) is dict else range(len(value)) if type(value) is list else ()
-        ):
-            places.append((value, key))
-            todo.append(value[key])
+    places = places_in(document)
     if not places or rng.random() < 0.3:
-        return atheris.Mutate(data, most)
-    (holder, key), (other, other_key) = rng.choice(places), rng.choice(places)
-    holder[key] = json.loads(json.dumps(rng.choice([rng.choice(ODD), other[other_key]])))
+        return atheris.Mutate(data, max_size)
+
+    container, key = rng.choice(places)
+    other_container, other_key = rng.choice(places)
+    replacement = rng.choice([rng.choice(ODD_VALUES), other_container[other_key]])
+    container[key] = json.loads(json.dumps(replacement))
     if rng.random() < 0.2:
-        del holder[key]
-    lines[at] = lines[at][:start] + json.dumps(document).encode()
-    return b"\n".join(lines)[:most]
+        del container[key]
+    lines[number] = lines[number][:start] + json.dumps(document).encode()
+    return b"\n".join(lines)[:max_size]
+
+
+def places_in(document):
+    """Return the container and the key of each value in a JSON document."""
+    places = []
+    waiting = [document]
+    while waiting:
+        container = waiting.pop()
+        if type(container) is dict:
+            keys = list(container)
+        elif type(container) is list:
+            keys = range(len(container))
+        else:
+            continue
+        for key in keys:
+            places.append((container, key))
+            waiting.append(container[key])
+    return places
 
 
 def protocols_seeds():
     reply = replies.Reply("one two", tools=[("call_1", "grep", {"q": 1})], cached=10)
     for number, path in enumerate(PATHS):
+        path_byte = bytes([ord("0") + number])
         for options in ({}, WITH_USAGE):
             request = {
                 "model": "gpt-5",
@@ -109,18 +126,25 @@ def protocols_seeds():
                 **options,
             }
             yield (
-                bytes([number + 48])
+                path_byte
                 + json.dumps(request | {"contents": [{"parts": [{"text": "hi"}]}]}).encode()
             )
             with contextlib.suppress(Exception):  # not every path has a scripted reply
-                yield bytes([number + 48]) + b"".join(replies.write(reply, path, request)[1])
+                yield path_byte + b"".join(replies.write(reply, path, request)[1])
 
 
 def protocols_target(data):
-    path, body = PATHS[(data[0] - 48) % len(PATHS) if data else 0], data[1:]
+    """Read an input as a request body and as a response. Its first byte picks the path."""
+    path = PATHS[0]
+    if data:
+        path = PATHS[(data[0] - ord("0")) % len(PATHS)]
+    body = data[1:]
     protocol = protocols.for_path(path)
-    if request := protocol.read_request(path, body):
-        request.results_before(request.tail(), 9), request.system_text(), request.newest_user_text()
+    request = protocol.read_request(path, body)
+    if request:
+        request.results_before(request.tail(), 9)
+        request.system_text()
+        request.newest_user_text()
     read = []
     for size in (len(body) + 1, 1 + len(body) % 61):
         reader = BodyReader(protocol)
@@ -199,13 +223,18 @@ def receiver_seeds():
 def read_everything(store):
     session = Session(store, sessions.latest(store) or "", loading.read_everything(store))
     if session.chats:
-        report(session), diagnose(session, "")
+        report(session)
+        diagnose(session, "")
 
 
 def receiver_target(data):
+    """Store an input as an export. It is JSON if it starts with a space, and else protobuf."""
+    media_type = messages.JSON if data[:1] == b" " else messages.PROTOBUF
+    spans = []
     try:
-        spans, _ = messages.decode(data, messages.JSON if data[:1] == b" " else messages.PROTOBUF)
-    except ValueError:
+        for batch in messages.Export(media_type, "traces").batches(data):
+            spans.extend(batch)
+    except (ValueError, splitting.TooLarge):
         return
     if spans:
         INGEST.write(spans)
@@ -237,7 +266,8 @@ if __name__ == "__main__":
     ingest.report_fault = fail
     with tempfile.TemporaryDirectory() as folder:
         INGEST = ReceivedIngest(f"{folder}/evals.sqlite", settings.load(), Redactor(), None)
-        (corpus := Path(folder, "corpus")).mkdir()
+        corpus = Path(folder, "corpus")
+        corpus.mkdir()
         for number, seed in enumerate(globals()[f"{name}_seeds"]()):
             (corpus / str(number)).write_bytes(seed)
         arguments = [sys.argv[0], str(corpus), "-max_len=200000", "-len_control=0", *options]

@@ -82,7 +82,8 @@ def test_every_protocol_passes_and_is_recorded(provider, default_store):
     assert [(c.user_message, c.assistant_message, c.total_tokens) for c in chats[:6]] == [
         ("hello", "ok", 120)
     ] * 6
-    assert (len(chats), sum(chat.unpriced_calls for chat in chats)) == (7, 0)
+    assert len(chats) == 7
+    assert sum(chat.unpriced_calls for chat in chats) == 0
     assert [default_store.bodies(call)[0] for call in default_store.calls()] == [
         r.body for r in provider.requests[:7]
     ]
@@ -112,10 +113,8 @@ def test_a_loop_gets_the_same_report_and_diagnosis_as_in_process(provider):
     runaway(Agent(provider))
 
     assert told("proxy.sqlite") == told("hook.sqlite")
-    assert (told("proxy.sqlite")[1][0][0], provider.requests[0].url) == (
-        "loop",
-        "/v1/chat/completions",
-    )
+    assert told("proxy.sqlite")[1][0][0] == "loop"
+    assert provider.requests[0].url == "/v1/chat/completions"
 
 
 def test_a_stream_is_relayed_as_it_comes_and_a_client_that_leaves_cancels_it(default_store):
@@ -150,15 +149,9 @@ def test_errors_come_unchanged_and_a_broken_stream_breaks(provider, default_stor
 
     with proxy("--upstream", provider.serve()) as url:
         with httpx2.stream("POST", f"{url}/v1/chat/completions", json=CHAT) as response:
-            assert (
-                response.status_code,
-                response.headers["retry-after"],
-                b"".join(response.iter_raw()),
-            ) == (
-                429,
-                "7",
-                body,
-            )
+            assert response.status_code == 429
+            assert response.headers["retry-after"] == "7"
+            assert b"".join(response.iter_raw()) == body
         with pytest.raises(httpx2.RemoteProtocolError):
             httpx2.post(f"{url}/v1/chat/completions", json=CHAT | WITH_USAGE)
 
@@ -194,16 +187,12 @@ def test_a_dead_upstream_is_a_502_in_each_shape():
     with proxy("--upstream", f"http://127.0.0.1:{free_ports(1)[0]}") as url:
         theirs, claudes, geminis = ask_each(url, *ERRORS, max_retries=0)
 
-    assert (theirs.status_code, theirs.type, claudes.body["error"]["type"]) == (
-        502,
-        "api_error",
-        "api_error",
-    )
-    assert (geminis.code, geminis.status, "did not answer" in geminis.message) == (
-        502,
-        "UNAVAILABLE",
-        True,
-    )
+    assert theirs.status_code == 502
+    assert theirs.type == "api_error"
+    assert claudes.body["error"]["type"] == "api_error"
+    assert geminis.code == 502
+    assert geminis.status == "UNAVAILABLE"
+    assert "did not answer" in geminis.message
 
 
 def test_a_limit_is_an_error_that_is_not_retried(provider, default_store):
@@ -211,10 +200,8 @@ def test_a_limit_is_an_error_that_is_not_retried(provider, default_store):
         errors = ask_each(url, *ERRORS)
 
     assert all("max_cost_usd is 0" in str(error) for error in errors)
-    assert ([chat.status for chat in default_store.chats()], provider.requests) == (
-        ["limited"] * 3,
-        [],
-    )
+    assert [chat.status for chat in default_store.chats()] == ["limited"] * 3
+    assert provider.requests == []
 
 
 def test_the_session_the_user_and_the_trace_come_from_headers(provider, default_store):
@@ -229,9 +216,13 @@ def test_the_session_the_user_and_the_trace_come_from_headers(provider, default_
         client.post("/v1/chat/completions", json=CHAT)
 
     named, plain = default_store.chats()
-    assert (named.session_id, named.trace_id, named.parent_span_id) == ("café", "ab" * 16, "cd" * 8)
-    assert (plain.session_id != "café", plain.parent_span_id) == (True, None)
-    assert (named.user_id, plain.user_id) == ("ann", None)
+    assert named.session_id == "café"
+    assert named.trace_id == "ab" * 16
+    assert named.parent_span_id == "cd" * 8
+    assert plain.session_id != "café"
+    assert plain.parent_span_id is None
+    assert named.user_id == "ann"
+    assert plain.user_id is None
     assert not {"x-otel-agent-session", "x-otel-agent-user"} & {*provider.requests[0].headers}
 
 
@@ -286,14 +277,13 @@ def test_a_request_cannot_choose_where_it_goes(provider):
             status(path)
             for path in ("/../admin", "/v1/%2e%2e/%2E%2e/x", f"{elsewhere}/chat/completions")
         } == {400}
-        assert (
-            status("/v1/files", host="other.example"),
-            status("/v1/files", origin=elsewhere),
-        ) == (403, 403)
+        assert status("/v1/files", host="other.example") == 403
+        assert status("/v1/files", origin=elsewhere) == 403
         assert status("/v1/admin/keys", **ADMIN) == 404
         assert httpx2.get(f"{url}/health").json() == {"status": "ok"}
 
-    assert (other.requests, [request.url[:6] for request in provider.requests]) == ([], ["/team/"])
+    assert other.requests == []
+    assert [request.url[:6] for request in provider.requests] == ["/team/"]
 
 
 @pytest.mark.slow
@@ -330,10 +320,8 @@ def test_issued_keys_and_the_admin_api(provider, default_store):
             ("two", False),
         ]
         (first,) = data("/completions", key_id=one["id"], limit=5, offset=2)
-        assert (
-            len(data("/completions", since=first["created_at"])),
-            data("/completions", until=first["created_at"]),
-        ) == (4, [])
+        assert len(data("/completions", since=first["created_at"])) == 4
+        assert data("/completions", until=first["created_at"]) == []
         totals = {
             bucket: data("/usage", bucket=bucket, key_id=two["id"])
             for bucket in ("hour", "day", "week", "month")
@@ -348,16 +336,12 @@ def test_issued_keys_and_the_admin_api(provider, default_store):
         "total_tokens": 1020,
         "cost": 0.00011,
     }
-    assert (first["input_model"], first["resolved_model"], first["provider"]) == (
-        "gpt-5",
-        "gpt-5-mini-2025-08-07",
-        "openai",
-    )
-    assert (first["input"], first["output"][0]["content"], first["session_id"]) == (
-        [HELLO],
-        "ok",
-        one["id"],
-    )
+    assert first["input_model"] == "gpt-5"
+    assert first["resolved_model"] == "gpt-5-mini-2025-08-07"
+    assert first["provider"] == "openai"
+    assert first["input"] == [HELLO]
+    assert first["output"][0]["content"] == "ok"
+    assert first["session_id"] == one["id"]
     assert {(row["calls"], row["total_tokens"], row["cost"]) for (row,) in totals.values()} == {
         (1, 120, 0.000065)
     }
@@ -365,7 +349,8 @@ def test_issued_keys_and_the_admin_api(provider, default_store):
         time.strptime(totals[bucket][0]["bucket"], "%Y-%m-%dT00:00:00Z")
         for bucket in ("week", "month")
     )
-    assert (week.tm_wday, month.tm_mday) == (0, 1)
+    assert week.tm_wday == 0
+    assert month.tm_mday == 1
     assert all(
         PROVIDERS_KEY in str(r.headers) and "oak_" not in str(r.headers) for r in provider.requests
     )
@@ -398,7 +383,8 @@ def test_keys_while_the_store_is_down(provider, postgres):
         eventually(lambda: status(revoked) == 401)
         postgres.stop()
         try:
-            assert (status(kept), status(revoked)) == (200, 503)
+            assert status(kept) == 200
+            assert status(revoked) == 503
         finally:
             postgres.start()
 
@@ -500,11 +486,9 @@ def test_the_openai_package_for_node(provider, default_store):
         )
 
     chat = default_store.only_chat()
-    assert (chat.status, chat.estimated_cost_usd, default_store.only_tool().result_json) == (
-        "ok",
-        0.00065,
-        '"sunny"',
-    )
+    assert chat.status == "ok"
+    assert chat.estimated_cost_usd == 0.00065
+    assert default_store.only_tool().result_json == '"sunny"'
 
 
 @pytest.mark.parametrize(

@@ -51,12 +51,12 @@ def test_a_call_that_the_program_and_the_proxy_record_counts_once(provider, defa
         assert [call["key_id"] for call in listed(url)] == [key["id"]] * 3
 
     chat, _ = default_store.chats()
-    assert (chat.llm_calls_count, chat.tool_calls_count, chat.estimated_cost_usd) == (2, 1, 0.00065)
-    assert (
-        len(default_store.calls()),
-        len(default_store.tools()),
-        chat.session_id.startswith("key_"),
-    ) == (3, 1, False)
+    assert chat.llm_calls_count == 2
+    assert chat.tool_calls_count == 1
+    assert chat.estimated_cost_usd == 0.00065
+    assert len(default_store.calls()) == 3
+    assert len(default_store.tools()) == 1
+    assert not chat.session_id.startswith("key_")
 
 
 def complete(url, key, status=200, **body):
@@ -109,11 +109,9 @@ def test_an_octohub_conversation_goes_on_after_a_restart(provider, default_store
     }
     assert first["output"] == [asked | {"id": first["output"][0]["id"]}]
     assert second["output"][0]["content"] == [{"type": "output_text", "text": "Yes."}]
-    assert (first["id"][:5], first["object"], first["id"] in refusal["error"]["message"]) == (
-        "cmpl_",
-        "completion",
-        True,
-    )
+    assert first["id"][:5] == "cmpl_"
+    assert first["object"] == "completion"
+    assert first["id"] in refusal["error"]["message"]
     assert [(call["id"], call["input_model"], call["usage"]["cost"]) for call in calls] == [
         (second["id"], "other:gpt-5", 0.000325),
         (first["id"], "smart", 0.000325),
@@ -127,11 +125,9 @@ def test_an_octohub_conversation_goes_on_after_a_restart(provider, default_store
         "messages": opening,
         "tools": [{"type": "function", "function": function}],
     }
-    assert (provider.requests[1].url, two["max_tokens"], two["messages"][:2]) == (
-        "/other/v1/chat/completions",
-        9,
-        opening,
-    )
+    assert provider.requests[1].url == "/other/v1/chat/completions"
+    assert two["max_tokens"] == 9
+    assert two["messages"][:2] == opening
     assert (
         two["messages"][2]["tool_calls"][0]["id"] == two["messages"][3]["tool_call_id"] == "call_1"
     )

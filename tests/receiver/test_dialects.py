@@ -75,27 +75,20 @@ def test_a_real_senders_run(site, default_store, name, order):
         chat.cache_write_tokens,
         chat.estimated_cost_usd,
     )
-    assert (figures, chat.output_tokens, chat.llm_calls_count, chat.tool_calls_count) == (
-        SENT[name],
-        150,
-        2,
-        1,
-    )
-    assert (chat.status, chat.helper_name) == (
-        "ok",
-        None if name == "openai-events" else "forecaster",
-    )
-    assert (tool.tool_name.removeprefix("P-"), tool.success, tool.inferred) == (
-        "weather",
-        1,
-        name == "openai-events",
-    )
+    assert figures == SENT[name]
+    assert chat.output_tokens == 150
+    assert chat.llm_calls_count == 2
+    assert chat.tool_calls_count == 1
+    assert chat.status == "ok"
+    assert chat.helper_name == (None if name == "openai-events" else "forecaster")
+    assert tool.tool_name.removeprefix("P-") == "weather"
+    assert tool.success == 1
+    assert tool.inferred == (name == "openai-events")
     if name != "adk":  # which sends no text unless it is asked to
-        assert (chat.user_message, chat.assistant_message.strip()) == ("Rain in Oslo?", "Yes.")
-        assert (json.loads(tool.args_json), "rain in Oslo" in tool.result_json) == (
-            {"city": "Oslo"},
-            True,
-        )
+        assert chat.user_message == "Rain in Oslo?"
+        assert chat.assistant_message.strip() == "Yes."
+        assert json.loads(tool.args_json) == {"city": "Oslo"}
+        assert "rain in Oslo" in tool.result_json
         assert site.chat("Rain in Oslo?")["findings"] == []
     assert "gen_ai.user.message" not in site.words(f"/chats/{chat.id}")
 
@@ -104,10 +97,8 @@ def test_a_workflow_keeps_its_name_and_its_session(site, default_store):
     for export in exports("adk"):
         otlp.post(site, export)
 
-    assert (default_store.only_chat().workflow_key, default_store.only_chat().session_id) == (
-        "forecaster",
-        "s1",
-    )
+    assert default_store.only_chat().workflow_key == "forecaster"
+    assert default_store.only_chat().session_id == "s1"
 
 
 def test_an_older_adk_has_its_content_and_its_thoughts_in_its_own_attributes(site, default_store):
@@ -130,16 +121,12 @@ def test_an_older_adk_has_its_content_and_its_thoughts_in_its_own_attributes(sit
     otlp.send(site, span(1, call), span(2, merged), scope="gcp.vertex.agent")
 
     chat = default_store.only_chat()
-    assert (chat.system_message, chat.user_message, chat.assistant_message) == (
-        "Be brief.",
-        "Hi",
-        "Hello.",
-    )
-    assert (tokens(chat), chat.estimated_cost_usd, chat.tool_calls_count) == (
-        (1000, 100, 0, 0, 60),
-        0.00225,
-        0,
-    )
+    assert chat.system_message == "Be brief."
+    assert chat.user_message == "Hi"
+    assert chat.assistant_message == "Hello."
+    assert tokens(chat) == (1000, 100, 0, 0, 60)
+    assert chat.estimated_cost_usd == 0.00225
+    assert chat.tool_calls_count == 0
 
 
 def claude(second, event, prompt="p1", **fields):
@@ -193,30 +180,22 @@ def test_claude_code(site, default_store, prompt):
         otlp.log(site, one, scope="com.anthropic.claude_code.events")
 
     chat, later = default_store.chats()
-    assert (chat.helper_name, chat.session_id, chat.user_message, chat.assistant_message) == (
-        "claude-code",
-        "s",
-        "Fix it",
-        "Done.",
-    )
-    assert (tokens(chat), chat.estimated_cost_usd, chat.unpriced_calls) == (
-        (10, 40, 2000, 400, 0),
-        0.00363,
-        0,
-    )
-    assert (chat.llm_calls_count, chat.latency_ms, later.user_message, later.llm_calls_count) == (
-        3,
-        4000,
-        None,
-        0,
-    )
+    assert chat.helper_name == "claude-code"
+    assert chat.session_id == "s"
+    assert chat.user_message == "Fix it"
+    assert chat.assistant_message == "Done."
+    assert tokens(chat) == (10, 40, 2000, 400, 0)
+    assert chat.estimated_cost_usd == 0.00363
+    assert chat.unpriced_calls == 0
+    assert chat.llm_calls_count == 3
+    assert chat.latency_ms == 4000
+    assert later.user_message is None
+    assert later.llm_calls_count == 0
     tool = default_store.only_tool()
-    assert (tool.tool_name, tool.success, tool.error, tool.args_json) == (
-        "Bash",
-        0,
-        "exit 1",
-        '{"c":"ls"}',
-    )
+    assert tool.tool_name == "Bash"
+    assert tool.success == 0
+    assert tool.error == "exit 1"
+    assert tool.args_json == '{"c":"ls"}'
 
 
 def test_codex(site, default_store):
@@ -255,20 +234,14 @@ def test_codex(site, default_store):
     )
 
     first, second = default_store.chats()
-    assert (first.user_message, first.provider, tokens(first)) == (
-        "List files",
-        "openai",
-        (200, 100, 800, 0, 60),
-    )
-    assert (first.estimated_cost_usd, first.tools_used_json, second.llm_calls_count) == (
-        0.00135,
-        '["shell"]',
-        1,
-    )
-    assert (default_store.calls()[0].latency_ms, default_store.only_tool().result_json) == (
-        None,
-        '"a.py"',
-    )
+    assert first.user_message == "List files"
+    assert first.provider == "openai"
+    assert tokens(first) == (200, 100, 800, 0, 60)
+    assert first.estimated_cost_usd == 0.00135
+    assert first.tools_used_json == '["shell"]'
+    assert second.llm_calls_count == 1
+    assert default_store.calls()[0].latency_ms is None
+    assert default_store.only_tool().result_json == '"a.py"'
     assert "shell" in site.words(f"/chats/{first.id}")
 
 
@@ -331,13 +304,9 @@ def test_gemini_cli_counts_its_call_once_though_it_tells_it_twice(site, default_
     )
 
     chat = default_store.only_chat()
-    assert (chat.helper_name, chat.user_message, chat.assistant_message) == (
-        "gemini-cli",
-        "Hi",
-        "Hello.",
-    )
-    assert (tokens(chat), chat.estimated_cost_usd, chat.tools_used_json) == (
-        (1000, 100, 0, 0, 60),
-        0.00225,
-        '["ls"]',
-    )
+    assert chat.helper_name == "gemini-cli"
+    assert chat.user_message == "Hi"
+    assert chat.assistant_message == "Hello."
+    assert tokens(chat) == (1000, 100, 0, 0, 60)
+    assert chat.estimated_cost_usd == 0.00225
+    assert chat.tools_used_json == '["ls"]'

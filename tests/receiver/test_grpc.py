@@ -50,11 +50,9 @@ def test_spans_and_logs(address, application, default_store):
         )
 
     chat = default_store.only_chat()
-    assert (chat.user_message, chat.assistant_message, chat.estimated_cost_usd) == (
-        "Hi",
-        "Hello.",
-        0.00225,
-    )
+    assert chat.user_message == "Hi"
+    assert chat.assistant_message == "Hello."
+    assert chat.estimated_cost_usd == 0.00225
 
 
 def test_it_has_the_same_token_and_limits(address):

@@ -112,17 +112,10 @@ def test_an_agent_that_acts_in_text_and_loops(site, default_store):
         messages.append(says("user", "Observation: nothing found"))
 
     chat = default_store.only_chat()
-    assert (
-        chat.user_message,
-        chat.llm_calls_count,
-        chat.tools_used_json,
-        chat.tool_calls_count,
-    ) == (
-        "Find it",
-        5,
-        '["search"]',
-        4,
-    )
+    assert chat.user_message == "Find it"
+    assert chat.llm_calls_count == 5
+    assert chat.tools_used_json == '["search"]'
+    assert chat.tool_calls_count == 4
     assert [finding["kind"] for finding in cli.findings()] == ["loop"]
 
 
@@ -158,12 +151,10 @@ def test_a_run_that_pauses_for_approval_is_one_chat(
         otlp.send(site, *batch)
 
     chat = default_store.only_chat()
-    assert (chat.status, chat.error, chat.llm_calls_count, chat.latency_ms) == (
-        "ok",
-        None,
-        2,
-        62_000,
-    )
+    assert chat.status == "ok"
+    assert chat.error is None
+    assert chat.llm_calls_count == 2
+    assert chat.latency_ms == 62_000
     assert (chat.user_message, chat.assistant_message) == (
         ("Refund it", "Refunded.") if has_content else (None, None)
     )
@@ -193,10 +184,8 @@ def test_an_mcp_tool_that_everybody_reports_is_one_tool_call(site, default_store
         span(5, {"gen_ai.operation.name": "execute_tool"}, 1, name="running 2 tools"),
     )
 
-    assert (default_store.only_tool().tool_name, default_store.only_chat().tool_calls_count) == (
-        "files_read",
-        1,
-    )
+    assert default_store.only_tool().tool_name == "files_read"
+    assert default_store.only_chat().tool_calls_count == 1
 
 
 def test_span_events_are_kept(site, default_store):
@@ -212,11 +201,9 @@ def test_span_events_are_kept(site, default_store):
         otlp.send(site, span(1, AGENT, until=3, events=events))
 
     (event,) = default_store.query("SELECT * FROM spans")
-    assert (event.name, event.kind, event.attributes_json) == (
-        "guardrail",
-        "event",
-        '{"rule":"pii"}',
-    )
+    assert event.name == "guardrail"
+    assert event.kind == "event"
+    assert event.attributes_json == '{"rule":"pii"}'
     assert event.chat_span_id == default_store.only_chat().span_id
 
 
@@ -238,10 +225,8 @@ def test_a_history_that_the_attribute_limit_cut_is_not_truncated(site, default_s
 
     otlp.send(site, span(1, AGENT, until=5), span(2, flattened(range(39)), 1), cut)
 
-    assert (
-        [call.cut for call in default_store.calls()],
-        cli.data("diagnose", "--all")["findings"],
-    ) == ([0, 1], [])
+    assert [call.cut for call in default_store.calls()] == [0, 1]
+    assert cli.data("diagnose", "--all")["findings"] == []
 
 
 def test_every_spelling_of_protobufs_json(site, default_store):
@@ -278,13 +263,12 @@ def test_every_spelling_of_protobufs_json(site, default_store):
     otlp.post(site, {"resource_spans": [{"resource": None, "scope_spans": [{"spans": [spelled]}]}]})
 
     call = default_store.only_call()
-    assert (call.trace_id, call.span_id) == ("5b8efff798038103d269b633813fc60c", "0000000000000001")
-    assert (call.input_tokens, call.output_tokens, call.outcome, call.latency_ms) == (
-        1000,
-        100,
-        "error",
-        1000,
-    )
+    assert call.trace_id == "5b8efff798038103d269b633813fc60c"
+    assert call.span_id == "0000000000000001"
+    assert call.input_tokens == 1000
+    assert call.output_tokens == 100
+    assert call.outcome == "error"
+    assert call.latency_ms == 1000
 
 
 def test_an_event_without_a_span_is_a_call_and_other_logs_are_left_out(site, default_store):
@@ -298,11 +282,9 @@ def test_an_event_without_a_span_is_a_call_and_other_logs_are_left_out(site, def
         )
 
     chat = default_store.only_chat()
-    assert (chat.user_message, chat.assistant_message, chat.estimated_cost_usd) == (
-        "Hi",
-        "Hello.",
-        0.00225,
-    )
+    assert chat.user_message == "Hi"
+    assert chat.assistant_message == "Hello."
+    assert chat.estimated_cost_usd == 0.00225
     assert default_store.query("SELECT * FROM spans") == []
 
 
@@ -321,7 +303,8 @@ def test_with_content_off_no_text_of_a_log_or_an_event_is_stored(default_store, 
         span(1, call(says("user", "canary"), asks("c0")), events=[{"name": "the canary sang"}]),
     )
 
-    assert (len(default_store.chats()), b"canary" in default_store.every_byte()) == (2, False)
+    assert len(default_store.chats()) == 2
+    assert b"canary" not in default_store.every_byte()
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -332,10 +315,8 @@ def test_a_log_record_that_names_only_the_response_repeats_its_call(site, defaul
     for send in [lambda: otlp.send(site, span(1, told)), lambda: otlp.log(site, details)][::order]:
         send()
 
-    assert (default_store.only_call().latency_ms, cli.data("usage")["total"]["cost_usd"]) == (
-        500,
-        0.00225,
-    )
+    assert default_store.only_call().latency_ms == 500
+    assert cli.data("usage")["total"]["cost_usd"] == 0.00225
 
 
 def test_fetching_a_response_again_is_no_new_call(site, default_store):

@@ -100,10 +100,12 @@ def test_the_answer_comes_after_the_commit(site, default_store, application, med
         packed(site, gzip.compress(body), media_type) if gzipped else post(site, body, media_type)
     )
 
-    assert (response.status_code, response.content) == (200, b"{}" if is_json else b"")
+    assert response.status_code == 200
+    assert response.content == (b"{}" if is_json else b"")
     assert response.headers["content-type"] == (JSON if is_json else PROTOBUF)
     chat = default_store.only_chat()
-    assert (tokens(chat), chat.estimated_cost_usd) == ((200, 100, 800, 0, 0), 0.00135)
+    assert tokens(chat) == (200, 100, 800, 0, 0)
+    assert chat.estimated_cost_usd == 0.00135
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -133,8 +135,11 @@ def test_spans_out_of_order_and_twice(site, default_store, seed):
         assert post(site, export(one)).json() == {}
 
     chat = default_store.only_chat()
-    assert (chat.trace_id, chat.session_id) == ("5b8efff798038103d269b633813fc60c", "visit")
-    assert (chat.llm_calls_count, chat.tool_calls_count, chat.estimated_cost_usd) == (2, 1, 0.0027)
+    assert chat.trace_id == "5b8efff798038103d269b633813fc60c"
+    assert chat.session_id == "visit"
+    assert chat.llm_calls_count == 2
+    assert chat.tool_calls_count == 1
+    assert chat.estimated_cost_usd == 0.0027
     steps = site.data(f"/chats/{chat.id}")["steps"]
     assert outline(steps) == [
         {"GET /ask": [{"lead": ["gpt-5", {"lookup": ["SELECT orders"]}, "gpt-5"]}]}
@@ -184,11 +189,9 @@ def test_older_conventions(site, default_store, attributes, events):
     post(site, export(span(1, "openai.chat", OLDER | attributes, events=listed)))
 
     chat = default_store.only_chat()
-    assert (chat.user_message, chat.assistant_message, chat.estimated_cost_usd) == (
-        "asked",
-        "said",
-        0.00135,
-    )
+    assert chat.user_message == "asked"
+    assert chat.assistant_message == "said"
+    assert chat.estimated_cost_usd == 0.00135
 
 
 def test_secrets_are_redacted_here_too(site, default_store):
@@ -284,24 +287,21 @@ def test_odd_values_cost_no_span(site, default_store):
 )
 def test_malformed_json(site, body):
     response = post(site, body)
-    assert (response.status_code, "not an OTLP export" in response.json()["message"]) == (400, True)
+    assert response.status_code == 400
+    assert "not an OTLP export" in response.json()["message"]
 
 
 def test_other_refusals(site):
     garbled = post(site, b"\x0a\xff", PROTOBUF)
 
-    assert (
-        garbled.status_code,
-        "not an OTLP export" in Status.FromString(garbled.content).message,
-    ) == (400, True)
+    assert garbled.status_code == 400
+    assert "not an OTLP export" in Status.FromString(garbled.content).message
     assert [packed(site, body).status_code for body in (b"{}", gzip.compress(b"{}")[:-4])] == [
         400,
         400,
     ]
-    assert (post(site, b"{}", "text/plain").status_code, site.get("/v1/traces").status_code) == (
-        415,
-        405,
-    )
+    assert post(site, b"{}", "text/plain").status_code == 415
+    assert site.get("/v1/traces").status_code == 405
     assert not Path("logs").exists()
 
 
@@ -327,7 +327,8 @@ def test_when_the_store_cannot_be_written_the_sender_is_told_to_retry():
 
     response = post(Site(otel_agent.evals_app("notes.txt")), export(span(1, "chat", CALL)))
 
-    assert (response.status_code, response.headers["retry-after"]) == (503, "2")
+    assert response.status_code == 503
+    assert response.headers["retry-after"] == "2"
     assert Path("notes.txt").read_text() == "hello " * 100
 
 
@@ -337,22 +338,18 @@ def test_until_its_agent_comes_a_chat_has_no_status_and_then_keeps_its_address(s
     post(site, export(span(1, "lead", AGENT, status={"code": 2, "message": "boom"})))
 
     late = default_store.only_chat()
-    assert (early.status, late.status, late.error, late.id) == (
-        "unknown",
-        "error",
-        "boom",
-        early.id,
-    )
+    assert early.status == "unknown"
+    assert late.status == "error"
+    assert late.error == "boom"
+    assert late.id == early.id
 
 
 def test_without_an_agent_the_root_decides_and_the_feed_keeps_up(site, default_store):
     post(site, export(span(1, "GET /ask"), span(2, "chat", CALL, 1)))
     post(site, export(span(3, "chat", CALL, 1), span(4, "tool", TOOL, 1, status={"code": 2})))
 
-    assert (
-        default_store.only_chat().status,
-        site.data("/logs")["entries"][0]["chat"]["cost_usd"],
-    ) == ("ok", 0.0027)
+    assert default_store.only_chat().status == "ok"
+    assert site.data("/logs")["entries"][0]["chat"]["cost_usd"] == 0.0027
 
 
 def test_a_hosted_agents_own_usage_counts_until_calls_come(site, default_store):
@@ -367,10 +364,8 @@ def test_a_hosted_agents_own_usage_counts_until_calls_come(site, default_store):
         ),
     )
 
-    assert (
-        default_store.only_chat().llm_calls_count,
-        default_store.only_chat().estimated_cost_usd,
-    ) == (1, 0.00035)
+    assert default_store.only_chat().llm_calls_count == 1
+    assert default_store.only_chat().estimated_cost_usd == 0.00035
     assert outline(site.data("/chats/1")["steps"]) == [{"hosted": ["gpt-5"]}]
 
 
@@ -390,10 +385,8 @@ def test_a_frameworks_call_around_a_retry(site, default_store, order):
     for index in order:
         post(site, export(spans[index]))
 
-    assert (
-        default_store.only_chat().llm_calls_count,
-        default_store.only_chat().estimated_cost_usd,
-    ) == (2, 0.00135)
+    assert default_store.only_chat().llm_calls_count == 2
+    assert default_store.only_chat().estimated_cost_usd == 0.00135
 
 
 def test_an_embedding_inside_a_call_and_other_kinds_of_span(site, default_store):
@@ -439,7 +432,8 @@ def test_a_slow_statistics_query_holds_up_neither_ingest_nor_other_pages(site, m
         statistics = pool.submit(site.data, "/analytics")
         assert begun.wait(60)
         post(site, export(span(2, "chat", CALL, 1) | {"traceId": "cd" * 16}))
-        assert (len(site.data("/chats")["chats"]), statistics.done()) == (2, False)
+        assert len(site.data("/chats")["chats"]) == 2
+        assert not statistics.done()
         go_on.set()
 
         assert statistics.result()["total"]["chats"] == 1

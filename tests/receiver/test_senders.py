@@ -68,17 +68,14 @@ def test_openai(instrument, provider, application, default_store, site, librarie
     list(provider.ask(**WITH_USAGE))
 
     first, second = default_store.chats()
-    assert (first.system_message, first.user_message, first.assistant_message) == (
-        "You fix code.",
-        "find it",
-        "No.",
-    )
-    assert (first.llm_calls_count, tokens(first), first.estimated_cost_usd) == (
-        2,
-        (300, 40, 800, 0, 0),
-        0.000875,
-    )
-    assert (second.assistant_message, second.estimated_cost_usd) == ("streamed", 0.000325)
+    assert first.system_message == "You fix code."
+    assert first.user_message == "find it"
+    assert first.assistant_message == "No."
+    assert first.llm_calls_count == 2
+    assert tokens(first) == (300, 40, 800, 0, 0)
+    assert first.estimated_cost_usd == 0.000875
+    assert second.assistant_message == "streamed"
+    assert second.estimated_cost_usd == 0.000325
     detail = site.chat("find it", step=site.chat("find it")["calls"][1]["step"])["detail"]
     assert [(m["role"], m["content"]) for m in detail["messages"]] == [
         ("assistant", 'grep({"q":1})'),
@@ -95,15 +92,11 @@ def test_openinference_for_anthropic(instrument, provider, default_store):
     )
 
     chat = default_store.only_chat()
-    assert (chat.system_message, chat.user_message, chat.assistant_message) == (
-        "rules",
-        "hello",
-        "hi",
-    )
-    assert (tokens(chat), chat.estimated_cost_usd) == (
-        (5, 20, 128_955, 1253, 0),
-        pytest.approx(0.04370025),
-    )
+    assert chat.system_message == "rules"
+    assert chat.user_message == "hello"
+    assert chat.assistant_message == "hi"
+    assert tokens(chat) == (5, 20, 128_955, 1253, 0)
+    assert chat.estimated_cost_usd == pytest.approx(0.04370025)
 
 
 @pytest.mark.slow
@@ -117,17 +110,15 @@ def test_openinference_for_langchain(instrument, provider, default_store, also):
     langchain.agents.create_agent(model, [weather], name="forecaster").invoke({"messages": [HELLO]})
 
     chat, tool = default_store.only_chat(), default_store.only_tool()
-    assert (chat.helper_name, chat.user_message, chat.assistant_message) == (
-        "forecaster",
-        "hello",
-        "Sunny.",
-    )
-    assert (chat.llm_calls_count, chat.tool_calls_count, chat.estimated_cost_usd) == (2, 1, 0.00065)
-    assert (tool.tool_name, tool.result_json, tool.parent_span_id) == (
-        "weather",
-        '"sunny in Rome"',
-        chat.span_id,
-    )
+    assert chat.helper_name == "forecaster"
+    assert chat.user_message == "hello"
+    assert chat.assistant_message == "Sunny."
+    assert chat.llm_calls_count == 2
+    assert chat.tool_calls_count == 1
+    assert chat.estimated_cost_usd == 0.00065
+    assert tool.tool_name == "weather"
+    assert tool.result_json == '"sunny in Rome"'
+    assert tool.parent_span_id == chat.span_id
 
 
 @pytest.mark.slow
@@ -145,7 +136,9 @@ def test_sending_to_the_server_of_our_own_store_doubles_nothing(server, default_
     run_python(CALL, "call()", OTEL_AGENT_ENABLED="1", **to(server))
 
     chat = default_store.only_chat()
-    assert (chat.status, chat.user_message, chat.estimated_cost_usd) == ("ok", "hello", 0.000325)
+    assert chat.status == "ok"
+    assert chat.user_message == "hello"
+    assert chat.estimated_cost_usd == 0.000325
     assert default_store.bodies(default_store.only_call())[1].startswith(b'{"model"')
 
 
@@ -161,8 +154,10 @@ def test_a_sender_that_dies_leaves_its_calls_in_a_chat(server, default_store):
     run_python(CALL, program, OTEL_AGENT_ENABLED="1", OTEL_AGENT_DB="local.sqlite", **to(server))
 
     chat = default_store.only_chat()
-    assert (chat.span_id, chat.helper_name) == (Store("local.sqlite").only_chat().span_id, "worker")
-    assert (chat.status, chat.estimated_cost_usd) == ("running", 0.000325)
+    assert chat.span_id == Store("local.sqlite").only_chat().span_id
+    assert chat.helper_name == "worker"
+    assert chat.status == "running"
+    assert chat.estimated_cost_usd == 0.000325
 
 
 @pytest.mark.slow
@@ -189,11 +184,9 @@ def test_a_run_too_long_for_a_spans_128_attributes(
 
     assert any(span.dropped_attributes for span in application.spans())
     chat = default_store.only_chat()
-    assert (chat.llm_calls_count, chat.estimated_cost_usd, chat.assistant_message) == (
-        31,
-        0.010075,
-        "Sunny.",
-    )
+    assert chat.llm_calls_count == 31
+    assert chat.estimated_cost_usd == 0.010075
+    assert chat.assistant_message == "Sunny."
 
 
 @pytest.mark.slow

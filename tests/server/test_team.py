@@ -199,10 +199,8 @@ def test_while_postgresql_restarts_the_program_goes_on_and_loses_nothing(
 
     eventually(otel_agent.flush)
     assert [chat.user_message for chat in shared_store.chats()] == ["before", "meanwhile"]
-    assert ("cannot write to postgresql://agent:***@" in caplog.text, PASSWORD in caplog.text) == (
-        True,
-        False,
-    )
+    assert "cannot write to postgresql://agent:***@" in caplog.text
+    assert PASSWORD not in caplog.text
 
 
 def test_names_too_long_for_an_index_and_nul(provider, shared_store):
@@ -244,7 +242,8 @@ def test_no_command_shows_the_password(shared_store):
 def test_an_address_in_another_form_is_refused_unquoted(address):
     said = cli.refusal("report", "--db", address)
 
-    assert ("--db: write" in said, PASSWORD in said) == (True, False)
+    assert "--db: write" in said
+    assert PASSWORD not in said
 
 
 @pytest.mark.slow
