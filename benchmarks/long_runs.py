@@ -13,9 +13,9 @@ import time
 from pathlib import Path
 
 import httpx2
-from server import milliseconds, serving
 
 import otel_agent
+from server import milliseconds, serving
 
 TOOLS = json.dumps(
     [{"type": "function", "function": {"name": name}} for name in ("read", "grep", "edit")]

@@ -12,13 +12,13 @@ import sys
 import time
 from pathlib import Path
 
-import large_store
 import psycopg
-from server import milliseconds, serving
 
+import large_store
 from otel_agent.store.db import schema
 from otel_agent.store.db.database import open_database
 from otel_agent.store.write import writer
+from server import milliseconds, serving
 
 RUNS = 5
 WEEK = large_store.CHATS * 7 // large_store.DAYS // large_store.IN_A_SESSION

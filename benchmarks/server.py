@@ -14,11 +14,12 @@ from pathlib import Path
 
 import httpx2
 import psutil
-from large_store import CHATS, WORDS, build, chance, prose
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from large_store import CHATS, WORDS, build, chance, prose
 
 RUNS, TRACES, BATCH = 9, 2000, 512
 # Each takes a random number, so that no answer comes from the findings kept for the one before.

@@ -12,7 +12,7 @@ from otel_agent.cli.terminal import Printer
 from otel_agent.settings import Settings, shown_path
 
 if TYPE_CHECKING:
-    from otel_agent.receiver.endpoint import Receiver
+    from otel_agent.receiver.otlp.endpoint import Receiver
 
 _DANGER_WITHOUT_TOKEN = (
     "anybody on the network could read your prompts. Set OTEL_AGENT_TOKEN to a long secret"
@@ -60,7 +60,7 @@ def serve_until_stopped(
 ) -> None:
     """Serve until Ctrl-C or SIGTERM. Without a token, only a loopback address is allowed."""
     # These are slow to import, and `--help` and `demo --no-serve` do not need them.
-    from otel_agent.receiver.endpoint import Receiver
+    from otel_agent.receiver.otlp.endpoint import Receiver
     from otel_agent.server.app import PREFIX, build
 
     path = chosen.db or ""
@@ -86,7 +86,7 @@ def _serving_grpc(
 ) -> contextlib.AbstractContextManager[int]:
     """Return a context that receives OTLP over gRPC, and that gives the port in use."""
     # gRPC and Starlette are slow to import, and only --grpc-port needs the former.
-    from otel_agent.receiver import grpc_server
+    from otel_agent.receiver.otlp import grpc_server
     from otel_agent.web.access import is_bearer
 
     def is_authorized(authorization: str) -> bool:

@@ -25,7 +25,9 @@ class GroupedScores:
         self, connection: sa.Connection, by: Sequence[By], period: Period, cache: DayCache | None
     ) -> None:
         self.total: NamedValues = {}
-        self.groups: dict[By, dict[str | None, NamedValues]] = {one: defaultdict(dict) for one in by}
+        self.groups: dict[By, dict[str | None, NamedValues]] = {
+            one: defaultdict(dict) for one in by
+        }
         self._connection = connection
         self._period = period
         self._cache = cache
