@@ -1,4 +1,7 @@
-"""A streamed, asynchronous tool loop with Anthropic. Needs `pip install anthropic` and ANTHROPIC_API_KEY."""
+"""A streamed, asynchronous tool loop with Anthropic.
+
+It needs `pip install anthropic` and ANTHROPIC_API_KEY.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator

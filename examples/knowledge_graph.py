@@ -1,4 +1,7 @@
-"""A change log for an application's own tables. Run it, then `otel-agent logs --db graph.sqlite`."""
+"""A change log for an application's own tables.
+
+Run it, and then `otel-agent logs --db graph.sqlite`.
+"""
 
 import json
 
@@ -8,8 +11,10 @@ from otel_agent import install_change_log
 
 TABLES = [
     "nodes (id INTEGER PRIMARY KEY, title TEXT, notes TEXT)",
-    "edges (id INTEGER PRIMARY KEY, from_node_id INTEGER REFERENCES nodes, to_node_id INTEGER REFERENCES nodes)",
-    "chats (id INTEGER PRIMARY KEY, helper_name TEXT, user_message TEXT, assistant_message TEXT, metadata TEXT)",
+    "edges (id INTEGER PRIMARY KEY,"
+    " from_node_id INTEGER REFERENCES nodes, to_node_id INTEGER REFERENCES nodes)",
+    "chats (id INTEGER PRIMARY KEY, helper_name TEXT,"
+    " user_message TEXT, assistant_message TEXT, metadata TEXT)",
 ]
 
 engine = sa.create_engine("sqlite:///graph.sqlite")

@@ -1,4 +1,7 @@
-"""The same agent behind FastAPI: `OTEL_AGENT_ENABLED=1 uvicorn --app-dir examples/shop shop_app:app`."""
+"""The same agent behind FastAPI.
+
+Run it with `OTEL_AGENT_ENABLED=1 uvicorn --app-dir examples/shop shop_app:app`.
+"""
 
 from typing import Annotated
 

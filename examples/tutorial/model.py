@@ -1,4 +1,7 @@
-"""Stands in for a model, so that the tutorial needs no key. It searches until it finds something, or gives up."""
+"""Stands in for a model, so that the tutorial needs no key.
+
+It searches until it finds something, or gives up.
+"""
 
 import json
 

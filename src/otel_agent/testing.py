@@ -89,5 +89,5 @@ def recording(db: Path, limits: dict[str, Any]) -> Iterator[AgentTrace]:
     if state.active:
         test_settings.own_limits = state.active.settings.own_limits
     test_settings.test_limits = Limits(**limits)
-    with bootstrap.apart(test_settings):
+    with bootstrap.separate_recording(test_settings):
         yield AgentTrace(db, test_settings.test_limits)

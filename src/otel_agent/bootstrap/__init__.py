@@ -200,7 +200,7 @@ class Instrumentor:
 
 
 @contextlib.contextmanager
-def apart(chosen: Settings) -> Iterator[None]:
+def separate_recording(chosen: Settings) -> Iterator[None]:
     """Record with these settings for a while. Whatever was recording goes on afterwards."""
     with _lock:
         earlier = _recording

@@ -169,11 +169,11 @@ class Exchange:
             if replay and isinstance(self._call, Call):
                 self._ending.replayed = replay.answer(self._call.request, recorder.redactor.body)
                 if replay.went_live:
-                    notices.tell("live", replay.went_live)
+                    notices.leave_notice("live", replay.went_live)
         except ReplayError as error:
-            notices.refused(recorder, "replay", str(error))
+            notices.note_call_refused(recorder, "replay", str(error))
             raise
-        notices.went_on(recorder)
+        notices.note_call_allowed(recorder)
         return self._ending.replayed
 
     def undo_edit_if_refused(self, status: int) -> bool:
@@ -217,7 +217,7 @@ class Exchange:
             self._ending.proxy_call = proxy_call
         if self._edit and self.edited_body is None and status == 200:
             # It worked once our edit was undone, so this server is not asked for usage again.
-            self._recorder.refuse_usage_option.add(self._edit.server)
+            self._recorder.servers_refusing_usage_option.add(self._edit.server)
         request = self._call.request
         self._reader = reader_for(request.protocol, status, content_encoding, eager=request.stream)
         self._note_not_reading()
@@ -286,7 +286,7 @@ class Exchange:
         """End the exchange, because the program has closed the response."""
         if self not in self._recorder.unfinished:
             return
-        if scope.is_stop(sys.exception()) or self._is_task_cancelled():
+        if scope.is_interruption(sys.exception()) or self._is_task_cancelled():
             self._finish("cancelled")
         else:
             self._finish("closed")

@@ -153,7 +153,7 @@ def _usage_edit(
 ) -> UsageEdit | None:
     """Return the edit that makes a stream report its usage, if that is wanted and possible."""
     server = (http_request.host, http_request.port)
-    if server in recorder.refuse_usage_option:
+    if server in recorder.servers_refusing_usage_option:
         return None
     if not _wants_usage(recorder):
         return None

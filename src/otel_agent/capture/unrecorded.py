@@ -247,7 +247,7 @@ def _refusal(recorder: Recorder, host: str, library: str, *, is_hooked_client: b
     # An SDK that uploads its own traces is an example of such background work.
     if is_hooked_client and threading.current_thread().daemon:
         return _RefusedConnection(message)
-    notices.refused(recorder, "replay", message)
+    notices.note_call_refused(recorder, "replay", message)
     return ReplayError(message)
 
 
@@ -261,8 +261,8 @@ def _report(host: str, library: str, *, is_sure: bool) -> None:
         "and that traffic was not recorded or limited"
     )
     if not is_sure:
-        notices.tell("connected", message)
+        notices.leave_notice("connected", message)
         return
-    notices.tell("unrecorded", message)
+    notices.leave_notice("unrecorded", message)
     if not notices.is_under_run():
         warn_once(message)

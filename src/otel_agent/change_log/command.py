@@ -11,7 +11,14 @@ from otel_agent.analysis.times import clock
 from otel_agent.analysis.words import count, dollars, number
 from otel_agent.base.controls import escape_controls
 from otel_agent.change_log import changes
-from otel_agent.cli.common import BadInput, explained, for_json, json_option, tz_option, zone_for
+from otel_agent.cli.common import (
+    BadInput,
+    explaining_store_errors,
+    for_json,
+    json_option,
+    tz_option,
+    zone_for,
+)
 from otel_agent.cli.terminal import Printer
 from otel_agent.cli.terminal import as_json as json_text
 from otel_agent.settings import shown_path
@@ -57,7 +64,7 @@ def logs(
     """Show the latest changes, or with ENTRY the snapshot of one."""
     out = Printer()
     zone = zone_for(tz)
-    with explained(db) as path:
+    with explaining_store_errors(db) as path:
         if entry:
             change = _read_entry(path, entry)
             if as_json:

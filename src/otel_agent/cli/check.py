@@ -88,7 +88,7 @@ def check(
     chosen = common.load_settings(db=db, **flags)
     rules = _rules(chosen, fail_on)
     period = common.period(since, None, where, common.zone_for(tz))
-    with common.explained(db) as path:
+    with common.explaining_store_errors(db) as path:
         if watch:
             watcher = Watch(path, period, rules, chosen.budgets, pages_url.rstrip("/"))
             _watch(path, watcher, _webhook_at(notify), as_json=as_json)

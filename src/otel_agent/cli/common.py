@@ -160,7 +160,7 @@ def db_flag(db: str | None) -> str:
 
 
 @contextlib.contextmanager
-def explained(db: str | None) -> Iterator[str]:
+def explaining_store_errors(db: str | None) -> Iterator[str]:
     """Yield the store's path, and turn what goes wrong with the store into one sentence."""
     path = store_path(db)
     try:
@@ -181,5 +181,5 @@ def explained(db: str | None) -> Iterator[str]:
 @contextlib.contextmanager
 def reading(db: str | None) -> Iterator[stores.Snapshot]:
     """Yield a snapshot of the store, and turn what goes wrong with it into one sentence."""
-    with explained(db) as path, stores.snapshot(path) as store:
+    with explaining_store_errors(db) as path, stores.snapshot(path) as store:
         yield store

@@ -7,7 +7,7 @@ import click
 from otel_agent.analysis.reports.event_stream import stored_events
 from otel_agent.cli.common import (
     db_option,
-    explained,
+    explaining_store_errors,
     session_argument,
 )
 from otel_agent.cli.terminal import json_line
@@ -30,6 +30,6 @@ _POLL_SECONDS = 0.2
 def events(session: str | None, follow: bool, db: str | None) -> None:
     """Print a session's events, one JSON object to a line."""
     poll_seconds = _POLL_SECONDS if follow else None
-    with explained(db) as path, contextlib.suppress(KeyboardInterrupt):
+    with explaining_store_errors(db) as path, contextlib.suppress(KeyboardInterrupt):
         for event in stored_events(path, session, poll_seconds):
             click.echo(json_line(event), nl=False)

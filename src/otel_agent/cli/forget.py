@@ -10,7 +10,7 @@ from otel_agent.base.redaction import Redactor
 from otel_agent.cli.common import (
     BadInput,
     db_option,
-    explained,
+    explaining_store_errors,
     json_option,
     load_settings,
 )
@@ -63,7 +63,7 @@ def _erase(
 ) -> retention.Forgotten:
     redact = Redactor(load_settings(db=db).redact).text
     try:
-        with explained(db) as path, progress("Chats deleted:") as show_progress:
+        with explaining_store_errors(db) as path, progress("Chats deleted:") as show_progress:
             return retention.forget(path, column, value, redact, dry_run, show_progress)
     except retention.NotErased as error:
         raise BadInput(str(error)) from None

@@ -9,7 +9,7 @@ from otel_agent.analysis.words import count
 from otel_agent.cli.common import (
     BadInput,
     db_option,
-    explained,
+    explaining_store_errors,
     json_option,
 )
 from otel_agent.cli.terminal import Printer, progress
@@ -23,7 +23,7 @@ from otel_agent.settings import shown_path
 def import_(file: io.BufferedReader, db: str | None, as_json: bool) -> None:
     """Add an exported file to the store. Nothing is stored twice, and nothing is deleted."""
     try:
-        with explained(db) as path, progress("Lines checked:") as show_progress:
+        with explaining_store_errors(db) as path, progress("Lines checked:") as show_progress:
             imported = importing.into_store(path, importing.read(file, show_progress))
     except importing.Damaged as error:
         raise BadInput(f"{file.name}, {error}. Nothing was imported.") from None

@@ -10,7 +10,7 @@ from otel_agent.analysis.words import count
 from otel_agent.cli.common import (
     BadInput,
     db_option,
-    explained,
+    explaining_store_errors,
     for_json,
     json_option,
     load_settings,
@@ -60,7 +60,7 @@ def prune(
         )
     zone = zone_for(tz)
     before = moment("--older-than", older_than, zone)
-    with explained(db) as path, progress("Chats deleted:") as show_progress:
+    with explaining_store_errors(db) as path, progress("Chats deleted:") as show_progress:
         budgets = load_settings(db=db).budgets
         pruned = retention.prune(path, before, keep, budgets, dry_run, show_progress)
     out = Printer()

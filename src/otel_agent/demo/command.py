@@ -7,7 +7,7 @@ import click
 from otel_agent.cli.common import (
     BadInput,
     db_option,
-    explained,
+    explaining_store_errors,
     load_settings,
     need_recording,
 )
@@ -41,7 +41,7 @@ def demo(db: str | None, no_serve: bool, with_week: bool | None, host: str, port
     if with_week is None:
         with_week = not no_serve
     if settings.db and with_week:
-        with explained(db):
+        with explaining_store_errors(db):
             _add_week(settings, settings.db)
 
     session = f"demo-{new_session_id()[:6]}"

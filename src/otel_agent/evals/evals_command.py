@@ -10,7 +10,7 @@ import click
 from otel_agent.cli.common import (
     BadInput,
     db_option,
-    explained,
+    explaining_store_errors,
     json_option,
     load_settings,
     store_path,
@@ -131,7 +131,7 @@ def evals(
         except SetupError as error:
             raise BadInput(str(error)) from None
         runner = Runner(dataset.id, setup, options, progress=run_report.show_progress)
-        with explained(setup.settings.db):
+        with explaining_store_errors(setup.settings.db):
             run = runner.run(selection.to_run)
 
     _sort_as_in_file(run, dataset)

@@ -9,7 +9,7 @@ from otel_agent.analysis.words import count, dollars, excerpt
 from otel_agent.cli.common import (
     BadInput,
     db_option,
-    explained,
+    explaining_store_errors,
     json_option,
     load_settings,
     period,
@@ -81,7 +81,7 @@ def judge(
         )
     selected_period = period(since, None, where, zone_for(tz))
 
-    with explained(db) as path:
+    with explaining_store_errors(db) as path:
         summary = chat_scoring.score_chats(
             path,
             model,

@@ -9,7 +9,7 @@ from otel_agent.analysis import stores
 from otel_agent.cli.common import (
     BadInput,
     db_option,
-    explained,
+    explaining_store_errors,
     load_settings,
     need_recording,
     need_store_for_budgets,
@@ -79,9 +79,9 @@ def proxy(
         danger_beyond_loopback = _OPEN_PROXY_DANGER
     with listening(host, port, danger_beyond_loopback) as (listener, address):
         if chosen.db:
-            with explained(chosen.db):
+            with explaining_store_errors(chosen.db):
                 stores.prepare(chosen.db)
-        with bootstrap.apart(chosen):
+        with bootstrap.separate_recording(chosen):
             state.ready()
             app = build(chosen, router)
             _print_greeting(chosen, address, holds_keys=router.holds_keys)

@@ -63,7 +63,7 @@ class Relay:
     def __init__(self, router: Router, read_store: ReadStore) -> None:
         self._router = router
         self._read_store = read_store
-        self._request_room = inputs.Room(memory.MAX_BYTES_IN_FLIGHT)
+        self._request_room = inputs.BodyAllowance(memory.MAX_BYTES_IN_FLIGHT)
         self._response_room = memory.ResponseRoom()
         self._chat_texts = memory.ChatTexts()
         no_cookies = http.cookiejar.DefaultCookiePolicy(allowed_domains=[])
@@ -285,7 +285,7 @@ def _enter_clients_context(
     request: Request, default_session: str | None, key_id: str | None
 ) -> None:
     """Put this task's call in the trace, the session and under the user that the client names."""
-    context = propagation.adopted(propagation.read_headers(request.scope["headers"]))
+    context = propagation.extract_context(propagation.read_headers(request.scope["headers"]))
     session = headers.read_name(request, headers.SESSION) or propagation.carried_session(context)
     user = headers.read_name(request, headers.USER)
     active = state.active

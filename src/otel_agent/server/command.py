@@ -7,7 +7,7 @@ import click
 
 from otel_agent.analysis import stores
 from otel_agent.cli import listening
-from otel_agent.cli.common import BadInput, db_option, explained, load_settings
+from otel_agent.cli.common import BadInput, db_option, explaining_store_errors, load_settings
 from otel_agent.cli.terminal import Printer
 from otel_agent.settings import Settings, shown_path
 
@@ -46,7 +46,7 @@ def serve(
 ) -> None:
     """Serve the /evals pages, and receive OTLP at /v1/traces and /v1/logs."""
     chosen = load_settings(db=db, app_db=app_db, jaeger_url=jaeger_url)
-    with explained(db) as path, stores.snapshot_or_empty(path):
+    with explaining_store_errors(db) as path, stores.snapshot_or_empty(path):
         pass  # a store that cannot be read stops the command now, and not at the first page
     if chosen.app_db and not chosen.app_db.is_file():
         raise BadInput(

@@ -37,7 +37,7 @@ _IS_REPLACED = sa.exists().where(
     _order_given(_later) > _order_given(_scores),
 )
 # The condition that a score counts. A row with an error only records what a judge's call cost.
-COUNTS = sa.and_(_scores.error.is_(None), ~_IS_REPLACED)
+IS_CURRENT = sa.and_(_scores.error.is_(None), ~_IS_REPLACED)
 
 _USER_HAS_A_CHAT = sa.exists().where(
     _other_chats.trace_id == _scores.trace_id, _other_chats.user_id == _scores.user_id
@@ -105,7 +105,9 @@ def read(
     connection: sa.Connection, trace_ids: Iterable[str | None]
 ) -> dict[str | None, list[Score]]:
     """Return the scores that count for these traces, by trace id."""
-    query = sa.select(*_SCORE_COLUMNS).where(among(_scores.trace_id), COUNTS).order_by(_scores.name)
+    query = (
+        sa.select(*_SCORE_COLUMNS).where(among(_scores.trace_id), IS_CURRENT).order_by(_scores.name)
+    )
     by_trace: dict[str | None, list[Score]] = {}
     for row in in_batches(connection, query, trace_ids):
         by_trace.setdefault(row.trace_id, []).append(Score(*row))
@@ -118,7 +120,7 @@ def of_chats(
     """Return the scores that count for these chats, by the chat's row id."""
     query = (
         sa.select(_chats.id, *_SCORE_COLUMNS)
-        .where(among(_chats.id), IS_ABOUT_THE_CHAT, COUNTS)
+        .where(among(_chats.id), IS_ABOUT_THE_CHAT, IS_CURRENT)
         .order_by(_scores.name)
     )
     by_chat: dict[int | None, list[Score]] = {}

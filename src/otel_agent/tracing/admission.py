@@ -90,7 +90,7 @@ def require_readable_limits(recorder: Recorder) -> None:
     """Raise if the user has set a limit that we could not read, rather than run without it."""
     problem = recorder.unreadable_limit
     if problem:
-        notices.refused(recorder, "limit", f"cannot be kept: {problem}")
+        notices.note_call_refused(recorder, "limit", f"cannot be kept: {problem}")
         raise CannotEnforce(f"a limit cannot be kept, so no model call is allowed: {problem}")
 
 
@@ -122,7 +122,7 @@ def admit(
 
 def note_refusal(recorder: Recorder, chat: Chat | None, message: str) -> None:
     """Tell `otel-agent run` and the chat that a limit has refused a step."""
-    notices.refused(recorder, "limit", message)
+    notices.note_call_refused(recorder, "limit", message)
     if chat:
         chat.note_refusal(message)
 

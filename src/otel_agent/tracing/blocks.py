@@ -129,7 +129,9 @@ def continue_trace(headers: propagation.Headers) -> Block:
     def enter_trace() -> Ambient:
         here = Ambient.here()
         with guard:
-            return Ambient(here.scope._replace(continues_trace=True), propagation.adopted(by_name))
+            return Ambient(
+                here.scope._replace(continues_trace=True), propagation.extract_context(by_name)
+            )
         return here
 
     return _AmbientBlock(enter_trace)

@@ -162,7 +162,7 @@ class ChatRun:
 
 def _status_after(error: BaseException) -> str:
     """Return the status of a chat that has failed with this exception."""
-    if scope.is_stop(error):
+    if scope.is_interruption(error):
         return "interrupted"
     if isinstance(error, LimitExceeded):
         return "limited"

@@ -30,12 +30,12 @@ def is_under_run() -> bool:
     return bool(os.environ.get(settings.NOTICES_VARIABLE))
 
 
-def tell(kind: Kind, message: str) -> None:
+def leave_notice(kind: Kind, message: str) -> None:
     """Leave a notice. Only the first of each kind is kept."""
     _write(kind, message, mode="x")
 
 
-def went_on(recorder: Recorder) -> None:
+def note_call_allowed(recorder: Recorder) -> None:
     """Note that a call has been let through, so the process is at work and not overdue."""
     global _announced_pid
     if recorder.refused_at or _announced_pid != os.getpid():
@@ -44,13 +44,13 @@ def went_on(recorder: Recorder) -> None:
         _write_process_file("")
 
 
-def refused(recorder: Recorder, kind: Literal["limit", "replay"], message: str) -> None:
+def note_call_refused(recorder: Recorder, kind: Literal["limit", "replay"], message: str) -> None:
     """Leave a notice of a refused call, and watch whether the process then ends.
 
     Many programs take a refusal for a server's error, and try again for minutes.
     """
     global _watcher
-    tell(kind, message)
+    leave_notice(kind, message)
     recorder.refused_at = recorder.refused_at or time.monotonic()
     is_watching = _watcher is not None and _watcher.is_alive()
     if is_under_run() and not is_watching:

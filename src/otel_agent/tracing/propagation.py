@@ -48,7 +48,7 @@ def _header_text(part: object) -> str:
     return str(part)
 
 
-def adopted(headers: Mapping[str, str]) -> context.Context:
+def extract_context(headers: Mapping[str, str]) -> context.Context:
     """Return the current context, with the trace and the baggage that these headers carry."""
     current = context.get_current()
     extracted = _propagator_for(headers).extract(headers, current)

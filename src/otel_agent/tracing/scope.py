@@ -108,13 +108,13 @@ def task() -> "asyncio.Task[Any] | None":
     return running
 
 
-def is_stop(error: BaseException | None) -> bool:
+def is_interruption(error: BaseException | None) -> bool:
     """Whether this is Ctrl-C, or the cancellation of a task."""
     cancelled = getattr(sys.modules.get("asyncio.exceptions"), "CancelledError", KeyboardInterrupt)
     return isinstance(error, (KeyboardInterrupt, cancelled))
 
 
-def worker() -> int:
+def current_worker_id() -> int:
     """Return the id of the running task, or else of the running thread."""
     running = task()
     if running:
@@ -138,7 +138,7 @@ def worker_token() -> object:
     A later task or thread may get the same id, but never the same token.
     """
     token = _worker_token.get()
-    worker_id = worker()
+    worker_id = current_worker_id()
     if token is None or token.worker_id != worker_id:
         token = _WorkerToken(worker_id)
         _worker_token.set(token)

@@ -68,7 +68,7 @@ class Recorder:
         self.unreadable_limit = settings.unreadable_limit  # which every call asks for
         self.refused_at: float | None = None  # if no call has gone through since
         # The hosts and ports that reject a request for a stream's usage
-        self.refuse_usage_option: set[tuple[str, int | None]] = set()
+        self.servers_refusing_usage_option: set[tuple[str, int | None]] = set()
         self.is_warm = False
         self._is_loaded = False
         self._start_in_this_process()

@@ -39,7 +39,7 @@ _MAX_UPLOAD_SECONDS = 120  # a sender that stalls holds room that others need
 _UNIX_SECONDS = re.compile(r"[0-9]{1,7}|[0-9]{9,10}")
 
 
-class Room:
+class BodyAllowance:
     """Limits the bytes of request bodies that a server holds at once."""
 
     def __init__(self, size: int) -> None:
@@ -74,7 +74,7 @@ class Room:
 
 
 def _reserve_nothing(size: int) -> None:
-    """Stand in for a `Room`, where bodies are too small to count."""
+    """Stand in for a `BodyAllowance`, where bodies are too small to count."""
 
 
 def _too_large(limit: int) -> HTTPException:

@@ -84,7 +84,7 @@ def answers(source: str, db: str | None, *, only_whole: bool = False) -> list[Re
 def _answers(session: Session, only_whole: bool) -> Iterator[RecordedAnswer]:
     usable = [call for call in session.calls if _can_be_replayed(call, only_whole)]
     calls = _in_replay_order(session, usable)
-    requests = contents.Requests(session.store, calls)
+    requests = contents.RequestBodies(session.store, calls)
     for call in calls:
         yield RecordedAnswer(
             number=session.call_numbers[call],

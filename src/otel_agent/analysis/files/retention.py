@@ -159,7 +159,7 @@ def _merged_ids(
 
 def _scenario_runs(store: Snapshot, plan: pruning.Plan) -> list[str]:
     """Name the scenario runs that quote the chats to be erased."""
-    runs = pruning.runs_with_their_words(store, plan)
+    runs = pruning.runs_with_same_messages(store, plan)
     if not runs:
         return []
     numbers = ", ".join(map(str, runs))

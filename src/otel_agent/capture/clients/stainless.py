@@ -9,7 +9,7 @@ from typing import Any
 
 from otel_agent.base.guard import Refusal
 from otel_agent.base.patching import Function, patch
-from otel_agent.tracing.scope import worker
+from otel_agent.tracing.scope import current_worker_id
 
 _SDKS = ("openai", "anthropic", "groq", "cerebras.cloud.sdk", "together")
 
@@ -33,7 +33,7 @@ def install() -> None:
 
 def carried(refusal: Refusal) -> BaseException:
     """Return what to raise for this refusal: a carrier inside such an SDK, and otherwise itself."""
-    if _worker_in_sdk.get() == worker():
+    if _worker_in_sdk.get() == current_worker_id():
         return _Carrier(refusal)
     return refusal
 
@@ -41,7 +41,7 @@ def carried(refusal: Refusal) -> BaseException:
 def _wrap_sync(original: Function) -> Function:
     def request(*args: Any, **kwargs: Any) -> Any:
         outer_worker = _worker_in_sdk.get()
-        _worker_in_sdk.set(worker())
+        _worker_in_sdk.set(current_worker_id())
         try:
             return original(*args, **kwargs)
         except _Carrier as carrier:
@@ -55,7 +55,7 @@ def _wrap_sync(original: Function) -> Function:
 def _wrap_async(original: Function) -> Function:
     async def request(*args: Any, **kwargs: Any) -> Any:
         outer_worker = _worker_in_sdk.get()
-        _worker_in_sdk.set(worker())
+        _worker_in_sdk.set(current_worker_id())
         try:
             return await original(*args, **kwargs)
         except _Carrier as carrier:

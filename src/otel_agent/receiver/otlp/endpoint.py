@@ -58,7 +58,7 @@ class Receiver:
         self._lock = threading.Lock()  # against the threads of gRPC
         self._losses: losses.Marker | None = None
         self._lost_spans = 0
-        self.room = inputs.Room(_MAX_BYTES_IN_FLIGHT)
+        self.room = inputs.BodyAllowance(_MAX_BYTES_IN_FLIGHT)
 
     def routes(self) -> list[Route]:
         return [Route(path, self.post, methods=["POST"]) for path in PATHS]

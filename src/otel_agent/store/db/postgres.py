@@ -204,7 +204,7 @@ def _sqlstate(error: sa.exc.DBAPIError) -> str:
     return getattr(error.orig, "sqlstate", None) or ""
 
 
-def fit(row: Row) -> None:
+def shorten_indexed_values(row: Row) -> None:
     """Shorten, in place, each indexed value of a row that would be too long for its index."""
     for name in _INDEXED_COLUMNS:
         value = row.get(name)

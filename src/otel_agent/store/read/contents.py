@@ -82,7 +82,7 @@ def read_history(connection: sa.Connection, history_id: str | None) -> list[byte
     return [text.encode() for text in connection.scalars(query)]
 
 
-class Requests:
+class RequestBodies:
     """Rebuilds the request bodies of some calls, which are rows of `llm_calls`."""
 
     def __init__(self, connection: sa.Connection, calls: Sequence[Any]) -> None:
@@ -113,7 +113,7 @@ class Requests:
 
 def read_request_body(connection: sa.Connection, call: Any) -> bytes | None:
     """Return one call's request body, or None if it was not stored."""
-    return Requests(connection, [call]).body(call) or None
+    return RequestBodies(connection, [call]).body(call) or None
 
 
 def read_body(connection: sa.Connection, body_id: str | None) -> bytes | None:

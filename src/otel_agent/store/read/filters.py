@@ -16,7 +16,7 @@ from otel_agent.store.db.rows import as_text
 from otel_agent.store.db.schema import llm_calls, llm_chats, scores, tool_calls
 from otel_agent.store.db.statements import is_postgres
 from otel_agent.store.read.ra_h import CHAT_STATUS, NO_SESSION, in_sessions
-from otel_agent.store.scores import COUNTS, IS_ABOUT_THE_CHAT
+from otel_agent.store.scores import IS_ABOUT_THE_CHAT, IS_CURRENT
 
 _chats = llm_chats.c
 _calls = llm_calls.c
@@ -97,7 +97,9 @@ class Condition(Struct, frozen=True):
 
     def _score_matches(self) -> sa.ColumnElement[bool]:
         has_the_name = scores.c.name == self.name.removeprefix(SCORE).strip()
-        rated = sa.select(_chats.id).where(has_the_name, IS_ABOUT_THE_CHAT, COUNTS).correlate(None)
+        rated = (
+            sa.select(_chats.id).where(has_the_name, IS_ABOUT_THE_CHAT, IS_CURRENT).correlate(None)
+        )
         if not self.value:
             return _chats.id.not_in(rated)
         alternatives = []

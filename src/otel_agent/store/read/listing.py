@@ -17,7 +17,7 @@ from otel_agent.store.read.periods import Period
 from otel_agent.store.read.ra_h import in_sessions, session_of
 from otel_agent.store.read.search_index import Index
 from otel_agent.store.read.totals import Totals
-from otel_agent.store.scores import COUNTS, IS_ABOUT_THE_CHAT, names
+from otel_agent.store.scores import IS_ABOUT_THE_CHAT, IS_CURRENT, names
 
 Sort = Literal["time", "cost", "tools", "latency", "score"]
 Status = Literal["running", "ok", "error", "limited", "interrupted", "unknown"]
@@ -218,7 +218,7 @@ def _sort_key(chosen: Selection) -> Any:
     """Return the value by which the list descends. By score, the worst chat comes first."""
     if chosen.sort != "score":
         return _SORT_KEYS[chosen.sort]
-    lowest = sa.select(sa.func.min(scores.c.value)).where(IS_ABOUT_THE_CHAT, COUNTS)
+    lowest = sa.select(sa.func.min(scores.c.value)).where(IS_ABOUT_THE_CHAT, IS_CURRENT)
     if chosen.score:
         lowest = lowest.where(scores.c.name == _score_name(chosen.score).strip())
     return sa.func.coalesce(-lowest.scalar_subquery(), _NO_SCORE)

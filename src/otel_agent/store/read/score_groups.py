@@ -11,7 +11,7 @@ from otel_agent.store.read.day_cache import DayCache, rows_of
 from otel_agent.store.read.groups import By, Grouping
 from otel_agent.store.read.periods import Period
 from otel_agent.store.read.totals import CALL_IS_IN_THE_CHAT
-from otel_agent.store.scores import COUNTS, IS_ABOUT_THE_CHAT
+from otel_agent.store.scores import IS_ABOUT_THE_CHAT, IS_CURRENT
 
 _scores = scores.c
 
@@ -58,7 +58,7 @@ class GroupedScores:
 
     def _read(self, source: str, columns: list[Any], conditions: list[Any]) -> list[Any]:
         query = sa.select(_scores.id, _scores.name, _scores.value, *columns)
-        query = query.where(IS_ABOUT_THE_CHAT, _scores.value.is_not(None), COUNTS, *conditions)
+        query = query.where(IS_ABOUT_THE_CHAT, _scores.value.is_not(None), IS_CURRENT, *conditions)
 
         def of_part(part: Period) -> Any:
             return query.where(*part.chats(self._connection))

@@ -48,7 +48,7 @@ def labels_of(connection: sa.Connection, chats: Collection[Key]) -> dict[Key, La
     return labels
 
 
-def givers(written: dict[Key, Row]) -> set[Key]:
+def chats_with_labels(written: dict[Key, Row]) -> set[Key]:
     """Return the chats whose rows set a user or attributes."""
     return {key for key, row in written.items() if row.get("user_id") or row.get("attributes_json")}
 
@@ -61,7 +61,7 @@ def hand_down(
     `before` has the labels that the written chats had until now. A sub-agent with the same value
     is taken to have inherited it, and so gets the new one.
     """
-    labelled = givers(written)
+    labelled = chats_with_labels(written)
     sub_agents = {key for key, row in written.items() if row.get("parent_chat_span_id")}
     their_parents = {
         (trace_id, written[trace_id, span_id]["parent_chat_span_id"])

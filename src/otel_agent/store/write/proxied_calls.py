@@ -46,13 +46,13 @@ _TRACE_ID = slice(0, 32)
 _CHAT_SPAN_ID = slice(33, 49)
 
 
-def proxys_chat(call: Row) -> Key:
+def chat_in_the_proxy(call: Row) -> Key:
     """Return the chat in which the proxy recorded its copy of a call."""
     ids = call["proxy_call"]
     return ids[_TRACE_ID], ids[_CHAT_SPAN_ID]
 
 
-def count_once(connection: sa.Connection, new_calls: Iterable[Row]) -> set[Key]:
+def merge_copies(connection: sa.Connection, new_calls: Iterable[Row]) -> set[Key]:
     """Merge each of these calls with its other copy, if stored. Return the chats that change."""
     query = llm_calls.select().where(among(_calls.proxy_call))
     proxy_calls = [call.get("proxy_call") for call in new_calls]
@@ -66,7 +66,7 @@ def count_once(connection: sa.Connection, new_calls: Iterable[Row]) -> set[Key]:
             continue
         _merge(connection, clients_copy=copy, proxys_copy=proxys_copy)
         changed_chats.add((copy["trace_id"], copy["chat_span_id"]))
-        changed_chats.add(proxys_chat(copy))
+        changed_chats.add(chat_in_the_proxy(copy))
     return changed_chats
 
 

@@ -47,7 +47,7 @@ def write(connection: sa.Connection, rows: Rows, contents: ContentWriter | None 
     if is_postgres(connection):
         for table in (chats, calls, tools, rows.others):
             for row in table.values():
-                postgres.fit(row)
+                postgres.shorten_indexed_values(row)
         _lock(connection, rows)
     if rows.scores:
         insert_new(connection, scores, rows.scores.values())
@@ -63,7 +63,7 @@ def write(connection: sa.Connection, rows: Rows, contents: ContentWriter | None 
     affected |= _chats_of(_write_tools(connection, tools), "parent_span_id")
 
     if rows.proxy_chats or any(row.get("proxy_call") for row in calls.values()):
-        merged = proxied_calls.count_once(connection, calls.values())
+        merged = proxied_calls.merge_copies(connection, calls.values())
         affected |= merged
         chats = _without(chats, proxied_calls.delete_emptied(connection, rows.proxy_chats | merged))
     answered = fetched_calls.complete(connection, rows, contents)
@@ -94,7 +94,7 @@ def _lock(connection: sa.Connection, rows: Rows) -> None:
     responses_of_libraries = set()
     for call in rows.calls.values():
         if call.get("proxy_call"):
-            traces.add(proxied_calls.proxys_chat(call)[0])
+            traces.add(proxied_calls.chat_in_the_proxy(call)[0])
         if call["response_id"]:
             responses.add(call["response_id"])
             if call["scope"]:
@@ -136,7 +136,9 @@ def _write_tools(connection: sa.Connection, tools: ByKey) -> ByKey:
 def _write_chats(connection: sa.Connection, stored: Stored, changes: ByKey) -> None:
     """Write each chat once, with its totals, so that no reader or trigger sees it without them."""
     totals = chat_totals.derive(connection, changes)
-    labels = inheritance.labels_of(connection, inheritance.givers(changes) & stored.keys())
+    labels = inheritance.labels_of(
+        connection, inheritance.chats_with_labels(changes) & stored.keys()
+    )
     _put(connection, llm_chats, stored, {key: row | totals[key] for key, row in changes.items()})
 
     parents = [row["parent_chat_span_id"] for row in changes.values() if _is_a_sub_agent(row)]

@@ -9,7 +9,7 @@ from otel_agent.store.write.pruning.planning import (
     chats_shared_with_others,
     plan,
     plan_to_forget,
-    runs_with_their_words,
+    runs_with_same_messages,
 )
 
 __all__ = [
@@ -19,5 +19,5 @@ __all__ = [
     "chats_shared_with_others",
     "plan",
     "plan_to_forget",
-    "runs_with_their_words",
+    "runs_with_same_messages",
 ]

@@ -195,7 +195,7 @@ def chats_shared_with_others(connection: sa.Connection, planned: Plan) -> int:
     return len(set(in_batches(connection, calls_of_others, span_ids)))
 
 
-def runs_with_their_words(connection: sa.Connection, planned: Plan) -> list[int]:
+def runs_with_same_messages(connection: sa.Connection, planned: Plan) -> list[int]:
     """Return the scenario runs that stay, and sent the same message as a chat that is deleted.
 
     Their scenarios were probably made from that chat.
