@@ -129,7 +129,7 @@ def _check_address(host: object, port: object) -> None:
     if not isinstance(host, str) or exchange.is_sending():
         return
     if _is_model_host(host.lower(), port):
-        _notice(host, is_model_call=False)
+        _report_or_refuse(host, is_model_call=False)
 
 
 def _wrap_putrequest(original: Function) -> Function:
@@ -141,7 +141,7 @@ def _wrap_putrequest(original: Function) -> Function:
             if _is_model_call(arguments) and not exchange.is_sending():
                 connection = arguments.self
                 host = getattr(connection, "_tunnel_host", None) or connection.host
-                _notice(host, is_model_call=True)
+                _report_or_refuse(host, is_model_call=True)
         return original(*args, **kwargs)
 
     return putrequest
@@ -222,19 +222,22 @@ def _describe(libraries: list[str]) -> str:
     return ", under ".join(libraries[start : start + 2])
 
 
-def _notice(host: str, *, is_model_call: bool) -> None:
-    """Report traffic to this host once, or under a replay refuse it with a ReplayError."""
+def _report_or_refuse(host: str, *, is_model_call: bool) -> None:
+    """Report traffic to this host once, or under a replay refuse it.
+
+    The ReplayError is a `Refusal`, so the guard lets it reach the program.
+    """
     recorder = state.active
     if recorder is None:
         return
     libraries = _libraries_on_stack()
-    if not libraries:
+    if not libraries:  # a thread that looks a name up for an event loop, which we have checked
         return
     library = _describe(libraries)
     is_hooked_client = not _HOOKED_CLIENTS.isdisjoint(libraries)
-    if state.replay and not state.replay.goes_live:
+    if state.replay and not state.replay.goes_live:  # a resumed run may use the network
         raise _refusal(recorder, host, library, is_hooked_client=is_hooked_client)
-    # Through a client that we hook, it may only fetch a list of models before calls that we record.
+    # A client that we hook may have connected for something harmless, such as a list of models.
     _report(host, library, is_sure=is_model_call or not is_hooked_client)
 
 
@@ -264,5 +267,5 @@ def _report(host: str, library: str, *, is_sure: bool) -> None:
         notices.leave_notice("connected", message)
         return
     notices.leave_notice("unrecorded", message)
-    if not notices.is_under_run():
+    if not notices.is_under_run():  # `otel-agent run` prints the notice itself
         warn_once(message)

@@ -37,7 +37,7 @@ class Scenario(Struct):
     name: str | None
     categories: list[str]
     enabled: bool
-    target: str | None
+    target: str | None  # the agent to test: a function as module:name, or an application's URL
     turns: list[Turn]
     is_conversation: bool  # it was written with `turns`
     expectations: Expectations  # of the whole trace, and of the last answer
@@ -56,5 +56,5 @@ class Dataset(Struct):
     """A file of scenarios."""
 
     id: str
-    target: str | None
+    target: str | None  # the agent to test: a function as module:name, or an application's URL
     scenarios: list[Scenario]

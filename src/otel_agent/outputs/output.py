@@ -7,9 +7,12 @@ from otel_agent.spans import SpanData
 
 
 class Output:
-    """A destination for spans. This base class drops them all."""
+    """A destination for spans. This base class drops them all.
 
-    # How many spans the writes have left out, because the destination would never take them
+    The store and the events file get `SpanData`, and OTLP gets the SDK's spans.
+    """
+
+    # How many spans the destination has rejected for good, so that writing them again is no use
     refused = 0
     # Whether the last write set its spans aside, where they wait for the real destination
     is_diverting = False
@@ -30,13 +33,13 @@ class Output:
         return False
 
     def note_lost(self, count: int, cause: str | None) -> None:
-        """Record how many spans this process has lost in all.
+        """Record the total of spans that were queued or refused, and never reached the destination.
 
         Without a `cause`, they were lost for the reason that the last write failed.
         """
 
     def note_left_out(self, counts: Mapping[str, int]) -> None:
-        """Record how much this process has had no room to trace in all, by cause."""
+        """Record the totals, by cause, of steps that never became spans for lack of room."""
 
     def close(self) -> None:
         """Release any connections."""

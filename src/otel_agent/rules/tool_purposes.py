@@ -1,4 +1,8 @@
-"""Guesses what a tool call is for, from the tool's name and from the command that it runs."""
+"""Guesses what a tool call is for, from the tool's name and from the command that it runs.
+
+The rules for loops need this. An empty result means that a search found nothing, but is the normal
+result of a change. A call that "runs" something is judged by its command, where it has one.
+"""
 
 import functools
 import re
@@ -40,8 +44,10 @@ _COMMANDS_BY_PURPOSE: dict[Purpose, re.Pattern[str]] = {
         r"((sed|perl)\b.{0,20} -\w*i|(tee|patch|mv|cp|rm|touch|mkdir|chmod|edit|git apply) )"
         # pip install requests
         r"|\b(pip3?|npm|apt-get|apt|conda) install "
-        # echo a > a.txt, but not 2> or > /dev/null
-        r"|\b(cat|echo|printf|sed|awk)\b[^\n|]{0,200}[^2&=-]>>? ?(?!/dev/|&)[\w./~$\"']"
+        # echo a > a.txt
+        r"|\b(cat|echo|printf|sed|awk)\b[^\n|]{0,200}"
+        r"[^2&=-]>>?"  # a redirection, and not 2>, &>, => or ->
+        r" ?(?!/dev/|&)[\w./~$\"']"  # to a file
         # path.write_text("a")
         r"|\.write(_text|lines)?\("
     ),

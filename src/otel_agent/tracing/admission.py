@@ -43,7 +43,7 @@ def budgets_here(recorder: Recorder, chat: Chat | None) -> tuple[Budget, ...]:
 
 def needs_usage(recorder: Recorder) -> bool:
     """Whether a call that starts here will count against a limit on cost or tokens."""
-    if recorder.ledger.periods:
+    if recorder.ledger.periods:  # the daily and monthly budgets
         return True
     chat = scope.current().chat
     if any(budget.needs_usage for budget in budgets_here(recorder, chat)):
@@ -101,9 +101,14 @@ def admit(
     step: str,
     call: Reservation | None = None,
 ) -> bool:
-    """Count a step against these budgets, or return False if it must wait for calls in flight.
+    """Decide whether a step may start. There are three outcomes.
 
-    It raises LimitExceeded if the step would break a limit.
+    - It returns True, and the step is counted against the budgets.
+    - It returns False, and the step must ask again when a call in flight has ended.
+    - It raises LimitExceeded, because the step would break a limit.
+
+    `step` names what it counts as, which is a model call or a tool call. `call` is the estimate
+    that a model call reserves.
     """
     if not budgets:
         return True

@@ -109,9 +109,10 @@ def _literal(text: str) -> str:
 
 
 def lock(connection: sa.Connection, names: Collection[str], shared: Collection[str] = ()) -> None:
-    """Lock `names` exclusively, and `shared` with others, until the transaction ends.
+    """Take exclusive locks on `names` and shared locks on `shared`, until the transaction ends.
 
-    All writers take the locks in one order, against deadlocks. On SQLite this does nothing.
+    One call takes its locks in a fixed order. Two calls can still deadlock with another writer, and
+    the transaction is then run again. On SQLite this does nothing.
     """
     if connection.dialect.name != "postgresql":
         return
@@ -134,7 +135,8 @@ def engine(address: str) -> sa.Engine:
         raise StoreError(
             "it is no URL like postgresql://user:password@host:5432/database"
         ) from None
-    importlib.import_module("encodings.idna")  # or the first connection would import it
+    # Otherwise our thread would import it, which could collide with a fork or the exit.
+    importlib.import_module("encodings.idna")
     sa.event.listen(created, "connect", on_connect)
     return created
 

@@ -14,8 +14,8 @@ from otel_agent.spans import CallContent
 Row = dict[str, Any]
 Key = tuple[str, str]  # trace id, span id
 
-# A received chat may lack some of its messages, and takes those from its calls. The column
-# `borrows` lists their roles.
+# Another library's span for a chat may lack some of its three messages, which we then copy from the
+# chat's calls. The column `borrows` lists their roles. This is its value when all are copied.
 BORROWS_ALL = "system user assistant"
 
 # The outcomes of a call that has not ended, and of one that never will
@@ -28,9 +28,9 @@ MAX_INTEGER = 1 << 62  # safely within a 64-bit column
 class Origin(enum.Enum):
     """Who made the span behind a row. The column `scope` tells."""
 
-    OTEL_AGENT = "an empty scope"
-    LIBRARY = "another instrumentation's name"
-    NO_SPAN = "NULL, as in a stand-in chat"
+    OTEL_AGENT = enum.auto()  # the scope is empty
+    LIBRARY = enum.auto()  # the scope names another instrumentation
+    NO_SPAN = enum.auto()  # the scope is NULL, as for a chat that holds calls without an agent
 
     @staticmethod
     def of(scope: str | None) -> "Origin":
@@ -41,21 +41,32 @@ class Origin(enum.Enum):
         return Origin.OTEL_AGENT
 
 
+def _unchanged(text: str) -> str:
+    return text
+
+
 class Rows(Struct):
-    """A batch of rows, by table."""
+    """A batch of rows by table, with what the writer needs to know about them."""
 
     chats: dict[Key, Row] = {}
     tools: dict[Key, Row] = {}
     calls: dict[Key, Row] = {}
     others: dict[Key, Row] = {}
     scores: dict[Key, Row] = {}
-    contents: dict[Key, CallContent] = {}
-    received_traces: set[str] = set()  # those with spans that were not recorded here
-    awaited_chats: dict[Key, Row] = {}  # named by such spans, and perhaps still running
-    proxy_chats: set[Key] = set()  # the chats of spans that our proxy made
-    fetched: list[tuple[Row, CallContent | None]] = []  # the ends of background responses
-    unnamed_session: str | None = None  # given to spans that name none
-    redact: Callable[[str], str] = str
+    contents: dict[Key, CallContent] = {}  # the request and the response of each call
+
+    # The traces with spans that came from another library or another process
+    received_traces: set[str] = set()
+    # A first row for each chat that a received step names, in case its own span never arrives
+    awaited_chats: dict[Key, Row] = {}
+    # The chats of the spans that our proxy made
+    proxy_chats: set[Key] = set()
+    # Answers that were fetched for background calls, which another process may have started
+    fetched: list[tuple[Row, CallContent | None]] = []
+    # The session that was given to spans that name none
+    unnamed_session: str | None = None
+    # Removes secrets from any text that the writer adds
+    redact: Callable[[str], str] = _unchanged
 
 
 @functools.lru_cache(maxsize=16)

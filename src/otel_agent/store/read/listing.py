@@ -26,7 +26,7 @@ _chats = llm_chats.c
 _MAX_DEPTH = 100  # of sub-agents; it also ends a circle of parents
 _SEARCHED_AT_ONCE = 100  # chats
 _MAX_CHOICES = 200  # for each filter
-# How many of the latest chats are read for a filter's choices
+# How many of the latest chats are read for a filter's choices on PostgreSQL, and for users anywhere
 _CHATS_FOR_CHOICES = 20_000
 _CHATS_FOR_USER_CHOICES = 2000
 
@@ -47,7 +47,7 @@ def _select_sub_agent_costs() -> sa.Subquery:
         sa.func.coalesce(child.unpriced_calls, 0).label("unpriced"),
         one.label("depth"),
     ).where(child.parent_chat_span_id.is_not(None))
-    costs = under_parents.cte("line", recursive=True, nesting=True)
+    costs = under_parents.cte("costs", recursive=True, nesting=True)
     under_ancestors = sa.select(
         above.parent_chat_id, costs.c.usd, costs.c.unpriced, costs.c.depth + one
     ).where(
@@ -205,6 +205,7 @@ def _score_filter(connection: sa.Connection, score: str) -> sa.ColumnElement[boo
     """Return the condition for a filter such as `thumbs=0`, or `thumbs` for any such score."""
     is_only_a_name = _score_name(score) == score
     if is_only_a_name:
+        # A condition with an empty value matches the chats that have none.
         lacks_the_score = Condition.parse(f"{SCORE}{score}=").holds(connection)
         return ~lacks_the_score
     return Condition.parse(f"{SCORE}{score}").holds(connection)
@@ -256,7 +257,7 @@ def _latest_users(connection: sa.Connection) -> list[str]:
 
 def _latest_values(connection: sa.Connection, column: sa.Column[Any]) -> list[str]:
     """Return the distinct values of a column of chats, the latest first."""
-    if is_postgres(connection):  # which orders distinct values only by themselves
+    if is_postgres(connection):  # it cannot order a SELECT DISTINCT by another column
         latest = (
             sa.select(column.label("value"), _chats.ts)
             .order_by(_chats.ts.desc())
