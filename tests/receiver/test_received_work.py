@@ -119,6 +119,92 @@ def test_an_agent_that_acts_in_text_and_loops(site, default_store):
     assert [finding["kind"] for finding in cli.findings()] == ["loop"]
 
 
+ACTS_IN_TEXT = "Reply with Action: tool[input]. You will get an Observation."
+
+
+def steps_in_text(question, *texts):
+    """The calls of an agent, given its replies and their results in turn."""
+    messages = [says("system", ACTS_IN_TEXT), says("user", question)]
+    messages += [
+        says(role, text) for role, text in zip(itertools.cycle(["assistant", "user"]), texts)
+    ]
+    return [call(*messages[:end]) for end in range(3, len(messages) + 1, 2)]
+
+
+def results_by_answer(store):
+    return {
+        chat.assistant_message: [
+            json.loads(t.result_json)
+            for t in sorted(store.tools(), key=lambda t: t.ts)
+            if t.trace_id == chat.trace_id
+        ]
+        for chat in store.chats()
+    }
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (1, 2, 3, 0), (0, 3, 2, 1)])
+def test_two_people_who_ask_the_same_keep_their_own_results(site, default_store, order):
+    first = steps_in_text(
+        "My order?", "Action: orders[one]", "Observation: Oslo", "Final Answer: Oslo"
+    )
+    second = steps_in_text(
+        "My order?", "Action: orders[two]", "Observation: Rome", "Final Answer: Rome"
+    )
+    calls = [first[0], second[0], first[1], second[1]]
+
+    for number in order:
+        otlp.send(site, span(number + 1, calls[number], trace=number + 1))
+
+    assert results_by_answer(default_store) == {
+        "Final Answer: Oslo": ["Oslo"],
+        "Final Answer: Rome": ["Rome"],
+    }
+
+
+def test_a_late_span_does_not_let_a_task_join_another_with_the_same_steps(site, default_store):
+    same = ["Action: save[it]", "Observation: OK", "Action: list[all]"]
+    calls = steps_in_text("One", *same, "Observation: 1", "Final Answer: 1")
+    calls += steps_in_text("Two", *same, "Observation: 2", "Final Answer: 2")
+
+    for number in (0, 1, 2, 3, 5, 4):
+        otlp.send(site, span(number + 1, calls[number], trace=number + 1))
+
+    assert results_by_answer(default_store) == {
+        "Final Answer: 1": ["OK", "1"],
+        "Final Answer: 2": ["OK", "2"],
+    }
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (3, 2, 1, 0), (0, 3, 1, 2), (1, 3, 0, 2)])
+def test_a_growing_prompt_whose_spans_come_in_any_order(site, default_store, order):
+    prompt = f"{ACTS_IN_TEXT}\nQuestion: find it\n"
+    calls = []
+    for word in "abc":
+        reply = f"Thought: look\nAction: search[{word}]"
+        calls.append(call(says("user", prompt), says("assistant", reply)))
+        prompt += f"{reply}\nObservation: found {word}\n"
+    calls.append(call(says("user", prompt), says("assistant", "Final Answer: abc")))
+
+    for number in order:
+        otlp.send(site, span(number + 1, calls[number], trace=number + 1))
+
+    assert default_store.only_chat().llm_calls_count == 4
+    runs = sorted(
+        (json.loads(t.args_json)["input"], json.loads(t.result_json)) for t in default_store.tools()
+    )
+    assert runs == [("a", "found a"), ("b", "found b"), ("c", "found c")]
+
+
+def test_the_calls_of_a_template_are_not_compared_with_each_other(site, default_store):
+    for number in (1, 2):
+        prompt = f"Use this context to answer.\n\nSome text\n\nQuestion: what is {number}?\nAnswer:"
+        otlp.send(
+            site, span(number, call(says("user", prompt), says("assistant", "That.")), trace=number)
+        )
+
+    assert [row.answers_text_key for row in default_store.calls()] == [None, None]
+
+
 @pytest.mark.parametrize("trace", [1, 2], ids=["in one trace", "in two"])
 @pytest.mark.parametrize("has_content", [True, False])
 @pytest.mark.parametrize("at_once", [True, False])

@@ -255,6 +255,19 @@ def test_one_growing_prompt(provider, store, api, suffix):
     ]
 
 
+def test_a_growing_prompt_whose_first_replies_are_rejected(provider, store):
+    prompt = "Use Thought, Action and Observation steps.\nQuestion: who?\n"
+    for _ in range(3):
+        provider.reply("hmm let me think")
+        provider.ask(prompt)
+        prompt += (
+            "hmm let me think\nInvalid format: your reply must contain an Action. Try again.\n"
+        )
+
+    assert store.only_chat().llm_calls_count == 3
+    assert rows(store) == []
+
+
 def test_a_thought_and_its_action_in_separate_calls(provider, store):
     prompt = "Interleave Thought, Action, Observation steps.\nQuestion: who?"
     for cue, reply in [

@@ -13,7 +13,7 @@ from otel_agent.rules.sent import RequestView
 from otel_agent.spans import CallContent, derived_id
 from otel_agent.store.db.rows import Row, Rows
 
-COLUMNS = ("asks_key", "answers_key", "asks_text_key", "answers_text_key")
+_COLUMNS = ("asks_key", "answers_key", "asks_text_key", "answers_text_key")
 
 _MIN_UNIQUE_ID_LENGTH = 16  # some providers count their tool calls from 0 in each conversation
 _OPENING_CHARACTERS = 40  # of a prompt, which stay the same as it grows
@@ -23,7 +23,7 @@ def columns(content: CallContent) -> Row:
     """Return the keys of a call."""
     sent = RequestView(content.request)
     response = content.response
-    keys: Row = dict.fromkeys(COLUMNS)
+    keys: Row = dict.fromkeys(_COLUMNS)
     if response.tool_requests:
         keys["asks_key"] = _tool_key(sent, response.tool_requests[0])
     # A program that sends results in the protocol's own way goes on doing so.
@@ -94,14 +94,22 @@ def _may_be_from_a_program(sent: RequestView) -> bool:
     if not sent.tail:
         return bool(echo)
     last = steps.text_of(sent.tail[-1])
-    if frames.cue(last) or sent.prompt().promises_results:
+    if sent.prompt().promises_results:
         return True
     if _is_first_message(sent.request, len(sent.request.messages) - 1):
-        return False
+        return _repeats_its_cue(last)
+    if frames.cue(last):
+        return True
     result = steps.text_of(sent.tail[0]) if echo else last
     if frames.has_label(result) or frames.is_unmistakable(result) or steps.is_complaint(result):
         return True
     return actions.read(echo) is not None
+
+
+def _repeats_its_cue(prompt: str) -> bool:
+    """Whether a prompt has its last label before, as one that grows does and a template may not."""
+    label = frames.cue(prompt).rstrip(" :0123456789")
+    return bool(label) and f"\n{label}" in frames.without_cue(prompt)
 
 
 def _hashed(*parts: object) -> str:

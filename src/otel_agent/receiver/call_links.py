@@ -2,17 +2,17 @@
 
 import bisect
 import functools
+import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from msgspec import Struct
 
-from otel_agent.protocols.types import Request, Response
-from otel_agent.receiver import call_keys, call_steps
-from otel_agent.receiver.call_steps import TextStep
+from otel_agent.receiver import call_keys
+from otel_agent.receiver.call_steps import EarlierCall, Likeness, TextStep
 from otel_agent.rules.sent import RequestView
 from otel_agent.store.db.rows import Key, Rows, duration_us, epoch_ms, start_us, timestamp
 from otel_agent.store.db.schema import llm_calls
@@ -25,6 +25,7 @@ _calls = llm_calls.c
 _MAX_TEXT_STEP_MS = 3_600_000
 _TEXT_LINK = "text:"  # the start of the keys that `record` writes
 _MAX_COMPARED = 128  # earlier calls, for each call that may answer one in text
+_ANY_USER = object()
 
 
 class StoredCall(Struct, eq=False):
@@ -113,7 +114,7 @@ def _text_links(connection: sa.Connection, rows: Rows, exchanges: Exchanges) -> 
     calls = _read(connection, query, {follower.answers_text_key for follower in followers})
     askers = _Askers(rows, [(call.asks_text_key, call) for call in calls])
 
-    reader = _TextStepReader(exchanges)
+    reader = _TextStepReader(rows, exchanges)
     for follower in sorted(followers, key=lambda call: call.start_us):
         nearest = itertools.islice(
             askers.before(follower, follower.answers_text_key), _MAX_COMPARED
@@ -121,8 +122,6 @@ def _text_links(connection: sa.Connection, rows: Rows, exchanges: Exchanges) -> 
         candidates = list(dict.fromkeys(nearest))
         if not any(call.key in rows.calls for call in (follower, *candidates)):
             continue
-        # Agents that run side by side may say the same. Each reply then goes to one of them.
-        candidates.sort(key=functools.partial(_is_answered_by_another, follower))
         link = reader.best_link(candidates, follower)
         if link and (follower.key in rows.calls or link.asker.key in rows.calls):
             link.asker.asks_key = follower.answers_key = _TEXT_LINK + link.asker.span_id
@@ -135,66 +134,80 @@ def _is_answered_by_another(follower: StoredCall, asker: StoredCall) -> bool:
 
 
 class _Askers:
-    """Some calls, by a key and by the trace or the session that they are in."""
+    """Some calls, by a key, by their user, and by the trace or the session that they are in."""
 
     def __init__(self, rows: Rows, keyed_calls: list[tuple[str | None, StoredCall]]) -> None:
         self._rows = rows
-        self._calls: dict[tuple[str | None, str | None], list[StoredCall]] = defaultdict(list)
+        self._calls: dict[Hashable, list[StoredCall]] = defaultdict(list)
         for key, call in sorted(keyed_calls, key=lambda pair: pair[1].start_us):
             for place in self._places(call):
-                self._calls[key, place].append(call)
+                self._calls[key, place, call.user_id].append(call)
+                self._calls[key, place, _ANY_USER].append(call)
 
     def _places(self, call: StoredCall) -> tuple[str, str | None]:
         return call.trace_id, named_or_none(self._rows, call.session_id)
 
     def before(self, follower: StoredCall, key: str | None) -> Iterator[StoredCall]:
-        """Yield the earlier calls that a call may go on from.
+        """Yield the earlier calls that a call may go on from. None of them has another user.
 
         Those of its trace come first, and then those of its session, each with the latest first.
         """
+        users = [follower.user_id, None] if follower.user_id else [_ANY_USER]
         for place in self._places(follower):
-            calls = self._calls.get((key, place), [])
-            earlier = bisect.bisect_left(calls, follower.start_us, key=lambda call: call.start_us)
-            for index in reversed(range(earlier)):
-                user = calls[index].user_id
-                if user is None or follower.user_id is None or user == follower.user_id:
-                    yield calls[index]
+            of_each_user = [self._latest_first((key, place, user), follower) for user in users]
+            yield from heapq.merge(*of_each_user, key=lambda call: -call.start_us)
+
+    def _latest_first(self, key: Hashable, follower: StoredCall) -> Iterator[StoredCall]:
+        calls = self._calls.get(key, [])
+        earlier = bisect.bisect_left(calls, follower.start_us, key=lambda call: call.start_us)
+        for index in reversed(range(earlier)):
+            yield calls[index]
 
 
 class _TextStepReader:
     """Compares calls by their content, which it reads only once."""
 
-    def __init__(self, exchanges: Exchanges) -> None:
+    def __init__(self, rows: Rows, exchanges: Exchanges) -> None:
+        self._rows = rows
         self._exchanges = exchanges
-        self._request = functools.lru_cache(maxsize=_MAX_COMPARED + 1)(self._read_request)
-        self._response = functools.lru_cache(maxsize=_MAX_COMPARED)(self._read_response)
+        self._earlier_call = functools.lru_cache(maxsize=2 * _MAX_COMPARED)(self._read_earlier_call)
 
     def best_link(self, candidates: list[StoredCall], follower: StoredCall) -> Link | None:
-        """Link a call to the nearest one that it answers. One with the same task is preferred."""
-        request = self._request(follower)
+        """Link a call to the one that it most surely answers, and among equals to the nearest."""
+        request = self._exchanges.request(follower.key, follower.id)
         if request is None:
             return None
         sent = RequestView(request)
-        fallback = None
+        ranked = []
         for asker in candidates:
-            earlier = self._request(asker)
-            if earlier is None:
-                continue
-            step = call_steps.text_step(earlier, self._response(asker), sent)
-            if step is None:
-                continue
-            # A prompt that grows begins with the task, and a sliding window may have dropped it.
-            if not sent.ending.echo or RequestView(earlier).first_message == sent.first_message:
+            earlier = self._earlier_call(asker)
+            likeness = earlier.likeness(sent) if earlier else None
+            if earlier and likeness and self._may_link(asker, follower, likeness):
+                # Agents that run side by side may say the same. Each reply then goes to one.
+                is_free = not _is_answered_by_another(follower, asker)
+                ranked.append(((likeness, is_free), asker, earlier))
+        ranked.sort(key=lambda entry: entry[0], reverse=True)
+        for _, asker, earlier in ranked:
+            step = earlier.step_to(sent)
+            if step:
                 return Link(asker, follower, step)
-            if step.is_in_place and fallback is None:
-                fallback = Link(asker, follower, step)
-        return fallback
+        return None
 
-    def _read_request(self, call: StoredCall) -> Request | None:
-        return self._exchanges.request(call.key, call.id)
+    def _may_link(self, asker: StoredCall, follower: StoredCall, likeness: Likeness) -> bool:
+        """Whether two calls are enough alike. Those that no id ties together must be more so."""
+        has_same_trace = asker.trace_id == follower.trace_id
+        session = named_or_none(self._rows, follower.session_id)
+        if has_same_trace or (session and session == asker.session_id):
+            return likeness.has_same_task or likeness.is_in_place
+        if not likeness.has_same_task and _is_answered_by_another(follower, asker):
+            return False
+        return likeness.is_beyond_doubt
 
-    def _read_response(self, call: StoredCall) -> Response:
-        return self._exchanges.response(call.key, call.id)
+    def _read_earlier_call(self, call: StoredCall) -> EarlierCall | None:
+        request = self._exchanges.request(call.key, call.id)
+        if request is None:
+            return None
+        return EarlierCall(request, self._exchanges.response(call.key, call.id))
 
 
 def _read(connection: sa.Connection, query: Any, keys: Iterable[str | None]) -> list[StoredCall]:

@@ -25,6 +25,7 @@ from otel_agent.store.read.exchanges import Exchanges
 _calls = llm_calls.c
 _tools = tool_calls.c
 _MAX_ERROR_CHARACTERS = 4000  # the result has the rest
+_END_OF_TIME_US = 1 << 62
 # The condition is written as in its index.
 _PAUSED_TOOLS = (
     sa.select(*_tools["trace_id", "tool_call_id", "tool_name", "session_id", "ts"])
@@ -182,7 +183,9 @@ def _tool_span(link: Link, trace_id: str, span_id: int, run: ToolRun) -> SpanDat
         end_time=follower.start_us * 1000,
         resource={},
         library=follower.scope or "",
-        revision=1,  # which says that it has ended, even if its success is unknown
+        # While a call is missing, a growing prompt makes the next one look like the answer. So the
+        # earliest answer wins. Any revision also says that the tool has ended.
+        revision=_END_OF_TIME_US - follower.start_us if link.text_step else 1,
     )
     error = error_in(run.name, run.arguments, run.result.content, run.result.failed)
     if error:

@@ -55,12 +55,14 @@ def with_current_ids(connection: sa.Connection, rows: Rows) -> Rows:
 
 def _lock_and_read_moves(connection: sa.Connection, rows: Rows) -> dict[str, str]:
     """Return where the batch's traces have moved. Until the transaction ends, none moves again."""
-    link_keys = call_keys.of_rows(rows, *call_keys.COLUMNS)
+    link_keys = call_keys.of_rows(rows, "asks_key", "answers_key", "answers_text_key")
+    # All calls from one template have this key, and only one that answers needs to wait for them.
+    shared_keys = call_keys.of_rows(rows, "asks_text_key") - link_keys
     locked: set[str] = set()
     wanted = set(rows.received_traces)
     moves: dict[str, str] = {}
     while wanted:  # a trace may move while we wait for its lock
-        postgres.lock(connection, wanted | link_keys)
+        postgres.lock(connection, wanted | link_keys, shared=shared_keys)
         locked |= wanted
         trace_ids = list(rows.received_traces)
         moves = dict(execute_for_values(connection, _ALL_MOVES, _joined.trace_id, trace_ids))

@@ -68,6 +68,16 @@ def tool_runs(match: Match, reading: steps.StepReading) -> list[ToolRun]:
     return [run]
 
 
+def reply_to(sent: RequestView, response: Response) -> steps.Reply:
+    """Return a response as the reply to its request."""
+    return steps.Reply(
+        text=response.text,
+        requests=response.tool_requests,
+        asked=_last_message(sent),
+        length=len(sent.request.messages),
+    )
+
+
 def keys_of_reply(tracked: TrackedReply) -> list[Hashable]:
     """Return the keys by which the request that answers a reply can find it among many."""
     question = hash(tracked.reply.asked)
@@ -109,12 +119,7 @@ class TextStepTracker:
         for earlier in self._replies.newest(_ALL, _MAX_COMPARED):
             if earlier.is_answered:
                 self._replies.remove(earlier)
-        reply = steps.Reply(
-            text=response.text,
-            requests=response.tool_requests,
-            asked=_last_message(sent),
-            length=len(sent.request.messages),
-        )
+        reply = reply_to(sent, response)
         tracked = TrackedReply(
             reply, known_as=(response.id, sent.request.conversation), at_ns=at_ns
         )
@@ -207,7 +212,10 @@ class TextStepTracker:
         """
         if reply.length != len(sent.request.messages):
             return False
-        return self.style is None and reply.action is None
+        if self.style is not None or reply.action is not None:
+            return False
+        has_grown = _last_message(sent).startswith(frames.without_cue(reply.asked))
+        return not has_grown
 
 
 def _last_message(sent: RequestView) -> str:
