@@ -125,6 +125,21 @@ def test_following(provider, store):
     assert (later["content"], later["session_id"]) == ("later", "another")
 
 
+def test_following_recounts_a_session_whose_calls_were_deleted(provider, store):
+    with otel_agent.session("kept"):
+        provider.ask()
+    assert otel_agent.flush(60)
+    with until_ctrl_c(BIN / "otel-agent", "events", "--follow") as follower:
+        first = [json.loads(follower.stdout.readline()) for _ in range(2)]
+        cli.command("prune", "--keep", "0")
+        with otel_agent.session("kept"):
+            provider.ask()
+        later = [json.loads(follower.stdout.readline()) for _ in range(2)]
+
+    assert first[1]["cost_usd"] > 0
+    assert later[1]["session_cost"] == later[1]["cost_usd"]
+
+
 def test_the_exporter_alone_prices_anybodys_spans(application):
     application.add_span_processor(SimpleSpanProcessor(JsonlExporter("e.jsonl")))
     usage = {"gen_ai.usage.input_tokens": 100, "gen_ai.usage.output_tokens": 20}

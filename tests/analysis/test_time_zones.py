@@ -1,6 +1,7 @@
 """Days and times in the reader's zone."""
 
 import random
+import time
 from collections import Counter
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
@@ -16,7 +17,7 @@ CALL = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "gpt-5"}
 
 
 def chats_at(site, times):
-    stamps = [int(time.timestamp()) * 10**9 for time in times]
+    stamps = [int(moment.timestamp()) * 10**9 for moment in times]
     otlp.send(
         site,
         *(
@@ -65,7 +66,7 @@ def test_each_chat_counts_for_its_own_day(site, zone):
     times = [rng.choice(starts) + timedelta(minutes=rng.randrange(4 * 24 * 60)) for _ in range(150)]
     chats_at(site, times)
 
-    expected = Counter(str(time.astimezone(ZoneInfo(zone)).date()) for time in times)
+    expected = Counter(str(moment.astimezone(ZoneInfo(zone)).date()) for moment in times)
     assert counts("--by", "day", "--tz", zone) == expected
     for asked in ("UTC", zone, zone):  # the server keeps each day's sums
         points = site.data("/analytics", tz=asked)["over_time"]
@@ -75,6 +76,7 @@ def test_each_chat_counts_for_its_own_day(site, zone):
 @pytest.mark.parametrize("command", ["usage", "trends", "sessions"])
 def test_a_date_selects_the_same_chats_with_and_without_json(site, monkeypatch, command):
     hourly(site, "2026-01-31T23:30Z", 1)  # which is 1 February in Tokyo
+    monkeypatch.delenv("TZ", raising=False)
     monkeypatch.setattr(tzlocal, "get_localzone_name", lambda: "Asia/Tokyo")
 
     def chats(*period):
@@ -88,8 +90,21 @@ def test_a_date_selects_the_same_chats_with_and_without_json(site, monkeypatch, 
     assert cli.data("usage", "--since", "2026-02-01")["since"] == "2026-01-31T15:00:00.000Z"
 
 
+def test_a_zone_that_is_only_an_offset(site, monkeypatch):
+    hourly(site, "2026-01-31T23:30Z", 1)
+
+    with monkeypatch.context() as patched:
+        patched.setenv("TZ", "JST-9")
+        time.tzset()
+        days = cli.text("usage", "--by", "day")
+    time.tzset()
+
+    assert "2026-02-01" in days
+
+
 def test_people_get_their_zone_and_programs_get_utc(site, monkeypatch):
     hourly(site, "2026-01-31T23:30Z", 1)
+    monkeypatch.delenv("TZ", raising=False)
     monkeypatch.setattr(tzlocal, "get_localzone_name", lambda: "Asia/Tokyo")
     site.cookies.set("otel_agent_tz", "Asia/Tokyo")
 

@@ -83,7 +83,7 @@ def test_a_difference_is_named(provider, recorded):
         provider.ask(*json.loads(provider.requests[1].body.replace(b"09:00", b"09:01"))["messages"])
 
     assert str(caught.value) == (
-        "this request differs from call 2 of session recorded at messages[3].content: "
+        "this call differs from call 2 of session recorded at messages[3].content: "
         'it was "...very very very very very very late, 09:00.", '
         'and now is "...very very very very very very late, 09:01."'
     )
@@ -250,7 +250,7 @@ def test_run_tells_of_a_difference_that_the_program_hides():
 
     done = run(BIN / "otel-agent", "run", "--replay", "old", sys.executable, program, status=1)
 
-    assert "the replay failed: this request differs" in done.stderr
+    assert "the replay failed: this call differs" in done.stderr
 
 
 SECRET_LINE = "DATABASE_URL=postgresql://app:devpassword@db:5432/app"

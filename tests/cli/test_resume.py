@@ -64,7 +64,7 @@ def test_once_it_differs_it_stays_live(provider):
     said = " ".join(run(*RUN, "--resume-recent", *program, *"axc").stderr.split())
 
     assert asked(provider) == "abcxc"
-    assert "It went live at call 2, since this request differs from call 2" in said
+    assert "It went live at call 2, since this call differs from call 2" in said
 
 
 @pytest.mark.slow

@@ -139,7 +139,7 @@ def test_an_undecorated_chat_stays_stopped_and_others_go_on(provider, default_st
     otel_agent.init(limits=Limits(max_repeats=5))
     agent = Agent(provider)
 
-    with pytest.raises(LimitExceeded, match="repeated a tool call 6 times"):
+    with pytest.raises(LimitExceeded, match="repeated a step 6 times"):
         runaway(agent, greps=84)
     for _ in range(2):
         with pytest.raises(LimitExceeded):

@@ -1,6 +1,7 @@
 """Times as people type and read them, in their zone. The store has them in UTC."""
 
 import contextlib
+import os
 import re
 import zoneinfo
 from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
@@ -39,9 +40,12 @@ def machine_zone() -> tzinfo:
     """Return the machine's time zone. If it has no name, as with TZ=JST-9, use today's offset."""
     import tzlocal
 
-    with contextlib.suppress(LookupError, ValueError, OSError):
-        return zone_named(tzlocal.get_localzone_name() or "")
     offset = datetime.now().astimezone().utcoffset()
+    with contextlib.suppress(LookupError, ValueError, OSError):
+        zone = zone_named(tzlocal.get_localzone_name() or "")
+        # tzlocal ignores a TZ that is no name.
+        if "TZ" not in os.environ or datetime.now(zone).utcoffset() == offset:
+            return zone
     if not offset:
         return UTC
     return timezone(offset)

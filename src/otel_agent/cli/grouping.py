@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from otel_agent.analysis.selection import ATTRIBUTE_PREFIX, GROUPINGS
+from otel_agent.analysis.selection import ATTRIBUTE_PREFIX, GROUPINGS, TIME_UNITS
+from otel_agent.cli.terminal import one_line
 
 # The released name for "agent". It is still accepted, and JSON and CSV repeat it.
 AGENT_ALIAS = "helper"
@@ -35,3 +36,18 @@ def column_title(by: str) -> str:
     if by == AGENT_ALIAS:
         return "agent"
     return by
+
+
+def marked_title(by: str) -> str:
+    """Return that title for `Printer.table`. A name may be cut to fit, but a time may not."""
+    mark = "<" if by in TIME_UNITS else "~"
+    return mark + one_line(column_title(by))
+
+
+def group_name(by: str, key: str | None) -> str:
+    """Return what a table calls a group."""
+    if not key:
+        return "(none)"
+    if by in TIME_UNITS:
+        return key[: len("2026-01-31T09:00")].replace("T", " ")
+    return key

@@ -11,7 +11,7 @@ from otel_agent.analysis.usage import buckets
 from otel_agent.analysis.usage import trends as analysis
 from otel_agent.analysis.words import dollars, duration, number
 from otel_agent.cli import common
-from otel_agent.cli.grouping import by_option, column_title
+from otel_agent.cli.grouping import by_option, column_title, group_name, marked_title
 from otel_agent.cli.terminal import Printer
 
 # The title of each measure's column.
@@ -32,7 +32,7 @@ _TITLES = {
     type=click.Choice(get_args(buckets.Size)),
     default="day",
     show_default=True,
-    help="A row's time.",
+    help="A row's time, unless --by is given.",
 )
 @common.since_option
 @common.until_option
@@ -68,7 +68,7 @@ def trends(
 
 def _show_trends(out: Printer, found: analysis.Trends, by: str | None, zone: tzinfo) -> None:
     title = column_title(by or found.bucket)
-    out.table([f"~{title}", *_TITLES.values()], _rows(found))
+    out.table([marked_title(by or found.bucket), *_TITLES.values()], _rows(found))
     if found.more:
         note = f"The total includes {found.more:,} more, which `usage --by {title}` lists."
         out.say(note, dim=True)
@@ -88,7 +88,7 @@ def _rows(found: analysis.Trends) -> list[list[str]]:
     else:
         for point in total.over_time:
             if point.chats:
-                rows.append([point.key[:16].replace("T", " "), *_cells(point)])
+                rows.append([group_name(found.bucket, point.key), *_cells(point)])
     rows.append(["total", *_cells(total.now)])
     if total.change:
         rows.append(["change", *[_change(total, measure) for measure in _TITLES]])

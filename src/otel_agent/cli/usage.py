@@ -29,7 +29,7 @@ from otel_agent.cli.common import (
     where_option,
     zone_for,
 )
-from otel_agent.cli.grouping import AGENT_ALIAS, by_option, column_title
+from otel_agent.cli.grouping import AGENT_ALIAS, by_option, group_name, marked_title
 from otel_agent.cli.receipt import note_unpriced
 from otel_agent.cli.terminal import Printer, clipped, one_line
 
@@ -95,13 +95,13 @@ def _nothing_found(by: str, *, has_conditions: bool, has_period: bool) -> str:
 
 def _show_groups(out: Printer, totals: UsageTotals, *, has_period: bool) -> None:
     scores = [score.name for score in totals.total.scores[:_MAX_SCORE_COLUMNS]]
-    titles = [f"~{one_line(column_title(totals.by))}"]
+    titles = [marked_title(totals.by)]
     if totals.by == "tool":
         titles += ["runs", "failed", "time", "chats", "their cost", "per chat"]
     else:
         titles += ["chats", "calls", "tokens", "cost", "per chat"]
     titles += [clipped(one_line(name), _MAX_SCORE_TITLE_WIDTH) for name in scores]
-    rows = [_row(group.key or "(none)", group, scores) for group in totals.groups]
+    rows = [_row(group_name(totals.by, group.key), group, scores) for group in totals.groups]
     rows.append(_row("total", totals.total, scores))
     out.table(titles, rows, has_total=True)
     _show_footnotes(out, totals, has_period=has_period)

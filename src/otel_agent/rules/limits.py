@@ -22,7 +22,7 @@ _USAGE_TEMPLATES = {
     "max_tokens": "has used {:,} tokens",
     "max_llm_calls": "has made {:,} model calls",
     "max_tool_calls": "has made {:,} tool calls",
-    "max_repeats": "has repeated a tool call {:,} times, with nothing new",
+    "max_repeats": "has repeated a step {:,} times, with nothing new",
     "max_seconds": "has run for {:,.4g} seconds",
 }
 

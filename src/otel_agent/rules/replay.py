@@ -27,7 +27,7 @@ Redact = Callable[[bytes], bytes]
 
 
 class ReplayError(Refusal):
-    """The recording cannot be read, or has no answer to this request. Nothing was sent."""
+    """The recording cannot be read, or has no answer to this call. Nothing was sent."""
 
 
 class RecordedAnswer(Struct, eq=False):
@@ -129,7 +129,7 @@ class Replay:
         if answers is None:
             return None
         if not answers:
-            raise ReplayError(f"this request comes more often than it did in {self._name}")
+            raise ReplayError(f"this call comes more often than it did in {self._name}")
         return answers.popleft()
 
     def _answers_by_key(self, redact: Redact) -> dict[bytes, deque[RecordedAnswer]]:
@@ -150,7 +150,7 @@ class Replay:
         if answer.protocol != request.protocol.name or differs_in_streaming:
             form = "a streamed" if answer.streamed else "a whole"
             raise ReplayError(
-                f"{call} has {form} {answer.protocol} response, which does not fit this request"
+                f"{call} has {form} {answer.protocol} response, which does not fit this call"
             )
         if answer.body is None:
             raise ReplayError(f"the response to {call} was not stored whole")
@@ -168,7 +168,7 @@ class Replay:
         candidates = itertools.islice(self.prepare(), _MAX_COMPARED)
         recorded = {answer: _recorded_fields(answer, redact) for answer in candidates}
         if not recorded:
-            return f"{self._name} has no more calls to answer this request with"
+            return f"{self._name} has no more calls"
         sent_json = _canonical_json(sent)
 
         def shared_bytes(answer: RecordedAnswer) -> int:
@@ -176,7 +176,7 @@ class Replay:
 
         nearest = max(recorded, key=shared_bytes)
         difference = json_differences.describe_first(before=recorded[nearest], now=sent)
-        return f"this request differs from call {nearest.number} of {self._name} at {difference}"
+        return f"this call differs from call {nearest.number} of {self._name} at {difference}"
 
 
 def redaction_rule_in(stored: bytes) -> str | None:

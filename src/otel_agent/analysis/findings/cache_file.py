@@ -121,6 +121,8 @@ class CacheFile:
         """Store what was found in some chats, in place of what was found before."""
         with self._connection:
             self._delete([chat.id for chat in chats])
+            # Another process may have found a day complete after one of these was deleted.
+            self._among("DELETE FROM complete_days WHERE day", {chat.day for chat in chats})
             self._insert("checked", CheckedChat, chats)
             self._insert("occurrences", Occurrence, occurrences)
             self._insert("badges", ChatBadge, badges)

@@ -46,6 +46,10 @@ class _Moment(NamedTuple):
     phase: _Phase
     record: Record
 
+    @property
+    def key(self) -> Hashable:
+        return self.phase, self.record.trace_id, self.record.span_id, self.record.id
+
 
 class RunningTotals:
     """Puts each session's running totals on its `cost` events."""
@@ -66,6 +70,9 @@ class RunningTotals:
             sums["session_unpriced_calls"] += 1
         return event | sums
 
+    def reset(self, session_id: str) -> None:
+        self._sessions.pop(session_id, None)
+
 
 class Stream:
     """Turns records into events. Given a record again, it yields only what is new.
@@ -82,10 +89,9 @@ class Stream:
         """Yield the events of these records that have not been yielded yet, in order of time."""
         for moment in _moments(records):
             record = moment.record
-            key = (moment.phase, record.trace_id, record.span_id, record.id)
-            if key in self._seen:
+            if moment.key in self._seen:
                 continue
-            self._remember(key)
+            self._remember(moment.key)
             for event in self._events(moment, response_of):
                 header = {
                     "type": event["type"],
@@ -96,6 +102,17 @@ class Stream:
                 }
                 # The header comes first, and wins over a user's fields of the same names.
                 yield self._totals.stamp(header | event | header)
+
+    def recount(self, session_id: str, records: Records) -> None:
+        """Set a session's totals to what its `records` have yielded so far.
+
+        Since then, calls may have moved into the session, or have been deleted.
+        """
+        self._totals.reset(session_id)
+        for moment in _moments(records):
+            cost = _cost_event_of(moment.record)
+            if cost and moment.key in self._seen:
+                self._totals.stamp(cost | {"session_id": session_id})
 
     def findings(self, session: tree.Session) -> Iterator[Event]:
         """Yield an event for each finding once, as soon as it is sure."""
@@ -151,15 +168,17 @@ class Stream:
                 "message": call.error,
                 "attempt": call.attempt,
             }
-        if call.unpriced or call.estimated_cost_usd is not None:
-            yield _cost_event(call, total_tokens=None)
+        cost = _cost_event_of(call)
+        if cost:
+            yield cost
 
     def _chat_events(self, chat: ChatRecord) -> Iterator[Event]:
         """Yield what the events of a chat's calls have not covered."""
-        if not chat.has_calls:
-            if chat.assistant_message:
-                yield {"type": "assistant", "content": chat.assistant_message}
-            yield _cost_event(chat, chat.total_tokens)
+        if not chat.has_calls and chat.assistant_message:
+            yield {"type": "assistant", "content": chat.assistant_message}
+        cost = _cost_event_of(chat)
+        if cost:
+            yield cost
         if chat.error and (chat.span_id, chat.error) not in self._seen:
             yield {"type": "error", "source": "chat", "message": chat.error}
 
@@ -184,6 +203,7 @@ def stored_events(path: str, given: str | None, poll_seconds: float | None) -> I
             progress = Progress(store, "session")
             for name in chosen:
                 records = loading.read_session(store, name)
+                stream.recount(name, records)
                 yield from stream.new(records, functools.partial(histories.response, store))
                 yield from stream.findings(tree.Session(store, name, records))
         if not poll_seconds:
@@ -228,6 +248,17 @@ def _tool_event(tool: ToolRecord, phase: _Phase) -> Event:
     elif tool.success is not None:
         success = True
     return {"type": "tool_result", **names, "content": content, "success": success}
+
+
+def _cost_event_of(record: Record) -> Event | None:
+    """Return the `cost` event of a billed call, or of a chat whose calls were not recorded."""
+    if isinstance(record, ChatRecord) and not record.has_calls:
+        return _cost_event(record, record.total_tokens)
+    if not isinstance(record, CallRecord):
+        return None
+    if record.unpriced or record.estimated_cost_usd is not None:
+        return _cost_event(record, total_tokens=None)
+    return None
 
 
 def _cost_event(item: CallRecord | ChatRecord, total_tokens: int | None) -> Event:

@@ -96,7 +96,9 @@ class GroupedTotals:
 
         def of_calls(part: Period) -> Any:
             keys = [*grouping.keys_of_calls, sa.null()]
-            conditions = [grouping.is_split, *part.chats(connection)]
+            # In a subquery, a chat is tested once, and not once for each of its calls.
+            split_chats = sa.select(_chats.id).where(grouping.is_split, *part.chats(connection))
+            conditions = [_chats.id.in_(split_chats.correlate(None))]
             return totals.query(keys, conditions, from_calls=True, with_outcomes=with_outcomes)
 
         name = (grouping.id, with_outcomes)

@@ -19,6 +19,7 @@ NO_SESSION = "no-session"  # the name of the session that holds all rows without
 _chats = llm_chats.c
 _HAS_FAILED = sa.or_(_chats.success == 0, sa.and_(_chats.success.is_(None), _chats.error != ""))
 
+IS_ITS_CHAT = _chats.llm_calls_count.is_(None)
 CHAT_STATUS = sa.case(
     (_chats.status.is_not(None), _chats.status),
     (_HAS_FAILED, "error"),
@@ -51,7 +52,7 @@ def with_their_traces(
 
     Only all the chats and tool calls of such a trace together show which belongs to which.
     """
-    traces = sa.select(_chats.trace_id).where(chats, _chats.llm_calls_count.is_(None))
+    traces = sa.select(_chats.trace_id).where(chats, IS_ITS_CHAT)
     return sa.or_(rows, table.c.trace_id.in_(traces.correlate(None)))
 
 

@@ -3,7 +3,7 @@
 A cache compares a chat's or a day's revision with the one that it saw. A reader that follows the
 store keeps a `Position`, and asks which traces were written since.
 
-A store of an older format has no revisions until a writer migrates it. Meanwhile all its chats
+A store of an older format has no revisions until a writer migrates it. Meanwhile all its days
 share one, which changes whenever anything is written, and only new rows are followed.
 """
 
@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls, trace_revisions
 from otel_agent.store.db.snapshots import revision_of_older_format
 from otel_agent.store.db.statements import is_postgres
+from otel_agent.store.read import ra_h
 from otel_agent.store.read.periods import ALWAYS, Period
 
 _chats = llm_chats.c
@@ -41,7 +42,14 @@ def of_chat(connection: sa.Connection) -> sa.ColumnElement[int]:
     """Return the revision of a row of `llm_chats`."""
     shared = revision_of_older_format(connection)
     if shared is not None:
-        return sa.literal(shared, sa.BigInteger)
+        # RA-H only adds rows, and its file may stay unmigrated for good.
+        last_tool = sa.select(sa.func.max(tool_calls.c.id)).where(
+            tool_calls.c.trace_id == _chats.trace_id
+        )
+        last_tool_id = sa.func.coalesce(last_tool.correlate(llm_chats).scalar_subquery(), 0)
+        # The latency tells the chat from one with the same id in a file that was replaced.
+        of_ra_h = last_tool_id + sa.func.coalesce(_chats.latency_ms, 0)
+        return sa.case((ra_h.IS_ITS_CHAT, of_ra_h), else_=sa.literal(shared, sa.BigInteger))
     own = sa.select(_revisions.revision).where(
         _revisions.trace_id == sa.func.coalesce(_chats.trace_id, ""),
         _revisions.day == day_of(llm_chats),

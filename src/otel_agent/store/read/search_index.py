@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from otel_agent.base.errors import StoreError
-from otel_agent.store.db.schema import llm_chats
+from otel_agent.store.db.schema import eval_comments, llm_chats, scores
 from otel_agent.store.db.snapshots import snapshot
 from otel_agent.store.read import revisions, search
 
@@ -121,7 +121,11 @@ def _unindexed(connection: sa.Connection, coverage: _Coverage | None) -> sa.Sele
     query = sa.select(_chats.id)
     if coverage is None:
         return query
-    return query.where(revisions.rows_written_since(connection, llm_chats, coverage.position))
+    has_changed = revisions.rows_written_since(connection, llm_chats, coverage.position)
+    if coverage.position.last_ids is not None:  # an older format does not tell when these change
+        for table in (eval_comments, scores):
+            has_changed |= _chats.trace_id.in_(sa.select(table.c.trace_id))
+    return query.where(has_changed)
 
 
 def _is_same_store(connection: sa.Connection, coverage: _Coverage) -> bool:
