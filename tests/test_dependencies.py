@@ -45,8 +45,8 @@ FOR_THE_TESTS_WITHOUT_DEPENDENCIES = (
 NEED_MORE = (
     "capture/test_frameworks",
     "capture/test_alongside_others",
-    "store/test_senders",
-    "server/test_mcp",
+    "receiver/test_senders",
+    "web/test_mcp",
 )
 
 WEB_APPLICATION = """

@@ -49,7 +49,7 @@ def post(site, export):
     response = site.post(
         path, content=json.dumps(export), headers={"content-type": "application/json"}
     )
-    assert response.status_code == 200
+    assert response.status_code == 200, response.text
     assert response.json() == {}
 
 

@@ -16,7 +16,7 @@ from otel_agent.receiver.call_steps import EarlierCall, Likeness, TextStep
 from otel_agent.rules.sent import RequestView
 from otel_agent.store.db.rows import Key, Rows, duration_us, epoch_ms, start_us, timestamp
 from otel_agent.store.db.schema import llm_calls
-from otel_agent.store.db.statements import among, in_batches, update
+from otel_agent.store.db.statements import among, in_batches, in_range, update
 from otel_agent.store.read.exchanges import Exchanges
 from otel_agent.store.reconcile.membership import is_named
 
@@ -107,10 +107,10 @@ def _text_links(connection: sa.Connection, rows: Rows, exchanges: Exchanges) -> 
     earliest = _shifted(min(times), -_MAX_TEXT_STEP_MS)
     latest = _shifted(max(times), _MAX_TEXT_STEP_MS)
     query = _STORED_CALLS.where(
-        among(_calls.answers_text_key), _calls.ts.between(min(times), latest)
+        among(_calls.answers_text_key), in_range(_calls.ts, min(times), latest)
     )
     followers = _read(connection, query, keys)
-    query = _STORED_CALLS.where(among(_calls.asks_text_key), _calls.ts.between(earliest, latest))
+    query = _STORED_CALLS.where(among(_calls.asks_text_key), in_range(_calls.ts, earliest, latest))
     calls = _read(connection, query, {follower.answers_text_key for follower in followers})
     askers = _Askers(rows, [(call.asks_text_key, call) for call in calls])
 

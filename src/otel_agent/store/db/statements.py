@@ -152,6 +152,14 @@ def among(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
     return column.in_(sa.bindparam("values", type_=column.type, expanding=True))
 
 
+def in_range(column: sa.Column[Any], lowest: str, highest: str) -> sa.ColumnElement[bool]:
+    """Return the condition that a text lies between two others, or is one of them.
+
+    PostgreSQL refuses BETWEEN with the collation that the values of our text columns carry.
+    """
+    return sa.and_(column >= lowest, column <= highest)
+
+
 def in_batches(connection: sa.Connection, query: Any, values: Iterable[Any]) -> Iterator[Any]:
     """Yield the rows of a query that uses `among`, for any number of values. None is skipped."""
     for batch in batches(values):

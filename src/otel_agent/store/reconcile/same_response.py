@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from otel_agent.store.db.rows import Key, Origin, Row, epoch_ms, timestamp
 from otel_agent.store.db.schema import llm_calls
-from otel_agent.store.db.statements import execute_for_values
+from otel_agent.store.db.statements import execute_for_values, in_range
 
 _calls = llm_calls.c
 _CLOCK_SLACK_MS = 2
@@ -133,7 +133,7 @@ def _calls_within(connection: sa.Connection, outer: Row) -> list[Key]:
     query = sa.select(_calls.trace_id, _calls.span_id, _calls.ts, _calls.latency_ms).where(
         _calls.session_id == outer["session_id"],
         _calls.response_model == outer["response_model"],
-        _calls.ts.between(outer["ts"], timestamp(end_ms * 10**6)),
+        in_range(_calls.ts, outer["ts"], timestamp(end_ms * 10**6)),
         _calls.scope.not_in(("", outer["scope"])),
     )
     return [
