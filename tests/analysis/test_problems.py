@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import otel_agent
-from otel_agent.analysis.findings import cache, occurrences
+from otel_agent.analysis.findings import occurrences
 from support import cli, otlp
 from support.agent import Agent
 
@@ -135,7 +135,7 @@ def test_a_change_by_another_program_is_noticed(provider, store, site):
 
 def test_a_long_session_is_checked_in_parts(provider, store, monkeypatch):
     monkeypatch.setattr("otel_agent.analysis.session.chat_in_session.MAX_CHATS", 2)
-    monkeypatch.setattr(cache, "_CHECKED_AT_ONCE", 2)
+    monkeypatch.setattr("otel_agent.analysis.session.parts.CHATS_IN_A_PART", 2)
     for count in (3, 5):
         while len(provider.requests) < 8 * count:
             loop(provider, "server")

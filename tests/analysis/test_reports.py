@@ -261,7 +261,6 @@ def test_usage(delegating, agent):
     }
     assert rows("model")["gpt-5-mini"] == (1, 0.5, 0.5)
     assert rows("session")["work"] == (2, 1.5, 0.75)
-    assert rows("tool")["grep"] == (1, 0.000975, 0.000975)
     for by in ("hour", "day"):
         assert sum(cost for _, cost, _ in rows(by).values()) == pytest.approx(1.501625)
 

@@ -62,7 +62,7 @@ def conversation(question):
     return [says("user", question), *steps, says("assistant", f"Answer to {question}")]
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_calls_that_each_have_their_own_trace_become_chats_with_tools(site, default_store, order):
     for turn in order * 2:
         for number, question in enumerate(("one", "two")):
@@ -250,7 +250,7 @@ def test_a_run_that_pauses_for_approval_is_one_chat(
     ]
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_an_mcp_tool_that_everybody_reports_is_one_tool_call(site, default_store, order):
     mcp = {"mcp.method.name": "tools/call"}
     spans = [
@@ -440,3 +440,16 @@ def test_what_a_name_or_an_option_does_to_the_price(site, default_store, model, 
     otlp.send(site, span(1, CALL | {"gen_ai.request.model": model} | more))
 
     assert default_store.only_call().estimated_cost_usd == cost
+
+
+def test_a_frameworks_span_that_lost_its_usage_repeats_the_call_within_it(site, default_store):
+    answered = {"gen_ai.response.model": "gpt-5", "session.id": "one"}
+    without_usage = {"openinference.span.kind": "LLM", "llm.model_name": "gpt-5"}
+    without_usage["llm.input_messages.0.message.content"] = "hello"
+    outer = span(1, without_usage | answered, until=4, droppedAttributesCount=40)
+
+    otlp.send(site, span(2, CALL | answered, trace=2), scope="their-sdk")
+    otlp.send(site, outer, scope="their-framework")
+
+    (stored,) = default_store.calls()
+    assert stored.output_tokens == 100

@@ -5,7 +5,6 @@ import json
 import random
 
 import pytest
-from openinference.instrumentation.openai import OpenAIInstrumentor
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter, SpanExportResult
 
@@ -40,10 +39,12 @@ def way(request, default_store, application):
     if request.param == "wire":
         yield "wire"
         return
+    # It cannot be installed beside the oldest versions that we allow, which these tests also run on.
+    library = pytest.importorskip("openinference.instrumentation.openai")
     application.add_span_processor(SimpleSpanProcessor(Posting(request.getfixturevalue("site"))))
-    OpenAIInstrumentor().instrument(tracer_provider=application)
+    library.OpenAIInstrumentor().instrument(tracer_provider=application)
     yield "otlp"
-    OpenAIInstrumentor().uninstrument()
+    library.OpenAIInstrumentor().uninstrument()
 
 
 @pytest.fixture

@@ -81,7 +81,7 @@ def test_spans_carry_the_user(provider, application, default_store):
     } == {"ann"}
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_a_received_user_reaches_the_chats_below(site, default_store, order):
     agent = {"gen_ai.operation.name": "invoke_agent"}
     spans = [

@@ -15,7 +15,8 @@ def week(page, default_store):
 
 def test_from_the_worst_problem_to_the_prompt_that_caused_it(week):
     week.get_by_role("link", name="Problems").click()
-    worst = week.locator(".problem").first
+    expect(week.locator(".problem h2").first).to_contain_text("coder does not use the prompt cache")
+    worst = week.locator(".problem", has_text="A loop").first
     expect(worst.locator("h2")).to_contain_text("A loop of search_help")
     expect(worst).to_contain_text("with prompt v8")
 

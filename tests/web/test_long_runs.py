@@ -11,7 +11,7 @@ import pytest
 import otel_agent
 from otel_agent.analysis.pages import session_page
 from otel_agent.outputs import span_queue
-from otel_agent.store.read.day_cache import DayCache, rows_of
+from otel_agent.store.read.day_cache import DayCache
 from otel_agent.web import outline
 from support import cli
 from support.web import serve
@@ -88,8 +88,8 @@ def test_a_long_session_has_the_figures_of_a_short_one(
     assert "only the requests on this page were checked" in site.words("/sessions/long")
 
 
-def without_the_cache(_, connection, name, query, period):
-    return rows_of(connection, name, query, period, None)
+def without_the_cache(_, connection, name, compute, period, on_new_day):
+    return compute(period)
 
 
 @pytest.mark.both_stores
@@ -98,7 +98,7 @@ def test_kept_sums_of_days_follow_every_change(agent, store, clock, site, monkey
         for period in ({}, {"since": since, "until": "yesterday"}, {"until": last_start}):
             found = site.data("/analytics", **period)
             with monkeypatch.context() as patched:
-                patched.setattr(DayCache, "rows", without_the_cache)
+                patched.setattr(DayCache, "results", without_the_cache)
                 expected = site.data("/analytics", **period)
             assert found == expected
 

@@ -38,7 +38,7 @@ def test_a_coding_agent_finds_the_loop_and_reads_its_call(provider, store):
     async def work(client, ask):
         tools = (await client.list_tools()).tools
         assert {tool.name: tool.annotations.read_only_hint for tool in tools} == dict.fromkeys(
-            ["list_sessions", "diagnose", "read_call", "usage"], True
+            ["list_sessions", "diagnose", "profile", "read_call", "usage"], True
         )
         (session,) = (await ask("list_sessions", search="flaky"))["sessions"]
         (finding,) = (await ask("diagnose", session=session["session_id"]))["findings"]
@@ -60,6 +60,11 @@ def test_a_coding_agent_finds_the_loop_and_reads_its_call(provider, store):
             for page in (1, 2, 3, 4)
         ]
         assert "".join(body).encode() == provider.requests[0].body
+        profile = await ask("profile", what_if=["model=gpt-5-mini"])
+        assert profile["cost_usd"] == 0.013975
+        assert profile["what_if"]["cost_usd"] == 0.002795
+        assert (await ask("profile", since="1d"))["sources"] == profile["sources"]
+        assert "the changes are cache=on" in await ask("profile", what_if=["magic"])
         assert 'no session "nope"' in await ask("diagnose", session="nope")
         assert "is not an age" in await ask("usage", since="soon")
 

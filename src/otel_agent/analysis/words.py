@@ -1,5 +1,7 @@
 """Figures in words, the same in findings, in the terminal and on the pages."""
 
+from collections.abc import Sequence
+
 UNKNOWN = "unknown"
 
 
@@ -95,6 +97,16 @@ def count(how_many: int, noun: str) -> str:
     if how_many == 1:
         return f"{how_many:,} {noun}"
     return f"{how_many:,} {noun}s"
+
+
+def listed(names: Sequence[str], most: int = 10) -> str:
+    """Write names as in "a, b and c". Those beyond `most` are only counted."""
+    shown = list(names[:most])
+    if len(names) > most:
+        shown.append(f"{len(names) - most:,} more")
+    if len(shown) < 2:
+        return "".join(shown)
+    return f"{', '.join(shown[:-1])} and {shown[-1]}"
 
 
 def a_or_an(name: str) -> str:

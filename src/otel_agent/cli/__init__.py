@@ -44,6 +44,11 @@ SECTIONS = {
         Entry(
             "diagnose", "cli.diagnose:diagnose", "Find what wasted money or time, the worst first."
         ),
+        Entry(
+            "profile",
+            "cli.profile:profile",
+            "Divide the cost among its sources, and price the fixes.",
+        ),
         Entry("report", "cli.report:report", "Print a receipt, with a row for each user request."),
         Entry(
             "info", "cli.info:info", "Show a session's models, tokens, cache use and sub-agents."

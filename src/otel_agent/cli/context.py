@@ -4,7 +4,7 @@ import click
 
 from otel_agent.analysis.reports import context as contexts
 from otel_agent.analysis.session.tree import load
-from otel_agent.analysis.words import count, number, size
+from otel_agent.analysis.words import count, dollars, number, size
 from otel_agent.cli.common import (
     db_option,
     json_option,
@@ -45,6 +45,7 @@ def context(
     elif seen.total_messages:
         _show_heading(out, seen)
         _show_messages(out, seen.messages, only)
+        _show_definitions(out, seen.tool_definitions)
     elif seen.call:
         out.say(f"Call {seen.call} of session {seen.session_id} has no stored messages.")
     else:
@@ -72,17 +73,35 @@ def _show_messages(
         else:
             out.say(f"None has the role {only}.")
         return
+    has_tokens = any(message.tokens is not None for message in messages)
     titles = ["#", "<role", "~tool", "size"]
+    if has_tokens:
+        titles += ["tokens", "cost"]
     if only == "large":
         titles.append("resent")
     rows = []
     for message in messages:
         row = [str(message.position), message.role, message.name or "", number(message.size)]
+        if has_tokens:
+            row += [number(message.tokens), dollars(message.cost_usd)]
         if only == "large":
             row.append(number(message.resent))
         rows.append([*row, _content(message)])
     out.write()
     out.table([*titles, "~content"], rows)
+    if has_tokens:
+        out.say("A cost is that of all the times that the session sent the message.", dim=True)
+
+
+def _show_definitions(out: Printer, definitions: list[contexts.SeenMessage]) -> None:
+    if not definitions:
+        return
+    rows = [
+        [tool.name or "", number(tool.size), number(tool.tokens), dollars(tool.cost_usd)]
+        for tool in definitions
+    ]
+    out.write()
+    out.table(["~tool definition", "size", "tokens", "cost"], rows)
 
 
 def _content(message: contexts.SeenMessage) -> str:

@@ -6,13 +6,14 @@ from typing import Any, get_args
 import click
 
 from otel_agent.analysis import words
+from otel_agent.analysis.profile import periods
 from otel_agent.analysis.selection import TIME_UNITS, Condition
 from otel_agent.analysis.usage import buckets
 from otel_agent.analysis.usage import trends as analysis
 from otel_agent.analysis.words import dollars, duration, number
 from otel_agent.cli import common
 from otel_agent.cli.grouping import by_option, column_title, group_name, marked_title
-from otel_agent.cli.terminal import Printer
+from otel_agent.cli.terminal import Printer, progress
 
 # The title of each measure's column.
 _TITLES = {
@@ -57,6 +58,12 @@ def trends(
         by = None
     with common.reading(db) as store:
         found = analysis.trends(store, period, split=by, size=every)
+        if by == "tool":
+            with (
+                progress("Reading chats:") as show_progress,
+                periods.opened(store, common.store_path(db), progress=show_progress) as reader,
+            ):
+                analysis.add_tool_costs(found, period, reader)
     out = Printer()
     if as_json:
         out.json(common.for_json(found, tz))
@@ -73,6 +80,8 @@ def _show_trends(out: Printer, found: analysis.Trends, by: str | None, zone: tzi
         note = f"The total includes {found.more:,} more, which `usage --by {title}` lists."
         out.say(note, dim=True)
     note = f"Latency and errors are those of chats. Times are in {zone}."
+    if by == "tool":
+        note += " A tool's cost is its own, and its other figures are those of its chats."
     if found.total.change:
         note += " The change is against the period before."
     out.say(note, dim=True)

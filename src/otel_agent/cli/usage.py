@@ -24,6 +24,7 @@ from otel_agent.cli.common import (
     period,
     reading,
     since_option,
+    store_path,
     tz_option,
     until_option,
     where_option,
@@ -31,7 +32,7 @@ from otel_agent.cli.common import (
 )
 from otel_agent.cli.grouping import AGENT_ALIAS, by_option, group_name, marked_title
 from otel_agent.cli.receipt import note_unpriced
-from otel_agent.cli.terminal import Printer, clipped, one_line
+from otel_agent.cli.terminal import Printer, clipped, one_line, progress
 
 _MAX_SCORE_COLUMNS = 3
 _MAX_SCORE_TITLE_WIDTH = 20
@@ -66,8 +67,9 @@ def usage(
     selected = period(since, until, where, zone_for(tz))
     if as_csv and as_json:
         raise BadInput("Choose one of --csv and --json.")
-    with reading(db) as store:
-        totals = usage_totals.usage(store, by, selected, load_settings(db=db).budgets)
+    budgets = load_settings(db=db).budgets
+    with reading(db) as store, progress("Reading chats:") as show_progress:
+        totals = usage_totals.usage(store, store_path(db), by, selected, budgets, show_progress)
     out = Printer()
     if as_json:
         out.json(for_json(totals, tz))
@@ -97,12 +99,12 @@ def _show_groups(out: Printer, totals: UsageTotals, *, has_period: bool) -> None
     scores = [score.name for score in totals.total.scores[:_MAX_SCORE_COLUMNS]]
     titles = [marked_title(totals.by)]
     if totals.by == "tool":
-        titles += ["runs", "failed", "time", "chats", "their cost", "per chat"]
+        titles += ["runs", "failed", "time", "chats", "cost", "per chat"]
     else:
         titles += ["chats", "calls", "tokens", "cost", "per chat"]
     titles += [clipped(one_line(name), _MAX_SCORE_TITLE_WIDTH) for name in scores]
     rows = [_row(group_name(totals.by, group.key), group, scores) for group in totals.groups]
-    rows.append(_row("total", totals.total, scores))
+    rows.append(_row("all chats" if totals.by == "tool" else "total", totals.total, scores))
     out.table(titles, rows, has_total=True)
     _show_footnotes(out, totals, has_period=has_period)
 
@@ -113,10 +115,13 @@ def _row(name: str, group: Group, scores: list[str]) -> list[str]:
         time = duration(group.tool_ms)
         if group.inferred_tools and group.tool_ms is not None:
             time = f"~{time}"
+        if not group.tool_calls:
+            time = "-"
         row += [number(group.tool_calls), number(group.failures), time, number(group.chats)]
     else:
         row += [number(group.chats), number(group.llm_calls), number(group.total_tokens)]
-    row += [dollars(group.cost_usd, group.unpriced_calls), dollars(group.mean_cost_usd)]
+    row.append(dollars(group.cost_usd, group.unpriced_calls))
+    row.append(dollars(group.mean_cost_usd) if group.chats else "-")
     means = {score.name: f"{words.score(score.mean)} ({score.count:,})" for score in group.scores}
     row += [means.get(score, "-") for score in scores]
     return row
@@ -137,7 +142,7 @@ def _show_footnotes(out: Printer, totals: UsageTotals, *, has_period: bool) -> N
     if totals.by in TIME_UNITS or has_period:
         out.say(f"Days and times are in {totals.tz}.", dim=True)
     if totals.by == "tool":
-        note = "A chat counts for each tool that it used. The total is that of all chats."
+        note = "A tool's cost is that of its definition and its results, in all the stored prompts."
         out.say(note, dim=True)
 
 

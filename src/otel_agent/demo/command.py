@@ -1,11 +1,13 @@
 """The `demo` command, which records a scripted agent and serves the pages."""
 
 import os
+from collections.abc import Callable
 
 import click
 
 from otel_agent.cli.common import (
     BadInput,
+    db_flag,
     db_option,
     explaining_store_errors,
     load_settings,
@@ -40,13 +42,14 @@ def demo(db: str | None, no_serve: bool, with_week: bool | None, host: str, port
 
     if with_week is None:
         with_week = not no_serve
+    service_name = settings.service_name or "otel-agent-demo"
     if settings.db and with_week:
         with explaining_store_errors(db):
-            _add_week(settings, settings.db)
+            _add_week(settings, settings.db, db, service_name)
 
     session = f"demo-{new_session_id()[:6]}"
     os.environ[RUN_VARIABLE] = session
-    _record_agent(db, session, service_name=settings.service_name or "otel-agent-demo")
+    _record(agent.run, db, session, service_name)
     if settings.db:
         summarize(Printer(), settings.db, session, db, {})
     del os.environ[RUN_VARIABLE]
@@ -56,24 +59,27 @@ def demo(db: str | None, no_serve: bool, with_week: bool | None, host: str, port
         serve_until_stopped(settings, host, port)
 
 
-def _add_week(settings: Settings, path: str) -> None:
-    """Add the made-up week to a store, and say whether that was done."""
-    from otel_agent.demo import week
+def _add_week(settings: Settings, path: str, db: str | None, service_name: str) -> None:
+    """Add the made-up week and the dear agent's run to a store, and say whether that was done."""
+    from otel_agent.demo import dear_agent, week
 
     chats = week.add(settings, path)
-    if chats:
-        click.echo(f"Added a made-up week of {chats:,} chats.\n")
-    else:
+    if not chats:
         click.echo("The store has other chats, so no week was added.\n")
+        return
+    _record(dear_agent.run, db, dear_agent.SESSION, service_name)
+    out = Printer()
+    out.say(f"Added a made-up week of {chats:,} chats, and a coding agent that costs too much.")
+    out.suggest(f"otel-agent profile {dear_agent.SESSION}{db_flag(db)}")
+    out.write()
 
 
-def _record_agent(db: str | None, session: str, service_name: str) -> None:
-    """Run the scripted agent, and wait until its chats are stored."""
+def _record(run: Callable[[], None], db: str | None, session: str, service_name: str) -> None:
+    """Run a scripted agent, and wait until its chats are stored."""
     from otel_agent import bootstrap
-    from otel_agent.demo import agent
 
     bootstrap.init(db=db, session=session, service_name=service_name)
-    agent.run()
+    run()
     is_stored = bootstrap.flush()
     bootstrap.shutdown()
     if not is_stored:

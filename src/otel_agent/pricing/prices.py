@@ -88,10 +88,10 @@ class Prices:
         If any one of its charges cannot be priced, only a cost that the provider stated is known.
         """
         stated_only = Quote(cost=response.stated_cost)
-        slot = at_ns // 1_000_000_000 // _SLOT_SECONDS
+        slot = _slot_of(at_ns)
         total = response.stated_fee
         saved = 0.0
-        input_prices = None  # those of the first charge
+        rates = None  # those of the first charge
         for charge in response.charges:
             tariff = self._tariff_for(charge, provider, request_model, response, slot)
             if tariff is None:
@@ -101,11 +101,11 @@ class Prices:
                 total += cost
                 if charge.usage.cache_read or charge.usage.cache_write:
                     saved += tariff.cost(_without_cache(charge)) - cost
-                if input_prices is None:
-                    input_prices = tariff.input_prices(charge.usage.input)
+                if rates is None:
+                    rates = tariff.rates(charge.usage.input)
             except ValueError:  # the counts contradict each other
                 return stated_only
-        if input_prices is None:  # there are no charges
+        if rates is None:  # there are no charges
             return stated_only
         call_cost = response.stated_cost
         if call_cost is None:
@@ -113,9 +113,15 @@ class Prices:
         return Quote(
             cost=call_cost,
             cache_saved=round(saved, _COST_DECIMALS),
-            input_price=input_prices.uncached,
-            cache_read_price=input_prices.cache_read,
+            input_price=round(rates.input * 1e6, 9),
+            cache_read_price=round(rates.cache_read * 1e6, 9),
         )
+
+    def tariff(
+        self, provider: str, *, served: str | None, requested: str | None, at_ns: int
+    ) -> Tariff | None:
+        """Return a model's standard tariff at the time `at_ns`, or None if it has none."""
+        return self._cached_tariff(provider, served, requested, (), _slot_of(at_ns))
 
     def has_own(self, provider: str, models: list[str]) -> bool:
         """Return whether the user has set a price for any of these models."""
@@ -172,6 +178,10 @@ class Prices:
             if fnmatch.filter(names, pattern):
                 return price
         return None
+
+
+def _slot_of(at_ns: int) -> int:
+    return at_ns // 1_000_000_000 // _SLOT_SECONDS
 
 
 def _models_to_look_up(provider: str, *, served: str | None, requested: str | None) -> list[str]:

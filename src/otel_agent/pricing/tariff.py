@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import genai_prices
 from genai_prices.types import ModelPrice, TieredPrices
 
+from otel_agent.pricing.rates import Rates
 from otel_agent.protocols.types import Charge
 
 # These tokens cost several times what text does, so they need a rate of their own. An image in a
@@ -19,13 +20,6 @@ _MODELS_WITH_ONE_RATE = {
     "input": re.compile(r"gemini|gpt-6\.3|transcribe"),
     "output": re.compile(r"-tts|-translate|gpt-image"),
 }
-
-
-class InputPrices(NamedTuple):
-    """What a million input tokens cost, in USD."""
-
-    uncached: float
-    cache_read: float
 
 
 class _Tokens(NamedTuple):
@@ -48,6 +42,7 @@ class _Tier(NamedTuple):
 
     fee: float  # for the call itself
     per_token: list[float]  # in the order of the fields of `_Tokens`
+    rates: Rates
 
 
 class Tariff:
@@ -88,10 +83,9 @@ class Tariff:
         token_costs: float = sum(map(operator.mul, tier.per_token, tokens))
         return tier.fee + token_costs
 
-    def input_prices(self, all_input: int) -> InputPrices:
-        """Return the input prices that apply to a prompt of this many tokens."""
-        uncached, cache_read = self._tier_for(all_input).per_token[:2]
-        return InputPrices(round(uncached * 1e6, 9), round(cache_read * 1e6, 9))
+    def rates(self, all_input: int) -> Rates:
+        """Return the rates that apply to a call whose prompt has this many tokens."""
+        return self._tier_for(all_input).rates
 
     def _tier_for(self, all_input: int) -> _Tier:
         """Return the tier that a prompt of this many tokens falls in."""
@@ -120,7 +114,8 @@ class Tariff:
             one_more = base._replace(**{kind: count + 1})
             rates.append(self._exact_cost(one_more) - base_cost)
         fee = base_cost - sum(rate * count for rate, count in zip(rates, base, strict=True))
-        return _Tier(fee=float(fee), per_token=[float(rate) for rate in rates])
+        per_token = [float(rate) for rate in rates]
+        return _Tier(fee=float(fee), per_token=per_token, rates=_whole_rates(per_token))
 
     def _exact_cost(self, tokens: _Tokens, /, **units: int) -> Decimal:
         """Ask genai-prices for a cost."""
@@ -135,6 +130,19 @@ class Tariff:
             **units,
         )
         return self._price.calc_price(usage)["total_price"]
+
+
+def _whole_rates(per_token: list[float]) -> Rates:
+    """Return the rates of a tier. It has those of long writes and of reasoning as surcharges."""
+    uncached, cache_read, cache_write, for_long_write, output, for_reasoning = per_token
+    return Rates(
+        input=uncached,
+        cache_read=cache_read,
+        cache_write=cache_write,
+        long_cache_write=cache_write + for_long_write,
+        output=output,
+        reasoning=output + for_reasoning,
+    )
 
 
 def rates_of(price: ModelPrice) -> dict[str, Any]:

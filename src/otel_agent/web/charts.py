@@ -10,6 +10,7 @@ _MIN_BARS = 16  # so that a lone bar does not fill the chart
 # A line stays between 3% and 97% of the height, so that its dots are not cut off.
 _LINE_BOTTOM = 97
 _LINE_SCALE = 0.94
+_STACK_SCALE = 0.92
 
 
 class Box(NamedTuple):
@@ -49,6 +50,17 @@ def stacked(values: Sequence[float | None]) -> list[Box]:
         size = share(value, whole)
         end += size
         boxes.append(Box(round(end - size, 2), size))
+    return boxes
+
+
+def bands(values: Sequence[float], whole: float | None) -> list[Box]:
+    """Stack values from the bottom of a chart, where `whole` would leave room for a mark above."""
+    boxes = []
+    below: float = 0
+    for value in values:
+        size = share(value, whole) * _STACK_SCALE
+        below += size
+        boxes.append(Box(round(100 - below, 2), round(size, 2)))
     return boxes
 
 

@@ -14,6 +14,7 @@ import jinja2
 import msgspec
 
 from otel_agent.analysis import times, words
+from otel_agent.analysis.profile import lines
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.attachments import PLAIN_IMAGES
 from otel_agent.web import charts, outline
@@ -111,6 +112,7 @@ _GLOBALS = {
     "change": words.change,
     "charts": charts,
     "outline": outline,
+    "profile_lines": lines,
     "plain_images": PLAIN_IMAGES,
     "zone": page_zone.get,
 }

@@ -39,7 +39,7 @@ _OTEL_TRACE_ID = re.compile("[0-9a-f]{32}")  # RA-H's ids have another form, and
 _FIRST_LOAD_SPANS = 600
 _FIRST_LOAD_SECONDS = 0.3
 _REFRESH_SECONDS = 1.5
-_JSON_SESSIONS_SECONDS = 10
+_JSON_SECONDS = 10
 
 
 class _ChatListQuery(Struct):
@@ -130,7 +130,7 @@ class Pages:
     def sessions(self, request: Request) -> SessionListPage:
         """List one page of the sessions that have a matching chat."""
         query = inputs.query(request, _SessionListQuery)
-        seconds = _checking_seconds(request) or _JSON_SESSIONS_SECONDS
+        seconds = _checking_seconds(request) or _JSON_SECONDS
         with snapshot_or_empty(self._path) as store:
             matching = self.listing(request, store, sort="time")
             found = session_list.sessions(
@@ -183,7 +183,8 @@ class Pages:
         period = inputs.period(request)
         choices = inputs.query(request, analytics.Choices)
         with snapshot_or_empty(self._path) as store:
-            page = analytics.analytics(store, period, self._days, choices)
+            seconds = _checking_seconds(request) or _JSON_SECONDS
+            page = analytics.analytics(store, self._path, period, self._days, choices, seconds)
             page.losses = losses.recent(self._path, store)
             budget_use = budgets.budget_use(store, self._spending)
         page.budgets, page.more_budgets = budgets.most_used(budget_use)

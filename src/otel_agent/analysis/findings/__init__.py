@@ -15,6 +15,7 @@ from otel_agent.analysis.findings import (
     about_loops,
     about_messages,
     about_tools,
+    about_waste,
 )
 from otel_agent.analysis.findings.finding import Finding
 from otel_agent.analysis.session import figures
@@ -62,6 +63,18 @@ CHECKS = (
         "cache_miss",
         about_cache.cache_misses,
         "Keep the start of the prompt the same. Move what changes, such as the time, to its end.",
+        needs_text=True,
+    ),
+    Check(
+        "cache_off",
+        about_waste.caches_that_are_off,
+        "Ask for the cache in each request. `otel-agent profile` names the parameter.",
+        needs_text=True,
+    ),
+    Check(
+        "unused_tools",
+        about_waste.unused_tools,
+        "Offer only the tools that the agent needs. `otel-agent profile` names the others.",
         needs_text=True,
     ),
     Check(

@@ -6,8 +6,9 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from otel_agent.analysis.findings.finding import Finding, about, agent_of
+from otel_agent.analysis.profile.ledger import Ledger
 from otel_agent.analysis.session.figures import grouped, known_sum
-from otel_agent.analysis.session.histories import HistoryNode, as_text
+from otel_agent.analysis.session.histories import CACHE_MARK, HistoryNode, as_text
 from otel_agent.analysis.session.tree import Session
 from otel_agent.analysis.words import count, excerpt
 from otel_agent.protocols import lenient_json
@@ -21,8 +22,6 @@ _SHOWN_BEFORE_DIFFERENCE = 20
 _SYSTEM_PROMPT = "the system prompt"
 _NOT_USED = "the provider did not use it"
 _EXPIRED = "it expired during a pause of over five minutes"
-# Matches `,"cache_control":{"type":"ephemeral"}` and `,{"cachePoint":{"type":"default"}}`.
-_CACHE_MARK = re.compile(r',?"cache_control":\{[^{}]*\}|,?\{"cachePoint":\{[^{}]*\}\}')
 
 
 class _Miss(NamedTuple):
@@ -61,7 +60,7 @@ def cache_misses(session: Session) -> Iterator[Finding]:
             command=f"calls {session.call_numbers[misses[0].call]} --raw",
             cause=causes,
         )
-        finding.cost_usd = known_sum(_extra_cost(miss) for miss in misses)
+        finding.cost_usd = known_sum(_extra_cost(session, miss) for miss in misses)
         finding.estimated = True
         finding.minor = cause == _NOT_USED  # nothing in the program would change that
         yield finding
@@ -145,7 +144,10 @@ def _reusable_tokens(session: Session, before: CallRecord, call: CallRecord) -> 
     changed_early = old != new and same_end > max(common_prefix_length(old, new), len(new) / 2)
     if not changed_early:
         return 0
-    return tokens * same_end // max(1, session.histories.of[call].size)
+    builder = Ledger.of(session).builder
+    system = session.histories.of[call].system
+    in_system = sum(part.tokens for one in system for part in builder.parts_of(call, one))
+    return min(tokens, in_system * same_end // len(new))
 
 
 def _parts(session: Session, before: CallRecord, call: CallRecord) -> Iterator[_Part]:
@@ -176,7 +178,7 @@ def _system_prompt(session: Session, call: CallRecord) -> str:
 def _tools(session: Session, call: CallRecord) -> str:
     """Return the tools that a call offered, as JSON without cache marks."""
     tools = lenient_json.decode(session.histories.tools_json(call))
-    return _CACHE_MARK.sub("", as_text(tools))
+    return CACHE_MARK.sub("", as_text(tools))
 
 
 def _after_the_fork(
@@ -219,15 +221,17 @@ def _common_suffix_length(one: str, other: str) -> int:
     return common_prefix_length(one[::-1], other[::-1])
 
 
-def _extra_cost(miss: _Miss) -> float | None:
-    """Estimate how much more a call cost because of its miss."""
+def _extra_cost(session: Session, miss: _Miss) -> float | None:
+    """Return how much less a call would have paid, had it read the missed tokens too."""
     call = miss.call
-    if call.input_price is None or call.cache_read_price is None:
+    cost = Ledger.of(session).cost(call)
+    if cost is None or cost.rates is None or call.replayed:
         return None
-    discount = (call.input_price - call.cache_read_price) / 1e6
-    cost = miss.tokens * discount
-    if call.cache_write_tokens:
-        # What was written to the cache again cost more than plain input.
-        surcharge = (call.cache_read_tokens or 0) * discount - (call.cache_saved_usd or 0)
-        cost += min(1, miss.tokens / call.cache_write_tokens) * surcharge
-    return cost
+    tokens = call.all_input or 0
+    read = call.cache_read_tokens or 0
+    written = call.cache_write_tokens or 0
+    paid = cost.rates.input_cost(tokens, read=read, written=written)
+    without_the_miss = cost.rates.input_cost(
+        tokens, read=read + miss.tokens, written=max(0, written - miss.tokens)
+    )
+    return paid - without_the_miss

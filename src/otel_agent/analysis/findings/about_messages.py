@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 
 from otel_agent.analysis.findings.finding import MAX_EXAMPLES, Finding, about, agent_of
+from otel_agent.analysis.profile import division
+from otel_agent.analysis.profile.division import SentMessage, Share
+from otel_agent.analysis.profile.ledger import Ledger
 from otel_agent.analysis.session.compressions import reported_drops
-from otel_agent.analysis.session.figures import grouped, known_sum
+from otel_agent.analysis.session.figures import grouped
 from otel_agent.analysis.session.histories import HistoryMessage, HistoryNode, as_text
 from otel_agent.analysis.session.lineage import Drop
-from otel_agent.analysis.session.sendings import Sending, sendings
 from otel_agent.analysis.session.tree import Session
 from otel_agent.analysis.words import a_or_an, count, excerpt, times
 from otel_agent.store.read.records import Record
@@ -37,13 +39,14 @@ def _large_in_histories(session: Session) -> Iterator[Finding]:
     large = [node for node in first_nodes.values() if _is_large(node.message)]
     if not large:
         return
-    sent = sendings(session)
+    sent = division.of_session(Ledger.of(session)).messages()
+    large = [node for node in large if node.message in sent]  # a growing prompt is many messages
     peers = grouped(first_nodes.values(), _source)
     for source, nodes in grouped(large, _source).items():
         sizes = [node.message.size for node in peers[source]]
         found = []
         for node in nodes:
-            is_avoidable = node.message.role == "tool" or sent[node.message].times > 1
+            is_avoidable = node.message.role == "tool" or sent[node.message].sendings > 1
             if is_avoidable and _stands_out(node.message.size, sizes):
                 found.append(node)
         if found:
@@ -66,7 +69,7 @@ def _stands_out(size: int, peer_sizes: list[int]) -> bool:
 
 
 def _about_large(
-    session: Session, nodes: list[HistoryNode], sent: dict[HistoryMessage, Sending]
+    session: Session, nodes: list[HistoryNode], sent: dict[HistoryMessage, SentMessage]
 ) -> Finding:
     """Make the finding about the large messages of one source, given the largest first."""
     largest = nodes[0]
@@ -78,23 +81,20 @@ def _about_large(
     finding = about(
         session,
         records,
-        _describe_large(largest, resent=sent[largest.message].times - 1, others=len(nodes) - 1),
+        _describe_large(largest, resent=sent[largest.message].sendings - 1, others=len(nodes) - 1),
         evidence=[_quote(node) for node in nodes[:MAX_EXAMPLES]],
         command=f"context --call {session.call_numbers[largest.first_call]} --filter large",
         cause=cause,
     )
 
-    costs = []
-    characters = 0
+    share = Share()
     for node in nodes:
-        sending = sent[node.message]
-        characters += node.message.size * sending.times
-        if sending.usd_per_character is not None:
-            costs.append(node.message.size * sending.usd_per_character)
-    all_characters = sum(context.size for context in session.histories.of.values())
-    finding.cost_usd = known_sum(costs)
+        share.add(sent[node.message].share)
+    all_input = sum(call.all_input or 0 for call in session.histories.of)
+    if share.tokens:  # otherwise no call that sent them has reported its usage
+        finding.cost_usd = share.cost_usd
     finding.estimated = True
-    finding.minor = characters < _SHARE_THAT_MATTERS * all_characters
+    finding.minor = share.tokens < _SHARE_THAT_MATTERS * all_input
     return finding
 
 
@@ -163,12 +163,23 @@ def truncations(session: Session) -> Iterator[Finding]:
     """Yield a finding if the history lost messages. A reported compression was meant."""
     reported = set(reported_drops(session).values())
     drops = [drop for drop in session.lineage.drops if drop not in reported]
-    if not drops:
-        return
+    lost = [drop for drop in drops if not drop.is_summarized]
+    if lost:
+        finding = _about_drops(session, lost, what_happened="the history lost")
+        finding.minor = _is_harmless_window(session, lost)
+        yield finding
+    summarized = [drop for drop in drops if drop.is_summarized]
+    if summarized:
+        finding = _about_drops(session, summarized, what_happened="a summary replaced")
+        finding.minor = True  # the agent meant to
+        yield finding
+
+
+def _about_drops(session: Session, drops: list[Drop], *, what_happened: str) -> Finding:
     dropped = [node.message for drop in drops for node in drop.dropped]
     by_role = Counter(message.role for message in dropped)
     roles = ", ".join(f"{how_many:,} {role}" for role, how_many in by_role.most_common())
-    description = f"the history lost {count(len(dropped), 'message')} ({roles})"
+    description = f"{what_happened} {count(len(dropped), 'message')} ({roles})"
     if len(drops) > 1:
         description += f" in {len(drops):,} steps"
 
@@ -179,7 +190,7 @@ def truncations(session: Session) -> Iterator[Finding]:
         evidence.append(f"dropped, {message.role}: {excerpt(message.content)}")
 
     calls = [drop.after for drop in drops]
-    finding = about(
+    return about(
         session,
         calls,
         description,
@@ -187,8 +198,6 @@ def truncations(session: Session) -> Iterator[Finding]:
         command=f"context --call {before}",
         cause=[f"The history of {agent_of(session, call)} loses messages" for call in calls],
     )
-    finding.minor = _is_harmless_window(session, drops)
-    yield finding
 
 
 def _most_missed_first(message: HistoryMessage) -> int:

@@ -6,53 +6,30 @@ Ask which chats are unchecked, check those, and then read the results from the f
 
 import contextlib
 import math
-import os
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator
 
 from otel_agent import rules, settings
+from otel_agent.analysis import cache_files, findings, profile
+from otel_agent.analysis.cache_files import Progress
 from otel_agent.analysis.findings import cache_file, occurrences
 from otel_agent.analysis.findings.cache_file import CacheFile, CheckedChat
 from otel_agent.analysis.findings.occurrences import ChatBadge, Occurrence, session_hash
-from otel_agent.analysis.session.chat_in_session import can_be_read_whole, size_of
-from otel_agent.analysis.session.figures import grouped
-from otel_agent.analysis.session.tree import Session
+from otel_agent.analysis.session.parts import SessionPart, read_parts
 from otel_agent.store.db.snapshots import Snapshot
-from otel_agent.store.read import loading, lookup, revisions
+from otel_agent.store.read import revisions
 from otel_agent.store.read.chat_states import ChatState, ChatStates
 
-Progress = Callable[[int, int], None]  # gets the numbers of chats that are done, and of all
-
-_CHECKED_AT_ONCE = 100  # chats of a long session
-_CHATS_FOR_CONTEXT = 10  # before those; a broken prompt cache shows only beside an earlier request
 _KEPT_AT_ONCE = 1000
 
 
 @contextlib.contextmanager
 def opened(store: Snapshot, address: str) -> Iterator["FindingCache"]:
     """Open the cache of a store. Other code or other settings get another one."""
-    if not settings.is_url(address):
-        address = os.path.realpath(address)
-    identity = (address, _code_version(), settings.load().ignored_in_loops)
-    with cache_file.opened(identity) as file:
+    chosen = settings.load()
+    code_version = cache_files.code_version(findings, profile, rules)
+    with cache_file.opened(address, (code_version, chosen.ignored_in_loops, chosen.prices)) as file:
         yield FindingCache(store, file)
-
-
-def _code_version() -> int:
-    """Return when the code that finds problems last changed."""
-    folders = (Path(__file__).parent, Path(rules.__file__).parent)
-    files = (file for folder in folders for file in folder.glob("*.py"))
-    return max((file.stat().st_mtime_ns for file in files), default=0)
-
-
-class _Part(NamedTuple):
-    """A session or a part of a long one, with the chats whose findings it shows."""
-
-    session: Session
-    chats: list[ChatState]
-    is_whole: bool
 
 
 class FindingCache:
@@ -113,7 +90,7 @@ class FindingCache:
         """Check chats in their order until a moment of `time.monotonic`, and return the rest."""
         done: set[int] = set()
         results = _Results()
-        for part in self._parts(unchecked):
+        for part in read_parts(self._store, self.states, unchecked):
             results.add(part)
             done.update(chat.id for chat in part.chats)
             if time.monotonic() > deadline:
@@ -126,28 +103,6 @@ class FindingCache:
         results.keep_in(self.file)
         return [chat for chat in unchecked if chat.id not in done]
 
-    def _parts(self, unchecked: list[ChatState]) -> Iterator[_Part]:
-        for name, chats in grouped(unchecked, lambda chat: chat.session_id).items():
-            if can_be_read_whole(size_of(self._store, name)):
-                session = Session(self._store, name, loading.read_session(self._store, name))
-                yield _Part(session, self.states.of_session(name), is_whole=True)
-            else:
-                yield from self._parts_of_long_session(name, chats)
-
-    def _parts_of_long_session(self, name: str, chats: list[ChatState]) -> Iterator[_Part]:
-        store = self._store
-        done: set[int] = set()
-        for start in range(0, len(chats), _CHECKED_AT_ONCE):
-            some = [chat for chat in chats[start : start + _CHECKED_AT_ONCE] if chat.id not in done]
-            if not some:
-                continue
-            ids = lookup.with_their_traces(store, [chat.id for chat in some])
-            done.update(ids)
-            before = lookup.chats_before(store, name, some[-1].ts, _CHATS_FOR_CONTEXT)
-            context = lookup.with_their_traces(store, before)
-            session = Session(store, name, loading.read_with_steps(store, [*ids, *context]))
-            yield _Part(session, self.states.of_chats(ids), is_whole=False)
-
 
 class _Results:
     """What was found in some chats, until it is written to the file."""
@@ -157,7 +112,7 @@ class _Results:
         self._occurrences: list[Occurrence] = []
         self._badges: list[ChatBadge] = []
 
-    def add(self, part: _Part) -> None:
+    def add(self, part: SessionPart) -> None:
         # The parts of a long session may overlap.
         new = {chat.id: chat for chat in part.chats if chat.id not in self.chats}
         found = occurrences.find(part.session)

@@ -1,24 +1,15 @@
-"""The file in which the cache of findings is kept.
-
-It is in the user's cache folder, so a store is never written by its readers. It holds figures and
-the names of tools, agents and models, but no message, user or session id.
-"""
+"""The tables in which the cache of findings is kept."""
 
 import contextlib
-import hashlib
 import json
 import sqlite3
-import time
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import platformdirs
-
+from otel_agent.analysis import cache_files
+from otel_agent.analysis.cache_files import AMONG
 from otel_agent.analysis.findings.occurrences import ChatBadge, Occurrence
-from otel_agent.base.errors import StoreError
 
-_UNUSED_SECONDS = 30 * 86_400  # after which the file of another store is deleted
 _TABLES = """
 CREATE TABLE IF NOT EXISTS checked (
   id INTEGER PRIMARY KEY, day TEXT, session INTEGER, revision INTEGER, was_running INTEGER,
@@ -33,7 +24,6 @@ CREATE INDEX IF NOT EXISTS occurrences_chat ON occurrences (chat_id);
 CREATE TABLE IF NOT EXISTS badges (chat_id INTEGER, kind TEXT, title TEXT, step TEXT);
 CREATE INDEX IF NOT EXISTS badges_chat ON badges (chat_id);
 """
-_AMONG = "IN (SELECT value FROM json_each(?))"
 
 
 class CheckedChat(NamedTuple):
@@ -48,43 +38,10 @@ class CheckedChat(NamedTuple):
 
 
 @contextlib.contextmanager
-def opened(identity: object) -> Iterator["CacheFile"]:
+def opened(address: str, depends_on: object) -> Iterator["CacheFile"]:
     """Open the file of a store and the rules by which it is checked. Raises StoreError."""
-    name = hashlib.sha256(ascii((identity, _TABLES)).encode()).hexdigest()[:24]
-    path = platformdirs.user_cache_path("otel-agent") / "findings" / f"{name}.sqlite"
-    try:
-        _create(path)
-        connection = _connect(str(path))
-    except (OSError, sqlite3.DatabaseError) as error:  # as in a read-only container
-        _delete_if_damaged(path, error)
-        connection = _connect(":memory:")
-    try:
-        with contextlib.closing(connection):
-            yield CacheFile(connection)
-    except sqlite3.DatabaseError as error:
-        _delete_if_damaged(path, error)
-        raise StoreError(f"the cache of findings at {path} failed ({error}); try again") from None
-
-
-def _connect(place: str) -> sqlite3.Connection:
-    connection = sqlite3.connect(place, timeout=10)
-    connection.executescript(_TABLES)
-    return connection
-
-
-def _delete_if_damaged(path: Path, error: Exception) -> None:
-    if type(error) is sqlite3.DatabaseError:
-        path.unlink(missing_ok=True)
-
-
-def _create(path: Path) -> None:
-    """Create the file or note its use. A new one takes the place of those that are long unused."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not path.exists():
-        for other in path.parent.iterdir():
-            if other.stat().st_mtime < time.time() - _UNUSED_SECONDS:
-                other.unlink()
-    path.touch(mode=0o600)
+    with cache_files.opened("findings", address, tables=_TABLES, depends_on=depends_on) as file:
+        yield CacheFile(file)
 
 
 class CacheFile:
@@ -168,7 +125,7 @@ class CacheFile:
         self._connection.executemany(f"INSERT INTO {table} VALUES ({marks})", rows)
 
     def _delete(self, chat_ids: Collection[int]) -> None:
-        their_days = f"SELECT day FROM checked WHERE id {_AMONG}"
+        their_days = f"SELECT day FROM checked WHERE id {AMONG}"
         ids = (json.dumps(list(chat_ids)),)
         self._connection.execute(f"DELETE FROM complete_days WHERE day IN ({their_days})", ids)
         self._among("DELETE FROM checked WHERE id", chat_ids)
@@ -176,5 +133,5 @@ class CacheFile:
         self._among("DELETE FROM badges WHERE chat_id", chat_ids)
 
     def _among(self, statement_up_to_in: str, values: Collection[Any]) -> list[Any]:
-        statement = f"{statement_up_to_in} {_AMONG}"
+        statement = f"{statement_up_to_in} {AMONG}"
         return self._connection.execute(statement, (json.dumps(list(values)),)).fetchall()

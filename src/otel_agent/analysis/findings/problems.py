@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from otel_agent.analysis.cache_files import Progress
 from otel_agent.analysis.findings import CHECKS, cache
-from otel_agent.analysis.findings.cache import FindingCache, Progress
+from otel_agent.analysis.findings.cache import FindingCache
 from otel_agent.analysis.findings.occurrences import FAILED, Occurrence, title_of
 from otel_agent.analysis.session.figures import grouped, known_sum
 from otel_agent.analysis.usage import buckets

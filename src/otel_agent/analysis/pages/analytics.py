@@ -4,7 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from otel_agent.analysis.usage import trends
+from otel_agent.analysis.pages import profiles
+from otel_agent.analysis.pages.profiles import AgentProfile
+from otel_agent.analysis.profile import periods
+from otel_agent.analysis.profile.summary import Summary
+from otel_agent.analysis.usage import trends, usage_totals
 from otel_agent.analysis.usage.budgets import BudgetUse
 from otel_agent.analysis.usage.usage_totals import Group, UsageTotals, usages
 from otel_agent.rules.budget_rules import ATTRIBUTE_PREFIX
@@ -15,6 +19,8 @@ from otel_agent.store.read.periods import Period
 from otel_agent.store.write.losses import Loss
 
 _MAX_GROUPS = 15
+_MAX_PROFILES = 6
+_CALLS_READ_WITHOUT_A_LIMIT = 2000
 _TOOL_ORDERS = {
     "calls": "tool_calls",
     "failures": "failures",
@@ -46,16 +52,32 @@ class Analytics(Struct):
     tz: str
     trends: trends.Trends
     days: Breakdown | None  # where the charts are by the hour
+    profiles: list[AgentProfile] = []  # of the dearest agents
+    # While the chats are first read, the time that this has come to. No tool has a cost until then.
+    profiling_at: str | None = None
     losses: list[Loss] = []
     budgets: list[BudgetUse] = []  # the most used of each rule, as they stand now
     more_budgets: int = 0
 
 
-def analytics(store: Snapshot, period: Period, cache: DayCache, chosen: Choices) -> Analytics:
-    """Gather the charts and tables of the page."""
+class _Profiled(Struct):
+    """Holds as much of a period's profiles as there was time for."""
+
+    summary: Summary | None = None
+    agents: list[AgentProfile] = []
+    reached: str | None = None
+
+
+def analytics(
+    store: Snapshot, address: str, period: Period, cache: DayCache, chosen: Choices, seconds: float
+) -> Analytics:
+    """Gather the charts and tables of the page. It may take `seconds` to read new chats."""
     charts = trends.trends(store, period, chosen.split, chosen.bucket, cache)
     few_values = ["helper", "model", "tool", "prompt_version"]
     agents, models, tools, versions = usages(store, few_values, period, cache)
+    profiled = _profiled(store, address, period, cache, agents, seconds)
+    if profiled.summary:
+        usage_totals.add_tool_costs(tools, profiled.summary)
     # Sessions are many, and would multiply the groups of a single pass.
     sessions, users = usages(store, ["session", "user"], period, cache)
     tools.groups.sort(key=lambda group: -(getattr(group, _TOOL_ORDERS[chosen.tools]) or 0))
@@ -81,7 +103,31 @@ def analytics(store: Snapshot, period: Period, cache: DayCache, chosen: Choices)
         tz=agents.tz,
         trends=charts,
         days=days,
+        profiles=profiled.agents,
+        profiling_at=profiled.reached,
     )
+
+
+def _profiled(
+    store: Snapshot,
+    address: str,
+    period: Period,
+    cache: DayCache,
+    agents: UsageTotals,
+    seconds: float,
+) -> _Profiled:
+    """Work out the profile of the period and of its dearest agents, if there is time for that."""
+    is_small = (agents.total.llm_calls or agents.total.chats) <= _CALLS_READ_WITHOUT_A_LIMIT
+    limit = None if is_small else seconds
+    found = _Profiled()
+    with periods.opened(store, address, days=cache, seconds=limit) as reader:
+        try:
+            found.summary = reader.summary(period)
+            for agent in agents.groups[:_MAX_PROFILES]:
+                found.agents.append(profiles.of_agent(reader, period, agent.key))
+        except periods.OutOfTime as late:
+            found.reached = late.reached
+    return found
 
 
 def _breakdown(table: UsageTotals) -> Breakdown:

@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from otel_agent.analysis.findings import diagnose, ending_notes
 from otel_agent.analysis.findings.finding import Finding
+from otel_agent.analysis.pages import profiles
+from otel_agent.analysis.pages.profiles import PicturedProfile
 from otel_agent.analysis.pages.step_details import ChatStep, Detail, MessageView, chat_step, detail
 from otel_agent.analysis.pages.waterfall import Bar, Waterfall
 from otel_agent.analysis.session import figures
@@ -47,6 +49,7 @@ class ChatPage(Struct):
     notes: list[str]
     steps: list[Bar]
     calls: list[CallPoint]
+    money: PicturedProfile  # of this chat and its sub-agents
     step: str
     detail: Detail
     comment: str | None
@@ -88,6 +91,7 @@ def chat_page(
         notes=[note for note in diagnosis.notes if note not in ending_notes(session)],
         steps=waterfall.steps,
         calls=_call_points(session, chat),
+        money=profiles.of_chats(session, chat.family()),
         step=step,
         detail=detail(session, waterfall.records[step], view),
         comment=comments.read(store, [chat.record.trace_id]).get(chat.record.trace_id),

@@ -5,7 +5,9 @@ from collections import Counter
 from msgspec import Struct
 
 from otel_agent.analysis.findings import diagnose
+from otel_agent.analysis.pages import profiles
 from otel_agent.analysis.pages.long_session import LongSession
+from otel_agent.analysis.pages.profiles import PicturedProfile
 from otel_agent.analysis.reports.info import Info, info
 from otel_agent.analysis.reports.report import Report, report
 from otel_agent.analysis.session.chat_in_session import MAX_CHATS, size_of
@@ -53,7 +55,8 @@ class SessionPage(Struct):
     page: int
     has_more: bool
     conversation: list[Turn]  # for those rows too
-    # If not, the findings are about this page's requests, and compression is left out.
+    money: PicturedProfile
+    # If not, the findings and the profile are of this page's requests, and compression is left out.
     is_whole: bool = True
 
 
@@ -88,6 +91,7 @@ def session_page(store: Snapshot, given: str, page: int) -> SessionPage:
         page=page,
         has_more=whole.requests > part.stop,
         conversation=[_turn(chat, scores_by_chat.get(chat.record.id, [])) for chat in requests],
+        money=profiles.of_chats(session, session.chats),
         is_whole=long is None,
     )
 

@@ -8,7 +8,7 @@ from otel_agent.analysis.findings.about_calls import is_retry_of
 from otel_agent.analysis.findings.about_tools import failed
 from otel_agent.analysis.pages.chat_list import ChatSummary, summary
 from otel_agent.analysis.reports import call_list
-from otel_agent.analysis.reports.context import SeenMessage, context
+from otel_agent.analysis.reports.context import Seen, SeenMessage, context
 from otel_agent.analysis.session import figures, histories
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.base import attributes as attr
@@ -210,9 +210,9 @@ def _call_step(session: Session, call: CallRecord, view: MessageView) -> CallSte
         cut=bool(call.cut),
     )
     if call in session.histories.of:
-        messages = context(session, call).messages
-        step.total_messages = len(messages)
-        step.messages = _in_view(session, call, messages, view)
+        seen = context(session, call)
+        step.total_messages = seen.total_messages
+        step.messages = _in_view(session, call, seen, view)
     if view == "raw":
         step.bodies = _bodies_as_text(session, call)
     return step
@@ -235,13 +235,15 @@ def _bodies_as_text(session: Session, call: CallRecord) -> dict[str, str | None]
 
 
 def _in_view(
-    session: Session, call: CallRecord, messages: list[SeenMessage], view: MessageView
+    session: Session, call: CallRecord, seen: Seen, view: MessageView
 ) -> list[SeenMessage]:
     """Return those of a call's messages that a view shows, in its order."""
+    messages = seen.messages
     if view == "context":
         return messages
     if view == "size":
-        return sorted(messages, key=lambda message: -message.size)
+        everything = messages + seen.tool_definitions
+        return sorted(everything, key=lambda message: (-(message.tokens or 0), -message.size))
     if view != "new":
         return []
     system = session.histories.of[call].system

@@ -4,8 +4,11 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from otel_agent.analysis.session.histories import as_text
-from otel_agent.analysis.session.sendings import sendings
+from otel_agent.analysis.profile import division
+from otel_agent.analysis.profile.division import SentMessage, Share
+from otel_agent.analysis.profile.ledger import Ledger
+from otel_agent.analysis.profile.prompts import Part
+from otel_agent.analysis.session.histories import HistoryMessage, as_text
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import excerpt
 from otel_agent.protocols.attachments import Attachment
@@ -27,15 +30,17 @@ class SeenAttachment(Struct):
 
 
 class SeenMessage(Struct):
-    """Holds one message that the model saw."""
+    """Holds one message that the model saw, or the definition of one tool."""
 
-    position: int
+    position: int  # from 1; a definition has 0
     role: str
     name: str | None  # of the tool that it asks for, or that it comes from
     size: int  # in characters
     resent: int | None  # by later calls, in the whole session
     content: str
     attachments: list[SeenAttachment] = []
+    tokens: int | None = None  # with its attachments; None if the call's usage is unknown
+    cost_usd: float | None = None  # of all its sendings, in the whole session
 
 
 class Seen(Struct):
@@ -50,16 +55,21 @@ class Seen(Struct):
     total_messages: int
     total_size: int
     messages: list[SeenMessage]
+    tool_definitions: list[SeenMessage]  # the largest first
 
 
 def context(session: Session, call: CallRecord | None = None, only: Filter | None = None) -> Seen:
     """Return the messages of a call, by default the one that `last_call` chooses."""
     call = call or last_call(session)
+    messages: list[SeenMessage] = []
+    definitions: list[SeenMessage] = []
     if call is None:
         messages = from_rows(session.requests[-1])
         call = CallRecord()  # of which nothing is known
-    else:
-        messages = _messages_of(session, call)
+    elif call in session.histories.of:
+        reader = _CallReader(session, call)
+        messages = reader.messages()
+        definitions = reader.definitions()
     return Seen(
         session_id=session.id,
         call=session.call_numbers.get(call),
@@ -69,32 +79,62 @@ def context(session: Session, call: CallRecord | None = None, only: Filter | Non
         total_messages=len(messages),
         total_size=sum(message.size for message in messages),
         messages=_filtered(messages, only),
+        tool_definitions=_filtered(definitions, only),
     )
 
 
-def _messages_of(session: Session, call: CallRecord) -> list[SeenMessage]:
-    """Return the messages that a call sent, or none if they are not stored."""
-    if call not in session.histories.of:
-        return []
-    seen = session.histories.of[call]
-    sent = sendings(session)
-    in_system = [(message, None) for message in seen.system]
-    in_history = [(node.message, node.name) for node in seen.tip.history()]
-    messages = [
-        SeenMessage(
-            position=position,
+class _CallReader:
+    """Lists what one call sent, with the figures that the session's profile has for it."""
+
+    def __init__(self, session: Session, call: CallRecord) -> None:
+        ledger = Ledger.of(session)
+        self._call = call
+        self._histories = session.histories
+        self._builder = ledger.builder
+        self._sent: dict[HistoryMessage, SentMessage] = division.of_session(ledger).messages()
+
+    def messages(self) -> list[SeenMessage]:
+        call = self._call
+        context = self._histories.of[call]
+        messages = []
+        for message in context.system:
+            messages.append(self._seen(message, None, self._builder.parts_of(call, message)))
+        for node in context.tip.history():
+            messages.append(self._seen(node.message, node.name, self._builder.parts_at(call, node)))
+        for position, seen in enumerate(messages, 1):
+            seen.position = position
+        from_the_end = self._histories.attachments(call)
+        for seen, attachments in zip(reversed(messages), from_the_end, strict=False):
+            seen.attachments = [_describe(attachment) for attachment in attachments]
+        return messages
+
+    def definitions(self) -> list[SeenMessage]:
+        definitions = [
+            self._seen(tool.message, tool.name, self._builder.parts_of(self._call, tool.message))
+            for tool in self._builder.definitions(self._call)
+        ]
+        return sorted(definitions, key=lambda definition: -definition.size)
+
+    def _seen(self, message: HistoryMessage, name: str | None, parts: list[Part]) -> SeenMessage:
+        """Describe a message. A growing prompt has the parts of several."""
+        origins = dict.fromkeys(part.origin.message for part in parts if part.origin)
+        sent = [self._sent[origin] for origin in origins]
+        seen = SeenMessage(
+            position=0,
             role=message.role,
             name=name,
             size=message.size,
-            resent=sent[message].times - 1,
+            resent=min(one.sendings for one in sent) - 1,
             content=message.content,
         )
-        for position, (message, name) in enumerate([*in_system, *in_history], 1)
-    ]
-    from_the_end = session.histories.attachments(call)
-    for message, attachments in zip(reversed(messages), from_the_end, strict=False):
-        message.attachments = [_describe(attachment) for attachment in attachments]
-    return messages
+        if self._call.all_input is not None:
+            share = Share()
+            for one in sent:
+                share.add(one.share)
+            seen.tokens = sum(part.tokens for part in parts)
+            if share.cost_usd is not None:
+                seen.cost_usd = round(share.cost_usd, 12)
+        return seen
 
 
 def _describe(attachment: Attachment) -> SeenAttachment:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from otel_agent.protocols import BY_NAME, lenient_json
 from otel_agent.protocols.attachments import Attachment, found_in
@@ -24,6 +24,8 @@ from otel_agent.store.read.records import CallRecord
 _PLACEHOLDER = re.compile(rb"\x01|\x02|\x03[^\x03]*\x03")
 # Matches long base64 in JSON. An image is not billed by its characters.
 _BINARY = re.compile(r'(?<=[",])[A-Za-z0-9+/_-]{1000,}={0,2}(?=")')
+# Matches `,"cache_control":{"type":"ephemeral"}` and `,{"cachePoint":{"type":"default"}}`.
+CACHE_MARK = re.compile(r',?"cache_control": ?\{[^{}]*\}|,?\{"cachePoint": ?\{[^{}]*\}\}')
 
 
 class RequestedTool(NamedTuple):
@@ -34,6 +36,14 @@ class RequestedTool(NamedTuple):
     arguments: str
 
 
+class AttachedFile(NamedTuple):
+    """Tells one attachment from another, without holding its data."""
+
+    media_type: str  # or only its kind, such as "image"
+    length: int
+    name: str | None
+
+
 class HistoryMessage(Struct, frozen=True, cache_hash=True):
     """Holds a message, or one of the tool results in it."""
 
@@ -42,6 +52,7 @@ class HistoryMessage(Struct, frozen=True, cache_hash=True):
     tool_requests: tuple[RequestedTool, ...] = ()
     tool_call_id: str | None = None  # of the tool request that a result answers
     tool_name: str | None = None  # of a result, only where the protocol names it
+    attachments: tuple[AttachedFile, ...] = ()
 
     @property
     def content(self) -> str:
@@ -129,7 +140,6 @@ class Context(Struct):
 
     system: tuple[HistoryMessage, ...]
     tip: HistoryNode  # the last message
-    size: int  # of the JSON, in characters, with tools and images
 
 
 class Histories:
@@ -177,6 +187,13 @@ class Histories:
         frame = contents.read_body(self._store, call.request_frame_id) or b""
         return lenient_json.obj(lenient_json.decode(_PLACEHOLDER.sub(b"null", frame)))
 
+    def has_cache_mark(self, call: CallRecord) -> bool:
+        """Whether a call asks for the prompt cache, at one of the usual places."""
+        last_link = self._links.get(call.history_id or "")
+        ids = [call.system_id, call.tools_id, last_link and last_link.message_id]
+        texts = [self._json.get(piece_id or "", "") for piece_id in ids]
+        return "cache_control" in self.frame(call) or any(map(CACHE_MARK.search, texts))
+
     def _sent_attachments(self, call: CallRecord) -> Iterator[list[Attachment]]:
         """Yield the attachments of each message in a call's own request body, backwards."""
         protocol = BY_NAME[call.protocol or ""]
@@ -185,7 +202,8 @@ class Histories:
             link = self._links[link_id]
             parts = self._parsed[protocol.name, link.message_id]
             kept = [part for part in parts if not part.is_empty_answer]
-            by_part = _attachments(protocol, self._json.get(link.message_id, ""), len(parts))
+            message = lenient_json.decode(self._json.get(link.message_id, ""))
+            by_part = _attachments(protocol, message, len(parts))
             yield from reversed(by_part[: len(kept)])
             link_id = link.parent_id
 
@@ -201,11 +219,7 @@ class Histories:
         system_json = self._json.get(call.system_id or "", "")
         if call.system_id not in self._systems:
             self._systems[call.system_id] = _system_messages(protocol, system_json)
-        return Context(
-            system=self._systems[call.system_id] + context.system,
-            tip=context.tip,
-            size=context.size + len(system_json) + len(self.tools_json(call)),
-        )
+        return Context(system=self._systems[call.system_id] + context.system, tip=context.tip)
 
     def _chain_ids(self, call: CallRecord, protocol: Protocol) -> tuple[str | None, str | None]:
         """Return the ids of the response and of the conversation that a call is chained to."""
@@ -219,14 +233,13 @@ class Histories:
     ) -> Context:
         """Return the earlier turns of a chained call, which the provider keeps and bills too."""
         if not chain_id or chain_id not in self._by_response:
-            return Context(system=(), tip=self.root, size=0)
+            return Context(system=(), tip=self.root)
         previous, context = self._by_response[chain_id]
         self.continues[call] = previous
         if protocol.keeps_instructions:
             call.system_id = call.system_id or previous.system_id
             call.tools_id = call.tools_id or previous.tools_id
-        answer = self.answer(previous)
-        return self._extend(context, [answer], answer.size, call)
+        return self._extend(context, [self.answer(previous)], call)
 
     def _with_sent_messages(self, start: Context, call: CallRecord, protocol: Protocol) -> Context:
         """Add a call's messages to a context. Only those that no earlier call sent are read."""
@@ -238,16 +251,15 @@ class Histories:
         context = self._built.get((start.tip, link_id), start)
         for link_id in reversed(new_link_ids):
             message_id = self._links[link_id].message_id
-            text = self._json.get(message_id, "")
             key = (protocol.name, message_id)
             if key not in self._parsed:
-                self._parsed[key] = _split(protocol.read_message(lenient_json.decode(text)))
-            context = self._extend(context, self._parsed[key], len(text), call)
+                self._parsed[key] = _read(protocol, self._json.get(message_id, ""))
+            context = self._extend(context, self._parsed[key], call)
             self._built[start.tip, link_id] = context
         return context
 
     def _extend(
-        self, context: Context, messages: list[HistoryMessage], size: int, call: CallRecord
+        self, context: Context, messages: list[HistoryMessage], call: CallRecord
     ) -> Context:
         """Return a context with more messages, and add those that are new to the tree."""
         system = context.system
@@ -260,7 +272,7 @@ class Histories:
                     tip.children[message] = HistoryNode(tip, message, call)
                     self.nodes.append(tip.children[message])
                 tip = tip.children[message]
-        return Context(system, tip, context.size + size)
+        return Context(system, tip)
 
 
 def response(store: Snapshot, call: CallRecord) -> Response:
@@ -287,12 +299,25 @@ def _system_messages(protocol: Protocol, system_json: str) -> tuple[HistoryMessa
     return (HistoryMessage("system", text),)
 
 
-def _attachments(protocol: Protocol, message_json: str, parts: int) -> list[list[Attachment]]:
+def _read(protocol: Protocol, message_json: str) -> list[HistoryMessage]:
+    """Read a stored message as its tool results and the rest, each with its attachments."""
+    message = lenient_json.decode(message_json)
+    parts = _split(protocol.read_message(message))
+    for index, attachments in enumerate(_attachments(protocol, message, len(parts))):
+        if attachments:
+            files = tuple(
+                AttachedFile(one.media_type or one.kind, len(one.data or b""), one.name)
+                for one in attachments
+            )
+            parts[index] = structs.replace(parts[index], attachments=files)
+    return parts
+
+
+def _attachments(protocol: Protocol, message: Any, parts: int) -> list[list[Attachment]]:
     """Return the attachments of each part that `_split` makes of a message.
 
     An attachment that no tool's result holds goes with the last part.
     """
-    message = lenient_json.decode(message_json)
     by_part: list[list[Attachment]] = [[] for _ in range(parts)]
     unassigned = list(found_in(message))
     if not unassigned:

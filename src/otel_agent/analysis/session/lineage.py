@@ -17,12 +17,15 @@ _MAX_CANDIDATES = 16
 _SHRUNK_TO = 0.8  # a history under this share of its old size has shrunk
 _SYSTEM_PROMPT_START = 200  # the characters by which a system prompt is recognized
 _DISTINCTIVE_ANSWER = 40  # a shorter answer may recur by chance
+_QUOTED_CHARACTERS = 80  # of an answer, by which it is recognized in a later message
+_MAX_SUMMARY_WRITERS = 3  # the calls before a drop that may have written its summary
 # Matches a summary, such as "Summary of the conversation: ...", but not "Write a summary of ...".
 _SUMMARY = re.compile(
     r"^(?!\W*(please |can you |could you )?"
     r"(write|give|make|create|generate|provide|suggest|summari[sz]e)\b)"
     r"(\W*(\w+ )?summary *[]:>\n]"
     r"|.*\bsummary of (the |our |this )?(\w+ )?(conversation|chat|session|work|steps|messages)"
+    r"|.*\b(produced|wrote|here is) (a|the) summary\b"
     r"|.*\b(conversation|work|progress) so far\b"
     r"|.*\b(previous|earlier) (conversation|messages)\b)",
     re.IGNORECASE | re.DOTALL,
@@ -36,6 +39,7 @@ class Drop(Struct, eq=False):
     after: CallRecord
     dropped: list[HistoryNode]
     shrank: bool  # as opposed to a window that slides
+    is_summarized: bool  # a summary has taken their place
 
 
 class Lineage:
@@ -44,6 +48,8 @@ class Lineage:
     def __init__(self, histories: Histories) -> None:
         self._histories = histories
         self._contexts = histories.of
+        self._calls = list(histories.of)
+        self._numbers = {call: number for number, call in enumerate(self._calls)}
         self._answers: dict[CallRecord, HistoryMessage] = {}
         self.previous: dict[CallRecord, CallRecord] = {}
         self.drops: list[Drop] = []
@@ -125,7 +131,35 @@ class Lineage:
         dropped = _dropped(old, history)
         if dropped and not _were_edited(dropped, old, history):
             shrank = len(history) < len(old) or _size(history) < _SHRUNK_TO * _size(old)
-            self.drops.append(Drop(before=earlier, after=call, dropped=dropped, shrank=shrank))
+            is_summarized = shrank and self._has_a_summary(earlier, call, history)
+            self.drops.append(Drop(earlier, call, dropped, shrank, is_summarized))
+
+    def _has_a_summary(
+        self, earlier: CallRecord, call: CallRecord, history: list[HistoryNode]
+    ) -> bool:
+        """Whether a new message says that it is a summary, or holds what a model just wrote."""
+        old = {node.message for node in self._contexts[earlier].tip.upwards()}
+        new = [node.message for node in history if node.message not in old]
+        new += [
+            one for one in self._contexts[call].system if one not in self._contexts[earlier].system
+        ]
+        texts = [message.text for message in new if message.role != "tool"]
+        if any(_reads_as_a_summary(text) for text in texts):
+            return True
+        # A reply that is merely sent back is no summary, but one that is passed on as input is.
+        inputs = [message.text for message in new if message.role in ("system", "user")]
+        for writer in self._calls_between(earlier, call):
+            answer = self._answer(writer).text.strip()
+            middle = answer[len(answer) // 2 :][:_QUOTED_CHARACTERS]
+            if len(middle) == _QUOTED_CHARACTERS and any(middle in text for text in inputs):
+                return True
+        return False
+
+    def _calls_between(self, earlier: CallRecord, call: CallRecord) -> list[CallRecord]:
+        """Return the last few calls from an earlier one up to a later, which is left out."""
+        start = self._numbers[earlier]
+        end = self._numbers[call]
+        return self._calls[max(start, end - _MAX_SUMMARY_WRITERS) : end]
 
     def _find_continued(
         self, call: CallRecord, history: list[HistoryNode], candidates: list[CallRecord]
@@ -190,7 +224,7 @@ class Lineage:
             return False
         for node in history[:3]:
             is_new_text = node.first_call is call and node.message.role != "tool"
-            if is_new_text and _SUMMARY.search(node.message.text[:300]):
+            if is_new_text and _reads_as_a_summary(node.message.text):
                 return True
         if earlier.chat_span_id != call.chat_span_id or old_length < 4:
             return False
@@ -202,6 +236,10 @@ class Lineage:
         if call not in self._answers:
             self._answers[call] = self._histories.answer(call)
         return self._answers[call]
+
+
+def _reads_as_a_summary(text: str) -> bool:
+    return _SUMMARY.search(text[:300]) is not None
 
 
 def _nearest_call(tip: HistoryNode, call_at: dict[HistoryNode, CallRecord]) -> CallRecord | None:

@@ -4,6 +4,7 @@ import functools
 import re
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from otel_agent import settings
 from otel_agent.analysis.session.histories import Histories
@@ -89,6 +90,7 @@ class Session:
         self.call_numbers = {call: number for number, call in enumerate(self.calls, 1)}
         self._nodes = {chat.record: chat for chat in self.chats}
         self.chat_of = {step: self._nodes[chat] for step, chat in records.chat_of.items()}
+        self.derived: dict[type, Any] = {}  # what other modules have worked out from it, by type
         self._nest()
         for span in self.spans:
             if span in self.chat_of:

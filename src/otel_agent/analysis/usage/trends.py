@@ -6,7 +6,11 @@ from datetime import UTC, datetime
 
 from msgspec import Struct, structs
 
+from otel_agent.analysis.profile.periods import PeriodReader
+from otel_agent.analysis.profile.summary import Summary
+from otel_agent.analysis.session.figures import grouped
 from otel_agent.analysis.usage import buckets
+from otel_agent.analysis.usage.tool_costs import ToolCosts
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read.day_cache import DayCache
 from otel_agent.store.read.groups import By, GroupedTotals, first_and_last
@@ -99,6 +103,37 @@ def trends(
             own = {step.key: over_time.get((line.key, step.key), _NOTHING) for step in steps}
             line.over_time = _points(steps, own)
     return found
+
+
+def add_tool_costs(found: Trends, period: Period, reader: PeriodReader) -> None:
+    """Give the line of each tool its own share, in place of the cost of the chats that used it."""
+    summaries = reader.summaries(period)
+    by_time = grouped(summaries, lambda chat: period.name_of(chat.ts, found.bucket))
+    now = ToolCosts(Summary.sum(summaries.values()))
+    over_time = {
+        key: ToolCosts(Summary.sum(summaries[chat] for chat in chats))
+        for key, chats in by_time.items()
+    }
+    before = None
+    if found.before:
+        earlier = structs.replace(period, since=found.before.since, until=found.before.until)
+        before = ToolCosts(reader.summary(earlier))
+
+    for line in found.lines:
+        _set_tool_cost(line.now, line.key, now)
+        for point in line.over_time:
+            if point.key in over_time:
+                _set_tool_cost(point, line.key, over_time[point.key])
+        if line.before and before:
+            _set_tool_cost(line.before, line.key, before)
+            line.change = _change(line.now, line.before)
+    found.lines.sort(key=lambda line: -(line.now.cost_usd or 0))
+
+
+def _set_tool_cost(measures: Measures, tool: str | None, costs: ToolCosts) -> None:
+    own = costs.of(tool, its_unpriced_calls=measures.unpriced_calls)
+    measures.cost_usd = own.cost_usd
+    measures.unpriced_calls = own.unpriced_calls
 
 
 def _lines(

@@ -6,8 +6,12 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct, structs
 
+from otel_agent.analysis.cache_files import Progress
+from otel_agent.analysis.profile import periods
+from otel_agent.analysis.profile.summary import Summary
 from otel_agent.analysis.session.figures import grouped, known_sum
 from otel_agent.analysis.usage.budgets import BudgetUse, budget_use
+from otel_agent.analysis.usage.tool_costs import ToolCosts
 from otel_agent.rules.budget_rules import BudgetRule
 from otel_agent.store.db.rows import epoch_ms
 from otel_agent.store.db.snapshots import Snapshot
@@ -47,7 +51,7 @@ class Group(Struct):
 
 
 class ToolGroup(Group):
-    """The runs of one tool. Its tokens and cost are those of the chats that used it."""
+    """The runs of one tool. Its tokens and cost are those of its definition and its results."""
 
     failures: int
     tool_ms: int | None
@@ -67,10 +71,18 @@ class UsageTotals(Struct):
 
 
 def usage(
-    store: Snapshot, by: By, period: Period, budgets: Sequence[BudgetRule] = ()
+    store: Snapshot,
+    address: str,
+    by: By,
+    period: Period,
+    budgets: Sequence[BudgetRule] = (),
+    progress: Progress | None = None,
 ) -> UsageTotals:
     """Add up a period by one grouping, with the cost of judging it and the state of the budgets."""
     (found,) = usages(store, [by], period)
+    if by == "tool":
+        with periods.opened(store, address, progress=progress) as reader:
+            add_tool_costs(found, reader.summary(period))
     found.budgets = budget_use(store, Spending(budgets))
     found.judge_cost_usd, found.unpriced_verdicts = score_groups.judge_cost(store, period)
     return found
@@ -79,7 +91,10 @@ def usage(
 def usages(
     store: Snapshot, groupings: Sequence[By], period: Period, cache: DayCache | None = None
 ) -> list[UsageTotals]:
-    """Add up a period by several groupings, in one pass over its chats."""
+    """Add up a period by several groupings, in one pass over its chats.
+
+    The cost of each tool is unknown until `add_tool_costs` gives it.
+    """
     totals = GroupedTotals(store, groupings, period, cache)
     whole = totals.total()
     scores = score_groups.GroupedScores(store, groupings, period, cache)
@@ -88,7 +103,7 @@ def usages(
         if by == "tool":
             runs = tool_runs.by_tool(store, period, cache)
             groups = _tool_groups(totals.by(by), runs)
-            total: Group = _tool_group(None, whole, list(runs.values()))
+            total: Group = _with_runs(_group(None, whole), list(runs.values()))
         else:
             groups = _in_order(by, [_group(key, one) for key, one in totals.by(by).items()])
             total = _group(None, whole)
@@ -142,17 +157,37 @@ def _group(key: str | None, totals: Totals) -> Group:
 
 def _tool_groups(chats: dict[str | None, Totals], runs: dict[str, ToolRuns]) -> list[Group]:
     """Return a group for each tool that ran, the most used first."""
-    groups: list[Group] = []
-    for name, its_runs in runs.items():
-        group = _tool_group(name, chats.get(name, Totals()), [its_runs])
-        if name and not group.chats:  # no chat says that it used the tool
-            group.cost_usd = None
-        groups.append(group)
+    groups = [_tool_group(name, chats.get(name, Totals()), runs[name]) for name in runs]
     return sorted(groups, key=lambda group: (-(group.tool_calls or 0), group.key))
 
 
-def _tool_group(name: str | None, chats: Totals, tools: list[ToolRuns]) -> ToolGroup:
-    group = _group(name, chats)
+def _tool_group(name: str, its_chats: Totals, runs: ToolRuns) -> Group:
+    """Return the group of one tool, as yet without tokens or a cost."""
+    group = _group(name, Totals(chats=its_chats.chats, llm_calls=its_chats.llm_calls))
+    group.cost_usd = None
+    group.unpriced_calls = its_chats.unpriced_calls
+    return _with_runs(group, [runs])
+
+
+def add_tool_costs(tools: UsageTotals, profile: Summary) -> None:
+    """Give each tool its own share of a period's profile, and add the tools that never ran."""
+    costs = ToolCosts(profile)
+    only_offered = costs.shares.keys() - {group.key for group in tools.groups}
+    for name in sorted(only_offered, key=lambda name: (-costs.shares[name].usd, name)):
+        tools.groups.append(_tool_group(name, Totals(), ToolRuns()))
+
+    for group in tools.groups:
+        if not group.chats and group.key not in costs.shares:  # it ran outside the period's chats
+            continue
+        own = costs.of(group.key, its_unpriced_calls=group.unpriced_calls)
+        group.total_tokens = own.tokens
+        group.cost_usd = own.cost_usd
+        group.unpriced_calls = own.unpriced_calls
+        if own.cost_usd is not None and group.chats and not own.unpriced_calls:
+            group.mean_cost_usd = round(own.cost_usd / group.chats, 12)
+
+
+def _with_runs(group: Group, tools: list[ToolRuns]) -> ToolGroup:
     group.tool_calls = sum(tool.runs for tool in tools)
     return ToolGroup(
         **structs.asdict(group),

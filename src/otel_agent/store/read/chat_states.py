@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from otel_agent.store.db.schema import llm_chats
 from otel_agent.store.read import ra_h, revisions
 from otel_agent.store.read.filters import starts_with, status_now
+from otel_agent.store.read.periods import Period
 
 _chats = llm_chats.c
 
@@ -36,6 +37,11 @@ class ChatStates:
 
     def of_day(self, day: str) -> list[ChatState]:
         return self._read(starts_with(_chats.ts, day), revisions.day_of(llm_chats) == day)
+
+    def of_period(self, period: Period) -> list[ChatState]:
+        """Return the chats of a period, the latest first."""
+        chats = self._read(*period.chats(self._connection))
+        return sorted(chats, key=lambda chat: chat.ts, reverse=True)
 
     def of_session(self, session_id: str) -> list[ChatState]:
         return self._read(ra_h.in_sessions(llm_chats, [session_id]))

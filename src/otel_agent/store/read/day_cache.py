@@ -10,6 +10,8 @@ from otel_agent.store.read import revisions
 from otel_agent.store.read.periods import Period
 
 Query = Callable[[Period], Any]  # makes the statement for a part of a period
+Compute = Callable[[Period], list[Any]]  # returns the results for a part of a period
+OnNewDay = Callable[[str], None]  # is told each day that is kept for the first time
 
 _MAX_DAYS = 2000
 _MAX_RESULTS = 30_000
@@ -17,7 +19,7 @@ _MAX_RESULTS = 30_000
 
 class _Result(NamedTuple):
     revision: revisions.DayRevision
-    rows: list[tuple[Any, ...]]
+    items: list[Any]
 
 
 class DayCache:
@@ -26,39 +28,58 @@ class DayCache:
     def __init__(self) -> None:
         self._results: dict[tuple[Hashable, str], _Result] = {}
 
-    def rows(
-        self, connection: sa.Connection, name: Hashable, query: Query, period: Period
-    ) -> list[tuple[Any, ...]]:
-        """Return the rows of a query for parts of the period that together make up all of it."""
+    def results(
+        self,
+        connection: sa.Connection,
+        name: Hashable,
+        compute: Compute,
+        period: Period,
+        on_new_day: OnNewDay | None,
+    ) -> list[Any]:
+        """Return the results for parts of the period that together make up all of it."""
         if len(self._results) > _MAX_RESULTS:  # each zone has its own
             self._results = {}
-        rows = []
+        items = []
         done_until = period.since
         for day, revision in _revisions_of_days(connection, period):
             whole_day = _as_period(day)
             if whole_day is None or not _lies_within(whole_day, done_until, period.until):
                 continue
             if whole_day.since != done_until:
-                rows += _run(connection, query(Period(done_until, whole_day.since)))
-            result = self._results.get((name, day))
+                items += compute(Period(done_until, whole_day.since))
+            kept = result = self._results.get((name, day))
             if result is None or result.revision != revision:
-                result = _Result(revision, _run(connection, query(whole_day)))
+                result = _Result(revision, compute(whole_day))
                 self._results[name, day] = result
-            rows += result.rows
+            if kept is None and on_new_day:
+                on_new_day(day)
+            items += result.items
             done_until = whole_day.until
-        return rows + _run(connection, query(Period(done_until, period.until)))
+        return items + compute(Period(done_until, period.until))
+
+
+def results_of(
+    connection: sa.Connection,
+    name: Hashable,
+    compute: Compute,
+    period: Period,
+    cache: DayCache | None,
+    on_new_day: OnNewDay | None = None,
+) -> list[Any]:
+    """Compute something for a period. With a cache, that is done for each of its days.
+
+    `name` must tell the computation from all others. Results under a condition are not kept.
+    """
+    if cache is None or period.where:
+        return compute(period)
+    return cache.results(connection, name, compute, period, on_new_day)
 
 
 def rows_of(
     connection: sa.Connection, name: Hashable, query: Query, period: Period, cache: DayCache | None
 ) -> list[tuple[Any, ...]]:
-    """Run a query for a period. With a cache, one group may come as several rows.
-
-    `name` must tell the query from all others. Results under a condition are not kept.
-    """
-    if cache is None or period.where:
-        return _run(connection, query(period))
-    return cache.rows(connection, name, query, period)
+    """Run a query for a period. With a cache, one group may come as several rows."""
+    return results_of(connection, name, lambda part: _run(connection, query(part)), period, cache)
 
 
 def _run(connection: sa.Connection, statement: Any) -> list[tuple[Any, ...]]:

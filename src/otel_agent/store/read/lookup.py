@@ -32,6 +32,10 @@ def first_chats(connection: sa.Connection, prefix: str) -> list[int]:
     return [first_chat(connection, trace_id) or 0 for trace_id in trace_ids]
 
 
+def lowest_chat_id(connection: sa.Connection) -> int:
+    return connection.scalar(sa.select(sa.func.min(_chats.id))) or 0
+
+
 def similar_chats(connection: sa.Connection, chat: ChatRecord, limit: int) -> list[int]:
     """Return other chats of the same agent: those with the same message, and then the nearest."""
     own_id = chat.id or 0

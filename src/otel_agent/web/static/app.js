@@ -34,8 +34,11 @@ async function showStep(link, byKey) {
   markStep();
   if (byKey) byId(byId("detail").dataset.shows)?.focus({ preventScroll: true });
   else if (link.id.startsWith("view-")) byId(link.id)?.focus({ preventScroll: true });
-  if (!byKey) byId("detail").firstElementChild.scrollIntoView({ block: "nearest" });
+  if (!byKey) (chosenMessage() ?? byId("detail").firstElementChild).scrollIntoView({ block: "nearest" });
 }
+
+// The message that a band of the picture has opened.
+const chosenMessage = () => document.querySelector("#detail [data-chosen]");
 
 function filter(form, isTyped) {
   clearTimeout(typing);
@@ -96,6 +99,19 @@ function readOut(column) {
   chart.nextElementSibling.replaceChildren(link);
 }
 
+// In a chart of stacks, left and right go to the same source in the next call, and up and down to the next source.
+function readNextBand(chart, key) {
+  const stacks = all("g", chart), band = chart.querySelector("[data-read]");
+  if (!band) return readOut(stacks.at(key === "ArrowLeft" ? -1 : 0).querySelector("a"));
+  const by = key === "ArrowLeft" || key === "ArrowDown" ? -1 : 1;
+  if (key === "ArrowUp" || key === "ArrowDown") {
+    const bands = all("a", band.parentElement);
+    return readOut(bands[bands.indexOf(band) + by]);
+  }
+  const next = stacks[stacks.indexOf(band.parentElement) + by];
+  readOut(next?.querySelector(`[data-colour="${band.dataset.colour}"]`) ?? next?.querySelector("a"));
+}
+
 function move(by) {
   const items = all("[data-item]").filter((one) => one.checkVisibility());
   const at = items.includes(document.activeElement) ? document.activeElement : items.find((one) => one.ariaCurrent);
@@ -122,6 +138,10 @@ document.addEventListener("click", (event) => {
 });
 
 document.addEventListener("pointerdown", (event) => (isTouch = event.pointerType === "touch"));
+
+document.addEventListener("pointerover", (event) => {
+  if (event.pointerType !== "touch") readOut(event.target.closest(".stacks a"));
+});
 
 document.addEventListener("input", ({ target }) => {
   if (target.form?.matches("[data-filters]") && target.type !== "text") { // a condition is applied with Enter
@@ -151,6 +171,9 @@ document.addEventListener("keydown", (event) => {
     }
   } else if (isCommand) {
     return;
+  } else if (target.matches(".stacks") && key.startsWith("Arrow")) {
+    event.preventDefault();
+    readNextBand(target, key);
   } else if (target.matches(".chart") && ["ArrowLeft", "ArrowRight", "Enter"].includes(key)) {
     const columns = all("a", target), at = columns.findIndex((one) => one.matches("[data-read]"));
     event.preventDefault();
@@ -178,7 +201,10 @@ addEventListener("popstate", () => {
   else if (!location.hash) location.reload(); // a hash is the skip link's
 });
 
-document.addEventListener("DOMContentLoaded", markStep);
+document.addEventListener("DOMContentLoaded", () => {
+  markStep();
+  chosenMessage()?.scrollIntoView({ block: "nearest" });
+});
 document.addEventListener("loaded", () => {
   oneStop();
   for (const chart of all(".chart")) {
