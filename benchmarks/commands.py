@@ -16,6 +16,7 @@ COMMANDS = [
         for by in ("helper", "session", "model", "tool", "hour", "day", "user", "attr:customer")
     ),
     *("usage --where customer=customer-7", "trends --since 7d", "diagnose --since 7d"),
+    *("profile", "profile --since 7d", "profile --since 7d --what-if model=gpt-5-nano"),
     "prune --older-than 80d --dry-run",
 ]
 

@@ -13,13 +13,14 @@ import time
 from pathlib import Path
 
 import httpx2
+import psutil
 
 import otel_agent
 from server import milliseconds, serving
 
-TOOLS = json.dumps(
-    [{"type": "function", "function": {"name": name}} for name in ("read", "grep", "edit")]
-)
+# The last tool is never used, and some results are long, so that `profile` tries all its fixes.
+TOOL_NAMES = ("read", "grep", "edit", "deploy")
+TOOLS = json.dumps([{"type": "function", "function": {"name": name}} for name in TOOL_NAMES])
 
 
 def answer(request: httpx2.Request) -> httpx2.Response:
@@ -56,7 +57,7 @@ def chat(client: httpx2.Client, question: str, calls: int) -> None:
         result = {
             "role": "tool",
             "tool_call_id": f"call_{step}",
-            "content": f"line {step} of the file. " * 15,
+            "content": f"line {step} of the file. " * (300 if step % 500 == 0 else 15),
         }
         history += f", {json.dumps(reply['choices'][0]['message'])}, {json.dumps(result)}"
 
@@ -77,14 +78,18 @@ def recorded(db: Path, chats: int, calls: int) -> Path:
     return db
 
 
-def diagnose(db: Path) -> float:
+def command(name: str, db: Path) -> str:
+    """Run a command, and return its time from start to exit and its peak memory."""
     start = time.perf_counter()
-    subprocess.run(
-        [Path(sys.executable).with_name("otel-agent"), "diagnose", "--db", db],
-        capture_output=True,
-        check=True,
-    )
-    return time.perf_counter() - start
+    program = Path(sys.executable).with_name("otel-agent")
+    process = psutil.Popen([program, name, "--db", db], stdout=subprocess.DEVNULL)
+    peak = 0
+    while process.poll() is None:
+        peak = max(peak, process.memory_info().rss)
+        time.sleep(0.01)
+    if process.returncode:
+        raise RuntimeError(f"{name} failed")
+    return f"{time.perf_counter() - start:.1f} s, {peak / 1e6:.0f} MB"
 
 
 def page(db: Path, path: str) -> str:
@@ -100,7 +105,8 @@ def page(db: Path, path: str) -> str:
 def main(folder: Path) -> None:
     for calls in (750, 3000, 5000):
         db = recorded(folder / f"chat-{calls}.sqlite", 1, calls)
-        print(f"diagnose, one chat of {calls:,} calls: {diagnose(db):.1f} s")
+        for name in ("diagnose", "profile"):
+            print(f"{name}, one chat of {calls:,} calls: {command(name, db)}")
     print("the page of that chat:", page(db, "/chats/1"))
     print(
         "the page of a session of 10,000 chats:",

@@ -27,6 +27,8 @@ PAGES = [
     *sorted((ROOT / "docs").rglob("*.md")),
 ]
 _GENERATED = "<!-- `make docs` writes this page from the code. -->"
+# A page with one of these marks has its commands run after the demo, with these options.
+_DEMO_MARKS = {"<!-- after the demo -->": [], "<!-- after the demo and its week -->": ["--week"]}
 _TRANSCRIPT = re.compile(r"(?<=```console\n).*?(?=```)", re.S)  # the inside of a `console` block
 _MODULE_PREFIX = re.compile(r"\b(?:\w+\.)+(?=\w)")  # `collections.abc.`
 _MAX_SIGNATURE_COLUMNS = 100
@@ -158,10 +160,10 @@ def rerun(page):
             ROOT / "examples", "examples", ignore=shutil.ignore_patterns("logs", "__pycache__")
         )
         text = page.read_text("utf-8")
-        if "<!-- after the demo -->" in text:
-            subprocess.run(
-                [BIN / "otel-agent", "demo", "--no-serve"], check=True, stdout=subprocess.DEVNULL
-            )
+        for mark, options in _DEMO_MARKS.items():
+            if mark in text:
+                demo = [BIN / "otel-agent", "demo", "--no-serve", *options]
+                subprocess.run(demo, check=True, stdout=subprocess.DEVNULL)
         return _TRANSCRIPT.sub(_fresh_transcript, text)
 
 

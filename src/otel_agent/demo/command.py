@@ -26,7 +26,8 @@ from otel_agent.settings import RUN_VARIABLE, Settings, new_session_id
     "--week/--no-week",
     "with_week",
     default=None,
-    help="Add a made-up week to a store that has no real chats.  [default: when it serves]",
+    help="Add a made-up week and a dear run to a store that has no real chats.  "
+    "[default: when it serves]",
 )
 @address_options
 def demo(db: str | None, no_serve: bool, with_week: bool | None, host: str, port: int) -> None:

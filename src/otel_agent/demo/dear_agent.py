@@ -1,6 +1,6 @@
 """A coding agent that never loops and yet is dear, and the scripted model that it talks to.
 
-It leaves Claude's prompt cache off, offers dozens of tools that it does not need, and sends a whole
+It leaves Claude's prompt cache off, offers a dozen tools that it does not need, and sends a whole
 test log again with every call.
 """
 
@@ -28,17 +28,19 @@ _OWN_TOOLS = {
     "read_file": "Return the text of the file at a path.",
     "edit_file": "Change the file at a path.",
 }
+_TRACKER_FIELDS = ("title", "text", "owner", "state", "due date", "priority", "colour", "parent")
+_TRACKER_FIELD = (
+    "The field {} is optional, and the {} keeps the value that it has if you leave it out."
+)
 # As an MCP server would add them, all at once
 _TRACKER_TOOLS = {
     f"{verb}_{thing}": (
         f"Use this to {verb} a {thing} in the project tracker. "
         f"The path names the project and the {thing}, as the tracker shows them in its address. "
-        "You need the right to do so, and the call fails with a message if you lack it. "
-        "The answer holds the fields as they are afterwards, with the time of the last change."
+        + " ".join(_TRACKER_FIELD.format(field, thing) for field in _TRACKER_FIELDS)
     )
     for verb, thing in itertools.product(
-        ("get", "create", "update", "archive"),
-        ("ticket", "comment", "label", "milestone", "board", "release", "team", "webhook"),
+        ("get", "add", "edit"), ("ticket", "label", "board", "team")
     )
 }
 _SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}

@@ -48,7 +48,10 @@ def rules_for(model: str | None, protocol: str | None) -> CacheRules:
     if not _OPENAI_MODELS.search(name):
         return rules
     rules = rules._replace(
-        how_to_use="Send the same prompt_cache_key with all the calls that share a prompt.",
+        how_to_use=(
+            "Send the same prompt_cache_key with all the calls that share a prompt. "
+            "That makes misses rarer, so this is the most that it can save."
+        ),
         how_to_keep_longer='Add prompt_cache_retention="24h" to each request.',
     )
     if _OPENAI_MODELS_WITH_CACHE_OPTIONS.search(name):

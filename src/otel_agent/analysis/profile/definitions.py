@@ -34,6 +34,9 @@ def read(tools_json: str) -> list[Definition]:
 
 
 def _definition(tool: lenient_json.Object, entry: lenient_json.Object) -> Definition:
+    if tool["name"] == "function" and "name" not in entry and "function" not in entry:
+        # A provider's own tool may have parameters, and so look like a function without a name.
+        tool = dict.fromkeys(("type", "name"), entry.get("type"))
     name = str(tool["name"])
     is_function = tool["type"] in _RUN_BY_THE_PROGRAM
     if tool["type"] != "function":  # it may have any fields, such as a grammar or more tools

@@ -34,11 +34,17 @@ async function showStep(link, byKey) {
   markStep();
   if (byKey) byId(byId("detail").dataset.shows)?.focus({ preventScroll: true });
   else if (link.id.startsWith("view-")) byId(link.id)?.focus({ preventScroll: true });
-  if (!byKey) (chosenMessage() ?? byId("detail").firstElementChild).scrollIntoView({ block: "nearest" });
+  if (!byKey) byId("detail").firstElementChild.scrollIntoView({ block: "nearest" });
+  showChosenMessage();
 }
 
-// The message that a band of the picture has opened.
-const chosenMessage = () => document.querySelector("#detail [data-chosen]");
+// Bring the message that a band of the picture has opened into view, below its call's heading if that fits.
+function showChosenMessage() {
+  const message = document.querySelector("#detail [data-chosen]");
+  if (!message) return;
+  byId("detail").scrollBy(0, message.getBoundingClientRect().top - byId("detail").getBoundingClientRect().top - 160);
+  message.scrollIntoView({ block: "nearest" });
+}
 
 function filter(form, isTyped) {
   clearTimeout(typing);
@@ -203,7 +209,7 @@ addEventListener("popstate", () => {
 
 document.addEventListener("DOMContentLoaded", () => {
   markStep();
-  chosenMessage()?.scrollIntoView({ block: "nearest" });
+  showChosenMessage();
 });
 document.addEventListener("loaded", () => {
   oneStop();
