@@ -84,6 +84,13 @@ def first_page(db: Path) -> float:
         return time.perf_counter() - start
 
 
+def seconds_until_profiled(client: httpx2.Client, query: str) -> float:
+    start = time.perf_counter()
+    while client.get(f"/api/analytics{query}").json()["profiling_at"]:
+        pass
+    return time.perf_counter() - start
+
+
 def pages(db: Path) -> None:
     print(f"{'first page':<30}{statistics.median(first_page(db) for _ in range(5)):8.2f} s")
     start = time.perf_counter()
@@ -94,6 +101,8 @@ def pages(db: Path) -> None:
             pass
         print(f"{'indexed after':<30}{time.perf_counter() - start:8.0f} s")
         print(f"{'idle':<30}{process.memory_info().rss / 1e6:8.0f} MB")
+        for query in ("?since=7d", ""):
+            print(f"{'first profiles' + query:<30}{seconds_until_profiled(client, query):8.0f} s")
         for name, path in PAGES.items():
             times = [milliseconds(client, path(chance.randrange(1, CHATS))) for _ in range(RUNS)]
             print(f"{name:<30}{statistics.median(times):8.0f} ms, at most {max(times):.0f}")

@@ -6,6 +6,7 @@ from datetime import tzinfo
 import click
 
 from otel_agent.analysis import words
+from otel_agent.analysis.findings import about_cache
 from otel_agent.analysis.profile import changes, lines, periods, report
 from otel_agent.analysis.profile.changes import Changes
 from otel_agent.analysis.profile.prompts import UNSEEN, Source
@@ -86,6 +87,7 @@ def profile(
         with reading(db) as store:
             loaded = load(store, session)
             found = report.of_chats(loaded, loaded.chats, what_if)
+            found.notes += about_cache.notes_for_a_profile(loaded)
         handle = loaded.handle
 
     out = Printer()
@@ -101,6 +103,9 @@ def profile(
         _show_sources(out, found, with_all=with_all)
         _show_messages(out, found, handle, db)
         _show_savings(out, found)
+        for note in found.notes:
+            out.write()
+            out.say(note)
 
 
 def _show_heading(out: Printer, found: Profile) -> None:
@@ -155,11 +160,7 @@ def _show_messages(out: Printer, found: Profile, handle: str | None, db: str | N
 
 
 def _show_savings(out: Printer, found: Profile) -> None:
-    if not found.cost_usd:
-        return
     if not found.savings:
-        out.write()
-        out.say("None of the usual changes would save a twentieth. Try others with --what-if.")
         return
     titles = {
         False: "Fixes that leave the model's input as it is",
@@ -177,7 +178,10 @@ def _show_savings(out: Printer, found: Profile) -> None:
     out.write()
     if found.savings_together:
         saved = _amount(found.savings_together.saves_usd, found.cost_usd)
-        out.say(f"Together they save {saved}.", bold=True)
+        text = f"Together they save {saved}."
+        if found.savings_together.better_alone:
+            text += f" {found.savings_together.better_alone} saves more alone."
+        out.say(text, bold=True)
     out.say("A saving assumes that the agent would take the same steps.", dim=True)
 
 

@@ -120,8 +120,7 @@ def _row(name: str, group: Group, scores: list[str]) -> list[str]:
         row += [number(group.tool_calls), number(group.failures), time, number(group.chats)]
     else:
         row += [number(group.chats), number(group.llm_calls), number(group.total_tokens)]
-    row.append(dollars(group.cost_usd, group.unpriced_calls))
-    row.append(dollars(group.mean_cost_usd) if group.chats else "-")
+    row += [dollars(group.cost_usd, group.unpriced_calls), dollars(group.mean_cost_usd)]
     means = {score.name: f"{words.score(score.mean)} ({score.count:,})" for score in group.scores}
     row += [means.get(score, "-") for score in scores]
     return row
@@ -143,6 +142,7 @@ def _show_footnotes(out: Printer, totals: UsageTotals, *, has_period: bool) -> N
         out.say(f"Days and times are in {totals.tz}.", dim=True)
     if totals.by == "tool":
         note = "A tool's cost is that of its definition and its results, in all the stored prompts."
+        note += " Its mean is over all chats."
         out.say(note, dim=True)
 
 

@@ -12,7 +12,7 @@ from mcp.types import ToolAnnotations
 from pydantic import Field
 
 from otel_agent.analysis import findings, times
-from otel_agent.analysis.findings import problems
+from otel_agent.analysis.findings import about_cache, problems
 from otel_agent.analysis.findings.finding import Finding
 from otel_agent.analysis.profile import changes, periods, report
 from otel_agent.analysis.profile.changes import Changes
@@ -147,6 +147,7 @@ class _Tools:
             else:
                 loaded = tree.load(store, session)
                 found = report.of_chats(loaded, loaded.chats, wanted)
+                found.notes += about_cache.notes_for_a_profile(loaded)
         rows = _slice(page, _ROWS_PER_PAGE)
         fields = {"sources": found.sources[rows]}
         if page == 1:

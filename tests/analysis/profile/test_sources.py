@@ -220,6 +220,7 @@ def test_without_content_all_input_is_unseen(provider, default_store):
     what_if = cli.data("profile", "--what-if", "cap-results=5")["what_if"]
     assert what_if["cost_usd"] is None
     assert "not stored" in what_if["reason"]
+    assert "No fix could be tried" in cli.text("profile")
     assert cli.data("profile", "--what-if", "model=gpt-5-mini")["what_if"]["cost_usd"] == 0.0004
 
 

@@ -82,6 +82,84 @@ def test_calls_that_share_only_their_system_prompt(provider, store):
     assert what_if("cache=on")["cost_usd"] == pytest.approx(cost_of("after"), rel=0.03)
 
 
+MARK = {"type": "ephemeral"}
+
+
+def with_a_changing_system_prompt(provider, server, number, *, marked):
+    tools = [tool("read", 1200), tool("test") | ({"cache_control": MARK} if marked else {})]
+    agent = ClaudeAgent(provider, f"It is {number} o'clock. {words(300)}", tools, claude=server)
+    agent.user(f"{number} {words(50)}").answer()
+
+
+def with_a_new_document(provider, server, number, *, marked):
+    agent = ClaudeAgent(provider, system=words(1500), claude=server)
+    if marked:
+        agent.options["system"][0]["cache_control"] = MARK
+    agent.user(f"{number} {words(4000)}").answer()
+
+
+def with_the_same_document(provider, server, number, *, marked):
+    agent = ClaudeAgent(provider, claude=server)
+    document = {"type": "text", "text": words(8000)} | ({"cache_control": MARK} if marked else {})
+    question = {"type": "text", "text": f"{number} is the number of this question"}
+    agent.messages.append({"role": "user", "content": [document, question]})
+    agent.answer()
+
+
+@pytest.mark.parametrize(
+    ("ask", "place"),
+    [
+        (with_a_changing_system_prompt, "on the last tool, and nowhere later"),
+        (with_a_new_document, "on the last block of the system prompt, and nowhere later"),
+        (with_the_same_document, "on the last block that all the requests have in common"),
+    ],
+)
+def test_the_advice_names_the_mark_that_was_priced(provider, store, ask, place):
+    for session in ("before", "after"):
+        server = MeteredClaude()
+        with otel_agent.session(session):
+            for number in range(10):
+                ask(provider, server, number, marked=session == "after")
+
+    (saving,) = (one for one in cli.data("profile", "before")["savings"] if not one["needs_test"])
+    (finding,) = (one for one in cli.findings("before") if one["kind"] == "cache_off")
+
+    assert place in saving["advice"]
+    assert finding["evidence"] == [saving["advice"]]
+    really_saved = cost_of("before") - cost_of("after")
+    assert saving["saves_usd"] == pytest.approx(really_saved, abs=0.03 * cost_of("before"))
+
+
+def test_a_tool_that_other_sessions_use_is_not_to_be_dropped(provider, store):
+    with otel_agent.session("other"):
+        claude(provider, tools=TOOLS + UNUSED).user("go").use("spare_0", "ok").answer()
+    with otel_agent.session("before"):
+        work(claude(provider, tools=TOOLS + UNUSED))
+
+    advice = cli.data("profile")["savings"][-1]["advice"]
+
+    assert "spare_1," in advice
+    assert "spare_0" not in advice
+
+
+def test_a_tools_own_cap_wins_over_the_general_one(provider, store):
+    with otel_agent.session("before"):
+        work(claude(provider))
+
+    both = what_if("cap-results=100", "cap-results=test:9000")
+
+    assert both["cost_usd"] == what_if("cap-results=read:100")["cost_usd"]
+
+
+def test_the_profile_points_to_a_prompt_that_breaks_the_cache(provider, store):
+    agent = claude(provider, ttl="5m").user("go")
+    for step in range(4):
+        agent.options["system"][0]["text"] = f"It is {step} o'clock. {words(1500)}"
+        agent.use("read", "ok")
+
+    assert "since the system prompt changed" in " ".join(cli.data("profile")["notes"])
+
+
 def test_a_prompt_under_the_minimum_is_not_cached(provider, store):
     with otel_agent.session("before"):
         work(ClaudeAgent(provider, model="claude-haiku-4-5", system=words(100)), steps=0)

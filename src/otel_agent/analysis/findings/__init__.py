@@ -68,13 +68,13 @@ CHECKS = (
     Check(
         "cache_off",
         about_waste.caches_that_are_off,
-        "Ask for the cache in each request. `otel-agent profile` names the parameter.",
+        "Ask for the cache in each request. The profile of an example names the parameter.",
         needs_text=True,
     ),
     Check(
         "unused_tools",
         about_waste.unused_tools,
-        "Offer only the tools that the agent needs. `otel-agent profile` names the others.",
+        "Offer only the tools that the agent needs. The profile of an example names the others.",
         needs_text=True,
     ),
     Check(

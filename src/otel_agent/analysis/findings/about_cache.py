@@ -10,7 +10,7 @@ from otel_agent.analysis.profile.ledger import Ledger
 from otel_agent.analysis.session.figures import grouped, known_sum
 from otel_agent.analysis.session.histories import CACHE_MARK, HistoryNode, as_text
 from otel_agent.analysis.session.tree import Session
-from otel_agent.analysis.words import count, excerpt
+from otel_agent.analysis.words import count, dollars, excerpt
 from otel_agent.protocols import lenient_json
 from otel_agent.rules.steps import common_prefix_length
 from otel_agent.store.read.records import CallRecord
@@ -64,6 +64,18 @@ def cache_misses(session: Session) -> Iterator[Finding]:
         finding.estimated = True
         finding.minor = cause == _NOT_USED  # nothing in the program would change that
         yield finding
+
+
+def notes_for_a_profile(session: Session) -> list[str]:
+    """Point to the misses that a changing prompt causes. No what-if can price their fix."""
+    notes = []
+    for finding in cache_misses(session):
+        if finding.cost_usd and not finding.minor and _EXPIRED not in finding.description:
+            notes.append(
+                f"Besides, {finding.description}. That cost about {dollars(finding.cost_usd)}. "
+                "Fix it first, as it changes the other savings. `diagnose` shows the difference."
+            )
+    return notes
 
 
 def _misses(session: Session) -> Iterator[_Miss]:

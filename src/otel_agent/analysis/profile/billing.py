@@ -4,11 +4,10 @@ Where a change leaves the cache as it was, each call gets the cache that it real
 new prompt. Where a change switches the cache on, the provider's rules say what is read and written.
 """
 
-from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from otel_agent.analysis.profile.cache_rules import LONG_LIFETIME_US
+from otel_agent.analysis.profile.cache_rules import LONG_LIFETIME_US, MarkedPart
 from otel_agent.analysis.profile.calls import CacheUse, Call, EarlierCalls, Overlap
 from otel_agent.analysis.profile.prompts import Link, Prompt, tools_in
 from otel_agent.store.read.records import CallRecord
@@ -24,7 +23,7 @@ def bill(
 ) -> dict[CallRecord, float | None]:
     """Return the cost of each call, with that of any call that a change has added for it."""
     earlier = EarlierCalls()
-    cache = _Cache(calls, earlier, sent_elsewhere)
+    cache = _Cache(earlier, sent_elsewhere)
     costs: dict[CallRecord, float | None] = {}
     for call in calls:
         use = call.recorded.use
@@ -62,23 +61,23 @@ def _as_recorded(call: Call, overlap: Overlap) -> CacheUse:
 
 
 def _read_as_recorded(call: Call, overlap: Overlap, could_read: int) -> int:
+    """Return what a changed call reads. `could_read` is the most that the real one could have."""
     recorded = call.recorded
-    shared = overlap.shared
+    really_read = recorded.use.read
+    ceiling = call.prompt.tokens
     # An opt-in cache holds only what ended at a mark, so a new break leaves nothing but the head.
-    is_newly_broken = overlap.lost > recorded.overlap.lost + _SLACK_TOKENS
-    if call.rules.is_opt_in and is_newly_broken:
-        shared = min(shared, call.prompt.head_tokens)
-    can_read = call.rules.cacheable(shared)
+    if call.rules.is_opt_in and overlap.lost > recorded.overlap.lost + _SLACK_TOKENS:
+        ceiling = call.prompt.head_tokens
+    shared_prefix = call.rules.cacheable(min(overlap.shared, ceiling))
+    same_stretch = min(_moved(really_read, recorded.prompt, call.prompt), ceiling)
 
-    read = recorded.use.read
-    moved = _moved(read, recorded.prompt, call.prompt)
-    if read > recorded.overlap.shared + _SLACK_TOKENS:  # calls that we do not see had filled it
-        if is_newly_broken:
-            moved = min(moved, call.prompt.head_tokens)
-        return max(can_read, moved)
-    if read >= could_read - _SLACK_TOKENS:  # it served all that it could
-        return max(0, can_read + read - could_read)
-    return min(can_read, moved)
+    was_filled_by_other_sessions = really_read > recorded.overlap.shared + _SLACK_TOKENS
+    if was_filled_by_other_sessions:
+        return max(shared_prefix, same_stretch)
+    worked_fully = really_read >= could_read - _SLACK_TOKENS
+    if worked_fully:
+        return max(0, shared_prefix + really_read - could_read)
+    return min(shared_prefix, same_stretch)
 
 
 def _moved(position: int, old: Prompt, new: Prompt) -> int:
@@ -99,21 +98,12 @@ class _Entry(NamedTuple):
 
 
 class _Cache:
-    """Follows a provider's cache through calls that use it on their stable prefix.
+    """Follows a provider's cache through the calls that a change has told to use it."""
 
-    In a conversation that is the whole prompt. A call that stands alone caches only its head.
-    """
-
-    def __init__(
-        self, calls: list[Call], earlier: EarlierCalls, sent_elsewhere: SentElsewhere | None
-    ) -> None:
+    def __init__(self, earlier: EarlierCalls, sent_elsewhere: SentElsewhere | None) -> None:
         self._earlier = earlier
         self._sent_elsewhere = sent_elsewhere
         self._entries: dict[tuple[str | None, Link], _Entry] = {}
-        calls = [call for call in calls if call.cache]
-        self._in_conversations = _in_conversations(calls)
-        self._head_counts = Counter(call.prompt.head for call in calls)
-        self._tools_counts = Counter(tools_in(call.prompt.head) for call in calls)
 
     def use(self, call: Call, as_recorded: CacheUse) -> CacheUse:
         """Return how a call uses the cache, which is never worse than it really did."""
@@ -125,20 +115,11 @@ class _Cache:
             self._of_the_head(call, lifetime_us), self._of_the_history(call, lifetime_us)
         )
         read = max(as_recorded.read, call.rules.cacheable(in_the_cache))
-        end = max(as_recorded.end, call.rules.cacheable(self._stable_tokens(call)))
+        end = max(as_recorded.end, call.rules.cacheable(_marked_tokens(call)))
         if _was_fully_marked(call) and not self._follows_a_pause(call):
             # It missed for a reason that we cannot see, and would miss again.
             read = as_recorded.read
         return CacheUse(read, written=max(0, end - read), is_long=is_long)
-
-    def _stable_tokens(self, call: Call) -> int:
-        prompt = call.prompt
-        if call in self._in_conversations or not call.rules.is_opt_in:
-            return prompt.tokens
-        tools = tools_in(prompt.head)
-        if self._head_counts[prompt.head] == 1 and self._tools_counts[tools] > 1:
-            return round(tools.end * prompt.scale)
-        return prompt.head_tokens
 
     def _of_the_head(self, call: Call, lifetime_us: int) -> int:
         """Return how much of a call's head is in the cache, and note that it is used now."""
@@ -149,8 +130,10 @@ class _Cache:
             has_head = has_tools
         else:
             has_head = self._touch(call, prompt.head, lifetime_us)
+        if has_head and call.mark and call.mark.part is not MarkedPart.CONVERSATION:
+            return _marked_tokens(call)
         if has_head or self._was_sent_elsewhere(call, lifetime_us):
-            return min(prompt.head_tokens, round(prompt.head.end * prompt.scale))
+            return min(_marked_tokens(call), round(prompt.head.end * prompt.scale))
         if has_tools:
             return round(tools.end * prompt.scale)
         return 0
@@ -181,10 +164,7 @@ class _Cache:
         for earlier in {self._earlier.previous(call), self._earlier.alike(call)}:
             if earlier is None or not _is_alive(earlier.record, call.record, lifetime_us):
                 continue
-            is_marked = earlier in self._in_conversations and call.prompt.starts_with(
-                earlier.prompt
-            )
-            if is_marked or not call.rules.is_opt_in:
+            if _is_held(earlier, call):
                 most = max(most, call.prompt.shared_tokens(earlier.prompt))
         return most
 
@@ -196,16 +176,21 @@ class _Cache:
         return call.record.start_us - earlier.record.start_us > call.rules.lifetime_us
 
 
-def _in_conversations(calls: list[Call]) -> set[Call]:
-    """Return the calls whose whole prompt a later call sends again, and those later calls."""
-    by_record: dict[CallRecord | None, Call] = {}
-    found = set()
-    for call in calls:
-        previous = by_record.get(call.previous)
-        if previous and call.prompt.starts_with(previous.prompt):
-            found |= {previous, call}
-        by_record[call.record] = call
-    return found
+def _marked_tokens(call: Call) -> int:
+    """Count the tokens that a call asks the cache to hold. An automatic cache holds them all."""
+    prompt = call.prompt
+    if call.mark is None or call.mark.part is MarkedPart.CONVERSATION:
+        return prompt.tokens
+    if call.mark.part is MarkedPart.TOOLS:
+        return round(tools_in(prompt.head).end * prompt.scale)
+    return prompt.head_tokens + round(call.mark.history_tokens * prompt.scale)
+
+
+def _is_held(earlier: Call, call: Call) -> bool:
+    """Whether the cache can serve all that a call has in common with an earlier one."""
+    if earlier.mark is None:
+        return not call.rules.is_opt_in
+    return earlier.mark.part is MarkedPart.CONVERSATION and call.prompt.starts_with(earlier.prompt)
 
 
 def _was_fully_marked(call: Call) -> bool:

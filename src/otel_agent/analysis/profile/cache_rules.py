@@ -1,5 +1,6 @@
 """How each provider's prompt cache works, as its documentation has it."""
 
+import enum
 import functools
 import re
 from typing import NamedTuple
@@ -19,6 +20,15 @@ _OPENAI_MODELS = re.compile(r"(^|/)(gpt-[4-9]|o[1-9])")
 _OPENAI_MODELS_WITH_CACHE_OPTIONS = re.compile(r"gpt-(5\.[6-9]|[6-9])")
 
 
+class MarkedPart(enum.Enum):
+    """Says how much of a prompt a request asks an opt-in cache to hold, and where its mark goes."""
+
+    CONVERSATION = "the last block of the system prompt and of the last message"
+    COMMON_START = "the last block that all the requests have in common"
+    SYSTEM_PROMPT = "the last block of the system prompt, and nowhere later"
+    TOOLS = "the last tool, and nowhere later"
+
+
 class CacheRules(NamedTuple):
     """Describes the prompt cache of one model."""
 
@@ -27,8 +37,7 @@ class CacheRules(NamedTuple):
     minimum_tokens: int
     step_tokens: int = 1  # it serves whole blocks of this size
     lifetime_us: int = 5 * _MINUTE_US  # from the last use
-    how_to_use: str | None = None  # None if a request has no say in it
-    how_to_keep_longer: str | None = None  # for at least an hour
+    has_parameters: bool = False  # by which a request can make it work better, or last an hour
 
     def cacheable(self, tokens: int) -> int:
         """Return how much of a prefix the cache can hold."""
@@ -38,27 +47,20 @@ class CacheRules(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def rules_for(model: str | None, protocol: str | None) -> CacheRules:
+def rules_for(model: str | None) -> CacheRules:
     """Return the rules for a model. One that we do not know gets those that most providers have."""
     name = (model or "").lower()
-    minimum = _minimum_tokens(name)
-    if _OPT_IN_MODELS.search(name):
-        return _opt_in_rules(minimum, protocol)
-    rules = CacheRules(is_opt_in=False, minimum_tokens=minimum, step_tokens=128)
-    if not _OPENAI_MODELS.search(name):
-        return rules
-    rules = rules._replace(
-        how_to_use=(
-            "Send the same prompt_cache_key with all the calls that share a prompt. "
-            "That makes misses rarer, so this is the most that it can save."
-        ),
-        how_to_keep_longer='Add prompt_cache_retention="24h" to each request.',
+    is_opt_in = _OPT_IN_MODELS.search(name) is not None
+    has_parameters = is_opt_in or _OPENAI_MODELS.search(name) is not None
+    rules = CacheRules(
+        is_opt_in=is_opt_in,
+        minimum_tokens=_minimum_tokens(name),
+        has_parameters=has_parameters,
     )
+    if not is_opt_in:
+        rules = rules._replace(step_tokens=128)
     if _OPENAI_MODELS_WITH_CACHE_OPTIONS.search(name):
-        return rules._replace(
-            lifetime_us=30 * _MINUTE_US,
-            how_to_keep_longer="Set the longer ttl in prompt_cache_options.",
-        )
+        rules = rules._replace(lifetime_us=30 * _MINUTE_US)
     return rules
 
 
@@ -69,19 +71,31 @@ def _minimum_tokens(model: str) -> int:
     return _USUAL_MINIMUM_TOKENS
 
 
-def _opt_in_rules(minimum_tokens: int, protocol: str | None) -> CacheRules:
+def advice(
+    model: str | None, protocol: str | None, marked: MarkedPart | None, *, is_long: bool
+) -> str:
+    """Say what to add to a request so that it uses the cache, in a sentence without its capital."""
+    if marked:
+        return _advice_on_marks(protocol, marked, is_long=is_long)
+    if not rules_for(model).has_parameters:
+        return "ask the provider why its automatic cache missed."
+    if not is_long:
+        return (
+            "send the same prompt_cache_key with all the calls that share a prompt. "
+            "That makes misses rarer, so this is the most that it can save."
+        )
+    if _OPENAI_MODELS_WITH_CACHE_OPTIONS.search((model or "").lower()):
+        return "set the longer ttl in prompt_cache_options."
+    return 'add prompt_cache_retention="24h" to each request.'
+
+
+def _advice_on_marks(protocol: str | None, marked: MarkedPart, *, is_long: bool) -> str:
+    ttl = ', "ttl": "1h"' if is_long else ""
     if protocol == "bedrock-converse":
-        mark = '{{"cachePoint": {{"type": "default"{ttl}}}}}'
-        advice = f"End the system prompt and the last message with the block {mark}."
-    elif protocol == "anthropic-messages":
-        mark = 'cache_control={{"type": "ephemeral"{ttl}}}'
-        advice = f"Add {mark} to each request, and to the last block of its system prompt."
-    else:
-        mark = '"cache_control": {{"type": "ephemeral"{ttl}}}'
-        advice = f"Put {mark} on the last block of the system prompt and of the last message."
-    return CacheRules(
-        is_opt_in=True,
-        minimum_tokens=minimum_tokens,
-        how_to_use=advice.format(ttl=""),
-        how_to_keep_longer=advice.format(ttl=', "ttl": "1h"'),
-    )
+        return f'put the block {{"cachePoint": {{"type": "default"{ttl}}}}} after {marked.value}.'
+    mark = f'{{"type": "ephemeral"{ttl}}}'
+    if protocol == "anthropic-messages" and marked is MarkedPart.CONVERSATION:
+        return (
+            f"add cache_control={mark} to each request, and to the last block of its system prompt."
+        )
+    return f'put "cache_control": {mark} on {marked.value}.'

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from otel_agent.analysis.profile.cache_rules import CacheRules
+from otel_agent.analysis.profile.cache_rules import CacheRules, MarkedPart
 from otel_agent.analysis.profile.price_lists import PriceList
 from otel_agent.analysis.profile.prompts import Link, Prompt, tools_in
 from otel_agent.store.read.records import CallRecord
@@ -22,6 +22,13 @@ class CacheUse(NamedTuple):
     @property
     def end(self) -> int:
         return self.read + self.written
+
+
+class Mark(NamedTuple):
+    """Says where a request ends what an opt-in cache is to hold."""
+
+    part: MarkedPart
+    history_tokens: int = 0  # before a mark on the common start
 
 
 class Overlap(NamedTuple):
@@ -54,6 +61,7 @@ class Call(Struct, eq=False):
     prices: PriceList | None
     rules: CacheRules
     cache: CacheSetting | None = None  # None means that it is used as it really was
+    mark: Mark | None = None  # if `cache` is set, and it is an opt-in one
     extra_usd: float = 0.0  # what it cost beyond its tokens, such as fees
 
     def cost(self, use: CacheUse) -> float | None:

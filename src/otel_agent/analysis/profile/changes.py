@@ -36,7 +36,8 @@ class Change(NamedTuple):
     name: str
     word: str = ""  # the model, the tool or the setting, if it has one
     number: int | None = None
-    tools: tuple[str, ...] = ()  # for `drop-tools`, once it is known which are unused
+    # For `drop-tools`, those that are unused. For `cap-results`, those with a cap of their own.
+    tools: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         values = [self.word, "" if self.number is None else str(self.number)]
@@ -56,6 +57,10 @@ def parse(given: Iterable[str]) -> Changes:
             other = by_subject.setdefault(subject, change)
             if other != change:
                 raise ValueError(f"{other} and {change} contradict each other; give one of them")
+    any_tool = (CAP_RESULTS, "")
+    if any_tool in by_subject:
+        with_own_cap = tuple(word for name, word in by_subject if name == CAP_RESULTS and word)
+        by_subject[any_tool] = by_subject[any_tool]._replace(tools=with_own_cap)
     return tuple(by_subject.values())
 
 
@@ -63,6 +68,8 @@ def _parse_one(text: str) -> Change:
     name, _, value = text.partition("=")
     name = name.strip().lower().replace("_", "-")
     value = value.strip()
+    if name == MODEL and "embed" in value.lower():
+        raise ValueError(f"{value} makes embeddings, and so cannot answer these calls")
     if name == MODEL and value:
         return Change(name, word=value)
     if value.lower() in _WORDS.get(name, ()):

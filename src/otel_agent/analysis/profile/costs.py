@@ -113,9 +113,8 @@ def _with_other_charges(store: Snapshot, call: CallRecord, found: CallCost) -> C
     has_other_rates = response.stated_cost is not None or found.prices.factor != 1
     if rest < -_ROUNDING_USD or (has_other_rates and len(response.charges) <= 1):
         return _scaled(call, found, rest)
-    if (
-        rest > _ROUNDING_USD
-    ):  # such as an advisor's tokens, or a fee in a response that is not stored
+    if rest > _ROUNDING_USD:
+        # Such as an advisor's tokens, or a fee in a response that is not stored
         found.others[Source(UNSEEN)] = rest
     return found
 

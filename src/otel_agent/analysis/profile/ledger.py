@@ -1,10 +1,9 @@
 """A session's calls with their prompts and the parts of their costs, worked out once."""
 
 import functools
-from collections.abc import Iterable
 
 from otel_agent.analysis.profile import costs
-from otel_agent.analysis.profile.cache_rules import CacheRules, rules_for
+from otel_agent.analysis.profile.cache_rules import rules_for
 from otel_agent.analysis.profile.calls import CacheUse, Call, EarlierCalls, Recorded
 from otel_agent.analysis.profile.costs import CallCost
 from otel_agent.analysis.profile.price_lists import PriceBook
@@ -72,14 +71,11 @@ class Ledger:
         """Return the names of the program's own tools that a call offered."""
         return [tool.name for tool in self.builder.definitions(call) if tool.is_function]
 
-    def cache_rules(self, call: CallRecord) -> CacheRules:
-        return rules_for(call.model, call.protocol)
-
     def _call(self, record: CallRecord) -> Call:
         prompt = self.prompt(record)
         cost = self.cost(record)
         model = record.request_model or record.response_model
-        rules = self.cache_rules(record)
+        rules = rules_for(record.model)
         use = _recorded_use(record, cost)
         if 0 < use.end < rules.minimum_tokens:  # what happened counts for more than the rule
             rules = rules._replace(minimum_tokens=0)
@@ -112,8 +108,3 @@ def _recorded_use(call: CallRecord, cost: CallCost | None) -> CacheUse:
         return use
     halfway = (listed.cache_write + listed.long_cache_write) / 2
     return use._replace(is_long=cost.rates.cache_write > halfway)
-
-
-def called_tools(calls: Iterable[CallRecord]) -> list[str]:
-    """Return the name of the tool in each request that these calls' replies made."""
-    return [str(request.get("name")) for call in calls for request in call.tool_requests]

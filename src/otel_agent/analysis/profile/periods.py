@@ -3,8 +3,8 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -26,6 +26,8 @@ from otel_agent.store.read.chat_states import ChatState, ChatStates
 from otel_agent.store.read.day_cache import DayCache
 from otel_agent.store.read.filters import Condition
 from otel_agent.store.read.periods import Period
+
+T = TypeVar("T")
 
 _KEPT_AT_ONCE = 5000
 _FEW_CHATS = 20  # are finished whatever the time, or a busy store would never be done
@@ -163,7 +165,9 @@ class PeriodReader:
         messages.sort(key=lambda one: (-(one.cost_usd or 0), -one.tokens * one.sendings))
         return messages[: report.MAX_MESSAGES]
 
-    def _by_day(self, name: Any, of_part: Callable[[Period], list[Any]], period: Period) -> Any:
+    def _by_day(
+        self, name: Hashable, of_part: Callable[[Period], list[T]], period: Period
+    ) -> list[T]:
         return day_cache.results_of(
             self._store, ("profile", name), of_part, period, self._days, self._stop_if_late
         )

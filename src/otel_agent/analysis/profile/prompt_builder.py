@@ -18,7 +18,7 @@ from otel_agent.analysis.profile.prompts import (
     Source,
 )
 from otel_agent.analysis.profile.sizing import Earlier, HiddenTokens, NewPart
-from otel_agent.analysis.profile.text_results import Growth, TextResults
+from otel_agent.analysis.profile.user_messages import Growth, Piece, UserMessages
 from otel_agent.analysis.session.histories import HistoryMessage, HistoryNode
 from otel_agent.analysis.session.tree import Session
 from otel_agent.store.read.records import CallRecord
@@ -55,7 +55,7 @@ class PromptBuilder:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._histories = session.histories
-        self._text_results = TextResults(session)
+        self._user_messages = UserMessages(session)
         self._models: dict[str | None, _OfOneModel] = {}
         self._definitions: dict[str | None, list[Definition]] = {}
         self._new_parts: list[NewPart] = []  # of the call that is being built
@@ -129,7 +129,7 @@ class PromptBuilder:
         contexts = self._histories.of
         if contexts[call].tip in model.histories:
             return None
-        growth = self._text_results.growth(call, model.latest_call.get(head_key))
+        growth = self._user_messages.growth(call, model.latest_call.get(head_key))
         if growth and contexts[growth.earlier].tip in model.histories:
             return growth
         return None
@@ -202,10 +202,15 @@ class PromptBuilder:
             linked = linked.parent
         parts_by_node = {}
         for node in reversed(new_nodes):
-            if node.message not in model.parts:
-                origin = Origin(node.message, call, len(context.system) + node.length)
-                self._parts(model, self._source_of(node, call), origin)
-            parts_by_node[node] = model.parts[node.message]
+            position = len(context.system) + node.length
+            pieces = self._user_messages.pieces_of(node)
+            if not pieces:
+                pieces = [Piece(self._source_of(node, call), node.message)]
+            parts_by_node[node] = [
+                part
+                for source, message in pieces
+                for part in self._parts(model, source, Origin(message, call, position))
+            ]
         return model.histories[linked], parts_by_node
 
     def _source_of(self, node: HistoryNode, call: CallRecord) -> Source:
@@ -213,7 +218,7 @@ class PromptBuilder:
         if role == "tool":
             return Source(TOOL_RESULT, node.name)
         if role == "user":
-            return self._text_results.source_of(node, call)
+            return self._user_messages.source_of(node, call)
         return Source(role)
 
     def _parts(self, model: _OfOneModel, source: Source, origin: Origin) -> list[Part]:

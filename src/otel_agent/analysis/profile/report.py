@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from otel_agent.analysis import words
-from otel_agent.analysis.profile import changes, savings
+from otel_agent.analysis.profile import changes, savings, tool_use
 from otel_agent.analysis.profile.changes import Change, Changes
 from otel_agent.analysis.profile.division import Division, SentMessage
 from otel_agent.analysis.profile.ledger import Ledger
@@ -76,6 +76,7 @@ class Profile(Struct, kw_only=True):
     messages: list[DearMessage] = []
     savings: list[Saving]
     savings_together: Together | None
+    notes: list[str] = []  # on the savings
     what_if: WhatIf | None = None
 
 
@@ -88,7 +89,12 @@ def of_chats(session: Session, chats: list[ChatNode], what_if: Changes = ()) -> 
         bills = (ChangedBill(ledger, changes, with_other_sessions=False) for changes in sets)
         return [changed.outcome(chats) for changed in bills]
 
-    profile = from_summary(summarize(ledger, chats, division), bill, what_if)
+    summary = summarize(ledger, chats, division)
+    if summary.unused_tools:  # but other chats may use them
+        calls = [call for chat in chats for call in chat.calls if call in session.histories.of]
+        unused = tool_use.of_calls(session, calls, tool_use.called_in(session)).unused
+        summary.called_tools.update(summary.offered_tools.keys() - unused)
+    profile = from_summary(summary, bill, what_if)
     profile.session_id = session.id
     profile.messages = dear_messages(session, division)
     return profile
@@ -105,11 +111,19 @@ def from_summary(summary: Summary, bill: Biller, what_if: Changes = ()) -> Profi
         savings=found,
         savings_together=together,
     )
+    if summary.cost_usd and not found:
+        profile.notes.append(_why_no_savings(summary))
     if what_if:
         wanted = tuple(_with_unused_tools(change, summary) for change in what_if)
         (outcome,) = bill([wanted])
         profile.what_if = _what_if(wanted, summary, outcome)
     return profile
+
+
+def _why_no_savings(summary: Summary) -> str:
+    if not summary.stored_prompts:
+        return "No fix could be tried, because the messages of these calls are not stored."
+    return "None of the usual changes would save a twentieth."
 
 
 def source_costs(summary: Summary) -> list[SourceCost]:
@@ -223,7 +237,7 @@ def _notes_on_changes(wanted: Changes, summary: Summary) -> list[str]:
             notes.append("It also assumes that the other model counts the same tokens.")
         elif change.name == changes.DROP_TOOLS and not change.tools:
             notes.append("There is no unused tool to drop.")
-        elif change == Change(changes.CACHE, "1h") and "1h" not in summary.cache_settings:
+        elif change == Change(changes.CACHE, "1h") and not summary.has_cache_parameters:
             notes.append("We know no way to keep this model's cache longer, so it lasts as usual.")
         elif change.name == changes.CAP_RESULTS and change.word not in tools_with_results:
             notes.append(f"No result of a tool named {change.word} was sent.")

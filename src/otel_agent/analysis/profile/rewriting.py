@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
-from otel_agent.analysis.profile import cache_rules, changes
+from otel_agent.analysis.profile import cache_rules, changes, marks
 from otel_agent.analysis.profile.calls import CacheSetting, Call
 from otel_agent.analysis.profile.changes import Change, Changes
 from otel_agent.analysis.profile.price_lists import PriceBook, PriceList
@@ -35,7 +35,7 @@ def apply(calls: list[Call], wanted: Changes, price_book: PriceBook) -> list[Cal
             calls = _with_model(calls, change.word, price_book)
         else:
             calls = _REWRITERS[change.name](calls, change)
-    return calls
+    return marks.with_marks(calls)
 
 
 def _with_history(call: Call, history: Link) -> Call:
@@ -62,8 +62,9 @@ def _cap_results(calls: list[Call], change: Change) -> list[Call]:
     limit = (change.number or 0) + FRAMING_TOKENS
 
     def capped(part: Part) -> Part:
-        is_meant = part.source.kind == TOOL_RESULT and change.word in ("", part.source.name)
-        if is_meant and part.tokens > limit:
+        tool = part.source.name
+        is_meant = change.word in ("", tool) and tool not in change.tools
+        if is_meant and part.source.kind == TOOL_RESULT and part.tokens > limit:
             return replace(part, tokens=limit)
         return part
 
@@ -176,7 +177,7 @@ def _with_model(calls: list[Call], model: str, price_book: PriceBook) -> list[Ca
             changed_calls.append(call)
             continue
         tariff = price_book.of_model(model, call.record)
-        rules = cache_rules.rules_for(model, call.record.protocol)
+        rules = cache_rules.rules_for(model)
         changed = replace(call, model=model, prices=tariff and PriceList(tariff), rules=rules)
         # An automatic cache needs no asking, and who has a cache will ask for it at the new model.
         is_other_kind = rules.is_opt_in != call.rules.is_opt_in
@@ -191,7 +192,7 @@ def _with_cache(calls: list[Call], change: Change) -> list[Call]:
     changed_calls = []
     for call in calls:
         setting = cast(CacheSetting, change.word)
-        if not call.rules.how_to_keep_longer:
+        if not call.rules.has_parameters:
             setting = "on"
         changed_calls.append(replace(call, cache=setting))
     return changed_calls

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from otel_agent.analysis import words
-from otel_agent.analysis.profile import changes
-from otel_agent.analysis.profile.cache_rules import rules_for
+from otel_agent.analysis.profile import cache_rules, changes, tool_use
 from otel_agent.analysis.profile.changes import Change, Changes
 from otel_agent.analysis.profile.prompts import FRAMING_TOKENS
 from otel_agent.analysis.profile.summary import Outcome, Summary
@@ -16,9 +15,7 @@ from otel_agent.analysis.profile.summary import Outcome, Summary
 Biller = Callable[[Sequence[Changes]], list[Outcome]]
 
 MIN_SHARE = 0.05  # of the bill, that a change must save to be listed
-_MIN_CALLS_OFFERING = 10  # before a tool that was not called is worth a mention
 _MAX_NAMES = 100
-_NO_PARAMETER = "Ask the provider why its automatic cache missed."
 
 _CACHE_ON = Change(changes.CACHE, "on")
 _CACHE_LONG = Change(changes.CACHE, "1h")
@@ -41,13 +38,16 @@ class Together(Struct):
 
     changes: list[str]
     saves_usd: float
+    better_alone: str | None  # a change that saves more without the others
 
 
 def worth_trying(summary: Summary) -> list[Change]:
     """Return the changes that could make a difference to a bill."""
-    found = [change for change in (_CACHE_ON, _CACHE_LONG) if change.word in summary.cache_settings]
+    found = []
+    if summary.has_cache_parameters:
+        found += [_CACHE_ON, _CACHE_LONG]
     unused = summary.unused_tools
-    if any(summary.offered_tools[tool] >= _MIN_CALLS_OFFERING for tool in unused):
+    if any(summary.offered_tools[tool] >= tool_use.MIN_CALLS for tool in unused):
         found.append(Change(changes.DROP_TOOLS, "unused", tools=unused))
     if _tools_over_the_cap(summary):
         found.append(_CAP)
@@ -76,8 +76,9 @@ def find(summary: Summary, bill: Biller) -> tuple[list[Saving], Together | None]
     if len(chosen) > 1:
         # Shortening the history breaks the cache, so beside the other changes it may be a loss.
         others = [change for change in chosen if change not in (_KEEP, _COMPACT)]
-        of_both = bill([tuple(chosen), tuple(others)])
-        together, of_others = (cost - outcome.known_cost_usd for outcome in of_both)
+        with_all, with_others = bill([tuple(chosen), tuple(others)])
+        together = cost - with_all.known_cost_usd
+        of_others = cost - with_others.known_cost_usd
         if together <= of_others:
             chosen, together = others, of_others
 
@@ -93,7 +94,10 @@ def find(summary: Summary, bill: Biller) -> tuple[list[Saving], Together | None]
     ]
     if len(savings) < 2:
         return savings, None
-    return savings, Together([saving.change for saving in savings], round(together, 12))
+    # As when a prompt becomes too short to be cached
+    better_alone = savings[0].change if savings[0].saves_usd > together else None
+    names = [saving.change for saving in savings]
+    return savings, Together(names, round(together, 12), better_alone)
 
 
 def _with_the_better(
@@ -115,11 +119,10 @@ def _tools_over_the_cap(summary: Summary) -> list[str]:
 
 def _advice(change: Change, summary: Summary, outcome: Outcome) -> str:
     if change.name == changes.CACHE:
-        return _advice_on_the_cache(change, outcome)
+        return advice_on_the_cache(change, outcome)
     if change.name == changes.DROP_TOOLS:
-        tools = words.count(len(change.tools), "tool")
         names = words.listed(change.tools, _MAX_NAMES)
-        return f"Stop offering the {tools} that no call asked for: {names}."
+        return f"Stop offering what no call has asked for: {names}."
     if change.name == changes.CAP_RESULTS:
         names = words.listed([tool or "an unnamed tool" for tool in _tools_over_the_cap(summary)])
         largest = max(summary.largest_results.values())
@@ -135,19 +138,16 @@ def _advice(change: Change, summary: Summary, outcome: Outcome) -> str:
     return f"Replace the history with a summary whenever it passes {change.number:,} tokens."
 
 
-def _advice_on_the_cache(change: Change, outcome: Outcome) -> str:
+def advice_on_the_cache(change: Change, outcome: Outcome) -> str:
     """Say how to ask for the cache, for each model that has a fair part in the saving."""
     enough = MIN_SHARE * sum(outcome.saved_usd.values())
     models_by_advice = defaultdict(set)
     for route, saved in outcome.saved_usd.items():
-        rules = rules_for(route.model, route.protocol)
-        advice = rules.how_to_use
-        if change == _CACHE_LONG:
-            advice = rules.how_to_keep_longer or advice
         if saved >= enough:
-            models_by_advice[advice or _NO_PARAMETER].add(route.model or "the model")
+            advice = cache_rules.advice(*route, is_long=change == _CACHE_LONG)
+            models_by_advice[advice].add(route.model or "the model")
     sentences = [
-        f"For {words.listed(sorted(models))}, {advice[0].lower()}{advice[1:]}"
+        f"For {words.listed(sorted(models))}, {advice}"
         for advice, models in models_by_advice.items()
     ]
     return " ".join(sorted(sentences))

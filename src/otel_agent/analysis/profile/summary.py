@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from otel_agent.analysis.profile import billing, rewriting
+from otel_agent.analysis.profile import billing, rewriting, tool_use
+from otel_agent.analysis.profile.cache_rules import MarkedPart, rules_for
 from otel_agent.analysis.profile.changes import MODEL, Changes
 from otel_agent.analysis.profile.division import Division, Share
-from otel_agent.analysis.profile.ledger import Ledger, called_tools
-from otel_agent.analysis.profile.prompts import TOOL_DEFINITIONS, TOOL_RESULT, Source
+from otel_agent.analysis.profile.ledger import Ledger
+from otel_agent.analysis.profile.prompts import SYSTEM, TOOL_DEFINITIONS, TOOL_RESULT, Source
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import ChatNode
 from otel_agent.store.read import recent_calls
@@ -29,7 +30,8 @@ class Summary(Struct, array_like=True):
     longest_history: int = 0  # in tokens
     offered_tools: dict[str, int] = {}  # with the number of calls that offered each
     called_tools: set[str] = set()
-    cache_settings: set[str] = set()  # of "on" and "1h", those that a request can ask for
+    stored_prompts: int = 0
+    has_cache_parameters: bool = False  # some call went to a model whose cache has any
     # The cost of each chat's dearest message. In sum, no message has cost more.
     dearest_messages_usd: float = 0.0
 
@@ -66,15 +68,17 @@ class Summary(Struct, array_like=True):
         for tool, calls in other.offered_tools.items():
             self.offered_tools[tool] = self.offered_tools.get(tool, 0) + calls
         self.called_tools |= other.called_tools
-        self.cache_settings |= other.cache_settings
+        self.stored_prompts += other.stored_prompts
+        self.has_cache_parameters |= other.has_cache_parameters
         self.dearest_messages_usd += other.dearest_messages_usd
 
 
 class Route(NamedTuple):
-    """Names a model and the protocol of a call to it. Advice on the cache depends on both."""
+    """Holds all that the advice on the cache of a call depends on."""
 
     model: str | None
     protocol: str | None
+    marked: MarkedPart | None
 
 
 class Outcome(Struct, array_like=True):
@@ -123,7 +127,7 @@ def summarize(ledger: Ledger, chats: Sequence[ChatNode], division: Division) -> 
             summary.dearest_messages_usd = max(summary.dearest_messages_usd, share.usd)
 
     calls = [call for chat in chats for call in chat.calls]
-    summary.called_tools.update(called_tools(calls))
+    summary.called_tools.update(tool_use.requested_by(calls))
     summary.called_tools.update(tool.tool_name for chat in chats for tool in chat.tools)
     _add_prompts(summary, ledger, [call for call in calls if call in ledger.builder.prompts])
     return summary
@@ -131,7 +135,7 @@ def summarize(ledger: Ledger, chats: Sequence[ChatNode], division: Division) -> 
 
 def is_listed_as_a_message(source: Source) -> bool:
     """Whether this is for the list of dear messages. A prompt's head is a source of its own."""
-    return source.kind not in ("system", TOOL_DEFINITIONS)
+    return source.kind not in (SYSTEM, TOOL_DEFINITIONS)
 
 
 def _add_prompts(summary: Summary, ledger: Ledger, calls: list[CallRecord]) -> None:
@@ -142,11 +146,8 @@ def _add_prompts(summary: Summary, ledger: Ledger, calls: list[CallRecord]) -> N
     for same_tools in figures.grouped(calls, lambda call: call.tools_id).values():
         for tool in ledger.offered_tools(same_tools[0]):
             summary.offered_tools[tool] = summary.offered_tools.get(tool, 0) + len(same_tools)
-    for rules in {ledger.cache_rules(call) for call in calls}:
-        if rules.how_to_use:
-            summary.cache_settings.add("on")
-        if rules.how_to_keep_longer:
-            summary.cache_settings.add("1h")
+    summary.stored_prompts = len(calls)
+    summary.has_cache_parameters = any(rules_for(call.model).has_parameters for call in calls)
 
 
 class ChangedBill:
@@ -159,14 +160,21 @@ class ChangedBill:
             store = ledger.session.store
             sent_elsewhere = functools.partial(recent_calls.sent_the_same_start, store)
         calls = rewriting.apply(ledger.calls, changes, ledger.price_book)
-        self.costs = billing.bill(calls, sent_elsewhere)
+        self._marked = {call.record: call.mark.part for call in calls if call.mark}
+        self._costs = billing.bill(calls, sent_elsewhere)
         self._ledger = ledger
         self._changes_model = any(change.name == MODEL for change in changes)
         self._needs_messages = any(change.name != MODEL for change in changes)
 
     def outcome(self, chats: Iterable[ChatNode]) -> Outcome:
+        return self.outcome_of(figures.billed(chats))
+
+    def saved_in(self, calls: Iterable[CallRecord]) -> float:
+        return round(sum(self.outcome_of(calls).saved_usd.values()), 12)
+
+    def outcome_of(self, items: Iterable[figures.BillItem]) -> Outcome:
         outcome = Outcome()
-        for item in figures.billed(chats):
+        for item in items:
             if isinstance(item, CallRecord):
                 self._add_call(outcome, item)
             else:
@@ -176,17 +184,17 @@ class ChangedBill:
         return outcome
 
     def _add_call(self, outcome: Outcome, call: CallRecord) -> None:
-        cost = self.costs.get(call)
+        cost = self._costs.get(call)
         if cost is None:
             outcome.known_cost_usd += call.estimated_cost_usd or 0
             outcome.unpriced_calls += bool(call.unpriced)
-            if call in self.costs and self._changes_model and call.operation != "embeddings":
+            if call in self._costs and self._changes_model and call.operation != "embeddings":
                 outcome.without_new_price += 1
             elif call.estimated_cost_usd:
                 outcome.without_prices += 1
             return
         outcome.known_cost_usd += cost
-        route = Route(call.model, call.protocol)
+        route = Route(call.model, call.protocol, self._marked.get(call))
         saved = (call.estimated_cost_usd or 0) - cost
         outcome.saved_usd[route] = outcome.saved_usd.get(route, 0) + saved
         lacks_messages = call not in self._ledger.builder.prompts and call.operation != "embeddings"

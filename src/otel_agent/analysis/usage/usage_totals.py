@@ -183,8 +183,9 @@ def add_tool_costs(tools: UsageTotals, profile: Summary) -> None:
         group.total_tokens = own.tokens
         group.cost_usd = own.cost_usd
         group.unpriced_calls = own.unpriced_calls
-        if own.cost_usd is not None and group.chats and not own.unpriced_calls:
-            group.mean_cost_usd = round(own.cost_usd / group.chats, 12)
+        # Its definition is also paid for by the chats that do not use it.
+        if own.cost_usd is not None and profile.chats and not own.unpriced_calls:
+            group.mean_cost_usd = round(own.cost_usd / profile.chats, 12)
 
 
 def _with_runs(group: Group, tools: list[ToolRuns]) -> ToolGroup:

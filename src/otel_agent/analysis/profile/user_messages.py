@@ -1,4 +1,4 @@
-"""Finding the results of tools that an agent sends as plain text, in the user's name."""
+"""Taking apart what is sent in the user's name: results of tools, growing prompts and documents."""
 
 import bisect
 import itertools
@@ -12,11 +12,13 @@ from otel_agent.rules.steps import common_prefix_length
 from otel_agent.store.read.records import CallRecord
 
 _MAX_CUE_CHARACTERS = 200  # at the end of a growing prompt, which the next one may replace
+_MAX_RESULTS_OF_A_REPLY = 32
+_MIN_COMMON_CHARACTERS = 4000  # at the start of several questions, to be worth caching
 _ECHO_CHARACTERS = 40  # by which a reply is recognized in a prompt
 
 
 class Piece(NamedTuple):
-    """Holds a stretch of a growing prompt."""
+    """Holds a stretch of a message."""
 
     source: Source
     message: HistoryMessage
@@ -29,7 +31,7 @@ class Growth(NamedTuple):
     pieces: list[Piece]
 
 
-class TextResults:
+class UserMessages:
     """Tells the source of each user message in a session, in the order of the calls."""
 
     def __init__(self, session: Session) -> None:
@@ -42,6 +44,7 @@ class TextResults:
                 self._earlier_in_chat[call] = earlier
         # A program may shorten an old result later. It still follows the same reply.
         self._source_after: dict[HistoryMessage, Source] = {}
+        self._common_starts: dict[HistoryNode, HistoryMessage | None] = {}  # by their parent
 
     def source_of(self, node: HistoryNode, call: CallRecord) -> Source:
         """Return the source of a user message that this call is the first to send."""
@@ -69,6 +72,20 @@ class TextResults:
             if pieces:
                 return Growth(earlier, pieces)
         return None
+
+    def pieces_of(self, node: HistoryNode) -> list[Piece]:
+        """Split a question from a long start that its alternatives have too, such as a document.
+
+        There are no pieces if it has no such start.
+        """
+        assert node.parent
+        if node.parent not in self._common_starts:
+            self._common_starts[node.parent] = _common_start(list(node.parent.children.values()))
+        start = self._common_starts[node.parent]
+        if start is None:
+            return []
+        rest = HistoryMessage("user", node.message.text[len(start.text) :])
+        return [Piece(Source(USER), start), Piece(Source(USER), rest)]
 
     def _find_source(self, node: HistoryNode, call: CallRecord) -> Source:
         since_the_reply = _user_messages_up_to(node)
@@ -118,7 +135,22 @@ class TextResults:
 
 def _user_messages_up_to(node: HistoryNode) -> list[HistoryNode]:
     """Return the unbroken run of user messages that ends with this one, the latest first."""
-    return list(itertools.takewhile(lambda one: one.message.role == "user", node.upwards()))
+    run = itertools.takewhile(lambda one: one.message.role == "user", node.upwards())
+    return list(itertools.islice(run, _MAX_RESULTS_OF_A_REPLY))
+
+
+def _common_start(nodes: list[HistoryNode]) -> HistoryMessage | None:
+    """Return the long start of some questions, if each was asked once and they all have one."""
+    if len(nodes) < 2:
+        return None
+    for node in nodes:
+        if node.message.role != "user" or node.message.attachments or node.children:
+            return None
+    texts = [node.message.text for node in nodes]
+    length = common_prefix_length(min(texts), max(texts))
+    if length < _MIN_COMMON_CHARACTERS:
+        return None
+    return HistoryMessage("user", texts[0][:length])
 
 
 def _added_text(old: HistoryNode, new: HistoryNode) -> str:
