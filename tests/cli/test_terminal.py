@@ -27,7 +27,10 @@ READING = [
     "calls 1",
     "usage",
     "usage --by tool",
+    "profile",
 ]
+# A count of our own, which shows on a slow machine and is then wiped
+PROGRESS = re.compile(r"(\r\w+ chats: [\d,]+ of [\d,]+)+\r +\r")
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\x9b31m\r\u202e 宽字符" + "很长" * 60
 
 
@@ -47,7 +50,7 @@ def at_a_terminal(*arguments, **variables):
                 output += chunk
     os.close(ours)
     assert process.returncode == 0, output
-    return output.decode().replace("\r\n", "\n")
+    return PROGRESS.sub("", output.decode()).replace("\r\n", "\n")
 
 
 @pytest.fixture

@@ -50,6 +50,8 @@ def _command_lines(session):
         "evals set.yaml --baseline last",
         "forget --user ann --dry-run",
         "diagnose --since 1d",
+        f"profile {session} --what-if cache=on",
+        "profile --since 1d",
         "trends --since 1d --by model",
         "compare 1 2",
     ]
