@@ -1,6 +1,9 @@
 """The `profile` command, which says what a bill was for and what a change would save."""
 
+import contextlib
+import gc
 import shlex
+from collections.abc import Iterator
 from datetime import tzinfo
 
 import click
@@ -84,7 +87,7 @@ def profile(
             found = periods.profile(store, store_path(db), selected, what_if, show_progress)
         handle = None
     else:
-        with reading(db) as store:
+        with reading(db) as store, _without_collecting():
             loaded = load(store, session)
             found = report.of_chats(loaded, loaded.chats, what_if)
             found.notes += about_cache.notes_for_a_profile(loaded)
@@ -106,6 +109,16 @@ def profile(
         for note in found.notes:
             out.write()
             out.say(note)
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Pause the garbage collector. All that is made of one session lives until it is printed."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _show_heading(out: Printer, found: Profile) -> None:

@@ -14,7 +14,14 @@ from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from otel_agent.analysis.findings import problems
-from otel_agent.analysis.pages import analytics, chat_list, chat_page, session_page, step_details
+from otel_agent.analysis.pages import (
+    analytics,
+    chat_list,
+    chat_page,
+    profiles,
+    session_page,
+    step_details,
+)
 from otel_agent.analysis.reports import call_list, chat_comparison, session_list
 from otel_agent.analysis.session.chat_in_session import load_chat
 from otel_agent.analysis.session.tree import NotFound, Session
@@ -89,6 +96,7 @@ class Pages:
         self._path = path
         self._index = Index(path)
         self._days = DayCache()
+        self._pictures = profiles.Pictures()
         self._spending = Spending(chosen.budgets)
         self._setup = _setup_values(path, has_token=bool(chosen.token))
 
@@ -166,7 +174,9 @@ class Pages:
         chat_id = inputs.row_id(request)
         with snapshot_or_empty(self._path) as store:
             matching = self.listing(request, store)
-            page = chat_page.chat_page(store, chat_id, query.step, query.view, matching)
+            page = chat_page.chat_page(
+                store, chat_id, query.step, query.view, matching, self._pictures
+            )
         trace_id = page.chat.trace_id or ""
         if self._settings.jaeger_url and _OTEL_TRACE_ID.fullmatch(trace_id):
             page.jaeger_url = f"{self._settings.jaeger_url}/trace/{trace_id}"
@@ -176,7 +186,9 @@ class Pages:
         """Show a session, with one page of its requests."""
         query = inputs.query(request, _PageQuery)
         with snapshot_or_empty(self._path) as store:
-            return session_page.session_page(store, request.path_params["id"], query.page)
+            return session_page.session_page(
+                store, request.path_params["id"], query.page, self._pictures
+            )
 
     def analytics(self, request: Request) -> analytics.Analytics:
         """Show a period's totals and trends, and how much of each budget is used."""

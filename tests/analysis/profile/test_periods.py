@@ -3,7 +3,7 @@
 import pytest
 
 import otel_agent
-from otel_agent.analysis.pages import analytics
+from otel_agent.analysis.pages import analytics, profiles
 from otel_agent.analysis.profile import periods
 from otel_agent.web import views
 from support import cli
@@ -96,6 +96,14 @@ def test_analytics_has_a_profile_for_each_agent(provider, store, site):
     assert page["profiles"][0]["profile"]["savings"] == of_the_coder["savings"]
     (tools,) = (table for table in page["breakdowns"] if table["by"] == "tool")
     assert tools["groups"] == cli.data("usage", "--by", "tool")["groups"]
+
+
+def test_the_kept_picture_of_a_long_run_follows_the_store(provider, store, site, monkeypatch):
+    monkeypatch.setattr(profiles, "_CALLS_OF_A_LONG_RUN", 1)
+    for tasks in (1, 2):
+        task(provider, "one")
+        for _ in range(2):
+            assert len(site.data("/sessions/one")["money"]["columns"]) == 3 * tasks
 
 
 def test_a_look_that_runs_out_of_time_shows_no_figure_and_the_next_goes_on(

@@ -4,8 +4,7 @@ from msgspec import Struct
 
 from otel_agent.analysis.findings import diagnose, ending_notes
 from otel_agent.analysis.findings.finding import Finding
-from otel_agent.analysis.pages import profiles
-from otel_agent.analysis.pages.profiles import PicturedProfile
+from otel_agent.analysis.pages.profiles import PicturedProfile, Pictures
 from otel_agent.analysis.pages.step_details import ChatStep, Detail, MessageView, chat_step, detail
 from otel_agent.analysis.pages.waterfall import Bar, Waterfall
 from otel_agent.analysis.session import figures
@@ -69,7 +68,12 @@ def find_chat(store: Snapshot, chat_id: int) -> ChatRecord:
 
 
 def chat_page(
-    store: Snapshot, chat_id: int, step: str | None, view: MessageView, listing: Listing
+    store: Snapshot,
+    chat_id: int,
+    step: str | None,
+    view: MessageView,
+    listing: Listing,
+    pictures: Pictures,
 ) -> ChatPage:
     """Gather the page of a chat, with the details of one step. Its neighbours are the listing's."""
     session, chat, is_whole = load_chat(store, find_chat(store, chat_id))
@@ -91,7 +95,7 @@ def chat_page(
         notes=[note for note in diagnosis.notes if note not in ending_notes(session)],
         steps=waterfall.steps,
         calls=_call_points(session, chat),
-        money=profiles.of_chats(session, chat.family()),
+        money=pictures.of_chats(session, chat.family()),
         step=step,
         detail=detail(session, waterfall.records[step], view),
         comment=comments.read(store, [chat.record.trace_id]).get(chat.record.trace_id),

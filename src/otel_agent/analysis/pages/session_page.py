@@ -5,9 +5,8 @@ from collections import Counter
 from msgspec import Struct
 
 from otel_agent.analysis.findings import diagnose
-from otel_agent.analysis.pages import profiles
 from otel_agent.analysis.pages.long_session import LongSession
-from otel_agent.analysis.pages.profiles import PicturedProfile
+from otel_agent.analysis.pages.profiles import PicturedProfile, Pictures
 from otel_agent.analysis.reports.info import Info, info
 from otel_agent.analysis.reports.report import Report, report
 from otel_agent.analysis.session.chat_in_session import MAX_CHATS, size_of
@@ -60,7 +59,7 @@ class SessionPage(Struct):
     is_whole: bool = True
 
 
-def session_page(store: Snapshot, given: str, page: int) -> SessionPage:
+def session_page(store: Snapshot, given: str, page: int, pictures: Pictures) -> SessionPage:
     """Return a page of a session, counted from 1. Of a long session only that part is read."""
     session_id = find(store, given)
     part = slice((page - 1) * _REQUESTS_ON_A_PAGE, page * _REQUESTS_ON_A_PAGE)
@@ -91,7 +90,7 @@ def session_page(store: Snapshot, given: str, page: int) -> SessionPage:
         page=page,
         has_more=whole.requests > part.stop,
         conversation=[_turn(chat, scores_by_chat.get(chat.record.id, [])) for chat in requests],
-        money=profiles.of_chats(session, session.chats),
+        money=pictures.of_chats(session, session.chats),
         is_whole=long is None,
     )
 

@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 _MINUTE_US = 60_000_000
+USUAL_LIFETIME_US = 5 * _MINUTE_US
 LONG_LIFETIME_US = 60 * _MINUTE_US
 
 # The shortest prompt that is cached, where that is not 1,024 tokens. The first match counts.
@@ -36,7 +37,7 @@ class CacheRules(NamedTuple):
     is_opt_in: bool
     minimum_tokens: int
     step_tokens: int = 1  # it serves whole blocks of this size
-    lifetime_us: int = 5 * _MINUTE_US  # from the last use
+    lifetime_us: int = USUAL_LIFETIME_US  # from the last use
     has_parameters: bool = False  # by which a request can make it work better, or last an hour
 
     def cacheable(self, tokens: int) -> int:

@@ -129,7 +129,8 @@ class PeriodReader:
         """Return the summary of a period's chats. `only` is one more condition on them."""
 
         def of_part(part: Period) -> list[Summary]:
-            return [Summary.sum(self.summaries(_narrowed(part, only)).values())]
+            (answers,) = self._answers(self._chats_of(_narrowed(part, only)), [_SUMMARY_QUESTION])
+            return [Summary.sum(map(_SUMMARY.decode, answers.values()))]
 
         return Summary.sum(self._by_day(("summary", only), of_part, period))
 
@@ -143,7 +144,7 @@ class PeriodReader:
 
         def of_part(part: Period) -> list[list[Outcome]]:
             answers = self._answers(self._chats_of(_narrowed(part, only)), questions)
-            return [[Outcome.sum(list(map(_OUTCOME.decode, one.values()))) for one in answers]]
+            return [[Outcome.sum(map(_OUTCOME.decode, one.values())) for one in answers]]
 
         parts = self._by_day(("outcomes", only, tuple(sets)), of_part, period)
         return [Outcome.sum(of_one_set) for of_one_set in zip(*parts, strict=True)]

@@ -45,7 +45,9 @@ def worth_trying(summary: Summary) -> list[Change]:
     """Return the changes that could make a difference to a bill."""
     found = []
     if summary.has_cache_parameters:
-        found += [_CACHE_ON, _CACHE_LONG]
+        found.append(_CACHE_ON)
+        if summary.chats > 1 or summary.longest_pause_us > cache_rules.USUAL_LIFETIME_US:
+            found.append(_CACHE_LONG)
     unused = summary.unused_tools
     if any(summary.offered_tools[tool] >= tool_use.MIN_CALLS for tool in unused):
         found.append(Change(changes.DROP_TOOLS, "unused", tools=unused))
@@ -76,10 +78,14 @@ def find(summary: Summary, bill: Biller) -> tuple[list[Saving], Together | None]
     if len(chosen) > 1:
         # Shortening the history breaks the cache, so beside the other changes it may be a loss.
         others = [change for change in chosen if change not in (_KEEP, _COMPACT)]
-        with_all, with_others = bill([tuple(chosen), tuple(others)])
-        together = cost - with_all.known_cost_usd
-        of_others = cost - with_others.known_cost_usd
-        if together <= of_others:
+        saved: dict[Changes, float] = {(change,): usd for change, usd in alone.items()}
+        unknown = list({tuple(chosen), tuple(others)} - saved.keys())
+        unknown.sort(key=len)  # the same order each time, since that is part of a cache's key
+        for several, outcome in zip(unknown, bill(unknown), strict=True):
+            saved[several] = cost - outcome.known_cost_usd
+        together = saved[tuple(chosen)]
+        of_others = saved[tuple(others)]
+        if together < of_others:
             chosen, together = others, of_others
 
     chosen.sort(key=lambda change: -alone[change])

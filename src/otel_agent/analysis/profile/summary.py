@@ -1,6 +1,7 @@
 """The figures of a profile for some chats. They quote no message, and those of chats add up."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ class Summary(Struct, array_like=True):
     offered_tools: dict[str, int] = {}  # with the number of calls that offered each
     called_tools: set[str] = set()
     stored_prompts: int = 0
+    longest_pause_us: int = 0  # between the starts of two calls
     has_cache_parameters: bool = False  # some call went to a model whose cache has any
     # The cost of each chat's dearest message. In sum, no message has cost more.
     dearest_messages_usd: float = 0.0
@@ -69,6 +71,7 @@ class Summary(Struct, array_like=True):
             self.offered_tools[tool] = self.offered_tools.get(tool, 0) + calls
         self.called_tools |= other.called_tools
         self.stored_prompts += other.stored_prompts
+        self.longest_pause_us = max(self.longest_pause_us, other.longest_pause_us)
         self.has_cache_parameters |= other.has_cache_parameters
         self.dearest_messages_usd += other.dearest_messages_usd
 
@@ -147,6 +150,11 @@ def _add_prompts(summary: Summary, ledger: Ledger, calls: list[CallRecord]) -> N
         for tool in ledger.offered_tools(same_tools[0]):
             summary.offered_tools[tool] = summary.offered_tools.get(tool, 0) + len(same_tools)
     summary.stored_prompts = len(calls)
+    for same_model in figures.grouped(calls, lambda call: call.model).values():
+        for earlier, later in itertools.pairwise(same_model):
+            summary.longest_pause_us = max(
+                summary.longest_pause_us, later.start_us - earlier.start_us
+            )
     summary.has_cache_parameters = any(rules_for(call.model).has_parameters for call in calls)
 
 
