@@ -122,7 +122,7 @@ def test_unknown_is_not_zero(provider, store):
     assert [row["cost_usd"] for row in report["chats"]] == [0.000325, None]
     for name in ("report", "sessions", "usage", "info"):
         assert "$0.000325+" in cli.text(name)
-        assert "1 call of unknown cost" in cli.text(name)
+        assert "cost of 1 call is unknown or incomplete" in " ".join(cli.text(name).split())
     assert cli.data("usage")["total"]["mean_cost_usd"] == 0.000325
 
 

@@ -6,6 +6,7 @@ The GenAI constants in OpenTelemetry's package are deprecated, so we define our 
 # Instrumentation scopes
 SCOPE = "otel_agent"
 LOG_SCOPE = "log:"  # prefixes the scope of a span that was made from a log record
+TRANSCRIPT_SCOPE = "transcript:"  # prefixes the name of the agent whose transcript was imported
 ANTHROPIC_SCOPE = "com.anthropic.sdk.python"
 
 # Operations
@@ -80,6 +81,8 @@ REPLAYED = "otel_agent.replayed"
 REPLAYED_COST = "otel_agent.replayed_cost"  # what the call cost when it was recorded
 # The model never ran, so a missing cost does not mean an unknown cost.
 REJECTED = "otel_agent.rejected"
+# The count of its output is not the final one, so its cost is a lower bound.
+PARTIAL_USAGE = "otel_agent.partial_usage"
 # The span holds the end of a background response, which another process may have started.
 FETCHED = "otel_agent.fetched"
 # The span is another library's, for a call that we record too.

@@ -112,7 +112,11 @@ SECTIONS = {
             "cli.export:export",
             "Write a session to one file, with its prompts and answers.",
         ),
-        Entry("import", "cli.import_:import_", "Add an exported file to the store."),
+        Entry(
+            "import",
+            "receiver.transcripts.command:import_",
+            "Add transcripts of Claude Code or Codex, or an exported file, to the store.",
+        ),
         Entry(
             "prune", "cli.prune:prune", "Delete old chats, and the messages that only they used."
         ),

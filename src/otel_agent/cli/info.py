@@ -84,7 +84,7 @@ def _model_facts(models: list[infos.ModelUse]) -> list[tuple[str, str]]:
 def _cost(use: infos.Use) -> str:
     text = dollars(use.cost_usd, use.unpriced_calls)
     if use.unpriced_calls and use.cost_usd is not None:
-        text += f" (leaves out {count(use.unpriced_calls, 'call')} of unknown cost)"
+        text += f" (the cost of {count(use.unpriced_calls, 'call')} is unknown or incomplete)"
     return text
 
 

@@ -59,4 +59,4 @@ def _show_footnotes(out: Printer, whole: Report) -> None:
 def note_unpriced(out: Printer, calls: int) -> None:
     """Explain the + after a cost that leaves out calls, if there are any."""
     if calls:
-        out.say(f"+ Leaves out {count(calls, 'call')} of unknown cost.", dim=True)
+        out.say(f"+ The cost of {count(calls, 'call')} is unknown or incomplete.", dim=True)

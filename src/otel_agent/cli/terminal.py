@@ -35,6 +35,7 @@ _MIN_SHRUNK_WIDTH = 12
 _MAX_LINE_CHARACTERS = 2000
 _COLUMN_GAP = "  "
 _ELLIPSIS = "..."
+_BAR_WIDTH = 30
 _PROGRESS_DELAY_SECONDS = 0.5
 _PROGRESS_INTERVAL_SECONDS = 0.1
 
@@ -264,12 +265,33 @@ class Printer:
         return _COLUMN_GAP.join(parts).rstrip()
 
 
-@contextlib.contextmanager
-def progress(label: str) -> Iterator[Callable[..., None]]:
+def progress(label: str) -> contextlib.AbstractContextManager[Callable[..., None]]:
     """Yield a function to call with how much is done, and optionally of how much.
 
     The count shows only on a terminal, and only once the work proves long. It is wiped at the end.
     """
+
+    def describe(done: int, of: int | None) -> str:
+        if of:
+            return f"{label} {done:,} of {of:,}"
+        return f"{label} {done:,}"
+
+    return _progress_line(describe)
+
+
+def progress_bar(label: str) -> contextlib.AbstractContextManager[Callable[..., None]]:
+    """Do as `progress` does, but show the share that is done as a bar."""
+
+    def describe(done: int, of: int | None) -> str:
+        share = done / (of or 1)
+        bar = "#" * round(share * _BAR_WIDTH)
+        return f"{label} [{bar:<{_BAR_WIDTH}}] {share:.0%}"
+
+    return _progress_line(describe)
+
+
+@contextlib.contextmanager
+def _progress_line(describe: Callable[[int, int | None], str]) -> Iterator[Callable[..., None]]:
     next_update = time.monotonic() + _PROGRESS_DELAY_SECONDS
     widest = 0
 
@@ -277,9 +299,7 @@ def progress(label: str) -> Iterator[Callable[..., None]]:
         nonlocal next_update, widest
         if time.monotonic() <= next_update or not sys.stderr.isatty():
             return
-        text = f"{label} {done:,}"
-        if of:
-            text += f" of {of:,}"
+        text = describe(done, of)
         next_update = time.monotonic() + _PROGRESS_INTERVAL_SECONDS
         widest = max(widest, len(text))
         click.echo(f"\r{text}", err=True, nl=False)

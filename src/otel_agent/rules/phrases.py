@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 AUTOGEN = "AutoGen 0.2"
 CLINE = "Cline"
+CODEX = "Codex"
 INTERCODE = "InterCode"
 LANGCHAIN = "LangChain's classic agents"
 MINI_SWE_AGENT = "mini-swe-agent"
@@ -435,6 +436,17 @@ EXIT_CODE = Group(
     # No sentence may go on after the number, as in "Exit code 137 means that it was killed".
     after=r"\W{1,3}?(?P<code>-?\d{1,4})\b(?! (?-i:[a-z]))(</\w+>|[])\.])?",
     flags=re.I,
+)
+# The lines before the output of a command. The group `code` is its exit code, if it has ended.
+COMMAND_HEADER = Group(
+    Phrase(
+        r"(Command: .{0,2000}?\n)?Chunk ID: \w+\nWall time: [^\n]*\n"
+        r"(Process (exited with code (?P<code>-?\d{1,4})|running [^\n]*)\n)?"
+        r"(Original token count: \d+\n)?Output:\n?",
+        "Chunk ID: 2a5556\nWall time: 0.01 seconds\nProcess exited with code 3\nOutput:\n",
+        CODEX,
+    ),
+    flags=re.S,
 )
 # The whole of a JSON key that holds an exit code
 EXIT_CODE_KEY = Group(

@@ -232,8 +232,12 @@ def _exit_code_in(fields: Object) -> int | None:
 def _unwrap_text(text: str) -> _Unwrapped:
     """Take the exit code out of a text, and the output out of an element such as `<output>`.
 
-    An exit code counts in the first line or the last. Anywhere else it is part of the output.
+    An exit code counts in a header, the first line or the last. Anywhere else it is output.
     """
+    header = phrases.COMMAND_HEADER.regex.match(text)
+    if header:
+        code = header["code"]
+        return _Unwrapped(text[header.end() :], int(code) if code else None)
     exit_code = None
     statement = phrases.EXIT_CODE.regex.match(text)
     last_newline = text.rfind("\n", -_MAX_SHORT_CHARACTERS)

@@ -128,7 +128,10 @@ class _BundleReader:
 
     def __init__(self, header: Line) -> None:
         if header.get("type") not in ("session", "store") or header.get("format") != FORMAT:
-            raise ValueError("it is not the start of a session that `otel-agent export` wrote")
+            raise ValueError(
+                "it is not the start of a session that `otel-agent export` wrote, "
+                "nor of a transcript of Claude Code or Codex"
+            )
         version = _field(header, "version", int)
         if version > VERSION:
             raise ValueError(

@@ -52,6 +52,12 @@ class _Unpriced(NamedTuple):
     advice: str
 
 
+_NOT_IN_THE_TRANSCRIPT = _Unpriced(
+    reason="the transcript lacks the usage or the model",
+    advice="that is so for an interrupted call, and for old versions of the agent",
+)
+
+
 def model_mismatches(session: Session) -> Iterator[Finding]:
     """Yield a finding for each model that answered in place of another."""
     by_route = grouped(
@@ -178,8 +184,23 @@ def _was_cut_off(call: CallRecord) -> bool:
 def unknown_costs(session: Session) -> Iterator[Finding]:
     """Yield a finding for each reason why a part of the cost is unknown."""
     unpriced = [call for call in session.calls if call.unpriced and not call.is_running]
-    for why, calls in grouped(unpriced, _why_unpriced).items():
-        yield about(
+    partly_known = [call for call in unpriced if call.estimated_cost_usd is not None]
+    if partly_known:
+        finding = about(
+            session,
+            partly_known,
+            f"the cost of {count(len(partly_known), 'call')} is a lower bound, "
+            "since the transcript lacks the final count of their output",
+            evidence=["some versions of Claude Code do not write it"],
+            command="calls",
+            cause="The cost is a lower bound",
+        )
+        finding.minor = True  # nothing can bring the count back
+        yield finding
+
+    unknown = [call for call in unpriced if call.estimated_cost_usd is None]
+    for why, calls in grouped(unknown, _why_unpriced).items():
+        finding = about(
             session,
             calls,
             f"the cost of {count(len(calls), 'call')} is unknown, since {why.reason}",
@@ -187,6 +208,8 @@ def unknown_costs(session: Session) -> Iterator[Finding]:
             command="calls",
             cause=f"The cost is unknown, since {why.reason}",
         )
+        finding.minor = why == _NOT_IN_THE_TRANSCRIPT
+        yield finding
 
     with_lost_calls = [chat for chat in session.chats if chat.lost_calls]
     if with_lost_calls:
@@ -214,6 +237,8 @@ def unknown_costs(session: Session) -> Iterator[Finding]:
 
 
 def _why_unpriced(call: CallRecord) -> _Unpriced:
+    if call.is_from_a_transcript and (call.output_tokens is None or call.model is None):
+        return _NOT_IN_THE_TRANSCRIPT
     if call.output_tokens is not None:
         return _Unpriced(
             reason=f"there is no price for {call.model} at {call.provider}",

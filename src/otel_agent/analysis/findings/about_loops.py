@@ -55,7 +55,9 @@ def all_loops(session: Session) -> Iterator[Loop]:
     """Yield the loops of each conversation in a session."""
     for chats in _conversations(session):
         yield from loops_in(session, chats)
-        yield from _loops_between(session, chats)
+        # In a transcript, a person starts each chat, whatever the words.
+        if not any(chat.record.is_from_a_transcript for chat in chats):
+            yield from _loops_between(session, chats)
 
 
 def loops_in(session: Session, chats: Sequence[ChatNode]) -> list[Loop]:

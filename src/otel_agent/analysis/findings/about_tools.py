@@ -180,6 +180,8 @@ def slow_tools(session: Session) -> Iterator[Finding]:
             cause=f"{name} is slow",
         )
         finding.ms = ms
+        # A transcript does not tell a tool's own time from the wait for a person's permission.
+        finding.minor = all(tool.is_from_a_transcript for tool in tools)
         yield finding
 
 

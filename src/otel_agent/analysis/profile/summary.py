@@ -202,6 +202,8 @@ class ChangedBill:
                 outcome.without_prices += 1
             return
         outcome.known_cost_usd += cost
+        if call.unpriced and call.estimated_cost_usd is not None:  # it is only a lower bound
+            outcome.unpriced_calls += 1
         route = Route(call.model, call.protocol, self._marked.get(call))
         saved = (call.estimated_cost_usd or 0) - cost
         outcome.saved_usd[route] = outcome.saved_usd.get(route, 0) + saved

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
+from otel_agent.base.attributes import TRANSCRIPT_SCOPE
 from otel_agent.protocols import lenient_json
 from otel_agent.spans import CHAT_FIELDS
 from otel_agent.store.db import rows
@@ -27,6 +28,11 @@ class Record(Struct, array_like=True, dict=True, eq=False):
     parent_span_id: str | None = None
     session_id: str = ""
     error: str | None = None
+    scope: str | None = None
+
+    @property
+    def is_from_a_transcript(self) -> bool:
+        return (self.scope or "").startswith(TRANSCRIPT_SCOPE)
 
     @functools.cached_property
     def start_us(self) -> int:

@@ -72,6 +72,7 @@ def call_columns(span: SpanData, bill: CallBill) -> Row:
     attributes = span.attributes
     status = as_int(attributes.get(attr.HTTP_STATUS))
     is_free = attributes.get(attr.REJECTED) or (status or 0) >= 400
+    is_unknown = bill.quote.cost is None and not is_free
     recorder_column = "proxy_recorder" if attr.IN_PROXY in attributes else "recorder"
     return {
         **{column: as_text(attributes.get(key)) for column, key in _TEXT_COLUMNS.items()},
@@ -83,7 +84,7 @@ def call_columns(span: SpanData, bill: CallBill) -> Row:
         "cache_saved_usd": bill.quote.cache_saved,
         "input_price": bill.quote.input_price,
         "cache_read_price": bill.quote.cache_read_price,
-        "unpriced": int(bill.quote.cost is None and not is_free),
+        "unpriced": int(is_unknown or attr.PARTIAL_USAGE in attributes),
         "replayed": 1 if attributes.get(attr.REPLAYED) else None,
         "replayed_cost_usd": money(attributes.get(attr.REPLAYED_COST)),
         "tool_requests_json": _tool_requests_json(span),

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 from msgspec import Raw, Struct
 
@@ -22,6 +23,7 @@ from otel_agent.store.read.contents import HISTORY, SYSTEM, TOOLS, WITHHELD, con
 _MAX_CACHED_BYTES = 32 << 20
 _MAX_CACHED_HISTORIES = 256
 _LINK_BYTES = 150  # about what the id of one link takes in memory
+_FRAME_END_BYTES = 3
 _MAX_DECODED_BYTES = 1 << 20
 # A value up to this length, such as null or "", could also be found inside a string.
 _MAX_AMBIGUOUS_BYTES = 16
@@ -177,7 +179,11 @@ class _Batch:
                 "length": len(links),
             }
             parent_id = link
-        size = len(request.body) + len(opening) + _LINK_BYTES * len(links)
+        # The messages are views of the body, unless that is only a frame.
+        held = len(request.body)
+        if HISTORY in request.body[-_FRAME_END_BYTES:]:
+            held += sum(map(len, request.messages))
+        size = held + len(opening) + _LINK_BYTES * len(links)
         self._cache.add(opening, _History(messages=request.messages, links=links, size=size))
         return links[-1]
 
@@ -196,7 +202,7 @@ class _Batch:
 
 def _common_prefix_length(earlier: Sequence[Raw], sent: Sequence[Raw]) -> int:
     for index, (old, new) in enumerate(zip(earlier, sent, strict=False)):
-        if old != new:
+        if old is not new and old != new:
             return index
     return min(len(earlier), len(sent))
 
@@ -238,6 +244,15 @@ def _insert_messages(connection: sa.Connection, rows: list[Row]) -> None:
         statement = sqlite.insert(messages).values(json=sa.cast(data, sa.Text))
     values = [{"id": row["id"], "data": row["json"]} for row in rows]
     connection.execute(statement.on_conflict_do_nothing(), values)
+
+
+def frame_around(fields: dict[str, Any], messages_field: str) -> bytes:
+    """Return a request body that has the marks for its messages already.
+
+    A source that has no request bodies is spared joining each history, only to have it cut out.
+    """
+    without_messages = msgspec.json.encode(fields | {messages_field: []})
+    return without_messages.removesuffix(b"]}") + HISTORY + b"," + HISTORY + b"]}"
 
 
 def _frame_of(request: Request) -> bytes:

@@ -1,27 +1,19 @@
-"""The `import` command, which adds an exported file to the store."""
+"""What the `import` command does with a file that `export` wrote."""
 
-import io
-
-import click
+from typing import Any
 
 from otel_agent.analysis.files import importing
 from otel_agent.analysis.words import count
 from otel_agent.cli.common import (
     BadInput,
-    db_option,
     explaining_store_errors,
-    json_option,
 )
 from otel_agent.cli.terminal import Printer, progress
 from otel_agent.settings import shown_path
 
 
-@click.command("import")
-@click.argument("file", type=click.File("rb"))
-@db_option
-@json_option
-def import_(file: io.BufferedReader, db: str | None, as_json: bool) -> None:
-    """Add an exported file to the store. Nothing is stored twice, and nothing is deleted."""
+def add_to_store(file: Any, db: str | None, *, as_json: bool) -> None:
+    """Add an open file to the store, and say what was new."""
     try:
         with explaining_store_errors(db) as path, progress("Lines checked:") as show_progress:
             imported = importing.into_store(path, importing.read(file, show_progress))
