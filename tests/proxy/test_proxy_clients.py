@@ -10,6 +10,7 @@ import pytest
 import otel_agent
 from support import cli
 from support.agent import Agent
+from support.provider import Raw
 from support.web import proxy
 
 pytestmark = [pytest.mark.slow, pytest.mark.both_stores]
@@ -116,7 +117,8 @@ def test_an_octohub_conversation_goes_on_after_a_restart(provider, default_store
         (second["id"], "other:gpt-5", 0.000325),
         (first["id"], "smart", 0.000325),
     ]
-    assert second["usage"] | {"request_time_ms": 0} == calls[0]["usage"] | {"request_time_ms": 0}
+    for name in ("input_tokens", "output_tokens", "total_tokens", "cost"):
+        assert second["usage"][name] == calls[0]["usage"][name]
     one, two = (json.loads(request.body) for request in provider.requests)
     opening = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rain?"}]
     function = {name: tool[name] for name in ("name", "description", "parameters")}
@@ -131,6 +133,39 @@ def test_an_octohub_conversation_goes_on_after_a_restart(provider, default_store
     assert (
         two["messages"][2]["tool_calls"][0]["id"] == two["messages"][3]["tool_call_id"] == "call_1"
     )
+
+
+@pytest.mark.sqlite_only
+def test_what_the_real_client_of_octohub_sends(provider, default_store):
+    """The requests are those of the crate octolib 0.49.0."""
+    lines = Path(__file__).with_name("octolib_requests.jsonl").read_text().splitlines()
+    opening, continued, replayed, prewarm = map(json.loads, lines)
+    replayed["input"].insert(1, {"type": "reasoning", "content": [{"text": "Hm."}]})
+    configure(provider.serve())
+    provider.call_tool("weather", {"city": "Oslo"}, input=2000, cached=1500, output=50, thoughts=30)
+    provider.script.append(Raw([b'{"choices": [{"message": {"content": "Yes."}}]}']))
+
+    with proxy(**HOLDING) as url:
+        key = issue(url)
+        first = complete(url, key, **opening)
+        without_usage = complete(url, key, **continued | {"previous_completion_id": first["id"]})
+        complete(url, key, **replayed)
+        not_warmed = complete(url, key, **prewarm)
+
+    assert (first["model"], first["finish_reason"]) == ("gpt-5", "tool_calls")
+    parts = ("input", "cache_read", "cache_write", "output", "reasoning", "total")
+    assert [first["usage"][f"{part}_tokens"] for part in parts] == [500, 1500, 0, 20, 30, 2050]
+    assert (without_usage["usage"]["input_tokens"], without_usage["usage"]["cost"]) == (0, None)
+    assert (not_warmed["output"], not_warmed["usage"]["cache_read_tokens"]) == ([], 0)
+
+    one, _, three = (json.loads(request.body) for request in provider.requests)
+    assert (one["reasoning_effort"], one["top_p"]) == ("high", 0.75)
+    assert one["messages"][0] == {"role": "system", "content": "Be brief."}
+    assert "cache_control" not in json.dumps(one)
+    assert [said["role"] for said in three["messages"]] == ["system", "user", "assistant", "tool"]
+    assert three["messages"][2]["content"] == "Looking."
+    assert three["messages"][2]["tool_calls"][0]["id"] == "call_1"
+    assert three["response_format"]["json_schema"]["schema"] == replayed["text"]["format"]["schema"]
 
 
 @pytest.mark.sqlite_only

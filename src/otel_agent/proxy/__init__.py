@@ -5,5 +5,5 @@ to the upstream that `routing` picks. The proxy has no recording code of its own
 HTTP client records each call, as it would in any program.
 
 `admin`, `keys`, `keyring`, `usage_reports` and `stored_calls` are the admin API and the keys that
-it issues. `memory` bounds what recording may hold, and `octohub` serves one older form of call.
+it issues. `memory` bounds what recording may hold, and `octohub` serves OctoHub's form of call.
 """

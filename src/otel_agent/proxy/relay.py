@@ -15,13 +15,17 @@ import msgspec
 from msgspec import Struct
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Send
 
 from otel_agent import bootstrap, protocols
 from otel_agent.base import attributes as attr
 from otel_agent.base import response_bodies
 from otel_agent.base.guard import warn_once
-from otel_agent.proxy import headers, memory, octohub
+from otel_agent.proxy import headers, memory
+from otel_agent.proxy.octohub import conversations
+from otel_agent.proxy.octohub import requests as octohub_requests
+from otel_agent.proxy.octohub import responses as octohub_responses
 from otel_agent.proxy.routing import Route, Router
 from otel_agent.rules.limits import CannotEnforce, LimitExceeded
 from otel_agent.rules.replay import ReplayError
@@ -83,6 +87,11 @@ class Relay:
         """
         with self._request_room.for_a_request() as reserve, self._response_room.for_a_response():
             plan = await self._plan(request, api, key_id, reserve)
+            if plan is None:
+                body = msgspec.json.encode(octohub_responses.NOT_PREWARMED)
+                response = Response(body, media_type="application/json")
+                await response(request.scope, request.receive, send)
+                return
             proxied = call.Proxied(_labels(plan, key_id), _credential_hash(request))
             try:
                 outgoing = self._upstream_request(request, plan)
@@ -94,15 +103,17 @@ class Relay:
 
     async def _plan(
         self, request: Request, api: Api, key_id: str | None, reserve: inputs.Reserve
-    ) -> _Plan:
-        """Read the request body, and work out what to send and where.
+    ) -> _Plan | None:
+        """Read the request body, and work out what to send and where. None is to send nothing.
 
         If the plan holds a changed copy of the body, the original is freed on return.
         """
         path = request.scope["path"]
         body = await _read_body(request, reserve)
         weight = await _make_room_to_record(path, body, reserve)
-        completion = octohub.read_request(path, body)
+        completion = octohub_requests.read(path, body)
+        if completion and completion.cache_prewarm:
+            return None
         if completion:
             return await self._plan_for_octohub(completion, key_id, reserve)
 
@@ -114,21 +125,24 @@ class Relay:
         return _Plan(route, api, session=key_id, weight=weight)
 
     async def _plan_for_octohub(
-        self, completion: octohub.CompletionRequest, key_id: str | None, reserve: inputs.Reserve
+        self,
+        completion: octohub_requests.CompletionRequest,
+        key_id: str | None,
+        reserve: inputs.Reserve,
     ) -> _Plan:
-        conversation = octohub.Conversation(messages=[], session=key_id)
+        conversation = conversations.Conversation(messages=[], session=key_id)
         previous_id = completion.previous_completion_id
         if previous_id:
             conversation = await self._read_store(
-                lambda store: octohub.read_conversation(store, previous_id, key_id)
+                lambda store: conversations.read(store, previous_id, key_id)
             )
-        route = octohub.route(self._router, completion, conversation.messages)
+        route = octohub_requests.route(self._router, completion, conversation.messages)
         return _Plan(
             route,
             api="openai",
             session=conversation.session,
-            weight=await _make_room_to_record(octohub.UPSTREAM_PATH, route.body, reserve),
-            completion_id=octohub.new_completion_id(),
+            weight=await _make_room_to_record(octohub_requests.UPSTREAM_PATH, route.body, reserve),
+            completion_id=octohub_responses.new_completion_id(),
         )
 
     def _upstream_request(self, request: Request, plan: _Plan) -> httpx2.Request:
@@ -327,15 +341,14 @@ async def _read_as_octohub_completion(
     response: httpx2.Response, completion_id: str, proxied: call.Proxied
 ) -> bytes:
     try:
-        body = await response_bodies.aread(response, octohub.MAX_ANSWER_BYTES)
+        body = await response_bodies.aread(response, octohub_responses.MAX_BYTES)
     except httpx2.HTTPError as error:
         raise HTTPException(
             502, f"The upstream broke off its answer: {type(error).__name__}"
         ) from None
     if body.is_cut:
-        raise HTTPException(
-            502, f"The upstream's answer is over the limit of {octohub.MAX_ANSWER_BYTES >> 20} MiB."
-        )
+        limit = octohub_responses.MAX_BYTES >> 20
+        raise HTTPException(502, f"The upstream's answer is over the limit of {limit} MiB.")
     # Store it first, so that the client can continue it even if the proxy is killed now.
     await asyncio.to_thread(bootstrap.flush, _FLUSH_SECONDS)
-    return msgspec.json.encode(octohub.translate_response(completion_id, body.data, proxied.call))
+    return msgspec.json.encode(octohub_responses.translate(completion_id, body.data, proxied.call))

@@ -74,7 +74,7 @@ class _Group(NamedTuple):
         return [name or "" for name in self]
 
 
-def total_tokens(input_tokens: int | None, output_tokens: int | None) -> int | None:
+def _total_tokens(input_tokens: int | None, output_tokens: int | None) -> int | None:
     """Add up a call's tokens. Return None unless both counts are known."""
     if input_tokens is None or output_tokens is None:
         return None
@@ -110,7 +110,7 @@ def _completion(store: Snapshot, call: CallRecord) -> Completion:
         usage=CompletionUsage(
             input_tokens=call.all_input,
             output_tokens=call.output_tokens,
-            total_tokens=total_tokens(call.all_input, call.output_tokens),
+            total_tokens=_total_tokens(call.all_input, call.output_tokens),
             cost=figures.bill([call]).cost_usd,
             request_time_ms=call.latency_ms,
         ),
