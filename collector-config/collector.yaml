@@ -6,6 +6,13 @@ service:
       # No batch processor: it would acknowledge spans that a full queue then drops.
       processors: [memory_limiter]
       exporters: [otlphttp/jaeger, otlphttp/evals]
+    logs: # coding agents report their work as logs, which Jaeger does not take
+      receivers: [otlp]
+      processors: [memory_limiter]
+      exporters: [otlphttp/evals]
+    metrics: # Gemini CLI prints an error if they are refused
+      receivers: [otlp]
+      exporters: [nop]
   telemetry:
     metrics:
       level: none
@@ -26,6 +33,7 @@ processors:
     limit_mib: 1024
 
 exporters:
+  nop:
   otlphttp/jaeger:
     endpoint: ${env:JAEGER_ENDPOINT}
     retry_on_failure: &for-ever

@@ -32,7 +32,7 @@ def address(default_store):
         yield f"127.0.0.1:{port}"
 
 
-def test_spans_and_logs(address, application, default_store):
+def test_spans_logs_and_metrics(address, application, default_store):
     options = {
         "endpoint": address,
         "insecure": True,
@@ -53,6 +53,9 @@ def test_spans_and_logs(address, application, default_store):
     assert chat.user_message == "Hi"
     assert chat.assistant_message == "Hello."
     assert chat.estimated_cost_usd == 0.00225
+    method = "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export"
+    with grpc.insecure_channel(address) as channel:
+        assert channel.unary_unary(method)(b"\x0a\x00", metadata=SIGNED) == b""
 
 
 def test_it_has_the_same_token_and_limits(address):

@@ -14,11 +14,12 @@ import pytest
 import otel_agent
 from otel_agent.store.db import migrations
 from otel_agent.store.db.database import open_database
-from support import cli, jaegers
+from support import cli, jaegers, otlp
 from support.agent import Agent, runaway
 from support.postgres import PASSWORD
 from support.processes import BIN, CALL, eventually, free_ports, run, run_python, script
 from support.provider import QuietHandler, serving
+from support.web import serve
 
 TOKEN = "a-long-secret-for-tests"
 AUTHORIZED = {"authorization": f"Bearer {TOKEN}"}
@@ -152,6 +153,25 @@ def test_every_span_arrives_once_though_a_receiver_is_killed(shared_store, jaege
         spans = [span for chat in shared_store.chats() for span in jaeger.spans(chat.trace_id, 7)]
     assert sorted(span.id for span in spans) == sorted(row.span_id for row in rows)
     assert sum(span.tags.get("operation.cost", 0) for span in spans) == pytest.approx(0.043875)
+
+
+def test_a_coding_agent_gets_through_the_collector(default_store, tmp_path):
+    grpc, http = free_ports(2)
+    with open_database(default_store.address) as database:
+        database.write(lambda _: None)
+    with serve(OTEL_AGENT_TOKEN=TOKEN) as url:
+        variables = {
+            "JAEGER_ENDPOINT": url,  # which gets no logs
+            "EVALS_ENDPOINT": url,
+            "COLLECTOR_GRPC_PORT": str(grpc),
+            "COLLECTOR_HTTP_PORT": str(http),
+            "OTEL_AGENT_TOKEN": TOKEN,
+        }
+        with jaegers.running("collector.yaml", tmp_path / "collector.log", variables):
+            collector = f"http://127.0.0.1:{http}/v1"
+            httpx2.post(f"{collector}/metrics", json={"resourceMetrics": []}).raise_for_status()
+            httpx2.post(f"{collector}/logs", json=otlp.fixture("claude-code")[0]).raise_for_status()
+            eventually(lambda: len(default_store.calls()) == 6)
 
 
 def test_writers_that_start_at_once_migrate_once(shared_store):

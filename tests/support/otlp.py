@@ -2,6 +2,8 @@
 
 import json
 
+from support.processes import ROOT
+
 START = 1_790_000_000_000_000_000
 _SCALAR_FIELDS = {bool: "boolValue", int: "intValue", float: "doubleValue", str: "stringValue"}
 
@@ -61,3 +63,22 @@ def log(site, *records, scope="theirs"):
     post(
         site, {"resourceLogs": [{"scopeLogs": [{"scope": {"name": scope}, "logRecords": records}]}]}
     )
+
+
+def fixture(name):
+    """Return the exports that a real sender made."""
+    lines = (ROOT / "tests" / "receiver" / "sent" / f"{name}.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def one_by_one(export):
+    """Yield an export for each span or record of this one."""
+    ((senders, resources),) = export.items()
+    groups, items = (
+        ("scopeSpans", "spans") if senders == "resourceSpans" else ("scopeLogs", "logRecords")
+    )
+    for resource in resources:
+        for group in resource[groups]:
+            yield from (
+                {senders: [resource | {groups: [group | {items: [item]}]}]} for item in group[items]
+            )

@@ -22,8 +22,11 @@ from otel_agent.store.db.statements import among, in_batches
 
 _TRACES_BY_SPAN_ID = [
     sa.select(table.c.span_id, table.c.trace_id).where(among(table.c.span_id))
-    for table in (llm_calls, tool_calls)
+    for table in (llm_chats, llm_calls, tool_calls)
 ]
+_SESSIONS_OF_CHATS = sa.select(llm_chats.c.span_id, llm_chats.c.session_id).where(
+    among(llm_chats.c.span_id)
+)
 
 
 class _Prompt(NamedTuple):
@@ -40,26 +43,27 @@ def as_spans(
     repeats: Counter[int] = Counter()
     spans = []
     for record in records:
-        span = _span_of(connection, record, repeats)
-        if span is None:
-            continue
-        if with_content or span.name not in MESSAGE_EVENTS:
-            spans.append(span)
+        for span in _spans_of(connection, record, repeats):
+            if with_content or span.name not in MESSAGE_EVENTS:
+                spans.append(span)
 
+    _move_into_sub_agents(connection, [span for span in spans if not span.trace_id])
     for session in {span.attributes.get(attr.SESSION) for span in spans if not span.trace_id}:
         of_session = [span for span in spans if span.attributes.get(attr.SESSION) == session]
         _assign_traces(connection, session, of_session)
     return spans
 
 
-def _span_of(
+def _spans_of(
     connection: sa.Connection, record: LogRecord, repeats: Counter[int]
-) -> SpanData | None:
+) -> list[SpanData]:
     if _event_name(record) == attr.EVALUATION_EVENT:
-        return _score_span(connection, record)
-    if coding_agents.is_theirs(record):
-        return coding_agents.span_of(record)
-    return _conventions_span(record, repeats)
+        span = _score_span(connection, record)
+    elif coding_agents.is_theirs(record):
+        return coding_agents.spans_of(record)
+    else:
+        span = _conventions_span(record, repeats)
+    return [span] if span else []
 
 
 def _event_name(record: LogRecord) -> object:
@@ -116,6 +120,24 @@ def _conventions_span(record: LogRecord, repeats: Counter[int]) -> SpanData | No
     return span
 
 
+def _move_into_sub_agents(connection: sa.Connection, spans: list[SpanData]) -> None:
+    """Put the spans of Codex's sub-agents under their parents. Each names a session of its own."""
+    span_ids = {f"{_chat_of_its_session(span):016x}" for span in spans}
+    stored = in_batches(connection, _SESSIONS_OF_CHATS, list(span_ids))
+    sessions = {int(row.span_id, 16): row.session_id for row in stored}
+    for span in sorted(spans, key=lambda span: span.start_time):
+        chat_id = _chat_of_its_session(span)
+        if chat_id in sessions:
+            span.parent_id = chat_id
+            span.attributes = {**span.attributes, attr.SESSION: sessions[chat_id]}
+        if span.operation == attr.INVOKE_AGENT:
+            sessions[span.span_id] = span.attributes.get(attr.SESSION)
+
+
+def _chat_of_its_session(span: SpanData) -> int:
+    return coding_agents.sub_agents_chat_id(span.attributes.get(attr.SESSION))
+
+
 def _assign_traces(connection: sa.Connection, session: object, spans: list[SpanData]) -> None:
     """Put each of a session's spans that has no trace into that of the latest prompt before it.
 
@@ -139,7 +161,9 @@ def _prompts(connection: sa.Connection, session: object, spans: list[SpanData]) 
     """
     chats = llm_chats.c
     query = sa.select(chats.ts, chats.trace_id).where(
-        chats.session_id == as_text(session), chats.scope.like("log:%")
+        chats.session_id == as_text(session),
+        chats.scope.like("log:%"),
+        chats.parent_span_id.is_(None),
     )
     prompts = [
         _Prompt(epoch_ms(row.ts), int(row.trace_id, 16)) for row in connection.execute(query)

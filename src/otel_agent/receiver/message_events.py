@@ -66,8 +66,25 @@ def _waiting_messages(connection: sa.Connection, rows: Rows) -> dict[Key, list[A
         return {}
     waiting: dict[Key, list[Any]] = {}
     for row in in_batches(connection, _WAITING_MESSAGES, rows.received_traces):
-        waiting.setdefault((row.trace_id, row.parent_span_id), []).append(row)
+        waiting.setdefault((row.trace_id, _call_of(connection, row)), []).append(row)
     return waiting
+
+
+def _call_of(connection: sa.Connection, message: Any) -> Any:
+    """Return the span id of a message's call.
+
+    A coding agent's answer names only its chat, and belongs to the latest call before it.
+    """
+    if message.parent_span_id != message.chat_span_id:
+        return message.parent_span_id
+    calls = llm_calls.c
+    latest_first = (
+        sa.select(calls.span_id)
+        .where(calls.trace_id == message.trace_id, calls.parent_span_id == message.parent_span_id)
+        .where(calls.ts <= message.ts, calls.scope.startswith(attr.LOG_SCOPE))
+        .order_by(calls.ts.desc(), calls.ts_extra_us.desc())
+    )
+    return connection.scalar(latest_first.limit(1)) or message.parent_span_id
 
 
 def _are_complete(messages: list[Any], call: _StoredCall) -> bool:

@@ -82,7 +82,7 @@ class LongSession:
             llm_calls=info.llm_calls,
             tool_calls=info.tool_calls,
             task_ms=milliseconds(covered(lifetimes.values())),
-            ai_ms=milliseconds(model_us),
+            ai_ms=milliseconds(model_us) if all(call.timing for call in calls) else None,
             tool_ms=tool_ms,
             inferred_tools=any(tool.timing == "inferred" for tool in tools),
         )

@@ -169,8 +169,7 @@ def times(session: Session, chats: Sequence[ChatNode]) -> Times:
     calls = [call for chat in chats for call in chat.calls]
     in_models = [interval(session, call) for call in calls]
     model_us = covered(in_models)
-    was_killed_in_a_call = any(call.outcome == INTERRUPTED for call in calls)
-    if all(chat.has_calls for chat in chats) and not was_killed_in_a_call:
+    if all(chat.has_calls for chat in chats) and all(map(_has_a_time, calls)):
         found.ai_ms = milliseconds(model_us)
 
     tools = [tool for chat in chats for tool in chat.tools]
@@ -178,6 +177,13 @@ def times(session: Session, chats: Sequence[ChatNode]) -> Times:
     if in_tools or not any(chat.tool_count for chat in chats):
         found.tool_ms = milliseconds(covered([*in_models, *in_tools]) - model_us)
     return found
+
+
+def _has_a_time(call: CallRecord) -> bool:
+    """Whether a call's time is known. It is not if the run was killed, or a sender omits it."""
+    if call.outcome == INTERRUPTED:
+        return False
+    return call.is_running or call.latency_ms is not None
 
 
 def milliseconds(microseconds: int) -> int:

@@ -1,4 +1,4 @@
-"""`POST /v1/traces` and `POST /v1/logs`.
+"""`POST /v1/traces`, `POST /v1/logs` and `POST /v1/metrics`.
 
 The modules that decode an export are imported on first use. They load protobuf, which a server
 that only shows pages does without.
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from otel_agent.receiver.otlp.messages import Export
     from otel_agent.receiver.otlp.splitting import Signal
 
-PATHS = ("/v1/traces", "/v1/logs")
+PATHS = ("/v1/traces", "/v1/logs", "/v1/metrics")
 MAX_BODY_BYTES = 64 << 20
 
 _MAX_BYTES_IN_FLIGHT = 64 << 20
@@ -78,6 +78,9 @@ class Receiver:
         encoding = request.headers.get("content-encoding", "").strip().lower()
         if media_type not in (PROTOBUF, JSON) or encoding not in _ENCODINGS:
             raise HTTPException(415, f"Send {PROTOBUF} or {JSON}, plain or with gzip.")
+        if request.scope["path"].endswith("/metrics"):
+            # We have no use for them, but some senders print an error if they are refused.
+            return Response(b"{}" if media_type == JSON else b"", media_type=media_type)
         if encoding == "gzip":
             body = inputs.gunzip(body, MAX_BODY_BYTES)
         signal: Signal = "logs" if request.scope["path"].endswith("/logs") else "traces"

@@ -20,6 +20,7 @@ _SIGNAL_BY_METHOD: dict[str, Signal] = {
     "/opentelemetry.proto.collector.trace.v1.TraceService/Export": "traces",
     "/opentelemetry.proto.collector.logs.v1.LogsService/Export": "logs",
 }
+_EXPORT_METRICS = "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export"
 # A sender retries only after UNAVAILABLE.
 _CODE_BY_HTTP_STATUS = {413: grpc.StatusCode.RESOURCE_EXHAUSTED, 503: grpc.StatusCode.UNAVAILABLE}
 _WORKERS = 2  # each reads one export, and the others stay unread
@@ -61,6 +62,8 @@ class _Service(grpc.GenericRpcHandler):  # type: ignore[misc]
         if not self._is_authorized(authorization):
             # It is handled as a stream, so that its body is never read.
             return grpc.stream_unary_rpc_method_handler(_refuse)
+        if details.method == _EXPORT_METRICS:
+            return grpc.unary_unary_rpc_method_handler(_discard)
         signal = _SIGNAL_BY_METHOD.get(details.method)
         if signal is None:
             return None
@@ -75,6 +78,10 @@ class _Service(grpc.GenericRpcHandler):  # type: ignore[misc]
             code = _CODE_BY_HTTP_STATUS.get(error.status_code, grpc.StatusCode.INVALID_ARGUMENT)
             context.abort(code, error.detail)
         return None
+
+
+def _discard(body: bytes, context: Any) -> bytes:
+    return b""
 
 
 def _refuse(requests: object, context: Any) -> None:

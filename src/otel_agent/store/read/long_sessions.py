@@ -42,7 +42,7 @@ class StepTime(NamedTuple):
     chat_span_id: str
     start_us: int
     end_us: int
-    timing: Literal["measured", "inferred", "open"] | None  # of a tool call that has a time
+    timing: Literal["measured", "inferred", "open"] | None  # None if it has no time
 
 
 def chat_outlines(connection: sa.Connection, session_id: str) -> list[ChatOutline]:
@@ -84,7 +84,10 @@ def call_groups(connection: sa.Connection, session_id: str) -> list[CallGroup]:
 
 
 def call_times(connection: sa.Connection, session_id: str) -> list[StepTime]:
-    return _times(connection, session_id, _calls.chat_span_id, sa.null())
+    timing = sa.case(
+        (_calls.latency_ms.is_not(None), "measured"), (_calls.outcome == "running", "open")
+    )
+    return _times(connection, session_id, _calls.chat_span_id, timing)
 
 
 def span_times(connection: sa.Connection, session_id: str) -> list[StepTime]:

@@ -47,7 +47,7 @@ class Assignment:
             self._retire(self._stand_in)
         for chat in self._trace.of(CHAT):
             self._inherit_user(chat, members[chat])
-            self._extend_logged_chat(chat, members[chat])
+            self._complete_logged_chat(chat, members[chat])
             is_changed = chat.id is None or chat.key in self._plan.chats
             if chat.borrows and (is_changed or any(one.key in new_calls for one in members[chat])):
                 self._borrow_messages(chat.key, chat.borrows, members[chat])
@@ -154,11 +154,18 @@ class Assignment:
             return next(iter(self._users))
         return None
 
-    def _extend_logged_chat(self, chat: Node, members: list[Node]) -> None:
-        """Let a chat last until its last step, if a log record has told only its start."""
-        if chat.from_log and members:
-            last_end_us = max(member.end_us for member in members)
-            self._plan.change_chat(chat.key, latency_columns(max(0, last_end_us - chat.start_us)))
+    def _complete_logged_chat(self, chat: Node, members: list[Node]) -> None:
+        """Give a chat the times and the ending of its steps, if a log record only announced it."""
+        if not chat.from_log or not members:
+            return
+        first = min(chat, members[0], key=lambda node: node.start_us) if chat.parent else chat
+        last_end_us = max(member.end_us for member in members)
+        columns: Row = {"ts": first.ts, "ts_extra_us": first.ts_extra_us}
+        columns |= latency_columns(max(0, last_end_us - first.start_us))
+        calls = [member for member in members if member.kind is CALL]
+        if calls:
+            columns |= _ending_like(calls[-1])
+        self._plan.change_chat(chat.key, columns)
 
     def _borrow_messages(self, chat: Key, roles: str, members: list[Node]) -> None:
         calls = [node for node in members if node.kind is CALL and node.name != "embeddings"]
@@ -195,6 +202,10 @@ def _ending(trace: Trace, members: list[Node]) -> Row:
     awaits_its_parent = last.parent and last.kind is not OTHER
     if is_in_parts or awaits_its_parent:
         return {"status": "unknown", "success": None, "error": None}
+    return _ending_like(last)
+
+
+def _ending_like(last: Node) -> Row:
     if last.error:
         return {"status": "error", "success": 0, "error": last.error}
     return {"status": "ok", "success": 1, "error": last.error}
