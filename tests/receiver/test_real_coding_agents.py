@@ -3,11 +3,10 @@
 import pytest
 
 from support import cli, coding_agents
-from support.coding_agents import CodingAgents, ScriptedModel
+from support.coding_agents import FAILING_COMMAND, CodingAgents, ScriptedModel, claudes_next_step
+from support.web import proxy
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
-
-FAILING_COMMAND = "echo broken; exit 3"
 
 
 @pytest.fixture(scope="module")
@@ -18,18 +17,6 @@ def commands(tmp_path_factory):
 @pytest.fixture
 def agents(commands, tmp_path):
     return CodingAgents(commands, tmp_path)
-
-
-def claudes_next_step(messages):
-    """Run a command that fails, and then a sub-agent that runs one of its own."""
-    results = messages.count('"tool_result"')
-    if "And again" in messages:
-        return "Again."
-    if "Fix the build" not in messages:
-        return "Two files." if results else ("Bash", {"command": "echo a b"})
-    delegation = {"description": "count", "prompt": "Count the files"}
-    delegation |= {"subagent_type": "general-purpose", "run_in_background": False}
-    return [("Bash", {"command": FAILING_COMMAND}), ("Agent", delegation), "Fixed."][results]
 
 
 def codexs_next_step(messages):
@@ -78,3 +65,45 @@ def test_the_transcripts_of_codex(agents, provider, default_store):
     sent = sum(reply.input + reply.output for reply in model.replies)
     assert cli.data("usage")["total"]["total_tokens"] == sent
     assert [tool.success for tool in default_store.tools()] == [0]
+
+
+def test_both_through_the_proxy(agents, provider, default_store):
+    def next_step(messages):
+        is_codex = "environment_context" in messages
+        return codexs_next_step(messages) if is_codex else claudes_next_step(messages)
+
+    model = ScriptedModel(provider, next_step)
+    with proxy("--upstream", model.url) as url:
+        first = agents.claude(url, "Fix the build")
+        second = agents.claude(url, "And again")
+    with proxy("--upstream", f"{model.url}/v1") as url:
+        agents.codex(url, "Fix the build")
+
+    chats = sorted(default_store.chats(), key=lambda chat: chat.ts)
+    assert [(chat.helper_name, chat.user_message, chat.parent_chat_id) for chat in chats] == [
+        ("claude-code", "Fix the build", None),
+        (chats[1].helper_name, "Count the files", chats[0].id),
+        ("claude-code", "And again", None),
+        ("codex", "Fix the build", None),
+    ]
+    # The proxy has the name only if the reply that asks for the sub-agent ends before that starts.
+    assert chats[1].helper_name in ("general-purpose", "sub-agent")
+    sessions = [chat.session_id for chat in chats]
+    assert sessions[:3] == [first["session_id"], first["session_id"], second["session_id"]]
+    assert cli.data("info", sessions[0])["cost_usd"] == pytest.approx(first["total_cost_usd"])
+
+    cli.command("import", agents.home / ".claude" / "projects")
+    cli.command("import", agents.home / ".codex" / "sessions")
+
+    assert len(default_store.calls()) == len(model.replies)
+    assert len(default_store.chats()) == 4
+
+
+def test_a_limit_of_the_proxy_stops_claude_code(agents, provider, default_store):
+    model = ScriptedModel(provider, claudes_next_step)
+    with proxy("--upstream", model.url, "--max-cost-usd", "0.001") as url:
+        printed = agents.claude(url, "Fix the build")
+
+    assert "otel-agent stopped" in printed["result"]
+    assert len(model.replies) == 1
+    assert default_store.only_chat().status == "limited"

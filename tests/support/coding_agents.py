@@ -11,10 +11,11 @@ from support.processes import missing_service
 from support.replies import Reply
 
 PACKAGES = ["@anthropic-ai/claude-code@2.1.358", "@openai/codex@0.177.3"]
+FAILING_COMMAND = "echo broken; exit 3"
 # Whatever is not for the scripted model goes to a port of this machine on which nothing listens.
 _NOWHERE_ELSE = {
     **dict.fromkeys(["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"], "http://127.0.0.1:1"),
-    "NO_PROXY": "127.0.0.1",
+    "NO_PROXY": "127.0.0.1,localhost",
 }
 _CODEX_CONFIG = """
 model = "gpt-5"
@@ -41,6 +42,28 @@ def install(folder):
     options = ["--silent", "--no-audit", "--no-fund", "--no-package-lock", "--prefix", folder]
     subprocess.run(["npm", "install", *options, *PACKAGES], check=True)
     return Path(folder, "node_modules", ".bin")
+
+
+def claude_variables(url):
+    """Return the variables by which Claude Code talks to this address, and to no other."""
+    return _NOWHERE_ELSE | {
+        "ANTHROPIC_BASE_URL": url,
+        "ANTHROPIC_API_KEY": "scripted",
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        "CLAUDE_CODE_MAX_RETRIES": "0",
+    }
+
+
+def claudes_next_step(messages):
+    """Run a command that fails, and then a sub-agent that runs one of its own."""
+    results = messages.count('"tool_result"')
+    if "And again" in messages:
+        return "Again."
+    if "Fix the build" not in messages:
+        return "Two files." if results else ("Bash", {"command": "echo a b"})
+    delegation = {"description": "count", "prompt": "Count the files"}
+    delegation |= {"subagent_type": "general-purpose", "run_in_background": False}
+    return [("Bash", {"command": FAILING_COMMAND}), ("Agent", delegation), "Fixed."][results]
 
 
 class ScriptedModel:
@@ -79,12 +102,7 @@ class CodingAgents:
 
     def claude(self, url, prompt, *options):
         """Run Claude Code on one prompt, and return what it prints as JSON."""
-        variables = {
-            "ANTHROPIC_BASE_URL": url,
-            "ANTHROPIC_API_KEY": "scripted",
-            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-            "CLAUDE_CODE_MAX_RETRIES": "0",
-        }
+        variables = claude_variables(url)
         options = ["--model", "claude-sonnet-4-5", "--output-format", "json", *options]
         printed = self._run("claude", "-p", prompt, *options, "--allowedTools", "Bash", **variables)
         return json.loads(printed)
@@ -104,7 +122,7 @@ class CodingAgents:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=200,
+            timeout=120,
         )
         assert done.stdout or done.returncode, done.stderr
         return done.stdout

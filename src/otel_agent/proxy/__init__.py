@@ -6,4 +6,5 @@ HTTP client records each call, as it would in any program.
 
 `admin`, `keys`, `keyring`, `usage_reports` and `stored_calls` are the admin API and the keys that
 it issues. `memory` bounds what recording may hold, and `octohub` serves OctoHub's form of call.
+`coding_agents` reads the headers of Claude Code and Codex.
 """

@@ -22,7 +22,7 @@ from otel_agent import bootstrap, protocols
 from otel_agent.base import attributes as attr
 from otel_agent.base import response_bodies
 from otel_agent.base.guard import warn_once
-from otel_agent.proxy import headers, memory
+from otel_agent.proxy import coding_agents, headers, memory
 from otel_agent.proxy.octohub import conversations
 from otel_agent.proxy.octohub import requests as octohub_requests
 from otel_agent.proxy.octohub import responses as octohub_responses
@@ -31,6 +31,7 @@ from otel_agent.rules.limits import CannotEnforce, LimitExceeded
 from otel_agent.rules.replay import ReplayError
 from otel_agent.settings.values import Api
 from otel_agent.tracing import call, propagation, scope, state
+from otel_agent.tracing.placement import NewChat
 from otel_agent.web import inputs
 
 MAX_BODY_BYTES = 64 << 20
@@ -52,6 +53,7 @@ class _Plan(Struct):
     session: str | None  # unless the client names one
     weight: int  # the memory that recording takes, in bytes
     completion_id: str | None = None  # only for a call in OctoHub's form
+    caller: coding_agents.Caller | None = None
 
 
 class _ClientResponse(Struct):
@@ -70,6 +72,7 @@ class Relay:
         self._request_room = inputs.BodyAllowance(memory.MAX_BYTES_IN_FLIGHT)
         self._response_room = memory.ResponseRoom()
         self._chat_texts = memory.ChatTexts()
+        self._threads = coding_agents.Threads()
         no_cookies = http.cookiejar.DefaultCookiePolicy(allowed_domains=[])
         self._client = httpx2.AsyncClient(
             limits=httpx2.Limits(
@@ -93,6 +96,10 @@ class Relay:
                 await response(request.scope, request.receive, send)
                 return
             proxied = call.Proxied(_labels(plan, key_id), _credential_hash(request))
+            if plan.caller:
+                parent = self._threads.parent_of(plan.caller)
+                agent = coding_agents.agent_name(plan.caller, parent)
+                proxied.new_chat = NewChat(agent=agent, outer=parent)
             try:
                 outgoing = self._upstream_request(request, plan)
                 _enter_clients_context(request, plan.session, key_id)
@@ -122,7 +129,9 @@ class Relay:
             query = _KEY_IN_QUERY.sub(b"", query).lstrip(b"&")
         raw_path = request.scope["raw_path"].decode("latin-1")
         route = self._router.route(api, raw_path, query, body)
-        return _Plan(route, api, session=key_id, weight=weight)
+        caller = coding_agents.caller_of(request, key_id)
+        session = caller.session if caller else key_id
+        return _Plan(route, api, session, weight, caller=caller)
 
     async def _plan_for_octohub(
         self,
@@ -201,6 +210,8 @@ class Relay:
         """Call the upstream and pass its response on. Return whether all of that arrived."""
         response = await self._call_upstream(outgoing)
         try:
+            if plan.caller and proxied.call:
+                self._threads.note(plan.caller, proxied.call)
             for_client = await _client_response(response, plan, proxied)
             start = {
                 "type": "http.response.start",
@@ -246,6 +257,7 @@ class Relay:
             self._chat_texts.count(proxied.call)
             # An idle connection keeps this context, and would keep the request body with it.
             proxied.call = None
+        proxied.new_chat = NewChat()
         if weight > memory.HEAVY_BYTES:
             # The wait is cancelled at shutdown, which writes what is left.
             with contextlib.suppress(asyncio.CancelledError):

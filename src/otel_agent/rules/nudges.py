@@ -9,6 +9,7 @@ from typing import NamedTuple
 from otel_agent.protocols.types import Request
 from otel_agent.rules import frames
 from otel_agent.rules.sent import RequestView
+from otel_agent.rules.typed_text import typed_text
 
 _MAX_INTERJECTIONS_BY_A_PERSON = 2  # in one task
 _NUMBER = re.compile(r"\d+")
@@ -63,7 +64,11 @@ def is_nudge_by_history(sent: RequestView) -> bool:
 
 def _is_a_users_words(request: Request, index: int) -> bool:
     message = request.message(index)
-    if message.role != "user" or not message.text or frames.is_unmistakable(message.text):
+    if (
+        message.role != "user"
+        or not typed_text(message.text)
+        or frames.is_unmistakable(message.text)
+    ):
         return False
     # Few protocols let a tool's result hold an image or a file, so programs send it as the user.
     return not _ATTACHMENT.search(bytes(request.messages[index]))

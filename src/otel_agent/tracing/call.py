@@ -17,7 +17,7 @@ from otel_agent.protocols.types import Request, Response
 from otel_agent.rules.sent import RequestView
 from otel_agent.rules.text_steps import TrackedReply
 from otel_agent.spans import CallContent
-from otel_agent.tracing import admission, inferred_tools, placement, scope
+from otel_agent.tracing import inferred_tools, placement, scope
 from otel_agent.tracing.background import PendingCall
 from otel_agent.tracing.budgets.reservations import Reservation
 from otel_agent.tracing.call_budgets import CallBudgets
@@ -42,6 +42,7 @@ class Proxied(Struct):
 
     labels: dict[str, str | None]
     credential: int = 0  # a hash of the client's own key, if that passes through
+    new_chat: placement.NewChat = placement.NewChat()
     call: "Call | None" = None
 
 
@@ -81,14 +82,15 @@ class Call:
         self._sent = RequestView(request)
 
         sender = _current_sender(attempt, parent)
-        self._placement = placement.place(recorder, self._sent, sender, parent, self._start_ns)
+        new_chat = _new_chat_under(parent)
+        self._placement = placement.place(recorder, self._sent, sender, new_chat, self._start_ns)
         self.chat = self._placement.chat
         self._attempt = attempt
         failed = self.chat.failed_call
         if failed and failed.body_hash == hash(request.body):  # a retry that no header counts
             self._attempt = max(attempt, failed.attempt + 1)
         self._budgets: CallBudgets | None = None
-        if recorder.ledger.periods or admission.budgets_in(self.chat):
+        if CallBudgets.are_needed(recorder, self.chat):
             self._budgets = CallBudgets(recorder, self.chat, request, provider)
 
     @property
@@ -332,6 +334,13 @@ class Call:
         if self._placement.is_implicit:
             ended = EndedCall(self.span, self._sent, response, ending, self.tracked_reply)
             self._recorder.implicit.after_call(chat, ended)
+
+
+def _new_chat_under(parent: SpanContext | None) -> placement.NewChat:
+    in_proxy = proxied.get()
+    if in_proxy:
+        return in_proxy.new_chat._replace(parent=parent)
+    return placement.NewChat(parent)
 
 
 def _current_sender(attempt: int, parent: SpanContext | None) -> Sender:

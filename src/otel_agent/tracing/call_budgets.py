@@ -31,6 +31,16 @@ class CallBudgets:
         self._budgets: list[Budget] = []  # those, and the ones of the current periods
         self._size: estimates.RequestSize | None = None
 
+    @staticmethod
+    def are_needed(recorder: Recorder, chat: Chat) -> bool:
+        """Whether a call that starts now in this chat has any budget."""
+        return bool(recorder.ledger.periods or admission.budgets_in(chat))
+
+    def check(self) -> None:
+        """Raise if the call would be refused, and count nothing. Another process is to make it."""
+        if self.try_to_reserve(blocks_thread=False):
+            accounting.withdraw(self._budgets, MODEL_CALLS, self.reservation)
+
     def try_to_reserve(self, *, blocks_thread: bool) -> bool:
         """Reserve room for the call, or return False if it must wait for others to end.
 

@@ -33,13 +33,14 @@ def start_chat(
     first_call: RequestView | None = None,
     parent: SpanContext | None = None,
     start_ns: int | None = None,
+    outer: Chat | None = None,
 ) -> Chat:
-    """Start a chat. If there is a current chat, the new one is its sub-agent.
+    """Start a chat. If there is an `outer` chat or a current one, the new one is its sub-agent.
 
     The new chat also spends the budgets of the chat that it works for.
     """
     here = scope.current()
-    outer = here.chat
+    outer = outer or here.chat
     caller = None
     if outer is None:
         caller = tool_callers.find_caller(recorder.implicit, owner, first_call)

@@ -2,6 +2,7 @@
 
 from otel_agent.protocols.types import Message
 from otel_agent.rules.sent import RequestView
+from otel_agent.rules.typed_text import typed_text
 from otel_agent.spans import ChatContent, Invocation
 from otel_agent.tracing.values import MAX_CHARACTERS, cut
 
@@ -36,7 +37,7 @@ class ChatTexts:
         self.has_main_call = not is_auxiliary
 
         if may_have_new_message or not user:
-            user = _last_user_text(sent.tail) or user or sent.request.newest_user_text()
+            user = _last_user_text(sent.tail) or user or _newest_user_text(sent)
         system = system or sent.request.system_text(sent.tail)
         if user == self.seen.user and system == self.seen.system:
             return False
@@ -71,9 +72,15 @@ class ChatTexts:
 
 def _last_user_text(messages: list[Message]) -> str | None:
     for message in reversed(messages):
-        if message.role == "user" and message.text:
-            return message.text
+        typed = typed_text(message.text) if message.role == "user" else None
+        if typed:
+            return typed
     return None
+
+
+def _newest_user_text(sent: RequestView) -> str | None:
+    said = sent.request.newest_user_text()
+    return typed_text(said or "") or said
 
 
 def _at_most(text: str | None, length: int) -> str | None:

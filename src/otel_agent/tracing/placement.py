@@ -1,5 +1,7 @@
 """Finding the chat that a model call belongs to, and recording the tool results that it brings."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 from opentelemetry.trace import SpanContext
 
@@ -15,7 +17,6 @@ from otel_agent.tracing.implicit.retries import Sender
 from otel_agent.tracing.owners import Owner
 from otel_agent.tracing.state import Recorder
 
-# A field that holds an image or a file in any protocol, such as `"image_url": {`
 _MAX_MESSAGES_PER_RESULT = 3  # before a request's tail
 
 
@@ -27,10 +28,18 @@ class Placement(Struct):
     is_auxiliary: bool = False  # a tool makes the call, or it is for an embedding
 
 
+class NewChat(NamedTuple):
+    """What is known of the chat that a call starts, if it continues none."""
+
+    parent: SpanContext | None = None  # the span above it
+    agent: str | None = None
+    outer: Chat | None = None  # whose sub-agent it is
+
+
 def place(
-    recorder: Recorder, sent: RequestView, sender: Sender, parent: SpanContext | None, now_ns: int
+    recorder: Recorder, sent: RequestView, sender: Sender, new_chat: NewChat, now_ns: int
 ) -> Placement:
-    """Find or start the chat for a call. `parent` is the span above a chat that starts."""
+    """Find or start the chat for a call."""
     here = scope.current()
     if here.chat:
         return _place_in(here.chat, sent, now_ns, is_in_a_tool=here.tool is not None)
@@ -41,7 +50,7 @@ def place(
         if caller:
             return _place_in(caller, sent, now_ns, is_in_a_tool=True)
 
-    chat = _implicit_chat(recorder, owner, sent, sender, parent, now_ns)
+    chat = _implicit_chat(recorder, owner, sent, sender, new_chat, now_ns)
     if chat.budgets:
         chat.agent_hash = tool_callers.hash_of_agent(sent)
     chat.note_request(sent, is_auxiliary=False, is_step=True)
@@ -75,7 +84,7 @@ def _implicit_chat(
     owner: Owner,
     sent: RequestView,
     sender: Sender,
-    parent: SpanContext | None,
+    new_chat: NewChat,
     now_ns: int,
 ) -> Chat:
     """Return the implicit chat that a call continues, or else start one."""
@@ -92,7 +101,14 @@ def _implicit_chat(
             return by_text.chat
 
     chat = start_chat(
-        recorder, owner, {}, declared=False, first_call=sent, parent=parent, start_ns=now_ns
+        recorder,
+        owner,
+        {"helper": new_chat.agent} if new_chat.agent else {},
+        declared=False,
+        first_call=sent,
+        parent=new_chat.parent,
+        start_ns=now_ns,
+        outer=new_chat.outer,
     )
     implicit.note_calling(chat, sender)
     if resumed:

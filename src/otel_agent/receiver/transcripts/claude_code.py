@@ -20,6 +20,7 @@ from otel_agent.receiver.transcripts.threads import (
     SessionSpans,
     Thread,
 )
+from otel_agent.rules.typed_text import is_command, typed_text
 
 DIALECT = Dialect("claude-code", BY_NAME["anthropic-messages"], messages_field="messages")
 
@@ -27,10 +28,7 @@ _LINES_WITHOUT_A_SESSION = ("summary", "file-history-snapshot")
 _NO_MODEL = "<synthetic>"  # of a line that Claude Code wrote itself
 _INTERRUPTION = "[Request interrupted by user"
 _REFUSED_TOOL = ("The user doesn't want to", _INTERRUPTION)
-# Matches what is added to a person's words, such as <ide_selection>...</ide_selection>.
-_ADDED_CONTEXT = re.compile(r"<(system-reminder|ide_\w+)>.*?(</\1>|\Z)", re.DOTALL)
 _LOCAL_OUTPUT = re.compile(r"\s*<(local-command-\w+|bash-std\w+)>")
-_COMMAND = re.compile(r"\s*<(command-name|command-message|bash-input)>")
 _STATUS_IN_AN_ERROR = re.compile(r"API Error: (\d{3})\b")
 _MAX_CHARACTERS_PER_TOKEN = 6  # more, and the count of a reply's tokens cannot be its final one
 
@@ -192,7 +190,7 @@ class _Conversation:
         length = self._length_before.setdefault(name(line.get("parentUuid")), len(thread.history))
         del thread.history[length:]
         chat = thread.start_chat(uuid, typed_text(said), at_ns)
-        chat.needs_a_step = _COMMAND.match(said) is not None  # most never reach the model
+        chat.needs_a_step = is_command(said)  # most never reach the model
 
     def _add_blocks(self, blocks: list[Object], at_ns: int) -> None:
         self._last_input_ns = max(self._last_input_ns, at_ns)
@@ -275,19 +273,3 @@ def _describe(error: Object) -> str:
         message = name(error.get("message")) or message or name(error.get("type"))
         error = obj(error.get("error"))
     return message or "the call failed"
-
-
-def typed_text(said: str) -> str | None:
-    """Return what a person typed, without what Claude Code wraps it in or adds to it."""
-    command = _element(said, "command-name")
-    if command and _COMMAND.match(said):
-        return f"{command} {_element(said, 'command-args')}".strip()
-    if said.startswith("<bash-input>"):
-        return f"!{_element(said, 'bash-input')}"
-    if said.startswith("<task-notification>"):
-        return f"Notification: {_element(said, 'summary') or 'a background task has ended'}"
-    return _ADDED_CONTEXT.sub("", said).strip() or None
-
-
-def _element(said: str, tag: str) -> str:
-    return said.partition(f"<{tag}>")[2].partition(f"</{tag}>")[0].strip()

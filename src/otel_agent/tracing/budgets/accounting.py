@@ -99,6 +99,14 @@ def settle(budgets: Sequence[Budget], call: Reservation | None, spending: Spendi
                 budget.spend(spending)
 
 
+def withdraw(budgets: Sequence[Budget], step: str, call: Reservation | None) -> None:
+    """Take back a step that was admitted, and that will not start."""
+    with _lock:
+        settle(budgets, call, spending=None)
+        for budget in budgets:
+            budget.spent[step] -= 1
+
+
 def count(budgets: Sequence[Budget], step: str) -> None:
     """Count a model call or a tool call, whether or not there is room for it."""
     with _lock:
