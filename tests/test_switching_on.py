@@ -217,3 +217,13 @@ def test_run_explains_mistakes():
         'unknown setting "bd"'
         in run(BIN / "otel-agent", "run", sys.executable, "app.py", status=2).stderr
     )
+
+
+def test_run_says_when_it_could_not_enforce_a_limit():
+    def summary(*flags):
+        printed = run(BIN / "otel-agent", "run", *flags, "--", "sh", "-c", "true").stderr
+        return " ".join(printed.split())
+
+    assert "not enforced" in summary("--max-cost-usd", "1")
+    assert "`otel-agent proxy`" in summary("--max-repeats", "3")
+    assert "not enforced" not in summary()

@@ -18,14 +18,19 @@ from otel_agent.cli.common import (
 from otel_agent.cli.event_relay import relayed_to
 from otel_agent.cli.limit_options import limit_options, warn_only_option
 from otel_agent.cli.run_summary import show_notices, summarize
-from otel_agent.cli.supervisor import Outcome, supervise
+from otel_agent.cli.supervisor import Notices, Outcome, supervise
 from otel_agent.cli.terminal import Printer
 from otel_agent.rules.replay import ReplayError
 from otel_agent.settings import Settings, new_session_id
+from otel_agent.tracing.notices import PROCESS
 
 _REPLAY_FAILED_STATUS = 1
 _LIMIT_STATUS = 3
 _SIGNAL_STATUS_BASE = 128  # a shell adds the signal's number to this
+_UNENFORCED = (
+    "the limit was not enforced on calls that we did not record, such as those of a program that "
+    "is not Python. To limit those, send them through `otel-agent proxy`, and give it the limit."
+)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -110,6 +115,9 @@ def run(
     if "overrun" in notices and not chosen.warn_only:
         overrun = notices.pop("overrun")
         notices.setdefault("limit", f"was passed: {overrun}")
+    has_limits = chosen.has_limits or max_run_cost is not None
+    if has_limits and not _could_enforce_limits(notices):
+        notices["unenforced"] = _UNENFORCED
     err = Printer(err=True)
     with contextlib.suppress(BrokenPipeError):  # the program's status is what counts
         if chosen.db:
@@ -117,6 +125,13 @@ def run(
             summarize(err, chosen.db, run_id, db, notices, killed=killed, resumed=is_resuming)
         show_notices(err, notices)
     raise SystemExit(_exit_status(outcome))
+
+
+def _could_enforce_limits(notices: Notices) -> bool:
+    """Whether some call has asked the limits for permission, and none is known to have got past."""
+    if "unrecorded" in notices:
+        return False
+    return any(kind in ("limit", "replay") or kind.startswith(PROCESS) for kind in notices)
 
 
 def _check_before_starting(chosen: Settings, events: str | None, *, is_resuming: bool) -> None:

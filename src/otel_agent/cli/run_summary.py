@@ -21,6 +21,7 @@ _MAX_FINDINGS = 3
 # The kinds of notices that are printed, in order, and the words that go before each one's text.
 _NOTICE_OPENINGS = {
     "unrecorded": "",
+    "unenforced": "",
     "overrun": "",
     "limit": "a limit ",
     "replay": "the replay failed: ",

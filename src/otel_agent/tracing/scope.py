@@ -1,8 +1,9 @@
 """Which session, chat and tool the running code belongs to, and which worker runs it."""
 
+import contextlib
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -87,6 +88,15 @@ class Ambient(NamedTuple):
         _scope.set(self.scope)
         context.attach(self.context)
         return previous
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Make this ambient the current one during a block that neither yields nor awaits."""
+        previous = self.enter()
+        try:
+            yield
+        finally:
+            previous.enter()
 
     def leave(self, previous: "Ambient") -> None:
         """Go back to the previous ambient, if this one is still current.

@@ -2,11 +2,12 @@
 
 That is where a run starts and ends, how long a tool took, whether it failed, and which model calls
 it made. Without a hook, as in a version that lacks its target, chats and tool calls are still
-inferred from the traffic.
+inferred from the traffic. Only the Claude Agent SDK has no traffic that we could see.
 """
 
 from . import (
     anthropic_runner,
+    claude_agent_sdk,
     dspy,
     langchain,
     mcp,
@@ -25,4 +26,5 @@ FRAMEWORKS = (
     smolagents,
     mini_swe_agent,
     dspy,
+    claude_agent_sdk,
 )
