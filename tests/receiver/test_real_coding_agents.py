@@ -35,6 +35,9 @@ def test_the_transcripts_of_claude_code(agents, provider, default_store):
         provider.fail(400, "the model is not available")
     failed = agents.claude(model.url, "Fail")
 
+    (one_file,) = agents.home.rglob(f"{first['session_id']}.jsonl")
+    cli.command("import", one_file)
+    assert cli.data("info")["llm_calls"] == 5  # with those of its sub-agent
     cli.command("import", agents.home / ".claude" / "projects")
 
     info = cli.data("info", first["session_id"])

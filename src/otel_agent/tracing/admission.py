@@ -69,11 +69,11 @@ def require_hooks(starting: Limits | None = None) -> None:
     )
     if state.replay:
         raise ReplayError(f"the replay cannot start: {reason}")
-    if _may_stop_calls(recorder, starting):
+    if may_stop_calls(recorder, starting):
         raise CannotEnforce(f"limits cannot be enforced: {reason}")
 
 
-def _may_stop_calls(recorder: Recorder, starting: Limits | None) -> bool:
+def may_stop_calls(recorder: Recorder, starting: Limits | None) -> bool:
     """Whether any limit that applies here does more than warn."""
     if recorder.settings.warn_only:
         return False

@@ -1,6 +1,7 @@
 """Sends each argument as a prompt, and prints the kinds of the messages and the cost as JSON."""
 
 import asyncio
+import contextlib
 import json
 import os
 import sys
@@ -16,7 +17,16 @@ OPTIONS = ClaudeAgentOptions(
 )
 
 
+async def as_iterator(prompt):
+    yield {"type": "user", "message": {"role": "user", "content": prompt}}
+
+
 async def messages(prompts):
+    if os.environ.get("AS_ITERATORS"):
+        for prompt in prompts:
+            async for message in query(prompt=as_iterator(prompt), options=OPTIONS):
+                yield message
+        return
     if len(prompts) == 1:
         async for message in query(prompt=prompts[0], options=OPTIONS):
             yield message
@@ -35,4 +45,12 @@ async def main():
     print(json.dumps(result))
 
 
-asyncio.run(main())
+async def give_up_at_the_first_reply():
+    async with contextlib.aclosing(query(prompt=sys.argv[1], options=OPTIONS)) as stream:
+        async for message in stream:
+            if type(message).__name__ == "AssistantMessage":
+                break
+    await asyncio.sleep(3)  # in which Claude Code could go on
+
+
+asyncio.run(give_up_at_the_first_reply() if os.environ.get("GIVES_UP") else main())

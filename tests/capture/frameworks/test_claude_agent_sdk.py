@@ -93,6 +93,33 @@ def test_a_limit_stops_it(ask, provider, default_store, limit, calls):
     assert default_store.chats()[0].llm_calls_count == calls
 
 
+def test_the_refusal_of_a_prompt_from_an_iterator_reaches_the_program(ask):
+    flags = ["--max-cost-usd", "0.001"]
+
+    done = ask("And again", "And again", flags=flags, status=3, AS_ITERATORS="1")
+
+    assert done.stdout == ""
+    assert "LimitExceeded" in done.stderr
+
+
+def test_under_a_limit_it_does_not_go_on_when_nobody_reads(ask, provider, default_store):
+    model = ScriptedModel(provider, lambda messages: ("Bash", {"command": "sleep 1.5"}))
+
+    ask("Fix the build", flags=["--max-llm-calls", "9"], GIVES_UP="1")
+
+    assert len(model.replies) == 1
+    assert default_store.chats()[0].status == "interrupted"
+    assert cli.data("info")["unpriced_calls"] > 0
+
+
+def test_its_transcripts_add_nothing_to_the_recording(ask, default_store, tmp_path):
+    ask("Fix the build")
+    recorded = default_store.calls()
+
+    assert cli.data("import", tmp_path / ".claude" / "projects")["repeated_calls"] == 5
+    assert len(default_store.calls()) == len(recorded)
+
+
 def test_a_limit_that_is_not_reached_changes_nothing(ask):
     done = ask("Fix the build", flags=["--max-cost-usd", "1", "--max-llm-calls", "5"])
 

@@ -74,9 +74,8 @@ def _transcripts_at(given: str) -> list[Path] | None:
                 "Try ~/.claude/projects or ~/.codex/sessions."
             )
         return paths
-    if given != "-" and path.is_file() and files.identify(path):
-        return [path]
-    return None
+    transcript = files.identify(path) if given != "-" and path.is_file() else None
+    return files.with_its_sub_agents(transcript) if transcript else None
 
 
 def _show_summary(out: Printer, imported: Imported, address: str, db: str | None) -> None:
@@ -120,6 +119,6 @@ def _show_cost(out: Printer, stored: StoredTotals) -> None:
     out.say("That is at list prices. With a subscription, you have paid something else.")
     if stored.unpriced_calls:
         out.say(
-            f"It is a lower bound, since {count(stored.unpriced_calls, 'call')} lack a price, "
-            "their usage, or the final count of their output."
+            "It is a lower bound, since the price, the usage or the final count of the output "
+            f"is missing for {count(stored.unpriced_calls, 'call')}."
         )

@@ -1,5 +1,6 @@
 """Finding the transcripts in a folder, and telling their format and their session."""
 
+import contextlib
 import itertools
 import os
 from pathlib import Path
@@ -29,6 +30,21 @@ def under(folder: Path) -> list[Path]:
     for parent, _, names in os.walk(folder):
         found += [Path(parent, name) for name in names if name.endswith(".jsonl")]
     return sorted(path for path in found if path.is_file())
+
+
+def with_its_sub_agents(transcript: Transcript) -> list[Path]:
+    """Return a file, and those of its sub-agents that lie beside it or in its session's folder."""
+    path = transcript.path
+    paths = [path]
+    if transcript.identity.is_sub_agent:
+        return paths
+    of_a_sub_agent = transcript.identity._replace(is_sub_agent=True)
+    for other in [*sorted(path.parent.glob("*.jsonl")), *under(path.with_suffix(""))]:
+        with contextlib.suppress(OSError):
+            found = identify(other) if other.is_file() else None
+            if found and found.identity == of_a_sub_agent:
+                paths.append(other)
+    return paths
 
 
 def identify(path: Path) -> Transcript | None:

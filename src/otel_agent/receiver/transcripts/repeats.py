@@ -2,6 +2,9 @@
 
 A call is the same as a stored one if it has the same response id and input. Otherwise it is the
 same as a call of its session that was recorded live and has the same input tokens.
+
+A request that was recorded live is taken to have its sub-agents' calls too. From the Claude Agent
+SDK, some of those are stored only as a sum.
 """
 
 from collections import Counter
@@ -19,7 +22,9 @@ from otel_agent.store.write.call_rows import stated_usage
 Owners = dict[tuple[object, int | None], tuple[str, str]]
 
 _calls = llm_calls.c
-_BY_RESPONSE = sa.select(_calls.response_id, _calls.input_tokens, _calls.trace_id, _calls.span_id)
+_BY_RESPONSE = sa.select(
+    _calls.response_id, _calls.input_tokens, _calls.trace_id, _calls.span_id, _calls.scope
+)
 _OF_A_SESSION = sa.select(
     _calls.scope, _calls.input_tokens, _calls.cache_read_tokens, _calls.cache_write_tokens
 )
@@ -32,6 +37,8 @@ class Repeats:
         self._session_id = session_id
         self._live_calls: Counter[tuple[int | None, ...]] | None = None
         self._was_recorded_live = False
+        self._live_responses: set[object] = set()
+        self._live_requests: dict[int, int | None] = {}  # the top-level chat of each such trace
         self._tool_calls_left_out: set[str | None] = set()
         self._chats_with_repeats: set[int | None] = set()
         self._chats_with_new_calls: set[int | None] = set()
@@ -52,7 +59,11 @@ class Repeats:
         rows = execute_for_values(
             connection, _BY_RESPONSE, _calls.response_id, [one for one in response_ids if one]
         )
-        owners = {(response, tokens): (trace, span) for response, tokens, trace, span in rows}
+        owners: Owners = {}
+        for response, tokens, trace, span_id, scope in rows:
+            owners[response, tokens] = (trace, span_id)
+            if not scope:
+                self._live_responses.add(response)
         for span in waiting:
             if attr.RESPONSE_ID in span.attributes:
                 owners[_response_of(span)] = _key_of(span)
@@ -88,6 +99,10 @@ class Repeats:
         is_repeat = self._take_live_call(span)
         if content.response.id and owners.setdefault(_response_of(span), key) != key:
             is_repeat = True
+            if content.response.id in self._live_responses:
+                self._live_requests.setdefault(span.trace_id, span.parent_id)
+        if self._live_requests.get(span.trace_id, span.parent_id) != span.parent_id:
+            is_repeat = True  # it is a sub-agent's
         self._last_call_was_left_out = is_repeat
         if not is_repeat:
             self._chats_with_new_calls.add(span.parent_id)

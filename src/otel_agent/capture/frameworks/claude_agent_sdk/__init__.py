@@ -87,13 +87,32 @@ async def _recorded(transport: Any, messages: AsyncIterator[Object]) -> AsyncIte
                 yield message
             if refusal:
                 raise refusal
+        # The SDK only logs the refusal of a prompt that came from an iterator.
+        conversation = _conversations.get(transport)
+        if conversation and conversation.refusal:
+            raise conversation.refusal
     except BaseException as raised:
         error = raised
         raise
     finally:
         with guard:
-            if transport in _conversations:
-                _conversations.pop(transport).close(error)
+            _close(transport, error)
+
+
+def _close(transport: Any, error: BaseException | None) -> None:
+    conversation = _conversations.pop(transport, None)
+    if conversation is None:
+        return
+    if conversation.works_under_limits():
+        _end_subprocess(transport)
+    conversation.close(error)
+
+
+def _end_subprocess(transport: Any) -> None:
+    """End Claude Code, which would go on spending whether or not anybody reads its messages."""
+    with guard, contextlib.suppress(ProcessLookupError):
+        if transport._process:
+            transport._process.terminate()
 
 
 def _record(transport: Any, message: Object) -> Refusal | None:
@@ -103,9 +122,7 @@ def _record(transport: Any, message: Object) -> Refusal | None:
             if transport in _conversations:
                 _conversations[transport].take(message)
     except Refusal as refusal:
-        # Left alone, it would go on spending whether or not anybody reads its messages.
-        with guard, contextlib.suppress(ProcessLookupError):
-            transport._process.terminate()
+        _end_subprocess(transport)
         return refusal
     return None
 

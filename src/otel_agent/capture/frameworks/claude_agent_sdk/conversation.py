@@ -26,6 +26,7 @@ class Conversation:
     """Takes the prompts that go to the subprocess, and the messages that come back."""
 
     def __init__(self, recorder: Recorder, system_prompt: object) -> None:
+        self.refusal: Refusal | None = None  # of the latest prompt
         self._recorder = recorder
         self._system_prompt = name(system_prompt)  # None for a preset, which we cannot see
         self._history: list[Object] = []
@@ -36,14 +37,16 @@ class Conversation:
 
     def take_prompt(self, message: Object) -> None:
         """Note a prompt that is about to be sent. Raise if a limit or a replay forbids that."""
-        self._refuse_if_replaying()
-        admission.require_readable_limits(self._recorder)
+        self.refusal = None
         self._programs_ambient = Ambient.here()
-        main = self._main_thread(joined_text(message.get("content"), "\n"))
-        main.add_input(message)
         try:
+            self._refuse_if_replaying()
+            admission.require_readable_limits(self._recorder)
+            main = self._main_thread(joined_text(message.get("content"), "\n"))
+            main.add_input(message)
             main.check_limits()
         except Refusal as refusal:
+            self.refusal = refusal
             self._end_prompt(error=refusal)
             raise
 
@@ -64,10 +67,20 @@ class Conversation:
         elif subtype == "compact_boundary":
             self._history.clear()
 
+    def works_under_limits(self) -> bool:
+        """Whether the subprocess is at work on something that a limit may have to stop."""
+        thread = self._main or next(iter(self._sub_agents.values()), None)
+        if thread is None:
+            return False
+        with thread.ambient.entered():
+            return admission.may_stop_calls(self._recorder, starting=None)
+
     def close(self, error: BaseException | None) -> None:
         """End whatever is open, since no more messages will come."""
         if error is None or isinstance(error, GeneratorExit):
             error = KeyboardInterrupt()  # which stands for any interruption
+        if self._main and not isinstance(error, Refusal):
+            self._unstreamed.is_expected = True  # it goes on for a while with nobody reading
         for thread in self._sub_agents.values():
             thread.end(error=error)
         self._sub_agents = {}
@@ -128,7 +141,9 @@ class Conversation:
                 self._unstreamed.record(obj(reported))
 
         answer = name(result.get("result"))
-        if result.get("is_error"):
+        if lenient_json.text(result.get("terminal_reason")).startswith("aborted"):
+            self._end_prompt(error=KeyboardInterrupt())
+        elif result.get("is_error"):
             self._end_prompt(error=AgentError(answer or result.get("subtype")))
         elif result.get("structured_output") is not None:
             self._end_prompt(answer=lenient_json.encode(result["structured_output"]))

@@ -6,6 +6,7 @@ import time
 
 from msgspec import Struct
 
+from otel_agent.base.guard import Refusal
 from otel_agent.capture.frameworks.claude_agent_sdk.unstreamed import PROTOCOL, Unstreamed
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.lenient_json import Object, count, joined_text, name, obj, objects
@@ -21,6 +22,7 @@ from otel_agent.tracing.scope import Ambient
 from otel_agent.tracing.state import Recorder
 
 _NO_MODEL = "<synthetic>"  # the model of a message that Claude Code wrote itself
+_MAX_CHARACTERS_PER_TOKEN = 6
 _STATUS_IN_AN_ERROR = re.compile(r"API Error: (\d{3})\b")
 
 
@@ -144,8 +146,13 @@ class Thread:
         if self._reply and not self._reply.has_events:
             self._finish(self._reply, is_whole=True)
         self.add_input(message)
-        if self._reply is None:
+        if self._reply:
+            return
+        try:
             self.check_limits()
+        except Refusal:
+            self._unstreamed.is_expected = True  # the next call may be on its way
+            raise
 
     def _begin(self, message: Object, *, has_events: bool) -> _Reply:
         self.end_reply()
@@ -164,8 +171,12 @@ class Thread:
         self._reply = None
         self._ended_reply_id = reply.document.get("id")
         self._waiting_since_ns = reply.latest_ns
-        if not is_whole:  # its count of the output is only that of the first token
-            reply.document["usage"] = obj(reply.document.get("usage")) | {"output_tokens": None}
+        # Until the last event, the count of the output is only that of its first token.
+        usage = obj(reply.document.get("usage"))
+        if not is_whole:
+            reply.document["usage"] = usage | {"output_tokens": None}
+        elif not reply.has_events:
+            reply.document["usage"] = usage | {"output_tokens": _least_output(reply.document)}
         body = _encoded(reply.document)
         response = read_response(PROTOCOL, body)
         ending = Ending("completed" if is_whole else "closed", end_ns=reply.latest_ns)
@@ -197,6 +208,15 @@ class Thread:
 
     def _provider(self) -> str:
         return self._recorder.providers.identify("", None, "", self._model) or "anthropic"
+
+
+def _least_output(document: Object) -> int:
+    """Return a lower bound for a reply's output, so that limits count at least that."""
+    stated = count(lenient_json.at(document, "usage", "output_tokens")) or 0
+    characters = 0
+    for block in document["content"]:
+        characters += len(str(block.get("text") or block.get("input") or ""))
+    return max(stated, characters // _MAX_CHARACTERS_PER_TOKEN)
 
 
 def _encoded(document: Object) -> bytes:

@@ -32,7 +32,7 @@ class Unstreamed:
     """
 
     def __init__(self, recorder: Recorder) -> None:
-        self.is_expected = False  # a sub-agent has run since the last report
+        self.is_expected = False  # there is such usage, of which no report has told yet
         self._recorder = recorder
         self._tokens: Counter[str] = Counter()
         self._cost_usd = 0.0
@@ -81,7 +81,7 @@ class Unstreamed:
         self.note_recorded(self._add_call(response), response)
 
     def record_as_unknown(self) -> None:
-        """Mark the bill as incomplete, if a sub-agent has run and no report will come."""
+        """Mark the bill as incomplete, if there is such usage and no report will come."""
         if self.is_expected:
             self.is_expected = False
             self._add_call(Response())
