@@ -74,6 +74,8 @@ def faults(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     _isolate_environment(monkeypatch)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+    # Otherwise what `sessions` prints would depend on how busy the machine is.
+    monkeypatch.setattr("otel_agent.cli.sessions._CHECKING_SECONDS", 600)
     faults_of_children = tmp_path_factory.getbasetemp() / "faults"
     _collect_faults_of_children(monkeypatch, faults_of_children)
     handler = _Faults()
