@@ -99,7 +99,8 @@ def run(
 
     run_id = new_session_id()
     variables = _variables(chosen, flags, run_id, is_resuming=is_resuming)
-    may_refuse_calls = bool(chosen.replay) or chosen.has_limits or max_run_cost is not None
+    has_limits = chosen.has_limits or max_run_cost is not None
+    may_refuse_calls = bool(chosen.replay) or has_limits
     with contextlib.ExitStack() as stack:
         if events:
             variables["OTEL_AGENT_EVENTS"] = stack.enter_context(relayed_to(events))
@@ -115,7 +116,6 @@ def run(
     if "overrun" in notices and not chosen.warn_only:
         overrun = notices.pop("overrun")
         notices.setdefault("limit", f"was passed: {overrun}")
-    has_limits = chosen.has_limits or max_run_cost is not None
     if has_limits and not _could_enforce_limits(notices):
         notices["unenforced"] = _UNENFORCED
     err = Printer(err=True)

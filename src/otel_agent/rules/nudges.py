@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from otel_agent.protocols.types import Request
 from otel_agent.rules import frames
+from otel_agent.rules.claude_code import typed_text
 from otel_agent.rules.sent import RequestView
-from otel_agent.rules.typed_text import typed_text
 
 _MAX_INTERJECTIONS_BY_A_PERSON = 2  # in one task
 _NUMBER = re.compile(r"\d+")

@@ -1,8 +1,8 @@
 """The three texts that sum up a chat: the system prompt, the user's message and the answer."""
 
 from otel_agent.protocols.types import Message
+from otel_agent.rules.claude_code import typed_text
 from otel_agent.rules.sent import RequestView
-from otel_agent.rules.typed_text import typed_text
 from otel_agent.spans import ChatContent, Invocation
 from otel_agent.tracing.values import MAX_CHARACTERS, cut
 

@@ -20,17 +20,20 @@ from otel_agent.receiver.transcripts.threads import (
     SessionSpans,
     Thread,
 )
-from otel_agent.rules.typed_text import is_command, typed_text
+from otel_agent.rules.claude_code import (
+    MAX_CHARACTERS_PER_TOKEN,
+    NO_MODEL,
+    STATUS_IN_AN_ERROR,
+    is_command,
+    typed_text,
+)
 
 DIALECT = Dialect("claude-code", BY_NAME["anthropic-messages"], messages_field="messages")
 
 _LINES_WITHOUT_A_SESSION = ("summary", "file-history-snapshot")
-_NO_MODEL = "<synthetic>"  # of a line that Claude Code wrote itself
 _INTERRUPTION = "[Request interrupted by user"
 _REFUSED_TOOL = ("The user doesn't want to", _INTERRUPTION)
 _LOCAL_OUTPUT = re.compile(r"\s*<(local-command-\w+|bash-std\w+)>")
-_STATUS_IN_AN_ERROR = re.compile(r"API Error: (\d{3})\b")
-_MAX_CHARACTERS_PER_TOKEN = 6  # more, and the count of a reply's tokens cannot be its final one
 
 
 def identify(line: Object, path: Path) -> Identity | None:
@@ -144,11 +147,11 @@ class _Conversation:
 
     def _add_assistant(self, line: Object, uuid: str, at_ns: int) -> None:
         message = obj(line.get("message"))
-        if message.get("model") == _NO_MODEL:
+        if message.get("model") == NO_MODEL:
             self._end_reply()
             if line.get("isApiErrorMessage"):
                 error = lenient_json.joined_text(message.get("content"))
-                status = _STATUS_IN_AN_ERROR.match(error)
+                status = STATUS_IN_AN_ERROR.match(error)
                 self._thread.add_failure(uuid, error, int(status[1]) if status else None, at_ns)
             return
 
@@ -257,7 +260,7 @@ def _has_partial_usage(document: Object) -> bool:
     for block in document["content"]:
         said = block.get("text") or block.get("thinking") or block.get("input") or ""
         characters += len(lenient_json.arguments(said))
-    return characters > _MAX_CHARACTERS_PER_TOKEN * _output_tokens(document)
+    return characters > MAX_CHARACTERS_PER_TOKEN * _output_tokens(document)
 
 
 def _blocks(content: object) -> list[Object]:

@@ -18,6 +18,20 @@ Key = tuple[str, str]  # trace id, span id
 # chat's calls. The column `borrows` lists their roles. This is its value when all are copied.
 BORROWS_ALL = "system user assistant"
 
+# The columns that say what a call used and cost. They are only ever copied together.
+BILL_COLUMNS = (
+    "input_tokens",
+    "output_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+    "reasoning_tokens",
+    "estimated_cost_usd",
+    "cache_saved_usd",
+    "input_price",
+    "cache_read_price",
+    "unpriced",
+)
+
 # The outcomes of a call that has not ended, and of one that never will
 RUNNING = "running"
 INTERRUPTED = "interrupted"

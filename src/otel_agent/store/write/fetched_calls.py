@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from otel_agent.protocols.openai_responses import UNFINISHED
 from otel_agent.store.db import postgres
-from otel_agent.store.db.rows import Key, Row, Rows, as_text, epoch_ms
+from otel_agent.store.db.rows import BILL_COLUMNS, Key, Row, Rows, as_text, epoch_ms
 from otel_agent.store.db.schema import llm_calls
 from otel_agent.store.db.statements import update
 from otel_agent.store.write.content_writer import ContentWriter
@@ -14,16 +14,7 @@ from otel_agent.store.write.content_writer import ContentWriter
 _calls = llm_calls.c
 # The columns that are known only when the response has ended
 _RESULT_COLUMNS = (
-    "input_tokens",
-    "output_tokens",
-    "cache_read_tokens",
-    "cache_write_tokens",
-    "reasoning_tokens",
-    "estimated_cost_usd",
-    "cache_saved_usd",
-    "input_price",
-    "cache_read_price",
-    "unpriced",
+    *BILL_COLUMNS,
     "tool_requests_json",
     "outcome",
     "finish_reason",

@@ -15,7 +15,7 @@ import sqlalchemy as sa
 
 from otel_agent.store.db import postgres
 from otel_agent.store.db.deletion import delete_chats
-from otel_agent.store.db.rows import Key, Row
+from otel_agent.store.db.rows import BILL_COLUMNS, Key, Row
 from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import among, in_batches
 from otel_agent.store.read.filters import starts_with
@@ -28,16 +28,7 @@ FROM_THE_PROXY = ("key_id", "input_model", "completion_id", "proxy_recorder")
 # It takes these too if the proxy has a price, since only the proxy knows who served the call.
 _PRICE_COLUMNS = (
     "provider",
-    "input_tokens",
-    "output_tokens",
-    "cache_read_tokens",
-    "cache_write_tokens",
-    "reasoning_tokens",
-    "estimated_cost_usd",
-    "cache_saved_usd",
-    "input_price",
-    "cache_read_price",
-    "unpriced",
+    *BILL_COLUMNS,
     "replayed",
     "replayed_cost_usd",
 )

@@ -1,7 +1,6 @@
 """Recording the calls and tool calls of one agent, from the messages that Claude Code streams."""
 
 import json
-import re
 import time
 
 from msgspec import Struct
@@ -12,18 +11,15 @@ from otel_agent.protocols import lenient_json
 from otel_agent.protocols.lenient_json import Object, count, joined_text, name, obj, objects
 from otel_agent.protocols.reader import read_response
 from otel_agent.protocols.types import Request, Response
+from otel_agent.rules.claude_code import MAX_CHARACTERS_PER_TOKEN, NO_MODEL, STATUS_IN_AN_ERROR
 from otel_agent.spans import CallContent
-from otel_agent.tracing import inferred_tools, notices, scope
+from otel_agent.tracing import inferred_tools, notices
 from otel_agent.tracing.call import Call
 from otel_agent.tracing.call_budgets import CallBudgets
 from otel_agent.tracing.chat_runs import ChatRun
 from otel_agent.tracing.endings import Ending
 from otel_agent.tracing.scope import Ambient
 from otel_agent.tracing.state import Recorder
-
-_NO_MODEL = "<synthetic>"  # the model of a message that Claude Code wrote itself
-_MAX_CHARACTERS_PER_TOKEN = 6
-_STATUS_IN_AN_ERROR = re.compile(r"API Error: (\d{3})\b")
 
 
 class _Reply(Struct):
@@ -51,7 +47,7 @@ class Thread:
         self.tool_call_ids: set[str | None] = set()
         self._recorder = recorder
         self._run = run
-        self._chat = self.ambient.scope.chat or scope.current().chat
+        self._chat = self.ambient.scope.chat
         self._unstreamed = unstreamed
         self._history = history
         self._system_prompt = system_prompt
@@ -121,10 +117,10 @@ class Thread:
     def _take_blocks(self, message: Object, *, has_failed: bool) -> None:
         blocks = objects(message.get("content"))
         self.tool_call_ids.update(name(block.get("id")) for block in blocks)
-        if message.get("model") == _NO_MODEL:
+        if message.get("model") == NO_MODEL:
             if has_failed:
                 error = joined_text(blocks, "\n")
-                status = _STATUS_IN_AN_ERROR.search(error)
+                status = STATUS_IN_AN_ERROR.search(error)
                 self._add_failure(error, int(status[1]) if status else None)
         elif self._reply is None and message.get("id") == self._ended_reply_id:
             self._add_late_blocks(message)
@@ -216,7 +212,7 @@ def _least_output(document: Object) -> int:
     characters = 0
     for block in document["content"]:
         characters += len(str(block.get("text") or block.get("input") or ""))
-    return max(stated, characters // _MAX_CHARACTERS_PER_TOKEN)
+    return max(stated, characters // MAX_CHARACTERS_PER_TOKEN)
 
 
 def _encoded(document: Object) -> bytes:

@@ -1,6 +1,11 @@
-"""Finds what a person typed in a message to which Claude Code has added text of its own."""
+"""Tells what Claude Code has written into a conversation from what a person or a model said."""
 
 import re
+
+NO_MODEL = "<synthetic>"  # the model of a message that Claude Code wrote itself
+STATUS_IN_AN_ERROR = re.compile(r"API Error: (\d{3})\b")
+# With more than this, the count of a reply's output cannot be its final one.
+MAX_CHARACTERS_PER_TOKEN = 6
 
 # Matches what is added to a person's words, such as <ide_selection>...</ide_selection>.
 _ADDED_CONTEXT = re.compile(r"<(system-reminder|ide_\w+)>.*?(?P<closing></\1>|\Z)", re.DOTALL)
