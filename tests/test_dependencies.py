@@ -45,6 +45,7 @@ FOR_THE_TESTS_WITHOUT_DEPENDENCIES = (
 NEED_MORE = (
     "capture/test_frameworks",
     "capture/test_alongside_others",
+    "capture/test_cohere",
     "receiver/test_senders",
     "web/test_mcp",
 )

@@ -8,6 +8,7 @@ from genai_prices.data_snapshot import get_snapshot
 
 import otel_agent
 from otel_agent.pricing.prices import Prices
+from otel_agent.pricing.tariff import rates_of
 from otel_agent.protocols.types import Charge, Response, Usage
 from support.provider import HELLO
 from support.store import tokens
@@ -251,4 +252,8 @@ def test_our_multiplication_equals_genai_prices(seed):
             seller, model, Response(charges=[Charge(usage, long_cache_write=one_hour)]), at * 10**9
         ).cost
 
-        assert ours == pytest.approx(float(expected.total_price), abs=1e-11), model
+        rates = rates_of(expected.model_price)
+        if any(rates.values()) and not any(name.endswith("_mtok") for name in rates):
+            assert ours is None, model  # it is billed by seconds or pages, and is not free
+        else:
+            assert ours == pytest.approx(float(expected.total_price), abs=1e-11), model

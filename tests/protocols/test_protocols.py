@@ -309,3 +309,32 @@ def test_a_spoken_answer_shows_its_transcript():
     )
     assert read_response(BY_NAME["openai-chat"], whole.encode()).text == "It will rain."
     assert streamed.text == "It will rain."
+
+
+@pytest.mark.parametrize("name", protocols.BY_NAME)
+def test_no_protocol_fails_on_fields_of_any_type(name):
+    """The keys are those that the billed endpoints, Cohere and Interactions read."""
+    rng = random.Random(name)
+    protocol = protocols.BY_NAME[name]
+    keys = """usage meta billed_units input_tokens total_input_tokens seconds duration predictions
+    outputs model text answers response steps type event_type delta message content index step
+    interaction status input prompt query file tool_calls usageMetadata promptTokenCount""".split()
+
+    def value(depth):
+        kind = rng.randrange(3 if depth else 1)
+        if kind == 0:
+            return rng.choice([None, True, 0, -1, 7, 1e300, "", "step.delta", "function_call"])
+        if kind == 1:
+            return [value(depth - 1) for _ in range(2)]
+        return document(depth - 1)
+
+    def document(depth):
+        return {key: value(depth) for key in rng.sample(keys, 9)}
+
+    for _ in range(60):
+        body = json.dumps(document(2)).encode()
+        request = protocol.read_request("", body)
+        if request:
+            assert type(request.tail()) is list
+        for form in (body, b"data: %s\n\n" % body):
+            assert type(read_response(protocol, form).text) is str

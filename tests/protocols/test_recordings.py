@@ -53,7 +53,7 @@ def cut(data, rng):
 @pytest.mark.parametrize(
     ("source", "name"),
     [
-        *(("ours", name) for name in protocols.BY_NAME if name != "genai"),
+        *(("ours", name) for name in [*PROTOCOLS, "openai-completions", "ollama-chat"]),
         *(("shared", name) for name in PROTOCOLS),
     ],
 )

@@ -109,3 +109,12 @@ def test_an_older_adk_has_its_content_and_its_thoughts_in_its_own_attributes(sit
     assert tokens(chat) == (1000, 100, 0, 0, 60)
     assert chat.estimated_cost_usd == 0.00225
     assert chat.tool_calls_count == 0
+
+
+def test_vercels_provider_metadata_shows_the_tier_and_the_long_cache(site, default_store):
+    """This export has two calls: one at the priority tier, and one that fills a one-hour cache."""
+    for export in otlp.fixture("vercel-7-provider-metadata"):
+        otlp.post(site, export)
+
+    costs = {call.response_model: call.estimated_cost_usd for call in default_store.calls()}
+    assert costs == {"gpt-5.5": 0.1175, "claude-haiku-4-5": 0.0202}

@@ -9,6 +9,7 @@ import httpx2
 import pytest
 
 from support.memory import JSON, MIB, PROTOBUF, call, export, field, json_export, span, under_500_mb
+from support.processes import eventually
 from support.replies import Reply
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
@@ -95,6 +96,10 @@ def test_the_proxy(provider, default_store):
         assert post(b"{}," * 20 * MIB + b"{}", **packed).status_code == 413
         assert post(b"{}," * 490_000 + b"{}").status_code == 413
         assert post(b"{}," * 99_000 + b"{}").status_code == 200
+        # That body keeps its room until it is stored, which on a slow machine outlasts the burst.
+        eventually(
+            lambda: default_store.query("SELECT 1 FROM llm_calls WHERE outcome = 'completed'")
+        )
         answers = list(pool.map(lambda n: post(large, **(packed if n % 2 else {})), range(30)))
 
     assert {(one.status_code, one.headers.get("retry-after")) for one in answers} == {

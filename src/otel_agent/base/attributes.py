@@ -13,7 +13,25 @@ ANTHROPIC_SCOPE = "com.anthropic.sdk.python"
 OPERATION = "gen_ai.operation.name"
 INVOKE_AGENT = "invoke_agent"
 EXECUTE_TOOL = "execute_tool"
-CALL_OPERATIONS = frozenset({"chat", "generate_content", "text_completion", "embeddings"})
+CHAT_OPERATIONS = frozenset({"chat", "generate_content", "text_completion"})
+# Billed calls that are no turn of a conversation. The conventions name only the first.
+NON_CHAT_OPERATIONS = frozenset(
+    {
+        "embeddings",
+        "rerank",
+        "generate_image",
+        "generate_video",
+        "generate_speech",
+        "transcribe",
+        "ocr",
+        "decide",
+        "classify",
+        "predict",
+        "batch",
+        "hosted_run",
+    }
+)
+CALL_OPERATIONS = CHAT_OPERATIONS | NON_CHAT_OPERATIONS
 
 # Any span
 SESSION = "session.id"
@@ -79,6 +97,7 @@ CACHE_READ_PRICE = "otel_agent.price.cache_read"
 TOOL_REQUESTS = "otel_agent.tool_requests"
 REPLAYED = "otel_agent.replayed"
 REPLAYED_COST = "otel_agent.replayed_cost"  # what the call cost when it was recorded
+GATEWAY_CACHE_HIT = "otel_agent.gateway_cache_hit"  # a gateway answered, and nobody was billed
 # The model never ran, so a missing cost does not mean an unknown cost.
 REJECTED = "otel_agent.rejected"
 # The count of its output is not the final one, so its cost is a lower bound.

@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 from otel_agent.base import attributes as attr
 from otel_agent.base.guard import guard, warn_once
-from otel_agent.capture import stream_usage, waiting
+from otel_agent.capture import gateway_caches, stream_usage, waiting
 from otel_agent.protocols.reader import BodyReader, reader_for
 from otel_agent.protocols.types import Request, Response
 from otel_agent.rules.replay import RecordedAnswer, ReplayError
@@ -212,6 +212,7 @@ class Exchange:
     ) -> None:
         """Take the response's status and headers, and get ready to read its body."""
         self._ending.http_status = status
+        self._ending.is_gateway_cache_hit = gateway_caches.is_hit(headers)
         proxy_call = headers.get(attr.PROXY_CALL_HEADER)
         if proxy_call and _PROXY_CALL_ID.fullmatch(proxy_call):
             self._ending.proxy_call = proxy_call
@@ -345,6 +346,7 @@ class Exchange:
         """Put the response into `content`, and correct the outcome by what the body says."""
         ending = self._ending
         content.response = reader.finish(at_end=ending.outcome == "completed")
+        reader.protocol.add_request_charges(content.request, content.response)
         content.body = reader.body
         content.streamed = reader.streamed
         content.cut = reader.cut

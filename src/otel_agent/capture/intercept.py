@@ -12,7 +12,6 @@ from otel_agent import protocols
 from otel_agent.base.guard import Refusal, logger
 from otel_agent.capture import credentials, other_tracers, stream_usage
 from otel_agent.capture.exchange import Exchange, UsageEdit, is_being_passed_on
-from otel_agent.protocols.interface import Protocol
 from otel_agent.protocols.types import Request
 from otel_agent.rules.replay import ReplayError
 from otel_agent.tracing import admission, state
@@ -52,8 +51,7 @@ def begin_from_url(
     `get_body` is called only if the path is a model's. `params` may be a dict of more of the query.
     """
     without_query = url.partition("?")[0].partition("#")[0]
-    protocol = protocols.for_path(without_query)
-    if protocol is None:
+    if not protocols.may_be_billed(without_query):
         return None
     parts = urlsplit(url)
     query = parts.query
@@ -68,7 +66,7 @@ def begin_from_url(
         headers=[(_as_bytes(name), _as_bytes(value)) for name, value in headers.items()],
         body=_as_bytes(get_body()),
     )
-    return begin(protocol, http_request)
+    return begin(http_request)
 
 
 def _as_bytes(value: object) -> bytes:
@@ -83,19 +81,17 @@ def _as_bytes(value: object) -> bytes:
     return b""
 
 
-def begin(
-    protocol: Protocol, http_request: HttpRequest, *, can_edit: bool = False
-) -> Exchange | None:
-    """Begin an exchange for an HTTP request whose path belongs to `protocol`.
+def begin(http_request: HttpRequest, *, can_edit: bool = False) -> Exchange | None:
+    """Begin an exchange for a POST whose path may be billed.
 
     With `can_edit`, the caller promises to send the exchange's `edited_body` if there is one.
     """
     recorder = state.active
     if recorder is None or is_being_passed_on():
         return None
-    request = protocol.read_request(http_request.path, http_request.body)
+    request = protocols.read_request(http_request.path, http_request.body)
     if request is None:
-        log.debug("skipped a POST to %s: it is not a %s call", http_request.host, protocol.name)
+        log.debug("skipped a POST to %s: it is not a model call", http_request.host)
         return None
     admission.require_readable_limits(recorder)
     try:
@@ -141,6 +137,7 @@ def _begin_call(
         request,
         provider,
         server=(http_request.host, http_request.port_or_default),
+        is_regional=recorder.providers.is_regional(http_request.host, http_request.path),
         attempt=_attempt_number(http_request),
         parent=other_tracer.parent,
         has_metrics=other_tracer.has_metrics,

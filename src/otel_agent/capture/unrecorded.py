@@ -47,7 +47,9 @@ _MODEL_PATH = re.compile(
     (
         /chat/completions
         | /v1/(messages|responses|completions|embeddings)
+        | /v1/(images|audio)/(generations|edits|speech|transcriptions|translations)
         | :(streamG|g)enerateContent
+        | :(batchE|e)mbedContents?
         | /converse(-stream)?
     )
     (\?|$)

@@ -18,6 +18,7 @@ from genai_prices.data_snapshot import get_snapshot
 from genai_prices.types import ModelInfo, ModelPrice, Tier, TieredPrices
 
 from otel_agent.base import attributes as attr
+from otel_agent.pricing import corrections
 from otel_agent.pricing.providers import (
     Providers,
     is_listed,
@@ -231,13 +232,17 @@ def _listed_tariff(
             )
         except LookupError:
             continue
+        if not corrections.is_listed_for(provider_name, model.id):
+            continue
         # Service tiers are the maker's, and do not carry over to a reseller.
         service_tier = None
         if any(model is listed for listed in listing.models):
             service_tier = dict(context)
         at = datetime.fromtimestamp(slot * _SLOT_SECONDS, UTC)
-        price = _price_at(model, at, service_tier)
-        return Tariff(_with_long_write_rate(price, model.id), model.id)
+        at = corrections.time_to_look_up(provider_name, model.id, at)
+        price = _with_long_write_rate(_price_at(model, at, service_tier), model.id)
+        factor = corrections.premium(provider_name, model.id, dict(context))
+        return Tariff(_with_premium(price, factor), model.id)
     return None
 
 
@@ -272,13 +277,23 @@ def _with_long_write_rate(price: ModelPrice, model: str) -> ModelPrice:
     factor = Decimal(2)
     if _MODELS_WITH_COSTLIER_LONG_WRITES.search(model):
         factor = Decimal("2.5")
-    input_rate = rates["input_mtok"]
-    if isinstance(input_rate, TieredPrices):
-        tiers = [Tier(tier.start, factor * tier.price) for tier in input_rate.tiers]
-        long_write_rate = TieredPrices(factor * input_rate.base, tiers)
-    else:
-        long_write_rate = factor * input_rate
-    return ModelPrice(**rates, cache_write_1h_mtok=long_write_rate)
+    return ModelPrice(**rates, cache_write_1h_mtok=_times(rates["input_mtok"], factor))
+
+
+def _with_premium(price: ModelPrice, factor: Decimal) -> ModelPrice:
+    """Multiply the rates of the model's own work. Fees, as for a search, stay as they are."""
+    rates = rates_of(price)
+    for name, rate in rates.items():
+        if not name.endswith("_kcount"):
+            rates[name] = _times(rate, factor)
+    return ModelPrice(**rates)
+
+
+def _times(rate: Decimal | TieredPrices, factor: Decimal) -> Decimal | TieredPrices:
+    if isinstance(rate, TieredPrices):
+        tiers = [Tier(tier.start, factor * tier.price) for tier in rate.tiers]
+        return TieredPrices(factor * rate.base, tiers)
+    return factor * rate
 
 
 def _without_cache(charge: Charge) -> Charge:
@@ -293,10 +308,14 @@ def _without_cache(charge: Charge) -> Charge:
 def _as_model_price(own_rates: Mapping[str, float]) -> ModelPrice:
     """Convert an entry of the user's [prices], and add the rates that genai-prices requires."""
     rates = dict(own_rates)
+    fees = {}
+    if "per_call" in rates:
+        fees["requests_kcount"] = 1000 * Decimal(str(rates.pop("per_call")))
     if "cache_write_1h" in rates:  # it requires the general rate beside the special one
         rates.setdefault("cache_write", rates["input"])
     if "input_audio" in rates:  # it requires a rate for tokens that are both audio and cached
         for use in ("read", "write", "write_1h"):
             if f"cache_{use}" in rates:
                 rates[f"cache_audio_{use}"] = rates["input_audio"]
-    return ModelPrice(**{f"{name}_mtok": Decimal(str(rate)) for name, rate in rates.items()})
+    token_rates = {f"{name}_mtok": Decimal(str(rate)) for name, rate in rates.items()}
+    return ModelPrice(**token_rates, **fees)

@@ -17,6 +17,7 @@ _HOSTS = {
     r"(.+[.-])?aiplatform\.(.+\.)?googleapis\.com": "gcp.vertex_ai",
     r"bedrock-(runtime|mantle)[\w.-]*\.(amazonaws\.com(\.cn)?|api\.aws)": "aws.bedrock",
     r"\w+\.api\.openai\.com": "openai",
+    r"api\.\w+\.mistral\.ai": "mistral_ai",
     r"api\.together\.ai": "together",
     r"ollama\.com": "ollama",
 }
@@ -63,7 +64,7 @@ _API_SUFFIX = re.compile(r"\.(chat|messages|responses|completion|embedding|gener
 # An open model at an unknown host may well be running on the user's own machine.
 _CLOSED_MODELS = {
     r"gpt-([3-9]|audio|realtime|image)": "openai",
-    r"chatgpt-|o[1-9]\b|codex-|text-embedding-(3|ada)": "openai",
+    r"chatgpt-|o[1-9]\b|codex-|text-embedding-(3|ada)|omni-moderation": "openai",
     r"claude-": "anthropic",
     r"gemini-": "gcp.gemini",
     r"grok-(?![12]\b)": "x_ai",
@@ -101,9 +102,19 @@ _PATHS = {
     r"/openai/deployments/": "azure.ai.openai",
     r"/publishers/": "gcp.vertex_ai",
     r"/model/.+/(converse|invoke)[a-z-]*$": "aws.bedrock",
-    r"/api/chat$": "ollama",
+    r"/api/(chat|generate|embed)$": "ollama",
 }
 _OLLAMA_PORT = 11434
+# An endpoint that keeps calls in one region, in a host that is followed by a path
+_REGIONAL_URL = re.compile(
+    r"""
+    \w+\.api\.openai\.com/
+    | api\.\w+\.mistral\.ai/
+    | ([\w-]+-aiplatform | aiplatform\.\w+\.rep)\.googleapis\.com/
+    | .*/locations/(?!global/)[^/]+/publishers/
+    """,
+    re.VERBOSE,
+)
 
 
 class Providers:
@@ -125,6 +136,12 @@ class Providers:
             or host
         )
         return _NAMES_BY_PRICE_ID.get(name, name)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=512)
+    def is_regional(host: str, path: str) -> bool:
+        """Whether calls to this URL stay in one region, which may cost more."""
+        return _REGIONAL_URL.match(host + path) is not None
 
     def _named_by_user(self, host: str, port: int | None) -> str | None:
         """Return the provider that the user has named for a host. An entry with the port wins."""

@@ -20,6 +20,15 @@ _MODELS_WITH_ONE_RATE = {
     "input": re.compile(r"gemini|gpt-6\.3|transcribe"),
     "output": re.compile(r"-tts|-translate|gpt-image"),
 }
+# The rates for what is counted in place of tokens, each with the unit that it is for
+_OTHER_UNITS = {
+    "input_mchars": "input_characters",
+    "audio_hours": "input_audio_seconds",
+    "input_audio_hours": "input_audio_seconds",
+    "input_document_kpages": "input_document_pages",
+    "rerank_searches_kcount": "rerank_searches",
+}
+_FEE_PER_CALL = "requests_kcount"
 
 
 class _Tokens(NamedTuple):
@@ -56,13 +65,22 @@ class Tariff:
     def __init__(self, price: ModelPrice, model: str) -> None:
         self._price = price
         self._unpriced_units = _unpriced_units(price, model)
+        rates = {name for name, rate in rates_of(price).items() if rate}
+        self._is_flat = rates <= {_FEE_PER_CALL}  # or free
+        self._has_fee_per_call = _FEE_PER_CALL in rates
+        self._has_token_rates = any(name.endswith("_mtok") for name in rates)
+        self._other_units = {_OTHER_UNITS[name] for name in rates if name in _OTHER_UNITS}
         self._thresholds = _tier_thresholds(price)
         self._tiers: dict[int, _Tier] = {}  # by threshold, measured at first use
 
     def covers(self, charge: Charge) -> bool:
-        """Return whether there is a rate for every kind of token in the charge."""
-        if not charge.units:
+        """Return whether the charge counts what the price is for, and has no unpriced tokens."""
+        if self._is_flat or not self._other_units.isdisjoint(charge.units):
             return True
+        if not charge.has_tokens:
+            return self._has_fee_per_call
+        if not self._has_token_rates:
+            return False
         return not any(charge.units.get(unit) for unit in self._unpriced_units)
 
     def cost(self, charge: Charge) -> float:
@@ -157,9 +175,6 @@ def rates_of(price: ModelPrice) -> dict[str, Any]:
 def _unpriced_units(price: ModelPrice, model: str) -> list[str]:
     """Return the kinds of token, such as `input_audio_tokens`, whose cost is unknown."""
     rates = rates_of(price)
-    is_free = not any(rates.values())
-    if is_free:
-        return []
     unpriced = []
     for kind in _NOT_BILLED_AS_TEXT:
         direction = kind.partition("_")[0]

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any, NamedTuple
 
-from otel_agent.protocols import lenient_json
+from otel_agent.protocols import lenient_json, running_counts
 from otel_agent.protocols.bedrock_converse import bedrock_model
 from otel_agent.protocols.interface import ChainLink, Protocol, RequestFields, ResponseBuilder
 from otel_agent.protocols.lenient_json import Object, at, count, name, obj, objects, text
@@ -31,6 +31,7 @@ _DELTA_FIELDS = {
     "thinking_delta": _DeltaFields(in_delta="thinking", in_block="thinking"),
     "input_json_delta": _DeltaFields(in_delta="partial_json", in_block="input"),
 }
+_INPUT_KEYS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _BILLED_REFUSAL_CATEGORIES = ("bio", "frontier_llm", "reasoning_extraction")
 _PRICE_CONTEXT_KEYS = ("service_tier", "speed", "inference_geo")
 
@@ -110,6 +111,19 @@ def _read_charge(usage: Object) -> Charge | None:
     )
     long_cache_write = count(at(usage, "cache_creation", "ephemeral_1h_input_tokens")) or 0
     return Charge(tokens, model=name(usage.get("model")), long_cache_write=long_cache_write)
+
+
+def _updated_usage(earlier: Object, later: Object) -> Object:
+    """Return a stream's usage after one more event.
+
+    The three counts of the input do not overlap. So if one of them rises, a zero in another is
+    real: those tokens have turned out to be of the other kind.
+    """
+    usage = running_counts.updated(earlier, later)
+    input_counts = {key: later[key] for key in _INPUT_KEYS if count(later.get(key)) is not None}
+    if any(tokens > (count(earlier.get(key)) or 0) for key, tokens in input_counts.items()):
+        return usage | input_counts
+    return usage
 
 
 def is_free_refusal(category: object, output_tokens: int | None) -> bool:
@@ -213,9 +227,7 @@ class _ResponseBuilder(ResponseBuilder):
         delta = obj(event.get("delta"))
         self.response.finish_reason = name(delta.get("stop_reason"))
         self._stop_details = obj(delta.get("stop_details"))
-        for key, value in obj(event.get("usage")).items():
-            if value is not None:
-                self._usage[key] = value
+        self._usage = _updated_usage(self._usage, obj(event.get("usage")))
 
     def _complete_blocks(self) -> list[Object]:
         """Add the streamed pieces to their blocks, and return the blocks."""

@@ -1,11 +1,11 @@
 """Reads Google's generateContent, on the Gemini API and on Vertex AI."""
 
-import re
 from typing import Any, NamedTuple
 
 from msgspec import Raw
 
-from otel_agent.protocols import lenient_json
+from otel_agent.protocols import lenient_json, running_counts
+from otel_agent.protocols.gemini_usage import read_usage
 from otel_agent.protocols.interface import (
     MAX_CHOICES,
     Protocol,
@@ -15,37 +15,17 @@ from otel_agent.protocols.interface import (
 )
 from otel_agent.protocols.lenient_json import Object, count, joined_text, name, obj, objects, text
 from otel_agent.protocols.types import (
-    Charge,
     Message,
     ProviderTool,
     Request,
     Response,
     ToolRequest,
     ToolResult,
-    Usage,
 )
 
 # Vertex's own clients ask for enums as numbers, so these three know the numbers too.
 _FINISH_REASONS = {1: "STOP", 2: "MAX_TOKENS", 3: "SAFETY", 4: "RECITATION", 5: "OTHER"}
 _OUTCOME_OK = ("OUTCOME_OK", 1)
-_MODALITIES = {
-    "IMAGE": "image",
-    "VIDEO": "video",
-    "AUDIO": "audio",
-    "DOCUMENT": "image",
-    "2": "image",
-    "3": "video",
-    "4": "audio",
-    "5": "image",
-}
-# The name of the priced unit for each list of token counts by modality
-_UNIT_TEMPLATES = {
-    "promptTokensDetails": "input_{}_tokens",
-    "toolUsePromptTokensDetails": "input_{}_tokens",
-    "cacheTokensDetails": "cache_{}_read_tokens",
-    "candidatesTokensDetails": "output_{}_tokens",
-}
-_BEFORE_GEMINI_3 = re.compile(r"gemini-[12]\b")
 
 
 class _Fields(RequestFields):
@@ -137,34 +117,6 @@ def _provider_tools_in(parts: list[Object]) -> list[ProviderTool]:
     return tools
 
 
-def _read_tokens(usage: Object, *, is_complete: bool) -> Usage:
-    """Read the token counts. Chunks carry running counts, so a cut stream's output is unknown."""
-    prompt = count(usage.get("promptTokenCount")) or 0
-    tool_use_prompt = count(usage.get("toolUsePromptTokenCount")) or 0
-    reasoning = count(usage.get("thoughtsTokenCount")) or 0
-    output = None
-    if is_complete:
-        output = (count(usage.get("candidatesTokenCount")) or 0) + reasoning
-    return Usage(
-        input=prompt + tool_use_prompt,
-        output=output,
-        cache_read=count(usage.get("cachedContentTokenCount")) or 0,
-        reasoning=reasoning,
-    )
-
-
-def _modality_units(usage: Object) -> dict[str, int]:
-    """Return the audio, image and video tokens, under names such as `input_audio_tokens`."""
-    units: dict[str, int] = {}
-    for field, template in _UNIT_TEMPLATES.items():
-        for detail in objects(usage.get(field)):
-            modality = _MODALITIES.get(str(detail.get("modality")))
-            if modality:
-                unit = template.format(modality)
-                units[unit] = units.get(unit, 0) + (count(detail.get("tokenCount")) or 0)
-    return units
-
-
 class _ResponseBuilder(ResponseBuilder):
     """Builds a response from chunks that all have the form of a whole response.
 
@@ -188,7 +140,7 @@ class _ResponseBuilder(ResponseBuilder):
         response.finish_reason = block_reason or response.finish_reason
         usage = obj(document.get("usageMetadata"))
         if any(key.endswith("TokenCount") for key in usage):
-            self._usage = usage
+            self._usage = running_counts.updated(self._usage, usage)
         self._read_candidates(objects(document.get("candidates")))
 
     def result(self) -> Response:
@@ -205,7 +157,9 @@ class _ResponseBuilder(ResponseBuilder):
             response.provider_tools.append(search)
         response.continues = response.finish_reason == "CONTINUATION"
         if self._usage:
-            self._read_usage()
+            is_complete = self.finished or response.finish_reason is not None
+            searches = len(self._search_queries)
+            read_usage(response, self._usage, is_complete=is_complete, searches=searches)
         return response
 
     def _read_candidates(self, candidates: list[Object]) -> None:
@@ -235,25 +189,6 @@ class _ResponseBuilder(ResponseBuilder):
         if type(queries) is list:
             self._search_queries |= dict.fromkeys(query for query in queries if name(query))
         self._search_sources += objects(grounding.get("groundingChunks"))
-
-    def _read_usage(self) -> None:
-        response = self.response
-        usage = self._usage
-        is_complete = self.finished or response.finish_reason is not None
-        response.usage = _read_tokens(usage, is_complete=is_complete)
-        units = _modality_units(usage)
-        if self._search_queries:
-            units["web_searches"] = self._count_billed_searches()
-        response.charges = [Charge(response.usage, units=units)]
-        vertex_tier = text(usage.get("trafficType")).removeprefix("ON_DEMAND_")
-        tier = name(usage.get("serviceTier")) or vertex_tier
-        response.set_service_tier(tier.lower())
-
-    def _count_billed_searches(self) -> int:
-        """Count the searches to pay for: each query since Gemini 3, and one a call before that."""
-        if _BEFORE_GEMINI_3.search(self.response.model or ""):
-            return 1
-        return len(self._search_queries)
 
 
 def _model_of(resource: str) -> str | None:

@@ -2,18 +2,20 @@
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import msgspec
 from msgspec import Raw
 
 from otel_agent.protocols import lenient_json
-from otel_agent.protocols.framing import Framing
+from otel_agent.protocols.framing import AwsEventStream, Framing, ServerSentEvents
 from otel_agent.protocols.lenient_json import Object
-from otel_agent.protocols.types import RequestFormat, Response
+from otel_agent.protocols.types import Request, RequestFormat, Response
 
 MAX_CHOICES = 128  # of one response
 
+_SSE_FIRST_BYTES = (b"d", b"e", b"i", b"r", b":")  # data, event, id, retry, or a comment
 _decoder_for: Any = functools.cache(msgspec.json.Decoder)
 _ARRAY_ITEMS = msgspec.json.Decoder(list[Raw] | None)
 
@@ -103,7 +105,7 @@ class Protocol(RequestFormat):
     A subclass sets `name` and `response_builder`, and implements `read_request` and `read_message`.
     """
 
-    response_builder: ClassVar[type[ResponseBuilder]]
+    response_builder: Callable[[], ResponseBuilder]
     # A request may continue an earlier response, in place of resending its history.
     chains: ClassVar[bool] = False
     # Such a request does not resend its system prompt and its tools either.
@@ -112,6 +114,23 @@ class Protocol(RequestFormat):
     bills_output: ClassVar[bool] = False
     # How to cut a body into events if it starts like a JSON object. None reads it as one document.
     json_framing: ClassVar[type[Framing] | None] = None
+
+    def framing_for(self, start: bytes) -> Framing | None:
+        """Return the framing of a body that starts with these bytes, or None if it is no stream.
+
+        Content types are often wrong or missing, so they are not asked.
+        """
+        if start.startswith(_SSE_FIRST_BYTES):
+            return ServerSentEvents()
+        if start.startswith(b"\0"):
+            return AwsEventStream()
+        if start.startswith(b"{") and self.json_framing:
+            return self.json_framing()
+        return None
+
+    def add_request_charges(self, request: Request, response: Response) -> None:
+        """Add to a successful response what only its request shows of the bill."""
+        return
 
     def earlier(self, request: Object) -> ChainLink:
         """Return what a request with these top-level fields continues, if the protocol `chains`."""

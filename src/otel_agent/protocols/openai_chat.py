@@ -1,10 +1,11 @@
 """Reads OpenAI's Chat Completions API, which most other providers speak too."""
 
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import msgspec
 
-from otel_agent.protocols import lenient_json
+from otel_agent.protocols import lenient_json, running_counts
 from otel_agent.protocols.framing import DONE
 from otel_agent.protocols.interface import MAX_CHOICES, Protocol, RequestFields, ResponseBuilder
 from otel_agent.protocols.lenient_json import Object, count, name, obj, objects, text
@@ -198,7 +199,8 @@ class ChatResponseBuilder(ResponseBuilder):
         response.model = name(event.get("model")) or response.model
         response.error = lenient_json.error(event.get("error")) or response.error
         usage = obj(event.get("usage")) or obj(obj(event.get("x_groq")).get("usage"))
-        self._usage = usage or self._usage
+        if usage:
+            self._usage = running_counts.updated(self._usage, usage)
         self._service_tier = name(event.get("service_tier")) or self._service_tier
 
     def _read_choice(self, index: int, choice: Object, *, is_delta: bool) -> None:
@@ -254,7 +256,7 @@ class OpenAIChat(Protocol):
     """Reads calls to `/chat/completions`."""
 
     name = "openai-chat"
-    response_builder: ClassVar[type[ResponseBuilder]] = ChatResponseBuilder
+    response_builder: Callable[[], ResponseBuilder] = ChatResponseBuilder
 
     def read_request(self, path: str, body: bytes) -> Request | None:
         fields = RequestFields.of(body)

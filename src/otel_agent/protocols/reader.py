@@ -5,10 +5,11 @@ import io
 import re
 from collections import deque
 
+from otel_agent.base import attributes as attr
 from otel_agent.base import json_text
 from otel_agent.base.compression import decompressor, zstd
 from otel_agent.protocols import BY_NAME, excerpts, lenient_json
-from otel_agent.protocols.framing import AwsEventStream, Framing, ServerSentEvents
+from otel_agent.protocols.framing import Framing
 from otel_agent.protocols.interface import Protocol
 from otel_agent.protocols.types import RequestFormat, Response
 
@@ -27,7 +28,6 @@ _LAST_EVENTS = 8  # of a stream
 _COMMA_BEFORE_A_KEY = re.compile(rb',\s*"')
 
 _LEADING_BLANKS = b" \t\r\n" + codecs.BOM_UTF8
-_SSE_FIRST_BYTES = (b"d", b"e", b"i", b"r", b":")  # data, event, id, retry, or a comment
 
 # For a metered reader
 _MAX_JSON_VALUES = 2_000_000
@@ -56,7 +56,7 @@ class BodyReader:
         """Start reading. An `eager` reader parses each chunk at once, until the first token."""
         self.builder = protocol.response_builder()
         self.size = 0  # of all that was fed, after decompression
-        self._protocol = protocol
+        self.protocol = protocol
         self._status = status
         self._eager = eager
 
@@ -122,7 +122,9 @@ class BodyReader:
         else:
             is_json = self.builder.read_body(self._document())
         response = self.builder.result()
-        if self.cut and not self._framing and self._protocol.bills_output:
+        if self._status >= 300 and response.usage is None:
+            response.charges = []
+        if self.cut and not self._framing and self.protocol.bills_output:
             response.charges = []  # the output that was not read may have had fees
         if not response.error:
             response.error = self._find_error(at_end=at_end, is_json=is_json)
@@ -176,17 +178,11 @@ class BodyReader:
                 self._has_skipped_an_event = True
 
     def _choose_framing(self, data: bytes) -> None:
-        """Choose the framing by the body's first byte. Content types are often wrong or missing."""
-        first_byte = data.lstrip(_LEADING_BLANKS)[:1]
-        if not first_byte:
-            return
-        self._has_chosen_framing = True
-        if first_byte in _SSE_FIRST_BYTES:
-            self._framing = ServerSentEvents()
-        elif first_byte == b"\0":
-            self._framing = AwsEventStream()
-        elif first_byte == b"{" and self._protocol.json_framing:
-            self._framing = self._protocol.json_framing()
+        """Choose the framing, once the body has more than blanks."""
+        start = data.lstrip(_LEADING_BLANKS)
+        if start:
+            self._has_chosen_framing = True
+            self._framing = self.protocol.framing_for(start)
 
     def _keep(self, data: bytes) -> None:
         self._kept.append(data)
@@ -269,8 +265,8 @@ class MeteredReader(BodyReader):
         self._kept_bytes += len(data)
 
     def _document(self) -> bytes:
-        # Embeddings need no excerpt, because their vectors are never decoded.
-        if self.cut or self._protocol.operation == "embeddings":
+        # Vectors, images and audio need no excerpt, because they are never decoded.
+        if self.cut or self.protocol.operation in attr.NON_CHAT_OPERATIONS:
             return super()._document()
         return self._excerpt(self.body, excerpts.MAX_TEXT_BYTES)
 

@@ -10,6 +10,8 @@ from msgspec import Raw, Struct
 
 from otel_agent.protocols import excerpts, lenient_json
 
+# In a response's price context: the call went to an endpoint that keeps it in one region
+REGIONAL = ("endpoint", "regional")
 _MAX_BYTES_TO_READ_A_ROLE = 64 << 10
 
 
@@ -39,6 +41,7 @@ class Charge(Struct):
     # The part of the cache writes that is kept for an hour at Anthropic, or 12 hours at OpenAI.
     long_cache_write: int = 0
     units: dict[str, int] = {}  # anything else that has a price, by its name in genai-prices
+    has_tokens: bool = True  # False if the provider counts none, as for a minute of audio
 
 
 class ToolRequest(Struct):
@@ -143,8 +146,8 @@ class RequestFormat(ABC):
     This is the half of `interface.Protocol` that a `Request` needs to decode itself on demand.
     """
 
-    name: ClassVar[str]
-    operation: ClassVar[str] = "chat"
+    name: str
+    operation: str = "chat"
     # Bytes that every user message but the first contains. Other messages need not be decoded.
     user_hint: ClassVar[bytes] = b'"user"'
 

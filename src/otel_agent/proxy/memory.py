@@ -8,16 +8,19 @@ from collections.abc import Iterator
 
 from starlette.exceptions import HTTPException
 
-from otel_agent import bootstrap
+from otel_agent import bootstrap, protocols
 from otel_agent.base import json_text
 from otel_agent.protocols import excerpts, lenient_json
-from otel_agent.protocols.interface import Protocol
+from otel_agent.protocols.endpoints import forms
 from otel_agent.protocols.types import Request
 from otel_agent.tracing.call import Call
 from otel_agent.tracing.chat import Chat
 
 # Request bodies
 MAX_BYTES_IN_FLIGHT = 96 << 20
+# The heaviest body leaves room for ordinary ones. If it needed all the room, it would never get it
+# on a busy proxy.
+_MAX_WEIGHT = MAX_BYTES_IN_FLIGHT - (4 << 20)
 HEAVY_BYTES = 4 << 20  # a body of this weight keeps its room until the store has it
 _SMALL_BODY_BYTES = 128 << 10
 _LARGE_BODY_BYTES = 16 << 20
@@ -40,21 +43,21 @@ _SHORT_TEXT_CHARACTERS = 2000
 _FLUSH_SECONDS = 20
 
 
-def weigh_request(protocol: Protocol, path: str, body: bytes) -> int:
+def weigh_request(path: str, body: bytes) -> int:
     """Return the memory that a request body takes while it is recorded.
 
     Raise HTTPException if it is over a limit.
     """
-    if len(body) <= _SMALL_BODY_BYTES:
+    if len(body) <= _SMALL_BODY_BYTES or forms.is_form(body):  # an upload is not kept
         return len(body)
     values = _count_values(body)
-    request = protocol.read_request(path, body)
+    request = protocols.read_request(path, body)
     if request is None:
         return len(body)
     if len(request.messages) > _MAX_MESSAGES:
         raise HTTPException(413, f"The body is over the limit of {_MAX_MESSAGES:,} messages.")
     weight = max(len(body), values * _BYTES_PER_VALUE) + _decoded_bytes(request)
-    return min(weight, MAX_BYTES_IN_FLIGHT)
+    return min(weight, _MAX_WEIGHT)
 
 
 def _count_values(body: bytes) -> int:

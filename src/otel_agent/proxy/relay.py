@@ -268,7 +268,7 @@ def _must_be_decompressed(request: Request) -> bool:
     """Whether the request body is compressed, and is one that recording has to read."""
     if not request.headers.get("content-encoding"):
         return False
-    return protocols.for_path(request.scope["path"]) is not None
+    return protocols.may_be_billed(request.scope["path"])
 
 
 async def _read_body(request: Request, reserve: inputs.Reserve) -> bytes:
@@ -282,10 +282,9 @@ async def _read_body(request: Request, reserve: inputs.Reserve) -> bytes:
 
 async def _make_room_to_record(path: str, body: bytes, reserve: inputs.Reserve) -> int:
     """Reserve the memory that recording a request body takes, and return its size."""
-    protocol = protocols.for_path(path)
-    if protocol is None:
+    if not protocols.may_be_billed(path):
         return 0
-    weight = memory.weigh_request(protocol, path, body)
+    weight = memory.weigh_request(path, body)
     reserve(weight)
     if weight > 2 * memory.HEAVY_BYTES:  # so that it is not read while the store works on another
         await memory.wait_for_store()

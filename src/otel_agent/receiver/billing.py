@@ -12,7 +12,7 @@ from otel_agent.pricing.prices import Prices, Quote
 from otel_agent.protocols import BY_NAME
 from otel_agent.protocols.anthropic_messages import is_free_refusal
 from otel_agent.protocols.lenient_json import Object, count, money, name
-from otel_agent.protocols.types import Charge, Response, Usage
+from otel_agent.protocols.types import REGIONAL, Charge, Response, Usage
 from otel_agent.settings import Settings
 from otel_agent.spans import SpanData
 from otel_agent.store.db.rows import as_int, as_text
@@ -142,6 +142,8 @@ class Billing:
         if type(response) is not Response:
             response = _response_to_price(attributes, tokens)
         response.model = response.model or as_text(attributes.get(attr.RESPONSE_MODEL))
+        if self._providers.is_regional(_server(attributes).host or "", "/"):
+            response.price_context += (REGIONAL,)
         requested_model = as_text(attributes.get(attr.REQUEST_MODEL))
         quote = self._prices.quote(provider or "", requested_model, response, span.start_time)
 

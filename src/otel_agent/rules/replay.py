@@ -56,11 +56,13 @@ class RecordedAnswer(Struct, eq=False):
 
 def _content_type(body: bytes, *, streamed: bool) -> str:
     """Return the content type of a response, judged by its first byte."""
-    if body.startswith(b"\0"):
+    if streamed and body.startswith(b"\0"):
         return "application/vnd.amazon.eventstream"
-    if streamed and body.lstrip()[:1] not in (b"{", b"[", b""):
+    if body.lstrip()[:1] in (b"{", b"[", b""):
+        return "application/json"
+    if streamed:
         return "text/event-stream"
-    return "application/json"
+    return "application/octet-stream"  # audio, or a transcript as plain text
 
 
 class Replay:

@@ -26,6 +26,7 @@ RATES = (
     "input_audio",
     "output_audio",
     "output_image",
+    "per_call",
 )
 YES = ("1", "true", "yes", "on")
 NO = ("0", "false", "no", "off")
@@ -223,10 +224,9 @@ def read_price(rates: object) -> dict[str, float]:
         if name not in RATES:
             raise ValueError(unknown_name_message("rate", name, RATES))
         if not _is_a_rate(rate):
-            raise ValueError(
-                f"{name} must be a number of USD per million tokens, 0 or more, not {rate!r}"
-            )
-    if "input" not in rates or "output" not in rates:
+            unit = "USD" if name == "per_call" else "USD per million tokens"
+            raise ValueError(f"{name} must be a number of {unit}, 0 or more, not {rate!r}")
+    if rates.keys() != {"per_call"} and not rates.keys() >= {"input", "output"}:
         raise ValueError("both input and output are needed")
     return rates
 

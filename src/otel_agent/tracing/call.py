@@ -13,7 +13,7 @@ from opentelemetry.trace import SpanContext, SpanKind
 from otel_agent.base import attributes as attr
 from otel_agent.base.guard import Refusal, guard, warn_once
 from otel_agent.protocols import request_options
-from otel_agent.protocols.types import Request, Response
+from otel_agent.protocols.types import REGIONAL, Request, Response
 from otel_agent.rules.sent import RequestView
 from otel_agent.rules.text_steps import TrackedReply
 from otel_agent.spans import CallContent
@@ -65,6 +65,7 @@ class Call:
         provider: str,
         *,
         server: tuple[str, int] | None = None,
+        is_regional: bool = False,
         attempt: int = 1,
         parent: SpanContext | None = None,
         start_ns: int | None = None,
@@ -76,6 +77,7 @@ class Call:
         self.tracked_reply: TrackedReply | None = None
         self._recorder = recorder
         self._server = server
+        self._is_regional = is_regional
         self._parent = parent
         self._has_metrics = has_metrics
         self._start_ns: int | None = start_ns or time.time_ns()
@@ -252,13 +254,18 @@ class Call:
         return (at_ns - self.span.start_ns) / 1e9
 
     def _price(self, response: Response, ending: Ending) -> float | None:
-        """Put the call's cost on its span, and return it. A replayed call costs nothing."""
+        """Put the call's cost on its span, and return it. A call that no model saw is free."""
         span = self.span
         if ending.replayed:
             span.recorded |= {attr.REPLAYED: True, attr.COST: 0.0, attr.CACHE_SAVED: 0.0}
             if ending.replayed.cost_usd is not None:
                 span.recorded[attr.REPLAYED_COST] = ending.replayed.cost_usd
             return 0.0
+        if ending.is_gateway_cache_hit:
+            span.recorded |= {attr.GATEWAY_CACHE_HIT: True, attr.COST: 0.0, attr.CACHE_SAVED: 0.0}
+            return 0.0
+        if self._is_regional:
+            response.price_context += (REGIONAL,)
         prices = self._recorder.prices
         quote = prices.quote(self.provider, self.request.model, response, span.start_ns)
         span.recorded |= quote.attributes
@@ -296,7 +303,7 @@ class Call:
 
     def _warn_if_unpriced(self, response: Response) -> None:
         """Warn if the cost is unknown though the usage is whole, since a price is then missing."""
-        if not response.charges or response.usage is None or response.usage.output is None:
+        if not response.charges or response.charges[0].usage.output is None:
             return
         model = response.model or self.request.model or "an unnamed model"
         warn_once(

@@ -12,8 +12,8 @@ _MAX_TEXT_CHARACTERS = 10 * MAX_CHARACTERS
 class ChatTexts:
     """Collects a chat's texts from its calls. Those that the program gives take precedence.
 
-    An "auxiliary" call is one that a tool makes, or an embedding. Its texts count only for as
-    long as the chat has had no main call.
+    An "auxiliary" call is one that a tool makes, or one for an embedding or an image. Its texts
+    count only for as long as the chat has had no main call.
     """
 
     __slots__ = ("given", "has_main_call", "seen")

@@ -26,6 +26,7 @@ class Ending(Struct):
     first_token_ns: int | None = None
     end_ns: int | None = None
     replayed: RecordedAnswer | None = None
+    is_gateway_cache_hit: bool = False
     proxy_call: str | None = None  # if it went through our proxy, which has recorded it too
 
     @property

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from opentelemetry.trace import SpanContext
 
+from otel_agent.base import attributes as attr
 from otel_agent.protocols.types import ToolResult
 from otel_agent.rules import nudges, steps
 from otel_agent.rules.sent import RequestView
@@ -25,7 +26,7 @@ class Placement(Struct):
 
     chat: Chat
     is_implicit: bool = False  # the chat was found in the traffic, and ends by it
-    is_auxiliary: bool = False  # a tool makes the call, or it is for an embedding
+    is_auxiliary: bool = False  # a tool makes the call, or it is no turn of the conversation
 
 
 class NewChat(NamedTuple):
@@ -45,7 +46,7 @@ def place(
         return _place_in(here.chat, sent, now_ns, is_in_a_tool=here.tool is not None)
 
     owner = recorder.owner_in(here)
-    if _is_embedding(sent):
+    if _is_outside_the_conversation(sent):
         caller = recorder.implicit.running_tools_here(owner)
         if caller:
             return _place_in(caller, sent, now_ns, is_in_a_tool=True)
@@ -57,13 +58,14 @@ def place(
     return Placement(chat, is_implicit=True)
 
 
-def _is_embedding(sent: RequestView) -> bool:
-    return sent.request.protocol.operation == "embeddings"
+def _is_outside_the_conversation(sent: RequestView) -> bool:
+    """Whether a call is for an embedding, an image or the like."""
+    return sent.request.protocol.operation in attr.NON_CHAT_OPERATIONS
 
 
 def _place_in(chat: Chat, sent: RequestView, now_ns: int, *, is_in_a_tool: bool) -> Placement:
     """Put a call into the chat whose code or tool makes it."""
-    if _is_embedding(sent):
+    if _is_outside_the_conversation(sent):
         chat.note_request(sent, is_auxiliary=True, is_step=False)
         return Placement(chat, is_auxiliary=True)
     _record_results(chat, sent, now_ns)
@@ -94,7 +96,7 @@ def _implicit_chat(
         if _take_results(resumed, sent, now_ns):
             return resumed.chat
         implicit.end(resumed.chat, now_ns)
-    elif not _is_embedding(sent):
+    elif not _is_outside_the_conversation(sent):
         by_text = implicit.resume_by_text(owner, sent, sender)
         if by_text:
             inferred_tools.record_text_step(by_text.chat, by_text.match, by_text.reading, now_ns)

@@ -58,6 +58,8 @@ class BodyAllowance:
                 if extra <= 0:
                     return
                 if sum(self._held.values()) + extra > self._size:
+                    # Its room is freed at once. Otherwise two requests could refuse each other.
+                    self._held.pop(holder, None)
                     raise self._full()
                 self._held[holder] = size
 

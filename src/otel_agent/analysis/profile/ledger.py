@@ -39,7 +39,7 @@ class Ledger:
             return self.builder.prompts[call]
         empty = self.builder.empty
         tokens = call.all_input or 0
-        if call.operation == "embeddings":  # there is nothing in it but the program's own text
+        if not call.is_chat:  # there is nothing in it but the program's own text
             return Prompt(Hidden(), head=empty, history=Link(empty, Part(Source(USER), tokens)))
         return Prompt(Hidden(unseen=tokens), head=empty, history=empty)
 

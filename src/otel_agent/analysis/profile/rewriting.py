@@ -169,11 +169,11 @@ def _after(compaction: _Compaction, call: Call) -> Call:
 
 
 def _with_model(calls: list[Call], model: str, price_book: PriceBook) -> list[Call]:
-    """Send the calls to another model. Embeddings stay with theirs."""
+    """Send the calls to another model. Embeddings, images and the like stay with theirs."""
     was_cached = {call.model for call in calls if call.recorded.use.end}
     changed_calls = []
     for call in calls:
-        if call.record.operation == "embeddings" or model in (call.model, call.record.model):
+        if not call.record.is_chat or model in (call.model, call.record.model):
             changed_calls.append(call)
             continue
         tariff = price_book.of_model(model, call.record)

@@ -196,7 +196,7 @@ class ChangedBill:
         if cost is None:
             outcome.known_cost_usd += call.estimated_cost_usd or 0
             outcome.unpriced_calls += bool(call.unpriced)
-            if call in self._costs and self._changes_model and call.operation != "embeddings":
+            if call in self._costs and self._changes_model and call.is_chat:
                 outcome.without_new_price += 1
             elif call.estimated_cost_usd:
                 outcome.without_prices += 1
@@ -207,7 +207,7 @@ class ChangedBill:
         route = Route(call.model, call.protocol, self._marked.get(call))
         saved = (call.estimated_cost_usd or 0) - cost
         outcome.saved_usd[route] = outcome.saved_usd.get(route, 0) + saved
-        lacks_messages = call not in self._ledger.builder.prompts and call.operation != "embeddings"
+        lacks_messages = call not in self._ledger.builder.prompts and call.is_chat
         if self._needs_messages and lacks_messages:
             outcome.without_messages += 1
         else:

@@ -161,7 +161,7 @@ class Histories:
         for call in calls:
             # Another library's span that ran out of room has lost messages that the model did see.
             is_whole = call.history_id and not (call.cut and call.protocol == "genai")
-            if is_whole and call.operation != "embeddings" and call.protocol in BY_NAME:
+            if is_whole and call.is_chat and call.protocol in BY_NAME:
                 self.of[call] = self._context(call, BY_NAME[call.protocol])
 
     def answer(self, call: CallRecord) -> HistoryMessage:

@@ -1,6 +1,7 @@
 """Hook into httpx2 and httpx, which nearly every provider's SDK sends through."""
 
 import datetime
+import io
 import re
 import sys
 from typing import Any
@@ -12,13 +13,13 @@ from otel_agent.capture import intercept
 from otel_agent.capture.clients import httpx_body, stainless
 from otel_agent.capture.clients.async_chunks import AsyncChunks
 from otel_agent.capture.exchange import Exchange
-from otel_agent.protocols.interface import Protocol
-from otel_agent.protocols.ollama_chat import OllamaChat
 from otel_agent.rules.replay import RecordedAnswer
 
 LIBRARIES = {"httpx2": "httpx2", "httpx": "httpx"}
 
 _IN_PROCESS_TRANSPORTS = ("ASGITransport", "WSGITransport", "_TestClientTransport")
+# Applications give their own routes such names too.
+_PATHS_OF_APPLICATIONS = ("/chat", "/generate", "/embed", "/rerank", "/ocr", "/classify")
 # The place just after the empty line that ends a server-sent event
 _END_OF_EVENT = re.compile(rb"(?<=\n\n)")
 
@@ -94,10 +95,8 @@ def _begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exchange | None:
         request = args[1] if len(args) > 1 else kwargs["request"]
         url = request.url
         path = url.path
-        if request.method == "POST":
-            protocol = protocols.for_path(path)
-            if protocol is not None:
-                return _begin_call(args[0], request, path, protocol)
+        if request.method == "POST" and protocols.may_be_billed(path):
+            return _begin_call(args[0], request, path)
         if "/responses/resp_" in path and request.method in ("GET", "POST"):
             return intercept.begin_fetch(url.host, url.port, path)
     except Exception:
@@ -106,10 +105,10 @@ def _begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exchange | None:
     return None
 
 
-def _begin_call(client: Any, request: Any, path: str, protocol: Protocol) -> Exchange | None:
+def _begin_call(client: Any, request: Any, path: str) -> Exchange | None:
     url = request.url
-    if type(protocol) is OllamaChat and _is_in_process(client, url):
-        return None  # this is the application's own /api/chat, under test
+    if path.endswith(_PATHS_OF_APPLICATIONS) and _is_in_process(client, url):
+        return None  # this is the application's own route, under test
     http_request = intercept.HttpRequest(
         scheme=url.scheme,
         host=url.host,
@@ -119,7 +118,7 @@ def _begin_call(client: Any, request: Any, path: str, protocol: Protocol) -> Exc
         headers=request.headers.raw,
         body=_body_of(request),
     )
-    return intercept.begin(protocol, http_request, can_edit=True)
+    return intercept.begin(http_request, can_edit=True)
 
 
 def _is_in_process(client: Any, url: Any) -> bool:
@@ -129,11 +128,37 @@ def _is_in_process(client: Any, url: Any) -> bool:
 def _body_of(request: Any) -> bytes:
     """Return the request body from its stream, which is the only place where a redirect has it.
 
-    Any stream but a ByteStream can be read only once, and the client must do that.
+    Most streams can be read only once, and the client must do that.
     """
-    if type(request.stream).__name__ == "ByteStream":
+    kind = type(request.stream).__name__
+    if kind == "ByteStream":
         return b"".join(request.stream)
+    if kind == "MultipartStream":
+        return _form_of(request.stream)
     return b""
+
+
+def _form_of(stream: Any) -> bytes:
+    """Return a multipart body, in which a file that cannot be read twice is empty."""
+    pieces = []
+    for field in stream.fields:
+        pieces += [b"--", stream.boundary, b"\r\n"]
+        if _can_be_read_again(getattr(field, "file", b"")):
+            pieces += field.render()
+        else:
+            pieces.append(field.render_headers())
+        pieces.append(b"\r\n")
+    return b"".join([*pieces, b"--", stream.boundary, b"--"])
+
+
+def _can_be_read_again(file: Any) -> bool:
+    """Whether the client will rewind this upload before it sends it.
+
+    The program's own wrapper of a file may count what is read, as for a progress bar.
+    """
+    if type(file) in (bytes, str):
+        return True
+    return type(file) in (io.BytesIO, io.BufferedReader) and bool(file.seekable())
 
 
 def _with_edited_body(arguments: Arguments, exchange: Exchange) -> Arguments:

@@ -9,6 +9,7 @@ from otel_agent.base import attributes as attr
 from otel_agent.protocols import genai, lenient_json
 from otel_agent.protocols.lenient_json import Object, at, count, obj, objects, text
 from otel_agent.receiver import billing
+from otel_agent.receiver.dialects import older_genai
 from otel_agent.receiver.dialects.attribute_maps import (
     Attributes,
     renamed,
@@ -19,6 +20,7 @@ from otel_agent.receiver.dialects.message_forms import structured, tool_call_par
 from otel_agent.spans import SpanData
 
 _METADATA = "ai.telemetry.metadata."
+_PROVIDER_METADATA = "ai.response.providerMetadata"
 # By the last word of `ai.operationId`
 _OPERATIONS = {
     "doGenerate": "chat",
@@ -56,7 +58,7 @@ def translate(span: SpanData) -> Attributes | None:
     """Translate a span that has an `ai.operationId`, such as "ai.generateText.doGenerate"."""
     given = span.attributes
     if "ai.operationId" not in given:
-        return None
+        return _with_provider_metadata(span)
     operation = _OPERATIONS.get(str(given["ai.operationId"]).rpartition(".")[2])
     attributes = renamed(given, _NEW_NAMES)
     for key, value in given.items():
@@ -65,12 +67,27 @@ def translate(span: SpanData) -> Attributes | None:
     if operation in ("chat", attr.INVOKE_AGENT):
         attributes |= _content(given)
     if operation in attr.CALL_OPERATIONS:
-        provider_metadata = obj(structured(given.get("ai.response.providerMetadata")))
+        provider_metadata = obj(structured(given.get(_PROVIDER_METADATA)))
         attributes |= _usage(given, provider_metadata)
         attributes[billing.STATED_COST] = _stated_cost(provider_metadata)
         attributes[attr.FIRST_CHUNK] = _seconds_to_first_chunk(given)
     others = without_prefix(given, _TRANSLATED)
     return others | without_none(attributes) | {attr.OPERATION: operation}
+
+
+def _with_provider_metadata(span: SpanData) -> Attributes | None:
+    """Translate a span in the conventions' form, whose prices only this one attribute shows."""
+    if _PROVIDER_METADATA not in span.attributes:
+        return None
+    attributes = without_prefix(older_genai.translate(span) or span.attributes, _TRANSLATED)
+    if attributes.get(attr.OPERATION) not in attr.CALL_OPERATIONS:
+        return attributes
+    metadata = obj(structured(span.attributes[_PROVIDER_METADATA]))
+    found = {
+        "gen_ai.response.service_tier": _of_openai(metadata).get("serviceTier"),
+        billing.STATED_COST: _stated_cost(metadata),
+    }
+    return attributes | without_none(found) | _providers_own_usage(metadata)
 
 
 def _seconds_to_first_chunk(given: Attributes) -> float | None:
@@ -144,20 +161,34 @@ def _usage(given: Attributes, metadata: Object) -> Object:
 
     Version 5 passes on each provider's own way to count, so the provider's figures come first.
     """
-    anthropic = obj(metadata.get("anthropic"))
-    google = obj(metadata.get("google") or metadata.get("vertex"))
-    openai = obj(metadata.get("openai") or metadata.get("azure"))
+    own_usage = _providers_own_usage(metadata)
+    if own_usage:
+        return own_usage
+    openai = _of_openai(metadata)
     sdk_usage = _sdk_usage(given, metadata, openai)
+    document = {"usage": sdk_usage, "service_tier": openai.get("serviceTier")}
+    copy = billing.read_copy("openai-chat", document)
+    if copy:
+        return billing.attributes_of_copy(copy)
+    return {attr.USAGE + attr.INPUT_TOKENS: sdk_usage["prompt_tokens"]}
+
+
+def _providers_own_usage(metadata: Object) -> Object:
+    """Return the attributes for Anthropic's or Google's `usage`, which the SDK passes on whole."""
+    google = obj(metadata.get("google") or metadata.get("vertex"))
     documents = {
-        "anthropic-messages": {"usage": anthropic.get("usage")},
+        "anthropic-messages": {"usage": at(metadata, "anthropic", "usage")},
         "gemini": {"usageMetadata": google.get("usageMetadata")},
-        "openai-chat": {"usage": sdk_usage, "service_tier": openai.get("serviceTier")},
     }
     for protocol, document in documents.items():
         copy = billing.read_copy(protocol, document)
         if copy:
             return billing.attributes_of_copy(copy)
-    return {attr.USAGE + attr.INPUT_TOKENS: sdk_usage["prompt_tokens"]}
+    return {}
+
+
+def _of_openai(metadata: Object) -> Object:
+    return obj(metadata.get("openai") or metadata.get("azure"))
 
 
 def _sdk_usage(given: Attributes, metadata: Object, openai: Object) -> Object:

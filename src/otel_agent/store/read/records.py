@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from otel_agent.base.attributes import TRANSCRIPT_SCOPE
+from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
 from otel_agent.spans import CHAT_FIELDS
 from otel_agent.store.db import rows
@@ -32,7 +32,7 @@ class Record(Struct, array_like=True, dict=True, eq=False):
 
     @property
     def is_from_a_transcript(self) -> bool:
-        return (self.scope or "").startswith(TRANSCRIPT_SCOPE)
+        return (self.scope or "").startswith(attr.TRANSCRIPT_SCOPE)
 
     @functools.cached_property
     def start_us(self) -> int:
@@ -145,6 +145,11 @@ class CallRecord(Billed):
     @property
     def model(self) -> str | None:
         return self.response_model or self.request_model
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether it is a turn of a conversation, unlike one for an embedding or an image."""
+        return self.operation not in attr.NON_CHAT_OPERATIONS
 
     @property
     def lacks_usage(self) -> bool:

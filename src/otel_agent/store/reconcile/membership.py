@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Hashable
 
+from otel_agent.base import attributes as attr
 from otel_agent.store.db.rows import BORROWS_ALL, Key, Origin, Row, latency_columns
 from otel_agent.store.reconcile.changes import Borrowing, Placement, Plan
 from otel_agent.store.reconcile.trace_tree import CALL, CHAT, OTHER, Node, Trace
@@ -168,7 +169,11 @@ class Assignment:
         self._plan.change_chat(chat.key, columns)
 
     def _borrow_messages(self, chat: Key, roles: str, members: list[Node]) -> None:
-        calls = [node for node in members if node.kind is CALL and node.name != "embeddings"]
+        calls = [
+            node
+            for node in members
+            if node.kind is CALL and node.name not in attr.NON_CHAT_OPERATIONS
+        ]
         self._plan.change_chat(chat, {})
         if calls:
             last_calls = calls[::-1][:_MAX_ANSWERING_CALLS]

@@ -62,7 +62,7 @@ def step_inside_the_same_step(trace: Trace) -> Iterator[Repeat]:
 def _is_the_same_call(outer: Node, inner: Node) -> bool:
     if not outer.from_library and not inner.from_library:
         return False
-    return (outer.name == "embeddings") == (inner.name == "embeddings")
+    return (outer.name in attr.NON_CHAT_OPERATIONS) == (inner.name in attr.NON_CHAT_OPERATIONS)
 
 
 def _is_the_same_tool(outer: Node, inner: Node) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from otel_agent.base import attributes as attr
 from otel_agent.pricing.prices import Quote
 from otel_agent.protocols import lenient_json
+from otel_agent.protocols.endpoints.usage import WITHOUT_OUTPUT
 from otel_agent.protocols.lenient_json import count, money
 from otel_agent.protocols.types import Usage
 from otel_agent.spans import CallContent, SpanData
@@ -42,7 +43,7 @@ def stated_usage(span: SpanData) -> Usage | None:
     if input_tokens is None:
         return None
     output_tokens = count(attributes.get(attr.USAGE + attr.OUTPUT_TOKENS))
-    if span.operation == "embeddings":
+    if span.operation in WITHOUT_OUTPUT:
         output_tokens = output_tokens or 0
     return Usage(
         input=input_tokens,

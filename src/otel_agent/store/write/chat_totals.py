@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
 from otel_agent.store.db.rows import Key, Row
 from otel_agent.store.db.schema import llm_calls, llm_chats, tool_calls
@@ -102,9 +103,9 @@ def _call_columns(models: list[_ModelUse]) -> Row:
 
 
 def _share_of_the_talking(use: _ModelUse) -> tuple[bool, int]:
-    """Rank a chat's models by their tokens. One for embeddings comes last."""
+    """Rank a chat's models by their tokens. One for embeddings or images comes last."""
     tokens = (use.totals.all_input_tokens or 0) + (use.totals.output_tokens or 0)
-    return use.operation != "embeddings", tokens
+    return use.operation not in attr.NON_CHAT_OPERATIONS, tokens
 
 
 def _rounded(usd: float | None) -> float | None:

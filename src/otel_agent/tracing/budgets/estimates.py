@@ -5,6 +5,7 @@ import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from otel_agent.protocols import lenient_json, request_options
+from otel_agent.protocols.endpoints.usage import WITHOUT_OUTPUT
 from otel_agent.protocols.types import Charge, Request, Response, Usage
 from otel_agent.tracing.budgets.amounts import Amount, Estimate, Spending
 
@@ -37,7 +38,7 @@ class RequestSize(NamedTuple):
 def size_of(request: Request) -> RequestSize:
     """Estimate a request's input tokens, and read how much output it allows."""
     tokens = len(_ENCODED_FILE.sub(b"", request.body)) // _CHARACTERS_PER_TOKEN
-    if request.protocol.operation == "embeddings":
+    if request.protocol.operation in WITHOUT_OUTPUT:
         return RequestSize(tokens, max_output=0, choices=1)
     options = request_options.attributes(request.body)
     max_output = options.get("gen_ai.request.max_tokens", 0)
@@ -131,13 +132,16 @@ class Estimator:
             amount = Amount(cost, amount.tokens)
 
         has_whole_usage = response.usage is not None and response.usage.output is not None
+        has_whole_usage = has_whole_usage or _has_no_tokens(response)
         if has_whole_usage:
             history = history.with_call(usage.output or 0, amount)
         if len(self._histories) < _MAX_MODELS or model in self._histories:
             self._histories[model] = history
 
         unpriced_reason = None
-        if amount.cost_usd is None and _has_answered(response):
+        if cost is None and _has_no_tokens(response):
+            unpriced_reason = _advice_per_call(provider, request.model or response.model)
+        elif amount.cost_usd is None and _has_answered(response):
             unpriced_reason = self.note_unpriced(provider, request.model, response.model, at_ns)
         elif cost is None and any(charge.units for charge in response.charges):
             unpriced_reason = _advice(
@@ -167,8 +171,10 @@ class Estimator:
         cost = self._price(model, history.served_model, usage, at_ns)
         latest = history.latest
         if cost is None and latest and latest.cost_usd is not None:
-            # The model has no price, but its provider states each cost.
-            cost = latest.cost_usd * tokens / max(1, latest.tokens)
+            # Its provider states each cost, or its price is not for tokens.
+            cost = latest.cost_usd
+            if latest.tokens:
+                cost *= tokens / latest.tokens
         return Amount(cost, tokens)
 
     def _price(
@@ -183,8 +189,15 @@ def _has_answered(response: Response) -> bool:
     return bool(response.model or response.usage or response.text)
 
 
+def _has_no_tokens(response: Response) -> bool:
+    """Whether the call is billed for something else, such as an image or a minute of audio."""
+    return any(not charge.has_tokens for charge in response.charges)
+
+
 def _usage_to_count(request: Request, response: Response, history: _History) -> Usage:
     """Return the call's usage, with an estimate for whatever part the provider did not report."""
+    if _has_no_tokens(response):
+        return Usage(0, 0)
     if not _has_answered(response) and not response.tool_requests:
         # After a timeout, for example, the provider goes on and bills a whole answer.
         return history.likely_usage(size_of(request))
@@ -208,4 +221,16 @@ def _advice(provider: str, model: str | None, *, lack: str) -> str:
         f"its cost limit cannot be kept, because {model or 'a model'} at {provider} lacks {lack}. "
         "Add these lines to otel-agent.toml, in USD per million tokens, with 0 for a free model:\n"
         f"[prices.{name}]\ninput = 0\noutput = 0"
+    )
+
+
+def _advice_per_call(provider: str, model: str | None) -> str:
+    """Return the message for a call whose response counts nothing that we have a price for."""
+    cause = f"its cost limit cannot be kept, because the cost of a call to {model or 'a model'}"
+    if model is None:
+        return f"{cause} at {provider} is unknown. Name the model in the request."
+    return (
+        f"{cause} at {provider} is unknown. "
+        "Add these lines to otel-agent.toml, with what one call costs in USD:\n"
+        f"[prices.{lenient_json.encode(model)}]\nper_call = 0.04"
     )
