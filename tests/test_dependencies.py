@@ -46,6 +46,7 @@ NEED_MORE = (
     "capture/test_frameworks",
     "capture/test_alongside_others",
     "capture/test_cohere",
+    "capture/test_agents_as_built",
     "receiver/test_senders",
     "web/test_mcp",
 )

@@ -40,6 +40,8 @@ CHAT_FIELDS = [
     ChatField("dataset_id", attr.DATASET_ID, "dataset_id"),
     ChatField("scenario_id", attr.SCENARIO_ID, "scenario_id"),
     ChatField("parent_chat_span_id", attr.PARENT_CHAT),
+    ChatField("called_by", attr.CALLED_BY),
+    ChatField("waited_ms", attr.WAITED_MS, kind=int),
     ChatField("first_chunk_latency_ms", attr.CHAT_FIRST_CHUNK_MS, kind=int),
     ChatField("first_token_latency_ms", attr.CHAT_FIRST_TOKEN_MS, kind=int),
     *(ChatField(f"{phase}_ms", attribute, kind=int) for phase, attribute in attr.PHASE_MS.items()),
@@ -138,8 +140,27 @@ class ToolContent(Struct):
     size: int = 0
 
 
+class RetrievalContent(Struct):
+    """What a retriever or a reranker was asked, and the documents that it returned or dropped."""
+
+    query: str | None = None
+    documents: list[dict[str, Any]] | None = None
+    dropped: list[dict[str, Any]] | None = None
+    size: int = 0
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """The parts that are known, by the names of their attributes."""
+        parts = {
+            attr.RETRIEVAL_QUERY: self.query,
+            attr.RETRIEVAL_DOCUMENTS: self.documents,
+            attr.DROPPED_DOCUMENTS: self.dropped,
+        }
+        return {name: part for name, part in parts.items() if part is not None}
+
+
 # Content is kept out of the attributes, so that other exporters never see it by surprise.
-Content = ChatContent | CallContent | ToolContent
+Content = ChatContent | CallContent | ToolContent | RetrievalContent
 
 
 class SpanEvent(NamedTuple):

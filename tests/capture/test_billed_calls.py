@@ -362,7 +362,10 @@ def test_images_count_against_a_cost_limit(provider, store):
 
 
 def test_a_call_that_counts_nothing_cannot_pass_a_cost_limit(provider, store):
-    with pytest.raises(otel_agent.LimitExceeded) as stopped, otel_agent.chat(limits=Limits(max_cost_usd=5)):
+    with (
+        pytest.raises(otel_agent.LimitExceeded) as stopped,
+        otel_agent.chat(limits=Limits(max_cost_usd=5)),
+    ):
         for _ in range(5):
             image_without_usage(provider)
 

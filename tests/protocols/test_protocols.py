@@ -316,9 +316,12 @@ def test_no_protocol_fails_on_fields_of_any_type(name):
     """The keys are those that the billed endpoints, Cohere and Interactions read."""
     rng = random.Random(name)
     protocol = protocols.BY_NAME[name]
-    keys = """usage meta billed_units input_tokens total_input_tokens seconds duration predictions
-    outputs model text answers response steps type event_type delta message content index step
-    interaction status input prompt query file tool_calls usageMetadata promptTokenCount""".split()
+    words = (
+        "usage meta billed_units input_tokens total_input_tokens seconds duration predictions "
+        "outputs model text answers response steps type event_type delta message content index step "
+        "interaction status input prompt query file tool_calls usageMetadata promptTokenCount"
+    )
+    keys = words.split()
 
     def value(depth):
         kind = rng.randrange(3 if depth else 1)

@@ -5,53 +5,18 @@ import json
 import random
 
 import pytest
-from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter, SpanExportResult
 
 import otel_agent
 from otel_agent import LimitExceeded, Limits
 from otel_agent.rules import actions, frames, steps, tool_results
 from support import cli
 from support.agent import Agent, TextAgent
+from support.both_ways import store, summary, way  # noqa: F401
 from support.provider import Raw
 from support.replies import Reply
 
 RUNS_COMMANDS = "Reply with one command in a ```bash block. I will run it and send you the output."
 CODING_HELP = "You are a coding assistant. Put code in ```python blocks."
-
-
-class Posting(SpanExporter):
-    """Sends each span to the receiver at once."""
-
-    def __init__(self, site):
-        self.site = site
-
-    def export(self, spans):
-        body = encode_spans(spans).SerializeToString()
-        headers = {"content-type": "application/x-protobuf"}
-        assert self.site.post("/v1/traces", content=body, headers=headers).status_code == 200
-        return SpanExportResult.SUCCESS
-
-
-@pytest.fixture(params=["wire", "otlp"])
-def way(request, default_store, application):
-    """How the calls are recorded: by our hook, or by another library, each in a trace of its own."""
-    if request.param == "wire":
-        yield "wire"
-        return
-    # It cannot be installed beside the oldest versions that we allow, which these tests also run on.
-    library = pytest.importorskip("openinference.instrumentation.openai")
-    application.add_span_processor(SimpleSpanProcessor(Posting(request.getfixturevalue("site"))))
-    library.OpenAIInstrumentor().instrument(tracer_provider=application)
-    yield "otlp"
-    library.OpenAIInstrumentor().uninstrument()
-
-
-@pytest.fixture
-def store(way, default_store):
-    if way == "wire":
-        otel_agent.init()
-    return default_store
 
 
 # These need our decorators or limits, or what no other library's span tells.
@@ -62,10 +27,6 @@ def start(way, limits):
     """Start recording. Limits can only be kept at the wire."""
     if way == "wire":
         otel_agent.init(limits=limits)
-
-
-def summary(store):
-    return [(c.user_message, c.llm_calls_count, c.tool_calls_count) for c in store.chats()]
 
 
 def rows(store):

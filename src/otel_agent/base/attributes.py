@@ -13,6 +13,7 @@ ANTHROPIC_SCOPE = "com.anthropic.sdk.python"
 OPERATION = "gen_ai.operation.name"
 INVOKE_AGENT = "invoke_agent"
 EXECUTE_TOOL = "execute_tool"
+RETRIEVAL = "retrieval"
 CHAT_OPERATIONS = frozenset({"chat", "generate_content", "text_completion"})
 # Billed calls that are no turn of a conversation. The conventions name only the first.
 NON_CHAT_OPERATIONS = frozenset(
@@ -56,6 +57,13 @@ WORKFLOW_KEY = "otel_agent.workflow_key"
 AGGREGATED_COST = "gen_ai.aggregated_usage.cost"
 PARENT_CHAT = "otel_agent.parent_chat.span_id"
 STATUS = "otel_agent.status"
+CALLED_BY = "otel_agent.called_by"  # of a sub-agent that works on its parent's own task
+ABSORBED = "otel_agent.absorbed_chats"  # as TRACE_ID-SPAN_ID: those that were its own steps
+WAITED_MS = "otel_agent.waited_ms"  # for a person
+# An exported span cannot be opened again, so a chat that goes on gets a further span with these.
+RESUMES = "otel_agent.resumes.span_id"
+RESUMES_START = "otel_agent.resumes.start_time"  # in nanoseconds
+RESUMES_COUNT = "otel_agent.resumes.count"
 UNPRICED_CALLS = "otel_agent.unpriced_calls"
 DATASET_ID = "otel_agent.dataset_id"
 SCENARIO_ID = "otel_agent.scenario_id"
@@ -131,8 +139,11 @@ PAUSED = "otel_agent.paused"
 SUCCESS_UNKNOWN = "otel_agent.success_unknown"  # the result does not say whether the tool succeeded
 INFERRED = "otel_agent.inferred"
 
-# Phases and events
+# Other steps, and events
 PHASE = "otel_agent.phase"
+NODE = "otel_agent.node"  # of a graph
+WAIT = "otel_agent.wait"
+DATA_SOURCE = "gen_ai.data_source.id"  # the name of a retriever or a reranker
 EVENT = "otel_agent.event"
 UNRECORDED_EVENT = "unrecorded_traffic"
 
@@ -157,3 +168,6 @@ SYSTEM_INSTRUCTIONS = "gen_ai.system_instructions"
 TOOL_DEFINITIONS = "gen_ai.tool.definitions"
 TOOL_ARGUMENTS = "gen_ai.tool.call.arguments"
 TOOL_RESULT = "gen_ai.tool.call.result"
+RETRIEVAL_QUERY = "gen_ai.retrieval.query.text"
+RETRIEVAL_DOCUMENTS = "gen_ai.retrieval.documents"
+DROPPED_DOCUMENTS = "otel_agent.retrieval.dropped_documents"  # by a reranker or a filter

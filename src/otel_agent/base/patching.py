@@ -1,8 +1,9 @@
 """Replacing other libraries' functions, whatever the import order, and putting them back."""
 
 import functools
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ class _Location(NamedTuple):
 class _Replacement(NamedTuple):
     """A function, and the wrapper that has taken its place."""
 
-    original: Function
+    original: Function | None  # None if its class had only inherited it
     wrapper: Function
 
 
@@ -93,6 +94,43 @@ def patch(module: str, target: str, wrap: Wrap, *, optional: bool = False) -> No
         after_import(module, _import_hook(module))
 
 
+def patch_subclasses(module: str, base: str, methods: Collection[str], wrap: Wrap) -> None:
+    """Replace these methods in each class that derives from `base`, whenever it is defined.
+
+    This is for a method that every subclass implements for itself.
+    """
+
+    def patch_class(subclass: type) -> None:
+        for name in methods:
+            original = vars(subclass).get(name)
+            location = _Location(subclass, name)
+            if inspect.isfunction(original) and location not in _applied:
+                wrapper = functools.wraps(original)(wrap(original))
+                _applied[location] = _Replacement(original, wrapper)
+                setattr(subclass, name, wrapper)
+
+    def wrap_init_subclass(original: Any) -> Any:
+        base_class = original.__self__
+        own = vars(base_class).get("__init_subclass__")
+
+        def init_subclass(subclass: type, /, **options: Any) -> None:
+            if own:
+                own.__func__(subclass, **options)
+            else:
+                super(base_class, subclass).__init_subclass__(**options)
+            if module in _wanted:
+                with guard:
+                    patch_class(subclass)
+
+        classes = [base_class]
+        for known_class in classes:
+            patch_class(known_class)
+            classes += type.__subclasses__(known_class)
+        return classmethod(init_subclass)
+
+    patch(module, f"{base}.__init_subclass__", wrap_init_subclass, optional=True)
+
+
 def wanted(package: str) -> list[tuple[str, str, bool]]:
     """List the patches in a package: each one's module, its target, and whether it is optional."""
     found = []
@@ -116,7 +154,10 @@ def unpatch_all() -> None:
     for location, replacement in list(_applied.items()):
         # If somebody has wrapped our wrapper, it stays. With recording off it only calls through.
         if vars(location.owner).get(location.name) is replacement.wrapper:
-            setattr(location.owner, location.name, replacement.original)
+            if replacement.original is None:
+                delattr(location.owner, location.name)
+            else:
+                setattr(location.owner, location.name, replacement.original)
             del _applied[location]
 
 
@@ -151,10 +192,12 @@ def _apply_all(module_name: str, module: ModuleType) -> None:
             if original is None:
                 _report_missing(module_name, target, optional=wanted_patch.optional)
                 continue
-            wrapper = functools.wraps(original)(wanted_patch.wrap(original))
+            wrapper = wanted_patch.wrap(original)
+            if not isinstance(wrapper, classmethod):
+                functools.update_wrapper(wrapper, original)
             if location.owner is module:
                 wrapper.__module__ = module_name  # pickle finds a function by this name
-            _applied[location] = _Replacement(original, wrapper)
+            _applied[location] = _Replacement(vars(location.owner).get(location.name), wrapper)
             setattr(location.owner, location.name, wrapper)
             log.info("hooked %s.%s", module_name, target)
 

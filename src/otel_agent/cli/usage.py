@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from otel_agent.analysis import words
-from otel_agent.analysis.selection import TIME_UNITS, Condition
+from otel_agent.analysis.selection import PER_CHAT, TIME_UNITS, Condition
 from otel_agent.analysis.usage import usage_totals
 from otel_agent.analysis.usage.budgets import BudgetUse, most_used
 from otel_agent.analysis.usage.usage_totals import Group, ToolGroup, UsageTotals
@@ -101,12 +101,23 @@ def _show_groups(out: Printer, totals: UsageTotals, *, has_period: bool) -> None
     if totals.by == "tool":
         titles += ["runs", "failed", "time", "chats", "cost", "per chat"]
     else:
-        titles += ["chats", "calls", "tokens", "cost", "per chat"]
+        is_by_request = _has_sub_agents(totals) and totals.by not in PER_CHAT
+        titles += [
+            "chats",
+            "calls",
+            "tokens",
+            "cost",
+            "per request" if is_by_request else "per chat",
+        ]
     titles += [clipped(one_line(name), _MAX_SCORE_TITLE_WIDTH) for name in scores]
     rows = [_row(group_name(totals.by, group.key), group, scores) for group in totals.groups]
     rows.append(_row("all chats" if totals.by == "tool" else "total", totals.total, scores))
     out.table(titles, rows, has_total=True)
     _show_footnotes(out, totals, has_period=has_period)
+
+
+def _has_sub_agents(totals: UsageTotals) -> bool:
+    return totals.total.requests not in (None, totals.total.chats)
 
 
 def _row(name: str, group: Group, scores: list[str]) -> list[str]:
@@ -128,6 +139,12 @@ def _row(name: str, group: Group, scores: list[str]) -> list[str]:
 
 def _show_footnotes(out: Printer, totals: UsageTotals, *, has_period: bool) -> None:
     total = totals.total
+    if _has_sub_agents(totals):
+        requests = words.count(total.requests or 0, "request")
+        out.say(
+            f"These chats are {requests} with sub-agents. The total's mean is per request.",
+            dim=True,
+        )
     if total.scores:
         note = "A score is a mean, with the number of rated traces in brackets."
         if len(total.scores) > _MAX_SCORE_COLUMNS:

@@ -239,6 +239,9 @@ def _draft(requests: list[_Request], conversation: str | None) -> Draft:
 
     if not requests:
         raise NotFound("No chat matches.")
+    requests = [request for request in requests if not _only_prepares(request.chat)]
+    if not requests:
+        raise NotFound("These chats only made embeddings or the like, so they are no scenarios.")
     usable = [request for request in requests if _scenario_input(request) is not None]
     if not usable:
         raise NotFound("The text of these chats was not recorded.")
@@ -262,6 +265,15 @@ def _draft(requests: list[_Request], conversation: str | None) -> Draft:
             parts.append(draft_yaml.comment(request.complaint))
         parts.append(draft_yaml.dump([scenario]))
     return Draft("".join(parts), scenario_count=len(usable), notes=notes)
+
+
+def _only_prepares(chat: ChatNode) -> bool:
+    """Whether a request asked no model anything, as when a program indexes its documents."""
+    calls = [call for member in chat.family() for call in member.calls]
+    is_declared = chat.record.invocation_json is not None
+    if is_declared and chat.record.assistant_message:
+        return False
+    return bool(calls) and not any(call.is_chat for call in calls)
 
 
 def _most_common_target(requests: list[_Request]) -> str | None:

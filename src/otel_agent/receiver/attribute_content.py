@@ -5,11 +5,19 @@ from typing import Any
 
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import genai
-from otel_agent.protocols.lenient_json import objects
+from otel_agent.protocols.lenient_json import name, objects
 from otel_agent.protocols.reader import read_response
 from otel_agent.protocols.types import Request
 from otel_agent.receiver.dialects.message_forms import CUT, structured
-from otel_agent.spans import CallContent, ChatContent, Content, SpanData, ToolContent
+from otel_agent.rules.documents import MAX_DOCUMENTS, Document, read_document
+from otel_agent.spans import (
+    CallContent,
+    ChatContent,
+    Content,
+    RetrievalContent,
+    SpanData,
+    ToolContent,
+)
 
 _MESSAGE_ATTRIBUTES = (attr.INPUT_MESSAGES, attr.OUTPUT_MESSAGES, attr.SYSTEM_INSTRUCTIONS)
 
@@ -22,6 +30,12 @@ def content_of(span: SpanData) -> Content | None:
             arguments=structured(attributes.get(attr.TOOL_ARGUMENTS)),
             result=structured(attributes.get(attr.TOOL_RESULT)),
             has_result=attr.TOOL_RESULT in attributes,
+        )
+    if span.operation == attr.RETRIEVAL:
+        return RetrievalContent(
+            query=name(attributes.get(attr.RETRIEVAL_QUERY)),
+            documents=_documents(attributes.get(attr.RETRIEVAL_DOCUMENTS)),
+            dropped=_documents(attributes.get(attr.DROPPED_DOCUMENTS)),
         )
     if not any(key in attributes for key in _MESSAGE_ATTRIBUTES):
         return None
@@ -37,6 +51,13 @@ def content_of(span: SpanData) -> Content | None:
     body = genai.response_body(output_messages)
     is_cut = span.dropped > 0 or CUT in attributes
     return CallContent(request, read_response(genai.GENAI, body), body, cut=is_cut)
+
+
+def _documents(given: Any) -> list[Document] | None:
+    items = structured(given)
+    if not isinstance(items, list | tuple):
+        return None
+    return [read_document(structured(item)) for item in items[:MAX_DOCUMENTS]]
 
 
 def _request(attributes: Mapping[str, Any]) -> Request:

@@ -8,7 +8,7 @@ calls that `call_steps` has to compare.
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import Request, ToolRequest
 from otel_agent.receiver import call_steps
-from otel_agent.rules import actions, frames, steps
+from otel_agent.rules import actions, frames, recurrence, steps
 from otel_agent.rules.sent import RequestView
 from otel_agent.spans import CallContent, derived_id
 from otel_agent.store.db.rows import Row, Rows
@@ -103,7 +103,7 @@ def _may_be_from_a_program(sent: RequestView) -> bool:
     result = steps.text_of(sent.tail[0]) if echo else last
     if frames.has_label(result) or frames.is_unmistakable(result) or steps.is_complaint(result):
         return True
-    return actions.read(echo) is not None
+    return actions.read(echo) is not None or recurrence.may_be_evidence(echo, result)
 
 
 def _repeats_its_cue(prompt: str) -> bool:

@@ -116,16 +116,33 @@ def _text_links(connection: sa.Connection, rows: Rows, exchanges: Exchanges) -> 
 
     reader = _TextStepReader(rows, exchanges)
     for follower in sorted(followers, key=lambda call: call.start_us):
-        nearest = itertools.islice(
-            askers.before(follower, follower.answers_text_key), _MAX_COMPARED
-        )
-        candidates = list(dict.fromkeys(nearest))
+        candidates = askers.candidates_for(follower)
         if not any(call.key in rows.calls for call in (follower, *candidates)):
             continue
         link = reader.best_link(candidates, follower)
         if link and (follower.key in rows.calls or link.asker.key in rows.calls):
             link.asker.asks_key = follower.answers_key = _TEXT_LINK + link.asker.span_id
             yield link
+            yield from _earlier_links(connection, rows, reader, link)
+
+
+def _earlier_links(
+    connection: sa.Connection, rows: Rows, reader: "_TextStepReader", proof: Link
+) -> Iterator[Link]:
+    """Yield the links that were taken for a person's turns, until this one showed a program."""
+    assert proof.text_step
+    follower = proof.asker
+    for _ in range(proof.text_step.earlier_steps):
+        is_near = in_range(_calls.ts, _shifted(follower.ts, -_MAX_TEXT_STEP_MS), follower.ts)
+        query = _STORED_CALLS.where(among(_calls.asks_text_key), is_near)
+        calls = _read(connection, query, [follower.answers_text_key])
+        askers = _Askers(rows, [(call.asks_text_key, call) for call in calls])
+        link = reader.best_link(askers.candidates_for(follower), follower, proof.follower)
+        if link is None:
+            return
+        link.asker.asks_key = follower.answers_key = _TEXT_LINK + link.asker.span_id
+        yield link
+        follower = link.asker
 
 
 def _is_answered_by_another(follower: StoredCall, asker: StoredCall) -> bool:
@@ -157,6 +174,11 @@ class _Askers:
             of_each_user = [self._latest_first((key, place, user), follower) for user in users]
             yield from heapq.merge(*of_each_user, key=lambda call: -call.start_us)
 
+    def candidates_for(self, follower: StoredCall) -> list[StoredCall]:
+        """Return the nearest calls whose reply in text a call may answer."""
+        nearest = itertools.islice(self.before(follower, follower.answers_text_key), _MAX_COMPARED)
+        return list(dict.fromkeys(nearest))
+
     def _latest_first(self, key: Hashable, follower: StoredCall) -> Iterator[StoredCall]:
         calls = self._calls.get(key, [])
         earlier = bisect.bisect_left(calls, follower.start_us, key=lambda call: call.start_us)
@@ -172,12 +194,16 @@ class _TextStepReader:
         self._exchanges = exchanges
         self._earlier_call = functools.lru_cache(maxsize=2 * _MAX_COMPARED)(self._read_earlier_call)
 
-    def best_link(self, candidates: list[StoredCall], follower: StoredCall) -> Link | None:
-        """Link a call to the one that it most surely answers, and among equals to the nearest."""
-        request = self._exchanges.request(follower.key, follower.id)
-        if request is None:
+    def best_link(
+        self, candidates: list[StoredCall], follower: StoredCall, proof: StoredCall | None = None
+    ) -> Link | None:
+        """Link a call to the one that it most surely answers, and among equals to the nearest.
+
+        `proof` is a later call that has shown the follower to be a program's.
+        """
+        sent = self._sent_by(follower)
+        if sent is None:
             return None
-        sent = RequestView(request)
         ranked = []
         for asker in candidates:
             earlier = self._earlier_call(asker)
@@ -188,10 +214,14 @@ class _TextStepReader:
                 ranked.append(((likeness, is_free), asker, earlier))
         ranked.sort(key=lambda entry: entry[0], reverse=True)
         for _, asker, earlier in ranked:
-            step = earlier.step_to(sent)
+            step = earlier.step_to(sent, self._sent_by(proof) if proof else None)
             if step:
                 return Link(asker, follower, step)
         return None
+
+    def _sent_by(self, call: StoredCall) -> RequestView | None:
+        request = self._exchanges.request(call.key, call.id)
+        return RequestView(request) if request else None
 
     def _may_link(self, asker: StoredCall, follower: StoredCall, likeness: Likeness) -> bool:
         """Whether two calls are enough alike. Those that no id ties together must be more so."""

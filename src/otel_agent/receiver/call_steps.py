@@ -17,6 +17,7 @@ class TextStep(NamedTuple):
     """A program has answered a reply in text. It may have run no tool, as after a bad format."""
 
     runs: list[ToolRun]
+    earlier_steps: int = 0  # right before it, which it proves to be a program's too
 
 
 class Likeness(NamedTuple):
@@ -92,8 +93,11 @@ class EarlierCall:
         action = self._reply.action
         return action is not None and action.text in echo
 
-    def step_to(self, sent: RequestView) -> TextStep | None:
-        """Return the step from this call to a later request, or None if a person wrote that."""
+    def step_to(self, sent: RequestView, proof: RequestView | None = None) -> TextStep | None:
+        """Return the step from this call to a later request, or None if a person wrote that.
+
+        `proof` is a still later request, whose history has shown that a program did.
+        """
         tracker = TextStepTracker()
         tracker.learn_style(self._sent)
         tracker.keep(self._sent, self._response, at_ns=0)
@@ -101,6 +105,9 @@ class EarlierCall:
         if match is None:
             return None
         reading = tracker.read(match, sent, is_declared=False)
+        if reading is None and proof:
+            tracker.learn_style(proof)
+            reading = tracker.read_in_hindsight(match)
         if reading is None:
             return None
-        return TextStep(tool_runs(match, reading))
+        return TextStep(tool_runs(match, reading), reading.earlier_steps)

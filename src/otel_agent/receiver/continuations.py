@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
-from otel_agent.receiver import call_links, call_steps, joined_traces
+from otel_agent.receiver import call_links, call_steps, joined_traces, lone_tools
 from otel_agent.receiver.call_links import Link
 from otel_agent.rules.sent import RequestView
 from otel_agent.rules.text_steps import ToolRun
@@ -61,7 +61,8 @@ def follow(connection: sa.Connection, rows: Rows) -> Continued:
     exchanges = Exchanges(connection, rows)
     links = call_links.find(connection, rows, exchanges)
     joins = [_Join(link.asker.trace_id, link.follower.trace_id, link.follower.ts) for link in links]
-    moved = _join_traces(connection, [*joins, *_resumed_tools(connection, rows)])
+    joins += [*_resumed_tools(connection, rows), *_lone_tools(connection, rows)]
+    moved = _join_traces(connection, joins)
 
     links = [
         link
@@ -94,6 +95,12 @@ def _resumed_tools(connection: sa.Connection, rows: Rows) -> Iterator[_Join]:
         if resumed and paused.ts <= resumed["ts"] and paused.trace_id != resumed["trace_id"]:
             del ran[key]
             yield _Join(paused.trace_id, resumed["trace_id"], resumed["ts"])
+
+
+def _lone_tools(connection: sa.Connection, rows: Rows) -> Iterator[_Join]:
+    """Yield a join for each tool that ran in a trace without calls, with the call that asked."""
+    for tool, asker in lone_tools.with_their_calls(connection, rows):
+        yield _Join(asker.trace_id, tool.trace_id, tool.ts)
 
 
 def _join_traces(connection: sa.Connection, joins: list[_Join]) -> _MovedTraces:

@@ -3,13 +3,15 @@
 import re
 import zlib
 
+from msgspec.structs import replace
+
 from otel_agent.base import attributes as attr
 from otel_agent.base.redaction import Redactor
 from otel_agent.receiver import billing, call_keys, translation
 from otel_agent.receiver.dialects.older_genai import DETAILS_EVENT, MESSAGE_EVENTS
 from otel_agent.settings import Settings
 from otel_agent.spans import CallContent, SpanData, plain_name
-from otel_agent.store.db.rows import BORROWS_ALL, Row, Rows, as_text
+from otel_agent.store.db.rows import BORROWS_ALL, Row, Rows, as_int, as_text
 from otel_agent.store.write import call_rows
 from otel_agent.store.write.row_maker import TOOL_COLUMNS, RowMaker, key_of, named_session
 
@@ -20,9 +22,9 @@ _TRANSLATED_EVENTS = (*MESSAGE_EVENTS, DETAILS_EVENT, "gen_ai.content.", "ai.str
 _OTHER_NAMES_FOR_USER = (
     "enduser.id",
     "langfuse.user.id",
-    "traceloop.association.properties.user_id",
     "ai.telemetry.metadata.userId",
 )
+_SPAN_ID = re.compile(r"[0-9a-f]{16}")
 _USAGE_ID_MASK = 0xA5A5A5A5A5A5A5A5  # makes a second span id out of an agent's
 _DAY_NS = 86_400 * 10**9
 
@@ -37,6 +39,9 @@ class ReceivedRowMaker(RowMaker):
 
     def add(self, rows: Rows, span: SpanData) -> None:
         span = translation.translated(span)
+        if not span.library and attr.RESUMES in span.attributes:
+            self.add(rows, _as_plain_span(span))
+            span = _as_revision_of_its_chat(span)
         shared = self.shared_columns(span)
         self.add_row(rows, shared, span)
         rows.received_traces.add(shared["trace_id"])
@@ -91,6 +96,33 @@ class ReceivedRowMaker(RowMaker):
             }
             call = shared | ids | self.call_columns(span)
             rows.calls[key_of(call)] = call
+
+
+def _as_plain_span(part: SpanData) -> SpanData:
+    """Return the further span of a resumed chat as one that only holds the tree together."""
+    attributes = {
+        attr.SESSION: part.attributes.get(attr.SESSION),
+        attr.CHAT: part.attributes[attr.RESUMES],
+        attr.REPEATS_CALL: True,
+    }
+    plain = replace(part, name=attr.INVOKE_AGENT, attributes=attributes, error=None)
+    return replace(plain, content=None, events=(), given={attr.REPEATS_CALL: True})
+
+
+def _as_revision_of_its_chat(part: SpanData) -> SpanData:
+    """Return the further span of a resumed chat as a later state of the chat's own span."""
+    attributes = part.attributes
+    chat_span_id = str(attributes[attr.RESUMES])
+    if not _SPAN_ID.fullmatch(chat_span_id):
+        return part
+    span_id = int(chat_span_id, 16)
+    return replace(
+        part,
+        span_id=span_id,
+        parent_id=None if part.parent_id == span_id else part.parent_id,
+        start_time=max(0, as_int(attributes.get(attr.RESUMES_START)) or part.start_time),
+        revision=as_int(attributes.get(attr.RESUMES_COUNT)) or 1,
+    )
 
 
 def _session_of_the_sender(span: SpanData) -> object:

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from otel_agent.base import attributes as attr
 from otel_agent.receiver.attribute_content import content_of
 from otel_agent.receiver.dialects import DIALECTS
+from otel_agent.receiver.dialects.attribute_maps import without_prefix
 from otel_agent.rules.tool_results import PAUSE_EXCEPTIONS
-from otel_agent.spans import SpanData
+from otel_agent.spans import RetrievalContent, SpanData
 
 # An exception by which a framework pauses a run, as in "langgraph.errors.GraphInterrupt: ..."
 _PAUSE = re.compile(rf"(\w+\.)*({'|'.join(PAUSE_EXCEPTIONS)})\b")
@@ -25,6 +26,8 @@ def translated(span: SpanData) -> SpanData:
     elif span.error is None and copy.attributes.get("gen_ai.tool.status") == "error":
         copy.error = ""
     copy.content = content_of(copy)
+    if isinstance(copy.content, RetrievalContent):
+        copy.attributes = without_prefix(copy.attributes, tuple(copy.content.attributes))
     return copy
 
 

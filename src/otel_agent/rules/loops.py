@@ -2,14 +2,14 @@
 
 import re
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from otel_agent.rules import tool_purposes, tool_results
+from otel_agent.rules import tool_purposes, tool_results, volatile
 from otel_agent.rules.tool_purposes import Purpose
 from otel_agent.rules.tool_results import NoResult
 
@@ -25,8 +25,7 @@ _WEAK_WEIGHT = 0.5  # of a step that is only a weak sign of a loop
 
 # How we record a value that has no JSON form: `<12 bytes>` or `<Page object at 0x7f3a>`
 _PLACEHOLDER = re.compile(rb"<\d+ bytes>| at 0x[0-9a-f]+>")
-_DURATION = re.compile(rb"\d+\.\d+ ?(s|ms|seconds)\b")  # as in `3 passed in 0.12s`
-_DURATION_BYTES = 200  # from the end of a result, where a program says how long it took
+_NUMBER = re.compile(r"\d+")
 _WORD = re.compile(rb"\w+")
 _MAX_EDIT_BYTES = 20_000
 
@@ -42,6 +41,7 @@ class Step(Struct, frozen=True):
     words: int | None = None
     no_result: NoResult | None = None  # why the step gave no result
     purpose: Purpose = "other"
+    sent_along: int | None = None  # see the function of that name
 
     @staticmethod
     def of_tool(name: str, arguments: Any, result: Any, failed: bool, turn: Hashable) -> "Step":
@@ -59,7 +59,7 @@ class Step(Struct, frozen=True):
             name,
             turn,
             action=hash((name, arguments_json)),
-            result=_hash_without_durations(result_json),
+            result=hash(msgspec.json.encode(volatile.stable_part(result), order="deterministic")),
             words=words,
             no_result=no_result,
             purpose=purpose,
@@ -75,7 +75,12 @@ class Step(Struct, frozen=True):
             return Step(
                 REJECTED, turn, action=hash(REJECTED), result=hash(REJECTED), no_result="failed"
             )
-        return Step(REPEATED, turn, action=hash(reply.strip()), result=hash(follow_up.strip()))
+        return Step(
+            REPEATED,
+            turn,
+            action=hash(reply.strip()),
+            result=hash(str(volatile.stable_part(follow_up))),
+        )
 
     @property
     def signature(self) -> Hashable:
@@ -85,10 +90,15 @@ class Step(Struct, frozen=True):
         return (self.action, self.result)
 
 
-def _hash_without_durations(result_json: bytes) -> int:
-    start = result_json[:-_DURATION_BYTES]
-    end = _DURATION.sub(b"", result_json[-_DURATION_BYTES:]).strip()
-    return hash((end, start))
+def sent_along(texts: Iterable[str], attachments: Iterable[Hashable]) -> int | None:
+    """Hash what a program has sent beside a result, such as a screenshot. Return None if nothing.
+
+    The numbers in its words are left out, as it may count its steps there.
+    """
+    parts = [*(_NUMBER.sub("", text) for text in texts if text), *attachments]
+    if not parts:
+        return None
+    return hash(tuple(parts))
 
 
 class Series:
@@ -163,10 +173,22 @@ class LoopDetector:
         self._no_results_by_tool: dict[str, _NoResultSeries] = {}
         self._place = -1  # the index of the latest step
         self._new_steps = 0
+        self._sent_along: deque[int] = deque(maxlen=_MAX_CYCLE_LENGTH)
+
+    def note_sent_along(self, digest: int | None) -> None:
+        """End all series if something new came with a result, which makes that a new result."""
+        if digest is None:
+            return
+        if self._sent_along and digest not in self._sent_along:
+            self._no_results_by_tool.clear()
+            for recent in self._recent:
+                recent.series = None
+        self._sent_along.append(digest)
 
     def add(self, step: Step) -> list[Series]:
         """Add the next step, and return each series that it is part of."""
         self._place += 1
+        self.note_sent_along(step.sent_along)
         if any(fnmatchcase(step.name, pattern) for pattern in self._ignored):
             return []
         if self._takes_back_the_last_edit(step):

@@ -2,6 +2,7 @@
 
 import re
 
+from otel_agent.protocols import attachments, lenient_json
 from otel_agent.protocols.types import Message, Request
 from otel_agent.rules import steps
 
@@ -64,6 +65,15 @@ class RequestView:
             self._first_message = self._read_first_message()
         return self._first_message
 
+    def attachments_in_tail(self) -> list[tuple[bytes | None, str | None]]:
+        """Return the data and the name of each image or file after the model's latest reply."""
+        messages = self.request.messages
+        return [
+            (attachment.data, attachment.name)
+            for message in messages[len(messages) - len(self.tail) :]
+            for attachment in attachments.found_in(lenient_json.decode(message))
+        ]
+
     def prompt(self) -> steps.Prompt:
         """Return the conversation's instructions."""
         return steps.Prompt(
@@ -77,6 +87,20 @@ class RequestView:
         if len(self.tail) != len(self.request.messages):
             return False
         return len([message for message in self.tail if message.role != "system"]) == 1
+
+    def latest_endings(self, limit: int) -> list[steps.RequestEnd]:
+        """Return how this request and the last few before it ended, the oldest first."""
+        endings: list[steps.RequestEnd] = []
+        view = self
+        while len(endings) < limit and view.ending.echo and view.tail:
+            endings.append(view.ending)
+            request = view.request
+            view = RequestView(
+                Request(request.protocol, b"", messages=request.messages[: view.reply_start])
+            )
+            if view.results:
+                break
+        return endings[::-1]
 
     def _read_ending(self) -> steps.RequestEnd:
         length = len(self.request.messages)

@@ -123,6 +123,8 @@ class StepReading(NamedTuple):
     result: str
     action: Action | None = None  # None if the program only asked the model to go on or try again
     is_rejection: bool = False  # the program complained about the form of the reply
+    # How many messages right before this one were taken for a person's, and now prove not to be
+    earlier_steps: int = 0
 
 
 def text_of(message: Message) -> str:

@@ -1,6 +1,6 @@
 """Follows an agent that acts in text, by keeping each reply until a request answers it."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -8,7 +8,9 @@ from msgspec import Struct
 from otel_agent.base.indexed import Indexed
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.types import Response, ToolResult
-from otel_agent.rules import actions, frames, steps, tool_results
+from otel_agent.rules import actions, frames, recurrence, steps, tool_results
+from otel_agent.rules.recurrence import Exchange
+from otel_agent.rules.recurring_frames import Frame
 from otel_agent.rules.sent import RequestView
 
 # Many conversations may run side by side in one declared chat, so many replies may be waiting.
@@ -16,6 +18,7 @@ _MAX_REPLIES = 20_000
 _MAX_CHARACTERS = 32 << 20
 _MAX_COMPARED = 16  # replies for each key of a request
 _KEY_CHARACTERS = 200
+_MAX_STEPS_TO_LEARN_FROM = 6
 
 _ALL = "any"  # the key under which every reply is filed
 
@@ -102,12 +105,15 @@ class TextStepTracker:
     Call `keep` for each response. For each request, call `match`, `read` and `note` in turn.
     """
 
-    __slots__ = ("_replies", "latest", "style")
+    __slots__ = ("_frame", "_replies", "latest", "style", "unproven")
 
     def __init__(self) -> None:
         self._replies = Indexed[TrackedReply]()
         self.latest: TrackedReply | None = None
         self.style: steps.ActionStyle | None = None
+        # The latest exchanges of the conversation, as long as nothing has shown a program in them
+        self.unproven: tuple[Exchange, ...] = ()
+        self._frame: Frame | None = None  # once their recurrence has shown one
 
     @property
     def characters(self) -> int:
@@ -157,23 +163,63 @@ class TextStepTracker:
     ) -> steps.StepReading | None:
         """Read a match as a step. Return None if a person may have written the follow-up."""
         if not match.tracked.is_answered:
-            return steps.read(
-                match.tracked.reply,
-                match.follow,
-                sent.prompt(),
-                self.style,
-                is_declared=is_declared,
-            )
+            return self._read_new(match, sent.prompt(), is_declared=is_declared)
         # The step is already recorded, so this is a retry, unless a person has added a message.
         if not is_declared and _may_end_in_a_persons_message(match.follow):
             return None
         return steps.StepReading("")
 
+    def _read_new(
+        self, match: Match, prompt: steps.Prompt, *, is_declared: bool
+    ) -> steps.StepReading | None:
+        """Read a message by what it shows itself, and else by what recurs."""
+        reply = match.tracked.reply
+        reading = steps.read(reply, match.follow, prompt, self.style, is_declared=is_declared)
+        if reading and (reading.is_rejection or (reading.action and self._frame is None)):
+            return reading
+        message = match.follow.texts[0]
+        exchange = Exchange.of(reply, message)
+        if self._frame is not None:
+            if recurrence.goes_on(exchange, self._frame, prompt):
+                return recurrence.as_step(reply, message, self._frame)
+            return reading
+        evidence = recurrence.evidence_in([*self.unproven, exchange], prompt)
+        if evidence is None:
+            return reading
+        self._frame = evidence.frame
+        reading = recurrence.as_step(reply, message, evidence.frame)
+        return reading._replace(earlier_steps=0 if is_declared else evidence.exchanges - 1)
+
+    def read_in_hindsight(self, match: Match) -> steps.StepReading:
+        """Read an earlier message, which a later one has shown to be a program's."""
+        return recurrence.as_step(
+            match.tracked.reply, match.follow.texts[0], self._frame or Frame()
+        )
+
+    def go_on_from(self, earlier: "TextStepTracker", match: Match) -> None:
+        """Remember the exchange by which this chat began, in case it proves to be a step."""
+        self.unproven = _with_exchange(earlier.unproven, match)
+
+    def take_over(self, later: "TextStepTracker") -> None:
+        """Go on with the replies and the frame of a chat that proves to be a part of this one."""
+        self._replies = later._replies
+        self._frame = later._frame
+        self.latest = later.latest
+
+    def awaits_program(self, reply: steps.Reply, prompt: Callable[[], steps.Prompt]) -> bool:
+        """Return whether a program will surely answer this reply, so that the task is not over."""
+        if self._frame is not None and recurrence.is_surely_a_command(reply, prompt()):
+            return True
+        return steps.awaits_program(reply, prompt, self.style)
+
     def note(self, match: Match, reading: steps.StepReading) -> None:
         """Mark the reply as answered, and learn the program's style from the step."""
         match.tracked.is_answered = True
         if reading.action is None:
+            if reading.result:
+                self.unproven = _with_exchange(self.unproven, match)
             return
+        self.unproven = ()
         known = self.style or steps.ActionStyle(form="", frame="")
         self.style = steps.ActionStyle(
             form=reading.action.form or known.form,
@@ -181,19 +227,21 @@ class TextStepTracker:
         )
 
     def learn_style(self, sent: RequestView) -> None:
-        """Learn the program's style from the last step in a request's own history.
+        """Learn the program's style from the last steps in a request's own history.
 
         This is for a conversation whose earlier calls this tracker has not seen.
         """
-        ending = sent.ending
-        if not ending.echo or not sent.tail:
-            return
-        reply = TrackedReply(steps.Reply(ending.echo, asked=ending.before), known_as=(), at_ns=0)
-        texts = [steps.text_of(message) for message in sent.tail]
-        match = Match(reply, steps.FollowUp(texts, is_in_place=True))
-        reading = self.read(match, sent, is_declared=False)
-        if reading:
-            self.note(match, reading)
+        for ending in sent.latest_endings(_MAX_STEPS_TO_LEARN_FROM):
+            reply = steps.Reply(ending.echo, asked=ending.before)
+            texts = [steps.text_of(message) for message in ending.tail]
+            follow = steps.FollowUp(texts, is_in_place=True)
+            match = Match(TrackedReply(reply, known_as=(), at_ns=0), follow)
+            reading = self.read(match, sent, is_declared=False)
+            if reading:
+                self.note(match, reading)
+            else:  # a new chat would have begun here
+                self.unproven = _with_exchange(self.unproven, match)
+                self.style = self._frame = None
 
     def _candidates(self, sent: RequestView) -> list[TrackedReply]:
         """Return the replies that this request may go on from, the most likely first."""
@@ -216,6 +264,11 @@ class TextStepTracker:
             return False
         has_grown = _last_message(sent).startswith(frames.without_cue(reply.asked))
         return not has_grown
+
+
+def _with_exchange(exchanges: tuple[Exchange, ...], match: Match) -> tuple[Exchange, ...]:
+    exchange = Exchange.of(match.tracked.reply, match.follow.texts[0])
+    return (*exchanges, exchange)[1 - recurrence.MAX_EXCHANGES :]
 
 
 def _last_message(sent: RequestView) -> str:

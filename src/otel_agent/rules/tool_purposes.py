@@ -15,7 +15,7 @@ Purpose = Literal["searches", "reads", "runs", "changes", "undoes", "checks", "t
 _MAX_COMMAND_CHARACTERS = 4000
 _MAX_SUBCOMMAND_CHARACTERS = 20
 
-# The words in a tool's name that show its purpose. The first purpose that fits wins.
+# The words in a tool's name that show its purpose
 _WORDS_BY_PURPOSE: dict[Purpose, str] = {
     "undoes": "undo revert restore rollback",
     "thinks": "think reflect todo todos scratchpad",
@@ -28,6 +28,14 @@ _WORDS_BY_PURPOSE: dict[Purpose, str] = {
         format commit post log store type record""",
     "reads": "list ls get fetch read view",
 }
+_PURPOSE_BY_WORD = {
+    word: purpose for purpose, words in _WORDS_BY_PURPOSE.items() for word in words.split()
+}
+# These count only if the name has no other verb, as they are often nouns or say little.
+_WEAK_WORDS = """run exec execute bash shell sh cmd command terminal python ipython sql test tests
+    format log store type record post commit editor patch change mark query"""
+# These say what the tool is for, whether it gets them or writes them.
+_DECIDING_NOUNS = {"todo", "todos", "scratchpad", "diagnostics", "errors", "warnings", "problems"}
 # A word of a name such as `read_file`, `readFile` or `HTTPGet`
 _WORD_OF_A_NAME = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
@@ -66,12 +74,26 @@ _WRITING_QUERY = re.compile(r"\s*(insert|update|delete|create|drop|alter|mutatio
 
 @functools.lru_cache(maxsize=1024)
 def of_name(name: str) -> Purpose:
-    """Return what a tool is for, judged by its name alone."""
-    words = {word.lower() for word in _WORD_OF_A_NAME.findall(name)}
-    for purpose, known_words in _WORDS_BY_PURPOSE.items():
-        if not words.isdisjoint(known_words.split()):
+    """Return what a tool is for, judged by the first verb in its name."""
+    words = [word.lower() for word in _WORD_OF_A_NAME.findall(name)]
+    known = [word for word in words if word in _PURPOSE_BY_WORD]
+    verbs = [word for word in known if word not in _WEAK_WORDS.split()]
+    if not verbs:
+        return _of_weak_words(known)
+    purpose = _PURPOSE_BY_WORD[verbs[0]]
+    for noun in sorted(_DECIDING_NOUNS.intersection(known)):
+        if purpose == "reads" or (purpose == "changes" and _PURPOSE_BY_WORD[noun] == "thinks"):
+            return _PURPOSE_BY_WORD[noun]
+    return purpose
+
+
+def _of_weak_words(words: list[str]) -> Purpose:
+    """Return the first purpose among some words. To run something is to do what that does."""
+    purposes = [_PURPOSE_BY_WORD[word] for word in words]
+    for purpose in purposes:
+        if purpose != "runs":
             return purpose
-    return "other"
+    return "runs" if purposes else "other"
 
 
 def of_call(name: str, arguments: Any) -> Purpose:

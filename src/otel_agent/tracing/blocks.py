@@ -2,26 +2,21 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from otel_agent.base import attributes as attr
 from otel_agent.base.guard import guard, warn_once
 from otel_agent.base.patching import Arguments
-from otel_agent.protocols import lenient_json
 from otel_agent.rules.limits import Limits, checked
-from otel_agent.spans import Json
-from otel_agent.tracing import admission, chat_fields, propagation, scope, state
+from otel_agent.tracing import admission, chat_fields, propagation, scope, state, steps
 from otel_agent.tracing.chat import inherited_labels
 from otel_agent.tracing.chat_runs import ChatRun
 from otel_agent.tracing.failures import is_failure
+from otel_agent.tracing.own_attributes import own_attributes
 from otel_agent.tracing.scope import Ambient, Scope
 from otel_agent.tracing.span import Span
 from otel_agent.tracing.state import Recorder
-from otel_agent.tracing.values import PlainCopy, label
+from otel_agent.tracing.values import label
 from otel_agent.tracing.wrappers import Block, Execution, Operation, with_limits
-
-# A program's own attribute may not start with one of these.
-_RESERVED_PREFIXES = ("gen_ai.", "otel_agent.", attr.SESSION, attr.COST, attr.ERROR_TYPE)
 
 
 def chat(
@@ -109,7 +104,7 @@ def _session_labels(user: object, attributes: object) -> dict[str, object]:
     labels = dict(inherited_labels(scope.current().chat, propagation.block_labels()))
     recorder = state.ready()
     if recorder:
-        labels |= _own_attributes(recorder, given)
+        labels |= own_attributes(recorder, given)
     if user is not None:
         user_id = label(user)
         if recorder:
@@ -203,7 +198,7 @@ def annotate(**fields: object) -> None:
                 "give session_id to the chat, or use session()"
             )
         others = {name: value for name, value in fields.items() if name not in chat_fields.KEYWORDS}
-        current_chat.annotate(fields, _own_attributes(recorder, others))
+        current_chat.annotate(fields, own_attributes(recorder, others))
 
 
 def event(type: str, /, **fields: object) -> None:
@@ -217,7 +212,7 @@ def event(type: str, /, **fields: object) -> None:
         if recorder is None:
             return
         event_type = label(type)
-        attributes = _own_attributes(recorder, fields)
+        attributes = own_attributes(recorder, fields)
         attributes[attr.EVENT] = event_type
         span = _start_span(recorder, f"event {event_type}", attributes)
         span.finish(end_ns=span.start_ns)
@@ -228,40 +223,6 @@ def _start_span(recorder: Recorder, name: str, attributes: Mapping[str, object])
     current_chat = scope.current().chat
     if current_chat:
         current_chat.ensure_row()
-    shared = recorder.shared_attributes(current_chat)
-    span = Span(recorder.sink, name, {**attributes, **shared}, scope.parent_in(current_chat))
+    span = steps.start_span(recorder, name, attributes)
     span.annotate(attributes)
     return span
-
-
-def _own_attributes(recorder: Recorder, fields: Mapping[str, object]) -> dict[str, Any]:
-    """Return the program's own values as attributes, without those that may not be recorded."""
-    attributes = {}
-    for name, given in fields.items():
-        if name.startswith(_RESERVED_PREFIXES):
-            warn_once(f"the attribute {name} is one of otel-agent's own, so it was left out")
-            continue
-        value = _attribute_value(recorder, name, given)
-        if value is not None:
-            attributes[label(name)] = value
-    return attributes
-
-
-def _attribute_value(recorder: Recorder, name: str, given: object) -> Any:
-    """Return a value as it is recorded: copied and redacted. Return None to leave it out.
-
-    While content is off, only numbers stay, and the values that have a budget.
-    """
-    value = PlainCopy(given).value
-    has_a_budget = name in recorder.settings.budget_attributes
-    if has_a_budget and isinstance(value, str):
-        return recorder.stored_id(value)
-    # The redactor gets the name too, which may say that the value is a secret.
-    (value,) = recorder.redactor.value({name: value}).values()
-    if isinstance(value, bool | int | float):
-        return value
-    if not recorder.settings.content and not has_a_budget:
-        return None
-    if isinstance(value, dict | list):
-        return Json(lenient_json.encode(value))
-    return value

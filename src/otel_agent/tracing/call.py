@@ -12,7 +12,7 @@ from opentelemetry.trace import SpanContext, SpanKind
 
 from otel_agent.base import attributes as attr
 from otel_agent.base.guard import Refusal, guard, warn_once
-from otel_agent.protocols import request_options
+from otel_agent.protocols import request_options, tool_choice
 from otel_agent.protocols.types import REGIONAL, Request, Response
 from otel_agent.rules.sent import RequestView
 from otel_agent.rules.text_steps import TrackedReply
@@ -319,7 +319,10 @@ class Call:
         for tool in response.provider_tools:
             inferred_tools.record_provider_tool(chat, tool, self.provider, self.span)
         answer = response.text or response.refusal
-        chat.texts.note_answer(answer, is_auxiliary=self._placement.is_auxiliary)
+        forced_output = None
+        if ending.outcome == "completed":
+            forced_output = tool_choice.forced_output(self.request, response)
+        chat.texts.note_answer(answer, forced_output, is_auxiliary=self._placement.is_auxiliary)
         is_unpriced = cost is None and not is_rejected
         chat.note_call_ended(response.usage, cost, ending, is_unpriced=is_unpriced)
 
@@ -338,9 +341,12 @@ class Call:
             self.tracked_reply = chat.text_steps.keep(self._sent, response, end_ns)
             if not response.tool_requests:
                 chat.forget_unrequested_tools()  # they ran before this reply, so not for it
+        implicit = self._recorder.implicit
+        ended = EndedCall(self.span, self._sent, response, ending, self.tracked_reply)
         if self._placement.is_implicit:
-            ended = EndedCall(self.span, self._sent, response, ending, self.tracked_reply)
-            self._recorder.implicit.after_call(chat, ended)
+            implicit.after_call(chat, ended)
+        elif chat.is_chain and not self._placement.is_auxiliary:
+            chat.go_on_in_traffic = functools.partial(implicit.adopt, chat, ended)
 
 
 def _new_chat_under(parent: SpanContext | None) -> placement.NewChat:

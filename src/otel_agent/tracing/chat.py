@@ -6,7 +6,7 @@ reaches the store only when something happens in it, since a graph may well call
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from opentelemetry.trace import SpanContext
@@ -19,7 +19,7 @@ from otel_agent.rules import loops
 from otel_agent.rules.limits import LimitExceeded
 from otel_agent.rules.nudges import Interjections
 from otel_agent.rules.sent import RequestView
-from otel_agent.rules.text_steps import TextStepTracker
+from otel_agent.rules.text_steps import Match, TextStepTracker
 from otel_agent.spans import MAX_INHERITED_CHARACTERS, ChatContent, Invocation, ToolContent
 from otel_agent.tracing import chat_fields, propagation
 from otel_agent.tracing.budgets.amounts import COST_DECIMALS
@@ -40,7 +40,10 @@ _HANDED_DOWN = {
     attr.SCENARIO_ID: attr.SCENARIO_ID,
     attr.USER: attr.USER,
 }
+# The attributes of a chat that a framework's sub-agent in it has too
+_INHERITED_BY_FRAMEWORKS = ("otel_agent.prompt_version", "otel_agent.mode")
 _BYTES_WITHOUT_TEXT = 6000
+_MAX_STEPS_WITHOUT_ROW = 200
 
 
 class FailedCall(NamedTuple):
@@ -50,6 +53,13 @@ class FailedCall(NamedTuple):
     attempt: int
 
 
+class Beginning(NamedTuple):
+    """The reply in an earlier chat that an implicit chat's first message answers."""
+
+    earlier: "Chat"
+    match: Match
+
+
 class Chat:
     """Holds a chat's span, texts, limits and tools. `chat_runs.start_chat` makes one."""
 
@@ -57,12 +67,21 @@ class Chat:
     ended = False
     is_busy = False  # its calls and tools answer that for themselves
     failed_call: FailedCall | None = None
+    has_run_tools = False
     application_spans = 0  # how many have been stored
     # For a chat that starts in an undecorated tool: the implicit chat whose model asked for it
     caller: "Chat | None" = None
+    # After a handoff: the chat that had the turn before, and awaits the handoff's result
+    predecessor: "Chat | None" = None
+    paused_at_ns: int | None = None  # since when a framework's run in it has waited for a person
+    # For a chain, which may be one step of the program's own loop. If its latest call has left
+    # tools to run, this makes the chat an implicit one, and returns True.
+    go_on_in_traffic: Callable[[], bool] | None = None
+    is_chain = False
     # These are only for implicit chats.
     agent_hash: int | None = None  # see `tool_callers.hash_of_agent`
     refused_at: float | None = None
+    beginning: Beginning | None = None
     interjections = Interjections()
     _interrupted_chat: "Chat | None" = None
 
@@ -71,6 +90,7 @@ class Chat:
     _revision = 0  # it stays 0 until the chat has a row
     _is_row_outdated = False
     _refusal = ""
+    _steps_without_row: tuple[Span, ...] = ()
 
     def __init__(
         self,
@@ -116,6 +136,9 @@ class Chat:
             for key in (attr.DATASET_ID, attr.SCENARIO_ID):
                 if key in outer.shared:
                     attributes[key] = outer.shared[key]
+            for key in _INHERITED_BY_FRAMEWORKS:
+                if key in outer.span.recorded and not self.declared:
+                    attributes[key] = outer.span.recorded[key]
         else:
             attributes |= propagation.carried_scenario(self.sink.redactor)
         attributes |= self.labels
@@ -206,6 +229,27 @@ class Chat:
             with self._lock:
                 self.span.recorded[key] = self.span.recorded.get(key, 0) + ms
 
+    def finish_step(self, span: Span) -> None:
+        """End a step that is no reason for a row. It is stored if the chat ever gets one."""
+        with self._lock:
+            span.finish(store=self._revision > 0)
+            if not self._revision:
+                latest = self._steps_without_row[-_MAX_STEPS_WITHOUT_ROW:]
+                self._steps_without_row = (*latest, span)
+
+    def end_pause(self) -> None:
+        """Record the wait for a person that is now over, and leave it out of the chat's time."""
+        paused_at_ns = self.paused_at_ns
+        self.paused_at_ns = None
+        if paused_at_ns is None:
+            return
+        attributes = self.shared | {attr.WAIT: "waiting for a person"}
+        wait = Span(self.sink, "wait", attributes, self.span.context, start_ns=paused_at_ns)
+        self.finish_step(wait)
+        waited_ms = ((wait.end_ns or 0) - wait.start_ns) // 1_000_000
+        self.span.recorded[attr.WAITED_MS] = self.span.recorded.get(attr.WAITED_MS, 0) + waited_ms
+        self.limits.leave_out_pause(waited_ms / 1000)
+
     def note_request(self, sent: RequestView, *, is_auxiliary: bool, is_step: bool) -> None:
         """Note what a call is about to send.
 
@@ -277,13 +321,14 @@ class Chat:
             self._tools.take_unrequested()
 
     def note_tool_step(self, name: str, content: ToolContent, error: str | None) -> None:
-        """Watch a tool call that has ended for loops."""
+        """Note a tool call that has ended, and watch it for loops."""
+        self.has_run_tools = True
         if not self.limits.watches_loops:
             return
         result = content.result if content.has_result else error
         has_failed = error is not None
         # In a chat without model calls, each tool call is a turn of its own.
-        turn = self._calls or time.monotonic_ns()
+        turn = (self.span.id, self._calls or time.monotonic_ns())
         self.limits.note_step(loops.Step.of_tool(name, content.arguments, result, has_failed, turn))
 
     def note_text_step(self, reply: str, follow_up: str, *, is_rejection: bool) -> None:
@@ -296,6 +341,14 @@ class Chat:
         self.interjections = earlier.interjections.after_message(message)
         self._interrupted_chat = earlier
         earlier._interrupted_chat = None
+
+    def absorb(self, part: "Chat") -> None:
+        """Count the work of a chat that was a step of this one. The store moves its rows here."""
+        self.limits.take_over(part.limits)
+        self._calls += part._calls
+        self.span.calls_made = (self.span.calls_made or 0) + (part.span.calls_made or 0)
+        key = f"{part.span.context.trace_id:032x}-{part.span.id}"
+        self.span.recorded[attr.ABSORBED] = (*self.span.recorded.get(attr.ABSORBED, ()), key)
 
     def note_nudge(self) -> None:
         """Note a program's message after tool results, such as "Continue.".
@@ -345,6 +398,9 @@ class Chat:
             self._revision += 1
             content = self.texts.content(has_ended=self.span.end_ns is not None)
             self.span.publish(content, self._revision)
+            for step in self._steps_without_row:
+                step.publish()
+            self._steps_without_row = ()
 
     def interrupt(self) -> None:
         self.span.fail("interrupted", "recording stopped while it ran")
@@ -363,22 +419,31 @@ class Chat:
             if refusal:
                 status = "limited"
                 self.span.fail(LimitExceeded.__name__, str(refusal))
+            if status != "ok":
+                self.texts.forced_output = None
             self.sink.unfinished.pop(self, None)
+            self.go_on_in_traffic = None
             self.span.before_event = None  # so that the span does not keep the chat alive
             self.span.recorded[attr.STATUS] = status
             has_row = self._revision > 0
-            self._revision += 1
+            if has_row:
+                self._revision += 1
             content = self.texts.content(has_ended=True)
             self.span.finish(content, end_ns, self._revision, store=has_row)
 
     def reopen(self) -> None:
-        """Go on, though the store has heard of the chat's end. A twin that has ended stays so."""
+        """Go on, though the store has heard of the chat's end."""
         with self._lock:
+            ended_at_ns = self.span.end_ns or time.time_ns()
+            was_paused = self.paused_at_ns is not None
+            self.end_pause()
             self.ended = False
             self.span.end_ns = None
             self.span.recover()
             self.span.recorded.pop(attr.STATUS, None)
-            self.publish()
+            self.span.renew_twin(time.time_ns() if was_paused else ended_at_ns)
+            if self._revision:
+                self.publish()
 
 
 def inherited_labels(chat: Chat | None, block_labels: Labels | None) -> Labels:

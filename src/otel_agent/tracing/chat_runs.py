@@ -1,16 +1,17 @@
 """Starting a chat where the code runs, and running a function or a block inside one."""
 
-import time
 from collections.abc import Mapping
 from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.trace import SpanContext
 
+from otel_agent.base.guard import guard
 from otel_agent.rules.limits import LimitExceeded, Limits
 from otel_agent.rules.sent import RequestView
 from otel_agent.spans import Invocation
 from otel_agent.tracing import propagation, scope
+from otel_agent.tracing.answers import answer_in
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.failures import is_failure
 from otel_agent.tracing.implicit import tool_callers
@@ -70,10 +71,8 @@ def start_chat(
 class ChatRun:
     """The `Operation` of a chat that lasts as long as a function, a block or a framework's run."""
 
-    def __init__(self, recorder: Recorder, chat: Chat) -> None:
-        self.thread: str | None = None  # the key by which a graph would resume the chat
-        self._recorder = recorder
-        self._chat = chat
+    def __init__(self, chat: Chat) -> None:
+        self.chat = chat
         self._yielded: list[str] = []
         self._yielded_characters = 0
 
@@ -96,7 +95,7 @@ class ChatRun:
         chat = start_chat(
             recorder, owner, fields, declared=declared, limits=limits, invocation=invocation
         )
-        return cls(recorder, chat)
+        return cls(chat)
 
     @classmethod
     def resume(cls, recorder: Recorder, chat: Chat) -> "ChatRun":
@@ -105,7 +104,6 @@ class ChatRun:
         What it spent still counts against its limits, but the wait does not.
         """
         before_pause = chat.limits
-        before_pause.leave_out_pause((time.time_ns() - (chat.span.end_ns or 0)) / 1e9)
         chat.limits = recorder.ledger.limits_of_chat(
             chat.owner.session,
             given=None,
@@ -114,11 +112,13 @@ class ChatRun:
             is_top_level=True,
         )
         chat.limits.take_over(before_pause)
+        chat.paused_at_ns = chat.span.end_ns
+        chat.texts.given.answer = None
         chat.reopen()
-        return cls(recorder, chat)
+        return cls(chat)
 
     def open(self) -> Ambient:
-        chat = self._chat
+        chat = self.chat
         inside = Scope(chat.owner.session, chat, budgets=scope.current().budgets)
         chat.open()
         context = trace.set_span_in_context(chat.span)
@@ -127,38 +127,40 @@ class ChatRun:
     def yielded(self, item: object) -> None:
         """Collect the text that a declared chat yields, as its answer."""
         # What a framework's run yields is progress, not the answer.
-        if not self._chat.declared or not isinstance(item, str):
+        if not self.chat.declared or not isinstance(item, str):
             return
         if self._yielded_characters < _MAX_YIELDED_CHARACTERS:
             self._yielded.append(item)
             self._yielded_characters += len(item)
 
     def finish(self, result: Any = None, error: BaseException | None = None) -> None:
-        chat = self._chat
+        chat = self.chat
+        if error is None and self._hand_over():
+            return
         self._keep_answer(result)
         if error is None or not is_failure(error):
             chat.end("ok")
-            if chat.is_top_level and not chat.declared:
-                self._keep_for_resuming()
         elif not chat.ended:
             chat.span.fail_with(error)
             chat.end(_status_after(error))
 
-    def _keep_answer(self, result: Any) -> None:
-        """Take the text that was yielded or returned as the answer, unless one was annotated."""
-        answer = "".join(self._yielded)
-        if not answer and issubclass(type(result), str):
-            answer = str.__str__(result)  # which runs none of a subclass's code
-        given = self._chat.texts.given
-        if answer and given.answer is None:
-            given.answer = clean(answer)
+    def _hand_over(self) -> bool:
+        """Leave a chain's chat to the traffic, if the program has yet to run its tools."""
+        chat = self.chat
+        go_on_in_traffic = chat.go_on_in_traffic
+        chat.go_on_in_traffic = None
+        if go_on_in_traffic is None or chat.ended or not go_on_in_traffic():
+            return False
+        chat.is_chain = False
+        chat.sink.unfinished.pop(chat, None)
+        return True
 
-    def _keep_for_resuming(self) -> None:
-        """Keep a framework's run under the keys by which a later run would resume it."""
-        keys = self._chat.tools.missing_ids()
-        if self.thread is not None:
-            keys.add(self.thread)
-        self._recorder.paused.add(self._chat, keys)
+    def _keep_answer(self, result: Any) -> None:
+        """Take what was yielded or returned as the answer, unless one was annotated."""
+        given = self.chat.texts.given
+        if given.answer is None:
+            with guard:  # the chat must end, whatever the program has returned
+                given.answer = clean("".join(self._yielded)) or answer_in(result) or None
 
 
 def _status_after(error: BaseException) -> str:

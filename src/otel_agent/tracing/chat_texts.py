@@ -16,12 +16,15 @@ class ChatTexts:
     count only for as long as the chat has had no main call.
     """
 
-    __slots__ = ("given", "has_main_call", "seen")
+    __slots__ = ("forced_output", "given", "has_main_call", "seen")
 
     def __init__(self, invocation: Invocation | None) -> None:
         self.seen = ChatContent()
         self.given = ChatContent(invocation=invocation)
         self.has_main_call = False
+        # The arguments of a tool that the latest call was forced to ask for. Unless a result
+        # follows, they are structured output.
+        self.forced_output: str | None = None
 
     def note_request(
         self, sent: RequestView, *, is_auxiliary: bool, may_have_new_message: bool
@@ -30,6 +33,7 @@ class ChatTexts:
 
         Without `may_have_new_message`, the message that the chat already has stays.
         """
+        self.forced_output = None
         system = user = None
         if self.has_main_call:
             system = self.seen.system
@@ -45,9 +49,10 @@ class ChatTexts:
         self.seen.system = system
         return True
 
-    def note_answer(self, text: str, *, is_auxiliary: bool) -> None:
+    def note_answer(self, text: str, forced_output: str | None, *, is_auxiliary: bool) -> None:
         if is_auxiliary and self.has_main_call:
             return
+        self.forced_output = forced_output
         if text:
             self.seen.answer = text
 
@@ -56,12 +61,13 @@ class ChatTexts:
         self.seen.system = _at_most(self.seen.system, length)
         self.seen.user = _at_most(self.seen.user, length)
         self.seen.answer = _at_most(self.seen.answer, length)
+        self.forced_output = _at_most(self.forced_output, length)
 
     def content(self, *, has_ended: bool) -> ChatContent:
         """Return the texts to store. A reply counts as the answer only once the chat has ended."""
         answer = self.given.answer or None
         if has_ended and not answer:
-            answer = self.seen.answer
+            answer = self.forced_output or self.seen.answer
         return ChatContent(
             system=_at_most(self.given.system or self.seen.system, _MAX_TEXT_CHARACTERS),
             user=_at_most(self.given.user or self.seen.user, _MAX_TEXT_CHARACTERS),

@@ -10,8 +10,9 @@ from otel_agent.rules.limits import Limits, checked
 from otel_agent.tracing import invocations
 from otel_agent.tracing.chat_runs import ChatRun
 from otel_agent.tracing.state import Recorder
+from otel_agent.tracing.steps import Retrieval
 from otel_agent.tracing.tool import begin_tool
-from otel_agent.tracing.wrappers import Begin, F, Operation, with_limits, wrap
+from otel_agent.tracing.wrappers import Begin, F, Nested, Operation, with_limits, wrap
 
 _RECEIVERS = ("self", "cls")  # the parameter that takes the object that a method runs on
 
@@ -82,11 +83,14 @@ def traced_chat(
 @overload
 def traced_tool(function: F, /) -> F: ...
 @overload
-def traced_tool(*, name: str | None = None) -> Callable[[F], F]: ...
-def traced_tool(function: Function | None = None, /, *, name: str | None = None) -> Any:
+def traced_tool(*, name: str | None = None, retrieval: bool = False) -> Callable[[F], F]: ...
+def traced_tool(
+    function: Function | None = None, /, *, name: str | None = None, retrieval: bool = False
+) -> Any:
     """Record each run of a function as a tool call, with its arguments and result.
 
-    `name` is the tool's name as the model knows it, and is the function's name by default.
+    `name` is the tool's name as the model knows it, and is the function's name by default. With
+    `retrieval`, the function returns documents, and they are shown in order with their scores.
     """
 
     def make_begin(function: Function) -> Begin:
@@ -94,7 +98,13 @@ def traced_tool(function: Function | None = None, /, *, name: str | None = None)
         tool_name = name or _name_of(function)
 
         def begin(recorder: Recorder, given: Arguments) -> Operation:
-            return begin_tool(recorder, tool_name, parameters.by_name(*given))
+            arguments = parameters.by_name(*given)
+            tool = begin_tool(recorder, tool_name, arguments)
+            if not retrieval:
+                return tool
+            query = arguments.get(invocations.message_name(arguments) or "")
+            candidates = arguments.get("documents", arguments.get("candidates"))
+            return Nested(tool, lambda: Retrieval(recorder, tool_name, query, candidates))
 
         return begin
 

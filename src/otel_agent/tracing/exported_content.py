@@ -7,7 +7,7 @@ from otel_agent.base.redaction import Redactor
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.genai import text_parts, tool_definitions, write_message
 from otel_agent.protocols.types import Message, Request, Response
-from otel_agent.spans import CallContent, ChatContent, Content, ToolContent
+from otel_agent.spans import CallContent, ChatContent, Content, RetrievalContent, ToolContent
 
 _MAX_CACHE_BYTES = 16 << 20
 _ENTRY_BYTES = 200  # what an entry of the cache takes, besides its texts
@@ -32,7 +32,15 @@ class ExportedContent:
             return self._of_tool(content)
         if isinstance(content, CallContent):
             return self._of_call(content)
+        if isinstance(content, RetrievalContent):
+            return self._of_retrieval(content)
         return self._of_chat(content)
+
+    def _of_retrieval(self, content: RetrievalContent) -> dict[str, str]:
+        attributes = {name: self._json(part) for name, part in content.attributes.items()}
+        if content.query is not None:
+            attributes[attr.RETRIEVAL_QUERY] = self._redactor.text(content.query)
+        return attributes
 
     def _of_tool(self, content: ToolContent) -> dict[str, str]:
         attributes = {attr.TOOL_ARGUMENTS: self._json(content.arguments)}

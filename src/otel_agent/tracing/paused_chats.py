@@ -19,12 +19,12 @@ class PausedChats:
     def __init__(self) -> None:
         self._chats = Indexed[Chat]()
 
-    def add(self, chat: Chat, keys: Collection[object]) -> None:
+    def add(self, chat: Chat, owner: Owner, keys: Collection[object]) -> None:
         """Keep a chat that has ended, in case a run with one of these keys resumes it."""
         if not keys:
             return
-        self.take(chat.owner, keys)  # an earlier run of the same thread is over
-        self._chats.add(chat, [(chat.owner, key) for key in keys], chat.bytes_held)
+        self.take(owner, keys)  # an earlier run of the same thread is over
+        self._chats.add(chat, [(owner, key) for key in keys], chat.bytes_held)
         self._chats.trim(_MAX_CHATS, _MAX_BYTES)
 
     def take(self, owner: Owner, keys: Iterable[object]) -> Chat | None:

@@ -7,9 +7,9 @@ from opentelemetry.trace import SpanContext
 
 from otel_agent.base import attributes as attr
 from otel_agent.protocols.types import ToolResult
-from otel_agent.rules import nudges, steps
+from otel_agent.rules import loops, nudges, steps
 from otel_agent.rules.sent import RequestView
-from otel_agent.tracing import inferred_tools, scope
+from otel_agent.tracing import inferred_tools, late_joins, scope
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.chat_runs import start_chat
 from otel_agent.tracing.implicit import tool_callers
@@ -18,6 +18,7 @@ from otel_agent.tracing.implicit.retries import Sender
 from otel_agent.tracing.owners import Owner
 from otel_agent.tracing.state import Recorder
 
+_AFTER_A_RETRIEVAL = attr.CHAT_OPERATIONS | {"rerank"}
 _MAX_MESSAGES_PER_RESULT = 3  # before a request's tail
 
 
@@ -54,8 +55,9 @@ def place(
     chat = _implicit_chat(recorder, owner, sent, sender, new_chat, now_ns)
     if chat.budgets:
         chat.agent_hash = tool_callers.hash_of_agent(sent)
-    chat.note_request(sent, is_auxiliary=False, is_step=True)
-    return Placement(chat, is_implicit=True)
+    is_auxiliary = _is_outside_the_conversation(sent)
+    chat.note_request(sent, is_auxiliary=is_auxiliary, is_step=True)
+    return Placement(chat, is_implicit=True, is_auxiliary=is_auxiliary)
 
 
 def _is_outside_the_conversation(sent: RequestView) -> bool:
@@ -68,6 +70,9 @@ def _place_in(chat: Chat, sent: RequestView, now_ns: int, *, is_in_a_tool: bool)
     if _is_outside_the_conversation(sent):
         chat.note_request(sent, is_auxiliary=True, is_step=False)
         return Placement(chat, is_auxiliary=True)
+    if chat.predecessor:
+        _record_results(chat.predecessor, sent, chat.span.start_ns)
+        chat.predecessor = None
     _record_results(chat, sent, now_ns)
     reading = _record_text_step(chat, sent, now_ns)
     chat.note_request(sent, is_auxiliary=is_in_a_tool, is_step=_is_programs_step(reading))
@@ -91,6 +96,7 @@ def _implicit_chat(
 ) -> Chat:
     """Return the implicit chat that a call continues, or else start one."""
     implicit = recorder.implicit
+    by_text = None
     resumed = implicit.resume(owner, sent, sender)
     if resumed:
         if _take_results(resumed, sent, now_ns):
@@ -98,9 +104,19 @@ def _implicit_chat(
         implicit.end(resumed.chat, now_ns)
     elif not _is_outside_the_conversation(sent):
         by_text = implicit.resume_by_text(owner, sent, sender)
-        if by_text:
-            inferred_tools.record_text_step(by_text.chat, by_text.match, by_text.reading, now_ns)
-            return by_text.chat
+        if by_text and by_text.reading:
+            chat = by_text.chat
+            if by_text.reading.earlier_steps:
+                chat = late_joins.join(chat, by_text.reading.earlier_steps)
+                implicit.note_joined(by_text.chat, chat)
+            _note_sent_along(chat, sent)
+            inferred_tools.record_text_step(chat, by_text.match, by_text.reading, now_ns)
+            return chat
+
+    if not resumed and sent.request.protocol.operation in _AFTER_A_RETRIEVAL:
+        retrieving = implicit.resume_after_retrieval(owner, sent, sender)
+        if retrieving:
+            return retrieving
 
     chat = start_chat(
         recorder,
@@ -115,6 +131,8 @@ def _implicit_chat(
     implicit.note_calling(chat, sender)
     if resumed:
         chat.note_interjection(resumed.chat, sent.tail[-1].text)
+    elif by_text:
+        late_joins.note_beginning(chat, by_text.chat, by_text.match)
     return chat
 
 
@@ -144,11 +162,18 @@ def _record_results(chat: Chat, sent: RequestView, now_ns: int) -> bool:
 
     Return whether it brings any results.
     """
+    _note_sent_along(chat, sent)
     answered_in_tail = chat.tools.answer(sent.results)
     earlier_results = _results_before_the_tail(chat, sent)
     answered_earlier = chat.tools.answer(earlier_results)
     inferred_tools.record_answered(chat, answered_earlier + answered_in_tail, now_ns)
     return bool(sent.results or earlier_results)
+
+
+def _note_sent_along(chat: Chat, sent: RequestView) -> None:
+    if chat.limits.watches_loops and len(sent.tail) < len(sent.request.messages):
+        texts = [message.text for message in sent.tail] if sent.results else []
+        chat.limits.note_sent_along(loops.sent_along(texts, sent.attachments_in_tail()))
 
 
 def _results_before_the_tail(chat: Chat, sent: RequestView) -> list[ToolResult]:

@@ -11,6 +11,7 @@ from opentelemetry import context, trace
 
 from otel_agent.tracing.budgets.budget import Budget
 from otel_agent.tracing.chat import Chat
+from otel_agent.tracing.running_step import RunningStep
 from otel_agent.tracing.running_tool import RunningTool
 
 if TYPE_CHECKING:  # a program without asyncio need not import it
@@ -27,6 +28,7 @@ class Scope(NamedTuple):
     budgets: tuple[Budget, ...] = ()  # of the `session` blocks around
     continues_trace: bool = False  # in a `continue_trace` block
     key: str | None = None  # the id of the key that the proxy issued to this client
+    step: RunningStep | None = None  # the innermost of that chat or tool
 
 
 NOWHERE = Scope()

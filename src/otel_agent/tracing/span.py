@@ -48,6 +48,8 @@ class Span(trace.Span):
     has_unpublished_attributes = False
     # A chat that has no row yet sets this, because an event's row needs that of its chat.
     before_event: Callable[[], None] | None = None
+    _has_ended_twin = False
+    _root: SpanContext | None = None  # the parent of its further twins
     _given: dict[str, Any] | None = None
     _given_size = 0
     _annotated_size = 0
@@ -72,26 +74,48 @@ class Span(trace.Span):
         self._forks = sink.forks
         tracer = sink.tracer()
         if tracer:
-            self.twin = self._start_twin(tracer, parent, kind)
+            self.twin = self._start_twin(tracer, parent, kind, self.start_ns)
         if self.twin is None:
             self.context = self._new_context()
         else:
             self.context = self.twin.get_span_context()
-        self.id = f"{self.context.span_id:016x}"
+        self._stored_id = self.context.span_id
+        self.id = f"{self._stored_id:016x}"
 
     def _start_twin(
-        self, tracer: trace.Tracer, parent: SpanContext, kind: SpanKind
+        self, tracer: trace.Tracer, parent: SpanContext, kind: SpanKind, start_ns: int
     ) -> trace.Span | None:
         """Start the provider's span. Return None if the tracer is switched off."""
         under_parent = trace.set_span_in_context(trace.NonRecordingSpan(parent))
         twin = tracer.start_span(
-            self.name, under_parent, kind, dict(self.recorded), start_time=self.start_ns
+            self.name, under_parent, kind, dict(self.recorded), start_time=start_ns
         )
         context = twin.get_span_context()
         # A tracer that is switched off hands back the parent's ids.
         if context.is_valid and context.span_id != parent.span_id:
             return twin
         return None
+
+    def renew_twin(self, start_ns: int) -> None:
+        """Start a further twin for a span that goes on after its end. Later children are its own.
+
+        Each twin has only its own totals, so that they add up.
+        """
+        tracer = self.sink.tracer()
+        if tracer is None or not self._has_ended_twin:
+            return
+        self._has_ended_twin = False
+        for key in list(self.recorded):
+            if key.startswith((attr.AGGREGATED_USAGE, attr.UNPRICED_CALLS)):
+                del self.recorded[key]
+        self.recorded[attr.RESUMES] = self.id
+        self.recorded[attr.RESUMES_START] = self.start_ns
+        self.recorded[attr.RESUMES_COUNT] = self.recorded.get(attr.RESUMES_COUNT, 0) + 1
+        self._root = self._root or self.parent or self.context
+        twin = self._start_twin(tracer, self._root, SpanKind.INTERNAL, start_ns)
+        if twin:
+            self.twin = twin
+            self.context = twin.get_span_context()
 
     def _new_context(self) -> SpanContext:
         """Make the ids of a span that has no twin."""
@@ -176,7 +200,7 @@ class Span(trace.Span):
         data = SpanData(
             self.name,
             self.context.trace_id,
-            self.context.span_id,
+            self._stored_id,
             self.parent.span_id if self.parent else None,
             self.recorded.copy(),
             self.start_ns,
@@ -206,6 +230,7 @@ class Span(trace.Span):
             twin.set_status(StatusCode.ERROR, self.recorded.get(attr.ERROR_TYPE))
         twin.update_name(self.name)
         twin.end(self.end_ns)
+        self._has_ended_twin = True
 
     # The rest is OpenTelemetry's interface, for the program. The twin gets each call as it is, and
     # the store gets a copy.

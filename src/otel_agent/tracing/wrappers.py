@@ -333,3 +333,24 @@ def _first_step_hidden_from_the_loop(generator: AsyncGenerator[Any, Any]) -> Awa
     step = generator.asend(None)
     sys.set_asyncgen_hooks(*hooks)
     return step
+
+
+class Nested(Operation):
+    """Runs one operation inside another. The inner one is made once the outer one is current."""
+
+    def __init__(self, outer: Operation, begin_inner: Callable[[], Operation]) -> None:
+        self._outer = outer
+        self._begin_inner = begin_inner
+
+    def open(self) -> Ambient:
+        with self._outer.open().entered():
+            self._inner = self._begin_inner()
+            return self._inner.open()
+
+    def yielded(self, item: object) -> None:
+        self._outer.yielded(item)
+
+    def finish(self, result: object = None, error: BaseException | None = None) -> None:
+        with guard:
+            self._inner.finish(result, error)
+        self._outer.finish(result, error)

@@ -1,6 +1,7 @@
 """Frameworks that need an environment of their own, unchanged under `otel-agent run`. See .ci/install-frameworks."""
 
 import itertools
+import json
 import os
 import re
 from collections.abc import Callable
@@ -166,3 +167,26 @@ def test_a_streamed_run_of_openai_agents_0_6_ends_its_chat(provider, default_sto
         ("one", "ok"),
         ("two", "ok"),
     ]
+
+
+@pytest.mark.parametrize("way", ["query", "stream", "chat"])
+def test_a_llama_index_query_is_one_chat_with_its_documents(provider, default_store, way):
+    folder = os.environ.get("FRAMEWORK_ENVIRONMENTS")
+    if not folder:
+        missing_service("set FRAMEWORK_ENVIRONMENTS=$(bash .ci/install-frameworks)")
+    provider.reply("In 5 days.")
+    program = (Path(folder, "llama-index", "bin", "python"), HERE / "run_llama_index_query.py", way)
+
+    variables = OFFLINE | {"OPENAI_API_BASE": f"{provider.serve()}/v1"}
+    done = run(BIN / "otel-agent", "run", "--", *program, **variables)
+
+    assert "In 5 days." in done.stdout
+    chat = default_store.only_chat()
+    assert (chat.user_message, chat.assistant_message) == ("When is my refund due?", "In 5 days.")
+    steps = default_store.query("SELECT * FROM spans WHERE kind = 'retrieval' ORDER BY id")
+    assert [step.name for step in steps] == ["VectorIndexRetriever", "SimilarityPostprocessor"]
+    filtered = json.loads(steps[1].attributes_json)
+    (kept,) = filtered["gen_ai.retrieval.documents"]
+    (dropped,) = filtered["otel_agent.retrieval.dropped_documents"]
+    assert (kept["source"], dropped["source"]) == ("refunds.md", "shipping.md")
+    assert kept["score"] > 0.5 > dropped["score"]

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec import structs
+
 from otel_agent.analysis.findings.finding import (
     MAX_EXAMPLES,
     Finding,
@@ -20,7 +22,7 @@ from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import excerpt, times
 from otel_agent.protocols.types import Message
 from otel_agent.rules import frames, steps
-from otel_agent.rules.loops import REJECTED, REPEATED, LoopDetector, Series, Step
+from otel_agent.rules.loops import REJECTED, REPEATED, LoopDetector, Series, Step, sent_along
 from otel_agent.store.read.records import CallRecord, ToolRecord
 
 _MAX_NAMES = 5
@@ -83,7 +85,7 @@ def most_repeats(session: Session, chat: ChatNode) -> int:
     return most
 
 
-def step_of(tool: ToolRecord, turn: int | None) -> Step:
+def step_of(tool: ToolRecord, turn: Hashable) -> Step:
     """Return the step for a tool call, as far as its text was stored."""
     result = tool.result
     if tool.result_json is None:
@@ -99,7 +101,15 @@ def step_of(tool: ToolRecord, turn: int | None) -> Step:
 
 
 def _steps_of(session: Session, chat: ChatNode) -> list[TakenStep]:
-    """Return a chat's steps in order: its tool calls, and the replies that led to none."""
+    """Return the steps of a chat and its team, in order. A member of a team has none by itself."""
+    if chat.parent and chat.record.called_by:
+        return []
+    found = [taken for member in chat.team() for taken in _own_steps(session, member)]
+    return sorted(found, key=lambda taken: taken.record.start_us)
+
+
+def _own_steps(session: Session, chat: ChatNode) -> list[TakenStep]:
+    """Return a chat's tool calls, and the replies that led to none."""
     call_starts = [call.start_us for call in chat.calls]
     ended_tools = [tool for tool in chat.tools if tool.ended]
     found = []
@@ -107,18 +117,36 @@ def _steps_of(session: Session, chat: ChatNode) -> list[TakenStep]:
         turn = index  # without calls, each tool counts as a turn of its own
         if call_starts:
             turn = bisect.bisect(call_starts, tool.start_us)
-        found.append(TakenStep(step_of(tool, turn), chat, tool))
+        step = step_of(tool, (chat, turn))
+        if 0 < turn < len(call_starts):
+            step = structs.replace(step, sent_along=_sent_along(session, chat.calls[turn]))
+        found.append(TakenStep(step, chat, tool))
 
     turns_with_tools = {taken.step.turn for taken in found}
     for turn, (before, call) in enumerate(itertools.pairwise(chat.calls), 1):
-        if turn in turns_with_tools:
+        if (chat, turn) in turns_with_tools:
             continue
         exchange = _exchange_between(session, before, call)
         if exchange is not None:
             is_complaint = steps.is_complaint(exchange.sent_back)
-            step = Step.of_reply(exchange.reply, exchange.sent_back, is_complaint, turn)
+            step = Step.of_reply(exchange.reply, exchange.sent_back, is_complaint, (chat, turn))
             found.append(TakenStep(step, chat, before, exchange))
-    return sorted(found, key=lambda taken: taken.record.start_us)
+    return found
+
+
+def _sent_along(session: Session, call: CallRecord) -> int | None:
+    """Hash what a call sends beside the results of tools."""
+    context = session.histories.of.get(call)
+    if context is None:
+        return None
+    since_the_reply = itertools.takewhile(
+        lambda node: node.message.role != "assistant", context.tip.upwards()
+    )
+    tail = [node.message for node in since_the_reply]
+    texts = []
+    if any(message.role == "tool" for message in tail):
+        texts = [message.text for message in tail if message.role != "tool"]
+    return sent_along(texts, [file for message in tail for file in message.attachments])
 
 
 def _exchange_between(session: Session, before: CallRecord, call: CallRecord) -> Exchange | None:

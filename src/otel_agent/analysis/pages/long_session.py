@@ -6,7 +6,13 @@ from msgspec import structs
 
 from otel_agent.analysis.reports.info import Info, SubAgent, Use, use_of
 from otel_agent.analysis.reports.report import Figures, Report, report
-from otel_agent.analysis.session.figures import Interval, covered, grouped, milliseconds
+from otel_agent.analysis.session.figures import (
+    Interval,
+    covered,
+    grouped,
+    milliseconds,
+    without_waits,
+)
 from otel_agent.analysis.session.tree import Session
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import loading, long_sessions
@@ -81,7 +87,7 @@ class LongSession:
             total_tokens=info.total_tokens,
             llm_calls=info.llm_calls,
             tool_calls=info.tool_calls,
-            task_ms=milliseconds(covered(lifetimes.values())),
+            task_ms=milliseconds(covered(self._stretches_of_work(lifetimes, spans))),
             ai_ms=milliseconds(model_us) if all(call.timing for call in calls) else None,
             tool_ms=tool_ms,
             inferred_tools=any(tool.timing == "inferred" for tool in tools),
@@ -102,6 +108,18 @@ class LongSession:
             if step.end_us > ends.get(step.chat_span_id, step.end_us):
                 ends[step.chat_span_id] = step.end_us
         return {chat.span_id: (chat.start_us, ends[chat.span_id]) for chat in self.chats}
+
+    def _stretches_of_work(
+        self, lifetimes: dict[str, Interval], spans: list[StepTime]
+    ) -> list[Interval]:
+        waits = grouped((span for span in spans if span.timing), lambda span: span.chat_span_id)
+        stretches = []
+        for chat in self.chats:
+            life = lifetimes[chat.span_id]
+            own = [(wait.start_us, wait.end_us) for wait in waits.get(chat.span_id, ())]
+            # Another library's chat does not say when it waited.
+            stretches += without_waits(life, own or [(life[1] - chat.waited_us, life[1])])
+        return stretches
 
     def _tool_intervals(self, tools: list[StepTime], now_us: int) -> list[Interval]:
         running = {chat.span_id for chat in self.chats if chat.is_running}

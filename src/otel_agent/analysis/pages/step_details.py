@@ -9,10 +9,11 @@ from otel_agent.analysis.findings.about_tools import failed
 from otel_agent.analysis.pages.chat_list import ChatSummary, summary
 from otel_agent.analysis.reports import call_list
 from otel_agent.analysis.reports.context import Seen, SeenMessage, context
-from otel_agent.analysis.session import figures, histories
+from otel_agent.analysis.session import figures, histories, step_times
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
+from otel_agent.rules.documents import Document
 from otel_agent.spans import CHAT_FIELDS
 from otel_agent.store.read.records import (
     CallRecord,
@@ -31,8 +32,10 @@ _LABELS.append("provider")
 
 
 class Timing(figures.Times):
-    """Holds a chat's time, with its sub-agents. Model, tool and other time add up to the whole."""
+    """Holds a chat's time, with its sub-agents. Its parts add up to the whole."""
 
+    steps: dict[str, int]  # the own time of the slowest nodes and retrievals, by name
+    waited_ms: int | None  # for a person, which is no part of the whole
     other_ms: int | None
     inferred_tools: bool
     first_chunk_ms: int | None
@@ -92,6 +95,9 @@ class SpanStep(Struct, tag="span"):
     latency_ms: int | None
     error: str | None
     attributes: dict[str, Any]
+    query: str | None  # these three are a retrieval's
+    documents: list[Document] | None
+    dropped_documents: list[Document] | None
 
 
 Detail = ChatStep | CallStep | ToolStep | SpanStep
@@ -108,6 +114,14 @@ def detail(session: Session, record: Record, view: MessageView) -> Detail:
     if isinstance(record, ToolRecord):
         return tool_step(record)
     assert isinstance(record, SpanRecord)
+    return _span_step(record)
+
+
+def _span_step(record: SpanRecord) -> SpanStep:
+    attributes = dict(record.fields)
+    query = attributes.pop(attr.RETRIEVAL_QUERY, None)
+    documents = _take_documents(attributes, attr.RETRIEVAL_DOCUMENTS)
+    dropped_documents = _take_documents(attributes, attr.DROPPED_DOCUMENTS)
     return SpanStep(
         name=record.name,
         kind=record.kind,
@@ -115,8 +129,17 @@ def detail(session: Session, record: Record, view: MessageView) -> Detail:
         span_id=record.span_id,
         latency_ms=record.latency_ms,
         error=record.error,
-        attributes=record.fields,
+        attributes=attributes,
+        query=lenient_json.name(query),
+        documents=documents,
+        dropped_documents=dropped_documents,
     )
+
+
+def _take_documents(attributes: dict[str, Any], name: str) -> list[Document] | None:
+    if name not in attributes:
+        return None
+    return lenient_json.objects(attributes.pop(name))
 
 
 def tool_step(record: ToolRecord) -> ToolStep:
@@ -174,9 +197,10 @@ def _timing(session: Session, chat: ChatNode) -> Timing:
     record = chat.record
     family = chat.family()
     times = figures.times(session, family)
+    steps = step_times.slowest(session, family)
     other_ms = None
     if times.task_ms is not None and times.ai_ms is not None and times.tool_ms is not None:
-        other_ms = max(0, times.task_ms - times.ai_ms - times.tool_ms)
+        other_ms = max(0, times.task_ms - times.ai_ms - times.tool_ms - sum(steps.values()))
     phases = {}
     for phase in attr.PHASE_MS:
         ms = getattr(record, f"{phase}_ms")
@@ -186,6 +210,8 @@ def _timing(session: Session, chat: ChatNode) -> Timing:
         task_ms=times.task_ms,
         ai_ms=times.ai_ms,
         tool_ms=times.tool_ms,
+        steps=steps,
+        waited_ms=record.waited_ms,
         other_ms=other_ms,
         inferred_tools=any(tool.inferred for member in family for tool in member.tools),
         first_chunk_ms=record.first_chunk_latency_ms,

@@ -10,7 +10,13 @@ from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.histories import as_text
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import count, excerpt
-from otel_agent.base.attributes import INFERRED, INVOKE_AGENT, REPEATS_CALL
+from otel_agent.base.attributes import (
+    DROPPED_DOCUMENTS,
+    INFERRED,
+    INVOKE_AGENT,
+    REPEATS_CALL,
+    RETRIEVAL_DOCUMENTS,
+)
 from otel_agent.store.read.records import (
     CallRecord,
     ChatRecord,
@@ -30,7 +36,7 @@ class Bar(Struct, omit_defaults=True):
     """Holds one step of the waterfall, and the steps inside it."""
 
     key: str
-    kind: str  # chat, call, tool, span, phase, event, or fold
+    kind: str  # chat, call, tool, node, retrieval, wait, span, phase, event, or fold
     label: str
     start_ms: float  # from the chat's start
     ms: float | None
@@ -190,8 +196,7 @@ class Waterfall:
             bar.failed = failed(record)
             bar.inferred = bool(record.inferred)
         elif isinstance(record, SpanRecord):
-            bar.label = record.name
-            bar.kind = "span" if record.kind == "other" else record.kind
+            _describe_span(bar, record)
         return bar
 
     def _duration_ms(self, record: Record) -> float | None:
@@ -234,6 +239,28 @@ def _owners(chat: ChatNode, outside: Sequence[SpanRecord]) -> dict[Record, Recor
 def _adds_nothing(span: SpanRecord) -> bool:
     """Whether a span only repeats a call that is shown anyway."""
     return REPEATS_CALL in span.fields and (span.name == INVOKE_AGENT or INFERRED in span.fields)
+
+
+def _describe_span(bar: Bar, span: SpanRecord) -> None:
+    bar.label = span.name
+    bar.kind = "span" if span.kind == "other" else span.kind
+    if span.kind in ("node", "retrieval"):
+        _set_cost_of_calls(bar)
+    documents = span.fields.get(RETRIEVAL_DOCUMENTS) if span.kind == "retrieval" else None
+    if type(documents) is list:
+        bar.note = count(len(documents), "document")
+        dropped = span.fields.get(DROPPED_DOCUMENTS)
+        if dropped and type(dropped) is list:
+            bar.note += f", {len(dropped)} dropped"
+
+
+def _set_cost_of_calls(bar: Bar) -> None:
+    """Give a bar the cost of all the calls inside it, if there are any."""
+    calls = [step for step in bar.walk() if step.kind == "call"]
+    if calls:
+        known_cost_usd = figures.known_sum(step.cost_usd or None for step in calls)
+        unpriced_calls = sum(step.unpriced_calls for step in calls)
+        _set_cost(bar, Totals(known_cost_usd=known_cost_usd, unpriced_calls=unpriced_calls))
 
 
 def _set_cost(bar: Bar, totals: Totals) -> None:
@@ -299,14 +326,7 @@ def fold_of(steps: list[Bar], label: str) -> Bar:
         ms=round(end_ms - start_ms, 3),
         steps=steps,
     )
-    calls = [step for step in fold.walk() if step.kind == "call"]
-    if calls:
-        totals = Totals(
-            known_cost_usd=figures.known_sum(step.cost_usd or None for step in calls),
-            unpriced_calls=sum(step.unpriced_calls for step in calls),
-        )
-        fold.cost_usd = totals.cost_usd
-        fold.unpriced_calls = totals.unpriced_calls
+    _set_cost_of_calls(fold)
     return fold
 
 

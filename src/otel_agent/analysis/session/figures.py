@@ -156,15 +156,50 @@ def lifetime(session: Session, chat: ChatNode) -> Interval | None:
     return record.start_us, max(ends)
 
 
+def without_waits(life: Interval, waits: Iterable[Interval]) -> list[Interval]:
+    """Return what is left of a chat's time without its waits for a person."""
+    start, end = life
+    stretches = []
+    for wait_start, wait_end in sorted(waits):
+        stretches.append((start, wait_start))
+        start = wait_end
+    return [*stretches, (start, max(start, end))]
+
+
+def _stretches_of_work(session: Session, chat: ChatNode) -> list[Interval]:
+    life = lifetime(session, chat)
+    if life is None:
+        return []
+    if not chat.record.waited_ms:
+        return [life]
+    return without_waits(life, _waits(chat))
+
+
+def _waits(chat: ChatNode) -> list[Interval]:
+    """Return when a chat waited. If another library recorded it, that is its longest silence."""
+    waits = [(span.start_us, span.end_us) for span in chat.spans if span.kind == "wait"]
+    if waits:
+        return waits
+    steps = [step for member in chat.family() for step in (*member.calls, *member.tools)]
+    silence_start = latest_end = chat.record.start_us
+    longest = 0
+    for step in sorted(steps, key=lambda step: step.start_us):
+        if step.start_us - latest_end > longest:
+            silence_start = latest_end
+            longest = step.start_us - latest_end
+        latest_end = max(latest_end, step.end_us)
+    return [(silence_start, silence_start + 1000 * (chat.record.waited_ms or 0))]
+
+
 def times(session: Session, chats: Sequence[ChatNode]) -> Times:
     """Return how long some chats took, and how much of that went to models and to tools.
 
     While a tool waits for a model, as a sub-agent's does, that is model time.
     """
     found = Times(task_ms=None, ai_ms=None, tool_ms=None)
-    lifetimes = [lifetime(session, chat) for chat in chats]
-    if any(lifetimes):
-        found.task_ms = milliseconds(covered(life for life in lifetimes if life))
+    at_work = [stretch for chat in chats for stretch in _stretches_of_work(session, chat)]
+    if at_work:
+        found.task_ms = milliseconds(covered(at_work))
 
     calls = [call for chat in chats for call in chat.calls]
     in_models = [interval(session, call) for call in calls]

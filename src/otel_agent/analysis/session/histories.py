@@ -42,6 +42,7 @@ class AttachedFile(NamedTuple):
     media_type: str  # or only its kind, such as "image"
     length: int
     name: str | None
+    digest: str
 
 
 class HistoryMessage(Struct, frozen=True, cache_hash=True):
@@ -306,7 +307,7 @@ def _read(protocol: Protocol, message_json: str) -> list[HistoryMessage]:
     for index, attachments in enumerate(_attachments(protocol, message, len(parts))):
         if attachments:
             files = tuple(
-                AttachedFile(one.media_type or one.kind, len(one.data or b""), one.name)
+                AttachedFile(one.media_type or one.kind, len(one.data or b""), one.name, one.id)
                 for one in attachments
             )
             parts[index] = structs.replace(parts[index], attachments=files)

@@ -68,6 +68,13 @@ class ChatNode:
             found += chat.sub_agents
         return found
 
+    def team(self) -> list["ChatNode"]:
+        """Return this chat and the sub-agents that work on its own task, in nodes or by handoff."""
+        found = [self]
+        for chat in found:
+            found += [sub_agent for sub_agent in chat.sub_agents if sub_agent.record.called_by]
+        return found
+
     def ancestors(self) -> Iterator["ChatNode"]:
         """Yield this chat, its parent, and so on up to the request."""
         chat: ChatNode | None = self

@@ -30,8 +30,8 @@ class Measures(Struct, kw_only=True):
     unpriced_calls: int
     llm_calls: int | None
     errors: int
-    error_rate: float | None  # of the chats that have ended
-    median_ms: float | None  # a chat's latency
+    error_rate: float | None  # of the requests that have ended; for an agent or a model, of chats
+    median_ms: float | None  # their latency
     p95_ms: float | None
     cache_hit_rate: float | None  # of the input tokens
 

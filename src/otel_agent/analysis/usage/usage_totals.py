@@ -35,6 +35,7 @@ class Group(Struct):
 
     key: str | None
     chats: int
+    requests: int | None  # None where a group holds only parts of requests
     llm_calls: int | None
     tool_calls: int | None
     input_tokens: int | None
@@ -44,7 +45,7 @@ class Group(Struct):
     total_tokens: int | None
     cost_usd: float | None
     unpriced_calls: int
-    mean_cost_usd: float | None  # of the chats whose whole cost is known
+    mean_cost_usd: float | None  # for each request, or else chat, whose whole cost is known
     cache_saved_usd: float | None
     unpriced_cache_chats: int  # which `cache_saved_usd` leaves out
     scores: list[MeanScore]  # the most frequent first
@@ -139,6 +140,7 @@ def _group(key: str | None, totals: Totals) -> Group:
     return Group(
         key=key,
         chats=totals.chats,
+        requests=totals.requests,
         llm_calls=totals.llm_calls,
         tool_calls=totals.tool_calls,
         input_tokens=totals.input_tokens,

@@ -10,6 +10,8 @@ from . import (
     claude_agent_sdk,
     dspy,
     langchain,
+    langgraph,
+    llama_index,
     mcp,
     mini_swe_agent,
     openai_agents,
@@ -19,6 +21,8 @@ from . import (
 
 FRAMEWORKS = (
     langchain,
+    langgraph,
+    llama_index,
     pydantic_ai,
     openai_agents,
     anthropic_runner,

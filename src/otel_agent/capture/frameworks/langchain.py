@@ -1,48 +1,75 @@
-"""Record LangChain's tool calls and LangGraph's runs."""
+"""Record LangChain's chains and tool calls."""
 
 from typing import Any
 
 from otel_agent.base.patching import Arguments
-from otel_agent.capture.frameworks.hooks import begin_chat, hook
+from otel_agent.capture.frameworks import langchain_retrieval
+from otel_agent.capture.frameworks.hooks import hook, is_outside_any_chat
+from otel_agent.capture.frameworks.langchain_config import conversation_in, question_in
+from otel_agent.capture.frameworks.runs import FrameworkRun
 from otel_agent.protocols import lenient_json
+from otel_agent.tracing import scope
+from otel_agent.tracing.answers import answer_in_state
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.tool import ToolOutcome, begin_tool
 from otel_agent.tracing.wrappers import Operation
 
-LIBRARIES = {"langchain-core": "langchain_core", "langgraph": "langgraph"}
+LIBRARIES = {"langchain-core": "langchain_core", "langchain-classic": "langchain_classic"}
+
+_METHODS = ("invoke", "ainvoke", "stream", "astream")
+# A sequence of only these makes one call, which may be a step of the program's own loop. So the
+# traffic decides what its chat is.
+_PARTS_OF_ONE_CALL = {"BasePromptTemplate", "BaseLanguageModel", "BaseLLMOutputParser"}
 
 
 def install() -> None:
-    hook("langgraph.pregel.main", ["Pregel.stream", "Pregel.astream"], _begin_graph)
+    chains = [
+        f"{chain}.{method}"
+        for chain in ("RunnableSequence", "RunnableParallel", "RunnableLambda")
+        for method in _METHODS
+    ]
+    hook("langchain_core.runnables.base", chains, _begin_chain, follow_generators=True)
+    hook("langchain_classic.chains.base", ["Chain.invoke", "Chain.ainvoke"], _begin_chain)
     hook("langchain_core.tools.base", ["BaseTool.run", "BaseTool.arun"], _begin_tool)
+    langchain_retrieval.install()
 
 
-def _begin_graph(recorder: Recorder, arguments: Arguments) -> Operation | None:
-    """Begin a chat for a graph's run, or resume the one that was paused in the same thread."""
-    thread = _thread_key(arguments.get(2, "config"))
-    resume_keys = []
-    if _is_resuming(arguments.get(1, "input")):
-        resume_keys.append(thread)
-    chat = begin_chat(recorder, arguments.self, is_graph=True, resume_keys=resume_keys)
-    if chat:
-        chat.thread = thread
-    return chat
+class _ChainRun(FrameworkRun):
+    """A run of the outermost chain, which returns its answer or its whole state."""
+
+    chain_input: object = None
+
+    def finish(self, result: object = None, error: BaseException | None = None) -> None:
+        if isinstance(result, dict):
+            self.result = answer_in_state(result, self.chain_input)
+        super().finish(result, error)
 
 
-def _thread_key(config: Any) -> str | None:
-    """Return a key for the LangGraph thread that the run's configuration names, if any."""
-    if not config:
+def _begin_chain(recorder: Recorder, arguments: Arguments) -> Operation | None:
+    chat = scope.current().chat
+    is_inside_a_run = chat is not None and FrameworkRun.current() is not None
+    if is_inside_a_run:
         return None
-    configurable = config.get("configurable") or {}
-    thread_id = configurable.get("thread_id")
-    if thread_id is None:
-        return None
-    return f"thread {thread_id}"
+    chain = arguments.self
+    config = arguments.get(2, "config")
+    run = _ChainRun(recorder, conversation_in(config))
+    run.chain_input = arguments.get(1, "input")
+    if is_outside_any_chat(recorder) and not _makes_only_one_call(chain):
+        name = (config or {}).get("run_name") or getattr(chain, "name", None)
+        run.begin_chat(name, question_in(run.chain_input)).is_chain = True
+    return run
 
 
-def _is_resuming(graph_input: object) -> bool:
-    """Whether a graph is given no input or a `Command(resume=...)`, either of which resumes it."""
-    return graph_input is None or getattr(graph_input, "resume", None) is not None
+def _makes_only_one_call(chain: Any) -> bool:
+    """Whether a chain is at most a prompt, a model and a parser."""
+    steps = getattr(chain, "steps", None)
+    if not isinstance(steps, list):
+        return False
+    kinds = []
+    for step in steps:
+        bases = type(getattr(step, "bound", step)).__mro__
+        kinds.append(_PARTS_OF_ONE_CALL & {base.__name__ for base in bases})
+    return all(kinds) and kinds.count({"BaseLanguageModel"}) <= 1
 
 
 def _begin_tool(recorder: Recorder, arguments: Arguments) -> Operation:

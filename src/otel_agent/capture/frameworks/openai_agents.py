@@ -5,7 +5,8 @@ from typing import Any
 
 from otel_agent.base.guard import guard
 from otel_agent.base.patching import Arguments, Function, patch
-from otel_agent.capture.frameworks.hooks import begin_chat, hook
+from otel_agent.capture.frameworks.hooks import hook
+from otel_agent.capture.frameworks.openai_agents_runs import begin_run, begin_turn
 from otel_agent.protocols import lenient_json
 from otel_agent.rules.limits import LimitExceeded
 from otel_agent.tracing import scope, wrappers
@@ -17,7 +18,9 @@ LIBRARIES = {"openai-agents": "agents"}
 
 
 def install() -> None:
-    hook("agents.run", ["AgentRunner.run"], _begin_run)
+    hook("agents.run", ["AgentRunner.run"], begin_run)
+    hook("agents.run", ["run_single_turn"], begin_turn)
+    hook("agents.run_internal.run_loop", ["run_single_turn_streamed"], begin_turn)
     patch("agents.run", "AgentRunner.run_streamed", _wrap_streamed_run, optional=True)
     patch(
         "agents.run_internal.tool_execution",
@@ -33,20 +36,11 @@ def install() -> None:
     )
 
 
-def _begin_run(recorder: Recorder, arguments: Arguments) -> Operation | None:
-    """Begin a chat for a run, or resume the one whose tool calls were waiting for approval."""
-    run_input = arguments.get(2, "input")
-    waiting_call_ids = []
-    if hasattr(run_input, "get_interruptions"):  # it is the `RunState` of a paused run
-        waiting_call_ids = [item.call_id for item in run_input.get_interruptions()]
-    return begin_chat(recorder, arguments.get(1, "starting_agent"), resume_keys=waiting_call_ids)
-
-
 def _wrap_streamed_run(original: Function) -> Function:
     """Wrap `run_streamed`, which returns at once. Its chat ends when its background task does."""
 
     def run_streamed(*args: Any, **kwargs: Any) -> Any:
-        run = wrappers.start(_begin_run, args, kwargs)
+        run = wrappers.start(begin_run, args, kwargs)
         if run is None:
             return original(*args, **kwargs)
         result = run.call(lambda: original(*args, **kwargs))
@@ -55,7 +49,7 @@ def _wrap_streamed_run(original: Function) -> Function:
             error = _error_of_task(task)
             with guard:
                 error = _error_for_the_reader(result) or error
-            run.finish(error=error)
+            run.finish(result, error)
 
         with guard:
             task = _background_task(result)

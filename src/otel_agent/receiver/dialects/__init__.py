@@ -5,7 +5,7 @@ or None if it does not know the span. `mcp` is the shortest example. `message_fo
 `attribute_maps` hold what several of them share.
 """
 
-from . import adk, coding_agents, mcp, older_genai, openinference, vercel
+from . import adk, coding_agents, mcp, older_genai, openinference, traceloop, vercel
 
 # The first that knows a span translates it.
-DIALECTS = (openinference, vercel, adk, mcp, coding_agents, older_genai)
+DIALECTS = (openinference, vercel, adk, mcp, coding_agents, traceloop, older_genai)

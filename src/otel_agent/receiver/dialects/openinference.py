@@ -22,6 +22,7 @@ from otel_agent.receiver.dialects.message_forms import (
     has_lost_messages,
     structured,
 )
+from otel_agent.rules import documents
 from otel_agent.spans import SpanData
 
 _KIND = "openinference.span.kind"
@@ -30,6 +31,8 @@ _OPERATION_BY_KIND = {
     "EMBEDDING": "embeddings",
     "TOOL": attr.EXECUTE_TOOL,
     "AGENT": attr.INVOKE_AGENT,
+    "RETRIEVER": attr.RETRIEVAL,
+    "RERANKER": attr.RETRIEVAL,
 }
 # Of two for the same name, the later wins.
 _NEW_NAMES = {
@@ -51,7 +54,17 @@ _NEW_NAMES = {
     "tool.id": attr.TOOL_CALL_ID,
     "tool_call.id": attr.TOOL_CALL_ID,
 }
-_TRANSLATED = ("llm.", "embedding.", "input.", "output.", "tool.name", "agent.name", _KIND)
+_TRANSLATED = (
+    "llm.",
+    "embedding.",
+    "retrieval.",
+    "reranker.",
+    "input.",
+    "output.",
+    "tool.name",
+    "agent.name",
+    _KIND,
+)
 # The lists that a call flattens under "llm.", each with the prefix of its items' fields, as in
 # "llm.input_messages.0.message.role"
 _ITEM_PREFIXES = {
@@ -70,7 +83,7 @@ _PROTOCOL_BY_FIELD = {
 
 
 def translate(span: SpanData) -> Attributes | None:
-    """Translate a call, a tool call or an agent. Spans of other kinds stay as they are."""
+    """Translate a call, a tool call, an agent or a retrieval. Other spans stay as they are."""
     given = span.attributes
     if _KIND not in given:
         return None
@@ -82,6 +95,8 @@ def translate(span: SpanData) -> Attributes | None:
         attributes |= _tool(given)
     elif operation == attr.INVOKE_AGENT:
         attributes |= _agent(given)
+    elif operation == attr.RETRIEVAL:
+        attributes |= _retrieval(given)
     else:
         attributes |= _call(span)
     others = without_prefix(given, _TRANSLATED)
@@ -105,6 +120,29 @@ def _tool(given: Attributes) -> Object:
         attributes[attr.TOOL_RESULT] = message["content"]
         attributes[attr.TOOL_CALL_ID] = message.get("tool_call_id")
     return attributes
+
+
+def _retrieval(given: Attributes) -> Object:
+    """Return the query and the documents of a retriever or a reranker."""
+    candidates = _documents(given, "reranker.input_documents.")
+    found = _documents(given, "retrieval.documents.") + _documents(
+        given, "reranker.output_documents."
+    )
+    query = given.get("reranker.query") or given.get("input.value")
+    return {
+        attr.DATA_SOURCE: given.get("reranker.model_name"),
+        attr.RETRIEVAL_QUERY: query,
+        attr.RETRIEVAL_DOCUMENTS: found,
+        attr.DROPPED_DOCUMENTS: documents.dropped_from(candidates, found) if candidates else None,
+    }
+
+
+def _documents(given: Attributes, prefix: str) -> list[documents.Document]:
+    items = in_order(flattened_items(given, prefix, item_prefix="document."))
+    return [
+        documents.read_document(item | {"metadata": _as_object(item.get("metadata"))})
+        for item in items
+    ]
 
 
 def _agent(given: Attributes) -> Object:

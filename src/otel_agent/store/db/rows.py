@@ -69,6 +69,8 @@ class Rows(Struct):
     scores: dict[Key, Row] = {}
     contents: dict[Key, CallContent] = {}  # the request and the response of each call
 
+    # Chats that proved to be steps of another, each with that one
+    absorbed: dict[Key, Key] = {}
     # The traces with spans that came from another library or another process
     received_traces: set[str] = set()
     # A first row for each chat that a received step names, in case its own span never arrives

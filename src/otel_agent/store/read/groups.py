@@ -23,6 +23,9 @@ GROUPINGS = (
     *("agent", "user", "key", "prompt_version", "mode"),
 )
 
+# These tell the parts of one request apart, so their means are for each chat.
+PER_CHAT = ("helper", "agent", "model", "tool", "key")
+
 _chats = llm_chats.c
 _calls = llm_calls.c
 
@@ -85,17 +88,21 @@ class GroupedTotals:
         with_outcomes: bool = False,
     ) -> None:
         grouping = self._grouping = Grouping(connection, by, period)
-        # Each row has the keys, whether its chats are split, and then the fields of `Totals`.
+        # Each row has the keys, whether its chats are split, whether they are sub-agents, and then
+        # the fields of `Totals`.
         self._split_column = len(by)
+        self._sub_agent_column = len(by) + 1
 
         is_split = sa.case((grouping.is_split, 1), else_=0)
-        chats = totals.query([*grouping.keys_of_chats, is_split], [], with_outcomes=with_outcomes)
+        is_sub_agent = sa.case((_chats.parent_chat_id.is_not(None), 1), else_=0)
+        chat_keys = [*grouping.keys_of_chats, is_split, is_sub_agent]
+        chats = totals.query(chat_keys, [], with_outcomes=with_outcomes)
 
         def of_chats(part: Period) -> Any:
             return chats.where(*part.chats(connection))
 
         def of_calls(part: Period) -> Any:
-            keys = [*grouping.keys_of_calls, sa.null()]
+            keys = [*grouping.keys_of_calls, sa.null(), sa.null()]
             # In a subquery, a chat is tested once, and not once for each of its calls.
             split_chats = sa.select(_chats.id).where(grouping.is_split, *part.chats(connection))
             conditions = [_chats.id.in_(split_chats.correlate(None))]
@@ -109,7 +116,7 @@ class GroupedTotals:
 
     def total(self) -> Totals:
         """Add up the whole period. Each chat counts once."""
-        return Totals.of_rows([row[self._split_column + 1 :] for row in self._chat_rows])
+        return self._add_up(self._chat_rows, by_request=True)
 
     def by(self, one: By) -> dict[str | None, Totals]:
         """Return the totals of each group. A chat counts for each of its models and tools."""
@@ -125,8 +132,29 @@ class GroupedTotals:
         for row in rows:
             names = [self._grouping.names(one, row[column]) for one, column in columns]
             for combination in product(*names):
-                members[combination].append(row[self._split_column + 1 :])
-        return {names: Totals.of_rows(group) for names, group in members.items()}
+                members[combination].append(row)
+        return {
+            names: self._add_up(group, by_request=all(map(_has_whole_requests, several, names)))
+            for names, group in members.items()
+        }
+
+    def _add_up(self, rows: Sequence[Any], *, by_request: bool) -> Totals:
+        first_sum = self._sub_agent_column + 1
+        found = Totals.of_rows([row[first_sum:] for row in rows])
+        if not by_request:
+            return found
+        top_level = [row[first_sum:] for row in rows if not row[self._sub_agent_column]]
+        if len(top_level) == len(rows):
+            found.requests = found.chats
+            return found
+        return found.by_request(Totals.of_rows(top_level))
+
+
+def _has_whole_requests(by: By, name: str | None) -> bool:
+    """Whether the sub-agents in a group are those of the requests in it."""
+    if by in ("prompt_version", "mode"):  # which a declared sub-agent does not inherit
+        return name is not None
+    return by not in PER_CHAT
 
 
 def first_and_last(connection: sa.Connection, period: Period) -> tuple[str, str] | None:

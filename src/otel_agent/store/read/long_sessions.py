@@ -27,6 +27,7 @@ class ChatOutline(NamedTuple):
     ts: str
     start_us: int
     end_us: int
+    waited_us: int
 
 
 class CallGroup(NamedTuple):
@@ -42,20 +43,21 @@ class StepTime(NamedTuple):
     chat_span_id: str
     start_us: int
     end_us: int
-    timing: Literal["measured", "inferred", "open"] | None  # None if it has no time
+    timing: Literal["wait", "measured", "inferred", "open"] | None  # None if it has no time
 
 
 def chat_outlines(connection: sa.Connection, session_id: str) -> list[ChatOutline]:
     """Return a session's chats in order of start."""
     query = sa.select(
         *_chats["id", "parent_chat_id", "span_id", "helper_name"],
-        *_chats["llm_calls_count", "tool_calls_count"],
+        *_chats["llm_calls_count", "tool_calls_count", "waited_ms"],
         *_chats[_TIME_COLUMNS],
         status_now(connection).label("status"),
     )
     outlines = []
     for row in connection.execute(query.where(_chats.session_id == session_id)).all():
         start = start_us(row.ts, row.ts_extra_us)
+        waited_us = 1000 * (row.waited_ms or 0)
         outline = ChatOutline(
             id=row.id,
             parent_id=row.parent_chat_id,
@@ -66,7 +68,8 @@ def chat_outlines(connection: sa.Connection, session_id: str) -> list[ChatOutlin
             tool_calls=row.tool_calls_count,
             ts=row.ts,
             start_us=start,
-            end_us=start + max(0, duration_us(row.latency_ms, row.latency_extra_us)),
+            end_us=start + max(0, duration_us(row.latency_ms, row.latency_extra_us)) + waited_us,
+            waited_us=waited_us,
         )
         outlines.append(outline)
     return sorted(outlines, key=lambda chat: (chat.start_us, chat.id))
@@ -91,7 +94,9 @@ def call_times(connection: sa.Connection, session_id: str) -> list[StepTime]:
 
 
 def span_times(connection: sa.Connection, session_id: str) -> list[StepTime]:
-    return _times(connection, session_id, spans.c.chat_span_id, sa.null())
+    return _times(
+        connection, session_id, spans.c.chat_span_id, sa.case((spans.c.kind == "wait", "wait"))
+    )
 
 
 def tool_times(connection: sa.Connection, session_id: str) -> list[StepTime]:

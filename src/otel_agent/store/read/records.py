@@ -89,6 +89,8 @@ class ChatRecord(_WithChatFields):
     success: int | None = None
     parent_chat_id: int | None = None
     parent_chat_span_id: str | None = None
+    called_by: str | None = None
+    waited_ms: int | None = None
     total_tokens: int | None = None
     llm_calls_count: int | None = None
     calls_made: int | None = None
@@ -101,6 +103,11 @@ class ChatRecord(_WithChatFields):
     user_message: str | None = None
     assistant_message: str | None = None
     invocation_json: str | None = None
+
+    @property
+    def end_us(self) -> int:
+        """The time at which it ended. Its latency leaves out any wait for a person."""
+        return super().end_us + 1000 * max(0, self.waited_ms or 0)
 
     @property
     def has_calls(self) -> bool:

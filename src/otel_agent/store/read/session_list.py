@@ -132,6 +132,7 @@ def _duration_ms(connection: sa.Connection) -> Any:
         start_ms = sa.case((is_a_time, seconds * 1000))
     else:
         start_ms = sa.func.round((sa.func.julianday(_chats.ts) - _JULIAN_DAY_OF_1970) * _DAY_MS)
-    last_end_ms = sa.func.max(start_ms + sa.func.coalesce(_chats.latency_ms, 0))
+    lasted_ms = sa.func.coalesce(_chats.latency_ms, 0) + sa.func.coalesce(_chats.waited_ms, 0)
+    last_end_ms = sa.func.max(start_ms + lasted_ms)
     has_an_end = sa.func.count(_chats.latency_ms) > 0
     return sa.case((has_an_end, last_end_ms - sa.func.min(start_ms)))

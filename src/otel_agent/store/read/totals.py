@@ -40,7 +40,7 @@ class Totals(Struct, array_like=True):
 
     known_cost_usd: float | None = None
     unpriced_calls: int = 0
-    priced_chats: int = 0  # those whose whole cost is known
+    priced_chats: int = 0  # those whose request's whole cost is known
     priced_chats_cost_usd: float | None = None
     cache_saved_usd: float | None = None
     unknown_savings: int = 0  # chats or calls that used the cache, and that the saving leaves out
@@ -55,6 +55,8 @@ class Totals(Struct, array_like=True):
     # These are only known when the sums come from records.
     chats_without_calls: int | None = None  # of which only the totals were recorded
     unsplit_tokens: int | None = None  # what such a total has beyond its known parts
+
+    requests: int | None = None  # the chats that are no sub-agents, where sums are by request
 
     # These are only known when the query asks for outcomes.
     ended_chats: int | None = None
@@ -80,6 +82,22 @@ class Totals(Struct, array_like=True):
         if not self.priced_chats or self.cost_usd is None:
             return None
         return round((self.priced_chats_cost_usd or 0) / self.priced_chats, _USD_DIGITS)
+
+    def by_request(self, top_level: "Totals") -> "Totals":
+        """Return these totals with means, latencies and errors for each request, and not chat.
+
+        `top_level` are the totals of the chats among them that are no sub-agents.
+        """
+        if not top_level.chats:
+            return self
+        return structs.replace(
+            self,
+            requests=top_level.chats,
+            priced_chats=top_level.priced_chats,
+            ended_chats=top_level.ended_chats,
+            failed_chats=top_level.failed_chats,
+            latencies=top_level.latencies,
+        )
 
     @property
     def exact_llm_calls(self) -> int | None:
@@ -211,7 +229,7 @@ def _sums_over_chats(chat: Mapping[str, Any], with_outcomes: bool) -> list[Expre
     sums: dict[str, Any] = {
         name: sa.func.sum(chat[name]) for name in Totals.__struct_fields__ if name in chat
     }
-    is_priced = chat["unpriced_calls"] == 0
+    is_priced = chat["is_priced"]
     used_the_cache = sa.or_(chat["cache_read_tokens"] > 0, chat["cache_write_tokens"] > 0)
     sums["chats"] = sa.func.count()
     sums["priced_chats"] = _count_if(is_priced)
@@ -269,12 +287,22 @@ CALL_IS_IN_THE_CHAT = sa.and_(
 )
 CALLS_WITH_CHATS = llm_calls.outerjoin(llm_chats, CALL_IS_IN_THE_CHAT)
 
+_other = llm_chats.alias("other").c
+# The literal lets the database use the index of unpriced chats.
+_HAS_AN_UNPRICED_RELATIVE = (
+    sa.exists()
+    .where(_other.trace_id == _chats.trace_id, _other.unpriced_calls > sa.literal_column("0"))
+    .where(sa.or_(_other.parent_chat_span_id.is_not(None), _chats.parent_chat_span_id.is_not(None)))
+    .correlate(llm_chats)
+)
+
 _CHAT_FIGURES: dict[str, Any] = {
     **{name: _chats[name] for name in (*_TOKENS, "total_tokens", "cache_saved_usd", "latency_ms")},
     "llm_calls": _chats.llm_calls_count,
     "tool_calls": _chats.tool_calls_count,
     "known_cost_usd": _chats.estimated_cost_usd,
     "unpriced_calls": ra_h.UNPRICED_CALLS,
+    "is_priced": sa.and_(ra_h.UNPRICED_CALLS == 0, ~_HAS_AN_UNPRICED_RELATIVE),
     "status": ra_h.CHAT_STATUS,
 }
 _CHAT_FIGURES_FROM_CALLS: dict[str, Any] = {
@@ -283,6 +311,7 @@ _CHAT_FIGURES_FROM_CALLS: dict[str, Any] = {
     "cache_saved_usd": sa.case(
         (SUMS_OVER_CALLS["unknown_savings"] == 0, SUMS_OVER_CALLS["cache_saved_usd"])
     ),
+    "is_priced": SUMS_OVER_CALLS["unpriced_calls"] == 0,
     "latency_ms": sa.func.max(_chats.latency_ms),
     "status": sa.func.max(ra_h.CHAT_STATUS),
 }

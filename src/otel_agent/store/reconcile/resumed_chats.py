@@ -45,12 +45,15 @@ def merge(plan: Plan, paused: Node, resumed: Node) -> None:
     roles = [role for role in (paused.borrows or "").split() if role != "assistant"]
     if "assistant" in (resumed.borrows or ""):
         roles.append("assistant")
+    waited_ms = (paused.waited_ms or 0) + max(0, resumed.start_us - paused.end_us) // 1000
+    lasted_us = max(paused.end_us, resumed.end_us) - paused.start_us
     columns = {
         "status": resumed.status,
         "success": resumed.success,
         "error": resumed.error,
         "borrows": " ".join(roles),
-        **latency_columns(max(paused.end_us, resumed.end_us) - paused.start_us),
+        "waited_ms": waited_ms,
+        **latency_columns(lasted_us - 1000 * waited_ms),
     }
     for name, value in columns.items():
         setattr(paused, name, value)

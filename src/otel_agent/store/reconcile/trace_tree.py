@@ -57,6 +57,7 @@ class Node(Struct, eq=False):
     ts_extra_us: int | None = None
     latency_ms: int | None = None
     latency_extra_us: int | None = None
+    waited_ms: int | None = None
     session_id: str | None = None
     user_id: str | None = None
     scope: str | None = None
@@ -83,7 +84,8 @@ class Node(Struct, eq=False):
 
     @property
     def end_us(self) -> int:
-        return self.start_us + duration_us(self.latency_ms, self.latency_extra_us)
+        waited_us = 1000 * (self.waited_ms or 0)
+        return self.start_us + duration_us(self.latency_ms, self.latency_extra_us) + waited_us
 
     @property
     def origin(self) -> Origin:

@@ -11,7 +11,15 @@ from otel_agent.base import pseudonyms
 from otel_agent.base.redaction import Redactor
 from otel_agent.rules import scores
 from otel_agent.settings import RUN_VARIABLE, Settings
-from otel_agent.spans import CHAT_FIELDS, CallContent, ChatContent, Json, SpanData, ToolContent
+from otel_agent.spans import (
+    CHAT_FIELDS,
+    CallContent,
+    ChatContent,
+    Json,
+    RetrievalContent,
+    SpanData,
+    ToolContent,
+)
 from otel_agent.store.db import liveness
 from otel_agent.store.db.rows import Key, Row, Rows, as_int, as_text, latency_columns, timestamp
 from otel_agent.store.write import call_rows
@@ -28,6 +36,13 @@ TOOL_COLUMNS = {
     "tool_call_id": attr.TOOL_CALL_ID,
     "server": attr.TOOL_SERVER,
     "parent_span_id": attr.CHAT,
+}
+# The kinds of plain span, each with the attribute that marks it and holds its name
+_NAMING_ATTRIBUTES = {
+    "event": attr.EVENT,
+    "phase": attr.PHASE,
+    "node": attr.NODE,
+    "wait": attr.WAIT,
 }
 _NO_LATENCY = dict.fromkeys(latency_columns(0))
 # The starts of the attributes that `attributes_json` leaves out, in any span and in a GenAI span
@@ -78,6 +93,8 @@ class RowMaker:
             rows.fetched.append((shared | self.call_columns(span), content))
         elif operation == attr.INVOKE_AGENT:
             rows.chats[key] = shared | self._chat(shared, span)
+            if not span.library:
+                rows.absorbed |= dict.fromkeys(_absorbed_chats(span), key)
         elif operation == attr.EXECUTE_TOOL:
             rows.tools[key] = shared | self._tool(shared, span)
         elif operation in attr.CALL_OPERATIONS:
@@ -90,7 +107,8 @@ class RowMaker:
         start_us = span.start_time // 1000
         latency = _NO_LATENCY
         if span.end_time is not None:
-            latency = latency_columns(max(0, span.end_time // 1000 - start_us))
+            waited_us = as_int(span.attributes.get(attr.WAITED_MS), 1000) or 0
+            latency = latency_columns(max(0, span.end_time // 1000 - start_us - waited_us))
         return {
             "ts": timestamp(span.start_time),
             "ts_extra_us": start_us % 1000,
@@ -180,14 +198,10 @@ class RowMaker:
 
     def _other(self, span: SpanData) -> Row:
         attributes = span.attributes
-        if attr.EVENT in attributes:
-            kind = "event"
-        elif attr.PHASE in attributes:
-            kind = "phase"
-        else:
-            kind = "other"
+        kind, name = _kind_and_name(span)
         is_ours = kind != "other" or attr.REPEATS_CALL in attributes
-        name = attributes.get(attr.EVENT) or attributes.get(attr.PHASE) or span.name
+        if isinstance(span.content, RetrievalContent) and self.keeps_content:
+            span = replace(span, given={**(span.given or {}), **span.content.attributes})
         return {
             "kind": kind,
             "name": self.redacted(as_text(name)),
@@ -267,6 +281,24 @@ class RowMaker:
 
     def _json(self, value: object) -> str:
         return self.redactor.body(msgspec.json.encode(value, enc_hook=str)).decode()
+
+
+def _absorbed_chats(chat: SpanData) -> list[Key]:
+    keys = chat.attributes.get(attr.ABSORBED)
+    if not isinstance(keys, list | tuple):
+        return []
+    return [(str(key)[:32], str(key)[33:]) for key in keys]
+
+
+def _kind_and_name(span: SpanData) -> tuple[str, object]:
+    """Return the kind and the name of a span that is no chat, call or tool call."""
+    attributes = span.attributes
+    for kind, key in _NAMING_ATTRIBUTES.items():
+        if key in attributes:
+            return kind, attributes[key] or span.name
+    if span.operation == attr.RETRIEVAL:
+        return "retrieval", attributes.get(attr.DATA_SOURCE) or span.name
+    return "other", span.name
 
 
 def named_session(span: SpanData) -> str | None:

@@ -17,7 +17,13 @@ from otel_agent.store.db.statements import (
     update,
 )
 from otel_agent.store.reconcile import reconcile
-from otel_agent.store.write import chat_totals, fetched_calls, inheritance, proxied_calls
+from otel_agent.store.write import (
+    absorbed_chats,
+    chat_totals,
+    fetched_calls,
+    inheritance,
+    proxied_calls,
+)
 from otel_agent.store.write.content_writer import ContentWriter
 
 ByKey = dict[Key, Row]
@@ -66,6 +72,8 @@ def write(connection: sa.Connection, rows: Rows, contents: ContentWriter | None 
         merged = proxied_calls.merge_copies(connection, calls.values())
         affected |= merged
         chats = _without(chats, proxied_calls.delete_emptied(connection, rows.proxy_chats | merged))
+    affected |= absorbed_chats.move(connection, rows.absorbed, chats.keys())
+    chats = _without(chats, rows.absorbed)
     answered = fetched_calls.complete(connection, rows, contents)
     affected |= answered.keys()
 

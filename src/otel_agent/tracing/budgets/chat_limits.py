@@ -50,6 +50,12 @@ class ChatLimits:
         """Go on counting from where an earlier part of the same task stands."""
         accounting.take_over(self._own, earlier._own)
 
+    def share_loop_watch(self, outer: "ChatLimits") -> None:
+        """Count repeats together with the chat whose own task this one works on."""
+        if self._loop_watch and outer._loop_watch:
+            self._loop_watch = outer._loop_watch
+            self._lock = outer._lock
+
     def leave_out_pause(self, seconds: float) -> None:
         """Keep a pause from counting against the chat's own limit on time."""
         for budget in self._own:
@@ -58,6 +64,12 @@ class ChatLimits:
     @property
     def watches_loops(self) -> bool:
         return self._loop_watch is not None
+
+    def note_sent_along(self, digest: int | None) -> None:
+        """Tell the watch for loops what came with the latest results."""
+        if self._loop_watch:
+            with self._lock:
+                self._loop_watch.note_sent_along(digest)
 
     def note_step(self, step: loops.Step) -> None:
         """Count how often the chat has repeated this step."""

@@ -30,6 +30,8 @@ _MAX_WAITING_BYTES = 256 << 20
 # For this long, a limit goes on refusing the first question of a user without a name.
 _ANONYMOUS_REFUSAL_SECONDS = 5
 
+_MIN_QUERY_CHARACTERS = 8  # a shorter one could be in any prompt by chance
+
 # A chat's status, by the outcome of its last call. After any other outcome it is "ok".
 _FAILED_STATUSES = {"error": "error", "cancelled": "interrupted"}
 
@@ -56,7 +58,7 @@ class ResumedByText(NamedTuple):
 
     chat: Chat
     match: Match
-    reading: steps.StepReading
+    reading: steps.StepReading | None  # None if a person may have answered, so the chat is over
 
 
 class _Awaited(Struct):
@@ -91,6 +93,10 @@ class ImplicitChats:
         self._calling[chat] = sender
         self._ended.make_room_for(len(self._calling))
 
+    def note_joined(self, part: Chat, chat: Chat) -> None:
+        """Note that the call of a chat is that of the one that it has become a part of."""
+        self.note_calling(chat, self._calling.pop(part))
+
     def resume(self, owner: Owner, sent: RequestView, sender: Sender) -> Resumed | None:
         """Return the waiting chat that this call retries, or brings tool results to."""
         if not self._waiting and not self._dropped_tools.count:
@@ -106,14 +112,36 @@ class ImplicitChats:
                     self._dropped_tools.note_unmatched_result()
                 return None
             self.note_calling(chat, sender)
-        if waiting.status != "ok" and not chat.ended:
-            chat.reopen()  # its row says that it has failed
+        if chat.span.end_ns and not chat.ended:
+            chat.reopen()  # its row says that it has ended
         return Resumed(chat, is_retry=chat is retried)
+
+    def resume_after_retrieval(
+        self, owner: Owner, sent: RequestView, sender: Sender
+    ) -> Chat | None:
+        """Return the chat in which this thread or task has just looked up this call's question."""
+        chat = latest_implicit_chat.get()
+        if chat is None or chat.texts.has_main_call or not chat.ended or chat.owner != owner:
+            return None
+        query = chat.texts.given.user or chat.seen.user or ""
+        if len(query) < _MIN_QUERY_CHARACTERS or chat.span.error:
+            return None
+        if not any(query in message.text for message in sent.tail):
+            return None
+        with self._lock:
+            if not chat.ended:  # another task was first
+                return None
+            self._ended.remove(chat)
+            self.note_calling(chat, sender)
+            chat.texts.given.user = query
+            chat.texts.given.answer = None
+            chat.reopen()
+        return chat
 
     def resume_by_text(
         self, owner: Owner, sent: RequestView, sender: Sender
     ) -> ResumedByText | None:
-        """Return the chat whose reply in text a program answers with this call."""
+        """Return the chat whose reply in text this call answers. It goes on if a program does."""
         if not sent.may_follow_a_reply:
             return None
         found = self._find_by_text(owner, sent)
@@ -125,12 +153,12 @@ class ImplicitChats:
             self._ended.remove(chat)
             if not chat.limits.own_breach:
                 self._expire(chat)
-            return None
+            return ResumedByText(chat, match, reading=None)
         with self._lock:
             if self._waiting.remove(chat) is None and not self._ended.remove(chat):
                 return None  # another thread was first
             self.note_calling(chat, sender)
-        if chat.span.end_ns and not chat.limits.own_breach:
+        if chat.span.end_ns and not chat.limits.own_breach and not reading.earlier_steps:
             chat.reopen()
         return ResumedByText(chat, match, reading)
 
@@ -190,12 +218,23 @@ class ImplicitChats:
             if call.tracked_reply:
                 self._ended.add(chat)
             return
-        if has_failed:
-            # No retry may ever come, and until one does the chat's row says that it has failed.
+        if has_failed or _may_be_structured_output(chat):
+            # No retry or result may ever come, and until one does the row says that it has ended.
             chat.span.end_ns = end_ns
             chat.span.recorded[attr.STATUS] = status
             chat.publish()
         self._wait(chat, call.sent, awaited, status=status, end_ns=end_ns)
+
+    def adopt(self, chat: Chat, call: EndedCall) -> bool:
+        """Have a chain's chat wait if its last call left tools to run. Return whether it does."""
+        if call.ending.outcome != "completed" or chat.texts.forced_output or self._is_closed:
+            return False
+        awaited = self._awaited_after(chat, call, "ok")
+        if awaited is None:
+            return False
+        self.note_calling(chat, Sender(scope.worker_token(), trace_id=0, attempt=1, credential=0))
+        self._wait(chat, call.sent, awaited, status="ok", end_ns=time.time_ns())
+        return True
 
     def _awaited_after(self, chat: Chat, call: EndedCall, status: str) -> _Awaited | None:
         """Return what the chat must wait for: a retry, tool results or a program's next step."""
@@ -208,7 +247,7 @@ class ImplicitChats:
         if call.tracked_reply is None:
             return None
         reply = call.tracked_reply.reply
-        if not steps.awaits_program(reply, call.sent.prompt, chat.text_steps.style):
+        if not chat.text_steps.awaits_program(reply, call.sent.prompt):
             return None
         if reply.action:
             return _Awaited([ANY_REPLY], [ToolRequest(None, reply.action.name)])
@@ -345,3 +384,8 @@ class ImplicitChats:
                 continue
             if time.monotonic() - waiting.idle_since > self._idle_seconds:
                 self._expire(chat)
+
+
+def _may_be_structured_output(chat: Chat) -> bool:
+    """Whether a chat's model was forced to ask for a tool, and has not yet used any as a tool."""
+    return chat.texts.forced_output is not None and not chat.has_run_tools

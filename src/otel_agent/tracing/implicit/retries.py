@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from otel_agent.protocols.types import Request
+from otel_agent.rules.sent import RequestView
 
 ANY_FAILURE = "any failure"  # the key that every failed chat has
 # The fields in which a program tells OpenAI or Anthropic whom a call is for: `"user": "ada"`
@@ -55,13 +56,21 @@ def keys_of_request(request: Request, sender: Sender) -> list[Hashable]:
 
 
 def _text_key(request: Request, sender: Sender) -> Hashable:
-    """Return what a call shares with its retries: its text, and whom it claims to be for.
+    """Return what a call shares with its retries: its words, and whom it claims to be for.
 
-    It leaves out the model, as a program may fall back on another.
+    It leaves out the model and the protocol's form, as a program may fall back on another provider.
     """
-    length = len(request.messages)
-    second_message = fingerprint(request, 2)
-    last_message = fingerprint(request, length) or hash(request.body)
-    system = hash(bytes(request.system))
+    sent = RequestView(request)
+    tail = sent.tail
+    said = tuple(message.text for message in tail if message.role == "user" and message.text)
+    results = tuple(str(result.content) for message in tail for result in message.tool_results)
+    before_tail = len(request.messages) - len(tail)
+    words = hash((said, results, *sent.attachments_in_tail()))
+    if not said and not results:
+        words = hash(request.body)
+    # Strangers' conversations may both end in "yes".
+    latest_reply = hash(request.message(before_tail - 1).text) if before_tail else 0
+    opening = hash(sent.first_message)
+    system = hash(request.system_text(tail))
     users = hash(tuple(_USER_FIELD.findall(request.body)))
-    return length, second_message, last_message, system, request.continues, sender.credential, users
+    return words, latest_reply, opening, system, request.continues, sender.credential, users

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from otel_agent.base.guard import Refusal
 from otel_agent.capture.frameworks.claude_agent_sdk.threads import Thread
 from otel_agent.capture.frameworks.claude_agent_sdk.unstreamed import Unstreamed
-from otel_agent.capture.frameworks.hooks import begin_chat
+from otel_agent.capture.frameworks.hooks import begin_agent
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.lenient_json import Object, joined_text, name, obj
 from otel_agent.rules.replay import ReplayError
@@ -98,7 +98,7 @@ class Conversation:
         """Return the main agent's thread. It also starts work by itself, as when a task ends."""
         if self._main is None:
             with self._programs_ambient.entered():
-                run = begin_chat(self._recorder, _AGENT, task=prompt)
+                run = begin_agent(self._recorder, _AGENT, task=prompt)
                 self._main = Thread(
                     self._recorder, run, self._unstreamed, self._history, self._system_prompt
                 )

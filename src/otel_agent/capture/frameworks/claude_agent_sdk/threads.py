@@ -16,10 +16,9 @@ from otel_agent.spans import CallContent
 from otel_agent.tracing import inferred_tools, notices
 from otel_agent.tracing.call import Call
 from otel_agent.tracing.call_budgets import CallBudgets
-from otel_agent.tracing.chat_runs import ChatRun
 from otel_agent.tracing.endings import Ending
-from otel_agent.tracing.scope import Ambient
 from otel_agent.tracing.state import Recorder
+from otel_agent.tracing.wrappers import Operation
 
 
 class _Reply(Struct):
@@ -38,12 +37,12 @@ class Thread:
     def __init__(
         self,
         recorder: Recorder,
-        run: ChatRun | None,
+        run: Operation,
         unstreamed: Unstreamed,
         history: list[Object],
         system_prompt: str | None = None,
     ) -> None:
-        self.ambient = run.open() if run else Ambient.here()
+        self.ambient = run.open()
         self.tool_call_ids: set[str | None] = set()
         self._recorder = recorder
         self._run = run
@@ -97,8 +96,7 @@ class Thread:
 
     def end(self, answer: str | None = None, error: BaseException | None = None) -> None:
         self.end_reply()
-        if self._run:
-            self._run.finish(answer, error)
+        self._run.finish(answer, error)
 
     def _take_event(self, event: Object) -> None:
         reply = self._reply

@@ -4,6 +4,7 @@ Triggers do that, so that it also holds for other programs that write the store.
 the place of format 3's marks for each day.
 
 Received calls also get the keys by which those of an agent that acts in text find each other.
+Chats get their wait for a person, and what called a sub-agent.
 """
 
 import sqlalchemy as sa
@@ -55,6 +56,19 @@ def extend(metadata: sa.MetaData) -> None:
         sa.Index("idx_revisions_revision", "revision"),
         sqlite_with_rowid=False,
     )
+    chats = metadata.tables["llm_chats"]
+    chats.append_column(sa.Column("waited_ms", INTEGER))
+    chats.append_column(sa.Column("called_by", TEXT))
+    is_unpriced = sa.text("unpriced_calls > 0")
+    sa.Index(
+        "idx_llm_chats_unpriced",
+        chats.c.trace_id,
+        sqlite_where=is_unpriced,
+        postgresql_where=is_unpriced,
+    )
+    is_lone = sa.text("direct_parent_span_id IS NULL AND scope > ''")
+    tool_call_id = metadata.tables["tool_calls"].c.tool_call_id
+    sa.Index("idx_tool_calls_lone", tool_call_id, sqlite_where=is_lone, postgresql_where=is_lone)
     calls = metadata.tables["llm_calls"]
     for key in ("asks_text_key", "answers_text_key"):
         calls.append_column(sa.Column(key, TEXT))

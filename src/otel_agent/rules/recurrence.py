@@ -1,0 +1,195 @@
+"""Tells a program from a person by what recurs in a conversation, and by no word of any language.
+
+`steps.read` judges one message. Where that is not enough, this judges the last few together.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from otel_agent.rules import actions, frames, phrases, recurring_frames, steps
+from otel_agent.rules.recurring_frames import Frame
+from otel_agent.rules.steps import Prompt, Reply, StepReading
+
+MAX_EXCHANGES = 4
+
+_ENOUGH_POINTS = 3
+_STRONG_SIGN = 2
+_WEAK_SIGN = 1
+
+_MAX_COMMAND_CHARACTERS = 300
+_MAX_TYPED_CHARACTERS = 120  # a longer line is more likely printed than typed
+_MAX_PROMPT_CHARACTERS = 50_000
+_EDGE_CHARACTERS = 1000  # of a reply or a message, which is all that is kept of them
+# How a sentence ends, as opposed to a command such as `cd ..`
+_END_OF_A_SENTENCE = re.compile(r"([^\s./]\.|[!?。！？…:])[\"'*”」)]*\Z")
+# What only a command has: an option, a path, a pipe, an assignment or a call
+_COMMAND_SYNTAX = re.compile(
+    r"\s--?\w|\s[~.]*/\w|\w/\w|\s[|>]\s|&&|\w=\S|\w\(|\s\S+\.[a-z]{1,4}\b|;\Z"
+)
+_VERB = re.compile(r"(?P<sign>[$>@/!#%]*)\s*(?P<word>\w+)(?P<colon>\s?[:：])?")
+_ARGUMENT = re.compile(r"\w{3,}")
+
+
+class Exchange(NamedTuple):
+    """A reply of the model, and the message that came back."""
+
+    reply: Reply
+    message: str
+
+    @staticmethod
+    def of(reply: Reply, message: str) -> "Exchange":
+        """Return an exchange that keeps only the edges of long texts."""
+        if len(message) > 2 * _EDGE_CHARACTERS:
+            middle = hash(message[_EDGE_CHARACTERS:-_EDGE_CHARACTERS])
+            message = f"{message[:_EDGE_CHARACTERS]}\n{middle}\n{message[-_EDGE_CHARACTERS:]}"
+        return Exchange(Reply(reply.text[-4 * _EDGE_CHARACTERS :]), message)
+
+
+class Evidence(NamedTuple):
+    """Says that a program wrote the last few messages."""
+
+    exchanges: int  # how many
+    frame: Frame
+
+
+def evidence_in(exchanges: Sequence[Exchange], prompt: Prompt) -> Evidence | None:
+    """Return the evidence for as many of the latest exchanges as have enough together."""
+    for count in range(len(exchanges), 1, -1):
+        latest = exchanges[-count:]
+        frame = recurring_frames.shared_by([exchange.message for exchange in latest])
+        if _points(latest, frame, prompt) >= _ENOUGH_POINTS:
+            return Evidence(count, frame)
+    return None
+
+
+def goes_on(exchange: Exchange, frame: Frame, prompt: Prompt) -> bool:
+    """Whether the program that has used this frame so far also wrote this message."""
+    command_points = _command_points(exchange.reply, prompt)
+    # A frame that people's messages have too says nothing.
+    if frame.fits(exchange.message) and not frame.fits(prompt.first_message):
+        return True
+    if _is_typed(frame.around(exchange.message)):
+        return command_points >= _STRONG_SIGN and _is_output(exchange)
+    if command_points >= _STRONG_SIGN:
+        return True
+    return command_points > 0 and (frame.fits(exchange.message) or _is_output(exchange))
+
+
+def is_surely_a_command(reply: Reply, prompt: Prompt) -> bool:
+    return _command_points(reply, prompt) >= _STRONG_SIGN
+
+
+def as_step(reply: Reply, message: str, frame: Frame) -> StepReading:
+    """Read a program's message as the result of the reply's action."""
+    if frame.is_set_off and not frame.has_data:
+        message = frame.around(message)
+    return StepReading(frames.without_frame(message), reply.tool or actions.unnamed(reply.text))
+
+
+def may_be_evidence(reply: str, message: str) -> bool:
+    """Whether an exchange could be a part of any evidence. This needs no other exchange."""
+    if _is_bare(reply.strip().rpartition("\n")[2]):
+        return True
+    return bool(recurring_frames.shared_by([message, message])) and not _is_a_question(message)
+
+
+def _points(exchanges: Sequence[Exchange], frame: Frame, prompt: Prompt) -> int:
+    if any(_is_typed(frame.around(exchange.message)) for exchange in exchanges):
+        return 0
+    of_commands = [_command_points(exchange.reply, prompt) for exchange in exchanges]
+    command_points = max(of_commands) if all(of_commands) else 0
+    frame_points = _frame_points(exchanges, frame, prompt)
+    if frame_points:
+        return command_points + frame_points
+    is_repeated = len({(one.reply.text, one.message) for one in exchanges}) < len(exchanges)
+    outputs = sum(_is_output(exchange) for exchange in exchanges)
+    if is_repeated or 2 * outputs >= len(exchanges):
+        return command_points + _WEAK_SIGN
+    return command_points
+
+
+def _frame_points(exchanges: Sequence[Exchange], frame: Frame, prompt: Prompt) -> int:
+    """Return the evidence in a frame that all these messages have."""
+    latest = exchanges[-1]
+    if not frame or phrases.SPEAKER_LABEL.regex.match(latest.message):
+        return 0
+    if _is_what_people_paste(latest):
+        return 0
+    if frame.fits(prompt.first_message):  # a program may pass on a person's messages in it
+        return 0
+    contents = {frame.around(exchange.message) for exchange in exchanges}
+    if len(contents) == 1:  # a person may say the same again and again
+        is_announced = frame.is_set_off and frame.start.strip() in prompt.system
+        return _STRONG_SIGN if frame.start and is_announced else 0
+    points = _STRONG_SIGN if frame.is_set_off else _WEAK_SIGN
+    return points + len(contents) - 2
+
+
+def _is_what_people_paste(exchange: Exchange) -> bool:
+    """Whether a message opens as an error or an output does that a person shows after some code."""
+    action = exchange.reply.action
+    if action is not None and not action.is_code:
+        return False
+    has_code = "```" in exchange.reply.text
+    opens_with_an_error = phrases.ERROR_WORD.regex.match(exchange.message) is not None
+    is_traceback = exchange.message.lstrip().startswith("Traceback")
+    return is_traceback or opens_with_an_error or (has_code and frames.has_label(exchange.message))
+
+
+def _command_points(reply: Reply, prompt: Prompt) -> int:
+    """Return the evidence that a reply is meant for a program."""
+    instructions = (prompt.system + "\n" + prompt.first_message)[:_MAX_PROMPT_CHARACTERS]
+    action = reply.action
+    if action is not None:
+        if action.is_final or not action.ends_reply:
+            return 0
+        if action.is_code:
+            return _WEAK_SIGN if "```" in instructions else 0
+        is_taught = _has_word(instructions, action.name) or prompt.shows(action.form)
+        return _STRONG_SIGN if is_taught else _WEAK_SIGN
+
+    earlier_lines, _, line = reply.text.strip().rpartition("\n")
+    verb = _VERB.match(line.strip())
+    if verb is None or not _is_bare(line):
+        return 0
+    is_taught = _has_word(instructions, verb["word"])
+    is_marked = bool(verb["sign"] or verb["colon"] or verb["word"].isupper())
+    has_arguments = verb.end() < len(line.strip())
+    if is_taught and has_arguments and (is_marked or not verb["word"].istitle()):
+        return _STRONG_SIGN if is_marked or not earlier_lines else _WEAK_SIGN
+    if earlier_lines:
+        return _WEAK_SIGN if is_marked else 0
+    if verb["word"].islower() and _COMMAND_SYNTAX.search(line):
+        return _STRONG_SIGN
+    return _WEAK_SIGN
+
+
+def _is_bare(line: str) -> bool:
+    """Whether a line is short, and does not end as a sentence does."""
+    line = line.strip()
+    return 0 < len(line) <= _MAX_COMMAND_CHARACTERS and not _END_OF_A_SENTENCE.search(line)
+
+
+def _has_word(text: str, word: str) -> bool:
+    if not word.isascii():  # not every script puts spaces between words
+        return word in text
+    return re.search(rf"(?<![A-Za-z0-9_]){re.escape(word)}(?![A-Za-z0-9_])", text) is not None
+
+
+def _is_output(exchange: Exchange) -> bool:
+    """Whether a message looks printed: empty, long, in lines, or about the command's argument."""
+    message = exchange.message.strip()
+    if not message or "\n" in message or len(message) > _MAX_TYPED_CHARACTERS:
+        return True
+    command = exchange.reply.text.strip().rpartition("\n")[2]
+    arguments = _ARGUMENT.findall(command.partition(" ")[2].lower())
+    return any(argument in message.lower() for argument in arguments)
+
+
+def _is_typed(message: str) -> bool:
+    return steps.is_typed(message) or _is_a_question(message)
+
+
+def _is_a_question(message: str) -> bool:
+    return message.rstrip().endswith(("?", "？", "؟"))
