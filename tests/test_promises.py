@@ -85,7 +85,17 @@ def released(request, folder):
         store.definition = lambda one: server.dump(one, "--schema-only").splitlines()
         store.tables = "SELECT tablename AS name FROM pg_tables WHERE schemaname = current_schema()"
     store.readings = json.loads((folder / readings).read_text("utf-8"))
+    _apply_upgrade_steps(store.readings)
     return store
+
+
+def _apply_upgrade_steps(readings):
+    """Change what the changelog says has changed. The mean is now that of a request."""
+    total = readings["usage"]["total"]
+    if "requests" not in total:
+        (sub_agent,) = [one for one in readings["usage"]["groups"] if one["key"] == "researcher"]
+        requests = total["chats"] - sub_agent["chats"]
+        total["mean_cost_usd"] = pytest.approx(total["cost_usd"] / requests)
 
 
 def rows(store):

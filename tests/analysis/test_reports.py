@@ -260,7 +260,7 @@ def test_usage(delegating, agent):
         None: (2, 0.001625, 0.0008125),
     }
     assert rows("model")["gpt-5-mini"] == (1, 0.5, 0.5)
-    assert rows("session")["work"] == (2, 1.5, 0.75)
+    assert rows("session")["work"] == (2, 1.5, 1.5)  # its two chats are one request
     for by in ("hour", "day"):
         assert sum(cost for _, cost, _ in rows(by).values()) == pytest.approx(1.501625)
 

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import json
 import runpy
+import sys
 import time
 
 import agents
@@ -28,7 +29,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 
 import otel_agent
 from support import cli, help_desk
-from support.processes import ROOT
+from support.processes import BIN, ROOT, run
 from support.provider import HELLO
 from support.replies import Reply
 from support.store import Store
@@ -64,6 +65,7 @@ def run_example(provider, monkeypatch):
     runpy.run_path(ROOT / "examples" / "langgraph_app.py", run_name="__main__")
 
 
+@pytest.mark.both_stores
 def test_the_example(provider, store, site, monkeypatch):
     run_example(provider, monkeypatch)
 
@@ -96,6 +98,27 @@ def test_the_example(provider, store, site, monkeypatch):
     assert "waiting for a person" in page
     assert "are no scenarios" in cli.refusal("scenarios", indexing.session_id)
     assert QUESTION in cli.text("scenarios", "ann-visit")
+
+
+def test_the_example_in_jaeger(provider, default_store, jaeger):
+    provider.model = help_desk.model
+    variables = {"OPENAI_API_KEY": "mock", "OPENAI_BASE_URL": provider.serve()}
+    program = (sys.executable, ROOT / "examples" / "langgraph_app.py")
+
+    run(BIN / "otel-agent", "run", "--", *program, **variables, **jaeger.over("grpc"))
+
+    ann = requests_in(default_store)[1]
+    rows = sum(
+        len(default_store.query(f"SELECT id FROM {table} WHERE trace_id = ?", ann.trace_id))
+        for table in ("llm_chats", "llm_calls", "tool_calls", "spans")
+    )
+    spans = jaeger.spans(ann.trace_id, rows + 1)  # the chat has a second span after its pause
+    names = {span.id: span.name for span in spans}
+    parents = {span.name: names.get(span.parent) for span in spans}
+    assert parents["invoke_agent researcher"] == "node researcher"
+    assert parents["retrieval VectorStoreRetriever"] == "execute_tool search_handbook"
+    assert parents["wait"] == "invoke_agent help_desk"
+    assert {span.tags["user.id"] for span in spans} == {"ann"}
 
 
 def test_exported_spans_agree_with_the_store(

@@ -2,7 +2,8 @@
 
 Each fixture is one run of an agent named forecaster against a loopback model. It is asked "Rain in Oslo?", calls the
 tool `weather`, and answers "Yes.". The senders were ai 5.0, 6.0 and 7.1, strands-agents 1.70, google-adk 2.17,
-agent-framework-core 1.26, semantic-kernel 1.45 and opentelemetry-instrumentation-genai-openai 1.3b0.
+agent-framework-core 1.26, semantic-kernel 1.45, traceloop-sdk 0.62.4 and
+opentelemetry-instrumentation-genai-openai 1.3b0.
 """
 
 import copy
@@ -22,7 +23,7 @@ GPT_WITHOUT_CACHE = (3000, 0, 0, 0.00525)  # these senders do not report cached 
 # Fixture: its input, cache reads, cache writes and cost
 SENT = {
     **dict.fromkeys(("strands", "strands-latest", "agent-framework", "openai-events"), GPT),
-    **dict.fromkeys(("vercel-5-stream", "vercel-6", "vercel-7-legacy"), GPT),
+    **dict.fromkeys(("vercel-5-stream", "vercel-6", "vercel-7-legacy", "traceloop"), GPT),
     **dict.fromkeys(
         ("strands-anthropic", "vercel-5-anthropic", "vercel-5-anthropic-generate"), CLAUDE
     ),
@@ -81,6 +82,50 @@ def test_a_workflow_keeps_its_name_and_its_session(site, default_store):
 
     assert default_store.only_chat().workflow_key == "forecaster"
     assert default_store.only_chat().session_id == "s1"
+
+
+def test_traceloops_properties_name_the_session_and_the_user(site, default_store):
+    for export in otlp.fixture("traceloop"):
+        otlp.post(site, export)
+
+    chat = default_store.only_chat()
+    assert (chat.session_id, chat.user_id) == ("s1", "ann")
+    assert json.loads(chat.attributes_json)["plan"] == "pro"
+
+
+FOUND = [
+    {"id": "d1", "score": 0.9, "content": "A refund takes 5 days."},
+    {"content": "Shipping is free."},
+]
+RETRIEVALS = {
+    "the conventions": {
+        "gen_ai.operation.name": "retrieval",
+        "gen_ai.retrieval.query.text": "refund",
+        "gen_ai.retrieval.documents": json.dumps(FOUND),
+    },
+    "OpenInference": {
+        "openinference.span.kind": "RETRIEVER",
+        "input.value": "refund",
+        **{
+            f"retrieval.documents.{number}.document.{key}": value
+            for number, document in enumerate(FOUND)
+            for key, value in document.items()
+        },
+    },
+}
+
+
+@pytest.mark.parametrize("form", RETRIEVALS)
+def test_a_retrieval_has_its_documents(site, default_store, form):
+    agent = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": "shop"}
+
+    otlp.send(site, span(1, agent, until=9), span(2, RETRIEVALS[form], parent=1))
+
+    (step,) = default_store.query("SELECT * FROM spans")
+    assert step.kind == "retrieval"
+    page = site.words(f"/chats/{default_store.only_chat().id}", step=f"span-{step.id}")
+    assert "Document 1, score 0.9" in page
+    assert page.index("A refund takes 5 days.") < page.index("Shipping is free.")
 
 
 def test_an_older_adk_has_its_content_and_its_thoughts_in_its_own_attributes(site, default_store):

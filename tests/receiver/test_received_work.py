@@ -240,7 +240,7 @@ def test_a_run_that_pauses_for_approval_is_one_chat(
     assert chat.status == "ok"
     assert chat.error is None
     assert chat.llm_calls_count == 2
-    assert chat.latency_ms == 62_000
+    assert (chat.latency_ms, chat.waited_ms) == (6000, 56_000)
     assert (chat.user_message, chat.assistant_message) == (
         ("Refund it", "Refunded.") if has_content else (None, None)
     )
@@ -453,3 +453,37 @@ def test_a_frameworks_span_that_lost_its_usage_repeats_the_call_within_it(site, 
 
     (stored,) = default_store.calls()
     assert stored.output_tokens == 100
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_a_tool_in_a_trace_of_its_own_joins_by_its_call_id(site, default_store, order):
+    messages = [
+        says("user", "Refund it"),
+        asks("c7"),
+        result("c7", "done"),
+        says("assistant", "ok"),
+    ]
+    spans = [
+        span(1, call(*messages[:2]), trace=1),
+        span(2, tool("refund", **{"gen_ai.tool.call.id": "c7"}), trace=2),
+        span(3, call(*messages), trace=3),
+    ]
+
+    for index in order:
+        otlp.send(site, spans[index])
+
+    chat, run = default_store.only_chat(), default_store.only_tool()
+    assert (chat.llm_calls_count, chat.tool_calls_count) == (2, 1)
+    assert run.parent_span_id == chat.span_id
+    assert (run.inferred, run.latency_ms) == (0, 500)
+
+
+def test_a_tool_of_another_session_joins_no_chat(site, default_store):
+    asked = call(says("user", "Refund it"), asks("c7")) | {"session.id": "ann"}
+    ran = tool("refund", **{"gen_ai.tool.call.id": "c7", "session.id": "bob"})
+
+    otlp.send(site, span(1, asked, trace=1))
+    otlp.send(site, span(2, ran, trace=2))
+
+    tools_by_session = {chat.session_id: chat.tool_calls_count for chat in default_store.chats()}
+    assert tools_by_session == {"ann": 0, "bob": 1}

@@ -405,7 +405,7 @@ def test_an_embedding_inside_a_call_and_other_kinds_of_span(site, default_store)
     )
 
     assert default_store.only_chat().total_tokens == 1110
-    assert "gen_ai.retrieval.query.text cut ?" in site.words("/chats/1", step="span-1")
+    assert "Query cut ?" in site.words("/chats/1", step="span-1")
 
 
 def test_half_a_surrogate_pair_in_a_key(site, default_store):

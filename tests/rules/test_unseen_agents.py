@@ -59,6 +59,7 @@ AGENTS = {
 }
 
 
+@pytest.mark.both_stores
 @pytest.mark.parametrize("style", AGENTS)
 def test_one_task_is_one_chat_from_its_first_step(provider, store, style):
     system, step = AGENTS[style]

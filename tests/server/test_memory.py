@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
+from starlette.exceptions import HTTPException
 
+from otel_agent.web.inputs import BodyAllowance
 from support.memory import JSON, MIB, PROTOBUF, call, export, field, json_export, span, under_500_mb
 from support.processes import eventually
 from support.replies import Reply
@@ -107,3 +109,17 @@ def test_the_proxy(provider, default_store):
         (503, "2"),
     }
     assert len(default_store.calls()) == 1 + sum(one.status_code == 200 for one in answers)
+
+
+def test_two_requests_do_not_refuse_each_other():
+    room = BodyAllowance(100)
+    with room.for_a_request() as first, room.for_a_request() as second:
+        first(50)
+        second(50)
+        with pytest.raises(HTTPException, match="Try again"):
+            first(60)
+
+        second(100)  # while the first still sends its refusal
+
+        with pytest.raises(HTTPException, match="Try again"):
+            first(1)

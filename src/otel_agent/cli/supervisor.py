@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -77,8 +78,12 @@ def _start(
     command: Sequence[str], environment: Mapping[str, str], *, keeps_stdout: bool
 ) -> "subprocess.Popen[bytes]":
     stdout = None if keeps_stdout else sys.stderr
+    # Windows would look beside the base interpreter first, and so miss the active venv.
+    found = shutil.which(command[0], path=environment.get("PATH")) or command[0]
     try:
-        return subprocess.Popen(command, env=environment, stdout=stdout, close_fds=False)
+        return subprocess.Popen(
+            [found, *command[1:]], env=environment, stdout=stdout, close_fds=False
+        )
     except OSError as error:
         program = command[0]
         problem = f"cannot run {program}: {error.strerror}"
@@ -97,7 +102,8 @@ def _forwarding_signals(child: "subprocess.Popen[bytes]") -> Iterator[None]:
 
     def forward(number: int, _frame: object) -> None:
         # Ctrl-C at a terminal has reached the program already, and twice can mean something else.
-        if number == signal.SIGINT and _has_terminal():
+        # On Windows it has no other source, and cannot be sent.
+        if number == signal.SIGINT and (sys.platform == "win32" or _has_terminal()):
             return
         child.send_signal(number)
 

@@ -13,7 +13,7 @@ _MAX_CUE_CHARACTERS = 60
 # A tag's name or a label, such as `<output` or `Observation 2:`
 _FIRST_TAG_OR_LABEL = re.compile(r"<\w+|[^\n:]{1,80}:")
 # A last line that is only a label or a shell's prompt, such as `Action 2:` or `>`
-_CUE = re.compile(r"(?:\A|\n)[ \t]*([A-Za-z][\w ]{0,24}:|>)\s*\Z")
+_CUE = re.compile(r"(?:\A|\n)[ \t]*([^\W\d_][\w ]{0,24}[:：]|>)\s*\Z")
 _NUMBER = re.compile(r"\d+")
 
 
@@ -51,7 +51,7 @@ def opening(text: str) -> str:
 def cue(prompt: str) -> str:
     """Return the label that ends a prompt for the reply to continue, such as `Action 2:`, or ""."""
     end = prompt[-_MAX_CUE_CHARACTERS:].rstrip()
-    if not end.endswith((":", ">")):
+    if not end.endswith((":", "：", ">")):
         return ""
     found = _CUE.search(end)
     if found is None:

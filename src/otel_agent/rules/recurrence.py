@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from otel_agent.rules import actions, frames, phrases, recurring_frames, steps
 from otel_agent.rules.recurring_frames import Frame
-from otel_agent.rules.steps import Prompt, Reply, StepReading
+from otel_agent.rules.steps import FollowUp, Prompt, Reply, StepReading
 
 MAX_EXCHANGES = 4
 
@@ -27,23 +27,33 @@ _END_OF_A_SENTENCE = re.compile(r"([^\s./]\.|[!?。！？…:])[\"'*”」)]*\Z"
 _COMMAND_SYNTAX = re.compile(
     r"\s--?\w|\s[~.]*/\w|\w/\w|\s[|>]\s|&&|\w=\S|\w\(|\s\S+\.[a-z]{1,4}\b|;\Z"
 )
-_VERB = re.compile(r"(?P<sign>[$>@/!#%]*)\s*(?P<word>\w+)(?P<colon>\s?[:：])?")
+_VERB = re.compile(r"(?P<sign>[$>@/!#%]*)\s*(?P<word>\w+)(?P<colon>[ \d]{0,4}[:：])?")
 _ARGUMENT = re.compile(r"\w{3,}")
 
 
 class Exchange(NamedTuple):
-    """A reply of the model, and the message that came back."""
+    """A reply of the model, and the message that came back. Of long texts it has only the edges."""
 
     reply: Reply
     message: str
+    is_rewritten: bool  # the reply was changed before it was resent
+    is_in_one_prompt: bool  # which grows, and so has all the earlier messages too
 
     @staticmethod
-    def of(reply: Reply, message: str) -> "Exchange":
-        """Return an exchange that keeps only the edges of long texts."""
+    def of(reply: Reply, follow: FollowUp) -> "Exchange":
+        cue = frames.cue(reply.asked)
+        message = _without_cue(reply, follow)
         if len(message) > 2 * _EDGE_CHARACTERS:
             middle = hash(message[_EDGE_CHARACTERS:-_EDGE_CHARACTERS])
             message = f"{message[:_EDGE_CHARACTERS]}\n{middle}\n{message[-_EDGE_CHARACTERS:]}"
-        return Exchange(Reply(reply.text[-4 * _EDGE_CHARACTERS :]), message)
+        short_reply = Reply(reply.text[-4 * _EDGE_CHARACTERS :], asked=cue)
+        return Exchange(short_reply, message, follow.is_rewritten, is_in_one_prompt=bool(cue))
+
+
+def _without_cue(reply: Reply, follow: FollowUp) -> str:
+    if frames.cue(reply.asked):
+        return frames.without_cue(follow.texts[0])
+    return follow.texts[0]
 
 
 class Evidence(NamedTuple):
@@ -55,9 +65,11 @@ class Evidence(NamedTuple):
 
 def evidence_in(exchanges: Sequence[Exchange], prompt: Prompt) -> Evidence | None:
     """Return the evidence for as many of the latest exchanges as have enough together."""
-    for count in range(len(exchanges), 1, -1):
+    for count in range(len(exchanges), 0, -1):
         latest = exchanges[-count:]
         frame = recurring_frames.shared_by([exchange.message for exchange in latest])
+        if count == 1:  # only its label can be told from its content
+            frame = frame._replace(end="")
         if _points(latest, frame, prompt) >= _ENOUGH_POINTS:
             return Evidence(count, frame)
     return None
@@ -66,8 +78,7 @@ def evidence_in(exchanges: Sequence[Exchange], prompt: Prompt) -> Evidence | Non
 def goes_on(exchange: Exchange, frame: Frame, prompt: Prompt) -> bool:
     """Whether the program that has used this frame so far also wrote this message."""
     command_points = _command_points(exchange.reply, prompt)
-    # A frame that people's messages have too says nothing.
-    if frame.fits(exchange.message) and not frame.fits(prompt.first_message):
+    if _unlike_the_task(frame, prompt).fits(exchange.message):
         return True
     if _is_typed(frame.around(exchange.message)):
         return command_points >= _STRONG_SIGN and _is_output(exchange)
@@ -80,8 +91,9 @@ def is_surely_a_command(reply: Reply, prompt: Prompt) -> bool:
     return _command_points(reply, prompt) >= _STRONG_SIGN
 
 
-def as_step(reply: Reply, message: str, frame: Frame) -> StepReading:
+def as_step(reply: Reply, follow: FollowUp, frame: Frame) -> StepReading:
     """Read a program's message as the result of the reply's action."""
+    message = _without_cue(reply, follow)
     if frame.is_set_off and not frame.has_data:
         message = frame.around(message)
     return StepReading(frames.without_frame(message), reply.tool or actions.unnamed(reply.text))
@@ -99,14 +111,32 @@ def _points(exchanges: Sequence[Exchange], frame: Frame, prompt: Prompt) -> int:
         return 0
     of_commands = [_command_points(exchange.reply, prompt) for exchange in exchanges]
     command_points = max(of_commands) if all(of_commands) else 0
-    frame_points = _frame_points(exchanges, frame, prompt)
+    if exchanges[-1].is_in_one_prompt and not command_points:  # a person's turns have a label too
+        return 0
+    frame_points = _frame_points(exchanges, _unlike_the_task(frame, prompt), prompt)
+    if not command_points:
+        return frame_points
+    points = command_points
+    if prompt.has_stop or all(exchange.is_rewritten for exchange in exchanges):
+        points += _WEAK_SIGN
     if frame_points:
-        return command_points + frame_points
+        return points + frame_points
+    if len(exchanges) == 1:
+        return 0
     is_repeated = len({(one.reply.text, one.message) for one in exchanges}) < len(exchanges)
     outputs = sum(_is_output(exchange) for exchange in exchanges)
     if is_repeated or 2 * outputs >= len(exchanges):
-        return command_points + _WEAK_SIGN
-    return command_points
+        return points + _WEAK_SIGN
+    return 0
+
+
+def _unlike_the_task(frame: Frame, prompt: Prompt) -> Frame:
+    """Return the part of a frame that the first message lacks, and so no person's would have."""
+    if frame._replace(end="").fits(prompt.first_message):
+        frame = frame._replace(start="")
+    if frame._replace(start="").fits(prompt.first_message):
+        frame = frame._replace(end="")
+    return frame
 
 
 def _frame_points(exchanges: Sequence[Exchange], frame: Frame, prompt: Prompt) -> int:
@@ -116,14 +146,17 @@ def _frame_points(exchanges: Sequence[Exchange], frame: Frame, prompt: Prompt) -
         return 0
     if _is_what_people_paste(latest):
         return 0
-    if frame.fits(prompt.first_message):  # a program may pass on a person's messages in it
-        return 0
     contents = {frame.around(exchange.message) for exchange in exchanges}
-    if len(contents) == 1:  # a person may say the same again and again
-        is_announced = frame.is_set_off and frame.start.strip() in prompt.system
-        return _STRONG_SIGN if frame.start and is_announced else 0
-    points = _STRONG_SIGN if frame.is_set_off else _WEAK_SIGN
-    return points + len(contents) - 2
+    if len(contents) > 1:
+        return (_STRONG_SIGN if frame.is_set_off else _WEAK_SIGN) + len(contents) - 2
+    # A person may say the same again and again, but not in a frame that the instructions show.
+    if frame.is_set_off and frame.starts_within(_instructions(prompt)):
+        return _STRONG_SIGN
+    return _WEAK_SIGN if frame.is_set_off and latest.is_rewritten else 0
+
+
+def _instructions(prompt: Prompt) -> str:
+    return f"{prompt.system}\n{prompt.first_message}"[:_MAX_PROMPT_CHARACTERS]
 
 
 def _is_what_people_paste(exchange: Exchange) -> bool:
@@ -139,7 +172,7 @@ def _is_what_people_paste(exchange: Exchange) -> bool:
 
 def _command_points(reply: Reply, prompt: Prompt) -> int:
     """Return the evidence that a reply is meant for a program."""
-    instructions = (prompt.system + "\n" + prompt.first_message)[:_MAX_PROMPT_CHARACTERS]
+    instructions = _instructions(prompt)
     action = reply.action
     if action is not None:
         if action.is_final or not action.ends_reply:

@@ -32,6 +32,12 @@ class Frame(NamedTuple):
         has_end = bool(self.end) and _foot(text).endswith(self.end)
         return has_start or has_end
 
+    def starts_within(self, text: str) -> bool:
+        """Whether this frame starts with a word, and that start is anywhere in a text."""
+        if len(_LETTER.findall(self.start)) < _MIN_LETTERS:
+            return False
+        return re.search(_pattern(self.start.strip()), text) is not None
+
     def around(self, text: str) -> str:
         """Return what is inside the frame."""
         text = text.strip()
@@ -44,15 +50,15 @@ class Frame(NamedTuple):
 
 
 def shared_by(texts: list[str]) -> Frame:
-    """Return the frame of two or more texts, which is empty if they have none."""
+    """Return the frame of some texts, which is empty if they have none."""
     start = os.path.commonprefix([_head(text) for text in texts])
     end = os.path.commonprefix([_foot(text)[::-1] for text in texts])[::-1]
     frame = Frame(_set_off_start(start), _set_off_end(end), is_set_off=True)
-    if not all(frame.around(text) for text in texts[:1] + texts[-1:]):  # it is all of a text
-        frame = frame._replace(end="") if frame.start else frame
+    if frame.start and not all(map(frame.around, texts)):  # its end is their content
+        frame = frame._replace(end="")
     if not frame:
         frame = Frame(_whole_words(start), _whole_words(end[::-1])[::-1])
-    return frame._replace(has_data=_has_data(frame, texts[-2], texts[-1]))
+    return frame._replace(has_data=_has_data(frame, texts[-2:][0], texts[-1]))
 
 
 def _head(text: str) -> str:

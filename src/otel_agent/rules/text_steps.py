@@ -177,24 +177,23 @@ class TextStepTracker:
         reading = steps.read(reply, match.follow, prompt, self.style, is_declared=is_declared)
         if reading and (reading.is_rejection or (reading.action and self._frame is None)):
             return reading
-        message = match.follow.texts[0]
-        exchange = Exchange.of(reply, message)
+        if reading and not reading.result:  # the program asks for the next part of the same step
+            return reading
+        exchange = Exchange.of(reply, match.follow)
         if self._frame is not None:
             if recurrence.goes_on(exchange, self._frame, prompt):
-                return recurrence.as_step(reply, message, self._frame)
+                return recurrence.as_step(reply, match.follow, self._frame)
             return reading
         evidence = recurrence.evidence_in([*self.unproven, exchange], prompt)
         if evidence is None:
             return reading
         self._frame = evidence.frame
-        reading = recurrence.as_step(reply, message, evidence.frame)
+        reading = recurrence.as_step(reply, match.follow, evidence.frame)
         return reading._replace(earlier_steps=0 if is_declared else evidence.exchanges - 1)
 
     def read_in_hindsight(self, match: Match) -> steps.StepReading:
         """Read an earlier message, which a later one has shown to be a program's."""
-        return recurrence.as_step(
-            match.tracked.reply, match.follow.texts[0], self._frame or Frame()
-        )
+        return recurrence.as_step(match.tracked.reply, match.follow, self._frame or Frame())
 
     def go_on_from(self, earlier: "TextStepTracker", match: Match) -> None:
         """Remember the exchange by which this chat began, in case it proves to be a step."""
@@ -267,7 +266,7 @@ class TextStepTracker:
 
 
 def _with_exchange(exchanges: tuple[Exchange, ...], match: Match) -> tuple[Exchange, ...]:
-    exchange = Exchange.of(match.tracked.reply, match.follow.texts[0])
+    exchange = Exchange.of(match.tracked.reply, match.follow)
     return (*exchanges, exchange)[1 - recurrence.MAX_EXCHANGES :]
 
 

@@ -120,6 +120,7 @@ def test_a_task_is_one_chat_and_replays_without_sending(
     assert chat.status == "ok"
     assert chat.llm_calls_count == 3
     assert "Where is it dry?" in chat.user_message
+    assert "Nowhere" in chat.assistant_message
     assert [(tool.tool_name, tool.success) for tool in tools] == [(framework.tool, 1)] * 2
     assert "Bergen" in tools[1].args_json
     assert "rain in Bergen" in tools[1].result_json
