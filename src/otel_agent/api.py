@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from otel_agent import bootstrap, settings
 from otel_agent.base.guard import warn_once
+from otel_agent.rules.replay import ReplayMode
 from otel_agent.tracing import state
 
 if TYPE_CHECKING:
@@ -23,7 +24,9 @@ def replay(session: Source, *, db: Source | None = None, by_order: bool = False)
     Tools really run. A call that the recording lacks raises ReplayError, and is not sent.
     `by_order` gives the answers in their order, whatever is asked.
     """
-    player = bootstrap.replay_of(os.fspath(session), _store_to_read(db), by_order)
+    player = bootstrap.replay_of(
+        os.fspath(session), _store_to_read(db), ReplayMode(by_order=by_order)
+    )
     player.prepare()
     with bootstrap.replaying(player):
         yield

@@ -41,6 +41,7 @@ CHAT_FIELDS = [
     ChatField("scenario_id", attr.SCENARIO_ID, "scenario_id"),
     ChatField("parent_chat_span_id", attr.PARENT_CHAT),
     ChatField("called_by", attr.CALLED_BY),
+    ChatField("trial", attr.TRIAL),
     ChatField("waited_ms", attr.WAITED_MS, kind=int),
     ChatField("first_chunk_latency_ms", attr.CHAT_FIRST_CHUNK_MS, kind=int),
     ChatField("first_token_latency_ms", attr.CHAT_FIRST_TOKEN_MS, kind=int),

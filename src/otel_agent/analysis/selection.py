@@ -2,7 +2,15 @@
 
 from otel_agent.rules.budget_rules import ATTRIBUTE_PREFIX
 from otel_agent.store.read.filters import Condition
-from otel_agent.store.read.groups import GROUPINGS, PER_CHAT
+from otel_agent.store.read.groups import GROUPINGS, PER_CHAT, TESTS
 from otel_agent.store.read.periods import TIME_UNITS, Period
 
-__all__ = ["ATTRIBUTE_PREFIX", "GROUPINGS", "PER_CHAT", "TIME_UNITS", "Condition", "Period"]
+__all__ = [
+    "ATTRIBUTE_PREFIX",
+    "GROUPINGS",
+    "PER_CHAT",
+    "TESTS",
+    "TIME_UNITS",
+    "Condition",
+    "Period",
+]

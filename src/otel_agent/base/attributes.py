@@ -58,6 +58,7 @@ AGGREGATED_COST = "gen_ai.aggregated_usage.cost"
 PARENT_CHAT = "otel_agent.parent_chat.span_id"
 STATUS = "otel_agent.status"
 CALLED_BY = "otel_agent.called_by"  # of a sub-agent that works on its parent's own task
+TRIAL = "otel_agent.trial"  # "replay" or "rerun", on a chat that is no real traffic
 ABSORBED = "otel_agent.absorbed_chats"  # as TRACE_ID-SPAN_ID: those that were its own steps
 WAITED_MS = "otel_agent.waited_ms"  # for a person
 # An exported span cannot be opened again, so a chat that goes on gets a further span with these.

@@ -20,7 +20,7 @@ from otel_agent.base.import_hooks import after_import
 from otel_agent.bootstrap.queued_outputs import STORE_LOCK_SECONDS, QueuedOutputs
 from otel_agent.capture import exits
 from otel_agent.rules.limits import Limits, checked
-from otel_agent.rules.replay import RecordedAnswer, Replay
+from otel_agent.rules.replay import RecordedAnswer, Replay, ReplayMode
 from otel_agent.settings import Settings, values
 from otel_agent.tracing import admission, state
 from otel_agent.tracing.budgets import run_budgets
@@ -233,16 +233,26 @@ def replaying(player: Replay) -> Iterator[None]:
                 _stop()
 
 
-def replay_of(source: str, db: str | None, by_order: bool, *, goes_live: bool = False) -> Replay:
+def replay_of(source: str, db: str | None, mode: ReplayMode) -> Replay:
     """Return the replay of a file or a session. Its answers are read when they are first needed."""
 
     def load() -> list[RecordedAnswer]:
-        from otel_agent.analysis.files import recordings
+        from otel_agent.analysis.files import recorded_answers
 
-        return recordings.answers(source, db, only_whole=goes_live)
+        return recorded_answers.answers(source, db, mode)
 
     name = os.path.basename(source) if os.path.isfile(source) else f"session {source}"
-    return Replay(name, load, by_order=by_order, goes_live=goes_live)
+    return Replay(name, load, mode)
+
+
+def _replay_mode(chosen: Settings) -> ReplayMode:
+    """Return the mode that the settings and `otel-agent run` ask for."""
+    live_from = os.environ.get(settings.LIVE_FROM_VARIABLE)
+    if live_from:
+        session = os.environ.get(settings.VARIABLES["session"][0])
+        return ReplayMode(by_order=True, live_from=int(live_from), new_session=session)
+    resumes = bool(os.environ.get(settings.RESUME_VARIABLE))
+    return ReplayMode(by_order=chosen.replay_by_order, resumes=resumes)
 
 
 def _load_heavy_parts(_imported_module: object = None) -> None:
@@ -256,10 +266,7 @@ def _start(chosen: Settings, provider: trace.TracerProvider | None, *, is_automa
     """Start a recording. If OTEL_SDK_DISABLED forbids that, limits and a replay still hold."""
     configure_log(chosen.log or {}, chosen.log_file)
     if chosen.replay and state.replay is None:
-        resumes = bool(os.environ.get(settings.RESUME_VARIABLE))
-        state.replay = replay_of(
-            chosen.replay, chosen.db, chosen.replay_by_order, goes_live=resumes
-        )
+        state.replay = replay_of(chosen.replay, chosen.db, _replay_mode(chosen))
     if not settings.sdk_disabled():
         _log_settings(chosen)
         _activate(_Recording(chosen, provider, is_automatic=is_automatic))

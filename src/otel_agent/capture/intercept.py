@@ -100,7 +100,7 @@ def begin(http_request: HttpRequest, *, can_edit: bool = False) -> Exchange | No
         raise
     except Exception as error:
         # The guard would hide this error, and the call would then reach the real model.
-        if state.replay and not state.replay.goes_live:
+        if state.replay and not state.replay.mode.goes_live:
             raise ReplayError(
                 f"the request body could not be read ({type(error).__name__}), and was not sent"
             ) from error

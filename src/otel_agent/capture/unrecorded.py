@@ -237,7 +237,7 @@ def _report_or_refuse(host: str, *, is_model_call: bool) -> None:
         return
     library = _describe(libraries)
     is_hooked_client = not _HOOKED_CLIENTS.isdisjoint(libraries)
-    if state.replay and not state.replay.goes_live:  # a resumed run may use the network
+    if state.replay and not state.replay.mode.goes_live:  # a resumed run may use the network
         raise _refusal(recorder, host, library, is_hooked_client=is_hooked_client)
     # A client that we hook may have connected for something harmless, such as a list of models.
     _report(host, library, is_sure=is_model_call or not is_hooked_client)

@@ -86,7 +86,8 @@ SECTIONS = {
             "mcp", "cli.mcp:mcp", "Let a coding agent read the store, as an MCP server over stdio."
         ),
     ],
-    "Keep a problem from coming back": [
+    "Try a fix, and keep the problem from coming back": [
+        Entry("rerun", "rerun.command:rerun", "Send a recorded call again, changed."),
         Entry(
             "check", "cli.check:check", "Check a session or a period for CI, or watch for trouble."
         ),

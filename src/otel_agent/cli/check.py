@@ -61,6 +61,7 @@ _POLL_SECONDS = 1
     show_default=True,
     help="For an alert's link.",
 )
+@common.tests_option
 @db_option
 @tz_option
 @json_option
@@ -72,6 +73,7 @@ def check(
     watch: bool,
     notify: str | None,
     pages_url: str,
+    with_tests: bool,
     tz: tzinfo | None,
     db: str | None,
     as_json: bool,
@@ -90,6 +92,8 @@ def check(
     period = common.period(since, None, where, common.zone_for(tz))
     with common.explaining_store_errors(db) as path:
         if watch:
+            if not with_tests:
+                period = period.without_tests()
             watcher = Watch(path, period, rules, chosen.budgets, pages_url.rstrip("/"))
             _watch(path, watcher, _webhook_at(notify), as_json=as_json)
             return

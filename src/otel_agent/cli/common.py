@@ -10,11 +10,12 @@ from typing import IO, Any
 import click
 
 from otel_agent import settings
-from otel_agent.analysis import stores, times
+from otel_agent.analysis import stores, times, words
 from otel_agent.analysis.selection import Condition, Period
 from otel_agent.analysis.session.tree import NotFound
 from otel_agent.base.controls import escape_controls
 from otel_agent.base.errors import NoStore, StoreError
+from otel_agent.cli.terminal import Printer
 from otel_agent.settings import shown_path
 
 # The name of a command in a suggestion, such as "sessions" in "otel-agent sessions".
@@ -48,6 +49,29 @@ def _parse_conditions(
         raise BadInput(f"--where: {error}.") from None
 
 
+def _parse_headers(
+    context: click.Context, option: object, lines: tuple[str, ...]
+) -> dict[str, str]:
+    headers = {}
+    for line in lines:
+        name, colon, value = line.partition(":")
+        if not name.strip() or not colon or not (line.isascii() and line.isprintable()):
+            raise BadInput("--header: write it as 'Name: value', in ASCII.")
+        headers[name.strip()] = value.strip()
+    return headers
+
+
+header_option = click.option(
+    "--header",
+    "headers",
+    metavar="'NAME: VALUE'",
+    multiple=True,
+    callback=_parse_headers,
+    help="An HTTP header to send.",
+)
+tests_option = click.option(
+    "--with-tests", is_flag=True, help="Count scenarios, replays and reruns as real traffic."
+)
 session_argument = click.argument("session", required=False)
 db_option = click.option(
     "--db",
@@ -113,6 +137,11 @@ def period(
     if start and end and start >= end:
         raise BadInput("--since is not before --until.")
     return Period(start, end, zone, where)
+
+
+def note_tests_left_out(out: Printer, chats: int) -> None:
+    left_out = words.count(chats, "chat")
+    out.say(f"Left out: {left_out} of tests. --with-tests counts those too.", dim=True)
 
 
 def load_settings(**arguments: object) -> settings.Settings:

@@ -9,7 +9,7 @@ from otel_agent.cli.common import (
     json_option,
     reading,
 )
-from otel_agent.cli.terminal import Printer
+from otel_agent.cli.terminal import Printer, folded_row
 
 
 @click.command()
@@ -32,6 +32,7 @@ def compare(a: str, b: str, db: str | None, as_json: bool) -> None:
         return
     _show_chat(out, "A", comparison.a)
     _show_chat(out, "B", comparison.b)
+    _show_endings(out, comparison)
     _show_steps(out, comparison)
     _show_first_difference(out, comparison)
 
@@ -45,6 +46,19 @@ def _show_chat(out: Printer, letter: str, chat: chat_comparison.Compared) -> Non
             "A part of it could not be compared, since it is too long or its text is not stored.",
             first="   ",
         )
+
+
+def _show_endings(out: Printer, comparison: chat_comparison.ChatComparison) -> None:
+    """Print both answers, and both errors if there is one."""
+    a, b = comparison.a, comparison.b
+    rows = [folded_row("answer", a.answer, b.answer)]
+    if a.error or b.error:
+        rows.append(folded_row("error", a.error, b.error))
+    out.write()
+    out.side_by_side(["A", "B"], rows)
+    if a.answer or b.answer:
+        out.say("The answers are the same." if comparison.same_answer else "The answers differ.")
+    out.write()
 
 
 def _show_steps(out: Printer, comparison: chat_comparison.ChatComparison) -> None:

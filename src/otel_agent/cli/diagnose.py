@@ -17,6 +17,7 @@ from otel_agent.cli.common import (
     reading,
     session_argument,
     since_option,
+    tests_option,
     tz_option,
     until_option,
     where_option,
@@ -37,6 +38,7 @@ from otel_agent.cli.terminal import Printer
 @since_option
 @until_option
 @where_option
+@tests_option
 @db_option
 @tz_option
 @json_option
@@ -46,6 +48,7 @@ def diagnose(
     since: str | None,
     until: str | None,
     where: tuple[Condition, ...],
+    with_tests: bool,
     tz: tzinfo | None,
     db: str | None,
     as_json: bool,
@@ -60,7 +63,10 @@ def diagnose(
                 "--since, --until and --where look across sessions, "
                 "so they take no SESSION and no --all."
             )
-        show_problems(period(since, until, where, zone_for(tz)), tz, db, as_json=as_json)
+        selected = period(since, until, where, zone_for(tz))
+        if not with_tests:
+            selected = selected.without_tests()
+        show_problems(selected, tz, db, as_json=as_json)
         return
     minor_kinds = findings.KINDS if with_minor else ()
     with reading(db) as store:

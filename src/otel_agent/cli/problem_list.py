@@ -5,11 +5,13 @@ import shlex
 from datetime import tzinfo
 
 from otel_agent.analysis.findings.problems import Problem, Problems, problems
+from otel_agent.analysis.findings.versions import VersionChange
 from otel_agent.analysis.selection import Period
-from otel_agent.analysis.words import count, dollars, duration
+from otel_agent.analysis.words import count, dollars, duration, listed, percent
 from otel_agent.cli.common import (
     db_flag,
     for_json,
+    note_tests_left_out,
     reading,
     store_path,
     to_the_minute,
@@ -33,15 +35,23 @@ def show_problems(period: Period, tz: tzinfo | None, db: str | None, *, as_json:
 
 
 def _show_list(out: Printer, found: Problems, zone: tzinfo, db: str | None) -> None:
+    checked = f"{count(found.checked_chats, 'chat')} checked"
     if found.total:
-        out.say(f"{count(found.total, 'problem')}, the worst first", bold=True)
+        out.say(f"{count(found.total, 'problem')}, the worst first ({checked})", bold=True)
+    elif found.checked_chats:
+        out.say(f"No problems ({checked})", bold=True)
     else:
-        out.say("No problems", bold=True)
+        out.say(f"No chat matches ({checked})", bold=True)
+    if found.tests_left_out:
+        note_tests_left_out(out, found.tests_left_out)
     may_be_older = bool(found.unchecked_older_chats)
     for rank, problem in enumerate(found.problems, 1):
         out.write()
-        out.say(f"{problem.title} ({problem.kind})", first=f"{rank}. ", bold=True, fg="yellow")
+        colour = "green" if problem.state == "fixed" else "yellow"
+        out.say(f"{problem.title} ({problem.kind})", first=f"{rank}. ", bold=True, fg=colour)
         out.facts(_facts(problem, zone, may_be_older=may_be_older), indent="   ")
+        if problem.version_change:
+            _show_change(out, problem.version_change)
         _show_examples(out, problem, db)
     left_out = found.total - len(found.problems)
     if left_out:
@@ -52,6 +62,22 @@ def _show_list(out: Printer, found: Problems, zone: tzinfo, db: str | None) -> N
             f"It did not check {older}. To learn when a problem began, give an earlier --since.",
             dim=True,
         )
+
+
+def _show_change(out: Printer, change: VersionChange) -> None:
+    """Print what changed from one version of the prompt to the next."""
+    out.say(f"From prompt {change.before} to {change.after}:", first="   ")
+    for line in change.removed_lines:
+        out.say(line, first="     - ", fg="red")
+    for line in change.added_lines:
+        out.say(line, first="     + ", fg="green")
+    if change.more_lines:
+        out.say(f"and {count(change.more_lines, 'more line')}", first="     ", dim=True)
+    tools = {"-": change.removed_tools, "+": change.added_tools, "~": change.changed_tools}
+    for sign, names in tools.items():
+        if names:
+            out.say(f"tools: {listed(names)}", first=f"     {sign} ")
+    out.say("Examples:", first="   ")
 
 
 def _show_examples(out: Printer, problem: Problem, db: str | None) -> None:
@@ -66,13 +92,20 @@ def _show_examples(out: Printer, problem: Problem, db: str | None) -> None:
 
 def _facts(problem: Problem, zone: tzinfo, *, may_be_older: bool) -> list[tuple[str, str]]:
     facts = {
+        "state": _state(problem),
         "wasted": _wasted(problem),
         "seen in": _seen_in(problem),
         "trend": _trend(problem),
         "first seen": _first_seen(problem, zone, may_be_older=may_be_older),
-        "what to do": problem.advice,
+        "what to do": "" if problem.state == "fixed" else problem.advice,
     }
     return [(name, value) for name, value in facts.items() if value]
+
+
+def _state(problem: Problem) -> str:
+    if problem.state == "back":  # its detail opens with that word
+        return problem.state_detail
+    return f"{problem.state}: {problem.state_detail}"
 
 
 def _wasted(problem: Problem) -> str:
@@ -86,6 +119,8 @@ def _wasted(problem: Problem) -> str:
 
 def _seen_in(problem: Problem) -> str:
     text = f"{count(problem.requests, 'request')} of {count(problem.sessions, 'session')}"
+    rate = percent(problem.requests / problem.agent_requests)
+    text += f", {rate} of the agent's {problem.agent_requests:,}"
     if problem.requests_before is not None:
         text += f"; {problem.requests_before:,} in the period before"
     return text

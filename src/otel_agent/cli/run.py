@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import click
 
@@ -20,9 +21,12 @@ from otel_agent.cli.limit_options import limit_options, warn_only_option
 from otel_agent.cli.run_summary import show_notices, summarize
 from otel_agent.cli.supervisor import Notices, Outcome, supervise
 from otel_agent.cli.terminal import Printer
-from otel_agent.rules.replay import ReplayError
+from otel_agent.rules.replay import ReplayError, ReplayMode
 from otel_agent.settings import Settings, new_session_id
 from otel_agent.tracing.notices import PROCESS
+
+if TYPE_CHECKING:
+    from otel_agent.analysis.files.run_difference import RunFigures
 
 _REPLAY_FAILED_STATUS = 1
 _LIMIT_STATUS = 3
@@ -61,6 +65,12 @@ _UNENFORCED = (
     help="Replay in order, whatever is asked.",
 )
 @click.option(
+    "--live-from",
+    type=click.IntRange(1, 10**9),
+    metavar="N",
+    help="With --replay: answer the calls before the Nth in order, and send the rest.",
+)
+@click.option(
     "--resume",
     metavar="SESSION",
     help="Answer from this session while it matches, then go live in it.",
@@ -71,6 +81,7 @@ def run(
     db: str | None,
     session: str | None,
     events: str | None,
+    live_from: int | None,
     resume: str | None,
     resume_recent: bool,
     max_cost_usd: str | None,
@@ -95,10 +106,16 @@ def run(
     max_run_cost = None
     if max_cost_usd is not None:
         max_run_cost = load_settings(max_cost_usd=max_cost_usd).max_cost_usd
-    _check_before_starting(chosen, events, is_resuming=is_resuming)
+    mode = ReplayMode(by_order=chosen.replay_by_order, resumes=is_resuming, live_from=live_from)
+    _check_before_starting(chosen, events, mode)
+    recorded = None
+    if live_from:
+        recorded = _prepare_to_go_live(chosen, session, live_from)
 
     run_id = new_session_id()
-    variables = _variables(chosen, flags, run_id, is_resuming=is_resuming)
+    variables = _variables(chosen, flags, run_id, mode)
+    if live_from:
+        variables["OTEL_AGENT_SESSION"] = session or run_id
     has_limits = chosen.has_limits or max_run_cost is not None
     may_refuse_calls = bool(chosen.replay) or has_limits
     with contextlib.ExitStack() as stack:
@@ -122,7 +139,16 @@ def run(
     with contextlib.suppress(BrokenPipeError):  # the program's status is what counts
         if chosen.db:
             killed = outcome.status < 0 or "ended" in notices
-            summarize(err, chosen.db, run_id, db, notices, killed=killed, resumed=is_resuming)
+            summarize(
+                err,
+                chosen.db,
+                run_id,
+                db,
+                notices,
+                killed=killed,
+                resumed=mode.goes_live,
+                recorded=recorded,
+            )
         show_notices(err, notices)
     raise SystemExit(_exit_status(outcome))
 
@@ -134,27 +160,38 @@ def _could_enforce_limits(notices: Notices) -> bool:
     return any(kind in ("limit", "replay") or kind.startswith(PROCESS) for kind in notices)
 
 
-def _check_before_starting(chosen: Settings, events: str | None, *, is_resuming: bool) -> None:
+def _check_before_starting(chosen: Settings, events: str | None, mode: ReplayMode) -> None:
     """Stop at a mistake that would otherwise show only once the program runs."""
     need_store_for_budgets(chosen)
-    if chosen.replay and not is_resuming:
-        _check_recording(chosen.replay, chosen.db)
+    if mode.live_from and (mode.resumes or not chosen.replay):
+        raise BadInput("--live-from needs --replay SESSION.")
+    if chosen.replay and not mode.resumes:
+        _check_recording(chosen.replay, chosen.db, mode)
     if events and chosen.db and os.path.realpath(events) == os.path.realpath(chosen.db):
         raise BadInput("--events would overwrite the store; name another file.")
 
 
-def _check_recording(source: str, db: str | None) -> None:
+def _check_recording(source: str, db: str | None, mode: ReplayMode) -> None:
     # Only a replay needs the code that reads exported files, so other runs start without it.
-    from otel_agent.analysis.files import recordings
+    from otel_agent.analysis.files import recorded_answers
 
     try:
-        recordings.answers(source, db)
+        recorded_answers.answers(source, db, mode)
     except ReplayError as error:
         raise BadInput(f"--replay: {error}") from None
 
 
+def _prepare_to_go_live(chosen: Settings, session: str | None, live_from: int) -> "RunFigures":
+    """Return the figures of the recording, to set the new run against."""
+    from otel_agent.analysis.files import run_difference
+
+    if session == chosen.replay:
+        raise BadInput("--live-from makes a new session, so --session needs another name.")
+    return run_difference.figures_of_recording(chosen.replay or "", chosen.db, live_from)
+
+
 def _variables(
-    chosen: Settings, flags: Mapping[str, object], run_id: str, *, is_resuming: bool
+    chosen: Settings, flags: Mapping[str, object], run_id: str, mode: ReplayMode
 ) -> dict[str, str]:
     """Return the environment variables that switch recording on, and pass the flags along."""
     variables = {
@@ -162,7 +199,8 @@ def _variables(
         "OTEL_AGENT_DB": chosen.db or "none",
         "OTEL_AGENT_SESSION": chosen.session or run_id,
         settings.RUN_VARIABLE: run_id,
-        settings.RESUME_VARIABLE: "1" if is_resuming else "",
+        settings.RESUME_VARIABLE: "1" if mode.resumes else "",
+        settings.LIVE_FROM_VARIABLE: str(mode.live_from or ""),
         settings.FILE_VARIABLE: settings.file_path(),
     }
     for name, given in flags.items():

@@ -1,6 +1,6 @@
 """What `run` and `demo` print after the program: its receipt, findings and notices."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from otel_agent.analysis import stores, words
 from otel_agent.analysis.findings import diagnose
@@ -13,9 +13,13 @@ from otel_agent.base.errors import NoStore, StoreError
 from otel_agent.cli.common import db_flag
 from otel_agent.cli.receipt import show_receipt
 from otel_agent.cli.supervisor import Notices
-from otel_agent.cli.terminal import Printer, one_line
+from otel_agent.cli.terminal import Printer, folded_row, one_line
 from otel_agent.settings import shown_path
 
+if TYPE_CHECKING:
+    from otel_agent.analysis.files.run_difference import RunFigures
+
+_MAX_CHANGED_ANSWERS = 5
 _MAX_REQUESTS = 20
 _MAX_FINDINGS = 3
 # The kinds of notices that are printed, in order, and the words that go before each one's text.
@@ -43,10 +47,12 @@ def summarize(
     notices: Notices,
     killed: bool = False,
     resumed: bool = False,
+    recorded: "RunFigures | None" = None,
 ) -> None:
     """Print a run's receipt, its worst findings, and the command to run next.
 
-    `path` is the store's, and `db` is the --db that the user gave, for that command.
+    `path` is the store's, and `db` is the --db that the user gave, for that command. `recorded`
+    are the figures of the run that this one replayed a part of.
     """
     trouble = stores.catch_up(path, patience=1)
     if trouble:
@@ -68,11 +74,13 @@ def summarize(
         run.receipt.replayed_calls = 0
     show_receipt(out, _costliest_requests(run.receipt), run.receipt)
     if resumed:
-        _show_replayed_calls(out, run.session)
+        _show_replayed_calls(out, run.session, "Replayed" if recorded else "Resumed")
         _show_first_live_call(out, run.session, reason=notices.get("live"))
     out.write()
     _show_findings(out, run.findings)
     _show_where_recorded(out, run, path, db)
+    if recorded:
+        _show_difference(out, recorded, run.session)
 
 
 def show_notices(out: Printer, notices: Notices) -> None:
@@ -112,7 +120,7 @@ def _costliest_requests(receipt: Report) -> list[ReceiptRow]:
     return sorted(by_cost[:_MAX_REQUESTS], key=lambda row: row.request)
 
 
-def _show_replayed_calls(out: Printer, session: Session) -> None:
+def _show_replayed_calls(out: Printer, session: Session, verb: str) -> None:
     replayed = [call for call in session.calls if call.replayed]
     bill = figures.bill_as_recorded(replayed)
     if not replayed:
@@ -121,7 +129,7 @@ def _show_replayed_calls(out: Printer, session: Session) -> None:
         saving = ", which saved an unknown amount"
     else:
         saving = f", which saved {words.dollars(bill.cost_usd, bill.unpriced_calls)}"
-    out.say(f"Resumed: the recording answered {count(len(replayed), 'call')}{saving}.")
+    out.say(f"{verb}: the recording answered {count(len(replayed), 'call')}{saving}.")
 
 
 def _show_first_live_call(out: Printer, session: Session, reason: str | None) -> None:
@@ -132,6 +140,32 @@ def _show_first_live_call(out: Printer, session: Session, reason: str | None) ->
         out.say(f"It went live at call {live_calls[0]}, since {reason}.")
     else:
         out.say(f"It went live at call {live_calls[0]}.")
+
+
+def _show_difference(out: Printer, recorded: "RunFigures", session: Session) -> None:
+    """Print a run's cost, steps and changed answers beside those of its recording."""
+    from otel_agent.analysis.files import run_difference
+
+    now = run_difference.figures_of(session)
+    changed = run_difference.changed_endings(recorded, now)
+    cost = words.dollars(now.cost_usd, now.unpriced_calls)
+    is_priced = not (recorded.unpriced_calls or now.unpriced_calls)
+    if is_priced and recorded.cost_usd and now.cost_usd is not None:
+        cost += f" {words.growth(now.cost_usd / recorded.cost_usd - 1)}"
+    rows = [
+        ("cost", words.dollars(recorded.cost_usd, recorded.unpriced_calls), cost),
+        ("calls", f"{recorded.llm_calls:,}", f"{now.llm_calls:,}"),
+        ("tool calls", f"{recorded.tool_calls:,}", f"{now.tool_calls:,}"),
+    ]
+    for one in changed[:_MAX_CHANGED_ANSWERS]:
+        rows.append(folded_row(f"answer {one.request}", one.recorded, one.now))
+    out.write()
+    out.side_by_side(["recorded", "now"], rows)
+    if not changed:
+        out.say("No answer has changed.")
+    elif len(changed) > _MAX_CHANGED_ANSWERS:
+        out.say(f"And {len(changed) - _MAX_CHANGED_ANSWERS:,} more answers have changed.")
+    out.say("A replayed call counts here for what it once cost.", dim=True)
 
 
 def _show_findings(out: Printer, findings: list[Finding]) -> None:

@@ -5,6 +5,7 @@ Recorded text passes through here, and nothing is left in it that a terminal wou
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import re
@@ -18,6 +19,7 @@ from typing import Any
 import click
 import msgspec
 
+from otel_agent.analysis import differences
 from otel_agent.analysis.words import UNKNOWN
 from otel_agent.base.controls import UNICODE_CONTROLS, escape_controls
 
@@ -33,6 +35,7 @@ _MIN_WIDTH = 60
 _PIPED_WIDTH = 80
 _MIN_SHRUNK_WIDTH = 12
 _MAX_LINE_CHARACTERS = 2000
+_MAX_DIFFERENT_CHARACTERS = 4000  # in one stretch
 _COLUMN_GAP = "  "
 _ELLIPSIS = "..."
 _BAR_WIDTH = 30
@@ -95,6 +98,22 @@ def _split_by_columns(text: str, width: int) -> list[str]:
             pieces.append("")
         pieces[-1] += character
     return [piece.strip(" ") for piece in pieces]
+
+
+def _lines_within(text: str, width: int) -> list[str]:
+    """Make a text safe and wrap it. It keeps its line breaks, and a long word is split."""
+    lines = []
+    for line in text.expandtabs(4).splitlines():
+        lines += _wrapped_by_columns(escape_controls(line), width) or [""]
+    return lines
+
+
+def folded_row(name: str, a: str | None, b: str | None) -> tuple[str, str, str]:
+    """Return a row for `side_by_side`, in which long texts fold around their differences."""
+    marked = differences.mark(a or "", b or "")
+    left = differences.as_folded_text(marked.a, _MAX_DIFFERENT_CHARACTERS)
+    right = differences.as_folded_text(marked.b, _MAX_DIFFERENT_CHARACTERS)
+    return name, left or "(none)", right or "(none)"
 
 
 def clipped(text: str, width: int) -> str:
@@ -208,6 +227,17 @@ class Printer:
         name_width = max(least, *(len(name) for name, _ in pairs))
         for name, value in pairs:
             self.say(value, first=f"{indent}{name:<{name_width}}  ")
+
+    def side_by_side(self, titles: Sequence[str], rows: Sequence[tuple[str, str, str]]) -> None:
+        """Print rows of a name and two texts, each wrapped in its column. No text is cut."""
+        name_width = max(len(name) for name, _, _ in rows)
+        width = (self.width - name_width) // 2 - len(_COLUMN_GAP)
+        for index, (name, left, right) in enumerate([("", titles[0], titles[1]), *rows]):
+            columns = ([name], _lines_within(left, width), _lines_within(right, width))
+            for start, left_line, right_line in itertools.zip_longest(*columns, fillvalue=""):
+                padding = " " * (width - width_of(left_line))
+                line = _COLUMN_GAP.join([start.ljust(name_width), left_line + padding, right_line])
+                self.write(self.style(line.rstrip(), dim=index == 0))
 
     def table(
         self,

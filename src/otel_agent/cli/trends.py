@@ -7,7 +7,7 @@ import click
 
 from otel_agent.analysis import words
 from otel_agent.analysis.profile import periods
-from otel_agent.analysis.selection import TIME_UNITS, Condition
+from otel_agent.analysis.selection import PER_CHAT, TIME_UNITS, Condition
 from otel_agent.analysis.usage import buckets
 from otel_agent.analysis.usage import trends as analysis
 from otel_agent.analysis.words import dollars, duration, number
@@ -38,6 +38,7 @@ _TITLES = {
 @common.since_option
 @common.until_option
 @common.where_option
+@common.tests_option
 @common.db_option
 @common.tz_option
 @common.json_option
@@ -47,12 +48,15 @@ def trends(
     since: str | None,
     until: str | None,
     where: tuple[Condition, ...],
+    with_tests: bool,
     tz: tzinfo | None,
     db: str | None,
     as_json: bool,
 ) -> None:
     """Show cost, errors, latency and cache hits over time."""
     period = common.period(since, until, where, common.zone_for(tz))
+    if not with_tests:
+        period = period.without_tests()
     if by in TIME_UNITS:  # `--by month` means `--every month`
         every = by
         by = None
@@ -71,6 +75,8 @@ def trends(
         _show_trends(out, found, by, period.zone)
     else:
         out.say("No chat matches.")
+    if found.tests_left_out and not as_json:
+        common.note_tests_left_out(out, found.tests_left_out)
 
 
 def _show_trends(out: Printer, found: analysis.Trends, by: str | None, zone: tzinfo) -> None:
@@ -79,7 +85,8 @@ def _show_trends(out: Printer, found: analysis.Trends, by: str | None, zone: tzi
     if found.more:
         note = f"The total includes {found.more:,} more, which `usage --by {title}` lists."
         out.say(note, dim=True)
-    note = f"Latency and errors are those of chats. Times are in {zone}."
+    unit = "chats" if by in PER_CHAT else "requests"
+    note = f"Latency and errors are those of {unit}. Times are in {zone}."
     if by == "tool":
         note += " A tool's cost is its own, and its other figures are those of its chats."
     if found.total.change:

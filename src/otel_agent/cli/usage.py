@@ -25,6 +25,7 @@ from otel_agent.cli.common import (
     reading,
     since_option,
     store_path,
+    tests_option,
     tz_option,
     until_option,
     where_option,
@@ -46,6 +47,7 @@ _FORMULA_START = re.compile(r"(^|[;\t\n])(?=[\s\"]*[-=+@\uff0b\uff0d\uff1d\uff20
 @since_option
 @until_option
 @where_option
+@tests_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @tz_option
 @db_option
@@ -55,6 +57,7 @@ def usage(
     since: str | None,
     until: str | None,
     where: tuple[Condition, ...],
+    with_tests: bool,
     as_csv: bool,
     tz: tzinfo | None,
     db: str | None,
@@ -65,6 +68,8 @@ def usage(
     It also shows how much of each budget is used.
     """
     selected = period(since, until, where, zone_for(tz))
+    if not with_tests:
+        selected = selected.with_tests_apart()
     if as_csv and as_json:
         raise BadInput("Choose one of --csv and --json.")
     budgets = load_settings(db=db).budgets
@@ -145,6 +150,11 @@ def _show_footnotes(out: Printer, totals: UsageTotals, *, has_period: bool) -> N
             f"These chats are {requests} with sub-agents. The total's mean is per request.",
             dim=True,
         )
+    if totals.tests and totals.by != "tool":
+        cost = dollars(totals.tests.cost_usd, totals.tests.unpriced_calls)
+        chats = words.count(totals.tests.chats, "chat")
+        note = f"Of the total, tests cost {cost}: {chats} of scenarios, replays and reruns."
+        out.say(note, dim=True)
     if total.scores:
         note = "A score is a mean, with the number of rated traces in brackets."
         if len(total.scores) > _MAX_SCORE_COLUMNS:

@@ -1,8 +1,13 @@
 """Posts alerts from a thread, so that a slow or dead webhook holds nothing up."""
 
+import email.utils
+import html
+import math
 import queue
+import re
 import threading
 import time
+from typing import Any, NamedTuple
 
 import httpx2
 import msgspec
@@ -15,13 +20,24 @@ _MAX_WAITING = 10_000
 _TIMEOUT_SECONDS = 10
 _FIRST_PAUSE_SECONDS = 0.5
 _MAX_PAUSE_SECONDS = 30
+_MAX_RETRY_AFTER_SECONDS = 3600
+_PASSING_CLIENT_ERRORS = (408, 425, 429)
+_DISCORD_MARKUP = re.compile(r"[\\*_~|`\[\]<>#@]")
+_MAX_DISCORD_CHARACTERS = 1500  # it takes 2,000, with the link
+
+
+class _Failure(NamedTuple):
+    description: str
+    is_permanent: bool = False
+    retry_after_seconds: float = 0
 
 
 class Webhook:
-    """Posts each alert until the webhook accepts it. No message repeats the URL, a secret."""
+    """Posts each alert until it is accepted or refused. No message repeats the URL, a secret."""
 
     def __init__(self, url: str) -> None:
         self._url = url
+        self._refused = 0
         self._waiting = queue.Queue[Alert | BudgetAlert]()
         threading.Thread(target=self._send_all, name="otel-agent webhook", daemon=True).start()
 
@@ -36,37 +52,65 @@ class Webhook:
 
     def close(self) -> None:
         """Warn of the alerts that have not been sent. It does not wait for them."""
-        unsent = self._waiting.unfinished_tasks
+        unsent = self._waiting.unfinished_tasks + self._refused
         if unsent:
             _warn(f"{count(unsent, 'alert')} never reached the webhook")
 
     def _send_all(self) -> None:
         """Send alerts for ever, and pause twice as long after each failure in a row."""
-        pause = _FIRST_PAUSE_SECONDS
+        backoff = _FIRST_PAUSE_SECONDS
         while True:
             alert = self._waiting.get()
             failure = self._send(alert)
-            if failure:
-                _warn(f"the webhook {failure}; trying again in {pause:g} s")
+            pause = 0.0
+            if failure is None:
+                backoff = _FIRST_PAUSE_SECONDS
+            elif failure.is_permanent:
+                self._refused += 1
+                _warn(f"the webhook {failure.description}, so this alert is only printed")
+            else:
+                pause = max(backoff, failure.retry_after_seconds)
+                backoff = min(2 * backoff, _MAX_PAUSE_SECONDS)
+                _warn(f"the webhook {failure.description}; trying again in {pause:g} s")
                 # It goes behind the others, in case only this one is refused.
                 self._waiting.put(alert)
-                time.sleep(pause)
-                pause = min(2 * pause, _MAX_PAUSE_SECONDS)
-            else:
-                pause = _FIRST_PAUSE_SECONDS
             self._waiting.task_done()
+            time.sleep(pause)
 
-    def _send(self, alert: Alert | BudgetAlert) -> str | None:
+    def _send(self, alert: Alert | BudgetAlert) -> _Failure | None:
         """Post one alert. Return what the webhook did wrong, or None if it accepted the alert."""
-        body = msgspec.to_builtins(alert)
+        body = _payload(alert)
         try:
             with httpx2.stream("POST", self._url, json=body, timeout=_TIMEOUT_SECONDS) as response:
                 pass  # only the status matters, and the body could be of any size
         except httpx2.HTTPError as error:
-            return f"did not answer ({type(error).__name__})"
+            return _Failure(f"did not answer ({type(error).__name__})")
         if response.is_success:
             return None
-        return f"answered {response.status_code}"
+        status = response.status_code
+        return _Failure(
+            f"answered {status}",
+            is_permanent=not response.is_server_error and status not in _PASSING_CLIENT_ERRORS,
+            retry_after_seconds=_seconds_to_wait(response.headers.get("retry-after", "")),
+        )
+
+
+def _payload(alert: Alert | BudgetAlert) -> dict[str, Any]:
+    """Return an alert's fields. Slack shows `text`, and Discord shows `content`."""
+    words = html.unescape(alert.text.removesuffix(alert.link))  # which Slack needs escaped
+    content = _DISCORD_MARKUP.sub(r"\\\g<0>", words)[:_MAX_DISCORD_CHARACTERS] + alert.link
+    fields: dict[str, Any] = msgspec.to_builtins(alert)
+    return fields | {"content": content, "allowed_mentions": {"parse": []}}
+
+
+def _seconds_to_wait(retry_after: str) -> float:
+    """Read a Retry-After header, which is a number of seconds or a date. It may be empty."""
+    try:
+        seconds = float(retry_after)
+    except ValueError:
+        date = email.utils.parsedate_tz(retry_after)
+        seconds = math.ceil(email.utils.mktime_tz(date) - time.time()) if date else 0
+    return min(seconds, _MAX_RETRY_AFTER_SECONDS) if seconds > 0 else 0
 
 
 def _warn(problem: str) -> None:

@@ -7,6 +7,7 @@ import itertools
 import json
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import httpx2
@@ -68,6 +69,15 @@ _SCRIPTS = {
 }
 
 
+def _script_for(question: str) -> _Script:
+    """Return the script of a question. At any other, the model searches in circles too."""
+    if question in _SCRIPTS:
+        return _SCRIPTS[question]
+    queries = [f"{question} {word}" for word in ("policy", "terms", "faq", "help", "rules", "info")]
+    searches = [_ToolCall("search_help", {"query": query}) for query in queries]
+    return _Script(searches, "I could not find anything.")
+
+
 class _ScriptedModel:
     """Answers HTTP requests in the Chat Completions protocol, by following the scripts."""
 
@@ -92,7 +102,7 @@ class _ScriptedModel:
         """Return the next step in the script of the latest question."""
         roles = [message["role"] for message in messages]
         question_index = max(index for index, role in enumerate(roles) if role == "user")
-        script = _SCRIPTS[messages[question_index]["content"]]
+        script = _script_for(messages[question_index]["content"])
         tools_done = roles[question_index:].count("tool")
         if tools_done >= len(script.tool_calls):
             return {"role": "assistant", "content": script.answer}
@@ -138,12 +148,30 @@ _TOOLS: dict[str, Callable[..., object]] = {
 }
 
 
+class _Conversation:
+    """One customer's messages, and a client of the scripted model."""
+
+    def __init__(self) -> None:
+        self.history: list[dict[str, Any]] = [{"role": "system", "content": _SYSTEM_PROMPT}]
+        transport = httpx2.MockTransport(_ScriptedModel())
+        self.client = httpx2.Client(base_url="http://scripted.invalid", transport=transport)
+
+
+_conversation: ContextVar[_Conversation | None] = ContextVar("conversation", default=None)
+
+
 @traced_chat(helper="demo")
-def _ask(client: httpx2.Client, history: list[dict[str, Any]], question: str) -> str:
-    """Call the model, and run the tools that it asks for, until it answers."""
+def ask(question: str) -> str:
+    """Call the model, and run the tools that it asks for, until it answers.
+
+    It takes only the question, so that a scenario can call it.
+    """
+    conversation = _conversation.get() or _Conversation()
+    history = conversation.history
     history.append({"role": "user", "content": question})
     while True:
-        response = client.post("/v1/chat/completions", json={"model": MODEL, "messages": history})
+        body = {"model": MODEL, "messages": history}
+        response = conversation.client.post("/v1/chat/completions", json=body)
         message = response.json()["choices"][0]["message"]
         history.append(message)
         if "tool_calls" not in message:
@@ -157,8 +185,9 @@ def _ask(client: httpx2.Client, history: list[dict[str, Any]], question: str) ->
 
 def run() -> None:
     """Ask the agent each scripted question, in one conversation."""
-    history: list[dict[str, Any]] = [{"role": "system", "content": _SYSTEM_PROMPT}]
-    transport = httpx2.MockTransport(_ScriptedModel())
-    with httpx2.Client(base_url="http://scripted.invalid", transport=transport) as client:
+    token = _conversation.set(_Conversation())
+    try:
         for question in _SCRIPTS:
-            _ask(client, history, question)
+            ask(question)
+    finally:
+        _conversation.reset(token)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import genai
-from otel_agent.spans import SpanData, SpanEvent
+from otel_agent.spans import ChatContent, Invocation, SpanData, SpanEvent
 from otel_agent.store.db.rows import timestamp
 
 _SECOND_NS = 10**9
@@ -126,6 +126,10 @@ class MadeUpChat:
         }
         self._events.append(SpanEvent(attr.EVALUATION_EVENT, attributes, self._conversation.now_ns))
         self._span.events = self._events
+
+    def mark_as_made_by(self, target: str) -> None:
+        """Name the function that does what this chat did, for a scenario to call."""
+        self._span.content = ChatContent(invocation=Invocation(target, message=""))
 
     def mark_as_scenario(self, dataset_id: str, scenario_id: str) -> None:
         """Make the chat look like one that `otel-agent evals` started."""

@@ -127,6 +127,7 @@ def ask_support(conversation: Conversation, agent: Agent, topic: str) -> Support
     elif agent is SUPPORT_V8:
         _search_without_result(chat, topic, searches=rng.randint(9, 16))
         chat.answer("I could not find anything.")
+        chat.mark_as_made_by("otel_agent.demo.agent:ask")  # which has the same fault
         is_good = False
     else:
         _search_without_result(chat, topic, searches=1)

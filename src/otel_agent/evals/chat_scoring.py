@@ -19,6 +19,7 @@ from otel_agent.store.read.totals import Totals
 
 _DEFAULT_CAP_USD = 1.0
 _MAX_ERRORS_IN_A_ROW = 5
+_REFUSED = "refused"  # the error on the row of a chat that the judge would not take
 _LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 # Takes how many traces are done, how many are planned, and the latest one's id and verdict.
@@ -56,7 +57,7 @@ class ScoringSummary(Struct):
 class _Candidates(Struct):
     """The traces of a period, sorted by whether the judge can score them."""
 
-    trace_ids: list[str]  # of those that it can, the latest first
+    trace_ids: list[str]  # of those that it can: the latest first, but earlier failures last
     already_scored: int
     without_answer: int
 
@@ -75,10 +76,10 @@ class _JudgeBudget:
 
     def add(self, verdict: Verdict) -> None:
         """Count a verdict's cost, and whether it was an error."""
-        if verdict.passed is None:
-            self._errors_in_a_row += 1
-        else:
+        if verdict.passed is not None:
             self._errors_in_a_row = 0
+        elif not verdict.is_too_long:
+            self._errors_in_a_row += 1
         if verdict.call is None:
             return
         if verdict.call.judge_cost_usd is None:
@@ -144,9 +145,10 @@ def score_chats(
                 continue
             answer = requests[-1].record.assistant_message or ""
             verdict = judge.verdict(criterion, requests, answer)
-            if verdict.call:
+            if verdict.call or verdict.is_refused:
                 score = _as_score(verdict, trace_id, name)
-                database.write(functools.partial(_store_score, score=score, call=verdict.call))
+                call = verdict.call or scores.JudgeCall(judge.model, 0, 0.0, error=_REFUSED)
+                database.write(functools.partial(_store_score, score=score, call=call))
             budget.add(verdict)
             summary.count(verdict)
             progress(number, len(trace_ids), trace_id, verdict)
@@ -162,13 +164,16 @@ def _find_candidates(path: str, period: Period, score_name: str) -> _Candidates:
     """Find the traces of a period that have an answer and lack the score. Scenarios are skipped."""
     lacks_score = Period(period.since, period.until, where=(Condition(SCORE + score_name, ""),))
     with snapshot(path) as store:
-        matching = lookup.matching_requests(store, period.without_scenarios())
+        matching = lookup.matching_requests(store, period.without_tests())
         trace_ids = list(dict.fromkeys(trace_id for trace_id in matching.values() if trace_id))
         all_unscored = lookup.matching_requests(store, lacks_score).values()
         unscored = set(trace_ids).intersection(all_unscored)
         answered = lookup.with_an_answer(store, unscored)
+        failed_before = scores.traces_without_a_verdict(store, score_name)
+    latest_first = [trace_id for trace_id in reversed(trace_ids) if trace_id in answered]
     return _Candidates(
-        trace_ids=[trace_id for trace_id in reversed(trace_ids) if trace_id in answered],
+        # Chats that always fail must not stop each run before it reaches the others.
+        trace_ids=sorted(latest_first, key=lambda trace_id: trace_id in failed_before),
         already_scored=len(trace_ids) - len(unscored),
         without_answer=len(unscored) - len(answered),
     )

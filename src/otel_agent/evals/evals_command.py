@@ -11,13 +11,15 @@ from otel_agent.cli.common import (
     BadInput,
     db_option,
     explaining_store_errors,
+    header_option,
     json_option,
     load_settings,
     store_path,
 )
 from otel_agent.cli.private_files import open_private
 from otel_agent.cli.terminal import Printer
-from otel_agent.evals import run_report
+from otel_agent.evals import gate, markdown, run_report
+from otel_agent.evals.baseline_file import BaselineWriter
 from otel_agent.evals.comparison import Comparison
 from otel_agent.evals.dataset import Dataset
 from otel_agent.evals.errors import SetupError
@@ -34,6 +36,27 @@ def _open_junit_file(context: click.Context, option: object, path: str | None) -
         raise BadInput(f"--junit: cannot write {path}: {error.strerror}.") from None
 
 
+def _open_summary_file(
+    context: click.Context, option: object, path: str | None
+) -> IO[bytes] | None:
+    """Open the file to append to it, since other steps of the job may have written there."""
+    if not path:
+        return None
+    try:
+        return context.with_resource(open_private(path, "ab", keeps_mode=True))
+    except OSError as error:
+        raise BadInput(f"--summary: cannot write {path}: {error.strerror}.") from None
+
+
+def _parse_limits(
+    context: click.Context, option: object, given: tuple[str, ...]
+) -> list[gate.Limit]:
+    try:
+        return gate.parse(given)
+    except ValueError as error:
+        raise BadInput(f"--max-increase: {error}") from None
+
+
 @click.command()
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option(
@@ -44,9 +67,7 @@ def _open_junit_file(context: click.Context, option: object, path: str | None) -
     metavar="URL",
     help="An application to post the inputs to.  [default: OTEL_AGENT_EVALS_URL]",
 )
-@click.option(
-    "--header", "headers", metavar="'NAME: VALUE'", multiple=True, help="A header to send it."
-)
+@header_option
 @click.option(
     "--category", "categories", metavar="NAME", multiple=True, help="Only these categories."
 )
@@ -83,7 +104,30 @@ def _open_junit_file(context: click.Context, option: object, path: str | None) -
     "--label", metavar="TEXT", help="A name for this run, such as that of its prompt or model."
 )
 @click.option(
-    "--baseline", metavar="RUN", help="Compare with an earlier run: its number or label, or last."
+    "--baseline",
+    metavar="FILE|RUN",
+    help="Compare with a saved baseline, or with an earlier run: its number or label, or last.",
+)
+@click.option(
+    "--save-baseline",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Save this run's figures, to commit them.",
+)
+@click.option(
+    "--max-increase",
+    "max_increases",
+    metavar="NAME=PERCENT",
+    multiple=True,
+    callback=_parse_limits,
+    help="Fail if cost, tokens, calls or latency rises more over the baseline, as in cost=20%.",
+)
+@click.option(
+    "--summary",
+    envvar="GITHUB_STEP_SUMMARY",
+    callback=_open_summary_file,
+    metavar="FILE",
+    help="Add a summary in Markdown to this file.  [default: GITHUB_STEP_SUMMARY]",
 )
 @click.option("--junit", callback=_open_junit_file, metavar="FILE", help="Also write JUnit XML.")
 @db_option
@@ -92,7 +136,7 @@ def evals(
     file: Path,
     target: str | None,
     url: str | None,
-    headers: tuple[str, ...],
+    headers: dict[str, str],
     categories: tuple[str, ...],
     ids: tuple[str, ...],
     repeat: int,
@@ -101,6 +145,9 @@ def evals(
     timeout: str | None,
     label: str | None,
     baseline: str | None,
+    save_baseline: Path | None,
+    max_increases: list[gate.Limit],
+    summary: IO[bytes] | None,
     junit: IO[bytes] | None,
     db: str | None,
     as_json: bool,
@@ -116,6 +163,7 @@ def evals(
         timeout_seconds=_timeout_seconds(timeout, settings),
         min_pass_rate=min_pass_rate,
         baseline=baseline,
+        max_increases=max_increases,
         label=label,
     )
     if url and target:
@@ -127,14 +175,17 @@ def evals(
         try:
             dataset = dataset_file.load(file)
             selection = run_setup.select(dataset, categories=categories, ids=ids)
+            writer = BaselineWriter(save_baseline, dataset.id) if save_baseline else None
             setup = run_setup.prepare(file, dataset, selection.to_run, flags, settings, cleanup)
+            runner = Runner(dataset.id, setup, options, progress=run_report.show_progress)
+            with explaining_store_errors(setup.settings.db):
+                run = runner.run(selection.to_run)
         except SetupError as error:
             raise BadInput(str(error)) from None
-        runner = Runner(dataset.id, setup, options, progress=run_report.show_progress)
-        with explaining_store_errors(setup.settings.db):
-            run = runner.run(selection.to_run)
 
     _sort_as_in_file(run, dataset)
+    disabled = len(selection.disabled_ids)
+    line = run_report.summary_line(run, disabled=disabled, is_replay=bool(setup.settings.replay))
     if junit:
         from otel_agent.evals.junit import to_xml
 
@@ -142,11 +193,26 @@ def evals(
     if as_json:
         Printer().json(run)
     else:
-        disabled = len(selection.disabled_ids)
-        is_replay = bool(setup.settings.replay)
-        run_report.show(Printer(), run, disabled=disabled, db=db, is_replay=is_replay)
+        run_report.show(Printer(), run, line, db)
+    if summary:
+        summary.write(markdown.to_markdown(run, line).encode(errors="replace"))
+    if writer:
+        _save_baseline(writer, run, dataset)
     if not run.passed:
         raise SystemExit(1)
+
+
+def _save_baseline(writer: BaselineWriter, run: Comparison, dataset: Dataset) -> None:
+    """Save a run's figures, unless an error has cut a scenario short and so made it look cheap."""
+    err = Printer(err=True)
+    if any(pair.now and pair.now.verdict == "error" for pair in run.scenarios):
+        err.say("The baseline was not saved, because a scenario ended in an error.", fg="red")
+        return
+    try:
+        writer.save(run, {scenario.id for scenario in dataset.scenarios})
+    except OSError as error:
+        raise BadInput(f"Cannot write {writer.path}: {error.strerror}.") from None
+    err.say(f"Saved the baseline in {writer.path}.")
 
 
 def _timeout_seconds(timeout: str | None, settings: Settings) -> float:

@@ -16,16 +16,14 @@ from otel_agent.store.read import loading
 class _Part(Struct):
     """One turn or the whole scenario, with what is expected of it."""
 
-    prefix: str  # of its problems, such as "turn 2: "
+    turn: int | None  # its number, if it is one of a conversation
     session: Session
     checker: Checker
     expectations: Expectations
 
-    def problems(self) -> list[str]:
-        return [self.prefix + text for text in self.checker.problems(self.expectations.hard)]
-
     def warnings(self) -> list[str]:
-        return [self.prefix + text for text in self.checker.problems(self.expectations.soft)]
+        texts = self.checker.problems(self.expectations.soft)
+        return [_turn_prefix(self.turn) + text for text in texts]
 
 
 class Grader:
@@ -46,8 +44,11 @@ class Grader:
         """
         last_reply = turns[-1].reply
         result.answer = last_reply.answer
+        is_conversation = len(scenario.turns) > 1
+        if is_conversation:
+            result.turn_answers = [turn.reply.answer for turn in turns]
         if last_reply.failure:
-            result.problems.append(_turn_prefix(scenario, len(turns)) + last_reply.failure)
+            _add_problem(result, len(turns) if is_conversation else None, last_reply.failure)
 
         with snapshot_or_empty(self._path) as store:
             trace = Session(store, "", loading.read_trace(store, result.trace_id))
@@ -63,8 +64,8 @@ class Grader:
             for part in parts:
                 problem = _bad_ending(part.session)
                 if problem:
-                    result.problems.append(part.prefix + problem)
-            parts.append(_Part("", trace, checker, scenario.expectations))
+                    _add_problem(result, part.turn, problem)
+            parts.append(_Part(None, trace, checker, scenario.expectations))
             return _check_expectations(parts, result)
 
     def _turn_parts(
@@ -79,7 +80,8 @@ class Grader:
                 rows = loading.read_with_steps(trace.store, played.chat_ids)
                 session = Session(trace.store, "", rows)
             checker = self._checker(session, played.reply.answer, played.reply.ms, earlier_requests)
-            parts.append(_Part(_turn_prefix(scenario, number), session, checker, turn.expectations))
+            turn_number = number if len(turns) > 1 else None
+            parts.append(_Part(turn_number, session, checker, turn.expectations))
             earlier_requests = earlier_requests + session.requests
         return parts
 
@@ -96,10 +98,14 @@ class Grader:
         )
 
 
-def _turn_prefix(scenario: Scenario, number: int) -> str:
-    if len(scenario.turns) == 1:
-        return ""
-    return f"turn {number}: "
+def _turn_prefix(turn: int | None) -> str:
+    return f"turn {turn}: " if turn else ""
+
+
+def _add_problem(result: Result, turn: int | None, problem: str) -> None:
+    result.problems.append(_turn_prefix(turn) + problem)
+    if turn:
+        result.failed_turn = min(turn, result.failed_turn or turn)
 
 
 def _fill_in_figures(result: Result, trace: Session, latency_ms: int) -> None:
@@ -109,6 +115,7 @@ def _fill_in_figures(result: Result, trace: Session, latency_ms: int) -> None:
     result.cost_usd = bill.cost_usd
     result.unpriced_calls = bill.unpriced_calls
     result.total_tokens = figures.Tokens.of(figures.add_up(items)).total
+    result.llm_calls = figures.add_up(items).exact_llm_calls
     result.tool_calls = sum(chat.tool_count for chat in trace.chats)
     result.latency_ms = latency_ms
 
@@ -137,7 +144,8 @@ def _bad_ending(session: Session) -> str | None:
 def _check_expectations(parts: list[_Part], result: Result) -> list[Verdict]:
     """Add to a result its problems, its verdict and its warnings. Return the judge's verdicts."""
     for part in parts:
-        result.problems += part.problems()
+        for problem in part.checker.problems(part.expectations.hard):
+            _add_problem(result, part.turn, problem)
 
     # This comes before the soft expectations, whose errors must not change the verdict.
     evaluator_errors = sum(part.checker.evaluator_errors for part in parts)

@@ -1,5 +1,8 @@
 """Asking a model for its verdict on an answer. Scenarios and recorded chats share this judge."""
 
+import contextlib
+import itertools
+import json
 import os
 import re
 import time
@@ -50,9 +53,14 @@ _RESPONSE_FORMAT = {
     "json_schema": {"name": "verdict", "strict": True, "schema": _VERDICT_SCHEMA},
 }
 
-# Captures the `{...}` of a reply such as <think>...</think> ```json {...} ```.
-_WRAPPED_REPLY = re.compile(r"\s*(?:<think>.*?</think>\s*)?(?:```\w*)?(.*?)(?:```)?", re.S)
-_VERDICT_KEY = re.compile(r'(?<!\\)"verdict"\s*:')  # but not an escaped one inside a string
+_END_OF_REASONING = re.compile("</think(ing)?>")
+_MAX_CLOSING_TAGS = 20
+_FENCE = re.compile(r"\A```\w*|```\Z")
+_WORDS_FOR_OPTION = {
+    "temperature": re.compile("temperature", re.I),
+    "response_format": re.compile("response.?format|schema|structured", re.I),
+}
+_TOO_LONG = re.compile(r"context.(length|window|size)|too (long|large)|too many tokens", re.I)
 _VARIABLE_NAME = re.compile("[A-Z0-9_]+")
 
 _OPENAI_URL = "https://api.openai.com/v1"
@@ -60,6 +68,7 @@ _TIMEOUT_SECONDS = 120
 _RETRY_PAUSES_SECONDS = (1, 4)
 _RETRIED_STATUSES = (429, 500, 502, 503, 529)
 _BAD_REQUEST_STATUSES = (400, 422)
+_TOO_LARGE_STATUS = 413
 
 # What the judge is shown.
 _MAX_ANSWER_CHARACTERS = 200_000
@@ -84,6 +93,8 @@ class Verdict(Struct):
     passed: bool | None  # None if there is no verdict
     reason: str
     call: JudgeCall | None = None  # None if the model never ran
+    is_refused: bool = False  # the judge would not take this input
+    is_too_long: bool = False  # so the lack of a verdict is no sign of a broken judge
 
 
 class Judge:
@@ -117,31 +128,45 @@ class Judge:
         """
         if len(answer) > _MAX_ANSWER_CHARACTERS:  # a verdict on a part of it could be wrong
             reason = f"the answer is over the limit of {_MAX_ANSWER_CHARACTERS:,} characters"
-            return Verdict(passed=None, reason=reason)
+            return Verdict(passed=None, reason=reason, is_too_long=True)
         transcript = self._redactor.value(_transcript(requests, answer))
         messages = [
             {"role": "system", "content": _INSTRUCTIONS.format(criterion=criterion)},
             {"role": "user", "content": lenient_json.encode(transcript)},
         ]
         try:
-            reply = self._post_with_retries(messages)
+            reply = self._post_with_fewer_options(messages)
         except httpx2.HTTPError as error:
             reason = f"the judge at {self.host} did not answer ({type(error).__name__})"
             return Verdict(passed=None, reason=reason)
         return self._read_reply(reply)
 
-    def _post_with_retries(self, messages: list[dict[str, str]]) -> _HttpReply:
-        """Call the model, and try again if it is busy or refuses our options."""
+    def _post_with_fewer_options(self, messages: list[dict[str, str]]) -> _HttpReply:
+        """Call the model. Not every model takes our options, so find out which one it refuses.
+
+        An option is dropped for later calls only if the call works without it.
+        """
+        options = self._options  # another thread may change them meanwhile
+        refusal = self._post_with_retries(messages, options)
+        if refusal.status not in _BAD_REQUEST_STATUSES or _is_too_long(refusal):
+            return refusal
+        for fewer in _options_to_try(options, refusal.body.text):
+            reply = self._post_with_retries(messages, fewer)
+            if httpx2.codes.is_success(reply.status):
+                self._options = fewer
+                return reply
+        return refusal
+
+    def _post_with_retries(
+        self, messages: list[dict[str, str]], options: dict[str, Any]
+    ) -> _HttpReply:
+        """Call the model, and try again if it is busy."""
         pauses = list(_RETRY_PAUSES_SECONDS)
         while True:
-            options = self._options  # another thread may drop them while we wait
             reply = self._post({"model": self.model, "messages": messages, **options})
-            if reply.status in _BAD_REQUEST_STATUSES and options:  # not every model takes them
-                self._options = {}
-            elif reply.status in _RETRIED_STATUSES and pauses:
-                time.sleep(pauses.pop(0))
-            else:
+            if reply.status not in _RETRIED_STATUSES or not pauses:
                 return reply
+            time.sleep(pauses.pop(0))
 
     def _post(self, body: dict[str, Any]) -> _HttpReply:
         """Send one HTTP request, which is not recorded as a call of the agent's."""
@@ -158,7 +183,9 @@ class Judge:
         """Return the verdict in an HTTP reply, with the tokens and the cost of the call."""
         if not httpx2.codes.is_success(reply.status):
             text = excerpt(self._redactor.text(reply.body.text), _MAX_QUOTED_CHARACTERS)
-            return Verdict(passed=None, reason=f"the judge answered {reply.status}: {text}")
+            reason = f"the judge answered {reply.status}: {text}"
+            is_refused = reply.status in _BAD_REQUEST_STATUSES
+            return Verdict(None, reason, is_refused=is_refused, is_too_long=_is_too_long(reply))
         if reply.body.is_cut:  # the model ran, at a cost that the unread part states
             reason = f"the judge's reply is over the limit of {_MAX_REPLY_BYTES >> 20} MiB"
             return Verdict(passed=None, reason=reason, call=JudgeCall(self.model, error=UNREADABLE))
@@ -204,18 +231,54 @@ def read_verdict(reply: str) -> Verdict:
     The whole reply must be the JSON object. Otherwise a verdict that the model quotes from the
     judged text would count.
     """
-    unwrapped = reply
-    match = _WRAPPED_REPLY.fullmatch(reply.strip())
-    if match:
-        unwrapped = match[1]
-    fields = lenient_json.obj(lenient_json.decode(unwrapped))
-    word = lenient_json.text(fields.get("verdict")).strip().lower()
-    has_several_verdicts = len(_VERDICT_KEY.findall(unwrapped)) > 1
-    if word not in ("pass", "fail") or has_several_verdicts:
+    pairs = _pairs_of_the_object(reply)
+    verdicts = [value for key, value in pairs if key.strip().lower() == "verdict"]
+    word = lenient_json.text(verdicts[0]).strip().lower() if len(verdicts) == 1 else None
+    if word not in ("pass", "fail"):
         quoted = excerpt(reply, _MAX_QUOTED_CHARACTERS)
         return Verdict(passed=None, reason=f'the judge\'s verdict cannot be read: "{quoted}"')
-    reason = excerpt(lenient_json.text(fields.get("reason")), _MAX_REASON_CHARACTERS)
+    reason = excerpt(lenient_json.text(dict(pairs).get("reason")), _MAX_REASON_CHARACTERS)
     return Verdict(passed=word == "pass", reason=reason or "the judge gave no reason")
+
+
+def _pairs_of_the_object(reply: str) -> list[tuple[str, Any]]:
+    """Return the keys and values of the JSON object that follows any reasoning, with all repeats.
+
+    Some servers put `<think>` into the prompt, so that the reply has only `</think>`.
+    """
+    candidates = [reply]
+    for closing_tag in itertools.islice(_END_OF_REASONING.finditer(reply), _MAX_CLOSING_TAGS):
+        candidates.append(reply[closing_tag.end() :])
+    for candidate in candidates:
+        text = _FENCE.sub("", candidate.strip())
+        with contextlib.suppress(ValueError, RecursionError):
+            decoded = json.loads(text, object_pairs_hook=tuple)
+            if type(decoded) is tuple:
+                return list(decoded)
+    return []
+
+
+def _is_too_long(refusal: _HttpReply) -> bool:
+    """Whether the model refused a call for the length of its input."""
+    if refusal.status == _TOO_LARGE_STATUS:
+        return True
+    return refusal.status in _BAD_REQUEST_STATUSES and bool(_TOO_LONG.search(refusal.body.text))
+
+
+def _options_to_try(options: dict[str, Any], error: str) -> list[dict[str, Any]]:
+    """Return the options to send after an error, the likeliest to work first.
+
+    An error that names no option may have nothing to do with them, so they get a second chance.
+    """
+    if not options:
+        return []
+    named = [name for name in options if _WORDS_FOR_OPTION[name].search(error)]
+    attempts = [] if named else [options]
+    for name in dict.fromkeys([*named, *options]):
+        attempts.append({kept: value for kept, value in options.items() if kept != name})
+    if len(options) > 1:
+        attempts.append({})
+    return attempts
 
 
 def _transcript(requests: list[ChatNode], answer: str) -> dict[str, Any]:

@@ -3,23 +3,27 @@
 import re
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from otel_agent.evals.comparison import Comparison, ScenarioOutcome
+from otel_agent.evals.comparison import Comparison
+from otel_agent.evals.outcomes import ScenarioOutcome
 
 # The characters that XML does not allow, such as ESC and lone surrogates.
 _ILLEGAL_IN_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def to_xml(run: Comparison, disabled_ids: list[str]) -> bytes:
-    """Return a document with one test case for each scenario, however often it ran."""
+    """Return a document with one test case for each scenario, however often it ran.
+
+    Each limit of the gate is a test case too.
+    """
     outcomes = [pair.now for pair in run.scenarios if pair.now]
     verdicts = [outcome.verdict for outcome in outcomes]
     root = Element("testsuites")
     suite = SubElement(
         root,
         "testsuite",
-        tests=str(len(outcomes) + len(disabled_ids)),
+        tests=str(len(outcomes) + len(disabled_ids) + len(run.gate)),
         skipped=str(len(disabled_ids)),
-        failures=str(verdicts.count("failed")),
+        failures=str(verdicts.count("failed") + sum(not check.passed for check in run.gate)),
         errors=str(verdicts.count("error")),
         name=run.dataset_id,
     )
@@ -28,6 +32,11 @@ def to_xml(run: Comparison, disabled_ids: list[str]) -> bytes:
     for scenario_id in disabled_ids:
         case = SubElement(suite, "testcase", classname=run.dataset_id, name=scenario_id)
         SubElement(case, "skipped")
+    for check in run.gate:
+        name = f"max-increase {check.name}"
+        case = SubElement(suite, "testcase", classname=run.dataset_id, name=name)
+        if not check.passed:
+            SubElement(case, "failure", message=check.message)
 
     indent(root)
     text = _ILLEGAL_IN_XML.sub(_python_escape, tostring(root, "unicode"))

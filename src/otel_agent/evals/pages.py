@@ -10,7 +10,8 @@ from starlette.routing import Route
 
 from otel_agent.analysis.pages import chat_page
 from otel_agent.analysis.session.chat_in_session import load_chat
-from otel_agent.evals import comparison, scenario_draft
+from otel_agent.evals import comparison, scenario_draft, scenario_runs
+from otel_agent.evals.scenario_runs import ScenarioRun
 from otel_agent.store.db.snapshots import Snapshot, snapshot_or_empty
 from otel_agent.store.read.filters import SCORE, Condition
 from otel_agent.store.read.listing import Listing
@@ -21,7 +22,7 @@ from otel_agent.web import inputs, rendering
 class _RunQuery(Struct):
     """The query string of a run's page."""
 
-    baseline: str | None = None  # a run's number, or "none"; by default the run before
+    baseline: str | None = None  # a run's number, or "none"; by default the last whole run
 
 
 class Runs(Struct):
@@ -35,6 +36,8 @@ class RunPage(Struct):
 
     run: comparison.Comparison
     others: list[comparison.RunSummary]  # the other runs of its dataset
+    run_id: int  # that the URL names; if it is the earlier of the two, it is `run`'s baseline
+    other_run_id: int | None
 
 
 class EvalsPages:
@@ -58,21 +61,18 @@ class EvalsPages:
             return Runs(comparison.recent_runs(store))
 
     def run(self, request: Request) -> RunPage:
-        """Compare one run with its baseline."""
-        baseline_name = inputs.query(request, _RunQuery).baseline
+        """Compare two runs. The earlier one is the baseline, whichever of them the URL names."""
+        baseline_name = inputs.query(request, _RunQuery).baseline or "last"
         with snapshot_or_empty(self._path) as store:
             run = comparison.find_run(store, str(request.path_params["id"]))
             recent = comparison.recent_runs(store, dataset_id=run.dataset_id)
             others = [other for other in recent if other.run_id != run.id]
-            if not baseline_name:
-                earlier = (str(other.run_id) for other in others if other.run_id < run.id)
-                baseline_name = next(earlier, "none")
-            baseline = None
-            if baseline_name != "none":
-                baseline = comparison.find_run(
-                    store, baseline_name, dataset_id=run.dataset_id, before=run.id
-                )
-            return RunPage(comparison.compare(store, run, baseline), others)
+            other = _other_run(store, run, baseline_name)
+            if other is None:
+                return RunPage(comparison.compare(store, run, None), others, run.id, None)
+            earlier, later = sorted([run, other], key=lambda one: (one.ts, one.id))
+            compared = comparison.compare(store, later, comparison.as_baseline(store, earlier))
+        return RunPage(compared, others, run.id, other.id)
 
     def scenario(self, request: Request) -> Response:
         """Draft a file of scenarios from one chat."""
@@ -90,11 +90,17 @@ class EvalsPages:
                 draft = scenario_draft.of_matching(store, request.query_params["session"], ALWAYS)
             else:
                 newest = self._listing(request, store).after(None, scenario_draft.MAX_REQUESTS + 1)
-                is_bad = None  # each request's own scores decide
-                if scenario_draft.asks_for_low_scores(_conditions(request)):
-                    is_bad = True
-                draft = scenario_draft.of_chats(store, newest[::-1], is_bad=is_bad)
+                draft = scenario_draft.of_chats(store, newest[::-1], where=_conditions(request))
         return Response(draft.yaml, media_type="text/plain")
+
+
+def _other_run(store: Snapshot, run: ScenarioRun, name: str) -> ScenarioRun | None:
+    if name == "none":
+        return None
+    if name == "last":
+        scenario_ids = scenario_runs.attempted_scenarios(store, [run.id])[run.id]
+        return comparison.last_whole_run(store, run.dataset_id, scenario_ids, before=run.id)
+    return comparison.find_run(store, name, dataset_id=run.dataset_id)
 
 
 def _conditions(request: Request) -> list[Condition]:

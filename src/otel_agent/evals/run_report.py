@@ -2,15 +2,23 @@
 
 import click
 
-from otel_agent.analysis.words import count, dollars, duration, excerpt, growth, mean, score
+from otel_agent.analysis import differences
+from otel_agent.analysis.words import count, dollars, duration, growth, mean, score
 from otel_agent.base.controls import escape_controls
 from otel_agent.cli.common import db_flag
 from otel_agent.cli.terminal import Printer, one_line
-from otel_agent.evals.comparison import FIGURES, Comparison, Pair, RunSummary, ScenarioOutcome
+from otel_agent.evals.comparison import Comparison, RunSummary
+from otel_agent.evals.outcomes import Pair, ScenarioOutcome
 from otel_agent.evals.scenario_runs import Result
 
-_COLUMNS = ["~scenario", "<verdict", "cost", "tokens", "tools", "time"]
-_MAX_ANSWER_CHARACTERS = 300
+FIGURE_TITLES = {
+    "cost_usd": "cost",
+    "total_tokens": "tokens",
+    "tool_calls": "tools",
+    "latency_ms": "time",
+}
+NOISE_NOTE = "A change in brackets is within the noise of the attempts."
+_MAX_DIFFERENT_CHARACTERS = 300  # in one stretch of an answer
 
 
 def show_progress(done: int, planned: int, result: Result) -> None:
@@ -18,23 +26,36 @@ def show_progress(done: int, planned: int, result: Result) -> None:
     click.echo(f"[{done}/{planned}] {result.verdict:<6} {one_line(result.scenario_id)}", err=True)
 
 
-def show(out: Printer, run: Comparison, *, disabled: int, db: str | None, is_replay: bool) -> None:
+def show(out: Printer, run: Comparison, summary: str, db: str | None) -> None:
     """Print a table of the scenarios, the details of those that need a look, and a summary."""
     out.write()
-    out.table(_COLUMNS, [_table_row(pair) for pair in run.scenarios])
+    titles = ["~scenario", "<verdict", *FIGURE_TITLES.values()]
+    out.table(titles, [table_row(pair) for pair in run.scenarios])
+    if has_noise(run):
+        out.say(NOISE_NOTE, dim=True)
     for pair in run.scenarios:
         if pair.now:
-            _show_details(out, pair.now, pair.before, db)
+            _show_details(out, pair.now, _changed_answer(pair), db)
     out.write()
-    summary = _summary_line(run, disabled=disabled, is_replay=is_replay)
+    for check in run.gate:
+        out.say(f"Gate: {check.message}", fg="green" if check.passed else "red")
     out.say(summary, fg="green" if run.passed else "red")
 
 
-def _table_row(pair: Pair) -> list[str]:
+def has_noise(run: Comparison) -> bool:
+    """Whether the table shows a change that is within the noise."""
+    return any(
+        growth(pair.growth.get(figure, 0))
+        for pair in run.scenarios
+        for figure in FIGURE_TITLES.keys() & pair.within_noise
+    )
+
+
+def table_row(pair: Pair) -> list[str]:
     """Return a scenario's verdict and figures, each with its change since the baseline."""
     outcome = pair.now
     if outcome is None:
-        return [pair.scenario_id, "missing"] + [""] * len(FIGURES)
+        return [pair.scenario_id, "missing"] + [""] * len(FIGURE_TITLES)
 
     verdict = outcome.verdict
     if outcome.attempts > 1:
@@ -49,15 +70,17 @@ def _table_row(pair: Pair) -> list[str]:
         "latency_ms": duration(outcome.latency_ms),
     }
     changes = {name: growth(share) for name, share in pair.growth.items()}
-    cells = [f"{text} {changes.get(name, '')}" for name, text in figures.items()]
+    for name in pair.within_noise:
+        if changes.get(name):
+            changes[name] = f"({changes[name]})"
+    cells = [f"{text} {changes.get(name, '')}".strip() for name, text in figures.items()]
     return [outcome.scenario_id, verdict, *cells]
 
 
 def _show_details(
-    out: Printer, now: ScenarioOutcome, before: ScenarioOutcome | None, db: str | None
+    out: Printer, now: ScenarioOutcome, changed_answer: list[tuple[str, str]], db: str | None
 ) -> None:
     """Print a scenario's changed answer, problems and warnings, if it has any."""
-    changed_answer = _changed_answer(now, before)
     if not (changed_answer or now.problems or now.warnings):
         return
 
@@ -79,25 +102,25 @@ def _show_details(
         out.write(f"  next: {out.style(command, fg='cyan')}")
 
 
-def _changed_answer(now: ScenarioOutcome, before: ScenarioOutcome | None) -> list[tuple[str, str]]:
+def _changed_answer(pair: Pair) -> list[tuple[str, str]]:
     """Return the old and the new answer with their labels, if both are known and they differ."""
-    if before is None or not before.answer or not now.answer:
+    now, before = pair.now, pair.before
+    if now is None or before is None or not before.answer or not now.answer:
         return []
-    old_answer = _answer_with_scores(before)
-    new_answer = _answer_with_scores(now)
-    if old_answer == new_answer:
+    if before.answer == now.answer and _scores(before) == _scores(now):
         return []
-    return [("was", old_answer), ("now", new_answer)]
+    marked = differences.mark(before.answer, now.answer)
+    old_answer = differences.as_folded_text(marked.a, _MAX_DIFFERENT_CHARACTERS)
+    new_answer = differences.as_folded_text(marked.b, _MAX_DIFFERENT_CHARACTERS)
+    turn = f"turn {pair.turn} " if pair.turn else ""
+    return [(f"{turn}was", old_answer + _scores(before)), (f"{turn}now", new_answer + _scores(now))]
 
 
-def _answer_with_scores(outcome: ScenarioOutcome) -> str:
-    text = excerpt(outcome.answer, _MAX_ANSWER_CHARACTERS)
-    for mean_score in outcome.scores:
-        text += f" [{mean_score.name} {score(mean_score.mean)}]"
-    return text
+def _scores(outcome: ScenarioOutcome) -> str:
+    return "".join(f" [{one.name} {score(one.mean)}]" for one in outcome.scores)
 
 
-def _summary_line(run: Comparison, *, disabled: int, is_replay: bool) -> str:
+def summary_line(run: Comparison, *, disabled: int, is_replay: bool) -> str:
     """Return a line such as "Run 2 of shop: 1 of 2 scenarios passed, for $0.0123."."""
     passed = f"{run.scenarios_passed:,} of {count(run.scenarios_run, 'scenario')} passed"
     line = f"Run {_run_name(run)} of {run.dataset_id}: {passed}"
@@ -109,9 +132,13 @@ def _summary_line(run: Comparison, *, disabled: int, is_replay: bool) -> str:
             line += " when it was recorded"
     if run.baseline:
         line += f"; compared with run {_run_name(run.baseline)}"
+    elif run.baseline_file:
+        line += f"; compared with {run.baseline_file}"
     missing = [pair for pair in run.scenarios if pair.now is None]
     if missing:
         line += f", of which {count(len(missing), 'scenario')} did not run this time"
+    if not all(check.passed for check in run.gate):
+        line += ". The gate failed"
     return f"{line}."
 
 

@@ -32,7 +32,7 @@ class TargetFlags(Struct):
 
     function: str | None
     url: str | None
-    headers: Sequence[str]
+    headers: dict[str, str]
 
 
 def select(dataset: Dataset, *, categories: Sequence[str], ids: Sequence[str]) -> Selection:
@@ -99,6 +99,9 @@ def prepare(
         _start_recording(settings, cleanup)
         targets = {scenario_id: FunctionTarget(name) for scenario_id, name in functions.items()}
         settings = _settings_in_force()
+    elif functions:
+        lacking = next(scenario.id for scenario in scenarios if scenario.id not in functions)
+        raise BadInput(f'{file}, scenario "{lacking}": give it a target, or disable it.')
     else:
         raise BadInput(
             f"Say what to run: --target module:function, --url URL, or a target in {file}."
@@ -127,17 +130,11 @@ def _application_url(
     return url.rstrip("/") + RA_H_PATH
 
 
-def _application_target(url: str, header_lines: Sequence[str], settings: Settings) -> Target:
+def _application_target(url: str, headers: dict[str, str], settings: Settings) -> Target:
     if settings.replay:
         raise BadInput(
             "A replay happens in the application; set OTEL_AGENT_REPLAY there, and not here."
         )
-    headers = {}
-    for line in header_lines:
-        name, colon, value = line.partition(":")
-        if not name.strip() or not colon or not line.isascii():
-            raise BadInput("--header: write it as 'Name: value', in ASCII.")
-        headers[name.strip()] = value.strip()
     return ApplicationTarget(url, headers)
 
 

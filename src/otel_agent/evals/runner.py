@@ -5,17 +5,20 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 from msgspec import Struct
 
 from otel_agent.analysis.session.figures import known_sum
+from otel_agent.analysis.words import shortened
 from otel_agent.base.redaction import Redactor
-from otel_agent.evals import comparison, scenario_runs
+from otel_agent.evals import baseline_file, comparison, gate, scenario_runs
 from otel_agent.evals.dataset import Scenario
+from otel_agent.evals.errors import SetupError
 from otel_agent.evals.expectations import Evaluators
 from otel_agent.evals.grading import Grader
 from otel_agent.evals.judge import UNREADABLE, Verdict
-from otel_agent.evals.scenario_runs import Result, ScenarioRun
+from otel_agent.evals.scenario_runs import Result
 from otel_agent.evals.targets import Target
 from otel_agent.evals.turns import TurnPlayer
 from otel_agent.settings import Settings
@@ -23,7 +26,7 @@ from otel_agent.store import scores
 from otel_agent.store.db.database import open_database
 from otel_agent.store.db.snapshots import snapshot_or_empty
 
-_MAX_STORED_ANSWER_CHARACTERS = 20_000
+_MAX_STORED_ANSWER_CHARACTERS = 200_000
 
 # Takes how many attempts are done, how many are planned, and the result of the latest.
 Progress = Callable[[int, int, Result], None]
@@ -45,7 +48,8 @@ class RunOptions(Struct):
     concurrency: int
     timeout_seconds: float
     min_pass_rate: float
-    baseline: str | None  # a run's number or label, or "last"
+    baseline: str | None  # a file, a run's number or label, or "last"
+    max_increases: list[gate.Limit]
     label: str | None
 
 
@@ -66,22 +70,34 @@ class Runner:
         self._grader = Grader(self._path, setup.evaluators, may_quote=self._keeps_content)
 
     def run(self, scenarios: Sequence[Scenario]) -> comparison.Comparison:
-        """Run the scenarios, store the results as they come, and compare them with the baseline."""
-        baseline = self._find_baseline()  # first, so that a wrong name wastes no run
+        """Run the scenarios, store the results as they come, and compare them with the baseline.
+
+        Raises SetupError or NotFound before it runs any, if the baseline cannot be used.
+        """
+        baseline = self._find_baseline(scenarios)
+        if self._options.max_increases and baseline is None:
+            raise SetupError("--max-increase has no --baseline to compare with.")
         run_id = self._run_and_store(scenarios)
         with snapshot_or_empty(self._path) as store:
-            run = comparison.find_run(store, str(run_id))
-            return comparison.compare(store, run, baseline)
+            run = comparison.compare(store, comparison.find_run(store, str(run_id)), baseline)
+        run.gate = gate.check(run.scenarios, self._options.max_increases)
+        run.passed = run.passed and all(check.passed for check in run.gate)
+        return run
 
-    def _find_baseline(self) -> ScenarioRun | None:
-        """Find the run to compare with. For a dataset's first run, "last" means none."""
+    def _find_baseline(self, scenarios: Sequence[Scenario]) -> comparison.Baseline | None:
+        """Find what to compare with. For a dataset's first run, "last" means nothing."""
         name = self._options.baseline
+        if not name:
+            return None
+        if baseline_file.is_file(name):
+            return baseline_file.read(Path(name), self._dataset_id)
         with snapshot_or_empty(self._path) as store:
-            if not name:
-                return None
-            if name == "last" and not scenario_runs.latest(store, 1, dataset_id=self._dataset_id):
-                return None
-            return comparison.find_run(store, name, dataset_id=self._dataset_id)
+            if name.lower() == "last":
+                ids = [scenario.id for scenario in scenarios]
+                run = comparison.last_whole_run(store, self._dataset_id, ids)
+            else:
+                run = comparison.find_run(store, name, dataset_id=self._dataset_id)
+            return comparison.as_baseline(store, run) if run else None
 
     def _run_and_store(self, scenarios: Sequence[Scenario]) -> int:
         """Make every attempt, and return the id of the run."""
@@ -151,10 +167,13 @@ class Runner:
     def _redact(self, result: Result) -> None:
         """Take the secrets out of a result, and its answer too if no content is to be recorded."""
         result.problems, result.warnings = self._redactor.value([result.problems, result.warnings])
-        if result.answer and self._keeps_content:
-            result.answer = self._redactor.text(result.answer)[:_MAX_STORED_ANSWER_CHARACTERS]
-        else:
-            result.answer = None
+        result.answer = self._to_store(result.answer)
+        result.turn_answers = [self._to_store(answer) for answer in result.turn_answers]
+
+    def _to_store(self, answer: str | None) -> str | None:
+        if not answer or not self._keeps_content:
+            return None
+        return shortened(self._redactor.text(answer), _MAX_STORED_ANSWER_CHARACTERS)
 
 
 def _combined_score(trace_id: str, verdicts: list[Verdict]) -> scores.Score:

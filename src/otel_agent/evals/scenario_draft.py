@@ -1,6 +1,5 @@
 """Drafting a file of scenarios from recorded chats."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -9,15 +8,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from otel_agent.analysis.findings.about_loops import loops_in
-from otel_agent.analysis.reports.violations import measure
 from otel_agent.analysis.session.tree import ChatNode, NotFound, Session, find
-from otel_agent.analysis.words import count, excerpt
+from otel_agent.analysis.words import count
+from otel_agent.evals import draft_request
 from otel_agent.evals.dataset import SESSION_PLACEHOLDER
-from otel_agent.protocols import lenient_json
+from otel_agent.evals.draft_request import DraftRequest
 from otel_agent.settings import is_generated_session_id
-from otel_agent.spans import Invocation
-from otel_agent.store import scores
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import loading, lookup
 from otel_agent.store.read.filters import SCORE, Condition
@@ -25,15 +21,10 @@ from otel_agent.store.read.periods import Period
 from otel_agent.store.read.ra_h import NO_SESSION
 
 MAX_REQUESTS = 1000
-_HEADROOM = 1.5  # over what a chat used, since a model does not do the same each time
-_MAX_QUOTED_CHARACTERS = 200
 _MAX_ID_SOURCE_CHARACTERS = 200
 _MAX_ID_WORDS = 6
 _MAX_ID_CHARACTERS = 60
-_TO_DO = "TODO: replace this with what a good answer says"  # which fails until somebody does
 
-_INVOCATION_DECODER = msgspec.json.Decoder(Invocation)
-_REDACTION = re.compile(r"\[REDACTED:[^]]*]")  # "[REDACTED:openai]"
 _RECEIVER_SUFFIX = re.compile("@[0-9a-f]{8}$")  # the receiver names sessions like "shop@1f2e3d4c"
 _WORD = re.compile(r"[^\W_]+")
 
@@ -46,19 +37,9 @@ class Draft(Struct):
     notes: list[str]  # what the user still has to do
 
 
-class _Request(Struct):
-    """A recorded request, and what a scenario should expect of it."""
-
-    chat: ChatNode
-    invocation: Invocation
-    expectations: dict[str, Any]
-    is_bad: bool
-    complaint: str | None  # the comment on a bad request's score
-
-
 def of_chat(session: Session, chat: ChatNode) -> Draft:
     """Draft one scenario from one chat."""
-    return _draft([_read_request(session, chat, is_bad=None)], conversation=None)
+    return _draft([draft_request.read(session, chat, is_bad=None)], conversation=None)
 
 
 def of_matching(
@@ -76,7 +57,7 @@ def of_matching(
     if session_id:
         where = (*period.where, Condition("session", session_id))
         period = msgspec.structs.replace(period, where=where)
-    period = period.without_scenarios()
+    period = period.without_tests()
     trace_ids = lookup.matching_requests(store, period)  # by the row id of the chat
 
     chat_ids = list(trace_ids)
@@ -89,9 +70,7 @@ def of_matching(
     elif session_id and _was_named_by_the_program(session_id) and not is_filtered:
         conversation = session_id
 
-    if is_bad is None and asks_for_low_scores(period.where):
-        is_bad = True
-    return of_chats(store, chat_ids, conversation=conversation, is_bad=is_bad)
+    return of_chats(store, chat_ids, where=period.where, conversation=conversation, is_bad=is_bad)
 
 
 def _was_named_by_the_program(session_id: str) -> bool:
@@ -102,118 +81,49 @@ def _was_named_by_the_program(session_id: str) -> bool:
     )
 
 
-def asks_for_low_scores(where: Sequence[Condition]) -> bool:
-    """Return whether a filter picks bad chats, as `score:thumbs=0` and `score:helpful<0.5` do."""
+def _low_scores_asked_for(where: Sequence[Condition]) -> set[str]:
+    """Name the scores by which a filter picks bad chats, as `score:thumbs=0` does."""
+    names = set()
     for condition in where:
-        if not condition.name.startswith(SCORE):
-            continue
-        if condition.comparison.startswith("<") or condition.value.lower() in ("0", "false"):
-            return True
-    return False
+        is_low = condition.comparison.startswith("<") or condition.value.lower() in ("0", "false")
+        if condition.name.startswith(SCORE) and is_low:
+            names.add(condition.name.removeprefix(SCORE).strip())
+    return names
 
 
 def of_chats(
     store: Snapshot,
     chat_ids: Sequence[int],
     *,
+    where: Sequence[Condition],
     conversation: str | None = None,
     is_bad: bool | None = None,
 ) -> Draft:
     """Draft scenarios from the requests that some chats belong to.
 
-    `conversation` is the id of a session whose requests should become the turns of one scenario.
-    If `is_bad` is None, each request's scores decide whether it is bad.
+    `where` are the conditions that chose them. `conversation` is the id of a session whose requests
+    should become the turns of one scenario. If `is_bad` is None, the conditions or each request's
+    scores decide whether it is bad.
     """
     if len(chat_ids) > MAX_REQUESTS:
         raise NotFound(
             f"More than {MAX_REQUESTS:,} chats match, which is the limit. Narrow the filter."
         )
+    low_scores = _low_scores_asked_for(where)
+    if is_bad is None and low_scores:
+        is_bad = True
     requests = {}
     for chat_id in chat_ids:
         session = Session(store, "", loading.read_request(store, chat_id))
         chat = next(chat for chat in session.chats if chat.record.id == chat_id)
         *_, root = chat.ancestors()
-        requests[root.record.id] = _read_request(session, root, is_bad)
+        if low_scores - {score.name for score in draft_request.own_scores(session, root)}:
+            continue  # another turn of its trace got that score
+        requests[root.record.id] = draft_request.read(session, root, is_bad)
     return _draft(list(requests.values()), conversation)
 
 
-def _read_request(session: Session, chat: ChatNode, is_bad: bool | None) -> _Request:
-    """Work out how a request was made, whether it was bad, and what to expect of it."""
-    record = chat.record
-    ratings = _deciding_scores(session, chat)
-    if is_bad is None:
-        is_bad = any(score.value == 0 for score in ratings)
-
-    complaint = None
-    if is_bad:
-        expectations = _expect_another_answer(record.assistant_message or "")
-        complaint = _first_comment(ratings)
-    else:
-        expectations = _expect_the_same_work(session, chat)
-    expectations["no_findings"] = True
-
-    invocation = lenient_json.decode_as(_INVOCATION_DECODER, record.invocation_json or "null")
-    return _Request(
-        chat=chat,
-        invocation=invocation or Invocation(message=""),
-        expectations=expectations,
-        is_bad=is_bad,
-        complaint=complaint,
-    )
-
-
-def _deciding_scores(session: Session, chat: ChatNode) -> list[scores.Score]:
-    """Return the scores that decide whether a chat was bad: its thumbs, or else all of them."""
-    chat_id = chat.record.id
-    all_scores = scores.of_chats(session.store, [chat_id]).get(chat_id, [])
-    thumbs = [score for score in all_scores if score.name == "thumbs"]
-    return thumbs or all_scores
-
-
-def _first_comment(ratings: list[scores.Score]) -> str | None:
-    for score in ratings:
-        if score.comment:
-            return f"{score.name}: {excerpt(score.comment, _MAX_QUOTED_CHARACTERS)}"
-    return None
-
-
-def _expect_the_same_work(session: Session, chat: ChatNode) -> dict[str, Any]:
-    """Expect a good chat's tools, and about its number of tool calls and its cost.
-
-    A chat with a loop sets no bounds, since they would allow the loop.
-    """
-    family = chat.family()
-    expectations: dict[str, Any] = {}
-    tool_names = []
-    for member in family:
-        tool_names += [tool.tool_name for tool in member.tools]
-    if tool_names:
-        expectations["tools_called"] = list(dict.fromkeys(tool_names))
-    if any(loops_in(session, [member]) for member in family):
-        return expectations
-
-    measured = measure(session, family)
-    tool_calls = measured["max_tool_calls"].value or 0
-    expectations["max_tool_calls"] = math.ceil(tool_calls * _HEADROOM)
-    cost = measured["max_cost_usd"]
-    if cost.value and not cost.gap:
-        expectations["max_cost_usd"] = float(f"{cost.value * _HEADROOM:.2g}")
-    return expectations
-
-
-def _expect_another_answer(bad_answer: str) -> dict[str, Any]:
-    """Expect only that a bad answer is not repeated. What its chat did is no model to follow.
-
-    A live answer is never redacted, so we quote the longest part that has no redaction in it.
-    """
-    longest_part = max(_REDACTION.split(bad_answer), key=len)
-    quote = longest_part.strip()[:_MAX_QUOTED_CHARACTERS]
-    if quote:
-        return {"answer_not_contains": [quote]}
-    return {"answer_contains": [_TO_DO]}
-
-
-def _scenario_input(request: _Request, conversation: str | None = None) -> Any:
+def _scenario_input(request: DraftRequest, conversation: str | None = None) -> Any:
     """Return the input that repeats a request, or None if its text was not recorded.
 
     An argument that held the id of the `conversation` becomes `$session`.
@@ -233,7 +143,7 @@ def _scenario_input(request: _Request, conversation: str | None = None) -> Any:
     return arguments
 
 
-def _draft(requests: list[_Request], conversation: str | None) -> Draft:
+def _draft(requests: list[DraftRequest], conversation: str | None) -> Draft:
     """Write the file for some requests. Raises NotFound if none of them can be repeated."""
     from otel_agent.evals import draft_yaml  # so that the server starts without PyYAML
 
@@ -246,25 +156,51 @@ def _draft(requests: list[_Request], conversation: str | None) -> Draft:
     if not usable:
         raise NotFound("The text of these chats was not recorded.")
 
-    header = {"dataset_id": _as_id(usable[0].chat.record.helper_name or "")}
-    main_target = _most_common_target(usable)
+    disabled = _without_a_target(usable)
+    header = {"dataset_id": _as_id(usable[0].agent or "")}
+    # A scenario without a target would fall back on the file's, which is another agent's.
+    main_target = None if disabled else _most_common_target(usable)
     if main_target:
         header["target"] = main_target
-    notes = _notes(usable, left_out=len(requests) - len(usable))
+    notes = _notes(usable, left_out=len(requests) - len(usable), disabled=len(disabled))
     parts = [draft_yaml.comment(note) for note in notes]
     parts += [draft_yaml.dump(header), "scenarios:\n"]
 
-    targets = {request.invocation.target for request in usable}
-    if conversation and len(usable) > 1 and len(targets) == 1:
+    # People's words go in comments, or a run would store them where `forget` does not look.
+    has_one_target = len({request.invocation.target for request in usable}) == 1 and not disabled
+    if conversation and len(usable) > 1 and has_one_target:
+        parts += map(draft_yaml.comment, _remarks_on_turns(usable))
         parts.append(draft_yaml.dump([_conversation_scenario(usable, conversation)]))
         return Draft("".join(parts), scenario_count=1, notes=notes)
 
     for request, scenario in zip(usable, _separate_scenarios(usable, main_target), strict=True):
-        # A user's words go in a comment, or a run would store them where `forget` does not look.
-        if request.complaint:
-            parts.append(draft_yaml.comment(request.complaint))
+        parts += map(draft_yaml.comment, request.remarks)
+        if request.chat in disabled:
+            parts.append(draft_yaml.comment(f"The agent is {request.agent or 'unnamed'}."))
+            scenario = {"id": scenario["id"], "enabled": False} | scenario
         parts.append(draft_yaml.dump([scenario]))
     return Draft("".join(parts), scenario_count=len(usable), notes=notes)
+
+
+def _without_a_target(requests: list[DraftRequest]) -> set[ChatNode]:
+    """Return the chats whose function is unknown, and that another agent's could be run for.
+
+    If no function is known, the user names one. That is taken to be the commonest agent's.
+    """
+    unknown = [request for request in requests if request.invocation.target is None]
+    if len(unknown) < len(requests):
+        return {request.chat for request in unknown}
+    ((main_agent, _),) = Counter(request.agent for request in requests).most_common(1)
+    return {request.chat for request in requests if request.agent != main_agent}
+
+
+def _remarks_on_turns(requests: list[DraftRequest]) -> list[str]:
+    """Return what was said of each turn. Turns that share a trace share its comment."""
+    first_turns: dict[str, int] = {}
+    for number, request in enumerate(requests, 1):
+        for remark in request.remarks:
+            first_turns.setdefault(remark, number)
+    return [f"turn {number}, {remark}" for remark, number in first_turns.items()]
 
 
 def _only_prepares(chat: ChatNode) -> bool:
@@ -276,7 +212,7 @@ def _only_prepares(chat: ChatNode) -> bool:
     return bool(calls) and not any(call.is_chat for call in calls)
 
 
-def _most_common_target(requests: list[_Request]) -> str | None:
+def _most_common_target(requests: list[DraftRequest]) -> str | None:
     targets = Counter(request.invocation.target for request in requests)
     for target, _count in targets.most_common():
         if target:
@@ -284,7 +220,7 @@ def _most_common_target(requests: list[_Request]) -> str | None:
     return None
 
 
-def _conversation_scenario(requests: list[_Request], conversation: str) -> dict[str, Any]:
+def _conversation_scenario(requests: list[DraftRequest], conversation: str) -> dict[str, Any]:
     """Return one scenario that has a turn for each request."""
     turns = [
         {"input": _scenario_input(request, conversation), "expectations": request.expectations}
@@ -293,7 +229,9 @@ def _conversation_scenario(requests: list[_Request], conversation: str) -> dict[
     return {"id": _as_id(conversation), "turns": turns}
 
 
-def _separate_scenarios(requests: list[_Request], main_target: str | None) -> list[dict[str, Any]]:
+def _separate_scenarios(
+    requests: list[DraftRequest], main_target: str | None
+) -> list[dict[str, Any]]:
     """Return a scenario for each request, named after its message. Repeated names get a number."""
     scenarios = []
     times_used: Counter[str] = Counter()
@@ -312,7 +250,7 @@ def _separate_scenarios(requests: list[_Request], main_target: str | None) -> li
     return scenarios
 
 
-def _notes(requests: list[_Request], left_out: int) -> list[str]:
+def _notes(requests: list[DraftRequest], *, left_out: int, disabled: int) -> list[str]:
     """Return what the user should know or do before running the draft."""
     notes = []
     bad = [request for request in requests if request.is_bad]
@@ -323,10 +261,15 @@ def _notes(requests: list[_Request], left_out: int) -> list[str]:
         )
     if left_out:
         notes.append(f"Left out: {count(left_out, 'chat')} whose text was not recorded.")
-    if any(request.invocation.target is None for request in requests):
+    if all(request.invocation.target is None for request in requests):
         notes.append(
-            "The function behind some chats is not known. "
+            "The function behind these chats is not known. "
             "Set a target, or give evals --target or --url."
+        )
+    if disabled:
+        notes.append(
+            f"Disabled: {count(disabled, 'scenario')} whose function is not known, and may be "
+            "another. Give each its own target, and enable it."
         )
     missing_arguments = []
     for request in requests:

@@ -44,6 +44,9 @@ class Result(Struct):
     tool_calls: int | None = None
     latency_ms: int | None = None
     answer: str | None = None
+    llm_calls: int | None = None
+    failed_turn: int | None = None  # the first of a conversation that had a problem, from 1
+    turn_answers: list[str | None] = []  # only of a conversation
 
 
 def begin(
@@ -76,6 +79,7 @@ def add(connection: sa.Connection, run_id: int, result: Result) -> None:
         "answer": as_text(result.answer),
         "problems_json": _encode_texts(result.problems),
         "warnings_json": _encode_texts(result.warnings),
+        "turn_answers_json": lenient_json.encode(list(map(as_text, result.turn_answers))),
     }
     insert(connection, eval_results, [row])
 
@@ -108,9 +112,19 @@ def results(connection: sa.Connection, run_ids: list[int]) -> dict[int, list[Res
     return by_run
 
 
+def attempted_scenarios(connection: sa.Connection, run_ids: list[int]) -> dict[int, list[str]]:
+    """Return the scenario of each attempt in some runs, by the run's id."""
+    by_run: dict[int, list[str]] = {run_id: [] for run_id in run_ids}
+    query = sa.select(_results.run_id, _results.scenario_id).where(among(_results.run_id))
+    for run_id, scenario_id in in_batches(connection, query, run_ids):
+        by_run[run_id].append(scenario_id)
+    return by_run
+
+
 def _read_result(row: Any) -> Result:
     columns = row._mapping
     fields = {name: columns.get(name) for name in Result.__struct_fields__}
     fields["problems"] = lenient_json.decode(columns["problems_json"])
     fields["warnings"] = lenient_json.decode(columns["warnings_json"])
+    fields["turn_answers"] = lenient_json.decode(columns["turn_answers_json"] or "[]")
     return Result(**fields)

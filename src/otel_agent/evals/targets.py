@@ -20,7 +20,7 @@ from otel_agent.evals.errors import SetupError
 from otel_agent.protocols import lenient_json
 from otel_agent.rules.limits import Limits
 from otel_agent.settings import RA_H_PATH
-from otel_agent.tracing import blocks, scope, state
+from otel_agent.tracing import answers, blocks, scope, state
 from otel_agent.tracing.budgets.budget import Budget
 from otel_agent.tracing.values import PlainCopy
 
@@ -87,7 +87,7 @@ class FunctionTarget:
         if inspect.isawaitable(result):
             result = await result
         if inspect.isasyncgen(result):
-            return _join_text([item async for item in result])
+            return _joined([item async for item in result])
         return result
 
     def _call_in_thread(self, turn_input: Any) -> Any:
@@ -102,22 +102,35 @@ class FunctionTarget:
 
 def _consume_if_generator(result: Any) -> Any:
     if inspect.isgenerator(result):
-        return _join_text(result)
+        return _joined(result)
     return result
 
 
-def _join_text(chunks: Iterable[Any]) -> str | None:
-    """Join the chunks of a stream that are text. Return None if there is no text."""
-    return "".join(chunk for chunk in chunks if isinstance(chunk, str)) or None
+def _joined(chunks: Iterable[Any]) -> Any:
+    """Join the chunks of a stream that are text. If it has no text, return its last object."""
+    items = list(chunks)
+    text = "".join(item for item in items if isinstance(item, str))
+    if text or not items:
+        return text or None
+    return items[-1] if answers.is_structured(items[-1]) else None
 
 
 def _as_answer(result: Any) -> str | None:
-    """Return what a function returned as text, or None if it is neither text nor JSON."""
-    if isinstance(result, dict | list):
-        return lenient_json.encode(PlainCopy(result).value)
-    if isinstance(result, str):
-        return result
-    return None
+    """Return what a function returned as text, or None if its chat has the answer.
+
+    That is so if it returned nothing, or a library's envelope around the model's reply.
+    """
+    answer = answers.answer_in(result)
+    if answer is not None or result is None or answers.is_from_a_library(result):
+        return answer
+    kind: Any = type(result)
+    if kind.__str__ is not object.__str__:
+        return str(result)
+    if kind.__repr__ is object.__repr__:  # which would show only its address
+        fields = getattr(result, "__dict__", {})
+        result = {name: value for name, value in fields.items() if not name.startswith("_")}
+    plain = PlainCopy(result).value
+    return plain if type(plain) is str else lenient_json.encode(plain)
 
 
 def _end_implicit_chats(traceparent: str) -> None:

@@ -25,7 +25,7 @@ def translated(span: SpanData) -> SpanData:
         copy.error = None
     elif span.error is None and copy.attributes.get("gen_ai.tool.status") == "error":
         copy.error = ""
-    copy.content = content_of(copy)
+    copy.content = span.content or content_of(copy)
     if isinstance(copy.content, RetrievalContent):
         copy.attributes = without_prefix(copy.attributes, tuple(copy.content.attributes))
     return copy

@@ -1,6 +1,5 @@
 """Finds the recorded answer to a request."""
 
-import hashlib
 import itertools
 import os
 import re
@@ -8,15 +7,19 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-import msgspec
 from msgspec import Struct
 
 from otel_agent.base.guard import Refusal
 from otel_agent.base.redaction.matches import MARKER_OPENING
-from otel_agent.protocols import lenient_json
 from otel_agent.protocols.lenient_json import Object
 from otel_agent.protocols.types import Request
 from otel_agent.rules import json_differences
+from otel_agent.rules.compared_requests import (
+    canonical_json,
+    compared_fields,
+    exact_key,
+    key_without_ids,
+)
 
 _MAX_COMPARED = 50  # recorded requests, to find the one that is nearest to a mismatch
 # The marker of any rule. It is wider than `matches.MARKER`, because the name of a user's rule may
@@ -30,6 +33,21 @@ class ReplayError(Refusal):
     """The recording cannot be read, or has no answer to this call. Nothing was sent."""
 
 
+class Failure(Struct):
+    """How a recorded call broke off, before its response or in the middle of it."""
+
+    error_name: str  # of the exception's class; empty if the program cancelled the call
+    seconds: float  # that the call had taken by then
+
+    @property
+    def is_timeout(self) -> bool:
+        return not self.error_name or "Timeout" in self.error_name
+
+    @property
+    def message(self) -> str:
+        return f"the recorded call failed here ({self.error_name or 'cancelled'})"
+
+
 class RecordedAnswer(Struct, eq=False):
     """Holds one recorded call."""
 
@@ -38,18 +56,23 @@ class RecordedAnswer(Struct, eq=False):
     model: str | None
     # It builds the request body on demand. All bodies together grow with the square of the run.
     request: Callable[[], bytes]
-    status: int
+    status: int  # 0 if no response came
     body: bytes | None  # None if it was not stored whole
     streamed: bool
     cost_usd: float | None
+    failure: Failure | None = None
+    other_session: str | None = None  # if it is from another session of the same run
 
     @property
     def headers(self) -> dict[str, str]:
         """Return the HTTP headers to send with the body."""
         body = self.body or b""
+        length = len(body)
+        if self.failure:  # a client that gets too few bytes fails as it did then
+            length += 1
         return {
             "content-type": _content_type(body, streamed=self.streamed),
-            "content-length": str(len(body)),
+            "content-length": str(length),
             "retry-after-ms": "1",  # so that an SDK retries a recorded error at once
         }
 
@@ -65,29 +88,37 @@ def _content_type(body: bytes, *, streamed: bool) -> str:
     return "application/octet-stream"  # audio, or a transcript as plain text
 
 
+class ReplayMode(Struct, frozen=True):
+    """How a recording is used. By default, it answers equal requests and refuses all others."""
+
+    by_order: bool = False  # the answers are given in turn, whatever is asked
+    resumes: bool = False  # the recording's session goes on live, from the first call that differs
+    live_from: int | None = None  # the number of the first call to send
+    new_session: str | None = None  # of all chats, so that none is added to the recording
+
+    @property
+    def goes_live(self) -> bool:
+        """Whether the first request without an answer is sent, and so are all after it."""
+        return self.resumes or self.live_from is not None
+
+
+_KeyOf = Callable[[Object], bytes]
+_Index = dict[bytes, deque[RecordedAnswer]]
+
+
 class Replay:
     """Answers requests from a recording, and uses each recorded answer once."""
 
     def __init__(
-        self,
-        name: str,
-        load: Callable[[], list[RecordedAnswer]],
-        *,
-        by_order: bool,
-        goes_live: bool = False,
+        self, name: str, load: Callable[[], list[RecordedAnswer]], mode: ReplayMode
     ) -> None:
-        """Set up a replay, without loading the recording yet.
-
-        With `by_order`, the answers are given in turn, whatever is asked. With `goes_live`, the
-        first request that has no answer is sent to the provider, and so are all after it.
-        """
-        self.goes_live = goes_live
+        """Set up a replay, without loading the recording yet."""
+        self.mode = mode
         self.went_live: str | None = None  # the reason, once it has
         self._name = name
         self._load = load
-        self._by_order = by_order
         self._unused: dict[RecordedAnswer, None] | None = None  # an ordered set
-        self._by_key: dict[bytes, deque[RecordedAnswer]] | None = None
+        self._indexes: dict[_KeyOf, _Index] = {}
         self._lock = threading.Lock()
 
     def prepare(self) -> dict[RecordedAnswer, None]:
@@ -101,13 +132,13 @@ class Replay:
 
         Raises ReplayError if there is no answer and the replay may not go live.
         """
-        if self.went_live:
+        if self.went_live or (self.mode.live_from and not self.prepare()):
             return None
         try:
             answer = self._take(request, redact)
             self._check_usable(answer, request)
         except ReplayError as error:
-            if not self.goes_live:
+            if not self.mode.goes_live:
                 raise
             self.went_live = str(error)
             return None
@@ -115,7 +146,7 @@ class Replay:
 
     def _take(self, request: Request, redact: Redact) -> RecordedAnswer:
         """Find the answer to a request, and mark it as used."""
-        sent = _compared_fields(request.protocol.name, request.model, redact(request.body))
+        sent = compared_fields(request.protocol.name, request.model, redact(request.body))
         with self._lock:
             answer = self._next_answer(sent, redact)
             if answer is None:
@@ -125,30 +156,36 @@ class Replay:
 
     def _next_answer(self, sent: Object, redact: Redact) -> RecordedAnswer | None:
         """Return the next answer in order or to an equal request, or None if there is none."""
-        if self._by_order:
-            return next(iter(self.prepare()), None)
-        answers = self._answers_by_key(redact).get(_key(sent))
-        if answers is None:
-            return None
-        if not answers:
+        unused = self.prepare()
+        if self.mode.by_order:
+            return next(iter(unused), None)
+        was_recorded = False
+        for key_of in (exact_key, key_without_ids):
+            answers = self._index(key_of, redact).get(key_of(sent))
+            was_recorded = was_recorded or answers is not None
+            while answers:
+                answer = answers.popleft()
+                if answer in unused:  # the other index may have given it
+                    return answer
+        if was_recorded:
             raise ReplayError(f"this call comes more often than it did in {self._name}")
-        return answers.popleft()
+        return None
 
-    def _answers_by_key(self, redact: Redact) -> dict[bytes, deque[RecordedAnswer]]:
-        """Return the answers by the key of their request, and index them on the first call."""
-        if self._by_key is None:
-            by_key: dict[bytes, deque[RecordedAnswer]] = {}
+    def _index(self, key_of: _KeyOf, redact: Redact) -> _Index:
+        """Return the answers by a key of their request, and index them on the first call."""
+        if key_of not in self._indexes:
+            index: _Index = {}
             for answer in self.prepare():
-                key = _key(_recorded_fields(answer, redact))
-                by_key.setdefault(key, deque()).append(answer)
-            self._by_key = by_key
-        return self._by_key
+                key = key_of(_recorded_fields(answer, redact))
+                index.setdefault(key, deque()).append(answer)
+            self._indexes[key_of] = index
+        return self._indexes[key_of]
 
     def _check_usable(self, answer: RecordedAnswer, request: Request) -> None:
         """Raise ReplayError unless the answer fits the request and was stored as it came."""
-        call = f"call {answer.number} of {self._name}"
+        call = self._name_of(answer)
         # An error is never streamed, so it fits either kind of request.
-        differs_in_streaming = answer.status < 300 and answer.streamed != request.stream
+        differs_in_streaming = 200 <= answer.status < 300 and answer.streamed != request.stream
         if answer.protocol != request.protocol.name or differs_in_streaming:
             form = "a streamed" if answer.streamed else "a whole"
             raise ReplayError(
@@ -171,14 +208,19 @@ class Replay:
         recorded = {answer: _recorded_fields(answer, redact) for answer in candidates}
         if not recorded:
             return f"{self._name} has no more calls"
-        sent_json = _canonical_json(sent)
+        sent_json = canonical_json(sent)
 
         def shared_bytes(answer: RecordedAnswer) -> int:
-            return len(os.path.commonprefix([sent_json, _canonical_json(recorded[answer])]))
+            return len(os.path.commonprefix([sent_json, canonical_json(recorded[answer])]))
 
         nearest = max(recorded, key=shared_bytes)
         difference = json_differences.describe_first(before=recorded[nearest], now=sent)
-        return f"this call differs from call {nearest.number} of {self._name} at {difference}"
+        return f"this call differs from {self._name_of(nearest)} at {difference}"
+
+    def _name_of(self, answer: RecordedAnswer) -> str:
+        if answer.other_session:
+            return f"call {answer.number} of session {answer.other_session}"
+        return f"call {answer.number} of {self._name}"
 
 
 def redaction_rule_in(stored: bytes) -> str | None:
@@ -194,20 +236,4 @@ def _recorded_fields(answer: RecordedAnswer, redact: Redact) -> Object:
 
     Today's rules may find more secrets than those that it was stored with.
     """
-    return _compared_fields(answer.protocol, answer.model, redact(answer.request()))
-
-
-def _compared_fields(protocol: str, model: str | None, body: bytes) -> Object:
-    """Return the fields by which requests are compared."""
-    fields: Object = {"(protocol)": protocol, "model": model}  # the model may be only in the path
-    fields |= lenient_json.obj(lenient_json.decode(body))
-    fields.pop("stream_options", None)  # we may have added it ourselves, to get a stream's usage
-    return fields
-
-
-def _canonical_json(fields: Object) -> bytes:
-    return msgspec.json.encode(fields, order="deterministic")
-
-
-def _key(fields: Object) -> bytes:
-    return hashlib.sha256(_canonical_json(fields)).digest()
+    return compared_fields(answer.protocol, answer.model, redact(answer.request()))

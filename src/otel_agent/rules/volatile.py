@@ -1,4 +1,4 @@
-"""Removes from a tool's result what is new every time: its ids, its times and its durations."""
+"""Removes from a tool's result or a prompt what is new every time: its ids, its times and its durations."""
 
 import re
 from typing import Any
@@ -31,6 +31,25 @@ _ID = r"""
 """
 _TIMES = re.compile(_TIME, re.VERBOSE | re.IGNORECASE)
 _TIMES_AND_IDS = re.compile(f"{_TIME}|{_ID}", re.VERBOSE | re.IGNORECASE)
+_DATE = r"""
+    \b\d{1,4}[-./]\d\d?[-./]\d{1,4}\b              # 2026-01-31 or 1/31/2026
+    | \b\d\d?:\d\d(\ ?[ap]m)?\b                   # 9:05 am
+    | \b(mon|tues|wednes|thurs|fri|satur|sun)day\b
+    | \b(mon|tue|wed|thu|fri|sat|sun)(?=,|\ [a-z]{3}\ +\d|\ \d)
+    | \b(\d\d?(st|nd|rd|th|\.)?\ (of\ )?)?         # 31 January 2026, or Jan 31st, 2026
+      (jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?
+      (\ +\d\d?(st|nd|rd|th)?\b,?(\ \d{4})?|,?\ \d{4})\b
+"""
+_NUMBERED_THING = r"""
+    \b[a-z]+[-_]\d+\b | \#\d+ | \b\d{5,}\b         # customer-17, #1042 or 884213
+    | \b(user|customer|account|order|ticket|session|request|tenant):?\ \d+\b
+"""
+_DATES_AND_IDS = re.compile(f"{_TIME}|{_ID}|{_DATE}|{_NUMBERED_THING}", re.VERBOSE | re.IGNORECASE)
+
+
+def without_dates_and_ids(prompt: str) -> str:
+    """Return a prompt with a mark in place of what a program fills in anew for each request."""
+    return _DATES_AND_IDS.sub("\u2026", prompt)
 
 
 def stable_part(result: Any, depth: int = 0, *, is_one_of_many: bool = False) -> Any:

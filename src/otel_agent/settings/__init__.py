@@ -6,6 +6,7 @@ from otel_agent.settings.schema import NAMES, VARIABLES, Settings
 from otel_agent.settings.session_ids import is_generated_session_id, new_session_id
 from otel_agent.settings.variables import (
     FILE_VARIABLE,
+    LIVE_FROM_VARIABLE,
     NOTICES_VARIABLE,
     RA_H_PATH,
     RA_H_URL_VARIABLE,
@@ -17,6 +18,7 @@ from otel_agent.settings.variables import (
 __all__ = [
     "FILE",
     "FILE_VARIABLE",
+    "LIVE_FROM_VARIABLE",
     "NAMES",
     "NOTICES_VARIABLE",
     "RA_H_PATH",

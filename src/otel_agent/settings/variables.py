@@ -4,7 +4,7 @@ import os
 
 PREFIX = "OTEL_AGENT_"
 
-# `otel-agent run` sets these four for the program that it starts.
+# `otel-agent run` sets these for the program that it starts.
 # The run's id, by which the command finds the run's chats whatever their sessions are
 RUN_VARIABLE = "_OTEL_AGENT_RUN"
 # A folder in which the program's processes report what we refused or missed
@@ -13,6 +13,8 @@ NOTICES_VARIABLE = "_OTEL_AGENT_NOTICES"
 FILE_VARIABLE = "_OTEL_AGENT_FILE"
 # Makes calls go to the live provider from where the replay ends
 RESUME_VARIABLE = "_OTEL_AGENT_RESUME"
+# The number of the first call that is not to be replayed
+LIVE_FROM_VARIABLE = "_OTEL_AGENT_LIVE_FROM"
 
 # RA-H's variable for `evals_url`, and the path that is added to its value if that has none
 RA_H_URL_VARIABLE = "RAH_EVALS_BASE_URL"

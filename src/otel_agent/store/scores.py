@@ -24,9 +24,9 @@ def _order_given(columns: Any) -> Any:
     return sa.tuple_(columns.ts, sa.func.coalesce(columns.ts_extra_us, 0), columns.id)
 
 
-def _is_same_or_unknown(user_id: Any, other_user_id: Any) -> Any:
-    """Return the condition that two users are the same, or that either is NULL."""
-    return sa.func.coalesce(user_id == other_user_id, sa.true())
+def _is_same_or_unknown(one_id: Any, other_id: Any) -> Any:
+    """Return the condition that two ids are the same, or that either is NULL."""
+    return sa.func.coalesce(one_id == other_id, sa.true())
 
 
 _IS_REPLACED = sa.exists().where(
@@ -34,6 +34,7 @@ _IS_REPLACED = sa.exists().where(
     _later.trace_id == _scores.trace_id,
     _later.error.is_(None),
     _is_same_or_unknown(_later.user_id, _scores.user_id),
+    _is_same_or_unknown(_later.chat_span_id, _scores.chat_span_id),
     _order_given(_later) > _order_given(_scores),
 )
 # The condition that a score counts. A row with an error only records what a judge's call cost.
@@ -43,12 +44,17 @@ _USER_HAS_A_CHAT = sa.exists().where(
     _other_chats.trace_id == _scores.trace_id, _other_chats.user_id == _scores.user_id
 )
 # The condition that joins scores to chats. In a trace that serves several users, a score that was
-# given in the chat of one is not about the chats of the others.
+# given in the chat of one is not about the chats of the others. A score that names a request is
+# only about that one and its sub-agents.
 IS_ABOUT_THE_CHAT = sa.and_(
     _scores.trace_id == _chats.trace_id,
     sa.or_(
         _is_same_or_unknown(_scores.user_id, _chats.user_id),
         ~_USER_HAS_A_CHAT.correlate(scores),
+    ),
+    sa.or_(
+        _is_same_or_unknown(_scores.chat_span_id, _chats.span_id),
+        _scores.chat_span_id == _chats.parent_chat_span_id,
     ),
 )
 
@@ -63,6 +69,7 @@ class Score(Struct):
     comment: str | None = None
     source: str | None = None
     ts: str = ""
+    chat_span_id: str | None = None  # of the request that it rates, if its trace has several
 
 
 class JudgeCall(Struct):
@@ -127,6 +134,12 @@ def of_chats(
     for chat_id, *fields in in_batches(connection, query, chat_ids):
         by_chat.setdefault(chat_id, []).append(Score(*fields))
     return by_chat
+
+
+def traces_without_a_verdict(connection: sa.Connection, name: str) -> set[str]:
+    """Return the traces to which a judge has failed to give this score."""
+    query = sa.select(_scores.trace_id).where(_scores.name == name, _scores.error.is_not(None))
+    return set(connection.scalars(query))
 
 
 def names(connection: sa.Connection) -> list[str]:

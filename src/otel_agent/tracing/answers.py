@@ -61,9 +61,9 @@ def _answer_in_data(result: Any) -> str | None:
     if type(result) is list and result:
         if _is_conversation(result):
             return _last_reply(result)
-        if _package_of(result[0]) in (*_PROVIDERS, *_RESULT_FIELDS):
+        if is_from_a_library(result):
             return None
-    if _is_structured(result):
+    if is_structured(result):
         return lenient_json.encode(PlainCopy(result).value)
     return None
 
@@ -97,7 +97,15 @@ def _package_of(value: object) -> str:
     return str(type(value).__module__).partition(".")[0]
 
 
-def _is_structured(value: object) -> bool:
+def is_from_a_library(result: object) -> bool:
+    """Whether a result is, or is a list of, a provider's or a framework's own objects."""
+    if type(result) is list and result:
+        result = result[0]
+    return _package_of(result) in (*_PROVIDERS, *_RESULT_FIELDS)
+
+
+def is_structured(value: object) -> bool:
+    """Whether a value is a dict, a list, a dataclass or a pydantic model."""
     if isinstance(value, dict | list) or hasattr(type(value), "__pydantic_fields__"):
         return True
     return dataclasses.is_dataclass(value) and not isinstance(value, type)

@@ -99,7 +99,7 @@ class CallBudgets:
         """Collect the call's budgets. Each try does this again, as a new day may have begun."""
         self._budgets = list(self._of_chat)
         periods = self._recorder.ledger.periods
-        is_offline = state.replay is not None and not state.replay.goes_live
+        is_offline = state.replay is not None and not state.replay.mode.goes_live
         if periods is None or is_offline:
             return
         self._budgets += periods.of_call(self._value_for, must_enforce=must_enforce)

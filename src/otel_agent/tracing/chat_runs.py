@@ -6,11 +6,12 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.trace import SpanContext
 
+from otel_agent.base import attributes as attr
 from otel_agent.base.guard import guard
 from otel_agent.rules.limits import LimitExceeded, Limits
 from otel_agent.rules.sent import RequestView
 from otel_agent.spans import Invocation
-from otel_agent.tracing import propagation, scope
+from otel_agent.tracing import propagation, scope, state
 from otel_agent.tracing.answers import answer_in
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.failures import is_failure
@@ -65,6 +66,8 @@ def start_chat(
         invocation=invocation,
     )
     chat.caller = caller
+    if state.replay and not state.replay.mode.resumes:
+        chat.span.recorded[attr.TRIAL] = "replay"
     return chat
 
 

@@ -147,6 +147,8 @@ class Recorder:
 
     def session_in(self, here: Scope) -> str:
         """Return the session that the scope or the baggage names, or else the process's own."""
+        if replay and replay.mode.new_session:
+            return self.stored_id(replay.mode.new_session)
         named = here.session or propagation.carried_session()
         if named:
             return self.stored_id(named)

@@ -8,6 +8,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from otel_agent.analysis.pages.chat_page import find_chat
+from otel_agent.analysis.session.chat_in_session import load_chat
 from otel_agent.base.redaction import Redactor
 from otel_agent.rules import scores as rules
 from otel_agent.settings import Settings
@@ -77,8 +78,17 @@ class Feedback:
         thumb = await inputs.posted(request, _Thumb, "a thumb")
         chat = await run_in_threadpool(self._traced_chat, inputs.row_id(request))
         score = _Score(str(chat.trace_id), name=THUMBS, value=thumb.up)
-        await run_in_threadpool(self._save_score, score, source="page")
+        turn = await run_in_threadpool(self._turn_of, chat)
+        await run_in_threadpool(self._save_score, score, source="page", chat_span_id=turn)
         return _back_to_the_chat(request)
+
+    def _turn_of(self, chat: ChatRecord) -> str | None:
+        """Return the span id of a chat's request, if its trace is a conversation of several."""
+        with snapshot_or_empty(self._path) as store:
+            if lookup.count_requests(store, str(chat.trace_id)) < 2:
+                return None
+            *_, request = load_chat(store, chat).chat.ancestors()
+        return request.record.span_id
 
     def _traced_chat(self, chat_id: int) -> ChatRecord:
         """Return a chat, or refuse if it has no trace id."""
@@ -99,7 +109,9 @@ class Feedback:
                 lambda store: comments.write(store, trace_id, chat.scenario_id, text, previous)
             )
 
-    def _save_score(self, posted: _Score, source: str) -> scores.Score:
+    def _save_score(
+        self, posted: _Score, source: str, chat_span_id: str | None = None
+    ) -> scores.Score:
         """Check, redact and save a score. Its chat need not have reached the store yet."""
         try:
             name, value, label = rules.rating(posted.name, posted.value)
@@ -112,7 +124,9 @@ class Feedback:
             )
         comment = posted.comment if self._keeps_text else None
         name, label, comment = self._redactor.value([name, label, comment])
-        score = scores.Score(trace_id, name, value, label, comment, source)
+        score = scores.Score(
+            trace_id, name, value, label, comment, source, chat_span_id=chat_span_id
+        )
         with open_database(self._path) as database:
             return database.write(lambda store: scores.add(store, score))
 

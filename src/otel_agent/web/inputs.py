@@ -223,6 +223,15 @@ def period(request: Request) -> Period:
     return Period(since, until, zone(request), where)
 
 
+def wants_tests(request: Request) -> bool:
+    """Whether `tests` asks to count scenarios, replays and reruns as real traffic."""
+    return query(request, _TestsQuery).tests
+
+
+class _TestsQuery(msgspec.Struct):
+    tests: bool = False
+
+
 def _moment(request: Request, name: str) -> str | None:
     """Return the timestamp that a parameter means, if it is given."""
     given = request.query_params.get(name)

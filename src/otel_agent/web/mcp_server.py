@@ -120,7 +120,7 @@ class _Tools:
             raise ToolError("Give a session or since, but not both.")
         with self._store() as store:
             if since:
-                return _list_problems(store, self._path, _period(since), page)
+                return _list_problems(store, self._path, _period(since).without_tests(), page)
             return _list_findings(tree.load(store, session), page)
 
     def profile(
@@ -188,7 +188,8 @@ class _Tools:
         if by not in GROUPINGS and not by.startswith(ATTRIBUTE_PREFIX):
             raise ToolError(f"by must be one of {_LISTED_GROUPINGS}, or attr:NAME.")
         with self._store() as store:
-            totals = usage_totals.usage(store, self._path, by, _period(since, until, where))
+            period = _period(since, until, where).with_tests_apart()
+            totals = usage_totals.usage(store, self._path, by, period)
         rows = _slice(page, _ROWS_PER_PAGE)
         return _answer(
             {"total": totals.total, "groups": totals.groups[rows]},
@@ -231,6 +232,7 @@ def _list_problems(store: Snapshot, path: str, period: Period, page: int) -> str
     ranked = problems.problems(store, path, period, rows, seconds=20)
     fields = {
         "problems": ranked.problems,
+        "checked_chats": ranked.checked_chats,
         "unchecked_chats": ranked.unchecked_chats or None,
         "unchecked_older_chats": ranked.unchecked_older_chats or None,
     }

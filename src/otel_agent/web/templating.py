@@ -13,7 +13,7 @@ from urllib.parse import quote
 import jinja2
 import msgspec
 
-from otel_agent.analysis import times, words
+from otel_agent.analysis import differences, times, words
 from otel_agent.analysis.profile import lines
 from otel_agent.protocols import lenient_json
 from otel_agent.protocols.attachments import PLAIN_IMAGES
@@ -111,6 +111,7 @@ _FILTERS: dict[str, Callable[..., Any]] = {
 _GLOBALS = {
     "change": words.change,
     "charts": charts,
+    "mark": differences.mark,
     "outline": outline,
     "profile_lines": lines,
     "plain_images": PLAIN_IMAGES,

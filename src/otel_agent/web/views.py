@@ -150,6 +150,8 @@ class Pages:
     def problems(self, request: Request) -> problems.Problems:
         """List one page of a period's problems, the worst first."""
         period = inputs.period(request)
+        if not inputs.wants_tests(request):
+            period = period.without_tests()
         rows = _rows_of_page(inputs.query(request, _PageQuery).page)
         with snapshot_or_empty(self._path) as store:
             return problems.problems(store, self._path, period, rows, _checking_seconds(request))
@@ -193,6 +195,8 @@ class Pages:
     def analytics(self, request: Request) -> analytics.Analytics:
         """Show a period's totals and trends, and how much of each budget is used."""
         period = inputs.period(request)
+        if not inputs.wants_tests(request):
+            period = period.with_tests_apart()
         choices = inputs.query(request, analytics.Choices)
         with snapshot_or_empty(self._path) as store:
             seconds = _checking_seconds(request) or _JSON_SECONDS

@@ -28,7 +28,7 @@ from otel_agent.rules.actions import Action
 from otel_agent.store.read.records import CallRecord, ToolRecord
 
 _MIN_ERRORS = 2
-_MIN_ERROR_SHARE = 0.2
+MIN_ERROR_SHARE = 0.2
 _LASTING_ERRORS = 3  # with one message
 _SLOW_MS = 5000
 _MIN_SLOW_SHARE = 1 / 3
@@ -60,9 +60,33 @@ def tool_errors(session: Session) -> Iterator[Finding]:
     in_loops = {taken.record for loop in all_loops(session) for taken in loop}
     for runs in grouped(session.tools, lambda tool: tool.tool_name).values():
         failures = [tool for tool in runs if tool in failing]
-        fails_often = len(failures) >= max(_MIN_ERRORS, _MIN_ERROR_SHARE * len(runs))
+        fails_often = len(failures) >= max(_MIN_ERRORS, MIN_ERROR_SHARE * len(runs))
         if fails_often and not in_loops.issuperset(failures):
             yield _about_errors(session, runs, failures)
+
+
+def lasting_errors(request: ChatNode) -> list[ToolRecord]:
+    """Return the last run of each tool in a request, if that failed.
+
+    A tool that runs the model's own code is left out, since its errors are the model's.
+    """
+    tools = [tool for chat in request.family() for tool in chat.tools]
+    last_runs = {tool.tool_name: tool for tool in sorted(tools, key=lambda tool: tool.start_us)}
+    return [
+        tool
+        for name, tool in last_runs.items()
+        if _is_error(tool) and not tool_results.runs_code(name)
+    ]
+
+
+def cause_of_errors(tool_name: str) -> str:
+    return f"{tool_name} keeps failing"
+
+
+def cost_of_asking_for(session: Session, tools: list[ToolRecord]) -> float | None:
+    """Return the cost of the calls that asked for some tool calls."""
+    around = [_calls_around(session, tool) for tool in tools]
+    return cost_of({calls[0] for calls in around if calls})
 
 
 def _is_error(tool: ToolRecord) -> bool:
@@ -73,17 +97,17 @@ def _is_error(tool: ToolRecord) -> bool:
 def _about_errors(session: Session, runs: list[ToolRecord], failures: list[ToolRecord]) -> Finding:
     name = runs[0].tool_name
     errors = Counter(excerpt(_output(tool), 120) or "no message" for tool in failures)
-    around = [_calls_around(session, tool) for tool in failures]
-    last_call = around[-1][-1] if around[-1] else None
+    around_the_last = _calls_around(session, failures[-1])
+    last_call = around_the_last[-1] if around_the_last else None
     finding = about(
         session,
         failures,
         f"{name} failed {len(failures):,} of {len(runs):,} times",
         evidence=commonest(errors),
         command=command_to_show(session, failures[-1], sent_by=last_call),
-        cause=f"{name} keeps failing",
+        cause=cause_of_errors(name),
     )
-    finding.cost_usd = cost_of({calls[0] for calls in around if calls})
+    finding.cost_usd = cost_of_asking_for(session, failures)
     finding.ms = time_of(session, failures)
     if failures[0].inferred:
         # Trying code and reading its errors is how an agent works, and a failure that it got past

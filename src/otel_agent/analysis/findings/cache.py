@@ -13,8 +13,9 @@ from otel_agent import rules, settings
 from otel_agent.analysis import cache_files, findings, profile
 from otel_agent.analysis.cache_files import Progress
 from otel_agent.analysis.findings import cache_file, occurrences
+from otel_agent.analysis.findings.agent_runs import AgentRun
 from otel_agent.analysis.findings.cache_file import CacheFile, CheckedChat
-from otel_agent.analysis.findings.occurrences import ChatBadge, Occurrence, session_hash
+from otel_agent.analysis.findings.occurrences import ChatBadge, Found, Occurrence, session_hash
 from otel_agent.analysis.session.parts import SessionPart, read_parts
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import revisions
@@ -111,6 +112,7 @@ class _Results:
         self.chats: dict[int, CheckedChat] = {}
         self._occurrences: list[Occurrence] = []
         self._badges: list[ChatBadge] = []
+        self._runs: list[AgentRun] = []
 
     def add(self, part: SessionPart) -> None:
         # The parts of a long session may overlap.
@@ -118,6 +120,7 @@ class _Results:
         found = occurrences.find(part.session)
         self._occurrences += [one for one in found.occurrences if one.chat_id in new]
         self._badges += [one for one in found.badges if one.chat_id in new]
+        self._runs += [one for one in found.runs if one.chat_id in new]
         for chat in new.values():
             self.chats[chat.id] = CheckedChat(
                 id=chat.id,
@@ -130,7 +133,8 @@ class _Results:
 
     def keep_in(self, file: CacheFile) -> None:
         if self.chats:
-            file.keep(self.chats.values(), dict.fromkeys(self._occurrences), self._badges)
+            found = Found(list(dict.fromkeys(self._occurrences)), self._badges, self._runs)
+            file.keep(self.chats.values(), found)
 
 
 def _unchecked(chats: list[ChatState], checked: list[CheckedChat]) -> list[ChatState]:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from otel_agent.analysis import cache_files
 from otel_agent.analysis.cache_files import AMONG
-from otel_agent.analysis.findings.occurrences import ChatBadge, Occurrence
+from otel_agent.analysis.findings.agent_runs import AgentRun
+from otel_agent.analysis.findings.occurrences import ChatBadge, Found, Occurrence
 
 _TABLES = """
 CREATE TABLE IF NOT EXISTS checked (
@@ -19,8 +20,15 @@ CREATE INDEX IF NOT EXISTS checked_session ON checked (session);
 CREATE TABLE IF NOT EXISTS complete_days (day TEXT PRIMARY KEY, revision TEXT) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS occurrences (
   chat_id INTEGER, ts TEXT, kind TEXT, cause TEXT, cost_usd REAL, ms INTEGER,
-  unpriced_calls INTEGER, session INTEGER, agent TEXT, model TEXT, prompt_version TEXT, step TEXT);
+  unpriced_calls INTEGER, session INTEGER, agent TEXT, model TEXT, prompt_version TEXT, step TEXT,
+  is_a_test INTEGER, failed_tool TEXT);
 CREATE INDEX IF NOT EXISTS occurrences_chat ON occurrences (chat_id);
+CREATE TABLE IF NOT EXISTS runs (
+  chat_id INTEGER, ts TEXT, own_chat_id INTEGER, agent TEXT, outline TEXT, version TEXT,
+  is_named_version INTEGER, model TEXT, cost_usd REAL, ended_well INTEGER, is_a_test INTEGER,
+  session INTEGER);
+CREATE INDEX IF NOT EXISTS runs_chat ON runs (chat_id);
+CREATE INDEX IF NOT EXISTS runs_time ON runs (ts, chat_id);
 CREATE TABLE IF NOT EXISTS badges (chat_id INTEGER, kind TEXT, title TEXT, step TEXT);
 CREATE INDEX IF NOT EXISTS badges_chat ON badges (chat_id);
 """
@@ -69,20 +77,16 @@ class CacheFile:
             if set(self.checked("day", [day])) != set(chats):
                 self._connection.rollback()
 
-    def keep(
-        self,
-        chats: Collection[CheckedChat],
-        occurrences: Iterable[Occurrence],
-        badges: Iterable[ChatBadge],
-    ) -> None:
+    def keep(self, chats: Collection[CheckedChat], found: Found) -> None:
         """Store what was found in some chats, in place of what was found before."""
         with self._connection:
             self._delete([chat.id for chat in chats])
             # Another process may have found a day complete after one of these was deleted.
             self._among("DELETE FROM complete_days WHERE day", {chat.day for chat in chats})
             self._insert("checked", CheckedChat, chats)
-            self._insert("occurrences", Occurrence, occurrences)
-            self._insert("badges", ChatBadge, badges)
+            self._insert("occurrences", Occurrence, found.occurrences)
+            self._insert("badges", ChatBadge, found.badges)
+            self._insert("runs", AgentRun, found.runs)
 
     def drop(self, departed: Collection[CheckedChat]) -> None:
         """Forget chats that have left their sessions, and the results that may rest on them.
@@ -106,7 +110,8 @@ class CacheFile:
         # Beside min(), SQLite gives the other columns of the row that has the minimum.
         columns = ", ".join(Occurrence._fields).replace(" ts,", " min(ts),")
         query = f"""SELECT * FROM occurrences WHERE ts >= :since
-            UNION ALL SELECT {columns} FROM occurrences WHERE ts < :since GROUP BY kind, cause
+            UNION ALL SELECT {columns} FROM occurrences WHERE ts < :since
+            GROUP BY kind, cause, is_a_test, failed_tool
             ORDER BY ts, chat_id"""
         return [Occurrence._make(row) for row in self._connection.execute(query, {"since": ts})]
 
@@ -114,6 +119,13 @@ class CacheFile:
         """Return those of some requests, the oldest first."""
         rows = self._among("SELECT * FROM occurrences WHERE chat_id", chat_ids)
         return sorted(map(Occurrence._make, rows), key=lambda one: (one.ts, one.chat_id))
+
+    def runs_since(self, ts: str, earlier: int) -> list[AgentRun]:
+        """Return the runs from a time on, and so many before it, the oldest first."""
+        query = """SELECT * FROM runs WHERE ts >= COALESCE(
+            (SELECT ts FROM runs WHERE ts < ? ORDER BY ts DESC LIMIT 1 OFFSET ?), '')
+            ORDER BY ts, chat_id"""
+        return list(map(AgentRun._make, self._connection.execute(query, (ts, earlier))))
 
     def badges_of(self, chat_ids: Collection[int]) -> list[ChatBadge]:
         """Return the badges of some chats. Those of one chat come with the worst first."""
@@ -131,6 +143,7 @@ class CacheFile:
         self._among("DELETE FROM checked WHERE id", chat_ids)
         self._among("DELETE FROM occurrences WHERE chat_id", chat_ids)
         self._among("DELETE FROM badges WHERE chat_id", chat_ids)
+        self._among("DELETE FROM runs WHERE chat_id", chat_ids)
 
     def _among(self, statement_up_to_in: str, values: Collection[Any]) -> list[Any]:
         statement = f"{statement_up_to_in} {AMONG}"

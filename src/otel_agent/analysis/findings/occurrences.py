@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from otel_agent.analysis.findings import SURE_WHILE_RUNNING, diagnose
+from otel_agent.analysis.findings import SURE_WHILE_RUNNING, about_tools, agent_runs, diagnose
+from otel_agent.analysis.findings.agent_runs import AgentRun
 from otel_agent.analysis.findings.finding import Finding
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.tree import ChatNode, Session
@@ -33,6 +34,9 @@ class Occurrence(NamedTuple):
     model: str | None
     prompt_version: str | None
     step: str
+    is_a_test: bool
+    # For a failure that is no finding in its session: the tool, which may fail in many others
+    failed_tool: str | None = None
 
 
 class ChatBadge(NamedTuple):
@@ -47,6 +51,7 @@ class ChatBadge(NamedTuple):
 class Found(NamedTuple):
     occurrences: list[Occurrence]
     badges: list[ChatBadge]
+    runs: list[AgentRun]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -66,7 +71,28 @@ def find(session: Session) -> Found:
     for request in session.requests:
         if request.record.status == "error":
             occurrences.append(_of_failure(session, request))
-    return Found(occurrences, _badges(session, findings))
+    occurrences += _of_lone_tool_errors(session, findings)
+    runs = list(agent_runs.of_session(session, session_hash(session.id)))
+    return Found(occurrences, _badges(session, findings), runs)
+
+
+def _of_lone_tool_errors(session: Session, findings: list[Finding]) -> Iterator[Occurrence]:
+    """Yield the tool calls that failed for good in a request, and that no finding is about."""
+    reported = {
+        record
+        for finding in findings
+        if finding.kind in ("loop", "tool_errors")
+        for record in finding.records
+    }
+    for request in session.requests:
+        for tool in about_tools.lasting_errors(request):
+            if tool not in reported and not request.is_running:
+                cause = about_tools.cause_of_errors(tool.tool_name)
+                occurrence = _occurrence(session, request, tool, "tool_errors", cause)
+                cost_usd = about_tools.cost_of_asking_for(session, [tool])
+                yield occurrence._replace(
+                    cost_usd=cost_usd, ms=tool.latency_ms, failed_tool=tool.tool_name
+                )
 
 
 def _steps(session: Session, finding: Finding) -> Iterator[tuple[Record, ChatNode, str]]:
@@ -113,7 +139,6 @@ def _occurrence(
     session: Session, request: ChatNode, step: Record, kind: str, cause: str
 ) -> Occurrence:
     chat = session.owner_of(step) or request
-    versions = (above.record.prompt_version for above in chat.ancestors())
     return Occurrence(
         chat_id=request.record.id or 0,
         ts=request.record.ts,
@@ -125,8 +150,9 @@ def _occurrence(
         session=session_hash(session.id),
         agent=chat.record.helper_name,
         model=chat.record.model,
-        prompt_version=next((version for version in versions if version), None),
+        prompt_version=agent_runs.prompt_version_of(chat),
         step=step_key(step),
+        is_a_test=request.record.is_a_test,
     )
 
 

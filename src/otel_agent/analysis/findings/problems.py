@@ -5,28 +5,32 @@ import math
 import time
 from collections import Counter
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from msgspec import Struct
 
 from otel_agent.analysis.cache_files import Progress
-from otel_agent.analysis.findings import CHECKS, cache
+from otel_agent.analysis.findings import CHECKS, cache, evidence, rises, states
+from otel_agent.analysis.findings.agent_runs import Timelines
 from otel_agent.analysis.findings.cache import FindingCache
+from otel_agent.analysis.findings.evidence import Evidence
 from otel_agent.analysis.findings.occurrences import FAILED, Occurrence, title_of
+from otel_agent.analysis.findings.versions import VersionChange, change_between
 from otel_agent.analysis.session.figures import grouped, known_sum
 from otel_agent.analysis.usage import buckets
 from otel_agent.analysis.words import excerpt
 from otel_agent.store.db.snapshots import Snapshot
-from otel_agent.store.read import loading, lookup, totals
+from otel_agent.store.read import groups, loading, totals
 from otel_agent.store.read.chat_states import ChatState
 from otel_agent.store.read.periods import Period
+from otel_agent.store.read.totals import Totals
 
 _ADVICE = {check.kind: check.advice for check in CHECKS}
 _ADVICE[FAILED] = "Read the error in an example, and handle it where it is raised."
+_ADVICE[rises.KIND] = rises.ADVICE
 
-# The chat with the problem must meet these conditions itself, and not another chat of its request.
-# Each comes with its field in an occurrence.
-_OWN_CONDITIONS = {"agent": "agent", "helper": "agent", "model": "model"}
+_STATES = get_args(states.State)
+_DAYS_AS_NEW = 1
 _MAX_EXAMPLES = 3
 _MAX_AGENTS = 5
 _MAX_OLDER_CHATS = 5000  # that are checked only to learn when a problem began
@@ -60,7 +64,11 @@ class Problem(Struct):
     kind: str
     title: str
     advice: str
+    state: states.State
+    state_detail: str  # such as "not seen in the 20 requests since prompt v2"
+    version_change: VersionChange | None  # with which it began, went or came back
     requests: int
+    agent_requests: int  # all that its agents had in the period
     sessions: int
     helpers: list[str]
     cost_usd: float | None
@@ -79,6 +87,8 @@ class Problems(Struct):
     until: str | None
     problems: list[Problem]  # one page of them
     total: int
+    checked_chats: int  # in the period, and that meet its conditions
+    tests_left_out: int  # chats of scenarios, replays and reruns
     unchecked_chats: int  # in the period, so the figures are still too low
     unchecked_older_chats: int  # so a problem may have begun earlier
 
@@ -93,6 +103,8 @@ class _Cause(NamedTuple):
 
     in_period: list[Occurrence]
     ever: list[Occurrence]
+    standing: states.Standing
+    agent_requests: int
 
 
 def problems(
@@ -110,14 +122,12 @@ def problems(
     before = period.before(datetime.now(UTC))
     with cache.opened(store, path) as findings:
         unchecked = _check(findings, period, seconds, progress)
-        if period.where:
-            found = _matching_occurrences(store, findings, period)
-        else:
-            found = findings.file.occurrences_since((before or period).since or "")
+        known = evidence.gather(store, findings.file, period, before)
     if before and unchecked.older and unchecked.older[0].ts >= (before.since or ""):
         before = None
 
-    causes = _ranked_causes(store, found, period)
+    whole = totals.of_chats(store, period.chats(store))
+    causes = _ranked_causes(known, period, whole)
     steps: list[buckets.Bucket] = []
     if causes:
         first = min(cause.in_period[0].ts for cause in causes)
@@ -128,6 +138,8 @@ def problems(
         until=period.until,
         problems=[_problem(store, cause, before, steps) for cause in causes[part]],
         total=len(causes),
+        checked_chats=max(0, whole.chats - len(unchecked.in_period)),
+        tests_left_out=groups.count_tests_left_out(store, period),
         unchecked_chats=len(unchecked.in_period),
         unchecked_older_chats=len(unchecked.older),
     )
@@ -151,38 +163,48 @@ def _check(
     return _Unchecked(in_period, older)
 
 
-def _matching_occurrences(
-    store: Snapshot, findings: FindingCache, period: Period
-) -> list[Occurrence]:
-    """Return the occurrences of all time that meet the period's conditions."""
-    requests = lookup.matching_requests(store, Period(where=period.where))
-    found = findings.file.occurrences_in(requests)
-    for condition in period.where:
-        if condition.name in _OWN_CONDITIONS:
-            field = _OWN_CONDITIONS[condition.name]
-            found = [one for one in found if (getattr(one, field) or "") == condition.value]
-    return found
-
-
-def _ranked_causes(store: Snapshot, found: list[Occurrence], period: Period) -> list[_Cause]:
-    """Rank the causes by their share of the period's cost, plus their share of its time."""
+def _ranked_causes(known: Evidence, period: Period, whole: Totals) -> list[_Cause]:
+    """Rank the causes by their share of the period's cost and time. Fixed ones come last."""
     causes = []
-    for ever in grouped(found, lambda one: (one.kind, one.cause)).values():
+    for ever in grouped(known.occurrences, lambda one: (one.kind, one.cause)).values():
         in_period = _within(ever, period)
         if in_period:
-            causes.append(_Cause(in_period, ever))
-    whole = totals.of_chats(store, period.chats(store))
+            causes.append(_judged(in_period, ever, known.timelines, period))
 
-    def weight(cause: _Cause) -> tuple[float, int]:
+    def weight(cause: _Cause) -> tuple[bool, float, int]:
         share = 0.0
         if whole.cost_usd:
             share += sum(one.cost_usd or 0 for one in cause.in_period) / whole.cost_usd
         if whole.latency_ms:
             times = (one.ms or 0 for one in cause.in_period)
             share += sum(ms for ms in times if ms >= _MIN_MS) / whole.latency_ms
-        return share, len(cause.in_period)
+        return cause.standing.state != "fixed", share, len(cause.in_period)
 
     return sorted(causes, key=weight, reverse=True)
+
+
+def _judged(
+    in_period: list[Occurrence], ever: list[Occurrence], timelines: Timelines, period: Period
+) -> _Cause:
+    """Work out a problem's state. It is fixed only if it is fixed in each agent that had it."""
+    since = period.since or ""
+    is_new = ever[0].ts >= max(since, evidence.days_before(period.until, _DAYS_AS_NEW))
+    affected = {one.chat_id for one in ever}
+    agent_requests = {one.chat_id for one in in_period}
+    standings = []
+    agents = Counter(timelines.key_of(one.chat_id, one.agent) for one in in_period)
+    for agent, _ in agents.most_common():
+        runs = timelines.of(agent)
+        agent_requests.update(run.chat_id for run in runs if run.ts >= since)
+        if ever[0].kind == rises.KIND:  # a request of unknown cost may be as dear
+            runs = [run for run in runs if run.cost_usd]
+        standings.append(states.standing(runs, affected, is_new=is_new, since=since))
+    latest = in_period[-1]
+    its_runs = timelines.of(timelines.key_of(latest.chat_id, latest.agent))
+    if not any(run.chat_id == latest.chat_id for run in reversed(its_runs)):  # it is still running
+        standings.insert(0, states.standing([], affected, is_new=is_new, since=since))
+    worst = min(standings, key=lambda standing: _STATES.index(standing.state))
+    return _Cause(in_period, ever, worst, len(agent_requests))
 
 
 def _within(occurrences: list[Occurrence], period: Period | buckets.Bucket) -> list[Occurrence]:
@@ -207,7 +229,11 @@ def _problem(
         kind=first.kind,
         title=title_of(first.cause),
         advice=_ADVICE[first.kind],
+        state=cause.standing.state,
+        state_detail=cause.standing.detail,
+        version_change=_version_change(store, cause.standing),
         requests=_count_requests(now),
+        agent_requests=cause.agent_requests,
         sessions=len({one.session for one in now}),
         helpers=[name for name, _ in agents.most_common(_MAX_AGENTS)],
         cost_usd=known_sum(one.cost_usd for one in now),
@@ -227,6 +253,13 @@ def _problem(
     if before:
         problem.requests_before = _count_requests(_within(cause.ever, before))
     return problem
+
+
+def _version_change(store: Snapshot, standing: states.Standing) -> VersionChange | None:
+    if standing.change is None:
+        return None
+    old, new = standing.change
+    return change_between(store, (old.version, new.version), (old.own_chat_id, new.own_chat_id))
 
 
 def _examples(store: Snapshot, occurrences: list[Occurrence]) -> list[Example]:

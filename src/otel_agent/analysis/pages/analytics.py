@@ -14,7 +14,7 @@ from otel_agent.analysis.usage.usage_totals import Group, UsageTotals, usages
 from otel_agent.rules.budget_rules import ATTRIBUTE_PREFIX
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read.day_cache import DayCache
-from otel_agent.store.read.groups import By
+from otel_agent.store.read.groups import TESTS, By
 from otel_agent.store.read.periods import Period
 from otel_agent.store.write.losses import Loss
 
@@ -52,6 +52,8 @@ class Analytics(Struct):
     tz: str
     trends: trends.Trends
     days: Breakdown | None  # where the charts are by the hour
+    tests: Group | None  # the part of the total that scenarios, replays and reruns made
+    has_tests_apart: bool  # the charts and the profiles then leave them out
     profiles: list[AgentProfile] = []  # of the dearest agents
     # While the chats are first read, the time that this has come to. No tool has a cost until then.
     profiling_at: str | None = None
@@ -72,7 +74,7 @@ def analytics(
     store: Snapshot, address: str, period: Period, cache: DayCache, chosen: Choices, seconds: float
 ) -> Analytics:
     """Gather the charts and tables of the page. It may take `seconds` to read new chats."""
-    charts = trends.trends(store, period, chosen.split, chosen.bucket, cache)
+    charts = trends.trends(store, _real_traffic(period), chosen.split, chosen.bucket, cache)
     few_values = ["helper", "model", "tool", "prompt_version"]
     agents, models, tools, versions = usages(store, few_values, period, cache)
     profiled = _profiled(store, address, period, cache, agents, seconds)
@@ -103,9 +105,15 @@ def analytics(
         tz=agents.tz,
         trends=charts,
         days=days,
+        tests=agents.tests,
+        has_tests_apart=period.tests == "apart",
         profiles=profiled.agents,
         profiling_at=profiled.reached,
     )
+
+
+def _real_traffic(period: Period) -> Period:
+    return period.without_tests() if period.tests == "apart" else period
 
 
 def _profiled(
@@ -124,15 +132,17 @@ def _profiled(
         try:
             found.summary = reader.summary(period)
             for agent in agents.groups[:_MAX_PROFILES]:
-                found.agents.append(profiles.of_agent(reader, period, agent.key))
+                if agent.key != TESTS:
+                    found.agents.append(profiles.of_agent(reader, _real_traffic(period), agent.key))
         except periods.OutOfTime as late:
             found.reached = late.reached
     return found
 
 
 def _breakdown(table: UsageTotals) -> Breakdown:
-    """Keep the first few groups of a table. The tool that fails most is always among them."""
+    """Keep the first few groups of a table. Tests, and the tool that fails most, stay too."""
     shown = table.groups[:_MAX_GROUPS]
+    shown += [group for group in table.groups[_MAX_GROUPS:] if group.key == TESTS]
     worst = max(table.groups, key=lambda group: getattr(group, "failures", 0), default=None)
     if worst and worst not in shown:
         shown.append(worst)

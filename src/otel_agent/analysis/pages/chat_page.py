@@ -1,5 +1,7 @@
 """The page of one chat: its steps, its findings and the details of one step."""
 
+import shlex
+
 from msgspec import Struct
 
 from otel_agent.analysis.findings import diagnose, ending_notes
@@ -7,6 +9,7 @@ from otel_agent.analysis.findings.finding import Finding
 from otel_agent.analysis.pages.profiles import PicturedProfile, Pictures
 from otel_agent.analysis.pages.step_details import ChatStep, Detail, MessageView, chat_step, detail
 from otel_agent.analysis.pages.waterfall import Bar, Waterfall
+from otel_agent.analysis.reports import call_list
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.chat_in_session import load_chat
 from otel_agent.analysis.session.tree import ChatNode, NotFound, Session
@@ -14,7 +17,7 @@ from otel_agent.store import comments, scores
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import loading
 from otel_agent.store.read.listing import Listing
-from otel_agent.store.read.records import ChatRecord, step_key
+from otel_agent.store.read.records import CallRecord, ChatRecord, step_key
 from otel_agent.store.read.totals import Totals
 from otel_agent.store.scores import Score
 
@@ -56,6 +59,7 @@ class ChatPage(Struct):
     next_chat: int | None
     scores: list[Score]
     jaeger_url: str | None = None
+    rerun_command: str | None = None  # if the step is a call that can be sent again
 
 
 def find_chat(store: Snapshot, chat_id: int) -> ChatRecord:
@@ -107,9 +111,21 @@ def chat_page(
         page.request = chat.request
     else:
         page.notes.append(_CHECKED_ALONE)
+    record = waterfall.records[step]
+    if isinstance(record, CallRecord):
+        page.rerun_command = _rerun_command(session, record, is_whole=is_whole)
     if chat.sub_agents:
         page.with_sub_agents = figures.Bill.of(figures.totals_of(chat.family()))
     return page
+
+
+def _rerun_command(session: Session, call: CallRecord, *, is_whole: bool) -> str | None:
+    if call_list.why_it_cannot_be_rerun(call):
+        return None
+    name = str(session.call_numbers[call])
+    if not is_whole:  # its number is not the one that it has in the whole session
+        name = shlex.quote(call.span_id or "")
+    return f"otel-agent rerun {session.handle} --call {name}"
 
 
 def _findings_in(

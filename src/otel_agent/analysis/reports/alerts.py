@@ -97,7 +97,7 @@ class Watch:
 
     def _chats_to_check(self, store: Snapshot, now: Progress) -> list[int]:
         """Return the ids of the chats that have changed since the last look."""
-        at_any_time = Period(where=self._period.where)
+        at_any_time = self._period.at_any_time()
         if self._progress is not None:
             return lookup.chats_of_traces(store, self._progress.changed_since(store), at_any_time)
         ids = lookup.chats_of_traces(store, now.running, at_any_time)

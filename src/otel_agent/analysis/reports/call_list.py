@@ -5,6 +5,8 @@ import base64
 from msgspec import Struct, structs
 
 from otel_agent.analysis.session.tree import Session
+from otel_agent.protocols import BY_NAME
+from otel_agent.protocols.endpoints.endpoint import Endpoint
 from otel_agent.store.read import contents
 from otel_agent.store.read.records import CallRecord
 from otel_agent.store.read.totals import Totals
@@ -106,3 +108,16 @@ def text_or_base64(body: bytes) -> dict[str, str]:
         return {"text": body.decode()}
     except UnicodeDecodeError:
         return {"base64": base64.b64encode(body).decode()}
+
+
+def why_it_cannot_be_rerun(call: CallRecord) -> str | None:
+    """Say what in a call's row keeps `rerun` from sending it again, if anything does."""
+    if call.cut:
+        return "it was over the size limit, so only a part of it is stored"
+    if call.request_frame_id is None:
+        return "its request was never stored (OTEL_AGENT_CONTENT=0, or another library recorded it)"
+    if not call.has_its_real_bodies:
+        return "its request was never stored, but only a transcript's or a library's report of it"
+    if isinstance(BY_NAME.get(call.protocol or ""), Endpoint):
+        return f"it is a call of the kind {call.protocol}, and rerun sends only chats"
+    return None

@@ -75,6 +75,8 @@ class Compared(Struct):
     latency_ms: int | None
     steps_left_out: int
     has_text: bool  # without it, only the names of models and tools are compared
+    answer: str | None
+    error: str | None
 
 
 class ChatComparison(Struct):
@@ -82,6 +84,8 @@ class ChatComparison(Struct):
     b: Compared
     rows: list[Row]
     first_difference: int | None  # an index into the rows
+    same_answer: bool
+    same_error: bool
 
 
 def find(store: Snapshot, given: str) -> ChatRecord:
@@ -108,13 +112,32 @@ def compare(store: Snapshot, a: ChatRecord, b: ChatRecord) -> ChatComparison:
     right_steps = list(_steps(right.session, right.chat))
     pairs = _line_up(left_steps[:MAX_STEPS], right_steps[:MAX_STEPS], _COMPARED_FIELDS)
     rows = [_row(left_step, right_step) for left_step, right_step in pairs]
+    if all(row.same for row in rows):  # the program may have made its own answer of the model's
+        endings = zip(_endings(a), _endings(b), strict=True)
+        rows += [_row(one, other) for one, other in endings if one.text != other.text]
     differences = [index for index, row in enumerate(rows) if not row.same]
     return ChatComparison(
         a=_summary(left.chat, len(left_steps)),
         b=_summary(right.chat, len(right_steps)),
         rows=rows,
         first_difference=min(differences, default=None),
+        same_answer=a.assistant_message == b.assistant_message,
+        same_error=_error_of(a) == _error_of(b),
     )
+
+
+def _endings(record: ChatRecord) -> list[_Step]:
+    return [
+        _Step("call", "answer", record.assistant_message or "", record),
+        _Step("result", "error", _error_of(record) or "", record),
+    ]
+
+
+def _error_of(record: ChatRecord) -> str | None:
+    """Return a chat's error, or its status if it ended badly without one."""
+    if record.error or record.status in ("ok", "unknown", "running"):
+        return record.error
+    return record.status
 
 
 def _summary(chat: ChatNode, steps: int) -> Compared:
@@ -138,6 +161,8 @@ def _summary(chat: ChatNode, steps: int) -> Compared:
         latency_ms=record.latency_ms,
         steps_left_out=max(0, steps - MAX_STEPS),
         has_text=all(call.request_frame_id for call in calls),
+        answer=record.assistant_message,
+        error=_error_of(record),
     )
 
 

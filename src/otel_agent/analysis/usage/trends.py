@@ -13,7 +13,7 @@ from otel_agent.analysis.usage import buckets
 from otel_agent.analysis.usage.tool_costs import ToolCosts
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read.day_cache import DayCache
-from otel_agent.store.read.groups import By, GroupedTotals, first_and_last
+from otel_agent.store.read.groups import By, GroupedTotals, count_tests_left_out, first_and_last
 from otel_agent.store.read.periods import Period
 from otel_agent.store.read.totals import Totals
 
@@ -64,6 +64,7 @@ class Trends(Struct):
     total: Line
     lines: list[Line]  # for each group, the costliest first
     more: int
+    tests_left_out: int = 0  # chats of scenarios, replays and reruns
 
 
 def trends(
@@ -86,6 +87,7 @@ def trends(
     by = [size, split] if split else [size]
     now = GroupedTotals(store, by, period, cache, with_outcomes=True)
     found = Trends(size, split, None, _line(None, now.total(), None), [], 0)
+    found.tests_left_out = count_tests_left_out(store, period, cache)
     earlier = None
     before = period.before(datetime.now(UTC))
     if before:

@@ -18,7 +18,7 @@ from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import score_groups, tool_runs
 from otel_agent.store.read.budget_spending import Spending
 from otel_agent.store.read.day_cache import DayCache
-from otel_agent.store.read.groups import By, GroupedTotals
+from otel_agent.store.read.groups import BY_TESTS, TESTS, By, GroupedTotals
 from otel_agent.store.read.periods import TIME_UNITS, Period
 from otel_agent.store.read.tool_runs import ToolRuns
 from otel_agent.store.read.totals import Totals
@@ -66,6 +66,7 @@ class UsageTotals(Struct):
     groups: list[Group]
     total: Group
     tz: str
+    tests: Group | None = None  # the part of the total that scenarios, replays and reruns made
     judge_cost_usd: float | None = None  # which no other figure includes
     unpriced_verdicts: int = 0
     budgets: list[BudgetUse] = []  # as they stand now, whatever the period
@@ -96,8 +97,10 @@ def usages(
 
     The cost of each tool is unknown until `add_tool_costs` gives it.
     """
-    totals = GroupedTotals(store, groupings, period, cache)
+    totals = GroupedTotals(store, [*groupings, BY_TESTS], period, cache)
     whole = totals.total()
+    of_tests = totals.by(BY_TESTS).get(TESTS)
+    tests = _group(TESTS, of_tests) if of_tests else None
     scores = score_groups.GroupedScores(store, groupings, period, cache)
     found = []
     for by in groupings:
@@ -112,7 +115,8 @@ def usages(
             total.scores = mean_scores(scores.total.values())
             for group in groups:
                 group.scores = mean_scores(scores.groups[by].get(group.key, {}).values())
-        found.append(UsageTotals(by, period.since, period.until, groups, total, str(period.zone)))
+        zone = str(period.zone)
+        found.append(UsageTotals(by, period.since, period.until, groups, total, zone, tests))
     return found
 
 
@@ -126,12 +130,13 @@ def mean_scores(scores: Iterable[tuple[str, float]]) -> list[MeanScore]:
 
 
 def _in_order(by: By, groups: list[Group]) -> list[Group]:
-    """Sort times from the earliest, and anything else from the costliest."""
+    """Sort times from the earliest, and anything else from the costliest. Tests come last."""
     groups.sort(key=lambda group: group.key or "")
     if by == "hour":  # one comes twice when the clocks go back
         groups.sort(key=lambda group: epoch_ms(group.key or ""))
     elif by not in TIME_UNITS:
         groups.sort(key=lambda group: (-(group.cost_usd or 0), -(group.total_tokens or 0)))
+        groups.sort(key=lambda group: group.key == TESTS)
     return groups
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from otel_agent.base.guard import guard
 from otel_agent.base.patching import Arguments, Function, patch
 from otel_agent.capture import intercept
+from otel_agent.capture.clients import replayed_failures
 from otel_agent.capture.exchange import Exchange
 from otel_agent.rules.replay import RecordedAnswer
 
@@ -68,6 +69,9 @@ async def _send(exchange: Exchange, original: Function, arguments: Arguments) ->
         answer = exchange.recorded_answer()
         if answer is None:
             return await arguments.passed_to(original)
+        if answer.failure and not answer.status:
+            await replayed_failures.wait_to_be_cancelled(answer.failure)
+            raise replayed_failures.error_of_aiohttp(answer.failure)
         raise_for_status = arguments.keywords.get("raise_for_status")
         if raise_for_status is None:
             raise_for_status = arguments.self._raise_for_status

@@ -7,6 +7,7 @@ from typing import Any
 from otel_agent.base.guard import guard
 from otel_agent.base.patching import Arguments, Function, patch
 from otel_agent.capture import intercept
+from otel_agent.capture.clients import replayed_failures
 from otel_agent.capture.clients.async_chunks import AsyncChunks
 from otel_agent.capture.exchange import Exchange
 from otel_agent.rules.replay import RecordedAnswer
@@ -112,6 +113,8 @@ async def _tee_async(exchange: Exchange, chunks: AsyncIterator[bytes]) -> AsyncI
 def _replayed_response(
     class_name: str, answer: RecordedAnswer, *, chunks: object, release: Function
 ) -> Any:
+    if answer.failure:
+        raise replayed_failures.error_of_dspy(answer.failure, _PACKAGE)
     response_class = getattr(sys.modules[f"{_PACKAGE}._types"], class_name)
     return response_class(
         status=answer.status,

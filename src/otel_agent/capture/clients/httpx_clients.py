@@ -10,7 +10,7 @@ from otel_agent import protocols
 from otel_agent.base.guard import Refusal, guard
 from otel_agent.base.patching import Arguments, Function, patch
 from otel_agent.capture import intercept
-from otel_agent.capture.clients import httpx_body, stainless
+from otel_agent.capture.clients import httpx_body, replayed_failures, stainless
 from otel_agent.capture.clients.async_chunks import AsyncChunks
 from otel_agent.capture.exchange import Exchange
 from otel_agent.rules.replay import RecordedAnswer
@@ -43,7 +43,7 @@ def _wrap_sync(original: Function) -> Function:
             with exchange:
                 answer = exchange.recorded_answer()
                 if answer:
-                    response = _replayed_response(answer, request, make_stream=iter)
+                    response = _replayed(answer, request)
                 else:
                     response = _with_edited_body(arguments, exchange).passed_to(original)
                 if exchange.undo_edit_if_refused(response.status_code):
@@ -70,7 +70,7 @@ def _wrap_async(original: Function) -> Function:
             with exchange:
                 answer = exchange.recorded_answer()
                 if answer:
-                    response = _replayed_response(answer, request, make_stream=AsyncChunks)
+                    response = await _replayed_async(answer, request)
                 else:
                     response = await _with_edited_body(arguments, exchange).passed_to(original)
                 if exchange.undo_edit_if_refused(response.status_code):
@@ -179,11 +179,32 @@ def _with_edited_body(arguments: Arguments, exchange: Exchange) -> Arguments:
     return arguments.replacing(1, "request", edited)
 
 
-def _replayed_response(answer: RecordedAnswer, request: Any, *, make_stream: Function) -> Any:
-    """Return the answer as a response of the request's library, with one event in each chunk."""
-    library = sys.modules[type(request).__module__.partition(".")[0]]
+def _replayed(answer: RecordedAnswer, request: Any) -> Any:
+    """Return the answer as a response with one event in each chunk, or raise the recorded error."""
     events = _END_OF_EVENT.split(answer.body or b"")
-    response = library.Response(answer.status, headers=answer.headers, content=make_stream(events))
+    if answer.failure is None:
+        return _response(answer, request, iter(events))
+    error = replayed_failures.error_of_httpx(answer.failure, request)
+    if not answer.status:
+        raise error
+    return _response(answer, request, replayed_failures.then_raising(events, error))
+
+
+async def _replayed_async(answer: RecordedAnswer, request: Any) -> Any:
+    events = _END_OF_EVENT.split(answer.body or b"")
+    if answer.failure is None:
+        return _response(answer, request, AsyncChunks(events))
+    error = replayed_failures.error_of_httpx(answer.failure, request)
+    if not answer.status:
+        await replayed_failures.wait_to_be_cancelled(answer.failure)
+        raise error
+    return _response(answer, request, replayed_failures.then_raising_async(events, error))
+
+
+def _response(answer: RecordedAnswer, request: Any, chunks: object) -> Any:
+    """Return a response of the request's library."""
+    library = sys.modules[type(request).__module__.partition(".")[0]]
+    response = library.Response(answer.status, headers=answer.headers, content=chunks)
     response.request = request
     response.elapsed = datetime.timedelta()
     return response

@@ -7,6 +7,7 @@ from typing import Any
 from otel_agent.base.guard import guard
 from otel_agent.base.patching import Arguments, Function, patch
 from otel_agent.capture import intercept
+from otel_agent.capture.clients import replayed_failures
 from otel_agent.capture.exchange import Exchange
 from otel_agent.rules.replay import RecordedAnswer
 
@@ -60,10 +61,15 @@ def _send(exchange: Exchange, original: Function, arguments: Arguments) -> Any:
 
 def _replayed_response(answer: RecordedAnswer, sender: Any, request: Any) -> Any:
     """Return the answer as a response of the library that `sender` belongs to."""
+    is_requests = hasattr(sender, "build_response")
+    if answer.failure and not answer.status:
+        if is_requests:
+            raise replayed_failures.error_of_requests(answer.failure)
+        raise replayed_failures.error_of_botocore(answer.failure, request.url)
     body = io.BytesIO(answer.body or b"")
     urllib3 = sys.modules["urllib3"]
     raw = urllib3.HTTPResponse(body, answer.headers, answer.status, preload_content=False)
-    if hasattr(sender, "build_response"):  # an adapter of requests
+    if is_requests:
         return sender.build_response(request, raw)
     awsrequest = sys.modules["botocore.awsrequest"]
     return awsrequest.AWSResponse(request.url, answer.status, answer.headers, raw)

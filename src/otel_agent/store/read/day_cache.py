@@ -42,11 +42,11 @@ class DayCache:
         items = []
         done_until = period.since
         for day, revision in _revisions_of_days(connection, period):
-            whole_day = _as_period(day)
+            whole_day = _as_period(day, period)
             if whole_day is None or not _lies_within(whole_day, done_until, period.until):
                 continue
             if whole_day.since != done_until:
-                items += compute(Period(done_until, whole_day.since))
+                items += compute(Period(done_until, whole_day.since, tests=period.tests))
             kept = result = self._results.get((name, day))
             if result is None or result.revision != revision:
                 result = _Result(revision, compute(whole_day))
@@ -55,7 +55,7 @@ class DayCache:
                 on_new_day(day)
             items += result.items
             done_until = whole_day.until
-        return items + compute(Period(done_until, period.until))
+        return items + compute(Period(done_until, period.until, tests=period.tests))
 
 
 def results_of(
@@ -72,7 +72,7 @@ def results_of(
     """
     if cache is None or period.where:
         return compute(period)
-    return cache.results(connection, name, compute, period, on_new_day)
+    return cache.results(connection, (name, period.tests), compute, period, on_new_day)
 
 
 def rows_of(
@@ -97,7 +97,7 @@ def _revisions_of_days(
     return days
 
 
-def _as_period(day: str) -> Period | None:
+def _as_period(day: str, within: Period) -> Period | None:
     """Return a day as a period, or None if another writer left something that is no date."""
     try:
         start = date.fromisoformat(day)
@@ -106,7 +106,7 @@ def _as_period(day: str) -> Period | None:
         return None
     if start.isoformat() != day:
         return None
-    return Period(day, end.isoformat())
+    return Period(day, end.isoformat(), tests=within.tests)
 
 
 def _lies_within(day: Period, since: str | None, until: str | None) -> bool:

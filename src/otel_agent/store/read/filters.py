@@ -30,6 +30,12 @@ FIELDS = {
 }
 FIELDS |= {"agent": _chats.helper_name, "model": _chats.model, "session": _chats.session_id}
 SCORE = "score:"
+# Whether a scenario, a replay or a rerun made a chat. Older formats do not mark a replay's chats.
+IS_A_TEST = sa.or_(
+    sa.func.coalesce(_chats.scenario_id, "") != "",
+    _chats.trial.is_not(None),
+    sa.func.coalesce(_chats.replayed_calls == _chats.llm_calls_count, sa.false()),
+)
 CALL_MODEL = sa.func.coalesce(_calls.response_model, _calls.request_model)
 
 _COMPARISONS = {

@@ -7,13 +7,14 @@ from itertools import product
 from typing import Any
 
 import sqlalchemy as sa
+from msgspec import structs
 
 from otel_agent.protocols import lenient_json
 from otel_agent.store.db.rows import as_text
 from otel_agent.store.db.schema import llm_calls, llm_chats
 from otel_agent.store.read import ra_h, totals
 from otel_agent.store.read.day_cache import DayCache, rows_of
-from otel_agent.store.read.filters import CALL_MODEL, value_of
+from otel_agent.store.read.filters import CALL_MODEL, IS_A_TEST, value_of
 from otel_agent.store.read.periods import TIME_UNITS, Period
 from otel_agent.store.read.totals import CALL_IS_IN_THE_CHAT, Expression, Totals
 
@@ -25,6 +26,9 @@ GROUPINGS = (
 
 # These tell the parts of one request apart, so their means are for each chat.
 PER_CHAT = ("helper", "agent", "model", "tool", "key")
+
+TESTS = "(tests)"  # the group of scenarios, replays and reruns, where a period keeps them apart
+BY_TESTS = "tests"  # a grouping with only that group, and one for all other chats
 
 _chats = llm_chats.c
 _calls = llm_calls.c
@@ -64,6 +68,11 @@ class Grouping:
             return _chats.tools_used_json
         if by == "key":
             return sa.null()
+        if by == BY_TESTS:
+            return sa.case((IS_A_TEST, TESTS))
+        # A model's bill stays whole, like a day's, so that it agrees with the provider's.
+        if self._period.tests == "apart" and by != "model":
+            return sa.case((IS_A_TEST, TESTS), else_=value_of(connection, by))
         return value_of(connection, by)
 
     def _names(self, by: By, key: Any) -> list[str | None]:
@@ -155,6 +164,20 @@ def _has_whole_requests(by: By, name: str | None) -> bool:
     if by in ("prompt_version", "mode"):  # which a declared sub-agent does not inherit
         return name is not None
     return by not in PER_CHAT
+
+
+def count_tests_left_out(
+    connection: sa.Connection, period: Period, cache: DayCache | None = None
+) -> int:
+    """Count the chats that a period lacks because they are tests."""
+    if period.tests != "left out":
+        return 0
+
+    def of_part(part: Period) -> Any:
+        return sa.select(sa.func.count()).where(IS_A_TEST, *part.chats(connection))
+
+    with_tests = structs.replace(period, tests="included")
+    return sum(row[0] for row in rows_of(connection, "tests", of_part, with_tests, cache))
 
 
 def first_and_last(connection: sa.Connection, period: Period) -> tuple[str, str] | None:

@@ -12,7 +12,7 @@ from msgspec import Struct
 from otel_agent.store.db.schema import llm_chats, scores
 from otel_agent.store.db.statements import is_postgres
 from otel_agent.store.read import search
-from otel_agent.store.read.filters import SCORE, Condition
+from otel_agent.store.read.filters import IS_A_TEST, SCORE, Condition
 from otel_agent.store.read.periods import Period
 from otel_agent.store.read.ra_h import in_sessions, session_of
 from otel_agent.store.read.search_index import Index
@@ -83,7 +83,7 @@ class Selection(Struct):
     """The search, the filters and the order that a user has chosen."""
 
     q: str = ""
-    source: Literal["live", "scenario"] | None = None
+    source: Literal["live", "test", "scenario"] | None = None
     scenario: str | None = None
     session: str | None = None
     helper: str | None = None
@@ -193,7 +193,9 @@ def _filters(connection: sa.Connection, chosen: Selection) -> list[sa.ColumnElem
         if value:
             conditions.append(Condition(name, value).holds(connection))
     if chosen.source == "live":
-        conditions.append(_chats.scenario_id.is_(None))
+        conditions.append(~IS_A_TEST)
+    elif chosen.source == "test":
+        conditions.append(IS_A_TEST)
     elif chosen.source:
         conditions.append(_chats.scenario_id != "")
     if chosen.score:

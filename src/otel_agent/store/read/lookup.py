@@ -14,6 +14,7 @@ from otel_agent.store.read.records import ChatRecord
 from otel_agent.store.read.sessions import MAX_MATCHES
 
 _chats = llm_chats.c
+_IS_A_REQUEST = _chats.parent_chat_id.is_(None)
 _NEARBY_ROWS = 10_000
 _DAY_MS = 86_400_000
 
@@ -30,6 +31,17 @@ def first_chats(connection: sa.Connection, prefix: str) -> list[int]:
     query = sa.select(_chats.trace_id).where(starts_with(_chats.trace_id, prefix)).distinct()
     trace_ids = connection.scalars(query.limit(MAX_MATCHES)).all()
     return [first_chat(connection, trace_id) or 0 for trace_id in trace_ids]
+
+
+def count_requests(connection: sa.Connection, trace_id: str) -> int:
+    query = sa.select(sa.func.count()).where(_chats.trace_id == trace_id, _IS_A_REQUEST)
+    return connection.scalar(query) or 0
+
+
+def request_at(connection: sa.Connection, trace_id: str, ts: str) -> int | None:
+    """Return the request of a trace that was the last to begin by a time."""
+    query = sa.select(_chats.id).where(_chats.trace_id == trace_id, _IS_A_REQUEST, _chats.ts <= ts)
+    return connection.scalars(query.order_by(_chats.ts.desc(), _chats.id.desc()).limit(1)).first()
 
 
 def lowest_chat_id(connection: sa.Connection) -> int:

@@ -3,7 +3,7 @@
 import functools
 import math
 from datetime import UTC, datetime, timedelta, tzinfo
-from typing import Any
+from typing import Any, Literal
 
 import sqlalchemy as sa
 from msgspec import Struct
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from otel_agent.store.db.rows import timestamp
 from otel_agent.store.db.schema import llm_chats, tool_calls
-from otel_agent.store.read.filters import Condition
+from otel_agent.store.read.filters import IS_A_TEST, Condition
 
 TIME_UNITS = ("hour", "day", "month")
 
@@ -26,6 +26,8 @@ class Period(Struct, frozen=True):
     until: str | None = None
     zone: tzinfo = UTC  # of its days and hours
     where: tuple[Condition, ...] = ()
+    # What to do with the chats of scenarios, replays and reruns. "apart" groups them together.
+    tests: Literal["included", "apart", "left out"] = "included"
 
     def holds(self, table: sa.Table) -> list[sa.ColumnElement[bool]]:
         """Return the conditions that a row of a table began in this time."""
@@ -38,7 +40,10 @@ class Period(Struct, frozen=True):
 
     def chats(self, connection: sa.Connection) -> list[sa.ColumnElement[bool]]:
         """Return the conditions that a chat began in this time, and matches."""
-        return [*self.holds(llm_chats), *self._matches(connection)]
+        conditions = [*self.holds(llm_chats), *self._matches(connection)]
+        if self.tests == "left out":
+            conditions.append(~IS_A_TEST)
+        return conditions
 
     def tools(self, connection: sa.Connection) -> list[sa.ColumnElement[bool]]:
         """Return the conditions that a tool call began in this time, and that its chat matches."""
@@ -46,17 +51,29 @@ class Period(Struct, frozen=True):
         if self.where:
             matching = sa.select(llm_chats.c.span_id).where(*self._matches(connection))
             conditions.append(tool_calls.c.parent_span_id.in_(matching))
+        if self.tests == "left out":
+            its_chat = llm_chats.c.span_id == tool_calls.c.parent_span_id
+            conditions.append(~sa.exists().where(its_chat, IS_A_TEST))
         return conditions
 
     def _matches(self, connection: sa.Connection) -> list[sa.ColumnElement[bool]]:
         return [condition.holds(connection) for condition in self.where]
 
-    def without_scenarios(self) -> "Period":
-        """Leave out the chats of scenarios, unless a condition asks for them."""
-        names = {condition.name for condition in self.where}
-        if names & {"dataset_id", "scenario_id", "session"}:
-            return self
-        return replace(self, where=(*self.where, Condition("scenario_id", "")))
+    def without_tests(self) -> "Period":
+        """Leave out the chats of scenarios, replays and reruns, unless a condition names them."""
+        return self if self._asks_for_tests() else replace(self, tests="left out")
+
+    def with_tests_apart(self) -> "Period":
+        """Give such chats a group of their own, unless a condition names them."""
+        return self if self._asks_for_tests() else replace(self, tests="apart")
+
+    def _asks_for_tests(self) -> bool:
+        names = {condition.name for condition in self.where if condition.value}
+        return not names.isdisjoint({"dataset_id", "scenario_id", "session"})
+
+    def at_any_time(self) -> "Period":
+        """Return a period with the same conditions, but without a start or an end."""
+        return replace(self, since=None, until=None)
 
     def before(self, now: datetime) -> "Period | None":
         """Return as long a period just before this one, or None if this one has no start.

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from otel_agent.base import attributes as attr
 from otel_agent.protocols import lenient_json
+from otel_agent.protocols.genai import GENAI
 from otel_agent.spans import CHAT_FIELDS
 from otel_agent.store.db import rows
 from otel_agent.store.db.rows import INTERRUPTED, RUNNING, Row, as_int
@@ -90,6 +91,7 @@ class ChatRecord(_WithChatFields):
     parent_chat_id: int | None = None
     parent_chat_span_id: str | None = None
     called_by: str | None = None
+    trial: str | None = None
     waited_ms: int | None = None
     total_tokens: int | None = None
     llm_calls_count: int | None = None
@@ -108,6 +110,13 @@ class ChatRecord(_WithChatFields):
     def end_us(self) -> int:
         """The time at which it ended. Its latency leaves out any wait for a person."""
         return super().end_us + 1000 * max(0, self.waited_ms or 0)
+
+    @property
+    def is_a_test(self) -> bool:
+        """Whether a scenario, a replay or a rerun made it. `filters.IS_A_TEST` says so in SQL."""
+        if self.scenario_id or self.trial:
+            return True
+        return bool(self.replayed_calls) and self.replayed_calls == self.llm_calls_count
 
     @property
     def has_calls(self) -> bool:
@@ -152,6 +161,14 @@ class CallRecord(Billed):
     @property
     def model(self) -> str | None:
         return self.response_model or self.request_model
+
+    @property
+    def has_its_real_bodies(self) -> bool:
+        """Whether its bodies were seen at the wire, and not rebuilt from a report of the call."""
+        if self.protocol in (None, GENAI.name) or self.is_from_a_transcript:
+            return False
+        has_answered = self.outcome in ("completed", "closed")
+        return bool(self.http_status) or not has_answered
 
     @property
     def is_chat(self) -> bool:

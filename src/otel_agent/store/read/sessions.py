@@ -28,9 +28,9 @@ class LastRun(NamedTuple):
 
 
 def latest(connection: sa.Connection) -> str | None:
-    """Return the session of the chat that started last."""
-    query = sa.select(_SESSION).order_by(_chats.ts.desc(), _chats.id.desc()).limit(1)
-    return connection.scalar(query)
+    """Return the session of the chat that started last. That of a rerun holds only its bill."""
+    query = sa.select(_SESSION).where(_chats.trial.is_distinct_from("rerun"))
+    return connection.scalar(query.order_by(_chats.ts.desc(), _chats.id.desc()).limit(1))
 
 
 def matching(connection: sa.Connection, given: str) -> list[str]:
@@ -93,6 +93,11 @@ def last_run(connection: sa.Connection, session_id: str, span_ids: set[str | Non
     chats = connection.execute(query.order_by(_chats.ts)).all()
     run_id = next((chat.run_id for chat in reversed(chats) if chat.span_id in span_ids), None)
     return LastRun(run_id, {chat.span_id for chat in chats if chat.run_id == run_id})
+
+
+def of_run(connection: sa.Connection, run_id: str) -> list[str]:
+    """Return the sessions that one `otel-agent run` recorded into."""
+    return list(connection.scalars(sa.select(_SESSION).where(_chats.run_id == run_id).distinct()))
 
 
 def has_calls(connection: sa.Connection, session_id: str | None) -> bool:

@@ -57,6 +57,13 @@ def by_tool(
     return dict(found)
 
 
+def count_chats_with(connection: sa.Connection, name: str, period: Period) -> int:
+    """Count the chats in which a tool ran during a period."""
+    chats = sa.func.count(_tools.parent_span_id.distinct())
+    query = sa.select(chats).where(_tools.tool_name == name, *period.tools(connection))
+    return connection.scalar(query) or 0
+
+
 def _tool_names() -> Any:
     """Select the name of each tool, by skipping through the index from one name to the next."""
     name = tool_calls.alias().c.tool_name

@@ -89,7 +89,7 @@ class Conversation:
         self._end_prompt(error=error)
 
     def _refuse_if_replaying(self) -> None:
-        if state.replay and not state.replay.goes_live:
+        if state.replay and not state.replay.mode.goes_live:
             reason = "the Claude Agent SDK calls its model from a subprocess; replay with the proxy"
             notices.note_call_refused(self._recorder, "replay", reason)
             raise ReplayError(reason)

@@ -4,7 +4,8 @@ Triggers do that, so that it also holds for other programs that write the store.
 the place of format 3's marks for each day.
 
 Received calls also get the keys by which those of an agent that acts in text find each other.
-Chats get their wait for a person, and what called a sub-agent.
+Chats get their wait for a person, what called a sub-agent, and whether they are a trial.
+A score can name its request, and a scenario's result keeps its calls and the answer of each turn.
 """
 
 import sqlalchemy as sa
@@ -59,6 +60,12 @@ def extend(metadata: sa.MetaData) -> None:
     chats = metadata.tables["llm_chats"]
     chats.append_column(sa.Column("waited_ms", INTEGER))
     chats.append_column(sa.Column("called_by", TEXT))
+    chats.append_column(sa.Column("trial", TEXT))
+    metadata.tables["scores"].append_column(sa.Column("chat_span_id", TEXT))
+    results = metadata.tables["eval_results"]
+    results.append_column(sa.Column("llm_calls", INTEGER))
+    results.append_column(sa.Column("failed_turn", INTEGER))
+    results.append_column(sa.Column("turn_answers_json", TEXT))
     is_unpriced = sa.text("unpriced_calls > 0")
     sa.Index(
         "idx_llm_chats_unpriced",
