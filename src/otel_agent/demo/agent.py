@@ -81,9 +81,9 @@ def _script_for(question: str) -> _Script:
 class _ScriptedModel:
     """Answers HTTP requests in the Chat Completions protocol, by following the scripts."""
 
-    def __init__(self) -> None:
+    def __init__(self, cached_tokens: int) -> None:
         self._calls = 0
-        self._last_prompt_tokens = 0
+        self._last_prompt_tokens = cached_tokens
 
     def __call__(self, request: httpx2.Request) -> httpx2.Response:
         time.sleep(_SECONDS_PER_CALL)
@@ -151,9 +151,11 @@ _TOOLS: dict[str, Callable[..., object]] = {
 class _Conversation:
     """One customer's messages, and a client of the scripted model."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_cached: bool) -> None:
+        """`is_cached` says that an earlier conversation has left the system prompt in the cache."""
+        cached_tokens = len(_SYSTEM_PROMPT) // _BYTES_PER_TOKEN if is_cached else 0
         self.history: list[dict[str, Any]] = [{"role": "system", "content": _SYSTEM_PROMPT}]
-        transport = httpx2.MockTransport(_ScriptedModel())
+        transport = httpx2.MockTransport(_ScriptedModel(cached_tokens))
         self.client = httpx2.Client(base_url="http://scripted.invalid", transport=transport)
 
 
@@ -166,7 +168,7 @@ def ask(question: str) -> str:
 
     It takes only the question, so that a scenario can call it.
     """
-    conversation = _conversation.get() or _Conversation()
+    conversation = _conversation.get() or _Conversation(is_cached=True)
     history = conversation.history
     history.append({"role": "user", "content": question})
     while True:
@@ -185,7 +187,7 @@ def ask(question: str) -> str:
 
 def run() -> None:
     """Ask the agent each scripted question, in one conversation."""
-    token = _conversation.set(_Conversation())
+    token = _conversation.set(_Conversation(is_cached=False))
     try:
         for question in _SCRIPTS:
             ask(question)

@@ -149,7 +149,7 @@ def _draft(requests: list[DraftRequest], conversation: str | None) -> Draft:
 
     if not requests:
         raise NotFound("No chat matches.")
-    requests = [request for request in requests if not _only_prepares(request.chat)]
+    requests = [request for request in requests if not request.chat.only_prepares]
     if not requests:
         raise NotFound("These chats only made embeddings or the like, so they are no scenarios.")
     usable = [request for request in requests if _scenario_input(request) is not None]
@@ -201,15 +201,6 @@ def _remarks_on_turns(requests: list[DraftRequest]) -> list[str]:
         for remark in request.remarks:
             first_turns.setdefault(remark, number)
     return [f"turn {number}, {remark}" for remark, number in first_turns.items()]
-
-
-def _only_prepares(chat: ChatNode) -> bool:
-    """Whether a request asked no model anything, as when a program indexes its documents."""
-    calls = [call for member in chat.family() for call in member.calls]
-    is_declared = chat.record.invocation_json is not None
-    if is_declared and chat.record.assistant_message:
-        return False
-    return bool(calls) and not any(call.is_chat for call in calls)
 
 
 def _most_common_target(requests: list[DraftRequest]) -> str | None:

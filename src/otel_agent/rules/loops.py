@@ -52,6 +52,7 @@ class Step(Struct, frozen=True):
         purpose = tool_purposes.of_call(name, arguments)
         if _PLACEHOLDER.search(arguments_json) or _PLACEHOLDER.search(result_json):
             return Step(name, turn, no_result=no_result, purpose=purpose)  # it cannot be compared
+        stable_result = volatile.stable_result(name, result)
         words = None
         if purpose == "changes" and len(arguments_json) <= _MAX_EDIT_BYTES:
             words = hash((name, *sorted(_WORD.findall(arguments_json))))
@@ -59,7 +60,7 @@ class Step(Struct, frozen=True):
             name,
             turn,
             action=hash((name, arguments_json)),
-            result=hash(msgspec.json.encode(volatile.stable_part(result), order="deterministic")),
+            result=hash(msgspec.json.encode(stable_result, order="deterministic")),
             words=words,
             no_result=no_result,
             purpose=purpose,

@@ -28,6 +28,9 @@ _COMMAND_SYNTAX = re.compile(
     r"\s--?\w|\s[~.]*/\w|\w/\w|\s[|>]\s|&&|\w=\S|\w\(|\s\S+\.[a-z]{1,4}\b|;\Z"
 )
 _VERB = re.compile(r"(?P<sign>[$>@/!#%]*)\s*(?P<word>\w+)(?P<colon>[ \d]{0,4}[:：])?")
+# What a label or a signature lacks: a counter, a bracket or a symbol
+_MACHINE_MARKS = re.compile(r"[0\[\]<>【】|=#»→]")
+_ONLY_WORDS = re.compile(r"[^\W\d_]+( [^\W\d_]+)*")
 _ARGUMENT = re.compile(r"\w{3,}")
 
 
@@ -71,8 +74,22 @@ def evidence_in(exchanges: Sequence[Exchange], prompt: Prompt) -> Evidence | Non
         if count == 1:  # only its label can be told from its content
             frame = frame._replace(end="")
         if _points(latest, frame, prompt) >= _ENOUGH_POINTS:
+            if _also_follows_prose(frame, exchanges[:-count], latest, prompt):
+                return None
             return Evidence(count, frame)
     return None
+
+
+def _also_follows_prose(
+    frame: Frame, earlier: Sequence[Exchange], latest: Sequence[Exchange], prompt: Prompt
+) -> bool:
+    """Whether a frame came after a plain answer too, and the later replies may well be answers."""
+    if any(is_surely_a_command(exchange.reply, prompt) for exchange in latest):
+        return False
+    return any(
+        frame.fits(exchange.message) and not _command_points(exchange.reply, prompt)
+        for exchange in earlier
+    )
 
 
 def goes_on(exchange: Exchange, frame: Frame, prompt: Prompt) -> bool:
@@ -81,10 +98,10 @@ def goes_on(exchange: Exchange, frame: Frame, prompt: Prompt) -> bool:
     if _unlike_the_task(frame, prompt).fits(exchange.message):
         return True
     if _is_typed(frame.around(exchange.message)):
-        return command_points >= _STRONG_SIGN and _is_output(exchange)
+        return command_points >= _STRONG_SIGN and _is_output(exchange, prompt)
     if command_points >= _STRONG_SIGN:
         return True
-    return command_points > 0 and (frame.fits(exchange.message) or _is_output(exchange))
+    return command_points > 0 and (frame.fits(exchange.message) or _is_output(exchange, prompt))
 
 
 def is_surely_a_command(reply: Reply, prompt: Prompt) -> bool:
@@ -115,7 +132,7 @@ def _points(exchanges: Sequence[Exchange], frame: Frame, prompt: Prompt) -> int:
         return 0
     frame_points = _frame_points(exchanges, _unlike_the_task(frame, prompt), prompt)
     if not command_points:
-        return frame_points
+        return 0 if _may_be_a_habit(frame, exchanges, prompt) else frame_points
     points = command_points
     if prompt.has_stop or all(exchange.is_rewritten for exchange in exchanges):
         points += _WEAK_SIGN
@@ -123,11 +140,23 @@ def _points(exchanges: Sequence[Exchange], frame: Frame, prompt: Prompt) -> int:
         return points + frame_points
     if len(exchanges) == 1:
         return 0
+    if all(_is_data(one.message) for one in exchanges) and not _is_data(prompt.first_message):
+        return points + _STRONG_SIGN
     is_repeated = len({(one.reply.text, one.message) for one in exchanges}) < len(exchanges)
-    outputs = sum(_is_output(exchange) for exchange in exchanges)
-    if is_repeated or 2 * outputs >= len(exchanges):
+    printed = sum(_looks_printed(exchange.message) for exchange in exchanges)
+    are_outputs = all(_is_output(exchange, prompt) for exchange in exchanges)
+    if is_repeated or are_outputs or 2 * printed >= len(exchanges):
         return points + _WEAK_SIGN
     return 0
+
+
+def _may_be_a_habit(frame: Frame, exchanges: Sequence[Exchange], prompt: Prompt) -> bool:
+    """Whether a frame around messages that answer prose may be a person's label or signature."""
+    if _MACHINE_MARKS.search(frame.start + frame.end) or prompt.has_stop:
+        return False
+    if all(exchange.is_rewritten for exchange in exchanges):
+        return False
+    return not frame.starts_within(_instructions(prompt))
 
 
 def _unlike_the_task(frame: Frame, prompt: Prompt) -> Frame:
@@ -195,7 +224,8 @@ def _command_points(reply: Reply, prompt: Prompt) -> int:
         return _WEAK_SIGN if is_marked else 0
     if verb["word"].islower() and _COMMAND_SYNTAX.search(line):
         return _STRONG_SIGN
-    return _WEAK_SIGN
+    is_like_a_title = verb["word"].istitle() and not (is_taught or is_marked)  # "Good night"
+    return 0 if is_like_a_title else _WEAK_SIGN
 
 
 def _is_bare(line: str) -> bool:
@@ -210,14 +240,29 @@ def _has_word(text: str, word: str) -> bool:
     return re.search(rf"(?<![A-Za-z0-9_]){re.escape(word)}(?![A-Za-z0-9_])", text) is not None
 
 
-def _is_output(exchange: Exchange) -> bool:
-    """Whether a message looks printed: empty, long, in lines, or about the command's argument."""
+def _is_output(exchange: Exchange, prompt: Prompt) -> bool:
+    """Whether a message looks printed, or is about an argument that the model has come up with."""
     message = exchange.message.strip()
-    if not message or "\n" in message or len(message) > _MAX_TYPED_CHARACTERS:
+    if _looks_printed(message):
         return True
+    if message.islower() and _ONLY_WORDS.fullmatch(message):  # as people type in a hurry
+        return False
     command = exchange.reply.text.strip().rpartition("\n")[2]
+    task = prompt.first_message[:_MAX_TYPED_CHARACTERS].lower()
     arguments = _ARGUMENT.findall(command.partition(" ")[2].lower())
-    return any(argument in message.lower() for argument in arguments)
+    return any(word in message.lower() and word not in task for word in arguments)
+
+
+def _looks_printed(message: str) -> bool:
+    """Whether a message is empty, long, in lines, or data."""
+    message = message.strip()
+    is_long = "\n" in message or len(message) > _MAX_TYPED_CHARACTERS
+    return not message or is_long or _is_data(message)
+
+
+def _is_data(message: str) -> bool:
+    message = message.strip()
+    return message.startswith(('{"', '["', "[{", "[[", "[(")) and message.endswith(("}", "]"))
 
 
 def _is_typed(message: str) -> bool:

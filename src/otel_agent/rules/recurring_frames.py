@@ -10,7 +10,7 @@ _MIN_WORDS = 3  # of a frame that has no punctuation
 _NUMBER = re.compile(r"\d+")
 _LETTER = re.compile(r"[^\W\d_]")
 # A start that is set off from what follows: `Ergebnis:`, `[shell]`, `=== 0 ===`, `>>> ` or a line
-_SET_OFF_START = re.compile(r"[^\w\s\"'({`]{2,}\s|.+?([:：\]>】」|→]|\s[-—=]+\s|\n)")
+_SET_OFF_START = re.compile(r"[^\w\s\"'({`]{2,}\s|.+?([:：\]>】」|→]|\s[^\w\s\"'({`&]+\s|\n)")
 # An end that is set off from what precedes it: a line, a bracket or a sentence
 _SET_OFF_END = re.compile(r"(\n|[\[(<|【（]|(?<=[.!?])\s|(?<=[。！？])).*\S.*", re.DOTALL)
 

@@ -148,17 +148,21 @@ class Replay:
         """Find the answer to a request, and mark it as used."""
         sent = compared_fields(request.protocol.name, request.model, redact(request.body))
         with self._lock:
-            answer = self._next_answer(sent, redact)
+            answer = self._next_answer(sent, redact, has_a_body=bool(request.body))
             if answer is None:
                 raise ReplayError(self._describe_mismatch(sent, redact))
             del self.prepare()[answer]
         return answer
 
-    def _next_answer(self, sent: Object, redact: Redact) -> RecordedAnswer | None:
+    def _next_answer(
+        self, sent: Object, redact: Redact, *, has_a_body: bool
+    ) -> RecordedAnswer | None:
         """Return the next answer in order or to an equal request, or None if there is none."""
         unused = self.prepare()
         if self.mode.by_order:
             return next(iter(unused), None)
+        if not has_a_body:
+            raise ReplayError("this upload cannot be read, so it can be replayed only by order")
         was_recorded = False
         for key_of in (exact_key, key_without_ids):
             answers = self._index(key_of, redact).get(key_of(sent))

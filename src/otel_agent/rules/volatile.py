@@ -1,4 +1,4 @@
-"""Removes from a tool's result or a prompt what is new every time: its ids, its times and its durations."""
+"""Removes what is new every time from a result or a prompt: ids, times and durations."""
 
 import re
 from typing import Any
@@ -15,6 +15,7 @@ _ID_WORDS = frozenset({"id", "uuid", "guid", "sid", "etag", "nonce"})
 _MOMENT_WORDS = frozenset({"time", "timestamp", "ts", "at", "created", "updated"})
 _DURATION_WORDS = frozenset({"duration", "elapsed", "latency", "took", "ms", "millis", "seconds"})
 _TIME_WORDS = _MOMENT_WORDS | _DURATION_WORDS
+_MOVES_ON = re.compile(r"(\b|_)(next|pop|dequeue|claim|more)(?![a-z])|(Next|More)(?![a-z])")
 _TIME = r"""
     \d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?   # 2026-01-31T09:05:00.123
     | \b\d\d?:\d\d:\d\d([.,]\d+)?                  # 09:05:00
@@ -50,6 +51,16 @@ _DATES_AND_IDS = re.compile(f"{_TIME}|{_ID}|{_DATE}|{_NUMBERED_THING}", re.VERBO
 def without_dates_and_ids(prompt: str) -> str:
     """Return a prompt with a mark in place of what a program fills in anew for each request."""
     return _DATES_AND_IDS.sub("\u2026", prompt)
+
+
+def stable_result(tool_name: str, result: Any) -> Any:
+    """Return a tool's result without its volatile parts.
+
+    A tool such as `get_next_ticket` is called for another id or time, so it has no such parts.
+    """
+    if _MOVES_ON.search(tool_name):
+        return result
+    return stable_part(result)
 
 
 def stable_part(result: Any, depth: int = 0, *, is_one_of_many: bool = False) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,18 +23,9 @@ _RESULT_FIELDS = {
 # What these return is the envelope of a reply that we have read at the wire.
 _PROVIDERS = ("openai", "anthropic", "google", "mistralai", "groq", "cohere", "ollama", "litellm")
 # The usual keys for the answer in the state of a graph or a chain, the surest first
-_ANSWER_KEYS = (
-    "structured_response",
-    "final_answer",
-    "answer",
-    "final_response",
-    "response",
-    "reply",
-    "final_output",
-    "output",
-    "generation",
-    "result",
-)
+_ANSWER_KEYS = ("structured_response", "final_answer", "answer", "final_response", "final_output")
+# These may as well hold a step's result, or one field of structured output.
+_VAGUE_KEYS = ("response", "reply", "output", "generation", "result")
 _USER_ROLES = ("user", "human", "system", "developer")
 _MAX_DEPTH = 5
 
@@ -75,13 +67,17 @@ def answer_in_state(state: Any, given: Any = None) -> str | None:
     """
     if not isinstance(state, dict):
         return answer_in(state)
-    for key in _ANSWER_KEYS:
-        if state.get(key) not in (None, "", [], {}):
-            return answer_in(state[key]) or label(state[key])
-    if _is_conversation(state.get("messages")):
-        reply = _last_reply(state["messages"])
-        if reply:
-            return reply
+    messages = state["messages"] if _is_conversation(state.get("messages")) else []
+    reply = _last_reply(messages)
+    answer = _first_filled(state, _ANSWER_KEYS)
+    if answer and not (reply and _is_of_an_earlier_turn(answer, reply, messages)):
+        return answer
+    if reply:
+        return reply
+    if _has_workings(state, given):
+        answer = _first_filled(state, _VAGUE_KEYS)
+        if answer:
+            return answer
     inputs = given if isinstance(given, Mapping) else {}
     outputs = {
         key: value
@@ -91,6 +87,44 @@ def answer_in_state(state: Any, given: Any = None) -> str | None:
     if not outputs:
         return None
     return lenient_json.encode(PlainCopy(outputs).value)
+
+
+def reply_at_the_end(state: Any) -> str | None:
+    """Return the last message of a graph's state, if it is a reply that asks for no tool."""
+    if not isinstance(state, dict) or not _is_conversation(state.get("messages")):
+        return None
+    last = state["messages"][-1]
+    if _role_of(last) not in ("assistant", "ai") or _field(last, "tool_calls"):
+        return None
+    return _text_of(last)
+
+
+def _first_filled(state: dict[Any, Any], keys: tuple[str, ...]) -> str | None:
+    for key in keys:
+        value = state.get(key)
+        is_empty = value is None or (isinstance(value, str | list | dict) and not value)
+        if not is_empty:
+            return answer_in(value) or label(value)
+    return None
+
+
+def _is_of_an_earlier_turn(answer: str, reply: str, messages: list[Any]) -> bool:
+    """Whether a checkpoint has kept an answer that was given before the user's last message."""
+    if answer == reply:
+        return False
+    earlier = itertools.dropwhile(lambda message: not _is_the_users(message), reversed(messages))
+    return any(_text_of(message) == answer for message in earlier)
+
+
+def _has_workings(state: dict[Any, Any], given: Any) -> bool:
+    """Whether a dict is a run's state, and not structured output. A state keeps the input."""
+    if isinstance(given, str):
+        keeps_the_input = any(value is given for value in state.values())
+    elif isinstance(given, Mapping) and given:
+        keeps_the_input = not state.keys().isdisjoint(given)
+    else:
+        return True
+    return keeps_the_input or len(state) == 1
 
 
 def _package_of(value: object) -> str:
@@ -146,14 +180,19 @@ def _text_of(message: Any) -> str | None:
     return clean(lenient_json.joined_text(_field(message, "content"))) or None
 
 
-def _last_reply(messages: list[Any]) -> str | None:
-    """Return the last text since the user's message.
+def _role_of(message: Any) -> Any:
+    return _field(message, "role") or _field(message, "type")
 
-    A worker's report may have the user's role, but then it also has the worker's name.
-    """
+
+def _is_the_users(message: Any) -> bool:
+    """Whether the user wrote a message. A worker's report in that role has the worker's name."""
+    return _role_of(message) in _USER_ROLES and not _field(message, "name")
+
+
+def _last_reply(messages: list[Any]) -> str | None:
+    """Return the last text since the user's message."""
     for message in reversed(messages):
-        role = _field(message, "role") or _field(message, "type")
-        if role in _USER_ROLES and not _field(message, "name"):
+        if _is_the_users(message):
             return None
         text = _text_of(message)
         if text:

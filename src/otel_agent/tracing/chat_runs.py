@@ -128,9 +128,9 @@ class ChatRun:
         return Ambient(inside, propagation.with_session(chat.owner.session, context))
 
     def yielded(self, item: object) -> None:
-        """Collect the text that a declared chat yields, as its answer."""
-        # What a framework's run yields is progress, not the answer.
-        if not self.chat.declared or not isinstance(item, str):
+        """Collect the text that a declared chat or a chain yields, as its answer."""
+        # What an agent or a graph yields is progress, not the answer.
+        if not (self.chat.declared or self.chat.is_chain) or not isinstance(item, str):
             return
         if self._yielded_characters < _MAX_YIELDED_CHARACTERS:
             self._yielded.append(item)

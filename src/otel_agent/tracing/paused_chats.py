@@ -23,7 +23,6 @@ class PausedChats:
         """Keep a chat that has ended, in case a run with one of these keys resumes it."""
         if not keys:
             return
-        self.take(owner, keys)  # an earlier run of the same thread is over
         self._chats.add(chat, [(owner, key) for key in keys], chat.bytes_held)
         self._chats.trim(_MAX_CHATS, _MAX_BYTES)
 

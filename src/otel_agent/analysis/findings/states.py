@@ -14,6 +14,7 @@ _MIN_CLEAN_REQUESTS = 5
 # How likely so many requests without the problem may be by luck alone, at its earlier rate
 _MAX_LUCK = 0.05
 _MAX_LUCK_AFTER_A_CHANGE = 0.25
+_CAUTION = 2  # clean requests that a rate is assumed to have, so that 1 of 1 is not "always"
 
 
 class Standing(NamedTuple):
@@ -60,7 +61,7 @@ class _Timeline:
         last = self._hits[-1]
         clean = len(self._runs) - last - 1
         change = self._new_version(last, len(self._runs))
-        if not self._is_convincing(len(self._hits), clean, has_changed=change is not None):
+        if not self._is_convincing(clean, has_changed=change is not None, is_a_gap=False):
             return None
         if change is None:
             return Standing("fixed", f"not seen in the last {count(clean, 'request')}")
@@ -68,16 +69,14 @@ class _Timeline:
 
     def relapse(self, since: str) -> Standing | None:
         """Return the state if the problem had been fixed, and has come back since a time."""
-        gaps = list(enumerate(itertools.pairwise(self._hits), 1))
-        for hits_before, (previous, hit) in reversed(gaps):
+        for previous, hit in reversed(list(itertools.pairwise(self._hits))):
             if self._runs[hit].ts < since:
                 break
             clean = hit - previous - 1
             if clean < _MIN_CLEAN_REQUESTS:
                 continue
             has_changed = self._new_version(previous, hit) is not None
-            # Among many gaps, a long one comes by luck alone.
-            if self._is_convincing(hits_before, clean, has_changed=has_changed, tries=len(gaps)):
+            if self._is_convincing(clean, has_changed=has_changed, is_a_gap=True):
                 return self._back(previous, hit)
         return None
 
@@ -106,9 +105,14 @@ class _Timeline:
             return Standing("back", f"back after {count(hit - previous - 1, 'request')} without it")
         return Standing("back", f"back since prompt {version}", self._around(first, first - 1))
 
-    def _is_convincing(self, hits: int, clean: int, *, has_changed: bool, tries: int = 1) -> bool:
-        """Whether so many clean requests after the first few hits show a fix."""
-        rate = hits / (self._hits[hits - 1] - self._start + 1)
+    def _is_convincing(self, clean: int, *, has_changed: bool, is_a_gap: bool) -> bool:
+        """Whether so many clean requests in a row, after the hits or between two, show a fix."""
+        requests = self._hits[-1] - self._start + 1
+        tries = 1
+        if is_a_gap:
+            requests -= clean
+            tries = len(self._hits) - 1  # among many gaps, a long one comes by luck alone
+        rate = len(self._hits) / (requests + _CAUTION)
         max_luck = _MAX_LUCK_AFTER_A_CHANGE if has_changed else _MAX_LUCK
         return clean >= _MIN_CLEAN_REQUESTS and tries * (1 - rate) ** clean < max_luck
 

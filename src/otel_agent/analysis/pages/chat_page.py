@@ -58,6 +58,7 @@ class ChatPage(Struct):
     previous_chat: int | None
     next_chat: int | None
     scores: list[Score]
+    can_be_a_scenario: bool
     jaeger_url: str | None = None
     rerun_command: str | None = None  # if the step is a call that can be sent again
 
@@ -106,6 +107,7 @@ def chat_page(
         previous_chat=next(iter(listing.after(chat_id, 1, backwards=True)), None),
         next_chat=next(iter(listing.after(chat_id, 1)), None),
         scores=scores.of_chats(store, [chat_id]).get(chat_id, []),
+        can_be_a_scenario=bool(chat.record.user_message) and not chat.only_prepares,
     )
     if is_whole:
         page.request = chat.request

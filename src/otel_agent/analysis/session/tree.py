@@ -61,6 +61,15 @@ class ChatNode:
             return 0
         return max(0, (self.record.llm_calls_count or 0) - len(self.calls))
 
+    @property
+    def only_prepares(self) -> bool:
+        """Whether it asked no model anything, as when a program indexes its documents."""
+        is_declared = self.record.invocation_json is not None
+        if is_declared and self.record.assistant_message:
+            return False
+        calls = [call for member in self.family() for call in member.calls]
+        return bool(calls) and not any(call.is_chat for call in calls)
+
     def family(self) -> list["ChatNode"]:
         """Return this chat and its sub-agents at any depth."""
         found = [self]

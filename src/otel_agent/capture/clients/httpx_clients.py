@@ -1,7 +1,7 @@
 """Hook into httpx2 and httpx, which nearly every provider's SDK sends through."""
 
 import datetime
-import io
+import os
 import re
 import sys
 from typing import Any
@@ -20,6 +20,14 @@ LIBRARIES = {"httpx2": "httpx2", "httpx": "httpx"}
 _IN_PROCESS_TRANSPORTS = ("ASGITransport", "WSGITransport", "_TestClientTransport")
 # Applications give their own routes such names too.
 _PATHS_OF_APPLICATIONS = ("/chat", "/generate", "/embed", "/rerank", "/ocr", "/classify")
+_PLAIN_FILES = (
+    "BytesIO",
+    "BufferedReader",
+    "BufferedRandom",
+    "FileIO",
+    "SpooledTemporaryFile",
+    "_TemporaryFileWrapper",
+)
 # The place just after the empty line that ends a server-sent event
 _END_OF_EVENT = re.compile(rb"(?<=\n\n)")
 
@@ -139,14 +147,17 @@ def _body_of(request: Any) -> bytes:
 
 
 def _form_of(stream: Any) -> bytes:
-    """Return a multipart body, in which a file that cannot be read twice is empty."""
+    """Return a multipart body. Random bytes stand for a file that cannot be read twice.
+
+    So a replay never takes one such file for another.
+    """
     pieces = []
     for field in stream.fields:
         pieces += [b"--", stream.boundary, b"\r\n"]
         if _can_be_read_again(getattr(field, "file", b"")):
             pieces += field.render()
         else:
-            pieces.append(field.render_headers())
+            pieces += [field.render_headers(), os.urandom(16)]
         pieces.append(b"\r\n")
     return b"".join([*pieces, b"--", stream.boundary, b"--"])
 
@@ -158,7 +169,7 @@ def _can_be_read_again(file: Any) -> bool:
     """
     if type(file) in (bytes, str):
         return True
-    return type(file) in (io.BytesIO, io.BufferedReader) and bool(file.seekable())
+    return type(file).__name__ in _PLAIN_FILES and bool(file.seekable())
 
 
 def _with_edited_body(arguments: Arguments, exchange: Exchange) -> Arguments:

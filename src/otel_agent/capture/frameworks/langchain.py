@@ -29,6 +29,8 @@ def install() -> None:
         for method in _METHODS
     ]
     hook("langchain_core.runnables.base", chains, _begin_chain, follow_generators=True)
+    models = ["BaseChatModel.invoke", "BaseChatModel.ainvoke"]
+    hook("langchain_core.language_models.chat_models", models, _begin_model)
     hook("langchain_classic.chains.base", ["Chain.invoke", "Chain.ainvoke"], _begin_chain)
     hook("langchain_core.tools.base", ["BaseTool.run", "BaseTool.arun"], _begin_tool)
     langchain_retrieval.install()
@@ -54,10 +56,36 @@ def _begin_chain(recorder: Recorder, arguments: Arguments) -> Operation | None:
     config = arguments.get(2, "config")
     run = _ChainRun(recorder, conversation_in(config))
     run.chain_input = arguments.get(1, "input")
-    if is_outside_any_chat(recorder) and not _makes_only_one_call(chain):
+    if not is_outside_any_chat(recorder) or _go_on_with_batch(run, config):
+        return run
+    question = question_in(run.chain_input)
+    if not _makes_only_one_call(chain) and not (question and run.resume_retrieval(question)):
         name = (config or {}).get("run_name") or getattr(chain, "name", None)
-        run.begin_chat(name, question_in(run.chain_input)).is_chain = True
+        run.begin_chat(name, question).is_chain = True
     return run
+
+
+def _begin_model(recorder: Recorder, arguments: Arguments) -> Operation | None:
+    """Give a model's call outside any chain's run the conversation in its config."""
+    config = arguments.get(2, "config")
+    if not config or FrameworkRun.current() is not None:
+        return None
+    run = _ChainRun(recorder, conversation_in(config))
+    if is_outside_any_chat(recorder):
+        _go_on_with_batch(run, config)
+    return run
+
+
+def _go_on_with_batch(run: FrameworkRun, config: Any) -> bool:
+    """Put a stage of `batch` into the chat of its input's earlier stage, if there is one.
+
+    A batch runs each stage for all its inputs. Only their parent's id ties them together.
+    """
+    parent_id = getattr((config or {}).get("callbacks"), "parent_run_id", None)
+    if parent_id is None:
+        return False
+    run.resume_keys.add(parent_id)
+    return run.go_on_with(parent_id)
 
 
 def _makes_only_one_call(chain: Any) -> bool:

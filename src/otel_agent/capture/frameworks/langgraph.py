@@ -8,7 +8,7 @@ from otel_agent.capture.frameworks.hooks import hook
 from otel_agent.capture.frameworks.langchain_config import conversation_in, question_in
 from otel_agent.capture.frameworks.runs import FrameworkRun
 from otel_agent.tracing import scope
-from otel_agent.tracing.answers import answer_in_state
+from otel_agent.tracing.answers import answer_in_state, reply_at_the_end
 from otel_agent.tracing.state import Recorder
 from otel_agent.tracing.steps import Node
 from otel_agent.tracing.wrappers import Operation
@@ -34,9 +34,13 @@ def _begin_graph(recorder: Recorder, arguments: Arguments) -> Operation:
         graph.config, arguments.get(2, "config"), run_context=arguments.keywords.get("context")
     )
     run = FrameworkRun(recorder, conversation)
+    thread = (graph.name, str(conversation.session))
+    users_thread = thread if conversation.user is None else (*thread, str(conversation.user))
     if conversation.session is not None:
-        run.resume_keys.add(f"thread {conversation.session}")
-    is_resuming = graph_input is None or getattr(graph_input, "resume", None) is not None
+        run.resume_keys |= {thread, users_thread}  # the run that resumes need not name the user
+    question = question_in(graph_input) or _question_in_command(graph_input)
+    has_an_answer = getattr(graph_input, "resume", None) is not None
+    is_resuming = graph_input is None or (has_an_answer and question is None)
 
     here = scope.current()
     if here.step and here.step.kind == "node" and _is_an_agent(graph):
@@ -45,9 +49,17 @@ def _begin_graph(recorder: Recorder, arguments: Arguments) -> Operation:
     elif here.chat and not here.tool:
         if is_resuming:
             here.chat.end_pause()
-    elif not (is_resuming and run.resume_chat(run.resume_keys)):
-        run.begin_chat(graph.name, question_in(graph_input))
+    elif not (is_resuming and run.resume_chat([users_thread])):
+        run.begin_chat(graph.name, question)
     return run
+
+
+def _question_in_command(graph_input: Any) -> str | None:
+    """Return the user's next question, from a graph that waits for it with `interrupt`."""
+    text = getattr(graph_input, "resume", None)
+    if isinstance(text, str) and text.rstrip().endswith(("?", "？")):
+        return text
+    return None
 
 
 def _is_an_agent(graph: Any) -> bool:
@@ -72,15 +84,16 @@ def _wrap_end(original: Function) -> Function:
             run = FrameworkRun.current()
             if run and error is None:
                 run.result = answer_in_state(loop.output, loop.input)
+                run.resume_keys.clear()  # to run it again from a checkpoint is another request
             elif run and is_suppressed:
                 run.is_paused = True
-                run.result = _question_for_the_person(error)
+                run.result = reply_at_the_end(loop.output) or _question_for_the_person(error)
         return is_suppressed
 
     return end_loop
 
 
 def _question_for_the_person(interruption: BaseException) -> object:
-    """Return what the graph passed to `interrupt`. Until it resumes, that is its answer."""
+    """Return what the graph passed to `interrupt`. Without a reply, that is its answer."""
     interrupts = interruption.args[0] if interruption.args else ()
     return interrupts[0].value if interrupts else None

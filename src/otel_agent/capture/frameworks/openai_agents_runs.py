@@ -1,5 +1,6 @@
 """A run of OpenAI's Agents SDK, in which each agent that is handed the task is a sub-agent."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,13 +30,16 @@ def begin_run(recorder: Recorder, arguments: Arguments) -> Operation:
 
 def _conversation_in(options: dict[str, Any]) -> Conversation:
     config = options.get("run_config")
+    trace = sys.modules["agents"].get_current_trace()
     session = (
         getattr(options.get("session"), "session_id", None)
         or options.get("conversation_id")
         or _field(config, "group_id")
+        or _field(trace, "group_id")
     )
     user = _field(options.get("context"), "user_id")
-    return Conversation.of(_field(config, "trace_metadata"), session=session, user=user)
+    metadata = _field(config, "trace_metadata") or _field(trace, "metadata")
+    return Conversation.of(metadata, session=session, user=user)
 
 
 def _field(holder: Any, name: str) -> Any:

@@ -102,6 +102,14 @@ class FrameworkRun(Operation):
         self.chat = paused
         return True
 
+    def go_on_with(self, key: object) -> bool:
+        """Go on with the chat whose earlier stage had this key. Return whether there is one."""
+        chat = self.recorder.paused.take(self._owner, [key])
+        if chat is None:
+            return False
+        self._reopen(chat)
+        return True
+
     def resume_retrieval(self, query: object) -> bool:
         """Go on with the chat that has just looked this query up. Return whether there is one."""
         chat = scope.latest_implicit_chat.get()
@@ -109,10 +117,14 @@ class FrameworkRun(Operation):
             return False
         if chat.owner != self._owner or chat.texts.given.user != query:
             return False
+        self._reopen(chat)
+        return True
+
+    def _reopen(self, chat: Chat) -> None:
+        chat.texts.given.answer = None
         chat.reopen()
         self._chat_run = ChatRun(chat)
         self.chat = chat
-        return True
 
     def join_waiting_chat(self) -> None:
         """Become a part of the implicit chat whose undecorated tool is running, if there is one."""
@@ -130,6 +142,10 @@ class FrameworkRun(Operation):
         return Ambient(
             inside.scope._replace(), context.set_value(_CURRENT_RUN, self, inside.context)
         )
+
+    def yielded(self, item: object) -> None:
+        if self._chat_run:
+            self._chat_run.yielded(item)
 
     def finish(self, result: object = None, error: BaseException | None = None) -> None:
         chat = self.chat

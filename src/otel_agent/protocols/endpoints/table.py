@@ -145,9 +145,21 @@ ENDPOINTS = (
     Endpoint(
         name="batch",
         operation="batch",
-        endings=("/batches", "/batch/jobs", ":batchGenerateContent", ":asyncBatchEmbedContent"),
-        inputs=("input_file_id", "input_files", "requests", "batch"),
-        pattern=r"/v\d\w*/(messages/)?batch|/openai/batches|:",
+        endings=("/batches", "/batch/jobs"),
+        inputs=("input_file_id", "input_files"),
+        pattern=r"/v\d\w*/batch|/openai/batches",
+        default_model="batch",
+    ),
+    Endpoint(
+        name="inline-batch",  # applications have a /batches with such fields too
+        operation="batch",
+        endings=(
+            "/v1/messages/batches",
+            "/v1/batch/jobs",
+            ":batchGenerateContent",
+            ":asyncBatchEmbedContent",
+        ),
+        inputs=("requests", "batch"),
         default_model="batch",
     ),
     Endpoint(
