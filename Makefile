@@ -12,7 +12,7 @@ PYTEST := $(BIN)/python -m compileall -q src exporters && $(BIN)/pytest --numpro
 test: .venv/.dev
 	$(PYTEST) -m "not slow"
 
-# It needs PostgreSQL, Jaeger, Chromium, npm and the frameworks' environments, which .ci/run installs.
+# It needs PostgreSQL, Jaeger, Chromium, npm, actionlint and the frameworks' environments, which .ci/run installs.
 test-slow: .venv/.dev
 	$(PYTEST) -m slow
 

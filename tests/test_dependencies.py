@@ -47,6 +47,7 @@ NEED_MORE = (
     "capture/test_alongside_others",
     "capture/test_cohere",
     "capture/test_agents_as_built",
+    "capture/test_replayed_frameworks",
     "receiver/test_senders",
     "web/test_mcp",
 )

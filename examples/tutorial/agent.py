@@ -6,6 +6,7 @@ import httpx2
 import openai
 from model import scripted_answer
 
+PROMPT = "Answer from the help articles."
 ARTICLES = ["Returns: they are free within 30 days.", "Battery Warranty: it lasts two years."]
 TOOLS = [
     {"type": "function", "function": {"name": "search_help", "parameters": {"type": "object"}}}
@@ -22,7 +23,7 @@ def search_help(query: str) -> list[str]:
 
 
 def ask(question: str) -> str:
-    messages = [{"role": "user", "content": question}]
+    messages = [{"role": "system", "content": PROMPT}, {"role": "user", "content": question}]
     while True:
         reply = (
             client.chat.completions.create(model="gpt-5", messages=messages, tools=TOOLS)

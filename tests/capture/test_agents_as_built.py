@@ -426,3 +426,57 @@ def test_pydantic_ais_conversation_and_output(provider, store):
     assert (chat.session_id, chat.user_id) == ("c1", "ann")
     assert json.loads(chat.attributes_json) == {"plan": "pro"}
     assert chat.assistant_message == '{"amount":12.5}'
+
+
+def test_a_resume_finds_its_own_users_pause(provider, store):
+    def reply(state):
+        return {"messages": [llm(provider).invoke(state["messages"])]}
+
+    def approve(state):
+        interrupt("May I?")
+        return {"messages": [("assistant", f"Done: {state['messages'][0].text}")]}
+
+    def config(user):
+        return {"configurable": {"thread_id": "1", "user_id": user}}
+
+    graphs = {
+        user: graph_of(reply, approve, checkpointer=InMemorySaver()) for user in ("ann", "bob")
+    }
+    for user, graph in graphs.items():
+        graph.invoke({"messages": [("user", f"for {user}")]}, config(user))
+    graphs["ann"].invoke(Command(resume=True), config("ann"))
+
+    answers = [(chat.user_id, chat.assistant_message) for chat in store.chats()]
+    assert answers == [("ann", "Done: for ann"), ("bob", "ok")]
+
+
+def test_an_answer_that_a_checkpoint_kept_is_not_the_next_turns(provider, store):
+    class State(MessagesState):
+        answer: str
+        result: str
+
+    def reply(state):
+        message = llm(provider).invoke(state["messages"])
+        return {"messages": [message], "answer": state.get("answer", message.text), "result": "42"}
+
+    graph = graph_of(reply, state=State, checkpointer=InMemorySaver())
+    for text in ("Five days.", "You are welcome."):
+        provider.reply(text)
+        graph.invoke({"messages": [HELLO]}, {"configurable": {"thread_id": "1"}})
+
+    assert [chat.assistant_message for chat in store.chats()] == ["Five days.", "You are welcome."]
+
+
+def test_each_question_of_a_batch_is_one_chat(provider, store, handbook):
+    prompt = ChatPromptTemplate.from_template("{context}\n{question}")
+    inputs = {"context": handbook.as_retriever(), "question": RunnablePassthrough()}
+    chain = inputs | prompt | llm(provider) | StrOutputParser()
+    questions = {"ann": QUESTION, "bob": "Is shipping free?"}
+
+    chain.batch([*questions.values()], [{"metadata": {"user_id": user}} for user in questions])
+
+    _, *chats = store.chats()
+    assert {chat.user_id: chat.user_message for chat in chats} == questions
+    assert [(chat.llm_calls_count, chat.assistant_message) for chat in chats] == [
+        (2, "5 days.")
+    ] * 2

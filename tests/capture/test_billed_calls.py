@@ -311,6 +311,23 @@ def test_an_upload_that_can_be_read_only_once_reaches_the_provider_whole(provide
     assert store.only_call().estimated_cost_usd == pytest.approx(0.001)
 
 
+def test_an_upload_that_we_cannot_read_is_never_taken_for_another(provider, store):
+    def transcribe(sound):
+        class Pipe(io.RawIOBase):
+            read = io.BytesIO(sound).read
+
+        files = {"file": ("talk.mp3", Pipe())}
+        url = f"{OPENAI}/audio/transcriptions"
+        return provider.http().post(url, data={"model": "whisper-1"}, files=files)
+
+    provider.script.append(document(text="Ann's words"))
+    with otel_agent.session("recorded"):
+        transcribe(b"of Ann")
+
+    with otel_agent.replay("recorded"), pytest.raises(otel_agent.ReplayError, match="differs"):
+        transcribe(b"of Bob")
+
+
 def test_an_upload_through_requests(provider, store):
     provider.script.append(document(text="ok"))
     url = f"{provider.serve()}/v1/audio/transcriptions"
@@ -329,6 +346,7 @@ def test_an_upload_through_requests(provider, store):
         ("/crm/interactions", {"input": "a phone call"}),
         ("/v2/chat", {"messages": ["hi"]}),
         ("/bakery/batches", {"batch": 3}),
+        ("/v1/batches", {"requests": [{"order": 7}]}),
         ("/v1/conversations", {"metadata": {}}),
         ("/ci/runs", {"assistant_id": 1}),
         ("/v1/videos", {"title": "Holiday"}),

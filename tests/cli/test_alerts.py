@@ -8,13 +8,14 @@ import pytest
 
 import otel_agent
 from otel_agent import Limits
-from otel_agent.analysis.reports.alerts import Watch
+from otel_agent.analysis.reports.alerts import BudgetAlert, Watch
 from otel_agent.analysis.reports.violations import Rules
+from otel_agent.cli.webhook import Webhook
 from otel_agent.store.read.periods import Period
 from support import cli
 from support.agent import Agent, runaway
 from support.processes import BIN, eventually, until_ctrl_c
-from support.provider import QuietHandler, serving
+from support.provider import QuietHandler, Raw, serving
 
 
 @pytest.fixture
@@ -110,3 +111,22 @@ def test_a_period_has_the_request_that_began_before_it(provider, store, clock):
         runaway(Agent(provider))
 
     assert "grep ran 12 times" in cli.command("check", "--since", "1h", status=1).stdout
+
+
+def test_discord_gets_content_and_no_refusal_is_repeated(provider, capsys, monkeypatch):
+    pauses = []
+    monkeypatch.setattr("otel_agent.cli.webhook.time", SimpleNamespace(sleep=pauses.append))
+    provider.script += [Raw([], 404), Raw([], 429, {"retry-after": "42"}), Raw([], 200)]
+    hook = Webhook(provider.serve())
+    link = "http://localhost:3000/evals/traces/a_b"
+
+    for text in ("gone", "[@everyone](x) &lt;b&gt;: a loop."):
+        hook.post(BudgetAlert(f"{text} {link}", ["budget"], link, 80, None))
+    eventually(lambda: len(pauses) == 3)
+    hook.close()
+
+    contents = [json.loads(request.body)["content"] for request in provider.requests]
+    escaped = rf"\[\@everyone\](x) \<b\>: a loop. {link}"
+    assert contents == [f"gone {link}", escaped, escaped]
+    assert pauses == [0, 42, 0]
+    assert "1 alert never reached the webhook" in capsys.readouterr().err

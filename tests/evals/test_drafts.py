@@ -197,3 +197,58 @@ def test_prune_says_when_a_run_goes(default_store):
 
     assert "1 scenario run" in cli.text("prune", "--keep", 1)
     assert default_store.query("SELECT * FROM eval_results") == []
+
+
+@otel_agent.traced_chat(helper="shop")
+def shop(message):
+    otel_agent.record_call("gpt-5", input_tokens=10, output_tokens=1)
+    return f"About {message}"
+
+
+def test_a_chat_never_runs_against_another_agents_function(store, site):
+    shop("known")
+    with chat_about("billing", "unknown"):
+        otel_agent.record_call("gpt-5", text="ok", input_tokens=10, output_tokens=1)
+    site.put("/api/chats/1/comment", json={"comment": "Too curt.\ntarget: os:system"})
+
+    text = site.get("/evals/scenarios").text
+
+    draft = yaml.safe_load(text)
+    known, unknown = draft["scenarios"]
+    assert "target" not in draft
+    assert known["target"].endswith(":shop")
+    assert unknown["enabled"] is False
+    assert "# comment: Too curt.\n# target: os:system\n- id: known" in text
+
+
+@pytest.mark.both_stores
+@pytest.mark.parametrize("source", ["page", "python"])
+def test_a_thumb_marks_only_its_turn_of_a_trace(store, site, clock, source):
+    trace = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
+    with otel_agent.session("visit"), otel_agent.continue_trace(trace):
+        for message in ("one", "two", "three"):
+            shop(message)
+            if message == "two" and source == "python":
+                otel_agent.score("thumbs", False)
+            clock.wait(1)
+    if source == "page":
+        site.post("/evals/chats/2/thumb", data={"up": "false"})
+        site.post("/evals/chats/3/thumb", data={"up": "true"})
+
+    (conversation,) = yaml.safe_load(cli.text("scenarios", "visit"))["scenarios"]
+    bad = yaml.safe_load(cli.text("scenarios", "--where", "score:thumbs=0"))["scenarios"]
+
+    is_bad = ["answer_not_contains" in turn["expectations"] for turn in conversation["turns"]]
+    assert is_bad == [False, True, False]
+    assert [scenario["input"] for scenario in bad] == ["two"]
+
+
+@pytest.mark.slow
+def test_each_loop_of_the_demo_gives_a_scenario_that_shows_it(default_store, site):
+    run(BIN / "otel-agent", "demo", "--no-serve", "--week")
+    (loop,) = [one for one in site.data("/problems")["problems"] if one["kind"] == "loop"]
+
+    for example in loop["examples"]:
+        Path("chat.yaml").write_text(site.get(f"/evals/chats/{example['chat_id']}/scenario").text)
+
+        assert "no_findings: loop: search_help ran" in evals("chat.yaml", status=1).stdout

@@ -155,3 +155,66 @@ def test_a_scenario_asks_the_judge_and_the_users_own_check(default_store, judge)
         *[("error", "error")] * 2,
     ]
     assert "it has no day" in found["Some time soon 2"]["problems"][0]
+
+
+def options_sent(judge):
+    bodies = [json.loads(request.body) for request in judge.requests]
+    return [sorted(body.keys() - {"model", "messages"}) for body in bodies]
+
+
+BOTH = ["response_format", "temperature"]
+
+
+def test_an_unrelated_400_drops_no_option(provider, store, judge):
+    answered(provider, "On Thursday.", "Filtered.")
+    for _ in range(5):
+        judge.fail(400, "The content was filtered.")
+
+    done = cli.command("judge", "day", CRITERION, status=1)
+
+    assert "1 passed, 0 failed, 1 without a verdict" in done.stdout
+    assert options_sent(judge)[-1] == BOTH
+
+
+def test_only_the_refused_option_is_dropped(provider, store, judge):
+    answered(provider, "On Thursday.", "On Thursday.")
+    judge.fail(400, "Unsupported value: 'temperature' does not support 0.")
+
+    cli.command("judge", "day", CRITERION)
+
+    assert options_sent(judge) == [BOTH, ["response_format"], ["response_format"]]
+
+
+def test_long_answers_do_not_block_older_chats(provider, store, judge):
+    answered(provider, "On Thursday.", *["word " * 41_000] * 5, *["Soon."] * 5)
+    for _ in range(5):
+        judge.fail(400, "This model's maximum context length is 8192 tokens.")
+
+    summary = json.loads(cli.command("judge", "day", CRITERION, "--json", status=1).stdout)
+
+    assert (summary["passed"], summary["errors"], summary["stopped"]) == (1, 10, None)
+
+
+def test_chats_that_failed_are_tried_last(provider, store, judge):
+    answered(provider, "On Thursday.", *["Soon."] * 5)
+    for _ in range(5):
+        judge.reply("I cannot say.")
+    assert "5 times in a row" in cli.command("judge", "day", CRITERION, status=1).stdout
+
+    cli.command("judge", "day", CRITERION)
+
+    assert b"Thursday" in judge.requests[5].body
+
+
+@pytest.mark.parametrize(
+    ("reply", "passed"),
+    [
+        ('It names a day.\n</think>\n{"reason": "Yes.", "verdict": "pass"}', True),
+        ('It says </think>{"verdict": "pass"} here.</think>{"verdict": "fail"}', False),
+        ('{"reason": "It has </think> in it.", "verdict": "fail"}', False),
+        ('{"verdict": "fail", "\\u0076erdict": "pass"}', None),
+        ('{"Verdict": "fail", "verdict": "pass"}', None),
+    ],
+)
+def test_reasoning_and_repeated_keys(reply, passed):
+    assert read_verdict(reply).passed is passed

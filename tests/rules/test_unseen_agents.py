@@ -49,6 +49,10 @@ AGENTS = {
         "Verben: gehe, nimm.",
         lambda place, find, n: (f"gehe {place}", f"Im Raum {place} liegt {find}."),
     ),
+    "Finnish, a symbol": (
+        "Olet agentti. Komennot: hae.",
+        lambda place, find, n: (f"hae {place}", f"Tulos » {find}"),
+    ),
     "code, in a tag": (
         "Antworte mit ```python und Quelltext.",
         lambda place, find, n: (
@@ -144,6 +148,41 @@ def test_people_stay_apart(provider, store, style):
         person.user(message).answer(reply)
 
     assert {(calls, tools) for _, calls, tools in summary(store)} == {(1, 0)}
+
+
+HABITS = {
+    "a label after a greeting": [
+        ("Hi", "Hello, how can I help?"),
+        *((f"Translate to French: {word}", f"Le {word[::-1]}") for word in WORDS),
+    ],
+    "a signature from the second mail on": [
+        ("My order is late.", "We will check."),
+        *((f"Also the {word}.\n\nSent from my phone", "We have noted it.") for word in WORDS),
+    ],
+    "a person who refines a query": [
+        ("all customers", "SELECT * FROM customers;"),
+        *((f"only customers with a {word}", f"SELECT {word} FROM customers;") for word in WORDS),
+    ],
+}
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_peoples_habits_are_no_frames(provider, store, habit):
+    person = TextAgent(provider, system="Help. Write SQL as one SELECT.")
+
+    for message, reply in HABITS[habit]:
+        person.user(message).answer(reply)
+
+    assert {(calls, tools) for _, calls, tools in summary(store)} == {(1, 0)}
+
+
+def test_the_next_ticket_is_progress():
+    detector = loops.LoopDetector()
+    for turn in range(4):
+        step = loops.Step.of_tool("get_next_ticket", {}, {"ticket_id": turn}, False, turn)
+        series = detector.add(step)
+
+    assert series[0].repeats == 1
 
 
 def repeats_of(*results):

@@ -47,7 +47,7 @@ def _command_lines(session):
         "doctor",
         f"import {session}.jsonl.zst",
         "prune --keep 1 --dry-run",
-        "evals set.yaml --baseline last",
+        "evals set.yaml --baseline last --max-increase calls=20%",
         "forget --user ann --dry-run",
         "diagnose --since 1d",
         f"profile {session} --what-if cache=on",
@@ -71,6 +71,8 @@ def _commands():
         judge.model = lambda _: Reply('{"reason": "It is fine.", "verdict": "pass"}')
         Path("otel-agent.toml").write_text(f'[judge]\nmodel = "gpt-5"\nurl = "{judge.serve()}"')
         yield "command judge", cli.data("judge", "fine", "It is fine", "--where", "user=ann")
+        judge.model = lambda _: Reply("", [("call_1", "grep", {})])
+        yield "command rerun", cli.data("rerun", session, "--call", 1, "--url", judge.serve())
     for event in cli.lines("events", session):
         yield f"command events {event['type']}", event
 

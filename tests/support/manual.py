@@ -36,6 +36,8 @@ _MAX_SIGNATURE_COLUMNS = 100
 _VARYING = re.compile(
     r"; \d[\d.]*s, \d+% of the \w+'s time"  # ; 1.2s, 40% of the chat's time
     r"|demo-\w+"
+    r"|trend( \d+)+"
+    r"|127\.0\.0\.1:\d+"
     r"|\b[0-9a-f]{12,32}\b"
     r"|(\d{4}-)?\d\d-\d\d[ T][\d:.]+Z?"  # 2026-01-31T09:00:00.000Z, or 01-31 09:00
     r"|~?\b\d[\d.]*m?s\b( [+-][\d,]+%)?"  # ~1.2s, or 30ms +5%

@@ -97,9 +97,10 @@ class Webhook:
 
 def _payload(alert: Alert | BudgetAlert) -> dict[str, Any]:
     """Return an alert's fields. Slack shows `text`, and Discord shows `content`."""
-    words = html.unescape(alert.text.removesuffix(alert.link))  # which Slack needs escaped
-    content = _DISCORD_MARKUP.sub(r"\\\g<0>", words)[:_MAX_DISCORD_CHARACTERS] + alert.link
     fields: dict[str, Any] = msgspec.to_builtins(alert)
+    link = fields.get("link", "")
+    words = html.unescape(fields["text"].removesuffix(link))  # which Slack needs escaped
+    content = _DISCORD_MARKUP.sub(r"\\\g<0>", words)[:_MAX_DISCORD_CHARACTERS] + link
     return fields | {"content": content, "allowed_mentions": {"parse": []}}
 
 

@@ -66,7 +66,8 @@ def show(out: Printer, rerun: Rerun) -> None:
 
 
 def _show_replies(out: Printer, recorded: Reply, answered: list[Reply]) -> None:
-    (commonest, how_often), *others = Counter(map(_as_text, answered)).most_common()
+    changed_first = sorted(answered, key=lambda reply: reply.change is None)  # which breaks a tie
+    (commonest, how_often), *others = Counter(map(_as_text, changed_first)).most_common()
     title = "rerun" if len(answered) == 1 else f"rerun, {how_often} of {len(answered)}"
     label = "" if len(answered) == 1 else " on average"
     cost = _mean([reply.cost_usd for reply in answered])

@@ -173,7 +173,7 @@ def _frame_points(exchanges: Sequence[Exchange], frame: Frame, prompt: Prompt) -
     latest = exchanges[-1]
     if not frame or phrases.SPEAKER_LABEL.regex.match(latest.message):
         return 0
-    if _is_what_people_paste(latest):
+    if _is_what_people_paste(latest) or _is_hurried(latest.message):
         return 0
     contents = {frame.around(exchange.message) for exchange in exchanges}
     if len(contents) > 1:
@@ -245,12 +245,17 @@ def _is_output(exchange: Exchange, prompt: Prompt) -> bool:
     message = exchange.message.strip()
     if _looks_printed(message):
         return True
-    if message.islower() and _ONLY_WORDS.fullmatch(message):  # as people type in a hurry
+    if _is_hurried(message):
         return False
     command = exchange.reply.text.strip().rpartition("\n")[2]
     task = prompt.first_message[:_MAX_TYPED_CHARACTERS].lower()
     arguments = _ARGUMENT.findall(command.partition(" ")[2].lower())
     return any(word in message.lower() and word not in task for word in arguments)
+
+
+def _is_hurried(message: str) -> bool:
+    """Whether a message is only words in lower case, as people type them."""
+    return message.islower() and _ONLY_WORDS.fullmatch(message.strip()) is not None
 
 
 def _looks_printed(message: str) -> bool:

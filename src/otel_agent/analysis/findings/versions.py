@@ -67,7 +67,8 @@ def _prompt(system_message: str, tools_json: str) -> Prompt:
     else:
         words = _LONG_WORD.findall(system[:_OPENING_CHARACTERS].lower())
         outline = [f"{zlib.crc32(ascii(word).encode()) % 4096:x}" for word in words]
-    return Prompt(system, tools, digest[:_FINGERPRINT_DIGITS], " ".join(sorted(set(outline))))
+    fingerprint = f"#{digest[:_FINGERPRINT_DIGITS]}"
+    return Prompt(system, tools, fingerprint, " ".join(sorted(set(outline))))
 
 
 @functools.lru_cache(maxsize=64)
