@@ -94,8 +94,9 @@ def _apply_upgrade_steps(readings):
     total = readings["usage"]["total"]
     if "requests" not in total:
         (sub_agent,) = [one for one in readings["usage"]["groups"] if one["key"] == "researcher"]
-        requests = total["chats"] - sub_agent["chats"]
-        total["mean_cost_usd"] = pytest.approx(total["cost_usd"] / requests)
+        # Each call of unknown cost is a request of its own here.
+        priced_requests = total["chats"] - sub_agent["chats"] - total["unpriced_calls"]
+        total["mean_cost_usd"] = pytest.approx(total["cost_usd"] / priced_requests)
 
 
 def rows(store):

@@ -65,6 +65,8 @@ class Invocation(Struct, omit_defaults=True):
     arguments: dict[str, Any] = {}  # the other arguments
     left_out: list[str] = []  # the names of the arguments that were not recorded
     size: int = 0
+    # Whether it returned something, such as a number, that is not recorded as its answer
+    returned_another_value: bool = False
 
 
 class ChatContent(Struct):

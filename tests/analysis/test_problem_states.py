@@ -32,6 +32,7 @@ def serve(provider, store):
 
     def play(times, *, loops=False, name="shop", system="Help.", tokens=100, offered=(), **fields):
         options = {"tools": tools(*offered)} if offered else {}
+        options["model"] = fields.pop("model", "gpt-5")
         for number in itertools.islice(_numbers, times):
             chat = otel_agent.chat(name) if name else contextlib.nullcontext()
             with otel_agent.session(f"visit-{number}"), chat:
@@ -171,8 +172,9 @@ def test_it_says_how_many_chats_it_checked(serve, site):
     assert "No chat matches" in site.words("/problems", where="agent=shpo")
 
 
-def test_tests_are_only_in_the_bill(provider, store, site, serve):
+def test_tests_are_only_in_the_bill(provider, store, site, serve, monkeypatch):
     def loop():
+        monkeypatch.setattr(Agent, "_ids", itertools.count(1))  # a replay gives the recorded ids
         with otel_agent.chat("shop", prompt_version="v1"):
             agent = Agent(provider).user("again")
             for _ in range(4):
@@ -230,3 +232,55 @@ def test_marking_differences_loses_no_text():
         assert ["".join(piece.text for piece in pieces) for pieces in marked] == [a, b]
         same = [[one.text for one in pieces if one.kind != "different"] for pieces in marked]
         assert same[0] == same[1]
+
+
+def titles():
+    return [problem["title"] for problem in problems()]
+
+
+def test_a_rollback_to_a_dear_version_is_a_rise(serve):
+    serve(4, tokens=6000, prompt_version="v1")
+    serve(12, prompt_version="v2")
+    serve(4, tokens=6000, prompt_version="v1")
+
+    (title,) = titles()
+    assert "60 times as much for each request since prompt v1" in title
+
+
+@pytest.mark.parametrize("name", ["shop", None])
+def test_prompts_that_take_turns_are_no_rise(serve, name):
+    for _ in range(5):
+        serve(1, name=name, system="You help shoppers with orders. Plan: free.")
+        serve(1, name=name, system="You help shoppers with orders. Plan: best.", tokens=3000)
+
+    assert titles() == []
+
+
+def test_a_rise_is_seen_although_each_prompt_names_its_customer(serve):
+    for index, customer in enumerate(["Ann", "Bob", "Cy", "Di", "Ed", "Flo", "Gus", "Hal"]):
+        serve(1, system=f"Help {customer}.", model="gpt-5-nano" if index < 4 else "gpt-5")
+
+    (title,) = titles()
+    assert "since it uses gpt-5" in title
+
+
+def test_another_unnamed_agent_fixes_nothing(serve):
+    serve(5, loops=True, name=None, offered=("grep", "refund"))
+    serve(8, name=None, offered=("grep", "mail", "draw"))
+
+    assert [state for state, _ in states()] == ["new"]
+
+
+def test_a_failing_tool_is_not_fixed_by_going_unused(provider, store, serve):
+    def refund(result):
+        with otel_agent.session(f"visit-{next(_numbers)}"), otel_agent.chat("shop"):
+            Agent(provider, system="Help.").user("Refund me").use("refund", {}, result).answer()
+
+    for _ in range(6):
+        refund({"error": "503"})
+    serve(8)
+    assert [state for state, _ in states()] == ["new"]
+
+    for _ in range(8):
+        refund("done")
+    assert [state for state, _ in states()] == ["fixed"]

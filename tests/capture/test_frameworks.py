@@ -179,7 +179,7 @@ def test_every_hook_finds_its_target(store):
     ]
     for module, _ in wanted:
         __import__(module)
-    assert len(wanted) == 37
+    assert len(wanted) == 39
     assert [pair for pair in wanted if not patching.is_applied(*pair)] == []
 
 

@@ -75,6 +75,29 @@ def test_the_programs_own_timeout_fires_again(provider, store):
     assert recorded_and_replayed(lambda: asyncio.run(ask())) == ("gave up", "gave up")
 
 
+def test_a_stream_that_stalled_stalls_again(provider, store):
+    async def half_an_answer():
+        yield b'data: {"choices": [{"index": 0, "delta": {"content": "A long"}}]}\n\n'
+        await asyncio.Event().wait()
+
+    def stall(request):
+        return httpx2.Response(
+            200, headers={"content-type": "text/event-stream"}, content=half_an_answer()
+        )
+
+    async def ask():
+        client = httpx2.AsyncClient(transport=httpx2.MockTransport(stall))
+        try:
+            async with asyncio.timeout(0.2):
+                await client.post(
+                    "http://model.invalid/v1/chat/completions", json=BODY | {"stream": True}
+                )
+        except TimeoutError:
+            return "gave up"
+
+    assert recorded_and_replayed(lambda: asyncio.run(ask())) == ("gave up", "gave up")
+
+
 def with_requests(url):
     with pytest.raises(requests.ConnectionError):
         requests.post(url, json=BODY)

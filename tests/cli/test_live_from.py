@@ -58,3 +58,20 @@ def test_mistakes_stop_it_before_the_program_starts(program):
     assert "needs --replay" in refusal("--live-from", 2)
     assert "has 2 calls" in refusal("--replay", "bob", "--live-from", 4)
     assert "new session" in refusal("--replay", "bob", "--live-from", 1, "--session", "bob")
+
+
+def test_two_plain_runs_of_one_session_are_not_mixed(provider, default_store):
+    provider.model = lambda body: Reply("Yes.")
+    url = provider.serve()
+    program = script(
+        PROGRAM.replace('"ann"', '"bob"').replace(
+            "    for session", "    otel_agent.init()\n    for session"
+        )
+    )
+    for _ in range(2):
+        run(sys.executable, program, "old", MODEL_URL=url)
+
+    flags = ("--replay", "bob", "--live-from", 5)
+    run(BIN / "otel-agent", "run", *flags, "--", sys.executable, program, "old", MODEL_URL=url)
+
+    assert len(provider.requests) == 6 + 2

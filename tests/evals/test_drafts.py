@@ -252,3 +252,16 @@ def test_each_loop_of_the_demo_gives_a_scenario_that_shows_it(default_store, sit
         Path("chat.yaml").write_text(site.get(f"/evals/chats/{example['chat_id']}/scenario").text)
 
         assert "no_findings: loop: search_help ran" in evals("chat.yaml", status=1).stdout
+
+
+def test_a_draft_does_not_quote_a_text_that_was_not_returned(provider, store, site):
+    @otel_agent.traced_chat
+    def price(message):
+        provider.ask(message)
+        otel_agent.score("thumbs", False)
+        return 1250.0
+
+    price("How much?")
+
+    (scenario,) = yaml.safe_load(site.get("/evals/chats/1/scenario").text)["scenarios"]
+    assert scenario["expectations"]["answer_contains"][0].startswith("TODO")

@@ -31,6 +31,9 @@ AGENT = """
 
     def ask(message):
         cost = next(costs)
+        if cost == "crash":
+            otel_agent.record_call("local", input_tokens=1, output_tokens=0, cost_usd=0.0)
+            raise OSError("no network")
         cost = None if cost == "unknown" else float(cost)
         otel_agent.record_call("local", text="billing", input_tokens=9, output_tokens=1, cost_usd=cost)
         objects = {"dataclass": Ticket("unassigned"), "plain": Plain(), "number": 7, "nothing": None}
@@ -87,6 +90,20 @@ def test_noise_is_named_and_an_unknown_cost_fails(default_store):
     assert "cost cannot be checked" in evals(*GATE, status=1, COSTS="unknown")
 
 
+def test_crashes_hide_no_rise_and_a_failed_gate_is_remembered(default_store, site):
+    suite(not_sorry("a"))
+    evals("--save-baseline", "base.json")
+    saved = Path("base.json").read_text()
+
+    flags = ("--repeat", 3, "--min-pass-rate", 0.6, "--save-baseline", "base.json")
+    text = evals(*GATE, *flags, status=1, COSTS="0.016 crash 0.016")
+
+    assert "(+60%)" in text
+    assert Path("base.json").read_text() == saved
+    assert not site.data("/runs/2")["run"]["passed"]
+    assert "Gate: cost rose from $0.0100 to $0.0160" in site.words("/runs/2")
+
+
 def test_saving_a_part_keeps_the_rest(default_store):
     suite(not_sorry("a"), not_sorry("b"))
     evals("--save-baseline", "base.json")
@@ -140,6 +157,17 @@ def test_a_scenario_judges_what_was_returned(default_store):
 
     ticket = '{"team":"unassigned"}'
     assert [result["answer"] for result in results] == [ticket, ticket, "7", "billing"]
+
+
+def test_a_package_named_agents_is_not_taken_for_the_framework(default_store):
+    suite({"id": "one", "input": "dataclass"})
+    Path("agents").mkdir()
+    Path("agents/__init__.py").touch()
+    Path("app.py").rename("agents/billing.py")
+
+    (result,) = json.loads(evals("--target", "agents.billing:ask", "--json"))["results"]
+
+    assert result["answer"] == '{"team":"unassigned"}'
 
 
 @pytest.mark.both_stores

@@ -103,7 +103,7 @@ def surface():
 def readings(db):
     """Return what each command says of the released session."""
     outputs = {name: cli.data(name, SESSION, "--db", db) for name in COMMANDS}
-    outputs["usage"] = cli.data("usage", "--db", db)
+    outputs["usage"] = cli.data("usage", "--with-tests", "--db", db)
     return outputs
 
 

@@ -61,7 +61,8 @@ def _load(path: Path, dataset_id: str) -> _File:
         advice = "--save-baseline writes one"
         raise SetupError(f"Cannot read the baseline {path}: {error.strerror}; {advice}.") from None
     except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path} is not a baseline that can be read: {error}.") from None
+        advice = "If it was one, delete it and save a new one"
+        raise SetupError(f"{path} is not a baseline that can be read: {error}. {advice}.") from None
     if saved.dataset_id != dataset_id:
         raise SetupError(f'{path} is the baseline of "{saved.dataset_id}", not of "{dataset_id}".')
     return saved
@@ -111,7 +112,9 @@ def _rounded(outcome: ScenarioOutcome, earlier: _Scenario | None) -> _Scenario:
 def _steady_latency(ms: float, earlier_ms: float | None) -> float:
     """Round a latency, and keep the earlier one if it is near. No two runs take the same time."""
     if earlier_ms is not None:
-        drift = abs(ms - earlier_ms)
-        if drift < max(LATENCY_STEP_MS, _MAX_LATENCY_DRIFT * earlier_ms):
+        is_near = abs(ms - earlier_ms) < _MAX_LATENCY_DRIFT * earlier_ms
+        # A figure that stayed too low would fail the gate for a rise that is none.
+        is_jitter = abs(ms - earlier_ms) < LATENCY_STEP_MS and ms < max(earlier_ms, LATENCY_STEP_MS)
+        if is_near or is_jitter:
             return earlier_ms
-    return float(LATENCY_STEP_MS * round(ms / LATENCY_STEP_MS))
+    return float(f"{ms:.2g}") if ms >= LATENCY_STEP_MS / 2 else 0.0

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+import msgspec
 from msgspec import Struct, structs
 
 from otel_agent.analysis.session.figures import grouped, known_sum
@@ -120,7 +121,12 @@ def compare(store: Snapshot, run: ScenarioRun, baseline: Baseline | None) -> Com
         baseline_file=baseline.file if baseline else None,
         scenarios=pairs,
         results=results,
+        gate=_gate_of(run),
     )
+
+
+def _gate_of(run: ScenarioRun) -> list[GateCheck]:
+    return msgspec.json.decode(run.gate_json or "[]", type=list[GateCheck])
 
 
 def _drop_rounded_latency(pair: Pair) -> None:
@@ -139,16 +145,17 @@ def _scored_outcomes(
 
 
 def _summary(run: ScenarioRun, results: list[Result]) -> RunSummary:
-    """Sum up a run. It has passed if it is complete and all its scenarios passed."""
+    """Sum up a run. It has passed if it is complete, and its scenarios and its gate passed."""
     verdicts = [one.verdict for one in _outcomes(run, results, scores_by_trace={}).values()]
     passes = verdicts.count("passed")
     is_complete = len(results) == run.planned
+    has_passed_the_gate = all(check.passed for check in _gate_of(run))
     return RunSummary(
         run_id=run.id,
         ts=run.ts,
         dataset_id=run.dataset_id,
         target=run.target,
-        passed=is_complete and passes == len(verdicts),
+        passed=is_complete and passes == len(verdicts) and has_passed_the_gate,
         complete=is_complete,
         scenarios_run=len(verdicts),
         scenarios_passed=passes,

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from otel_agent.analysis.findings import versions
 from otel_agent.analysis.findings.about_loops import loops_in
 from otel_agent.analysis.reports.violations import measure
 from otel_agent.analysis.session.tree import ChatNode, Session
@@ -33,10 +34,14 @@ class DraftRequest(Struct):
     expectations: dict[str, Any]
     is_bad: bool
     remarks: list[str]  # the lines of what its user and its reviewer said of it
+    outline: str  # of its prompt, if its agent has no name
 
     @property
     def agent(self) -> str | None:
         return self.chat.record.helper_name
+
+    def has_the_agent_of(self, other: "DraftRequest") -> bool:
+        return self.agent == other.agent and versions.are_of_one_agent(self.outline, other.outline)
 
 
 def read(session: Session, chat: ChatNode, is_bad: bool | None) -> DraftRequest:
@@ -50,9 +55,13 @@ def read(session: Session, chat: ChatNode, is_bad: bool | None) -> DraftRequest:
     if is_bad is None:
         is_bad = any(score.value == 0 for score in ratings)
 
+    invocation = lenient_json.decode_as(_INVOCATION_DECODER, record.invocation_json or "null")
+    invocation = invocation or Invocation(message="")
     remarks = []
     if is_bad:
-        expectations = _expect_another_answer(record.assistant_message or "")
+        # A scenario judges what the function returns, which the model's text may not be.
+        answer = None if invocation.returned_another_value else record.assistant_message
+        expectations = _expect_another_answer(answer or "")
         remarks += _complaint(ratings)
     else:
         expectations = _expect_the_same_work(session, chat)
@@ -61,8 +70,8 @@ def read(session: Session, chat: ChatNode, is_bad: bool | None) -> DraftRequest:
     if comment:
         remarks += f"comment: {shortened(comment, _MAX_COMMENT_CHARACTERS)}".splitlines()
 
-    invocation = lenient_json.decode_as(_INVOCATION_DECODER, record.invocation_json or "null")
-    return DraftRequest(chat, invocation or Invocation(message=""), expectations, is_bad, remarks)
+    outline = "" if record.helper_name else versions.prompt_of(session, chat).outline
+    return DraftRequest(chat, invocation, expectations, is_bad, remarks, outline)
 
 
 def own_scores(session: Session, chat: ChatNode) -> list[scores.Score]:

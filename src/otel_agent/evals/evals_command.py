@@ -203,10 +203,14 @@ def evals(
 
 
 def _save_baseline(writer: BaselineWriter, run: Comparison, dataset: Dataset) -> None:
-    """Save a run's figures, unless an error has cut a scenario short and so made it look cheap."""
+    """Save a run's figures, unless the gate failed, or an error made a scenario look cheap."""
     err = Printer(err=True)
     if any(pair.now and pair.now.verdict == "error" for pair in run.scenarios):
         err.say("The baseline was not saved, because a scenario ended in an error.", fg="red")
+        return
+    if not all(check.passed for check in run.gate):
+        advice = "To accept the rise, save it without --max-increase."
+        err.say(f"The baseline was not saved, because the gate failed. {advice}", fg="red")
         return
     try:
         writer.save(run, {scenario.id for scenario in dataset.scenarios})

@@ -247,8 +247,9 @@ def _pairs_of_the_object(reply: str) -> list[tuple[str, Any]]:
     Some servers put `<think>` into the prompt, so that the reply has only `</think>`.
     """
     candidates = [reply]
-    for closing_tag in itertools.islice(_END_OF_REASONING.finditer(reply), _MAX_CLOSING_TAGS):
-        candidates.append(reply[closing_tag.end() :])
+    if not reply.lstrip().startswith(("{", "```")):  # else a later tag is a quote
+        for closing_tag in itertools.islice(_END_OF_REASONING.finditer(reply), _MAX_CLOSING_TAGS):
+            candidates.append(reply[closing_tag.end() :])
     for candidate in candidates:
         text = _FENCE.sub("", candidate.strip())
         with contextlib.suppress(ValueError, RecursionError):

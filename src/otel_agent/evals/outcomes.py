@@ -93,13 +93,28 @@ def of_attempts(
         scores=_mean_scores(attempts, scores_by_trace),
     )
     for figure in FIGURES:
-        values = [getattr(attempt, figure) for attempt in attempts]
-        known = [value for value in values if value is not None]
+        known = _values_of(figure, attempts)
         if known:
             setattr(outcome, figure, round(statistics.fmean(known), 12))
         if len(known) > 1:
             outcome.deviations[figure] = round(statistics.stdev(known), 12)
     return outcome
+
+
+def _values_of(figure: str, attempts: list[Result]) -> list[float]:
+    """Return a figure of each attempt, except of those that an error cut short and made cheap."""
+    finished = []
+    broken = []
+    for attempt in attempts:
+        value = getattr(attempt, figure)
+        if value is None:
+            continue
+        if attempt.verdict == "error":
+            broken.append(value)
+        else:
+            finished.append(value)
+    least = statistics.fmean(finished) if finished else 0
+    return finished + [value for value in broken if value >= least]
 
 
 def _mean_scores(attempts: list[Result], scores_by_trace: ScoresByTrace) -> list[MeanScore]:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import msgspec
 from msgspec import Struct
 
 from otel_agent.analysis.session.figures import known_sum
@@ -82,6 +83,10 @@ class Runner:
             run = comparison.compare(store, comparison.find_run(store, str(run_id)), baseline)
         run.gate = gate.check(run.scenarios, self._options.max_increases)
         run.passed = run.passed and all(check.passed for check in run.gate)
+        if run.gate:
+            gate_json = msgspec.json.encode(run.gate).decode()
+            with open_database(self._path) as database:
+                database.write(lambda store: scenario_runs.set_gate(store, run_id, gate_json))
         return run
 
     def _find_baseline(self, scenarios: Sequence[Scenario]) -> comparison.Baseline | None:

@@ -190,8 +190,8 @@ def _without_a_target(requests: list[DraftRequest]) -> set[ChatNode]:
     unknown = [request for request in requests if request.invocation.target is None]
     if len(unknown) < len(requests):
         return {request.chat for request in unknown}
-    ((main_agent, _),) = Counter(request.agent for request in requests).most_common(1)
-    return {request.chat for request in requests if request.agent != main_agent}
+    main = max(requests, key=lambda request: sum(map(request.has_the_agent_of, requests)))
+    return {request.chat for request in requests if not request.has_the_agent_of(main)}
 
 
 def _remarks_on_turns(requests: list[DraftRequest]) -> list[str]:

@@ -26,6 +26,7 @@ class ScenarioRun(Struct):
     min_pass_rate: float
     planned: int  # attempts; a run that was stopped has fewer results
     label: str | None
+    gate_json: str | None = None  # the verdicts on its --max-increase
 
 
 class Result(Struct):
@@ -82,6 +83,10 @@ def add(connection: sa.Connection, run_id: int, result: Result) -> None:
         "turn_answers_json": lenient_json.encode(list(map(as_text, result.turn_answers))),
     }
     insert(connection, eval_results, [row])
+
+
+def set_gate(connection: sa.Connection, run_id: int, gate_json: str) -> None:
+    connection.execute(eval_runs.update().where(_runs.id == run_id).values(gate_json=gate_json))
 
 
 def _encode_texts(texts: list[str]) -> str:

@@ -111,7 +111,7 @@ def _joined(chunks: Iterable[Any]) -> Any:
     items = list(chunks)
     text = "".join(item for item in items if isinstance(item, str))
     if text or not items:
-        return text or None
+        return text
     return items[-1] if answers.is_structured(items[-1]) else None
 
 

@@ -106,6 +106,12 @@ def _request_body(
     """Return the recorded request with the changes that the flags ask for. Raises CannotRerun."""
     request = edits.for_one_reply(call.request, call.protocol, model)
     if system_file:
+        parts = edits.count_system_parts(request)
+        if parts > 1:
+            Printer(err=True).say(
+                f"The system prompt has {parts} parts, and --system replaces them all. "
+                "To change only one, use --edit."
+            )
         request = edits.with_system_prompt(request, call.protocol, _read_prompt(system_file))
     if edit:
         request = _edited(request, call.protocol)

@@ -46,6 +46,21 @@ def with_system_prompt(request: Object, protocol: str, text: str) -> Object:
     raise CannotRerun("its API has no system prompt; change the prompt with --edit")
 
 
+def count_system_parts(request: Object) -> int:
+    """Count the messages or blocks that make up a request's system prompt."""
+    parts = 0
+    for name in ("messages", "input"):
+        parts += _count_system_messages(lenient_json.objects(request.get(name)))
+    for name in ("instructions", "system", "systemInstruction", "system_instruction"):
+        prompt = request.get(name)
+        if type(prompt) is str:
+            parts += bool(prompt)
+        else:
+            blocks = lenient_json.objects(lenient_json.obj(prompt).get("parts", prompt))
+            parts += sum("text" in block for block in blocks)
+    return parts
+
+
 def _count_system_messages(messages: list[Any]) -> int:
     """Count the system messages with which a history opens."""
     for index, message in enumerate(messages):

@@ -58,9 +58,14 @@ def change_between(old: Reply, new: Reply) -> Change | None:
         return "action"
     if old_tools != new_tools:
         return "arguments"
-    if not old_tools and old.text.split() != new.text.split():
+    if not old_tools and _meaning_of(old.text) != _meaning_of(new.text):
         return "text"
     return None
+
+
+def _meaning_of(text: str) -> object:
+    """Return a text without its spacing, or JSON without the order of its keys."""
+    return lenient_json.obj(lenient_json.decode(text)) or text.split()
 
 
 def _as_key(tool: ToolCall) -> tuple[str, str]:

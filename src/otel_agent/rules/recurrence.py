@@ -140,7 +140,7 @@ def _points(exchanges: Sequence[Exchange], frame: Frame, prompt: Prompt) -> int:
         return points + frame_points
     if len(exchanges) == 1:
         return 0
-    if all(_is_data(one.message) for one in exchanges) and not _is_data(prompt.first_message):
+    if _are_answered_with_data(exchanges, prompt):
         return points + _STRONG_SIGN
     is_repeated = len({(one.reply.text, one.message) for one in exchanges}) < len(exchanges)
     printed = sum(_looks_printed(exchange.message) for exchange in exchanges)
@@ -148,6 +148,14 @@ def _points(exchanges: Sequence[Exchange], frame: Frame, prompt: Prompt) -> int:
     if is_repeated or are_outputs or 2 * printed >= len(exchanges):
         return points + _WEAK_SIGN
     return 0
+
+
+def _are_answered_with_data(exchanges: Sequence[Exchange], prompt: Prompt) -> bool:
+    """Whether each message is data, unlike the task. A person may paste one output after code."""
+    if _is_data(prompt.first_message) or not all(_is_data(one.message) for one in exchanges):
+        return False
+    is_one_message = len({one.message for one in exchanges}) == 1
+    return not (is_one_message and all("```" in one.reply.text for one in exchanges))
 
 
 def _may_be_a_habit(frame: Frame, exchanges: Sequence[Exchange], prompt: Prompt) -> bool:

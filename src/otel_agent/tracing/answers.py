@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import itertools
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -128,7 +129,10 @@ def _has_workings(state: dict[Any, Any], given: Any) -> bool:
 
 
 def _package_of(value: object) -> str:
-    return str(type(value).__module__).partition(".")[0]
+    package = str(type(value).__module__).partition(".")[0]
+    if package == "agents" and not hasattr(sys.modules.get(package), "RunResultStreaming"):
+        return ""  # it is not OpenAI's; many programs give that name to a package of their own
+    return package
 
 
 def is_from_a_library(result: object) -> bool:

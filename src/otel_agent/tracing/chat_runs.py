@@ -12,7 +12,7 @@ from otel_agent.rules.limits import LimitExceeded, Limits
 from otel_agent.rules.sent import RequestView
 from otel_agent.spans import Invocation
 from otel_agent.tracing import propagation, scope, state
-from otel_agent.tracing.answers import answer_in
+from otel_agent.tracing.answers import answer_in, is_from_a_library
 from otel_agent.tracing.chat import Chat
 from otel_agent.tracing.failures import is_failure
 from otel_agent.tracing.implicit import tool_callers
@@ -164,6 +164,8 @@ class ChatRun:
         if given.answer is None:
             with guard:  # the chat must end, whatever the program has returned
                 given.answer = clean("".join(self._yielded)) or answer_in(result) or None
+                if given.invocation and given.answer is None and result is not None:
+                    given.invocation.returned_another_value = not is_from_a_library(result)
 
 
 def _status_after(error: BaseException) -> str:

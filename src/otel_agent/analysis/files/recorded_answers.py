@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from otel_agent.analysis.files import recordings
 from otel_agent.analysis.session import figures
-from otel_agent.analysis.session.tree import Session
+from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.analysis.words import count
 from otel_agent.protocols.reader import MAX_BODY_BYTES
 from otel_agent.rules.replay import Failure, RecordedAnswer, ReplayError, ReplayMode
@@ -76,13 +76,36 @@ def up_to_call(sessions: list[Session], number: int) -> RunUpToACall:
 
 
 def _run_of(session: Session, call: CallRecord) -> Session:
-    """Read the `otel-agent run` that made a call. Without one, the session stands for it."""
+    """Read the run of the program that made a call."""
     run_id, _ = queries.last_run(session.store, session.id, {call.chat_span_id})
     if not run_id:
-        return session
+        return _between_starts(session, call)
     if len(queries.of_run(session.store, run_id)) > _MAX_SESSIONS_OF_A_RUN:
         return session
     return Session(session.store, session.id, loading.read_run(session.store, run_id))
+
+
+def _between_starts(session: Session, call: CallRecord) -> Session:
+    """Read a call's part of a session. The program started anew where its first request recurs."""
+    runs: list[list[ChatNode]] = []
+    opening = _opening(session.requests[0]) if session.requests else None
+    for request in session.requests:
+        if not runs or _opening(request) == opening != _opening(runs[-1][-1]):
+            runs.append([])
+        runs[-1].append(request)
+    for requests in runs if len(runs) > 1 else []:
+        chats = [chat for request in requests for chat in request.family()]
+        if session.owner_of(call) in chats:
+            chat_ids = [chat.record.id or 0 for chat in chats]
+            return Session(
+                session.store, session.id, loading.read_with_steps(session.store, chat_ids)
+            )
+    return session
+
+
+def _opening(request: ChatNode) -> tuple[str | None, ...]:
+    record = request.record
+    return record.helper_name, record.system_message, record.user_message
 
 
 def _answers_of_other_sessions(session: Session, mode: ReplayMode) -> Iterator[RecordedAnswer]:
@@ -133,7 +156,7 @@ def _can_be_replayed(call: CallRecord, mode: ReplayMode) -> bool:
 def _failure_of(call: CallRecord) -> Failure | None:
     """Return how a call broke off, if its connection failed or the program gave up waiting."""
     seconds = (call.latency_ms or 0) / 1000
-    if call.outcome == "cancelled" and not call.http_status:
+    if call.outcome == "cancelled" and not call.finish_reason:
         return Failure("", seconds)
     name = _ERROR_NAME.match(call.error or "")
     if call.outcome != "error" or name is None or name[0] in _NOT_THE_CALLS_FAULT:

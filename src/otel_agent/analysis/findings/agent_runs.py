@@ -28,6 +28,7 @@ class AgentRun(NamedTuple):
     ended_well: bool
     is_a_test: bool
     session: int  # a hash of its name
+    used_tools: str  # their names, one on each line
 
 
 def of_session(session: Session, session_hash: int) -> Iterator[AgentRun]:
@@ -59,6 +60,7 @@ def _run(session: Session, request: ChatNode, chats: list[ChatNode], session_has
         ended_well=request.record.status in ("ok", "unknown"),
         is_a_test=request.record.is_a_test,
         session=session_hash,
+        used_tools="\n".join(sorted({tool.tool_name for chat in chats for tool in chat.tools})),
     )
 
 

@@ -26,7 +26,7 @@ CREATE INDEX IF NOT EXISTS occurrences_chat ON occurrences (chat_id);
 CREATE TABLE IF NOT EXISTS runs (
   chat_id INTEGER, ts TEXT, own_chat_id INTEGER, agent TEXT, outline TEXT, version TEXT,
   is_named_version INTEGER, model TEXT, cost_usd REAL, ended_well INTEGER, is_a_test INTEGER,
-  session INTEGER);
+  session INTEGER, used_tools TEXT);
 CREATE INDEX IF NOT EXISTS runs_chat ON runs (chat_id);
 CREATE INDEX IF NOT EXISTS runs_time ON runs (ts, chat_id);
 CREATE TABLE IF NOT EXISTS badges (chat_id INTEGER, kind TEXT, title TEXT, step TEXT);

@@ -11,7 +11,8 @@ from msgspec import Struct
 
 from otel_agent.analysis.cache_files import Progress
 from otel_agent.analysis.findings import CHECKS, cache, evidence, rises, states
-from otel_agent.analysis.findings.agent_runs import Timelines
+from otel_agent.analysis.findings.about_tools import cause_of_errors
+from otel_agent.analysis.findings.agent_runs import AgentRun, Timelines
 from otel_agent.analysis.findings.cache import FindingCache
 from otel_agent.analysis.findings.evidence import Evidence
 from otel_agent.analysis.findings.occurrences import FAILED, Occurrence, title_of
@@ -196,15 +197,35 @@ def _judged(
     for agent, _ in agents.most_common():
         runs = timelines.of(agent)
         agent_requests.update(run.chat_id for run in runs if run.ts >= since)
-        if ever[0].kind == rises.KIND:  # a request of unknown cost may be as dear
-            runs = [run for run in runs if run.cost_usd]
-        standings.append(states.standing(runs, affected, is_new=is_new, since=since))
+        telling = _able_to_show(ever[0], runs, affected)
+        standing = states.standing(telling, affected, is_new=is_new, since=since)
+        if telling and telling[-1] is not runs[-1]:
+            detail = f"{standing.detail}, counting only requests that could show it"
+            standing = standing._replace(detail=detail)
+        standings.append(standing)
     latest = in_period[-1]
     its_runs = timelines.of(timelines.key_of(latest.chat_id, latest.agent))
     if not any(run.chat_id == latest.chat_id for run in reversed(its_runs)):  # it is still running
         standings.insert(0, states.standing([], affected, is_new=is_new, since=since))
     worst = min(standings, key=lambda standing: _STATES.index(standing.state))
     return _Cause(in_period, ever, worst, len(agent_requests))
+
+
+def _able_to_show(problem: Occurrence, runs: list[AgentRun], affected: set[int]) -> list[AgentRun]:
+    """Return the runs in which a problem would have shown, if it was still there."""
+    if problem.kind == rises.KIND:  # a request of unknown cost may be as dear
+        return [run for run in runs if run.cost_usd]
+    if problem.kind != "tool_errors":
+        return runs
+    # A new version may do without the tool. In an old one, it has only not been needed.
+    failing_versions = {run.version for run in runs if run.chat_id in affected}
+    return [
+        run
+        for run in runs
+        if run.chat_id in affected
+        or run.version not in failing_versions
+        or problem.cause in map(cause_of_errors, run.used_tools.splitlines())
+    ]
 
 
 def _within(occurrences: list[Occurrence], period: Period | buckets.Bucket) -> list[Occurrence]:

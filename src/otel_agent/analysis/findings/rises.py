@@ -2,13 +2,13 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from otel_agent.analysis.findings.agent_runs import AgentRun, Timelines
 from otel_agent.analysis.findings.occurrences import Occurrence
 from otel_agent.analysis.noise import Sample, is_within_noise
-from otel_agent.analysis.session.figures import grouped
 from otel_agent.analysis.words import dollars, mean
 
 KIND = "cost_rise"
@@ -20,7 +20,20 @@ _MIN_REQUESTS = 3  # of each version
 # Without a new version, other work alone could make a small rise.
 _MIN_FACTOR_WITHOUT_A_CHANGE = 3
 _MIN_REQUESTS_WITHOUT_A_CHANGE = 10
-_MAX_SHARE_OF_THE_OLD_MODEL = 0.2  # above that, the agent chooses between the two
+_MAX_SHARE_OF_THE_OLD_SETUP = 0.2  # above that, the agent chooses between the two
+_MAX_PAUSE = 10  # requests of other setups, within one stint
+
+
+class _Setup(NamedTuple):
+    version: str | None  # None for prompts that are filled in for each request
+    model: str | None
+
+
+class _Stint(NamedTuple):
+    """The requests of one setup, until it was given up. A rollback starts another stint."""
+
+    setup: _Setup
+    runs: list[AgentRun]
 
 
 class _Rise(NamedTuple):
@@ -50,39 +63,66 @@ def occurrences(timelines: Timelines, since: str | None, earliest: str) -> list[
 
 
 def _with_new_versions(runs: list[AgentRun]) -> list[_Rise]:
-    """Set each version against the one before. A rise lasts while later versions stay as dear."""
+    """Set each stint against the one before. A rise lasts while later ones stay as dear."""
     rises: list[_Rise] = []
     lasting: list[_Rise] = []
-    previous: list[AgentRun] = []
-    for current in grouped(runs, lambda run: (run.version, run.model)).values():
-        cost = _mean_cost(current)
+    previous: _Stint | None = None
+    stints = _stints(runs)
+    stint_counts = Counter(stint.setup for stint in stints)
+    for current in stints:
+        cost = _mean_cost(current.runs)
         still_dear = [rise for rise in lasting if cost >= _MIN_FACTOR * rise.old_cost_usd]
         for rise in still_dear:
-            rise.runs.extend(current)
-        if len(current) < _MIN_REQUESTS or _is_chosen_by_a_router(previous, current):
+            rise.runs.extend(current.runs)
+        if len(current.runs) < _MIN_REQUESTS:
+            continue
+        if previous and not _has_replaced(previous, current, stint_counts):
             continue
         lasting = still_dear
-        if previous and _is_a_rise(previous, current, _MIN_FACTOR):
-            rises.append(_rise(previous, current, _cause(previous[0], current[0])))
+        if previous and _is_a_rise(previous.runs, current.runs, _MIN_FACTOR):
+            rises.append(_rise(previous.runs, current.runs, _cause(previous.setup, current.setup)))
             lasting.append(rises[-1])
         previous = current
     return rises
 
 
-def _is_chosen_by_a_router(previous: list[AgentRun], current: list[AgentRun]) -> bool:
-    """Whether one version of the prompt goes on using two models."""
-    if not previous or previous[0].version != current[0].version:
+def _stints(runs: list[AgentRun]) -> list[_Stint]:
+    """Divide runs into stints, in the order in which those began."""
+    uses = Counter(run.version for run in runs)
+    stints: list[_Stint] = []
+    latest: dict[_Setup, _Stint] = {}
+    last_index: dict[_Setup, int] = {}
+    for index, run in enumerate(runs):
+        is_a_version = run.is_named_version or uses[run.version] >= _MIN_REQUESTS
+        setup = _Setup(run.version if is_a_version else None, run.model)
+        if setup not in latest or index - last_index[setup] > _MAX_PAUSE:
+            latest[setup] = _Stint(setup, [])
+            stints.append(latest[setup])
+        latest[setup].runs.append(run)
+        last_index[setup] = index
+    return stints
+
+
+def _has_replaced(old: _Stint, new: _Stint, stint_counts: Counter[_Setup]) -> bool:
+    """Whether a stint is a change. An agent may as well choose its prompt or model each time."""
+    earlier = sum(run.ts < new.runs[0].ts for run in old.runs)
+    if earlier < _MIN_REQUESTS or old.setup == new.setup:
         return False
-    later = sum(run.ts > current[0].ts for run in previous)
-    return later > _MAX_SHARE_OF_THE_OLD_MODEL * (later + len(current))
+    if new.runs[0].is_named_version and old.setup.version != new.setup.version:
+        return True  # even while the old one serves too, as in a gradual release
+    if stint_counts[old.setup] > 1 and stint_counts[new.setup] > 1:
+        return False
+    later = len(old.runs) - earlier
+    return later <= _MAX_SHARE_OF_THE_OLD_SETUP * (later + len(new.runs))
 
 
-def _cause(old: AgentRun, new: AgentRun) -> str:
+def _cause(old: _Setup, new: _Setup) -> str:
     if old.version == new.version:
         return f"since it uses {new.model}"
+    prompt = f"prompt {new.version}" if new.version else "a new prompt"
     if old.model == new.model:
-        return f"since prompt {new.version}"
-    return f"since prompt {new.version} and {new.model}"
+        return f"since {prompt}"
+    return f"since {prompt} and {new.model}"
 
 
 def _since_the_period_began(runs: list[AgentRun], since: str) -> Iterator[_Rise]:

@@ -81,11 +81,9 @@ def _tools_in(tools_json: str) -> tuple[tuple[str, str], ...]:
 
 
 def are_of_one_agent(outline: str, other: str) -> bool:
-    """Whether two unnamed agents share half of their tools, or else of their first words."""
-    if outline.startswith("tool:") != other.startswith("tool:"):
-        return False
+    """Whether two unnamed agents share half of all their tools, or else of their first words."""
     parts, other_parts = set(outline.split()), set(other.split())
-    return 2 * len(parts & other_parts) >= min(len(parts), len(other_parts))
+    return 2 * len(parts & other_parts) >= len(parts | other_parts)
 
 
 def change_between(

@@ -69,7 +69,7 @@ async def _send(exchange: Exchange, original: Function, arguments: Arguments) ->
         answer = exchange.recorded_answer()
         if answer is None:
             return await arguments.passed_to(original)
-        if answer.failure and not answer.status:
+        if answer.failure:
             await replayed_failures.wait_to_be_cancelled(answer.failure)
             raise replayed_failures.error_of_aiohttp(answer.failure)
         raise_for_status = arguments.keywords.get("raise_for_status")

@@ -209,7 +209,8 @@ async def _replayed_async(answer: RecordedAnswer, request: Any) -> Any:
     if not answer.status:
         await replayed_failures.wait_to_be_cancelled(answer.failure)
         raise error
-    return _response(answer, request, replayed_failures.then_raising_async(events, error))
+    chunks = replayed_failures.then_failing(events, answer.failure, error)
+    return _response(answer, request, chunks)
 
 
 def _response(answer: RecordedAnswer, request: Any, chunks: object) -> Any:

@@ -63,7 +63,10 @@ def then_raising(chunks: list[bytes], error: Exception) -> Iterator[bytes]:
     raise error
 
 
-async def then_raising_async(chunks: list[bytes], error: Exception) -> AsyncIterator[bytes]:
+async def then_failing(
+    chunks: list[bytes], failure: Failure, error: Exception
+) -> AsyncIterator[bytes]:
     for chunk in chunks:
         yield chunk
+    await wait_to_be_cancelled(failure)
     raise error

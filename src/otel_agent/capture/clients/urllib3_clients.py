@@ -62,7 +62,7 @@ def _send(exchange: Exchange, original: Function, arguments: Arguments) -> Any:
 def _replayed_response(answer: RecordedAnswer, sender: Any, request: Any) -> Any:
     """Return the answer as a response of the library that `sender` belongs to."""
     is_requests = hasattr(sender, "build_response")
-    if answer.failure and not answer.status:
+    if answer.failure:
         if is_requests:
             raise replayed_failures.error_of_requests(answer.failure)
         raise replayed_failures.error_of_botocore(answer.failure, request.url)

@@ -62,6 +62,7 @@ def extend(metadata: sa.MetaData) -> None:
     chats.append_column(sa.Column("called_by", TEXT))
     chats.append_column(sa.Column("trial", TEXT))
     metadata.tables["scores"].append_column(sa.Column("chat_span_id", TEXT))
+    metadata.tables["eval_runs"].append_column(sa.Column("gate_json", TEXT))
     results = metadata.tables["eval_results"]
     results.append_column(sa.Column("llm_calls", INTEGER))
     results.append_column(sa.Column("failed_turn", INTEGER))
