@@ -6,6 +6,8 @@ import re
 
 from starlette.testclient import TestClient
 
+import otel_agent
+from support.agent import chat_about
 from support.flushing import flush
 from support.processes import BIN, until_ctrl_c
 
@@ -38,6 +40,14 @@ class Site(TestClient):
         """Return the data of the page of the only chat with this user's message."""
         (chat,) = (chat for chat in self.data("/chats")["chats"] if chat["user_message"] == request)
         return self.data(f"/chats/{chat['id']}", **query)
+
+
+def record(*requests, helper="shop"):
+    """Store a chat with one call for each message."""
+    for request in requests:
+        with chat_about(helper, request):
+            otel_agent.record_call("gpt-5", input_tokens=100, output_tokens=20)
+    assert otel_agent.flush(60)
 
 
 def outline(steps):

@@ -11,6 +11,8 @@ from support.agent import Agent, chat_about, runaway
 from support.processes import BIN, ROOT, run
 from support.web import serve
 
+pytestmark = pytest.mark.both_stores
+
 FLAKY, CONFIG = "why is the test flaky", "what does the config say"
 MARKUP = '"></textarea></title><img src=x onerror=alert(1)><script>alert(2)</script>'
 
@@ -40,7 +42,7 @@ def test_no_page_scrolls_sideways_and_the_list_hides_no_figure(landed, width):
     for cell in landed.locator("tbody tr").first.locator("td:not(:empty)").all():
         expect(cell).to_be_in_viewport(ratio=0.99)
         assert cell.evaluate("cell => cell.scrollWidth <= cell.clientWidth")
-    for link in (FLAKY, "/ Session", "Analytics", "Logs"):
+    for link in (FLAKY, "/ Session", "Analytics", "Change log"):
         landed.get_by_role("link", name=link).click()
         landed.wait_for_load_state()
         assert landed.evaluate("document.documentElement.scrollWidth") == width

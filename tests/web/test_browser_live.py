@@ -11,19 +11,15 @@ import pytest
 from playwright.sync_api import expect
 
 import otel_agent
+from support import cli
 from support.agent import Agent, chat_about
 from support.processes import BIN, CALL, eventually, run, script
 from support.provider import QuietHandler, serving
-from support.web import serve
+from support.web import record, serve
+
+pytestmark = pytest.mark.both_stores
 
 TOKEN = "a-long-token-of-the-server"
-
-
-def record(*requests, helper="shop"):
-    for request in requests:
-        with chat_about(helper, request):
-            otel_agent.record_call("gpt-5", input_tokens=100, output_tokens=20)
-    assert otel_agent.flush(60)
 
 
 def test_a_refresh_keeps_the_place_and_the_focus_and_the_menus_follow(page, store):
@@ -55,6 +51,59 @@ def test_an_open_log_entry_stands_still_and_older_ones_can_be_reached(page, stor
     while (older := page.get_by_role("link", name="Older")).count():
         page.goto(older.get_attribute("href"))
     expect(page.locator("#feed details").last).to_contain_text("the oldest")
+
+
+def test_a_flood_of_entries_leaves_no_gap(page, store):
+    record(*["old"] * 10)
+    page.goto("/evals/logs")
+    opened = page.locator("#feed details").nth(3).get_attribute("id")
+    page.locator(f"#{opened} summary").click()
+
+    record(*["flood"] * 125, "the newest")
+
+    expect(page.locator("#feed details").first).to_contain_text("the newest")
+    ids = page.locator("#feed details").evaluate_all("all => all.map(one => +one.id.slice(6))")
+    logged = [row.id for row in store.query("SELECT id FROM logs ORDER BY id DESC")]
+    assert ids == logged[logged.index(ids[0]) :][: len(ids)]
+    expect(page.locator(f"#{opened}")).to_have_attribute("open", "")
+
+
+def test_a_row_that_no_longer_matches_goes(page, store):
+    with chat_about("shop", "slow"):
+        otel_agent.record_call("gpt-5", input_tokens=100, output_tokens=20)
+        page.goto("/evals?status=running")
+        page.get_by_role("link", name="slow").focus()
+
+    expect(page.get_by_text("No chat matches")).to_be_visible()
+
+
+@pytest.mark.parametrize("path", ["/chats/1", "/sessions/visit", "/compare?a=1&b=2"])
+def test_what_is_forgotten_leaves_an_open_page(page, store, path):
+    with otel_agent.session("visit", user="ann"):
+        record("my secret", "my secret too")
+    page.goto(f"/evals{path}")
+    expect(page.locator("main")).to_contain_text("my secret")
+
+    cli.command("forget", "--user", "ann")
+
+    expect(page.locator("main")).not_to_contain_text("my secret")
+    assert "my secret" not in page.content()
+
+
+def test_signing_out_empties_another_tab(page, store):
+    record("my secret")
+    with serve(OTEL_AGENT_TOKEN=TOKEN) as url:
+        page.goto(f"{url}/evals/chats/1")
+        page.get_by_label("token").fill(TOKEN)
+        page.keyboard.press("Enter")
+        expect(page.locator("h1")).to_have_text("my secret")
+        other = page.context.new_page()
+        other.goto(f"{url}/evals")
+
+        other.get_by_role("button", name="Sign out").click()
+
+        expect(page.locator("input[type=password]")).to_be_visible()
+        assert "my secret" not in page.content()
 
 
 @pytest.mark.parametrize("path", ["/analytics", "/sessions/visit", "/sessions"])

@@ -9,6 +9,8 @@ from support.metered import ClaudeAgent, tool, words
 
 MARKUP = "<img src=x onerror=alert(1)>"
 
+pytestmark = pytest.mark.both_stores
+
 
 @pytest.fixture
 def chat(page, provider, store, clock):

@@ -5,6 +5,8 @@ from playwright.sync_api import expect
 
 from support import cli
 
+pytestmark = pytest.mark.both_stores
+
 
 @pytest.fixture
 def week(page, default_store):

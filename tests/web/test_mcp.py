@@ -80,3 +80,27 @@ def test_without_a_store_it_says_so_and_makes_none(default_store):
     session_with_the_server(work)
 
     assert not default_store.path.exists()
+
+
+def test_an_answer_stays_small_whatever_was_recorded(provider, store):
+    for number in range(21):
+        with otel_agent.session(f"{number}-{'s' * 3000}", user="u" * 3000):
+            runs = [(f"{'t' * 200}{index}", {}, "done") for index in range(60)]
+            Agent(provider, model="m" * 3000).user("go").use_together(runs).answer()
+    otel_agent.shutdown()
+
+    async def work(client, ask):
+        for tool, arguments in (
+            ("list_sessions", {}),
+            ("read_call", {}),
+            ("read_call", {"call": 1}),
+            ("usage", {"by": "session"}),
+            ("profile", {}),
+        ):
+            text = (await client.call_tool(tool, arguments)).content[0].text
+            assert len(text) <= 20_000
+            assert json.loads(text)
+        first = (await client.call_tool("list_sessions", {})).content[0].text
+        assert len(json.loads(first)["sessions"]) == 20
+
+    session_with_the_server(work)

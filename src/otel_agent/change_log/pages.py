@@ -51,14 +51,15 @@ class ChangeLogPages:
                 raise NotFound("No application's database is set; name it with --app-db.")
             path = str(self._app_db)
 
+        rows = inputs.rows_wanted(request, changes.PAGE_SIZE)
         feed = changes.Feed(installed=False, tables=[], entries=[])
         with contextlib.suppress(NoStore), snapshot(path, is_store=False) as database:
-            limit = changes.PAGE_SIZE + 1  # one more shows whether there is a next page
+            limit = rows + 1  # one more shows whether there is a next page
             feed = changes.read_feed(
                 database, table=query.table, action=query.action, limit=limit, before=query.before
             )
 
-        shown = feed.entries[: changes.PAGE_SIZE]
+        shown = feed.entries[:rows]
         older = None
         if len(feed.entries) > len(shown):
             older = shown[-1].id

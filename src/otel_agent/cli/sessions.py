@@ -18,6 +18,7 @@ from otel_agent.cli.common import (
     store_path,
     to_the_minute,
     tz_option,
+    until_option,
     where_option,
     zone_for,
 )
@@ -46,6 +47,7 @@ _CHECKING_SECONDS = 0.4  # for findings in new chats; the next command goes on f
     help="The most comes first.",
 )
 @since_option
+@until_option
 @where_option
 @db_option
 @tz_option
@@ -55,6 +57,7 @@ def sessions(
     search: str,
     sort: session_list.Sort,
     since: str | None,
+    until: str | None,
     where: tuple[Condition, ...],
     tz: tzinfo | None,
     db: str | None,
@@ -63,7 +66,7 @@ def sessions(
     """List the recent sessions, the latest first."""
     zone = zone_for(tz)
     with reading(db) as store:
-        matching = session_list.matching(store, search, period(since, None, where, zone))
+        matching = session_list.matching(store, search, period(since, until, where, zone))
         found = session_list.sessions(
             store, store_path(db), matching, sort, slice(0, limit), seconds=_CHECKING_SECONDS
         )
@@ -72,7 +75,7 @@ def sessions(
         out.json({"sessions": for_json(found.sessions, tz)})
     elif found.sessions:
         _show_sessions(out, found, zone)
-    elif since or where or search:
+    elif since or until or where or search:
         out.say("No session has a chat that matches.")
     else:
         out.say("The store has no chats yet; record some with: otel-agent run -- python app.py")

@@ -54,12 +54,11 @@ class Baseline(Struct):
     file: str | None = None
 
 
-def recent_runs(store: Snapshot, dataset_id: str | None = None) -> list[RunSummary]:
-    """Sum up the latest runs of one dataset or of all, the newest first."""
-    if dataset_id is None:
-        runs = scenario_runs.latest(store, _MAX_RECENT_RUNS)
-    else:
-        runs = scenario_runs.latest(store, _MAX_RECENT_RUNS, dataset_id=dataset_id)
+def recent_runs(
+    store: Snapshot, limit: int, *, before: int | None = None, **columns: object
+) -> list[RunSummary]:
+    """Sum up the latest runs, the newest first. The keywords are as in `scenario_runs.latest`."""
+    runs = scenario_runs.latest(store, limit, before=before, **columns)
     results = scenario_runs.results(store, [run.id for run in runs])
     return [_summary(run, results[run.id]) for run in runs]
 

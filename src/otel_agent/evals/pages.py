@@ -18,6 +18,12 @@ from otel_agent.store.read.listing import Listing
 from otel_agent.store.read.periods import ALWAYS
 from otel_agent.web import inputs, rendering
 
+_RUNS_ON_A_PAGE = 100
+
+
+class _RunsQuery(Struct):
+    before: inputs.RowId | None = None
+
 
 class _RunQuery(Struct):
     """The query string of a run's page."""
@@ -29,6 +35,7 @@ class Runs(Struct):
     """The data of the page that lists runs."""
 
     runs: list[comparison.RunSummary]
+    older: int | None  # the value of `before` for the next page, if there is one
 
 
 class RunPage(Struct):
@@ -56,20 +63,25 @@ class EvalsPages:
         ]
 
     def runs(self, request: Request) -> Runs:
-        """List the latest runs."""
+        """List one page of runs, the latest first."""
+        before = inputs.query(request, _RunsQuery).before
+        limit = inputs.rows_wanted(request, _RUNS_ON_A_PAGE)
         with snapshot_or_empty(self._path) as store:
-            return Runs(comparison.recent_runs(store))
+            runs = comparison.recent_runs(store, limit + 1, before=before)
+        return Runs(runs[:limit], older=runs[limit - 1].run_id if len(runs) > limit else None)
 
     def run(self, request: Request) -> RunPage:
         """Compare two runs. The earlier one is the baseline, whichever of them the URL names."""
         baseline_name = inputs.query(request, _RunQuery).baseline or "last"
         with snapshot_or_empty(self._path) as store:
             run = comparison.find_run(store, str(request.path_params["id"]))
-            recent = comparison.recent_runs(store, dataset_id=run.dataset_id)
+            recent = comparison.recent_runs(store, _RUNS_ON_A_PAGE, dataset_id=run.dataset_id)
             others = [other for other in recent if other.run_id != run.id]
             other = _other_run(store, run, baseline_name)
             if other is None:
                 return RunPage(comparison.compare(store, run, None), others, run.id, None)
+            if other.id not in [one.run_id for one in others]:
+                others += comparison.recent_runs(store, 1, id=other.id)
             earlier, later = sorted([run, other], key=lambda one: (one.ts, one.id))
             compared = comparison.compare(store, later, comparison.as_baseline(store, earlier))
         return RunPage(compared, others, run.id, other.id)

@@ -3,10 +3,11 @@
 import base64
 import hashlib
 import mimetypes
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from otel_agent.protocols.lenient_json import Object, encode, first_filled, name, obj
+from otel_agent.protocols.lenient_json import Object, encode, first_filled, name, obj, structure
 
 # The kind of attachment, by a part's `type` or by the key that holds its fields
 _KINDS = {
@@ -53,6 +54,9 @@ _BASE64_SIGNATURES = {
     "UklGR": "image/webp",
 }
 PLAIN_IMAGES = tuple(_BASE64_SIGNATURES.values())
+ENCODED_IMAGE = re.compile(
+    rf"(?<![A-Za-z0-9+/])(?:{'|'.join(_BASE64_SIGNATURES)})[A-Za-z0-9+/_-]{{60,}}={{0,2}}"
+)
 
 
 class Attachment(NamedTuple):
@@ -86,6 +90,15 @@ def found_in(value: Any) -> Iterator[Attachment]:
             else:
                 yield from _ollama_images(part)
                 stack += [part[key] for key in reversed(part) if key not in _TOOL_ARGUMENT_KEYS]
+
+
+def in_result(result: Any) -> list[Attachment]:
+    """Return the attachments in a tool's result. An image may also be bare base64 in a text."""
+    found = {one.id: one for one in found_in(structure(result))}
+    for image in ENCODED_IMAGE.finditer(result if type(result) is str else encode(result)):
+        bare = Attachment("image", _image_type(image[0]), name=None, data=_from_base64(image[0]))
+        found.setdefault(bare.id, bare)
+    return list(found.values())
 
 
 def _ollama_images(message: Object) -> Iterator[Attachment]:

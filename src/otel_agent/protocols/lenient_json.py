@@ -25,6 +25,8 @@ _EMPTY_OBJECT: Object = {}  # shared, so no caller may change what `obj` returns
 # The start of any JSON value but null
 _JSON_START = re.compile(r'\s*(?:[-\d"{[]|true|false)')
 _STRING_OR_CONSTANT = re.compile(json_text.STRING.pattern + rb"|NaN|-?Infinity", re.S)
+# An escaped backslash is matched too, so that the "u" after it is not taken for an escape.
+_ESCAPED_LETTERS = re.compile(r"\\\\|(?P<letters>(?:\\u(?!00[0-7])[0-9a-fA-F]{4})++)")
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x1f]")
 # The text up to an escaped surrogate that has no partner, such as the \ud83d in "a\ud83d b"
 _UP_TO_LONE_SURROGATE = re.compile(
@@ -196,6 +198,17 @@ def structure(value: Any) -> Any:
     if decoded is None:
         return value
     return decoded
+
+
+def with_plain_letters(json_text: str) -> str:
+    """Undo the escapes that `json.dumps` writes for characters beyond ASCII."""
+    return _ESCAPED_LETTERS.sub(_letters_of, json_text)
+
+
+def _letters_of(found: re.Match[str]) -> str:
+    if found["letters"] is None:
+        return found[0]
+    return text(decode(f'"{found["letters"]}"')) or found[0]
 
 
 def joined_text(content: Any, separator: str = "") -> str:

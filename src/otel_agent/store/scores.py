@@ -1,4 +1,7 @@
-"""Adding and reading the scores of traces. All are kept, and the latest of each name counts."""
+"""Adding and reading the scores of traces.
+
+All are kept, and the latest of each name counts. A reviewer's thumb counts beside the others.
+"""
 
 import os
 import time
@@ -18,6 +21,8 @@ _chats = llm_chats.c
 _other_chats = llm_chats.alias("others").c
 _MAX_NAMES = 200
 
+FROM_A_PAGE = "page"  # the source of a reviewer's thumb
+
 
 def _order_given(columns: Any) -> Any:
     """Return what orders scores by when they were given."""
@@ -29,10 +34,15 @@ def _is_same_or_unknown(one_id: Any, other_id: Any) -> Any:
     return sa.func.coalesce(one_id == other_id, sa.true())
 
 
+def _is_a_reviewers(columns: Any) -> Any:
+    return sa.case((columns.source == FROM_A_PAGE, 1), else_=0)
+
+
 _IS_REPLACED = sa.exists().where(
     _later.name == _scores.name,
     _later.trace_id == _scores.trace_id,
     _later.error.is_(None),
+    _is_a_reviewers(_later) == _is_a_reviewers(_scores),
     _is_same_or_unknown(_later.user_id, _scores.user_id),
     _is_same_or_unknown(_later.chat_span_id, _scores.chat_span_id),
     _order_given(_later) > _order_given(_scores),
@@ -102,6 +112,14 @@ def add(connection: sa.Connection, score: Score, call: JudgeCall | None = None) 
     return score
 
 
+def withdraw_thumbs(connection: sa.Connection, trace_id: str, chat_span_id: str | None) -> None:
+    """Delete the thumbs that reviewers gave a trace, or one of its requests."""
+    conditions = [_scores.trace_id == trace_id, _scores.source == FROM_A_PAGE]
+    if chat_span_id:
+        conditions.append(_is_same_or_unknown(_scores.chat_span_id, chat_span_id))
+    connection.execute(scores.delete().where(*conditions))
+
+
 def _current_trace_id(connection: sa.Connection, trace_id: str) -> str:
     """Return the id of the trace that this one was moved into, or else its own."""
     query = sa.select(joined_traces.c.into_trace_id).where(joined_traces.c.trace_id == trace_id)
@@ -128,7 +146,7 @@ def of_chats(
     query = (
         sa.select(_chats.id, *_SCORE_COLUMNS)
         .where(among(_chats.id), IS_ABOUT_THE_CHAT, IS_CURRENT)
-        .order_by(_scores.name)
+        .order_by(_scores.name, _scores.id)
     )
     by_chat: dict[int | None, list[Score]] = {}
     for chat_id, *fields in in_batches(connection, query, chat_ids):

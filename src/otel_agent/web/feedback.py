@@ -36,7 +36,7 @@ class _Score(Struct):
 
 
 class _Thumb(Struct):
-    up: bool
+    up: bool | None  # the form sends "null" to take a thumb back
 
 
 class Feedback:
@@ -74,13 +74,20 @@ class Feedback:
         return rendering.json(stored)
 
     async def thumb(self, request: Request) -> Response:
-        """Save a thumb up or down from a chat's page, as a score."""
+        """Save a thumb from a chat's page as a score, or take it back."""
         thumb = await inputs.posted(request, _Thumb, "a thumb")
         chat = await run_in_threadpool(self._traced_chat, inputs.row_id(request))
-        score = _Score(str(chat.trace_id), name=THUMBS, value=thumb.up)
-        turn = await run_in_threadpool(self._turn_of, chat)
-        await run_in_threadpool(self._save_score, score, source="page", chat_span_id=turn)
+        await run_in_threadpool(self._save_thumb, chat, thumb.up)
         return _back_to_the_chat(request)
+
+    def _save_thumb(self, chat: ChatRecord, up: bool | None) -> None:
+        trace_id = str(chat.trace_id)
+        turn = self._turn_of(chat)
+        if up is None:
+            with open_database(self._path) as database:
+                database.write(lambda store: scores.withdraw_thumbs(store, trace_id, turn))
+        else:
+            self._save_score(_Score(trace_id, THUMBS, up), scores.FROM_A_PAGE, chat_span_id=turn)
 
     def _turn_of(self, chat: ChatRecord) -> str | None:
         """Return the span id of a chat's request, if its trace is a conversation of several."""

@@ -34,9 +34,20 @@ _MAX_POSTED_BYTES = _MIB
 _MAX_LENGTH_DIGITS = 18  # int() refuses a number that has thousands
 _MAX_VALUE_CHARACTERS = 2000
 _MAX_CONDITIONS = 20
+_MAX_ROWS = 500
 _MAX_UPLOAD_SECONDS = 120  # a sender that stalls holds room that others need
 # Up to ten digits, such as 1769850000. Exactly eight are a date, such as 20260131.
 _UNIX_SECONDS = re.compile(r"[0-9]{1,7}|[0-9]{9,10}")
+
+
+class BadParameter(HTTPException):
+    """A mistake in one parameter of a URL, which a page shows at that parameter's field."""
+
+    def __init__(self, name: str, problem: str, value: str | None = None) -> None:
+        super().__init__(400, f"{name}: {problem}.")
+        self.name = name
+        self.problem = problem
+        self.value = value  # tells which field it is, if several have the name
 
 
 class BodyAllowance:
@@ -142,13 +153,17 @@ def query(request: Request, kind: type[T], **fixed: str) -> T:
     try:
         return msgspec.convert(given, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise HTTPException(400, _reworded(error)) from None
+        # As in "Invalid enum value 'x' - at `$.sort`"
+        problem, _, name = str(error).partition(" - at `$.")
+        raise BadParameter(name.rstrip("`"), problem.replace("enum value", "value")) from None
 
 
-def _reworded(error: msgspec.ValidationError) -> str:
-    """Turn "Invalid enum value 'x' - at `$.sort`" into "sort: Invalid value 'x'."."""
-    problem, _, name = str(error).partition(" - at `$.")
-    return f"{name.rstrip('`')}: {problem.replace('enum value', 'value')}."
+def rows_wanted(request: Request, usual: int) -> int:
+    """Return how many rows to list. `live.js` asks for more, to keep the row that is being read."""
+    asked = request.headers.get("x-rows", "")[:_MAX_LENGTH_DIGITS]
+    if not asked.isdecimal():
+        return usual
+    return max(usual, min(int(asked), _MAX_ROWS))
 
 
 async def posted(request: Request, kind: type[T], what: str) -> T:
@@ -203,7 +218,7 @@ def zone(request: Request) -> tzinfo:
         try:
             return zone_named(name)
         except ValueError as error:
-            raise HTTPException(400, f"tz: {error}.") from None
+            raise BadParameter("tz", str(error)) from None
     if not wants_page(request):
         return UTC
     try:
@@ -219,7 +234,7 @@ def period(request: Request) -> Period:
     where = _conditions(request)
     is_backwards = since and until and since > until
     if is_backwards and wants_page(request):
-        raise HTTPException(400, "The period ends before it starts.")
+        raise BadParameter("until", "The period ends before it starts")
     return Period(since, until, zone(request), where)
 
 
@@ -242,19 +257,21 @@ def _moment(request: Request, name: str) -> str | None:
             return timestamp(int(given) * 10**9)
         return moment(given, zone(request), end=name == "until")
     except ValueError as error:
-        raise HTTPException(400, f"{name}: {error}.") from None
+        raise BadParameter(name, str(error)) from None
 
 
 def _conditions(request: Request) -> tuple[Condition, ...]:
     """Parse the `where` parameters, and skip the blank one that a form sends."""
-    given = request.query_params.getlist("where")[: _MAX_CONDITIONS + 1]
-    try:
-        conditions = tuple(Condition.parse(text) for text in given if text.strip())
-    except ValueError as error:
-        raise HTTPException(400, f"where: {error}.") from None
-    if len(conditions) > _MAX_CONDITIONS:
-        raise HTTPException(400, f"where: the limit is {_MAX_CONDITIONS} conditions.")
-    return conditions
+    given = [text for text in request.query_params.getlist("where") if text.strip()]
+    if len(given) > _MAX_CONDITIONS:
+        raise BadParameter("where", f"the limit is {_MAX_CONDITIONS} conditions")
+    conditions = []
+    for text in given:
+        try:
+            conditions.append(Condition.parse(text))
+        except ValueError as error:
+            raise BadParameter("where", str(error), text) from None
+    return tuple(conditions)
 
 
 def row_id(request: Request) -> int:

@@ -2,8 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Collection, Iterator, Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Literal
 
 import msgspec
 from mcp.server.mcpserver import MCPServer
@@ -29,6 +29,7 @@ from otel_agent.store.db.snapshots import Snapshot, snapshot
 from otel_agent.store.read.filters import Condition
 from otel_agent.store.read.periods import Period
 from otel_agent.store.read.records import CallRecord
+from otel_agent.web import mcp_answers
 
 # "helper" is accepted too, as the released name for "agent".
 _LISTED_GROUPINGS = ", ".join(name for name in GROUPINGS if name != "helper")
@@ -109,7 +110,7 @@ class _Tools:
             found = session_list.sessions(store, self._path, matching, sort, rows, seconds=5)
         for session in found.sessions:
             session.user_message = excerpt(session.user_message, _FIRST_MESSAGE_CHARACTERS)
-        return _answer({"sessions": found.sessions}, page, has_more=found.has_more)
+        return mcp_answers.page({"sessions": found.sessions}, page, has_more=found.has_more)
 
     def diagnose(self, session: SessionName = None, since: When = None, page: Page = 1) -> str:
         """Find what wasted money or time in a session.
@@ -153,7 +154,7 @@ class _Tools:
         if page == 1:
             fields = msgspec.structs.asdict(found) | fields
         has_more = len(found.sources) > rows.stop
-        return _answer(fields, page, has_more=has_more, omit=("step", "chat_id"))
+        return mcp_answers.page(fields, page, has_more=has_more, omit=("step", "chat_id"))
 
     def read_call(
         self,
@@ -191,7 +192,7 @@ class _Tools:
             period = _period(since, until, where).with_tests_apart()
             totals = usage_totals.usage(store, self._path, by, period)
         rows = _slice(page, _ROWS_PER_PAGE)
-        return _answer(
+        return mcp_answers.page(
             {"total": totals.total, "groups": totals.groups[rows]},
             page,
             has_more=len(totals.groups) > rows.stop,
@@ -211,7 +212,7 @@ class _Tools:
         except StoreError as error:
             raise ToolError(f"Cannot read {shown_path(self._path)}: {error}.") from None
         except tree.NotFound as error:
-            problem = _COMMAND_ADVICE.sub(".", str(error))
+            problem = shortened(_COMMAND_ADVICE.sub(".", str(error)), _REPLY_CHARACTERS)
             raise ToolError(
                 f"{problem} Call list_sessions for the sessions, "
                 "and read_call without a call for a session's calls."
@@ -236,7 +237,7 @@ def _list_problems(store: Snapshot, path: str, period: Period, page: int) -> str
         "unchecked_chats": ranked.unchecked_chats or None,
         "unchecked_older_chats": ranked.unchecked_older_chats or None,
     }
-    return _answer(fields, page, has_more=ranked.total > rows.stop, omit=("trend", "step"))
+    return mcp_answers.page(fields, page, has_more=ranked.total > rows.stop, omit=("trend", "step"))
 
 
 def _list_findings(session: tree.Session, page: int) -> str:
@@ -252,7 +253,7 @@ def _list_findings(session: tree.Session, page: int) -> str:
         "findings": listed,
         "notes": diagnosis.notes,
     }
-    return _answer(
+    return mcp_answers.page(
         fields,
         page,
         has_more=len(diagnosis.findings) > rows.stop,
@@ -279,7 +280,7 @@ def _list_calls(session: tree.Session, page: int) -> str:
         summary = call_list.describe(session, call)
         listed.append({name: getattr(summary, name) for name in _LISTED_CALL_FIELDS})
     fields = {"session_id": session.id, "calls": listed}
-    return _answer(fields, page, has_more=len(session.calls) > rows.stop)
+    return mcp_answers.page(fields, page, has_more=len(session.calls) > rows.stop)
 
 
 def _read_body(session: tree.Session, call: CallRecord, part: str, page: int) -> str:
@@ -289,7 +290,7 @@ def _read_body(session: tree.Session, call: CallRecord, part: str, page: int) ->
     text = body.decode(errors="backslashreplace")
     characters = _slice(page, _CHARACTERS_PER_PAGE)
     fields = {"characters": len(text), "text": text[characters]}
-    return _answer(fields, page, has_more=len(text) > characters.stop)
+    return mcp_answers.whole(fields, page, has_more=len(text) > characters.stop)
 
 
 def _read_messages(store: Snapshot, session: tree.Session, call: CallRecord, page: int) -> str:
@@ -303,7 +304,7 @@ def _read_messages(store: Snapshot, session: tree.Session, call: CallRecord, pag
     for message in messages[rows]:
         message.content = excerpt(message.content, _MESSAGE_CHARACTERS)
     fields["messages"] = messages[rows]
-    return _answer(fields, page, has_more=len(messages) > rows.stop)
+    return mcp_answers.page(fields, page, has_more=len(messages) > rows.stop)
 
 
 def _reply_excerpt(store: Snapshot, call: CallRecord) -> str | None:
@@ -327,27 +328,3 @@ def _period(
 
 def _slice(page: int, per_page: int) -> slice:
     return slice((page - 1) * per_page, page * per_page)
-
-
-def _answer(
-    fields: dict[str, Any], page: int, *, has_more: bool, omit: Collection[str] = ()
-) -> str:
-    """Return a tool's answer as compact JSON, with `next_page` if there is more."""
-    if has_more:
-        fields = {**fields, "next_page": page + 1}
-    return msgspec.json.encode(_compact(msgspec.to_builtins(fields), omit)).decode()
-
-
-def _compact(value: Any, omit: Collection[str]) -> Any:
-    """Drop nulls and the keys in `omit`, and shorten long texts, at any depth."""
-    if type(value) is dict:
-        return {
-            key: _compact(item, omit)
-            for key, item in value.items()
-            if item is not None and key not in omit
-        }
-    if type(value) is list:
-        return [_compact(item, omit) for item in value]
-    if type(value) is str:
-        return shortened(value, _CHARACTERS_PER_PAGE)
-    return value

@@ -45,6 +45,15 @@ class _Links:
             return f"{self._base}{path}?{query}"
         return self._base + path
 
+    def session_link(
+        self, name: str, keep: tuple[str, ...] | None = (), under: str = "", **changes: object
+    ) -> str:
+        """Return the URL of a session. Browsers and proxies rewrite paths such as `a/../b`."""
+        parts = name.replace("\\", "/").split("/")
+        if name.isprintable() and all(part.strip(".") for part in parts):
+            return self.link(f"{under}/sessions/{quote(name, safe='')}", keep, **changes)
+        return self.link(f"{under}/session", keep, **changes, id=name)
+
     def _kept(self, keep: tuple[str, ...] | None) -> dict[str, object]:
         kept: dict[str, object]
         if keep is None:
@@ -67,9 +76,11 @@ def page(
     **values: Any,
 ) -> Response:
     """Render the template `name`, from the package that `templates` names, with these values."""
-    if status == 200:
+    try:
         templating.page_zone.set(inputs.zone(request))
-    else:  # the error may be about the zone itself
+    except inputs.BadParameter:
+        if status == 200:
+            raise
         templating.page_zone.set(UTC)
     links = _Links(request)
     scheme = "https" if inputs.is_over_tls(request) else "http"
@@ -78,6 +89,7 @@ def page(
         values,
         page=name,
         link=links.link,
+        session_link=links.session_link,
         given=links.parameters,
         conditions=links.conditions,
         origin=f"{scheme}://{inputs.public_host(request)}",
@@ -93,15 +105,27 @@ def json(value: object, status: int = 200, headers: Mapping[str, str] | None = N
 
 
 def routes(
-    path: str, view: View, *, api_path: str | None = None, templates: str = CORE_TEMPLATES
+    path: str,
+    view: View,
+    *,
+    api_path: str | None = None,
+    templates: str = CORE_TEMPLATES,
+    has_filters: bool = False,
 ) -> list[Route]:
     """Return the two routes of a view: its page, and the same data as JSON under /api.
 
-    The page's template has the view's name, and is in the package that `templates` names.
+    The page's template has the view's name, and is in the package that `templates` names. A page
+    that `has_filters` keeps them after a mistake, and shows that in place of its data.
     """
 
     def as_page(request: Request) -> Response:
-        return page(request, view.__name__, templates=templates, data=view(request))
+        try:
+            data = view(request)
+        except inputs.BadParameter as mistake:
+            if not has_filters or mistake.name == "tz":  # every link would carry that one on
+                raise
+            return page(request, view.__name__, 400, data=None, mistake=mistake)
+        return page(request, view.__name__, templates=templates, data=data, mistake=None)
 
     def as_json(request: Request) -> Response:
         return json(times.localized(view(request), inputs.zone(request)))

@@ -15,8 +15,9 @@ import msgspec
 
 from otel_agent.analysis import differences, times, words
 from otel_agent.analysis.profile import lines
+from otel_agent.analysis.selection import Condition
 from otel_agent.protocols import lenient_json
-from otel_agent.protocols.attachments import PLAIN_IMAGES
+from otel_agent.protocols.attachments import ENCODED_IMAGE, PLAIN_IMAGES
 from otel_agent.web import charts, outline
 
 CORE_TEMPLATES = "otel_agent.web"
@@ -28,6 +29,8 @@ page_zone: ContextVar[tzinfo] = ContextVar("otel_agent.zone")
 _INVISIBLE = re.compile(
     "[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
+_START_OF_JSON = re.compile(r'\s*[\[{]*\s*[\[{"]')
+_ENCODED_FILE = re.compile(r"(?<![A-Za-z0-9+/_-])[A-Za-z0-9+/_-]{1000,}={0,2}")
 
 
 def _visible(value: Any) -> Any:
@@ -44,10 +47,26 @@ def _spelled_out(match: re.Match[str]) -> str:
 
 
 def _pretty(value: Any) -> str:
-    """Return text as it is, and anything else as indented JSON."""
-    if type(value) is str:
-        return value
-    return msgspec.json.format(lenient_json.encode(value), indent=2)
+    """Return a value for a person to read. What is not a text becomes indented JSON."""
+    if type(value) is not str:
+        value = msgspec.json.format(lenient_json.encode(value), indent=2)
+    return _readable(value)
+
+
+def _readable(text: str | None) -> str:
+    """Write the letters that JSON has escaped as themselves, and leave encoded images out."""
+    text = ENCODED_IMAGE.sub(_size_of_file, text or "")
+    if _START_OF_JSON.match(text):
+        return lenient_json.with_plain_letters(text)
+    return text
+
+
+def _without_files(text: str) -> str:
+    return _ENCODED_FILE.sub(_size_of_file, text)
+
+
+def _size_of_file(encoded: re.Match[str]) -> str:
+    return f"[{words.count(len(encoded[0]), 'character')} of base64]"
 
 
 def _clock(timestamp: str, short: bool) -> str:
@@ -99,6 +118,7 @@ _FILTERS: dict[str, Callable[..., Any]] = {
     "number": words.number,
     "percent": _percent,
     "pretty": _pretty,
+    "readable": _readable,
     "saving": _saving,
     "score": words.score,
     "segment": functools.partial(quote, safe=""),
@@ -107,10 +127,12 @@ _FILTERS: dict[str, Callable[..., Any]] = {
     "times": words.times,
     "twice": _twice,
     "whole_percent": words.whole_percent,
+    "without_files": _without_files,
 }
 _GLOBALS = {
     "change": words.change,
     "charts": charts,
+    "condition": lambda name, value: str(Condition(name, value or "")),
     "mark": differences.mark,
     "outline": outline,
     "profile_lines": lines,

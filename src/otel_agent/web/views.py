@@ -26,13 +26,15 @@ from otel_agent.analysis.reports import call_list, chat_comparison, session_list
 from otel_agent.analysis.session.chat_in_session import load_chat
 from otel_agent.analysis.session.tree import NotFound, Session
 from otel_agent.analysis.usage import budgets
-from otel_agent.protocols.attachments import PLAIN_IMAGES, Attachment
+from otel_agent.protocols.attachments import PLAIN_IMAGES, Attachment, in_result
 from otel_agent.settings import Settings, without_password
+from otel_agent.store.db.rows import as_text
 from otel_agent.store.db.snapshots import Snapshot, snapshot_or_empty
 from otel_agent.store.read import listing, lookup
 from otel_agent.store.read.budget_spending import Spending
 from otel_agent.store.read.day_cache import DayCache
 from otel_agent.store.read.listing import Listing, Selection
+from otel_agent.store.read.periods import ALWAYS, Period
 from otel_agent.store.read.records import step_key
 from otel_agent.store.read.search_index import Index
 from otel_agent.store.write import losses
@@ -62,6 +64,10 @@ class _ChatQuery(Struct):
 
 class _PageQuery(Struct):
     page: inputs.RowId = 1
+
+
+class _ProblemsQuery(_PageQuery):
+    sort: problems.Sort = "waste"
 
 
 class _SessionListQuery(Struct):
@@ -102,13 +108,14 @@ class Pages:
 
     def routes(self) -> list[BaseRoute]:
         return [
-            *rendering.routes("/", self.chats, api_path="/chats"),
+            *rendering.routes("/", self.chats, api_path="/chats", has_filters=True),
             *rendering.routes("/chats/{id:int}", self.chat),
-            *rendering.routes("/problems", self.problems),
+            *rendering.routes("/problems", self.problems, has_filters=True),
             *rendering.routes("/compare", self.compare),
-            *rendering.routes("/sessions", self.sessions),
+            *rendering.routes("/sessions", self.sessions, has_filters=True),
             *rendering.routes("/sessions/{id:path}", self.session),
-            *rendering.routes("/analytics", self.analytics),
+            *rendering.routes("/session", self.session),
+            *rendering.routes("/analytics", self.analytics, has_filters=True),
             Route("/chats/{id:int}/{step}/{part}", self.body),
             Route("/chats/{id:int}/{step}/attachments/{attachment}", self.attachment),
             Route("/traces/{id:path}", self.trace),
@@ -126,7 +133,7 @@ class Pages:
                 store,
                 self._path,
                 self.listing(request, store),
-                limit=query.limit,
+                limit=inputs.rows_wanted(request, query.limit),
                 after=query.after,
                 before=query.before,
                 max_spans=max_spans,
@@ -138,23 +145,23 @@ class Pages:
     def sessions(self, request: Request) -> SessionListPage:
         """List one page of the sessions that have a matching chat."""
         query = inputs.query(request, _SessionListQuery)
+        first = _rows_of_page(query.page).start
+        rows = slice(first, first + inputs.rows_wanted(request, _ON_A_PAGE))
         seconds = _checking_seconds(request) or _JSON_SECONDS
         with snapshot_or_empty(self._path) as store:
             matching = self.listing(request, store, sort="time")
-            found = session_list.sessions(
-                store, self._path, matching, query.sort, _rows_of_page(query.page), seconds
-            )
+            found = session_list.sessions(store, self._path, matching, query.sort, rows, seconds)
             choices = listing.choices(store)
         return SessionListPage(found.sessions, found.has_more, page=query.page, choices=choices)
 
     def problems(self, request: Request) -> problems.Problems:
         """List one page of a period's problems, the worst first."""
-        period = inputs.period(request)
-        if not inputs.wants_tests(request):
-            period = period.without_tests()
-        rows = _rows_of_page(inputs.query(request, _PageQuery).page)
+        period = _period_of_problems(request)
+        query = inputs.query(request, _ProblemsQuery)
+        rows = _rows_of_page(query.page)
+        seconds = _checking_seconds(request)
         with snapshot_or_empty(self._path) as store:
-            return problems.problems(store, self._path, period, rows, _checking_seconds(request))
+            return problems.problems(store, self._path, period, rows, seconds, sort=query.sort)
 
     def compare(self, request: Request) -> ComparePage:
         """Compare the chats `a` and `b`. Without `b`, offer chats that are like `a`."""
@@ -187,10 +194,9 @@ class Pages:
     def session(self, request: Request) -> session_page.SessionPage:
         """Show a session, with one page of its requests."""
         query = inputs.query(request, _PageQuery)
+        name = request.path_params.get("id") or as_text(request.query_params.get("id")) or ""
         with snapshot_or_empty(self._path) as store:
-            return session_page.session_page(
-                store, request.path_params["id"], query.page, self._pictures
-            )
+            return session_page.session_page(store, name, query.page, self._pictures)
 
     def analytics(self, request: Request) -> analytics.Analytics:
         """Show a period's totals and trends, and how much of each budget is used."""
@@ -225,7 +231,7 @@ class Pages:
         return Response(body, media_type="text/plain")
 
     def attachment(self, request: Request) -> Response:
-        """Send a file that a message carried.
+        """Send a file that a message or a tool's result carried.
 
         Only a plain image is shown. Anything else could hold a script, so it is a download.
         """
@@ -246,11 +252,24 @@ class Pages:
 
     def listing(self, request: Request, store: Snapshot, **fixed: str) -> Listing:
         """Return the chats that the URL's filters select. `fixed` values override the URL's."""
+        selection = inputs.query(request, Selection, **fixed)
+        problem = request.query_params.get("problem")
+        # A problem's conditions may be about a sub-agent, so its requests need not meet them.
+        period = ALWAYS if problem else inputs.period(request)
         try:
-            selection = inputs.query(request, Selection, **fixed)
-            return Listing(store, selection, inputs.period(request), self._index)
+            matching = Listing(store, selection, period, self._index)
         except ValueError as error:
-            raise HTTPException(400, f"score: {error}.") from None
+            raise inputs.BadParameter("score", str(error)) from None
+        if problem:
+            period = _period_of_problems(request)
+            seconds = _checking_seconds(request)
+            matching.keep_only(problems.requests_with(store, self._path, period, problem, seconds))
+        return matching
+
+
+def _period_of_problems(request: Request) -> Period:
+    period = inputs.period(request)
+    return period if inputs.wants_tests(request) else period.without_tests()
 
 
 def _setup_values(path: str, *, has_token: bool) -> dict[str, object]:
@@ -277,7 +296,11 @@ def _find_body(session: Session, step: str, part: str) -> bytes | None:
 
 
 def _find_attachment(session: Session, step: str, attachment_id: str) -> Attachment | None:
-    """Return an attachment in the messages of a call, if its bytes are stored."""
+    """Return an attachment of a call or of a tool's result, if its bytes are stored."""
+    for tool in session.tools:
+        if step_key(tool) == step:
+            found = in_result(tool.result)
+            return next((one for one in found if one.data and one.id == attachment_id), None)
     for call in session.histories.of:
         if step_key(call) != step:
             continue

@@ -5,7 +5,7 @@ import math
 import time
 from collections import Counter
 from datetime import UTC, datetime
-from typing import NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
@@ -20,6 +20,7 @@ from otel_agent.analysis.findings.versions import VersionChange, change_between
 from otel_agent.analysis.session.figures import grouped, known_sum
 from otel_agent.analysis.usage import buckets
 from otel_agent.analysis.words import excerpt
+from otel_agent.spans import derived_id
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read import groups, loading, totals
 from otel_agent.store.read.chat_states import ChatState
@@ -29,6 +30,8 @@ from otel_agent.store.read.totals import Totals
 _ADVICE = {check.kind: check.advice for check in CHECKS}
 _ADVICE[FAILED] = "Read the error in an example, and handle it where it is raised."
 _ADVICE[rises.KIND] = rises.ADVICE
+
+Sort = Literal["waste", "cost"]  # by its share of the cost and the time, or by its dollars
 
 _STATES = get_args(states.State)
 _DAYS_AS_NEW = 1
@@ -62,6 +65,7 @@ class TrendPoint(buckets.Bucket):
 
 
 class Problem(Struct):
+    key: str  # by which the list of chats selects those that have it
     kind: str
     title: str
     advice: str
@@ -115,6 +119,7 @@ def problems(
     part: slice,
     seconds: float | None = None,
     progress: Progress | None = None,
+    sort: Sort = "waste",
 ) -> Problems:
     """Return a part of the period's problems, the worst first.
 
@@ -129,6 +134,8 @@ def problems(
 
     whole = totals.of_chats(store, period.chats(store))
     causes = _ranked_causes(known, period, whole)
+    if sort == "cost":
+        causes.sort(key=lambda cause: -sum(one.cost_usd or 0 for one in cause.in_period))
     steps: list[buckets.Bucket] = []
     if causes:
         first = min(cause.in_period[0].ts for cause in causes)
@@ -144,6 +151,30 @@ def problems(
         unchecked_chats=len(unchecked.in_period),
         unchecked_older_chats=len(unchecked.older),
     )
+
+
+def requests_with(
+    store: Snapshot, path: str, period: Period, key: str, seconds: float | None
+) -> list[int]:
+    """Return the row ids of the period's requests that have the problem with this key."""
+    with cache.opened(store, path) as findings:
+        _check(findings, period, seconds, progress=None)
+        known = evidence.gather(store, findings.file, period, period.before(datetime.now(UTC)))
+    for ever in _by_cause(known):
+        if _key_of(ever) == key:
+            return sorted({one.chat_id for one in _within(ever, period)})
+    return []
+
+
+def _by_cause(known: Evidence) -> list[list[Occurrence]]:
+    return list(grouped(known.occurrences, lambda one: (one.kind, one.cause)).values())
+
+
+def _key_of(ever: list[Occurrence]) -> str:
+    first = ever[0]
+    # The title of a rise has figures, which change with every request.
+    identity = first.step if first.kind == rises.KIND else first.cause
+    return f"{first.kind}-{derived_id(identity, size=4):08x}"
 
 
 def _check(
@@ -167,7 +198,7 @@ def _check(
 def _ranked_causes(known: Evidence, period: Period, whole: Totals) -> list[_Cause]:
     """Rank the causes by their share of the period's cost and time. Fixed ones come last."""
     causes = []
-    for ever in grouped(known.occurrences, lambda one: (one.kind, one.cause)).values():
+    for ever in _by_cause(known):
         in_period = _within(ever, period)
         if in_period:
             causes.append(_judged(in_period, ever, known.timelines, period))
@@ -247,6 +278,7 @@ def _problem(
     first = cause.ever[0]
     agents = Counter(one.agent for one in now if one.agent)
     problem = Problem(
+        key=_key_of(cause.ever),
         kind=first.kind,
         title=title_of(first.cause),
         advice=_ADVICE[first.kind],

@@ -14,8 +14,8 @@ from otel_agent.analysis.usage.usage_totals import Group, UsageTotals, usages
 from otel_agent.rules.budget_rules import ATTRIBUTE_PREFIX
 from otel_agent.store.db.snapshots import Snapshot
 from otel_agent.store.read.day_cache import DayCache
-from otel_agent.store.read.groups import TESTS, By
-from otel_agent.store.read.periods import Period
+from otel_agent.store.read.groups import GROUPINGS, TESTS, By
+from otel_agent.store.read.periods import TIME_UNITS, Period
 from otel_agent.store.write.losses import Loss
 
 _MAX_GROUPS = 15
@@ -30,7 +30,7 @@ _TOOL_ORDERS = {
 
 
 class Choices(Struct):
-    by: str | None = None  # an attribute, for one more table
+    by: str | None = None  # a field or an attribute, whose table comes first
     split: Literal["model", "agent"] | None = None
     bucket: Literal["hour", "day"] | None = None
     tools: Literal["calls", "failures", "time", "cost"] = "calls"  # the order of their table
@@ -54,6 +54,7 @@ class Analytics(Struct):
     days: Breakdown | None  # where the charts are by the hour
     tests: Group | None  # the part of the total that scenarios, replays and reruns made
     has_tests_apart: bool  # the charts and the profiles then leave them out
+    tool_calls_outside_chats: int  # which the table of tools has, and the total lacks
     profiles: list[AgentProfile] = []  # of the dearest agents
     # While the chats are first read, the time that this has come to. No tool has a cost until then.
     profiling_at: str | None = None
@@ -84,13 +85,13 @@ def analytics(
     sessions, users = usages(store, ["session", "user"], period, cache)
     tools.groups.sort(key=lambda group: -(getattr(group, _TOOL_ORDERS[chosen.tools]) or 0))
 
-    tables = []
-    if chosen.by:
-        tables += usages(
-            store, [ATTRIBUTE_PREFIX + chosen.by.strip().removeprefix(ATTRIBUTE_PREFIX)], period
-        )
-    tables += [agents, models, sessions, tools]
+    tables = [agents, models, sessions, tools]
     tables += [table for table in (versions, users) if any(group.key for group in table.groups)]
+    if chosen.by and chosen.by.strip():
+        by = _grouping_named(chosen.by.strip())
+        first = [table for table in tables if table.by == by] or usages(store, [by], period)
+        tables = first + [table for table in tables if table.by != by]
+    tool_runs = tools.total.tool_calls or 0
     days = None
     if charts.bucket == "hour":
         (by_day,) = usages(store, ["day"], period, cache)
@@ -107,9 +108,21 @@ def analytics(
         days=days,
         tests=agents.tests,
         has_tests_apart=period.tests == "apart",
+        tool_calls_outside_chats=max(0, tool_runs - (agents.total.tool_calls or 0)),
         profiles=profiled.agents,
         profiling_at=profiled.reached,
     )
+
+
+def _grouping_named(name: str) -> By:
+    """Return the grouping by a chat's field, or else by the attribute of this name."""
+    if name == "agent":
+        return "helper"
+    if name in ("user_id", "user.id"):
+        return "user"
+    if name in GROUPINGS and name not in TIME_UNITS and name != "key":
+        return name
+    return ATTRIBUTE_PREFIX + name.removeprefix(ATTRIBUTE_PREFIX)
 
 
 def _real_traffic(period: Period) -> Period:

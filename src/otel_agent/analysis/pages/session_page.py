@@ -10,10 +10,11 @@ from otel_agent.analysis.pages.profiles import PicturedProfile, Pictures
 from otel_agent.analysis.reports.info import Info, info
 from otel_agent.analysis.reports.report import Report, report
 from otel_agent.analysis.session.chat_in_session import MAX_CHATS, size_of
-from otel_agent.analysis.session.tree import ChatNode, Session, find, load
+from otel_agent.analysis.session.tree import ChatNode, NotFound, Session, load
 from otel_agent.analysis.words import shortened
 from otel_agent.store import scores
 from otel_agent.store.db.snapshots import Snapshot
+from otel_agent.store.read import loading, session_list, sessions
 from otel_agent.store.read.records import step_key
 
 _REQUESTS_ON_A_PAGE = 200
@@ -44,8 +45,18 @@ class Turn(Struct):
     scores: list[scores.Score]
 
 
+class FailedSubAgent(Struct):
+    chat_id: int | None
+    helper: str | None
+    status: str | None
+    error: str | None
+
+
 class SessionPage(Struct):
     info: Info
+    status: str  # these two are as in the list of sessions
+    duration_ms: int | None
+    failed_sub_agents: list[FailedSubAgent]  # the first few
     running: bool
     findings: list[SessionFinding]
     more_findings: int
@@ -61,7 +72,10 @@ class SessionPage(Struct):
 
 def session_page(store: Snapshot, given: str, page: int, pictures: Pictures) -> SessionPage:
     """Return a page of a session, counted from 1. Of a long session only that part is read."""
-    session_id = find(store, given)
+    session_id = sessions.exactly(store, given)
+    if session_id is None:
+        raise NotFound(f'There is no session "{shortened(given, 200)}". It may have been deleted.')
+    summary = session_list.summary(store, session_id)
     part = slice((page - 1) * _REQUESTS_ON_A_PAGE, page * _REQUESTS_ON_A_PAGE)
     long = _as_long_session(store, session_id)
     if long is None:
@@ -69,20 +83,21 @@ def session_page(store: Snapshot, given: str, page: int, pictures: Pictures) -> 
         whole = info(session)
         receipt = report(session, part)
         requests = session.requests[part]
-        is_running = any(chat.record.status == "running" for chat in session.chats)
         findings = _findings(session, called="session")
     else:
         session = long.part(part)
         whole = long.info()
         receipt = long.report(session, whole)
         requests = session.requests
-        is_running = any(chat.is_running for chat in long.chats)
         findings = _findings(session, called="page")
 
     scores_by_chat = scores.of_chats(store, (chat.record.id for chat in requests))
     return SessionPage(
         info=whole,
-        running=is_running,
+        status=summary.status,
+        duration_ms=summary.duration_ms,
+        failed_sub_agents=_failed_sub_agents(store, session_id),
+        running=summary.status == "running",
         findings=findings[:_MAX_FINDINGS],
         more_findings=len(findings[_MAX_FINDINGS:]),
         report=receipt,
@@ -103,6 +118,14 @@ def _as_long_session(store: Snapshot, session_id: str) -> LongSession | None:
     if not long.adds_up:
         return None
     return long
+
+
+def _failed_sub_agents(store: Snapshot, session_id: str) -> list[FailedSubAgent]:
+    ids = session_list.failed_sub_agents(store, session_id, _MAX_FINDINGS)
+    return [
+        FailedSubAgent(chat.id, chat.helper_name, chat.status, _cut(chat.error))
+        for chat in loading.read_chats(store, ids)
+    ]
 
 
 def _findings(session: Session, called: str) -> list[SessionFinding]:

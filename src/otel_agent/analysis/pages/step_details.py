@@ -8,11 +8,12 @@ from otel_agent.analysis.findings.about_calls import is_retry_of
 from otel_agent.analysis.findings.about_tools import failed
 from otel_agent.analysis.pages.chat_list import ChatSummary, summary
 from otel_agent.analysis.reports import call_list
-from otel_agent.analysis.reports.context import Seen, SeenMessage, context
+from otel_agent.analysis.reports.context import Seen, SeenAttachment, SeenMessage, context
 from otel_agent.analysis.session import figures, histories, step_times
 from otel_agent.analysis.session.tree import ChatNode, Session
 from otel_agent.base import attributes as attr
-from otel_agent.protocols import lenient_json
+from otel_agent.protocols import attachments, lenient_json
+from otel_agent.protocols.types import Response
 from otel_agent.rules.documents import Document
 from otel_agent.spans import CHAT_FIELDS
 from otel_agent.store.read.records import (
@@ -68,6 +69,7 @@ class CallStep(call_list.CallSummary, tag="call"):
     total_messages: int
     messages: list[SeenMessage] | None  # as the view asks; None if they are not stored
     answer: ModelAnswer
+    other_answers: list[ModelAnswer]  # where several choices were asked for
     bodies: dict[str, str | None] | None
     cut: bool
 
@@ -81,6 +83,7 @@ class ToolStep(Struct, tag="tool"):
     arguments: Any
     result: Any
     has_result: bool
+    attachments: list[SeenAttachment]  # in its result
     error: str | None
     success: bool | None
     latency_ms: int | None
@@ -158,6 +161,7 @@ def tool_step(record: ToolRecord) -> ToolStep:
         arguments=record.arguments,
         result=record.result,
         has_result=record.result_json is not None,
+        attachments=[SeenAttachment.of(one) for one in attachments.in_result(record.result)],
         error=record.error,
         success=success,
         latency_ms=record.latency_ms,
@@ -223,6 +227,7 @@ def _timing(session: Session, chat: ChatNode) -> Timing:
 def _call_step(session: Session, call: CallRecord, view: MessageView) -> CallStep:
     previous = session.lineage.previous.get(call)
     drops = [drop for drop in session.lineage.drops if drop.after is call]
+    response = histories.response(session.store, call)
     step = CallStep(
         **structs.asdict(call_list.describe(session, call)),
         cache_saved_usd=call.cache_saved_usd,
@@ -231,7 +236,8 @@ def _call_step(session: Session, call: CallRecord, view: MessageView) -> CallSte
         dropped_messages=sum(len(drop.dropped) for drop in drops),
         total_messages=0,
         messages=None,
-        answer=_answer(session, call),
+        answer=_answer(response),
+        other_answers=[_answer(choice) for choice in response.other_choices],
         bodies=None,
         cut=bool(call.cut),
     )
@@ -244,8 +250,7 @@ def _call_step(session: Session, call: CallRecord, view: MessageView) -> CallSte
     return step
 
 
-def _answer(session: Session, call: CallRecord) -> ModelAnswer:
-    response = histories.response(session.store, call)
+def _answer(response: Response) -> ModelAnswer:
     tool_requests = [
         {"name": tool.name, "arguments": lenient_json.structure(tool.arguments)}
         for tool in response.tool_requests

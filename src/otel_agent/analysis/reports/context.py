@@ -28,6 +28,15 @@ class SeenAttachment(Struct):
     bytes: int | None  # None if it is not stored, as when the message only has its address
     id: str | None
 
+    @staticmethod
+    def of(attachment: Attachment) -> "SeenAttachment":
+        name = excerpt(attachment.name, 200) or None
+        seen = SeenAttachment(attachment.kind, attachment.media_type, name, bytes=None, id=None)
+        if attachment.data:
+            seen.bytes = len(attachment.data)
+            seen.id = attachment.id
+        return seen
+
 
 class SeenMessage(Struct):
     """Holds one message that the model saw, or the definition of one tool."""
@@ -105,7 +114,7 @@ class _CallReader:
             seen.position = position
         from_the_end = self._histories.attachments(call)
         for seen, attachments in zip(reversed(messages), from_the_end, strict=False):
-            seen.attachments = [_describe(attachment) for attachment in attachments]
+            seen.attachments = [SeenAttachment.of(attachment) for attachment in attachments]
         return messages
 
     def definitions(self) -> list[SeenMessage]:
@@ -135,15 +144,6 @@ class _CallReader:
             if share.cost_usd is not None:
                 seen.cost_usd = round(share.cost_usd, 12)
         return seen
-
-
-def _describe(attachment: Attachment) -> SeenAttachment:
-    name = excerpt(attachment.name, 200) or None
-    seen = SeenAttachment(attachment.kind, attachment.media_type, name, bytes=None, id=None)
-    if attachment.data:
-        seen.bytes = len(attachment.data)
-        seen.id = attachment.id
-    return seen
 
 
 def _filtered(messages: list[SeenMessage], only: Filter | None) -> list[SeenMessage]:

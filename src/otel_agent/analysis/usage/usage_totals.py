@@ -55,6 +55,7 @@ class ToolGroup(Group):
     """The runs of one tool. Its tokens and cost are those of its definition and its results."""
 
     failures: int
+    failures_outside_chats: int  # which no list of chats shows
     tool_ms: int | None
     inferred_tools: bool
 
@@ -200,6 +201,7 @@ def _with_runs(group: Group, tools: list[ToolRuns]) -> ToolGroup:
     return ToolGroup(
         **structs.asdict(group),
         failures=sum(tool.failures for tool in tools),
+        failures_outside_chats=sum(tool.failures_outside_chats for tool in tools),
         tool_ms=known_sum(tool.ms for tool in tools),
         inferred_tools=any(tool.inferred_runs for tool in tools),
     )

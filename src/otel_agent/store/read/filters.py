@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from otel_agent.base.pseudonyms import spellings
+from otel_agent.protocols import lenient_json
 from otel_agent.rules.budget_rules import ATTRIBUTE_PREFIX
 from otel_agent.spans import CHAT_FIELDS
 from otel_agent.store.db import liveness
@@ -73,7 +74,14 @@ class Condition(Struct, frozen=True):
         if comparison != "=" and not is_numeric_score:
             example = f"score:helpful{comparison}0.5"
             raise ValueError(f"{comparison} compares only a score with a number, as in {example}")
-        return Condition(name, match["value"], comparison)
+        return Condition(name, _unquoted(match["value"]), comparison)
+
+    def __str__(self) -> str:
+        """Write it so that `parse` reads the same condition."""
+        value = self.value
+        if value != value.strip() or value.startswith(("=", '"')) or not value.isprintable():
+            value = lenient_json.encode(value)
+        return f"{self.name}{self.comparison}{value}"
 
     def holds(self, connection: sa.Connection) -> sa.ColumnElement[bool]:
         """Return the condition in SQL, over `llm_chats`."""
@@ -115,6 +123,13 @@ class Condition(Struct, frozen=True):
         if number is not None:
             alternatives.append(_COMPARISONS[self.comparison](scores.c.value, number))
         return _chats.id.in_(rated.where(sa.or_(*alternatives)))
+
+
+def _unquoted(value: str) -> str:
+    """Return the text in double quotes, which may have JSON's escapes. Other values stay."""
+    if value.startswith('"'):
+        return as_text(lenient_json.decode(value)) or value
+    return value
 
 
 def _number(value: str) -> float | None:

@@ -117,6 +117,11 @@ class Listing:
             if self._search:
                 self._candidates = index.candidates(connection, self._search)
 
+    def keep_only(self, chat_ids: list[int]) -> None:
+        """Narrow the list to some chats."""
+        wanted: Any = sa.bindparam("wanted", chat_ids, literal_execute=True)
+        self._conditions.append(_chats.id.in_(wanted))
+
     def after(self, chat_id: int | None, limit: int, *, backwards: bool = False) -> list[int]:
         """Return the ids of the chats that follow this one, the nearest first.
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from otel_agent.protocols import lenient_json
 from otel_agent.store import comments
 from otel_agent.store.db.rows import Key
 from otel_agent.store.db.schema import llm_chats, scores, tool_calls
@@ -70,6 +71,7 @@ def texts(connection: sa.Connection, chat_ids: Sequence[int]) -> dict[int, str]:
     for chat in chats:
         parts = [
             *chat[: len(_SEARCHED_COLUMNS)],
+            *_readable(_with_escapes([chat.user_message, chat.assistant_message, chat.error])),
             review_comments.get(chat.trace_id),
             *score_comments.get(chat.trace_id, ()),
             *_readable(tool_texts.get((chat.trace_id, chat.span_id), ())),
@@ -96,6 +98,10 @@ def _tool_texts(connection: sa.Connection, chat_span_ids: list[str]) -> dict[Key
     return found
 
 
+def _with_escapes(texts: list[Any]) -> list[str]:
+    return [text for text in texts if type(text) is str and "\\" in text]
+
+
 def _readable(json_texts: Iterable[Any]) -> list[str]:
     """Return JSON without its escapes, and without encoded files."""
     plain = _unescaped(_BASE64.sub(" ", _joined(json_texts)))
@@ -110,7 +116,7 @@ def _unescaped(text: str) -> str:
             return chr(int(escape["code"], 16))
         return escape["character"] or " "
 
-    return _JSON_ESCAPE.sub(character, text)
+    return _JSON_ESCAPE.sub(character, lenient_json.with_plain_letters(text))
 
 
 def _words_inside_names(text: str) -> set[str]:

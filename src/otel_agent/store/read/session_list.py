@@ -9,7 +9,7 @@ from typing import Any, Literal
 import sqlalchemy as sa
 from msgspec import Struct
 
-from otel_agent.store.db.schema import llm_chats
+from otel_agent.store.db.schema import llm_calls, llm_chats, spans, tool_calls
 from otel_agent.store.db.statements import batches, is_postgres
 from otel_agent.store.read import totals
 from otel_agent.store.read.filters import status_now
@@ -62,6 +62,21 @@ def page(
     for batch in batches(names):
         summaries |= _summaries(connection, batch)
     return [summaries[name] for name in names]
+
+
+def summary(connection: sa.Connection, name: str) -> SessionSummary:
+    """Return the row that the list has for a session, which must have a chat."""
+    return _summaries(connection, [name])[name]
+
+
+def failed_sub_agents(connection: sa.Connection, name: str, limit: int) -> list[int]:
+    """Return the row ids of a session's first sub-agents that failed or were stopped."""
+    query = sa.select(_chats.id).where(
+        in_sessions(llm_chats, [name]),
+        _chats.parent_chat_id.is_not(None),
+        status_now(connection).in_(["error", "limited", "interrupted"]),
+    )
+    return list(connection.scalars(query.order_by(_chats.ts, _chats.id).limit(limit)))
 
 
 def _sort_key(connection: sa.Connection, sort: Sort) -> Any:
@@ -121,18 +136,36 @@ def _first_text(connection: sa.Connection, session_id: str, value: Any) -> str |
 
 
 def _duration_ms(connection: sa.Connection) -> Any:
-    """Return the time from a session's first start to its last end.
-
-    A chat that has not ended counts with its start. It is unknown if no chat has ended.
-    """
-    start_ms: Any
-    if is_postgres(connection):
-        is_a_time = _chats.ts.regexp_match(r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d")
-        seconds = sa.extract("epoch", sa.cast(_chats.ts, sa.DateTime(timezone=True)))
-        start_ms = sa.case((is_a_time, seconds * 1000))
-    else:
-        start_ms = sa.func.round((sa.func.julianday(_chats.ts) - _JULIAN_DAY_OF_1970) * _DAY_MS)
-    lasted_ms = sa.func.coalesce(_chats.latency_ms, 0) + sa.func.coalesce(_chats.waited_ms, 0)
-    last_end_ms = sa.func.max(start_ms + lasted_ms)
-    has_an_end = sa.func.count(_chats.latency_ms) > 0
+    """Return the time from a session's first start to its last end, if any end is known."""
+    start_ms = _start_ms(connection, llm_chats)
+    own_end_ms = start_ms + _chats.latency_ms + sa.func.coalesce(_chats.waited_ms, 0)
+    # A chat that was killed has lasted until the last thing that it did.
+    ends_ms = [
+        own_end_ms,
+        _last_end_ms(connection, llm_calls, llm_calls.c.chat_span_id),
+        _last_end_ms(connection, tool_calls, tool_calls.c.parent_span_id),
+        _last_end_ms(connection, spans, spans.c.chat_span_id),
+    ]
+    greatest = sa.func.greatest if is_postgres(connection) else sa.func.max
+    latest_ms = greatest(*(sa.func.coalesce(end_ms, start_ms) for end_ms in ends_ms))
+    has_no_end = sa.or_(_chats.process.is_not(None), _chats.status == "interrupted")
+    end_ms = sa.case((has_no_end, latest_ms), else_=own_end_ms)
+    last_end_ms = sa.func.max(sa.func.coalesce(end_ms, start_ms))
+    has_an_end = sa.func.count(end_ms) > 0
     return sa.case((has_an_end, last_end_ms - sa.func.min(start_ms)))
+
+
+def _last_end_ms(connection: sa.Connection, steps: sa.Table, chat_span_id: Any) -> Any:
+    """Select when the last of a chat's steps in one table ended."""
+    end_ms = _start_ms(connection, steps) + sa.func.coalesce(steps.c.latency_ms, 0)
+    of_the_chat = [steps.c.trace_id == _chats.trace_id, chat_span_id == _chats.span_id]
+    return sa.select(sa.func.max(end_ms)).where(*of_the_chat).scalar_subquery()
+
+
+def _start_ms(connection: sa.Connection, table: sa.Table) -> Any:
+    """Return the start of a row in milliseconds since 1970."""
+    if is_postgres(connection):
+        is_a_time = table.c.ts.regexp_match(r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d")
+        seconds = sa.extract("epoch", sa.cast(table.c.ts, sa.DateTime(timezone=True)))
+        return sa.case((is_a_time, seconds * 1000))
+    return sa.func.round((sa.func.julianday(table.c.ts) - _JULIAN_DAY_OF_1970) * _DAY_MS)

@@ -39,9 +39,9 @@ def matching(connection: sa.Connection, given: str) -> list[str]:
     That is the one of this name, or else a few whose name starts so, or else a few with a trace
     whose id does.
     """
-    for name in spellings(given):
-        if _exists(connection, name):
-            return [name]
+    name = exactly(connection, given)
+    if name is not None:
+        return [name]
     for column in (_chats.session_id, _chats.trace_id):
         query = sa.select(_SESSION).where(starts_with(column, given)).distinct()
         found = list(connection.scalars(query.limit(MAX_MATCHES)))
@@ -50,6 +50,11 @@ def matching(connection: sa.Connection, given: str) -> list[str]:
     if NO_SESSION.startswith(given) and _exists(connection, NO_SESSION):
         return [NO_SESSION]
     return []
+
+
+def exactly(connection: sa.Connection, given: str) -> str | None:
+    """Return the id under which the session of this name is stored, if there is one."""
+    return next((name for name in spellings(given) if _exists(connection, name)), None)
 
 
 def _exists(connection: sa.Connection, name: str) -> bool:

@@ -6,16 +6,20 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct
 
-from otel_agent.store.db.schema import tool_calls
+from otel_agent.store.db.schema import llm_chats, tool_calls
 from otel_agent.store.read.day_cache import DayCache, rows_of
 from otel_agent.store.read.periods import Period
 
 _tools = tool_calls.c
+_IS_ITS_CHAT = sa.and_(
+    llm_chats.c.span_id == _tools.parent_span_id, llm_chats.c.trace_id == _tools.trace_id
+)
 
 
 class ToolRuns(Struct):
     runs: int = 0
     failures: int = 0
+    failures_outside_chats: int = 0
     inferred_runs: int = 0
     timed_runs: int = 0
     us: float = 0
@@ -29,8 +33,8 @@ class ToolRuns(Struct):
 def by_tool(
     connection: sa.Connection, period: Period, cache: DayCache | None = None
 ) -> dict[str, ToolRuns]:
-    """Add up the tool calls that began in the period."""
-    query = sa.select(
+    """Add up the tool calls of the period's chats, and those that ran outside any chat."""
+    sums = sa.select(
         _tools.tool_name,
         sa.func.count(),
         sa.func.count(sa.case((_tools.success == 0, 1))),
@@ -39,21 +43,27 @@ def by_tool(
         sa.func.sum(_tools.latency_ms),
         sa.func.sum(_tools.latency_extra_us),
     ).group_by(_tools.tool_name)
-    # With the names given, the index by name and time finds a period's rows without the others.
-    names = _tool_names()
 
-    def of_part(part: Period) -> Any:
-        return query.where(_tools.tool_name.in_(names), *part.tools(connection))
+    def in_chats(part: Period) -> Any:
+        return sums.join_from(llm_chats, tool_calls, _IS_ITS_CHAT).where(*part.chats(connection))
+
+    def outside_chats(part: Period) -> Any:
+        # With the names given, the index by name and time finds a period's rows without the others.
+        has_a_chat = sa.exists().where(_IS_ITS_CHAT)
+        return sums.where(_tools.tool_name.in_(_tool_names()), *part.tools(connection), ~has_a_chat)
 
     found: dict[str, ToolRuns] = defaultdict(ToolRuns)
-    rows = rows_of(connection, "tools", of_part, period, cache)
-    for name, runs, failures, inferred, timed, ms, extra_us in rows:
-        tool = found[str(name)]
-        tool.runs += runs
-        tool.failures += failures
-        tool.inferred_runs += inferred
-        tool.timed_runs += timed
-        tool.us += (ms or 0) * 1000 + (extra_us or 0)
+    for query in (in_chats, outside_chats):
+        rows = rows_of(connection, ("tools", query.__name__), query, period, cache)
+        for name, runs, failures, inferred, timed, ms, extra_us in rows:
+            tool = found[str(name)]
+            tool.runs += runs
+            tool.failures += failures
+            tool.inferred_runs += inferred
+            tool.timed_runs += timed
+            tool.us += (ms or 0) * 1000 + (extra_us or 0)
+            if query is outside_chats:
+                tool.failures_outside_chats += failures
     return dict(found)
 
 

@@ -2,7 +2,7 @@
 "use strict";
 
 const TYPING_MS = 200, TOLD_MS = 4000;
-let typing, isTouch;
+let typing, isTouch, saving;
 
 function visit(url, isSmallStep) {
   history[isSmallStep ? "replaceState" : "pushState"](null, "", url);
@@ -31,10 +31,12 @@ const loadStep = () => load(location.href, document.querySelector("[data-partial
 async function showStep(link, byKey) {
   visit(link.getAttribute("href"), byKey);
   await loadStep();
+  if (!byId("detail")) return; // the chat is gone
   markStep();
   if (byKey) byId(byId("detail").dataset.shows)?.focus({ preventScroll: true });
   else if (link.id.startsWith("view-")) byId(link.id)?.focus({ preventScroll: true });
-  if (!byKey) byId("detail").firstElementChild.scrollIntoView({ block: "nearest" });
+  const isBelowTheSteps = getComputedStyle(byId("detail")).position === "static";
+  if (!byKey) (isBelowTheSteps ? byId("detail") : byId("detail").firstElementChild).scrollIntoView({ block: "nearest" });
   showChosenMessage();
 }
 
@@ -46,17 +48,31 @@ function showChosenMessage() {
   message.scrollIntoView({ block: "nearest" });
 }
 
-function filter(form, isTyped) {
+// Apply the filters as they stand in the form, and `changes` too. The rest of the URL stays, apart from the page.
+// A link on the screen may be older than the form, so only what it `data-sets` is taken from it.
+function filter(changes = [], isSmallStep = false) {
   clearTimeout(typing);
-  const url = new URL(form.getAttribute("action"), location.href);
-  url.search = new URLSearchParams([...new FormData(form)].filter(([, value]) => value));
+  const url = new URL(location.href), fields = all("[data-filters] :is(input, select):not([type=hidden])");
+  const given = [...fields.map((one) => [one.name, one.value]), ...changes];
+  for (const name of [...given.map(([name]) => name), "page", "after", "before"]) url.searchParams.delete(name);
+  for (const [name, value] of given) if (value.trim()) url.searchParams.append(name, value);
+  url.pathname = new URL(document.querySelector("[data-filters]").getAttribute("action"), url).pathname;
+  url.hash = "";
+  // The server sends a field for each condition and then an empty one, so gaps are closed.
+  const conditions = url.searchParams.getAll("where");
+  fields.filter((one) => one.name === "where").forEach((one, index) => (one.value = conditions[index] ?? ""));
   if (url.href === location.href) return;
-  visit(url, isTyped && new URLSearchParams(location.search).has("q"));
+  visit(url, isSmallStep);
   load(url, "[data-region]");
+}
+
+function changesOf(control, values) {
+  return new URLSearchParams(control.dataset.sets.split(" ").map((name) => [name, values.get(name) ?? ""]));
 }
 
 async function saveComment(form) {
   const { comment, previous } = form.elements, said = form.querySelector("output"), text = comment.value;
+  said.textContent = "Saving…";
   try {
     const body = JSON.stringify({ comment: text, previous: previous.value });
     const response = await fetch(form.dataset.api, { method: "PUT", body }), answer = await response.json();
@@ -68,13 +84,28 @@ async function saveComment(form) {
     }
     if (!response.ok) throw new Error(answer.error);
     comment.defaultValue = text;
-    latest++; // a refresh that is on its way has the comment from before
-    byId("stored-comment")?.replaceChildren(text);
+    if (!byId("main").ariaBusy) latest++; // a refresh that is on its way has the comment from before
+    byId("stored-comment")?.replaceChildren(answer.comment);
     served.delete("stored-comment");
-    said.textContent = "Saved";
+    said.textContent = comment.value === text ? "Saved" : "";
+    return true;
   } catch (error) {
     said.textContent = `Not saved: ${error.message}`;
+    return false;
   }
+}
+
+// A save waits for the one before, since it names the comment that it replaces. After a refusal, it is dropped.
+function saveInTurn(form) {
+  const mine = (saving = (saving ?? Promise.resolve(true)).then((wasSaved) => wasSaved && saveComment(form)));
+  mine.then(() => saving === mine && (saving = null));
+}
+
+async function rate(button) {
+  const body = new URLSearchParams({ up: button.value });
+  const response = await fetch(button.form.action, { method: "POST", body, redirect: "manual" }).catch(() => null);
+  await load(location.href, "[data-region]", true);
+  if (response?.type !== "opaqueredirect") byId("trouble").textContent = "The thumb was not saved";
 }
 
 async function copy(link) {
@@ -128,12 +159,16 @@ function move(by) {
 
 document.addEventListener("click", (event) => {
   const link = event.target.closest("a[data-step]"), column = event.target.closest(".chart a");
+  const setter = event.target.closest("a[data-sets]"), isPlain = !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey);
   if (column && isTouch && !column.matches("[data-read]")) { // a finger cannot hover, so the first tap only reads
     event.preventDefault();
     readOut(column);
-  } else if (link && !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey)) {
+  } else if (link && isPlain) {
     event.preventDefault();
     showStep(link, false);
+  } else if (setter && isPlain) {
+    event.preventDefault();
+    filter(changesOf(setter, new URL(setter.href).searchParams));
   } else if (event.target.matches("[data-copy]") && navigator.clipboard) {
     event.preventDefault();
     copy(event.target);
@@ -145,6 +180,9 @@ document.addEventListener("click", (event) => {
 
 document.addEventListener("pointerdown", (event) => (isTouch = event.pointerType === "touch"));
 
+// A thumb leaves the focus where it is, such as in a comment.
+document.addEventListener("mousedown", (event) => event.target.closest("#thumbs button") && event.preventDefault());
+
 document.addEventListener("pointerover", (event) => {
   if (event.pointerType !== "touch") readOut(event.target.closest(".stacks a"));
 });
@@ -153,7 +191,7 @@ document.addEventListener("input", ({ target }) => {
   if (target.form?.matches("[data-filters]") && target.type !== "text") { // a condition is applied with Enter
     const isTyped = target.type === "search";
     clearTimeout(typing);
-    typing = setTimeout(filter, isTyped ? TYPING_MS : 0, target.form, isTyped);
+    typing = setTimeout(() => filter([], isTyped && new URLSearchParams(location.search).has("q")), isTyped ? TYPING_MS : 0);
   } else if (target.id === "comment") {
     target.form.querySelector("output").textContent = "";
   }
@@ -161,10 +199,11 @@ document.addEventListener("input", ({ target }) => {
 
 document.addEventListener("submit", (event) => {
   const form = event.target;
-  if (!form.matches("[data-filters], [data-api]")) return;
+  if (!form.matches("[data-filters], [data-sets], [data-api], #thumbs")) return;
   event.preventDefault();
-  if (form.dataset.api) saveComment(form);
-  else filter(form, true);
+  if (form.dataset.api) saveInTurn(form);
+  else if (form.id === "thumbs") rate(event.submitter);
+  else filter(form.dataset.sets ? changesOf(form, new FormData(form)) : []);
 });
 
 document.addEventListener("keydown", (event) => {
@@ -220,7 +259,10 @@ document.addEventListener("loaded", () => {
     else shown.href = column.getAttribute("href");
   }
   const comment = byId("comment"), stored = byId("stored-comment")?.textContent;
-  if (stored !== undefined && comment.value === comment.defaultValue && comment !== document.activeElement) {
+  if (stored === undefined || saving || stored === comment.form.elements.previous.value) return;
+  const said = comment.form.querySelector("output");
+  if (said.textContent === "Saved") said.textContent = ""; // somebody has changed it since
+  if (comment.value === comment.defaultValue && comment !== document.activeElement) {
     comment.value = comment.defaultValue = comment.form.elements.previous.value = stored;
   }
 });

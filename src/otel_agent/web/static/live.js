@@ -1,7 +1,7 @@
 // Keeps a page current. It fetches the page again, and changes only what differs, so nothing moves under the reader.
 "use strict";
 
-const POLL_MS = 2000, MAX_KEPT = 1000;
+const POLL_MS = 2000, MAX_ROWS = 500, LOADING_AFTER_MS = 150;
 const root = document.documentElement;
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
 const byId = (id) => document.getElementById(id);
@@ -9,64 +9,93 @@ const byId = (id) => document.getElementById(id);
 const served = new Map(); // each region as the server last sent it
 let latest = 0, waiting = 0, tookMs = 0;
 
+async function fetchPage(url, rows) {
+  const response = await fetch(url, { headers: { "x-refresh": "1", "x-rows": rows } });
+  return { status: response.status, page: new DOMParser().parseFromString(await response.text(), "text/html") };
+}
+
+// New rows would push the reader's row off the page, so the list grows while somebody reads it.
+async function fetchKeepingRows(url) {
+  const list = document.querySelector("[data-rows]");
+  if (!list || !readersPlace()) return fetchPage(url, 0);
+  const first = await fetchPage(url, list.children.length);
+  const rows = all("[data-rows] > *", first.page), hasMore = first.page.querySelector("[rel=next]");
+  const newRows = rows.findIndex((row) => byId(row.id));
+  if (newRows === 0 || !hasMore) return first;
+  return fetchPage(url, newRows < 0 ? MAX_ROWS : list.children.length + newRows);
+}
+
 // Fetch a page, and take over those of its regions that `selector` names. The newest request wins.
 async function load(url, selector, isRefresh) {
-  const ticket = ++latest, start = performance.now();
+  const ticket = ++latest, start = performance.now(), main = byId("main");
+  const showLoading = setTimeout(() => isRefresh || ticket !== latest || (byId("loading").hidden = false), LOADING_AFTER_MS);
+  if (!isRefresh) main.ariaBusy = "true";
   waiting++;
+  let trouble = "";
   try {
-    const response = await fetch(url, { headers: { "x-refresh": "1" } });
-    const page = new DOMParser().parseFromString(await response.text(), "text/html");
-    if (!response.ok) throw new Error(page.querySelector("main h1")?.textContent ?? `Error ${response.status}`);
-    if (ticket === latest) {
-      const place = isRefresh && readersPlace();
-      for (const fresh of all(selector, page)) takeOver(fresh, Boolean(place));
-      if (place) returnTo(place);
-      document.dispatchEvent(new Event("loaded"));
-    }
-    const json = document.querySelector(".top a.plain");
-    if (json) json.search = location.search;
-    byId("trouble").textContent = "";
+    const { status, page } = await (isRefresh ? fetchKeepingRows(url) : fetchPage(url, 0));
+    if (ticket !== latest) return;
+    if (status === 200 || page.getElementById("mistake")) show(page, selector, isRefresh);
+    else if (status < 500 && page.getElementById("main")) showRefusal(page);
+    else trouble = page.querySelector("main h1")?.textContent ?? `Error ${status}`;
   } catch (error) {
-    byId("trouble").textContent = error instanceof TypeError ? "The server does not answer" : error.message;
+    trouble = error instanceof TypeError ? "The server does not answer" : error.message;
   } finally {
+    clearTimeout(showLoading);
     waiting--;
     tookMs = performance.now() - start;
   }
+  if (ticket !== latest) return;
+  byId("trouble").textContent = trouble;
+  byId("loading").hidden = true;
+  main.toggleAttribute("data-stale", Boolean(trouble));
+  main.ariaBusy = null;
 }
 
-function takeOver(fresh, isBeingRead) {
+function show(page, selector, isRefresh) {
+  const place = isRefresh && readersPlace();
+  for (const fresh of all(`${selector}, #json`, page)) takeOver(fresh);
+  document.title = page.title;
+  if (place) returnTo(place);
+  document.dispatchEvent(new Event("loaded"));
+}
+
+// What was deleted, or needs a sign-in, must leave the screen. Only a comment that is not saved stays.
+function showRefusal(page) {
+  const comment = byId("comment"), unsaved = comment && comment.value !== comment.defaultValue ? [comment.form] : [];
+  byId("main").replaceChildren(...page.getElementById("main").childNodes, ...unsaved);
+  byId("json")?.remove();
+  document.title = page.title;
+}
+
+function takeOver(fresh) {
   const old = byId(fresh.id), html = fresh.outerHTML;
   if (!old || served.get(fresh.id) === html) return;
   served.set(fresh.id, html);
-  if (old.dataset.shows === fresh.dataset.shows) morph(old, fresh, isBeingRead);
+  if (old.dataset.shows === fresh.dataset.shows) morph(old, fresh);
   else old.replaceWith(fresh);
 }
 
 // Make `old` like `fresh`. Nodes that stay keep their focus, their scrolling and whether they are open.
-function morph(old, fresh, isBeingRead) {
+function morph(old, fresh) {
   if (old.nodeType !== Node.ELEMENT_NODE) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return;
   }
   if (old.matches(".readout, [data-copying]")) return;
+  if (old.type === "date" && old.defaultValue !== fresh.defaultValue) old.value = fresh.defaultValue;
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     if (name === "open" || old.getAttribute(name) === fresh.getAttribute(name)) continue;
     if (fresh.hasAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
     else if (name !== "tabindex" && name !== "data-read") old.removeAttribute(name);
   }
-  const keyOf = (node) => `${node.nodeName} ${node.id || (node.nodeName === "OPTION" ? node.value : "")}`;
+  const keyOf = (node) => `${node.nodeName} ${node.id || (node.nodeName === "OPTION" ? node.value : node.name)}`;
   const unused = Map.groupBy(old.childNodes, keyOf);
   const pairs = [...fresh.childNodes].map((node) => [unused.get(keyOf(node))?.shift(), node]);
-  // Rows that new ones push off the page stay for as long as somebody reads the list.
-  const keeps = isBeingRead && "keeps" in old.dataset && old.children.length < MAX_KEPT;
-  const last = pairs.findLast(([kept]) => kept?.id)?.[0];
-  for (const node of [...unused.values()].flat()) {
-    const isPushedOff = node.id && (!last || last.compareDocumentPosition(node) & Node.DOCUMENT_POSITION_FOLLOWING);
-    if (!(keeps && isPushedOff)) node.remove();
-  }
+  for (const node of [...unused.values()].flat()) node.remove();
   let next = old.firstChild;
   for (const [kept, node] of pairs) {
-    if (kept) morph(kept, node, isBeingRead);
+    if (kept) morph(kept, node);
     if (kept && kept === next) next = next.nextSibling;
     else if (kept?.contains(document.activeElement)) {
       // Moving it would lose the focus, so what stands before it moves instead.
@@ -84,7 +113,7 @@ function morph(old, fresh, isBeingRead) {
 // What the reader is at, and how high it stands. Somebody who is at the top of a list wants to see what comes in.
 function readersPlace() {
   const isInView = (one) => one.getBoundingClientRect().bottom > 0 && one.getBoundingClientRect().top < innerHeight;
-  const inUse = all("[data-region] :focus, [data-keeps] > [open]").filter(isInView);
+  const inUse = all("[data-region] :focus, [data-rows] > [open]").filter(isInView);
   const whole = scrollY ? all("[data-region] [id]").filter((one) => one.getBoundingClientRect().top >= 0 && isInView(one)) : [];
   const found = [...inUse, ...whole.slice(0, 5)].map((one) => [one, one.getBoundingClientRect().top]);
   return found.length ? found : null;
