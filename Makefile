@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-all docs lint bench constraints
+.PHONY: demo test test-slow test-all docs pictures lint bench constraints
 
 demo: .venv/.runtime
 	$(BIN)/otel-agent demo
@@ -21,6 +21,10 @@ test-all: test test-slow
 # Rewrite the pages that are generated from the code.
 docs: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python -m support.manual
+
+# Take the manual's pictures of the pages again. It needs Chromium.
+pictures: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python -m support.pictures
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -86,7 +86,9 @@ def analytics(
     tools.groups.sort(key=lambda group: -(getattr(group, _TOOL_ORDERS[chosen.tools]) or 0))
 
     tables = [agents, models, sessions, tools]
-    tables += [table for table in (versions, users) if any(group.key for group in table.groups)]
+    for table in (versions, users):
+        if any(group.key not in (None, TESTS) for group in table.groups):
+            tables.append(table)
     if chosen.by and chosen.by.strip():
         by = _grouping_named(chosen.by.strip())
         first = [table for table in tables if table.by == by] or usages(store, [by], period)
