@@ -90,6 +90,7 @@ def _pages():
         examples[path] = path
     for route, path in examples.items():
         yield f"route GET /evals/api{route}", site.data(path)
+    yield "route GET /evals/api/session", site.data("/session", id=release.SESSION)
     for query in ({}, {"b": 2}):
         yield "route GET /evals/api/compare", site.data("/compare", a=1, **query)
     route = "route GET /evals/api/chats/{id:int}"

@@ -57,24 +57,29 @@ def test_quick_saves_on_a_slow_line(page, store):
     page.goto("/evals/chats/1")
     comment = page.get_by_label("Comment")
     held = []
-    page.route("**/comment", lambda route: held.append(route), times=1)
+    page.route("**/comment", lambda route: held.append(route))
 
-    for text in ("one", "one two"):
+    def save(text):
         comment.fill(text)
         page.keyboard.press("Control+Enter")
-    expect(page.locator(".comment output")).to_have_text("")
-    with page.expect_response(lambda response: "two" in (response.request.post_data or "")):
-        held[0].continue_()
+
+    def let_one_through():
+        while not held:
+            page.wait_for_timeout(10)
+        with page.expect_response("**/comment"):
+            held.pop().continue_()
+
+    save("one")
+    save("one two")
+    let_one_through()
+    let_one_through()
 
     expect(page.get_by_text("Saved", exact=True)).to_be_visible()
     expect(page.locator("#conflict")).to_be_hidden()
     assert stored_comments(store) == ["one two"]
 
-    page.route("**/comment", lambda route: held.append(route), times=1)
-    page.keyboard.press("Control+Enter")
-    expect(page.get_by_text("Saving…")).to_be_visible()
-    comment.fill("one two three")
-    with page.expect_response("**/comment"):
-        held[1].continue_()
-    page.wait_for_function("() => !saving")
+    save("three")
+    comment.fill("three four")
+    let_one_through()
+    expect(page.locator("#stored-comment")).to_have_text("three")
     expect(page.locator(".comment output")).to_have_text("")

@@ -66,6 +66,32 @@ def test_a_mistake_shows_at_its_field_and_hides_the_old_figures(page, store, pat
     }
 
 
+def test_back_brings_the_form_back_too(page, store):
+    record("hello")
+    page.goto("/evals/analytics#by-tool")
+    field = page.locator("input.where[name=where]").first
+    field.fill("oops")
+    field.press("Enter")
+    expect(page.get_by_role("alert")).to_be_visible()
+
+    page.go_back()
+
+    expect(page.get_by_role("alert")).to_have_count(0)
+    expect(page.locator(".stats")).to_contain_text("$0.000325")
+
+
+def test_a_server_that_hangs_is_noticed(page, store):
+    record("hello")
+    page.goto("/evals")
+    held = []
+
+    page.route("**/evals", lambda route: route.continue_() if held else held.append(route))
+
+    expect(page.locator("#trouble")).to_have_text("The server is slow to answer")
+    held[0].continue_()
+    expect(page.locator("#trouble")).to_have_text("")
+
+
 def test_a_slow_list_says_so_and_sorting_keeps_the_filter(page, store):
     record("apple", "pear")
     page.goto("/evals")

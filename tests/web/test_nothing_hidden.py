@@ -84,6 +84,27 @@ def test_a_value_with_spaces_at_its_ends_links_to_its_chats(store, site):
     assert listed(site, link(page, " acme ")) == ["from < acme >"]
 
 
+def test_an_empty_attribute_counts_as_none(store, site):
+    record("without")
+    with chat_about("shop", "empty"):
+        otel_agent.annotate(plan="")
+
+    groups = site.data("/analytics", by="plan")["breakdowns"][0]["groups"]
+
+    assert [(group["key"], group["chats"]) for group in groups] == [(None, 2)]
+
+
+def test_a_grown_list_of_sessions_goes_on_after_its_last_row(store, site):
+    for number in range(101):
+        with otel_agent.session(f"visit-{number}"):
+            record("hello")
+
+    grown = site.get("/evals/api/sessions", headers={"x-rows": "60"}).json()
+
+    rest = site.data("/sessions", page=grown["next_page"])["sessions"]
+    assert (len(grown["sessions"]), [one["session_id"] for one in rest]) == (100, ["visit-0"])
+
+
 def test_any_condition_is_read_as_it_was_written():
     rng = random.Random(2)
     for _ in range(2000):
@@ -225,6 +246,11 @@ def test_json_with_escapes_is_found_and_shown_in_plain_letters(provider, store, 
         assert "привет 😀" in site.words(path)
     assert "свидания" in site.words("/chats/1", step="call-1")
 
+    Agent(provider).user('print("\\u0416")').answer(f"The order: {json.dumps({'a': 'готов'})}")
+
+    assert 'print("\\u0416")' in site.words("/chats/2")
+    assert "\\u04" not in site.words("/compare", a=1, b=2).replace("\\u0416", "")
+
 
 def test_every_choice_is_shown(store, site):
     choices = [
@@ -246,8 +272,10 @@ def test_every_choice_is_shown(store, site):
         [{"type": "image", "data": ENCODED, "mimeType": "image/png"}],
         {"screenshot": ENCODED},
         f"data:image/png;base64,{ENCODED}",
+        {"out": f"Saved:\n{base64.encodebytes(PNG).decode()}"},
+        json.dumps({"png": ENCODED}).replace("/", "\\/"),
     ],
-    ids=["part", "bare", "url"],
+    ids=["part", "bare", "url", "wrapped", "escaped"],
 )
 def test_a_screenshot_is_an_image_and_stays_out_of_every_page(provider, store, site, result):
     Agent(provider).user("look").use("screenshot", {}, result).answer()
@@ -257,4 +285,4 @@ def test_a_screenshot_is_an_image_and_stays_out_of_every_page(provider, store, s
     assert site.get(re.search(r'<img src="([^"]*attachments[^"]*)"', page.text)[1]).content == PNG
     for step in ("tool-1", "call-2", "call-2&view=raw"):
         assert len(site.get(f"/evals/chats/1?step={step}").content) < 50_000
-    assert ENCODED in site.get("/evals/chats/1/call-2/request").text
+    assert site.get("/evals/chats/1/call-2/request").content == provider.requests[1].body

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from otel_agent.protocols.lenient_json import with_plain_letters
 from otel_agent.rules.steps import common_prefix_length
 
 _CHARACTERS_AROUND = 80  # on each side of a difference
@@ -26,10 +27,18 @@ class Marked(NamedTuple):
     b: list[Piece]
 
 
+def legible(a: str, b: str) -> tuple[str, str]:
+    """Return two texts without JSON's escapes for letters, unless only those differ."""
+    plain_a, plain_b = with_plain_letters(a), with_plain_letters(b)
+    if plain_a == plain_b and a != b:
+        return a, b
+    return plain_a, plain_b
+
+
 def mark(a: str, b: str) -> Marked:
     """Cut two texts into pieces. The pieces of each add up to the whole text."""
     marked = Marked([], [])
-    for of_a, of_b in _stretches(a, b):
+    for of_a, of_b in _stretches(*legible(a, b)):
         if of_a == of_b:
             marked.a.extend(_fold(of_a))
             marked.b.extend(_fold(of_b))

@@ -54,9 +54,18 @@ _BASE64_SIGNATURES = {
     "UklGR": "image/webp",
 }
 PLAIN_IMAGES = tuple(_BASE64_SIGNATURES.values())
+# An image in base64 within a text. It may be wrapped into lines, and have JSON's escapes
+# once or twice over.
 ENCODED_IMAGE = re.compile(
-    rf"(?<![A-Za-z0-9+/])(?:{'|'.join(_BASE64_SIGNATURES)})[A-Za-z0-9+/_-]{{60,}}={{0,2}}"
+    r"""
+    (?: (?<![A-Za-z0-9+/]) | (?<=\\n) )
+    (?= iVBORw0KGg | \\{0,3}/9j\\{0,3}/ | R0lGOD | UklGR ) (?= [A-Za-z0-9+/_\\-]{60} )
+    (?: (?: [A-Za-z0-9+_-] | \\{0,3}/ ){60,80} (?: \r?\n | (?:\\{1,2}r)?\\{1,2}n ) )*+
+    (?: [A-Za-z0-9+_-]++ | \\{0,3}/ )*+ ={0,2}
+    """,
+    re.VERBOSE,
 )
+_JSON_ESCAPE = re.compile(r"\\[rn]?")
 
 
 class Attachment(NamedTuple):
@@ -94,9 +103,11 @@ def found_in(value: Any) -> Iterator[Attachment]:
 
 def in_result(result: Any) -> list[Attachment]:
     """Return the attachments in a tool's result. An image may also be bare base64 in a text."""
-    found = {one.id: one for one in found_in(structure(result))}
+    result = structure(result)
+    found = {one.id: one for one in found_in(result)}
     for image in ENCODED_IMAGE.finditer(result if type(result) is str else encode(result)):
-        bare = Attachment("image", _image_type(image[0]), name=None, data=_from_base64(image[0]))
+        encoded = _JSON_ESCAPE.sub("", image[0])
+        bare = Attachment("image", _image_type(encoded), name=None, data=_from_base64(encoded))
         found.setdefault(bare.id, bare)
     return list(found.values())
 

@@ -27,6 +27,7 @@ _JSON_START = re.compile(r'\s*(?:[-\d"{[]|true|false)')
 _STRING_OR_CONSTANT = re.compile(json_text.STRING.pattern + rb"|NaN|-?Infinity", re.S)
 # An escaped backslash is matched too, so that the "u" after it is not taken for an escape.
 _ESCAPED_LETTERS = re.compile(r"\\\\|(?P<letters>(?:\\u(?!00[0-7])[0-9a-fA-F]{4})++)")
+_JSON_IN_A_TEXT = re.compile(r'\A[\s\[]*+"|\{\s*+"[^"\n]{0,200}+"\s*+:')
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x1f]")
 # The text up to an escaped surrogate that has no partner, such as the \ud83d in "a\ud83d b"
 _UP_TO_LONE_SURROGATE = re.compile(
@@ -200,9 +201,15 @@ def structure(value: Any) -> Any:
     return decoded
 
 
-def with_plain_letters(json_text: str) -> str:
-    """Undo the escapes that `json.dumps` writes for characters beyond ASCII."""
-    return _ESCAPED_LETTERS.sub(_letters_of, json_text)
+def with_plain_letters(given: str) -> str:
+    """Undo the escapes that `json.dumps` writes for letters beyond ASCII.
+
+    The text may be JSON, or have an object in it. Escapes in other code stay.
+    """
+    start = _JSON_IN_A_TEXT.search(given) if "\\u" in given else None
+    if start is None:
+        return given
+    return given[: start.start()] + _ESCAPED_LETTERS.sub(_letters_of, given[start.start() :])
 
 
 def _letters_of(found: re.Match[str]) -> str:

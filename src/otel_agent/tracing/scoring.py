@@ -17,6 +17,7 @@ def score(
     """Rate the current trace, or with `trace_id` an earlier one, even another process's.
 
     `value` is a bool, a number or a label. Of a trace's scores with one name, the latest counts.
+    A reviewer's thumb from a page counts beside it.
     A bad argument is a warning, and nothing is stored.
     """
     with guard:

@@ -29,7 +29,6 @@ page_zone: ContextVar[tzinfo] = ContextVar("otel_agent.zone")
 _INVISIBLE = re.compile(
     "[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
-_START_OF_JSON = re.compile(r'\s*[\[{]*\s*[\[{"]')
 _ENCODED_FILE = re.compile(r"(?<![A-Za-z0-9+/_-])[A-Za-z0-9+/_-]{1000,}={0,2}")
 
 
@@ -55,14 +54,11 @@ def _pretty(value: Any) -> str:
 
 def _readable(text: str | None) -> str:
     """Write the letters that JSON has escaped as themselves, and leave encoded images out."""
-    text = ENCODED_IMAGE.sub(_size_of_file, text or "")
-    if _START_OF_JSON.match(text):
-        return lenient_json.with_plain_letters(text)
-    return text
+    return lenient_json.with_plain_letters(ENCODED_IMAGE.sub(_size_of_file, text or ""))
 
 
 def _without_files(text: str) -> str:
-    return _ENCODED_FILE.sub(_size_of_file, text)
+    return _ENCODED_FILE.sub(_size_of_file, ENCODED_IMAGE.sub(_size_of_file, text))
 
 
 def _size_of_file(encoded: re.Match[str]) -> str:

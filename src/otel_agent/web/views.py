@@ -1,5 +1,6 @@
 """The views of the core pages. Each returns the data that its page shows and its JSON holds."""
 
+import math
 import mimetypes
 import re
 import shlex
@@ -84,6 +85,7 @@ class SessionListPage(session_list.SessionList):
     """One page of sessions, and the values that its filters offer."""
 
     page: int
+    next_page: int  # a list that has grown while it was read holds several pages
     choices: dict[str, list[str]]
 
 
@@ -129,30 +131,32 @@ class Pages:
         if inputs.wants_page(request) and not _is_refresh(request):
             max_spans = _FIRST_LOAD_SPANS
         with snapshot_or_empty(self._path) as store:
+            matching = self.listing(request, store)
             page = chat_list.page(
                 store,
                 self._path,
-                self.listing(request, store),
+                matching,
                 limit=inputs.rows_wanted(request, query.limit),
                 after=query.after,
                 before=query.before,
                 max_spans=max_spans,
             )
             page.losses = losses.recent(self._path, store)
+        page.unchecked_chats = matching.unchecked_chats
         request.state.setup = self._setup  # only the template gets this, and JSON does not
         return page
 
     def sessions(self, request: Request) -> SessionListPage:
         """List one page of the sessions that have a matching chat."""
         query = inputs.query(request, _SessionListQuery)
-        first = _rows_of_page(query.page).start
-        rows = slice(first, first + inputs.rows_wanted(request, _ON_A_PAGE))
+        next_page = query.page + math.ceil(inputs.rows_wanted(request, _ON_A_PAGE) / _ON_A_PAGE)
+        rows = slice(_rows_of_page(query.page).start, _rows_of_page(next_page).start)
         seconds = _checking_seconds(request) or _JSON_SECONDS
         with snapshot_or_empty(self._path) as store:
             matching = self.listing(request, store, sort="time")
             found = session_list.sessions(store, self._path, matching, query.sort, rows, seconds)
             choices = listing.choices(store)
-        return SessionListPage(found.sessions, found.has_more, page=query.page, choices=choices)
+        return SessionListPage(found.sessions, found.has_more, query.page, next_page, choices)
 
     def problems(self, request: Request) -> problems.Problems:
         """List one page of a period's problems, the worst first."""
@@ -263,7 +267,7 @@ class Pages:
         if problem:
             period = _period_of_problems(request)
             seconds = _checking_seconds(request)
-            matching.keep_only(problems.requests_with(store, self._path, period, problem, seconds))
+            matching.keep_only(*problems.requests_with(store, self._path, period, problem, seconds))
         return matching
 
 

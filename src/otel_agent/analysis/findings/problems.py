@@ -98,6 +98,11 @@ class Problems(Struct):
     unchecked_older_chats: int  # so a problem may have begun earlier
 
 
+class Affected(NamedTuple):
+    chat_ids: list[int]
+    unchecked_chats: int  # which may have the problem too
+
+
 class _Unchecked(NamedTuple):
     in_period: list[ChatState]
     older: list[ChatState]  # the latest first
@@ -155,15 +160,15 @@ def problems(
 
 def requests_with(
     store: Snapshot, path: str, period: Period, key: str, seconds: float | None
-) -> list[int]:
-    """Return the row ids of the period's requests that have the problem with this key."""
+) -> Affected:
+    """Return the period's requests that have the problem with this key."""
     with cache.opened(store, path) as findings:
-        _check(findings, period, seconds, progress=None)
+        unchecked = len(_check(findings, period, seconds, progress=None).in_period)
         known = evidence.gather(store, findings.file, period, period.before(datetime.now(UTC)))
     for ever in _by_cause(known):
         if _key_of(ever) == key:
-            return sorted({one.chat_id for one in _within(ever, period)})
-    return []
+            return Affected(sorted({one.chat_id for one in _within(ever, period)}), unchecked)
+    return Affected([], unchecked)
 
 
 def _by_cause(known: Evidence) -> list[list[Occurrence]]:

@@ -65,6 +65,7 @@ class ChatList(Struct):
     after: int | None
     choices: dict[str, list[str]]
     losses: list[Loss] = []
+    unchecked_chats: int = 0  # which may yet turn out to have the chosen problem
 
 
 def summary(chat: ChatRecord) -> dict[str, Any]:

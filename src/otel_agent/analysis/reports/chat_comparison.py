@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from otel_agent.analysis.differences import legible
 from otel_agent.analysis.session import figures
 from otel_agent.analysis.session.chat_in_session import load_chat
 from otel_agent.analysis.session.histories import HistoryNode, as_text
@@ -301,17 +302,17 @@ def _row(a: _Step | None, b: _Step | None) -> Row:
 
 def _side(step: _Step, other: _Step | None) -> Side:
     """Split a step's text at where it differs from that of the other chat's step."""
-    text = step.text
+    text, other_text = legible(step.text, other.text if other else "")
     key = step_key(step.record)
-    if other and other.text == text:
+    if other and other_text == text:
         return Side(step.label, key, start=shortened(text, _SHOWN_CHARACTERS))
 
     differs_from = 0
     differs_until = len(text)
     if other:
-        differs_from = common_prefix_length(text, other.text)
+        differs_from = common_prefix_length(text, other_text)
         rest = text[differs_from:]
-        other_rest = other.text[differs_from:]
+        other_rest = other_text[differs_from:]
         differs_until -= common_prefix_length(rest[::-1], other_rest[::-1])
     start = text[:differs_from]
     if len(start) > _CHARACTERS_AROUND:

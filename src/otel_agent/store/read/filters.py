@@ -127,9 +127,8 @@ class Condition(Struct, frozen=True):
 
 def _unquoted(value: str) -> str:
     """Return the text in double quotes, which may have JSON's escapes. Other values stay."""
-    if value.startswith('"'):
-        return as_text(lenient_json.decode(value)) or value
-    return value
+    text = as_text(lenient_json.decode(value)) if value.startswith('"') else None
+    return value if text is None else text
 
 
 def _number(value: str) -> float | None:
@@ -156,9 +155,8 @@ def value_of(connection: sa.Connection, name: str) -> sa.ColumnElement[Any]:
     if name in FIELDS:
         return FIELDS[name]
     attribute = name.removeprefix(ATTRIBUTE_PREFIX)
-    if is_postgres(connection):
-        return _attribute_in_postgres(attribute)
-    return _attribute_in_sqlite(attribute)
+    read = _attribute_in_postgres if is_postgres(connection) else _attribute_in_sqlite
+    return sa.func.nullif(read(attribute), "")  # a condition cannot tell an empty one from none
 
 
 def _attribute_in_postgres(name: str) -> sa.ColumnElement[Any]:

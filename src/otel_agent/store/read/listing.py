@@ -105,6 +105,7 @@ class Listing:
         index: Index | None,
     ) -> None:
         """Prepare the queries. Raises ValueError if the selection cannot be understood."""
+        self.unchecked_chats = 0
         self._connection = connection
         self._search = search.Query(chosen.q)
         self._sort_key = _sort_key(chosen)
@@ -117,8 +118,9 @@ class Listing:
             if self._search:
                 self._candidates = index.candidates(connection, self._search)
 
-    def keep_only(self, chat_ids: list[int]) -> None:
-        """Narrow the list to some chats."""
+    def keep_only(self, chat_ids: list[int], unchecked_chats: int) -> None:
+        """Narrow the list to some chats. Those that are not checked yet may belong in it too."""
+        self.unchecked_chats = unchecked_chats
         wanted: Any = sa.bindparam("wanted", chat_ids, literal_execute=True)
         self._conditions.append(_chats.id.in_(wanted))
 

@@ -148,11 +148,11 @@ def _duration_ms(connection: sa.Connection) -> Any:
     ]
     greatest = sa.func.greatest if is_postgres(connection) else sa.func.max
     latest_ms = greatest(*(sa.func.coalesce(end_ms, start_ms) for end_ms in ends_ms))
-    has_no_end = sa.or_(_chats.process.is_not(None), _chats.status == "interrupted")
-    end_ms = sa.case((has_no_end, latest_ms), else_=own_end_ms)
+    is_unfinished = sa.or_(_chats.process.is_not(None), _chats.status == "interrupted")
+    end_ms = sa.case((is_unfinished, latest_ms), else_=own_end_ms)
     last_end_ms = sa.func.max(sa.func.coalesce(end_ms, start_ms))
-    has_an_end = sa.func.count(end_ms) > 0
-    return sa.case((has_an_end, last_end_ms - sa.func.min(start_ms)))
+    is_known = sa.func.count(end_ms) > 0
+    return sa.case((is_known, last_end_ms - sa.func.min(start_ms)))
 
 
 def _last_end_ms(connection: sa.Connection, steps: sa.Table, chat_span_id: Any) -> Any:

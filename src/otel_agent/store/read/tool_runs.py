@@ -11,9 +11,18 @@ from otel_agent.store.read.day_cache import DayCache, rows_of
 from otel_agent.store.read.periods import Period
 
 _tools = tool_calls.c
-_IS_ITS_CHAT = sa.and_(
+_HAS_A_CHAT = sa.exists().where(
     llm_chats.c.span_id == _tools.parent_span_id, llm_chats.c.trace_id == _tools.trace_id
 )
+_SUMS = sa.select(
+    _tools.tool_name,
+    sa.func.count(),
+    sa.func.count(sa.case((_tools.success == 0, 1))),
+    sa.func.count(sa.case((_tools.inferred == 1, 1))),
+    sa.func.count(_tools.latency_ms),
+    sa.func.sum(_tools.latency_ms),
+    sa.func.sum(_tools.latency_extra_us),
+).group_by(_tools.tool_name)
 
 
 class ToolRuns(Struct):
@@ -34,37 +43,33 @@ def by_tool(
     connection: sa.Connection, period: Period, cache: DayCache | None = None
 ) -> dict[str, ToolRuns]:
     """Add up the tool calls of the period's chats, and those that ran outside any chat."""
-    sums = sa.select(
-        _tools.tool_name,
-        sa.func.count(),
-        sa.func.count(sa.case((_tools.success == 0, 1))),
-        sa.func.count(sa.case((_tools.inferred == 1, 1))),
-        sa.func.count(_tools.latency_ms),
-        sa.func.sum(_tools.latency_ms),
-        sa.func.sum(_tools.latency_extra_us),
-    ).group_by(_tools.tool_name)
 
     def in_chats(part: Period) -> Any:
-        return sums.join_from(llm_chats, tool_calls, _IS_ITS_CHAT).where(*part.chats(connection))
+        # A join would let SQLite start from all the tool calls, whatever the period.
+        chats = sa.select(llm_chats.c.span_id, llm_chats.c.trace_id).where(*part.chats(connection))
+        return _SUMS.where(sa.tuple_(_tools.parent_span_id, _tools.trace_id).in_(chats))
 
     def outside_chats(part: Period) -> Any:
         # With the names given, the index by name and time finds a period's rows without the others.
-        has_a_chat = sa.exists().where(_IS_ITS_CHAT)
-        return sums.where(_tools.tool_name.in_(_tool_names()), *part.tools(connection), ~has_a_chat)
+        is_named = _tools.tool_name.in_(_tool_names())
+        return _SUMS.where(is_named, *part.tools(connection), ~_HAS_A_CHAT)
 
     found: dict[str, ToolRuns] = defaultdict(ToolRuns)
-    for query in (in_chats, outside_chats):
-        rows = rows_of(connection, ("tools", query.__name__), query, period, cache)
-        for name, runs, failures, inferred, timed, ms, extra_us in rows:
-            tool = found[str(name)]
-            tool.runs += runs
-            tool.failures += failures
-            tool.inferred_runs += inferred
-            tool.timed_runs += timed
-            tool.us += (ms or 0) * 1000 + (extra_us or 0)
-            if query is outside_chats:
-                tool.failures_outside_chats += failures
+    _add_rows(found, rows_of(connection, "tools outside chats", outside_chats, period, cache))
+    for tool in found.values():
+        tool.failures_outside_chats = tool.failures
+    _add_rows(found, rows_of(connection, "tools in chats", in_chats, period, cache))
     return dict(found)
+
+
+def _add_rows(found: dict[str, ToolRuns], rows: list[tuple[Any, ...]]) -> None:
+    for name, runs, failures, inferred, timed, ms, extra_us in rows:
+        tool = found[str(name)]
+        tool.runs += runs
+        tool.failures += failures
+        tool.inferred_runs += inferred
+        tool.timed_runs += timed
+        tool.us += (ms or 0) * 1000 + (extra_us or 0)
 
 
 def count_chats_with(connection: sa.Connection, name: str, period: Period) -> int:

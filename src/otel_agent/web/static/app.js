@@ -3,9 +3,12 @@
 
 const TYPING_MS = 200, TOLD_MS = 4000;
 let typing, isTouch, saving;
+const withoutHash = () => location.href.split("#")[0];
+let shownUrl = withoutHash();
 
 function visit(url, isSmallStep) {
   history[isSmallStep ? "replaceState" : "pushState"](null, "", url);
+  shownUrl = withoutHash();
 }
 
 // The list of steps is one stop for Tab. The arrow keys move within it.
@@ -96,16 +99,19 @@ async function saveComment(form) {
 }
 
 // A save waits for the one before, since it names the comment that it replaces. After a refusal, it is dropped.
-function saveInTurn(form) {
-  const mine = (saving = (saving ?? Promise.resolve(true)).then((wasSaved) => wasSaved && saveComment(form)));
-  mine.then(() => saving === mine && (saving = null));
+async function saveInTurn(form) {
+  const earlier = saving ?? Promise.resolve(true);
+  const mine = earlier.then((wasSaved) => wasSaved && saveComment(form));
+  saving = mine;
+  await mine;
+  if (saving === mine) saving = null;
 }
 
 async function rate(button) {
   const body = new URLSearchParams({ up: button.value });
   const response = await fetch(button.form.action, { method: "POST", body, redirect: "manual" }).catch(() => null);
+  button.form.querySelector("output").textContent = response?.type === "opaqueredirect" ? "" : "The thumb was not saved.";
   await load(location.href, "[data-region]", true);
-  if (response?.type !== "opaqueredirect") byId("trouble").textContent = "The thumb was not saved";
 }
 
 async function copy(link) {
@@ -242,8 +248,10 @@ addEventListener("beforeunload", (event) => {
 });
 
 addEventListener("popstate", () => {
+  if (shownUrl === withoutHash()) return; // a jump within the page
+  shownUrl = withoutHash();
   if (byId("detail")) loadStep().then(markStep);
-  else if (!location.hash) location.reload(); // a hash is the skip link's
+  else location.reload();
 });
 
 document.addEventListener("DOMContentLoaded", () => {

@@ -1,34 +1,44 @@
 // Keeps a page current. It fetches the page again, and changes only what differs, so nothing moves under the reader.
 "use strict";
 
-const POLL_MS = 2000, MAX_ROWS = 500, LOADING_AFTER_MS = 150;
+const POLL_MS = 2000, MAX_ROWS = 500, LOADING_AFTER_MS = 150, LATE_AFTER_MS = 10_000, GIVE_UP_MS = 120_000, MAX_PAUSE_MS = 15_000;
 const root = document.documentElement;
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
 const byId = (id) => document.getElementById(id);
 
 const served = new Map(); // each region as the server last sent it
-let latest = 0, waiting = 0, tookMs = 0;
+let latest = 0, waiting = 0, tookMs = 0, loadedAt = 0;
 
 async function fetchPage(url, rows) {
-  const response = await fetch(url, { headers: { "x-refresh": "1", "x-rows": rows } });
+  const response = await fetch(url, { headers: { "x-refresh": "1", "x-rows": rows }, signal: AbortSignal.timeout(GIVE_UP_MS) });
   return { status: response.status, page: new DOMParser().parseFromString(await response.text(), "text/html") };
 }
 
 // New rows would push the reader's row off the page, so the list grows while somebody reads it.
 async function fetchKeepingRows(url) {
-  const list = document.querySelector("[data-rows]");
-  if (!list || !readersPlace()) return fetchPage(url, 0);
-  const first = await fetchPage(url, list.children.length);
-  const rows = all("[data-rows] > *", first.page), hasMore = first.page.querySelector("[rel=next]");
-  const newRows = rows.findIndex((row) => byId(row.id));
-  if (newRows === 0 || !hasMore) return first;
-  return fetchPage(url, newRows < 0 ? MAX_ROWS : list.children.length + newRows);
+  const row = readersPlace()?.map(([one]) => one.closest("[data-rows] > *")).find(Boolean);
+  if (!row) return fetchPage(url, 0);
+  const shown = row.parentElement.children.length, first = await fetchPage(url, shown);
+  if (first.page.getElementById(row.id) || !first.page.querySelector("[rel=next]")) return first;
+  const newRows = all("[data-rows] > *", first.page).findIndex((one) => byId(one.id));
+  if (newRows === 0) return first; // it was not pushed off, but has gone
+  return fetchPage(url, newRows < 0 ? MAX_ROWS : shown + newRows);
+}
+
+function showTrouble(message) {
+  byId("trouble").textContent = message;
+  byId("main").toggleAttribute("data-stale", Boolean(message));
 }
 
 // Fetch a page, and take over those of its regions that `selector` names. The newest request wins.
 async function load(url, selector, isRefresh) {
   const ticket = ++latest, start = performance.now(), main = byId("main");
-  const showLoading = setTimeout(() => isRefresh || ticket !== latest || (byId("loading").hidden = false), LOADING_AFTER_MS);
+  const showLoading = setTimeout(() => {
+    if (!isRefresh && ticket === latest) byId("loading").hidden = false;
+  }, LOADING_AFTER_MS);
+  const showLateness = setTimeout(() => {
+    if (ticket === latest) showTrouble("The server is slow to answer");
+  }, LATE_AFTER_MS);
   if (!isRefresh) main.ariaBusy = "true";
   waiting++;
   let trouble = "";
@@ -39,16 +49,17 @@ async function load(url, selector, isRefresh) {
     else if (status < 500 && page.getElementById("main")) showRefusal(page);
     else trouble = page.querySelector("main h1")?.textContent ?? `Error ${status}`;
   } catch (error) {
-    trouble = error instanceof TypeError ? "The server does not answer" : error.message;
+    trouble = error instanceof TypeError || error.name === "TimeoutError" ? "The server does not answer" : error.message;
   } finally {
     clearTimeout(showLoading);
+    clearTimeout(showLateness);
     waiting--;
     tookMs = performance.now() - start;
   }
   if (ticket !== latest) return;
-  byId("trouble").textContent = trouble;
+  showTrouble(trouble);
   byId("loading").hidden = true;
-  main.toggleAttribute("data-stale", Boolean(trouble));
+  loadedAt = performance.now();
   main.ariaBusy = null;
 }
 
@@ -129,9 +140,10 @@ function returnTo(place) {
 
 // A page that takes long to make is fetched less often.
 async function poll() {
-  const isReading = !getSelection().isCollapsed && !document.activeElement.matches("input, textarea");
+  const isSelecting = !getSelection().isCollapsed && !document.activeElement.matches("input, textarea");
+  const isPaused = isSelecting && performance.now() - loadedAt < MAX_PAUSE_MS;
   const isDue = document.querySelector("[data-live]") || byId("trouble").textContent;
-  if (isDue && !document.hidden && !waiting && !isReading) await load(location.href, "[data-region]", true);
+  if (isDue && !document.hidden && !waiting && !isPaused) await load(location.href, "[data-region]", true);
   const isBehind = document.querySelector("[data-live=now]") && !byId("trouble").textContent;
   setTimeout(poll, isBehind ? 100 : Math.max(POLL_MS, Math.min(5 * tookMs, 30_000)));
 }
