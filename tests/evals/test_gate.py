@@ -156,7 +156,8 @@ def test_a_scenario_judges_what_was_returned(default_store):
     results = json.loads(evals("--json"))["results"]
 
     ticket = '{"team":"unassigned"}'
-    assert [result["answer"] for result in results] == [ticket, ticket, "7", "billing"]
+    answers = {result["scenario_id"]: result["answer"] for result in results}
+    assert answers == {"dataclass": ticket, "plain": ticket, "number": "7", "nothing": "billing"}
 
 
 def test_a_package_named_agents_is_not_taken_for_the_framework(default_store):

@@ -253,6 +253,7 @@ def test_signing_in_and_out_of_two_servers_one_of_them_behind_tls(browser, store
         assert [page.goto(f"{url}/evals").status for url in (secure, other)] == [401, 200]
 
 
+@pytest.mark.sqlite_only
 def test_the_recipes_of_an_empty_store_work_when_pasted_elsewhere(
     browser, default_store, monkeypatch, tmp_path
 ):

@@ -60,7 +60,7 @@ def _load(path: Path, dataset_id: str) -> _File:
     except OSError as error:
         advice = "--save-baseline writes one"
         raise SetupError(f"Cannot read the baseline {path}: {error.strerror}; {advice}.") from None
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         advice = "If it was one, delete it and save a new one"
         raise SetupError(f"{path} is not a baseline that can be read: {error}. {advice}.") from None
     if saved.dataset_id != dataset_id:

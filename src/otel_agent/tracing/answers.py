@@ -43,7 +43,7 @@ def answer_in(result: Any, depth: int = 0) -> str | None:
         return None
     if package in _RESULT_FIELDS and not isinstance(result, dict):
         return _answer_in_envelope(result, _RESULT_FIELDS[package], depth)
-    return _answer_in_data(result)
+    return _answer_in_data(result) if is_structured(result) else None
 
 
 def _answer_in_data(result: Any) -> str | None:
@@ -56,9 +56,7 @@ def _answer_in_data(result: Any) -> str | None:
             return _last_reply(result)
         if is_from_a_library(result):
             return None
-    if is_structured(result):
-        return lenient_json.encode(PlainCopy(result).value)
-    return None
+    return lenient_json.encode(PlainCopy(result).value)
 
 
 def answer_in_state(state: Any, given: Any = None) -> str | None:
@@ -144,9 +142,10 @@ def is_from_a_library(result: object) -> bool:
 
 def is_structured(value: object) -> bool:
     """Whether a value is a dict, a list, a dataclass or a pydantic model."""
-    if isinstance(value, dict | list) or hasattr(type(value), "__pydantic_fields__"):
+    kind = type(value)  # `isinstance` would wake a lazy object, and raises for a dead proxy
+    if issubclass(kind, dict | list) or hasattr(kind, "__pydantic_fields__"):
         return True
-    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return dataclasses.is_dataclass(kind)
 
 
 def _answer_in_envelope(result: Any, fields: tuple[str, ...], depth: int) -> str | None:
