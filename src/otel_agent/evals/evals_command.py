@@ -229,6 +229,7 @@ def _timeout_seconds(timeout: str | None, settings: Settings) -> float:
 
 
 def _sort_as_in_file(run: Comparison, dataset: Dataset) -> None:
-    """Put a run's scenarios in the file's order. Those that only the baseline has come last."""
+    """Put scenarios and results in the file's order. Those of the baseline alone come last."""
     positions = {scenario.id: position for position, scenario in enumerate(dataset.scenarios)}
     run.scenarios.sort(key=lambda pair: positions.get(pair.scenario_id, len(positions)))
+    run.results.sort(key=lambda result: (positions[result.scenario_id], result.attempt))
