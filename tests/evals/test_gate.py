@@ -68,8 +68,7 @@ def test_a_rise_fails_in_a_fresh_store(default_store):
 
     assert "cost stayed at $0.0200" in evals(*GATE, "--repeat", 3)
     reports = {"GITHUB_STEP_SUMMARY": "summary.md"}
-    flags = ("--junit", "junit.xml", "--concurrency", 1)  # so that "b" gets the second cost
-    text = evals(*GATE, *flags, status=1, COSTS="0.01 0.33", **reports)
+    text = evals(*GATE, "--junit", "junit.xml", status=1, COSTS="0.01 0.33", **reports)
 
     assert "cost rose from $0.0200 to $0.3400 (+1,600%), over the limit of +20%" in text
     assert "It rose most in b|`c`." in text

@@ -31,6 +31,7 @@ _MAX_STORED_ANSWER_CHARACTERS = 200_000
 
 # Takes how many attempts are done, how many are planned, and the result of the latest.
 Progress = Callable[[int, int, Result], None]
+_Attempt = asyncio.Task[None]
 _OnResult = Callable[[Result, list[Verdict]], None]
 
 
@@ -136,17 +137,20 @@ class Runner:
         """Attempt each scenario as often as was asked for, and then close the targets."""
         slots = asyncio.Semaphore(self._options.concurrency)
 
-        async def attempt(scenario: Scenario, number: int) -> None:
+        async def attempt(scenario: Scenario, number: int, earlier: _Attempt | None) -> None:
             trace_id = os.urandom(16).hex()
             result = Result(scenario.id, scenario.name, attempt=number, trace_id=trace_id)
             verdicts = await self._play_and_grade(scenario, result, slots)
             self._redact(result)
+            if earlier and self._options.concurrency == 1:
+                await earlier  # its grading may take longer, and results should come in order
             on_result(result, verdicts)
 
-        attempts = []
+        attempts: list[_Attempt] = []
         for scenario in scenarios:
             for number in range(1, self._options.repeat + 1):
-                attempts.append(attempt(scenario, number))
+                earlier = attempts[-1] if attempts else None
+                attempts.append(asyncio.create_task(attempt(scenario, number, earlier)))
         try:
             await asyncio.gather(*attempts)
         finally:
